@@ -1,0 +1,1 @@
+"""Trace, query, see and rewrite unmodified Flax models."""

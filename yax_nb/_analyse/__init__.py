@@ -1,0 +1,1 @@
+"""Looking inside a running model, built from edits and evaluation."""

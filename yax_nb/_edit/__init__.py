@@ -1,0 +1,1 @@
+"""Replacements, and the weights that go with them."""

@@ -1,0 +1,1 @@
+"""XPath over a tree, and the DataFrames that answer it."""

@@ -1,0 +1,100 @@
+"""The attributes of a node: what queries, tables and every view read."""
+
+import enum
+import functools
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from yax_nb._tree.symbols import describe, dtype_of, shape_of
+
+if TYPE_CHECKING:
+    from yax_nb._tree.nodes import Expr
+
+RESERVED = frozenset(
+    {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
+    | {"in_shape", "in_dtype", "out_shape", "out_dtype", "num_params", "param_bytes", "flops"}
+    | {"level", "repeat", "transforms", "source", "phase", "branch"}
+)
+MAX_REPR = 200  # characters of a field that is shown by its repr
+
+
+def collect(node: "Expr") -> dict[str, Any]:
+    setting, totals = node._setting, node._costs
+    attrs: dict[str, Any] = {"primitive": node.tag}
+    module_ty = getattr(node, "module_ty", None)
+    if module_ty is not None:
+        attrs["type"] = module_ty.__name__
+    if node.name is not None:
+        attrs["name"] = node.name
+    if node.tag == "module_call":
+        attrs["entrypoint"] = vars(node)["entrypoint"]
+        attrs["ephemeral"] = module_ty is None
+    attrs["path"] = "/".join(map(str, setting.path))
+    for side, symbols in (("in", node.arguments), ("out", node.outputs)):
+        if symbols:
+            attrs[f"{side}_shape"] = shape_of(symbols[0].value)
+            attrs[f"{side}_dtype"] = dtype_of(symbols[0].value)
+    location = node._location
+    attrs["num_params"] = totals.num_params
+    attrs["param_bytes"] = totals.param_bytes
+    attrs["level"] = len(node._ancestry)
+    attrs["phase"] = setting.phase
+    optional = {
+        "flops": totals.flops,
+        "repeat": setting.repeat,
+        "transforms": " ".join(setting.transforms) or None,
+        "branch": setting.branch,
+        "source": location and f"{location[0]}:{location[1]}",
+        "helper": vars(node).get("_helper") or None,
+        "added": setting.added or None,
+    }
+    attrs.update((name, value) for name, value in optional.items() if value is not None)
+    for name, value in node._params.items():
+        attrs[f"field_{name}" if name in RESERVED else name] = plain(value)
+    return attrs
+
+
+def plain(value: Any) -> Any:
+    """`value` as a number, bool, string, None or tuple of those."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, type):
+        is_dtype = issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
+        return np.dtype(value).name if is_dtype else value.__name__
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return plain(value.item())
+    for kind in (int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return describe(value)
+    if isinstance(value, functools.partial):
+        keywords = (f"{name}={plain(item)}" for name, item in value.keywords.items())
+        return f"partial({', '.join([str(plain(value.func)), *map(str, plain(value.args)), *keywords])})"
+    if callable(value) and isinstance(getattr(value, "__name__", None), str):
+        return function_name(value)
+    if isinstance(value, Mapping):
+        shown = repr({key: plain(item) for key, item in value.items()})
+    else:
+        # An address would make two traces of one model differ.
+        shown = " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
+    return shown if len(shown) <= MAX_REPR else shown[: MAX_REPR - 1] + "…"
+
+
+def function_name(fn: Any) -> str:
+    """A lambda's source; for a closure such as an initialiser, the name of the function that made it."""
+    if fn.__name__ == "<lambda>":
+        from yax_nb._tree.source import lambda_text
+
+        return lambda_text(fn)
+    maker, _, _ = getattr(fn, "__qualname__", "").rpartition(".<locals>.")
+    return maker.rpartition(".")[2] if maker and fn.__name__ == "init" else fn.__name__

@@ -1,0 +1,132 @@
+"""Parameters and FLOPs, counted from shapes alone. docs/attributes.md states the rules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from yax_nb._tree.symbols import Symbol, Weight, shape_of
+
+if TYPE_CHECKING:
+    from yax_nb._tree.nodes import Expr
+
+
+class Costs(NamedTuple):
+    weights: tuple[Weight, ...]
+    num_params: int
+    param_bytes: int
+    flops: int | None
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ELEMENTWISE = _names("""
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz conj
+    cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac integer_pow
+    is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul ne neg nextafter not one_minus_square
+    or polygamma population_count pow reduce_precision rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
+""")
+REDUCTIONS = _names("""
+    argmax argmin cumlogsumexp cummax cummin cumprod cumsum pmax pmin psum psum_invariant reduce reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_scatter reduce_sum reduce_xor
+""")
+# Moving, choosing, ordering and generating data: no floating-point arithmetic.
+FREE = _names("""
+    all_gather all_gather_invariant all_to_all axis_index bitcast_convert_type broadcast_in_dim complex
+    concatenate convert_element_type copy debug_callback debug_print device_put dynamic_slice
+    dynamic_update_slice empty empty2 gather imag iota layout_constraint mesh_cast name optimization_barrier
+    pad pbroadcast ppermute pvary random_bits random_clone random_fold_in random_seed random_split
+    random_unwrap random_wrap real reshape reshard rev rng_bit_generator scatter select_n sharding_constraint
+    slice sort split squeeze stack stop_gradient threefry2x32 tile top_k transpose unstack
+    yax_announce yax_guard yax_iteration
+""")
+CONTAINERS = _names("module_call function_call scan while cond remat shard_map")
+
+
+def total(node: "Expr") -> Costs:
+    held = node._held()
+    if not node.children and not held:
+        return Costs((), 0, 0, _flops(node))
+    weights = {weight.identity: weight for weight in reversed(held)}
+    weights = dict(reversed(weights.items()))
+    for child in node.children:
+        for weight in child._costs.weights:
+            weights.setdefault(weight.identity, weight)
+    params = [weight for weight in weights.values() if weight.collection == "params"]
+    return Costs(tuple(weights.values()), sum(w.size for w in params), sum(map(_bytes, params)), _flops(node))
+
+
+def _bytes(weight: Weight) -> int:
+    return weight.size * weight.symbol.value.dtype.itemsize
+
+
+def _flops(node: "Expr") -> int | None:
+    if node.tag in CONTAINERS:
+        by_branch: dict[int | None, int] = defaultdict(int)
+        for child in node.children:
+            if child._costs.flops is None:
+                return None
+            by_branch[child._setting.branch] += child._costs.flops
+        return max(by_branch.values(), default=0)
+    if node.tag in FREE:
+        return 0
+    rule, setting = _RULES.get(node.tag), node._setting
+    if rule is None or setting.repeat is None:
+        return None
+    return rule(node) * setting.repeat * setting.shards
+
+
+def _size(symbol: Symbol) -> int:
+    return math.prod(shape_of(symbol.value))
+
+
+def _dot(node: "Expr") -> int:
+    (contracted, _), _ = node._params["dimension_numbers"]
+    return 2 * _size(node.outputs[0]) * math.prod(node.arguments[0].value.shape[axis] for axis in contracted)
+
+
+def _ragged_dot(node: "Expr") -> int:
+    # Each row of the left operand meets one group of the right.
+    numbers = node._params["ragged_dot_dimension_numbers"]
+    (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+    shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
+    free = (size for axis, size in enumerate(node.arguments[1].value.shape) if axis not in shared)
+    return 2 * _size(node.arguments[0]) * math.prod(free)
+
+
+def _conv(node: "Expr") -> int:
+    kernel = node.arguments[1].value.shape
+    _, *window = node._params["dimension_numbers"].rhs_spec
+    return 2 * _size(node.outputs[0]) * math.prod(kernel[axis] for axis in window)
+
+
+def _windows(index: int | None) -> Callable[["Expr"], int]:
+    """A reduction over each window. One window belongs to each element of the result, or of an operand."""
+
+    def rule(node: "Expr") -> int:
+        windows = node.outputs[0] if index is None else node.arguments[index]
+        return _size(windows) * math.prod(node._params["window_dimensions"])
+
+    return rule
+
+
+_RULES: dict[str, Callable[["Expr"], int]] = {
+    "dot_general": _dot,
+    "ragged_dot_general": _ragged_dot,
+    "conv_general_dilated": _conv,
+    "select_and_scatter_add": _windows(0),
+    **dict.fromkeys(ELEMENTWISE, lambda node: _size(node.outputs[0])),
+    **dict.fromkeys(REDUCTIONS, lambda node: sum(map(_size, node.arguments[: len(node.outputs)]))),
+    **dict.fromkeys(
+        _names("reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"),
+        _windows(None),
+    ),
+    **dict.fromkeys(
+        _names("scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+        | _names("scatter_add scatter_sub scatter_mul scatter_min scatter_max"),
+        lambda node: _size(node.arguments[2]),
+    ),
+}

@@ -1,0 +1,58 @@
+"""A short, stable query for each node."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from yax_nb._tree.nodes import Expr
+
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
+_ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
+
+
+def quote(text: str) -> str:
+    """`text` as an XPath string, which has no escapes."""
+    if '"' not in text:
+        return f'"{text}"'
+    if "'" not in text:
+        return f"'{text}'"
+    return "concat(" + ", '\"', ".join(f'"{part}"' for part in text.split('"')) + ")"
+
+
+def kind_of(node: "Expr") -> str:
+    """A module's type, a function's name, or else the tag."""
+    module_ty = getattr(node, "module_ty", None)
+    if module_ty is not None:
+        return module_ty.__name__
+    return (node.tag == "function_call" and node.name) or node.tag
+
+
+def xpaths(nodes: Sequence["Expr"]) -> dict["Expr", str]:
+    """For a whole tree in document order. Nodes that one query would match are told apart by position."""
+    root, *rest = nodes
+    taken = {node.tag for node in nodes} | _ALIASES
+    groups: dict[str, list[Expr]] = defaultdict(list)
+    for node in rest:
+        groups[f"//{_test(node, taken)}[@path={quote('/'.join(map(str, node._setting.path)))}]"].append(node)
+    result = {root: f"/{root.tag}"}
+    for query, group in groups.items():
+        if len(group) == 1:
+            result[group[0]] = query
+        else:
+            result.update((node, f"({query})[{position}]") for position, node in enumerate(group, 1))
+    return result
+
+
+def _test(node: "Expr", taken: set[str]) -> str:
+    kind = kind_of(node)
+    if node.tag not in ("module_call", "function_call"):
+        return kind if _PLAIN_NAME.match(kind) else f"*[@primitive={quote(kind)}]"
+    if vars(node).get("_helper"):
+        return f"module_call[@helper][@entrypoint={quote(vars(node)['entrypoint'])}]"
+    if _PLAIN_NAME.match(kind) and kind not in taken:
+        return kind
+    if node.tag == "function_call":
+        return f"function_call[@name={quote(kind)}]"
+    return f"module_call[@type={quote(kind)}][not(@helper)]"

@@ -1,0 +1,182 @@
+"""The nodes of a module expression."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from yax_nb._errors import YaxError
+from yax_nb._tree import attributes, costs, naming, records, text
+from yax_nb._tree.symbols import KeyPath, Symbol, Weight
+
+
+class Setting(NamedTuple):
+    """What a node takes from its surroundings."""
+
+    path: KeyPath = ()
+    repeat: int | None = 1  # None inside `while`
+    shards: int = 1  # how many devices run it, inside `shard_map`
+    transforms: tuple[str, ...] = ()
+    phase: str = "forward"
+    added: bool = False
+    branch: int | None = None  # which body of its parent holds it, if that has several
+
+
+class Expr:
+    """A node of the tree: a `Mox` or an `Equation`. Immutable, and hashed by identity."""
+
+    tag: str
+    name: str | None
+    parent: "Expr | None"
+    children: tuple["Expr", ...]
+    arguments: tuple[Symbol, ...]  # `inputs` without the variables
+    outputs: tuple[Symbol, ...]
+    _params: Mapping[str, Any]
+    _setting: Setting
+    _function: Any  # the Python callable behind it, if known
+    _locate: Callable[[], tuple[str, int] | None]  # the line of user code that made it
+    _place: Any  # the tracer's handle on it
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields, parent=None)
+        for child in self.children:
+            vars(child)["parent"] = self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"Nodes are immutable, so `{name}` cannot be set. `sub` returns an edited Mox.")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    @property
+    def inputs(self) -> tuple[Symbol, ...]:
+        return self.arguments
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """A module's fields or a primitive's parameters, as Python objects."""
+        return MappingProxyType(self._params)
+
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        """What queries see: numbers, bools, strings, None and tuples of those."""
+        return MappingProxyType(attributes.collect(self))
+
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        """The variables that the subtree holds, of every collection, each array once."""
+        return self._costs.weights
+
+    @property
+    def xpath(self) -> str:
+        """A short query that selects just this node, and the same node in another trace."""
+        return self._root._xpaths[self]
+
+    def to_dict(self, recursively: bool = True) -> dict[str, Any]:
+        """The node as plain data, in the layout of the JSON export."""
+        return records.to_dict(self, recursively)
+
+    def __repr__(self) -> str:
+        return text.render(self)
+
+    def _repr_html_(self) -> str:
+        # IPython looks for this on the object, so here alone the tree reaches down to a view.
+        from yax_nb._views.html import to_html
+
+        return to_html(self)
+
+    @property
+    def _root(self) -> "Expr":
+        return self if self.parent is None else self._ancestry[0]
+
+    @cached_property
+    def _ancestry(self) -> tuple["Expr", ...]:
+        return () if self.parent is None else (*self.parent._ancestry, self.parent)
+
+    @cached_property
+    def _xpaths(self) -> dict["Expr", str]:
+        return naming.xpaths(list(walk(self)))
+
+    @cached_property
+    def _costs(self) -> costs.Costs:
+        return costs.total(self)
+
+    @cached_property
+    def _location(self) -> tuple[str, int] | None:
+        return self._locate() or (self.parent._location if self.parent else None)
+
+    def _held(self) -> tuple[Weight, ...]:
+        return ()
+
+
+class Equation(Expr):
+    """A primitive, a named function or a piece of control flow."""
+
+    prim: Any  # None for a function that JAX inlined
+
+
+class Mox(Expr):
+    """One call of a module's method, or the root of a trace. The root can be called like the function."""
+
+    module_ty: type | None
+    entrypoint: str
+    in_tree: Any
+    out_tree: Any
+    rngs: tuple[str, ...]
+    _helper: bool
+    _variables: Callable[[], tuple[tuple[Weight, ...], Any]]
+    _program: Any = None  # on the root: how to evaluate it and trace it again
+
+    @property
+    def is_ephemeral(self) -> bool:
+        """True for the root, which stands for the traced function and not for a module."""
+        return self.module_ty is None
+
+    @property
+    def inputs(self) -> tuple[Symbol, ...]:
+        return (*(weight.symbol for weight in self._held()), *self.arguments)
+
+    @property
+    def var_tree(self) -> Any:
+        """The structure of the variables at the front of `inputs`."""
+        return self._variables()[1]
+
+    def to_json(self, indent: int | None = None) -> str:
+        return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return program_of(self)(*args, **kwargs)
+
+    def _held(self) -> tuple[Weight, ...]:
+        return self._variables()[0]
+
+
+def program_of(mox: Any) -> Any:
+    """The program behind the root of a trace."""
+    if not isinstance(mox, Expr):
+        raise YaxError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
+    if not isinstance(mox, Mox) or mox._program is None:
+        raise YaxError(
+            f"{mox.xpath} is a node inside a trace, and only a whole trace can be run or edited. "
+            "Pass the Mox that `make_mox` returned, or trace this module alone: `make_mox(module)(x)`."
+        )
+    return mox._program
+
+
+def walk(node: Expr) -> Iterator[Expr]:
+    """`node` and all below it, in document order."""
+    stack = [node]
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(node.children))
+
+
+def map_mox(fn: Callable[[Expr], Expr | None], tree: Expr) -> None:
+    """Calls `fn` on each node, parents first. Descends into the node that it returns, not at all on None."""
+    stack = [tree]
+    while stack:
+        result = fn(stack.pop())
+        if result is not None:
+            stack.extend(reversed(result.children))

@@ -1,0 +1,88 @@
+"""The values that flow between nodes."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+Key = str | int
+KeyPath = tuple[Key, ...]
+
+
+class Origin(NamedTuple):
+    """The stored array that a value is a view of: transposed, cast, or one layer of a stack."""
+
+    stored: "Var"
+    # For each axis of the view, the stored axis that it is. None once a reshape has mixed them.
+    axes: tuple[int, ...] | None
+
+
+class Symbol:
+    """An abstract array. `value` has its `shape` and `dtype`; symbols compare by identity."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({describe(self.value)})"
+
+
+class Var(Symbol):
+    """A value that is computed, or passed in."""
+
+    __slots__ = ("_mapped", "_origin", "_sources")
+
+    def __init__(self, value: Any, sources: tuple[Symbol, ...] = (), origin: Origin | None = None) -> None:
+        self.value = value
+        # What it is handed on from with no equation between: across the edge of a loop or a
+        # branch, or through a module that returns its argument.
+        self._sources = sources
+        self._origin = origin
+        # The axes that enclosing `vmap`s added, innermost first. Known for what a call hands on.
+        self._mapped: tuple[int, ...] = ()
+
+
+class Literal(Symbol):
+    """A scalar that was known while tracing."""
+
+    __slots__ = ("const",)
+
+    def __init__(self, value: Any, const: Any) -> None:
+        self.value = value
+        self.const = const
+
+
+class Weight(NamedTuple):
+    """One array of a model's variables, in its stored shape: all scanned or mapped layers together."""
+
+    collection: str
+    path: KeyPath  # as in `@path`, and then the variable's name
+    symbol: Symbol
+    identity: Hashable  # equal for shared and tied weights
+    argument: KeyPath | None  # where the traced call takes it; None if closed over or computed
+    sharding: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.symbol.value.shape)
+
+
+def origin_of(symbol: Symbol) -> Origin | None:
+    """The array that `symbol` is a view of, which may be itself. None for a literal."""
+    if not isinstance(symbol, Var):
+        return None
+    return symbol._origin or Origin(symbol, tuple(range(len(shape_of(symbol.value)))))
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def dtype_of(value: Any) -> str:
+    return str(getattr(value, "dtype", "token"))
+
+
+def describe(value: Any) -> str:
+    """`float32[2,10]`."""
+    return f"{dtype_of(value)}[{','.join(map(str, shape_of(value)))}]"

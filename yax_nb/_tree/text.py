@@ -1,0 +1,85 @@
+"""A tree as indented text, and the short forms of numbers and signatures that all views share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.symbols import Symbol, describe
+
+if TYPE_CHECKING:
+    from yax_nb._tree.nodes import Expr
+
+MAX_LINES = 60
+MAX_SYMBOLS = 3
+
+
+def count(number: float) -> str:
+    """`81.9M`."""
+    for unit in ("", "K", "M", "G", "T", "P"):
+        if abs(number) < 999.5:
+            return f"{number:.3g}{unit}"
+        number /= 1000
+    return f"{number:.3g}E"
+
+
+def label(node: "Expr") -> str:
+    """`query: Dense`, `Embed_0: Embed.attend`, `relu` or `add`."""
+    kind = kind_of(node)
+    if node.tag != "module_call":
+        return kind
+    entrypoint = vars(node)["entrypoint"]
+    if vars(node)["module_ty"] is None:
+        return f"Mox {entrypoint}"
+    method = "" if entrypoint == "__call__" else f".{entrypoint}"
+    return f"{node.name}: {kind}{method}" if node.name else f"{kind}{method}"
+
+
+def symbols(values: Sequence[Symbol]) -> str:
+    shown = [describe(symbol.value) for symbol in values[:MAX_SYMBOLS]]
+    if len(values) > MAX_SYMBOLS:
+        shown.append(f"+{len(values) - MAX_SYMBOLS} more")
+    return ", ".join(shown) or "()"
+
+
+def render(node: "Expr") -> str:
+    """As many whole levels as fit in `MAX_LINES`. Function bodies stay closed."""
+    depth, lines, level = 0, 1, _shown_children(node, top=True)
+    while level and (depth < 2 or lines + len(level) <= MAX_LINES):
+        depth, lines = depth + 1, lines + len(level)
+        level = [child for parent in level for child in _shown_children(parent)]
+    out: list[str] = []
+    stack = [(node, 0)]
+    while stack and len(out) < MAX_LINES:
+        current, indent = stack.pop()
+        children = _shown_children(current, top=current is node)
+        closed = " …" if children and indent == depth else ""
+        out.append("  " * indent + _line(current) + closed)
+        if not closed:
+            stack.extend((child, indent + 1) for child in reversed(children))
+    if stack:
+        out.append(f"… and {len(stack):,} more")
+    return "\n".join(out)
+
+
+def _shown_children(node: "Expr", top: bool = False) -> Sequence["Expr"]:
+    is_leaf_function = node.tag == "function_call" and not top and not _holds_module(node)
+    return () if is_leaf_function else node.children
+
+
+def _holds_module(node: "Expr") -> bool:
+    return any(child.tag == "module_call" or _holds_module(child) for child in node.children)
+
+
+def _line(node: "Expr") -> str:
+    name = label(node)
+    parts = [name if name.isprintable() else repr(name)]
+    parts.append(f"{symbols(node.arguments)} -> {symbols(node.outputs)}")
+    if node.tag == "scan":
+        parts.append(f"x{node._params['length']}")
+    if node._costs.num_params:
+        parts.append(f"{count(node._costs.num_params)} params")
+    if node._setting.phase == "backward":
+        parts.append("[backward]")
+    if node._setting.added:
+        parts.append("[added]")
+    return "  ".join(parts)

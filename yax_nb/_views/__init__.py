@@ -1,0 +1,1 @@
+"""HTML, graphs, exports and the widget. All read the same attributes."""
