@@ -1,0 +1,165 @@
+"""Runs of like consecutive siblings, which every view shows once: `block_0` ... `block_31` as "x32"."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Symbol, Var, shape_of
+
+MIN_BLOCKS = 3
+MIN_PRIMITIVES = 8  # in a run of nothing else
+MAX_PERIOD = 512  # siblings in one block
+MAX_TRIES = 32  # periods tried at one start
+
+# Fields that tell which layer this is, and not what it is.
+_LAYER_INDEX = re.compile(
+    r"((layer|block|stage|expert)_?)?(i|id|idx|index|no|num|number)|layer|block|(start|limit)_indices"
+)
+_NUMBER = re.compile(r"\d+")
+
+# For each root, a number for each node. Keyed by id, since a node would keep its root alive.
+_LIKENESS: WeakKeyDictionary[Expr, dict[int, int]] = WeakKeyDictionary()
+
+
+class Run(NamedTuple):
+    """Consecutive siblings, cut into like blocks. `[Dense, relu] x 8` has 8 blocks of 2 nodes."""
+
+    blocks: tuple[tuple[Expr, ...], ...]
+
+    @property
+    def nodes(self) -> tuple[Expr, ...]:
+        return tuple(node for block in self.blocks for node in block)
+
+
+def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Run]:
+    """`siblings` in order, each run as one `Run`. They may be a node's children or only some of them."""
+    if len(siblings) < MIN_BLOCKS:
+        return list(siblings)
+    numbers = _likeness(siblings[0]._root)
+    finder = _Finder(siblings, [numbers[id(node)] for node in siblings])
+    items: list[Expr | Run] = []
+    position = 0
+    while position < len(siblings):
+        start, run = finder.run_near(position)
+        items.extend(siblings[position:start])
+        items.append(run or siblings[start])
+        position = start + (len(run.nodes) if run else 1)
+    return items
+
+
+class _Finder:
+    """Goes from left to right and compares no pair twice, so its time is linear."""
+
+    def __init__(self, siblings: Sequence[Expr], keys: list[int]) -> None:
+        self.siblings, self.keys = siblings, keys
+        self.next_like = [len(keys)] * len(keys)
+        latest: dict[int, int] = {}
+        for position, key in enumerate(keys):
+            if key in latest:
+                self.next_like[latest[key]] = position
+            latest[key] = position
+        self.reach: dict[int, int] = {}  # for each period, where the repetition last broke
+        self.refused_until = 0
+
+    def run_near(self, start: int) -> tuple[int, Run | None]:
+        """The longest run that begins at `start`, or at the first module after it if that loses no block."""
+        spans = [(period, self._span(start, period)) for period in self._periods(start)]
+        spans = [(period, span) for period, span in spans if span >= MIN_BLOCKS * period]
+        if not spans or start < self.refused_until:
+            return start, None
+        period, span = max(spans, key=lambda pair: pair[1] - pair[1] % pair[0])
+        count, slack = divmod(span, period)
+        first = next(
+            (i for i in range(start, start + slack + 1) if self.siblings[i].tag == "module_call"), start
+        )
+        starts = range(first, first + count * period, period)
+        run = Run(tuple(tuple(self.siblings[i : i + period]) for i in starts))
+        if _reads_as_one(run):
+            return first, run
+        self.refused_until = first + (count - 1) * period
+        return start, None
+
+    def _periods(self, start: int) -> Iterator[int]:
+        longest = min(MAX_PERIOD, (len(self.keys) - start) // MIN_BLOCKS)
+        position = start
+        for _ in range(MAX_TRIES):
+            position = self.next_like[position]
+            if position - start > longest:
+                return
+            yield position - start
+
+    def _span(self, start: int, period: int) -> int:
+        keys, end = self.keys, max(start, self.reach.get(period, 0))
+        while end + period < len(keys) and keys[end] == keys[end + period]:
+            end += 1
+        self.reach[period] = end
+        return end + period - start
+
+
+def _reads_as_one(run: Run) -> bool:
+    """Layers are numbered or follow on from each other. `query`, `key` and `value` are merely alike."""
+    if all(node.tag != "module_call" and not node.children for node in run.blocks[0]):
+        return len(run.nodes) >= MIN_PRIMITIVES
+    stems = {tuple(_NUMBER.sub("", node.name or "") for node in block) for block in run.blocks}
+    return len(stems) == 1 or all(_feeds(*pair) for pair in pairwise(run.blocks))
+
+
+def _feeds(before: Sequence[Expr], after: Sequence[Expr]) -> bool:
+    made = {symbol for node in before for symbol in node.outputs}
+    return any(symbol in made for node in after for symbol in node.arguments)
+
+
+def _likeness(root: Expr) -> dict[int, int]:
+    """A number for each node of the tree, equal for like nodes."""
+    if root not in _LIKENESS:
+        numbers: dict[int, int] = {}
+        kinds: dict[Hashable, int] = {}
+        values: dict[int, Any] = {}  # a config's repr is slow, and every layer holds the same one
+        for node in reversed(list(walk(root))):
+            children = tuple(numbers[id(child)] for child in node.children)
+            kind = (_outline(node), _fields(node, values), children, _wiring(node))
+            numbers[id(node)] = kinds.setdefault(kind, len(kinds))
+        _LIKENESS[root] = numbers
+    return _LIKENESS[root]
+
+
+def _outline(node: Expr) -> Hashable:
+    setting, fields = node._setting, vars(node)
+    return (
+        (node.tag, kind_of(node), fields.get("entrypoint"), fields.get("_helper")),
+        (setting.added, setting.phase, setting.branch),
+        (_types(node.arguments), _types(node.outputs)),
+    )
+
+
+def _types(symbols: Sequence[Symbol]) -> Hashable:
+    return tuple([(shape_of(symbol.value), getattr(symbol.value, "dtype", None)) for symbol in symbols])
+
+
+def _fields(node: Expr, values: dict[int, Any]) -> Hashable:
+    fields = []
+    for name, value in node._params.items():
+        if name == "name" or (isinstance(value, int | tuple) and _LAYER_INDEX.fullmatch(name)):
+            continue
+        if id(value) not in values:
+            values[id(value)] = repr(plain(value))  # as text, NaN equals itself
+        fields.append((name, values[id(value)]))
+    return tuple(fields)
+
+
+def _wiring(node: Expr) -> Hashable:
+    """Which child feeds which, with values numbered as they first appear."""
+    if not node.children:
+        return None
+    symbols = [*node.arguments]
+    for child in node.children:
+        symbols += (*child.arguments, *child.outputs)
+    seen: dict[Symbol, int] = {}
+    return tuple(
+        [seen.setdefault(s, len(seen)) if isinstance(s, Var) else None for s in (*symbols, *node.outputs)]
+    )
