@@ -1,0 +1,66 @@
+# Each target installs what it needs into $(VENV). Choose another Python or folder with, say,
+#   make test PYTHON=python3.12 VENV=.venv-3.12
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+NOTEBOOKS := $(basename $(notdir $(wildcard notebooks/*.ipynb)))
+
+# Runs a copy in build/, so that what it writes lands there. With no widget state
+# stored, the page shows each widget's static fallback.
+define execute
+	mkdir -p build
+	cp notebooks/$(1).ipynb build/
+	$(BIN)/python -m nbconvert --execute --to html --ExecutePreprocessor.store_widget_state=False build/$(1).ipynb
+	rm build/$(1).ipynb
+endef
+
+.PHONY: help quickstart lab test lint notebooks bundle benchmarks clean
+.PRECIOUS: $(VENV)/.has-%
+
+help: ## list these targets
+	@sed -n 's/^\([a-z]*\):.*## /\1 /p' Makefile | while read -r name job; do printf 'make %-11s %s\n' "$$name" "$$job"; done
+
+quickstart: $(VENV)/.has-notebook ## run notebooks/quickstart.ipynb; leave its page and picture in build/
+	$(call execute,quickstart)
+	@echo "Open build/quickstart.html and build/model.svg. For the live widget: make lab"
+
+lab: $(VENV)/.has-examples ## open the notebooks in JupyterLab
+	$(BIN)/python -m jupyterlab notebooks/quickstart.ipynb $(LAB_ARGS)
+
+test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+
+lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd js && npm run --silent check
+
+notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook into build/; downloads distilgpt2
+
+notebook-%: $(VENV)/.has-examples
+	$(call execute,$*)
+
+bundle: js/node_modules ## rebuild the widget from js/; needs Node
+	cd js && npm run --silent build
+
+benchmarks: $(VENV)/.has-examples ## measure speed and memory
+	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
+
+clean: ## remove build/ and the caches; keeps the virtual environment
+	rm -rf build dist js/node_modules .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+# The stamp says that the package is installed with that extra.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	@touch $@
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("yax_nb needs Python 3.11 or newer. Name one: make $(MAKECMDGOALS) PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+js/node_modules: js/package.json
+	cd js && npm install --no-package-lock --no-audit --no-fund
+	@touch $@

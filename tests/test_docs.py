@@ -1,0 +1,86 @@
+"""Runs the Python blocks of the README and of each page of the manual, as a reader would in a notebook.
+
+Each page gets a process of its own, since an example may set up devices or a mesh.
+To try one page: `python tests/test_docs.py docs/graphs.md`.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+import warnings
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<language>.*)\n(?P<code>(?:.*\n)*?) *(?P=fence) *$", re.MULTILINE)
+LINK = re.compile(r"\]\(([^)\s#]+)[^)]*\)|(?:src|srcset|href)=\"([^\"#]+)")
+
+
+def python_blocks(text):
+    return [
+        (text.count("\n", 0, block.start()) + 1, textwrap.dedent(block["code"]))
+        for block in FENCE.finditer(text)
+        if block["language"].strip() == "python"
+    ]
+
+
+def run_page(page):
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    class Shell(InteractiveShell):
+        # A repr that raises prints a traceback, but the cell still counts as a success.
+        showed_traceback = False
+
+        def showtraceback(self, *args, **kwargs):
+            self.showed_traceback = True
+            super().showtraceback(*args, **kwargs)
+
+    blocks = python_blocks(page.read_text(encoding="utf-8"))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        config = Config(HistoryManager={"enabled": False})
+        shell = Shell.instance(config=config, ipython_dir=folder, colors="nocolor")
+        warnings.simplefilter("error")
+        for line, code in blocks:
+            if not shell.run_cell(code, store_history=True).success or shell.showed_traceback:
+                sys.exit(f"{page.name}:{line}: this block failed:\n{code}")
+
+
+def run_in_process_of_its_own(page):
+    command = [sys.executable, __file__, page]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if python_blocks(page.read_text(encoding="utf-8"))], ids=lambda p: p.name
+)
+def test_examples_run(page):
+    result = run_in_process_of_its_own(page)
+    assert result.returncode == 0, result.stdout[-6000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
+    targets = [markdown or html for markdown, html in LINK.findall(prose)]
+    assert [target for target in targets if ":" not in target and not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("bad", ["x + y", "type('Broken', (), {'_repr_html_': lambda self: 1 / 0})()"])
+def test_a_broken_example_fails_at_its_line(bad, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        f"```python\n%time x = 1\n```\n```text\nprose\n```\n```python\nx\n```\n```python\n{bad}\n```\n"
+    )
+    result = run_in_process_of_its_own(page)
+    assert result.returncode == 1
+    assert "page.md:10: this block failed" in result.stdout
+
+
+if __name__ == "__main__":
+    run_page(Path(sys.argv[1]).resolve())
