@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from yax_nb._tree.nodes import Expr
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
-_ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
+ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
 
 
 def quote(text: str) -> str:
@@ -32,7 +32,7 @@ def kind_of(node: "Expr") -> str:
 def xpaths(nodes: Sequence["Expr"]) -> dict["Expr", str]:
     """For a whole tree in document order. Nodes that one query would match are told apart by position."""
     root, *rest = nodes
-    taken = {node.tag for node in nodes} | _ALIASES
+    taken = {node.tag for node in nodes} | ALIASES
     groups: dict[str, list[Expr]] = defaultdict(list)
     for node in rest:
         groups[f"//{_test(node, taken)}[@path={quote('/'.join(map(str, node._setting.path)))}]"].append(node)

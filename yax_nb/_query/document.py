@@ -1,0 +1,83 @@
+"""A tree as XPath sees it: numbered nodes, and an lxml element for each node that a query reads."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+from lxml import etree
+
+from yax_nb._query.texts import xml_attrs, xml_name, xml_texts
+from yax_nb._tree.naming import ALIASES, kind_of
+from yax_nb._tree.nodes import Expr, walk
+
+# Items sort into document order. 0 is the document node, 1 the root, and an attribute is its node's
+# number plus a fraction.
+Item = int | float
+_SLOTS = 2**16
+
+
+class Document:
+    def __init__(self, root: Expr) -> None:
+        self.nodes = [root, *walk(root)]  # as a result, the document node stands for the root
+        self.numbers = {node: number for number, node in enumerate(self.nodes)}
+        self.parents = [0, 0, *(self.numbers[node.parent] for node in self.nodes[2:] if node.parent)]
+        self.ends = list(range(1, len(self.nodes) + 1))  # the first number after each subtree
+        for number in range(len(self.nodes) - 1, 0, -1):
+            parent = self.parents[number]
+            self.ends[parent] = max(self.ends[parent], self.ends[number])
+        self._elements: dict[int, Any] = {}
+
+    @cached_property
+    def names(self) -> dict[str, list[int]]:
+        """The nodes that each name test means. A tag hides a function or a module type of its name."""
+        tags, kinds = defaultdict(list), defaultdict(list)
+        for number, node in enumerate(self.nodes[1:], 1):
+            tags[xml_name(node.tag)].append(number)
+            if not vars(node).get("_helper"):
+                kinds[kind_of(node)].append(number)
+        return {**kinds, **dict.fromkeys(ALIASES, tags.get("function_call", [])), **tags}
+
+    @cached_property
+    def by_xpath(self) -> dict[str, Expr]:
+        return {xpath: node for node, xpath in self.nodes[0]._xpaths.items()}
+
+    @cached_property
+    def attribute_names(self) -> list[str]:
+        # The names that a node has depend on little else, and reading all of a big tree's takes seconds.
+        samples = {
+            (node.tag, *node._params, *node._setting[1:], vars(node).get("_helper"), kind_of(node)): node
+            for node in self.nodes
+        }
+        return sorted({name for node in samples.values() for name in xml_attrs(node)})
+
+    def element(self, number: int) -> Any:
+        element = self._elements.get(number)
+        if element is None:
+            node = self.nodes[number]
+            element = self._elements[number] = etree.Element(xml_name(node.tag), xml_texts(node))
+        return element
+
+    def attributes(self, item: Item, test: str) -> list[Item]:
+        if not item or isinstance(item, float):
+            return []
+        names = enumerate(self.element(item).keys(), 1)
+        return [item + slot / _SLOTS for slot, name in names if test in (name, "*", "node()")]
+
+    def name(self, item: Item) -> str:
+        if isinstance(item, float):
+            return self.element(int(item)).keys()[int(item % 1 * _SLOTS) - 1]
+        return xml_name(self.nodes[item].tag) if item else ""
+
+    def text(self, item: Item) -> str:
+        return self.element(int(item)).get(self.name(item)) if isinstance(item, float) else ""
+
+    def value(self, item: Item) -> Any:
+        node = self.nodes[int(item)]
+        return xml_attrs(node)[self.name(item)] if isinstance(item, float) else node
+
+
+def document_of(root: Expr) -> Document:
+    """Made on first use, and kept on the node so that it dies with the tree."""
+    if "_document" not in vars(root):
+        vars(root)["_document"] = Document(root)
+    return vars(root)["_document"]

@@ -1,0 +1,110 @@
+"""Hands the values in a query (comparisons, arithmetic, string functions) to lxml."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lxml import etree
+
+from yax_nb._errors import QueryError
+from yax_nb._query.parser import regex
+from yax_nb._query.planning import REDUCERS, own_attribute
+from yax_nb._query.syntax import Call, Chain, Compare, Const, Term, type_of
+from yax_nb._query.texts import spellings, text_of
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.naming import quote
+
+_EXTENSIONS = {
+    (None, "matches"): lambda _, text, pattern: regex(pattern).search(text) is not None,
+    (None, "ends-with"): lambda _, text, suffix: text.endswith(suffix),
+}
+
+
+class Formula:
+    """A value that lxml computes from one node's attributes and from `holes`, which need the tree."""
+
+    def __init__(self, term: Term) -> None:
+        self.holes: list[Term] = []
+        self.reads_attributes = False
+        self._numbers: dict[str, float] = {}
+        self._sets: list[frozenset[str]] = []
+        self._blank = etree.Element("blank")
+        text, sets = self._render(term), self._sets
+        extensions = {**_EXTENSIONS, (None, "one-of"): lambda _, text, index: text in sets[int(index)]}
+        used = {key: function for key, function in extensions.items() if f"{key[1]}(" in text}
+        try:
+            self._compiled = etree.XPath(text, extensions=used or None, regexp=False, smart_strings=False)
+        except etree.XPathError as error:
+            raise _too_much(error) from None
+
+    def __call__(self, element: Any, fillings: Sequence[Any]) -> Any:
+        holes = {f"h{index}": value for index, value in enumerate(fillings)}
+        try:
+            return self._compiled(self._blank if element is None else element, **self._numbers, **holes)
+        except etree.XPathError as error:
+            raise _too_much(error) from None
+
+    def _render(self, term: Term) -> str:
+        if name := own_attribute(term):
+            self.reads_attributes = True
+            return f"@{name}"
+        if needs_tree(term):
+            self.holes.append(term)
+            return f"$h{len(self.holes) - 1}"
+        match term:
+            case Const(value):
+                return self._constant(value)
+            case Call("matches" | "ends-with" as name, args):
+                return f"{name}({', '.join(f'string({self._render(arg)})' for arg in args)})"
+            case Call(name, args):
+                return f"{name}({', '.join(map(self._render, args))})"
+            case Chain(operators, (first, *rest)):
+                head = self._render(first)
+                return f"({head}{''.join(f' {op} {self._render(arg)}' for op, arg in zip(operators, rest))})"
+            case Compare(operator, left, Const(value)) if name := own_attribute(left):
+                return f"boolean({self._render(left)}[{self._condition(name, operator, value)}])"
+            case Compare(operator, left, right):
+                return f"({self._render(left)} {operator} {self._render(right)})"
+        raise AssertionError(term)
+
+    def _constant(self, value: Any) -> str:
+        if isinstance(value, bool):
+            return f"{str(value).lower()}()"
+        if not isinstance(value, int | float):
+            return quote(text_of(plain(value)))
+        if isinstance(value, int) and abs(value) < 2**53:
+            return f"({value})"
+        name = f"n{len(self._numbers)}"
+        self._numbers[name] = float(value)  # libxml2 reads a third of literals like 3e-4 a bit off
+        return f"${name}"
+
+    def _condition(self, attribute: str, operator: str, value: Any) -> str:
+        if type_of(Const(value)) == "number" and math.isfinite(value):
+            # Read the way the attribute's text is, so that equal numbers round alike.
+            return f". {operator} number({quote(text_of(value))})"
+        if operator not in ("=", "!="):
+            return f". {operator} {self._constant(value)}"
+        texts = frozenset(spellings(value, attribute))
+        if len(texts) == 1:
+            return f". {operator} {quote(*texts)}"
+        self._sets.append(texts)
+        return f"one-of(string(.), {len(self._sets) - 1}) {operator} true()"
+
+
+def needs_tree(term: Term) -> bool:
+    match term:
+        case Call("position" | "last" | "is-a"):
+            return True
+        case Call(name, (arg,)) if name in REDUCERS:
+            return _is_far(arg)
+        case Compare(_, left, right):
+            return _is_far(left) or _is_far(right)
+    return False
+
+
+def _is_far(term: Term) -> bool:
+    return type_of(term) == "nodes" and not own_attribute(term)
+
+
+def _too_much(error: Exception) -> QueryError:
+    return QueryError(f"The query has more operators than libxml2 can take ({error}). Split it in two.")

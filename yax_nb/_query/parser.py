@@ -1,0 +1,307 @@
+"""Parses XPath 1.0 and our short forms, and says where and why a query is wrong."""
+
+import re
+
+from yax_nb._errors import QueryError
+from yax_nb._query import syntax
+from yax_nb._query.syntax import Call, Chain, Compare, Const, Filter, Path, Step, Term, Union, Variable
+from yax_nb._query.tokens import Token, did_you_mean, mistake, nearest, tokenize
+
+MAX_LENGTH = 10_000
+MAX_NESTING = 32
+
+_PRECEDENCE = (("or",), ("and",), ("=", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "div", "mod"))
+_ORDERINGS = _PRECEDENCE[3]
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_WORD_FIXES = {
+    "in": 'Write `contains(@name, "x")`, or join comparisons with `or`.',
+    "is": "Write `=` to compare.",
+    **{word: f"Write `{word.lower()}` in lower case." for word in ("AND", "And", "OR", "Or")},
+}
+
+
+def parse(text: str) -> tuple[Term, list[Variable]]:
+    """The query, and the variables in it that must hold nodes."""
+    if len(text) > MAX_LENGTH:
+        raise QueryError(
+            f"The query has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. "
+            "Pass long values as variables (`$name`), or a list of nodes in place of a long union."
+        )
+    if not text.strip():
+        raise QueryError("The query is empty. Try `//module_call` for every module, or `//Dense`.")
+    parser = _Parser(text)
+    term = parser.expression()
+    if parser.token.kind != "end":
+        raise parser.unexpected("an operator or the end of the query")
+    return term, parser.node_variables
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.tokens = tokenize(text)
+        self.index = 0
+        self.depth = 0
+        self.node_variables: list[Variable] = []
+
+    @property
+    def token(self) -> Token:
+        return self.tokens[self.index]
+
+    def peek(self) -> str:
+        return self.tokens[min(self.index + 1, len(self.tokens) - 1)].text
+
+    def take(self) -> Token:
+        self.index += 1
+        return self.tokens[self.index - 1]
+
+    def accept(self, text: str) -> bool:
+        found = self.token.text == text
+        self.index += found
+        return found
+
+    def fail(self, token: Token, message: str) -> QueryError:
+        return mistake(self.text, token.at, message)
+
+    def unexpected(self, wanted: str) -> QueryError:
+        token, previous = self.token, self.tokens[self.index - 1]
+        if token.kind == "end":
+            return self.fail(token, f"The query ends too soon. Add {wanted}.")
+        fix = _WORD_FIXES.get(token.text, "")
+        if previous.text == "not":
+            fix = "`not` is a function: write `not(...)`."
+        elif token.text == "," and not self.depth:
+            fix = "Join paths with `|`."
+        return self.fail(token, f"Expected {wanted}, but found `{token.text[:40]}`. {fix}".rstrip())
+
+    def deepen(self) -> None:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise self.fail(
+                self.token,
+                f"The query nests more than {MAX_NESTING} deep. Split it, and pass the nodes of one part "
+                "to the next as a variable.",
+            )
+
+    def open(self) -> Token:
+        self.deepen()
+        return self.take()
+
+    def close(self, opener: Token) -> None:
+        closer = {"(": ")", "[": "]"}[opener.text]
+        if self.token.kind == "end":
+            raise self.fail(opener, f"This `{opener.text}` is never closed. Add `{closer}`.")
+        if self.token.text == "," and closer == "]":
+            raise self.fail(self.token, "Join conditions with `and`, not with a comma.")
+        if not self.accept(closer):
+            raise self.unexpected(f"an operator or `{closer}`")
+        self.depth -= 1
+
+    def need_nodes(self, term: Term, token: Token, user: str) -> None:
+        kind = syntax.type_of(term)
+        if isinstance(term, Variable):
+            self.node_variables.append(term)
+        elif kind != "nodes":
+            fix = "Join conditions with `or`." if user == "`|`" else "Give it a path, such as `//Dense`."
+            raise self.fail(token, f"{user} needs nodes, but this is a {kind}. {fix}")
+
+    def expression(self, level: int = 0) -> Term:
+        if level == len(_PRECEDENCE):
+            return self.unary()
+        depth, operators, args = self.depth, [], [self.expression(level + 1)]
+        while self.token.text in _PRECEDENCE[level]:
+            if level not in (2, 3):
+                operators.append(self.take().text)
+                args.append(self.expression(level + 1))
+                continue
+            if operators and operators[-1] in _ORDERINGS and syntax.gives_attributes(args[-1]):
+                raise self.fail(self.token, "Comparisons do not chain. Write `1 < @x and @x < 5`.")
+            if operators:
+                self.deepen()
+            operators.append(self.take().text)
+            args.append(self.expression(level + 1))
+        self.depth = depth
+        if operators and level not in (2, 3):
+            return Chain(tuple(operators), tuple(args))
+        term = args[0]
+        for operator, right in zip(operators, args[1:]):
+            term = Compare(operator, term, right)
+        return term
+
+    def unary(self) -> Term:
+        signs = 0
+        while self.accept("-"):
+            signs += 1
+        starts, args = [self.token], [self.path()]
+        while self.accept("|"):
+            starts.append(self.token)
+            args.append(self.path())
+        term = args[0]
+        if len(args) > 1:
+            for arg, start in zip(args, starts):
+                self.need_nodes(arg, start, "`|`")
+            term = Union(tuple(args))
+        if not signs:
+            return term
+        if isinstance(term, Const) and syntax.type_of(term) == "number" and term.value:
+            return Const(term.value * (-1) ** signs)
+        return Chain(("*",), (term, Const((-1) ** signs)))
+
+    def path(self) -> Term:
+        token = self.token
+        if token.text == "/":
+            self.take()
+            if self.token.text in ("@", "["):  # `/` stands for the root, which alone has attributes
+                return Path(syntax.DOCUMENT, self.steps([Step("child", "*", self.predicates())], "@"))
+            return Path(syntax.DOCUMENT, self.steps([self.step()])) if self.at_step() else syntax.DOCUMENT
+        if token.text == "//":
+            return Path(syntax.DOCUMENT, self.steps([]))
+        base = self.primary()
+        if base is None:
+            if token.text == "[":
+                raise self.fail(token, "A condition needs a path before it. Write `//*[...]`.")
+            if not self.at_step():
+                raise self.unexpected("a path or a value")
+            return Path(None, self.steps([self.step()]))
+        if self.token.text in ("[", "/", "//"):
+            self.need_nodes(base, token, f"`{self.token.text}`")
+        if predicates := self.predicates():
+            base = Filter(base, predicates)
+        steps = self.steps([])
+        return Path(base, steps) if steps else base
+
+    def at_step(self) -> bool:
+        return self.token.kind == "name" or self.token.text in ("*", "@", ".", "..")
+
+    def steps(self, steps: list[Step], joined: str | None = None) -> tuple[Step, ...]:
+        if self.token.text == joined:
+            steps.append(self.step())
+        depth = self.depth
+        while self.token.text in ("/", "//"):
+            if depth and steps:
+                self.deepen()  # inside brackets, `a/b` is evaluated as `a[b]`
+            anywhere = self.take().text == "//"
+            if anywhere:
+                steps.append(Step("descendant-or-self", "node()"))
+            if self.token.text == "[" or (anywhere and self.token.text in ("", "|", ")", "]")):
+                steps.append(Step("child", "*", self.predicates()))
+            elif self.at_step():
+                steps.append(self.step())
+            else:
+                raise self.unexpected("a name or `*` after the slash")
+        self.depth = depth
+        return tuple(steps)
+
+    def step(self) -> Step:
+        if self.token.text in (".", ".."):
+            return Step("self" if self.take().text == "." else "parent", "node()", self.predicates())
+        if self.token.text in syntax.DATAFLOW and self.peek() == "(":
+            axis = self.take().text
+            self.close(self.open())
+            return Step(axis, "*", self.predicates())
+        axis = "attribute" if self.accept("@") else "child"
+        if axis == "child" and self.peek() == "::":
+            token = self.take()
+            if token.text not in syntax.AXES:
+                fix = did_you_mean(nearest(token.text, syntax.AXES)) or f" Use {', '.join(syntax.AXES)}."
+                raise self.fail(token, f"There is no axis `{token.text}`.{fix}")
+            axis = token.text
+            self.take()
+        return Step(axis, self.node_test(), self.predicates())
+
+    def node_test(self) -> str:
+        if self.token.kind != "name" and self.token.text != "*":
+            raise self.unexpected("a name or `*`")
+        token = self.take()
+        if self.token.text != "(":
+            return token.text
+        if token.text not in syntax.NODE_TYPES:
+            fix = f"Conditions go in square brackets: `{token.text}[...]`."
+            if token.text in syntax.FUNCTIONS:
+                fix = f"Put it around the path, or in a condition: `*[{token.text}(...)]`."
+            raise self.fail(token, f"`{token.text}(...)` cannot be a step of a path. {fix}")
+        opener = self.open()
+        if token.text == "processing-instruction" and self.token.kind == "string":
+            self.take()
+        self.close(opener)
+        return f"{token.text}()"
+
+    def predicates(self) -> tuple[Term, ...]:
+        found = []
+        while self.token.text == "[":
+            opener = self.open()
+            found.append(self.expression())
+            self.close(opener)
+        return tuple(found)
+
+    def primary(self) -> Term | None:
+        token = self.token
+        if token.kind == "number":
+            digits = self.take().text.replace("_", "")
+            return Const(int(digits) if digits.isdigit() and len(digits) < 100 else float(digits))
+        if token.kind == "string":
+            return Const(self.take().text[1:-1])
+        if token.kind == "variable":
+            return Variable(self.take().text[1:], token.at)
+        if token.text == "(":
+            return self.parenthesised()
+        if token.kind == "name" and self.peek() == "(" and token.text not in syntax.NODE_TYPES:
+            return self.call()
+        if token.text in _PYTHON_CONSTANTS:
+            return Const(_PYTHON_CONSTANTS[self.take().text])
+        return None
+
+    def parenthesised(self) -> Term:
+        """A group, or a tuple of constants such as a shape."""
+        opener, members, is_tuple = self.open(), [], self.token.text == ")"
+        while self.token.text != ")" and (not members or self.token.kind != "end"):
+            members.append(self.expression())
+            if not self.accept(","):
+                break
+            is_tuple = True
+        self.close(opener)
+        if not is_tuple:
+            return members[0]
+        values = tuple(member.value for member in members if isinstance(member, Const))
+        if len(values) < len(members):
+            raise self.fail(opener, "A tuple holds only constants, as in `(2, 10)`. Join paths with `|`.")
+        return Const(values)
+
+    def call(self) -> Term:
+        token = self.take()
+        name = token.text
+        if name not in syntax.FUNCTIONS:
+            fix = did_you_mean(f"{near}()" for near in nearest(name, syntax.FUNCTIONS))
+            fix = fix or f" The functions are {', '.join(sorted(syntax.FUNCTIONS))}."
+            raise self.fail(token, f"There is no function `{name}()`.{fix}")
+        opener, starts, args = self.open(), [], []
+        while self.token.text not in (")", "") and (not args or self.accept(",")):
+            starts.append(self.token)
+            args.append(self.expression())
+        self.close(opener)
+        parameters = syntax.FUNCTIONS[name].parameters
+        fewest = sum(parameter[-1] not in "?*" for parameter in parameters)
+        if len(args) < fewest or (len(args) > len(parameters) and name != "concat"):
+            usage = f"{name}({', '.join(parameters)})"
+            raise self.fail(token, f"`{name}` got {len(args)} argument(s). Call it as `{usage}`.")
+        for parameter, arg, start in zip(parameters, args, starts):
+            if parameter.startswith("nodes"):
+                self.need_nodes(arg, start, f"`{name}()`")
+            elif parameter == "regex" and isinstance(arg, Const):
+                try:
+                    regex(str(arg.value))
+                except QueryError as error:
+                    raise self.fail(start, str(error)) from None
+        if name in syntax.DATAFLOW:
+            return Path(args[0] if args else None, (Step(name, "*"),))
+        return Const(name == "true") if name in ("true", "false") else Call(name, tuple(args))
+
+
+def regex(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError, FutureWarning) as error:
+        raise QueryError(
+            f"{pattern[:80]!r} is not a regular expression: {error}. "
+            "Write `.*` for any text, or use `contains()`."
+        ) from None

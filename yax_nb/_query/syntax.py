@@ -1,0 +1,193 @@
+"""The parts of a parsed query. They hash by identity, so that an evaluation can remember their results."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Term:
+    """An XPath expression."""
+
+
+@dataclass(eq=False)
+class Const(Term):
+    value: Any
+
+
+@dataclass(eq=False)
+class Variable(Term):
+    name: str
+    at: int
+
+
+@dataclass(eq=False)
+class Call(Term):
+    name: str
+    args: tuple[Term, ...]
+
+
+@dataclass(eq=False)
+class Chain(Term):
+    """Operands joined by operators of one precedence: `or`, `and`, `+ -` or `* div mod`."""
+
+    operators: tuple[str, ...]
+    args: tuple[Term, ...]
+
+
+@dataclass(eq=False)
+class Compare(Term):
+    operator: str
+    left: Term
+    right: Term
+
+
+@dataclass(eq=False)
+class Union(Term):
+    args: tuple[Term, ...]
+
+
+@dataclass(eq=False)
+class Filter(Term):
+    base: Term
+    predicates: tuple[Term, ...]
+
+
+@dataclass(eq=False)
+class Fixed(Term):
+    """Nodes that are known beforehand, by their numbers in the document."""
+
+    items: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Step(Term):
+    axis: str
+    test: str  # a name, `*`, or a node type with its brackets: `node()`
+    predicates: tuple[Term, ...] = ()
+
+
+@dataclass(eq=False)
+class Path(Term):
+    start: Term | None  # None for the context node
+    steps: tuple[Step, ...]
+
+
+class Signature(NamedTuple):
+    result: str
+    parameters: tuple[str, ...]  # a `?` marks one that may be left out, a `*` one that may repeat
+
+
+def _signature(text: str) -> Signature:
+    result, *parameters = text.split()
+    return Signature(result, tuple(parameters))
+
+
+FUNCTIONS = {
+    name: _signature(text)
+    for name, text in {
+        "last": "number",
+        "position": "number",
+        "count": "number nodes",
+        "id": "nodes string",
+        "local-name": "string nodes?",
+        "namespace-uri": "string nodes?",
+        "name": "string nodes?",
+        "string": "string string?",
+        "concat": "string string string string*",
+        "starts-with": "boolean string string",
+        "contains": "boolean string string",
+        "substring-before": "string string string",
+        "substring-after": "string string string",
+        "substring": "string string number number?",
+        "string-length": "number string?",
+        "normalize-space": "string string?",
+        "translate": "string string string string",
+        "boolean": "boolean boolean",
+        "not": "boolean boolean",
+        "true": "boolean",
+        "false": "boolean",
+        "lang": "boolean string",
+        "number": "number number?",
+        "sum": "number nodes",
+        "floor": "number number",
+        "ceiling": "number number",
+        "round": "number number",
+        "matches": "boolean string regex",
+        "ends-with": "boolean string string",
+        "is-a": "boolean class",
+        "producers": "nodes nodes?",
+        "consumers": "nodes nodes?",
+    }.items()
+}
+AXES = (
+    *("ancestor", "ancestor-or-self", "attribute", "child", "descendant", "descendant-or-self"),
+    *("following", "following-sibling", "namespace", "parent", "preceding", "preceding-sibling", "self"),
+)
+DATAFLOW = ("producers", "consumers")
+NODE_TYPES = ("node", "text", "comment", "processing-instruction")
+DOCUMENT = Fixed((0,))
+
+
+def type_of(term: Term) -> str:
+    """`nodes`, `boolean`, `number` or `string`. A variable is `unknown` until it is bound."""
+    match term:
+        case Const(bool()) | Compare():
+            return "boolean"
+        case Const(int() | float()):
+            return "number"
+        case Const():
+            return "string"
+        case Variable():
+            return "unknown"
+        case Call(name):
+            return FUNCTIONS[name].result
+        case Chain(operators):
+            return "boolean" if operators[0] in ("and", "or") else "number"
+    return "nodes"
+
+
+def gives_attributes(term: Term) -> bool:
+    match term:
+        case Path(_, (*_, last)):
+            return last.axis == "attribute"
+        case Filter(base):
+            return gives_attributes(base)
+        case Union(args):
+            return all(map(gives_attributes, args))
+    return False
+
+
+def operands(term: Term) -> tuple[Term, ...]:
+    """The parts of `term` that share its context, which predicates and steps do not."""
+    match term:
+        case Call(_, args) | Chain(_, args) | Union(args):
+            return args
+        case Compare(_, left, right):
+            return left, right
+        case Filter(start) | Path(Term() as start):
+            return (start,)
+    return ()
+
+
+def parts(term: Term) -> Iterator[Term]:
+    """`term` and everything in it, left to right."""
+    yield term
+    for part in (*operands(term), *getattr(term, "steps", ()), *getattr(term, "predicates", ())):
+        yield from parts(part)
+
+
+def uses_position(term: Term) -> bool:
+    if isinstance(term, Call) and term.name in ("position", "last"):
+        return True
+    return any(map(uses_position, operands(term)))
+
+
+def is_positional(predicate: Term) -> bool:
+    return type_of(predicate) == "number" or uses_position(predicate)
+
+
+def uses_context(term: Term) -> bool:
+    match term:
+        case Path(None) | Call("position" | "last" | "is-a"):
+            return True
+    return any(map(uses_context, operands(term)))

@@ -1,0 +1,88 @@
+"""Attributes as XML names and texts: what queries compare and `dump_xml` writes."""
+
+import ast
+import functools
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.naming import ALIASES
+from yax_nb._tree.nodes import Expr
+
+# XML's name characters, less the colon.
+_FIRST = (
+    "A-Z_a-z\xc0-\xd6\xd8-\xf6\xf8-\u02ff\u0370-\u037d\u037f-\u1fff\u2070-\u218f\u2c00-\u2fef"
+    "\u3001-\ud7ff\uf900-\ufdcf\ufdf0-\ufefe\U00010000-\U000effff"
+)
+_LATER = _FIRST + "0-9.\xb7\u0300-\u036f\\-"
+NAME = f"[{_FIRST}][{_LATER}]*"
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_NUMBER = re.compile(r"[ \t\r\n]*-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?[ \t\r\n]*")
+_PYTHON_LITERAL = re.compile(r"""(?:[-+0-9eE., ()\[\]]|None|True|False|'[^'\\]*'|"[^"\\]*"){1,100}""")
+_ALWAYS_TEXT = ("path", "name", "type", "entrypoint")
+
+
+@functools.lru_cache(maxsize=4096)
+def xml_name(name: str) -> str:
+    """`name` with `_` for each character that XML does not allow there."""
+    name = re.sub(f"[^{_LATER}]", "_", name)
+    return name if re.match(NAME, name) and name != "xmlns" else f"_{name}"
+
+
+def xml_attrs(node: Expr) -> dict[str, Any]:
+    """`node.attrs` under the names that a query uses. A changed name yields to an unchanged one."""
+    result: dict[str, Any] = {}
+    for name, value in node.attrs.items():
+        legal = xml_name(name)
+        while legal != name and (legal in result or legal in node.attrs):
+            legal += "_"
+        result[legal] = value
+    return result
+
+
+def xml_texts(node: Expr) -> dict[str, str]:
+    return {name: text_of(value) for name, value in xml_attrs(node).items()}
+
+
+def text_of(value: Any) -> str:
+    """As `str`, but with no exponent, which XPath 1.0 lacks, and no character that XML forbids."""
+    if isinstance(value, float):
+        return np.format_float_positional(value, trim="0")
+    text = str(value)
+    return text if text.isprintable() else _NOT_XML.sub(_picture, text)
+
+
+def _picture(found: re.Match[str]) -> str:
+    return chr(0x2400 + ord(found[0])) if found[0] < " " else "\ufffd"
+
+
+def number_of(text: str) -> float:
+    return float(text) if _NUMBER.fullmatch(text) else math.nan
+
+
+def spellings(value: Any, attribute: str | None) -> list[str]:
+    """The texts that `attribute` may have if it equals `value` in a Python user's eyes."""
+    if isinstance(value, set | frozenset | list):
+        members = [text for member in value for text in spellings(member, attribute)]
+        return [*members, text_of(plain(value))]
+    value = plain(value)
+    texts = [text_of(value)]
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        texts += [str(int(value)), f"{int(value)}.0"]
+    if not isinstance(value, str) or attribute in _ALWAYS_TEXT:
+        return texts
+    if attribute == "primitive" and value in ALIASES:
+        texts.append("function_call")
+    if value.lower() in ("true", "false"):
+        texts.append(value.capitalize())
+    elif _PYTHON_LITERAL.fullmatch(value):
+        try:
+            meant = plain(ast.literal_eval(value.strip()))
+        except (SyntaxError, ValueError, TypeError):
+            return texts
+        if isinstance(meant, tuple | float):
+            texts.append(text_of(meant))
+    return texts

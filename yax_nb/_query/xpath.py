@@ -1,0 +1,127 @@
+"""`XPath` and `query`."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from yax_nb._errors import QueryError
+from yax_nb._query import syntax
+from yax_nb._query.parser import parse
+from yax_nb._query.tokens import did_you_mean, mistake, nearest
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.nodes import Expr
+
+if TYPE_CHECKING:
+    from yax_nb._query.document import Document
+
+
+class XPath:
+    """As `re.compile`, but for a query: checked at once, and reusable on any Mox.
+
+    Keyword arguments give `$name` its value wherever the query is used: `XPath("//*[@features=$n]", n=10)`.
+    """
+
+    def __init__(self, text: "str | XPath", /, **variables: Any) -> None:
+        if isinstance(text, XPath):
+            text, variables = text.text, {**text.variables, **variables}
+        if not isinstance(text, str):
+            raise QueryError(
+                f"A query is a string such as '//Dense', but this is a {type(text).__name__}. "
+                "The query comes first, and then the Mox."
+            )
+        self.text: str = text
+        self._term, self._node_variables = parse(text)
+        self._uses = [part for part in syntax.parts(self._term) if isinstance(part, syntax.Variable)]
+        self.variable_names: tuple[str, ...] = tuple(dict.fromkeys(use.name for use in self._uses))
+        self._offered = tuple(variables)
+        self.variables: dict[str, Any] = {
+            name: variables[name] for name in self.variable_names if name in variables
+        }
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        bound = "".join(f", {name}={value!r}" for name, value in self.variables.items())
+        return f"XPath({self.text!r}{bound})"
+
+
+def query(xpath: str | XPath, mox: Expr, /, **variables: Any) -> Any:
+    """As lxml's `xpath`, but on a Mox, or on any node as if it were the root.
+
+    Returns a tuple of nodes in document order; a tuple of Python values for `.../@attr`; or a number,
+    string or bool for `count(...)` and the like. `$name` in the query is the keyword argument `name`.
+    """
+    document, result = run(checked(xpath, variables), mox)
+    if isinstance(result, list):
+        return tuple(map(document.value, result))
+    is_whole = isinstance(result, float) and result.is_integer() and abs(result) <= 2**53
+    return int(result) if is_whole else result
+
+
+def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
+    return xpath if isinstance(xpath, XPath) and not variables else XPath(xpath, **variables)
+
+
+def run(xpath: XPath, mox: Expr) -> tuple["Document", Any]:
+    """The document of `mox`, and a list of items in it or a single value."""
+    from yax_nb._query.document import document_of
+    from yax_nb._query.evaluation import evaluate
+    from yax_nb._query.planning import plan
+
+    document = document_of(require_node(mox))
+    # Looking up every node by its `xpath` would otherwise take quadratic time.
+    if mox.parent is None and "[@path=" in xpath.text and xpath.text in document.by_xpath:
+        return document, [document.numbers[document.by_xpath[xpath.text]]]
+    result = evaluate(plan(xpath._term, _bind(xpath, document)), document)
+    if isinstance(result, list) and result[:1] == [0]:
+        result = result[1:] if result[1:2] == [1] else [1, *result[1:]]
+    return document, result
+
+
+def require_node(mox: Any) -> Expr:
+    if not isinstance(mox, Expr):
+        raise QueryError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
+    return mox
+
+
+def _bind(xpath: XPath, document: "Document") -> dict[str, syntax.Term]:
+    bound: dict[str, syntax.Term] = {}
+    for use in xpath._uses:
+        if use.name not in xpath.variables:
+            fix = did_you_mean(f"${name}" for name in nearest(use.name, xpath._offered))
+            fix = fix or f" Pass `{use.name}=...` with the query; in a magic, define `{use.name}` first."
+            if "-" in use.name:
+                fix = " To subtract, put spaces around the `-`."
+            raise mistake(xpath.text, use.at, f"`${use.name}` has no value.{fix}")
+        try:
+            bound[use.name] = _term_for(xpath.variables[use.name], document, use in xpath._node_variables)
+        except QueryError as error:
+            raise mistake(xpath.text, use.at, f"`${use.name}` {error}") from None
+    return bound
+
+
+def _term_for(value: Any, document: "Document", needs_nodes: bool) -> syntax.Term:
+    members = value if isinstance(value, tuple | list | set | frozenset) else [value]
+    if all(isinstance(member, Expr) for member in members) and (members or needs_nodes):
+        if not all(member in document.numbers for member in members):
+            raise QueryError("holds a node of another Mox. Query this one for it by its `xpath`.")
+        return syntax.Fixed(tuple(sorted({document.numbers[member] for member in members})))
+    if needs_nodes:
+        raise QueryError(
+            f"must hold nodes here, but is a {type(value).__name__}. Pass what `query` returned."
+        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, range):
+        value = list(value[: 10**6 + 1])
+        if len(value) > 10**6:
+            raise QueryError("is a range of over a million numbers. Compare with `>=` and `<`.")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise QueryError("is too large for XPath, whose numbers are floats.")
+    # Classes stay as they are for `is-a`, and collections so that a member can match.
+    keeps_type = isinstance(value, type | tuple | list | set | frozenset)
+    return syntax.Const(value if keeps_type else plain(value))

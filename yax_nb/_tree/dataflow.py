@@ -1,0 +1,77 @@
+"""Which nodes make a node's arguments, and which use its results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Symbol, Var
+
+
+def producers(node: Expr) -> tuple[Expr, ...]:
+    """The nodes whose results `node` takes, at every level and in document order.
+
+    A Dense and its last `add` both count. Nodes inside `node` and around it do not.
+    """
+    flow = _flow_of(node)
+    return flow.neighbours(node, node.arguments, flow.sources, flow.makers)
+
+
+def consumers(node: Expr) -> tuple[Expr, ...]:
+    """As `producers`, but the nodes that take the results of `node`."""
+    flow = _flow_of(node)
+    return flow.neighbours(node, node.outputs, flow.targets, flow.users)
+
+
+class _Flow:
+    def __init__(self, root: Expr) -> None:
+        self.order = {node: number for number, node in enumerate(walk(root))}
+        self.makers: dict[Symbol, list[Expr]] = defaultdict(list)
+        self.users: dict[Symbol, list[Expr]] = defaultdict(list)
+        self.sources: dict[Symbol, list[Symbol]] = {}
+        self.targets: dict[Symbol, list[Symbol]] = defaultdict(list)
+        # A module that returns its argument is a stop on the way, unlike the edge of a loop or a branch.
+        stops: set[tuple[Symbol, Symbol]] = set()
+        for node in self.order:
+            arguments = {symbol for symbol in node.arguments if isinstance(symbol, Var)}
+            for symbol in arguments:
+                self.users[symbol].append(node)
+            for result in node.outputs:
+                if isinstance(result, Var) and result not in arguments:
+                    self.makers[result].append(node)
+                    if node.tag in ("module_call", "function_call"):
+                        stops.update((source, result) for source in result._sources if source in arguments)
+        pending = [*self.users, *self.makers]
+        while pending:
+            symbol = pending.pop()
+            if isinstance(symbol, Var) and symbol not in self.sources:
+                self.sources[symbol] = [source for source in symbol._sources if (source, symbol) not in stops]
+                for source in self.sources[symbol]:
+                    self.targets[source].append(symbol)
+                    pending.append(source)
+
+    def neighbours(
+        self,
+        node: Expr,
+        symbols: Iterable[Symbol],
+        links: Mapping[Symbol, list[Symbol]],
+        holders: Mapping[Symbol, list[Expr]],
+    ) -> tuple[Expr, ...]:
+        seen = set(symbols)
+        pending, found = list(seen), set()
+        while pending:
+            symbol = pending.pop()
+            found.update(holders.get(symbol, ()))
+            fresh = set(links.get(symbol, ())) - seen
+            seen |= fresh
+            pending += fresh
+        found.difference_update((node, *node._ancestry))
+        return tuple(
+            sorted((other for other in found if node not in other._ancestry), key=self.order.__getitem__)
+        )
+
+
+def _flow_of(node: Expr) -> _Flow:
+    fields = vars(node._root)
+    if "_flow" not in fields:
+        fields["_flow"] = _Flow(node._root)
+    return fields["_flow"]
