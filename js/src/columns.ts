@@ -1,0 +1,76 @@
+// Column widths. Rows are drawn a screenful at a time, so the browser cannot align them by itself.
+
+import type { Row } from "./protocol";
+import type { Line } from "./store";
+
+export const INDENT = 14;
+const GAP = 14;
+const NAME_LIMIT = 420;
+
+export interface Layout {
+  /** How many shapes a row spells out on each side. */
+  shapes: number;
+  types: boolean;
+  bars: boolean;
+  template: string;
+  width: number;
+}
+
+/** Richest first. No plan cuts a shape: if the last does not fit either, the table scrolls sideways. */
+const PLANS = [
+  { shapes: 3, types: true, bars: true },
+  { shapes: 2, types: true, bars: true },
+  { shapes: 1, types: true, bars: true },
+  { shapes: 1, types: true, bars: false },
+  { shapes: 1, types: false, bars: false },
+];
+
+export class Ruler {
+  private readonly context = document.createElement("canvas").getContext("2d")!;
+  private readonly known = new Map<string, number>();
+
+  width(text: string, font: string): number {
+    const key = `${font}|${text}`;
+    let width = this.known.get(key);
+    if (width === undefined) {
+      this.context.font = font;
+      width = Math.ceil(this.context.measureText(text).width);
+      this.known.set(key, width);
+    }
+    return width;
+  }
+}
+
+export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler, style: CSSStyleDeclaration): Layout {
+  const sans = style.fontFamily;
+  const mono = `11.5px ${style.getPropertyValue("--yax-mono")}`;
+  const widest = (least: number, measure: (line: Line) => number) =>
+    lines.reduce((most, line) => Math.max(most, measure(line)), least);
+  const name = widest(90, ({ row, level }) => {
+    const badges = row.badges.reduce((sum, [, text]) => sum + ruler.width(text, `600 10.5px ${sans}`) + 16, 0);
+    return 28 + level * INDENT + ruler.width(row.name, `600 12.5px ${sans}`) + badges + (row.hits ? 32 : 0);
+  });
+  const type = widest(40, ({ row }) => 14 + ruler.width(row.type, `12.5px ${sans}`));
+  const layouts = PLANS.map((plan) => {
+    const side = (shapes: Row["ins"]) => ruler.width(spell(shapes, plan.shapes), mono);
+    const amount = plan.bars ? 88 : 46;
+    const rest = [
+      ...(plan.types ? [Math.min(type, 260)] : []),
+      widest(40, ({ row }) => side(row.ins)),
+      widest(50, ({ row }) => side(row.outs)) + 20,
+      amount,
+      amount,
+      ...(heat ? [plan.bars ? 116 : 76] : []),
+    ].map((width) => width + GAP);
+    // Leave room to scroll the other columns past the names, which stay put.
+    const first = Math.min(name, NAME_LIMIT, Math.max(room * 0.6, 150)) + 6;
+    const template = [`minmax(${first}px, 1.5fr)`, ...rest.map((width) => `minmax(${width}px, ${width / first}fr)`)];
+    return { ...plan, template: template.join(" "), width: rest.reduce((sum, width) => sum + width, first) };
+  });
+  return layouts.find((layout) => layout.width <= room) ?? layouts.at(-1)!;
+}
+
+function spell([shapes, count]: Row["ins"], limit: number): string {
+  const shown = shapes.slice(0, limit).map(([dtype, dims]) => `${dtype}[${dims}]`);
+  return [...shown, ...(count > shown.length ? [`+${count - shown.length}`] : [])].join(" ");
+}

@@ -1,0 +1,110 @@
+// The panel about the selected node.
+
+import { shape, swatch } from "./cells";
+import { button, el, fill, icon } from "./dom";
+import type { Details, Link, Some } from "./protocol";
+import type { Store } from "./store";
+
+export function detailsPanel(store: Store, onLeave: () => void): HTMLElement {
+  const content = el("div", "panel-content");
+  const panel = el("div", "panel", [content], { role: "region", "aria-label": "Details" });
+  let shown: Details | null = null;
+  store.watch(() => {
+    const { details } = store;
+    panel.hidden = !details;
+    panel.setAttribute("aria-busy", String(details?.key !== store.picked.at(-1)));
+    if (details === shown) return;
+    shown = details;
+    // The focus would fall to the notebook, whose keys add and delete cells.
+    if (panel.matches(":focus-within")) onLeave();
+    fill(content, details ? sections(store, details) : []);
+    content.scrollTop = 0;
+    const marked = content.querySelector<HTMLElement>(".yax-marked");
+    marked?.parentElement?.scrollTo({ top: marked.offsetTop - 100 });
+  });
+  return panel;
+}
+
+function sections(store: Store, details: Details): (HTMLElement | null)[] {
+  const link = ({ key, label }: Link) => button("Go to this node", [label], () => store.jump([key]));
+  const flow = [
+    pair("Inputs", some(details.inputs, shape)),
+    pair("Outputs", some(details.outputs, shape)),
+    pair("Producers", some(details.producers, link)),
+    pair("Consumers", some(details.consumers, link)),
+  ];
+  const weights = some(details.weights, (weight) =>
+    el("div", "weight", [
+      el("span", "weight-name", [weight.name, ...weight.notes.map((note) => el("span", "badge", [note]))]),
+      shape(weight.shape),
+    ]),
+  );
+  const pairs = (entries: [string, string][]) => entries.map(([name, value]) => pair(name, [el("span", "value", [value])]));
+  return [
+    heading(store, details),
+    section("Measured", details.measured ? [measured(details.measured)] : []),
+    section("Dataflow", flow),
+    section("Weights", weights),
+    section("Fields", pairs(details.fields)),
+    section("Source", details.source ? source(details.source) : []),
+    section("Attributes", pairs(details.attrs)),
+  ];
+}
+
+function heading(store: Store, details: Details): HTMLElement {
+  return el("div", "panel-head", [
+    el("div", "title", [
+      swatch(details.hue),
+      el("span", "title-name", [details.name]),
+      el("span", "title-type", [details.type]),
+      button("Close (Escape)", [icon("close")], () => store.pick([])),
+    ]),
+    Boolean(details.note) && el("div", "note", [details.note]),
+    el("div", "xpath", [details.xpath]),
+    el("div", "copies", [
+      copier("XPath", details.xpath),
+      copier("All like it", details.like),
+      copier("%%yax cell", details.cell),
+    ]),
+    el("div", "figures", details.figures.map(([value, unit]) => el("span", "", [el("span", "figure", [value]), ` ${unit}`]))),
+  ]);
+}
+
+function copier(label: string, text: string): HTMLElement {
+  const caption = el("span", "", [label]);
+  const element = button(`Copy: ${text}`, [icon("copy"), caption], () => {
+    // navigator.clipboard is missing on a plain-HTTP server, and refused in Colab's frames.
+    const area = el("textarea", "offstage", [text]);
+    element.after(area);
+    area.select();
+    caption.textContent = document.execCommand("copy") ? "Copied" : "Not allowed";
+    area.remove();
+    element.focus();
+    window.setTimeout(() => (caption.textContent = label), 1200);
+  });
+  return element;
+}
+
+function section(title: string, children: (HTMLElement | null)[]): HTMLElement | null {
+  if (!children.some(Boolean)) return null;
+  return el("div", "section", [el("div", "section-title", [title]), ...children], { role: "group", "aria-label": title });
+}
+
+function pair(name: string, values: HTMLElement[]): HTMLElement | null {
+  return values.length ? el("div", "pair", [el("span", "key", [name]), el("span", "values", values)]) : null;
+}
+
+function some<T>([items, rest]: Some<T>, draw: (item: T) => HTMLElement): HTMLElement[] {
+  return [...items.map(draw), ...(rest ? [el("span", "rest", [`and ${rest.toLocaleString("en")} more`])] : [])];
+}
+
+function measured({ columns, rows }: NonNullable<Details["measured"]>): HTMLElement {
+  const line = (classes: string, texts: string[]) => el("div", "line", texts.map((text) => el("span", classes, [text])));
+  return el("div", "measured", [line("key", columns), ...some(rows, (row) => line("value", row))]);
+}
+
+function source({ place, lines, marked }: NonNullable<Details["source"]>): HTMLElement[] {
+  const token = ([kind, text]: [string, string]) => (kind ? el("span", `token token-${kind}`, [text]) : text);
+  const code = lines.map((line, index) => el("div", index === marked ? "marked" : "", [...line.map(token), "\n"]));
+  return [el("div", "note", [place]), el("div", "code", code, { tabindex: 0 })];
+}

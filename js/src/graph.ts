@@ -1,0 +1,72 @@
+// The dataflow inside the selected row. The kernel lays it out with Graphviz.
+
+import { button, el, icon } from "./dom";
+import { PanZoom } from "./panzoom";
+import { type Calls, type Picture, ROOT } from "./protocol";
+import type { Store } from "./store";
+
+const DEPTHS = [1, 2, 3, 4, 5, 6];
+
+export function graphView(store: Store): { element: HTMLElement; canvas: HTMLElement } {
+  const view = new PanZoom();
+  let picture: Picture | null = null;
+  let asked = "";
+
+  const title = el("span", "graph-title");
+  const problem = el("div", "answer error", [], { role: "alert" });
+  const options = [new Option("Depth: auto", ""), ...DEPTHS.map((n) => new Option(`Depth: ${n}`, String(n)))];
+  const depth = el("select", "chooser", options, { "aria-label": "Depth" });
+  const up = button("Draw what holds this", [icon("up")], () => picture?.parent && store.jump([picture.parent]));
+  const save = button("Download as SVG", [icon("download"), "SVG"], () => picture && download(picture));
+  const element = el("div", "graph", [
+    el("div", "graph-bar", [
+      up,
+      title,
+      depth,
+      button("Zoom out (-)", [icon("minus")], () => view.zoom(0.8)),
+      button("Zoom in (+)", [icon("plus")], () => view.zoom(1.25)),
+      button("Fit (0)", [icon("fit")], () => view.fit()),
+      save,
+    ]),
+    problem,
+    view.element,
+  ]);
+
+  async function draw(request: Calls["graph"][0]): Promise<void> {
+    const mine = (asked = JSON.stringify(request));
+    element.setAttribute("aria-busy", "true");
+    const answer = await store.kernel.call("graph", request).catch((error: Error) => error);
+    if (mine !== asked) return;
+    element.setAttribute("aria-busy", "false");
+    picture = answer instanceof Error ? null : answer;
+    problem.textContent = answer instanceof Error ? answer.message : "";
+    title.textContent = picture?.title ?? "";
+    if (up.matches(":focus")) view.element.focus({ preventScroll: true });
+    up.disabled = !picture?.parent;
+    save.disabled = !picture;
+    view.show(picture && parse(picture.svg));
+  }
+
+  function update(): void {
+    element.hidden = store.tab !== "graph";
+    const request = { query: store.page.view.query, key: store.picked.at(-1) ?? ROOT, depth: Number(depth.value) || null };
+    if (!element.hidden && JSON.stringify(request) !== asked) void draw(request);
+  }
+
+  depth.addEventListener("change", update);
+  store.watch(update);
+  return { element, canvas: view.element };
+}
+
+function parse(svg: string): Element {
+  const root = new DOMParser().parseFromString(svg, "image/svg+xml").documentElement;
+  // Graphviz numbers its elements from 1 in every picture.
+  for (const named of root.querySelectorAll("g[id]")) named.removeAttribute("id");
+  return document.importNode(root, true);
+}
+
+function download({ svg, title }: Picture): void {
+  const href = URL.createObjectURL(new Blob([svg], { type: "image/svg+xml" }));
+  el("a", "", [], { href, download: `${title.replace(/[^\p{L}\p{N}]+/gu, "_")}.svg` }).click();
+  window.setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

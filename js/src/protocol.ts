@@ -1,0 +1,115 @@
+// What the page and the kernel say to each other. The other half is yax_nb/_views/widget_session.py.
+
+/** Names a row: a node by its number in document order, or a group of siblings. */
+export type Key = string;
+export const ROOT: Key = "0";
+
+export type Shape = [dtype: string, dims: string];
+export type Amount = [text: string, share: number];
+
+export interface Row {
+  key: Key;
+  /** A `more` row stands for the rest of a run, and gives way to its children once opened. */
+  kind: "root" | "module" | "function" | "flow" | "primitive" | "run" | "more" | "range";
+  name: string;
+  type: string;
+  hue: number | null;
+  /** The first few shapes, and how many there are. */
+  ins: [Shape[], number];
+  outs: [Shape[], number];
+  params: Amount;
+  flops: Amount;
+  badges: [kind: string, text: string][];
+  opens: boolean;
+  match: boolean;
+  /** Matches below this row. */
+  hits: number;
+  /** `own` is false where the value is the largest one inside the row. */
+  heat: [text: string, share: number, own: boolean] | null;
+}
+
+/** All that decides which rows there are. */
+export interface View {
+  query: string;
+  primitives: boolean;
+  only: boolean;
+  column: string | null;
+  /** Nodes to show even if the view would hide them. */
+  pinned: Key[];
+}
+
+export interface Found {
+  /** Null when nothing was asked for, or the answer is not a set of nodes. */
+  count: number | null;
+  note: string;
+  error: string;
+}
+
+export interface Page {
+  view: View;
+  root: Row;
+  lists: Record<Key, Row[]>;
+  /** Rows that had to open to bring the target, or the matches, into sight. */
+  revealed: Key[];
+  target: Key | null;
+  found: Found;
+  heatNote: string;
+}
+
+export interface Link {
+  key: Key;
+  label: string;
+}
+
+/** A list that was cut short, and how many entries it lost. */
+export type Some<T> = [T[], number];
+
+export interface Details {
+  key: Key;
+  name: string;
+  type: string;
+  hue: number | null;
+  note: string;
+  xpath: string;
+  like: string;
+  cell: string;
+  figures: [value: string, unit: string][];
+  fields: [name: string, value: string][];
+  attrs: [name: string, value: string][];
+  inputs: Some<Shape>;
+  outputs: Some<Shape>;
+  weights: Some<{ name: string; shape: Shape; notes: string[] }>;
+  producers: Some<Link>;
+  consumers: Some<Link>;
+  measured: { columns: string[]; rows: Some<string[]> } | null;
+  source: { place: string; lines: [kind: string, text: string][][]; marked: number | null } | null;
+}
+
+/** Sent with the widget, so that it draws and unfolds while the kernel runs later cells. */
+export interface Opening {
+  page: Page;
+  open: Key[];
+  summary: string;
+  columns: string[];
+  details: Details | null;
+}
+
+export interface Picture {
+  svg: string;
+  title: string;
+  /** The node around the one that was drawn. */
+  parent: Key | null;
+}
+
+export interface Calls {
+  page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean }, Page];
+  children: [{ view: View; key: Key }, Record<Key, Row[]>];
+  details: [{ key: Key; column: string | null }, Details];
+  graph: [{ query: string; key: Key; depth: number | null }, Picture];
+}
+
+export interface Traits {
+  query: string;
+  _picked: Key[];
+  _opening: Opening;
+}

@@ -1,0 +1,150 @@
+// The tree table. Only the rows in sight, and a few around them, are in the page.
+
+import { cells } from "./cells";
+import { type Layout, layOut, Ruler } from "./columns";
+import { el, fill, setAll } from "./dom";
+import { activate, press } from "./keys";
+import type { Row } from "./protocol";
+import type { Line, Store } from "./store";
+
+const ROW_HEIGHT = 24; // as in table.css
+const HEAD_HEIGHT = 28;
+const OVERSCAN = 12;
+
+export class Table {
+  private readonly head = el("div", "head", [], { role: "row", "aria-rowindex": 1 });
+  private readonly body = el("div", "body", [], { role: "rowgroup" });
+  readonly element = el("div", "table", [this.head, this.body], {
+    role: "treegrid",
+    tabindex: 0,
+    "aria-label": "Model tree",
+    "aria-multiselectable": "true",
+  });
+  private readonly id = `yax-${Math.random().toString(36).slice(2)}`;
+  private readonly ruler = new Ruler();
+  private readonly resizes = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
+  private readonly drawn = new Map<Row, HTMLElement>();
+  private laidOut: { lines: Line[]; room: number; look: string; layout: Layout } | null = null;
+
+  constructor(private readonly store: Store) {
+    this.element.addEventListener("scroll", () => this.draw());
+    this.element.addEventListener("keydown", (event) => {
+      const pageSize = Math.floor((this.element.clientHeight - HEAD_HEIGHT) / ROW_HEIGHT) - 1;
+      if (event.target === this.element && press(store, event, pageSize)) event.preventDefault();
+    });
+    this.body.addEventListener("click", (event) => this.click(event));
+    this.resizes.observe(this.element);
+    store.watch(() => this.draw());
+  }
+
+  dispose(): void {
+    this.resizes.disconnect();
+  }
+
+  private click(event: MouseEvent): void {
+    const target = event.target as Element;
+    const key = target.closest<HTMLElement>(".yax-row")?.dataset.key;
+    const line = this.store.lines.find(({ row }) => row.key === key);
+    if (!line) return;
+    this.element.focus({ preventScroll: true });
+    this.store.moveTo(line);
+    if ((line.row.opens && target.closest(".yax-twisty")) || event.detail === 2) this.store.setOpen(line.row, !line.open);
+    else activate(this.store, line, event.ctrlKey || event.metaKey);
+  }
+
+  private draw(): void {
+    const { element, store } = this;
+    element.hidden = store.tab !== "tree";
+    this.body.style.height = `${store.lines.length * ROW_HEIGHT}px`;
+    if (!element.clientWidth) return;
+    const layout = this.layOut();
+    const cursor = store.lines.findIndex((line) => line.row.key === store.cursor);
+    if (store.seeking) this.seek(cursor);
+    const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - OVERSCAN);
+    const lines = store.lines.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 2 * OVERSCAN);
+    // Rows that stay keep their elements, or a redraw between press and release would lose the click.
+    const wanted = new Set(lines.map((line) => line.row));
+    for (const [row, old] of this.drawn) {
+      if (wanted.has(row)) continue;
+      old.remove();
+      this.drawn.delete(row);
+    }
+    lines.forEach((line, offset) => {
+      const row = this.drawRow(line, first + offset, layout);
+      if (this.body.children[offset] !== row) this.body.insertBefore(row, this.body.children[offset] ?? null);
+    });
+    setAll(element, { "aria-rowcount": store.lines.length + 1, "aria-activedescendant": `${this.id}-${store.cursor}` });
+  }
+
+  private drawRow(line: Line, index: number, layout: Layout): HTMLElement {
+    const { row } = line;
+    let element = this.drawn.get(row);
+    if (!element) {
+      const content = cells(line, layout, this.store.page.view.column !== null);
+      const classes = `row is-${row.kind}${row.match ? " match" : ""}`;
+      element = el("div", classes, content, { role: "row", id: `${this.id}-${row.key}`, "data-key": row.key });
+      this.drawn.set(row, element);
+    }
+    element.style.top = `${index * ROW_HEIGHT}px`;
+    element.classList.toggle("yax-cursor", row.key === this.store.cursor);
+    setAll(element, {
+      "aria-rowindex": index + 2,
+      "aria-level": line.level + 1,
+      "aria-posinset": line.position,
+      "aria-setsize": line.siblings,
+      "aria-selected": this.store.picked.includes(row.key),
+      "aria-busy": line.loading,
+      ...(row.opens && { "aria-expanded": line.open }),
+    });
+    return element;
+  }
+
+  private seek(index: number): void {
+    const { element } = this;
+    const room = element.clientHeight - HEAD_HEIGHT;
+    const top = index * ROW_HEIGHT;
+    const nearest = Math.min(top, Math.max(element.scrollTop, top + ROW_HEIGHT - room));
+    const isFar = Math.abs(nearest - element.scrollTop) > 2 * ROW_HEIGHT;
+    element.scrollTop = isFar ? top - room / 2 : nearest;
+    this.store.seeking = false;
+  }
+
+  private layOut(): Layout {
+    const { lines, page } = this.store;
+    const room = this.element.clientWidth;
+    if (this.laidOut?.lines === lines && this.laidOut.room === room) return this.laidOut.layout;
+    const layout = layOut(lines, page.view.column !== null, room, this.ruler, getComputedStyle(this.element));
+    const look = [layout.shapes, layout.types, layout.bars, page.view.column].join();
+    if (look !== this.laidOut?.look) {
+      this.drawn.clear();
+      fill(this.body, []);
+      this.drawHead(layout);
+    }
+    this.element.style.setProperty("--yax-columns", layout.template);
+    this.element.style.setProperty("--yax-width", `${layout.width}px`);
+    this.laidOut = { lines, room, look, layout };
+    return layout;
+  }
+
+  private drawHead(layout: Layout): void {
+    const title = (classes: string, content: string | Node) => el("div", `cell ${classes}`, [content], { role: "columnheader" });
+    const amount = layout.bars ? "amount barred" : "amount";
+    fill(this.head, [
+      title("name", "Name"),
+      layout.types && title("type", "Type"),
+      title("in", "Input"),
+      title("out", "Output"),
+      title(amount, "Params"),
+      title(amount, "FLOPs"),
+      this.store.page.view.column !== null && title("heat", this.columnChooser()),
+    ]);
+  }
+
+  private columnChooser(): HTMLElement {
+    const options = this.store.opening.columns.map((name) => new Option(name, name));
+    const chooser = el("select", "chooser", options, { "aria-label": "Heat column" });
+    chooser.value = this.store.page.view.column ?? "";
+    chooser.addEventListener("change", () => this.store.look({ column: chooser.value }));
+    return chooser;
+  }
+}

@@ -1,0 +1,139 @@
+"""A tree as HTML that needs no kernel and no script. It still reads and folds with its styles stripped."""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+from functools import cache
+from html import escape
+from pathlib import Path
+
+from yax_nb._tree.nodes import Expr
+from yax_nb._views import rows
+from yax_nb._views.outline import Entry, Index, Outline
+
+CELL_ROWS = 250  # a notebook keeps a copy for every output
+PAGE_ROWS = 5000
+_LIST = '<ul style="list-style:none">'  # an inline style outlives JupyterLab's sanitiser
+
+
+def to_html(node: Expr, highlighted: Collection[Expr] = ()) -> str:
+    """A fragment for a cell's output."""
+    return _Writer(node, highlighted, CELL_ROWS).html()
+
+
+def to_page(node: Expr, highlighted: Collection[Expr] = ()) -> str:
+    """A whole document, light or dark as the browser prefers."""
+    title = escape(rows.name_and_type(next(iter(Index(node).modules), node))[0])
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta name="color-scheme" content="light dark"><title>{title}</title>'
+        "<style>body{max-width:1280px;margin:16px auto;padding:0 16px}"
+        "body .yax-plain{max-height:calc(100vh - 32px)}</style></head>\n"
+        f"<body>{_Writer(node, highlighted, PAGE_ROWS).html()}</body></html>\n"
+    )
+
+
+@cache
+def asset(name: str) -> str:
+    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
+
+
+class _Writer:
+    def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int) -> None:
+        self.index, self.highlighted = Index(node), set(highlighted)
+        self.outline = Outline(self.index, primitives=not self.index.modules, pinned=self.highlighted)
+        self.insides = Outline(self.index, primitives=True)
+        self.budget = budget
+        self.lists: dict[str, tuple[Entry, ...]] = {}
+        self.open = {entry.key for entry in self._opening() if self._include(entry, self.outline)}
+        self._include_more()
+        self.widths = {"type": 6, "in": 6, "out": 8}
+        self.marked, self.is_cut = 0, False
+
+    def html(self) -> str:
+        tree = "".join(self._items())
+        widths = ";".join(f"--yax-{name}:{width}ch" for name, width in self.widths.items())
+        notes = [rows.summary(self.index)]
+        if self.highlighted:
+            notes.append(f"{self.marked:,} of {len(self.highlighted):,} matches shown")
+        if self.is_cut:
+            notes.append("cut short: yax.show has it all")
+        heading = "<span></span><span></span><code></code><code></code><span></span><span></span>"
+        return (
+            f'<div class="yax-plain" style="{widths}"><style>{asset("plain.css")}</style>'
+            f'<div class="yax-tree"><div class="yax-entry yax-heading">{heading}</div>{_LIST}{tree}</ul></div>'
+            f'<div class="yax-total">{" · ".join(notes)}</div></div>'
+        )
+
+    def _opening(self) -> Iterator[Entry]:
+        yield from self.outline.opening()
+        for number in sorted(map(self.index.numbers.__getitem__, self.highlighted))[: self.budget]:
+            yield from self.outline.path(number)[:-1]
+
+    def _include(self, entry: Entry, outline: Outline) -> bool:
+        if entry.key not in self.lists and 0 < len(children := outline.children(entry)) <= self.budget:
+            self.lists[entry.key] = children
+            self.budget -= len(children)
+        return entry.key in self.lists
+
+    def _include_more(self) -> None:
+        """Spends the rest of the budget on modules, level by level, then on what is inside the leaves."""
+        queue, leaves = deque([self.outline.root]), deque[Entry]()
+        for outline, waiting in ((self.outline, queue), (self.insides, leaves)):
+            while waiting and self.budget:
+                entry = waiting.popleft()
+                if self._include(entry, outline):
+                    waiting.extend(self.lists[entry.key])
+                elif outline is self.outline and not outline.opens(entry):
+                    leaves.append(entry)
+
+    def _items(self) -> Iterator[str]:
+        stack: list[tuple[Entry, Expr | None] | str] = [(self.outline.root, None)]
+        while stack:
+            top = stack.pop()
+            if isinstance(top, str):
+                yield top
+                continue
+            entry, holder = top
+            row = rows.describe(entry, holder, self.index)
+            content = f' class="yax-entry yax-n-{row["kind"]}">{self._cells(entry, row)}'
+            if entry.key in self.lists:
+                yield f"<li><details{' open' * (entry.key in self.open)}><summary{content}</summary>{_LIST}"
+                stack.append("</ul></details></li>")
+                inner = holder if entry.inner else entry.nodes[0]
+                stack.extend((child, inner) for child in reversed(self.lists[entry.key]))
+            elif self.outline.opens(entry):
+                self.is_cut = True
+                yield f'<li><details><summary{content}</summary><div class="yax-cut">Left out.</div></details></li>'
+            else:
+                yield f"<li><div{content}</div></li>"
+
+    def _cells(self, entry: Entry, row: rows.Row) -> str:
+        name = f"<b>{escape(row['name'])}</b>"
+        if entry.kind == "node" and entry.nodes[0] in self.highlighted:
+            name = f"<mark>{name}</mark>"
+            self.marked += 1
+        for kind, label in row["badges"]:
+            name += f' <small class="yax-badge yax-badge-{kind}">{escape(label)}</small>'
+        swatch = "" if row["hue"] is None else f'<i class="yax-swatch" style="--yax-hue:{row["hue"]}"></i>'
+        ins, outs = _shapes(*row["ins"]), _shapes(*row["outs"])
+        outs = outs and f"→ {outs}"
+        for column, width in (("type", min(len(row["type"]), 36) + 2), ("in", len(ins)), ("out", len(outs))):
+            self.widths[column] = max(self.widths[column], width)
+        return (
+            f"<span>{name}</span> <span>{swatch}{escape(row['type'])}</span> <code>{escape(ins)}</code> "
+            f"<code>{escape(outs)}</code> {_amount(*row['params'], 'params')} {_amount(*row['flops'], 'FLOPs')}"
+        )
+
+
+def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
+    if not shapes:
+        return ""
+    dtype, dims = shapes[0]
+    return f"{dtype}[{dims}]" + (f" +{count - 1}" if count > 1 else "")
+
+
+def _amount(number: str, share: float, unit: str) -> str:
+    if not number:
+        return "<span></span>"
+    return f'<span class="yax-sum" style="--yax-share:{share:.0%}">{number}<small> {unit}</small></span>'

@@ -1,0 +1,210 @@
+"""A tree as a reader wants it: modules first, like blocks folded, long lists cut into ranges."""
+
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Weight
+from yax_nb._views.runs import Run, fold_runs
+
+FANOUT = 100  # entries in one list
+SCREENFUL = 27  # rows
+_ACTIVATIONS = frozenset(name for name in dir(jax.nn) if not name.startswith("_"))
+
+
+class Entry(NamedTuple):
+    """One row: a `node`, or a group of siblings, which is a `run`, the `more` of a run, or a `range`."""
+
+    kind: str
+    key: str  # starts with the numbers of its first and last node, so it is the same in every outline
+    nodes: tuple[Expr, ...]
+    inner: tuple["Entry", ...] = ()  # what a group opens to
+    blocks: int = 1
+
+
+class Index:
+    """What every outline of one tree shares."""
+
+    def __init__(self, root: Expr) -> None:
+        self.root = root
+        self.nodes = list(walk(root))
+        self.numbers = {node: number for number, node in enumerate(self.nodes)}
+        self._ends = list(range(1, len(self.nodes) + 1))
+        for number in reversed(range(len(self.nodes))):
+            if children := self.nodes[number].children:
+                self._ends[number] = self._ends[self.numbers[children[-1]]]
+        self.modules = [node for node in self.nodes if is_module(node)]
+
+    def span(self, nodes: Sequence[Expr]) -> range:
+        """The numbers from the first of `nodes` to the end of the last one's subtree."""
+        return range(self.numbers[nodes[0]], self._ends[self.numbers[nodes[-1]]])
+
+    def around(self, nodes: Iterable[Expr]) -> set[Expr]:
+        """`nodes` and their ancestors."""
+        found = {self.root}
+        for node in nodes:
+            while node not in found:
+                found.add(node)
+                node = node.parent or node
+        return found
+
+    @cached_property
+    def hues(self) -> dict[str, int]:
+        """A hue for each module type. Steps of the golden angle keep neighbours apart."""
+        types = dict.fromkeys(map(kind_of, self.modules))
+        return {name: round(255 + 137.5 * position) % 360 for position, name in enumerate(types)}
+
+    @cached_property
+    def shared(self) -> dict[Expr, set[Hashable]]:
+        """For each call that uses a weight that another call uses too, the identities of those weights."""
+        own = {node: _own_weights(node) for node in self.modules}
+        uses = Counter((w.identity, node._setting.phase) for node, weights in own.items() for w in weights)
+        found = {
+            n: {w.identity for w in ws if uses[w.identity, n._setting.phase] > 1} for n, ws in own.items()
+        }
+        return {node: identities for node, identities in found.items() if identities}
+
+
+def is_module(node: Expr) -> bool:
+    return vars(node).get("module_ty") is not None and not vars(node)["_helper"]
+
+
+def _own_weights(module: Expr) -> list[Weight]:
+    inner: set[Hashable] = set()
+    stack = list(module.children)
+    while stack:
+        node = stack.pop()
+        if is_module(node):
+            inner.update(weight.identity for weight in node.weights)
+        elif node.weights:
+            stack.extend(node.children)
+    return [weight for weight in module.weights if weight.identity not in inner]
+
+
+class Outline:
+    """The rows of one view. It looks through a hidden node to what is inside. Lists are made on demand."""
+
+    def __init__(
+        self, index: Index, *, primitives: bool = False, pinned: Collection[Expr] = (), only: bool = False
+    ) -> None:
+        """`pinned` nodes show even if they are primitives. With `only`, just they and their ancestors do."""
+        self.index, self._primitives, self._pinned = index, primitives, set(pinned)
+        self._kept = index.around(pinned) if only else None
+        self._lists: dict[Expr, tuple[Entry, ...]] = {}
+        self.root = self._entry(index.root)
+
+    def opens(self, entry: Entry) -> bool:
+        return bool(entry.inner) or next(self._visible(entry.nodes[0]), None) is not None
+
+    def children(self, entry: Entry) -> tuple[Entry, ...]:
+        if entry.inner:
+            return entry.inner
+        (node,) = entry.nodes
+        if node not in self._lists:
+            visible = list(self._visible(node))
+            items = fold_runs(visible) if self._kept is None else visible
+            entries = [self._run(item) if isinstance(item, Run) else self._entry(item) for item in items]
+            self._lists[node] = self._ranges(entries)
+        return self._lists[node]
+
+    def path(self, first: int, key: str | None = None) -> list[Entry]:
+        """From the root to the row of the node numbered `first`, or to `key`, as far as this view goes."""
+        path = [self.root]
+        while path[-1].key != (key or str(first)):
+            children = self.children(path[-1])
+            at = bisect_left(children, first + 1, key=lambda entry: self.index.span(entry.nodes).stop)
+            if at == len(children) or first not in self.index.span(children[at].nodes):
+                break
+            path.append(children[at])
+        return path
+
+    def find(self, key: str) -> list[Entry]:
+        return self.path(int(key.partition("-")[0]), key)
+
+    def opening(self) -> list[Entry]:
+        """The rows to open at first: whole levels while they fit on a screen. A run shows its first block."""
+        opened: list[Entry] = []
+        level, rows = [self.root], 1
+        while level := [entry for entry in level if self._unfolds(entry)]:
+            if rows + sum(len(self.children(entry)) for entry in level) > SCREENFUL:
+                level = self._fitting(level, rows)
+            opened += level
+            level = [child for entry in level for child in self.children(entry)]
+            rows += len(level)
+        return opened
+
+    def breadth_first(self, opened: Iterable[Entry], budget: int) -> list[Entry]:
+        """More rows to have ready below `opened`, with at most `budget` children in all."""
+        found = {entry.key: entry for entry in opened}
+        queue, more = deque(child for entry in found.values() for child in self.children(entry)), []
+        while queue and budget > 0:
+            entry = queue.popleft()
+            if entry.key not in found and 0 < len(children := self.children(entry)) <= budget:
+                more.append(entry)
+                budget -= len(children)
+                queue.extend(children)
+        return more
+
+    def _fitting(self, level: list[Entry], rows: int) -> list[Entry]:
+        """Of a level that is too long, the heaviest rows. A nearly empty screen takes one, however long."""
+        chosen = []
+        for entry in sorted(level, key=lambda entry: -sum(node._costs.num_params for node in entry.nodes)):
+            size = len(self.children(entry))
+            if rows + size <= SCREENFUL or rows <= 3:
+                chosen.append(entry)
+                rows += size
+        return chosen
+
+    def _unfolds(self, entry: Entry) -> bool:
+        if entry.kind != "node":
+            return entry.kind == "run"
+        node = entry.nodes[0]
+        is_leaf_function = node.tag == "function_call" and node.name in _ACTIVATIONS and entry != self.root
+        return not is_leaf_function and self.opens(entry)
+
+    def _visible(self, parent: Expr) -> Iterator[Expr]:
+        stack = [iter(parent.children)]
+        while stack:
+            node = next(stack[-1], None)
+            if node is None:
+                stack.pop()
+            elif self._kept is not None and node not in self._kept:
+                continue
+            elif self._shows(node):
+                yield node
+            elif node.children:
+                stack.append(iter(node.children))
+
+    def _shows(self, node: Expr) -> bool:
+        if self._primitives or node in self._pinned or is_module(node):
+            return True
+        parent = node.parent or node
+        if node._setting.added and not parent._setting.added:
+            return True
+        is_activation = node.tag == "function_call" and node.name in _ACTIVATIONS
+        return is_activation and not (parent.tag == "function_call" and parent.name in _ACTIVATIONS)
+
+    def _entry(self, node: Expr) -> Entry:
+        return Entry("node", str(self.index.numbers[node]), (node,))
+
+    def _group(self, kind: str, inner: Sequence[Entry], blocks: int = 1) -> Entry:
+        nodes = tuple(node for entry in inner for node in entry.nodes)
+        key = f"{self.index.numbers[nodes[0]]}-{self.index.numbers[nodes[-1]]}-{kind}"
+        return Entry(kind, key, nodes, tuple(inner), blocks)
+
+    def _run(self, run: Run) -> Entry:
+        entries, period = [self._entry(node) for node in run.nodes], len(run.blocks[0])
+        more = self._group("more", self._ranges(entries[period:]), len(run.blocks) - 1)
+        return self._group("run", [*self._ranges(entries[:period]), more], len(run.blocks))
+
+    def _ranges(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        while len(entries) > FANOUT:
+            parts = (entries[start : start + FANOUT] for start in range(0, len(entries), FANOUT))
+            entries = [self._group("range", part) if len(part) > 1 else part[0] for part in parts]
+        return tuple(entries)

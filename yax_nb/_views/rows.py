@@ -1,0 +1,167 @@
+"""What a row of an outline says. The widget and the static HTML both draw this."""
+
+import re
+from collections.abc import Sequence
+from typing import TypedDict
+
+from yax_nb._tree import text
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
+from yax_nb._views.outline import Entry, Index
+
+MAX_NAME = 80
+_DTYPE = re.compile(r"^(b?f)loat|^(u)int|^(i)nt|^(c)omplex")
+
+
+class Row(TypedDict):
+    key: str
+    kind: str
+    name: str
+    type: str
+    hue: int | None
+    ins: tuple[list[tuple[str, str]], int]  # the first few shapes, and how many there are
+    outs: tuple[list[tuple[str, str]], int]
+    params: tuple[str, float]  # and its share of the whole
+    flops: tuple[str, float]
+    badges: list[tuple[str, str]]
+
+
+def legible(value: object, limit: int = MAX_NAME) -> str:
+    """On one line, with control characters written out as Python would."""
+    whole = str(value)
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in whole[: limit + 1])
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def short_shape(symbol: Symbol) -> tuple[str, str]:
+    """`("f32", "2,10")`, as in a jaxpr."""
+    dtype = _DTYPE.sub(lambda match: match[match.lastindex or 0], dtype_of(symbol.value))
+    return dtype, ",".join(map(str, shape_of(symbol.value)))
+
+
+def name_and_type(node: Expr) -> tuple[str, str]:
+    if node.tag != "module_call":
+        return legible(kind_of(node)), "function" if node.tag == "function_call" else ""
+    entrypoint = vars(node)["entrypoint"]
+    if vars(node)["module_ty"] is None:
+        return legible(entrypoint), "Mox"
+    method = "" if entrypoint == "__call__" else f".{entrypoint}"
+    name = method if vars(node)["_helper"] and method else node.name or kind_of(node)
+    return legible(name), legible(kind_of(node) + method)
+
+
+def totals(nodes: Sequence[Expr]) -> tuple[int, int | None]:
+    """Parameters and FLOPs of siblings together, by the rules for a node's own."""
+    if len(nodes) == 1:
+        return nodes[0]._costs.num_params, nodes[0]._costs.flops
+    sizes = {w.identity: w.size for node in nodes for w in node.weights if w.collection == "params"}
+    by_branch: dict[int | None, int] = {}
+    for node in nodes:
+        if node._costs.flops is None:
+            return sum(sizes.values()), None
+        by_branch[node._setting.branch] = by_branch.get(node._setting.branch, 0) + node._costs.flops
+    return sum(sizes.values()), by_branch.pop(None, 0) + max(by_branch.values(), default=0)
+
+
+def summary(index: Index) -> str:
+    costs = index.root._costs
+    parts = [
+        f"{costs.num_params:,} parameters ({size(costs.param_bytes)})" if costs.num_params else "",
+        "" if costs.flops is None else f"{text.count(costs.flops)} FLOPs",
+        counted(len(index.modules), "module call") if index.modules else "",
+        counted(len(index.nodes), "node"),
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(num_bytes: int) -> str:
+    return re.sub(r"[A-Z]?$", r" \g<0>B", text.count(num_bytes), count=1)
+
+
+def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
+    """`holder` is the nearest node above that has a row."""
+    first, last = entry.nodes[0], entry.nodes[-1]
+    name, type_name = name_and_type(first) if entry.kind == "node" else _group_name_and_type(entry)
+    params, flops = totals(entry.nodes)
+    whole = index.root._costs
+    has_shapes = entry.kind in ("node", "run")
+    return Row(
+        key=entry.key,
+        kind=_kind(first) if entry.kind == "node" else entry.kind,
+        name=name,
+        type=type_name,
+        hue=index.hues.get(kind_of(first)) if type_name and first.tag == "module_call" else None,
+        ins=_shapes(first.arguments if has_shapes else ()),
+        outs=_shapes(last.outputs if has_shapes else ()),
+        params=_amount(params, whole.num_params),
+        flops=_amount(flops, whole.flops),
+        badges=_badges(entry, holder, index),
+    )
+
+
+def _kind(node: Expr) -> str:
+    if node.tag == "module_call":
+        return "root" if vars(node)["module_ty"] is None else "module"
+    return "function" if node.tag == "function_call" else "flow" if node.children else "primitive"
+
+
+def _group_name_and_type(entry: Entry) -> tuple[str, str]:
+    period = len(entry.nodes) // entry.blocks
+    if entry.kind == "more":
+        return f"{entry.blocks:,} more like {'it' if period == 1 else 'these'}", ""
+    last = entry.nodes[-period if entry.kind == "run" else -1]
+    names = dict.fromkeys(name_and_type(node)[0] for node in (entry.nodes[0], last))
+    types = [name_and_type(node)[1] for node in entry.nodes[:1]] if entry.kind == "run" else []
+    if types and period > 1:
+        types = [legible(", ".join(map(kind_of, entry.nodes[:period])), 32)]
+    return " … ".join(names), "".join(types)
+
+
+def _shapes(symbols: Sequence[Symbol]) -> tuple[list[tuple[str, str]], int]:
+    return [short_shape(symbol) for symbol in symbols[: text.MAX_SYMBOLS]], len(symbols)
+
+
+def _amount(number: int | None, whole: int | None) -> tuple[str, float]:
+    if number is None:
+        return "?", 0
+    return text.count(number) if number else "", float(f"{min(1, number / whole):.3g}") if whole else 0
+
+
+def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, str]]:
+    if entry.kind == "range":
+        return [("plain", counted(len(entry.nodes), "node"))]
+    if entry.kind == "more":
+        return []
+    node = entry.nodes[0]
+    setting, outer = node._setting, (holder or node)._setting
+    badges = [("run", f"×{entry.blocks:,}")] if entry.kind == "run" else []
+    if node.tag == "scan":
+        badges.append(("transform", f"×{node._params['length']:,}"))
+    badges += (("transform", name) for name in _transforms(node, holder))
+    if setting.branch is not None and node.parent is not None and node.parent.tag == "cond":
+        badges.append(("plain", f"branch {setting.branch}"))
+    if node in index.shared:
+        badges.append(("shared", "shared"))
+    if setting.phase == "backward" and outer.phase != "backward":
+        badges.append(("backward", "backward"))
+    if setting.added and not outer.added:
+        badges.append(("added", "added"))
+    return badges
+
+
+def _transforms(node: Expr, holder: Expr | None) -> list[str]:
+    """Those that begin between `holder` and `node`, and so have no row of their own."""
+    if holder is None:
+        return []
+    between = node._ancestry[len(holder._ancestry) + 1 :]
+    lengths = iter([each._params["length"] for each in between if each.tag == "scan"])
+    names = list(node._setting.transforms[len(holder._setting.transforms) :])
+    if holder.tag in names:
+        names.remove(holder.tag)
+    shown = (f"scan ×{n:,}" if name == "scan" and (n := next(lengths, 0)) else name for name in names)
+    return list(dict.fromkeys(shown))

@@ -1,0 +1,127 @@
+"""All that the widget's panel says about one node."""
+
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from yax_nb._errors import YaxError
+from yax_nb._tree import attributes, naming, text
+from yax_nb._tree.dataflow import consumers, producers
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.source import source
+from yax_nb._tree.symbols import Weight
+from yax_nb._views.outline import Index, is_module
+from yax_nb._views.rows import legible, name_and_type, short_shape, size
+
+Item = TypeVar("Item")
+
+MAX_ITEMS = 200  # in one list
+MAX_VALUE = 400  # characters
+MAX_SOURCE = 20_000  # characters
+_TOKENS = {
+    "Keyword": "keyword",
+    "Operator.Word": "keyword",
+    "Name.Builtin": "builtin",
+    "Name.Function": "definition",
+    "Name.Class": "definition",
+    "Name.Decorator": "definition",
+    "Literal.String": "string",
+    "Literal.Number": "number",
+    "Comment": "comment",
+}
+
+
+def details(node: Expr, index: Index) -> dict[str, Any]:
+    name, type_name = name_and_type(node)
+    costs = node._costs
+    figures = [(f"{costs.num_params:,}", "params"), size(costs.param_bytes).split()] * bool(costs.num_params)
+    if costs.flops is not None:
+        figures.append((text.count(costs.flops), "FLOPs"))
+    shown = [(legible(key), legible(value, MAX_VALUE)) for key, value in node.attrs.items()][:MAX_ITEMS]
+
+    def link(other: Expr) -> dict[str, str]:
+        return {"key": str(index.numbers[other]), "label": legible(text.label(other))}
+
+    return {
+        "key": str(index.numbers[node]),
+        "name": name,
+        "type": type_name,
+        "hue": index.hues.get(naming.kind_of(node)) if node.tag == "module_call" else None,
+        "note": "",
+        "xpath": node.xpath,
+        "like": like(node, index),
+        "cell": starter_cell(node),
+        "figures": figures,
+        "fields": [pair for pair in shown if pair[0] not in attributes.RESERVED],
+        "attrs": [pair for pair in shown if pair[0] in attributes.RESERVED],
+        "inputs": _some(node.arguments, short_shape),
+        "outputs": _some(node.outputs, short_shape),
+        "weights": _some(node.weights, lambda weight: _weight(weight, node, index), 24),
+        "producers": _some(_outermost(producers(node), index), link),
+        "consumers": _some(_outermost(consumers(node), index), link),
+        "measured": None,
+        "source": _source(node),
+    }
+
+
+def like(node: Expr, index: Index) -> str:
+    """A query for every node of the same type, or calls of the same function, helper method or primitive."""
+    if node.parent is None:
+        return node.xpath
+    return "//" + naming._test(node, {other.tag for other in index.root._root._xpaths} | naming._ALIASES)
+
+
+def starter_cell(node: Expr) -> str:
+    """A cell that runs as it is and changes nothing yet."""
+    return f"%%yax -o edited\n{node.xpath} -> wrap(lambda original, *args, **kwargs: original(*args, **kwargs))\n"
+
+
+def _some(
+    items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_ITEMS
+) -> tuple[list[Any], int]:
+    return [show(item) for item in items[:limit]], max(0, len(items) - limit)
+
+
+def _outermost(nodes: Sequence[Expr], index: Index) -> list[Expr]:
+    """Neighbours come at every level. The modules among them say enough about their own primitives."""
+    modules = {node for node in nodes if is_module(node) or node.tag == "function_call"}
+    inside = [node for node in nodes if node in index.numbers]
+    return [node for node in inside if is_module(node) or modules.isdisjoint(node._ancestry)]
+
+
+def _weight(weight: Weight, node: Expr, index: Index) -> dict[str, Any]:
+    prefix = node._setting.path
+    path = weight.path[len(prefix) :] if weight.path[: len(prefix)] == prefix else weight.path
+    notes = [] if weight.collection == "params" else [weight.collection]
+    if weight.identity in index.shared.get(node, ()):
+        notes.append("shared")
+    if weight.sharding is not None:
+        notes.append(str(getattr(weight.sharding, "spec", weight.sharding)))
+    return {
+        "name": legible("/".join(map(str, path)), MAX_VALUE),
+        "shape": short_shape(weight.symbol),
+        "notes": list(map(legible, notes)),
+    }
+
+
+def _source(node: Expr) -> dict[str, Any] | None:
+    try:
+        code = source(node)
+    except YaxError:
+        return None
+    lines: list[list[tuple[str, str]]] = [[]]
+    for kind, start, length in code.tokens:
+        if start > MAX_SOURCE:
+            lines.append([("comment", "…")])
+            break
+        style = next((style for prefix, style in _TOKENS.items() if kind.startswith(prefix)), "")
+        first, *rest = code.text[start : start + min(length, MAX_SOURCE)].split("\n")
+        if lines[-1] and lines[-1][-1][0] == style:
+            first = lines[-1].pop()[1] + first
+        lines[-1].append((style, first))
+        lines += ([(style, piece)] for piece in rest)
+    return {
+        "place": legible(f"{PurePath(code.file).name}:{code.marked or code.line}"),
+        "lines": lines,
+        "marked": None if code.marked is None else code.marked - code.line,
+    }

@@ -1,0 +1,120 @@
+"""A column of `stats`, `profile` or `sweep`, spread over the rows of the tree."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from yax_nb._errors import YaxError
+from yax_nb._query.document import document_of
+from yax_nb._tree import text
+from yax_nb._tree.nodes import Expr
+from yax_nb._views.outline import Entry, Index
+from yax_nb._views.rows import legible
+
+DEFAULT_COLUMNS = ("time", "change", "std")
+_ADDITIVE = frozenset({"time", "share"})  # a row of `profile` leaves out the modules inside
+_LABELS = ("iteration", "phase")
+
+
+def heat_columns(frame: pd.DataFrame) -> list[str]:
+    numeric = frame.infer_objects().select_dtypes(["number", "bool"], exclude=["complex", "timedelta"])
+    return [name for name in numeric if isinstance(name, str) and name not in _LABELS]
+
+
+def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
+    """None for a frame that only selects nodes."""
+    columns = heat_columns(frame)
+    if column is None:
+        return next((name for name in DEFAULT_COLUMNS if name in columns), None)
+    if column not in columns:
+        cause = "does not hold numbers" if column in list(frame) else "is not in this DataFrame"
+        raise YaxError(
+            f"The column {column!r} {cause}. Those that can be drawn: {', '.join(columns) or 'none'}."
+        )
+    return column
+
+
+def format_value(value: Any, column: str) -> str:
+    if value is None or value is pd.NA:
+        return ""
+    if not isinstance(value, float) or not math.isfinite(value):
+        return legible(value, 24)
+    if column == "time":
+        scale, unit = next(
+            (pair for pair in ((1, "s"), (1e3, "ms")) if abs(value) * pair[0] >= 0.9995), (1e6, "µs")
+        )
+        return f"{value * scale:.{3 if abs(value) < 999 else 6}g} {unit}"
+    if column == "share":
+        return f"{value:.1%}"
+    sign = "+" if column == "change" and value > 0 else ""
+    return sign + (text.count(value) if 999.5 <= abs(value) < 1e18 else f"{value:.3g}")
+
+
+def _severity(value: float) -> float:
+    return math.inf if math.isnan(value) else abs(value)
+
+
+class Heat:
+    """Times add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
+
+    def __init__(self, frame: pd.DataFrame, column: str, index: Index) -> None:
+        self._frame, self._column, self._index = frame, column, index
+        self._adds = column in _ADDITIVE
+        self._positions: dict[Expr | None, list[int]] = defaultdict(list)
+        known = document_of(index.root._root).by_xpath
+        for position, xpath in enumerate(frame["xpath"]):
+            self._positions[known.get(xpath)].append(position)
+        cells = frame[column].tolist()
+        # Only a statistic of the model's own values is NaN for a reason. Elsewhere NaN is pandas' "missing".
+        keeps_nan = column in ("mean", "std", "min", "max", "metric", "change")
+        own: dict[Expr | None, float] = {}
+        for node, positions in self._positions.items():
+            values = [cells[at] for at in positions if cells[at] is not None and cells[at] is not pd.NA]
+            if values := [float(value) for value in values if keeps_nan or not math.isnan(value)]:
+                own[node] = self._combine(values)
+        rest = own.pop(None, None)
+        self.note = "" if rest is None else f"unattributed {column}: {format_value(rest, column)}"
+        self._own = {index.numbers[node]: value for node, value in own.items() if node is not None}
+        self._numbers = sorted(self._own)
+        sizes = [abs(value) for value in self._own.values() if math.isfinite(value)]
+        self._scale = (sum(sizes) if self._adds else max(sizes, default=0)) or 1
+
+    @property
+    def nodes(self) -> list[Expr]:
+        return [self._index.nodes[number] for number in self._numbers]
+
+    @property
+    def hottest(self) -> Expr | None:
+        number = max(self._numbers, key=lambda number: _severity(self._own[number]), default=None)
+        return None if number is None else self._index.nodes[number]
+
+    def cell(self, entry: Entry) -> tuple[str, float, bool] | None:
+        """Its text, its strength from 0 to 1, and whether the value is the row's own."""
+        span = self._index.span(entry.nodes)
+        is_own = entry.kind == "node" and span.start in self._own and not self._adds
+        inside = self._numbers[bisect_left(self._numbers, span.start) : bisect_left(self._numbers, span.stop)]
+        if not inside:
+            return None
+        value = self._own[span.start] if is_own else self._combine([self._own[number] for number in inside])
+        strength = min(1, _severity(value) / self._scale)
+        # Shares of a whole are mostly small, and would all look cold.
+        strength = math.sqrt(strength) if self._adds else strength
+        return format_value(value, self._column), round(strength, 3), is_own or self._adds
+
+    def table(self, node: Expr, limit: int) -> dict[str, Any] | None:
+        """The frame's rows about `node`."""
+        positions = self._positions.get(node)
+        if not positions:
+            return None
+        part = self._frame.iloc[positions[:limit]]
+        labels = [name for name in _LABELS if name in part and part[name].notna().any()]
+        others = [name for name in heat_columns(self._frame) if name not in (self._column, *node.attrs)]
+        columns = [*labels, self._column, *others]
+        cells = [[format_value(value, name) for value in part[name].tolist()] for name in columns]
+        return {"columns": columns, "rows": (list(zip(*cells)), len(positions) - len(part))}
+
+    def _combine(self, values: list[float]) -> float:
+        return sum(values) if self._adds else max(values, key=_severity)
