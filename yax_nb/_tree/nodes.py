@@ -125,7 +125,7 @@ class Mox(Expr):
     out_tree: Any
     rngs: tuple[str, ...]
     _helper: bool
-    _variables: Callable[[], tuple[tuple[Weight, ...], Any]]
+    _variables: Any  # has `weights` and their `structure()`
     _program: Any = None  # on the root: how to evaluate it and trace it again
 
     @property
@@ -140,7 +140,7 @@ class Mox(Expr):
     @property
     def var_tree(self) -> Any:
         """The structure of the variables at the front of `inputs`."""
-        return self._variables()[1]
+        return self._variables.structure()
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
@@ -149,7 +149,7 @@ class Mox(Expr):
         return program_of(self)(*args, **kwargs)
 
     def _held(self) -> tuple[Weight, ...]:
-        return self._variables()[0]
+        return self._variables.weights
 
 
 def program_of(mox: Any) -> Any:

@@ -1,0 +1,120 @@
+"""The arguments of a traced call: which leaves are arrays, and whether two calls need two traces."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.pytrees import Template, is_array, is_stateful, is_tracer, plain_keys, take_arrays
+from yax_nb._tree.symbols import KeyPath
+
+
+@jax.tree_util.register_static
+class _Context:
+    pass
+
+
+def _new_context() -> _Context:
+    return _Context()
+
+
+def jax_context() -> Hashable:
+    """One object for each state of the settings that `jit` traces again for: x64, the mesh, named axes."""
+    return jax.eval_shape(_new_context)
+
+
+class _Snapshot:
+    """A static leaf that cannot be hashed, compared with what it was at the time of the call."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = copy.deepcopy(value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Snapshot) and (self.value == other.value) is True
+
+
+def _static_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, float):
+        return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
+    try:
+        hash(leaf)
+    except TypeError:
+        return _Snapshot(leaf)
+    return type(leaf), leaf
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All of a call but the values of its arrays."""
+
+    template: Template
+    graph: Any  # the structure of the NNX objects among the leaves, or None
+    avals: Sequence[Any]
+    shardings: Sequence[Any]
+    paths: Sequence[KeyPath]  # of the arrays: an argument's position or keyword, then keys
+    orders: dict[KeyPath, tuple[Any, ...]]  # of the dicts whose keys are not sorted
+
+    def key(self, unordered: frozenset[KeyPath]) -> Hashable:
+        """`unordered` are the dicts of weights, whose order says nothing and changes under `jit`."""
+        statics = tuple(map(_static_key, self.template.statics))
+        orders = tuple(item for item in self.orders.items() if item[0] not in unordered)
+        return self.template.treedef, statics, self.graph and self.graph.key, tuple(self.avals), orders
+
+    def fill(self, arrays: Sequence[Any]) -> tuple[Args, Kwargs, list[Any]]:
+        """The call with these arrays, and the fresh NNX objects in it."""
+        if self.graph is None:
+            return *self.template.fill(arrays), []
+        objects = self.graph.build(arrays[self.graph.start :])
+        plain, stateful = iter(arrays), iter(objects)
+        leaves = [next(stateful if is_object else plain) for is_object in self.graph.is_object]
+        return *self.template.fill(leaves), objects
+
+    def abstract(self) -> tuple[Args, Kwargs]:
+        """The call with a `ShapeDtypeStruct` for each array."""
+        return self.fill(list(map(abstract_array, self.avals, self.shardings)))[:2]
+
+
+def abstract_array(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    if not isinstance(sharding, jax.NamedSharding):
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[Any]]:
+    """The signature of a call, its arrays, and the NNX objects among its arguments."""
+    tree = (args, dict(sorted(kwargs.items())))
+    orders: dict[KeyPath, tuple[Any, ...]] = {}
+
+    def is_leaf(path: Any, value: Any) -> bool:
+        if type(value) is dict and len(value) > 1:
+            if len(set(map(type, value))) > 1:
+                return True
+            if list(value) != sorted(value):
+                orders[plain_keys(path[1:])] = tuple(value)
+        return is_stateful(value)
+
+    def taken(leaf: Any) -> bool:
+        return is_array(leaf) or is_stateful(leaf)
+
+    keyed, _ = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
+    found = [(plain_keys(path[1:]), leaf) for path, leaf in keyed if taken(leaf)]
+    leaves, template = take_arrays(tree, taken)
+    objects = [(path, leaf) for path, leaf in found if is_stateful(leaf)]
+    graph = None
+    if objects:
+        from yax_nb._trace.nnx_graph import Graph
+
+        found = [item for item in found if not is_stateful(item[1])]
+        graph, state = Graph.of(objects, list(map(is_stateful, leaves)))
+        found += state
+    arrays = [leaf for _, leaf in found]
+    shardings = [None if is_tracer(array) else getattr(array, "sharding", None) for array in arrays]
+    paths = [path for path, _ in found]
+    signature = Signature(template, graph, list(map(jax.typeof, arrays)), shardings, paths, orders)
+    return signature, arrays, [leaf for _, leaf in objects]

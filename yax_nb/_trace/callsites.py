@@ -1,0 +1,88 @@
+"""Where in the Python source an equation or a call was made."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import flax
+import jax
+
+Line = tuple[str, int]
+Spot = tuple[CodeType, int]  # a function, and the offset of an instruction in it
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_JAX, _OURS, os.path.dirname(flax.__file__) + os.sep, os.path.dirname(functools.__file__))
+_INSTALLED = os.sep + "site-packages" + os.sep
+
+NN_FUNCTIONS = {
+    fn.__name__: fn
+    for name in dir(jax.nn)
+    if not name.startswith("_") and callable(fn := getattr(jax.nn, name)) and hasattr(fn, "__name__")
+}
+# The rest are a `jit` or a `custom_jvp`, and so one equation already.
+_INLINED = {id(inspect.unwrap(fn).__code__): fn for fn in NN_FUNCTIONS.values() if inspect.isfunction(fn)}
+
+
+class InlineCall(NamedTuple):
+    """A frame of a `jax.nn` function that leaves no mark in the jaxpr but its equations' tracebacks."""
+
+    function: Any
+    caller: Spot | None
+    offset: int
+    inner: tuple[int, ...]  # the offsets in the frames that it called
+
+
+def in_jax(filename: str) -> bool:
+    return filename.startswith(_JAX)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    if filename.startswith(_LIBRARIES[:3]) or filename.startswith("<frozen"):
+        return False
+    return _INSTALLED in filename or not filename.startswith(_LIBRARIES[3])
+
+
+def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
+    """The innermost spot outside JAX, and the inlined functions that it called, outermost first."""
+    calls: list[InlineCall] = []
+    if traceback is None:
+        return None, calls
+    codes, offsets = traceback.raw_frames()
+    for depth, code in enumerate(codes):
+        if not code.co_filename.startswith(_JAX):
+            return (code, offsets[depth]), calls
+        if id(code) in _INLINED:
+            caller = (codes[depth + 1], offsets[depth + 1]) if depth + 1 < len(codes) else None
+            calls.insert(0, InlineCall(_INLINED[id(code)], caller, offsets[depth], tuple(offsets[:depth])))
+    return None, calls
+
+
+def line_in(traceback: Any) -> Line | None:
+    return _first_line(zip(*traceback.raw_frames())) if traceback is not None else None
+
+
+def _first_line(spots: Iterable[Spot]) -> Line | None:
+    for code, offset in spots:
+        if _is_users(code.co_filename):
+            lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
+            return code.co_filename, next(lines, code.co_firstlineno)
+    return None
+
+
+def current_line() -> Line | None:
+    """The user's line that is running."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def definition(fn: Any) -> Line | None:
+    code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
+    return (code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None

@@ -1,0 +1,89 @@
+"""Reading and rebuilding the equations that hold bodies. All that differs between JAX versions is here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# Primitive -> its tag in the tree, and the params that hold its bodies.
+_NESTED = {
+    "jit": ("function_call", ("jaxpr",)),
+    "closed_call": ("function_call", ("call_jaxpr",)),
+    "eval_jaxpr": ("function_call", ("call_jaxpr", "jaxpr")),
+    "custom_jvp_call": ("function_call", ("call_jaxpr",)),
+    "custom_vjp_call": ("function_call", ("call_jaxpr",)),
+    "scan": ("scan", ("jaxpr",)),
+    "while": ("while", ("cond_jaxpr", "body_jaxpr")),
+    "cond": ("cond", ("branches",)),
+    "remat2": ("remat", ("jaxpr",)),
+    "shard_map": ("shard_map", ("jaxpr",)),
+}
+
+
+class Body(NamedTuple):
+    jaxpr: Any
+    consts: Sequence[Any]
+
+
+def body_of(jaxpr: Any) -> Body:
+    """From a `ClosedJaxpr` or a `Jaxpr`, which are one class since JAX 0.12."""
+    return Body(jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else Body(jaxpr, ())
+
+
+def tag_of(eqn: Any) -> str:
+    name = eqn.primitive.name
+    return _NESTED[name][0] if name in _NESTED else name
+
+
+def bodies(eqn: Any) -> list[Body]:
+    if eqn.primitive.name not in _NESTED:
+        return []
+    held = [eqn.params[key] for key in _NESTED[eqn.primitive.name][1] if key in eqn.params]
+    return [body_of(jaxpr) for item in held for jaxpr in (item if isinstance(item, tuple) else (item,))]
+
+
+def map_bodies(fn: Callable[[Any], Any], eqn: Any) -> dict[str, Any]:
+    """The params of `eqn` with `fn` applied to each open jaxpr. The same dict if `fn` changes none."""
+
+    def apply(item: Any) -> Any:
+        if isinstance(item, tuple):
+            mapped = tuple(map(apply, item))
+            return item if all(new is old for new, old in zip(mapped, item)) else mapped
+        jaxpr, consts = body_of(item)
+        new = fn(jaxpr)
+        if new is jaxpr:
+            return item
+        return core.ClosedJaxpr(new, consts) if isinstance(item, core.ClosedJaxpr) else new
+
+    keys = _NESTED.get(eqn.primitive.name, ("", ()))[1]
+    changed = {
+        key: new for key in keys if key in eqn.params and (new := apply(eqn.params[key])) is not eqn.params[key]
+    }
+    return {**eqn.params, **changed} if changed else eqn.params
+
+
+def scan_layout(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def function_name(eqn: Any) -> str:
+    return eqn.params.get("name") or bodies(eqn)[0].jaxpr.debug_info.func_name
+
+
+def shown_params(eqn: Any) -> dict[str, Any]:
+    """The params that mean something to a reader: no bodies, thunks or compiler settings."""
+    name = eqn.primitive.name
+    if name == "scan":
+        consts, carry = scan_layout(eqn)
+        kept = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        return {**kept, "num_consts": consts, "num_carry": carry}
+    if name in _NESTED:
+        keys = ("policy", "prevent_cse", "mesh", "in_specs", "out_specs")
+        return {key: eqn.params[key] for key in keys if key in eqn.params}
+    return eqn.params

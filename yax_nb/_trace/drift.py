@@ -1,0 +1,57 @@
+"""Noticing that a function no longer computes what it did when it was traced."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import zip_longest
+from typing import Any
+
+import jax
+import numpy as np
+
+from yax_nb._trace.pytrees import is_tracer
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import Literal, Symbol, shape_of
+
+
+def primitives(root: Expr, skipped: Callable[[Expr], bool] = lambda _: False) -> Iterator[Expr]:
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if not skipped(node):
+            stack.extend(reversed(node.children))
+            if not node.children and node._place.frame is None:
+                yield node
+
+
+def alike(
+    old: Iterator[Expr], new: Iterator[Expr], old_consts: Mapping[Any, Any], new_consts: Mapping[Any, Any]
+) -> bool:
+    def same(a: Symbol, b: Symbol) -> bool:
+        if isinstance(a, Literal) and isinstance(b, Literal):
+            return a.const is b.const or _equal(np.asarray(a.const).astype(b.value.dtype), b.const)
+        if a in old_consts and b in new_consts:
+            return _equal(old_consts[a], new_consts[b])
+        return type(a) is type(b) and shape_of(a.value) == shape_of(b.value)
+
+    return all(
+        a is not None
+        and b is not None
+        and a.tag == b.tag
+        and len(a.arguments) == len(b.arguments)
+        and all(map(same, a.arguments, b.arguments))
+        and (a._params == b._params or _settings(a) == _settings(b))
+        for a, b in zip_longest(old, new)
+    )
+
+
+def _settings(node: Expr) -> dict[str, Any]:
+    return {key: value for key, value in node._params.items() if isinstance(value, int | float | str | tuple)}
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or is_tracer(a) or is_tracer(b):
+        return True
+    with jax.ensure_compile_time_eval():
+        if isinstance(a, jax.Array) and jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+    a, b = np.asarray(a), np.asarray(b)
+    return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()

@@ -1,0 +1,381 @@
+"""Folds a marked jaxpr into a tree of nodes."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from yax_nb._errors import TraceError
+from yax_nb._trace import callsites, compat, variables
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.grouping import Context, Group, Item, group
+from yax_nb._trace.markers import marker_p
+from yax_nb._trace.variables import Carried, Holdings, Inputs
+from yax_nb._tree.nodes import Equation, Expr, Mox
+from yax_nb._tree.symbols import Literal, Origin, Symbol, Var, origin_of
+
+MAX_NODES = 1_000_000
+MAX_DEPTH = 100
+
+# Which body: for each level, the index of the equation and of the body among that equation's.
+Address = tuple[tuple[int, int], ...]
+
+
+class Place(NamedTuple):
+    """Where a node is in the jaxpr."""
+
+    context: Context
+    frame: Frame | None  # its own, if it is a recorded call; otherwise `context.owner` made it
+    address: Address
+    start: int
+    stop: int  # one past its last equation
+    operands: Sequence[Any]
+    results: Sequence[Any]  # atoms, one for each of the node's outputs
+    spot: callsites.Spot | None = None
+
+
+class _Body:
+    """One occurrence of a jaxpr, with the symbols of its variables."""
+
+    def __init__(self, jaxpr: Any, address: Address, depth: int, env: dict[Any, Symbol]) -> None:
+        self.jaxpr, self.address, self.depth, self.env = jaxpr, address, depth, env
+
+    def read(self, atom: Any) -> Symbol:
+        return Literal(atom.aval, atom.val) if isinstance(atom, core.Literal) else self.env[atom]
+
+    @cached_property
+    def uses(self) -> dict[Any, list[int]]:
+        uses = defaultdict(list)
+        for index, atoms in enumerate([*(eqn.invars for eqn in self.jaxpr.eqns), self.jaxpr.outvars]):
+            for atom in atoms:
+                if isinstance(atom, core.Var):
+                    uses[atom].append(index)
+        return uses
+
+    def boundary(self, items: Sequence[Item]) -> tuple[list[Any], list[Any]]:
+        """The variables that a run of equations reads from outside, and those that it gives out."""
+        made = {var: None for item in items for var in item.eqn.outvars}
+        indices = {item.index for item in items}
+        read = (
+            atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None]
+        )
+        operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
+        results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]
+        return list(operands), results or list(items[-1].eqn.outvars)
+
+
+class Folder:
+    def __init__(self, closed: Any, frames: Mapping[str, Frame], inputs: Inputs) -> None:
+        self.body, self.frames, self.inputs = compat.body_of(closed), frames, inputs
+        self.consts: dict[Var, Any] = {}
+        self.carried: list[Carried] = []
+        self._const_symbols: dict[int, Var] = {}
+        self._latest: dict[Frame, Carried] = {}
+        self._born: dict[Symbol, int] = {}
+        if _size(self.body.jaxpr, {}, 0) > MAX_NODES:
+            raise TraceError(
+                f"The trace has more than {MAX_NODES:,} equations, the most that a tree can hold. "
+                "Trace a part of the model, or turn long Python loops into a scan."
+            )
+
+    def fold(self, context: Context) -> tuple[list[Expr], list[Symbol]]:
+        return self._fold(self.body, self.inputs.symbols, context, (), 1)
+
+    def _fold(
+        self, body: compat.Body, operands: Sequence[Symbol], context: Context, address: Address, depth: int
+    ) -> tuple[list[Expr], list[Symbol]]:
+        env = dict(zip(body.jaxpr.invars, operands, strict=True))
+        for var, value in zip(body.jaxpr.constvars, body.consts):
+            symbol = env[var] = self._const_symbols.setdefault(id(value), Var(var.aval))
+            self.consts[symbol] = value
+        scope = _Body(body.jaxpr, address, depth, env)
+        nodes = self._members(group(body.jaxpr, context, self.frames), scope, depth)
+        return nodes, [scope.read(atom) for atom in body.jaxpr.outvars]
+
+    def _members(self, parent: Group, body: _Body, depth: int) -> list[Expr]:
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        nodes: list[Expr] = []
+        first = len(self._born)
+        for member in parent.members:
+            if isinstance(member, Item):
+                if member.eqn.primitive is marker_p:
+                    self._marker(member, parent, body, first)
+                else:
+                    nodes.append(self._equation(member, body, depth))
+            elif member.frame is None:
+                nodes.append(self._inlined(member, body, depth))
+            else:
+                nodes.extend(self._call(member, member.frame, body, depth))
+        return _join_backward(nodes)
+
+    def _new(self, aval: Any, sources: tuple[Symbol, ...] = (), origin: Origin | None = None) -> Var:
+        symbol = Var(aval, sources, origin)
+        self._born[symbol] = len(self._born)
+        return symbol
+
+    def _marker(self, item: Item, parent: Group, body: _Body, first: int) -> None:
+        eqn, frame = item.eqn, parent.frame
+        symbol, (mapped, *others) = body.read(eqn.invars[0]), eqn.params["mapped"]
+        if eqn.params["role"] == "out" and frame is not None:
+            if self._born.get(symbol, -1) < first:  # made elsewhere: the call needs a result of its own
+                symbol = self._new(symbol.value, (symbol,), origin_of(symbol))
+            assert isinstance(symbol, Var)
+            symbol._mapped = mapped
+        if others and frame in self._latest and item.context.setting.phase == "forward":
+            self._latest[frame].riders = list(map(variables.rider, map(body.read, eqn.invars[1:]), others))
+        body.env[eqn.outvars[0]] = symbol
+
+    def _call(self, member: Group, frame: Frame, body: _Body, depth: int) -> list[Expr]:
+        context = member.context
+        forward = context.setting.phase == "forward"
+        marks: dict[str, list[Any]] = defaultdict(list)
+        for item in member.members:
+            if isinstance(item, Item) and item.eqn.primitive is marker_p:
+                marks[item.eqn.params["role"]].append(item.eqn)
+        if not marks.keys() - {"in"} and forward and (frame, forward) in self._marked:
+            # Differentiation has hoisted these equations out of the loop where the call is.
+            return self._members(member, body, depth)
+        if frame.carried and (forward or frame not in self._latest):
+            self._latest[frame] = Carried(frame, self.inputs)
+            self.carried.append(self._latest[frame])
+        children = self._members(member, body, depth + 1)
+        operands = [eqn.invars[0] for eqn in marks["in" if forward else "tangent"]]
+        results = [eqn.outvars[0] for eqn in marks["out"]] if forward else []
+        if frame.takes and not (forward and marks["in"] and results):
+            reads, gives = body.boundary(list(member.items()))
+            if not operands and any(frame.takes.values):
+                operands = self._likely_arguments(frame, reads, body)
+            results = results if forward else gives
+        common: dict[str, Any] = {
+            "name": frame.label,
+            "arguments": tuple(map(body.read, operands)),
+            "outputs": tuple(map(body.read, results)),
+            "_setting": context.setting,
+            "_function": frame.function,
+            "_locate": functools.partial(_call_line, frame),
+            "_place": Place(context, frame, body.address, *_span(member), operands, results),
+        }
+        if frame.kind == "module":
+            return [self._module(frame, children, common)]
+        if frame.is_view and forward and common["arguments"] and common["outputs"]:
+            common["outputs"][0]._origin = origin_of(common["arguments"][0])
+        if len(children) == 1 and children[0].tag == "function_call" and children[0].name == frame.label:
+            children = list(children[0].children)  # `call(gelu)` is one gelu, not two
+        return [Equation(tag="function_call", prim=None, children=tuple(children), _params={}, **common)]
+
+    def _module(self, frame: Frame, children: list[Expr], common: dict[str, Any]) -> Mox:
+        assert frame.top is not None and frame.takes is not None and frame.gives is not None
+        if frame.top not in self._latest:
+            self._latest[frame.top] = Carried(frame.top, self.inputs)
+        own = self._latest.get(frame) if frame is not frame.top else None
+        return Mox(
+            tag="module_call",
+            children=tuple(children),
+            module_ty=frame.module_ty,
+            entrypoint=frame.method,
+            in_tree=frame.takes.treedef,
+            out_tree=frame.gives.treedef,
+            rngs=frame.rngs,
+            _params=frame.fields,
+            _helper=frame.helper,
+            _variables=Holdings(self._latest[frame.top], own, frame.path),
+            **common,
+        )
+
+    def _likely_arguments(self, frame: Frame, reads: list[Any], body: _Body) -> list[Any]:
+        """Differentiation may drop the markers of arguments. Then the values read are matched by type."""
+        assert frame.takes is not None
+        found = []
+        for value in filter(None, frame.takes.values):
+            rank = len(value.shape)
+            fitting = (
+                atom
+                for atom in reads
+                if atom.aval.dtype == value.dtype and atom.aval.shape[atom.aval.ndim - rank :] == value.shape
+                if atom not in found
+            )
+            found += sorted(fitting, key=lambda atom: self._is_weight(body.read(atom)))[:1]
+        return found
+
+    def _is_weight(self, symbol: Symbol) -> bool:
+        origin = origin_of(symbol)
+        about = origin and self.inputs.about.get(origin.stored)
+        return bool(about and len(about.path) > 1)
+
+    @cached_property
+    def _marked(self) -> set[tuple[Frame, bool]]:
+        """The calls that have a marked result somewhere, and whether that is in the forward pass."""
+        found, seen, stack = set(), set(), [self.body.jaxpr]
+        while stack:
+            for eqn in stack.pop().eqns:
+                if eqn.primitive is marker_p and eqn.params["role"] != "in":
+                    scopes = (self.frames.get(entry.name) for entry in eqn.source_info.name_stack.stack[::-1])
+                    found.add((next(filter(None, scopes), None), eqn.params["role"] != "tangent"))
+                fresh = {body.jaxpr for body in compat.bodies(eqn)} - seen
+                seen |= fresh
+                stack += fresh
+        return found  # type: ignore[return-value]
+
+    def _inlined(self, member: Group, body: _Body, depth: int) -> Equation:
+        assert member.inline is not None
+        function, items = member.inline.function, list(member.items())
+        outer = member.context
+        children = self._members(member, body, depth + 1)
+        if len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
+            children = list(children[0].children)  # its private twin, behind a jit or a custom_jvp
+        operands, results = body.boundary(items)
+        return Equation(
+            tag="function_call",
+            name=function.__name__,
+            prim=items[0].eqn.primitive if len(items) == 1 else None,
+            children=tuple(children),
+            arguments=tuple(map(body.read, operands)),
+            outputs=tuple(map(body.read, results)),
+            _params={},
+            _setting=outer.setting,
+            _function=function,
+            _locate=functools.partial(callsites.line_in, items[0].eqn.source_info.traceback),
+            _place=Place(outer, None, body.address, *_span(member), operands, results, items[0].spot),
+        )
+
+    def _equation(self, item: Item, body: _Body, depth: int) -> Equation:
+        index, eqn, context, spot = item
+        arguments = tuple(map(body.read, eqn.invars))
+        tag, name, function = compat.tag_of(eqn), None, None
+        children: Sequence[Expr] = ()
+        setting = context.setting
+        if tag == "function_call":
+            name = compat.function_name(eqn)
+            function = callsites.NN_FUNCTIONS.get(name) if _from_jax(eqn) else None
+            children, outputs = self._function_body(item, name, arguments, body, depth)
+        elif compat.bodies(eqn):
+            children, outputs = self._control_flow(item, tag, arguments, body, depth)
+        else:
+            is_view = tag in variables.VIEWS and len(eqn.outvars) == 1
+            origin = variables.view_origin(eqn, arguments[0]) if is_view else None
+            outputs = [self._new(var.aval, (), origin) for var in eqn.outvars]
+        body.env.update(zip(eqn.outvars, outputs))
+        if tag == "scan" and setting.repeat is not None:
+            setting = setting._replace(repeat=setting.repeat * eqn.params["length"])
+        return Equation(
+            tag=tag,
+            name=name,
+            prim=eqn.primitive,
+            children=tuple(children),
+            arguments=arguments,
+            outputs=tuple(outputs),
+            _params=compat.shown_params(eqn),
+            _setting=setting,
+            _function=function,
+            _locate=functools.partial(callsites.line_in, eqn.source_info.traceback),
+            _place=Place(context, None, body.address, index, index + 1, eqn.invars, eqn.outvars, spot),
+        )
+
+    def _function_body(
+        self, item: Item, name: str, arguments: Sequence[Symbol], body: _Body, depth: int
+    ) -> tuple[Sequence[Expr], list[Symbol]]:
+        context, primitive = item.context, item.eqn.primitive.name
+        setting = context.setting._replace(branch=None)
+        if primitive == "jit" and not _from_jax(item.eqn):
+            setting = setting._replace(transforms=(*setting.transforms, "jit"))
+        rule = name if primitive in compat.CUSTOM_RULES else context.custom_rule
+        inner = context._replace(setting=setting, custom_rule=rule)
+        address = (*body.address, (item.index, 0))
+        children, outputs = self._fold(compat.bodies(item.eqn)[0], arguments, inner, address, depth + 1)
+        if len(children) == 1 and children[0].name == name and children[0]._place.frame is None:
+            return children[0].children, outputs  # relu is a custom_jvp around a jit, both named relu
+        return children, outputs
+
+    def _control_flow(
+        self, item: Item, tag: str, arguments: Sequence[Symbol], body: _Body, depth: int
+    ) -> tuple[list[Expr], list[Symbol]]:
+        eqn, setting = item.eqn, item.context.setting
+        setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
+        operands, carried = [list(arguments)], range(0)
+        if tag == "scan":
+            consts, carries = compat.scan_layout(eqn)
+            carried = range(consts, consts + carries)
+            setting = setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
+        elif tag == "while":
+            tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+            operands = [[*arguments[:tested], *arguments[tested + used :]], list(arguments[tested:])]
+            carried = range(used, len(operands[1]))
+            setting = setting._replace(repeat=None)
+        elif tag == "cond":
+            operands = [list(arguments[1:])] * len(eqn.params["branches"])
+        elif tag == "shard_map":
+            mesh = eqn.params["mesh"]
+            shards = functools.reduce(int.__mul__, (mesh.shape[a] for a in eqn.params["newly_manual_axes"]), 1)
+            setting = setting._replace(shards=setting.shards * shards)
+        children: list[Expr] = []
+        results = []
+        for branch, (inner, given) in enumerate(zip(compat.bodies(eqn), operands)):
+            if tag not in ("cond", "remat"):
+                given = [self._enter(var.aval, symbol) for var, symbol in zip(inner.jaxpr.invars, given)]
+            context = item.context._replace(setting=setting._replace(branch=branch if len(operands) > 1 else None))
+            nodes, outputs = self._fold(inner, given, context, (*body.address, (item.index, branch)), depth + 1)
+            children += nodes
+            results.append(outputs)
+        if tag == "remat":
+            return children, outputs
+        for index, output in zip(carried, outputs):
+            given[index]._sources += (output,)  # type: ignore[attr-defined]
+        sources = zip(*(results if tag == "cond" else [outputs]))
+        return children, [self._new(var.aval, source) for var, source in zip(eqn.outvars, sources)]
+
+    def _enter(self, aval: Any, outer: Symbol) -> Symbol:
+        origin = origin_of(outer)
+        if origin and origin.axes and len(origin.axes) > len(getattr(aval, "shape", ())):
+            origin = origin._replace(axes=origin.axes[1:])  # one layer of a stack
+        return self._new(aval, (outer,), origin)
+
+
+def _join_backward(nodes: list[Expr]) -> list[Expr]:
+    """Recomputation and the transposed pass visit a module apart, but make one node."""
+    joined: dict[Any, Expr] = {}
+    for node in nodes:
+        key = node._place.frame if node._setting.phase == "backward" and node._place.frame else node
+        if key in joined:
+            children = _join_backward([*joined.pop(key).children, *node.children])
+            node = type(node)(**{**vars(node), "children": tuple(children)})
+        joined[key] = node
+    return list(joined.values())
+
+
+def _span(member: Group) -> tuple[int, int]:
+    first = last = member
+    while isinstance(first, Group):
+        first = first.members[0]  # type: ignore[assignment]
+    while isinstance(last, Group):
+        last = last.members[-1]  # type: ignore[assignment]
+    return first.index, last.index + 1
+
+
+def _call_line(frame: Frame) -> callsites.Line | None:
+    return frame.line or callsites.definition(frame.function)
+
+
+def _from_jax(eqn: Any) -> bool:
+    return callsites.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
+
+
+def _size(jaxpr: Any, sizes: dict[Any, int], depth: int) -> int:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    if jaxpr not in sizes:
+        inner = [body.jaxpr for eqn in jaxpr.eqns for body in compat.bodies(eqn)]
+        sizes[jaxpr] = len(jaxpr.eqns)
+        for body in inner:
+            sizes[jaxpr] += _size(body, sizes, depth + 1)
+    return sizes[jaxpr]
+
+
+def _too_deep() -> TraceError:
+    return TraceError(
+        f"The trace is nested more than {MAX_DEPTH} levels deep, the most that a tree can hold. "
+        "Trace a part of the model, or turn recursion into a scan."
+    )

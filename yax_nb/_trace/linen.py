@@ -1,0 +1,234 @@
+"""The adapter for Flax Linen: an interceptor that hands each call to the recorder."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax.core import meta
+
+from yax_nb._errors import EditError
+from yax_nb._trace import linen_state, recorder
+from yax_nb._trace.arguments import take_call
+from yax_nb._trace.fields import linen_fields
+from yax_nb._trace.frames import Args, Held, Kwargs, Model
+from yax_nb._trace.pytrees import is_array, plain_keys
+from yax_nb._tree.symbols import KeyPath
+
+_FLAG = "yax_nb"
+
+
+class _NeverTheSame:
+    """In a scope's flags, makes `nn.jit` trace each instance instead of reusing the first one's jaxpr."""
+
+    _count = itertools.count(1)
+
+    def __hash__(self) -> int:
+        return 0 if recorder.current.get() is None else next(self._count)
+
+
+def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
+    active, module, method = recorder.current.get(), context.module, context.method_name
+    if active is None or module.scope is None:
+        return proceed(*args, **kwargs)
+    function = context.orig_method.func
+    _flag(module)
+    if not hasattr(type(module), method):
+        return proceed(*args, **kwargs)  # a function that a lifted transform has dressed as a method
+    host = LinenHost(module, method, function, _model(active, module), proceed)
+    running = active.open.host
+    is_same = isinstance(running, LinenHost) and running.is_instance(host)
+    if method == "setup":
+        dropped = not is_same and any(entry.action.drops_setup for entry in active.preview(host))
+        return None if dropped else proceed(*args, **kwargs)
+    if is_same and running.method == method and running.active != (id(module), function):
+        # The same call, going on in `super()` or in a twin of the module.
+        return running.go_on(module, function, proceed, args, kwargs)
+    if isinstance(module, _bridge()):
+        from yax_nb._trace.nnx import bridged
+
+        host = bridged(host)
+    return active.module(host, args, kwargs)
+
+
+def _bridge() -> Any:
+    return sys.modules["flax.nnx"].bridge.ToLinen if "flax.nnx" in sys.modules else ()
+
+
+def _flag(module: nn.Module) -> None:
+    """Children inherit the flag, but those among the fields have their scopes already."""
+    assert module.scope is not None
+    if not module.scope.has_flag(_FLAG):
+        for bound in (module, *linen_state.bound_in(linen_fields(module))):
+            assert bound.scope is not None
+            bound.scope.flags = bound.scope.flags.copy({_FLAG: _NeverTheSame()})
+
+
+def _model(active: recorder.Recorder, module: Any) -> Model:
+    """The `apply` that the module belongs to. Its scopes, lifted ones too, share their counters."""
+    root, models = module.scope.root, active.adapters.setdefault("linen", {})
+    if id(root.rng_counters) not in models:
+        frames = active.open.frame.lineage()
+        model = next((f.model for f in frames if f.model and f.model.framework == "linen"), None)
+        if model is None or not root.path:
+            top = module
+            while isinstance(top.parent, nn.Module):
+                top = top.parent
+            prefix = active.open.frame.path
+            is_nested = any(frame.kind == "module" for frame in active.open.frame.lineage())
+            title = user_class(type(top)).__name__
+            model = Model("linen", title, (*prefix, top.name) if is_nested and top.name else prefix)
+        models[id(root.rng_counters)] = model, root.rng_counters
+    return models[id(root.rng_counters)][0]
+
+
+def user_class(cls: type) -> type:
+    """`Cell` for `ScanCell`."""
+    while cls.__module__ == nn.transforms.__name__:
+        cls = cls.__bases__[0]
+    return cls
+
+
+def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
+    found = []
+    for (collection, *path), value in linen_state.entries(variables):
+        if is_array(value):
+            found.append(Held(str(collection), (*prefix, *path), value))
+            continue
+        leaves = [item for item in jax.tree.leaves_with_path(value) if is_array(item[1])]
+        for keys, leaf in leaves:
+            suffix = () if isinstance(value, meta.AxisMetadata) and len(leaves) == 1 else plain_keys(keys)
+            found.append(Held(str(collection), (*prefix, *path, *suffix), leaf))
+    return found
+
+
+class LinenHost:
+    def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
+        self.module, self.method, self.function, self.model = module, method, function, model
+        self.module_ty, self.name, self.path = user_class(type(module)), module.name, module.path
+        self.active: tuple[int, Any] | None = None
+        self._proceed = proceed  # Flax's way on to the method, good for one call
+        self._used = False
+
+    def is_instance(self, other: "LinenHost") -> bool:
+        return self.path == other.path and self.model is other.model and self.module_ty is other.module_ty
+
+    def go_on(self, module: Any, function: Any, proceed: Any, args: Args, kwargs: Kwargs) -> Any:
+        before, self.active = self.active, (id(module), function)
+        try:
+            return proceed(*args, **kwargs)
+        finally:
+            self.active = before
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        active = recorder.current.get()
+        assert active is not None
+        active.open.host = self
+        used, self._used = self._used, True
+        if self._proceed is not None and (not used or self._is_helper()):
+            return self.go_on(self.module, self.function, self._proceed, args, kwargs)
+        module = linen_state.rebound(self.module) if used else self.module
+        return getattr(module, self.method)(*args, **kwargs)
+
+    def _is_helper(self) -> bool:
+        """A helper may use what the running method has declared, which a twin would not have."""
+        active = recorder.current.get()
+        assert active is not None
+        return next((f.helper for f in active.open.frame.lineage() if f.kind == "module"), False)
+
+    def _twin(self, module: Any) -> "LinenHost":
+        return LinenHost(module, self.method, getattr(type(module), self.method), self.model)
+
+    def isolated(self) -> "LinenHost":
+        """For a nested trace: what `setup` computes there must not outlive it."""
+        is_lazy = type(self.module).setup is not nn.Module.setup or linen_state.bound_in(self.fields())
+        return self._twin(linen_state.rebound(self.module)) if is_lazy and not self._is_helper() else self
+
+    def fields(self) -> dict[str, Any]:
+        return linen_fields(self.module)
+
+    def rngs(self) -> tuple[str, ...]:
+        return tuple(self.module.scope.rngs)
+
+    def all_variables(self) -> list[Held]:
+        root = self.module.scope.root
+        return _held(root.variables(), root.path)
+
+    def own_variables(self) -> list[Held]:
+        scope = self.module.scope
+        if scope.root.debug_path == scope.root.path:  # not lifted
+            return []
+        own = {
+            collection: {name: value for name, value in tree.items() if not isinstance(value, Mapping)}
+            for collection, tree in scope.variables().items()
+        }
+        return _held(own, self.path)
+
+    def param(self, path: KeyPath) -> Any:
+        for module in (self.module, *linen_state.bound_in(self.fields())):
+            if path[: len(module.path)] == module.path:
+                first, *rest = path[len(module.path) :]
+                value = module.get_variable("params", first)
+                for key in rest:
+                    value = value.get(key) if isinstance(value, Mapping) else None
+                return None if value is None else jax.tree.leaves(value)[0]
+        return None
+
+    def with_fields(self, fields: Mapping[str, Any]) -> "LinenHost":
+        return self._twin(linen_state.rebound(self.module, **fields))
+
+    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
+        if self.module.is_initializing():
+            return then(self)
+
+        def mapped(variables: Any) -> Any:
+            def leaf(keys: Any, value: Any) -> Any:
+                path = (*self.path, *(key.key for key in keys[1:] if hasattr(key, "key")))
+                return fn(Held("params", path, value)) if is_array(value) else value
+
+            return jax.tree.map_with_path(leaf, variables)
+
+        mutable = self.module.is_mutable_collection("params")
+        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
+        return lifted(self.module)
+
+    def replaced(self, module: Any, name: str | None, token: Hashable) -> "LinenHost":
+        if not hasattr(type(module), self.method):
+            raise EditError(
+                f"The model calls `{self.method}` on {'/'.join(self.path) or 'its top module'}, and "
+                f"{type(module).__name__} has no such method. Give it one, or replace single calls with `call`."
+            )
+        scope = self.module.scope
+        if name == self.name or not self.path:
+            scope = scope.rewound()
+        elif scope.parent is not None:
+            scope = scope.parent.push(name, reuse=True)
+        else:
+            raise EditError(
+                f"{'/'.join(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
+                "Leave out `name=`."
+            )
+        return self._twin(_bind(module, scope, name))
+
+    def child(self, module: Any, name: str, token: Hashable) -> Callable[..., Any]:
+        return _bind(module, self.module.scope.push(name, reuse=True), name)
+
+
+def _bind(module: nn.Module, scope: Any, name: str | None) -> nn.Module:
+    return module.copy(parent=scope, name=name)
+
+
+def without_weights(module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any]:
+    """`apply` for that method, and the shapes of the variables that it takes."""
+    apply: Any = module.apply if method == "__call__" else functools.partial(module.apply, method=method)
+    only_for_apply = ("rngs", "mutable", "capture_intermediates")
+    signature, _, _ = take_call(args, {key: kwargs[key] for key in kwargs if key not in only_for_apply})
+
+    def init(*arrays: Any) -> Any:
+        args, kwargs, _ = signature.fill(arrays)
+        return module.init(jax.random.key(0), *args, **{"method": method, **kwargs})
+
+    return apply, jax.eval_shape(init, *signature.avals)

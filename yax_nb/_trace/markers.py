@@ -1,0 +1,107 @@
+"""An identity primitive that notes in the jaxpr which values enter and leave a call."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from yax_nb._trace import compat
+from yax_nb._trace.pytrees import is_tracer
+
+SCOPE_PREFIX = "yax:"
+
+# Operands after the first are weights that ride along. A marker of their own would be dead code,
+# which JAX removes when it differentiates a jit, scan or remat.
+marker_p = core.Primitive("yax_marker")
+marker_p.def_impl(lambda x, *_, **__: x)
+marker_p.def_abstract_eval(lambda x, *_, **__: x)
+mlir.register_lowering(marker_p, lambda _, x, *__, **___: [x])
+
+
+def mark(x: Any, role: str, index: int, riders: Sequence[Any] = ()) -> Any:
+    """`role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role."""
+    return marker_p.bind(x, *riders, role=role, index=index, mapped=((),) * (1 + len(riders)))
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    tangent = tangents[0]
+    primal = marker_p.bind(*primals, **params)
+    if params["role"] == "out" and not isinstance(tangent, ad.Zero):
+        tangent = mark(tangent, "tangent", params["index"])
+    return primal, tangent
+
+
+def _transpose(cotangent: Any, _: Any, *riders: Any, index: int, **__: Any) -> list[Any]:
+    if not isinstance(cotangent, ad.Zero):
+        cotangent = mark(cotangent, "tangent", index)
+    return [cotangent, *(None for _ in riders)]
+
+
+def _batch(args: Any, dims: Any, *, mapped: Any, **params: Any) -> tuple[Any, Any]:
+    mapped = tuple(
+        axes if dim is None else (*(axis + (axis >= dim) for axis in axes), dim)
+        for axes, dim in zip(mapped, dims)
+    )
+    return marker_p.bind(*args, mapped=mapped, **params), dims[0]
+
+
+ad.primitive_jvps[marker_p] = _jvp
+ad.primitive_transposes[marker_p] = _transpose
+batching.primitive_batchers[marker_p] = _batch
+
+
+def hand_on(value: Any, marked: Callable[[Any], Any], shared: set[int]) -> Any:
+    """`value` with `marked` applied to the tracers in its built-in containers.
+
+    Other objects, and containers that the caller holds too, must keep their identity and stay as they are.
+    """
+    if is_tracer(value):
+        return marked(value)
+    kind = type(value)
+    if kind is not tuple and id(value) in shared:
+        return value
+    if kind is tuple or kind is list:
+        return kind(hand_on(item, marked, shared) for item in value)
+    if kind is dict:
+        return {key: hand_on(item, marked, shared) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(hand_on(item, marked, shared) for item in value)
+    return value
+
+
+def strip(jaxpr: Any) -> Any:
+    """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
+    stripped: dict[Any, Any] = {}  # so that a body used twice is still lowered once
+    name_stacks: dict[Any, Any] = {}
+
+    def clean(name_stack: Any) -> Any:
+        if name_stack not in name_stacks:
+            kept = tuple(entry for entry in name_stack.stack if not entry.name.startswith(SCOPE_PREFIX))
+            name_stacks[name_stack] = dataclasses.replace(name_stack, stack=kept)
+        return name_stacks[name_stack]
+
+    def visit(jaxpr: Any) -> Any:
+        if jaxpr in stripped:
+            return stripped[jaxpr]
+        aliases: dict[Any, Any] = {}
+
+        def resolve(atoms: Sequence[Any]) -> list[Any]:
+            return [aliases.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+        eqns, changed = [], False
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is marker_p:
+                (aliases[eqn.outvars[0]],) = resolve(eqn.invars[:1])
+                continue
+            params, info = compat.map_bodies(visit, eqn), eqn.source_info
+            name_stack = clean(info.name_stack)
+            changed = changed or params is not eqn.params or len(name_stack) != len(info.name_stack)
+            info = info.replace(name_stack=name_stack)
+            eqns.append(eqn.replace(invars=resolve(eqn.invars), params=params, source_info=info))
+        if changed or aliases:
+            stripped[jaxpr] = jaxpr.replace(eqns=eqns, outvars=resolve(jaxpr.outvars))
+        return stripped.setdefault(jaxpr, jaxpr)
+
+    return visit(jaxpr)

@@ -1,0 +1,247 @@
+"""A function with its edits, and the recordings of it: one for each signature that it was called with."""
+
+import contextlib
+import itertools
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from yax_nb._errors import EditError, TraceError, YaxError
+from yax_nb._trace import callsites, compat, drift, linen, markers, recorder
+from yax_nb._trace.arguments import Signature, jax_context, take_call
+from yax_nb._trace.fold import Folder, Place
+from yax_nb._trace.frames import Args, Edit, Kwargs
+from yax_nb._trace.grouping import Context
+from yax_nb._trace.pytrees import Template, is_tracer, take_arrays
+from yax_nb._trace.variables import Inputs
+from yax_nb._tree.nodes import Mox, Setting, walk
+from yax_nb._tree.symbols import KeyPath, Var, Weight
+
+CACHE_SIZE = 32
+
+# `jit` runs no Python for a function that it has cached, and we would see no module. This context is part
+# of its cache key. A value is used again only if no cache can hold a module under it.
+_cache_epoch = jax.make_user_context(None)
+_epochs = itertools.count()
+_clean_epochs: list[int] = []
+
+
+@contextlib.contextmanager
+def _recording(active: recorder.Recorder) -> Iterator[None]:
+    try:
+        epoch = _clean_epochs.pop()
+    except IndexError:
+        epoch = next(_epochs)
+    is_outermost = recorder.current.get() is None
+    token = recorder.current.set(active)
+    try:
+        with _cache_epoch(epoch), nn.intercept_methods(linen.intercept) if is_outermost else contextlib.nullcontext():
+            yield
+    except RecursionError:
+        raise TraceError(
+            "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
+        ) from None
+    finally:
+        recorder.current.reset(token)
+    if not active.entered_nested_trace:
+        _clean_epochs.append(epoch)
+
+
+class Program:
+    def __init__(self, fn: Callable[..., Any], edits: Sequence[Edit] = (), rebase: Any = None) -> None:
+        self.fn, self.edits, self.rebase = fn, tuple(edits), rebase
+        self.base: Recording | None = None  # the recording that the user holds; later ones answer to it
+        self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def start(self, signature: Signature) -> "Recording":
+        self.base = Recording(self, signature)
+        self._remember((self.base.context, signature.key(self.base.unordered)), self.base)
+        return self.base
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (active := recorder.current.get()) is not None:
+            return self.run(active, args, kwargs)  # so that the outer tree has our modules too
+        recording, arrays, objects = self.prepare(args, kwargs)
+        require_values(arrays, recording.signature)
+        return recording.finish(jax.core.eval_jaxpr(recording.plain, recording.body.consts, *arrays), objects)
+
+    def run(self, active: recorder.Recorder, args: Args, kwargs: Kwargs) -> Any:
+        for edit in reversed(self.edits):
+            if count := edit.extra_inputs:
+                args, active.extra_inputs[edit] = args[:-count], args[-count:]
+        return active.program(self.edits, self.fn, args, kwargs, self.rebase)
+
+    def prepare(self, args: Args, kwargs: Kwargs) -> tuple["Recording", list[Any], list[Any]]:
+        """The recording for a call, the call's arrays, and its NNX objects."""
+        signature, arrays, objects = take_call(args, kwargs)
+        key = (jax_context(), signature.key(self.base.unordered if self.base else frozenset()))
+        with self._lock:
+            recording = self._cache.get(key)
+        if recording is None:
+            recording = self._record_again(signature)
+        self._remember(key, recording)
+        return recording, arrays, objects
+
+    def _record_again(self, signature: Signature) -> "Recording":
+        if self.base is None:
+            return Recording(self, signature)
+        self.base.require_unchanged()
+        recording = Recording(self, signature)
+        for edit in self.edits:
+            edit.review(self.base, recording)
+        return recording
+
+    def _remember(self, key: Hashable, recording: "Recording") -> None:
+        if any(map(is_tracer, recording.body.consts)):
+            return  # the function closes over a value of a trace that will end
+        with self._lock:
+            self._cache[key] = recording
+            self._cache.move_to_end(key)
+            if len(self._cache) > CACHE_SIZE:
+                self._cache.popitem(last=False)
+
+
+def require_values(arrays: Sequence[Any], signature: Signature) -> None:
+    for array, path in zip(arrays, signature.paths):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise YaxError(
+                f"Argument {'/'.join(map(str, path))} is a ShapeDtypeStruct, and running needs real arrays. "
+                "Pass weights from `model.init` or a checkpoint, or ask `jax.eval_shape(mox, ...)` for shapes."
+            )
+
+
+def trace(program: Program, signature: Signature, active: recorder.Recorder) -> tuple[Any, Template, Any]:
+    """The marked jaxpr, the template of its results, and how NNX objects are to be updated."""
+    notes: list[Any] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        active.begin(arrays)
+        args, kwargs, objects = signature.fill(arrays)
+        updates = None
+        if signature.graph is None:
+            out = program.run(active, args, kwargs), ()
+        else:
+            from yax_nb._trace import nnx
+
+            out, updates = nnx.follow(objects, lambda: program.run(active, args, kwargs))
+        results, template = take_arrays(out)
+        notes.extend((template, updates))
+        return results
+
+    try:
+        with _recording(active):
+            return jax.make_jaxpr(flat)(*signature.avals), *notes
+    finally:
+        active.end()
+
+
+class Recording:
+    """One trace of a program: its jaxpr, and the tree `mox` that shows it."""
+
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.program, self.signature, self.context = program, signature, jax_context()
+        self._settings = _settings()
+        active = recorder.Recorder()
+        closed, self._results, self._updates = trace(program, signature, active)
+        self.body, self.hits, self.frames = compat.body_of(closed), active.hits, active.frames
+        symbols = [Var(var.aval) for var in self.body.jaxpr.invars]
+        self.inputs = Inputs(symbols, signature.paths, signature.shardings)
+        folder = Folder(closed, active.frames, self.inputs)
+        context = Context(active.root, Setting(), ())
+        children, outputs = folder.fold(context)
+        self.consts, self.carried = folder.consts, folder.carried
+        weights = {
+            view.weight.symbol: view.weight
+            for carried in reversed(folder.carried)
+            for view in carried.views
+            if view.weight.argument is not None
+        }
+        variables = _RootHoldings(tuple(weights[symbol] for symbol in symbols if symbol in weights))
+        out_tree = self._results.treedef.children()[0]
+        count = sum(slot < out_tree.num_leaves for slot in self._results.slots)
+        self.mox = Mox(
+            tag="module_call",
+            name=None,
+            children=tuple(children),
+            arguments=tuple(symbol for symbol in symbols if symbol not in weights),
+            outputs=tuple(outputs[:count]),
+            module_ty=None,
+            entrypoint=getattr(program.fn, "__name__", type(program.fn).__name__),
+            in_tree=signature.template.treedef,
+            out_tree=out_tree,
+            rngs=tuple({name: None for frame in active.frames.values() for name in frame.rngs}),
+            _params={},
+            _helper=False,
+            _variables=variables,
+            _setting=context.setting,
+            _function=program.fn,
+            _locate=lambda: callsites.definition(program.fn),
+            _place=Place(context, active.root, (), 0, len(closed.eqns), (), closed.jaxpr.outvars[:count]),
+            _program=self,
+        )
+        self._check()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.program(*args, **kwargs)
+
+    @cached_property
+    def plain(self) -> Any:
+        return markers.strip(self.body.jaxpr)
+
+    @cached_property
+    def unordered(self) -> frozenset[KeyPath]:
+        paths = [weight.argument for weight in self.mox._held() if weight.argument]
+        return frozenset(path[:length] for path in paths for length in range(1, len(path)))
+
+    def finish(self, results: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
+        """The function's result from the jaxpr's. Updates the NNX objects that the call was given."""
+        out, state = self._results.fill(results)
+        if self._updates is not None and objects:
+            self._updates(objects, state)
+        return out
+
+    def require_unchanged(self) -> None:
+        """A new trace runs the function as it is now, which must be what the user looked at and edited."""
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip((jax.enable_x64, jax.default_matmul_precision), self._settings):
+                stack.enter_context(setting(value))
+            stack.enter_context(jax.sharding.use_abstract_mesh(self._settings[2]))
+            now = Recording(self.program, self.signature)
+        if not drift.alike(drift.primitives(self.mox), drift.primitives(now.mox), self.consts, now.consts):
+            raise TraceError(
+                f"`{self.mox.entrypoint}` has to be traced again, but it no longer computes what it did when the "
+                "Mox was made: a variable, function or class that it uses has changed. Call `make_mox` again."
+            )
+
+    def _check(self) -> None:
+        if "flax.nnx" in sys.modules:
+            from yax_nb._trace import nnx
+
+            nnx.require_seen(self.mox)
+        for node in walk(self.mox) if self.program.edits else ():
+            frame, rule = node._place.frame, node._place.context.custom_rule
+            if frame and rule and any(hit.edit in self.program.edits for hit in frame.hits):
+                raise EditError(
+                    f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
+                    "of the edit. Trace this call with `make_mox`, and edit that Mox."
+                )
+
+
+def _settings() -> tuple[Any, ...]:
+    config: Any = jax.config
+    return config.jax_enable_x64, config.jax_default_matmul_precision, jax.sharding.get_abstract_mesh()
+
+
+class _RootHoldings:
+    def __init__(self, weights: tuple[Weight, ...]) -> None:
+        self.weights = weights
+
+    def structure(self) -> Any:
+        return jax.tree.structure([0] * len(self.weights))

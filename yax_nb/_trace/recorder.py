@@ -1,0 +1,300 @@
+"""Follows the module calls of a running trace: names each one, applies its edits, marks its values."""
+
+import contextvars
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from yax_nb._errors import TraceError
+from yax_nb._trace import callsites, markers, regions
+from yax_nb._trace.fields import Detacher
+from yax_nb._trace.frames import Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
+from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
+from yax_nb._trace.splicing import check_results
+from yax_nb._tree.symbols import shape_of
+
+MAX_CALL_DEPTH = 64
+MAX_CALLS = 200_000
+_MARKERS_WITH_RIDERS = 4  # any one result may turn out dead, and take its marker along
+
+current: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("yax_recorder", default=None)
+_serial = itertools.count()
+
+
+class _Open:
+    """The live side of the innermost frame."""
+
+    __slots__ = ("counts", "frame", "host", "layers", "nested", "outer", "state")
+
+    def __init__(self, frame: Frame, host: Any, layers: tuple[Layer, ...], outer: "_Open | None") -> None:
+        self.frame, self.host, self.layers, self.outer = frame, host, layers, outer
+        self.restart()
+
+    def restart(self) -> None:
+        self.state = core.get_opaque_trace_state()
+        self.counts: Counter[Hashable] = Counter()
+        self.nested: list[tuple[Any, Counter[Hashable]]] = []
+
+    def occurrence(self, key: Hashable, line: Any) -> Hashable:
+        """Counts afresh in each nested trace, because `scan` may run its body more than once."""
+        state, counts, where = core.get_opaque_trace_state(), self.counts, None
+        if state != self.state:
+            counts = next((known for at, known in reversed(self.nested) if at == state), Counter())
+            if not counts:
+                self.nested.append((state, counts))
+            where = line
+        counts[key] += 1
+        return counts[key], where
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.root = Frame("root", None, ())
+        self.frames: dict[str, Frame] = {}
+        self.hits: set[tuple[Edit, Any]] = set()
+        self.extra_inputs: dict[Edit, Args] = {}
+        self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
+        self.entered_nested_trace = False
+        self.hook: Callable[[Host, Args, Kwargs], None] | None = None  # sees each model's outermost call
+        self.adapters: dict[str, Any] = {}  # what each framework's adapter keeps for the trace
+        self._detach = Detacher()
+        self._shapes: dict[Frame, dict[Hashable, tuple[int, ...]]] = {}
+        self.open = _Open(self.root, None, (), None)
+
+    def begin(self, arrays: Sequence[Any]) -> None:
+        """Called first thing inside the trace."""
+        self.inputs = {id(array): index for index, array in enumerate(arrays)}
+        self.open.restart()
+        self._root_state = self.open.state
+
+    def end(self) -> None:
+        """Lets go of all that belongs to the trace."""
+        self.extra_inputs, self.adapters, self._detach = {}, {}, Detacher()
+
+    def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, rebase: Any = None) -> Any:
+        """Runs `fn` under edits of its own, on top of those that are in force."""
+        outer = self.open
+        layers = (*outer.layers, Layer(edits, len(outer.layers), rebase))
+        frame = self._below("root", (*outer.frame.names, Name()))
+        with self._enter(frame, outer.host, layers):
+            run: Inner = functools.partial(self._body, frame, lambda _, args, kwargs: fn(*args, **kwargs))
+            if any(edit.needs_root_pass for edit in edits):
+                return regions.root_pass(self, run, args, kwargs)
+            return run(None, args, kwargs)
+
+    def module(self, host: Host, args: Args, kwargs: Kwargs) -> Any:
+        """Every adapter hands its calls in here."""
+        outer, line = self.open, callsites.current_line()
+        top = next((f.top for f in outer.frame.lineage() if f.model is host.model), None)
+        if top is None and self.hook is not None:
+            self.hook(host, args, kwargs)
+        step = (host.path, host.module_ty.__name__, host.method)
+        step += outer.occurrence(step, line)  # type: ignore[assignment,operator]
+        frame = self._below("module", self._names(host, step, top))
+        host = self._rebuild(frame, host, step, top)
+        frame.module_ty, frame.method, frame.function = host.module_ty, host.method, host.function
+        frame.label, frame.line, frame.model, frame.top = host.name, line, host.model, top or frame
+        frame.path, frame.rngs = (*host.model.prefix, *host.path), host.rngs()
+        frame.fields = {name: self._detach(value) for name, value in host.fields().items()}
+        caller = next((f for f in outer.frame.lineage() if f.kind in ("module", "function")), self.root)
+        frame.helper = caller.model is host.model and caller.names[0].instance == frame.names[0].instance
+        return self._call(frame, host, lambda host, args, kwargs: host.run(args, kwargs), args, kwargs)
+
+    def function(
+        self, label: str, step: Hashable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, **notes: Any
+    ) -> Any:
+        """A named function_call that an edit puts in. `notes` are fields of its frame."""
+        exact_step = self.open.occurrence(step, None)
+        frame = self._below("function", tuple(name.below(step, exact_step) for name in self.open.frame.names))
+        frame.label = label
+        for name, value in notes.items():
+            setattr(frame, name, value)
+        return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
+
+    def stand_in(self, entry: Entry, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs) -> Any:
+        """Runs an action as a function_call of its own, where the call `frame` would have been."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return entry.action.run(Visit(self, frame, host, args, kwargs, inner, entry))
+
+        self.hits.add((entry.edit, entry.anchor))
+        notes = {"added": entry.edit, "function": entry.action.function, "hits": (entry,), "line": frame.line}
+        return self.function(entry.action.label, (entry.edit, entry.anchor), run, args, kwargs, **notes)
+
+    def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
+        """`base`, run from inside an edit but credited to the code that `owner` had before it."""
+
+        def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            names = owner.names if step is None else tuple(name.below(step) for name in self.open.frame.names)
+            frame = self._below("original", names)
+            frame.added, frame.path = owner.added, owner.path
+            with self._enter(frame, host, self.open.layers[: len(names)]):
+                return base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
+
+        return run
+
+    @contextmanager
+    def inside(self, frame: Frame) -> Iterator[None]:
+        """Reopens a finished frame, for code that replaces one of its equations."""
+        outer = self.open
+        self.open = _Open(frame, outer.host, outer.layers[: len(frame.names)], outer)
+        try:
+            yield
+        finally:
+            self.open = outer
+
+    @contextmanager
+    def under(self, edits: Sequence[Edit]) -> Iterator[None]:
+        """Adds edits for the modules that are called inside. Their anchors are matched like any layer's."""
+        outer = self.open
+        frame = self._below("root", (*outer.frame.names, Name()))
+        with self._enter(frame, outer.host, (*outer.layers, Layer(edits, len(outer.layers), None))):
+            yield
+
+    def entries(self, frame: Frame, equations: bool = False) -> list[Entry]:
+        found = [
+            entry
+            for layer, name in zip(self.open.layers, frame.names)
+            if (table := layer.equations if equations else layer.calls)
+            for key in ((name.general, name.exact) if equations or frame.kind != "module" else name[:4])
+            for entry in table.get(key, ())
+            if frame.floor is None or entry.order >= frame.floor
+        ]
+        return sorted(found, key=lambda entry: entry.order)
+
+    def preview(self, host: Host) -> list[Entry]:
+        """The instance edits that await a module which has not been called yet."""
+        top = next((f.top for f in self.open.frame.lineage() if f.model is host.model), None)
+        frame = self._below("module", self._names(host, None, top))
+        return [entry for entry in self.entries(frame) if entry not in frame.applied]
+
+    def _below(self, kind: str, names: tuple[Name, ...]) -> Frame:
+        parent = self.open.frame
+        depth = parent.depth + (kind == "module")
+        if depth > MAX_CALL_DEPTH or len(self.frames) >= MAX_CALLS:
+            raise TraceError(
+                f"The model is past what a tree can hold: {MAX_CALLS:,} module calls, nested {MAX_CALL_DEPTH} "
+                "deep. Trace a part of it, or turn long Python loops and recursion into a scan."
+            )
+        return Frame(kind, parent, names, parent.path, parent.added, parent.floor, parent.applied, depth)
+
+    def _names(self, host: Host, step: Hashable, top: Frame | None) -> tuple[Name, ...]:
+        names = []
+        for depth, (layer, outer) in enumerate(zip(self.open.layers, self.open.frame.names)):
+            family, path = layer.home(host, outer)
+            instance = (family, path, host.module_ty.__name__)
+            exact = (outer.exact, step)
+            outermost = top.names[depth].top if top and depth < len(top.names) else outer.top or exact
+            names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
+        return tuple(names)
+
+    def _rebuild(self, frame: Frame, host: Host, step: Hashable, top: Frame | None) -> Host:
+        while entry := next(
+            (e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied), None
+        ):
+            self.hits.add((entry.edit, entry.anchor))
+            frame.applied += (entry,)
+            frame.hits += (entry,)
+            before = frame.names
+            host = entry.action.rebuild(host)
+            if entry.action.renews:
+                frame.added, frame.floor = entry.edit, entry.order
+                renamed = self._names(host, step, top)
+                frame.names = tuple(new._replace(exact=old.exact) for new, old in zip(renamed, before))
+        return host
+
+    @contextmanager
+    def _enter(self, frame: Frame, host: Any, layers: tuple[Layer, ...]) -> Iterator[None]:
+        outer, tag = self.open, f"{markers.SCOPE_PREFIX}{next(_serial)}"
+        self.frames[tag] = frame
+        self.open = _Open(frame, host, layers, outer)
+        self.entered_nested_trace |= self.open.state != self._root_state
+        try:
+            with jax.named_scope(tag):
+                yield
+        finally:
+            self.open = outer
+
+    def _call(self, frame: Frame, host: Any, base: Inner, args: Args, kwargs: Kwargs) -> Any:
+        run: Inner = functools.partial(self._body, frame, base)
+        leaves, treedef = flatten((args, kwargs))
+        frame.takes = Outline(leaves, treedef)
+        for entry in self.entries(frame):
+            if entry.action.replaces:
+                frame.hits = (entry,)
+                return self._checked(frame, self.stand_in(entry, frame, host, run, args, kwargs))
+            if not entry.action.for_instance:
+                frame.hits += (entry,)
+                run = functools.partial(self._edited, entry, frame, run)
+        with self._enter(frame, host, self.open.layers):
+            before = self._variables(frame, host) if frame.top is frame else []
+            for index, array in enumerate(filter(is_array, leaves)):
+                markers.mark(array, "in", index)
+            out = self._checked(frame, run(host, args, kwargs))
+            riders = self._carry(frame, host, before) if host is not None else []
+            return self._mark_results(frame, out, riders, (*args, *kwargs.values()))
+
+    def _edited(self, entry: Entry, frame: Frame, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        self.hits.add((entry.edit, entry.anchor))
+        inner = self.as_before(frame, None, inner)
+        scope = self._below("edit", tuple(name.below(entry.edit) for name in frame.names))
+        scope.added, scope.line = entry.edit, frame.line
+
+        def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            return entry.action.run(Visit(self, frame, host, args, kwargs, inner, entry))
+
+        with self._enter(scope, host, self.open.layers):
+            return self._body(scope, run, host, args, kwargs)
+
+    def _body(self, frame: Frame, base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        entries = self.entries(frame, equations=True)
+        if entries:
+            return regions.edit_equations(self, entries, base, host, args, kwargs)
+        return base(host, args, kwargs)
+
+    def _checked(self, frame: Frame, out: Any) -> Any:
+        for entry in frame.hits:
+            known = entry.edit.expected.get(frame.names[-entry.order[0]].exact)
+            comparable = known and frame.takes and known[0].matches(frame.takes)
+            if known and comparable and not any(hit.edit.resize for hit in frame.hits):
+                check_results(known[2], entry.action.label, known[1], Outline.of(out))
+        return out
+
+    def _variables(self, frame: Frame, host: Host) -> list[Held]:
+        held = host.all_variables()
+        self._shapes[frame] = {item[:2]: shape_of(item.value) for item in held}
+        return held
+
+    def _carry(self, frame: Frame, host: Host, before: list[Held]) -> list[Any]:
+        """Notes the variables that the tree needs from this call. Returns those that must ride on markers."""
+        assert frame.top is not None
+        shapes = self._shapes[frame.top]
+        if frame.top is frame:
+            held = before + [item for item in host.all_variables() if item[:2] not in shapes]
+        else:
+            held = [item for item in host.own_variables() if shapes.get(item[:2]) != shape_of(item.value)]
+        frame.carried = [
+            (item._replace(value=jax.typeof(item.value)), self.inputs.get(id(item.value))) for item in held
+        ]
+        return [item.value for item in held if id(item.value) not in self.inputs]
+
+    def _mark_results(self, frame: Frame, out: Any, riders: list[Any], given: Args) -> Any:
+        leaves, treedef = flatten(out)
+        frame.gives = Outline(leaves, treedef)
+        arrays = list(filter(is_array, leaves))
+        frame.results = len(arrays)
+        if not arrays:
+            markers.mark(0, "empty", 0, riders)
+            return out
+        marked: dict[int, Any] = {}
+        for index, array in enumerate(arrays):
+            result = markers.mark(array, "out", index, riders if index < _MARKERS_WITH_RIDERS else ())
+            marked.setdefault(id(array), result)
+        shared = set() if out is arrays[0] else {*map(id, given), *map(id, dicts_in(given))}
+        return markers.hand_on(out, lambda array: marked.get(id(array), array), shared)

@@ -1,0 +1,58 @@
+"""`make_mox` and `eval_mox`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+
+from yax_nb._errors import TraceError
+from yax_nb._trace import linen
+from yax_nb._trace.arguments import take_call
+from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.program import Program
+from yax_nb._trace.pytrees import is_stateful
+from yax_nb._tree.nodes import Mox, program_of
+
+
+def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
+    """As `jax.make_jaxpr`, but gives a tree of module calls and primitives that can be called like `fn`.
+
+    Arrays among the arguments are traced, and every other leaf is static. Nothing is computed.
+
+    `fn` is any JAX function, usually `model.apply`. It may also be a Linen module, an NNX model or a method
+    of either: then no weights are needed, and the Mox takes them first, as `mox(variables, x)` or
+    `mox(model, x)`.
+    """
+    if not callable(fn):
+        raise TraceError(
+            f"`make_mox` takes a function or a module, not {type(fn).__name__}. "
+            "Call it as `make_mox(model.apply)(variables, x)`."
+        )
+
+    def traced(*args: Any, **kwargs: Any) -> Mox:
+        function, args = as_function(fn, args, kwargs)
+        return Program(function).start(take_call(args, kwargs)[0]).mox
+
+    return traced
+
+
+def as_function(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Callable[..., Any], Args]:
+    """The function behind a call, and the positional arguments of its Mox: weights first, if `fn` is a module."""
+    owner, method = (fn.__self__, fn.__name__) if hasattr(fn, "__func__") else (fn, "__call__")
+    if is_stateful(owner):
+        from yax_nb._trace.nnx import method_caller
+
+        return method_caller(method), (owner, *args)
+    is_users_method = method == "__call__" or not hasattr(nn.Module, method)
+    if isinstance(owner, nn.Module) and owner.scope is None and is_users_method:
+        function, variables = linen.without_weights(owner, method, args, kwargs)
+        return function, (variables, *args)
+    return fn, args
+
+
+def eval_mox(mox: Mox, /, *args: Any, **kwargs: Any) -> Any:
+    """As `jax.core.eval_jaxpr`, but takes and returns what the traced function does. Also `mox(*args)`.
+
+    For other shapes, dtypes or static values the function is traced again, with its edits.
+    """
+    return program_of(mox)(*args, **kwargs)
