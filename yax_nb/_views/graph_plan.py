@@ -1,0 +1,236 @@
+"""What a graph shows: which nodes are opened as clusters, which are boxes, and which are drawn once."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from yax_nb._errors import YaxError
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Symbol
+from yax_nb._views.runs import Run, fold_runs
+
+PAGE_BOXES = 20  # about what a page holds
+MATCH_BOXES = 60  # how far a graph grows to show matches
+MAX_BOXES = 400  # clusters included; beyond this the layout takes long and nobody can read it
+CONTROL_FLOW = frozenset({"scan", "while", "cond", "remat", "shard_map"})
+
+
+class Copy(NamedTuple):
+    """One of the places that a part stands for. Only a folded run makes more than one."""
+
+    nodes: tuple[Expr, ...]
+    blocks: tuple[tuple["Part", int], ...] = ()  # for each run around it, which block this is
+
+
+@dataclass(eq=False)
+class Part:
+    """A box or, once opened, a cluster: a node, a folded run, or the small operations between layers."""
+
+    kind: Literal["node", "run", "glue", "input", "output"]
+    copies: list[Copy] = field(default_factory=list)
+    run: Run | None = None
+    level: int = 0
+    parts: "list[Part] | None" = None
+    symbols: Sequence[Symbol] = ()  # of an input or an output
+
+    @property
+    def nodes(self) -> tuple[Expr, ...]:
+        return self.copies[0].nodes
+
+
+def walk_parts(part: Part) -> Iterator[Part]:
+    stack = [part]
+    while stack:
+        part = stack.pop()
+        yield part
+        stack.extend(reversed(part.parts or ()))
+
+
+def count_boxes(part: Part) -> int:
+    return sum(inner.parts is None for inner in walk_parts(part))
+
+
+class Plan:
+    """Opens `root` to `depth` or, without one, as far as a page allows."""
+
+    def __init__(self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool) -> None:
+        self.matches, self.fold = frozenset(matches), fold
+        self.above_matches = _ancestors(self.matches)
+        modules = [node for node in walk(root) if _is_layer(node)]
+        self.above_modules = _ancestors(modules)
+        module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
+        # With at most one module there are no layers to tell the story, so the primitives do.
+        self.detailed = len(modules) < 2 or (depth is not None and depth > module_levels)
+        self.top = Part("node", [Copy((root,))])
+        if depth is None:
+            self._fill_page()
+        else:
+            self._open_to(depth)
+
+    def _open_to(self, depth: int) -> None:
+        frontier, size = [self.top], 1
+        for level in range(depth):
+            opened = [
+                part
+                for part in frontier
+                if _has_inside(part) and (self.detailed or level == 0 or self._holds_layers(part))
+            ]
+            if not opened:
+                return
+            for part in opened:
+                part.parts = self._inside(part)
+            inner = [item for part in opened for item in walk_parts(part) if item is not part]
+            frontier, size = [item for item in inner if item.parts is None], size + len(inner)
+            self._check_size(size, f"`depth={level}`" if level else None)
+
+    def _fill_page(self) -> None:
+        # A wrapper around a single node would make a graph of one box.
+        part = self.top
+        while _has_inside(part):
+            part.parts = self._inside(part)
+            if len(part.parts) != 1 or not (self.detailed or self._holds_layers(part.parts[0])):
+                break
+            part = part.parts[0]
+        self._check_size(len(list(walk_parts(self.top))), f"`depth={part.level}`" if part.level else None)
+        self._open_while_fitting(self.above_modules, PAGE_BOXES)
+        self._open_while_fitting(self.above_matches, MATCH_BOXES)
+
+    def _open_while_fitting(self, wanted: Collection[Expr], budget: int) -> None:
+        """Level by level. Parts of one kind open together or, as in a paper, the first stands for all."""
+        tried: set[Part] = set()
+        while True:
+            by_kind: dict[str, list[Part]] = defaultdict(list)
+            for part in walk_parts(self.top):
+                if part.parts is None and part not in tried and _has_inside(part):
+                    is_body = part.nodes[0].tag in CONTROL_FLOW and wanted is self.above_modules
+                    if is_body or any(copy.nodes[0] in wanted for copy in part.copies):
+                        by_kind[kind_of(part.nodes[0])].append(part)
+            if not by_kind:
+                return
+            for alike in sorted(by_kind.values(), key=_weight, reverse=True):
+                tried.update(alike)
+                for chosen in (alike, alike[:1]):
+                    if self._try_opening(chosen, budget):
+                        break
+
+    def _try_opening(self, parts: list[Part], budget: int) -> bool:
+        before = count_boxes(self.top)
+        for part in parts:
+            part.parts = self._inside(part)
+        fits = count_boxes(self.top) <= max(budget, before) and len(list(walk_parts(self.top))) <= MAX_BOXES
+        if not fits:
+            for part in parts:
+                part.parts = None
+        return fits
+
+    def _check_size(self, size: int, shallower: str | None) -> None:
+        if size <= MAX_BOXES:
+            return
+        fixes = [None if self.fold else "`fold=True`", shallower, "`root=` with a query for one part"]
+        raise YaxError(
+            f"This graph would have at least {size:,} boxes, and the limit is {MAX_BOXES}. "
+            f"Pass {' or '.join(filter(None, fixes))}. `show` and .html have room for the whole tree."
+        )
+
+    def _holds_layers(self, part: Part) -> bool:
+        return part.kind == "node" and (
+            part.nodes[0] in self.above_modules or part.nodes[0].tag in CONTROL_FLOW
+        )
+
+    def _inside(self, part: Part) -> list[Part]:
+        return self._arrange(
+            [Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1
+        )
+
+    def _arrange(self, copies: list[Copy], level: int) -> list[Part]:
+        """The parts for a row of siblings. The copies are alike, so the first decides for all."""
+        siblings = copies[0].nodes
+        position = {node: index for index, node in enumerate(siblings)}
+
+        def copies_of(nodes: Sequence[Expr]) -> list[Copy]:
+            return [Copy(tuple(copy.nodes[position[node]] for node in nodes), copy.blocks) for copy in copies]
+
+        def is_glue(node: Expr) -> bool:
+            twins = (copy.nodes[position[node]] for copy in copies)
+            return (
+                not self.detailed
+                and _is_small(node)
+                and node not in self.above_modules
+                and not any(twin in self.matches or twin in self.above_matches for twin in twins)
+            )
+
+        parts: list[Part] = []
+        glue: list[Expr] = []
+        for item in [*(fold_runs(siblings) if self.fold else siblings), None]:
+            nodes = item.nodes if isinstance(item, Run) else (item,) if item else ()
+            if nodes and all(map(is_glue, nodes)):
+                glue += nodes
+                continue
+            parts += (Part("glue", copies_of(group), level=level) for group in _connected(glue))
+            glue = []
+            if isinstance(item, Run):
+                run = Part("run", copies_of(nodes), item, level)
+                blocks = [
+                    Copy(copy.nodes, (*copy.blocks, (run, index)))
+                    for index, block in enumerate(item.blocks)
+                    for copy in copies_of(block)
+                ]
+                run.parts = self._arrange(blocks, level)
+                parts.append(run)
+            elif item:
+                parts.append(Part("node", copies_of(nodes), level=level))
+        return parts
+
+
+def _is_layer(node: Expr) -> bool:
+    return getattr(node, "module_ty", None) is not None and not vars(node).get("_helper")
+
+
+def _is_small(node: Expr) -> bool:
+    """A primitive, a helper method, or one of the private functions that `jax.numpy` is made of."""
+    if node.tag == "module_call":
+        return not _is_layer(node)
+    if node.tag == "function_call":
+        return (node.name or "_").startswith("_") or node._costs.flops == 0
+    return node.tag not in CONTROL_FLOW
+
+
+def _has_inside(part: Part) -> bool:
+    return part.kind == "node" and bool(part.nodes[0].children)
+
+
+def _weight(parts: list[Part]) -> int:
+    return sum(part.nodes[0]._costs.num_params * len(part.copies) for part in parts)
+
+
+def _ancestors(nodes: Collection[Expr]) -> set[Expr]:
+    found: set[Expr] = set()
+    for node in nodes:
+        while node.parent is not None and node.parent not in found:
+            node = node.parent
+            found.add(node)
+    return found
+
+
+def _connected(nodes: list[Expr]) -> list[list[Expr]]:
+    """Consecutive siblings, grouped by dataflow. No layer lies between them, so no group closes a cycle."""
+    leaders = list(range(len(nodes)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    makers: dict[Symbol, int] = {}
+    for index, node in enumerate(nodes):
+        for symbol in node.arguments:
+            if symbol in makers:
+                leaders[leader(makers[symbol])] = leader(index)
+        makers.update(dict.fromkeys(node.outputs, index))
+    groups: dict[int, list[Expr]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        groups[leader(index)].append(node)
+    return list(groups.values())

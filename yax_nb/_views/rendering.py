@@ -1,0 +1,73 @@
+"""Graphs laid out in this process, by the Graphviz inside pygraphviz's wheel. No `dot` program is needed."""
+
+import functools
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import graphviz
+import pygraphviz
+
+PNG_DPI = 192
+PNG_MAX_INCHES = 160  # Cairo stops at 32,767 pixels
+_LOCK = threading.Lock()  # Graphviz keeps global state
+
+
+def lay_out(digraph: graphviz.Digraph, format: str, engine: str | None = None) -> bytes:
+    with _LOCK:
+        _load_fonts()
+        graph = pygraphviz.AGraph().from_string(digraph.source)
+        if format == "png":
+            defaults = {"dpi": PNG_DPI, "size": PNG_MAX_INCHES}
+            graph.graph_attr.update({name: graph.graph_attr.get(name) or defaults[name] for name in defaults})
+        return graph.draw(format=format, prog=engine or digraph.engine)
+
+
+@functools.cache
+def _load_fonts() -> None:
+    """The wheel's Fontconfig is older than the system's files, and grumbles about them as it starts."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+            pygraphviz.AGraph().from_string("digraph { a }").draw(format="svg", prog="dot")
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+class Digraph(graphviz.Digraph):
+    """As `graphviz.Digraph`, but `pipe`, `render`, `view` and display in a notebook need no `dot` program."""
+
+    def pipe(
+        self, format: str | None = None, *, engine: str | None = None, encoding: str | None = None, **_: Any
+    ) -> Any:
+        data = lay_out(self, format or self.format, engine)
+        return data.decode(encoding) if encoding else data
+
+    def render(
+        self,
+        filename: os.PathLike[str] | str | None = None,
+        directory: os.PathLike[str] | str | None = None,
+        view: bool = False,
+        cleanup: bool = False,
+        format: str | None = None,
+        *,
+        outfile: os.PathLike[str] | str | None = None,
+        engine: str | None = None,
+        **_: Any,
+    ) -> str:
+        if outfile is not None:
+            outfile = Path(self.directory if directory is None else "", outfile)
+            format, filename = format or outfile.suffix[1:].lower(), filename or outfile.with_suffix(".gv")
+        format = format or self.format
+        data = lay_out(self, format, engine)
+        source = self.save(filename, directory=directory)
+        target = Path(outfile or f"{source}.{format}")
+        target.write_bytes(data)
+        if cleanup:
+            os.remove(source)
+        if view:
+            graphviz.view(target)
+        return str(target)
