@@ -59,7 +59,9 @@ def map_bodies(fn: Callable[[Any], Any], eqn: Any) -> dict[str, Any]:
 
     keys = _NESTED.get(eqn.primitive.name, ("", ()))[1]
     changed = {
-        key: new for key in keys if key in eqn.params and (new := apply(eqn.params[key])) is not eqn.params[key]
+        key: new
+        for key in keys
+        if key in eqn.params and (new := apply(eqn.params[key])) is not eqn.params[key]
     }
     return {**eqn.params, **changed} if changed else eqn.params
 

@@ -60,7 +60,9 @@ class _Body:
         made = {var: None for item in items for var in item.eqn.outvars}
         indices = {item.index for item in items}
         read = (
-            atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None]
+            atom
+            for item in items
+            for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None]
         )
         operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
         results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]
@@ -309,15 +311,21 @@ class Folder:
             operands = [list(arguments[1:])] * len(eqn.params["branches"])
         elif tag == "shard_map":
             mesh = eqn.params["mesh"]
-            shards = functools.reduce(int.__mul__, (mesh.shape[a] for a in eqn.params["newly_manual_axes"]), 1)
+            shards = functools.reduce(
+                int.__mul__, (mesh.shape[a] for a in eqn.params["newly_manual_axes"]), 1
+            )
             setting = setting._replace(shards=setting.shards * shards)
         children: list[Expr] = []
         results = []
         for branch, (inner, given) in enumerate(zip(compat.bodies(eqn), operands)):
             if tag not in ("cond", "remat"):
                 given = [self._enter(var.aval, symbol) for var, symbol in zip(inner.jaxpr.invars, given)]
-            context = item.context._replace(setting=setting._replace(branch=branch if len(operands) > 1 else None))
-            nodes, outputs = self._fold(inner, given, context, (*body.address, (item.index, branch)), depth + 1)
+            context = item.context._replace(
+                setting=setting._replace(branch=branch if len(operands) > 1 else None)
+            )
+            nodes, outputs = self._fold(
+                inner, given, context, (*body.address, (item.index, branch)), depth + 1
+            )
             children += nodes
             results.append(outputs)
         if tag == "remat":
