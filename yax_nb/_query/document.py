@@ -1,12 +1,14 @@
 """A tree as XPath sees it: numbered nodes, and an lxml element for each node that a query reads."""
 
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Collection
+from functools import cached_property, lru_cache
 from typing import Any
 
 from lxml import etree
 
 from yax_nb._query.texts import xml_attrs, xml_name, xml_texts
+from yax_nb._tree.attributes import RESERVED
 from yax_nb._tree.naming import ALIASES, kind_of
 from yax_nb._tree.nodes import Expr, walk
 
@@ -57,10 +59,18 @@ class Document:
             element = self._elements[number] = etree.Element(xml_name(node.tag), xml_texts(node))
         return element
 
+    def may_have(self, item: Item, names: Collection[str]) -> bool:
+        """False if `item` has none of these attributes. Far quicker than working out all that it has."""
+        if not item or isinstance(item, float) or not names:
+            return False
+        if item in self._elements or not RESERVED.isdisjoint(names):
+            return True
+        return not set(map(_stem, names)).isdisjoint(map(_stem, self.nodes[item]._params))
+
     def attributes(self, item: Item, test: str) -> list[Item]:
-        if not item or isinstance(item, float):
+        if not self.may_have(item, RESERVED if test in ("*", "node()") else [test]):
             return []
-        names = enumerate(self.element(item).keys(), 1)
+        names = enumerate(self.element(int(item)).keys(), 1)
         return [item + slot / _SLOTS for slot, name in names if test in (name, "*", "node()")]
 
     def name(self, item: Item) -> str:
@@ -74,6 +84,12 @@ class Document:
     def value(self, item: Item) -> Any:
         node = self.nodes[int(item)]
         return xml_attrs(node)[self.name(item)] if isinstance(item, float) else node
+
+
+@lru_cache(maxsize=4096)
+def _stem(name: str) -> str:
+    """The same for a field's name and for what a query calls it."""
+    return xml_name(name).rpartition("field_")[2].rstrip("_")
 
 
 def document_of(root: Expr) -> Document:

@@ -167,8 +167,9 @@ class _Evaluation:
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
         formula, item = self.formula(term), context.item
-        has_attributes = formula.reads_attributes and item and isinstance(item, int)
-        element = self.document.element(int(item)) if has_attributes else None
+        element = (
+            self.document.element(int(item)) if self.document.may_have(item, formula.attributes) else None
+        )
         return formula(element, [self.value(hole, context) for hole in formula.holes])
 
     def call(self, term: Any, context: Context) -> Any:

@@ -1,6 +1,5 @@
 """Hands the values in a query (comparisons, arithmetic, string functions) to lxml."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,15 @@ from yax_nb._errors import QueryError
 from yax_nb._query.parser import regex
 from yax_nb._query.planning import REDUCERS, own_attribute
 from yax_nb._query.syntax import Call, Chain, Compare, Const, Term, type_of
-from yax_nb._query.texts import spellings, text_of
+from yax_nb._query.texts import number_of, spellings, text_of
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import quote
 
 _EXTENSIONS = {
     (None, "matches"): lambda _, text, pattern: regex(pattern).search(text) is not None,
     (None, "ends-with"): lambda _, text, suffix: text.endswith(suffix),
+    # libxml2's own `number` is off in the last digit, and knows no `inf`.
+    (None, "real"): lambda _, text: number_of(text),
 }
 
 
@@ -25,7 +26,7 @@ class Formula:
 
     def __init__(self, term: Term) -> None:
         self.holes: list[Term] = []
-        self.reads_attributes = False
+        self.attributes: set[str] = set()
         self._numbers: dict[str, float] = {}
         self._sets: list[frozenset[str]] = []
         self._blank = etree.Element("blank")
@@ -46,7 +47,7 @@ class Formula:
 
     def _render(self, term: Term) -> str:
         if name := own_attribute(term):
-            self.reads_attributes = True
+            self.attributes.add(name)
             return f"@{name}"
         if needs_tree(term):
             self.holes.append(term)
@@ -79,11 +80,8 @@ class Formula:
         return f"${name}"
 
     def _condition(self, attribute: str, operator: str, value: Any) -> str:
-        if type_of(Const(value)) == "number" and math.isfinite(value):
-            # Read the way the attribute's text is, so that equal numbers round alike.
-            return f". {operator} number({quote(text_of(value))})"
-        if operator not in ("=", "!="):
-            return f". {operator} {self._constant(value)}"
+        if type_of(Const(value)) == "number" or operator not in ("=", "!="):
+            return f"real(string(.)) {operator} {self._constant(value)}"
         texts = frozenset(spellings(value, attribute))
         if len(texts) == 1:
             return f". {operator} {quote(*texts)}"

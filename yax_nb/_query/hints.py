@@ -86,7 +86,8 @@ def _values(name: str, document: "Document") -> list[str]:
     elif name == "type":
         values = (kind_of(node) for node in document.nodes if getattr(node, "module_ty", None))
     else:
-        values = (attrs[name] for attrs in map(xml_attrs, document.nodes) if name in attrs)
+        holders = (node for number, node in enumerate(document.nodes) if document.may_have(number, [name]))
+        values = (attrs[name] for attrs in map(xml_attrs, holders) if name in attrs)
     return list(dict.fromkeys(map(text_of, values)))
 
 

@@ -14,7 +14,7 @@ _PRECEDENCE = (("or",), ("and",), ("=", "!="), ("<", "<=", ">", ">="), ("+", "-"
 _ORDERINGS = _PRECEDENCE[3]
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _WORD_FIXES = {
-    "in": 'Write `contains(@name, "x")`, or join comparisons with `or`.',
+    "in": 'Join comparisons with `or`, pass a list as in `@name=$names`, or use `contains(@name, "x")`.',
     "is": "Write `=` to compare.",
     **{word: f"Write `{word.lower()}` in lower case." for word in ("AND", "And", "OR", "Or")},
 }
@@ -253,7 +253,8 @@ class _Parser:
 
     def parenthesised(self) -> Term:
         """A group, or a tuple of constants such as a shape."""
-        opener, members, is_tuple = self.open(), [], self.token.text == ")"
+        members: list[Term] = []
+        opener, is_tuple = self.open(), self.token.text == ")"
         while self.token.text != ")" and (not members or self.token.kind != "end"):
             members.append(self.expression())
             if not self.accept(","):
@@ -274,7 +275,8 @@ class _Parser:
             fix = did_you_mean(f"{near}()" for near in nearest(name, syntax.FUNCTIONS))
             fix = fix or f" The functions are {', '.join(sorted(syntax.FUNCTIONS))}."
             raise self.fail(token, f"There is no function `{name}()`.{fix}")
-        opener, starts, args = self.open(), [], []
+        args: list[Term] = []
+        opener, starts = self.open(), []
         while self.token.text not in (")", "") and (not args or self.accept(",")):
             starts.append(self.token)
             args.append(self.expression())

@@ -60,12 +60,13 @@ def _picture(found: re.Match[str]) -> str:
 
 
 def number_of(text: str) -> float:
-    return float(text) if _NUMBER.fullmatch(text) else math.nan
+    return float(text) if _NUMBER.fullmatch(text) or text in ("inf", "-inf") else math.nan
 
 
 def spellings(value: Any, attribute: str | None) -> list[str]:
     """The texts that `attribute` may have if it equals `value` in a Python user's eyes."""
-    if isinstance(value, set | frozenset | list):
+    is_choice = isinstance(value, tuple) and attribute in (*_ALWAYS_TEXT, "primitive")
+    if is_choice or isinstance(value, set | frozenset | list):
         members = [text for member in value for text in spellings(member, attribute)]
         return [*members, text_of(plain(value))]
     value = plain(value)

@@ -24,22 +24,25 @@ class XPath:
     Keyword arguments give `$name` its value wherever the query is used: `XPath("//*[@features=$n]", n=10)`.
     """
 
+    text: str
+    variable_names: tuple[str, ...]  # every `$name` in the text
+    variables: dict[str, Any]  # those that have a value
+
     def __init__(self, text: "str | XPath", /, **variables: Any) -> None:
         if isinstance(text, XPath):
-            text, variables = text.text, {**text.variables, **variables}
+            variables = {**text.variables, **variables}
+            text = text.text
         if not isinstance(text, str):
             raise QueryError(
                 f"A query is a string such as '//Dense', but this is a {type(text).__name__}. "
                 "The query comes first, and then the Mox."
             )
-        self.text: str = text
+        self.text = text
         self._term, self._node_variables = parse(text)
         self._uses = [part for part in syntax.parts(self._term) if isinstance(part, syntax.Variable)]
-        self.variable_names: tuple[str, ...] = tuple(dict.fromkeys(use.name for use in self._uses))
+        self.variable_names = tuple(dict.fromkeys(use.name for use in self._uses))
         self._offered = tuple(variables)
-        self.variables: dict[str, Any] = {
-            name: variables[name] for name in self.variable_names if name in variables
-        }
+        self.variables = {name: variables[name] for name in self.variable_names if name in variables}
 
     def __str__(self) -> str:
         return self.text

@@ -32,7 +32,7 @@ class _Flow:
         # A module that returns its argument is a stop on the way, unlike the edge of a loop or a branch.
         stops: set[tuple[Symbol, Symbol]] = set()
         for node in self.order:
-            arguments = {symbol for symbol in node.arguments if isinstance(symbol, Var)}
+            arguments: set[Symbol] = {symbol for symbol in node.arguments if isinstance(symbol, Var)}
             for symbol in arguments:
                 self.users[symbol].append(node)
             for result in node.outputs:
@@ -57,7 +57,8 @@ class _Flow:
         holders: Mapping[Symbol, list[Expr]],
     ) -> tuple[Expr, ...]:
         seen = set(symbols)
-        pending, found = list(seen), set()
+        pending = list(seen)
+        found: set[Expr] = set()
         while pending:
             symbol = pending.pop()
             found.update(holders.get(symbol, ()))

@@ -14,6 +14,7 @@ from yax_nb._tree.attributes import MAX_REPR
 from yax_nb._tree.nodes import Expr
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_CONSTANT_PARTS = (ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.Load)
 # JupyterLab's editor colours follow its theme. The fallbacks read on both white and black.
 _COLOURS = {
     "Keyword": ("keyword", "#2e9440"),
@@ -172,19 +173,12 @@ def _of_node(node: Expr) -> Source:
 
 
 def _parsed(file: str, namespace: dict[str, Any] | None, name: str) -> tuple[str, ast.AST]:
-    linecache.checkcache(file)
-    text = "".join(linecache.getlines(file, namespace))
-    tree = _parse(file, text).tree if text else None
-    if tree is None:
-        raise _missing(name)
-    return text, tree
-
-
-@functools.lru_cache(maxsize=32)
-def _parse(file: str, text: str) -> Any:
     import executing
 
-    return executing.Source(file, text.splitlines(keepends=True))
+    found = executing.Source.for_filename(file, namespace or {})
+    if found.tree is None:
+        raise _missing(name)
+    return found.text, found.tree
 
 
 def _lines(tree: Any) -> range:
@@ -206,22 +200,25 @@ def _of_code(code: CodeType, namespace: dict[str, Any] | None) -> Source:
     text, tree = _parsed(code.co_filename, namespace, code.co_qualname)
     candidates = _definitions(tree).get((code.co_name, code.co_firstlineno), [])
     if len(candidates) > 1:
-        # The innermost lambda whose body holds every instruction that has a place.
-        spans = [
-            ((line, column), (end_line, end_column))
-            for line, end_line, column, end_column in code.co_positions()
-            if column is not None and (line, column) != (end_line, end_column)
-        ]
-        candidates = [
-            each for each in candidates if spans and all(_holds(each.body, *span) for span in spans)
-        ]
+        candidates = [each for each in candidates if _could_be(each, code)]
     if not candidates:
         raise _missing(code.co_qualname)
     return _cut(text, code.co_filename, candidates[-1])
 
 
-def _holds(tree: Any, start: Any, end: Any) -> bool:
-    return (tree.lineno, tree.col_offset) <= start and end <= (tree.end_lineno, tree.end_col_offset)
+def _could_be(tree: ast.Lambda, code: CodeType) -> bool:
+    """Whether the body holds all instructions of `code`. So does that of a lambda around the right one."""
+    body: Any = tree.body
+    spans: list[Any] = [span for span in code.co_positions() if None not in span and any(span[2:])]
+    if spans:
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return all(start <= (line, column) and (last, stop) <= end for line, last, column, stop in spans)
+    # Since Python 3.12, returning a constant has no position.
+    if not all(isinstance(each, _CONSTANT_PARTS) for each in ast.walk(body)):
+        return False
+    constants = compile(ast.Expression(tree), "", "eval").co_consts
+    twin = next(each for each in reversed(constants) if isinstance(each, CodeType))
+    return (twin.co_varnames, repr(twin.co_consts)) == (code.co_varnames, repr(code.co_consts))
 
 
 def _of_class(cls: type) -> Source:
@@ -245,6 +242,10 @@ def _of_class(cls: type) -> Source:
             text, tree = _parsed(file, None, cls.__name__)
             if found := _classes(tree, cls):
                 return _cut(text, file, found[-1])
+    # `nn.scan(Cell)` and its like make a subclass `ScanCell` that wraps the methods of `Cell`.
+    base = cls.__mro__[1] if cls is not object else cls
+    if base is not cls and cls.__name__.endswith(base.__name__):
+        return _of_class(base)
     raise _missing(cls.__name__)
 
 

@@ -1,0 +1,5 @@
+<module_call xmlns:yax="urn:yax_nb" yax:format_version="1" primitive="module_call" entrypoint="apply" ephemeral="True" path="" in_shape="(2, 10)" in_dtype="float32" out_shape="(2, 10)" out_dtype="float32" num_params="20" param_bytes="80" level="0" phase="forward" flops="20" repeat="1" yax:inputs="float32[2,10] float32[2,10]" yax:outputs="float32[2,10]">
+  <module_call primitive="module_call" type="Gain" entrypoint="__call__" ephemeral="False" path="" in_shape="(2, 10)" in_dtype="float32" out_shape="(2, 10)" out_dtype="float32" num_params="20" param_bytes="80" level="1" phase="forward" flops="20" repeat="1" source="model.py:1" axes="(0, 1)" start="0.000001" frozen="False" note="None" yax:inputs="float32[2,10] float32[2,10]" yax:outputs="float32[2,10]">
+    <mul primitive="mul" path="" in_shape="(2, 10)" in_dtype="float32" out_shape="(2, 10)" out_dtype="float32" num_params="0" param_bytes="0" level="2" phase="forward" flops="20" repeat="1" source="model.py:1" field_out_dtype="None" yax:inputs="float32[2,10] float32[2,10]" yax:outputs="float32[2,10]"/>
+  </module_call>
+</module_call>
