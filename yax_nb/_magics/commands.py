@@ -1,0 +1,292 @@
+"""The subcommands of `%yax`. Each reads its line and calls one function."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from IPython.display import SVG, Image, display
+from IPython.utils.text import DollarFormatter
+
+from yax_nb._errors import QueryError, YaxError
+from yax_nb._magics.lines import Line, Option, unquote
+from yax_nb._magics.scope import Scope
+from yax_nb._magics.session import Session
+from yax_nb._magics.subject import Call, Subject, trace
+from yax_nb._query.selection import no_match_hint, select
+from yax_nb._query.table import table
+from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._query.xpath import XPath, query
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.source import source
+from yax_nb._views.export import export
+from yax_nb._views.graph import to_graphviz
+from yax_nb._views.show import show
+
+OPTIONS = {
+    "-m": Option("NAME"),
+    "--root": Option("XPATH"),
+    "--depth": Option("N"),
+    "--no-fold": Option(),
+    "--grads": Option("FUNCTION", may_be_bare=True),
+}
+
+
+@dataclass
+class Request:
+    """One use of `%yax`. What is left of `line` is its XPath or Python."""
+
+    line: Line
+    scope: Scope
+    session: Session
+    file: str = ""
+
+    def subject(self) -> Subject:
+        return self.session.choose(self.line.options.get("-m"), self.scope)
+
+    def mox(self) -> Mox:
+        return self.subject().mox
+
+    def runnable(self) -> tuple[Mox, Call]:
+        subject = self.session.with_arguments(self.subject(), self.scope)
+        return subject.mox, subject.arguments()
+
+    def xpath(self) -> XPath:
+        return self.scope.xpath(unquote(self.line.rest))
+
+    def highlight(self, mox: Mox) -> XPath | None:
+        if not self.line.rest:
+            return None
+        if not select(xpath := self.xpath(), mox):
+            _note(_no_match(xpath, mox))
+        return xpath
+
+    def picture_options(self) -> dict[str, Any]:
+        root, depth = self.line.options.get("--root"), self.line.options.get("--depth")
+        return {
+            "root": None if root is None else self.scope.xpath(root),
+            "depth": None if depth is None else whole_number("--depth", depth, self.scope),
+            "fold": "--no-fold" not in self.line.options,
+        }
+
+    def grads(self) -> Any:
+        function = self.line.options.get("--grads")
+        return self.scope.value_of(function) if function else "--grads" in self.line.options
+
+
+def whole_number(option: str, text: str, scope: Scope) -> int:
+    """Digits, or a variable as `n`, `$n` or `{n}`."""
+    value = int(text) if text.isdecimal() and len(text) < 10 else scope.names.get(text.strip("${}"))
+    if type(value) is not int or not 0 <= value < 2**31:
+        raise YaxError(
+            f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`."
+        )
+    return value
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _no_match(xpath: XPath, mox: Mox) -> str:
+    return f"`{xpath}` matches nothing. {no_match_hint(xpath, mox)}".strip()
+
+
+def _matches(xpath: XPath, mox: Mox) -> Any:
+    if not (nodes := select(xpath, mox)):
+        raise QueryError(_no_match(xpath, mox))
+    return nodes
+
+
+def _trace(request: Request) -> Mox:
+    subject = trace(request.line.rest, request.scope)
+    request.session.make_current(subject, request.scope)
+    return subject.mox
+
+
+def _use(request: Request) -> Mox:
+    session, scope = request.session, request.scope
+    subject = session.with_arguments(session.look_up(request.line.rest, scope), scope)
+    session.make_current(subject, scope)
+    return subject.mox
+
+
+def _query(request: Request) -> Any:
+    xpath, mox = request.xpath(), request.mox()
+    found = query(xpath, mox)
+    if not isinstance(found, tuple):
+        return found
+    if not found:
+        _note(_no_match(xpath, mox))
+    return table(xpath, mox)
+
+
+def _tree(request: Request) -> Any:
+    mox, text = request.mox(), unquote(request.line.rest)
+    return show(mox, text if text.isidentifier() else request.highlight(mox))
+
+
+def _graph(request: Request) -> Any:
+    mox = request.mox()
+    return to_graphviz(mox, request.highlight(mox), **request.picture_options())
+
+
+def _export(request: Request) -> Any:
+    mox = request.mox()
+    try:
+        file = DollarFormatter().vformat(request.file, [], dict(request.scope.names))
+    except (NameError, SyntaxError, ValueError) as error:
+        raise YaxError(f"Cannot fill in the file name `{request.file}`: {error}.") from None
+    path = export(mox, file, request.highlight(mox), **request.picture_options())
+    picture = {".svg": SVG, ".png": Image}.get(path.suffix.lower())
+    if picture and not request.line.is_quiet:
+        display(picture(data=path.read_bytes()))
+    return path
+
+
+def _source(request: Request) -> Any:
+    first, *others = _matches(request.xpath(), request.mox())
+    code = source(first)
+    if any((node._function, node._location) != (first._function, first._location) for node in others):
+        print(f"The first of {len(others) + 1:,} matches: {first.xpath}")
+    return code
+
+
+def _stats(request: Request) -> Any:
+    from yax_nb._analyse.stats import stats
+
+    xpath, (mox, call) = request.xpath(), request.runnable()
+    return stats(_matches(xpath, mox), mox, grads=request.grads())(*call.args, **call.kwargs)
+
+
+def _nan(request: Request) -> Any:
+    from yax_nb._analyse.nans import find_nan
+
+    mox, call = request.runnable()
+    grads = request.grads()
+    found = find_nan(mox, grads=grads)(*call.args, **call.kwargs)
+    if found is None:
+        print(f"No NaN or inf reaches the {'result or its gradient' if grads else 'result'}.")
+    elif not request.line.is_quiet:
+        display(show(mox, found.node))
+    return found
+
+
+def _profile(request: Request) -> Any:
+    from yax_nb._analyse.profile import profile
+
+    mox, call = request.runnable()
+    times = profile(mox)(*call.args, **call.kwargs)
+    if not request.line.is_quiet:
+        display(show(mox, times))
+    return times
+
+
+def _diff(request: Request) -> Any:
+    from yax_nb._analyse.diff import diff
+
+    return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
+
+
+class Command(NamedTuple):
+    run: Callable[[Request], Any]
+    takes: str
+    options: str
+    summary: str
+    example: str = ""
+
+    @property
+    def known(self) -> dict[str, Option]:
+        return {name: OPTIONS[name] for name in self.options.split()}
+
+    @property
+    def takes_xpath(self) -> bool:
+        return "XPATH" in self.takes
+
+    def usage(self, name: str) -> str:
+        options = [
+            f"[{name}]" if option.may_be_bare or not option.value else f"[{name} {option.value}]"
+            for name, option in self.known.items()
+        ]
+        return " ".join(filter(None, ["%yax", name, *options, self.takes]))
+
+
+_PICTURE = "-m --root --depth --no-fold"
+COMMANDS = {
+    "trace": Command(_trace, "CALL", "", "trace a call, and work on it", "model.apply(variables, x)"),
+    "use": Command(_use, "EXPR", "", "work on a Mox or a %%yax result", "mox"),
+    "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
+    "tree": Command(_tree, "[XPATH]", "-m", "the live tree"),
+    "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
+    "export": Command(
+        _export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"
+    ),
+    "source": Command(_source, "XPATH", "-m", "the code behind a node", "//relu"),
+    "stats": Command(
+        _stats, "XPATH", "-m --grads", "run it: mean, std, zeros and NaNs of outputs", "//Dense"
+    ),
+    "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
+    "profile": Command(_profile, "", "-m", "run it: device time by module"),
+    "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
+}
+
+_HELP = """
+Options go before the XPATH, whose quotes are optional. `$n` in it is the notebook's variable.
+  -m NAME                   work on this Mox or %%yax result, not on the last trace
+  --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
+  --no-fold                 graph, export: draw each of a run of like blocks
+  --grads[=FUNCTION]        stats, nan: gradients of the output, or of FUNCTION(output)
+
+%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]
+//relu -> jax.nn.gelu
+//Dense[@features > 64] -> lora(rank=8)
+  edits the model, one rule a line, then runs it and compares it with the original."""
+
+
+def help_text() -> str:
+    rows = (f"{f'%yax {name} {command.takes}':28}{command.summary}" for name, command in COMMANDS.items())
+    return "\n".join([*rows, _HELP])
+
+
+def run_line(line: Line, scope: Scope, session: Session) -> Any:
+    words = line.rest.split()
+    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "diff"))
+    if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
+        print(help_text())
+        return None
+    line.take_options(OPTIONS, "`%yax COMMAND [OPTIONS] ...`")
+    name = _take_command(line)
+    command, request = COMMANDS[name], Request(line, scope, session)
+    usage = f"`{command.usage(name)}`"
+    if line.rest in ("-h", "--help"):
+        print(f"{command.usage(name)}\n  {command.summary}")
+        return None
+    for option in line.options.keys() - command.known:
+        raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
+    line.take_options(command.known, usage)
+    if command.example and not line.rest:
+        needed = command.takes.split()[0]
+        raise line.mistake(f"The {needed} is missing, as in `%yax {name} {command.example}`.")
+    if command.takes.startswith("FILE"):
+        request.file = unquote(line.take_word())
+        line.take_options(command.known, usage)
+    if line.rest and not command.takes:
+        raise line.mistake(f"`%yax {name}` takes only options. Usage: {usage}")
+    line.refuse_late_options(command.known, "query" if command.takes_xpath else "expression")
+    return command.run(request)
+
+
+def _take_command(line: Line) -> str:
+    start, rest = line.at, line.rest
+    word = next(iter(rest.replace("/", " /").replace("'", " '").replace('"', ' "').split()), "")
+    if word.lower() in COMMANDS:
+        return line.take(len(word)).lower()
+    if "->" in rest:
+        fix = " Rules go in a cell of their own, below a line `%%yax`."
+    elif unquote(rest).startswith(("/", "count(")):
+        fix = f" Did you mean `%yax query {rest}`?"
+    elif rest.endswith(")") and "(" in word:
+        fix = f" Did you mean `%yax trace {rest}`?"
+    else:
+        fix = did_you_mean(nearest(word, COMMANDS)) or f" They are: {', '.join(COMMANDS)}."
+    raise line.mistake(f"`%yax` needs one of its commands here.{fix}", start)

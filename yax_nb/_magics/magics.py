@@ -1,0 +1,69 @@
+"""`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell."""
+
+import ast
+import sys
+from types import FrameType, TracebackType
+from typing import Any
+
+import executing
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+
+from yax_nb._errors import YaxError
+from yax_nb._magics.commands import help_text, run_line
+from yax_nb._magics.completion import make_matcher
+from yax_nb._magics.lines import Line
+from yax_nb._magics.scope import Scope
+from yax_nb._magics.session import Session
+
+
+@magics_class
+class YaxMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.session = Session()
+        self.matcher = make_matcher(shell, self.session)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def yax(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        scope, parsed = Scope(self.shell, local_ns), Line("%yax" if cell is None else "%%yax", line)
+        try:
+            if cell is None:
+                result = run_line(parsed, scope, self.session)
+            else:
+                from yax_nb._magics.cell import run_cell
+
+                result = run_cell(parsed, cell, scope, self.session)
+        except YaxError as error:
+            raise UsageError("\n".join([*getattr(error, "__notes__", ()), str(error)])) from None
+        except Exception as error:
+            error.__traceback__ = _from_users_code(error.__traceback__)
+            raise
+        # Past IPython's `run_line_magic`. As in Python, `;` hides a value but does not undo an assignment.
+        return None if parsed.is_quiet and not _is_assigning(sys._getframe(2)) else result
+
+    yax.__doc__ = f"Trace, query, see and rewrite a Flax model.\n\n{help_text()}"
+
+
+def _is_assigning(frame: FrameType) -> bool:
+    statements = executing.Source.executing(frame).statements or ()
+    return any(isinstance(statement, ast.Assign) for statement in statements)
+
+
+def _from_users_code(traceback: TracebackType | None) -> TracebackType | None:
+    """Starts at the notebook's own code and leaves out our frames, unless the error was raised in one."""
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    modules = [str(entry.tb_frame.f_globals.get("__name__")) for entry in entries]
+    if "__main__" not in modules:
+        return entries[0]
+    raised_here = modules[-1].startswith("yax_nb.")
+    first = modules.index("__main__")
+    for entry, module in reversed(list(zip(entries, modules))[first:]):
+        if raised_here or not module.startswith("yax_nb."):
+            traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

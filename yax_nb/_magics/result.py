@@ -1,0 +1,38 @@
+"""What `%%yax` returns."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from yax_nb._magics.subject import Subject
+from yax_nb._tree.nodes import Mox
+
+if TYPE_CHECKING:
+    from yax_nb._magics.report import Report
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """An edited model and how it compares with the original. Shows as its report.
+
+    Attributes:
+        mox: the edited Mox.
+        weights: the weights that it takes; for NNX, a new model. None if the function takes none.
+        output: what the edited model returned, or None if it was not run.
+        baseline: what the original returned, or None if it was not run or ran out of memory.
+        report: the comparison, with its figures as attributes.
+        code: the same edits as Python, for a script.
+    """
+
+    mox: Mox
+    weights: Any
+    output: Any
+    baseline: Any
+    report: "Report"
+    code: str
+    _subject: Subject
+
+    def __repr__(self) -> str:
+        return repr(self.report)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
