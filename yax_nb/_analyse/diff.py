@@ -1,0 +1,190 @@
+"""`diff`: what differs between two trees."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from yax_nb._errors import YaxError
+from yax_nb._query.selection import stamp
+from yax_nb._query.table import frame
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Literal, Weight, describe
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LONG_RUN = 200  # past this many siblings, an exact alignment takes too long
+
+Pair = tuple[Expr | None, Expr | None]
+
+
+class _Row(NamedTuple):
+    old: Expr | None
+    new: Expr | None
+    params: int
+    flops: int | None
+    details: Sequence[str] = ()
+
+    @property
+    def node(self) -> Expr:
+        node = self.new or self.old
+        assert node is not None
+        return node
+
+    @property
+    def status(self) -> str:
+        return "added" if self.old is None else "removed" if self.new is None else "changed"
+
+
+def diff(before: Expr, after: Expr) -> "pd.DataFrame":
+    """As `diff` on two files, but on two trees: a row for each node that was added, removed or changed.
+
+    An added or removed subtree is one row, and a changed module's row covers its own primitives.
+    `params_change` and `flops_change` add up to the difference between the roots. `xpath` names the node in
+    `after`, and `xpath_before` in `before`.
+    """
+    import pandas as pd
+
+    for tree in (before, after):
+        if not isinstance(tree, Expr):
+            raise YaxError(
+                f"`diff` compares two Moxes, but got a {type(tree).__name__}. Pass what `make_mox` or `sub` "
+                "returned, or the `.mox` of a `%%yax` result."
+            )
+    rows = _Comparison(before, after).rows(before, after)
+    table = frame([row.node for row in rows], after, columns=("path", "primitive", "type", "name"))
+    table.insert(0, "status", pd.Series([row.status for row in rows], dtype="str"))
+    del table["xpath"]
+    table["params_change"] = pd.Series([row.params for row in rows], dtype="int64")
+    flops = [row.flops for row in rows]
+    fits = sum(abs(count or 0) for count in flops) < 2**63
+    table["flops_change"] = pd.Series(flops, dtype=("Int64" if None in flops else "int64") if fits else object)
+    table["detail"] = pd.Series(["; ".join(row.details) for row in rows], dtype="str")
+    table["xpath_before"] = pd.Series([row.old.xpath if row.old else "" for row in rows], dtype="str")
+    table["xpath"] = pd.Series([row.new.xpath if row.new else "" for row in rows], dtype="str")
+    return stamp(table, after)
+
+
+class _Comparison:
+    def __init__(self, before: Expr, after: Expr) -> None:
+        self.children: dict[Expr, list[Pair]] = {}
+        paired, stack = set(), [(before, after)]
+        while stack:
+            old, new = stack.pop()
+            paired |= {old, new}
+            self.children[old] = list(_align(list(_members(old)), list(_members(new))))
+            stack += [(a, b) for a, b in self.children[old] if a and b]
+        self.owned = _owned_weights(before, paired) | _owned_weights(after, paired)
+
+    def rows(self, old: Expr | None, new: Expr | None) -> list[_Row]:
+        if old is None or new is None:
+            node, sign = (new, 1) if new else (old, -1)
+            assert node is not None
+            inside = [node] if node.tag == "remat" else walk(node)
+            params = sum(map(self._params, inside))
+            flops = 0 if node.tag == "remat" else node._costs.flops
+            return [_Row(old, new, sign * params, flops and sign * flops)]
+        inner = [row for pair in self.children[old] for row in self.rows(*pair)]
+        details = _differences(self._facts(old), self._facts(new))
+        flops: int | None = 0  # type: ignore[no-redef]
+        if old.tag != "remat" and old._costs.flops is not None and new._costs.flops is not None:
+            flops = new._costs.flops - old._costs.flops - sum(row.flops or 0 for row in inner)
+        elif not old.children and (details or old._costs.flops != new._costs.flops):
+            flops = None
+        params = self._params(new) - self._params(old)
+        if not details and flops == 0:
+            return inner
+        if old.tag in ("module_call", "function_call"):
+            is_own = [row.node.parent in (old, new) and _is_primitive(row.node) for row in inner]
+            own = [row for row, flag in zip(inner, is_own) if flag]
+            inner = [row for row, flag in zip(inner, is_own) if not flag]
+            counts = [flops, *(row.flops for row in own)]
+            flops = None if None in counts else sum(count or 0 for count in counts)
+            details += _summary(own)
+        return [_Row(old, new, params, flops, details), *inner]
+
+    def _params(self, node: Expr) -> int:
+        return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")
+
+    def _facts(self, node: Expr) -> dict[str, str]:
+        facts = {name: str(plain(value)) for name, value in node._params.items()}
+        facts["in"] = ", ".join(
+            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value)
+            for symbol in node.arguments
+        )
+        facts["out"] = ", ".join(describe(symbol.value) for symbol in node.outputs)
+        for weight in self.owned.get(node, ()):
+            path = (weight.collection, *weight.path[len(node._setting.path) :])
+            facts["/".join(map(str, path))] = describe(weight.symbol.value)
+        return facts
+
+
+def _members(node: Expr) -> Iterator[Expr]:
+    """The children. A `remat` stands before its own, so that adding one does not seem to replace them."""
+    stack = [] if node.tag == "remat" else list(reversed(node.children))
+    while stack:
+        yield (member := stack.pop())
+        if member.tag == "remat":
+            stack += reversed(member.children)
+
+
+def _is_primitive(node: Expr) -> bool:
+    return not node.children and node.tag not in ("module_call", "function_call")
+
+
+def _key(node: Expr) -> Hashable:
+    return node.tag, kind_of(node), node.name, vars(node).get("entrypoint"), node._setting.phase
+
+
+def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pair]:
+    """Siblings, paired in order. A long list is first cut at its rare members."""
+    a, b = list(map(_key, old)), list(map(_key, new))
+    if a == b or (not coarse and len(a) == len(b) > _LONG_RUN):
+        for x, y in zip(old, new):
+            yield from [(x, y)] if _key(x) == _key(y) else [(x, None), (None, y)]
+        return
+    for action, start, stop, low, high in SequenceMatcher(None, a, b, autojunk=coarse).get_opcodes():
+        if action == "equal":
+            yield from zip(old[start:stop], new[low:high])
+        elif action == "replace" and coarse:
+            yield from _align(old[start:stop], new[low:high], coarse=False)
+        else:
+            yield from ((node, None) for node in old[start:stop])
+            yield from ((None, node) for node in new[low:high])
+
+
+def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
+    """Each weight once, with an innermost node that holds it: one that both trees have, if there is one."""
+    owners: dict[Hashable, tuple[Expr, Weight]] = {}
+    for node in walk(root):
+        below = {weight.identity for child in node.children for weight in child.weights}
+        for weight in node._held():
+            known = owners.get(weight.identity)
+            if weight.identity not in below and (not known or (node in paired and known[0] not in paired)):
+                owners[weight.identity] = node, weight
+    owned: dict[Expr, list[Weight]] = {}
+    for node, weight in owners.values():
+        owned.setdefault(node, []).append(weight)
+    return owned
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        f"+{name} {new[name]}"
+        if name not in old
+        else f"-{name} {old[name]}"
+        if name not in new
+        else f"{name}: {old[name]} -> {new[name]}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+
+
+def _summary(rows: Sequence[_Row]) -> list[str]:
+    signs = {"added": "+", "removed": "-", "changed": "~"}
+    counts = Counter(signs[row.status] + row.node.tag for row in rows)
+    parts = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
+    return [", ".join(parts)] if parts else []
