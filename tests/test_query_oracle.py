@@ -67,7 +67,7 @@ class Grammar:
     def nodes(self, depth, inner):
         roll = self.random.random()
         if roll < 0.1:
-            # libxml2 leaves the owner's descendants out of `following` from an attribute, against the standard.
+            # From an attribute, libxml2's `following` wrongly leaves out the owner's descendants.
             axis = self.pick([axis for axis in AXES if axis not in ("following", "namespace")])
             return f"{self.attributes(depth, inner)}/{axis}::{self.pick(['*', 'node()'])}"
         return self.attributes(depth, inner) if roll < 0.4 else self.elements(depth, inner)
@@ -137,9 +137,12 @@ def test_following_an_attribute_starts_with_the_children_of_its_node():
     assert yax.query("//Dense/@features/following::*", resblock()) == expected
 
 
+WORDS = r"""
+    / // [ ] ( ) @ * . .. , | = != < >= + - :: $v $nodes $ ' " 1 0 2.5 1e999 1e-999 and or div mod
+    Dense add jit features True None node() text() 'a' '(' '(1,' (2,10) () == && é 層 \ { : _ ۱
+"""
 PIECES = [
-    *"/ // [ ] ( ) @ * . .. , | = != < >= + - :: $v $nodes $ ' \" 1 0 2.5 1e999 1e-999 and or div mod".split(),
-    *"Dense add jit features True None node() text() 'a' '(' '(1,' (2,10) () == && é 層 \\ { : _ ۱".split(),
+    *WORDS.split(),
     *(f"{name}(" for name in FUNCTIONS),
     *(f"{axis}::" for axis in AXES),
     *(" ", "\n", "\0", "\ud800", "9" * 400, "'\0\udfff'", "'[[a'", "consumers()", "true()", "@helper"),

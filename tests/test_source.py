@@ -115,11 +115,11 @@ def test_the_right_lambda_among_several(tmp_path):
 
 
 def test_a_lambda_reads_as_its_source_in_attributes():
-    spread = (
+    spread = [
         lambda x: x  # a comment
         + len("many lines")
-    )  # fmt: skip
-    mox = holding(lambda x: x * 2, jax.jit(lambda x: x * 3), spread, eval("lambda: 1"))
+    ]  # fmt: skip
+    mox = holding(lambda x: x * 2, jax.jit(lambda x: x * 3), *spread, eval("lambda: 1"))
     expected = ("lambda x: x * 2", "lambda x: x * 3", "lambda x: x + len('many lines')", "<lambda>")
     assert yax.query("//Holder/@value", mox) == expected
     assert lambda_text(len) == "<lambda>"

@@ -58,6 +58,8 @@ def query(xpath: str | XPath, mox: Expr, /, **variables: Any) -> Any:
     Returns a tuple of nodes in document order; a tuple of Python values for `.../@attr`; or a number,
     string or bool for `count(...)` and the like. `$name` in the query is the keyword argument `name`.
     """
+    if isinstance(xpath, str) and (node := _look_up(xpath, require_node(mox))):
+        return (node,)
     document, result = run(checked(xpath, variables), mox)
     if isinstance(result, list):
         return tuple(map(document.value, result))
@@ -76,13 +78,19 @@ def run(xpath: XPath, mox: Expr) -> tuple["Document", Any]:
     from yax_nb._query.planning import plan
 
     document = document_of(require_node(mox))
-    # Looking up every node by its `xpath` would otherwise take quadratic time.
-    if mox.parent is None and "[@path=" in xpath.text and xpath.text in document.by_xpath:
-        return document, [document.numbers[document.by_xpath[xpath.text]]]
+    if node := _look_up(xpath.text, mox):
+        return document, [document.numbers[node]]
     result = evaluate(plan(xpath._term, _bind(xpath, document)), document)
     if isinstance(result, list) and result[:1] == [0]:
         result = result[1:] if result[1:2] == [1] else [1, *result[1:]]
     return document, result
+
+
+def _look_up(text: str, mox: Expr) -> Expr | None:
+    """The node whose `xpath` is `text`. Searching for each node of a tree would take quadratic time."""
+    from yax_nb._query.document import document_of
+
+    return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
 
 
 def require_node(mox: Any) -> Expr:
