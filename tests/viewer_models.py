@@ -117,3 +117,20 @@ def chain(length):
         return x
 
     return yax.make_mox(fn)(jnp.ones(2))
+
+
+def wide(size):
+    """About `size` nodes that are quick to trace: unlike calls of one jitted function."""
+
+    @jax.jit
+    def inner(x):
+        for step in range(249):
+            x = jax.lax.integer_pow(x, step + 2)
+        return x
+
+    def outer(x):
+        for step in range(size // 250):
+            x = jax.lax.integer_pow(inner(x), step + 2)
+        return x
+
+    return yax.make_mox(outer)(jnp.ones(2))

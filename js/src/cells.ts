@@ -52,8 +52,9 @@ function shapes(classes: string, [all, count]: Row["ins"], limit: number): HTMLE
   ]);
 }
 
-function amount(classes: string, [text, share]: Amount, withBar: boolean): HTMLElement {
-  const element = cell(`amount ${classes}`, [el("span", "number", [text]), withBar && el("span", share ? "bar" : "no-bar")]);
+function amount(classes: string, [text, share]: Amount, beside: boolean): HTMLElement {
+  const bar = share > 0 && el("span", "bar");
+  const element = cell(`amount ${classes} ${beside ? "beside" : "under"}`, [el("span", "number", [text]), bar]);
   element.style.setProperty("--yax-share", String(share));
   if (share) element.title = `${(100 * share).toPrecision(3)}% of the whole`;
   return element;

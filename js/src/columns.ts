@@ -11,6 +11,7 @@ export interface Layout {
   /** How many shapes a row spells out on each side. */
   shapes: number;
   types: boolean;
+  /** Whether bars have room beside their numbers, or go under them. */
   bars: boolean;
   template: string;
   width: number;
@@ -18,7 +19,6 @@ export interface Layout {
 
 /** Richest first. No plan cuts a shape: if the last does not fit either, the table scrolls sideways. */
 const PLANS = [
-  { shapes: 3, types: true, bars: true },
   { shapes: 2, types: true, bars: true },
   { shapes: 1, types: true, bars: true },
   { shapes: 1, types: true, bars: false },
@@ -54,18 +54,22 @@ export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler,
   const layouts = PLANS.map((plan) => {
     const side = (shapes: Row["ins"]) => ruler.width(spell(shapes, plan.shapes), mono);
     const amount = plan.bars ? 88 : 46;
-    const rest = [
-      ...(plan.types ? [Math.min(type, 260)] : []),
-      widest(40, ({ row }) => side(row.ins)),
-      widest(50, ({ row }) => side(row.outs)) + 20,
-      amount,
-      amount,
-      ...(heat ? [plan.bars ? 116 : 76] : []),
-    ].map((width) => width + GAP);
+    const stretch = plan.bars ? 1 : 0.1;
+    // Each column's least width, and its part of what is left over.
+    const rest: [number, number][] = [
+      [widest(40, ({ row }) => side(row.ins)), 0.1],
+      [widest(50, ({ row }) => side(row.outs)) + 20, 0.3],
+      [amount, stretch],
+      [amount, stretch],
+    ];
+    if (plan.types) rest.unshift([Math.min(type, 260), 0.5]);
+    if (heat) rest.push([72, stretch / 2]);
     // Leave room to scroll the other columns past the names, which stay put.
-    const first = Math.min(name, NAME_LIMIT, Math.max(room * 0.6, 150)) + 6;
-    const template = [`minmax(${first}px, 1.5fr)`, ...rest.map((width) => `minmax(${width}px, ${width / first}fr)`)];
-    return { ...plan, template: template.join(" "), width: rest.reduce((sum, width) => sum + width, first) };
+    const columns: typeof rest = [[Math.min(name, NAME_LIMIT, Math.max(room * 0.6, 150)) - 8, 1], ...rest];
+    const width = columns.reduce((sum, [least]) => sum + least + GAP, 0);
+    const spare = Math.max(0, room - width) / columns.reduce((sum, [, part]) => sum + part, 0);
+    const template = columns.map(([least, part]) => `${least + GAP + Math.floor(part * spare)}px`).join(" ");
+    return { ...plan, template, width };
   });
   return layouts.find((layout) => layout.width <= room) ?? layouts.at(-1)!;
 }

@@ -34,10 +34,7 @@ function sections(store: Store, details: Details): (HTMLElement | null)[] {
     pair("Consumers", some(details.consumers, link)),
   ];
   const weights = some(details.weights, (weight) =>
-    el("div", "weight", [
-      el("span", "weight-name", [weight.name, ...weight.notes.map((note) => el("span", "badge", [note]))]),
-      shape(weight.shape),
-    ]),
+    pair(weight.name, [shape(weight.shape), ...weight.notes.map((note) => el("span", "badge", [note]))]),
   );
   const pairs = (entries: [string, string][]) => entries.map(([name, value]) => pair(name, [el("span", "value", [value])]));
   return [
@@ -94,8 +91,8 @@ function pair(name: string, values: HTMLElement[]): HTMLElement | null {
   return values.length ? el("div", "pair", [el("span", "key", [name]), el("span", "values", values)]) : null;
 }
 
-function some<T>([items, rest]: Some<T>, draw: (item: T) => HTMLElement): HTMLElement[] {
-  return [...items.map(draw), ...(rest ? [el("span", "rest", [`and ${rest.toLocaleString("en")} more`])] : [])];
+function some<T>([items, rest]: Some<T>, draw: (item: T) => HTMLElement | null): HTMLElement[] {
+  return [...items.flatMap((item) => draw(item) ?? []), ...(rest ? [el("span", "rest", [`and ${rest.toLocaleString("en")} more`])] : [])];
 }
 
 function measured({ columns, rows }: NonNullable<Details["measured"]>): HTMLElement {

@@ -53,6 +53,11 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
     if (!element.hidden && JSON.stringify(request) !== asked) void draw(request);
   }
 
+  view.element.addEventListener("click", async (event) => {
+    const xpath = (event.target as Element).closest("a")?.getAttribute("xlink:title");
+    const key = xpath && (await store.kernel.call("locate", { xpath }));
+    if (key) store.jump([key]);
+  });
   depth.addEventListener("change", update);
   store.watch(update);
   return { element, canvas: view.element };
@@ -62,6 +67,8 @@ function parse(svg: string): Element {
   const root = new DOMParser().parseFromString(svg, "image/svg+xml").documentElement;
   // Graphviz numbers its elements from 1 in every picture.
   for (const named of root.querySelectorAll("g[id]")) named.removeAttribute("id");
+  // Without a tooltip of its own, an edge would show the names that Graphviz gave its ends.
+  for (const title of root.querySelectorAll("title")) title.remove();
   return document.importNode(root, true);
 }
 

@@ -33,3 +33,24 @@ export function press(store: Store, event: KeyboardEvent, pageSize: number): boo
   actions[event.key]?.();
   return event.key in actions;
 }
+
+/**
+ * Keeps keys from the notebook, where `b` adds a cell and `x` cuts one. Saving and running still work.
+ * Returns a function that undoes it.
+ */
+export function keepKeys(root: HTMLElement, queryBox: HTMLElement): () => void {
+  const isOurs = (event: KeyboardEvent) => {
+    const saves = (event.ctrlKey || event.metaKey) && event.key === "s";
+    const runs = event.shiftKey && event.key === "Enter" && event.target !== queryBox;
+    return !saves && !runs;
+  };
+  // JupyterLab listens as a key bubbles up. Notebook 7 listens on its way down, but heeds this attribute,
+  // which must be on the focused element itself.
+  const flag = (event: KeyboardEvent) => {
+    const target = event.target as Element;
+    if (root.contains(target)) target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
+  };
+  root.addEventListener("keydown", (event) => isOurs(event) && event.stopPropagation());
+  window.addEventListener("keydown", flag, true);
+  return () => window.removeEventListener("keydown", flag, true);
+}

@@ -3,6 +3,7 @@
 import { el, fill } from "./dom";
 
 const MARGIN = 16;
+const READABLE = 0.85;
 const KEY_STEP = 60;
 const DRAG_THRESHOLD = 4;
 
@@ -21,15 +22,18 @@ export class PanZoom {
 
   show(picture: Element | null): void {
     fill(this.sheet, [picture]);
-    this.fit();
+    this.fit(READABLE);
   }
 
-  fit(): void {
+  /** A picture that would be smaller than `least` starts at its top instead. */
+  fit(least = 0): void {
     const { clientWidth, clientHeight } = this.element;
     const { offsetWidth, offsetHeight } = this.sheet;
     if (!offsetWidth) return;
-    this.scale = Math.min(1.25, (clientWidth - 2 * MARGIN) / offsetWidth, (clientHeight - 2 * MARGIN) / offsetHeight);
-    this.moveTo((clientWidth - offsetWidth * this.scale) / 2, (clientHeight - offsetHeight * this.scale) / 2);
+    const across = Math.min(1.25, (clientWidth - 2 * MARGIN) / offsetWidth);
+    this.scale = Math.min(across, Math.max(least, (clientHeight - 2 * MARGIN) / offsetHeight));
+    const top = Math.max(MARGIN, (clientHeight - offsetHeight * this.scale) / 2);
+    this.moveTo((clientWidth - offsetWidth * this.scale) / 2, top);
   }
 
   /** The point at `x`, `y` stays where it is. */
@@ -59,10 +63,12 @@ export class PanZoom {
     window.addEventListener("pointercancel", () => ended.abort(), options);
   }
 
-  /** A plain wheel scrolls the notebook until the picture has been clicked. */
+  /** A plain wheel scrolls the notebook until the picture has been clicked, and then the picture. */
   private wheel(event: WheelEvent): void {
-    if (!event.ctrlKey && !event.metaKey && !this.element.matches(":focus")) return;
+    const zooms = event.ctrlKey || event.metaKey;
+    if (!zooms && !this.element.matches(":focus")) return;
     event.preventDefault();
+    if (!zooms) return this.moveTo(this.x - event.deltaX, this.y - event.deltaY);
     const box = this.element.getBoundingClientRect();
     const delta = Math.max(-50, Math.min(50, event.deltaY));
     this.zoom(Math.exp(-delta / 200), event.clientX - box.left, event.clientY - box.top);

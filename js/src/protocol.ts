@@ -102,10 +102,11 @@ export interface Picture {
 }
 
 export interface Calls {
-  page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean }, Page];
+  page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean; keep?: Key[] }, Page];
   children: [{ view: View; key: Key }, Record<Key, Row[]>];
   details: [{ key: Key; column: string | null }, Details];
   graph: [{ query: string; key: Key; depth: number | null }, Picture];
+  locate: [{ xpath: string }, Key | null];
 }
 
 export interface Traits {

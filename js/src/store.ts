@@ -37,6 +37,7 @@ export class Store {
   /** Opened by the query and not by the user, so they close again when it changes. */
   private readonly borrowed = new Set<Key>();
   private readonly listeners: (() => void)[] = [];
+  private readonly requested = new Set<Row>();
   private fetching = false;
   private queued: Aim | null = null;
 
@@ -88,6 +89,12 @@ export class Store {
     if (!this.fetching) void this.fetchPages();
   }
 
+  /** What is in sight stays so, though rows such as `scan` come and go above it. */
+  togglePrimitives(): void {
+    const keep = this.lines.filter((line) => line.open).map((line) => line.row.key);
+    this.look({ primitives: !this.view.primitives, pinned: [] }, { keep, reveal: this.cursor });
+  }
+
   showTab(tab: Store["tab"]): void {
     this.tab = tab;
     this.seeking = true;
@@ -128,24 +135,28 @@ export class Store {
 
   private expand(row: Row): void {
     this.open.add(row.key);
-    const children = this.page.lists[row.key];
-    if (!children) void this.fetchChildren(row);
     // Whoever opens a run wants all of it.
-    else if (row.kind === "run") for (const rest of children) if (rest.kind === "more") this.expand(rest);
+    const inside = row.kind === "run" ? this.page.lists[row.key] : undefined;
+    for (const rest of inside ?? []) if (rest.kind === "more") this.open.add(rest.key);
   }
 
   private async fetchChildren(row: Row): Promise<void> {
     const page = this.page;
+    this.requested.add(row);
     const lists = await this.ask("children", { view: page.view, key: row.key });
-    if (!lists) this.open.delete(row.key);
-    else if (page === this.page) Object.assign(page.lists, lists);
-    if (this.open.has(row.key)) this.expand(row);
+    this.requested.delete(row);
+    if (page !== this.page) return;
+    page.lists = { ...lists, ...page.lists };
+    if (!lists?.[row.key]) this.open.delete(row.key);
+    else if (this.open.has(row.key)) this.expand(row);
     this.unfold();
   }
 
   private async fetchDetails(key: Key): Promise<void> {
     const details = await this.ask("details", { key, column: this.view.column });
-    if (key === this.picked.at(-1)) this.details = details;
+    if (key !== this.picked.at(-1)) return;
+    this.seeking ||= !this.details; // a panel that opens below takes rows from the table
+    this.details = details;
     this.changed();
   }
 
@@ -163,7 +174,8 @@ export class Store {
   }
 
   private adopt(page: Page, aim: Aim): void {
-    if (page.found.error) {
+    const { primitives, only, column } = this.page.view;
+    if (page.found.error && page.view.primitives === primitives && page.view.only === only && page.view.column === column) {
       // Half a query should not make the tree jump.
       this.page.found = page.found;
       return;
@@ -223,6 +235,7 @@ export class Store {
       this.cursor = line?.row.key ?? ROOT;
     }
     this.lines = lines;
+    for (const { row, loading } of lines) if (loading && !this.requested.has(row)) void this.fetchChildren(row);
     this.changed();
   }
 

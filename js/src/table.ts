@@ -24,6 +24,8 @@ export class Table {
   private readonly ruler = new Ruler();
   private readonly resizes = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
   private readonly drawn = new Map<Row, HTMLElement>();
+  private anchor = { key: "", index: 0 };
+  private clicked: Line | null = null;
   private laidOut: { lines: Line[]; room: number; look: string; layout: Layout } | null = null;
 
   constructor(private readonly store: Store) {
@@ -47,8 +49,12 @@ export class Table {
     const line = this.store.lines.find(({ row }) => row.key === key);
     if (!line) return;
     this.element.focus({ preventScroll: true });
+    // The first click of two may have opened the details, and so moved another row under the pointer.
+    const twice = event.detail === 2 && !target.closest(".yax-twisty") && this.clicked;
+    if (twice) return this.store.setOpen(twice.row, !twice.open);
+    this.clicked = line;
     this.store.moveTo(line);
-    if ((line.row.opens && target.closest(".yax-twisty")) || event.detail === 2) this.store.setOpen(line.row, !line.open);
+    if (line.row.opens && target.closest(".yax-twisty")) this.store.setOpen(line.row, !line.open);
     else activate(this.store, line, event.ctrlKey || event.metaKey);
   }
 
@@ -59,6 +65,7 @@ export class Table {
     if (!element.clientWidth) return;
     const layout = this.layOut();
     const cursor = store.lines.findIndex((line) => line.row.key === store.cursor);
+    this.holdSteady(cursor);
     if (store.seeking) this.seek(cursor);
     const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - OVERSCAN);
     const lines = store.lines.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 2 * OVERSCAN);
@@ -97,6 +104,15 @@ export class Table {
       ...(row.opens && { "aria-expanded": line.open }),
     });
     return element;
+  }
+
+  /** Rows that arrive or go above the cursor do not move it on the screen. */
+  private holdSteady(index: number): void {
+    const { key, index: before } = this.anchor;
+    const offset = before * ROW_HEIGHT - this.element.scrollTop;
+    const wasInSight = key === this.store.cursor && offset >= 0 && offset < this.element.clientHeight;
+    if (wasInSight && index !== before) this.element.scrollTop = index * ROW_HEIGHT - offset;
+    this.anchor = { key: this.store.cursor, index };
   }
 
   private seek(index: number): void {

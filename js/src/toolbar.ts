@@ -21,7 +21,7 @@ export function toolbar(store: Store): { element: HTMLElement; input: HTMLInputE
     store.look({ only: !store.view.only }, { match: store.match, spread: true }),
   );
   const primitives = button("Show primitives, control flow and helper methods", ["Primitives"], () =>
-    store.look({ primitives: !store.view.primitives, pinned: [] }),
+    store.togglePrimitives(),
   );
   const tree = button("The tree of calls", ["Tree"], () => store.showTab("tree"));
   const graph = button("The dataflow inside the selected row", ["Graph"], () => store.showTab("graph"));

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -10,7 +11,6 @@ import sys
 import time
 import uuid
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import nbformat
 from playwright.sync_api import sync_playwright
@@ -77,7 +77,7 @@ class Server:
 
 
 class Notebook:
-    """An open notebook. `errors` collects the page's uncaught errors and alerts, `strays` its other requests."""
+    """An open notebook. `errors` gets uncaught errors and alerts, `strays` requests to other hosts."""
 
     def __init__(self, browser, server, app="lab", cells=(), size=(1280, 1000), scale=1, name=None):
         name = name or uuid.uuid4().hex
@@ -92,7 +92,7 @@ class Notebook:
             permissions=["clipboard-read", "clipboard-write"],
         )
         self.page = page = self.context.new_page()
-        page.route(lambda url: urlsplit(url).hostname != "127.0.0.1", self._refuse)
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), self._refuse)
         page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
         page.on("dialog", lambda dialog: (self.errors.append(dialog.message), dialog.dismiss()))
         route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
@@ -120,7 +120,8 @@ class Notebook:
             """sources => {
                 const model = jupyterapp.shell.currentWidget.content.model.sharedModel;
                 const old = model.cells.length;
-                model.insertCells(0, sources.map(source => ({cell_type: "code", source, metadata: {trusted: true}})));
+                const cell = source => ({cell_type: "code", source, metadata: {trusted: true}});
+                model.insertCells(0, sources.map(cell));
                 model.deleteCellRange(sources.length, sources.length + old);
             }""",
             sources,
@@ -148,7 +149,7 @@ class Notebook:
 
     def set_theme(self, shade):
         self.command("apputils:change-theme", theme=f"JupyterLab {shade}")
-        self.page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {shade}"]')
+        self.page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {shade}"]', state="attached")
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def _refuse(self, route):

@@ -13,6 +13,7 @@ from yax_nb._views.outline import Entry, Index, Outline
 CELL_ROWS = 250  # a notebook keeps a copy for every output
 PAGE_ROWS = 5000
 _LIST = '<ul style="list-style:none">'  # an inline style outlives JupyterLab's sanitiser
+_CUT = '<div class="yax-cut">Left out to keep this small. yax.show has it.</div>'
 
 
 def to_html(node: Expr, highlighted: Collection[Expr] = ()) -> str:
@@ -27,8 +28,8 @@ def to_page(node: Expr, highlighted: Collection[Expr] = ()) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta name="color-scheme" content="light dark"><title>{title}</title>'
-        "<style>body{max-width:1280px;margin:16px auto;padding:0 16px}"
-        "body .yax-plain{max-height:calc(100vh - 32px)}</style></head>\n"
+        "<style>body{max-width:1100px;margin:16px auto;padding:0 16px}"
+        "body .yax-plain{width:100%;max-height:calc(100vh - 32px)}</style></head>\n"
         f"<body>{_Writer(node, highlighted, PAGE_ROWS).html()}</body></html>\n"
     )
 
@@ -48,7 +49,7 @@ class _Writer:
         self.open = {entry.key for entry in self._opening() if self._include(entry, self.outline)}
         self._include_more()
         self.widths = {"type": 6, "in": 6, "out": 8}
-        self.marked, self.is_cut = 0, False
+        self.marked = 0
 
     def html(self) -> str:
         tree = "".join(self._items())
@@ -56,13 +57,11 @@ class _Writer:
         notes = [rows.summary(self.index)]
         if self.highlighted:
             notes.append(f"{self.marked:,} of {len(self.highlighted):,} matches shown")
-        if self.is_cut:
-            notes.append("cut short: yax.show has it all")
         heading = "<span></span><span></span><code></code><code></code><span></span><span></span>"
         return (
             f'<div class="yax-plain" style="{widths}"><style>{asset("plain.css")}</style>'
-            f'<div class="yax-tree"><div class="yax-entry yax-heading">{heading}</div>{_LIST}{tree}</ul></div>'
-            f'<div class="yax-total">{" · ".join(notes)}</div></div>'
+            f'<div class="yax-tree"><div class="yax-entry yax-heading">{heading}</div>{_LIST}{tree}</ul>'
+            f'</div><div class="yax-total">{" · ".join(notes)}</div></div>'
         )
 
     def _opening(self) -> Iterator[Entry]:
@@ -103,8 +102,7 @@ class _Writer:
                 inner = holder if entry.inner else entry.nodes[0]
                 stack.extend((child, inner) for child in reversed(self.lists[entry.key]))
             elif self.outline.opens(entry):
-                self.is_cut = True
-                yield f'<li><details><summary{content}</summary><div class="yax-cut">Left out.</div></details></li>'
+                yield f"<li><details><summary{content}</summary>{_CUT}</details></li>"
             else:
                 yield f"<li><div{content}</div></li>"
 
@@ -120,10 +118,14 @@ class _Writer:
         outs = outs and f"→ {outs}"
         for column, width in (("type", min(len(row["type"]), 36) + 2), ("in", len(ins)), ("out", len(outs))):
             self.widths[column] = max(self.widths[column], width)
-        return (
-            f"<span>{name}</span> <span>{swatch}{escape(row['type'])}</span> <code>{escape(ins)}</code> "
-            f"<code>{escape(outs)}</code> {_amount(*row['params'], 'params')} {_amount(*row['flops'], 'FLOPs')}"
-        )
+        cells = [
+            f"<span>{name}</span>",
+            f"<span>{swatch}{escape(row['type'])}</span>",
+            *(f"<code>{escape(shapes)}</code>" for shapes in (ins, outs)),
+            _amount(*row["params"], "params"),
+            _amount(*row["flops"], "FLOPs"),
+        ]
+        return " ".join(cells)
 
 
 def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
@@ -136,4 +138,4 @@ def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
 def _amount(number: str, share: float, unit: str) -> str:
     if not number:
         return "<span></span>"
-    return f'<span class="yax-sum" style="--yax-share:{share:.0%}">{number}<small> {unit}</small></span>'
+    return f'<span class="yax-sum" style="--yax-share:{max(share, 0.02) if share else 0:.0%}">{number}<small> {unit}</small></span>'

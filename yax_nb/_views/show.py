@@ -20,7 +20,7 @@ def show(mox: Expr, selection: Any = None, *, column: str | None = None) -> "Vie
         column: the column to draw. By default `time`, `change` or `std`, whichever is there.
 
     Returns:
-        A widget. Its `query` and `selected` follow the page and can be set; `matches` is what the query finds.
+        A widget whose `query` and `selected` follow the page and can be set. `matches` is what it found.
     """
     from yax_nb._views.widget import Viewer
 

@@ -14,7 +14,7 @@ from yax_nb._views.html import asset, to_html
 from yax_nb._views.widget_heat import choose_column
 from yax_nb._views.widget_session import Session
 
-_CALLS = frozenset({"page", "children", "details", "graph"})
+_CALLS = frozenset({"page", "children", "details", "graph", "locate"})
 
 
 class _Selection(traitlets.TraitType[tuple[Expr, ...], Any]):
@@ -64,7 +64,9 @@ class Viewer(anywidget.AnyWidget):
             variables=selection.variables if isinstance(selection, XPath) else {},
         )
         query = str(selection) if is_query else ""
-        picked = [str(session.index.numbers[selection])] if is_node else []
+        heat = session.heat(column)
+        first = heat.hottest if heat else selection if is_node else None
+        picked = [] if first is None else [str(session.index.numbers[first])]
         opening = session.opening(query, column, picked)
         # Nothing above has opened a comm, so a refusal leaves no widget behind.
         self._session = session

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
+import jax
+
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, naming, text
 from yax_nb._tree.dataflow import consumers, producers
@@ -49,7 +51,7 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
         "hue": index.hues.get(naming.kind_of(node)) if node.tag == "module_call" else None,
         "note": "",
         "xpath": node.xpath,
-        "like": like(node, index),
+        "like": like(node),
         "cell": starter_cell(node),
         "figures": figures,
         "fields": [pair for pair in shown if pair[0] not in attributes.RESERVED],
@@ -64,16 +66,15 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
     }
 
 
-def like(node: Expr, index: Index) -> str:
-    """A query for every node of the same type, or calls of the same function, helper method or primitive."""
-    if node.parent is None:
-        return node.xpath
-    return "//" + naming._test(node, {other.tag for other in index.root._root._xpaths} | naming._ALIASES)
+def like(node: Expr) -> str:
+    """A query for every module of the same type, or every call of the same function, helper or primitive."""
+    return node.xpath.removeprefix("(").partition("[@path=")[0]
 
 
 def starter_cell(node: Expr) -> str:
     """A cell that runs as it is and changes nothing yet."""
-    return f"%%yax -o edited\n{node.xpath} -> wrap(lambda original, *args, **kwargs: original(*args, **kwargs))\n"
+    unchanged = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"
+    return f"%%yax -o edited\n{node.xpath} -> {unchanged}\n"
 
 
 def _some(
@@ -84,7 +85,7 @@ def _some(
 
 def _outermost(nodes: Sequence[Expr], index: Index) -> list[Expr]:
     """Neighbours come at every level. The modules among them say enough about their own primitives."""
-    modules = {node for node in nodes if is_module(node) or node.tag == "function_call"}
+    modules = {node for node in nodes if node.tag in ("module_call", "function_call")}
     inside = [node for node in nodes if node in index.numbers]
     return [node for node in inside if is_module(node) or modules.isdisjoint(node._ancestry)]
 
@@ -96,12 +97,23 @@ def _weight(weight: Weight, node: Expr, index: Index) -> dict[str, Any]:
     if weight.identity in index.shared.get(node, ()):
         notes.append("shared")
     if weight.sharding is not None:
-        notes.append(str(getattr(weight.sharding, "spec", weight.sharding)))
+        notes.append(_placement(weight.sharding))
     return {
         "name": legible("/".join(map(str, path)), MAX_VALUE),
         "shape": short_shape(weight.symbol),
         "notes": list(map(legible, notes)),
     }
+
+
+def _placement(sharding: Any) -> str:
+    """`cpu:0`, or the axes that it is split over: `P('data', None)`."""
+    spec = getattr(sharding, "spec", sharding)
+    if isinstance(spec, tuple | jax.P):
+        return f"P({', '.join(map(repr, spec))})"
+    if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
+        (device,) = sharding.device_set
+        return f"{device.platform}:{device.id}"
+    return str(sharding)
 
 
 def _source(node: Expr) -> dict[str, Any] | None:

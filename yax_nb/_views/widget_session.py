@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
+from yax_nb._query.document import document_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._views import rows, widget_details
-from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
+from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline, is_module
 from yax_nb._views.widget_heat import Heat, heat_columns
 from yax_nb._views.widget_search import Found, search
 
@@ -41,10 +42,11 @@ class Session:
         self._scene: _Scene | None = None
 
     def find(self, query: str) -> Found:
-        if self._searched is None or self._searched[0] != query:
+        searched = self._searched  # read once: JupyterLab's messages arrive on a thread of their own
+        if searched is None or searched[0] != query:
             found = search(query, self.index, self._variables) if query.strip() else Found(self._given)
-            self._searched = query, found
-        return self._searched[1]
+            self._searched = searched = query, found
+        return searched[1]
 
     def heat(self, column: str | None) -> Heat | None:
         if column is None:
@@ -65,8 +67,7 @@ class Session:
 
     def opening(self, query: str, column: str | None, picked: Sequence[str]) -> Json:
         heat = self.heat(column)
-        hottest = [str(self.index.numbers[heat.hottest])] if heat and heat.hottest else []
-        target = next(iter([*reversed(picked), *hottest]), None)
+        target = picked[-1] if picked else None
         view = {"query": query, "primitives": not self.index.modules, "only": False, "column": column}
         view["pinned"] = list(picked)
         scene = self._look(view)
@@ -90,8 +91,12 @@ class Session:
         reveal: str | None = None,
         match: int | None = None,
         spread: bool = False,
+        keep: Sequence[str] = (),
     ) -> Json:
-        """The open rows' children, after opening the way to the row `reveal`, or to the `match`th match."""
+        """The children of the open rows, and of those that must open to show the rest of the arguments.
+
+        Those are the row `reveal` or else the `match`th match; with `spread`, more matches; and `keep`.
+        """
         try:
             scene, error = self._look(view), ""
         except YaxError as mistake:
@@ -102,13 +107,14 @@ class Session:
         *revealed, target = outline.find(reveal) if reveal else [outline.root]
         if spread:
             revealed += self._spread(scene)
+        revealed += (entry for key in keep for entry in outline.find(key)[:-1])
         wanted = {*open, *(entry.key for entry in revealed)}
         opened = [outline.root]
         for entry in opened:
             opened += (child for child in outline.children(entry) if child.key in wanted)
         count = None if scene.found.nodes is None else len(scene.matches)
         return {
-            "view": view,
+            "view": scene.view,
             "root": self._row(scene, outline.root, None),
             "lists": self._lists(scene, opened),
             "revealed": list(dict.fromkeys(entry.key for entry in revealed)),
@@ -139,7 +145,8 @@ class Session:
         if not node.children and node is not self.index.root:
             node = node.parent or node
         picture = to_graphviz(node._root, self.find(query).nodes or None, root=node, depth=depth)
-        parent = self.index.numbers.get(node.parent) if node.parent else None
+        above = [each for each in node._ancestry if is_module(each) or each is self.index.root]
+        parent = self.index.numbers.get(above[-1]) if above else None
         name, type_name = rows.name_and_type(node)
         return {
             "svg": render(picture, "svg").decode(),
@@ -147,8 +154,14 @@ class Session:
             "parent": None if parent is None else str(parent),
         }
 
+    def locate(self, xpath: str) -> str | None:
+        """The row of a box in the graph, which knows its node's `xpath`."""
+        node = document_of(self.index.root._root).by_xpath.get(xpath)
+        return str(self.index.numbers[node]) if node in self.index.numbers else None
+
     def _look(self, view: Json) -> _Scene:
-        if self._scene is None or self._scene.view != view:
+        scene = self._scene
+        if scene is None or scene.view != view:
             found, heat = self.find(view["query"]), self.heat(view["column"])
             matches = found.nodes or ()
             only = view["only"] and found.nodes is not None
@@ -156,8 +169,9 @@ class Session:
             if heat and not only:
                 pinned += (node for node in heat.nodes if not vars(node).get("_helper"))
             outline = Outline(self.index, primitives=view["primitives"], pinned=pinned, only=only)
-            self._scene = _Scene(view, outline, found, [self.index.numbers[node] for node in matches], heat)
-        return self._scene
+            numbers = [self.index.numbers[node] for node in matches]
+            self._scene = scene = _Scene(view, outline, found, numbers, heat)
+        return scene
 
     def _spread(self, scene: _Scene) -> list[Entry]:
         """Rows to open so that the first few screens of matches show. Repeats of a block stay folded."""

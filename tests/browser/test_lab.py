@@ -1,0 +1,302 @@
+"""Each interaction with the widget, in JupyterLab."""
+
+import re
+
+import lxml.etree
+import pytest
+from playwright.sync_api import expect
+from viewer_models import NASTY
+from viewer_page import Viewer, eventually, show
+
+SELECTED = "[node.attrs['path'] for node in w.selected]"
+
+
+def test_rows_fold_and_a_run_opens(lab):
+    viewer = show(lab)
+    expect(viewer.rows).to_have_count(20)
+    cells = ["up", "Dense", "f32[2,8,16]", "f32[2,8,64]", "1.09K", "33.8K"]
+    expect(viewer.row("up").get_by_role("gridcell")).to_have_text(cells)
+    viewer.expect_whole_shapes()
+    viewer.row("block_0").dblclick()
+    expect(viewer.rows).to_have_count(8)
+    viewer.toggle("block_0 … block_31")
+    expect(viewer.rows).to_have_count(6)
+    expect(viewer.row("block_0 … block_31")).to_contain_text("×32")
+    viewer.toggle("block_0 … block_31")
+    expect(viewer.table).to_have_attribute("aria-rowcount", str(1 + 6 + 32))
+    viewer.toggle("block_1")
+    viewer.toggle("block_1")
+    viewer.table.evaluate("table => table.scrollTo(0, 1e6)")
+    viewer.toggle("block_31")  # not sent ahead, so the kernel is asked
+    expect(viewer.table).to_have_attribute("aria-rowcount", str(1 + 6 + 32 + 4))
+
+
+def test_the_rest_of_a_run_takes_the_place_of_its_row(lab):
+    viewer = show(lab)
+    viewer.row("31 more like it").click()
+    viewer.expect_cursor("block_1")
+    expect(viewer.row("block_1")).to_have_attribute("aria-level", "4")
+    expect(viewer.row("31 more like it")).to_have_count(0)
+
+
+def test_primitives_and_helpers_come_and_go(lab):
+    viewer = show(lab, "models.scanned()")
+    modules = ["apply", "Scanned", "layers", "Dense_0", "relu", "head"]
+    expect(viewer.names()).to_have_text(modules)
+    expect(viewer.row("layers").locator(".yax-badge")).to_have_text(["scan ×4", "remat"])
+    viewer.button("Primitives").click()
+    expect(viewer.names()).to_contain_text(["scan", "remat", "layers", "Dense_0", ".squash"])
+    viewer.toggle("Dense_0")
+    expect(viewer.row("dot_general")).to_be_visible()
+    viewer.button("Primitives").click()
+    expect(viewer.names()).to_have_text(modules)
+
+
+def test_a_query_counts_steps_and_filters(lab):
+    viewer = show(lab)
+    viewer.box.press_sequentially("//Dense[@features=64]")
+    expect(viewer.part("count")).to_have_text("1 of 32")
+    expect(viewer.names(".yax-match")).to_have_text(["up"])
+    expect(viewer.row("31 more like it").locator(".yax-hits")).to_have_text("31")
+    eventually(lab, "[w.query, len(w.matches)]", ["//Dense[@features=64]", 32])
+
+    viewer.box.press("Shift+Enter")
+    expect(viewer.part("count")).to_have_text("32 of 32")
+    expect(viewer.row("block_31")).to_have_attribute("aria-expanded", "true")
+    viewer.expect_cursor("up")
+    viewer.box.press("Enter")
+    viewer.button("Next match").click()
+    expect(viewer.part("count")).to_have_text("2 of 32")
+    viewer.button("Previous match").click()
+    expect(viewer.part("count")).to_have_text("1 of 32")
+
+    viewer.box.fill("//Block[@name='block_5']//softmax")
+    viewer.button("Matches only").click()
+    expect(viewer.names()).to_have_text(["apply", "Decoder", "block_5", "attn", "softmax"])
+    viewer.box.press("Escape")
+    expect(viewer.rows).to_have_count(20)
+
+
+def test_words_values_and_mistakes(lab):
+    viewer = show(lab)
+    viewer.box.fill("NORM")
+    expect(viewer.part("count")).to_have_text("1 of 65")
+    viewer.box.fill("//Dense[@features==1]")
+    expect(viewer.part("top")).to_contain_text("^")
+    expect(viewer.box).to_have_attribute("aria-invalid", "true")
+    expect(viewer.rows).to_have_count(20)
+    viewer.box.fill("//dense")
+    expect(viewer.part("count")).to_have_text("No match")
+    expect(viewer.part("answer").first).to_contain_text("Dense")
+    viewer.box.fill("count(//Block)")
+    expect(viewer.part("answer").first).to_have_text("= 32")
+
+
+def test_python_sets_the_query_and_the_selection(lab):
+    viewer = show(lab, "mox, '//Embed'")
+    expect(viewer.names(".yax-match")).to_have_text(["embed", "embed"])
+    lab.value(after="w.query = '//gelu'")
+    expect(viewer.box).to_have_value("//gelu")
+    expect(viewer.part("count")).to_have_text("1 of 32")
+    lab.value(after="""w.selected = '//dot_general[@path="block_25/mlp/down"]'""")
+    expect(viewer.panel).to_contain_text("block_25/mlp/down")
+    viewer.expect_cursor("dot_general")
+    lab.value(after="w.selected = ()")
+    expect(viewer.panel).to_be_hidden()
+
+
+def test_a_click_selects_and_links_lead_on(lab):
+    viewer = show(lab)
+    viewer.row("up").click()
+    eventually(lab, SELECTED, ["block_0/mlp/up"])
+    expect(viewer.panel.get_by_role("group", name="Weights")).to_contain_text("kernelf32[16,64]")
+    expect(viewer.panel.get_by_role("group", name="Fields")).to_contain_text("features64")
+    expect(viewer.panel.locator(".yax-token-keyword").first).to_have_text("def")
+    viewer.row("down").click(modifiers=["ControlOrMeta"])
+    eventually(lab, SELECTED, ["block_0/mlp/up", "block_0/mlp/down"])
+    viewer.panel.get_by_role("button", name="add").click()  # the residual, which this view hid
+    viewer.expect_cursor("add")
+    eventually(lab, "[node.tag for node in w.selected]", ["add"])
+    viewer.button("Close").click()
+    eventually(lab, SELECTED, [])
+    expect(viewer.table).to_be_focused()
+
+
+def test_copy_buttons(lab):
+    viewer = show(lab)
+    viewer.row("up").click()
+    copied = []
+    for name in ("XPath", "All like it", "%%yax cell"):
+        viewer.button(name).click()
+        copied.append(lab.page.evaluate("navigator.clipboard.readText()"))
+    xpath = '//Dense[@path="block_0/mlp/up"]'
+    assert copied[:2] == [xpath, "//Dense"]
+    assert copied[2].startswith(f"%%yax -o edited\n{xpath} -> ")
+
+
+def test_the_keyboard_is_the_grid_s_and_not_the_notebook_s(lab):
+    viewer = show(lab)
+    viewer.box.click()
+    keys = lab.page.keyboard
+    for key, name in [
+        ("ArrowDown", "apply"),
+        ("ArrowDown", "Decoder"),
+        ("ArrowRight", "embed"),
+        ("End", "embed"),
+        ("ArrowUp", "norm"),
+        ("ArrowLeft", "Decoder"),
+        ("PageDown", "embed"),
+        ("PageUp", "apply"),
+        ("Home", "apply"),
+        ("ArrowRight", "Decoder"),
+    ]:
+        keys.press(key)
+        viewer.expect_cursor(name)
+    expect(viewer.table).to_have_attribute("aria-activedescendant", viewer.row("Decoder").get_attribute("id"))
+    keys.press("ArrowLeft")
+    expect(viewer.rows).to_have_count(2)
+    keys.press("*")
+    expect(viewer.rows).to_have_count(20)
+    keys.press("Enter")
+    eventually(lab, "[node.attrs['type'] for node in w.selected]", ["Decoder"])
+    keys.type("baxddm")
+    keys.press("Escape")
+    expect(viewer.panel).to_be_hidden()
+    expect(viewer.table).to_be_focused()
+    keys.type("/attn")
+    expect(viewer.box).to_have_value("attn")
+    assert [cell["cell_type"] for cell in lab.cells()] == ["code"]
+    keys.press("ArrowDown")
+    keys.press("Shift+Enter")  # still runs the cell
+    expect(lab.page.locator(".jp-Notebook .jp-Cell")).to_have_count(2)
+
+
+def test_the_graph_pans_zooms_drills_down_and_downloads(lab):
+    viewer = show(lab)
+    viewer.row("block_0").click()
+    viewer.button("Graph").click()
+    sheet, canvas = viewer.part("sheet"), viewer.part("canvas")
+    expect(sheet).to_contain_text("softmax")
+    before, area = sheet.bounding_box(), canvas.bounding_box()
+    lab.page.mouse.move(area["x"] + 20, area["y"] + 100)
+    lab.page.mouse.down()
+    lab.page.mouse.move(area["x"] + 60, area["y"] + 130)
+    lab.page.mouse.up()
+    assert sheet.bounding_box()["x"] == pytest.approx(before["x"] + 40, abs=1)
+    viewer.button("Zoom in").click()
+    assert sheet.bounding_box()["width"] == pytest.approx(before["width"] * 1.25, abs=1)
+    viewer.button("Fit").click()
+    assert sheet.bounding_box()["height"] <= area["height"]
+    sheet.get_by_text("down", exact=True).click()
+    expect(viewer.part("graph-title")).to_have_text("down: Dense")
+    viewer.button("Draw what holds this").click()
+    expect(viewer.part("graph-title")).to_have_text("mlp: Mlp")
+    expect(sheet).not_to_contain_text("tanh")
+    viewer.root.get_by_role("combobox", name="Depth").select_option("3")
+    expect(sheet).to_contain_text("tanh")
+    with lab.page.expect_download() as download:
+        viewer.button("SVG").click()
+    assert download.value.suggested_filename == "mlp_Mlp.svg"
+    assert "tanh" in "".join(lxml.etree.parse(download.value.path()).getroot().itertext())
+    viewer.button("Tree").click()
+    viewer.expect_cursor("mlp")
+
+
+def test_a_heat_column_opens_at_the_hottest_node(lab):
+    lab.value(after="frame = yax.table('//Mlp', mox).assign(time=[1e-3] * 30 + [9e-3, 1e-3], std=2.5)")
+    viewer = show(lab, "mox, frame")
+    viewer.expect_cursor("mlp")
+    expect(viewer.part("cursor").locator(".yax-heat")).to_have_text("9 ms")
+    expect(viewer.panel).to_contain_text("block_30/mlp")
+    viewer.root.get_by_role("combobox", name="Heat column").select_option("std")
+    expect(viewer.part("cursor").locator(".yax-heat")).to_have_text("2.5")
+
+
+def test_themes(lab):
+    viewer = show(lab)
+    expect(viewer.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    lab.set_theme("Dark")
+    expect(viewer.root).to_have_css("background-color", "rgb(17, 17, 17)")
+    expect(viewer.root).to_have_attribute("data-theme", "dark")
+    lab.set_theme("Light")
+    expect(viewer.root).to_have_attribute("data-theme", "light")
+
+
+def test_a_narrow_output_scrolls_and_cuts_no_shape(lab):
+    lab.run(
+        "w = yax.show(models.decoder(3, (128, 32768), width=16384, heads=128)); w.layout.width = '380px'; w"
+    )
+    viewer = Viewer(lab)
+    expect(viewer.row("softmax")).to_contain_text("f32[128,128,32768,32768]")
+    viewer.expect_whole_shapes()
+    viewer.row("down").locator(".yax-name").click()
+    assert viewer.root.evaluate("root => [root.offsetWidth <= 380, root.scrollWidth <= 380]") == [True, True]
+    expect(viewer.panel).to_be_visible()
+    viewer.expect_cursor("down")
+
+
+def test_widgets_keep_apart_and_a_closed_one_goes(lab):
+    lab.run("w = yax.show(models.scanned()); other = yax.show(models.scanned()); display(w, other, w)")
+    first, second, again = (Viewer(lab, index) for index in range(3))
+    first.box.fill("Dense")
+    expect(again.part("count")).to_have_text("1 of 2")
+    expect(second.box).to_have_value("")
+    lab.value(after="w.close()")
+    expect(lab.page.locator(".yax-widget")).to_have_count(1)
+
+
+def test_styles_and_requests_stay_inside(lab):
+    viewer = show(lab)
+    viewer.row("up").click()
+    viewer.button("Graph").click()
+    expect(viewer.part("sheet")).to_contain_text("dot_general")
+    selectors = lab.page.evaluate(
+        """() => {
+            const walk = rules => [...rules].flatMap(rule => rule.selectorText ?? walk(rule.cssRules ?? []));
+            const own = [...document.styleSheets].filter(sheet => sheet.ownerNode.textContent.includes('.yax-'));
+            return own.flatMap(sheet => walk(sheet.cssRules));
+        }"""
+    )
+    assert len(selectors) > 50
+    assert all(".yax-" in part for selector in selectors for part in re.split(r",(?![^(]*\))", selector))
+    assert lab.strays == []
+
+
+def test_names_stay_text(lab):
+    viewer = show(lab, "models.nasty()")
+    legible = NASTY.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
+    expect(viewer.row(legible)).to_be_visible()
+    viewer.row("Labelled").click()
+    expect(viewer.panel).to_contain_text(legible)
+    expect(viewer.panel).to_contain_text("</div><script>alert(2)</script>")
+    viewer.box.fill("//*[@label='<b>']/<img src=x>")
+    expect(viewer.part("error").first).to_contain_text("<img src=x>")
+    viewer.box.fill("")
+    viewer.button("Graph").click()
+    expect(viewer.part("sheet")).to_contain_text("<img src=x")
+    expect(viewer.root.locator("img, script")).to_have_count(0)
+
+
+def test_a_huge_tree_keeps_few_rows_in_the_page(lab):
+    viewer = show(lab, "models.wide(100_000), '//integer_pow'")
+    expect(viewer.part("count")).to_have_text("1 of 100,000")
+    viewer.box.press("Shift+Enter")
+    expect(viewer.part("count")).to_have_text("100,000 of 100,000")
+    viewer.table.press("End")
+    viewer.expect_cursor("integer_pow")
+    expect(viewer.table).to_have_attribute("aria-rowcount", re.compile(r"\d{3,}"))
+    assert viewer.rows.count() < 100
+    lab.value(after="w.close()")
+
+
+def test_a_busy_kernel_is_shown_and_loaded_rows_still_fold(lab):
+    viewer = show(lab, "models.scanned()")
+    # As a running cell would, where widget messages have no thread of their own.
+    wait = "import threading; gate = threading.Event(); w.observe(lambda _: gate.wait(4), '_picked')"
+    lab.value(after=wait)
+    viewer.row("head").click()
+    expect(viewer.part("health")).to_contain_text("busy")
+    viewer.toggle("layers")
+    expect(viewer.rows).to_have_count(4)
+    expect(viewer.panel).to_contain_text("head")
+    expect(viewer.part("health")).to_be_empty()
