@@ -1,21 +1,24 @@
 """A plan and its dataflow as DOT: words, colours and escaping."""
 
 import html
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import graphviz
 
+from yax_nb._errors import YaxError
 from yax_nb._tree import text
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Symbol, describe
 from yax_nb._views.graph_flow import Flow
 from yax_nb._views.graph_plan import CONTROL_FLOW, PAGE_BOXES, Part, Plan, count_boxes, walk_parts
-from yax_nb._views.rendering import Digraph
+from yax_nb._views.rendering import Digraph, crossed_headings
 
 FONT = "Helvetica,Arial,sans-serif"
 PAGE_INCHES = "7.5,10"  # inside the margins of both A4 and Letter
 MAX_NAME = 60
+QUICK_LENGTH, MAX_LENGTH = 1000, 3000  # see `Flow.length`
 INK, GREY, LINE = "#1f2933", "#5f6b7a", "#66717f"
 MATCH_INK, ADDED_INK, COUNT_INK = "#9a3412", "#166534", "#5b3cc4"
 LAYER = {"fillcolor": "#dfeafb", "color": "#6c94cf"}
@@ -30,7 +33,21 @@ SIGNS = {"add": "+", "add_any": "+", "mul": "×"}
 
 
 def draw(plan: Plan, fit_page: bool) -> Digraph:
-    return _Drawing(plan).digraph(fit_page)
+    drawing = _Drawing(plan)
+    length = drawing.flow.length()
+    if length > MAX_LENGTH:
+        raise YaxError(
+            f"This graph's arrows would cross {length:,} rows in all, and the limit is {MAX_LENGTH:,}. Pass "
+            f"{'' if plan.fold else '`fold=True`, '}a smaller `depth` or `root=` with a query for one part."
+        )
+    graph = drawing.digraph(fit_page)
+    if length > QUICK_LENGTH:
+        # Polishing the positions of long arrows takes minutes.
+        graph.graph_attr.update(nslimit="0.5", mclimit="0.5")
+        return graph
+    # Arrows take no notice of a cluster's heading, so see where they run and step aside.
+    drawing.right_headed = crossed_headings(graph)
+    return drawing.digraph(fit_page)
 
 
 class _Drawing:
@@ -43,18 +60,18 @@ class _Drawing:
         }
         everything = [*self.flow.inputs, *self.parts, *self.flow.outputs]
         self.names = {part: f"n{index}" for index, part in enumerate(everything)}
+        self.right_headed: set[str] = set()
 
     def digraph(self, fit_page: bool) -> Digraph:
         font = {"fontname": FONT, "fontcolor": INK, "fontsize": "10"}
         graph = Digraph(
             "model",
-            graph_attr={**font, "ranksep": "0.14", "nodesep": "0.22", "pad": "0.1", "newrank": "true"},
+            graph_attr={**font, "ranksep": "0.1", "nodesep": "0.22", "pad": "0.1"},
             node_attr={**font, "shape": "box", "style": "rounded,filled", "penwidth": "0.8"}
             | {"height": "0.26", "width": "0.26", "margin": "0.1,0.03"},
-            edge_attr={**font, "fontcolor": GREY, "fontsize": "8", "color": LINE}
-            | {"penwidth": "0.8", "arrowsize": "0.5"},
+            edge_attr={"color": LINE, "penwidth": "0.8", "arrowsize": "0.45"},
         )
-        if fit_page and count_boxes(self.plan.top) <= PAGE_BOXES:
+        if fit_page and count_boxes(self.plan.top) - len(self.flow.omitted) <= 1.5 * PAGE_BOXES:
             graph.graph_attr["size"] = PAGE_INCHES
         self._ends(graph, self.flow.inputs)
         self._nest(graph)
@@ -67,10 +84,10 @@ class _Drawing:
         clusters: dict[Part, graphviz.Digraph] = {}
 
         def add(target: graphviz.Digraph, part: Part) -> None:
-            if part.parts is None:
-                target.node(self.names[part], **self._box(part))
-            else:
+            if part.parts is not None:
                 target.subgraph(clusters.pop(part))
+            elif part not in self.flow.omitted:
+                target.node(self.names[part], **self._box(part))
 
         for part in reversed(self.parts):
             if part.parts is not None:
@@ -79,30 +96,48 @@ class _Drawing:
                     clusters[part] = graphviz.Digraph()
                 else:
                     clusters[part] = graphviz.Digraph(f"cluster_{self.names[part]}")
-                    clusters[part].attr(**self._frame(part))
+                    side = "r" if clusters[part].name in self.right_headed else "l"
+                    clusters[part].attr(**self._frame(part, side), labeljust=side)
                 for inner in part.parts:
                     add(clusters[part], inner)
+                self._shapes(clusters[part], part)
         add(graph, self.plan.top)
+        self._shapes(graph, None)
 
     def _ends(self, graph: graphviz.Digraph, ends: Sequence[Part]) -> None:
         for index, end in enumerate(ends):
             title = f"{end.kind} {index}" if len(ends) > 1 else end.kind
             title = f"{len(end.symbols):,} {end.kind}s" if len(end.symbols) > 1 else title
             words = [_span(title, bold=True)]
-            if not any(end in edge[:2] for edge in self.flow.edges):
+            if not any(end is arrow.tail or end in arrow.heads for arrow in self.flow.arrows):
                 words.append(_span(text.symbols(end.symbols), GREY))
             graph.node(self.names[end], _label(words), shape="plaintext", style="", height="0.2")
 
+    def _shapes(self, graph: graphviz.Digraph, home: Part | None) -> None:
+        """Shapes are nodes on the arrows, since Graphviz bends arrows around real labels in a cluster."""
+        look = {"shape": "plaintext", "style": "", "margin": "0.02,0.015", "fontsize": "8", "fontcolor": GREY}
+        for index, arrow in enumerate(self.flow.arrows):
+            if arrow.home is home:
+                lines = [*arrow.shapes[:2], f"+{len(arrow.shapes) - 2:,} more"][: len(arrow.shapes)]
+                graph.node(f"v{index}", graphviz.nohtml(r"\n".join(lines)), width="0", height="0", **look)
+
     def _edges(self, graph: graphviz.Digraph) -> None:
-        labelled: set[tuple[Part, str]] = set()
-        for (tail, head, carried), symbols in self.flow.edges.items():
-            if carried:
+        forks = {}
+        entering = Counter(head for arrow in self.flow.arrows for head in arrow.heads)
+        for index, arrow in enumerate(self.flow.arrows):
+            forks[frozenset(arrow.heads)] = f"v{index}"
+            graph.edge(self.names[arrow.tail], f"v{index}", arrowhead="none", weight="8")
+            is_fork = len(arrow.heads) > 1
+            for head in arrow.heads:
+                # Heavy arrows come out short and straight; a fork's need room to turn.
+                is_residual = is_fork and head is arrow.heads[-1] and entering[head] > 1
+                weight = "1" if is_residual else "5" if is_fork else "4"
+                graph.edge(f"v{index}", self.names[head], weight=weight, minlen="2" if is_fork else None)
+        for tail, heads in self.flow.carries.items():
+            fork = forks.get(frozenset(heads))
+            for head_name in [fork] if fork else [self.names[head] for head in heads]:
                 # Declared the other way round, so that the layout sees no cycle.
-                graph.edge(self.names[head], self.names[tail], dir="back", style="dashed", weight="0")
-                continue
-            shapes = _shapes(symbols)
-            graph.edge(self.names[tail], self.names[head], None if (tail, shapes) in labelled else shapes)
-            labelled.add((tail, shapes))
+                graph.edge(head_name, self.names[tail], dir="back", style="dashed", color=COUNT_INK)
 
     def _box(self, part: Part) -> dict[str, str]:
         nodes = _main_nodes(part)
@@ -130,17 +165,17 @@ class _Drawing:
             words.append(_span(f"{inside:,} match{'es' * (inside > 1)} inside", MATCH_INK))
         return {**look, "label": _label(words)}
 
-    def _frame(self, part: Part) -> dict[str, str]:
+    def _frame(self, part: Part, side: str) -> dict[str, str]:
         node = part.nodes[0]
         look = {"style": "rounded,filled", "fillcolor": CLUSTER_FILLS[part.level % 2], "color": "#c3cad4"}
-        look |= {"labeljust": "l", "margin": "7", "penwidth": "0.8", "tooltip": _tooltip(node.xpath)}
+        look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(node.xpath)}
         if part.run or part in self.wearers or node.tag in CONTROL_FLOW:
             look |= {"style": "rounded,filled,dashed", "color": COUNT_INK}
         if part.run:
-            return {**look, "label": _label(self._count(part))}
+            return {**look, "label": _heading(self._count(part), side)}
         if self._is_match(part):
             look |= {**MATCH, "fillcolor": "#fff6e8"}
-        return {**look, "label": _label([*self._title(part), *self._notes(part)])}
+        return {**look, "label": _heading([*self._title(part), *self._notes(part)], side)}
 
     def _title(self, part: Part) -> list[str]:
         node = part.nodes[0]
@@ -158,9 +193,9 @@ class _Drawing:
         else:
             words = [_span(name, bold=True), _span(kind, GREY)]
         params = node._costs.num_params
-        if params and (part.parts is None or part.level <= 1):
-            each = " each" if len({copy.nodes[0]._setting.path for copy in part.copies}) > 1 else ""
-            words.append(_span(f"{text.count(params)} params{each * (part in self.wearers)}", GREY))
+        if params and (part.parts is None or (part.level <= 1 and node._setting.phase == "forward")):
+            each = " each" if name and name != node.name else ""
+            words.append(_span(f"{text.count(params)} params{each}", GREY))
         return words
 
     def _notes(self, part: Part) -> list[str]:
@@ -213,12 +248,6 @@ def _names(nodes: Iterable[Expr]) -> str:
     return f"{first} … {rest[-1]}" if rest else first
 
 
-def _shapes(symbols: Iterable[Symbol]) -> str:
-    shapes = list(dict.fromkeys(describe(symbol.value) for symbol in symbols))
-    lines = shapes if len(shapes) <= 2 else [shapes[0], f"+{len(shapes) - 1:,} more"]
-    return graphviz.nohtml("".join(f" {line}\\l" for line in lines))
-
-
 def _printable(words: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
 
@@ -232,9 +261,17 @@ def _span(words: str, color: str = INK, bold: bool = False) -> str:
 
 
 def _label(spans: Sequence[str]) -> str:
-    # A cell each: Graphviz sets spans of one line on different baselines.
-    cells = "".join(f"<TD>{span}</TD>" for span in spans)
-    return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="2"><TR>{cells}</TR></TABLE>>'
+    return f"<{'  '.join(spans)}>"
+
+
+def _heading(spans: Sequence[str], side: str) -> str:
+    """With as much room again beside it, so that one side of the cluster is free of arrows."""
+    line = "  ".join(spans)
+    room = round(5.5 * len(html.unescape(re.sub("<.*?>", "", line)))) + 12
+    cells = [f"<TD>{line}</TD>", f'<TD WIDTH="{room}"></TD>']
+    return (
+        f'<<TABLE BORDER="0" CELLSPACING="0"><TR>{"".join(cells[:: 1 if side == "l" else -1])}</TR></TABLE>>'
+    )
 
 
 def _tooltip(words: str) -> str:

@@ -1,6 +1,6 @@
 """What a graph shows: which nodes are opened as clusters, which are boxes, and which are drawn once."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -14,6 +14,7 @@ from yax_nb._views.runs import Run, fold_runs
 PAGE_BOXES = 20  # about what a page holds
 MATCH_BOXES = 60  # how far a graph grows to show matches
 MAX_BOXES = 400  # clusters included; beyond this the layout takes long and nobody can read it
+MAX_GLUE = 6  # boxes between two layers; an optimiser would make one for each weight
 CONTROL_FLOW = frozenset({"scan", "while", "cond", "remat", "shard_map"})
 
 
@@ -83,7 +84,7 @@ class Plan:
                 part.parts = self._inside(part)
             inner = [item for part in opened for item in walk_parts(part) if item is not part]
             frontier, size = [item for item in inner if item.parts is None], size + len(inner)
-            self._check_size(size, f"`depth={level}`" if level else None)
+            self._check_size(size, f"`depth={level}`" if level else "`depth=None`")
 
     def _fill_page(self) -> None:
         # A wrapper around a single node would make a graph of one box.
@@ -148,6 +149,8 @@ class Plan:
         """The parts for a row of siblings. The copies are alike, so the first decides for all."""
         siblings = copies[0].nodes
         position = {node: index for index, node in enumerate(siblings)}
+        tags = Counter(node.tag for node in siblings)
+        crowded = tags["function_call"] > 2 * tags["module_call"] + PAGE_BOXES
 
         def copies_of(nodes: Sequence[Expr]) -> list[Copy]:
             return [Copy(tuple(copy.nodes[position[node]] for node in nodes), copy.blocks) for copy in copies]
@@ -156,7 +159,7 @@ class Plan:
             twins = (copy.nodes[position[node]] for copy in copies)
             return (
                 not self.detailed
-                and _is_small(node)
+                and (_is_small(node) or (crowded and node.tag == "function_call"))
                 and node not in self.above_modules
                 and not any(twin in self.matches or twin in self.above_matches for twin in twins)
             )
@@ -233,4 +236,4 @@ def _connected(nodes: list[Expr]) -> list[list[Expr]]:
     groups: dict[int, list[Expr]] = defaultdict(list)
     for index, node in enumerate(nodes):
         groups[leader(index)].append(node)
-    return list(groups.values())
+    return list(groups.values()) if len(groups) <= MAX_GLUE else [nodes]

@@ -1,6 +1,8 @@
 """Graphs laid out in this process, by the Graphviz inside pygraphviz's wheel. No `dot` program is needed."""
 
 import functools
+import itertools
+import json
 import os
 import threading
 from pathlib import Path
@@ -22,6 +24,31 @@ def lay_out(digraph: graphviz.Digraph, format: str, engine: str | None = None) -
             defaults = {"dpi": PNG_DPI, "size": PNG_MAX_INCHES}
             graph.graph_attr.update({name: graph.graph_attr.get(name) or defaults[name] for name in defaults})
         return graph.draw(format=format, prog=engine or digraph.engine)
+
+
+def crossed_headings(digraph: graphviz.Digraph) -> set[str]:
+    """The clusters whose label more arrows cross on the left than would on the right.
+
+    Half of each label is taken to be blank.
+    """
+    layout = json.loads(lay_out(digraph, "json0"))
+    splines = [
+        [_numbers(point) for point in edge["pos"].split() if point[0] not in "es"]
+        for edge in layout.get("edges", ())
+    ]
+    segments = [segment for spline in splines for segment in itertools.pairwise(spline)]
+    crossed = set()
+    for cluster in (item for item in layout["objects"] if item["name"].startswith("cluster")):
+        (left, _, right, _), (_, y) = _numbers(cluster["bb"]), _numbers(cluster["lp"])
+        width = 72 * float(cluster["lwidth"]) / 2
+        xs = [x0 + (x1 - x0) * (y0 - y) / (y0 - y1) for (x0, y0), (x1, y1) in segments if y1 <= y < y0]
+        if sum(left < x < left + width for x in xs) > sum(right - width < x < right for x in xs):
+            crossed.add(cluster["name"])
+    return crossed
+
+
+def _numbers(words: str) -> list[float]:
+    return [float(word) for word in words.split(",")]
 
 
 @functools.cache
