@@ -118,6 +118,39 @@ def test_transforms_are_badges_until_primitives_show():
     assert badges(widget, full) == [("scan", "×4")]
 
 
+def test_a_backward_pass_is_marked_and_shares_nothing():
+    model, x = models.Scanned(), jnp.ones((2, 8))
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    mox = yax.make_mox(jax.grad(lambda *args: model.apply(*args).sum()))(variables, x)
+    marks = [pair for pair in badges(yax.show(mox)) if pair[1] in ("backward", "shared")]
+    assert marks == [("Scanned", "backward")]
+
+
+def test_what_an_edit_added_is_marked():
+    mox = yax.sub("//relu", yax.call(jnp.tanh), models.scanned())
+    mox = yax.sub('//*[@name="head"]', nn.DenseGeneral(2), mox)
+    assert [name for name, text in badges(yax.show(mox)) if text == "added"] == ["tanh", "head"]
+
+
+def test_an_edit_deep_in_a_run_is_revealed():
+    mox = yax.sub('//gelu[@path="block_6/mlp"]', yax.call(nn.relu), models.decoder(12))
+    assert ("relu", "added") in badges(yax.show(mox))
+
+
+def test_modules_in_a_branch_say_which():
+    class Either(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.cond(x[0] > 0, lambda _: nn.relu(x), lambda _: jax.jit(lambda: nn.gelu(x))(), self)
+
+    assert badges(yax.show(models.trace(Either(), jnp.ones(2)))) == [
+        ("gelu", "cond"),
+        ("gelu", "branch 0"),
+        ("relu", "cond"),
+        ("relu", "branch 1"),
+    ]
+
+
 def test_modules_show_through_jit():
     model, x = models.Mlp(jnp.float32), jnp.ones((1, 2))
     variables = jax.eval_shape(model.init, jax.random.key(0), x)

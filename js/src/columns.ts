@@ -19,10 +19,11 @@ export interface Layout {
 
 /** Richest first. No plan cuts a shape: if the last does not fit either, the table scrolls sideways. */
 const PLANS = [
-  { shapes: 2, types: true, bars: true },
-  { shapes: 1, types: true, bars: true },
-  { shapes: 1, types: true, bars: false },
-  { shapes: 1, types: false, bars: false },
+  { shapes: 2, typeLimit: 260, bars: true },
+  { shapes: 1, typeLimit: 260, bars: true },
+  { shapes: 1, typeLimit: 260, bars: false },
+  { shapes: 1, typeLimit: 90, bars: false },
+  { shapes: 1, typeLimit: 0, bars: false },
 ];
 
 export class Ruler {
@@ -62,14 +63,14 @@ export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler,
       [amount, stretch],
       [amount, stretch],
     ];
-    if (plan.types) rest.unshift([Math.min(type, 260), 0.5]);
+    if (plan.typeLimit) rest.unshift([Math.min(type, plan.typeLimit), type > plan.typeLimit ? 20 : 0.5]);
     if (heat) rest.push([72, stretch / 2]);
     // Leave room to scroll the other columns past the names, which stay put.
     const columns: typeof rest = [[Math.min(name, NAME_LIMIT, Math.max(room * 0.6, 150)) - 8, 1], ...rest];
     const width = columns.reduce((sum, [least]) => sum + least + GAP, 0);
     const spare = Math.max(0, room - width) / columns.reduce((sum, [, part]) => sum + part, 0);
     const template = columns.map(([least, part]) => `${least + GAP + Math.floor(part * spare)}px`).join(" ");
-    return { ...plan, template, width };
+    return { ...plan, types: plan.typeLimit > 0, template, width };
   });
   return layouts.find((layout) => layout.width <= room) ?? layouts.at(-1)!;
 }

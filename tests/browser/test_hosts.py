@@ -70,7 +70,7 @@ def test_nbconvert_and_export_offline(browser, tmp_path):
             page.set_content(html)
             expect(page.locator(".yax-plain")).to_have_count(count)
             for tree in page.locator(".yax-plain").all():
-                starts = tree.locator("li code:visible").evaluate_all("all => all.map(one => one.offsetLeft)")
+                starts = tree.locator("li samp:visible").evaluate_all("all => all.map(one => one.offsetLeft)")
                 assert len(set(starts)) == 2
                 expect_plain_tree_folds(tree)
         expect(page.locator(".yax-plain")).to_have_css("background-color", "rgb(18, 18, 18)")

@@ -253,7 +253,7 @@ def test_styles_and_requests_stay_inside(lab):
     selectors = lab.page.evaluate(
         """() => {
             const walk = rules => [...rules].flatMap(rule => rule.selectorText ?? walk(rule.cssRules ?? []));
-            const own = [...document.styleSheets].filter(sheet => sheet.ownerNode.textContent.includes('.yax-'));
+            const own = [...document.styleSheets].filter(sheet => /yax-/.test(sheet.ownerNode.textContent));
             return own.flatMap(sheet => walk(sheet.cssRules));
         }"""
     )
@@ -300,3 +300,35 @@ def test_a_busy_kernel_is_shown_and_loaded_rows_still_fold(lab):
     expect(viewer.rows).to_have_count(4)
     expect(viewer.panel).to_contain_text("head")
     expect(viewer.part("health")).to_be_empty()
+
+
+def test_the_magics_from_trace_to_edit(lab):
+    model = "import flax.linen as nn, jax; model = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)])"
+    lab.value(after=f"{model}; x = jax.numpy.ones((2, 4)); variables = model.init(jax.random.key(0), x)")
+    lab.run(
+        "%load_ext yax_nb",
+        "%yax trace model.apply(variables, x)",
+        "%yax query '//module_call[@features=10]'",
+        "%yax tree",
+        "%yax export model.svg",
+        "%%yax -o out\n//relu -> jax.nn.gelu",
+    )
+    shown = ["".join(str(output.get("data", "")) for output in cell["outputs"]) for cell in lab.cells()]
+    assert "yax-plain" in shown[1]
+    assert "<table" in shown[2] and "layers_2" in shown[2] and "layers_0" not in shown[2]
+    assert "relu" in (lab.path.parent / "model.svg").read_text(encoding="utf-8")
+    assert "FLOPs" in shown[5]
+    by_hand = "nn.Sequential([nn.Dense(32), nn.gelu, nn.Dense(10)]).apply(variables, x)"
+    assert lab.value(f"float(abs(out.output - {by_hand}).max())") < 1e-6
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(3)")
+    viewer = Viewer(lab)
+    expect(viewer.names()).to_have_text(["apply", "Sequential", "layers_0", "relu", "layers_2"])
+    starters = []
+    for name in ("relu", "layers_2"):
+        viewer.row(name).click()
+        expect(viewer.part("title-name")).to_have_text(name)
+        viewer.button("%%yax cell").click()
+        starters.append(lab.page.evaluate("navigator.clipboard.readText()"))
+    lab.run(*starters)
+    assert lab.value("bool((edited.output == edited.baseline).all())")

@@ -57,7 +57,7 @@ class _Writer:
         notes = [rows.summary(self.index)]
         if self.highlighted:
             notes.append(f"{self.marked:,} of {len(self.highlighted):,} matches shown")
-        heading = "<span></span><span></span><code></code><code></code><span></span><span></span>"
+        heading = "<span></span><span></span><samp></samp><samp></samp><span></span><span></span>"
         return (
             f'<div class="yax-plain" style="{widths}"><style>{asset("plain.css")}</style>'
             f'<div class="yax-tree"><div class="yax-entry yax-heading">{heading}</div>{_LIST}{tree}</ul>'
@@ -121,7 +121,7 @@ class _Writer:
         cells = [
             f"<span>{name}</span>",
             f"<span>{swatch}{escape(row['type'])}</span>",
-            *(f"<code>{escape(shapes)}</code>" for shapes in (ins, outs)),
+            *(f"<samp>{escape(shapes)}</samp>" for shapes in (ins, outs)),
             _amount(*row["params"], "params"),
             _amount(*row["flops"], "FLOPs"),
         ]
@@ -138,4 +138,5 @@ def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
 def _amount(number: str, share: float, unit: str) -> str:
     if not number:
         return "<span></span>"
-    return f'<span class="yax-sum" style="--yax-share:{max(share, 0.02) if share else 0:.0%}">{number}<small> {unit}</small></span>'
+    bar = max(share, 0.02) if share else 0
+    return f'<span class="yax-sum" style="--yax-share:{bar:.0%}">{number}<small> {unit}</small></span>'

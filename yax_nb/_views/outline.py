@@ -64,10 +64,10 @@ class Index:
     def shared(self) -> dict[Expr, set[Hashable]]:
         """For each call that uses a weight that another call uses too, the identities of those weights."""
         own = {node: _own_weights(node) for node in self.modules}
-        uses = Counter((w.identity, node._setting.phase) for node, weights in own.items() for w in weights)
-        found = {
-            n: {w.identity for w in ws if uses[w.identity, n._setting.phase] > 1} for n, ws in own.items()
-        }
+        # A backward pass comes back to every weight, which does not make it shared.
+        forward = (node for node in own if node._setting.phase == "forward")
+        uses = Counter(weight.identity for node in forward for weight in own[node])
+        found = {node: {w.identity for w in weights if uses[w.identity] > 1} for node, weights in own.items()}
         return {node: identities for node, identities in found.items() if identities}
 
 
@@ -137,7 +137,9 @@ class Outline:
             opened += level
             level = [child for entry in level for child in self.children(entry)]
             rows += len(level)
-        return opened
+        # Whoever looks at an edited tree is looking for the edit.
+        added = next((number for number, node in enumerate(self.index.nodes) if node._setting.added), 0)
+        return list({entry.key: entry for entry in (*opened, *self.path(added)[:-1])}.values())
 
     def breadth_first(self, opened: Iterable[Entry], budget: int) -> list[Entry]:
         """More rows to have ready below `opened`, with at most `budget` children in all."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypedDict
 
 from yax_nb._tree import text
@@ -143,8 +144,7 @@ def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, 
     if node.tag == "scan":
         badges.append(("transform", f"×{node._params['length']:,}"))
     badges += (("transform", name) for name in _transforms(node, holder))
-    if setting.branch is not None and node.parent is not None and node.parent.tag == "cond":
-        badges.append(("plain", f"branch {setting.branch}"))
+    badges += (("plain", f"branch {number}") for number in _branches(node, holder))
     if node in index.shared:
         badges.append(("shared", "shared"))
     if setting.phase == "backward" and outer.phase != "backward":
@@ -152,6 +152,11 @@ def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, 
     if setting.added and not outer.added:
         badges.append(("added", "added"))
     return badges
+
+
+def _branches(node: Expr, holder: Expr | None) -> list[int | None]:
+    chain = (*node._ancestry[len(holder._ancestry) :], node) if holder else ()
+    return [inner._setting.branch for outer, inner in pairwise(chain) if outer.tag == "cond"]
 
 
 def _transforms(node: Expr, holder: Expr | None) -> list[str]:

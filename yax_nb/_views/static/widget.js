@@ -1,16 +1,17 @@
-var ie=[{shapes:2,types:!0,bars:!0},{shapes:1,types:!0,bars:!0},{shapes:1,types:!0,bars:!1},{shapes:1,types:!1,bars:!1}],
-A=class{context=document.createElement("canvas").getContext("2d");known=new Map;width(e,t){let n=`${t}|${e}`,o=this.known.
-get(n);return o===void 0&&(this.context.font=t,o=Math.ceil(this.context.measureText(e).width),this.known.set(n,o)),o}};function j(i,e,t,n,o){
-let s=o.fontFamily,a=`11.5px ${o.getPropertyValue("--yax-mono")}`,l=(h,m)=>i.reduce((u,y)=>Math.max(u,m(y)),h),c=l(90,({
-row:h,level:m})=>{let u=h.badges.reduce((y,[,g])=>y+n.width(g,`600 10.5px ${s}`)+16,0);return 28+m*14+n.width(h.name,`60\
-0 12.5px ${s}`)+u+(h.hits?32:0)}),d=l(40,({row:h})=>14+n.width(h.type,`12.5px ${s}`)),p=ie.map(h=>{let m=w=>n.width(oe(w,
-h.shapes),a),u=h.bars?88:46,y=h.bars?1:.1,g=[[l(40,({row:w})=>m(w.ins)),.1],[l(50,({row:w})=>m(w.outs))+20,.3],[u,y],[u,
-y]];h.types&&g.unshift([Math.min(d,260),.5]),e&&g.push([72,y/2]);let S=[[Math.min(c,420,Math.max(t*.6,150))-8,1],...g],_=S.
-reduce((w,[H])=>w+H+14,0),te=Math.max(0,t-_)/S.reduce((w,[,H])=>w+H,0),ne=S.map(([w,H])=>`${w+14+Math.floor(H*te)}px`).join(
-" ");return{...h,template:ne,width:_}});return p.find(h=>h.width<=t)??p.at(-1)}function oe([i,e],t){let n=i.slice(0,t).map(
-([o,s])=>`${o}[${s}]`);return[...n,...e>n.length?[`+${e-n.length}`]:[]].join(" ")}function r(i,e,t=[],n={}){let o=document.createElement(i);return e&&(o.className=e.replace(/\S+/g,"yax-$&")),k(o,t),b(o,
+var ie=[{shapes:2,typeLimit:260,bars:!0},{shapes:1,typeLimit:260,bars:!0},{shapes:1,typeLimit:260,bars:!1},{shapes:1,typeLimit:90,
+bars:!1},{shapes:1,typeLimit:0,bars:!1}],A=class{context=document.createElement("canvas").getContext("2d");known=new Map;width(e,t){
+let n=`${t}|${e}`,o=this.known.get(n);return o===void 0&&(this.context.font=t,o=Math.ceil(this.context.measureText(e).width),
+this.known.set(n,o)),o}};function j(i,e,t,n,o){let s=o.fontFamily,a=`11.5px ${o.getPropertyValue("--yax-mono")}`,l=(h,m)=>i.
+reduce((u,f)=>Math.max(u,m(f)),h),c=l(90,({row:h,level:m})=>{let u=h.badges.reduce((f,[,g])=>f+n.width(g,`600 10.5px ${s}`)+
+16,0);return 28+m*14+n.width(h.name,`600 12.5px ${s}`)+u+(h.hits?32:0)}),d=l(40,({row:h})=>14+n.width(h.type,`12.5px ${s}`)),
+p=ie.map(h=>{let m=w=>n.width(oe(w,h.shapes),a),u=h.bars?88:46,f=h.bars?1:.1,g=[[l(40,({row:w})=>m(w.ins)),.1],[l(50,({row:w})=>m(
+w.outs))+20,.3],[u,f],[u,f]];h.typeLimit&&g.unshift([Math.min(d,h.typeLimit),d>h.typeLimit?20:.5]),e&&g.push([72,f/2]);let S=[
+[Math.min(c,420,Math.max(t*.6,150))-8,1],...g],_=S.reduce((w,[H])=>w+H+14,0),te=Math.max(0,t-_)/S.reduce((w,[,H])=>w+H,0),
+ne=S.map(([w,H])=>`${w+14+Math.floor(H*te)}px`).join(" ");return{...h,types:h.typeLimit>0,template:ne,width:_}});return p.
+find(h=>h.width<=t)??p.at(-1)}function oe([i,e],t){let n=i.slice(0,t).map(([o,s])=>`${o}[${s}]`);return[...n,...e>n.length?
+[`+${e-n.length}`]:[]].join(" ")}function r(i,e,t=[],n={}){let o=document.createElement(i);return e&&(o.className=e.replace(/\S+/g,"yax-$&")),k(o,t),b(o,
 n),o}function k(i,e){i.replaceChildren(...e.filter(t=>t!==null&&t!==!1))}function b(i,e){for(let[t,n]of Object.entries(e))
-i.setAttribute(t,String(n))}function f(i,e,t){let n=r("button","button",e,{type:"button",title:i});return n.textContent||
+i.setAttribute(t,String(n))}function y(i,e,t){let n=r("button","button",e,{type:"button",title:i});return n.textContent||
 n.setAttribute("aria-label",i),n.addEventListener("click",t),n}var se={right:"M6 4l4 4-4 4",up:"M4 10l4-4 4 4",down:"M4 \
 6l4 4 4-4",close:"M4 4l8 8M12 4l-8 8",search:"M10.5 10.5L14 14M11.5 7a4.5 4.5 0 1 1-9 0a4.5 4.5 0 0 1 9 0",copy:"M6 6h7v\
 7H6zM3.5 10H3V3h7v.5",plus:"M8 3.5v9M3.5 8h9",minus:"M3.5 8h9",fit:"M3 6V3h3M10 3h3v3M13 10v3h-3M6 13H3v-3",download:"M8\
@@ -21,28 +22,28 @@ document.createElementNS(e,"path")).setAttribute("d",se[i]),t}function P([i,e]){
 i)),e}function G({row:i,level:e},t,n){let o=r("span","guides");return o.style.width=`${e*14}px`,[E("name",[o,r("span","t\
 wisty",[i.opens&&v(i.kind==="more"?"more":"right")]),r("span","label",[i.name],{title:i.type?`${i.name}: ${i.type}`:i.name}),
 ...i.badges.map(([a,l])=>r("span",`badge badge-${a}`,[l])),i.hits>0&&r("span","hits",[i.hits>999?"999+":String(i.hits)],
-{title:"Matches inside"})]),...t.types?[E("type",[D(i.hue),r("span","label",[i.type])])]:[],z("in",i.ins,t.shapes),z(i.outs[1]?
-"out to":"out",i.outs,t.shapes),V("params",i.params,t.bars),V("flops",i.flops,t.bars),...n?[ae(i.heat)]:[]]}function E(i,e){
-return r("div",`cell ${i}`,e,{role:"gridcell"})}function z(i,[e,t],n){let o=e.slice(0,n),s=t-o.length,a=`${s} more. Clic\
-k the row to see all.`;return E(i,[...o.flatMap(l=>[P(l)," "]),s>0&&r("span","rest",[`+${s}`],{title:a})])}function V(i,[
-e,t],n){let o=t>0&&r("span","bar"),s=E(`amount ${i} ${n?"beside":"under"}`,[r("span","number",[e]),o]);return s.style.setProperty(
-"--yax-share",String(t)),t&&(s.title=`${(100*t).toPrecision(3)}% of the whole`),s}function ae(i){if(!i)return E("heat",[]);
-let[e,t,n]=i,o=E("heat",[r("span",n?"glow":"glow inherited",[e])]);return o.style.setProperty("--yax-share",String(t)),n||
-(o.title="The largest value inside"),o}function B(i,e){let t=r("div","panel-content"),n=r("div","panel",[t],{role:"region","aria-label":"Details"}),o=null;return i.
+{title:"Matches inside"})]),...t.types?[E("type",[D(i.hue),r("span","label",[i.type],{title:i.type})])]:[],z("in",i.ins,
+t.shapes),z(i.outs[1]?"out to":"out",i.outs,t.shapes),V("params",i.params,t.bars),V("flops",i.flops,t.bars),...n?[ae(i.heat)]:
+[]]}function E(i,e){return r("div",`cell ${i}`,e,{role:"gridcell"})}function z(i,[e,t],n){let o=e.slice(0,n),s=t-o.length,
+a=`${s} more. Click the row to see all.`;return E(i,[...o.flatMap(l=>[P(l)," "]),s>0&&r("span","rest",[`+${s}`],{title:a})])}
+function V(i,[e,t],n){let o=t>0&&r("span","bar"),s=E(`amount ${i} ${n?"beside":"under"}`,[r("span","number",[e]),o]);return s.
+style.setProperty("--yax-share",String(t)),t&&(s.title=`${(100*t).toPrecision(3)}% of the whole`),s}function ae(i){if(!i)
+return E("heat",[]);let[e,t,n]=i,o=E("heat",[r("span",n?"glow":"glow inherited",[e])]);return o.style.setProperty("--yax\
+-share",String(t)),n||(o.title="The largest value inside"),o}function B(i,e){let t=r("div","panel-content"),n=r("div","panel",[t],{role:"region","aria-label":"Details"}),o=null;return i.
 watch(()=>{let{details:s}=i;if(n.hidden=!s,n.setAttribute("aria-busy",String(s?.key!==i.picked.at(-1))),s===o)return;o=s,
 n.matches(":focus-within")&&e(),k(t,s?le(i,s):[]),t.scrollTop=0;let a=t.querySelector(".yax-marked");a?.parentElement?.scrollTo(
-{top:a.offsetTop-100})}),n}function le(i,e){let t=({key:a,label:l})=>f("Go to this node",[l],()=>i.jump([a])),n=[L("Inpu\
-ts",T(e.inputs,P)),L("Outputs",T(e.outputs,P)),L("Producers",T(e.producers,t)),L("Consumers",T(e.consumers,t))],o=T(e.weights,
-a=>L(a.name,[P(a.shape),...a.notes.map(l=>r("span","badge",[l]))])),s=a=>a.map(([l,c])=>L(l,[r("span","value",[c])]));return[
-ce(i,e),M("Measured",e.measured?[he(e.measured)]:[]),M("Dataflow",n),M("Weights",o),M("Fields",s(e.fields)),M("Source",e.
-source?pe(e.source):[]),M("Attributes",s(e.attrs))]}function ce(i,e){return r("div","panel-head",[r("div","title",[D(e.hue),
-r("span","title-name",[e.name]),r("span","title-type",[e.type]),f("Close (Escape)",[v("close")],()=>i.pick([]))]),!!e.note&&
+{top:a.offsetTop-100})}),n}function le(i,e){let t=({key:a,label:l})=>y("Go to this node",[l],()=>i.jump([a])),n=[M("Inpu\
+ts",T(e.inputs,P)),M("Outputs",T(e.outputs,P)),M("Producers",T(e.producers,t)),M("Consumers",T(e.consumers,t))],o=T(e.weights,
+a=>M(a.name,[P(a.shape),...a.notes.map(l=>r("span","badge",[l]))])),s=a=>a.map(([l,c])=>M(l,[r("span","value",[c])]));return[
+ce(i,e),L("Measured",e.measured?[he(e.measured)]:[]),L("Dataflow",n),L("Weights",o),L("Fields",s(e.fields)),L("Source",e.
+source?pe(e.source):[]),L("Attributes",s(e.attrs))]}function ce(i,e){return r("div","panel-head",[r("div","title",[D(e.hue),
+r("span","title-name",[e.name]),r("span","title-type",[e.type]),y("Close (Escape)",[v("close")],()=>i.pick([]))]),!!e.note&&
 r("div","note",[e.note]),r("div","xpath",[e.xpath]),r("div","copies",[q("XPath",e.xpath),q("All like it",e.like),q("%%ya\
 x cell",e.cell)]),r("div","figures",e.figures.map(([t,n])=>r("span","",[r("span","figure",[t]),` ${n}`])))])}function q(i,e){
-let t=r("span","",[i]),n=f(`Copy: ${e}`,[v("copy"),t],()=>{let o=r("textarea","offstage",[e]);n.after(o),o.select(),t.textContent=
+let t=r("span","",[i]),n=y(`Copy: ${e}`,[v("copy"),t],()=>{let o=r("textarea","offstage",[e]);n.after(o),o.select(),t.textContent=
 document.execCommand("copy")?"Copied":"Not allowed",o.remove(),n.focus(),window.setTimeout(()=>t.textContent=i,1200)});return n}
-function M(i,e){return e.some(Boolean)?r("div","section",[r("div","section-title",[i]),...e],{role:"group","aria-label":i}):
-null}function L(i,e){return e.length?r("div","pair",[r("span","key",[i]),r("span","values",e)]):null}function T([i,e],t){
+function L(i,e){return e.some(Boolean)?r("div","section",[r("div","section-title",[i]),...e],{role:"group","aria-label":i}):
+null}function M(i,e){return e.length?r("div","pair",[r("span","key",[i]),r("span","values",e)]):null}function T([i,e],t){
 return[...i.flatMap(n=>t(n)??[]),...e?[r("span","rest",[`and ${e.toLocaleString("en")} more`])]:[]]}function he({columns:i,
 rows:e}){let t=(n,o)=>r("div","line",o.map(s=>r("span",n,[s])));return r("div","measured",[t("key",i),...T(e,n=>t("value",
 n))])}function pe({place:i,lines:e,marked:t}){let n=([s,a])=>s?r("span",`token token-${s}`,[a]):a,o=e.map((s,a)=>r("div",
@@ -65,18 +66,18 @@ moveTo(this.x+s*W,this.y+a*W),o={ArrowLeft:t(1,0),ArrowRight:t(-1,0),ArrowUp:t(0
 1.25),"=":()=>this.zoom(1.25),"-":()=>this.zoom(.8),0:()=>this.fit()}[e.key];!o||e.ctrlKey||e.metaKey||(e.preventDefault(),
 o())}};var me=[1,2,3,4,5,6];function F(i){let e=new C,t=null,n="",o=r("span","graph-title"),s=r("div","answer error",[],{role:"\
 alert"}),a=[new Option("Depth: auto",""),...me.map(u=>new Option(`Depth: ${u}`,String(u)))],l=r("select","chooser",a,{"a\
-ria-label":"Depth"}),c=f("Draw what holds this",[v("up")],()=>t?.parent&&i.jump([t.parent])),d=f("Download as SVG",[v("d\
-ownload"),"SVG"],()=>t&&ye(t)),p=r("div","graph",[r("div","graph-bar",[c,o,l,f("Zoom out (-)",[v("minus")],()=>e.zoom(.8)),
-f("Zoom in (+)",[v("plus")],()=>e.zoom(1.25)),f("Fit (0)",[v("fit")],()=>e.fit()),d]),s,e.element]);async function h(u){
-let y=n=JSON.stringify(u);p.setAttribute("aria-busy","true");let g=await i.kernel.call("graph",u).catch(S=>S);y===n&&(p.
+ria-label":"Depth"}),c=y("Draw what holds this",[v("up")],()=>t?.parent&&i.jump([t.parent])),d=y("Download as SVG",[v("d\
+ownload"),"SVG"],()=>t&&fe(t)),p=r("div","graph",[r("div","graph-bar",[c,o,l,y("Zoom out (-)",[v("minus")],()=>e.zoom(.8)),
+y("Zoom in (+)",[v("plus")],()=>e.zoom(1.25)),y("Fit (0)",[v("fit")],()=>e.fit()),d]),s,e.element]);async function h(u){
+let f=n=JSON.stringify(u);p.setAttribute("aria-busy","true");let g=await i.kernel.call("graph",u).catch(S=>S);f===n&&(p.
 setAttribute("aria-busy","false"),t=g instanceof Error?null:g,s.textContent=g instanceof Error?g.message:"",o.textContent=
-t?.title??"",c.matches(":focus")&&e.element.focus({preventScroll:!0}),c.disabled=!t?.parent,d.disabled=!t,e.show(t&&fe(t.
+t?.title??"",c.matches(":focus")&&e.element.focus({preventScroll:!0}),c.disabled=!t?.parent,d.disabled=!t,e.show(t&&ye(t.
 svg)))}function m(){p.hidden=i.tab!=="graph";let u={query:i.page.view.query,key:i.picked.at(-1)??"0",depth:Number(l.value)||
-null};!p.hidden&&JSON.stringify(u)!==n&&h(u)}return e.element.addEventListener("click",async u=>{let y=u.target.closest(
-"a")?.getAttribute("xlink:title"),g=y&&await i.kernel.call("locate",{xpath:y});g&&i.jump([g])}),l.addEventListener("chan\
-ge",m),i.watch(m),{element:p,canvas:e.element}}function fe(i){let e=new DOMParser().parseFromString(i,"image/svg+xml").documentElement;
+null};!p.hidden&&JSON.stringify(u)!==n&&h(u)}return e.element.addEventListener("click",async u=>{let f=u.target.closest(
+"a")?.getAttribute("xlink:title"),g=f&&await i.kernel.call("locate",{xpath:f});g&&i.jump([g])}),l.addEventListener("chan\
+ge",m),i.watch(m),{element:p,canvas:e.element}}function ye(i){let e=new DOMParser().parseFromString(i,"image/svg+xml").documentElement;
 for(let t of e.querySelectorAll("g[id]"))t.removeAttribute("id");for(let t of e.querySelectorAll("title"))t.remove();return document.
-importNode(e,!0)}function ye({svg:i,title:e}){let t=URL.createObjectURL(new Blob([i],{type:"image/svg+xml"}));r("a","",[],
+importNode(e,!0)}function fe({svg:i,title:e}){let t=URL.createObjectURL(new Blob([i],{type:"image/svg+xml"}));r("a","",[],
 {href:t,download:`${e.replace(/[^\p{L}\p{N}]+/gu,"_")}.svg`}).click(),window.setTimeout(()=>URL.revokeObjectURL(t),6e4)}function R(i,e,t){let{key:n,kind:o}=e.row;if(o==="more"||o==="range")return i.setOpen(e.row,!e.open);let s=i.picked.filter(
 a=>a!==n);i.pick(t?s.length<i.picked.length?s:[...s,n]:[n])}function U(i,e,t){let{lines:n}=i,o=n.findIndex(c=>c.row.key===
 i.cursor),s=n[o];if(!s||e.altKey||e.shiftKey&&e.key==="Enter")return!1;let a=c=>i.moveTo(n[Math.max(0,Math.min(n.length-
@@ -120,7 +121,7 @@ e,this.borrow(e.revealed),t.reveal!==void 0&&this.borrowed.clear(),this.cursor=e
 null,this.unfold()}borrow(e){for(let t of e)this.open.has(t)||this.borrowed.add(t),this.open.add(t)}async ask(e,t){try{let n=await this.
 kernel.call(e,t);return this.failure="",n}catch(n){return this.failure=n.message,null}}unfold(){let{lists:e,root:t}=this.
 page,n=[],o=(l,c)=>{let d=l.flatMap(p=>p.kind==="more"&&this.open.has(p.key)&&e[p.key]||p);d.forEach((p,h)=>{let m=p.opens&&
-this.open.has(p.key),u=e[p.key],y=c?c.level+1:0,g={row:p,level:y,parent:c,position:h+1,siblings:d.length,open:m,loading:m&&
+this.open.has(p.key),u=e[p.key],f=c?c.level+1:0,g={row:p,level:f,parent:c,position:h+1,siblings:d.length,open:m,loading:m&&
 !u};n.push(g),m&&u&&o(u,g)})};o([t],null);let s=new Set(n.map(l=>l.row.key)),a=this.lines.findIndex(l=>l.row.key===this.
 cursor);if(!s.has(this.cursor)){let l=this.lines[a]??null;for(l?.row.kind==="more"&&s.has(e[this.cursor]?.[0]?.key??"")&&
 (l=n[a]??null);l&&!s.has(l.row.key);)l=l.parent;this.cursor=l?.row.key??"0"}this.lines=n;for(let{row:l,loading:c}of n)c&&
@@ -159,14 +160,14 @@ ect","chooser",e,{"aria-label":"Heat column"});return t.value=this.store.page.vi
 []).map(Number);i.dataset.theme=n+o+s>384?"dark":"light"};e.addEventListener("transitionend",t),e.addEventListener("anim\
 ationend",t)}var ge=150,ve={ready:"",busy:"Waiting for the kernel, which is busy. What is loaded still unfolds.",gone:"The kernel is \
 gone. Run the cell again to search and to load more."};function Q(i){let e=we(i),t=r("span","count",[],{role:"status"}),
-n=[f("Previous match (Shift+Enter)",[v("up")],()=>i.step(-1)),f("Next match (Enter)",[v("down")],()=>i.step(1))],o=f("Hi\
+n=[y("Previous match (Shift+Enter)",[v("up")],()=>i.step(-1)),y("Next match (Enter)",[v("down")],()=>i.step(1))],o=y("Hi\
 de all but the matches and what holds them",["Matches only"],()=>i.look({only:!i.view.only},{match:i.match,spread:!0})),
-s=f("Show primitives, control flow and helper methods",["Primitives"],()=>i.togglePrimitives()),a=f("The tree of calls",
-["Tree"],()=>i.showTab("tree")),l=f("The dataflow inside the selected row",["Graph"],()=>i.showTab("graph")),c=r("div","\
+s=y("Show primitives, control flow and helper methods",["Primitives"],()=>i.togglePrimitives()),a=y("The tree of calls",
+["Tree"],()=>i.showTab("tree")),l=y("The dataflow inside the selected row",["Graph"],()=>i.showTab("graph")),c=r("div","\
 answer",[],{"aria-live":"polite"}),d=r("div","top",[r("div","toolbar",[r("div","search",[v("search"),e,t,...n]),r("div",
 "switches",[o,s,r("div","tabs",[a,l])])]),c]),p;return i.watch(()=>{p!==i.view.query&&(e.value=p=i.view.query);let{found:h}=i.
 page,m=i.failure||h.error,u=h.count?`${(i.match+1).toLocaleString("en")} of ${h.count.toLocaleString("en")}`:"No match";
-t.textContent=h.count===null?"":u;for(let y of n)y.hidden=!h.count;o.disabled=!h.count&&!i.view.only,b(e,{"aria-invalid":!!h.
+t.textContent=h.count===null?"":u;for(let f of n)f.hidden=!h.count;o.disabled=!h.count&&!i.view.only,b(e,{"aria-invalid":!!h.
 error}),b(o,{"aria-pressed":i.view.only}),b(s,{"aria-pressed":i.view.primitives}),b(a,{"aria-pressed":i.tab==="tree"}),b(
 l,{"aria-pressed":i.tab==="graph"}),c.textContent=m||h.note,c.classList.toggle("yax-error",!!m)}),{element:d,input:e}}function ee(i){
 let e=r("span","summary"),t=r("span","health",[],{role:"status"});return i.watch(()=>{k(e,[[i.opening.summary,i.page.heatNote].

@@ -1,0 +1,73 @@
+"""Makes the viewer's screenshots in docs/images: `python docs/screenshots.py`. Downloads distilgpt2."""
+
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import expect
+
+DOCS = Path(__file__).resolve().parent
+sys.path.insert(0, str(DOCS.parent / "tests" / "browser"))
+
+from jupyter_driver import Notebook, Server, chromium  # noqa: E402
+from viewer_page import Viewer  # noqa: E402
+
+SETUP = """
+import jax.numpy as jnp, viewer_models, yax_nb as yax
+from transformers import AutoTokenizer, FlaxGPT2LMHeadModel
+
+model = FlaxGPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+ids = tokenizer("The capital of France is the city of", return_tensors="np").input_ids
+
+def distilgpt2(params, ids):
+    return model(ids, params=params).logits
+
+mox = yax.make_mox(distilgpt2)(model.params, ids)
+decoder = viewer_models.decoder(32, (8, 2048), width=4096, vocab=32000, heads=32, dtype=jnp.bfloat16)
+"""
+HERO = """\
+%load_ext yax_nb
+%yax trace distilgpt2(model.params, ids);
+%yax tree //FlaxConv1D[@features > 768]"""
+
+
+def save(notebook, name, locator=None):
+    notebook.page.mouse.move(0, 0)
+    notebook.page.wait_for_timeout(500)
+    image = Image.open(io.BytesIO((locator or notebook.page).screenshot())).convert("RGB")
+    small = image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    small.save(DOCS / "images" / f"{name}.png", optimize=True)
+
+
+def take(notebook):
+    notebook.value(after=SETUP)
+    notebook.run(HERO)
+    viewer = Viewer(notebook)
+    viewer.row("c_fc").click()
+    expect(viewer.panel).to_contain_text("kernel")
+    notebook.command("docmanager:save")
+    save(notebook, "widget")
+
+    notebook.page.set_viewport_size({"width": 1360, "height": 1000})
+    notebook.run("yax.show(mox, yax.profile(mox)(model.params, ids))")
+    save(notebook, "viewer-heat", Viewer(notebook).root)
+
+    notebook.run("yax.show(decoder, '//softmax')")
+    viewer = Viewer(notebook)
+    viewer.row("attn").click()
+    viewer.button("Graph").click()
+    expect(viewer.part("sheet")).to_contain_text("softmax")
+    save(notebook, "viewer-graph", viewer.root)
+
+    notebook.set_theme("Dark")
+    notebook.run('yax.show(yax.sub(\'//*[@name="query" or @name="value"]\', yax.lora(8), decoder))')
+    save(notebook, "viewer-dark", Viewer(notebook).root)
+
+
+if __name__ == "__main__":
+    expect.set_options(timeout=60_000)
+    with tempfile.TemporaryDirectory() as folder, Server(folder) as server, chromium() as browser:
+        take(Notebook(browser, server, size=(1360, 925), scale=1.5, name="distilgpt2"))
