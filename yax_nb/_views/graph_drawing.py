@@ -261,12 +261,12 @@ def _span(words: str, color: str = INK, bold: bool = False) -> str:
 
 
 def _label(spans: Sequence[str]) -> str:
-    return f"<{'  '.join(spans)}>"
+    return f"<{'   '.join(spans)}>"
 
 
 def _heading(spans: Sequence[str], side: str) -> str:
     """With as much room again beside it, so that one side of the cluster is free of arrows."""
-    line = "  ".join(spans)
+    line = "   ".join(spans)
     room = round(5.5 * len(html.unescape(re.sub("<.*?>", "", line)))) + 12
     cells = [f"<TD>{line}</TD>", f'<TD WIDTH="{room}"></TD>']
     return (

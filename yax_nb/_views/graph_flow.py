@@ -1,7 +1,8 @@
 """The arrows of a graph: which box hands which values to which."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from yax_nb._tree.nodes import walk
@@ -90,6 +91,12 @@ class Flow:
         rows: dict[Part, int] = defaultdict(int)
         for tail, head in pairs:
             rows[head] = max(rows[head], rows[tail] + 1)
+        # As in the layout, a box such as a reshaped bias sinks to just above its readers.
+        entering = Counter(head for _, head in pairs)
+        for tail, leaving in groupby(reversed(pairs), key=lambda pair: pair[0]):
+            below = [rows[head] for _, head in leaving]
+            if entering[tail] <= len(below):
+                rows[tail] = min(below) - 1
         return sum(rows[head] - rows[tail] for tail, head in pairs)
 
     def _register(self, box: Part, copy: Copy) -> Sequence[Symbol]:
