@@ -92,7 +92,7 @@ def _no_match(xpath: XPath, mox: Mox) -> str:
     return f"`{xpath}` matches nothing. {no_match_hint(xpath, mox)}".strip()
 
 
-def _matches(xpath: XPath, mox: Mox) -> Any:
+def require_matches(xpath: XPath, mox: Mox) -> Any:
     if not (nodes := select(xpath, mox)):
         raise QueryError(_no_match(xpath, mox))
     return nodes
@@ -145,7 +145,7 @@ def _export(request: Request) -> Any:
 
 
 def _source(request: Request) -> Any:
-    first, *others = _matches(request.xpath(), request.mox())
+    first, *others = require_matches(request.xpath(), request.mox())
     code = source(first)
     if any((node._function, node._location) != (first._function, first._location) for node in others):
         print(f"The first of {len(others) + 1:,} matches: {first.xpath}")
@@ -156,7 +156,7 @@ def _stats(request: Request) -> Any:
     from yax_nb._analyse.stats import stats
 
     xpath, (mox, call) = request.xpath(), request.runnable()
-    return stats(_matches(xpath, mox), mox, grads=request.grads())(*call.args, **call.kwargs)
+    return stats(require_matches(xpath, mox), mox, grads=request.grads())(*call.args, **call.kwargs)
 
 
 def _nan(request: Request) -> Any:

@@ -1,6 +1,7 @@
 """`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell."""
 
 import ast
+import re
 import sys
 from types import FrameType, TracebackType
 from typing import Any
@@ -15,6 +16,17 @@ from yax_nb._magics.completion import make_matcher
 from yax_nb._magics.lines import Line
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
+
+# The fixes that messages offer are keyword arguments in Python, and options here.
+_SPELLINGS = {
+    r"`resize=True`( \(in `%%yax`, `--resize`\))?": "`--resize`",
+    r"`grads=True`": "`--grads`",
+    r"`grads=(lambda[^`]*)`": r"`--grads=(\1)`",
+    r"`depth=(\d+)`": r"`--depth \1`",
+    r"`depth=None`": "no `--depth`",
+    r"`fold=True`": "no `--no-fold`",
+    r"`(grads|depth|root)=?`": r"`--\1`",
+}
 
 
 @magics_class
@@ -37,7 +49,7 @@ class YaxMagics(Magics):
 
                 result = run_cell(parsed, cell, scope, self.session)
         except YaxError as error:
-            raise UsageError("\n".join([*getattr(error, "__notes__", ()), str(error)])) from None
+            raise UsageError(_with_magic_options(str(error))) from None
         except Exception as error:
             error.__traceback__ = _from_users_code(error.__traceback__)
             raise
@@ -45,6 +57,12 @@ class YaxMagics(Magics):
         return None if parsed.is_quiet and not _is_assigning(sys._getframe(2)) else result
 
     yax.__doc__ = f"Trace, query, see and rewrite a Flax model.\n\n{help_text()}"
+
+
+def _with_magic_options(message: str) -> str:
+    for keyword, option in _SPELLINGS.items():
+        message = re.sub(keyword, option, message)
+    return message
 
 
 def _is_assigning(frame: FrameType) -> bool:

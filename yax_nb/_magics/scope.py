@@ -58,7 +58,7 @@ class Scope:
 
     def evaluate(self, expression: Expression, part: ast.expr | None = None, /, **extra: Any) -> Any:
         """The value of `expression`, or of a part of it."""
-        # Only the names that it uses: a lambda keeps its globals alive, and must not change with the notebook.
+        # Only the names that it uses: a lambda keeps its globals alive, and would follow their changes.
         used = {"__name__", *(name.id for name in expression.free_names)}
         names = {name: self.names[name] for name in used if name in self.names}
         # Known to IPython as a cell, so that tracebacks and `source` can show it.

@@ -1,8 +1,17 @@
 """Writes down what the magics did as Python, for the `code` of a `%%yax` result."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+
+_NAME = re.compile(r"\0(\w+) \d+\0")  # no Python source holds a NUL
+_numbers = itertools.count()
+
+
+def new_name(stem: str) -> str:
+    """Stands for a variable of the script. It is named at the end, when all names to avoid are known."""
+    return f"\0{stem} {next(_numbers)}\0"
 
 
 class Code(str):
@@ -20,20 +29,7 @@ class Script:
     arguments: Mapping[int | str, str | None] = field(default_factory=dict)
     lines: tuple[str, ...] = ()
     imports: frozenset[str] = frozenset()
-    reserved: frozenset[str] = frozenset()  # the user's names that later lines will read
-
-    def reserve(self, names: Iterable[str]) -> "Script":
-        return replace(self, reserved=self.reserved.union(names))
-
-    def new_name(self, stem: str) -> str:
-        """A name whose assignment overwrites nothing that the script reads."""
-        texts = (self.mox, *self.lines, *filter(None, self.arguments.values()))
-        taken = self.reserved.union(*(re.findall(r"\w+", text) for text in texts))
-        name, number = stem, 1
-        while name in taken:
-            number += 1
-            name = f"{stem}_{number}"
-        return name
+    can_run: bool = True  # False once the arguments are more than the public functions can give
 
     def then(self, *lines: str, imports: Iterable[str] = ()) -> "Script":
         return replace(self, lines=(*self.lines, *lines), imports=self.imports.union(imports))
@@ -47,17 +43,24 @@ class Script:
         script, since = replace(self, mox=edited), f", since={self.mox}" if is_stacked else ""
         for holder in holders:
             if (old := self.arguments.get(holder)) is not None:
-                name = script.new_name("new_weights")
+                name = new_name("new_weights")
                 line = f"{name} = yax.migrate({edited}, {old}, jax.random.key({seed}){since})"
                 script = replace(
                     script.then(line, imports=["jax"]), arguments={**script.arguments, holder: name}
                 )
         return script
 
-    def code(self, *, run: bool) -> Code:
+    def code(self, taken: Iterable[str], *, run: bool) -> Code:
+        """The text, in which no assignment overwrites a name that is `taken` or that the script reads."""
         imports = [f"import {name}" for name in sorted(self.imports)]
-        ending = [f"{self.new_name('output')} = {self.call(self.mox)}"] if run else []
-        return Code("\n".join([*imports, "import yax_nb as yax", "", *self.lines, *ending]))
+        ending = [f"{new_name('output')} = {self.call(self.mox)}"] if run and self.can_run else []
+        text = "\n".join([*imports, "import yax_nb as yax", "", *self.lines, *ending])
+        used = {*taken, *re.findall(r"(?<![\w.'\"@])\w+\b(?!=[^=])", _NAME.sub("", text))}
+        for mark, stem in {found[0]: found[1] for found in _NAME.finditer(text)}.items():
+            names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            used.add(name := next(name for name in names if name not in used))
+            text = text.replace(mark, name)
+        return Code(text)
 
 
 def _argument(key: int | str, text: str) -> str:

@@ -71,7 +71,7 @@ class Session:
             return same[0]
         if origins := [each for each in known if _is_edit_of(subject.mox, each.mox)]:
             closest = max(origins, key=lambda each: len(program_of(each.mox).program.edits))
-            return closest.migrated(subject.mox, subject.script.mox, seed=0)[0]
+            return closest.migrated(subject.mox, subject.script.mox, seed=0).subject
         return subject
 
     def _known(self) -> list[Subject]:

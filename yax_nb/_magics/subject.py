@@ -1,7 +1,7 @@
 """What a magic works on: a Mox, the arguments to run it with, and the Python that gives both."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,13 +9,14 @@ import jax
 
 from yax_nb._errors import YaxError
 from yax_nb._magics.scope import Expression, Scope
-from yax_nb._magics.script import Script
+from yax_nb._magics.script import Script, new_name
 from yax_nb._query.tokens import mistake
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.frames import Args, Kwargs
 from yax_nb._trace.pytrees import is_stateful, is_tracer
 from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox, program_of
+from yax_nb._tree.symbols import KeyPath, Weight
 
 EXAMPLE = "`model.apply(variables, x)`"
 
@@ -26,7 +27,11 @@ class Call(NamedTuple):
 
     @property
     def by_key(self) -> dict[int | str, Any]:
-        return {**dict(enumerate(self.args)), **self.kwargs}
+        return dict(enumerate(self.args)) | self.kwargs
+
+    def identities(self) -> dict[KeyPath, int]:
+        signature, arrays, _ = take_call(*self)
+        return dict(zip(signature.paths, map(id, arrays)))
 
     def obstacle(self) -> str | None:
         """Why this call cannot be run, if it cannot."""
@@ -55,7 +60,7 @@ class Subject:
     def obstacle(self) -> str | None:
         """Why it cannot be run and what to do about it, or None."""
         if self.call is None:
-            return f"its arguments are not known. Give them: `%yax trace {self.script.mox}(variables, x)`"
+            return "its arguments are not known. Trace a call of the Mox: `%yax trace mox(variables, x)`"
         if None in self.script.arguments.values():
             return f"the module was traced without weights. Trace {EXAMPLE}"
         obstacle = self.call.obstacle()
@@ -68,21 +73,54 @@ class Subject:
         assert self.call is not None
         return self.call.copy()
 
-    def call_or_shapes(self) -> Call:
-        return self.call or Call(*program_of(self.mox).signature.abstract())
-
-    def migrated(self, edited: Mox, name: str, seed: int) -> tuple["Subject", Any]:
-        """The subject for an edit of this one that the script calls `name`, and its weights."""
+    def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":
+        """Carries the arguments over to an edit of this Mox, which the script calls `name`."""
         from yax_nb._edit.weights import migrate_arguments
 
-        before, is_stacked = self.call_or_shapes(), bool(program_of(self.mox).program.edits)
-        since = self.mox if is_stacked else None
+        before = self.call or Call(*program_of(self.mox).signature.abstract())
+        done = program_of(self.mox).program.edits
+        edits = program_of(edited).program.edits[len(done) :]
+        since = self.mox if done else None
         args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
         after = Call(tuple(args), dict(kwargs))
-        held = {weight.argument[0] for mox in (self.mox, edited) for weight in mox.weights if weight.argument}
-        holders = [key for key in after.by_key if key in held]
-        script = self.script.migrated(name, holders, seed, is_stacked)
-        return Subject(edited, self.call and after, script), weights
+
+        old, new = before.identities(), after.identities()
+        changed = {path[0] for path, _ in old.items() ^ new.items()}
+        holders = [key for key, value in after.by_key.items() if key in changed or is_stateful(value)]
+        if any(edit.mirrors for edit in edits):
+            script = replace(self.script, mox=name, arguments={}, can_run=False).then(
+                f"# Now `yax.migrate({name}, params)`, and make the optimiser's state anew from the result."
+            )
+        else:
+            script = self.script.migrated(name, holders, seed, is_stacked=bool(done))
+        is_complete = self.call is not None and not any(edit.extra_inputs for edit in edits)
+        changes = _changes(_by_identity(self.mox, old), _by_identity(edited, new))
+        return Migration(Subject(edited, after if is_complete else None, script), weights, changes)
+
+
+class WeightChanges(NamedTuple):
+    kept: tuple[Weight, ...]
+    added: tuple[Weight, ...]
+    dropped: tuple[Weight, ...]
+
+
+class Migration(NamedTuple):
+    subject: Subject
+    weights: Any
+    changes: WeightChanges
+
+
+def _by_identity(mox: Mox, identities: dict[KeyPath, int]) -> dict[Hashable, Weight]:
+    # A replacement may put a new array under an old name and shape.
+    return {(w.collection, w.path, identities.get(w.argument or ())): w for w in mox.weights}
+
+
+def _changes(old: dict[Hashable, Weight], new: dict[Hashable, Weight]) -> WeightChanges:
+    return WeightChanges(
+        kept=tuple(weight for key, weight in new.items() if key in old),
+        added=tuple(weight for key, weight in new.items() if key not in old),
+        dropped=tuple(weight for key, weight in old.items() if key not in new),
+    )
 
 
 def trace(text: str, scope: Scope) -> Subject:
@@ -94,13 +132,13 @@ def trace(text: str, scope: Scope) -> Subject:
     fn = scope.evaluate(expression, tree.func)
     if isinstance(fn, type):
         raise mistake(text, len(text), f"This only makes a `{fn.__name__}`. Call that too, as in {EXAMPLE}.")
-    script = Script("", reserved=frozenset(str(name) for name in scope.names))
+    script = Script("")
     call, script = _arguments(expression, tree, scope, script)
-    mox = make_mox(fn)(*call.args, **call.kwargs)
+    traceable, args = as_function(fn, *call)
+    mox = make_mox(traceable)(*args, **call.kwargs)
 
-    function, name = expression.text_of(tree.func), script.new_name("mox")
+    function, name = expression.text_of(tree.func), new_name("mox")
     script = replace(script.then(f"{name} = {script.call(f'yax.make_mox({function})')}"), mox=name)
-    args = as_function(fn, *call)[1]
     if len(args) > len(call.args):  # a module: the Mox takes its weights first
         moved = {key + 1 if isinstance(key, int) else key: text for key, text in script.arguments.items()}
         owner = _owner(fn, expression, tree.func) if is_stateful(args[0]) else None
@@ -136,7 +174,7 @@ def _arguments(expression: Expression, tree: ast.Call, scope: Scope, script: Scr
             value, text, inner = [*value], f"list({text})", tree
         has_effect = any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(inner))
         if has_effect or (is_spread and not isinstance(inner, ast.Name | ast.Attribute)):
-            name = script.new_name(getattr(part, "arg", None) or "argument")
+            name = new_name(getattr(part, "arg", None) or "argument")
             script, text = script.then(f"{name} = {text}"), name
         if isinstance(part, ast.keyword):
             for key, item in ({part.arg: value} if part.arg else {**value}).items():

@@ -1,0 +1,129 @@
+"""`%%yax`: applies the rules, migrates the weights, and compares the result with the original."""
+
+import keyword
+from collections.abc import Callable
+from dataclasses import replace
+
+from yax_nb._analyse.diff import diff
+from yax_nb._edit.substitute import sub
+from yax_nb._errors import YaxError
+from yax_nb._magics import comparison
+from yax_nb._magics.commands import require_matches, whole_number
+from yax_nb._magics.lines import Line
+from yax_nb._magics.progress import stages
+from yax_nb._magics.replacements import Replacement
+from yax_nb._magics.report import Applied, Figures, Report
+from yax_nb._magics.result import Result
+from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
+from yax_nb._magics.scope import Scope
+from yax_nb._magics.script import Script, new_name
+from yax_nb._magics.session import Session
+from yax_nb._magics.subject import Subject, trace
+from yax_nb._query.xpath import XPath
+from yax_nb._tree.nodes import Mox
+
+USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]`"
+
+
+def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
+    _read_header(line)
+    options = line.options
+    seed = whole_number("--seed", options.get("--seed") or "0", scope)
+    rules, ends_quietly = parse_rules(cell)
+    line.is_quiet |= ends_quietly
+    with stages(len(rules) + 3 + comparison.STAGES * ("--no-run" not in options)) as begin:
+        begin("tracing")
+        if line.rest:
+            before = trace(line.rest, scope)
+        else:
+            before = session.with_arguments(session.choose(options.get("-m"), scope), scope)
+        result = _rewrite(before, rules, scope, begin, seed, "--resize" in options, "--no-run" not in options)
+    if name := options.get("-o"):
+        scope.shell.user_ns[name] = result
+    return result
+
+
+def _read_header(line: Line) -> None:
+    line.drop_ending(python=True)
+    line.take_options(CELL_OPTIONS, USAGE)
+    line.refuse_late_options(CELL_OPTIONS, "call")
+    name = line.options.get("-o")
+    if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+        raise YaxError(f"`-o` takes the name of a variable for the result, such as `-o tuned`. Got `{name}`.")
+    if line.rest.lstrip("\"'").startswith("/"):
+        raise line.mistake("Rules go on the lines below `%%yax`.")
+    if line.rest and "-m" in line.options:
+        raise line.mistake("Give either `-m NAME` or a call, not both.")
+
+
+def _rewrite(
+    before: Subject,
+    rules: list[Rule],
+    scope: Scope,
+    begin: Callable[[str], None],
+    seed: int,
+    resize: bool,
+    run: bool,
+) -> Result:
+    script = before.script
+    name, mox = new_name("edited"), before.mox
+    applied: list[Applied] = []
+    for rule in rules:
+        begin(f"the rule on line {rule.line}")
+        with at_line(rule.line):
+            xpath, replacement = scope.xpath(rule.xpath), Replacement(rule.expression, scope)
+            matches = require_matches(xpath, mox)
+            edited = sub(xpath, replacement.value(), mox, resize=resize)
+        script = _write(script, name, name if applied else script.mox, xpath, replacement, resize)
+        applied.append(
+            Applied(rule.line, rule.xpath, rule.expression.text, len(matches), len(replacement.left))
+        )
+        mox = edited
+
+    begin("migrating the weights")
+    after, weights, changes = replace(before, script=script).migrated(mox, name, seed)
+    begin("comparing the trees")
+    report = Report(
+        rules=tuple(applied),
+        before=_figures(before.mox),
+        after=_figures(mox),
+        weights=changes,
+        diff=diff(before.mox, mox),
+    )
+    output = baseline = None
+    obstacle = before.obstacle()
+    if not obstacle and after.call is None:
+        obstacle = "the edited model takes more arguments. Call `.mox` with them at the end"
+    if obstacle or not run:
+        report = replace(report, why_not_run=obstacle if run else "`--no-run` was given")
+    else:
+        assert before.call is not None and after.call is not None
+        old, new = comparison.Run(before.mox, before.call), comparison.Run(mox, after.call)
+        comparison.run_both(old, new, begin)
+        output, baseline = new.output, old.output
+        report = replace(
+            report,
+            device=comparison.describe_devices(new.devices),
+            before=_figures(before.mox, old),
+            after=_figures(mox, new),
+            difference=comparison.compare(baseline, output) if old.devices else None,
+        )
+    taken = [str(name) for name, value in scope.names.items() if value is not before.mox]
+    code = after.script.code(taken, run=run and not obstacle)
+    return Result(mox, weights, output, baseline, report, code, after)
+
+
+def _write(
+    script: Script, name: str, old: str, xpath: XPath, replacement: Replacement, resize: bool
+) -> Script:
+    script, python = replacement.write(script)
+    variables = "".join(f", {variable}={variable}" for variable in xpath.variable_names)
+    query = f"yax.XPath({xpath.text!r}{variables})" if variables else repr(xpath.text)
+    return script.then(f"{name} = yax.sub({query}, {python}, {old}{', resize=True' * resize})")
+
+
+def _figures(mox: Mox, run: comparison.Run | None = None) -> Figures:
+    figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"))
+    if run is None:
+        return figures
+    return figures._replace(time=run.time, peak_memory=run.peak_memory, out_of_memory=run.is_out_of_memory)

@@ -1,0 +1,42 @@
+"""A progress bar that appears only once the work has proved long."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+DELAY = 1.0  # seconds
+
+
+@contextlib.contextmanager
+def stages(total: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call with the name of each stage as it begins."""
+    bar = tqdm(
+        total=total,
+        file=sys.stdout,
+        delay=DELAY,
+        leave=False,
+        miniters=0,
+        bar_format="{desc:26} |{bar:20}| {n}/{total} [{elapsed}]",
+    )
+    done = threading.Event()
+
+    def begin(stage: str) -> None:
+        is_first = not bar.desc
+        bar.desc = stage
+        bar.update(0 if is_first else 1)
+
+    def tick() -> None:  # one compilation can take minutes
+        while not done.wait(DELAY):
+            bar.update(0)
+
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield begin
+    finally:
+        done.set()
+        ticker.join()
+        bar.close()

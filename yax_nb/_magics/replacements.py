@@ -1,0 +1,102 @@
+"""Turns the Python of a rule into a replacement for `sub`, and into the same as text for a script."""
+
+import ast
+from typing import Any
+
+import flax.linen as nn
+
+import yax_nb
+from yax_nb._errors import EditError
+from yax_nb._magics.rules import RECIPES
+from yax_nb._magics.scope import Expression, Scope
+from yax_nb._magics.script import Script, new_name
+from yax_nb._trace.pytrees import is_stateful
+from yax_nb._tree.nodes import Expr
+
+
+class Replacement:
+    def __init__(self, expression: Expression, scope: Scope) -> None:
+        self.expression, self.scope = expression, scope
+        self.recipes = _recipes_in(expression, scope)
+        self.per_node = any(name.id == "node" for name in expression.free_names)
+        self.left: set[Expr] = set()  # the matches for which it gave `node`
+        self._gave_function = False
+        self._others: set[str] = set()  # what else it gave, by `_kind`
+
+    def value(self) -> Any:
+        return yax_nb.rule(self._for_node) if self.per_node else self._evaluate()
+
+    def _for_node(self, _path: Any, node: Expr) -> Any:
+        value = self._evaluate(node=node)
+        if value is node:
+            self.left.add(node)
+        return value
+
+    def _evaluate(self, **names: Any) -> Any:
+        recipes = {name: getattr(yax_nb, name) for name in self.recipes}
+        value = self.scope.evaluate(self.expression, **recipes, **names)
+        if isinstance(value, type) or any(value is getattr(yax_nb, name) for name in RECIPES):
+            raise EditError(f"This must be called to give a replacement: `{self.expression.text}(...)`.")
+        if (kind := _kind(value)) is None:
+            self._gave_function = True
+            return yax_nb.call(value)
+        self._others.add(kind)
+        return value
+
+    def write(self, script: Script) -> tuple[Script, str]:
+        """The script with what this needs, and the replacement as Python. Known once it has been applied."""
+        text = self._with_prefixes()
+        if self._gave_function and not self._others:
+            text = f"yax.call({text})"
+        if not self.per_node:
+            return script, text
+        path = new_name("path")
+        if not (self._gave_function and self._others):
+            return script, f"yax.rule(lambda {path}, node: {text})"
+        name, new, classes = new_name("choose"), new_name("new"), sorted(self._others - {""})
+        test = f"callable({new})" + "".join(f" and not isinstance({new}, {kind})" for kind in classes)
+        lines = [f"def {name}({path}, node):", f"    {new} = {text}"]
+        lines.append(f"    return yax.call({new}) if {test} else {new}")
+        imports = [kind.rpartition(".")[0] for kind in classes if kind.startswith("flax.")]
+        return script.then(*lines, imports=imports), f"yax.rule({name})"
+
+    def _with_prefixes(self) -> str:
+        lines = [line.encode() for line in self.expression.padded.split("\n")]  # `ast` counts bytes
+        places = [
+            (name.lineno - 1, name.col_offset)
+            for name in self.expression.free_names
+            if name.id in self.recipes
+        ]
+        for row, column in sorted(set(places), reverse=True):
+            lines[row] = lines[row][:column] + b"yax." + lines[row][column:]
+        return b"\n".join(lines).decode().strip()
+
+
+def _kind(value: Any) -> str | None:
+    """None for a plain function, the class of another callable, and '' for anything else."""
+    if isinstance(value, Expr):
+        return "yax.Expr"
+    if isinstance(value, nn.Module):
+        return "flax.linen.Module"
+    if is_stateful(value):
+        return "flax.nnx.Module"
+    return None if callable(value) else ""
+
+
+def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
+    """The names that mean a recipe.
+
+    `from flax.core import freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
+    but a function that the notebook defines itself is the one meant.
+    """
+    called = {part.func for part in ast.walk(expression.tree) if isinstance(part, ast.Call)}
+    uses = [name for name in expression.free_names if name.id in RECIPES]
+    own = {name.id for name in uses if name.id in scope.names}
+    for name in uses:
+        value = scope.names.get(name.id)
+        is_defined_here = callable(value) and getattr(value, "__module__", None) == scope.names.get(
+            "__name__"
+        )
+        if name in called and not is_defined_here:
+            own.discard(name.id)
+    return {name.id for name in uses} - own

@@ -1,0 +1,192 @@
+"""The report of a `%%yax` cell: its figures, and the words for them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from yax_nb._magics.comparison import Difference
+from yax_nb._magics.grid import Cell, Grid, as_html, as_text
+from yax_nb._magics.subject import WeightChanges
+from yax_nb._tree.text import count
+from yax_nb._views.rows import counted, legible, size
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_CHANGES = 8  # rows of the diff
+MAX_MISMATCHES = 3
+NOISE = 0.05  # a change in time below this share gets no colour
+
+
+class Applied(NamedTuple):
+    line: int
+    xpath: str
+    replacement: str
+    matches: int
+    left: int  # matches for which the rule gave `node`
+
+
+class Figures(NamedTuple):
+    """Of one model. None where it is not known."""
+
+    num_params: int
+    flops: int | None
+    time: float | None = None  # seconds, the median of the runs
+    peak_memory: int | None = None  # bytes on each device
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    rules: tuple[Applied, ...]
+    before: Figures
+    after: Figures
+    weights: WeightChanges
+    diff: "pd.DataFrame"
+    device: str | None = None
+    difference: Difference | None = None
+    why_not_run: str | None = None
+
+    def __repr__(self) -> str:
+        return as_text(self._title(), self._grids())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._title(), self._grids())
+
+    def _title(self) -> str:
+        return f"Not run: {self.why_not_run}." if self.why_not_run else f"Ran on {self.device}"
+
+    def _grids(self) -> list[Grid]:
+        return [self._rules(), self._comparison(), self._summary(), *self._changes()]
+
+    def _rules(self) -> Grid:
+        rows = [
+            [
+                Cell(str(rule.line), "muted"),
+                Cell(f"{_one_line(rule.xpath)} -> {_one_line(rule.replacement)}", "code"),
+                Cell(
+                    f"{rule.matches - rule.left:,} of {rule.matches:,}" if rule.left else f"{rule.matches:,}"
+                ),
+            ]
+            for rule in self.rules
+        ]
+        return Grid(("line", "rule", "matches"), "><>", rows)
+
+    def _comparison(self) -> Grid:
+        old, new = self.before, self.after
+        rows = [
+            _compared("parameters", old.num_params, new.num_params, "{:,}".format, is_cost=False),
+            _compared("FLOPs", old.flops, new.flops, count),
+        ]
+        if not self.why_not_run:
+            times = _compared("time", old.time, new.time, _duration, noise=NOISE)
+            for column, figures in enumerate((old, new), 1):
+                if figures.out_of_memory:
+                    times[column] = Cell("out of memory", "bad")
+            rows += [times, _compared("peak memory", old.peak_memory, new.peak_memory, size)]
+        return Grid(("", "original", "edited", "change"), "<>>>", rows)
+
+    def _summary(self) -> Grid:
+        parts = [
+            f"{len(group):,} {fate}" + (f" ({count(sum(w.size for w in group))} values)" if group else "")
+            for fate, group in self.weights._asdict().items()
+        ]
+        rows = [[Cell("weights"), Cell(", ".join(parts))]]
+        rows += [[Cell("" if index else "output"), cell] for index, cell in enumerate(self._output())]
+        return Grid(None, "<<", rows)
+
+    def _output(self) -> list[Cell]:
+        if self.difference is None:
+            return [] if self.why_not_run else [Cell("not compared: the original ran out of memory")]
+        largest, scale, place, spoiled, mismatches = self.difference
+        cells = (
+            [Cell(f"{counted(spoiled, 'value')} became NaN or inf: see %yax nan", "bad")] if spoiled else []
+        )
+        cells += [Cell(legible(text, 120), "code") for text in mismatches[:MAX_MISMATCHES]]
+        if len(mismatches) > MAX_MISMATCHES:
+            cells.append(Cell(f"and {len(mismatches) - MAX_MISMATCHES:,} more such changes", "muted"))
+        where = place and f" in {legible(place, 60)}"
+        if largest == 0 or (largest is None and not mismatches):
+            cells.append(Cell("otherwise equal" if mismatches else "identical"))
+        elif largest is not None and math.isfinite(largest):
+            cells.append(Cell(f"differs by up to {largest:.3g}{where}, where values reach {scale:.3g}"))
+        elif largest is not None and not spoiled:
+            cells.append(Cell(f"differs where the original has NaN or inf{where}"))
+        return cells
+
+    def _changes(self) -> list[Grid]:
+        groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for row in self.diff.astype(object).where(self.diff.notna(), None).to_dict("records"):
+            is_root = row["primitive"] == "module_call" and not row["type"]
+            kind = "the function" if is_root else row["type"] or row["name"] or row["primitive"]
+            groups.setdefault((row["status"], kind), []).append(row)
+        rows = [_change(*key, members) for key, members in list(groups.items())[:MAX_CHANGES]]
+        hidden = sum(map(len, list(groups.values())[MAX_CHANGES:]))
+        note = f"and {hidden:,} more in .report.diff" if hidden else ""
+        heading = ("diff", "node", "path", "parameters", "FLOPs", "detail")
+        return [Grid(heading, "<<<>><", rows, note)] if rows else []
+
+
+def _one_line(text: str) -> str:
+    return legible(" ".join(line.strip() for line in text.split("\n")), 90)
+
+
+def _compared(
+    name: str, old: Any, new: Any, show: Callable[[Any], str], *, is_cost: bool = True, noise: float = 0.0
+) -> list[Cell]:
+    cells = [Cell(name), *(Cell("unknown", "muted") if x is None else Cell(show(x)) for x in (old, new))]
+    if old is None or new is None:
+        return [*cells, Cell("")]
+    if old == new:
+        return [*cells, Cell("same", "muted")]
+    tone = ("good" if new < old else "bad") if is_cost and abs(new - old) > max(noise, 0.01) * old else ""
+    share = _share(old, new)
+    if is_cost:
+        return [*cells, Cell(share or f"+{show(new)}", tone)]
+    return [*cells, Cell(f"{new - old:+,}" + (share and f" ({share})"))]
+
+
+def _share(old: float, new: float) -> str:
+    if not old:
+        return ""
+    if new >= 2 * old:
+        return f"×{new / old:,.1f}"
+    percent = 100 * (new - old) / old
+    if abs(percent) < 0.01:
+        return f"{'+' if percent > 0 else '-'}<0.01%"
+    return f"{percent:+.2g}%" if -99.5 < percent < 99.5 else f"{math.trunc(percent * 10) / 10:+g}%"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("µs", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:,.2f} s"
+
+
+def _change(status: str, kind: str, rows: Sequence[dict[str, Any]]) -> list[Cell]:
+    """One line for all rows of the diff that did the same to the same kind of node."""
+    flops = [row["flops_change"] for row in rows]
+    details = {row["detail"] or "" for row in rows}
+    return [
+        Cell(status, {"added": "good", "removed": "bad"}.get(status, "")),
+        Cell(legible(kind) + (f" ×{len(rows):,}" if len(rows) > 1 else "")),
+        Cell(legible(_pattern([row["path"] or "" for row in rows]), 60), "code"),
+        Cell(_signed(sum(row["params_change"] for row in rows))),
+        Cell("unknown", "muted") if None in flops else Cell(_signed(sum(flops))),
+        Cell(legible(rows[0]["detail"] or "", 60) + (" …" if len(details) > 1 else ""), "muted"),
+    ]
+
+
+def _signed(number: int) -> str:
+    return f"{'+' if number > 0 else '-'}{count(abs(number))}" if number else ""
+
+
+def _pattern(paths: Sequence[str]) -> str:
+    """`h/*/mlp` for `h/0/mlp` and `h/1/mlp`."""
+    parts = [path.split("/") for path in paths]
+    steps = [column[0] if len(set(column)) == 1 else "*" for column in zip(*parts)]
+    if len(set(map(len, parts))) > 1:
+        steps = [*steps[: steps.index("*") if "*" in steps else None], "**"]
+    return "/".join(steps)
