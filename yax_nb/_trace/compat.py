@@ -44,26 +44,29 @@ def bodies(eqn: Any) -> list[Body]:
     return [body_of(jaxpr) for item in held for jaxpr in (item if isinstance(item, tuple) else (item,))]
 
 
-def map_bodies(fn: Callable[[Any], Any], eqn: Any) -> dict[str, Any]:
-    """The params of `eqn` with `fn` applied to each open jaxpr. The same dict if `fn` changes none."""
+def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None = None) -> dict[str, Any]:
+    """The params of `eqn` with `fn` applied to each open jaxpr. The same dict if `fn` changes none.
+
+    Equations that are mapped with the same `done` go on sharing their bodies, which are then lowered once.
+    """
+    if eqn.primitive.name not in _NESTED:
+        return eqn.params
+    known = {} if done is None else done
 
     def apply(item: Any) -> Any:
         if isinstance(item, tuple):
             mapped = tuple(map(apply, item))
             return item if all(new is old for new, old in zip(mapped, item)) else mapped
-        jaxpr, consts = body_of(item)
-        new = fn(jaxpr)
-        if new is jaxpr:
-            return item
-        return core.ClosedJaxpr(new, consts) if isinstance(item, core.ClosedJaxpr) else new
+        if item not in known:
+            jaxpr, consts = body_of(item)
+            if (new := fn(jaxpr)) is jaxpr:
+                known[item] = item
+            else:
+                known[item] = core.ClosedJaxpr(new, consts) if isinstance(item, core.ClosedJaxpr) else new
+        return known[item]
 
-    keys = _NESTED.get(eqn.primitive.name, ("", ()))[1]
-    changed = {
-        key: new
-        for key in keys
-        if key in eqn.params and (new := apply(eqn.params[key])) is not eqn.params[key]
-    }
-    return {**eqn.params, **changed} if changed else eqn.params
+    mapped = {key: apply(eqn.params[key]) for key in _NESTED[eqn.primitive.name][1] if key in eqn.params}
+    return eqn.params if all(new is eqn.params[key] for key, new in mapped.items()) else eqn.params | mapped
 
 
 def scan_layout(eqn: Any) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import types
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -44,17 +45,26 @@ def linen_fields(module: nn.Module) -> dict[str, Any]:
 
 
 class Detacher:
+    """Gives one copy of a module or function that many fields hold, and keeps nothing of the trace alive."""
+
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._safe: dict[int, Any] = {}
+        self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         """`value` itself if it is safe."""
-        if type(value) in _ATOMS or isinstance(value, type):
+        key = id(value)
+        if type(value) in _ATOMS or isinstance(value, type) or key in self._safe:
             return value
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, value  # ends a cycle, and keeps the id in use
-            self._seen[id(value)] = value, self._copy(value)
-        return self._seen[id(value)][1]
+        if key in self._copies and self._copies[key][0]() is value:
+            return self._copies[key][1]
+        self._safe[key] = value  # until shown otherwise, which ends a cycle
+        copy = self._copy(value)
+        if copy is not value:
+            del self._safe[key]
+            if isinstance(value, nn.Module | types.FunctionType):
+                self._copies[key] = weakref.ref(value), copy
+        return copy
 
     def _copy(self, value: Any) -> Any:
         if is_array(value):

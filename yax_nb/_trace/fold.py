@@ -1,6 +1,7 @@
 """Folds a marked jaxpr into a tree of nodes."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,17 +9,14 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, compat, variables
+from yax_nb._trace.census import Census, check_depth
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.grouping import Context, Group, Item, group
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.variables import Carried, Holdings, Inputs
-from yax_nb._tree.nodes import Equation, Expr, Mox
+from yax_nb._tree.nodes import Equation, Expr, Mox, Setting
 from yax_nb._tree.symbols import Literal, Origin, Symbol, Var, origin_of
-
-MAX_NODES = 1_000_000
-MAX_DEPTH = 100
 
 # Which body: for each level, the index of the equation and of the body among that equation's.
 Address = tuple[tuple[int, int], ...]
@@ -40,8 +38,8 @@ class Place(NamedTuple):
 class _Body:
     """One occurrence of a jaxpr, with the symbols of its variables."""
 
-    def __init__(self, jaxpr: Any, address: Address, depth: int, env: dict[Any, Symbol]) -> None:
-        self.jaxpr, self.address, self.depth, self.env = jaxpr, address, depth, env
+    def __init__(self, jaxpr: Any, address: Address, env: dict[Any, Symbol]) -> None:
+        self.jaxpr, self.address, self.env = jaxpr, address, env
 
     def read(self, atom: Any) -> Symbol:
         return Literal(atom.aval, atom.val) if isinstance(atom, core.Literal) else self.env[atom]
@@ -58,7 +56,7 @@ class _Body:
     def boundary(self, items: Sequence[Item]) -> tuple[list[Any], list[Any]]:
         """The variables that a run of equations reads from outside, and those that it gives out."""
         made = {var: None for item in items for var in item.eqn.outvars}
-        indices = {item.index for item in items}
+        indices = {item.position for item in items}
         read = (
             atom
             for item in items
@@ -77,11 +75,7 @@ class Folder:
         self._const_symbols: dict[int, Var] = {}
         self._latest: dict[Frame, Carried] = {}
         self._born: dict[Symbol, int] = {}
-        if _size(self.body.jaxpr, {}, 0) > MAX_NODES:
-            raise TraceError(
-                f"The trace has more than {MAX_NODES:,} equations, the most that a tree can hold. "
-                "Trace a part of the model, or turn long Python loops into a scan."
-            )
+        self._census = Census(self.body.jaxpr, frames)
 
     def fold(self, context: Context) -> tuple[list[Expr], list[Symbol]]:
         return self._fold(self.body, self.inputs.symbols, context, (), 1)
@@ -93,13 +87,12 @@ class Folder:
         for var, value in zip(body.jaxpr.constvars, body.consts):
             symbol = env[var] = self._const_symbols.setdefault(id(value), Var(var.aval))
             self.consts[symbol] = value
-        scope = _Body(body.jaxpr, address, depth, env)
+        scope = _Body(body.jaxpr, address, env)
         nodes = self._members(group(body.jaxpr, context, self.frames), scope, depth)
         return nodes, [scope.read(atom) for atom in body.jaxpr.outvars]
 
     def _members(self, parent: Group, body: _Body, depth: int) -> list[Expr]:
-        if depth > MAX_DEPTH:
-            raise _too_deep()
+        check_depth(depth)
         nodes: list[Expr] = []
         first = len(self._born)
         for member in parent.members:
@@ -112,7 +105,8 @@ class Folder:
                 nodes.append(self._inlined(member, body, depth))
             else:
                 nodes.extend(self._call(member, member.frame, body, depth))
-        return _join_backward(nodes)
+        is_backward = any(node._setting.phase == "backward" for node in nodes)
+        return _join_backward(nodes) if is_backward else nodes
 
     def _new(self, aval: Any, sources: tuple[Symbol, ...] = (), origin: Origin | None = None) -> Var:
         symbol = Var(aval, sources, origin)
@@ -138,12 +132,14 @@ class Folder:
         for item in member.members:
             if isinstance(item, Item) and item.eqn.primitive is marker_p:
                 marks[item.eqn.params["role"]].append(item.eqn)
-        if not marks.keys() - {"in"} and forward and (frame, forward) in self._marked:
+        if self._census.is_ghost(frame):
+            eqns, nodes = body.jaxpr.eqns, self._members(member, body, depth)
+            return [node for node in nodes if self._census.is_live(body.jaxpr, eqns[node._place.stop - 1])]
+        if forward and marks.keys() <= {"in"} and frame in self._census.returned:
             # Differentiation has hoisted these equations out of the loop where the call is.
             return self._members(member, body, depth)
-        if frame.carried and (forward or frame not in self._latest):
-            self._latest[frame] = Carried(frame, self.inputs)
-            self.carried.append(self._latest[frame])
+        if frame.carried:
+            self._carried(frame, afresh=forward)
         children = self._members(member, body, depth + 1)
         operands = [eqn.invars[0] for eqn in marks["in" if forward else "tangent"]]
         results = [eqn.outvars[0] for eqn in marks["out"]] if forward else []
@@ -159,7 +155,7 @@ class Folder:
             "_setting": context.setting,
             "_function": frame.function,
             "_locate": functools.partial(_call_line, frame),
-            "_place": Place(context, frame, body.address, *_span(member), operands, results),
+            "_place": Place(context, frame, body.address, member.start, member.stop, operands, results),
         }
         if frame.kind == "module":
             return [self._module(frame, children, common)]
@@ -169,10 +165,15 @@ class Folder:
             children = list(children[0].children)  # `call(gelu)` is one gelu, not two
         return [Equation(tag="function_call", prim=None, children=tuple(children), _params={}, **common)]
 
+    def _carried(self, frame: Frame, afresh: bool = False) -> Carried:
+        """A cached `jit` repeats a call, and each time it may be given other variables."""
+        if frame not in self._latest or (afresh and self._latest[frame].riders is not None):
+            self._latest[frame] = Carried(frame, self.inputs)
+            self.carried.append(self._latest[frame])
+        return self._latest[frame]
+
     def _module(self, frame: Frame, children: list[Expr], common: dict[str, Any]) -> Mox:
         assert frame.top is not None and frame.takes is not None and frame.gives is not None
-        if frame.top not in self._latest:
-            self._latest[frame.top] = Carried(frame.top, self.inputs)
         own = self._latest.get(frame) if frame is not frame.top else None
         return Mox(
             tag="module_call",
@@ -184,7 +185,7 @@ class Folder:
             rngs=frame.rngs,
             _params=frame.fields,
             _helper=frame.helper,
-            _variables=Holdings(self._latest[frame.top], own, frame.path),
+            _variables=Holdings(self._carried(frame.top), own, frame.path),
             **common,
         )
 
@@ -208,26 +209,12 @@ class Folder:
         about = origin and self.inputs.about.get(origin.stored)
         return bool(about and len(about.path) > 1)
 
-    @cached_property
-    def _marked(self) -> set[tuple[Frame, bool]]:
-        """The calls that have a marked result somewhere, and whether that is in the forward pass."""
-        found, seen, stack = set(), set(), [self.body.jaxpr]
-        while stack:
-            for eqn in stack.pop().eqns:
-                if eqn.primitive is marker_p and eqn.params["role"] != "in":
-                    scopes = (self.frames.get(entry.name) for entry in eqn.source_info.name_stack.stack[::-1])
-                    found.add((next(filter(None, scopes), None), eqn.params["role"] != "tangent"))
-                fresh = {body.jaxpr for body in compat.bodies(eqn)} - seen
-                seen |= fresh
-                stack += fresh
-        return found  # type: ignore[return-value]
-
     def _inlined(self, member: Group, body: _Body, depth: int) -> Equation:
         assert member.inline is not None
         function, items = member.inline.function, list(member.items())
         outer = member.context
         children = self._members(member, body, depth + 1)
-        if len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
+        while len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
             children = list(children[0].children)  # its private twin, behind a jit or a custom_jvp
         operands, results = body.boundary(items)
         return Equation(
@@ -241,7 +228,9 @@ class Folder:
             _setting=outer.setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, items[0].eqn.source_info.traceback),
-            _place=Place(outer, None, body.address, *_span(member), operands, results, items[0].spot),
+            _place=Place(
+                outer, None, body.address, member.start, member.stop, operands, results, items[0].spot
+            ),
         )
 
     def _equation(self, item: Item, body: _Body, depth: int) -> Equation:
@@ -286,7 +275,7 @@ class Folder:
             setting = setting._replace(transforms=(*setting.transforms, "jit"))
         rule = name if primitive in compat.CUSTOM_RULES else context.custom_rule
         inner = context._replace(setting=setting, custom_rule=rule)
-        address = (*body.address, (item.index, 0))
+        address = (*body.address, (item.position, 0))
         children, outputs = self._fold(compat.bodies(item.eqn)[0], arguments, inner, address, depth + 1)
         if len(children) == 1 and children[0].name == name and children[0]._place.frame is None:
             return children[0].children, outputs  # relu is a custom_jvp around a jit, both named relu
@@ -295,51 +284,68 @@ class Folder:
     def _control_flow(
         self, item: Item, tag: str, arguments: Sequence[Symbol], body: _Body, depth: int
     ) -> tuple[list[Expr], list[Symbol]]:
-        eqn, setting = item.eqn, item.context.setting
-        setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
-        operands, carried = [list(arguments)], range(0)
-        if tag == "scan":
-            consts, carries = compat.scan_layout(eqn)
-            carried = range(consts, consts + carries)
-            setting = setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
-        elif tag == "while":
-            tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-            operands = [[*arguments[:tested], *arguments[tested + used :]], list(arguments[tested:])]
-            carried = range(used, len(operands[1]))
-            setting = setting._replace(repeat=None)
-        elif tag == "cond":
-            operands = [list(arguments[1:])] * len(eqn.params["branches"])
-        elif tag == "shard_map":
-            mesh = eqn.params["mesh"]
-            shards = functools.reduce(
-                int.__mul__, (mesh.shape[a] for a in eqn.params["newly_manual_axes"]), 1
-            )
-            setting = setting._replace(shards=setting.shards * shards)
+        eqn, bodies = item.eqn, compat.bodies(item.eqn)
+        operands, carried = _body_operands(eqn, arguments)
+        setting = _setting_inside(eqn, item.context.setting)
         children: list[Expr] = []
+        carries: list[Sequence[Var]] = []
         results = []
-        for branch, (inner, given) in enumerate(zip(compat.bodies(eqn), operands)):
+        for branch, (inner, given) in enumerate(zip(bodies, operands)):
             if tag not in ("cond", "remat"):
-                given = [self._enter(var.aval, symbol) for var, symbol in zip(inner.jaxpr.invars, given)]
-            context = item.context._replace(
-                setting=setting._replace(branch=branch if len(operands) > 1 else None)
+                entered = [self._enter(var.aval, symbol) for var, symbol in zip(inner.jaxpr.invars, given)]
+                carries.append(entered[carried[branch]])
+                given = entered
+            if len(bodies) > 1:
+                setting = setting._replace(branch=branch)
+            context, address = (
+                item.context._replace(setting=setting),
+                (*body.address, (item.position, branch)),
             )
-            nodes, outputs = self._fold(
-                inner, given, context, (*body.address, (item.index, branch)), depth + 1
-            )
+            nodes, outputs = self._fold(inner, given, context, address, depth + 1)
             children += nodes
             results.append(outputs)
         if tag == "remat":
             return children, outputs
-        for index, output in zip(carried, outputs):
-            given[index]._sources += (output,)  # type: ignore[attr-defined]
+        for carry in carries:
+            for symbol, output in zip(carry, outputs):
+                symbol._sources += (output,)
         sources = zip(*(results if tag == "cond" else [outputs]))
         return children, [self._new(var.aval, source) for var, source in zip(eqn.outvars, sources)]
 
-    def _enter(self, aval: Any, outer: Symbol) -> Symbol:
+    def _enter(self, aval: Any, outer: Symbol) -> Var:
         origin = origin_of(outer)
         if origin and origin.axes and len(origin.axes) > len(getattr(aval, "shape", ())):
             origin = origin._replace(axes=origin.axes[1:])  # one layer of a stack
         return self._new(aval, (outer,), origin)
+
+
+def _body_operands(eqn: Any, arguments: Sequence[Symbol]) -> tuple[list[Sequence[Symbol]], list[slice]]:
+    """What each body of a piece of control flow is given, and which of that the next iteration replaces."""
+    match eqn.primitive.name:
+        case "scan":
+            consts, carries = compat.scan_layout(eqn)
+            return [arguments], [slice(consts, consts + carries)]
+        case "while":
+            tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+            condition = [*arguments[:tested], *arguments[tested + used :]]
+            return [condition, arguments[tested:]], [slice(tested, None), slice(used, None)]
+        case "cond":
+            return [arguments[1:]] * len(eqn.params["branches"]), []
+    return [arguments], [slice(0)]
+
+
+def _setting_inside(eqn: Any, setting: Setting) -> Setting:
+    tag = compat.tag_of(eqn)
+    setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
+    match tag:
+        case "scan":
+            return setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
+        case "while":
+            return setting._replace(repeat=None)
+        case "shard_map":
+            sizes = (eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
+            return setting._replace(shards=setting.shards * math.prod(sizes))
+    return setting
 
 
 def _join_backward(nodes: list[Expr]) -> list[Expr]:
@@ -354,36 +360,9 @@ def _join_backward(nodes: list[Expr]) -> list[Expr]:
     return list(joined.values())
 
 
-def _span(member: Group) -> tuple[int, int]:
-    first = last = member
-    while isinstance(first, Group):
-        first = first.members[0]  # type: ignore[assignment]
-    while isinstance(last, Group):
-        last = last.members[-1]  # type: ignore[assignment]
-    return first.index, last.index + 1
-
-
 def _call_line(frame: Frame) -> callsites.Line | None:
     return frame.line or callsites.definition(frame.function)
 
 
 def _from_jax(eqn: Any) -> bool:
     return callsites.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
-
-
-def _size(jaxpr: Any, sizes: dict[Any, int], depth: int) -> int:
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if jaxpr not in sizes:
-        inner = [body.jaxpr for eqn in jaxpr.eqns for body in compat.bodies(eqn)]
-        sizes[jaxpr] = len(jaxpr.eqns)
-        for body in inner:
-            sizes[jaxpr] += _size(body, sizes, depth + 1)
-    return sizes[jaxpr]
-
-
-def _too_deep() -> TraceError:
-    return TraceError(
-        f"The trace is nested more than {MAX_DEPTH} levels deep, the most that a tree can hold. "
-        "Trace a part of the model, or turn recursion into a scan."
-    )

@@ -1,6 +1,6 @@
 """Sorts the flat equations of one body into the calls that made them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Context(NamedTuple):
 
 
 class Item(NamedTuple):
-    index: int  # type: ignore[assignment]
+    position: int  # among the equations of its body
     eqn: Any
     context: Context
     spot: callsites.Spot | None
@@ -34,10 +34,13 @@ class Group:
     """The equations of a recorded call or of an inlined `jax.nn` function."""
 
     context: Context
+    start: int
+    stop: int = 0  # one past its last equation
     frame: Frame | None = None
     inline: callsites.InlineCall | None = None
     members: "list[Group | Item]" = field(default_factory=list)
     offset: int = -1  # how far the inlined function has run
+    direction: int = 0  # the sign of the last change of `offset`
     finished: bool = False  # its last result has been marked
 
     def items(self) -> Iterator[Item]:
@@ -48,57 +51,128 @@ class Group:
                 yield member
 
 
-def _descend(
-    base: Context, name_stack: Any, frames: Mapping[str, Frame]
-) -> tuple[Context, list[tuple[Frame, Context]]]:
-    """The context of an equation, and the visible calls that its name stack opens."""
-    context, calls = base, []
-    if any(entry.name == "transpose" and type(entry).__name__ == "Transform" for entry in name_stack.stack):
-        context = context._replace(setting=context.setting._replace(phase="backward"))
-    for entry in name_stack.stack:
+class _Scope(NamedTuple):
+    """What a name stack says: the context of its equations, and the visible calls that it opens."""
+
+    context: Context
+    calls: tuple[tuple[Frame, Context], ...]
+
+    def enter(self, entry: Any, frames: Mapping[str, Frame]) -> "_Scope":
+        context, calls = self
         frame, setting = frames.get(entry.name), context.setting
         if frame is not None and frame not in context.frames:
             setting = setting._replace(path=frame.path, added=frame.added is not None)
             context = Context(frame, setting, (*context.frames, frame), (), context.custom_rule)
-            if frame.kind in _VISIBLE:
-                calls.append((frame, context))
-                context = context._replace(setting=setting._replace(branch=None))
-        elif type(entry).__name__ == "Transform":
+            if frame.kind not in _VISIBLE:
+                return _Scope(context, calls)
+            inside = context if setting.branch is None else _with(context, branch=None)
+            return _Scope(inside, (*calls, (frame, context)))
+        if _is_transform(entry):
             if entry.name == "vmap":
-                setting = setting._replace(transforms=(*setting.transforms, "vmap"))
-            context = context._replace(setting=setting, between=(*context.between, entry.name))
-    return context, calls
+                context = _with(context, transforms=(*setting.transforms, "vmap"))
+            return _Scope(context._replace(between=(*context.between, entry.name)), calls)
+        return self
+
+
+def _with(context: Context, **changes: Any) -> Context:
+    return context._replace(setting=context.setting._replace(**changes))
+
+
+def _is_transform(entry: Any) -> bool:
+    return type(entry).__name__ == "Transform"
+
+
+class _Scopes:
+    """Reads name stacks from one base. They share long prefixes, and each prefix is read once."""
+
+    def __init__(self, base: _Scope, frames: Mapping[str, Frame]) -> None:
+        self._base, self._frames = base, frames
+        self._entries: Sequence[Any] = ()
+        self._trail = [base]  # the scope after each prefix of `_entries`
+
+    def read(self, name_stack: Any) -> _Scope:
+        entries, trail = name_stack.stack, self._trail
+        if entries is self._entries:
+            return trail[-1]
+        shared = 0
+        for old, new in zip(self._entries, entries):
+            if old is not new and (old != new or type(old) is not type(new)):
+                break
+            shared += 1
+        # A transposed pass makes all the calls backward, also those opened before it.
+        changed = (*self._entries[shared:], *entries[shared:])
+        if any(map(_is_transposed, changed)):
+            context, calls = self._base
+            phase = "backward" if any(map(_is_transposed, entries)) else context.setting.phase
+            trail[0], shared = _Scope(_with(context, phase=phase), calls), 0
+        del trail[shared + 1 :]
+        for entry in entries[shared:]:
+            trail.append(trail[-1].enter(entry, self._frames))
+        self._entries = entries
+        return trail[-1]
+
+
+def _is_transposed(entry: Any) -> bool:
+    return entry.name == "transpose" and _is_transform(entry)
+
+
+def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> list[_Scope]:
+    reader = _Scopes(_Scope(base, ()), frames)
+    scopes: list[_Scope] = []
+    running: dict[Frame, int] = {}  # for each outermost call that has not returned, its latest equation
+    for index, eqn in enumerate(eqns):
+        scope = reader.read(eqn.source_info.name_stack)
+        scopes.append(scope)
+        if scope.calls and scope.context.setting.phase == "forward":
+            outermost = scope.calls[0][0]
+            if eqn.primitive.name == "scan" and outermost in running:
+                # What differentiation has hoisted out of the loop has the name stack that it had inside.
+                for hoisted in range(running[outermost] + 1, index):
+                    scopes[hoisted] = _Scopes(scope, frames).read(eqns[hoisted].source_info.name_stack)
+            running[outermost] = index
+            if len(scope.calls) == 1 and _ends(outermost, eqn):
+                del running[outermost]
+    return scopes
+
+
+def _ends(frame: Frame, eqn: Any) -> bool:
+    params = eqn.params
+    return eqn.primitive is marker_p and params["role"] == "out" and params["index"] == frame.results - 1
 
 
 def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
-    top = Group(base)
-    stack = [top]
-    contexts: dict[Any, tuple[Context, list[tuple[Frame, Context]]]] = {}
-    name_stack = None
-    for index, eqn in enumerate(jaxpr.eqns):
-        if eqn.source_info.name_stack is not name_stack:
-            name_stack = eqn.source_info.name_stack
-            if name_stack not in contexts:
-                contexts[name_stack] = _descend(base, name_stack, frames)
-            context, calls = contexts[name_stack]
+    eqns = jaxpr.eqns
+    stack = [Group(base, 0, len(eqns))]
+
+    def close(depth: int, index: int) -> None:
+        while len(stack) > depth:
+            stack.pop().stop = index
+
+    def begin(depth: int, new: Group) -> None:
+        close(depth, new.start)
+        stack[-1].members.append(new)
+        stack.append(new)
+
+    previous = None
+    for index, (eqn, scope) in enumerate(zip(eqns, _scopes(eqns, base, frames))):
+        context, calls = scope
         role = eqn.params["role"] if eqn.primitive is marker_p else None
-        for depth, (frame, outer) in enumerate(calls, 1):
-            if depth == len(stack) or not _continues(stack[depth], frame, outer, role):
-                del stack[depth:]
-                stack.append(Group(outer, frame))
-                stack[-2].members.append(stack[-1])
-        spot, inlined = (None, []) if role else callsites.read(eqn.source_info.traceback)
+        if scope is not previous or stack[-1].finished:
+            for depth, (frame, outer) in enumerate(calls, 1):
+                if depth == len(stack) or not _continues(stack[depth], frame, outer, role):
+                    begin(depth, Group(outer, index, frame=frame))
+        previous = scope
+        spot, inlined = (None, ()) if role else callsites.read(eqn.source_info.traceback)
         for depth, call in enumerate(inlined, len(calls) + 1):
-            if depth == len(stack) or not _continues_inline(stack[depth], call, context, eqn):
-                del stack[depth:]
-                stack.append(Group(context, inline=call))
-                stack[-2].members.append(stack[-1])
-            stack[depth].offset = call.offset
-        del stack[len(calls) + len(inlined) + 1 :]
-        stack[-1].members.append(Item(index, eqn, context, spot))
-        if role == "out" and stack[-1].frame and eqn.params["index"] == stack[-1].frame.results - 1:
-            stack[-1].finished = context.setting.phase == "forward"
-    return top
+            if depth == len(stack) or not _advance(stack[depth], call, context, eqn):
+                begin(depth, Group(context, index, inline=call, offset=call.offset))
+        close(len(calls) + len(inlined) + 1, index)
+        innermost = stack[-1]
+        innermost.members.append(Item(index, eqn, context, spot))
+        if role == "out" and innermost.frame and _ends(innermost.frame, eqn):
+            innermost.finished = context.setting.phase == "forward"
+    close(1, len(eqns))
+    return stack[0]
 
 
 def _continues(group: Group, frame: Frame, context: Context, role: str | None) -> bool:
@@ -107,14 +181,19 @@ def _continues(group: Group, frame: Frame, context: Context, role: str | None) -
     return group.frame is frame and group.context.setting.phase == context.setting.phase and not repeated
 
 
-def _continues_inline(group: Group, call: callsites.InlineCall, context: Context, eqn: Any) -> bool:
-    first = group.inline
-    if first is None or first[:2] != call[:2] or group.context.frames != context.frames:
+def _advance(group: Group, call: callsites.InlineCall, context: Context, eqn: Any) -> bool:
+    """Moves an inlined function on to `call`. False if that is another call, as in a loop."""
+    first, phase = group.inline, context.setting.phase
+    if first is None or first[:2] != call[:2]:
         return False
-    if group.context.setting.phase != context.setting.phase:
+    if group.context.frames != context.frames or group.context.setting.phase != phase:
         return False
-    if context.setting.phase == "backward":
-        return call.offset <= group.offset or group.offset == first.offset
-    # A loop that calls it again from the same spot starts over.
-    starts_over = call == first and eqn.primitive is next(group.items()).eqn.primitive
-    return call.offset >= group.offset and not starts_over
+    direction = (call.offset > group.offset) - (call.offset < group.offset)
+    if phase == "backward":
+        # Recomputation goes down the function's code and transposition up, but neither turns round.
+        if direction * group.direction < 0:
+            return False
+    elif direction < 0 or (call == first and eqn.primitive is next(group.items()).eqn.primitive):
+        return False
+    group.offset, group.direction = call.offset, direction or group.direction
+    return True

@@ -73,7 +73,7 @@ def hand_on(value: Any, marked: Callable[[Any], Any], shared: set[int]) -> Any:
 
 def strip(jaxpr: Any) -> Any:
     """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
-    stripped: dict[Any, Any] = {}  # so that a body used twice is still lowered once
+    stripped: dict[Any, Any] = {}
     name_stacks: dict[Any, Any] = {}
 
     def clean(name_stack: Any) -> Any:
@@ -83,8 +83,6 @@ def strip(jaxpr: Any) -> Any:
         return name_stacks[name_stack]
 
     def visit(jaxpr: Any) -> Any:
-        if jaxpr in stripped:
-            return stripped[jaxpr]
         aliases: dict[Any, Any] = {}
 
         def resolve(atoms: Sequence[Any]) -> list[Any]:
@@ -95,13 +93,11 @@ def strip(jaxpr: Any) -> Any:
             if eqn.primitive is marker_p:
                 (aliases[eqn.outvars[0]],) = resolve(eqn.invars[:1])
                 continue
-            params, info = compat.map_bodies(visit, eqn), eqn.source_info
+            params, info = compat.map_bodies(visit, eqn, stripped), eqn.source_info
             name_stack = clean(info.name_stack)
             changed = changed or params is not eqn.params or len(name_stack) != len(info.name_stack)
             info = info.replace(name_stack=name_stack)
             eqns.append(eqn.replace(invars=resolve(eqn.invars), params=params, source_info=info))
-        if changed or aliases:
-            stripped[jaxpr] = jaxpr.replace(eqns=eqns, outvars=resolve(jaxpr.outvars))
-        return stripped.setdefault(jaxpr, jaxpr)
+        return jaxpr.replace(eqns=eqns, outvars=resolve(jaxpr.outvars)) if changed or aliases else jaxpr
 
     return visit(jaxpr)

@@ -21,7 +21,7 @@ class Inputs:
 
     def __init__(self, symbols: Sequence[Var], paths: Sequence[KeyPath], shardings: Sequence[Any]) -> None:
         self.symbols = symbols
-        self.about = {symbol: Input(*about) for symbol, *about in zip(symbols, paths, shardings)}
+        self.about: dict[Symbol, Input] = dict(zip(symbols, map(Input, paths, shardings)))
 
 
 class View(NamedTuple):
@@ -53,13 +53,13 @@ class Carried:
         prefix = self.frame.model.prefix if self.frame.model else ()
         riders, views = iter(self.riders or ()), []
         for held, index in self.frame.carried:
-            if index is not None and self.inputs.symbols:
-                symbol: Symbol = self.inputs.symbols[index]
+            if index is None:
+                symbol = next(riders, None) or Var(held.value)
             else:
-                symbol = next(riders, None) or Var(held.value) if index is None else Var(held.value)
+                symbol = self.inputs.symbols[index] if self.inputs.symbols else Var(held.value)
             origin = origin_of(symbol)
             stored = origin.stored if origin else symbol
-            argument, sharding = self.inputs.about.get(stored, (None, None))  # type: ignore[arg-type]
+            argument, sharding = self.inputs.about.get(stored, (None, None))
             weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding)
             views.append(View(weight, symbol))
         return views

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from yax_nb._tree.symbols import describe, dtype_of, shape_of
+from yax_nb._tree.symbols import Symbol, describe, dtype_of, origin_of, shape_of
 
 if TYPE_CHECKING:
     from yax_nb._tree.nodes import Expr
@@ -33,7 +33,7 @@ def collect(node: "Expr") -> dict[str, Any]:
         attrs["entrypoint"] = vars(node)["entrypoint"]
         attrs["ephemeral"] = module_ty is None
     attrs["path"] = "/".join(map(str, setting.path))
-    for side, symbols in (("in", node.arguments), ("out", node.outputs)):
+    for side, symbols in (("in", data_arguments(node)), ("out", node.outputs)):
         if symbols:
             attrs[f"{side}_shape"] = shape_of(symbols[0].value)
             attrs[f"{side}_dtype"] = dtype_of(symbols[0].value)
@@ -55,6 +55,17 @@ def collect(node: "Expr") -> dict[str, Any]:
     for name, value in node._params.items():
         attrs[f"field_{name}" if name in RESERVED else name] = plain(value)
     return attrs
+
+
+def data_arguments(node: "Expr") -> tuple[Symbol, ...]:
+    """The arguments that a signature shows. A scan, say, is also handed the weights of the modules in it."""
+    if node.tag == "module_call" or not node.children:
+        return node.arguments
+    arguments = node.arguments[1:] if node.tag == "cond" else node.arguments  # first is the branch's index
+    stored = {weight.symbol for weight in node._costs.weights}
+    return tuple(
+        symbol for symbol in arguments if not ((view := origin_of(symbol)) and view.stored in stored)
+    )
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The values that flow between nodes."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -80,7 +81,11 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def dtype_of(value: Any) -> str:
-    return str(getattr(value, "dtype", "token"))
+    return _dtype_name(getattr(value, "dtype", "token"))
+
+
+# NumPy takes microseconds to name a dtype, and every node asks.
+_dtype_name = functools.lru_cache(maxsize=256, typed=True)(str)
 
 
 def describe(value: Any) -> str:

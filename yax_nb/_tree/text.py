@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from yax_nb._tree.attributes import data_arguments
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.symbols import Symbol, describe
 
@@ -73,7 +74,7 @@ def _holds_module(node: "Expr") -> bool:
 def _line(node: "Expr") -> str:
     name = label(node)
     parts = [name if name.isprintable() else repr(name)]
-    parts.append(f"{symbols(node.arguments)} -> {symbols(node.outputs)}")
+    parts.append(f"{symbols(data_arguments(node))} -> {symbols(node.outputs)}")
     if node.tag == "scan":
         parts.append(f"x{node._params['length']}")
     if node._costs.num_params:
