@@ -68,7 +68,7 @@ class Walker:
             name_stack = names + eqn.source_info.name_stack if spliced < 0 else names
             if splice is None:
                 with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack):
-                    values = self._bind(eqn, index, [run.read(atom) for atom in eqn.invars], run)
+                    values = self.bind(eqn, index, [run.read(atom) for atom in eqn.invars], run)
                 run.env.update(zip(eqn.outvars, values))
             else:
                 with source_info_util.set_name_stack(name_stack):
@@ -87,7 +87,7 @@ class Walker:
             if splice.stop == start + 1 and len(eqns[start].invars) == len(values):
                 # One operand may be there twice, as in x * x.
                 with source_info_util.user_context(eqns[start].source_info.traceback):
-                    results = self._bind(eqns[start], start, list(values), run)
+                    results = self.bind(eqns[start], start, list(values), run)
                 run.env.update(zip(eqns[start].outvars, results))
             else:
                 self._walk(eqns, start, splice.stop, run, source_info_util.current_name_stack(), start)
@@ -95,7 +95,8 @@ class Walker:
 
         return original
 
-    def _bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        """The results of one equation."""
         with eqn.ctx.manager:
             if (run.address, index) in self.opened:
                 name = eqn.primitive.name
@@ -115,6 +116,12 @@ class _Patched(Run):
         if id(atom) in self.given:
             return self.given[id(atom)]
         return self.env[atom] if isinstance(atom, core.Var) and atom in self.env else self.outer.read(atom)
+
+
+def last_uses(jaxpr: Any) -> dict[Any, int]:
+    """For each variable that is read, the index of the last equation that does. Results are read after all."""
+    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
 
 
 def _enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
@@ -156,7 +163,7 @@ def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         raise YaxError(
             f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. Select `{name}` itself."
         )
-    _, taps = nested.body(list(map(lax.stop_gradient, args)))
+    _, taps = nested.body(args)
     return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps
 
 

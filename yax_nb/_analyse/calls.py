@@ -1,0 +1,118 @@
+"""What every analysis does with a call: find its recording, and the user's nodes in that."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._errors import QueryError, YaxError
+from yax_nb._query.selection import no_match_hint, select
+from yax_nb._query.xpath import XPath
+from yax_nb._trace import compat
+from yax_nb._trace.fold import Address
+from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.program import Recording, require_values
+from yax_nb._trace.pytrees import Outline, is_array
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+
+Grads = bool | Callable[[Any], Any]
+
+
+class Call(NamedTuple):
+    recording: Recording
+    arrays: list[Any]
+    objects: list[Any]
+
+
+def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> Call:
+    call = Call(*program_of(mox).program.prepare(args, kwargs))
+    require_values(call.arrays, call.recording.signature)
+    return call
+
+
+def matches(selection: Any, mox: Mox) -> tuple[Expr, ...]:
+    program_of(mox)
+    nodes = select(selection, mox)
+    if nodes:
+        return nodes
+    if isinstance(selection, str | XPath):
+        raise QueryError(f"`{selection}` matches nothing. {no_match_hint(selection, mox) or ''}".rstrip())
+    raise QueryError("The selection is empty. Pass a query, such as '//Dense', or at least one node.")
+
+
+def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
+    """Finds a node of one trace in another. None where the code took another path."""
+    if source is target:
+        return lambda node: node
+    ours, theirs = _by_site(source), _by_site(target)
+    found = {
+        node: twin
+        for site, nodes in ours.items()
+        if len(nodes) == len(theirs.get(site, ()))
+        for node, twin in zip(nodes, theirs[site])
+    }
+    return {**found, source: target}.get
+
+
+def _by_site(root: Expr) -> dict[Hashable, list[Expr]]:
+    sites = defaultdict(list)
+    for node in walk(root):
+        setting = node._setting
+        sites[node.tag, kind_of(node), setting.path, setting.phase, node._location].append(node)
+    return sites
+
+
+def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Expr]:
+    twins = list(map(counterparts(mox, recording.mox), nodes))
+    for node, twin in zip(nodes, twins):
+        if twin is None:
+            raise YaxError(
+                f"With these arguments the model runs other code, where {node.xpath} is missing or occurs "
+                "another number of times. Trace this call with `make_mox`, and select in that Mox."
+            )
+    return [twin for twin in twins if twin]
+
+
+def locate(body: compat.Body, address: Address) -> tuple[list[Any], Any]:
+    """The equations around a body, outermost first, and its jaxpr."""
+    around, jaxpr = [], body.jaxpr
+    for index, branch in address:
+        around.append(jaxpr.eqns[index])
+        jaxpr = compat.bodies(around[-1])[branch].jaxpr
+    return around, jaxpr
+
+
+def scan_lengths(node: Expr) -> tuple[int, ...]:
+    around, _ = locate(program_of(node._root).body, node._place.address)
+    return tuple(eqn.params["length"] for eqn in around if compat.tag_of(eqn) == "scan")
+
+
+def is_inexact(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jnp.inexact)
+
+
+def check_grads(grads: Any) -> None:
+    if not isinstance(grads, bool) and not callable(grads):
+        raise YaxError(
+            f"`grads` is False, True or a function from the output to a scalar, not {type(grads).__name__}. "
+            "For example: `grads=lambda logits: logits.mean()`."
+        )
+
+
+def objective(grads: Grads, output: Any) -> Any:
+    """The scalar that is differentiated."""
+    value = output if isinstance(grads, bool) else grads(output)
+    if is_array(value) and not value.shape and jax.dtypes.issubdtype(value.dtype, jnp.floating):
+        return value
+    if grads is True:
+        raise YaxError(
+            f"`grads=True` needs a real scalar output, but the model returns {Outline.of(value)}. Pass a "
+            "function from the output to a scalar, such as `grads=lambda out: out.sum()`, or trace the loss."
+        )
+    raise YaxError(
+        f"The function given as `grads` must return one real scalar, but it returns {Outline.of(value)}. "
+        "End it with `.sum()` or `.mean()`."
+    )

@@ -1,0 +1,247 @@
+"""Brings chosen values, or their gradients, out of a recording. Each is reduced where it arises."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from yax_nb._analyse.calls import Grads, is_inexact, locate, objective
+from yax_nb._errors import YaxError, YaxWarning
+from yax_nb._trace import compat
+from yax_nb._trace.program import Recording
+from yax_nb._trace.walker import Channel, Run, Walker, last_uses
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import origin_of
+
+Reduce = Callable[[Any], Any]
+
+
+class Axis(NamedTuple):
+    """A leading axis that control flow puts on a tapped value."""
+
+    is_scan: bool  # otherwise it runs over the devices of a shard_map
+    size: int
+
+
+class Site:
+    """Where a node's outputs are in the jaxpr, and how they make up what it returned."""
+
+    def __init__(self, node: Expr, recording: Recording) -> None:
+        self.node, self.place, self._recording = node, node._place, recording
+        around, self.jaxpr = locate(recording.body, self.place.address)
+        if any(compat.tag_of(eqn) == "while" for eqn in around):
+            raise YaxError(
+                f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so its "
+                "values cannot be collected. Select the loop itself, leave out what is inside it with "
+                "`[not(ancestor::while)]`, or write it as a scan."
+            )
+        self.axes = [axis for eqn in around if (axis := _axis(eqn))]
+        self.atoms = list(self.place.results)
+        span = self.jaxpr.eqns[self.place.start : self.place.stop]
+        self._made = {var: eqn for eqn in span for var in eqn.outvars}
+        self._is_call = bool(node.parent and self.place.frame and node._setting.phase == "forward")
+
+    def assemble(self, values: Sequence[Any]) -> Any:
+        """One value for each atom, in the structure of the node's result. None stands for a static leaf."""
+        if self.node.parent is None:
+            return self._recording.finish([*values, *[None] * (len(self.jaxpr.outvars) - len(values))])
+        if not self._is_call:
+            return values[0] if len(values) == 1 else tuple(values)
+        leaves = [None] * len(self.place.frame.gives.values)
+        for atom, value in zip(self.atoms, values):
+            leaves[self._slot(atom)] = value
+        return self.place.frame.gives.treedef.unflatten(leaves)
+
+    def _slot(self, atom: Any) -> int:
+        slots = [slot for slot, value in enumerate(self.place.frame.gives.values) if value is not None]
+        return slots[self._made[atom].params["index"]]
+
+    def aliases(self, index: int, last_use: Mapping[Any, int]) -> list[Any]:
+        """The variables through which later code reads a result, the first of which holds it.
+
+        Empty if it has no gradient.
+        """
+        atom = self.atoms[index]
+        if not is_inexact(atom.aval):
+            return []
+        if not self._is_call:
+            return [atom]
+        (operand,) = self._made[atom].invars[:1]
+        twins = [other for other in self.atoms if self._made[other].invars[0] is operand]
+        is_marked = any(last_use.get(twin, -1) >= self.place.stop for twin in twins)
+        if operand not in (self._made if isinstance(operand, core.Var) else ()):
+            origin = origin_of(self.node.outputs[index])
+            is_constant = origin is None or origin.stored in self._recording.consts
+            if isinstance(operand, core.Literal) or (is_constant and not is_marked):
+                self._warn("is a constant, which later code may have folded in, so its gradient is None")
+                return []
+            if not any(map(self._is_hidden, twins)) or last_use[operand] < self.place.stop:
+                return twins
+            self._warn(
+                "is an argument that it hands back inside an object, so its gradient counts every later use of "
+                "that array, the caller's own too"
+            )
+        elif is_marked and not any(map(self._is_hidden, twins)):
+            return twins
+        return [*twins, operand]
+
+    def _is_hidden(self, atom: Any) -> bool:
+        """Whether the result lies in a custom pytree node, which is handed on without its marker."""
+        treedef, slot = self.place.frame.gives.treedef, self._slot(atom)
+        while data := treedef.node_data():
+            if data[0] not in (list, dict) and not issubclass(data[0], tuple):
+                return True
+            for treedef in treedef.children():  # noqa: B020
+                if slot < treedef.num_leaves:
+                    break
+                slot -= treedef.num_leaves
+        return False
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"One result of {self.node.xpath} {problem}.", YaxWarning, stacklevel=2)
+
+
+def _axis(eqn: Any) -> Axis | None:
+    if compat.tag_of(eqn) == "shard_map":
+        return Axis(False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"]))
+    return Axis(True, eqn.params["length"]) if compat.tag_of(eqn) == "scan" else None
+
+
+class Tapped:
+    """A recording as a jitted function that gives its flat results, and a value for each atom of each site."""
+
+    def __init__(self, recording: Recording, nodes: Sequence[Expr], reduce: Reduce, grads: Grads) -> None:
+        self.recording, self.reduce, self.grads = recording, reduce, grads
+        self.sites = [Site(node, recording) for node in nodes]
+
+    def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+        """Constants are arguments, so that `jit` does not copy closed-over weights into the program."""
+        body = compat.Body(self.recording.body.jaxpr, consts)
+        return self._gradients(body, arrays) if self.grads else self._values(body, arrays)
+
+    def _values(self, body: compat.Body, arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+        def watch(number: int, run: Run) -> None:
+            values = [jnp.asarray(run.read(atom)) for atom in self.sites[number].atoms]
+            run.taps[run.address, number] = list(map(self.reduce, values))
+
+        run = Run(())
+        results = self._walk(body, arrays, run, watch)
+        return results, [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
+
+    def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+        """Each value gets a small extra input, whose cotangent is made to be the reduced gradient."""
+        shapes: Channel = {}
+        aliases: list[dict[int, list[Any]]] = []
+        keys: list[list[Any]] = []
+        uses = cache(last_uses)
+        for number, site in enumerate(self.sites):
+            _require_differentiable(site)
+            aliases.append({})
+            keys.append([])
+            for index in range(len(site.atoms)):
+                atoms = site.aliases(index, uses(site.jaxpr))
+                first = next((at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index)
+                keys[-1].append((site.place.address, (number, first)) if atoms else None)
+                if atoms and first == index:
+                    aliases[-1][index] = atoms
+                    shapes[keys[-1][-1]] = jax.eval_shape(self.reduce, _abstract(atoms[0].aval))
+
+        def watch(number: int, run: Run) -> None:
+            for index, atoms in aliases[number].items():
+                key = run.address, (number, index)
+                value, run.taps[key] = _probe(self.reduce, jnp.asarray(run.read(atoms[0])), run.feeds[key])
+                run.env.update((atom, value) for atom in atoms if isinstance(atom, core.Var))
+
+        def loss(feeds: Channel) -> tuple[Any, list[Any]]:
+            run = Run((), feeds=feeds)
+            results = self._walk(body, arrays, run, watch)
+            return (objective(self.grads, self.recording.finish(results)), run.taps), results
+
+        def feed(key: Any) -> Any:
+            leading = tuple(axis.size for axis in self.sites[key[1][0]].axes)
+            return jax.tree.map(partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key]))
+
+        scalars, pull_back, results = jax.vjp(loss, {key: feed(key) for key in shapes}, has_aux=True)
+        (packed,) = pull_back(jax.tree.map(jnp.ones_like, scalars))
+        found = {key: jax.tree.map(_unpack, packed[key], shapes[key]) for key in shapes}
+        return results, [[found.get(key) for key in row] for row in keys]
+
+    def _walk(
+        self, body: compat.Body, arrays: Sequence[Any], run: Run, watch: Callable[[int, Run], None]
+    ) -> list[Any]:
+        watchers = defaultdict(list)
+        for number, site in reversed(list(enumerate(self.sites))):
+            if site.node.parent is not None:
+                watchers[site.place.address, site.place.stop - 1].append(partial(watch, number))
+        Walker(watchers=watchers).run(body, arrays, run)
+        for number, site in enumerate(self.sites):
+            if site.node.parent is None:  # it may have no equation to watch
+                watch(number, run)
+        return [run.read(atom) for atom in body.jaxpr.outvars]
+
+
+def _require_differentiable(site: Site) -> None:
+    if rule := site.place.context.custom_rule:
+        raise YaxError(
+            f"{site.node.xpath} is inside `{rule}`, which has a derivative rule of its own, so no gradient "
+            f"passes through it. Select `//{rule}` itself, or leave this node out."
+        )
+
+
+def _abstract(aval: Any) -> jax.ShapeDtypeStruct:
+    is_explicit = not aval.sharding.mesh.empty and not aval.sharding.mesh.manual_axes
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding if is_explicit else None)
+
+
+def _zeros(leading: tuple[int, ...], like: jax.ShapeDtypeStruct) -> Any:
+    sharding = like.sharding
+    if sharding is not None:
+        sharding = sharding.update(spec=jax.P(*[None] * len(leading), *sharding.spec))
+    return jnp.zeros((*leading, *like.shape), like.dtype, out_sharding=sharding)
+
+
+def _probe(reduce: Reduce, x: Any, feed: Any) -> tuple[Any, Any]:
+    """`x`, and a scalar whose cotangent makes the backward rule run even if nothing uses `x`."""
+    aval, feed_types = jax.typeof(x), jax.tree.map(jax.typeof, feed)
+
+    @jax.custom_vjp
+    def probe(x: Any, _: Any) -> tuple[Any, Any]:
+        return x, jnp.zeros(())
+
+    def backward(_: None, cotangents: Any) -> tuple[Any, Any]:
+        # A zero that is handed on as an array would turn into NaN at an infinite derivative.
+        gradient = None if isinstance(cotangents[0], SymbolicZero) else cotangents[0]
+        reduced = reduce(jnp.zeros_like(aval) if gradient is None else gradient)
+        return gradient, jax.tree.map(_vary_as, jax.tree.map(_pack, reduced), feed_types)
+
+    probe.defvjp(lambda x, _: ((x.value, jnp.zeros(())), None), backward, symbolic_zeros=True)
+    return probe(x, feed)
+
+
+def _vary_as(value: Any, aval: Any) -> Any:
+    """Inside `shard_map` a feed differs between devices by its type, and so must its cotangent."""
+    missing = aval.mat.varying - jax.typeof(value).mat.varying
+    return lax.pcast(value, tuple(missing), to="varying") if missing else value
+
+
+def _pack(value: Any) -> Any:
+    """A cotangent has to be a float. Whole numbers travel in pieces that a float holds exactly."""
+    value = jnp.asarray(value)
+    if is_inexact(value):
+        return value
+    pieces = lax.bitcast_convert_type(value, jnp.uint16) if value.dtype.itemsize > 2 else value
+    return pieces.astype(jnp.float32)
+
+
+def _unpack(packed: Any, like: jax.ShapeDtypeStruct) -> Any:
+    if is_inexact(like) or like.dtype.itemsize <= 2:
+        return packed.astype(like.dtype)
+    return lax.bitcast_convert_type(packed.astype(jnp.uint16), like.dtype)
