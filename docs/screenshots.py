@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -38,8 +39,20 @@ def save(notebook, name, locator=None):
     notebook.page.mouse.move(0, 0)
     notebook.page.wait_for_timeout(500)
     image = Image.open(io.BytesIO((locator or notebook.page).screenshot())).convert("RGB")
-    small = image.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
-    small.save(DOCS / "images" / f"{name}.png", optimize=True)
+    with_palette(image).save(DOCS / "images" / f"{name}.png", optimize=True)
+
+
+def with_palette(image):
+    """Keeps the 256 commonest colours exactly. Pillow's own palettes merge the pale backgrounds."""
+    pixels = np.asarray(image, np.int32) @ [65536, 256, 1]
+    codes, where, counts = np.unique(pixels, return_inverse=True, return_counts=True)
+    colours = np.stack([codes >> 16, codes >> 8 & 255, codes & 255], axis=1)
+    merit = counts * (16 + np.ptp(colours, axis=1))  # a small vivid patch counts for more than a grey
+    palette = colours[np.argsort(-merit)[:256]]
+    nearest = np.square(colours[:, None] - palette).sum(axis=2).argmin(axis=1)
+    small = Image.fromarray(nearest[where].reshape(pixels.shape).astype(np.uint8))
+    small.putpalette(palette.ravel().tolist())
+    return small
 
 
 def take(notebook):
@@ -48,13 +61,9 @@ def take(notebook):
     viewer = Viewer(notebook)
     viewer.row("c_fc").click()
     expect(viewer.panel).to_contain_text("kernel")
-    notebook.command("docmanager:save")
     save(notebook, "widget")
 
-    notebook.page.set_viewport_size({"width": 1360, "height": 1000})
-    notebook.run("yax.show(mox, yax.profile(mox)(model.params, ids))")
-    save(notebook, "viewer-heat", Viewer(notebook).root)
-
+    notebook.page.set_viewport_size({"width": 1440, "height": 1000})
     notebook.run("yax.show(decoder, '//softmax')")
     viewer = Viewer(notebook)
     viewer.row("attn").click()
@@ -66,8 +75,11 @@ def take(notebook):
     notebook.run('yax.show(yax.sub(\'//*[@name="query" or @name="value"]\', yax.lora(8), decoder))')
     save(notebook, "viewer-dark", Viewer(notebook).root)
 
+    notebook.run("yax.show(mox, yax.profile(mox)(model.params, ids))")
+    save(notebook, "viewer-heat", Viewer(notebook).root)
+
 
 if __name__ == "__main__":
     expect.set_options(timeout=60_000)
     with tempfile.TemporaryDirectory() as folder, Server(folder) as server, chromium() as browser:
-        take(Notebook(browser, server, size=(1360, 925), scale=1.5, name="distilgpt2"))
+        take(Notebook(browser, server, size=(1500, 900), scale=1.5, name="distilgpt2"))

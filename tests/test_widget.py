@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import yax_nb as yax
 from yax_nb._query.table import frame
 from yax_nb._views.outline import FANOUT, Index, Outline
+from yax_nb._views.widget_heat import format_value
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +146,7 @@ def test_modules_in_a_branch_say_which():
 
     assert badges(yax.show(models.trace(Either(), jnp.ones(2)))) == [
         ("gelu", "cond"),
+        ("gelu", "jit"),
         ("gelu", "branch 0"),
         ("relu", "cond"),
         ("relu", "branch 1"),
@@ -350,6 +352,24 @@ def test_other_columns_show_the_largest_and_nan_is_hottest(decoder):
     assert yax.show(decoder, table, column="std").selected == (second,)
     assert heat(yax.show(decoder, table[:0])) == {}
     assert heat(yax.show(decoder, table.assign(change=pd.array([None, None, 3, None]))))["block_1"][0] == "+3"
+
+
+def test_real_frames_are_drawn():
+    model, x = models.Scanned(), jnp.arange(16.0).reshape(2, 8)
+    variables = model.init(jax.random.key(0), x)
+    mox = yax.make_mox(model.apply)(variables, x)
+    statistics = yax.stats("//Dense", mox)(variables, x)
+    widget = yax.show(mox, statistics)
+    assert heat(widget)["Dense_0"][0] == f"{statistics['std'][:4].max():.3g}"
+    assert widget.selected == yax.query(statistics.xpath[statistics["std"].idxmax()], mox)
+    assert [row[0] for row in widget._opening["details"]["measured"]["rows"][0]] == ["0", "1", "2", "3"]
+
+    changes = yax.sweep("//relu", yax.patch(0), mox, jnp.sum)(variables, x)
+    assert heat(yax.show(mox, changes))["relu"][0] == f"{changes.change.iloc[0]:+.3g}"
+
+    times = yax.profile(mox)(variables, x)
+    attributed = float(times.time[times.xpath.notna()].sum())
+    assert heat(yax.show(mox, times))["apply"][0] == format_value(attributed, "time")
 
 
 def test_the_first_message_for_a_huge_tree_is_small():

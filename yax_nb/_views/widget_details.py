@@ -111,7 +111,7 @@ def _placement(sharding: Any) -> str:
     if isinstance(spec, tuple | jax.P):
         return f"P({', '.join(map(repr, spec))})"
     if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
-        (device,) = sharding.device_set
+        device: Any = next(iter(sharding.device_set))
         return f"{device.platform}:{device.id}"
     return str(sharding)
 
