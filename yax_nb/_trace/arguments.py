@@ -39,7 +39,7 @@ class _Snapshot:
         return isinstance(other, _Snapshot) and (self.value == other.value) is True
 
 
-def _static_key(leaf: Any) -> Hashable:
+def static_key(leaf: Any) -> Hashable:
     if isinstance(leaf, float):
         return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
     try:
@@ -62,7 +62,7 @@ class Signature:
 
     def key(self, unordered: frozenset[KeyPath]) -> Hashable:
         """`unordered` are the dicts of weights, whose order says nothing and changes under `jit`."""
-        statics = tuple(map(_static_key, self.template.statics))
+        statics = tuple(map(static_key, self.template.statics))
         orders = tuple(item for item in self.orders.items() if item[0] not in unordered)
         return self.template.treedef, statics, self.graph and self.graph.key, tuple(self.avals), orders
 

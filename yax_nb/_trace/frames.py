@@ -30,6 +30,15 @@ class Model:
     framework: str
     title: Hashable  # tells it from the other models of a trace
     prefix: KeyPath = ()  # the path of the module that it runs in
+    location: KeyPath | None = None  # of an NNX object, among the arguments of the traced call
+
+
+class Birthplace(NamedTuple):
+    """For a module of an NNX model that carries its edits: where they know it to be."""
+
+    attachment: Any
+    family: Hashable
+    path: KeyPath
 
 
 class Store(Protocol):
@@ -59,6 +68,7 @@ class Host(Protocol):
     path: KeyPath
     method: str
     function: Any
+    birthplace: Birthplace | None
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         """Calls the method. May be called any number of times."""
@@ -73,18 +83,23 @@ class Host(Protocol):
     def own_variables(self) -> list[Held]:
         """Its own that may look different from outside: one layer of a stack, or held under two paths."""
 
-    def param(self, path: KeyPath) -> Any:
-        """The array at a path of its model, at or below the module. None if there is none."""
+    def params(self) -> list[Held]:
+        """Those of the module and all below it."""
+
+    def is_initializing(self) -> bool: ...
+
+    def isolated(self) -> "Host":
+        """The module as it is to be used inside a nested trace."""
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Host": ...
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[["Host"], Any]) -> Any:
         """Calls `then` on a twin whose params, its submodules' too, went through `fn`."""
 
-    def replaced(self, module: Any, name: str | None, token: Hashable) -> "Host":
+    def replaced(self, module: Any, name: str | None, method: str) -> "Host":
         """`module`, in this one's place or under another name beside it."""
 
-    def child(self, module: Any, name: str, token: Hashable) -> Callable[..., Any]:
+    def child(self, module: Any, name: str) -> Callable[..., Any]:
         """`module`, as a new submodule."""
 
 
@@ -137,15 +152,21 @@ class Action:
     """What an edit does at its matches. The subclasses are the recipes."""
 
     label = "edit"
-    function: Any = None  # the user's callable, for `source`
+    source: Any = None  # the user's callable
+    takes_scalars = False  # gets a named function's scalar operands too, whether `source` needs them or not
+    stands_alone = False  # is one call of a module, and needs no function_call around it
     replaces = False  # the match is gone, and a function_call stands in its place
     renews = False  # the match and what was in it are gone, and another module stands in its place
     for_instance = False  # works through `rebuild`, on every call of the module
     drops_setup = False  # the module's own variables are gone or have other shapes
-    needs_root_pass = False  # emits something that only a pass over the whole program can resolve
+    adapts = False  # `run` goes with `rebuild`
+    descends = False  # `inherit` applies to every module that is called inside the match
 
     def rebuild(self, host: Host) -> Host:
         return host
+
+    def inherit(self, host: Host, inner: Inner) -> tuple[Host, Inner]:
+        return host, inner
 
     def run(self, visit: Visit) -> Any:
         return visit.original(*visit.args, **visit.kwargs)
@@ -158,7 +179,7 @@ class Edit:
     actions: dict[Anchor, Action]
     resize: bool = False
     extra_inputs: int = 0
-    needs_root_pass: bool = False
+    needs_root_pass: bool = False  # it goes by scan iteration, or lies inside a custom derivative rule
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Outline, Outline, str]] = field(default_factory=dict)
 
@@ -176,8 +197,8 @@ class Entry(NamedTuple):
 class Layer:
     """The edits of one program. A Mox that is called inside a traced function adds a layer."""
 
-    def __init__(self, edits: Sequence[Edit], depth: int, rebase: Callable[[Host], Any] | None) -> None:
-        self.edits, self.rebase = edits, rebase
+    def __init__(self, edits: Sequence[Edit], depth: int, attachment: Any) -> None:
+        self.edits, self.attachment = edits, attachment
         self.families: dict[Model, Hashable] = {}
         self.calls: dict[Hashable, list[Entry]] = {}
         self.equations: dict[Hashable, list[Entry]] = {}
@@ -188,8 +209,8 @@ class Layer:
 
     def home(self, host: Host, outer: Name) -> tuple[Hashable, KeyPath]:
         """The family and path under which this program's edits know the module."""
-        if self.rebase is not None and (home := self.rebase(host)) is not None:
-            return home
+        if host.birthplace is not None and host.birthplace.attachment is self.attachment:
+            return host.birthplace[1:]
         return self.families.setdefault(host.model, (outer.instance, host.model.title)), host.path
 
 
@@ -204,6 +225,7 @@ class Frame:
     added: Edit | None = None
     floor: tuple[int, int] | None = None  # edits before this one concerned what it replaced
     applied: tuple[Entry, ...] = ()  # the instance edits at and above it
+    inherited: tuple[Action, ...] = ()  # the actions above it that descend
     depth: int = 0
     label: str | None = None
     function: Any = None
@@ -211,6 +233,7 @@ class Frame:
     hits: tuple[Entry, ...] = ()
     is_view: bool = False  # returns its argument in another precision
     takes: Outline | None = None
+    statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
     gives: Outline | None = None
     results: int = 0
     # The rest concerns modules.
@@ -219,6 +242,7 @@ class Frame:
     fields: Mapping[str, Any] = field(default_factory=dict)
     rngs: tuple[str, ...] = ()
     helper: bool = False
+    initializes: bool = False
     model: Model | None = None
     top: "Frame | None" = None  # the outermost call of its model
     # Variables, each with its index among the traced call's arrays, or None if it rides on a marker.

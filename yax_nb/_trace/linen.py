@@ -1,20 +1,21 @@
 """The adapter for Flax Linen: an interceptor that hands each call to the recorder."""
 
 import functools
+import inspect
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import meta
+from flax.core import DenyList, Scope, meta
 
 from yax_nb._errors import EditError
 from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.fields import linen_fields
-from yax_nb._trace.frames import Args, Held, Kwargs, Model
+from yax_nb._trace.frames import Args, Birthplace, Held, Kwargs, Model
 from yax_nb._trace.pytrees import is_array, plain_keys
 from yax_nb._tree.symbols import KeyPath
 
@@ -31,12 +32,13 @@ class _NeverTheSame:
 
 
 def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
-    active, module, method = recorder.current.get(), context.module, context.method_name
+    active, module = recorder.current.get(), context.module
     if active is None or module.scope is None:
         return proceed(*args, **kwargs)
     function = context.orig_method.func
     _flag(module)
-    if not hasattr(type(module), method):
+    method = _method_name(type(module), function, context.method_name)
+    if method is None:
         return proceed(*args, **kwargs)  # a function that a lifted transform has dressed as a method
     host = LinenHost(module, method, function, _model(active, module), proceed)
     running = active.open.host
@@ -52,6 +54,20 @@ def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: 
 
         host = bridged(host)
     return active.module(host, args, kwargs)
+
+
+def _method_name(cls: type, function: Any, name: str) -> str | None:
+    """A lambda, or a method behind a careless decorator, is not called what the class calls it."""
+    if hasattr(cls, name):
+        return name
+    members = (item for base in cls.__mro__ for item in vars(base).items() if inspect.isfunction(item[1]))
+    return next((key for key, value in members if inspect.unwrap(value) is inspect.unwrap(function)), None)
+
+
+def _active() -> recorder.Recorder:
+    active = recorder.current.get()
+    assert active is not None
+    return active
 
 
 def _bridge() -> Any:
@@ -106,6 +122,8 @@ def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
 
 
 class LinenHost:
+    birthplace: Birthplace | None = None
+
     def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
         self.module, self.method, self.function, self.model = module, method, function, model
         self.module_ty, self.name, self.path = user_class(type(module)), module.name, module.path
@@ -124,9 +142,7 @@ class LinenHost:
             self.active = before
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
-        active = recorder.current.get()
-        assert active is not None
-        active.open.host = self
+        _active().open.host = self
         used, self._used = self._used, True
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
@@ -135,9 +151,7 @@ class LinenHost:
 
     def _is_helper(self) -> bool:
         """A helper may use what the running method has declared, which a twin would not have."""
-        active = recorder.current.get()
-        assert active is not None
-        return next((f.helper for f in active.open.frame.lineage() if f.kind == "module"), False)
+        return next((f.helper for f in _active().open.frame.lineage() if f.kind == "module"), False)
 
     def _twin(self, module: Any) -> "LinenHost":
         return LinenHost(module, self.method, getattr(type(module), self.method), self.model)
@@ -167,15 +181,28 @@ class LinenHost:
         }
         return _held(own, self.path)
 
-    def param(self, path: KeyPath) -> Any:
-        for module in (self.module, *linen_state.bound_in(self.fields())):
-            if path[: len(module.path)] == module.path:
-                first, *rest = path[len(module.path) :]
-                value = module.get_variable("params", first)
-                for key in rest:
-                    value = value.get(key) if isinstance(value, Mapping) else None
-                return None if value is None else jax.tree.leaves(value)[0]
-        return None
+    def params(self) -> list[Held]:
+        modules = (self.module, *linen_state.bound_in(self.fields()))
+        return [item for m in modules for item in _held({"params": m.variables.get("params", {})}, m.path)]
+
+    def is_initializing(self) -> bool:
+        return self.module.is_initializing()
+
+    def initialize(self, key: Any, call: Callable[[Any], Any]) -> dict[KeyPath, Any]:
+        """As `init`, for a call that `apply` was about to make. Returns the variables by collection and path."""
+        streams = {name: jax.random.fold_in(key, index) for index, name in enumerate(self.rngs())}
+        scope = Scope(
+            {},
+            {**streams, "params": key},
+            self.module.scope.name,
+            mutable=DenyList("intermediates"),
+            path=self.path,
+            flags={"initializing": True},
+        )
+        _active().adapters["linen"][id(scope.rng_counters)] = self.model, scope.rng_counters
+        call(self._twin(_bind(self.module, scope, self.name)))
+        found = linen_state.entries(scope.variables())
+        return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
 
     def with_fields(self, fields: Mapping[str, Any]) -> "LinenHost":
         return self._twin(linen_state.rebound(self.module, **fields))
@@ -195,10 +222,10 @@ class LinenHost:
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
         return lifted(self.module)
 
-    def replaced(self, module: Any, name: str | None, token: Hashable) -> "LinenHost":
-        if not hasattr(type(module), self.method):
+    def replaced(self, module: Any, name: str | None, method: str) -> "LinenHost":
+        if not hasattr(type(module), method):
             raise EditError(
-                f"The model calls `{self.method}` on {'/'.join(self.path) or 'its top module'}, and "
+                f"The model calls `{method}` on {'/'.join(self.path) or 'its top module'}, and "
                 f"{type(module).__name__} has no such method. Give it one, or replace single calls with `call`."
             )
         scope = self.module.scope
@@ -211,9 +238,9 @@ class LinenHost:
                 f"{'/'.join(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
                 "Leave out `name=`."
             )
-        return self._twin(_bind(module, scope, name))
+        return LinenHost(_bind(module, scope, name), method, getattr(type(module), method), self.model)
 
-    def child(self, module: Any, name: str, token: Hashable) -> Callable[..., Any]:
+    def child(self, module: Any, name: str) -> Callable[..., Any]:
         return _bind(module, self.module.scope.push(name, reuse=True), name)
 
 

@@ -54,8 +54,8 @@ def _recording(active: recorder.Recorder) -> Iterator[None]:
 
 
 class Program:
-    def __init__(self, fn: Callable[..., Any], edits: Sequence[Edit] = (), rebase: Any = None) -> None:
-        self.fn, self.edits, self.rebase = fn, tuple(edits), rebase
+    def __init__(self, fn: Callable[..., Any], edits: Sequence[Edit] = (), attachment: Any = None) -> None:
+        self.fn, self.edits, self.attachment = fn, tuple(edits), attachment
         self.base: Recording | None = None  # the recording that the user holds; later ones answer to it
         self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
         self._lock = threading.Lock()
@@ -76,7 +76,7 @@ class Program:
         for edit in reversed(self.edits):
             if count := edit.extra_inputs:
                 args, active.extra_inputs[edit] = args[:-count], args[-count:]
-        return active.program(self.edits, self.fn, args, kwargs, self.rebase)
+        return active.program(self.edits, self.fn, args, kwargs, self.attachment)
 
     def prepare(self, args: Args, kwargs: Kwargs) -> tuple["Recording", list[Any], list[Any]]:
         """The recording for a call, the call's arrays, and its NNX objects."""
@@ -130,7 +130,7 @@ def trace(program: Program, signature: Signature, active: recorder.Recorder) -> 
         else:
             from yax_nb._trace import nnx
 
-            out, updates = nnx.follow(objects, lambda: program.run(active, args, kwargs))
+            out, updates = nnx.follow(objects, signature.graph.locations, lambda: program.run(active, args, kwargs))
         results, template = take_arrays(out)
         notes.extend((template, updates))
         return results

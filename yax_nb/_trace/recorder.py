@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend import core
 from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, markers, regions
 from yax_nb._trace.fields import Detacher
-from yax_nb._trace.frames import Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
+from yax_nb._trace.frames import Action, Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
 from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
 from yax_nb._trace.splicing import check_results
 from yax_nb._tree.symbols import shape_of
@@ -27,13 +27,17 @@ current: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("yax
 _serial = itertools.count()
 
 
+def _run_method(host: Host, args: Args, kwargs: Kwargs) -> Any:
+    return host.run(args, kwargs)
+
+
 class _Open:
     """The live side of the innermost frame."""
 
-    __slots__ = ("counts", "frame", "host", "layers", "nested", "outer", "state")
+    __slots__ = ("counts", "frame", "host", "layers", "nested", "state")
 
-    def __init__(self, frame: Frame, host: Any, layers: tuple[Layer, ...], outer: "_Open | None") -> None:
-        self.frame, self.host, self.layers, self.outer = frame, host, layers, outer
+    def __init__(self, frame: Frame, host: Any, layers: tuple[Layer, ...]) -> None:
+        self.frame, self.host, self.layers = frame, host, layers
         self.restart()
 
     def restart(self) -> None:
@@ -61,11 +65,12 @@ class Recorder:
         self.extra_inputs: dict[Edit, Args] = {}
         self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self.entered_nested_trace = False
-        self.hook: Callable[[Host, Args, Kwargs], None] | None = None  # sees each model's outermost call
+        # Sees each model's outermost call first, with a way to make that call on another host.
+        self.hook: Callable[[Name, Host, Callable[[Host], Any]], None] | None = None
         self.adapters: dict[str, Any] = {}  # what each framework's adapter keeps for the trace
         self._detach = Detacher()
         self._shapes: dict[Frame, dict[Hashable, tuple[int, ...]]] = {}
-        self.open = _Open(self.root, None, (), None)
+        self.open = _Open(self.root, None, ())
 
     def begin(self, arrays: Sequence[Any]) -> None:
         """Called first thing inside the trace."""
@@ -77,10 +82,10 @@ class Recorder:
         """Lets go of all that belongs to the trace."""
         self.extra_inputs, self.adapters, self._detach = {}, {}, Detacher()
 
-    def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, rebase: Any = None) -> Any:
+    def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None) -> Any:
         """Runs `fn` under edits of its own, on top of those that are in force."""
         outer = self.open
-        layers = (*outer.layers, Layer(edits, len(outer.layers), rebase))
+        layers = (*outer.layers, Layer(edits, len(outer.layers), attachment))
         frame = self._below("root", (*outer.frame.names, Name()))
         with self._enter(frame, outer.host, layers):
             run: Inner = functools.partial(self._body, frame, lambda _, args, kwargs: fn(*args, **kwargs))
@@ -88,23 +93,32 @@ class Recorder:
                 return regions.root_pass(self, run, args, kwargs)
             return run(None, args, kwargs)
 
-    def module(self, host: Host, args: Args, kwargs: Kwargs) -> Any:
+    def module(self, host: Host, args: Args, kwargs: Kwargs, occurrence: Hashable = None) -> Any:
         """Every adapter hands its calls in here."""
         outer, line = self.open, callsites.current_line()
-        top = next((f.top for f in outer.frame.lineage() if f.model is host.model), None)
+        top = self._top(host)
+        occurrence = occurrence or outer.occurrence((host.path, host.module_ty.__name__, host.method), line)
+        frame = self._below("module", self._names(host, occurrence, top))
         if top is None and self.hook is not None:
-            self.hook(host, args, kwargs)
-        step = (host.path, host.module_ty.__name__, host.method)
-        step += outer.occurrence(step, line)  # type: ignore[assignment,operator]
-        frame = self._below("module", self._names(host, step, top))
-        host = self._rebuild(frame, host, step, top)
+            self.hook(frame.names[0], host, functools.partial(self._again, args, kwargs, occurrence))
+        host = self._rebuild(frame, host, occurrence, top)
+        base: Inner = _run_method
+        for action in frame.inherited:
+            host, base = action.inherit(host, base)
         frame.module_ty, frame.method, frame.function = host.module_ty, host.method, host.function
         frame.label, frame.line, frame.model, frame.top = host.name, line, host.model, top or frame
         frame.path, frame.rngs = (*host.model.prefix, *host.path), host.rngs()
         frame.fields = {name: self._detach(value) for name, value in host.fields().items()}
         caller = next((f for f in outer.frame.lineage() if f.kind in ("module", "function")), self.root)
         frame.helper = caller.model is host.model and caller.names[0].instance == frame.names[0].instance
-        return self._call(frame, host, lambda host, args, kwargs: host.run(args, kwargs), args, kwargs)
+        return self._call(frame, host, base, args, kwargs)
+
+    def _again(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
+        self.hook = None
+        return self.module(host, args, kwargs, occurrence)
+
+    def _top(self, host: Host) -> Frame | None:
+        return next((frame.top for frame in self.open.frame.lineage() if frame.model is host.model), None)
 
     def function(
         self, label: str, step: Hashable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, **notes: Any
@@ -124,7 +138,8 @@ class Recorder:
             return entry.action.run(Visit(self, frame, host, args, kwargs, inner, entry))
 
         self.hits.add((entry.edit, entry.anchor))
-        notes = {"added": entry.edit, "function": entry.action.function, "hits": (entry,), "line": frame.line}
+        notes: dict[str, Any] = {"added": entry.edit, "function": entry.action.source, "hits": (entry,), "line": frame.line}
+        notes["kind"] = "edit" if entry.action.stands_alone else "function"
         return self.function(entry.action.label, (entry.edit, entry.anchor), run, args, kwargs, **notes)
 
     def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
@@ -139,23 +154,11 @@ class Recorder:
 
         return run
 
-    @contextmanager
-    def inside(self, frame: Frame) -> Iterator[None]:
-        """Reopens a finished frame, for code that replaces one of its equations."""
-        outer = self.open
-        self.open = _Open(frame, outer.host, outer.layers[: len(frame.names)], outer)
-        try:
-            yield
-        finally:
-            self.open = outer
-
-    @contextmanager
-    def under(self, edits: Sequence[Edit]) -> Iterator[None]:
-        """Adds edits for the modules that are called inside. Their anchors are matched like any layer's."""
-        outer = self.open
-        frame = self._below("root", (*outer.frame.names, Name()))
-        with self._enter(frame, outer.host, (*outer.layers, Layer(edits, len(outer.layers), None))):
-            yield
+    def adding(self, step: Hashable, action: Action | None = None) -> AbstractContextManager[None]:
+        """Credits equations to the running edit, although they are spliced in among the original's."""
+        frame = self._below("edit", tuple(name.below(step) for name in self.open.frame.names))
+        frame.inherited += (action,) if action and action.descends else ()
+        return self._enter(frame, self.open.host, self.open.layers)
 
     def entries(self, frame: Frame, equations: bool = False) -> list[Entry]:
         found = [
@@ -170,8 +173,7 @@ class Recorder:
 
     def preview(self, host: Host) -> list[Entry]:
         """The instance edits that await a module which has not been called yet."""
-        top = next((f.top for f in self.open.frame.lineage() if f.model is host.model), None)
-        frame = self._below("module", self._names(host, None, top))
+        frame = self._below("module", self._names(host, None, self._top(host)))
         return [entry for entry in self.entries(frame) if entry not in frame.applied]
 
     def _below(self, kind: str, names: tuple[Name, ...]) -> Frame:
@@ -182,19 +184,20 @@ class Recorder:
                 f"The model is past what a tree can hold: {MAX_CALLS:,} module calls, nested {MAX_CALL_DEPTH} "
                 "deep. Trace a part of it, or turn long Python loops and recursion into a scan."
             )
-        return Frame(kind, parent, names, parent.path, parent.added, parent.floor, parent.applied, depth)
+        inherited = parent.path, parent.added, parent.floor, parent.applied, parent.inherited
+        return Frame(kind, parent, names, *inherited, depth)
 
-    def _names(self, host: Host, step: Hashable, top: Frame | None) -> tuple[Name, ...]:
+    def _names(self, host: Host, occurrence: Hashable, top: Frame | None) -> tuple[Name, ...]:
         names = []
         for depth, (layer, outer) in enumerate(zip(self.open.layers, self.open.frame.names)):
             family, path = layer.home(host, outer)
             instance = (family, path, host.module_ty.__name__)
-            exact = (outer.exact, step)
-            outermost = top.names[depth].top if top and depth < len(top.names) else outer.top or exact
+            exact = (outer.exact, path, host.method, occurrence)
+            outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
             names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
         return tuple(names)
 
-    def _rebuild(self, frame: Frame, host: Host, step: Hashable, top: Frame | None) -> Host:
+    def _rebuild(self, frame: Frame, host: Host, occurrence: Hashable, top: Frame | None) -> Host:
         while entry := next(
             (e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied), None
         ):
@@ -205,15 +208,15 @@ class Recorder:
             host = entry.action.rebuild(host)
             if entry.action.renews:
                 frame.added, frame.floor = entry.edit, entry.order
-                renamed = self._names(host, step, top)
-                frame.names = tuple(new._replace(exact=old.exact) for new, old in zip(renamed, before))
+                renamed = self._names(host, occurrence, top)
+                frame.names = tuple(n._replace(exact=o.exact, top=o.top) for n, o in zip(renamed, before))
         return host
 
     @contextmanager
     def _enter(self, frame: Frame, host: Any, layers: tuple[Layer, ...]) -> Iterator[None]:
         outer, tag = self.open, f"{markers.SCOPE_PREFIX}{next(_serial)}"
         self.frames[tag] = frame
-        self.open = _Open(frame, host, layers, outer)
+        self.open = _Open(frame, host, layers)
         self.entered_nested_trace |= self.open.state != self._root_state
         try:
             with jax.named_scope(tag):
@@ -225,6 +228,11 @@ class Recorder:
         run: Inner = functools.partial(self._body, frame, base)
         leaves, treedef = flatten((args, kwargs))
         frame.takes = Outline(leaves, treedef)
+        frame.statics = [None if is_array(leaf) else self._detach(leaf) for leaf in leaves]
+        for entry in reversed(frame.hits):
+            if entry.action.adapts:  # only the last new module is there
+                run = functools.partial(self._edited, entry, frame, run)
+                break
         for entry in self.entries(frame):
             if entry.action.replaces:
                 frame.hits = (entry,)
@@ -233,6 +241,8 @@ class Recorder:
                 frame.hits += (entry,)
                 run = functools.partial(self._edited, entry, frame, run)
         with self._enter(frame, host, self.open.layers):
+            if frame.kind == "edit":
+                return run(host, args, kwargs)
             before = self._variables(frame, host) if frame.top is frame else []
             for index, array in enumerate(filter(is_array, leaves)):
                 markers.mark(array, "in", index)
@@ -245,6 +255,7 @@ class Recorder:
         inner = self.as_before(frame, None, inner)
         scope = self._below("edit", tuple(name.below(entry.edit) for name in frame.names))
         scope.added, scope.line = entry.edit, frame.line
+        scope.inherited += (entry.action,) if entry.action.descends else ()
 
         def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
             return entry.action.run(Visit(self, frame, host, args, kwargs, inner, entry))
@@ -267,7 +278,7 @@ class Recorder:
         return out
 
     def _variables(self, frame: Frame, host: Host) -> list[Held]:
-        held = host.all_variables()
+        held, frame.initializes = host.all_variables(), host.is_initializing()
         self._shapes[frame] = {item[:2]: shape_of(item.value) for item in held}
         return held
 

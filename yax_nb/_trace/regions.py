@@ -54,6 +54,11 @@ class Region:
         placed = {}
         for node, fn in splices.items():
             place = node._place
+            if (place.address, place.start) in placed:
+                raise EditError(
+                    f"`{kind_of(node)}` is the first step of a function that is edited too. "
+                    "Edit the function or its steps, not both."
+                )
             placed[place.address, place.start] = Splice(place.stop, place.operands, place.results, fn)
         walker = Walker(placed, rewritten=rewritten)
         return self._isolated.finish(walker.run(compat.body_of(self._closed), (), Run(())))
@@ -77,14 +82,16 @@ def edit_equations(
     wanted: dict[Position | None, list[Entry]] = {}
     for entry in entries:
         wanted.setdefault(entry.anchor.position, []).append(entry)
-    splices = {}
+    splices, gone = {}, set()
     for node, owner, position in positions(region.nodes()):
         if owner is region.frame:
             found = [*wanted.get(position, ()), *wanted.get(position._replace(occurrence=None), ())]
-            if found:
+            if found and not any(outer in gone for outer in node._ancestry):
                 # Later edits of this equation find it in the function that the first one makes.
                 entry = min(found, key=lambda entry: entry.order)
                 splices[node] = splicing.splice(recorder, entry, node, host, region.eqns)
+                if entry.action.replaces:
+                    gone.add(node)
     return region.finish(splices)
 
 

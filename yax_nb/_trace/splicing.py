@@ -9,7 +9,7 @@ from jax.extend import core
 
 from yax_nb._errors import EditError
 from yax_nb._trace import compat
-from yax_nb._trace.frames import Args, Entry, Kwargs
+from yax_nb._trace.frames import Action, Args, Entry, Kwargs
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.pytrees import Outline, is_array
 from yax_nb._trace.walker import Run
@@ -37,7 +37,7 @@ def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any)
             f"{where} has been differentiated by the time it can be edited, so its gradient would stay the old "
             "one. Trace and edit the function that is differentiated, and take `jax.grad` of the edited Mox."
         )
-    passed = _passed(node, action.function if action.replaces else None)
+    passed = _passed(node, action)
 
     def run(_: Run, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
         def base(_: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -51,7 +51,7 @@ def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any)
             inner = recorder.as_before(place.context.owner, "original", base)
             return recorder.stand_in(entry, place.context.owner, host, inner, args, {})
 
-        args = [jax.numpy.asarray(operands[index]) if not is_array(operands[index]) else operands[index] for index in passed]  # fmt: skip
+        args = [_as_array(operands[index], place.operands[index].aval) for index in passed]
         if "vmap" in place.context.between:
             _require_elementwise(replacement, args, where, action.label)
         out = replacement(*args)
@@ -70,16 +70,20 @@ def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any)
     return run
 
 
-def _passed(node: Expr, fn: Any) -> list[int]:
+def _as_array(operand: Any, aval: Any) -> Any:
+    return operand if is_array(operand) else jax.numpy.asarray(operand, None if aval.weak_type else aval.dtype)
+
+
+def _passed(node: Expr, action: Action) -> list[int]:
     """Which operands the action gets. A named function's scalar settings go only to one that needs them."""
     operands = node._place.operands
     everything = list(range(len(operands)))
-    if node.tag != "function_call":
+    if node.tag != "function_call" or action.takes_scalars:
         return everything
     arrays = [index for index in everything if not isinstance(operands[index], core.Literal)]
-    if fn is not None and len(arrays) < len(operands):
+    if action.source is not None and len(arrays) < len(operands):
         try:
-            inspect.signature(fn).bind(*arrays)
+            inspect.signature(action.source).bind(*([] if action.replaces else ["original"]), *arrays)
         except TypeError:
             return everything
     return arrays or everything

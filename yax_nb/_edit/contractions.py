@@ -1,0 +1,59 @@
+"""Finding the matrix products and convolutions that a module makes with its own weights."""
+
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from yax_nb._trace.frames import Host
+from yax_nb._trace.regions import Region
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import Origin, origin_of
+
+
+class Roles(NamedTuple):
+    """The axes of a kernel."""
+
+    batch: tuple[int, ...]  # one kernel for each, as with experts
+    contracted: tuple[int, ...]
+    free: tuple[int, ...]  # the output channels
+
+
+class Contraction(NamedTuple):
+    node: Expr
+    side: int  # which operand the kernel is
+    origin: Origin
+
+    @property
+    def roles(self) -> Roles:
+        """By the axes of the operand, as the equation has it."""
+        numbers, rank = self.node.params["dimension_numbers"], len(self.node.arguments[self.side].value.shape)
+        if self.node.tag == "dot_general":
+            contracted, batch = (tuple(pair[self.side]) for pair in numbers)
+        else:
+            contracted, batch = tuple(numbers.rhs_spec[1:]), ()
+        return Roles(batch, contracted, tuple(a for a in range(rank) if a not in (*batch, *contracted)))
+
+
+def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Contraction]:
+    """Those with one of the stored arrays `kernels` on exactly one side. Adapters are not kernels."""
+    for node in nodes:
+        if node.tag in ("dot_general", "conv_general_dilated") and node._setting.phase == "forward":
+            origins = [origin_of(symbol) for symbol in node.arguments]
+            sides = [(side, o) for side, o in enumerate(origins) if o and o.stored in kernels]
+            is_adapter = node._setting.added and node._setting.path[-1:] == ("lora",)
+            if len(sides) == 1 and (node.tag == "dot_general" or sides[0][0] == 1) and not is_adapter:
+                yield Contraction(node, *sides[0])
+
+
+def in_region(region: Region, params: Iterable[Any]) -> list[Contraction]:
+    """Those that use these live arrays."""
+    wanted = set(map(id, params))
+    kernels = {symbol for symbol, value in region.consts.items() if id(value) in wanted}
+    return list(contractions(region.nodes(), kernels))
+
+
+def params_of(node: Expr) -> dict[Any, Any]:
+    return {weight.symbol: weight for weight in node.weights if weight.collection == "params"}
+
+
+def live_params(host: Host) -> list[Any]:
+    return [held.value for held in host.params()]

@@ -1,0 +1,171 @@
+"""Finds the weights of new and resized Linen modules by letting Flax initialise the edited model."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.interpreters import partial_eval
+
+from yax_nb._edit import trees
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.storage import Stack, Storage, named_sharding
+from yax_nb._errors import EditError
+from yax_nb._trace import markers, program
+from yax_nb._trace.arguments import Signature
+from yax_nb._trace.recorder import Recorder
+from yax_nb._trace.variables import View
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.symbols import KeyPath, shape_of
+
+
+class _Initialised(BaseException):
+    """Ends the trace, and is no `Exception` so that the user's code does not catch it."""
+
+
+@dataclass
+class _Variables:
+    """A `Fresh` that runs what is left of `init` when all else is cut away."""
+
+    paths: list[KeyPath]
+    shapes: list[Any]  # as one layer sees them, boxes included
+    jaxpr: Any
+    consts: list[Any]
+    stack: Stack
+    neighbour: KeyPath | None  # an old weight, whose mesh and stack names the new ones take
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        near = self.neighbour and read(self.neighbour)
+        mesh = sharding.mesh if (sharding := named_sharding(near)) else None
+        shapes = [self._stacked(shape, near, mesh) for shape in self.shapes]
+        if key is None:
+            return shapes
+        leaves, treedef = jax.tree.flatten(shapes)
+        return treedef.unflatten(jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key))
+
+    def _initialise(self, key: Any) -> list[Any]:
+        def layer(key: Any) -> list[Any]:
+            return jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, key)
+
+        if not self.stack.axes:
+            return layer(key)
+        stacked = jax.vmap(layer)(jax.random.split(key, math.prod(self.stack.sizes)))
+        front = range(len(self.stack.axes))
+        return [
+            jnp.moveaxis(x.reshape(*self.stack.sizes, *x.shape[1:]), front, self.stack.places(x.ndim - 1))
+            for x in stacked
+        ]
+
+    def _stacked(self, value: Any, near: Any, mesh: Any) -> Any:
+        names: tuple[Any, ...] = ()
+        if isinstance(value, nn.Partitioned):
+            outer = [near.names[a] if isinstance(near, nn.Partitioned) else None for a in self.stack.axes]
+            names = self.stack.insert(value.names, outer)
+            value = value.replace(names=names)
+        spec = jax.P(*(name if mesh is not None and name in mesh.axis_names else None for name in names))
+        sharding = mesh and jax.NamedSharding(mesh, spec)
+
+        def stacked(x: Any) -> Any:
+            return jax.ShapeDtypeStruct(self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding)
+
+        return jax.tree.map(stacked, value)
+
+
+def discover(draft: Draft, edited: program.Program, signature: Callable[[], Signature]) -> None:
+    """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
+    tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
+    resized = [(node, None) for node in draft.nodes if draft.edit.resize and _is_linen_top(node)]
+    for node, path in [*draft.new_modules, *resized]:
+        storage, top = Storage.of(node, draft), node._place.frame.top
+        if path is not None or storage.can_change():
+            key = top.names[0].general, tuple(storage.roots.values())
+            tops.setdefault(key, (node, storage, []))[2].extend([] if path is None else [path])
+    order = {frame: index for index, frame in enumerate(draft.recording.frames.values())}
+    for node, storage, paths in sorted(tops.values(), key=lambda item: order[item[0]._place.frame.top]):
+        initialised = _initialise(edited, signature(), node._place.frame.top.names[0].exact)
+        if initialised is not None:
+            _note(draft, storage, set(paths), *initialised)
+
+
+def _is_linen_top(node: Any) -> bool:
+    frame = node._place.frame
+    return frame is not None and frame.top is frame and frame.model.framework == "linen"
+
+
+def _initialise(edited: program.Program, signature: Signature, wanted: Hashable) -> Any:
+    found = []
+
+    def hook(name: Any, host: Any, call: Callable[[Any], Any]) -> None:
+        if name.exact == wanted:
+            if not host.is_initializing():
+                key = jax.eval_shape(jax.random.key, 0)
+                found.extend(jax.make_jaxpr(lambda key: host.initialize(key, call), return_shape=True)(key))
+            raise _Initialised
+
+    recorder = Recorder()
+    recorder.hook = hook
+    try:
+        program.trace(edited, signature, recorder)
+    except _Initialised:
+        return found or None
+    return None
+
+
+def _note(draft: Draft, storage: Storage, new_paths: set[KeyPath], closed: Any, shapes: Any) -> None:
+    old = {held[:2]: shape_of(held.value) for held, _ in storage.carried.frame.carried}
+    known = {path for fresh in draft.edit.fresh for path in fresh.paths}
+    groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
+    for (collection, *keys), value in shapes.items():
+        path = tuple(keys)
+        is_new = any(path[:length] in new_paths for length in range(len(path)))
+        shape = old.get((collection, path))
+        if is_new or (shape is not None and shape != jax.tree.leaves(value)[0].shape):
+            if not is_new and not draft.edit.resize:
+                continue  # `init` was given other sizes than these weights were made for
+            if storage.place(collection, path) not in known:
+                near = _nearest(storage, collection, path)
+                groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][collection, *path] = value
+    for stack, (near, values) in groups.items():
+        values = dict(sorted(values.items()))
+        jaxpr, consts = _only(closed, shapes, values)
+        paths = [storage.place(str(key[0]), key[1:]) for key in values]
+        neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
+        draft.edit.fresh.append(_Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None))
+
+
+def _box_path(argument: KeyPath, draft: Draft) -> KeyPath:
+    return argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
+
+
+def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:
+    """The old weight of that collection, or else a param, that shares most of the path."""
+    table = storage.draft.once(("nearest", storage), lambda: _first_below(storage))
+    keys = ((name, path[:length]) for name in (collection, "params") for length in range(len(path), -1, -1))
+    return next((table[key] for key in keys if key in table), None)
+
+
+def _first_below(storage: Storage) -> dict[Any, View]:
+    table: dict[Any, View] = {}
+    for view in storage.carried.views:
+        path = storage.own_path(view.weight.path)
+        for length in range(len(path)):
+            table.setdefault((view.weight.collection, path[:length]), view)
+    return table
+
+
+def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
+    used = [key in wanted for key in sorted(shapes) for _ in jax.tree.leaves(shapes[key])]
+    count = len(closed.consts)
+    flat = jax.make_jaxpr(lambda consts, key: jax.core.eval_jaxpr(markers.strip(closed.jaxpr), consts, key))
+    whole = flat([var.aval for var in closed.jaxpr.constvars], closed.jaxpr.invars[0].aval)
+    jaxpr, needed = partial_eval.dce_jaxpr(whole.jaxpr, used, instantiate=[False] * count + [True])
+    consts = [const for const, is_needed in zip(closed.consts, needed) if is_needed]
+    if any(isinstance(const, jax.core.Tracer) for const in consts):
+        raise EditError(
+            f"The initial value of {trees.text(next(iter(wanted)))} or a variable beside it depends on the "
+            "model's input, and `migrate` has none. Give the replacement an initialiser that needs only a key."
+        )
+    return jaxpr, consts

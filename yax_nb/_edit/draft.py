@@ -1,0 +1,131 @@
+"""An edit in the making, and the finished edit with its changes to the weights."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+from yax_nb._errors import EditError, YaxWarning
+from yax_nb._query.selection import select
+from yax_nb._trace.arguments import Signature
+from yax_nb._trace.frames import Action, Edit
+from yax_nb._trace.program import Recording
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.symbols import KeyPath
+
+T = TypeVar("T")
+
+
+class Fresh(Protocol):
+    """Weights that an edit adds."""
+
+    @property
+    def paths(self) -> list[KeyPath]:
+        """Where they go among the arguments of the traced call."""
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        """A value for each path, abstract if `key` is None. `read` gives the weights that exist."""
+
+
+@dataclass(eq=False)
+class Substitution(Edit):
+    before: Signature | None = None
+    query: Any = None
+    dropped: list[KeyPath] = field(default_factory=list)
+    fresh: list[Fresh] = field(default_factory=list)
+    mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
+    by_call: bool = False  # some anchor counts calls from the root of the trace
+
+    def review(self, base: Recording, other: Recording) -> None:
+        name = "An edit" if self.query is None else f"The edit of {getattr(self.query, 'text', self.query)}"
+        if self._is_hit(base) and not self._is_hit(other):
+            raise EditError(
+                f"{name} matches nothing in this call: none of the nodes that it was made for runs. "
+                "Trace this call with `make_mox`, and edit that Mox."
+            )
+        if self.query is not None:
+            known = self._unedited(base)
+            more = [node for key, node in self._unedited(other).items() if key not in known]
+            if more:
+                message = (
+                    f"{name} stays with the nodes that it first matched. In this call the query matches "
+                    f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
+                )
+                warnings.warn(message, YaxWarning, stacklevel=2)
+
+    def _is_hit(self, recording: Recording) -> bool:
+        return any(edit is self for edit, _ in recording.hits)
+
+    def _unedited(self, recording: Recording) -> dict[Hashable, Expr]:
+        found: dict[Hashable, Expr] = {}
+        for node in select(self.query, recording.mox):
+            place = node._place
+            frame = place.frame or place.context.owner
+            if not node._setting.added and frame.names and not any(hit.edit is self for hit in frame.hits):
+                found.setdefault((frame.names[0].general, kind_of(node), place.spot), node)
+        return found
+
+
+class Draft:
+    """What the replacements of one `sub` plan together."""
+
+    def __init__(self, recording: Recording, edit: Substitution) -> None:
+        self.recording, self.edit = recording, edit
+        self.extra_inputs: list[Any] = []
+        self.new_modules: list[tuple[Mox, KeyPath]] = []  # each with the path of the module, in its model
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    @cached_property
+    def arguments(self) -> dict[Any, Any]:
+        """The traced call, abstract, by position and keyword."""
+        args, kwargs = self.recording.signature.abstract()
+        return {**dict(enumerate(args)), **kwargs}
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return [node for node in walk(self.recording.mox) if node._setting.phase == "forward"]
+
+    @cached_property
+    def is_differentiated(self) -> bool:
+        return any(node._setting.phase == "backward" for node in walk(self.recording.mox))
+
+    @cached_property
+    def taken(self) -> set[KeyPath]:
+        """The paths of modules and variables."""
+        paths = {*(node._setting.path for node in self.nodes), *(w.path for w in self.recording.mox.weights)}
+        return {path[:length] for path in paths for length in range(len(path) + 1)}
+
+
+class Replacement:
+    """What `call`, `lora` and the other recipes return. It holds no state, so it can be used again."""
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        """The action for one match. Matches that are to be treated alike get the same object."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<yax_nb replacement: {getattr(self, 'label', type(self).__name__)}>"
+
+
+class Recipe(Replacement, Action):
+    """A replacement that does the same at every match."""
+
+    for_modules = False
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        if self.for_modules:
+            require_module(node, self.label)
+        return self
+
+
+def require_module(node: Expr, label: str) -> Mox:
+    if not isinstance(node, Mox):
+        raise EditError(f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it.")
+    return node

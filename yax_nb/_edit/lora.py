@@ -1,0 +1,272 @@
+"""`lora` and `merge`."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit import adapters, contractions, trees
+from yax_nb._edit.adapters import Layout, NewAdapter
+from yax_nb._edit.anchors import instance_of
+from yax_nb._edit.contractions import Contraction
+from yax_nb._edit.draft import Draft, Replacement, require_module
+from yax_nb._edit.gates import Gated
+from yax_nb._edit.modules import place_text, stored_operands
+from yax_nb._edit.storage import Stack, Storage, named_sharding, views_of
+from yax_nb._edit.weights import locate
+from yax_nb._errors import EditError
+from yax_nb._trace.frames import Action, Args, Held, Host, Kwargs, Visit
+from yax_nb._trace.pytrees import is_stateful
+from yax_nb._trace.regions import Region
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.symbols import KeyPath
+
+NAME = "lora"
+
+
+def lora(rank: int, alpha: float | None = None) -> Replacement:
+    """Adds `alpha / rank * x A B` to a module's one product with a kernel. `alpha` defaults to `rank`.
+
+    `migrate` makes the new weights, `<path>/lora/a` and `<path>/lora/b`. `b` starts at zero.
+    """
+    if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
+        raise EditError(f"`rank` is an int of at least 1, not {rank!r}.")
+    if alpha is not None and (not isinstance(alpha, numbers.Real) or not math.isfinite(alpha)):
+        raise EditError(f"`alpha` is a number, not {alpha!r}.")
+    return _Lora(int(rank), float(rank if alpha is None else alpha))
+
+
+class _Lora(Replacement):
+    label = NAME
+
+    def __init__(self, rank: int, alpha: float) -> None:
+        self.rank, self.alpha = rank, alpha
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        module = require_module(node, NAME)
+        params = contractions.params_of(module)
+        found = list(contractions.contractions(walk(module), params))
+        if draft.is_differentiated:  # forward-mode rules repeat a product
+            found = list({each.node._place.spot: each for each in reversed(found)}.values())
+        if len(found) != 1:
+            fix = f"Select the modules inside it: {node.xpath}//*[dot_general]" if found else "Select a module such as Dense."
+            raise EditError(
+                f"`lora` needs a module with one product of an input and a kernel, and {kind_of(node)} at "
+                f"{node.xpath} has {len(found) or 'none'}. {fix}"
+            )
+        weight = params[found[0].origin.stored]
+        action = draft.once(instance_of(module), lambda: self._adapt(module, found[0], weight, draft))
+        if action.kernel_symbol is not weight.symbol:
+            raise EditError(f"The calls of {node.xpath} use different kernels. Select the modules that hold them.")
+        return action
+
+    def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "_Adapted":
+        storage, path = Storage.of(node, draft), node._setting.path
+        place = storage.place("params", (*storage.own_path(path), NAME))
+        if (*path, NAME) in draft.taken:
+            raise EditError(f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another.")
+        owner = next(n for n in reversed(found.node._ancestry) if isinstance(n, Mox))
+        view = next(view for view in views_of(owner) if view.weight.symbol is weight.symbol)
+        stack, rank = Stack.of(view), len(weight.symbol.value.shape)
+        axes = found.origin.axes
+        if axes is None and found.node.tag != "dot_general" and stack.axes:
+            axes = tuple(axis for axis in range(rank) if axis not in stack.axes)  # vmap folds its axis into a conv's
+        is_lifted_inside = bool(stack.axes) and owner._setting.transforms != node._setting.transforms
+        if axes is None or is_lifted_inside or not jnp.issubdtype(weight.symbol.value.dtype, jnp.floating):
+            raise EditError(
+                f"The kernel of {node.xpath} is reshaped, scanned or not of floats where it is used, so its input "
+                "and output axes cannot be told. Select the innermost module, or write the adapter with `wrap`."
+            )
+        layout = Layout(adapters.stored_roles(found, axes, stack.axes), stack, self.rank)
+        holder = weight.argument
+        while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(parent):
+            holder = holder[:-1]
+        draft.edit.fresh.append(NewAdapter([place], holder, layout))
+        return _Adapted(layout, self.alpha, weight.symbol, holder, place)
+
+
+class _Adapted(Action):
+    label = NAME
+
+    def __init__(self, layout: Layout, alpha: float, symbol: Any, kernel: KeyPath, place: KeyPath) -> None:
+        self.layout, self.alpha, self.kernel_symbol, self.kernel, self.place = layout, alpha, symbol, kernel, place
+
+    def run(self, visit: Visit) -> Any:
+        host = visit.host
+        if host.is_initializing():
+            return visit.original(*visit.args, **visit.kwargs)
+        params = host.params()
+        own = {held.path[-1]: held for held in params if held.path[:-1] == (*host.path, NAME)}
+        if own.keys() != {"a", "b"}:
+            raise EditError(
+                f"The weights have no adapter at {place_text(visit)}/lora. Pass `migrate(edited, weights)`."
+            )
+        region = Region(visit.recorder, visit.inner, host, visit.args, visit.kwargs)
+        found = contractions.in_region(region, [held.value for held in params])
+        if len(found) != 1 or not self._fits(found[0], own):
+            raise EditError(
+                f"The adapter at {place_text(visit)}/lora does not fit the module's product in this call. "
+                "Trace this call, apply `lora` after edits that change the module, and `migrate` again."
+            )
+
+        def splice(_: Any, original: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
+            (result,) = original(*operands)
+            adapter = _AdapterHost(host, found[0], self.layout, self.alpha, own)
+            with visit.recorder.adding(NAME):
+                return [jax.lax.add(result, visit.recorder.module(adapter, (operands[1 - found[0].side],), {}))]
+
+        return region.finish({found[0].node: splice})
+
+    def _fits(self, found: Contraction, own: Mapping[Any, Held]) -> bool:
+        if found.origin.axes is None or adapters.stored_roles(found, found.origin.axes) != self.layout.roles:
+            return False
+        one_layer = Layout(self.layout.roles, Stack(), self.layout.rank)
+        shapes = one_layer.spread(found.origin.stored.value.shape, self.layout.rank)
+        return all(own[name].value.shape == shape for name, shape in shapes.items())
+
+
+class LoRA:
+    """The type of an adapter's node: `alpha / rank * x A B`."""
+
+    __call__ = staticmethod(adapters.update)
+
+
+class _AdapterHost:
+    """Shows the adapter to the recorder as a submodule, in either framework."""
+
+    module, module_ty, name, method, function = None, LoRA, NAME, "__call__", staticmethod(adapters.update)
+
+    def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
+        self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own
+        self.model, self.path = owner.model, (*owner.path, NAME)
+        self.birthplace = owner.birthplace and owner.birthplace._replace(path=(*owner.birthplace.path, NAME))
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        a, b = self.own["a"].value, self.own["b"].value
+        return adapters.update(self.found, self.layout, args[0], a, b, self.alpha / self.layout.rank)
+
+    def fields(self) -> dict[str, Any]:
+        return {"rank": self.layout.rank, "alpha": self.alpha}
+
+    def rngs(self) -> tuple[str, ...]:
+        return ()
+
+    def params(self) -> list[Held]:
+        return list(self.own.values())
+
+    all_variables = own_variables = params
+
+    def is_initializing(self) -> bool:
+        return False
+
+    def isolated(self) -> "_AdapterHost":
+        return self
+
+    def with_fields(self, fields: Mapping[str, Any]) -> "_AdapterHost":
+        if fields.keys() != {"alpha"}:
+            raise self._fixed()
+        return _AdapterHost(self.owner, self.found, self.layout, fields["alpha"], self.own)
+
+    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
+        own = {name: held._replace(value=fn(held)) for name, held in self.own.items()}
+        return then(_AdapterHost(self.owner, self.found, self.layout, self.alpha, own))
+
+    def replaced(self, module: Any, name: str | None, method: str) -> Any:
+        raise self._fixed()
+
+    def child(self, module: Any, name: str) -> Any:
+        raise self._fixed()
+
+    def _fixed(self) -> EditError:
+        return EditError("Of an adapter only `alpha` can be changed. Start from the Mox before `lora` instead.")
+
+
+def merge(edited: Mox, weights: Any) -> Any:
+    """Folds LoRA into the kernels, and returns weights for the original model."""
+    recording = program_of(edited)
+    adapted = _adapters(edited)
+    _require_sole_use(edited, adapted)
+    prefix = locate(weights, recording.signature, recording, [action.place for action in adapted])
+    changes: dict[KeyPath, Any] = {}
+    for action, iterations in adapted.items():
+        if action.place[: len(prefix)] != prefix:
+            continue
+        place, kernel = action.place[len(prefix) :], action.kernel[len(prefix) :]
+        holder, pair = trees.read(weights, kernel), jax.tree.leaves(trees.read(weights, place))
+        if len(pair) != 2 or holder is None:
+            raise EditError(
+                f"These weights lack {trees.text(place if holder is not None else kernel)}. Pass all that the "
+                "edited Mox takes: what `migrate` returned, or `join(adapters, rest)`."
+            )
+        (old,) = jax.tree.leaves(holder)
+        scale = action.alpha / action.layout.rank
+        new = _merger(action.layout, scale, iterations, named_sharding(old))(old, *pair)
+        changes[kernel] = new if is_stateful(holder) else jax.tree.structure(holder).unflatten([new])
+        changes[place] = trees.DROP
+    merged = trees.rewrite(weights, changes)
+    if is_stateful(merged):
+        from yax_nb._edit.nnx_weights import without_edits
+
+        return without_edits(merged, recording.program.edits)
+    return merged
+
+
+def _adapters(edited: Mox) -> dict[_Adapted, tuple[int, ...] | None]:
+    """Each with the scan iterations in which it is on, if not all."""
+    found = {}
+    for edit in program_of(edited).program.edits:
+        for action in edit.actions.values():
+            inner, iterations = (action.action, action.iterations) if isinstance(action, Gated) else (action, None)
+            if not isinstance(inner, _Adapted):
+                raise EditError(
+                    f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
+                    "which weights cannot express. Merge with a Mox that has the `lora` edits alone."
+                )
+            found[inner] = iterations
+    if not found:
+        raise EditError("This Mox has no adapter to merge. Pass the result of `sub(..., lora(rank), mox)`.")
+    return found
+
+
+def _require_sole_use(edited: Mox, adapted: Mapping[_Adapted, Any]) -> None:
+    kernels = {}
+    for weight in edited._held():
+        assert weight.argument is not None
+        kernels[weight.argument] = kernels[weight.argument[:-1]] = weight.symbol
+    actions: dict[Any, list[_Adapted]] = {}
+    for action in adapted:
+        actions.setdefault(kernels[action.kernel], []).append(action)
+    nodes = list(walk(edited))
+    is_step = any(node._setting.phase == "backward" for node in nodes)
+    for node in nodes:
+        frames = node._place.context.frames
+        if is_step and not any(frame.kind == "module" for frame in frames):
+            continue  # an optimiser's update
+        for users in filter(None, map(actions.get, stored_operands(node))):
+            hits = [getattr(hit.action, "action", hit.action) for frame in frames for hit in frame.hits]
+            stack, iterations = users[0].layout.stack, adapted[users[0]]
+            is_shared_by_layers = iterations is not None and stack.sizes != (node._setting.repeat,)
+            is_product = node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
+            if len(users) > 1 or users[0] not in hits or not is_product or is_shared_by_layers:
+                raise EditError(
+                    f"The kernel {trees.text(users[0].kernel[1:])} is also used without this adapter, at "
+                    f"{node.xpath}, and merging would change that use too. Keep running the edited Mox."
+                )
+
+
+@functools.lru_cache(maxsize=64)
+def _merger(layout: Layout, scale: float, iterations: tuple[int, ...] | None, sharding: Any) -> Callable[..., Any]:
+    def merged(kernel: Any, a: Any, b: Any) -> Any:
+        wide = jnp.promote_types(kernel.dtype, jnp.float32)
+        update = scale * layout.product(a.astype(wide), b.astype(wide), kernel.ndim)
+        if iterations is not None:
+            layer = jax.lax.broadcasted_iota(jnp.int32, kernel.shape, layout.stack.axes[0])
+            update = jnp.where(jnp.isin(layer, jnp.array(iterations)), update, 0)
+        return (kernel.astype(wide) + update).astype(kernel.dtype)
+
+    return jax.jit(merged, out_shardings=sharding)

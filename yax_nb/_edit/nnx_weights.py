@@ -1,0 +1,180 @@
+"""The weights of NNX models, which are the model objects themselves."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from yax_nb._edit import trees
+from yax_nb._edit.storage import Stack, named_sharding
+from yax_nb._errors import EditError
+from yax_nb._trace import nnx_graph
+from yax_nb._trace.nnx import ADDED
+from yax_nb._trace.nnx_attached import Attachment, attach, attached
+from yax_nb._trace.program import Recording
+from yax_nb._trace.pytrees import flatten, is_array, is_stateful
+from yax_nb._tree.symbols import KeyPath
+
+
+class LoRA(nnx.Module):
+    """Holds an adapter beside the kernel that it adapts."""
+
+    def __init__(self, a: Any, b: Any) -> None:
+        self.a, self.b = a, b
+
+
+def adapter(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> LoRA:
+    key = next((key for key in ("out_sharding", "sharding_names") if kernel.get_metadata().get(key)), None)
+    variables = {name: nnx.LoRAParam(array) for name, array in arrays.items()}
+    for name, variable in variables.items() if key else ():
+        variable.set_metadata(**{key: names[name]})
+    return LoRA(**variables)
+
+
+def axis_names(variable: Any) -> Any:
+    metadata = variable.get_metadata()
+    return metadata.get("out_sharding") or metadata.get("sharding_names")
+
+
+@dataclasses.dataclass
+class ModuleCopy:
+    """A `Fresh` for a module that the user has built. Its copies start equal, but draw other random numbers."""
+
+    paths: list[KeyPath]
+    module: Any
+    stack: Stack
+    number: int
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        graphdef, state = nnx.split(self.module, graph=True)
+        sharding = named_sharding(read(self.paths[0][:-1]))
+
+        def placed(x: Any) -> Any:
+            if not is_array(x):
+                return x
+            wanted = named_sharding(x) or (sharding and jax.NamedSharding(sharding.mesh, jax.P()))
+            if key is None:
+                shape = jax.eval_shape(self._stacked, x)
+                return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted)
+            x = self._stacked(x)
+            return jax.device_put(x, wanted) if wanted and not named_sharding(x) else x
+
+        module = nnx.merge(graphdef, jax.tree.map(placed, state), copy=True)
+        vars(module)[ADDED] = True
+        return [module]
+
+    def _stacked(self, x: Any) -> Any:
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.shape
+        if is_key and self.number:
+            x = jax.random.fold_in(x, self.number)
+        if not self.stack.axes:
+            return x
+        sizes = self.stack.sizes
+        if is_key:
+            return jax.random.split(x, math.prod(sizes)).reshape(sizes)
+        return jnp.moveaxis(jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim))
+
+
+def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    if () in changes:
+        return changes[()]
+    model = nnx_graph.clone(model)
+    for path, value in changes.items():
+        old = trees.read(model, path)
+        if isinstance(old, nnx.Module) and value is not trees.DROP:
+            # A module may stand under several paths, and is replaced under all.
+            for _, holder in list(nnx_graph.nodes(model, nnx.Pytree)):
+                for name, item in nnx_graph.attributes(holder).items():
+                    leaves, treedef = flatten(item)
+                    if any(leaf is old for leaf in leaves):
+                        vars(holder)[name] = treedef.unflatten(value if leaf is old else leaf for leaf in leaves)
+        elif isinstance(old, nnx.Variable) and is_array(value):
+            old.set_raw_value(value)
+        else:
+            _set(model, path, value)
+    return model
+
+
+def _set(model: Any, path: KeyPath, value: Any) -> None:
+    depth = max(n for n in range(len(path)) if is_stateful(trees.read(model, path[:n])))
+    holder, name, below = trees.read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
+    if below:
+        vars(holder)[name] = trees.rewrite(vars(holder)[name], {below: value})
+    elif value is not trees.DROP:
+        setattr(holder, name, nnx.data(value))
+    elif name in vars(holder):
+        delattr(holder, name)
+
+
+def carry_edits(weights: Any, prefix: KeyPath, recording: Recording) -> Any:
+    """Makes the models in `weights`, which are our copies, compute what the recording does."""
+    frames = [frame for frame in recording.frames.values() if frame.model and frame.model.location]
+    for model in {frame.model for frame in frames}:
+        assert model is not None and model.location is not None
+        if model.location[: len(prefix)] == prefix:
+            path = model.location[len(prefix) :]
+            root = trees.read(weights, path)
+            if not is_stateful(root):
+                raise EditError("`migrate` takes the NNX model itself, not its state. Pass `nnx.merge(graphdef, state)`.")
+            if path:
+                root = nnx_graph.clone(root)
+                weights = trees.rewrite(weights, {path: root})
+            own = [frame for frame in frames if frame.model is model]
+            attach(root, _attachment(attached(root), own, recording), ((), model.title))
+    return weights
+
+
+def _attachment(earlier: Attachment | None, frames: list[Any], recording: Recording) -> Attachment | None:
+    program = recording.program
+    edits: list[Any] = list(dict.fromkeys([*(earlier.edits if earlier else ()), *program.edits]))
+    if not edits:
+        return None
+    methods = {(frame.path, None if frame.applied else frame.method) for frame in frames}
+    entry = earlier.entry if earlier else None
+    if any(getattr(edit, "by_call", False) or edit.extra_inputs for edit in program.edits):
+        entry = getattr(program.fn, "method", None)
+        if entry is None:
+            raise EditError(
+                "These edits single out some calls of a module, or take extra inputs, and that holds only within "
+                "the traced function. To get a model that carries them, trace the model: `make_mox(model)(x)`."
+            )
+    return Attachment(edits, methods | (earlier.methods if earlier else set()), entry)
+
+
+def without_edits(model: Any, edits: Any) -> Any:
+    """Changes `model`, which must be a copy of ours."""
+    old = attached(model)
+    if old is not None:
+        kept = [edit for edit in old.edits if edit not in edits]
+        family = vars(model)[nnx_graph.TAG].tag.birthplace.family
+        attach(model, Attachment(kept, old.methods, old.entry) if kept else None, family)
+    return model
+
+
+def refuse_optimizers(arguments: Any) -> None:
+    if any(isinstance(leaf, nnx.Optimizer) for leaf in flatten(list(arguments.values()))[0]):
+        raise EditError(
+            "The edit changes the model's weights, and the traced call has an `nnx.Optimizer` made for the old "
+            "ones. Edit a trace of the model alone, and build the optimiser on what `migrate` returns."
+        )
+
+
+class Rest(NamedTuple):
+    """What `split` leaves of a model."""
+
+    graphdef: Any
+    state: Any
+
+
+def split(model: Any, picked: set[KeyPath]) -> tuple[Any, Rest]:
+    graphdef, chosen, others = nnx.split(nnx_graph.clone(model), lambda path, _: path in picked, ..., graph=True)
+    return chosen, Rest(graphdef, others)
+
+
+def join(picked: Any, rest: Any) -> Any:
+    graphdef, state = nnx.split(rest, graph=True) if is_stateful(rest) else rest
+    return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)

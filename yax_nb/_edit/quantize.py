@@ -1,0 +1,65 @@
+"""`fake_quantize`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from yax_nb._edit import contractions
+from yax_nb._edit.draft import Draft, Recipe, Replacement, require_module
+from yax_nb._edit.modules import place_text
+from yax_nb._errors import EditError
+from yax_nb._trace.frames import Action, Visit
+from yax_nb._trace.regions import Region
+from yax_nb._tree.nodes import Expr
+
+
+def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
+    exact = lax.stop_gradient(kernel)
+    wide = exact.astype(jnp.promote_types(exact.dtype, jnp.float32))
+    scale = jnp.max(jnp.abs(wide), axis=axes, keepdims=True) / (2 ** (bits - 1) - 1)
+    scale = jnp.where(scale == 0, 1, scale)
+    return (jnp.round(wide / scale) * scale).astype(kernel.dtype) + (kernel - exact)
+
+
+class _Quantize(Recipe):
+    label = "fake_quantize"
+
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        require_module(node, self.label)
+        return self
+
+    def run(self, visit: Visit) -> Any:
+        if visit.host.is_initializing():
+            return visit.original(*visit.args, **visit.kwargs)
+        region = Region(visit.recorder, visit.inner, visit.host, visit.args, visit.kwargs)
+        found = contractions.in_region(region, contractions.live_params(visit.host))
+        if not found:
+            raise EditError(
+                f"{visit.host.module_ty.__name__} at {place_text(visit)} has no kernel to quantize: none of its "
+                "params goes straight into a matrix product or a convolution. Select modules such as `//Dense`."
+            )
+        return region.finish({each.node: functools.partial(self._splice, visit, each) for each in found})
+
+    def _splice(
+        self, visit: Visit, found: contractions.Contraction, _: Any, original: Callable[..., Any], operands: list[Any]
+    ) -> Any:
+        rounded = functools.partial(_rounded, axes=found.roles.contracted, bits=self.bits)
+        notes = {"is_view": True, "function": _rounded, "path": found.node._setting.path}
+        kernel = visit.recorder.function(self.label, self.label, rounded, (operands[found.side],), {}, **notes)
+        return original(*(kernel if side == found.side else operand for side, operand in enumerate(operands)))
+
+
+def fake_quantize(bits: int = 8) -> Replacement:
+    """Rounds the module's kernels to `bits` signed bits, with a scale for each output channel.
+
+    The gradient passes straight through, and the stored weights stay as they are.
+    """
+    if not isinstance(bits, int) or not 2 <= bits <= 24:
+        raise EditError(f"`bits` is an int from 2 to 24, not {bits!r}.")
+    return _Quantize(bits)

@@ -1,0 +1,286 @@
+"""Replacements that keep the weights as they are: configure, cast, remat, freeze, skip and patch."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit import gates
+from yax_nb._edit.draft import Draft, Recipe, Replacement, require_module
+from yax_nb._edit.modules import place_text
+from yax_nb._errors import EditError
+from yax_nb._trace import linen_state
+from yax_nb._trace.frames import Action, Args, Held, Host, Inner, Kwargs, Visit
+from yax_nb._trace.isolation import Isolated
+from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import describe
+
+
+class _Configure(Replacement):
+    label = "configure"
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = fields
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        known = require_module(node, self.label).params
+        for name in self.fields.keys() - known.keys():
+            near = difflib.get_close_matches(name, list(known), 1)
+            fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
+            raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
+        if node._place.frame.model.framework == "nnx" and node.weights:
+            for name in (name for name in self.fields if name.endswith(("features", "size", "heads", "embeddings"))):
+                raise EditError(
+                    f"An NNX module reads `{name}` when it is built, so setting it at {node.xpath} would not "
+                    f"change the weights. Replace the module with a new {kind_of(node)}."
+                )
+        return draft.once(self, lambda: _Configured(self.fields, draft.edit.resize))
+
+
+class _Configured(Action):
+    label, for_instance = "configure", True
+
+    def __init__(self, fields: Mapping[str, Any], resize: bool) -> None:
+        self.fields, self.drops_setup = fields, resize
+
+    def rebuild(self, host: Host) -> Host:
+        return host.with_fields(self.fields)
+
+
+def configure(**fields: Any) -> Replacement:
+    """As `dataclasses.replace`: the same module and weights with other fields, such as `dtype` or `rate`."""
+    if not fields:
+        raise EditError("`configure` needs the fields to change, as in `configure(rate=0.0)`.")
+    return _Configure(fields)
+
+
+def _is_float(value: Any) -> bool:
+    return is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _map_floats(fn: Any, tree: Any) -> Any:
+    floats, template = take_arrays(tree, _is_float)
+    return template.fill(fn(floats)) if floats else tree
+
+
+class _Cast(Replacement):
+    label = "cast"
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        frame = node._place.frame
+        if frame is None and node.children:
+            raise EditError(
+                f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
+                "`call(lambda x: fn(x.astype(dtype)).astype(x.dtype))`."
+            )
+        values = (frame.takes.values, frame.gives.values) if frame else ((), ())
+        takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
+        return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives))
+
+
+class _Casting(Action):
+    label, descends = "cast", True
+
+    def __init__(self, dtype: Any, takes: tuple[Any, ...], gives: tuple[Any, ...]) -> None:
+        self.dtype, self.takes, self.gives = dtype, takes, gives
+
+    def inherit(self, host: Host, inner: Inner) -> tuple[Host, Inner]:
+        """A module with a `dtype` field knows what to keep precise. Any other gets its own params cast."""
+        fields = host.fields()
+        if "dtype" in fields:
+            old = fields["dtype"]
+            changes = old is None or (jnp.issubdtype(old, jnp.floating) and jnp.dtype(old) != self.dtype)
+            return host.with_fields({"dtype": self.dtype}) if changes else host, inner
+
+        def is_own(held: Held) -> bool:
+            return held.path[:-1] == host.path and _is_float(held.value) and held.value.dtype != self.dtype
+
+        def cast(held: Held) -> Any:
+            return held.value.astype(self.dtype) if is_own(held) else held.value
+
+        def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
+
+        return host, run if any(map(is_own, host.params())) else inner
+
+    def run(self, visit: Visit) -> Any:
+        def lower(value: Any) -> Any:
+            return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
+
+        host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit)
+        if visit.frame.kind == "module" and visit.entry.anchor.position is None:
+            host, inner = self.inherit(host, inner)
+            if "dtype" in visit.frame.fields:
+                visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
+        out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
+        # Results that this call has beyond the traced one's go the way of the last.
+        return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+
+    def _old_dtypes(self, visit: Visit) -> tuple[Any, ...]:
+        given = take_arrays((visit.args, visit.kwargs), _is_float)[0]
+        if self.gives and tuple(jax.typeof(x).dtype for x in given) == self.takes:
+            return self.gives
+        isolated = Isolated(visit.inner, visit.host, visit.args, visit.kwargs)
+        rewind = linen_state.rng_checkpoint(visit.host and visit.host.module)
+        shapes = jax.eval_shape(lambda: take_arrays(isolated.evaluate()[0], _is_float)[0])
+        rewind()
+        return tuple(shape.dtype for shape in shapes)
+
+
+def cast(dtype: Any) -> Replacement:
+    """Computes the node in `dtype`, its inner modules too, and casts its results back. Weights stay as stored."""
+    try:
+        is_float = dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise EditError(f"`cast` takes a floating dtype such as `jnp.bfloat16`, not {dtype!r}.")
+    return _Cast(jnp.dtype(dtype))
+
+
+class _Remat(Recipe):
+    label = "remat"
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def run(self, visit: Visit) -> Any:
+        isolated = Isolated(visit.inner, visit.host, visit.args, visit.kwargs)
+        return isolated.finish(jax.checkpoint(lambda: isolated.run(), policy=self.policy)())
+
+
+def remat(policy: Any = None) -> Replacement:
+    """As `jax.checkpoint`: the backward pass computes the node again instead of keeping its activations."""
+    if policy is not None and not callable(policy):
+        raise EditError(f"`policy` is one of `jax.checkpoint_policies`, not {policy!r}.")
+    return _Remat(policy)
+
+
+class _Freeze(Recipe):
+    label, for_modules = "freeze", True
+
+    def run(self, visit: Visit) -> Any:
+        def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            return host.with_params(
+                lambda held: jax.lax.stop_gradient(held.value), lambda twin: visit.inner(twin, args, kwargs)
+            )
+
+        isolated = Isolated(frozen, visit.host, visit.args, visit.kwargs)
+        out, changes = isolated.evaluate()
+        kept = (
+            {key: value for key, value in changed.items() if not store.is_learned(key)}
+            for store, changed in zip(isolated.stores, changes)
+        )
+        isolated.commit(list(kept))
+        return out
+
+
+def freeze() -> Replacement:
+    """No gradient reaches the module's weights through it, and its statistics are not updated."""
+    return _Freeze()
+
+
+class _Skip(Replacement):
+    label = "skip"
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        frame = node._place.frame
+        takes = list(filter(None, frame.takes.values)) if frame else [s.value for s in node.arguments]
+        gives = frame.gives.values if frame else [symbol.value for symbol in node.outputs]
+        treedef = frame.gives.treedef if frame else jax.tree.structure(0 if len(gives) == 1 else (0,) * len(gives))
+        picks: list[int] = []
+        for value in gives:
+            free = [index for index in range(len(takes)) if value and index not in picks]
+            fitting = [index for index in free if describe(takes[index]) == describe(value)]
+            if not fitting and not (free and draft.edit.resize):
+                raise EditError(
+                    f"{node.xpath} cannot be skipped: it takes {', '.join(map(describe, takes)) or 'no array'} "
+                    f"and returns {', '.join(describe(v) if v else 'a static value' for v in gives)}. Use "
+                    "`patch(0)` to ablate it, or `resize=True` to let the rest of the model follow."
+                )
+            picks.append((fitting or free)[0])
+        return draft.once((self, treedef, tuple(picks)), lambda: _Skipping(treedef, picks))
+
+
+class _Skipping(Action):
+    label, replaces, takes_scalars = "skip", True, True
+
+    def __init__(self, treedef: Any, picks: list[int]) -> None:
+        self.treedef, self.picks = treedef, picks
+
+    def run(self, visit: Visit) -> Any:
+        arrays = list(filter(is_array, flatten((visit.args, visit.kwargs))[0]))
+        return self.treedef.unflatten(arrays[index] for index in self.picks)
+
+
+def skip() -> Replacement:
+    """Returns the node's input: for each result, the first argument of that shape and dtype."""
+    return _Skip()
+
+
+class _Patch(Replacement):
+    label = "patch"
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        keys = list(self.value) if isinstance(self.value, Mapping) else []
+        if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
+            return draft.once(self, lambda: _Patching(self.value, ()))
+        if node.xpath not in self.value:
+            raise EditError(
+                f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
+                "or select only what was captured."
+            )
+        trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
+        draft.edit.needs_root_pass |= bool(trips)
+        return _Patching(self.value[node.xpath], trips)
+
+
+class _Patching(Action):
+    label = "patch"
+
+    def __init__(self, value: Any, trips: tuple[int, ...]) -> None:
+        self.value, self.trips = value, trips
+
+    def run(self, visit: Visit) -> Any:
+        # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
+        out = visit.original(*visit.args, **visit.kwargs)
+        results, template = take_arrays(out)
+        values = [leaf for leaf in flatten(self.value)[0] if is_array(leaf) or isinstance(leaf, int | float | complex)]
+        if isinstance(self.value, list) and len(results) == 1:
+            values = [jnp.asarray(self.value)]
+        try:
+            pairs = zip(values * len(results) if len(values) == 1 else values, results, strict=True)
+            return template.fill([self._fit(value, result, visit) for value, result in pairs])
+        except (TypeError, ValueError) as error:
+            raise EditError(
+                f"At {place_text(visit)}, `patch` has {Outline.of(self.value)}, which does not broadcast to the "
+                f"result {Outline.of(out)}. Pass a scalar, or values captured at this batch size."
+            ) from error
+
+    def _fit(self, value: Any, result: Any, visit: Visit) -> Any:
+        value = jnp.asarray(value)
+        if self.trips:
+            if value.shape[: len(self.trips)] != self.trips:
+                raise ValueError(f"expected leading axes {self.trips}")
+            value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[gates.iteration(visit)]
+        sharding = jax.typeof(result).sharding
+        value = jnp.broadcast_to(value.astype(result.dtype), result.shape)
+        return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value
+
+
+def patch(value: Any) -> Replacement:
+    """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry."""
+    if value is None or isinstance(value, str) or callable(value):
+        raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
+    return _Patch(value)

@@ -1,0 +1,69 @@
+"""Reading and rewriting nested weights by key path. The input is never changed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from yax_nb._trace.pytrees import is_stateful
+from yax_nb._tree.symbols import KeyPath
+
+DROP = object()
+
+
+def read(tree: Any, path: KeyPath) -> Any:
+    """None if there is nothing at `path`."""
+    for key in path:
+        if is_stateful(tree):
+            tree = vars(tree).get(str(key))
+        elif isinstance(tree, Mapping):
+            tree = tree.get(key)
+        elif isinstance(key, int):
+            tree = tree[key] if isinstance(tree, list | tuple) and key < len(tree) else None
+        else:
+            tree = getattr(tree, key, None)
+    return tree
+
+
+def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    """A copy with a value, or `DROP`, at each path. Mappings that become empty go too."""
+    if is_stateful(tree):
+        from yax_nb._edit import nnx_weights
+
+        return nnx_weights.rewrite(tree, changes)
+    if () in changes:
+        below = {path: value for path, value in changes.items() if path}
+        return rewrite({}, below) if below else changes[()]
+    by_key: dict[Any, dict[KeyPath, Any]] = {}
+    for path, value in changes.items():
+        by_key.setdefault(path[0], {})[path[1:]] = value
+    new = {}
+    for key, below in by_key.items():
+        old = read(tree, (key,))
+        new[key] = rewrite({} if old is None else old, below)
+    if isinstance(tree, Mapping):
+        merged = {**tree, **new}
+        kept = {k: v for k, v in merged.items() if not (k in new and (v is DROP or _is_empty(v)))}
+        return type(tree)(kept)  # type: ignore[call-arg]
+    if dataclasses.is_dataclass(tree):
+        return dataclasses.replace(tree, **new)  # type: ignore[type-var]
+    if hasattr(tree, "_replace"):
+        return tree._replace(**new)
+    return type(tree)(new.get(index, item) for index, item in enumerate(tree))
+
+
+def rewrite_call(arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """For a call given by position and keyword. An argument stays even if it becomes empty."""
+    new = {}
+    for name, value in arguments.items():
+        own = {path[1:]: change for path, change in changes.items() if path[0] == name}
+        new[name] = rewrite(value, own) if own else value
+    args = tuple(value for name, value in new.items() if isinstance(name, int))
+    return args, {name: value for name, value in new.items() if isinstance(name, str)}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Mapping) and not value
+
+
+def text(path: KeyPath) -> str:
+    return "/".join(map(str, path))

@@ -1,0 +1,258 @@
+"""The weights that go with an edited Mox: `migrate`, `mask`, `split` and `join`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit import storage, trees
+from yax_nb._edit.draft import Draft, Substitution
+from yax_nb._errors import EditError
+from yax_nb._query.selection import no_match_hint, select
+from yax_nb._trace.arguments import Signature, take_call
+from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.program import Recording
+from yax_nb._trace.pytrees import is_stateful, plain_keys
+from yax_nb._tree.nodes import Mox, program_of
+from yax_nb._tree.symbols import KeyPath, shape_of
+
+
+def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = None) -> Any:
+    """The weights that `edited` takes, from those of the unedited trace, or of the Mox `since`.
+
+    `weights` is `variables`, a bare `params` or an NNX model. Untouched weights are the very same arrays,
+    new ones are initialised from `key`, and unused ones are dropped. An NNX model comes back as a new model
+    whose call is the edited computation.
+    """
+    recording, edits = program_of(edited), _edits_since(edited, since)
+    before = edits[0].before if edits else recording.signature
+    assert before is not None
+    touched = [path for edit in edits for path in _touched(edit)]
+    prefix = locate(weights, before, recording, touched)
+    if any(mirror[: len(prefix)] == prefix for edit in edits for mirror in edit.mirrors):
+        raise EditError(
+            "These weights come with an optimiser's state, which `migrate` cannot initialise. Pass the params "
+            "alone, and make the state anew from the result."
+        )
+    _require_unmigrated(weights, prefix, before, edits)
+    return _migrated(weights, prefix, edits, key, recording, mirrored=False)
+
+
+def migrate_arguments(
+    edited: Mox, args: Args, kwargs: Kwargs, key: Any = None, since: Mox | None = None
+) -> tuple[Args, Kwargs, Any]:
+    """As `migrate`, for a whole call. Also returns the weights in it. An optimiser's new moments are zero."""
+    recording, edits = program_of(edited), _edits_since(edited, since)
+    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    places = _places(recording)
+    touched = [path for edit in edits for path in (*_touched(edit), *edit.mirrors)]
+    for name in {path[0] for path in (*places, *touched)}:
+        arguments[name] = _migrated(arguments[name], (name,), edits, key, recording, mirrored=True)
+    held = next((value for place in sorted(places, key=len) if _is_weights(value := trees.read(arguments, place))), None)
+    return *trees.rewrite_call(arguments, {}), held
+
+
+def _is_weights(value: Any) -> bool:
+    return isinstance(value, Mapping) or is_stateful(value)
+
+
+def _edits_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
+    program = program_of(edited).program
+    done = () if since is None else program_of(since).program.edits
+    if since is not None and (program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn):
+        raise EditError("`since` must be a Mox that `edited` was made from by `sub`, and this one is not.")
+    return program.edits[len(done) :]
+
+
+def _touched(edit: Substitution) -> list[KeyPath]:
+    return [*edit.dropped, *(path for fresh in edit.fresh for path in fresh.paths)]
+
+
+def _migrated(
+    weights: Any, prefix: KeyPath, edits: Sequence[Substitution], key: Any, recording: Recording, mirrored: bool
+) -> Any:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights)):
+        key = None
+    elif key is None or isinstance(key, int):
+        key = jax.random.key(key or 0)
+    elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    weights = trees.rewrite(weights, {}) if _is_weights(weights) else weights
+    for edit in edits:
+        # So that migrating in steps gives what migrating at once does.
+        number = recording.program.edits.index(edit)
+        own_key = key if key is None or not number else jax.random.fold_in(key, number)
+        if own := changes(edit, weights, prefix, own_key, mirrored):
+            weights = trees.rewrite(weights, own)
+    if recording.signature.graph is not None:
+        from yax_nb._edit.nnx_weights import carry_edits
+
+        weights = carry_edits(weights, prefix, recording)
+    return weights
+
+
+def changes(edit: Substitution, tree: Any, prefix: KeyPath, key: Any, mirrored: bool) -> dict[KeyPath, Any]:
+    """What an edit does to `tree`, which is the part of the call's arguments at `prefix`."""
+
+    def read(path: KeyPath) -> Any:
+        return trees.read(tree, path[len(prefix) :]) if path[: len(prefix)] == prefix else None
+
+    mirrors = edit.mirrors if mirrored else {}
+    wanted = [prefix, *(root for mirror, root in mirrors.items() if mirror[: len(prefix)] == prefix)]
+    found: dict[KeyPath, Any] = dict.fromkeys(edit.dropped, trees.DROP)
+    for index, fresh in enumerate(edit.fresh):
+        if any(path[: len(start)] == start for path in fresh.paths for start in wanted):
+            own_key = key if key is None or not index else jax.random.fold_in(key, index)
+            found.update(zip(fresh.paths, fresh.make(read, own_key)))
+    for mirror, root in mirrors.items():
+        for path, value in list(found.items()):
+            if path[: len(root)] == root:
+                is_real = value is not trees.DROP and key is not None
+                found[mirror + path[len(root) :]] = jax.tree.map(jnp.zeros_like, value) if is_real else value
+    return {path[len(prefix) :]: value for path, value in found.items() if path[: len(prefix)] == prefix}
+
+
+def note_mirrors(draft: Draft) -> None:
+    """In a traced training step, the optimiser's state must change with the params."""
+    recording = draft.recording
+    if recording.signature.graph is not None and _touched(draft.edit):
+        from yax_nb._edit.nnx_weights import refuse_optimizers
+
+        refuse_optimizers(draft.arguments)
+    elif _touched(draft.edit):
+        roots = {storage.collection_roots(carried).get("params") for carried in _tops(recording)}
+        draft.edit.mirrors = {m: root for root in filter(None, roots) for m in storage.mirrors(draft, root)}
+
+
+def _tops(recording: Recording) -> list[Any]:
+    return [carried for carried in recording.carried if carried.frame.top is carried.frame]
+
+
+def _places(recording: Recording) -> list[KeyPath]:
+    """The parts of the arguments that hold weights, from whole arguments down to single collections."""
+    roots = [root for carried in _tops(recording) for root in storage.collection_roots(carried).values()]
+    roots += [model.location for f in recording.frames.values() if (model := f.model) and model.location]
+    return list({root[:length]: None for root in roots for length in range(1, len(root) + 1)})
+
+
+def _shapes(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int, ...]]:
+    pairs = zip(signature.paths, signature.avals)
+    return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if path[: len(prefix)] == prefix}
+
+
+def locate(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
+    """Which part of the call's arguments `weights` is."""
+    given, relevant = _shapes(take_call((weights,), {})[0], (0,)), list(relevant)
+    places = {**dict.fromkeys(_places(recording)), **{path[:1]: None for path in relevant}}
+    if not places:
+        return (0,)
+    fitting = {}
+    for place in places:
+        expected = _shapes(signature, place)
+        shared = expected.keys() & given.keys()
+        if expected.keys() == given.keys() or (shared and shared in (expected.keys(), given.keys())):
+            wrong = next((path for path in expected if path in shared and expected[path] != given[path]), None)
+            fitting[place] = wrong and f"{trees.text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
+    matching = [place for place, fault in fitting.items() if not fault]
+    if not matching:
+        place = next(iter(places))
+        missing = next((path for path in _shapes(signature, place) if path not in given), ())
+        fault = next(iter(fitting.values()), f"{trees.text(missing) or 'every weight'} is missing")
+        raise EditError(
+            f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
+            "was given. An edited Mox takes what `migrate` returned; to migrate those further, pass `since=`."
+        )
+    below = {place: {p[len(place) :] for p in relevant if p[: len(place)] == place} for place in matching}
+    concerned = [place for place in matching if below[place]]
+    if any(below[place] != below[concerned[0]] for place in concerned):
+        raise EditError(
+            f"These weights fit both argument {trees.text(concerned[0])} and {trees.text(concerned[1])}, which "
+            "are treated differently. Trace a function that takes both in one dict, and pass that dict."
+        )
+    return (concerned or matching)[0]
+
+
+def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits: Sequence[Substitution]) -> None:
+    old = {path[:length] for path in _shapes(before, prefix) for length in range(len(path) + 1)}
+    for edit in edits:
+        for path in (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths):
+            if path not in old and jax.tree.leaves(trees.read(weights, path)):
+                raise EditError(
+                    f"These weights have {trees.text(path)} already, and migrating would initialise it again. "
+                    "If they belong to an earlier edit, pass that Mox as `since=`."
+                )
+
+
+def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
+    recording, nodes = program_of(mox), select(selection, mox)
+    if not nodes:
+        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
+    held = [weight for node in nodes for weight in node.weights]
+    for weight in (weight for weight in held if weight.argument is None):
+        raise EditError(
+            f"{trees.text(weight.path)} is not an argument of the traced function, which closes over it or "
+            "computes it. Pass it in: `make_mox(model.apply)(variables, x)`."
+        )
+    paths = [weight.argument for weight in held if weight.argument]
+    prefix = locate(weights, recording.signature, recording, paths)
+    picked = {path[len(prefix) :] for path in paths if path[: len(prefix)] == prefix}
+    given = _shapes(take_call((weights,), {})[0], (0,))
+    if picked and picked.isdisjoint(given):
+        raise EditError(
+            f"These weights have none of the selected, such as {trees.text(min(picked, key=repr))}. "
+            "Pass what `migrate` returned."
+        )
+    return picked
+
+
+def mask(selection: Any, mox: Mox, weights: Any) -> Any:
+    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere."""
+    picked = _picked(selection, mox, weights)
+
+    def is_picked(keys: Any) -> bool:
+        path = plain_keys(keys)
+        return path in picked or path[:-1] in picked  # an NNX variable has its array one step down
+
+    # In a pytree a shared NNX variable stands under each of its paths.
+    shared = {id(leaf) for keys, leaf in jax.tree.leaves_with_path(weights) if is_picked(keys)}
+    by_identity = is_stateful(weights)
+    return jax.tree.map_with_path(lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights)
+
+
+def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:
+    """As `equinox.partition`, but each half has only its own keys: the selected nodes' weights, and the rest."""
+    picked = _picked(selection, mox, weights)
+    if is_stateful(weights):
+        from yax_nb._edit import nnx_weights
+
+        return nnx_weights.split(weights, picked)
+    if not isinstance(weights, Mapping):
+        raise EditError(f"`split` takes variables, params or an NNX model, not {type(weights).__name__}.")
+    return _part(weights, {path[:n] for path in picked for n in range(len(path) + 1)}, ())
+
+
+def _part(tree: Mapping[Any, Any], picked: set[KeyPath], path: KeyPath) -> tuple[Any, Any]:
+    halves: tuple[dict[Any, Any], dict[Any, Any]] = ({}, {})
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and (*path, key) in picked:
+            for half, part in zip(halves, _part(value, picked, (*path, key))):
+                half.update({key: part} if part else {})
+        else:
+            halves[(*path, key) not in picked][key] = value
+    return type(tree)(halves[0]), type(tree)(halves[1])  # type: ignore[call-arg]
+
+
+def join(picked: Any, rest: Any) -> Any:
+    """Undoes `split`. Where both have a weight, that of `picked` wins."""
+    if hasattr(rest, "graphdef") or is_stateful(rest):
+        from yax_nb._edit import nnx_weights
+
+        return nnx_weights.join(picked, rest)
+    if not isinstance(picked, Mapping) or not isinstance(rest, Mapping):
+        raise EditError("`join` takes the two results of `split`, in the same order: `join(picked, rest)`.")
+    joined = dict(rest)
+    for key, value in picked.items():
+        both = isinstance(value, Mapping) and isinstance(rest.get(key), Mapping)
+        joined[key] = join(value, rest[key]) if both else value
+    return type(rest)(joined)  # type: ignore[call-arg]

@@ -1,0 +1,49 @@
+"""Edits that travel with an NNX model, so that calling the model is calling the edited computation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+
+from yax_nb._errors import EditError
+from yax_nb._trace import nnx_graph
+from yax_nb._trace.frames import Birthplace, Edit
+from yax_nb._trace.nnx import Tag, method_caller, retag, tag_of
+from yax_nb._trace.program import Program
+from yax_nb._trace.recorder import Recorder
+from yax_nb._tree.symbols import KeyPath
+
+
+class Attachment:
+    def __init__(self, edits: Sequence[Edit], methods: set[tuple[KeyPath, str | None]], entry: str | None) -> None:
+        """`methods` were traced (None: any of that module). If `entry` is given, the edits fit no other call."""
+        self.edits, self.methods, self.entry = tuple(edits), methods, entry
+        self._programs: dict[Any, Program] = {}
+
+    def __deepcopy__(self, memo: Any) -> "Attachment":
+        return self
+
+    def program(self, path: KeyPath, method: str, active: Recorder | None) -> Program | None:
+        """What to run in place of the method. None if the method itself is right."""
+        in_force = [edit for layer in active.open.layers for edit in layer.edits] if active else []
+        pending = tuple(edit for edit in self.edits if edit not in in_force)
+        # Other methods stay plain Python, which may branch on values. The modules that they call come here.
+        if not pending or not (method == "__call__" or {(path, method), (path, None)} & self.methods):
+            return None
+        if self.entry is not None and (path, method) != ((), self.entry):
+            raise EditError(
+                f"This model's edits single out some calls of a module, or take extra inputs, so they fit "
+                f"`model.{self.entry}` alone. Trace the call that you need, and edit that."
+            )
+        return self._programs.setdefault((method, pending), Program(method_caller(method), pending, self))
+
+
+def attached(model: Any) -> Attachment | None:
+    tag = tag_of(model)
+    return tag.birthplace.attachment if tag and tag.birthplace else None
+
+
+def attach(model: Any, attachment: Attachment | None, family: Any) -> None:
+    """Changes `model`, which must be a copy of ours."""
+    for path, module in nnx_graph.nodes(model, nnx.Module):
+        retag(module, attachment and Tag(None, path, Birthplace(attachment, family, path)))

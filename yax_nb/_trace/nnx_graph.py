@@ -1,0 +1,193 @@
+"""NNX objects as a structure and a list of arrays, and the changes that a call makes to them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from yax_nb._errors import TraceError
+from yax_nb._trace.arguments import static_key
+from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, take_arrays
+from yax_nb._tree.symbols import KeyPath
+
+TAG = "_yax_tag"  # the attribute in which a followed module keeps its path
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The NNX objects of a call, split together so that what they share stays shared."""
+
+    graphdef: Any
+    treedef: Any
+    statics: Sequence[Any]  # the leaves of the state, with `...` for an array
+    locations: Sequence[KeyPath]
+    is_object: Sequence[bool]  # for each of the call's arrays and objects, in order
+
+    @classmethod
+    def of(
+        cls, objects: Sequence[tuple[KeyPath, Any]], is_object: Sequence[bool]
+    ) -> tuple["Graph", list[tuple[KeyPath, Any]]]:
+        locations = [path for path, _ in objects]
+        graphdef, state = nnx.split([item for _, item in objects], graph=True)
+        keyed, treedef = jax.tree.flatten_with_path(state)
+        arrays = []
+        for keys, leaf in keyed:
+            if is_array(leaf):
+                index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
+                arrays.append(((*locations[int(index)], *path), leaf))
+        statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
+        return cls(graphdef, treedef, statics, locations, is_object), arrays
+
+    @property
+    def start(self) -> int:
+        """How many of the call's arrays come before those of the objects."""
+        return len(self.is_object) - len(self.locations)
+
+    @property
+    def key(self) -> Hashable:
+        return self.graphdef, self.treedef, tuple(map(static_key, self.statics))
+
+    def build(self, arrays: Sequence[Any]) -> list[Any]:
+        given = iter(arrays)
+        state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
+        return nnx.merge(self.graphdef, state, copy=True)
+
+
+def clone(tree: Any) -> Any:
+    """New objects and variables around the very same arrays."""
+    return nnx.merge(*nnx.split(tree, graph=True), copy=True)
+
+
+def nodes(tree: Any, kind: Any) -> Iterator[tuple[KeyPath, Any]]:
+    return ((path, node) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, kind))
+
+
+def attributes(node: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(node).items() if not name.startswith(("_pytree__", TAG))}
+
+
+def collection(variable: Any) -> str:
+    known = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Cache: "cache", nnx.RngState: "rngs"}
+    return next((name for kind, name in known.items() if isinstance(variable, kind)), type(variable).__name__)
+
+
+class _NewVariable:
+    """A variable that a call made, with its value as a pytree so that it can leave a transform."""
+
+    def __init__(self, value: Any, treedef: Any) -> None:
+        self.value, self.treedef = value, treedef
+
+
+jax.tree_util.register_pytree_node(
+    _NewVariable, lambda new: ((new.value,), new.treedef), lambda treedef, value: _NewVariable(value[0], treedef)
+)
+_DELETED = "\0deleted"
+
+
+class Watch:
+    """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.variables = {path: (v, v.get_raw_value()) for path, v in nodes(list(objects), nnx.Variable)}
+        self.holders = {path: (node, attributes(node)) for path, node in nodes(list(objects), nnx.Pytree)}
+
+    def changes(self) -> dict[Any, Any]:
+        changes: dict[Any, Any] = {
+            (path, None): variable.get_raw_value()
+            for path, (variable, value) in self.variables.items()
+            if variable.get_raw_value() is not value
+        }
+        for path, (node, before) in self.holders.items():
+            now = attributes(node)
+            changes.update({(path, name): _DELETED for name in before.keys() - now.keys()})
+            for name, value in now.items():
+                if name not in before or not _same(before[name], value):
+                    changes[path, name] = _portable(value, path, name)
+        return changes
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        for (path, name), value in changes.items():
+            if name is None:
+                self.variables[path][0].set_raw_value(value)
+            elif value is _DELETED:
+                delattr(self.holders[path][0], name)
+            else:
+                setattr(self.holders[path][0], name, _restored(value))
+
+
+def _same(old: Any, new: Any) -> bool:
+    """NNX's transforms rebuild the containers that they pass through, so those compare by content."""
+    if old is new:
+        return True
+    (old_leaves, old_def), (new_leaves, new_def) = flatten(old), flatten(new)
+    return old_def == new_def and all(
+        a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+        for a, b in zip(old_leaves, new_leaves)
+    )
+
+
+def _portable(value: Any, path: KeyPath, name: str) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, nnx.Variable):
+            (inner,), treedef = jax.tree.flatten(item, is_leaf=lambda part: part is not item)
+            return _NewVariable(inner, treedef)
+        if is_stateful(item):
+            raise TraceError(
+                f"The call puts a new {type(item).__name__} at {'/'.join(map(str, (*path[1:], name)))}. "
+                "Call the model once to let it build itself, and trace it then."
+            )
+        return item
+
+    return jax.tree.map(leaf, value, is_leaf=is_stateful)
+
+
+def _restored(value: Any) -> Any:
+    def is_new(item: Any) -> bool:
+        return isinstance(item, _NewVariable)
+
+    def leaf(item: Any) -> Any:
+        return item.treedef.unflatten([item.value]) if is_new(item) else item
+
+    restored = jax.tree.map(leaf, value, is_leaf=is_new)
+    holds_data = any(is_new(item) or is_array(item) for item in jax.tree.leaves(value, is_leaf=is_new))
+    return nnx.data(restored) if holds_data else restored
+
+
+class Copies:
+    """A `Store` for NNX objects, which can be changed only in the trace that made them."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.objects = list(objects)
+        self.outside = Watch(self.objects)
+
+    def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        copies = clone(self.objects)
+        self.inside = Watch(copies)
+        twins = {id(original): copy for original, copy in zip(self.objects, copies)}
+
+        def swapped(value: Any) -> Any:
+            found, template = take_arrays(value, is_stateful)
+            return template.fill(twins[id(item)] for item in found) if found else value
+
+        if host is not None and id(host.module) in twins:
+            host = host.on(twins[id(host.module)])
+        return host, tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
+
+    def leave(self) -> dict[Any, Any]:
+        return self.inside.changes()
+
+    def read(self, key: Any) -> Any:
+        path, name = key
+        if name is None:
+            return self.outside.variables[path][1]
+        return _portable(self.outside.holders[path][1].get(name), path, name)
+
+    def is_learned(self, key: Any) -> bool:
+        passing = nnx.RngState | nnx.Intermediate | nnx.Cache
+        return key[1] is None and not isinstance(self.outside.variables[key[0]][0], passing)
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        self.outside.commit(changes)
