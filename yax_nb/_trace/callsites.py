@@ -37,6 +37,10 @@ class InlineCall(NamedTuple):
     inner: tuple[int, ...]  # the offsets in the frames that it called
 
 
+# JAX inlines this one as a cached `jit`, so not even the traceback shows it. It is one primitive.
+SIGMOID = InlineCall(jax.nn.sigmoid, None, 0, ())
+
+
 def in_jax(filename: str) -> bool:
     return filename.startswith(_JAX)
 

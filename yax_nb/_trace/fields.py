@@ -5,7 +5,7 @@ import functools
 import types
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,8 @@ from yax_nb._trace.pytrees import is_array, is_stateful, is_tracer
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class Blueprint(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
     """A Linen module that another holds as a field."""
 
     module_ty: type

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from jax import lax
+
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.markers import marker_p
@@ -163,6 +165,8 @@ def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
                     begin(depth, Group(outer, index, frame=frame))
         previous = scope
         spot, inlined = (None, ()) if role else callsites.read(eqn.source_info.traceback)
+        if eqn.primitive is lax.logistic_p:
+            inlined = (*inlined, callsites.SIGMOID)
         for depth, call in enumerate(inlined, len(calls) + 1):
             if depth == len(stack) or not _advance(stack[depth], call, context, eqn):
                 begin(depth, Group(context, index, inline=call, offset=call.offset))
