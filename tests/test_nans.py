@@ -1,0 +1,171 @@
+"""`find_nan`, on models where the guilty operation is known by construction."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from inside_models import MLP, Block, Normed, Stack, assert_close, normal, weights
+from jax import lax
+
+import yax_nb as yax
+
+X = jnp.array([-1.0, 0.0, 2.0])
+
+
+def find(fn, *args, grads=False):
+    return yax.find_nan(yax.make_mox(fn)(*args), grads=grads)(*args)
+
+
+def verdict(found):
+    return found and (found.node.name or found.node.tag, found.phase, found.iteration)
+
+
+class Root(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return jnp.sqrt(x - self.param("floor", nn.initializers.zeros, ()))  # the guilty line
+
+
+class Rooted(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + Root(name="root")(x), None
+
+
+def floors(*values):
+    return {"params": {"layers": {"root": {"floor": jnp.array(values, jnp.float32)}}}}
+
+
+ONES = jnp.ones(3)
+
+
+@pytest.mark.parametrize("layer", [Rooted, nn.remat(Rooted)], ids=["plain", "remat"])
+def test_names_the_module_primitive_iteration_and_line(layer):
+    mox = yax.make_mox(Stack(layer, 4).apply)(floors(0, 0, 0, 0), jnp.ones(5))
+    assert yax.find_nan(mox)(floors(0, 0, 0, 0), ONES) is None
+    found = yax.find_nan(mox)(floors(0, -2, 9, 0), ONES)
+    assert verdict(found) == ("sqrt", "forward", 2)
+    assert (found.node, found.module) == (*yax.query("//sqrt", mox), *yax.query("//Root", mox))
+    assert_close(found.inputs, (ONES * (4 - 9),))
+    assert "began in `sqrt` of layers/root (Root), in iteration 2." in repr(found)
+    assert "the guilty line" in repr(found) and "the guilty line" in found._repr_html_()
+
+
+@pytest.mark.parametrize("layer", [Rooted, nn.remat(Rooted)], ids=["plain", "remat"])
+@pytest.mark.parametrize("is_traced", [False, True], ids=["grads", "traced_grad"])
+def test_a_nan_in_the_gradient_is_tied_to_the_forward_node(layer, is_traced):
+    def loss(variables, x):
+        return Stack(layer, 4).apply(variables, x).sum()
+
+    args = floors(0, -2, 4, 0), ONES
+    assert find(loss, *args) is None
+    found = find(jax.value_and_grad(loss), *args) if is_traced else find(loss, *args, grads=True)
+    assert verdict(found) == ("sqrt", "backward", 2)
+    assert (found.node.attrs["phase"], found.module.name) == ("forward", "root")
+    assert_close(found.inputs, (ONES * 0,))
+    assert "the derivative of `sqrt`" in repr(found)
+
+
+def masked_softmax(scores, mask):
+    return jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
+
+
+def in_while(x):
+    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.log(c[1])), (0, x + 3))
+
+
+BAD = np.float32([1, np.nan, 1])
+FORWARD = {
+    "masked": (lambda x: jnp.where(x > 0, jnp.log(x), 0), None),
+    "masked, then real": (lambda x: jnp.sqrt(jnp.where(x > 0, jnp.log(x), 0) - 0.1), "sqrt"),
+    "mixed, the first masked": (lambda x: jnp.where(x >= 0, jnp.sqrt(x) + jnp.arcsin(x), 0), "asin"),
+    "mixed, the second masked": (lambda x: (jnp.sqrt(x) + jnp.arcsin(x))[:2], "sqrt"),
+    "mixed through a matmul": (lambda x: ((jnp.sqrt(x) + jnp.arcsin(x))[:, None] @ ONES[None])[2], "asin"),
+    "mixed through a sum": (lambda x: jnp.stack([jnp.sqrt(x), jnp.arcsin(x)]).sum(1)[jnp.array(1)], "asin"),
+    "mixed through a scatter": (lambda x: jnp.sqrt(x).at[jnp.array([2])].add(jnp.arcsin(x)[2])[1:], "asin"),
+    "mixed through a scan": (lambda x: lax.map(jnp.sin, jnp.sqrt(x) + jnp.arcsin(x))[1:], "asin"),
+    "unused": (lambda x: (jnp.log(x), x)[1], None),
+    "an inf that becomes a NaN": (lambda x: jnp.sin(jnp.exp(x * 99)), "exp"),
+    "an inf that is absorbed": (lambda x: 1 / (1 + jnp.exp(x * 99)), None),
+    "overflow in a cast": (lambda x: (x * 1e5).astype(jnp.float16), "convert_element_type"),
+    "an attention mask": (lambda x: masked_softmax(x, x >= 0), None),
+    "masked logits as the result": (lambda x: jnp.where(x > 0, x, -jnp.inf) + 1, None),
+    "a NaN beside a mask": (lambda x: masked_softmax(jnp.arcsin(x), x >= 0), "asin"),
+    "a row that is all mask": (lambda x: masked_softmax(x, x > 9), "sub"),
+    "an index out of range": (lambda x: jnp.take(x, jnp.array([7])), "gather"),
+    "the taken branch": (lambda x: lax.cond(x[0] < 0, jnp.arcsin, jnp.log, x), "asin"),
+    "a while loop": (in_while, "log"),
+    "a written NaN": (lambda x: x * jnp.nan, "mul"),
+    "a jit": (jax.jit(lambda x: jax.nn.relu(jnp.log(x))), "log"),
+}
+
+
+@pytest.mark.parametrize("name", FORWARD)
+def test_blames_only_what_reaches_the_result(name):
+    fn, guilty = FORWARD[name]
+    found = find(fn, X)
+    assert (found and (found.node.tag, found.phase)) == (guilty and (guilty, "forward"))
+
+
+def test_gradients_that_break_where_the_value_does_not():
+    @jax.custom_vjp
+    def faulty(x):
+        return x * 2
+
+    faulty.defvjp(lambda x: (x * 2, None), lambda _, g: (g / 0,))
+    for fn, guilty in [
+        (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum(), "sqrt"),
+        (lambda x: jnp.linalg.norm(x * 0), "sqrt"),
+        (lambda x: faulty(jnp.sin(x)).sum(), "faulty"),
+    ]:
+        assert verdict(find(fn, X, grads=True)) == (guilty, "backward", None)
+    assert find(lambda x: masked_softmax(x, x >= 0)[1], X, grads=True) is None
+    assert "function given as `grads`" in repr(find(jnp.sin, X, grads=lambda out: jnp.log(out).sum()))
+
+
+def test_iterations_count_through_nested_and_reversed_scans():
+    def f(rows):
+        return lax.map(lambda row: lax.scan(lambda c, x: (c + jnp.log(x), c), 0.0, row, reverse=True)[0], rows)
+
+    found = find(f, jnp.ones((2, 3)).at[1, 0].set(-1).at[1, 1].set(-2))
+    assert (found.iteration, found.inputs) == (4, (-2,))
+
+
+def test_what_came_in_is_reported_as_that():
+    x = normal(2, 3)
+    variables = weights(MLP(), x)
+    found = find(MLP().apply, variables, x.at[0, 0].set(jnp.nan))
+    assert (found.phase, found.argument, found.node.is_ephemeral) == ("input", "1", True)
+    variables["params"]["down"]["bias"] = jnp.array([0, jnp.inf])
+    found = find(MLP().apply, variables, x)
+    assert (found.phase, found.argument, found.node.name) == ("weight", "0/params/down/bias", "down")
+    assert "came in with the weight `bias` of down (Dense)" in repr(found)
+    assert verdict(find(lambda x: MLP().apply(variables, x), x)) == ("down", "weight", None)
+    assert verdict(find(Stack(Rooted).apply, floors(0, np.nan, 0), ONES)) == ("root", "weight", 1)
+    assert find(lambda x, y: jnp.where(x == 0, 0, y), X, BAD) is None
+    assert find(jnp.add, X, np.float32([0, -np.inf, 0])) is None
+    assert find(jnp.add, X, np.float32([3, -np.inf, 0])).phase == "input"
+
+
+def test_a_transformer_is_clean_until_a_layer_is_broken():
+    x = normal(1, 4, 4)
+    variables = weights(Block(), x)
+    mox = yax.make_mox(Block().apply)(variables, x)
+    assert yax.find_nan(mox)(variables, x) is None
+    broken = yax.sub("//gelu", yax.call(jnp.log), mox)
+    assert yax.find_nan(broken)(variables, x).node is yax.query("//*[@primitive='log']", broken)[0]
+
+
+def test_nnx_state_and_donated_arguments_are_left_alone():
+    model, x = Normed(), normal(2, 3)
+    model.norm.scale[...] = jnp.full(4, jnp.nan)
+    assert verdict(yax.find_nan(yax.make_mox(model)(x))(model, x)) == ("norm", "weight", None)
+    assert_close(model.norm.mean[...], np.zeros(4))
+    assert find(jax.jit(lambda x: x + 1, donate_argnums=0), x) is None
+    assert not x.is_deleted()
+
+
+def test_needs_real_values():
+    with pytest.raises(yax.YaxError, match="outside `jit`"):
+        jax.jit(yax.find_nan(yax.make_mox(jnp.sin)(X)))(X)

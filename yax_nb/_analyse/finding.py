@@ -1,0 +1,72 @@
+"""What `find_nan` returns, and how it reads."""
+
+import ast
+import html
+import linecache
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from yax_nb._analyse.stats import summarise
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.source import Source, highlighted
+from yax_nb._tree.symbols import describe
+
+_CONTEXT = 2  # lines of source before and after
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """Where a NaN or inf began."""
+
+    node: Expr
+    iteration: int | None  # counts through all enclosing scans
+    phase: str  # forward or backward; input or weight if it came in with one
+    inputs: tuple[Any, ...]  # the node's operands in that iteration, or the array that it came in with
+    argument: str | None  # where the call takes that array: `0/params/Dense_0/kernel`
+    source: tuple[str, int] | None  # file and line
+    _cause: str
+
+    @property
+    def module(self) -> Expr:
+        """The innermost module at or around `node`, or else the root."""
+        return next(node for node in (self.node, *self.node._ancestry[::-1]) if node.tag == "module_call")
+
+    def __repr__(self) -> str:
+        code = []
+        if self.source:
+            code = [f"{self.source[0]}:{self.source[1]}", f"  {linecache.getline(*self.source).strip()}"]
+        return "\n".join(filter(str.strip, [self._headline(), *code, *self._operands(), self.node.xpath]))
+
+    def _repr_html_(self) -> str:
+        parts = [f"<b>{html.escape(self._headline())}</b>"]
+        if self.source:
+            file, line = self.source
+            first = max(1, line - _CONTEXT)
+            text = textwrap.dedent("".join(linecache.getlines(file)[first - 1 : line + _CONTEXT])).rstrip()
+            parts.append(f'<div style="opacity:.7;font-size:.9em">{html.escape(file)}:{line}</div>')
+            parts += [highlighted(Source(text, file, first, ast.Pass(), line))] if text else []
+        notes = html.escape("\n".join([*self._operands(), self.node.xpath]))
+        return f'<div>{"".join(parts)}<pre style="margin:.5em 0 0;background:none">{notes}</pre></div>'
+
+    def _headline(self) -> str:
+        where, module = "", self.module
+        if module.parent is not None:
+            where = f" of {'/'.join(map(str, module._setting.path))} ({kind_of(module)})"
+            where = where if module._setting.path else f" of {kind_of(module)}"
+        when = "" if self.iteration is None else f", in iteration {self.iteration}"
+        return f"The NaN or inf {self._cause}{where}{when}."
+
+    def _operands(self) -> list[str]:
+        lines = []
+        for position, array in enumerate(self.inputs):
+            lines.append(f"inputs[{position}]: {describe(array)}")
+            if summary := jax.device_get(jax.jit(summarise)(array)):
+                low, high = summary.moments[2:]
+                counts = zip(("zero", "NaN", "inf"), summary.counts.reshape(4, -1).sum(1))
+                lines[-1] += f" from {low:.4g} to {high:.4g}" if low < high else f" = {low:.4g}" * int(low == high)
+                lines[-1] += "".join(f", {count:,} {name}" for name, count in counts if count and array.ndim)
+        return lines

@@ -1,0 +1,193 @@
+"""`find_nan`: where the NaN or inf in a result began."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from yax_nb._analyse.blame import Origin, first_origin
+from yax_nb._analyse.calls import Call, Grads, check_grads, counterparts, is_inexact, locate, objective, prepare
+from yax_nb._analyse.finding import Finding
+from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
+from yax_nb._errors import YaxError
+from yax_nb._trace import callsites, compat
+from yax_nb._trace.fold import Address
+from yax_nb._trace.program import CACHE_SIZE, Recording
+from yax_nb._trace.pytrees import is_tracer
+from yax_nb._trace.walker import Run, Walker
+from yax_nb._tree.dataflow import consumers, producers
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+
+_SCOPE = "yax_node:"
+
+
+def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]:
+    """As `jax_debug_nans`, but names the module, and blames only a NaN or inf that reaches the result.
+
+    Returns a function that takes the model's arguments. It gives None, or where the trouble began: `.node`,
+    its `.module`, `.iteration`, `.phase`, `.source` and `.inputs`. With `grads` (see `capture`) the gradient
+    of the weights, or else of all arguments, is searched too.
+    """
+    program_of(mox)
+    check_grads(grads)
+    differentiate = functools.lru_cache(CACHE_SIZE)(functools.partial(_Derivative, grads=grads))
+
+    def search(*args: Any, **kwargs: Any) -> Finding | None:
+        call = prepare(mox, args, kwargs)
+        recording, root = call.recording, call.recording.mox
+        if any(map(is_tracer, [*call.arrays, *recording.body.consts])):
+            raise YaxError("`find_nan` looks at real values. Call it outside `jit`, `grad` and `vmap`.")
+        derivative = differentiate(recording) if grads else None
+        if origin := first_origin(root, by_place(root), recording.body, call.arrays):
+            return _finding(origin, False, call, mox)
+        if derivative and (origin := first_origin(root, derivative.label_of, derivative.body, call.arrays)):
+            return _finding(origin, True, call, mox)
+        return None
+
+    return search
+
+
+class _Derivative(Walker):
+    """The jaxpr of the gradient. A named scope ties each of its equations to the node that it came from."""
+
+    def __init__(self, recording: Recording, grads: Grads) -> None:
+        addresses = {node._place.address for node in walk(recording.mox) if not node._place.context.custom_rule}
+        opened = (address for address in addresses if all(map(can_open, locate(recording.body, address)[0])))
+        super().__init__(watchers={(address, 0): () for address in opened})
+        self._label: Label = by_place(recording.mox)
+        self._nodes: dict[str, Expr] = {}
+        learned = _learned(recording)
+
+        def gradient(*arrays: Any) -> Any:
+            def loss(moved: dict[int, Any]) -> Any:
+                given = [moved.get(index, array) for index, array in enumerate(arrays)]
+                return objective(grads, recording.finish(self.run(recording.body, given, Run(()))))
+
+            return jax.value_and_grad(loss)({index: arrays[index] for index in learned})
+
+        self.body = compat.body_of(jax.make_jaxpr(gradient)(*recording.signature.avals))
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        node = self._label(eqn, run.address, index)
+        if node is None:
+            return super().bind(eqn, index, args, run)
+        scope = f"{_SCOPE}{len(self._nodes)}"
+        self._nodes[scope] = node
+        with jax.named_scope(scope):
+            return super().bind(eqn, index, args, run)
+
+    def label_of(self, eqn: Any, _: Address, __: int) -> Expr | None:
+        nodes = (self._nodes.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
+        return next(filter(None, nodes), None)
+
+
+def _learned(recording: Recording) -> list[int]:
+    """The float arrays of each argument that holds params, but for other collections. All, if none does."""
+    weights = {weight.symbol: weight for weight in recording.mox._held()}
+    holders = {weight.argument[0] for weight in weights.values() if weight.collection == "params" and weight.argument}
+    return [
+        index
+        for index, (symbol, path) in enumerate(zip(recording.inputs.symbols, recording.signature.paths))
+        if is_inexact(symbol.value) and (path[0] in holders or not holders)
+        if symbol not in weights or weights[symbol].collection == "params"
+    ]
+
+
+def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding:
+    node, steps, argument = origin.node, origin.steps, None
+    phase = "backward" if in_gradient else node._setting.phase
+    inputs: tuple[Any, ...] = ()
+    if origin.given is not None:
+        node, phase, argument, cause = _arrival(origin.given, call)
+        inputs, source = (origin.given,), node._location if phase == "weight" else None
+        iteration = _iteration(node, steps) if steps else None
+    elif node.parent is None:
+        iteration, source = None, callsites.line_in(origin.traceback)
+        cause = "began in the function given as `grads`"
+        if origin.traceback is None:
+            cause = "is a constant of the function, or arises only in its fused, compiled form"
+    else:
+        if not in_gradient and (primal := _primal(node)):
+            steps = dict(zip(_scans(primal), (steps.get(scan, 0) for scan in _scans(node))))
+            node, phase = primal, "backward"
+        iteration, source = _iteration(node, steps), node._location
+        inputs = operands_of(node, steps, call.recording.body, call.arrays)
+        owned = [each for each in node._ancestry if each._place.context.owner is node._place.context.owner]
+        named = [kind_of(each) for each in owned if each.tag == "function_call"]
+        cause = f"began in {'the derivative of ' * (phase != node._setting.phase)}`{kind_of(node)}`"
+        cause += f" in `{named[-1]}`" if named else ""
+    node = counterparts(call.recording.mox, mox)(node) or node
+    return Finding(node, iteration, phase, inputs, argument, source, cause)
+
+
+def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:
+    """The node, phase, argument and cause for a NaN or inf that came in with `array`."""
+    recording = call.recording
+    index = next((index for index, given in enumerate(call.arrays) if given is array), None)
+    symbols = [symbol for symbol, const in recording.consts.items() if const is array]
+    argument = None
+    if index is not None:
+        symbols, argument = [recording.inputs.symbols[index]], "/".join(map(str, recording.signature.paths[index]))
+    held = [(node, weight) for node in walk(recording.mox) for weight in node._held() if weight.symbol in symbols]
+    if not held:
+        what = f"argument {argument}" if argument else "an array that the function closes over"
+        return recording.mox, "input", argument, f"came in with {what}"
+    node, weight = max(held, key=lambda pair: len(pair[0]._ancestry))
+    return node, "weight", argument, f"came in with the weight `{weight.path[-1]}`"
+
+
+def _scans(node: Expr) -> list[Expr]:
+    return [ancestor for ancestor in node._ancestry if ancestor.tag == "scan"]
+
+
+def _iteration(node: Expr, steps: Steps) -> int | None:
+    """What does not change in a loop may have been moved out of it. It counts as the first iteration."""
+    flat = None
+    for scan in _scans(node):
+        flat = (flat or 0) * scan._params["length"] + steps.get(scan, 0)
+    return flat
+
+
+def _primal(node: Expr) -> Expr | None:
+    """In a traced `grad`: the forward equation whose derivative `node` is a part of, if it is.
+
+    JAX gives such a part the traceback of that equation, apart from some frames of its own at the top.
+    """
+    if node._setting.phase == "forward" and not _serves_only_backward(node):
+        return None
+    body, owner = program_of(node._root).body, node._place.context.owner
+
+    def frames(each: Expr) -> list[Any]:
+        traceback = locate(body, each._place.address)[1].eqns[each._place.start].source_info.traceback
+        return list(zip(*traceback.raw_frames()))[::-1] if traceback else []
+
+    def shared(each: Expr) -> int:
+        return next((n for n, (a, b) in enumerate(zip(frames(each), own)) if a != b), len(own))
+
+    own, near = frames(node), set(producers(node))
+    peers = [
+        each
+        for each in walk(node._root)
+        if each._place.context.owner is owner and each._place.spot == node._place.spot
+        if not each.children and not each._place.frame and each._setting.phase == "forward"
+    ]
+    if node in peers:
+        peers = [each for each in peers[: peers.index(node)] if shared(each) == len(own)]
+    # Of the equations that one call left, the first is the primal and the rest serve its derivative.
+    best = max(peers, key=lambda each: (shared(each), each in near), default=None)
+    return best and (_primal(best) or best)
+
+
+def _serves_only_backward(node: Expr) -> bool:
+    seen, pending = {node}, [node]
+    while pending:
+        current = pending.pop()
+        users = [user for user in consumers(current) if not user.children]
+        if not users or not set(current.outputs).isdisjoint(node._root.outputs):
+            return False
+        fresh = {user for user in users if user._setting.phase == "forward"} - seen
+        seen |= fresh
+        pending += fresh
+    return True

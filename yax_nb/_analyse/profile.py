@@ -1,0 +1,117 @@
+"""`profile`: measured kernel time, by module and phase."""
+
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from yax_nb._analyse.calls import counterparts, prepare
+from yax_nb._analyse.kernels import Listing, measure
+from yax_nb._errors import YaxError
+from yax_nb._query.selection import stamp
+from yax_nb._trace.markers import SCOPE_PREFIX
+from yax_nb._trace.program import Recording
+from yax_nb._trace.pytrees import is_tracer
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TAG = re.compile(re.escape(SCOPE_PREFIX) + r"\d+")
+UNATTRIBUTED = "(unattributed)"
+
+Row = tuple[Expr, str]  # a module or the root, and a phase
+
+
+def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
+    """As `jax.profiler.trace`, but a table: where the compiled, fused program spends its time.
+
+    Returns a function that takes the model's arguments and gives a row for each module call and phase, slowest
+    first. `time` is in seconds, the mean of `repeats` runs. Like `flops` it leaves out the modules inside, so
+    with the last row, of unattributed kernels, it adds up to the whole. For a training step, trace the step.
+    """
+    program_of(mox)
+    if not isinstance(repeats, int) or repeats < 1:
+        raise YaxError(f"`repeats` is the number of measured runs, 1 or more, not {repeats!r}.")
+
+    def profiled(*args: Any, **kwargs: Any) -> "pd.DataFrame":
+        recording, arrays, _ = prepare(mox, args, kwargs)
+        if any(map(is_tracer, [*arrays, *recording.body.consts])):
+            raise YaxError("`profile` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`.")
+        compiled = _compile(recording, arrays)
+        listing = Listing(compiled.as_text(), lambda scopes: bool(_TAG.search(scopes)))
+        measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
+        owners = _Owners(recording)
+        times: dict[Row | None, float] = defaultdict(float)
+        for kernel, nanoseconds in measured.items():
+            times[owners.of(listing.scopes(kernel))] += nanoseconds / repeats / 1e9
+        return _table(times, recording, mox)
+
+    return profiled
+
+
+def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
+    def program(consts: Any, *arrays: Any) -> Any:
+        return jax.core.eval_jaxpr(recording.body.jaxpr, consts, *arrays)
+
+    # JAX's cache on disk ignores scopes, and would hand back a program with those of another trace.
+    program.__name__ = f"yax_{uuid.uuid4().hex}"
+    lowered = jax.jit(program).lower(recording.body.consts, *arrays)
+    # Kernels that are launched as one CUDA graph lose their names.
+    return lowered.compile({"xla_gpu_enable_command_buffer": ""})
+
+
+class _Owners:
+    def __init__(self, recording: Recording) -> None:
+        self.frames, self.root = recording.frames, recording.mox
+        self.nodes: dict[tuple[Any, str], Expr] = {}
+        for node in walk(self.root):
+            if node.tag == "module_call":
+                self.nodes.setdefault((node._place.frame, node._setting.phase), node)
+
+    def of(self, scopes: str) -> Row | None:
+        scopes = scopes.partition(";")[0]  # XLA joins the names of instructions that it has merged
+        frames = [self.frames[tag] for tag in _TAG.findall(scopes) if tag in self.frames]
+        if not frames:
+            return None
+        phase = "backward" if "transpose(" in scopes else "forward"
+        found = (self.nodes.get((frame, phase)) for frame in frames[-1].lineage())
+        return next(filter(None, found), self.root), phase
+
+
+def _own_flops(root: Expr) -> dict[Row, int | None]:
+    flops: dict[Row, int | None] = {}
+    pending = [(root, root)]
+    while pending:
+        node, owner = pending.pop()
+        owner = node if node.tag == "module_call" else owner
+        row = owner, node._setting.phase
+        own, before = 0 if node.children else node._costs.flops, flops.get(row, 0)
+        # Which branch of a cond ran is not known here.
+        is_unknown = own is None or before is None or (own and "cond" in node._setting.transforms)
+        flops[row] = None if is_unknown else (before or 0) + (own or 0)
+        pending += [(child, owner) for child in reversed(node.children)]
+    return flops
+
+
+def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "pd.DataFrame":
+    import pandas as pd
+
+    flops, users = _own_flops(recording.mox), counterparts(recording.mox, mox)
+    records = []
+    for row in sorted(dict.fromkeys([*flops, *filter(None, times)]), key=lambda row: -times.get(row, 0)):
+        node, phase = row
+        path, twin = "/".join(map(str, node._setting.path)), users(node)
+        kind = kind_of(node) if node.parent else None
+        records.append((path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin and twin.xpath))
+    records.append((UNATTRIBUTED, None, None, None, times.get(None, 0.0), None, None))
+    table = pd.DataFrame(records, columns=["path", "type", "name", "phase", "time", "flops", "xpath"])
+    table["flops"] = table["flops"].astype("float64")
+    table["xpath"] = table["xpath"].fillna("")
+    table.insert(5, "share", table["time"] / (table["time"].sum() or 1))
+    table.insert(7, "flops_per_s", table["flops"] / table["time"].where(table["time"] > 0))
+    return stamp(table, mox)

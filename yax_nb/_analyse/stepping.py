@@ -1,0 +1,152 @@
+"""The walker on real arrays: one equation at a time, with loops as Python loops."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from yax_nb._trace import compat
+from yax_nb._trace.fold import Address
+from yax_nb._trace.markers import marker_p
+from yax_nb._trace.walker import Run, Walker, last_uses
+from yax_nb._tree.nodes import Expr, walk
+
+# The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
+Label = Callable[[Any, Address, int], Expr | None]
+Steps = Mapping[Expr, int]  # the running iteration of each enclosing loop
+
+
+def by_place(root: Expr) -> Label:
+    places = ((node._place, node) for node in walk(root) if node.parent and not node._place.frame)
+    nodes = {(place.address, place.start): node for place, node in places if place.stop == place.start + 1}
+    return lambda _, address, index: nodes.get((address, index))
+
+
+def can_open(eqn: Any) -> bool:
+    """Each device has its own values in a `shard_map`, and each element its own steps in a mapped `while`."""
+    tag, bodies = compat.tag_of(eqn), compat.bodies(eqn)
+    return bool(bodies) and tag != "shard_map" and not (tag == "while" and bodies[0].jaxpr.outvars[0].aval.shape)
+
+
+def _compile(jaxpr: Any) -> Any:
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
+
+
+class Stepper(Walker):
+    """Frees each value after its last use. Subclasses say what to do with a primitive, and with a body."""
+
+    def __init__(self, root: Expr, label: Label) -> None:
+        super().__init__()
+        self.label, self.node = label, root
+        self.steps: Steps = {}
+        self._last_uses = functools.cache(last_uses)
+        self._compiled = vars(root).setdefault("_compiled_bodies", functools.lru_cache(256)(_compile))
+        self._jaxprs: dict[Address, Any] = {}
+
+    def primitive(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        return super().bind(eqn, index, args, run)
+
+    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+        raise NotImplementedError
+
+    def step_through(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+        self._jaxprs[address] = body.jaxpr
+        return self.run(body, args, Run(address))
+
+    def at_once(self, body: compat.Body, args: list[Any]) -> list[Any]:
+        return self._compiled(body.jaxpr)(body.consts, *args)
+
+    def layer(self, value: Any, index: int) -> Any:
+        return lax.dynamic_index_in_dim(value, index, keepdims=False)
+
+    def stack(self, values: list[Any]) -> Any:
+        return jnp.stack(values)
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        last_use = self._last_uses(self._jaxprs[run.address])
+        for atom in eqn.invars:
+            if isinstance(atom, core.Var) and last_use[atom] == index:
+                run.env.pop(atom, None)
+        if eqn.primitive is marker_p:
+            results: Sequence[Any] = args[:1]
+        else:
+            with self._at(self.label(eqn, run.address, index) or self.node):
+                results = self.equation(eqn, index, args, run)
+        return [value if var in last_use else None for var, value in zip(eqn.outvars, results)]
+
+    def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        tag, bodies = compat.tag_of(eqn), compat.bodies(eqn)
+        if not can_open(eqn) or (tag == "scan" and not eqn.params["length"]):
+            return self.primitive(eqn, index, args, run)
+
+        def call(args: list[Any], branch: int = 0) -> list[Any]:
+            return self.call(bodies[branch], args, (*run.address, (index, branch)))
+
+        with eqn.ctx.manager:
+            if tag == "cond":
+                return call(args[1:], min(max(int(args[0]), 0), len(bodies) - 1))
+            if tag == "scan":
+                return self._scan(eqn, args, call)
+            return self._while(eqn, args, call) if tag == "while" else call(args)
+
+    @contextmanager
+    def _at(self, node: Expr) -> Iterator[None]:
+        outer, self.node = (self.node, self.steps), node
+        try:
+            yield
+        finally:
+            self.node, self.steps = outer
+
+    def _scan(self, eqn: Any, args: list[Any], call: Callable[..., list[Any]]) -> list[Any]:
+        consts, carries = compat.scan_layout(eqn)
+        carry, length = args[consts : consts + carries], eqn.params["length"]
+        columns: list[list[Any]] = [[None] * length for _ in eqn.outvars[carries:]]
+        for step in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            self.steps = {**self.steps, self.node: step}
+            carry = call([*args[:consts], *carry, *(self.layer(xs, step) for xs in args[consts + carries :])])
+            for column in reversed(columns):
+                column[step] = carry.pop()
+        return [*carry, *(self.stack(columns.pop(0)) for _ in range(len(columns)))]
+
+    def _while(self, eqn: Any, args: list[Any], call: Callable[..., list[Any]]) -> list[Any]:
+        tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        carry, step = args[tested + used :], 0
+        while call([*args[:tested], *carry], 0)[0]:
+            self.steps = {**self.steps, self.node: step}
+            carry, step = call([*args[tested : tested + used], *carry], 1), step + 1
+        return carry
+
+
+class _Reached(Exception):
+    pass
+
+
+class _Fetcher(Stepper):
+    def __init__(self, target: Expr, steps: Steps) -> None:
+        super().__init__(target._root, by_place(target._root))
+        self.place, self.wanted = target._place, steps
+
+    def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        if (run.address, index) == (self.place.address, self.place.start):
+            raise _Reached(*map(jnp.asarray, args))
+        return super().equation(eqn, index, args, run)
+
+    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+        is_due = all(self.wanted.get(loop, step) == step for loop, step in self.steps.items())
+        if is_due and self.place.address[: len(address)] == address:
+            return self.step_through(body, args, address)
+        return self.at_once(body, args)
+
+
+def operands_of(node: Expr, steps: Steps, body: compat.Body, arrays: list[Any]) -> tuple[Any, ...]:
+    """Runs up to an equation in one iteration of its loops, and gives what it is about to read."""
+    try:
+        _Fetcher(node, steps).step_through(body, arrays, ())
+    except _Reached as reached:
+        return reached.args
+    return ()
