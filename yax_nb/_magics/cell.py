@@ -123,7 +123,7 @@ def _write(
 
 
 def _figures(mox: Mox, run: comparison.Run | None = None) -> Figures:
-    figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"))
+    costs = mox.attrs["num_params"], mox.attrs.get("flops")
     if run is None:
-        return figures
-    return figures._replace(time=run.time, peak_memory=run.peak_memory, out_of_memory=run.is_out_of_memory)
+        return Figures(*costs)
+    return Figures(*costs, run.time, run.time_noise, run.peak_memory, run.is_out_of_memory)

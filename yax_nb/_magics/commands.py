@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 from IPython.display import SVG, Image, display
 from IPython.utils.text import DollarFormatter
 
+from yax_nb._analyse.diff import diff
+from yax_nb._analyse.nans import find_nan
+from yax_nb._analyse.profile import profile
+from yax_nb._analyse.stats import stats
 from yax_nb._errors import QueryError, YaxError
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
@@ -153,15 +157,11 @@ def _source(request: Request) -> Any:
 
 
 def _stats(request: Request) -> Any:
-    from yax_nb._analyse.stats import stats
-
     xpath, (mox, call) = request.xpath(), request.runnable()
     return stats(require_matches(xpath, mox), mox, grads=request.grads())(*call.args, **call.kwargs)
 
 
 def _nan(request: Request) -> Any:
-    from yax_nb._analyse.nans import find_nan
-
     mox, call = request.runnable()
     grads = request.grads()
     found = find_nan(mox, grads=grads)(*call.args, **call.kwargs)
@@ -173,8 +173,6 @@ def _nan(request: Request) -> Any:
 
 
 def _profile(request: Request) -> Any:
-    from yax_nb._analyse.profile import profile
-
     mox, call = request.runnable()
     times = profile(mox)(*call.args, **call.kwargs)
     if not request.line.is_quiet:
@@ -183,8 +181,6 @@ def _profile(request: Request) -> Any:
 
 
 def _diff(request: Request) -> Any:
-    from yax_nb._analyse.diff import diff
-
     return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
 
 

@@ -66,7 +66,12 @@ class Run:
 
     @property
     def time(self) -> float | None:
-        return statistics.median(self.times) if self.times else None
+        # As `timeit` advises: whatever else the machine does can only add to it.
+        return min(self.times, default=None)
+
+    @property
+    def time_noise(self) -> float:
+        return statistics.median(self.times) - min(self.times) if self.times else 0.0
 
 
 def _on_device(array: Any) -> Any:

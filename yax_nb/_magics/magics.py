@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from yax_nb._errors import YaxError
+from yax_nb._magics.cell import run_cell
 from yax_nb._magics.commands import help_text, run_line
 from yax_nb._magics.completion import make_matcher
 from yax_nb._magics.lines import Line
@@ -45,8 +46,6 @@ class YaxMagics(Magics):
             if cell is None:
                 result = run_line(parsed, scope, self.session)
             else:
-                from yax_nb._magics.cell import run_cell
-
                 result = run_cell(parsed, cell, scope, self.session)
         except YaxError as error:
             raise UsageError(_with_magic_options(str(error))) from None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._magics.comparison import Difference
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_CHANGES = 8  # rows of the diff
 MAX_MISMATCHES = 3
-NOISE = 0.05  # a change in time below this share gets no colour
+NOTABLE = 0.02  # a smaller share of a cost gets no colour
 
 
 class Applied(NamedTuple):
@@ -32,7 +33,8 @@ class Figures(NamedTuple):
 
     num_params: int
     flops: int | None
-    time: float | None = None  # seconds, the median of the runs
+    time: float | None = None  # seconds, of the fastest run
+    time_noise: float = 0.0  # how much longer the median run took
     peak_memory: int | None = None  # bytes on each device
     out_of_memory: bool = False
 
@@ -80,7 +82,9 @@ class Report:
             _compared("FLOPs", old.flops, new.flops, count),
         ]
         if not self.why_not_run:
-            times = _compared("time", old.time, new.time, _duration, noise=NOISE)
+            times = _compared(
+                "time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise)
+            )
             for column, figures in enumerate((old, new), 1):
                 if figures.out_of_memory:
                     times[column] = Cell("out of memory", "bad")
@@ -121,8 +125,9 @@ class Report:
             is_root = row["primitive"] == "module_call" and not row["type"]
             kind = "the function" if is_root else row["type"] or row["name"] or row["primitive"]
             groups.setdefault((row["status"], kind), []).append(row)
-        rows = [_change(*key, members) for key, members in list(groups.items())[:MAX_CHANGES]]
-        hidden = sum(map(len, list(groups.values())[MAX_CHANGES:]))
+        largest = sorted(groups, key=lambda key: _impact(groups[key]), reverse=True)[:MAX_CHANGES]
+        rows = [_change(*key, members) for key, members in groups.items() if key in largest]
+        hidden = len(self.diff) - sum(len(groups[key]) for key in largest)
         note = f"and {hidden:,} more in .report.diff" if hidden else ""
         heading = ("diff", "node", "path", "parameters", "FLOPs", "detail")
         return [Grid(heading, "<<<>><", rows, note)] if rows else []
@@ -140,7 +145,9 @@ def _compared(
         return [*cells, Cell("")]
     if old == new:
         return [*cells, Cell("same", "muted")]
-    tone = ("good" if new < old else "bad") if is_cost and abs(new - old) > max(noise, 0.01) * old else ""
+    if abs(new - old) <= noise:
+        return [*cells, Cell("within noise", "muted")]
+    tone = ("good" if new < old else "bad") if abs(new - old) > NOTABLE * old else ""
     share = _share(old, new)
     if is_cost:
         return [*cells, Cell(share or f"+{show(new)}", tone)]
@@ -154,7 +161,7 @@ def _share(old: float, new: float) -> str:
         return f"×{new / old:,.1f}"
     percent = 100 * (new - old) / old
     if abs(percent) < 0.01:
-        return f"{'+' if percent > 0 else '-'}<0.01%"
+        return "<0.01%"
     return f"{percent:+.2g}%" if -99.5 < percent < 99.5 else f"{math.trunc(percent * 10) / 10:+g}%"
 
 
@@ -163,6 +170,10 @@ def _duration(seconds: float) -> str:
         if seconds < 999.5 * length:
             return f"{seconds / length:.3g} {unit}"
     return f"{seconds:,.2f} s"
+
+
+def _impact(rows: Sequence[dict[str, Any]]) -> list[int]:
+    return [sum(abs(row[column] or 0) for row in rows) for column in ("params_change", "flops_change")]
 
 
 def _change(status: str, kind: str, rows: Sequence[dict[str, Any]]) -> list[Cell]:
@@ -184,9 +195,18 @@ def _signed(number: int) -> str:
 
 
 def _pattern(paths: Sequence[str]) -> str:
-    """`h/*/mlp` for `h/0/mlp` and `h/1/mlp`."""
+    """`block_*/mlp` for `block_0/mlp` and `block_1/mlp`."""
     parts = [path.split("/") for path in paths]
-    steps = [column[0] if len(set(column)) == 1 else "*" for column in zip(*parts)]
-    if len(set(map(len, parts))) > 1:
-        steps = [*steps[: steps.index("*") if "*" in steps else None], "**"]
-    return "/".join(steps)
+    if len(set(map(len, parts))) == 1:
+        return "/".join(map(_step, zip(*parts)))
+    shortest = min(map(len, parts))
+    start = list(takewhile(lambda step: "*" not in step, map(_step, zip(*parts))))
+    end = list(takewhile(lambda step: "*" not in step, map(_step, zip(*map(reversed, parts)))))
+    return "/".join([*start, "**", *reversed(end[: shortest - len(start)])])
+
+
+def _step(names: Sequence[str]) -> str:
+    if len(set(names)) == 1:
+        return names[0]
+    stems = {name.rstrip("0123456789") for name in names}
+    return f"{stems.pop()}*" if len(stems) == 1 else "*"

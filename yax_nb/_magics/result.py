@@ -1,13 +1,11 @@
 """What `%%yax` returns."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from yax_nb._magics.report import Report
 from yax_nb._magics.subject import Subject
 from yax_nb._tree.nodes import Mox
-
-if TYPE_CHECKING:
-    from yax_nb._magics.report import Report
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,7 +25,7 @@ class Result:
     weights: Any
     output: Any
     baseline: Any
-    report: "Report"
+    report: Report
     code: str
     _subject: Subject
 

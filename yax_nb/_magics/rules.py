@@ -136,7 +136,7 @@ def _scan(cell: str, start: int, *, python: bool) -> tuple[str, int]:
                 return text + cell[start:at], at
         else:
             return text + cell[start:], len(cell)
-        text += cell[start:at]
+        text += cell[start:at].rstrip(" \t") if python else cell[start:at]
         if not is_open:
             return text, at
         # Scanning starts afresh after a comment, whose quotes and brackets do not count.

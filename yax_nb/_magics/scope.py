@@ -62,7 +62,8 @@ class Scope:
         used = {"__name__", *(name.id for name in expression.free_names)}
         names = {name: self.names[name] for name in used if name in self.names}
         # Known to IPython as a cell, so that tracebacks and `source` can show it.
-        file = self.shell.compile.cache(expression.padded, self.shell.execution_count - 1)
+        number = len(self.shell.history_manager.input_hist_raw) - 1
+        file = self.shell.compile.cache(expression.padded, number)
         code = compile(ast.Expression(part or expression.tree), file, "eval", dont_inherit=True)
         return eval(code, names | extra)
 

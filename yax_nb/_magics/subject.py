@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from yax_nb._edit.weights import migrate_arguments
 from yax_nb._errors import YaxError
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
@@ -75,8 +76,6 @@ class Subject:
 
     def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":
         """Carries the arguments over to an edit of this Mox, which the script calls `name`."""
-        from yax_nb._edit.weights import migrate_arguments
-
         before = self.call or Call(*program_of(self.mox).signature.abstract())
         done = program_of(self.mox).program.edits
         edits = program_of(edited).program.edits[len(done) :]
