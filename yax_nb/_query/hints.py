@@ -61,12 +61,12 @@ def _name_hint(axis: str, name: str, document: "Document") -> Iterator[str]:
             near = nearest(name, document.attribute_names)
             yield f"No node has `@{name}`.{did_you_mean(f'@{each}' for each in near)}"
     elif name not in document.names:
-        if name in document.attribute_names:
-            near = [f"@{name}"]
-        elif any(node.name == name for node in document.nodes):
-            near = [f'*[@name="{name}"]']
-        else:
-            near = nearest(name.rpartition(".")[2], document.names.keys() - ALIASES)
+        near = nearest(name.rpartition(".")[2], document.names.keys() - ALIASES)
+        in_other_case = [each for each in near if each.lower() == name.lower()]
+        if any(node.name == name for node in document.nodes):
+            near = [*in_other_case, f'*[@name="{name}"]']
+        elif name in document.attribute_names:
+            near = [*in_other_case, f"@{name}"]
         if near:
             yield f"Nothing is called `{name}`.{did_you_mean(near)}"
 

@@ -78,7 +78,11 @@ def scan_layout(eqn: Any) -> tuple[int, int]:
 
 
 def function_name(eqn: Any) -> str:
-    return eqn.params.get("name") or bodies(eqn)[0].jaxpr.debug_info.func_name
+    body = bodies(eqn)[0].jaxpr
+    name = eqn.params.get("name") or body.debug_info.func_name
+    if name == "<unknown>" and len(body.eqns) == 1 and tag_of(body.eqns[0]) == "function_call":
+        return function_name(body.eqns[0])  # a deep copy of `relu` keeps its name on the inside only
+    return name
 
 
 def shown_params(eqn: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def alike(
 ) -> bool:
     def same(a: Symbol, b: Symbol) -> bool:
         if isinstance(a, Literal) and isinstance(b, Literal):
-            return a.const is b.const or _equal(np.asarray(a.const).astype(b.value.dtype), b.const)
+            return a.const is b.const or _equal(*(np.asarray(x.const).astype(b.value.dtype) for x in (a, b)))
         if a in old_consts and b in new_consts:
             return _equal(old_consts[a], new_consts[b])
         return type(a) is type(b) and shape_of(a.value) == shape_of(b.value)

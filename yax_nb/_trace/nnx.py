@@ -19,7 +19,7 @@ from yax_nb._trace.pytrees import is_array, is_stateful
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import KeyPath
 
-ADDED = "_yax_added"  # set on a module that an edit put in
+ADDED = "_pytree__yax_added"  # set on a module that an edit put in
 _PLUMBING = (nnx.Module, nnx.List, nnx.Dict)
 _subclasses: dict[type, type] = {}
 
@@ -96,7 +96,7 @@ def _dispatch(module: Any, method: str, args: Args, kwargs: Kwargs) -> Any:
     tag, active = tag_of(module), recorder.current.get()
     if tag and tag.birthplace:
         if active is not None and tag.model is None:
-            raise _unseen(type(module).__name__)
+            raise unseen(type(module).__name__)
         if program := tag.birthplace.attachment.program(tag.birthplace.path, method, active):
             return program(module, *args, **kwargs)
     if active is None or tag is None or tag.model is None:
@@ -281,7 +281,7 @@ class NnxHost:
         return "/".join(map(str, self.path)) or "its top module"
 
 
-def _unseen(name: str) -> TraceError:
+def unseen(name: str) -> TraceError:
     return TraceError(
         f"The function calls an NNX {name} that is not among its arguments: it closes over the model, or builds "
         "it with `nnx.merge`. Its modules cannot be seen, and its state would be frozen into the trace. Pass the "
@@ -304,7 +304,7 @@ def require_seen(root: Expr) -> None:
         if place.spot is not None and (cls := owners.get(place.spot[0])):
             callers = [frame for frame in place.context.frames if frame.model and frame.model.framework == "nnx"]
             if not callers:
-                raise _unseen(cls.__name__)
+                raise unseen(cls.__name__)
             if not any(issubclass(frame.module_ty, cls) for frame in callers):
                 message = f"A {cls.__name__} that is not an attribute of the model shows as bare equations."
                 warnings.warn(message, YaxWarning, stacklevel=2)

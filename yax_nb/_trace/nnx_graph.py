@@ -1,7 +1,7 @@
 """NNX objects as a structure and a list of arrays, and the changes that a call makes to them."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,7 +13,15 @@ from yax_nb._trace.frames import Args, Kwargs
 from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, take_arrays
 from yax_nb._tree.symbols import KeyPath
 
-TAG = "_yax_tag"  # the attribute in which a followed module keeps its path
+# Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
+TAG = "_pytree__yax_tag"
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """Compared but not hashed, since a module may have a list among its settings."""
+
+    graphdef: Any = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Graph:
 
     @property
     def key(self) -> Hashable:
-        return self.graphdef, self.treedef, tuple(map(static_key, self.statics))
+        return _Structure(self.graphdef), self.treedef, tuple(map(static_key, self.statics))
 
     def build(self, arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)
@@ -66,7 +74,7 @@ def nodes(tree: Any, kind: Any) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def attributes(node: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(node).items() if not name.startswith(("_pytree__", TAG))}
+    return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
 
 
 def collection(variable: Any) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 
@@ -138,6 +139,12 @@ def trace(program: Program, signature: Signature, active: recorder.Recorder) -> 
     try:
         with _recording(active):
             return jax.make_jaxpr(flat)(*signature.avals), *notes
+    except flax.errors.TraceContextError as error:
+        if any(frame.model and frame.model.framework == "nnx" for frame in active.frames.values()):
+            raise
+        from yax_nb._trace import nnx
+
+        raise nnx.unseen("module") from error
     finally:
         active.end()
 
@@ -186,7 +193,7 @@ class Recording:
             _place=Place(context, active.root, (), 0, len(closed.eqns), (), closed.jaxpr.outvars[:count]),
             _program=self,
         )
-        self._check()
+        self._check(active.sought - active.hits)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.program(*args, **kwargs)
@@ -220,7 +227,15 @@ class Recording:
                 "Mox was made: a variable, function or class that it uses has changed. Call `make_mox` again."
             )
 
-    def _check(self) -> None:
+    def _check(self, missed: set[tuple[Edit, Any]]) -> None:
+        hit = {edit for edit, _ in self.hits}
+        # A model that carries its edits has no first trace to be compared with.
+        for edit, anchor in missed if self.program.attachment else ():
+            if edit not in hit:
+                raise EditError(
+                    f"This model carries an edit of `{anchor.position.kind}`, and its code no longer calls that "
+                    "from the same place. Trace the unedited model as it is now, and edit that."
+                )
         if "flax.nnx" in sys.modules:
             from yax_nb._trace import nnx
 

@@ -62,6 +62,7 @@ class Recorder:
         self.root = Frame("root", None, ())
         self.frames: dict[str, Frame] = {}
         self.hits: set[tuple[Edit, Any]] = set()
+        self.sought: set[tuple[Edit, Any]] = set()  # the anchors of equations whose owners ran
         self.extra_inputs: dict[Edit, Args] = {}
         self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self.entered_nested_trace = False

@@ -92,6 +92,7 @@ def edit_equations(
                 splices[node] = splicing.splice(recorder, entry, node, host, region.eqns)
                 if entry.action.replaces:
                     gone.add(node)
+    recorder.sought.update((entry.edit, entry.anchor) for entry in entries)
     return region.finish(splices)
 
 
