@@ -112,7 +112,9 @@ def test_composes_with_jit_vmap_and_grad():
 
     xs = normal(4, 2, 3)
     assert_close(only(jax.jit(jax.vmap(run, (None, 0)))(variables, xs)[1]), by_hand(xs))
-    assert_close(jax.grad(lambda x: square(only(run(variables, x)[1])))(X), jax.grad(lambda x: square(by_hand(x)))(X))
+    assert_close(
+        jax.grad(lambda x: square(only(run(variables, x)[1])))(X), jax.grad(lambda x: square(by_hand(x)))(X)
+    )
 
 
 def test_reduce_may_give_any_tree_of_any_dtypes_also_for_gradients():
@@ -177,7 +179,10 @@ def test_results_keep_their_structure_and_gradients_pass_through_a_dataclass():
     assert_close(only(yax.capture("//Inner", mox)({}, X)[1]), expected)
     _, gradients = yax.capture("//Outer | //Inner | //sin", mox, grads=True)({}, X)
     ones = np.ones((2, 3))
-    assert_close(list(gradients.values()), [1.0, {"state": State(3 * ones, None), "note": None, "y": 7 * ones}, 3 * ones])
+    assert_close(
+        list(gradients.values()),
+        [1.0, {"state": State(3 * ones, None), "note": None, "y": 7 * ones}, 3 * ones],
+    )
 
 
 def test_an_array_returned_twice_has_its_whole_gradient_in_both_places():
@@ -203,7 +208,10 @@ def test_a_custom_derivative_stays_in_force():
     mox = yax.make_mox(lambda x: clipped(jnp.sin(x)).sum())(X)
     assert_close(only(yax.capture("//sin", mox, grads=True)(X)[1]), np.full((2, 3), 9.0))
     assert_close(jax.grad(lambda x: yax.capture("//tanh", mox)(x)[0])(X), 9 * jnp.cos(X))
-    assert_close(jax.grad(lambda x: only(yax.capture("//tanh", mox)(x)[1]).sum())(X), jax.grad(lambda x: jnp.tanh(jnp.sin(x)).sum())(X))
+    assert_close(
+        jax.grad(lambda x: only(yax.capture("//tanh", mox)(x)[1]).sum())(X),
+        jax.grad(lambda x: jnp.tanh(jnp.sin(x)).sum())(X),
+    )
     with pytest.raises(yax.YaxError, match="Select `//clipped` itself"):
         yax.capture("//tanh", mox, grads=True)(X)
 
@@ -284,8 +292,9 @@ COLUMNS = ["mean", "std", "min", "max", "zeros", "nans", "infs", "size"]
         np.full(5000, 6e4, np.float16),
         np.int32([[0, 3], [-7, 0]]),
         np.float32(2),
+        normal(70_000) + 5,
     ],
-    ids=["relu", "offset", "huge", "tiny", "nan", "inf", "half", "int", "scalar"],
+    ids=["relu", "offset", "huge", "tiny", "nan", "inf", "half", "int", "scalar", "long"],
 )
 def test_stats_equal_numpy(x):
     table = yax.stats("//neg", yax.make_mox(jnp.negative)(x))(x)
@@ -312,5 +321,7 @@ def test_stats_pool_the_float_arrays_of_a_node():
 def test_on_eight_devices():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     script = Path(__file__).with_name("inside_sharded.py")
-    done = subprocess.run([sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

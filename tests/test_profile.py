@@ -82,7 +82,11 @@ def test_a_fusion_goes_to_its_matmul_and_a_copy_to_its_neighbour():
     listing = Listing(HLO, lambda scopes: scopes.startswith("known"))
     owners = [listing.scopes(name) for name in ("fusion.2", "copy.1", "copy.3", "lost", "unheard-of")]
     assert owners == ["known/matmul", "known/matmul", "known/loop", "", ""]
-    assert (listing.name, listing.is_container("loop"), listing.is_container("fusion.2")) == ("jit_f", True, False)
+    assert (listing.name, listing.is_container("loop"), listing.is_container("fusion.2")) == (
+        "jit_f",
+        True,
+        False,
+    )
 
 
 def test_nnx_state_is_left_alone():

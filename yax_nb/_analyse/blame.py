@@ -136,7 +136,9 @@ def _any_tainted(values: Sequence[Any]) -> bool:
 
 def _is_numeric(value: Any) -> bool:
     aval = jax.typeof(value)
-    return isinstance(aval, jax.core.ShapedArray) and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    return isinstance(aval, jax.core.ShapedArray) and not jax.dtypes.issubdtype(
+        aval.dtype, jax.dtypes.extended
+    )
 
 
 def _written(atom: Any, value: Any) -> Any:

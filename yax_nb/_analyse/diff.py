@@ -61,7 +61,9 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     table["params_change"] = pd.Series([row.params for row in rows], dtype="int64")
     flops = [row.flops for row in rows]
     fits = sum(abs(count or 0) for count in flops) < 2**63
-    table["flops_change"] = pd.Series(flops, dtype=("Int64" if None in flops else "int64") if fits else object)
+    table["flops_change"] = pd.Series(
+        flops, dtype=("Int64" if None in flops else "int64") if fits else object
+    )
     table["detail"] = pd.Series(["; ".join(row.details) for row in rows], dtype="str")
     table["xpath_before"] = pd.Series([row.old.xpath if row.old else "" for row in rows], dtype="str")
     table["xpath"] = pd.Series([row.new.xpath if row.new else "" for row in rows], dtype="str")

@@ -64,9 +64,11 @@ class Finding:
         lines = []
         for position, array in enumerate(self.inputs):
             lines.append(f"inputs[{position}]: {describe(array)}")
-            if summary := jax.device_get(jax.jit(summarise)(array)):
+            if summary := jax.device_get(summarise(array)):
                 low, high = summary.moments[2:]
                 counts = zip(("zero", "NaN", "inf"), summary.counts.reshape(4, -1).sum(1))
-                lines[-1] += f" from {low:.4g} to {high:.4g}" if low < high else f" = {low:.4g}" * int(low == high)
+                lines[-1] += (
+                    f" from {low:.4g} to {high:.4g}" if low < high else f" = {low:.4g}" * int(low == high)
+                )
                 lines[-1] += "".join(f", {count:,} {name}" for name, count in counts if count and array.ndim)
         return lines

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, matches, prepare
 from yax_nb._analyse.taps import Site, Tapped
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 MOMENTS = ("mean", "std", "min", "max")
 COUNTS = ("zeros", "nans", "infs", "size")
+_PART, _ROW = 2**12, 2**16  # the most elements that one loop adds up: of several axes, and of the last alone
 
 
 class Summary(NamedTuple):
@@ -52,23 +54,48 @@ def stats(selection: Any, mox: Mox, *, grads: Grads = False) -> Callable[..., "p
     return described
 
 
+@jax.jit
 def summarise(x: Any) -> Summary | None:
     if not x.size or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         return None
-    nans, infs = jnp.isnan(x), jnp.isinf(x)
+    flags = [flag.astype(jnp.int32) for flag in (x == 0, jnp.isnan(x), jnp.isinf(x))]
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = x.astype(x.dtype if x.dtype == np.float64 else jnp.float32)
-    low, high = x.min(), x.max()
-    # Exploding values are what one looks for here, and their sums and squares would overflow.
-    largest = jnp.maximum(-low, high)
-    scale = jnp.where(jnp.isfinite(largest) & (largest > 0), jnp.clip(largest, 2.0**-100, 2.0**100), 1)
-    scale = jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale)[1])
-    mean = (x / scale).mean()
-    std = jnp.sqrt(jnp.square(x / scale - mean).mean())
-    axes = tuple(axis for axis in range(x.ndim) if math.prod(x.shape[axis:]) < 2**31)
-    counts = [flags.sum(axes, dtype=jnp.int32) for flags in (x == 0, nans, infs)]
-    moments = jnp.stack([mean * scale, std * scale, low, high])
-    return Summary(moments, jnp.stack([*counts, jnp.ones_like(counts[0])]))
+    low, high, rough, *counts = _by_parts(
+        (lax.min, x), (lax.max, x), *((lax.add, y) for y in (x / float(x.size), *flags))
+    )
+    low, high, rough = low.min(), high.max(), rough.sum()
+    axes = tuple(axis for axis in range(counts[0].ndim) if math.prod(x.shape[axis:]) < 2**31)
+    counts = [count.sum(axes, dtype=jnp.int32) for count in counts]
+    is_finite = jnp.isfinite(low) & jnp.isfinite(high)
+    # Exploding values are what one looks for here, and their squares would overflow.
+    scale = jnp.where(is_finite, jnp.clip(jnp.maximum(-low, high), 2.0**-100, 2.0**100), 1)
+    offsets = (x / 2 - rough / 2) / scale
+    shift, square = (y.sum() / float(x.size) for y in _by_parts((lax.add, offsets), (lax.add, offsets**2)))
+    mean = jnp.where(is_finite, rough + shift * scale * 2, rough)
+    std = jnp.sqrt(jnp.maximum(square - shift**2, 0)) * 2 * scale
+    low, high = (jnp.where(counts[1].any(), jnp.nan, bound) for bound in (low, high))
+    return Summary(jnp.stack([mean, std, low, high]), jnp.stack([*counts, jnp.ones_like(counts[0])]))
+
+
+def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
+    """Reduces the last axes of each array with its operation, all in one loop.
+
+    Separate reductions would each store a copy of their operand. One loop over a whole array would lose digits.
+    """
+    operations, arrays = zip(*pairs)
+    shape = arrays[0].shape
+    axes = [
+        axis
+        for axis in range(len(shape))
+        if math.prod(shape[axis:]) <= (_PART if shape[axis + 1 :] else _ROW)
+    ]
+    starts = [np.array({lax.min: np.inf, lax.max: -np.inf}.get(op, 0), x.dtype) for op, x in pairs]
+
+    def combine(a: Any, b: Any) -> Any:
+        return tuple(operation(x, y) for operation, x, y in zip(operations, a, b))
+
+    return lax.reduce(arrays, tuple(starts), combine, axes) if axes else arrays
 
 
 def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:

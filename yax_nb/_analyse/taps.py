@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+from jax.interpreters import ad
 
 from yax_nb._analyse.calls import Grads, is_inexact, locate, objective
 from yax_nb._errors import YaxError, YaxWarning
@@ -111,7 +112,9 @@ class Site:
 
 def _axis(eqn: Any) -> Axis | None:
     if compat.tag_of(eqn) == "shard_map":
-        return Axis(False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"]))
+        return Axis(
+            False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"])
+        )
     return Axis(True, eqn.params["length"]) if compat.tag_of(eqn) == "scan" else None
 
 
@@ -148,7 +151,9 @@ class Tapped:
             keys.append([])
             for index in range(len(site.atoms)):
                 atoms = site.aliases(index, uses(site.jaxpr))
-                first = next((at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index)
+                first = next(
+                    (at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index
+                )
                 keys[-1].append((site.place.address, (number, first)) if atoms else None)
                 if atoms and first == index:
                     aliases[-1][index] = atoms
@@ -167,7 +172,9 @@ class Tapped:
 
         def feed(key: Any) -> Any:
             leading = tuple(axis.size for axis in self.sites[key[1][0]].axes)
-            return jax.tree.map(partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key]))
+            return jax.tree.map(
+                partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key])
+            )
 
         scalars, pull_back, results = jax.vjp(loss, {key: feed(key) for key in shapes}, has_aux=True)
         (packed,) = pull_back(jax.tree.map(jnp.ones_like, scalars))
@@ -219,7 +226,7 @@ def _probe(reduce: Reduce, x: Any, feed: Any) -> tuple[Any, Any]:
     def backward(_: None, cotangents: Any) -> tuple[Any, Any]:
         # A zero that is handed on as an array would turn into NaN at an infinite derivative.
         gradient = None if isinstance(cotangents[0], SymbolicZero) else cotangents[0]
-        reduced = reduce(jnp.zeros_like(aval) if gradient is None else gradient)
+        reduced = reduce(ad.zeros_like_aval(aval) if gradient is None else gradient)
         return gradient, jax.tree.map(_vary_as, jax.tree.map(_pack, reduced), feed_types)
 
     probe.defvjp(lambda x, _: ((x.value, jnp.zeros(())), None), backward, symbolic_zeros=True)

@@ -192,13 +192,15 @@ def _scan(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
 def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     count = len(nested.params["branches"])
     traced = [jax.make_jaxpr(lambda b=b: nested.body(args[1:], b), return_shape=True)() for b in range(count)]
-    shapes = {key: shape for _, (_, taps) in traced for key, shape in taps.items()}
+    typed = [jax.tree.structure(shape).unflatten(closed.out_avals) for closed, shape in traced]
+    avals = {key: aval for _, taps in typed for key, aval in taps.items()}
 
     def branch(closed: Any, shape: Any) -> Callable[[], Any]:
         def run() -> Any:
             flat = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
             outputs, taps = jax.tree.structure(shape).unflatten(flat)
-            return outputs, {**jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), **taps}
+            absent = {key: aval for key, aval in avals.items() if key not in taps}
+            return outputs, {**jax.tree.map(ad.zeros_like_aval, absent), **taps}
 
         return run
 

@@ -1,0 +1,128 @@
+"""The speed of `sweep`, the memory of `stats` and `find_nan`, and how much `profile` attributes."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+import yax_nb as yax
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        mask = nn.make_causal_mask(x[..., 0])
+        x = x + nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x), mask=mask)
+        return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
+
+
+class Transformer(nn.Module):
+    layers: int
+
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(self.layers):
+            x = Block()(x)
+        return x
+
+
+def build(layers, shape):
+    random = np.random.default_rng(0)
+    model, x = Transformer(layers), jnp.asarray(random.standard_normal(shape, np.float32))
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda s: jnp.asarray(random.standard_normal(s.shape, np.float32) / 20), shapes)
+    return model, variables, x
+
+
+def loss(out):
+    return (out**2).mean()
+
+
+def seconds(fn):
+    start = time.perf_counter()
+    result = fn()
+    return time.perf_counter() - start, result
+
+
+def sweep_speed():
+    model, variables, x = build(24, (2, 16, 32))
+    mox = yax.make_mox(model.apply)(variables, x)
+    swept, table = seconds(lambda: yax.sweep("//Block", yax.skip(), mox, loss)(variables, x))
+
+    def single(xpath):
+        return float(loss(jax.jit(yax.sub(xpath, yax.skip(), mox))(variables, x)))
+
+    separate, values = seconds(lambda: [single(xpath) for xpath in table.xpath])
+    np.testing.assert_allclose(table.metric, values, rtol=1e-4)
+    print(f"sweep over 24 layers: {separate / swept:.1f}x faster than 24 edits (target: 5x or more)")
+
+
+def in_use():
+    usage = jax.local_devices()[0].memory_stats()
+    return usage["bytes_in_use"] if usage else psutil.Process().memory_info().rss
+
+
+def peak(fn, args):
+    """The bytes of the arguments, and the most that a run adds to them once it has been compiled."""
+    jax.block_until_ready(fn(*args))
+    samples, done = [in_use()], threading.Event()
+
+    def sample():
+        while not done.wait(0.0005):
+            samples.append(in_use())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    jax.block_until_ready(fn(*args))
+    done.set()
+    sampler.join()
+    return max(samples) - samples[0] + sum(leaf.nbytes for leaf in jax.tree.leaves(args))
+
+
+def memory():
+    model, variables, x = build(6, (8, 256, 256))
+    mox = yax.make_mox(model.apply)(variables, x)
+    broken = jax.tree.map(lambda leaf: leaf, variables)
+    broken["params"]["Block_2"]["Dense_1"]["kernel"] *= 1e30
+    for name, grads in (("forward", False), ("gradient", loss)):
+        run = jax.grad(lambda *args: loss(model.apply(*args))) if grads else model.apply
+        plain = peak(jax.jit(run), (variables, x))
+        search = yax.find_nan(mox, grads=grads)
+        ratios = {
+            "stats of every module": peak(yax.stats("//module_call", mox, grads=grads), (variables, x)),
+            "find_nan, none there": peak(search, (variables, x)),
+            "find_nan, one there": peak(search, (broken, x)),
+        }
+        for label, used in ratios.items():
+            print(
+                f"{label}, {name}: {used / plain:.2f}x the peak memory of a jitted run (target: 1.5x or less)"
+            )
+
+
+def attribution():
+    model, variables, x = build(4, (4, 128, 128))
+    step = jax.grad(lambda *args: loss(model.apply(*args)))
+    for name, fn in (("forward", model.apply), ("gradient", step)):
+        table = yax.profile(yax.make_mox(fn)(variables, x))(variables, x)
+        share = table.share[table.type.notna()].sum()
+        print(f"profile, {name}: {share:.1%} of kernel time goes to modules (target: 95% or more)")
+
+
+def main():
+    sweep_speed()
+    attribution()
+    sys.stdout.flush()
+    # With this the allocator gives freed arrays back at once, so the process's size follows them.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    subprocess.run([sys.executable, __file__, "memory"], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    memory() if sys.argv[1:] == ["memory"] else main()
