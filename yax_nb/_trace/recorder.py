@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, markers, regions
@@ -77,7 +77,6 @@ class Recorder:
         """Called first thing inside the trace."""
         self.inputs = {id(array): index for index, array in enumerate(arrays)}
         self.open.restart()
-        self._root_state = self.open.state
 
     def end(self) -> None:
         """Lets go of all that belongs to the trace."""
@@ -85,6 +84,7 @@ class Recorder:
 
     def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None) -> Any:
         """Runs `fn` under edits of its own, on top of those that are in force."""
+        self._note_nested_trace()
         outer = self.open
         layers = (*outer.layers, Layer(edits, len(outer.layers), attachment))
         frame = self._below("root", (*outer.frame.names, Name()))
@@ -98,6 +98,8 @@ class Recorder:
         """Every adapter hands its calls in here."""
         outer, line = self.open, callsites.current_line()
         top = self._top(host)
+        if top is None or host.model.framework != "linen":  # Linen's transforms stage a new closure each time
+            self._note_nested_trace()
         occurrence = occurrence or outer.occurrence((host.path, host.module_ty.__name__, host.method), line)
         frame = self._below("module", self._names(host, occurrence, top))
         if top is None and self.hook is not None:
@@ -113,6 +115,12 @@ class Recorder:
         caller = next((f for f in outer.frame.lineage() if f.kind in ("module", "function")), self.root)
         frame.helper = caller.model is host.model and caller.names[0].instance == frame.names[0].instance
         return self._call(frame, host, base, args, kwargs)
+
+    def _note_nested_trace(self) -> None:
+        """The transforms that cache a function's jaxpr start a new name stack, unlike `grad` and `vmap`."""
+        if root := next(iter(self.frames), None):
+            scopes = source_info_util.current_name_stack().stack
+            self.entered_nested_trace |= all(scope.name != root for scope in scopes)
 
     def _again(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
         self.hook = None
@@ -218,7 +226,6 @@ class Recorder:
         outer, tag = self.open, f"{markers.SCOPE_PREFIX}{next(_serial)}"
         self.frames[tag] = frame
         self.open = _Open(frame, host, layers)
-        self.entered_nested_trace |= self.open.state != self._root_state
         try:
             with jax.named_scope(tag):
                 yield
