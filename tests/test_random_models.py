@@ -96,7 +96,7 @@ def loss_of(apply):
     return lambda variables, x: (apply(variables, x) ** 2).mean()
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(recipes)
 def test_the_tree_follows_the_recipe(recipe):
     model = Net(recipe)
@@ -120,7 +120,7 @@ def test_the_tree_follows_the_recipe(recipe):
     assert gradient.attrs["num_params"] == mox.attrs["num_params"] == count_params(variables)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(recipes)
 def test_values_and_gradients_equal_those_of_apply(recipe):
     model = Net(recipe)

@@ -178,7 +178,7 @@ class Branches(nn.Module):
     def __call__(self, x):
         branches = [lambda module, x, i=i: module.heads[i](x) for i in range(self.count)]
         if self.is_initializing():
-            return [branch(self, x) for branch in branches][0]
+            return sum(branch(self, x) for branch in branches)
         if self.count == 2:
             return nn.cond(x.sum() > 0, *reversed(branches), self, x)
         return nn.switch(x.argmax() % 3, branches, self, x)

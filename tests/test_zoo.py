@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from tracing_checks import (
     assert_close,
+    assert_same_program,
     assert_sound,
     count_params,
     nodes,
@@ -41,7 +42,10 @@ def test_values_gradients_and_state_equal_those_of_apply(name):
     args = (specimen.variables, *specimen.args)
     with jax.checking_leaks():
         mox = yax.make_mox(specimen.model.apply)(*args, **specimen.kwargs)
-    assert_close(run(gradient_of(specimen, mox), *args), run(gradient_of(specimen), *args))
+    programs = gradient_of(specimen, mox), gradient_of(specimen)
+    assert_same_program(*programs, *args)
+    if name not in ("seq2seq", "scanned"):  # slow to compile, and the same StableHLO gives the same numbers
+        assert_same_program(*programs, *args, verbatim=False)
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -63,7 +63,7 @@ def assert_sound(mox):
 
 
 def assert_same_program(mox, fn, *args, verbatim=True):
-    """Without `verbatim` the values are compared: JAX may order or share things inside the two differently."""
+    """Without `verbatim` the values are compared, for where JAX orders or shares things differently."""
     if verbatim:
         assert stablehlo(mox, *args) == stablehlo(fn, *args), "the StableHLO differs"
     else:
