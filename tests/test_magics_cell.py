@@ -156,13 +156,11 @@ def test_without_weights_it_reports_and_allocates_nothing(bare):
         ["%%yax --resize --seed 7\n//Dense[2] -> nn.Dense(3)"],
         [
             "mox = edited = new_weights = variables",
-            "%%yax model.apply(mox, *[x + 1], **{})\n//Dense -> nn.Dense(node.attrs['features'])",
+            "%%yax model.apply(mox, *[x + 1], **{})\n//Dense -> lora(node.attrs['features'] // 2)",
         ],
-        [
-            "%%yax (lambda y, p: model.apply({'params': p}, y))(x, p=variables['params'])\n//relu -> nn.PReLU()"
-        ],
+        ["%%yax (lambda p: model.apply({'params': p}, x))(p=variables['params'])\n//relu -> nn.PReLU()"],
         ["%%yax (lambda y: model.apply(variables, y))(x)\n//relu -> jnp.tanh"],
-        ["%%yax -o first --no-run\n//Dense[1] -> nn.Dense(4)", "%%yax -m first\n//Dense[2] -> nn.Dense(10)"],
+        ["%%yax -o first --no-run\n//Dense[1] -> lora(2)", "%%yax -m first\n//Dense[2] -> lora(2)"],
         [NNX_MODEL, "%%yax net(x)\n//Linear -> nnx.Linear(3, 4, rngs=nnx.Rngs(1))"],
     ],
     ids=["resized", "clashing names", "bare params", "closed over", "stacked", "nnx"],
@@ -173,6 +171,37 @@ def test_code_runs_as_printed(book, cells):
     exec(repr(out.code), names)
     assert_close(names["output"], out.output)
     assert {name for name, value in book.names.items() if names[name] is not value} <= {"mox"}
+
+
+def test_a_training_step_gets_an_optimiser_state_for_its_new_weights(bare):
+    bare.run("""
+import optax
+from flax.training.train_state import TrainState
+
+def step(state, x):
+    grads = jax.grad(lambda params: state.apply_fn({"params": params}, x).sum())(state.params)
+    return state.apply_gradients(grads=grads)
+
+state = TrainState.create(apply_fn=model.apply, params=variables["params"], tx=optax.sgd(0.1, momentum=0.9))
+""")
+    out = bare.run("%%yax step(state, x)\n//Dense[@name='head'] -> lora(2)")
+    assert out.output.params["head"]["lora"]["b"].any()
+    assert "absent → float32[4,2]" in repr(out)
+    exec(str(out.code), dict(bare.names))
+
+
+def test_refs_are_left_as_they_were(bare):
+    bare.run("""
+given, closed = jax.new_ref(0.0), jax.new_ref(0.0)
+
+def counting(ref, x):
+    ref[...] += 1
+    closed[...] += 1
+    return nn.relu(x) + ref[...] + closed[...]
+""")
+    out = bare.run("%%yax counting(given, x)\n//relu -> jnp.abs")
+    assert_close((out.output, out.baseline), (np.abs(bare["x"]) + 2, np.maximum(bare["x"], 0) + 2))
+    assert bare["given"][...] == bare["closed"][...] == 0
 
 
 def test_an_nnx_model_is_never_changed(bare):
@@ -284,6 +313,7 @@ def test_the_report_says_the_same_in_text_and_html(book):
         ([1j], [-1j], (2, 0)),
         ([], [], (0, 0)),
         ([1.0], [1.0, 1.0], (None, 0)),
+        ([1.0], [1.0, np.nan], (None, 1)),
     ],
 )
 def test_output_difference(baseline, output, expected):
@@ -319,7 +349,7 @@ def test_sharded_weights_stay_sharded(tmp_path):
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "yax_nb")
     model, x = nn.Dense(1024, use_bias=False), np.ones((2, 256), "float32")
-    plain = model.init(jax.random.key(0), x)
+    plain = {"params": {"kernel": np.ones((256, 1024), "float32")}}
     for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
         with jax.set_mesh(mesh := jax.make_mesh((8,), ("model",), (kind,))):
             variables = jax.device_put(plain, jax.NamedSharding(mesh, jax.P(None, "model")))

@@ -3,12 +3,14 @@
 import keyword
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from yax_nb._analyse.calls import matches
 from yax_nb._analyse.diff import diff
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
-from yax_nb._magics.commands import require_matches, whole_number
+from yax_nb._magics.commands import whole_number
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import Replacement
@@ -27,19 +29,34 @@ USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]`"
 
 def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     _read_header(line)
-    options = line.options
+    options, should_run = line.options, "--no-run" not in line.options
     seed = whole_number("--seed", options.get("--seed") or "0", scope)
     rules, ends_quietly = parse_rules(cell)
     line.is_quiet |= ends_quietly
-    with stages(len(rules) + 3 + comparison.STAGES * ("--no-run" not in options)) as begin:
+
+    with stages(len(rules) + 3 + comparison.STAGES * should_run) as begin:
         begin("tracing")
         if line.rest:
             before = trace(line.rest, scope)
         else:
             before = session.with_arguments(session.choose(options.get("-m"), scope), scope)
-        result = _rewrite(before, rules, scope, begin, seed, "--resize" in options, "--no-run" not in options)
-    if name := options.get("-o"):
-        scope.shell.user_ns[name] = result
+        name = new_name("edited")
+        mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)
+        begin("migrating the weights")
+        after, weights, changes = replace(before, script=script).migrated(mox, name, seed)
+        begin("comparing the trees")
+        why_not_run = _obstacle(before, after) if should_run else "`--no-run` was given"
+        figures = _figures(before.mox), _figures(mox)
+        report = Report(applied, *figures, changes, diff(before.mox, mox), why_not_run=why_not_run)
+        output = baseline = None
+        if why_not_run is None:
+            output, baseline, report = _run(before, after, report, begin)
+
+    taken = [str(name) for name, value in scope.names.items() if value is not before.mox]
+    code = after.script.code(taken, run=why_not_run is None)
+    result = Result(mox, weights, output, baseline, report, code, after)
+    if target := options.get("-o"):
+        scope.shell.user_ns[target] = result
     return result
 
 
@@ -56,61 +73,43 @@ def _read_header(line: Line) -> None:
         raise line.mistake("Give either `-m NAME` or a call, not both.")
 
 
-def _rewrite(
-    before: Subject,
-    rules: list[Rule],
-    scope: Scope,
-    begin: Callable[[str], None],
-    seed: int,
-    resize: bool,
-    run: bool,
-) -> Result:
-    script = before.script
-    name, mox = new_name("edited"), before.mox
+def _apply(
+    rules: list[Rule], before: Subject, name: str, scope: Scope, resize: bool, begin: Callable[[str], None]
+) -> tuple[Mox, Script, tuple[Applied, ...]]:
+    """The edited Mox, the script that makes it as `name`, and what each rule did."""
+    mox, script = before.mox, before.script
     applied: list[Applied] = []
     for rule in rules:
         begin(f"the rule on line {rule.line}")
         with at_line(rule.line):
             xpath, replacement = scope.xpath(rule.xpath), Replacement(rule.expression, scope)
-            matches = require_matches(xpath, mox)
-            edited = sub(xpath, replacement.value(), mox, resize=resize)
+            count = len(matches(xpath, mox))
+            mox = sub(xpath, replacement.value(), mox, resize=resize)
         script = _write(script, name, name if applied else script.mox, xpath, replacement, resize)
-        applied.append(
-            Applied(rule.line, rule.xpath, rule.expression.text, len(matches), len(replacement.left))
-        )
-        mox = edited
+        applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
+    return mox, script, tuple(applied)
 
-    begin("migrating the weights")
-    after, weights, changes = replace(before, script=script).migrated(mox, name, seed)
-    begin("comparing the trees")
-    report = Report(
-        rules=tuple(applied),
-        before=_figures(before.mox),
-        after=_figures(mox),
-        weights=changes,
-        diff=diff(before.mox, mox),
+
+def _obstacle(before: Subject, after: Subject) -> str | None:
+    if before.call is not None and after.call is None:
+        return "the edited model takes more arguments. Call `.mox` with them at the end"
+    return before.obstacle()
+
+
+def _run(
+    before: Subject, after: Subject, report: Report, begin: Callable[[str], None]
+) -> tuple[Any, Any, Report]:
+    """The edited model's output, the original's, and the report with what was measured."""
+    old, new = (comparison.Run(subject.mox, subject.arguments()) for subject in (before, after))
+    comparison.run_both(old, new, begin)
+    report = replace(
+        report,
+        device=comparison.describe_devices(new.devices),
+        before=_figures(before.mox, old),
+        after=_figures(after.mox, new),
+        difference=comparison.compare(old.output, new.output) if old.has_run else None,
     )
-    output = baseline = None
-    obstacle = before.obstacle()
-    if not obstacle and after.call is None:
-        obstacle = "the edited model takes more arguments. Call `.mox` with them at the end"
-    if obstacle or not run:
-        report = replace(report, why_not_run=obstacle if run else "`--no-run` was given")
-    else:
-        assert before.call is not None and after.call is not None
-        old, new = comparison.Run(before.mox, before.call), comparison.Run(mox, after.call)
-        comparison.run_both(old, new, begin)
-        output, baseline = new.output, old.output
-        report = replace(
-            report,
-            device=comparison.describe_devices(new.devices),
-            before=_figures(before.mox, old),
-            after=_figures(mox, new),
-            difference=comparison.compare(baseline, output) if old.devices else None,
-        )
-    taken = [str(name) for name, value in scope.names.items() if value is not before.mox]
-    code = after.script.code(taken, run=run and not obstacle)
-    return Result(mox, weights, output, baseline, report, code, after)
+    return new.output, old.output, report
 
 
 def _write(

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from IPython.display import SVG, Image, display
 from IPython.utils.text import DollarFormatter
 
+from yax_nb._analyse.calls import matches
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
-from yax_nb._errors import QueryError, YaxError
+from yax_nb._errors import YaxError
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
@@ -96,12 +97,6 @@ def _no_match(xpath: XPath, mox: Mox) -> str:
     return f"`{xpath}` matches nothing. {no_match_hint(xpath, mox)}".strip()
 
 
-def require_matches(xpath: XPath, mox: Mox) -> Any:
-    if not (nodes := select(xpath, mox)):
-        raise QueryError(_no_match(xpath, mox))
-    return nodes
-
-
 def _trace(request: Request) -> Mox:
     subject = trace(request.line.rest, request.scope)
     request.session.make_current(subject, request.scope)
@@ -149,7 +144,7 @@ def _export(request: Request) -> Any:
 
 
 def _source(request: Request) -> Any:
-    first, *others = require_matches(request.xpath(), request.mox())
+    first, *others = matches(request.xpath(), request.mox())
     code = source(first)
     if any((node._function, node._location) != (first._function, first._location) for node in others):
         print(f"The first of {len(others) + 1:,} matches: {first.xpath}")
@@ -158,7 +153,7 @@ def _source(request: Request) -> Any:
 
 def _stats(request: Request) -> Any:
     xpath, (mox, call) = request.xpath(), request.runnable()
-    return stats(require_matches(xpath, mox), mox, grads=request.grads())(*call.args, **call.kwargs)
+    return stats(xpath, mox, grads=request.grads())(*call.args, **call.kwargs)
 
 
 def _nan(request: Request) -> Any:

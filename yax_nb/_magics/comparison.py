@@ -25,7 +25,7 @@ class Run:
     """One model, compiled over its arrays alone: static arguments stay static and nothing is written back."""
 
     def __init__(self, mox: Mox, call: Call) -> None:
-        recording, arrays, _ = program_of(mox).program.prepare(*call.copy())
+        recording, arrays, _ = program_of(mox).program.prepare(*call)
         self.recording = recording
         # Moved once, so that no time goes to transfers. What is on a device stays where it is.
         self.inputs = jax.tree.map(_on_device, (list(recording.body.consts), arrays))
@@ -33,7 +33,7 @@ class Run:
         self.peak_memory: int | None = None
         self.devices: set[Any] = set()
         self.times: list[float] = []
-        self.is_out_of_memory = False
+        self.has_run = self.is_out_of_memory = False
 
     def start(self) -> None:
         def model(consts: list[Any], arrays: list[Any]) -> list[Any]:
@@ -48,7 +48,10 @@ class Run:
         except jax.errors.JaxRuntimeError as error:
             self._note_out_of_memory(error)
         else:
-            self.devices = {device for result in results for device in result.devices()}
+            self.has_run = True
+            self.devices = {
+                d for result in results if isinstance(result, jax.Array) for d in result.devices()
+            }
             self.output = self.recording.finish(results)
 
     def time_once(self) -> None:
@@ -75,7 +78,9 @@ class Run:
 
 
 def _on_device(array: Any) -> Any:
-    return array if isinstance(array, jax.Array | jax.Ref) else jnp.asarray(array)
+    if isinstance(array, jax.Ref):  # the function may close over one of the user's
+        return jax.new_ref(array[...])
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
 def run_both(before: Run, after: Run, begin: Callable[[str], None]) -> None:
@@ -89,7 +94,8 @@ def run_both(before: Run, after: Run, begin: Callable[[str], None]) -> None:
     before.start()
     begin("timing")
     start = perf_counter()
-    for rounds in range(1, MAX_ROUNDS + 1):
+    has_effects = before.recording.plain.effects or after.recording.plain.effects  # it may print
+    for rounds in range(1, (MIN_ROUNDS if has_effects else MAX_ROUNDS) + 1):
         # In turns, so that a busy or warming machine slows both alike.
         for run in (before, after):
             if not run.is_out_of_memory:
@@ -125,11 +131,18 @@ def compare(baseline: Any, output: Any) -> Difference:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
             mismatches.append(f"{place} {_describe(one)} → {_describe(other)}".strip())
-        if is_array(one) and is_array(other) and one.shape == other.shape and _is_key(one) == _is_key(other):
+        if (
+            _has_values(one)
+            and _has_values(other)
+            and one.shape == other.shape
+            and _is_key(one) == _is_key(other)
+        ):
             gap, scale, count = jax.device_get(_gap(one, other))
             spoiled += int(count)
             if worst.largest is None or gap > worst.largest:
                 worst = worst._replace(largest=float(gap), scale=float(scale), place=place)
+        elif not _count_not_finite(one):
+            spoiled += _count_not_finite(other)
     return worst._replace(spoiled=spoiled, mismatches=tuple(mismatches))
 
 
@@ -146,6 +159,14 @@ def _describe(leaf: Any) -> str:
     if leaf is _ABSENT:
         return "absent"
     return repr(leaf)[:40] if isinstance(leaf, int | float | str) else type(leaf).__name__
+
+
+def _has_values(leaf: Any) -> bool:
+    return is_array(leaf) and leaf.dtype != jax.dtypes.float0
+
+
+def _count_not_finite(leaf: Any) -> int:
+    return int(jnp.sum(~jnp.isfinite(leaf))) if _has_values(leaf) and not _is_key(leaf) else 0
 
 
 def _is_key(array: Any) -> bool:

@@ -105,7 +105,9 @@ class Report:
             return [] if self.why_not_run else [Cell("not compared: the original ran out of memory")]
         largest, scale, place, spoiled, mismatches = self.difference
         cells = (
-            [Cell(f"{counted(spoiled, 'value')} became NaN or inf: see %yax nan", "bad")] if spoiled else []
+            [Cell(f"{counted(spoiled, 'value')} became NaN or inf. `%yax nan -m NAME` finds where", "bad")]
+            if spoiled
+            else []
         )
         cells += [Cell(legible(text, 120), "code") for text in mismatches[:MAX_MISMATCHES]]
         if len(mismatches) > MAX_MISMATCHES:

@@ -84,15 +84,6 @@ def _is_root(value: Any) -> bool:
 
 
 def _is_edit_of(edited: Mox, original: Mox) -> bool:
-    new, old = program_of(edited), program_of(original)
-    edits, earlier = new.program.edits, old.program.edits
-    return (
-        new.program.fn is old.program.fn
-        and len(edits) > len(earlier)
-        and all(one is other for one, other in zip(edits, earlier))
-        and _inputs(edited) == _inputs(original)
-    )
-
-
-def _inputs(mox: Mox) -> list[Any]:
-    return [symbol.value for symbol in mox.arguments]
+    old = program_of(original)
+    edits, count = program_of(edited).program.edits, len(old.program.edits)
+    return len(edits) > count and edits[:count] == old.program.edits and edits[count].before is old.signature
