@@ -1,0 +1,79 @@
+"""What an edit costs to make, to migrate and to train."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import yax_nb as yax
+from benchmarks import models
+from benchmarks.timing import LAYERS, best, report, rounds_for
+
+EDITS = {
+    "lora": ("//Dense", yax.lora(models.RANK)),
+    "call": ("//gelu", yax.call(jax.nn.relu)),
+    "wrap": ("//Dense", yax.wrap(lambda original, x: 2 * original(x))),
+    "configure": ("//Dense", yax.configure(precision="highest")),
+    "cast": ("//Block", yax.cast(jnp.bfloat16)),
+    "fake_quantize": ("//Dense", yax.fake_quantize()),
+    "remat": ("//Block", yax.remat()),
+    "freeze": ("//Block", yax.freeze()),
+    "skip": ("//LayerNorm", yax.skip()),
+    "patch": ("//Dense", yax.patch(0)),
+}
+
+
+def editing(layers):
+    model, variables, x = models.linen(layers)
+    mox = yax.make_mox(model.apply)(variables, x)
+    chosen = EDITS if layers <= 120 else {"lora": EDITS["lora"]}
+    plain, *times = best(
+        lambda: jax.make_jaxpr(lambda *args: model.apply(*args))(variables, x),
+        *(lambda edit=edit: yax.sub(*edit, mox) for edit in chosen.values()),
+        rounds=rounds_for(layers),
+    )
+    for name, seconds in zip(chosen, times):
+        report(f"{layers} layers: {name} on every {chosen[name][0][2:]} / make_jaxpr", seconds / plain, 1.5)
+
+
+def migrating():
+    model, variables, x = models.linen(12, (2, 8, 256), real=True)
+    edited = yax.sub(*EDITS["lora"], yax.make_mox(model.apply)(variables, x))
+    before = sum(array.nbytes for array in jax.live_arrays())
+    weights = yax.migrate(edited, variables)
+    grown = sum(array.nbytes for array in jax.live_arrays()) - before
+    new = sum(leaf.nbytes for leaf in jax.tree.leaves(yax.split("//*[@added]", edited, weights)[0]))
+    report("migrate: bytes allocated / bytes of the new weights", grown / new, 1.01)
+
+
+def training():
+    model, variables, x = models.linen(4, (8, 64, 128), real=True)
+    edited = yax.sub(*EDITS["lora"], yax.make_mox(model.apply)(variables, x))
+    adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, variables))
+
+    def stepper(apply):
+        step = jax.jit(jax.grad(lambda adapters, rest, x: jnp.mean(apply(yax.join(adapters, rest), x) ** 2)))
+        return lambda: step(adapters, rest, x)
+
+    by_hand = models.Transformer(4, models.AdaptedDense).apply
+    theirs, ours = best(stepper(by_hand), stepper(edited), rounds=60, clock=time.perf_counter)
+    report("LoRA training step, edited / by hand", ours / theirs, 1.03)
+
+    def nnx_stepper(network):
+        graphdef, adapters, rest = nnx.split(network, nnx.LoRAParam, ...)
+        step = jax.jit(jax.grad(lambda adapters, rest, x: jnp.mean(nnx.merge(graphdef, adapters, rest)(x) ** 2)))
+        return lambda: step(adapters, rest, x)
+
+    network = models.nnx_transformer(4, 128)
+    tuned = yax.migrate(yax.sub("//Linear", yax.lora(models.RANK), yax.make_mox(network)(x)), network)
+    by_hand = models.nnx_transformer(4, 128, models.AdaptedLinear)
+    theirs, ours = best(nnx_stepper(by_hand), nnx_stepper(tuned), rounds=60, clock=time.perf_counter)
+    report("LoRA training step, NNX, edited / by hand", ours / theirs, 1.03)
+
+
+if __name__ == "__main__":
+    for layers in LAYERS:
+        editing(layers)
+    migrating()
+    training()
