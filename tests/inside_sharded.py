@@ -1,4 +1,4 @@
-"""Run by test_capture.py on eight virtual devices: sharded calls give what one device gives, and stay sharded."""
+"""Run by test_capture.py on eight virtual devices: values are right, and stay sharded."""
 
 import jax
 import jax.numpy as jnp

@@ -47,8 +47,21 @@ def test_a_changed_module_covers_its_primitives():
 def test_an_adapter_in_every_scanned_layer():
     before = yax.make_mox(Stack())(X)
     after = yax.sub("//Dense", yax.lora(2), before)
-    assert {name for _, name, params, _ in rows(before, after) if params} <= {"dense", "lora"}
-    assert yax.diff(before, after).params_change.sum() == 3 * 2 * (3 + 3)
+    assert [row[:3] for row in rows(before, after) if row[2]] == [("added", "lora", 3 * 2 * (3 + 3))]
+
+
+def test_a_helper_method_is_not_taken_for_the_owner_of_weights():
+    class Helped(nn.Module):
+        def double(self, x):
+            return x * 2
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(3)(self.double(x))
+
+    before = yax.make_mox(Helped())(X)
+    after = yax.sub("//Dense", yax.lora(2), before)
+    assert [row[:3] for row in rows(before, after) if row[2]] == [("added", "lora", 12)]
 
 
 def test_remat_does_not_seem_to_replace_what_it_holds():

@@ -108,6 +108,32 @@ def test_blames_only_what_reaches_the_result(name):
     assert (found and (found.node.tag, found.phase)) == (guilty and (guilty, "forward"))
 
 
+MOVES = {
+    "pad and flip": lambda y: jnp.pad(y, 1)[::-1].T,
+    "split and join": lambda y: jnp.concatenate(jnp.split(y, 2)[::-1], axis=1),
+    "update": lambda y: lax.dynamic_update_slice(y, y[2:3], (1, 0)),
+    "cumsum": lambda y: jnp.cumsum(y, axis=1),
+    "pool": lambda y: nn.avg_pool(y[None], (2,), (2,)),
+    "conv": lambda y: lax.conv(y[:, None], np.ones((2, 1, 2), "f"), (1,), "SAME"),
+    "einsum": lambda y: jnp.einsum("bi,bij->jb", y, np.ones((4, 3, 2), "f")),
+    "branch": lambda y: lax.cond(y[1, 0] > 9, lambda: (y * 0, 1.0), lambda: (y, 2.0))[0],
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_each_element_is_blamed_on_the_cause_that_alone_breaks_it(name):
+    def f(a, b, index):
+        return MOVES[name](jnp.sqrt(a) + jnp.log(b)).ravel()[index]
+
+    good = np.ones((4, 3), "f")
+    a, b = good.copy(), good.copy()
+    a[0, 1] = b[2, 1] = -1
+    search = yax.find_nan(yax.make_mox(f)(a, b, np.int32(0)))
+    for guilty, alone in (("sqrt", (a, good)), ("log", (good, b))):
+        index = np.flatnonzero(np.isnan(f(*alone, slice(None))))[-1]
+        assert search(a, b, np.int32(index)).node.tag == guilty
+
+
 def test_gradients_that_break_where_the_value_does_not():
     @jax.custom_vjp
     def faulty(x):

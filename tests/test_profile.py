@@ -72,7 +72,7 @@ ENTRY %main (x: f32[2]) -> (f32[2], f32[2]) {
   %copy.1 = f32[2]{0} copy(%x)
   %lost = f32[2]{0} copy(%x)
   %fusion.2 = f32[2]{0} fusion(%copy.1), kind=kOutput, calls=%fused, metadata={op_name="known/tanh"}
-  %loop = (f32[2]{0}, /*index=1*/s32[]) while(%fusion.2), condition=%c, body=%b, metadata={op_name="known/loop"}
+  %loop = (f32[2]{0}, /*index=1*/s32[]) while(%fusion.2), body=%b, metadata={op_name="known/loop"}
   ROOT %copy.3 = f32[2]{0} copy(%loop)
 }
 """

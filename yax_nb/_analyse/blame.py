@@ -135,7 +135,7 @@ def _any_tainted(values: Sequence[Any]) -> bool:
 
 
 def _is_numeric(value: Any) -> bool:
-    aval = jax.typeof(value)
+    aval: Any = jax.typeof(value)
     return isinstance(aval, jax.core.ShapedArray) and not jax.dtypes.issubdtype(
         aval.dtype, jax.dtypes.extended
     )

@@ -58,7 +58,7 @@ def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
 
 
 def _by_site(root: Expr) -> dict[Hashable, list[Expr]]:
-    sites = defaultdict(list)
+    sites: dict[Hashable, list[Expr]] = defaultdict(list)
     for node in walk(root):
         setting = node._setting
         sites[node.tag, kind_of(node), setting.path, setting.phase, node._location].append(node)

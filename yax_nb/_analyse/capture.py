@@ -60,9 +60,10 @@ def _require_room(nodes: Sequence[Expr], shapes: Sequence[Any], arrays: Sequence
     if sum(sizes) > free:
         largest = max(range(len(sizes)), key=sizes.__getitem__)
         raise YaxError(
-            f"These values take {sum(sizes) / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB of memory is free. The "
-            f"largest is {nodes[largest].xpath}, with {sizes[largest] / 2**30:,.1f} GiB. Keep less of each with "
-            "`reduce`, as in `reduce=lambda x: x.mean(axis=0)`, select fewer nodes, or use `stats`."
+            f"These values take {sum(sizes) / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB of memory is "
+            f"free. The largest is {nodes[largest].xpath}, with {sizes[largest] / 2**30:,.1f} GiB. Keep less "
+            "of each with `reduce`, as in `reduce=lambda x: x.mean(axis=0)`, select fewer nodes, or use "
+            "`stats`."
         )
 
 

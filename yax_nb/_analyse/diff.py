@@ -160,12 +160,16 @@ def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pa
 
 def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
     """Each weight once, with an innermost node that holds it: one that both trees have, if there is one."""
+
+    def rank(node: Expr) -> tuple[int, bool, bool]:
+        return len(node._setting.path), not vars(node).get("_helper"), node in paired
+
     owners: dict[Hashable, tuple[Expr, Weight]] = {}
     for node in walk(root):
-        below = {weight.identity for child in node.children for weight in child.weights}
         for weight in node._held():
             known = owners.get(weight.identity)
-            if weight.identity not in below and (not known or (node in paired and known[0] not in paired)):
+            # A model's outermost module has the empty path, as the root does.
+            if not known or rank(node) > rank(known[0]) or known[0].parent is None:
                 owners[weight.identity] = node, weight
     owned: dict[Expr, list[Weight]] = {}
     for node, weight in owners.values():

@@ -30,9 +30,10 @@ Row = tuple[Expr, str]  # a module or the root, and a phase
 def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     """As `jax.profiler.trace`, but a table: where the compiled, fused program spends its time.
 
-    Returns a function that takes the model's arguments and gives a row for each module call and phase, slowest
-    first. `time` is in seconds, the mean of `repeats` runs. Like `flops` it leaves out the modules inside, so
-    with the last row, of unattributed kernels, it adds up to the whole. For a training step, trace the step.
+    Returns a function that takes the model's arguments and gives a row for each module call and phase,
+    slowest first. `time` is in seconds, the mean of `repeats` runs. Like `flops` it leaves out the modules
+    inside, so with the last row, of unattributed kernels, it adds up to the whole. For a training step, trace
+    the step.
     """
     program_of(mox)
     if not isinstance(repeats, int) or repeats < 1:
@@ -104,7 +105,7 @@ def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "p
     import pandas as pd
 
     flops, users = _own_flops(recording.mox), counterparts(recording.mox, mox)
-    records = []
+    records: list[tuple[Any, ...]] = []
     for row in sorted(dict.fromkeys([*flops, *filter(None, times)]), key=lambda row: -times.get(row, 0)):
         node, phase = row
         path, twin = "/".join(map(str, node._setting.path)), users(node)

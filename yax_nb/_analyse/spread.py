@@ -72,7 +72,7 @@ def spread(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any], o
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def extremes(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any], out: Any, fresh: Any) -> Any:
-    """The least and the greatest code of `spread`. Most often they are equal, and no array of codes is made."""
+    """The least and the greatest code of `spread`. If they are equal, no array of codes is needed."""
     found, is_finite = spread(how, position, args, codes, out, fresh), jnp.isfinite(out)
     return jnp.where(is_finite, CLEAN, found).min(), jnp.where(is_finite, -1, found).max()
 

@@ -81,7 +81,7 @@ def summarise(x: Any) -> Summary | None:
 def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
     """Reduces the last axes of each array with its operation, all in one loop.
 
-    Separate reductions would each store a copy of their operand. One loop over a whole array would lose digits.
+    Separate reductions would each store a copy of their operand. One loop over all axes would lose digits.
     """
     operations, arrays = zip(*pairs)
     shape = arrays[0].shape

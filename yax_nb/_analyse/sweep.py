@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 def sweep(selection: Any, repl: Any, mox: Mox, metric: Callable[[Any], Any]) -> Callable[..., "pd.DataFrame"]:
     """As `sub` in a loop, on each match and each scanned layer alone, but with one compilation for all.
 
-    Returns a function that takes the model's arguments and gives a row for each edit: `metric(output)`, and its
-    `change` from the unedited model's, largest first. `attrs["baseline"]` holds that one. `metric` is any Python
-    function that returns a number. An NNX model's state stays as it was.
+    Returns a function that takes the model's arguments and gives a row for each edit: `metric(output)`, and
+    its `change` from the unedited model's, largest first. `attrs["baseline"]` holds that one. `metric` is any
+    Python function that returns a number. An NNX model's state stays as it was.
     """
     nodes = matches(selection, mox)
     if not callable(metric):
@@ -81,6 +81,6 @@ def _number(value: Any) -> float:
     if is_array(value) and value.size == 1 and not np.iscomplexobj(value):
         return float(value.item())
     raise YaxError(
-        f"`metric` must return one real number, but it returns {Outline.of(value)}. End it with `.mean()`, or "
-        "pick one element."
+        f"`metric` must return one real number, but it returns {Outline.of(value)}. End it with `.mean()`, "
+        "or pick one element."
     )

@@ -40,8 +40,8 @@ class Site:
         around, self.jaxpr = locate(recording.body, self.place.address)
         if any(compat.tag_of(eqn) == "while" for eqn in around):
             raise YaxError(
-                f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so its "
-                "values cannot be collected. Select the loop itself, leave out what is inside it with "
+                f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so "
+                "its values cannot be collected. Select the loop itself, leave out what is inside it with "
                 "`[not(ancestor::while)]`, or write it as a scan."
             )
         self.axes = [axis for eqn in around if (axis := _axis(eqn))]
@@ -87,8 +87,8 @@ class Site:
             if not any(map(self._is_hidden, twins)) or last_use[operand] < self.place.stop:
                 return twins
             self._warn(
-                "is an argument that it hands back inside an object, so its gradient counts every later use of "
-                "that array, the caller's own too"
+                "is an argument that it hands back inside an object, so its gradient counts every later "
+                "use of that array, the caller's own too"
             )
         elif is_marked and not any(map(self._is_hidden, twins)):
             return twins
@@ -119,7 +119,7 @@ def _axis(eqn: Any) -> Axis | None:
 
 
 class Tapped:
-    """A recording as a jitted function that gives its flat results, and a value for each atom of each site."""
+    """A recording as a function that gives its flat results, and a value for each atom of each site."""
 
     def __init__(self, recording: Recording, nodes: Sequence[Expr], reduce: Reduce, grads: Grads) -> None:
         self.recording, self.reduce, self.grads = recording, reduce, grads

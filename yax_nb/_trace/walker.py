@@ -119,7 +119,7 @@ class _Patched(Run):
 
 
 def last_uses(jaxpr: Any) -> dict[Any, int]:
-    """For each variable that is read, the index of the last equation that does. Results are read after all."""
+    """For each variable that is read, the index of the last equation that does. Results are read last."""
     readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
     return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
 
@@ -161,7 +161,8 @@ def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         return [guard_p.bind(output, function=name) for output in outputs], taps
     if nested.feeds:
         raise YaxError(
-            f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. Select `{name}` itself."
+            f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. "
+            f"Select `{name}` itself."
         )
     _, taps = nested.body(args)
     return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps
@@ -192,13 +193,13 @@ def _scan(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
 def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     count = len(nested.params["branches"])
     traced = [jax.make_jaxpr(lambda b=b: nested.body(args[1:], b), return_shape=True)() for b in range(count)]
-    typed = [jax.tree.structure(shape).unflatten(closed.out_avals) for closed, shape in traced]
+    typed = [jax.tree.unflatten(jax.tree.structure(shape), closed.out_avals) for closed, shape in traced]
     avals = {key: aval for _, taps in typed for key, aval in taps.items()}
 
     def branch(closed: Any, shape: Any) -> Callable[[], Any]:
         def run() -> Any:
             flat = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
-            outputs, taps = jax.tree.structure(shape).unflatten(flat)
+            outputs, taps = jax.tree.unflatten(jax.tree.structure(shape), flat)
             absent = {key: aval for key, aval in avals.items() if key not in taps}
             return outputs, {**jax.tree.map(ad.zeros_like_aval, absent), **taps}
 
@@ -273,8 +274,8 @@ batching.defvectorized(guard_p)
 
 def _refuse_jvp(*_: Any, function: str) -> Any:
     raise EditError(
-        f"An edit lies inside `{function}`, whose custom derivative rule was written for the old code, so the "
-        f"gradient would be wrong. Replace the whole call instead: `sub('//{function}', call(fn), mox)`."
+        f"An edit lies inside `{function}`, whose custom derivative rule was written for the old code, so "
+        f"the gradient would be wrong. Replace the whole call instead: `sub('//{function}', call(fn), mox)`."
     )
 
 
