@@ -42,7 +42,8 @@ def _field_names(module_ty: Any) -> tuple[str, ...]:
 
 
 def linen_fields(module: nn.Module) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in _field_names(type(module))}
+    module_ty: Any = type(module)
+    return {name: getattr(module, name) for name in _field_names(module_ty)}
 
 
 class Detacher:

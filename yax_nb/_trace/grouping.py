@@ -164,9 +164,9 @@ def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
                 if depth == len(stack) or not _continues(stack[depth], frame, outer, role):
                     begin(depth, Group(outer, index, frame=frame))
         previous = scope
-        spot, inlined = (None, ()) if role else callsites.read(eqn.source_info.traceback)
+        spot, inlined = (None, []) if role else callsites.read(eqn.source_info.traceback)
         if eqn.primitive is lax.logistic_p:
-            inlined = (*inlined, callsites.SIGMOID)
+            inlined.append(callsites.SIGMOID)
         for depth, call in enumerate(inlined, len(calls) + 1):
             if depth == len(stack) or not _advance(stack[depth], call, context, eqn):
                 begin(depth, Group(context, index, inline=call, offset=call.offset))
