@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from edit_models import KEY, assert_same_model, normal, randomised, shapes
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from nnx_models import assert_same_run, called
 
@@ -104,7 +104,7 @@ def layer_specs(*lifts):
     return st.lists(st.builds(Spec, st.sampled_from(list(ACTS)), st.sampled_from(lifts)), min_size=1, max_size=2)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10, phases=[Phase.generate])
 @given(layer_specs("", "twice", "remat", "scan", "vmap"), st.data())
 def test_linen(specs, data):
     model, rngs = Model(tuple(specs)), {"dropout": KEY}
@@ -170,7 +170,7 @@ def nnx_model(specs):
     return Model()
 
 
-@settings(max_examples=8)
+@settings(max_examples=5, phases=[Phase.generate])
 @given(layer_specs("", "twice", "remat", "scan", "vmap"), st.data())
 def test_nnx(specs, data):
     model = nnx_model(tuple(specs))

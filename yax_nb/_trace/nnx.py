@@ -117,29 +117,32 @@ def method_caller(method: str) -> Callable[..., Any]:
     return call
 
 
-def _follow_modules(root: Any, model: Model, path: KeyPath = (), seen: dict[int, Any] | None = None) -> None:
-    seen = {} if seen is None else seen
-    for below, module in nnx_graph.nodes(root, nnx.Module):
-        if id(module) not in seen:
-            tag = tag_of(module)
-            seen[id(module)] = module, tag
-            retag(module, Tag(model, (*path, *below), tag and tag.birthplace))
+def _follow(module: Any, model: Model, path: KeyPath) -> None:
+    tag = tag_of(module)
+    retag(module, Tag(model, path, tag and tag.birthplace))
+
+
+def _follow_modules(root: Any, model: Model, path: KeyPath = ()) -> None:
+    for below, module in list(nnx_graph.nodes(root, nnx.Module)):
+        _follow(module, model, (*path, *below))
 
 
 def follow(objects: Sequence[Any], locations: Sequence[KeyPath], run: Callable[[], Any]) -> tuple[Any, Any]:
     """Runs a call on our copies of its objects. Returns (result, state), and how to write that state back."""
-    seen: dict[int, Any] = {}
     titles: Counter[str] = Counter()
+    models = []
     for root, location in zip(objects, locations):
-        if not isinstance(root, nnx.Variable):
-            name = type(root).__name__
-            titles[name] += 1
-            _follow_modules(root, Model("nnx", (name, titles[name]), (), location), (), seen)
-    watch = Watch(objects)
+        titles[type(root).__name__] += 1
+        models.append(Model("nnx", (type(root).__name__, titles[type(root).__name__]), (), location))
+    watch, tags = Watch(objects), []
+    for (index, *path), (module, _) in watch.holders.items():
+        if isinstance(module, nnx.Module):
+            tags.append((module, tag_of(module)))
+            _follow(module, models[int(index)], tuple(path))
     try:
         out = run()
     finally:
-        for module, tag in seen.values():
+        for module, tag in tags:
             retag(module, tag)
     changes = watch.changes()
     keys = list(changes)

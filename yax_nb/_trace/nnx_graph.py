@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -99,8 +100,9 @@ class Watch:
     """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
-        self.variables = {path: (v, v.get_raw_value()) for path, v in nodes(list(objects), nnx.Variable)}
-        self.holders = {path: (node, attributes(node)) for path, node in nodes(list(objects), nnx.Pytree)}
+        found = list(nodes(list(objects), nnx.Variable | nnx.Pytree))
+        self.variables = {path: (v, v.get_raw_value()) for path, v in found if isinstance(v, nnx.Variable)}
+        self.holders = {path: (node, attributes(node)) for path, node in found if path not in self.variables}
 
     def changes(self) -> dict[Any, Any]:
         changes: dict[Any, Any] = {
@@ -169,7 +171,10 @@ class Copies:
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = list(objects)
-        self.outside = Watch(self.objects)
+
+    @cached_property
+    def outside(self) -> Watch:
+        return Watch(self.objects)
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         copies = clone(self.objects)
@@ -198,4 +203,5 @@ class Copies:
         return key[1] is None and not isinstance(self.outside.variables[key[0]][0], passing)
 
     def commit(self, changes: dict[Any, Any]) -> None:
-        self.outside.commit(changes)
+        if changes:
+            self.outside.commit(changes)

@@ -1,5 +1,6 @@
 """Taking users' values apart and putting them together as they were: same key order, same static leaves."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,10 +11,14 @@ import numpy as np
 from yax_nb._tree.symbols import KeyPath, describe, dtype_of, shape_of
 
 
+_NUMPY = (np.ndarray, np.generic)
+_ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)
+
+
 def is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, _NUMPY):
         return leaf.dtype.kind not in "OSUMm"
-    return isinstance(leaf, jax.Array | jax.core.Tracer | jax.ShapeDtypeStruct | jax.Ref)
+    return isinstance(leaf, _ARRAYS)
 
 
 def is_tracer(leaf: Any) -> bool:
@@ -22,8 +27,13 @@ def is_tracer(leaf: Any) -> bool:
 
 def is_stateful(value: Any) -> bool:
     """Whether `value` is an NNX object, whose identity matters. There is none until NNX is imported."""
+    return _is_nnx_class(type(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_nnx_class(cls: type) -> bool:
     nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+    return nnx is not None and issubclass(cls, nnx.Pytree | nnx.Variable)
 
 
 def _is_leaf(value: Any) -> bool:

@@ -295,7 +295,9 @@ class Recorder:
         assert frame.top is not None
         shapes = self._shapes[frame.top]
         if frame.top is frame:
-            held = before + [item for item in host.all_variables() if item[:2] not in shapes]
+            # Only Linen makes variables on the way.
+            after = host.all_variables() if host.model.framework == "linen" else []
+            held = before + [item for item in after if item[:2] not in shapes]
         else:
             held = [item for item in host.own_variables() if shapes.get(item[:2]) != shape_of(item.value)]
         frame.carried = [
