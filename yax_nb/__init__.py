@@ -1,40 +1,81 @@
-"""Trace, query, see and rewrite unmodified Flax models."""
+"""Trace, query, see and rewrite unmodified Flax models. In a notebook: `%load_ext yax_nb`."""
 
-import importlib
-from typing import Any
+from yax_nb._analyse.capture import capture
+from yax_nb._analyse.diff import diff
+from yax_nb._analyse.nans import find_nan
+from yax_nb._analyse.profile import profile
+from yax_nb._analyse.stats import stats
+from yax_nb._analyse.sweep import sweep
+from yax_nb._edit.lora import lora, merge
+from yax_nb._edit.quantize import fake_quantize
+from yax_nb._edit.recipes import cast, configure, freeze, patch, remat, skip
+from yax_nb._edit.replacements import call, rule, wrap
+from yax_nb._edit.substitute import sub
+from yax_nb._edit.weights import join, mask, migrate, split
+from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
+from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
+from yax_nb._query.table import table
+from yax_nb._query.xpath import XPath, query
+from yax_nb._trace.announce import announce_transform
+from yax_nb._trace.tracing import eval_mox, make_mox
+from yax_nb._tree.nodes import Equation, Expr, Mox, map_mox
+from yax_nb._tree.source import source
+from yax_nb._tree.symbols import Literal, Symbol, Var
+from yax_nb._tree.traverse import traverse
+from yax_nb._views.export import export
+from yax_nb._views.graph import to_graphviz
+from yax_nb._views.serial import dump_xml, dump_yson
+from yax_nb._views.show import show
 
-_HOMES = {
-    "_errors": "EditError QueryError TraceError YaxError YaxWarning",
-    "_tree.nodes": "Equation Expr Mox map_mox",
-    "_tree.symbols": "Literal Symbol Var",
-    "_tree.traverse": "traverse",
-    "_tree.source": "source",
-    "_query.xpath": "XPath query",
-    "_query.table": "table",
-    "_trace.tracing": "eval_mox make_mox",
-    "_trace.announce": "announce_transform",
-    "_edit.substitute": "sub",
-    "_edit.replacements": "call rule wrap",
-    "_edit.recipes": "cast configure freeze patch remat skip",
-    "_edit.quantize": "fake_quantize",
-    "_edit.lora": "lora merge",
-    "_edit.weights": "join mask migrate split",
-    "_analyse.capture": "capture",
-    "_analyse.stats": "stats",
-    "_analyse.nans": "find_nan",
-    "_analyse.diff": "diff",
-    "_analyse.profile": "profile",
-    "_analyse.sweep": "sweep",
-    "_views.serial": "dump_xml dump_yson",
-    "_views.graph": "to_graphviz",
-    "_views.export": "export",
-    "_views.show": "show",
-    "_magics.extension": "load_ipython_extension unload_ipython_extension",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"yax_nb.{home}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "EditError",
+    "Equation",
+    "Expr",
+    "Literal",
+    "Mox",
+    "QueryError",
+    "Symbol",
+    "TraceError",
+    "Var",
+    "XPath",
+    "YaxError",
+    "YaxWarning",
+    "announce_transform",
+    "call",
+    "capture",
+    "cast",
+    "configure",
+    "diff",
+    "dump_xml",
+    "dump_yson",
+    "eval_mox",
+    "export",
+    "fake_quantize",
+    "find_nan",
+    "freeze",
+    "join",
+    "load_ipython_extension",
+    "lora",
+    "make_mox",
+    "map_mox",
+    "mask",
+    "merge",
+    "migrate",
+    "patch",
+    "profile",
+    "query",
+    "remat",
+    "rule",
+    "show",
+    "skip",
+    "source",
+    "split",
+    "stats",
+    "sub",
+    "sweep",
+    "table",
+    "to_graphviz",
+    "traverse",
+    "unload_ipython_extension",
+    "wrap",
+]
