@@ -127,6 +127,26 @@ def test_fields_become_plain_values():
     assert shown == [(1, (2, 3)), "gelu", "partial(gelu, approximate=False)", "HIGHEST", "Dense", 0.5]
 
 
+def test_fields_that_resist_being_shown():
+    class Broken:
+        def __repr__(self):
+            raise RuntimeError
+
+    class Holder(nn.Module):
+        value: object
+
+        def __call__(self, x):
+            return x
+
+    for value, shown in [
+        (Broken(), "<Broken instance>"),
+        (np.floating, "floating"),
+        (jnp.bfloat16, "bfloat16"),
+    ]:
+        (node,) = modules(yax.make_mox(Holder(value).apply)({}, X))
+        assert node.attrs["value"] == shown
+
+
 def test_repr(mox):
     assert repr(mox).splitlines() == [
         "Mox apply  float32[2,4] -> float32[2,4]  20 params",

@@ -3,6 +3,8 @@
 import enum
 import functools
 import re
+import reprlib
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,9 @@ RESERVED = frozenset(
     | {"level", "repeat", "transforms", "source", "phase", "branch"}
 )
 MAX_REPR = 200  # characters of a field that is shown by its repr
+
+_REPR = reprlib.Repr()  # survives a `__repr__` that raises
+_REPR.maxother = sys.maxsize
 
 
 def collect(node: "Expr") -> dict[str, Any]:
@@ -79,8 +84,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, type):
-        is_dtype = issubclass(value, np.generic) or isinstance(getattr(value, "dtype", None), np.dtype)
-        return np.dtype(value).name if is_dtype else value.__name__
+        return value.__name__
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return plain(value.item())
     for kind in (int, float, str):
@@ -97,7 +101,7 @@ def plain(value: Any) -> Any:
         shown = repr({key: plain(item) for key, item in value.items()})
     else:
         # An address would make two traces of one model differ.
-        shown = " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())
+        shown = " ".join(re.sub(r" at 0x[0-9a-f]+", "", _REPR.repr_instance(value, 0)).split())
     return shown if len(shown) <= MAX_REPR else shown[: MAX_REPR - 1] + "…"
 
 
