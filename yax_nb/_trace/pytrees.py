@@ -10,7 +10,6 @@ import numpy as np
 
 from yax_nb._tree.symbols import KeyPath, describe, dtype_of, shape_of
 
-
 _NUMPY = (np.ndarray, np.generic)
 _ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)
 
