@@ -1,16 +1,19 @@
-"""The speed of `sweep`, the memory of `stats` and `find_nan`, and how much `profile` attributes."""
+"""The speed of `sweep`, the memory of `stats` and `find_nan`, and how much `profile` attributes.
+
+Memory is measured on the CPU, and needs Linux.
+"""
 
 import os
+import re
 import subprocess
 import sys
-import threading
 import time
+from pathlib import Path
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 import yax_nb as yax
 
@@ -64,33 +67,24 @@ def sweep_speed():
     print(f"sweep over 24 layers: {separate / swept:.1f}x faster than 24 edits (target: 5x or more)")
 
 
-def in_use():
-    usage = jax.local_devices()[0].memory_stats()
-    return usage["bytes_in_use"] if usage else psutil.Process().memory_info().rss
+def high_water_mark():
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def peak(fn, args):
     """The bytes of the arguments, and the most that a run adds to them once it has been compiled."""
     jax.block_until_ready(fn(*args))
-    samples, done = [in_use()], threading.Event()
-
-    def sample():
-        while not done.wait(0.0005):
-            samples.append(in_use())
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
+    Path("/proc/self/clear_refs").write_text("5")  # sets the mark to the present size
+    before = high_water_mark()
     jax.block_until_ready(fn(*args))
-    done.set()
-    sampler.join()
-    return max(samples) - samples[0] + sum(leaf.nbytes for leaf in jax.tree.leaves(args))
+    return high_water_mark() - before + sum(leaf.nbytes for leaf in jax.tree.leaves(args))
 
 
 def memory():
-    model, variables, x = build(6, (8, 256, 256))
+    model, variables, x = build(3, (4, 256, 256))
     mox = yax.make_mox(model.apply)(variables, x)
     broken = jax.tree.map(lambda leaf: leaf, variables)
-    broken["params"]["Block_2"]["Dense_1"]["kernel"] *= 1e30
+    broken["params"]["Block_1"]["Dense_1"]["kernel"] *= 1e30
     for name, grads in (("forward", False), ("gradient", loss)):
         run = jax.grad(lambda *args: loss(model.apply(*args))) if grads else model.apply
         plain = peak(jax.jit(run), (variables, x))
@@ -120,7 +114,7 @@ def main():
     attribution()
     sys.stdout.flush()
     # With this the allocator gives freed arrays back at once, so the process's size follows them.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, __file__, "memory"], env=environment, check=True)
 
 

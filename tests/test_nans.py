@@ -49,6 +49,7 @@ def test_names_the_module_primitive_iteration_and_line(layer):
     assert (found.node, found.module) == (*yax.query("//sqrt", mox), *yax.query("//Root", mox))
     assert_close(found.inputs, (ONES * (4 - 9),))
     assert "began in `sqrt` of layers/root (Root), in iteration 2." in repr(found)
+    assert "inputs[0]: float32[3], all -5" in repr(found)
     assert "the guilty line" in repr(found) and "the guilty line" in found._repr_html_()
 
 

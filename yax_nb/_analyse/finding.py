@@ -3,6 +3,7 @@
 import ast
 import html
 import linecache
+import re
 import textwrap
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,8 @@ class Finding:
         return "\n".join(filter(str.strip, [self._headline(), *code, *self._operands(), self.node.xpath]))
 
     def _repr_html_(self) -> str:
-        parts = [f"<b>{html.escape(self._headline())}</b>"]
+        headline = re.sub("`(.*?)`", r"<code>\1</code>", html.escape(self._headline()))
+        parts = [f"<b>{headline}</b>"]
         if self.source:
             file, line = self.source
             first = max(1, line - _CONTEXT)
@@ -61,14 +63,16 @@ class Finding:
         return f"The NaN or inf {self._cause}{where}{when}."
 
     def _operands(self) -> list[str]:
-        lines = []
-        for position, array in enumerate(self.inputs):
-            lines.append(f"inputs[{position}]: {describe(array)}")
-            if summary := jax.device_get(summarise(array)):
-                low, high = summary.moments[2:]
-                counts = zip(("zero", "NaN", "inf"), summary.counts.reshape(4, -1).sum(1))
-                lines[-1] += (
-                    f" from {low:.4g} to {high:.4g}" if low < high else f" = {low:.4g}" * int(low == high)
-                )
-                lines[-1] += "".join(f", {count:,} {name}" for name, count in counts if count and array.ndim)
-        return lines
+        return [f"inputs[{at}]: {describe(x)}{_contents(x)}" for at, x in enumerate(self.inputs)]
+
+
+def _contents(array: Any) -> str:
+    summary = jax.device_get(summarise(array))
+    if summary is None:
+        return ""
+    low, high = summary.moments[2:]
+    if low == high or not array.ndim:
+        return f", all {low:.4g}" if array.ndim else f" = {low:.4g}"
+    counts = zip(("zero", "NaN", "inf"), summary.counts.reshape(4, -1).sum(1))
+    notes = "".join(f", {count:,} {name}" for name, count in counts if count)
+    return f", from {low:.4g} to {high:.4g}{notes}" if low < high else notes
