@@ -493,3 +493,38 @@ def test_editing_leaks_no_tracer():
     with jax.checking_leaks():
         edited = yax.sub("//Dense", yax.lora(2), yax.sub("//relu", PReLU(), mox))
     assert yax.query("count(//module_call[@added])", edited) == 2
+
+
+class Decoder(nn.Module):
+    classes: int = 4
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.classes, name="head")(nn.MultiHeadDotProductAttention(2, decode=True, name="attn")(x))
+
+
+def test_a_decode_cache_keeps_its_length():
+    tokens = normal(2, 3, 4)
+    variables = Decoder().init(KEY, tokens)
+    mox = yax.make_mox(Decoder().apply)(variables, tokens[:, :1], mutable=["cache"])
+    migrated = yax.migrate(yax.sub('//*[@name="head"]', nn.Dense(7), mox, resize=True), variables)
+    assert migrated["cache"]["attn"]["cached_key"] is variables["cache"]["attn"]["cached_key"]
+    with pytest.raises(yax.EditError, match="came from another input"):
+        yax.sub('//*[@name="attn"]', nn.MultiHeadDotProductAttention(1, decode=True), mox)
+    with pytest.raises(yax.EditError, match="float32 cache"):
+        yax.sub("//Decoder", yax.cast(jnp.bfloat16), mox)
+
+
+def test_a_key_drawn_in_setup_is_not_drawn_again():
+    class Noisy(nn.Module):
+        def setup(self):
+            self.key, self.dense = self.make_rng("dropout"), nn.Dense(4)
+
+        def __call__(self, x):
+            return self.dense(x) + jax.random.normal(self.key, x.shape)
+
+    mox, variables = traced(Noisy(), rngs=DROPOUT)
+    for recipe in yax.remat(), yax.freeze(), yax.lora(2):
+        with pytest.raises(yax.EditError, match="draws a random key in `setup`"):
+            yax.sub("//Noisy", recipe, mox)
+    assert_same_model(yax.sub("//Dense", yax.remat(), mox), Noisy().apply, variables, X, rngs=DROPOUT)

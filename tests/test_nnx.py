@@ -268,3 +268,50 @@ def test_adapters_train_alone_and_survive_a_checkpoint(tmp_path):
         checkpointer.wait_until_finished()
         nnx.update(fresh, checkpointer.restore(tmp_path / "state", nnx.state(fresh)))
     assert_close(fresh(X), tuned(X))
+
+
+def test_a_migrated_model_inside_another_keeps_its_edits():
+    inner = Shared()
+    outer = nnx.Sequential(yax.migrate(yax.sub("//sin", yax.call(jnp.tanh), yax.make_mox(inner)(X)), inner), jnp.exp)
+    new = yax.migrate(yax.sub("//exp", yax.call(jnp.cos), yax.make_mox(outer)(X)), outer)
+    assert_close(new(X), jnp.cos(inner.tied(inner.a(jnp.tanh(inner.a(X))))))
+
+
+def test_a_dropout_put_in_by_two_edits_draws_two_masks():
+    model = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2)))
+    edited, dropout = yax.make_mox(model)(X), nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+    for _ in range(2):
+        edited = yax.sub("(//Linear)[1]", dropout, edited)
+    first, second = yax.migrate(edited, model).layers
+    assert (first(X) != second(X)).any()
+
+
+@pytest.mark.parametrize("fields", [{"use_bias": False}, {"out_features": 9}])
+def test_configure_refuses_what_was_read_when_the_module_was_built(fields):
+    with pytest.raises(yax.EditError, match="when it is built"):
+        yax.sub("//Linear", yax.configure(**fields), yax.make_mox(Shared())(X))
+
+
+def test_a_model_with_the_edits_of_another_mox_is_refused():
+    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    mox = yax.make_mox(model)(X)
+    tuned, again = yax.migrate(yax.sub("//Linear", yax.lora(2), mox), model), yax.sub("//Linear", yax.lora(2), mox)
+    for use in lambda: again(tuned, X), lambda: yax.merge(again, tuned):
+        with pytest.raises(yax.EditError, match="edits of another Mox"):
+            use()
+
+
+def test_the_second_of_two_like_models_gets_its_own_edit():
+    model = Shared()
+    mox = yax.make_mox(lambda a, b, x: a(x) - b(x))(Shared(), model, X)
+    edited = yax.sub("(//sin)[2]", yax.call(jnp.tanh), mox)
+    assert_close(yax.migrate(edited, model)(X), model.tied(model.a(jnp.tanh(model.a(X)))))
+    with pytest.raises(yax.EditError, match="fit both"):
+        yax.migrate(yax.sub("//sin", yax.call(jnp.cos), edited), model)
+
+
+def test_a_part_of_a_migrated_model_keeps_its_edits_through_another():
+    outer = nnx.Sequential(Shared())
+    part = yax.migrate(yax.sub("//sin", yax.call(jnp.tanh), yax.make_mox(outer)(X)), outer).layers[0]
+    edited = yax.sub('//Linear[@name="a"]', yax.lora(2), yax.make_mox(part)(X))
+    assert_close(yax.migrate(edited, part)(X), part(X))

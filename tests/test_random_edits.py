@@ -144,12 +144,15 @@ def nnx_model(specs):
                 y += spec.adapter_gain * h @ dense.lora.a[...] @ dense.lora.b[...]
             return x + self.drop(ACTS[spec.act](spec.gain * y))
 
+    def builder(spec):
+        return lambda key: Layer(spec, key)
+
     class Model(nnx.Module):
         def __init__(self):
             for index, spec in enumerate(specs):
                 keys = jax.random.split(jax.random.key(index))
                 is_stacked = spec.lift in ("scan", "vmap")
-                layer = nnx.vmap(lambda key, s=spec: Layer(s, key))(keys) if is_stacked else Layer(spec, keys[0])
+                layer = nnx.vmap(builder(spec))(keys) if is_stacked else Layer(spec, keys[0])
                 setattr(self, f"layer{index}", layer)
 
         def __call__(self, x):

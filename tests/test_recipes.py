@@ -209,3 +209,38 @@ def test_recipes_on_a_setup_style_model_with_helper_methods():
     for query in "//Model", "//module_call[@helper]":
         frozen = yax.sub(query, yax.freeze(), edited)
         assert not any(g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables)))
+
+
+def test_what_is_added_under_a_frozen_module_trains():
+    mox, variables = traced(Net())
+    edited = yax.sub("//Block/Dense", yax.lora(2), yax.sub("//Net", yax.freeze(), mox))
+    edited = yax.sub('//Dense[@name="head"]', nn.Dense(3), edited)
+    weights = randomised(yax.migrate(edited, variables))
+    grads = jax.grad(lambda w: edited(w, X).sum())(weights)
+    assert jax.tree.map(lambda g: bool(g.any()), grads) == yax.mask("//module_call[@added]", edited, weights)
+
+
+def test_a_frozen_module_still_sows():
+    class Sowing(nn.Module):
+        def __call__(self, x):
+            self.sow("losses", "each", x)
+            self.sow("losses", "total", x, reduce_fn=jnp.add, init_fn=float)
+            return x + 1
+
+    model = nn.Sequential([Sowing()] * 2)
+    edited = yax.sub("//Sowing", yax.freeze(), yax.make_mox(model.apply)({}, X, mutable="losses"))
+    assert_close(edited({}, X, mutable="losses"), model.apply({}, X, mutable="losses"))
+
+
+def test_skip_goes_by_the_methods_parameters():
+    class Cross(nn.Module):
+        def __call__(self, x, context=None, bias=None):
+            return x * context
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, bias=None):
+            return Cross()(bias=bias, context=2 * x, x=x)
+
+    edited = yax.sub("//Cross", yax.skip(), yax.make_mox(Model().apply)({}, X))
+    assert_close((edited({}, X), edited({}, X, 3 * X)), (X, X))

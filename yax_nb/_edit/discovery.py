@@ -1,5 +1,6 @@
 """Finds the weights of new and resized Linen modules by letting Flax initialise the edited model."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -85,9 +86,11 @@ def discover(draft: Draft, edited: program.Program, signature: Callable[[], Sign
             tops.setdefault(key, (node, storage, []))[2].extend([] if path is None else [path])
     order = {frame: index for index, frame in enumerate(draft.recording.frames.values())}
     for node, storage, paths in sorted(tops.values(), key=lambda item: order[item[0]._place.frame.top]):
-        initialised = _initialise(edited, signature(), node._place.frame.top.names[0].exact)
-        if initialised is not None:
-            _note(draft, storage, set(paths), *initialised)
+        exact = node._place.frame.top.names[0].exact
+        if initialised := _initialise(edited, signature(), exact):
+            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact)
+            wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
+            _note(draft, storage, wanted, *initialised)
 
 
 def _is_linen_top(node: Any) -> bool:
@@ -114,20 +117,39 @@ def _initialise(edited: program.Program, signature: Signature, wanted: Hashable)
     return None
 
 
-def _note(draft: Draft, storage: Storage, new_paths: set[KeyPath], closed: Any, shapes: Any) -> None:
-    old = {held[:2]: shape_of(held.value) for held, _ in storage.carried.frame.carried}
+def _wanted(
+    draft: Draft, storage: Storage, new_paths: set[KeyPath], made: dict[KeyPath, Any], unedited: Callable[[], Any]
+) -> list[KeyPath]:
+    """Of the variables that `init` made, by collection and path, those that are the edit's doing."""
+    stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried}
+
+    def shape(variables: dict[KeyPath, Any], key: KeyPath) -> Any:
+        return jax.tree.leaves(variables[key])[0].shape if key in variables else None
+
+    wanted = []
+    for key in made:
+        is_new = any(key[1:length] in new_paths for length in range(1, len(key)))
+        is_reshaped = key in stored and stored[key] != shape(made, key)
+        if is_reshaped and key[0] != "params" and (before := shape(unedited()[1], key)) != stored[key]:
+            # A decode cache, say, is made by a longer input than the traced one.
+            if is_new or before != shape(made, key):
+                raise EditError(
+                    f"The edit makes {trees.text(key)} anew, but its shape {stored[key]} came from another input "
+                    "than the traced one, so the right size is not known. Edit a trace of the call that "
+                    "initialised it, and then call that Mox with this input."
+                )
+        elif is_new or (is_reshaped and draft.edit.resize):
+            wanted.append(key)
+    return wanted
+
+
+def _note(draft: Draft, storage: Storage, wanted: list[KeyPath], closed: Any, shapes: Any) -> None:
     known = {path for fresh in draft.edit.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
-    for (collection, *keys), value in shapes.items():
-        path = tuple(keys)
-        is_new = any(path[:length] in new_paths for length in range(len(path)))
-        shape = old.get((collection, path))
-        if is_new or (shape is not None and shape != jax.tree.leaves(value)[0].shape):
-            if not is_new and not draft.edit.resize:
-                continue  # `init` was given other sizes than these weights were made for
-            if storage.place(collection, path) not in known:
-                near = _nearest(storage, collection, path)
-                groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][collection, *path] = value
+    for key in wanted:
+        if storage.place(str(key[0]), key[1:]) not in known:
+            near = _nearest(storage, str(key[0]), key[1:])
+            groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]
     for stack, (near, values) in groups.items():
         values = dict(sorted(values.items()))
         jaxpr, consts = _only(closed, shapes, values)

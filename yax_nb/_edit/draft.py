@@ -36,6 +36,7 @@ class Substitution(Edit):
     dropped: list[KeyPath] = field(default_factory=list)
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
+    added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and adapters, in their model
     by_call: bool = False  # some anchor counts calls from the root of the trace
 
     def review(self, base: Recording, other: Recording) -> None:

@@ -27,6 +27,10 @@ from yax_nb._tree.nodes import Expr, Mox, program_of, walk
 from yax_nb._tree.symbols import KeyPath
 
 NAME = "lora"
+_NO_KERNEL = (
+    "A kernel counts if it goes straight into a matrix product or a convolution, as that of Dense or "
+    "Embed.attend does, and not if it is normalised, masked or concatenated first."
+)
 
 
 def lora(rank: int, alpha: float | None = None) -> Replacement:
@@ -54,7 +58,7 @@ class _Lora(Replacement):
         if draft.is_differentiated:  # forward-mode rules repeat a product
             found = list({each.node._place.spot: each for each in reversed(found)}.values())
         if len(found) != 1:
-            fix = f"Select the modules inside it: {node.xpath}//*[dot_general]" if found else "Select a module such as Dense."
+            fix = f"Select the modules inside it: {node.xpath}//*[dot_general]" if found else _NO_KERNEL
             raise EditError(
                 f"`lora` needs a module with one product of an input and a kernel, and {kind_of(node)} at "
                 f"{node.xpath} has {len(found) or 'none'}. {fix}"
@@ -86,6 +90,7 @@ class _Lora(Replacement):
         holder = weight.argument
         while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(parent):
             holder = holder[:-1]
+        draft.edit.added_paths.add((*storage.own_path(path), NAME))
         draft.edit.fresh.append(NewAdapter([place], holder, layout))
         return _Adapted(layout, self.alpha, weight.symbol, holder, place)
 
@@ -144,7 +149,7 @@ class _AdapterHost:
     def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
         self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own
         self.model, self.path = owner.model, (*owner.path, NAME)
-        self.birthplace = owner.birthplace and owner.birthplace._replace(path=(*owner.birthplace.path, NAME))
+        self.birthplaces = tuple(place._replace(path=(*place.path, NAME)) for place in owner.birthplaces)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         a, b = self.own["a"].value, self.own["b"].value
@@ -206,13 +211,14 @@ def merge(edited: Mox, weights: Any) -> Any:
         (old,) = jax.tree.leaves(holder)
         scale = action.alpha / action.layout.rank
         new = _merger(action.layout, scale, iterations, named_sharding(old))(old, *pair)
-        changes[kernel] = new if is_stateful(holder) else jax.tree.structure(holder).unflatten([new])
+        changes[kernel] = jax.tree.structure(holder).unflatten([new])
         changes[place] = trees.DROP
     merged = trees.rewrite(weights, changes)
     if is_stateful(merged):
-        from yax_nb._edit.nnx_weights import without_edits
+        from yax_nb._trace.nnx_attached import carried_edits, detach
 
-        return without_edits(merged, recording.program.edits)
+        recording.require_known(carried_edits(merged))
+        detach(merged, recording.program.edits)
     return merged
 
 
@@ -250,9 +256,13 @@ def _require_sole_use(edited: Mox, adapted: Mapping[_Adapted, Any]) -> None:
         for users in filter(None, map(actions.get, stored_operands(node))):
             hits = [getattr(hit.action, "action", hit.action) for frame in frames for hit in frame.hits]
             stack, iterations = users[0].layout.stack, adapted[users[0]]
-            is_shared_by_layers = iterations is not None and stack.sizes != (node._setting.repeat,)
+            if iterations is not None and stack.sizes != (node._setting.repeat,):
+                raise EditError(
+                    f"The adapter of {trees.text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
+                    "can express that only for a single scan with a kernel for each layer."
+                )
             is_product = node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
-            if len(users) > 1 or users[0] not in hits or not is_product or is_shared_by_layers:
+            if len(users) > 1 or users[0] not in hits or not is_product:
                 raise EditError(
                     f"The kernel {trees.text(users[0].kernel[1:])} is also used without this adapter, at "
                     f"{node.xpath}, and merging would change that use too. Keep running the edited Mox."

@@ -102,13 +102,15 @@ class NewModule(Replacement):
         return draft.once((instance_of(owner), owner.entrypoint, known[node]), add)
 
     def _add_weights(self, node: Expr, owner: Mox, path: Any, draft: Draft) -> None:
+        draft.edit.added_paths.add(path)
         if self.framework == "linen":
             draft.new_modules.append((owner, path))
         else:
             from yax_nb._edit.nnx_weights import ModuleCopy
 
             place = Storage.of(owner, draft).place("params", path)
-            draft.edit.fresh.append(ModuleCopy([place], self.module, stack_around(node), len(draft.edit.fresh)))
+            number = sum(len(edit.fresh) for edit in (*draft.recording.program.edits, draft.edit))
+            draft.edit.fresh.append(ModuleCopy([place], self.module, stack_around(node), number))
 
     def arguments(self, visit: Visit, method: Any) -> tuple[Args, Kwargs]:
         args, kwargs = self.adapt(visit) if self.adapt else (visit.args, visit.kwargs)
@@ -153,6 +155,7 @@ class WithoutSetup(Action):
 def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
     """Drops the weights of the modules that functions replace, unless something else needs them."""
     gone = {n for n, action in planned.items() if action.replaces and isinstance(n, Mox) and n._held()}
+    gone = {n for n in gone if not (n._setting.added and n.name == "lora")}  # its owner still reads it
     if not gone:
         return []
     inside = {below for node in gone for below in walk(node)}

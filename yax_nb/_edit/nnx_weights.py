@@ -14,7 +14,7 @@ from yax_nb._edit.storage import Stack, named_sharding
 from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
 from yax_nb._trace.nnx import ADDED
-from yax_nb._trace.nnx_attached import Attachment, attach, attached
+from yax_nb._trace.nnx_attached import Attachment, attach, carried_edits
 from yax_nb._trace.program import Recording
 from yax_nb._trace.pytrees import flatten, is_array, is_stateful
 from yax_nb._tree.symbols import KeyPath
@@ -92,8 +92,8 @@ def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
                     leaves, treedef = flatten(item)
                     if any(leaf is old for leaf in leaves):
                         vars(holder)[name] = treedef.unflatten(value if leaf is old else leaf for leaf in leaves)
-        elif isinstance(old, nnx.Variable) and is_array(value):
-            old.set_raw_value(value)
+        elif isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
+            old.set_raw_value(value.get_raw_value())
         else:
             _set(model, path, value)
     return model
@@ -110,6 +110,17 @@ def _set(model: Any, path: KeyPath, value: Any) -> None:
         delattr(holder, name)
 
 
+def edited_places(recording: Recording) -> list[KeyPath]:
+    """A path for each place where a model is edited, to tell apart two models of one structure."""
+    frames = (frame for frame in recording.frames.values() if frame.hits)
+    owners = ((next(filter(lambda f: f.model, frame.lineage()), None), frame) for frame in frames)
+    return [
+        (*owner.model.location, *frame.path, *(id(hit.action) for hit in frame.hits))
+        for owner, frame in owners
+        if owner and owner.model and owner.model.location
+    ]
+
+
 def carry_edits(weights: Any, prefix: KeyPath, recording: Recording) -> Any:
     """Makes the models in `weights`, which are our copies, compute what the recording does."""
     frames = [frame for frame in recording.frames.values() if frame.model and frame.model.location]
@@ -123,18 +134,16 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording) -> Any:
             if path:
                 root = nnx_graph.clone(root)
                 weights = trees.rewrite(weights, {path: root})
+            recording.require_known(carried_edits(root))
             own = [frame for frame in frames if frame.model is model]
-            attach(root, _attachment(attached(root), own, recording), ((), model.title))
+            if recording.program.edits:
+                attach(root, _attachment(own, recording), ((), model.title))
     return weights
 
 
-def _attachment(earlier: Attachment | None, frames: list[Any], recording: Recording) -> Attachment | None:
-    program = recording.program
-    edits: list[Any] = list(dict.fromkeys([*(earlier.edits if earlier else ()), *program.edits]))
-    if not edits:
-        return None
+def _attachment(frames: list[Any], recording: Recording) -> Attachment:
+    program, entry = recording.program, None
     methods = {(frame.path, None if frame.applied else frame.method) for frame in frames}
-    entry = earlier.entry if earlier else None
     if any(getattr(edit, "by_call", False) or edit.extra_inputs for edit in program.edits):
         entry = getattr(program.fn, "method", None)
         if entry is None:
@@ -142,17 +151,7 @@ def _attachment(earlier: Attachment | None, frames: list[Any], recording: Record
                 "These edits single out some calls of a module, or take extra inputs, and that holds only within "
                 "the traced function. To get a model that carries them, trace the model: `make_mox(model)(x)`."
             )
-    return Attachment(edits, methods | (earlier.methods if earlier else set()), entry)
-
-
-def without_edits(model: Any, edits: Any) -> Any:
-    """Changes `model`, which must be a copy of ours."""
-    old = attached(model)
-    if old is not None:
-        kept = [edit for edit in old.edits if edit not in edits]
-        family = vars(model)[nnx_graph.TAG].tag.birthplace.family
-        attach(model, Attachment(kept, old.methods, old.entry) if kept else None, family)
-    return model
+    return Attachment(program.edits, methods, entry)
 
 
 def refuse_optimizers(arguments: Any) -> None:
@@ -177,4 +176,8 @@ def split(model: Any, picked: set[KeyPath]) -> tuple[Any, Rest]:
 
 def join(picked: Any, rest: Any) -> Any:
     graphdef, state = nnx.split(rest, graph=True) if is_stateful(rest) else rest
+    if is_stateful(rest):
+        for path, _ in nnx.to_flat_state(picked):
+            if trees.read(rest, path) is None:
+                raise EditError(f"The model has no {trees.text(path)}. Join into `migrate(edited, model)`.")
     return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)

@@ -1,19 +1,20 @@
 """`fake_quantize`."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
-from yax_nb._edit import contractions
+from yax_nb._edit import contractions, trees
 from yax_nb._edit.draft import Draft, Recipe, Replacement, require_module
 from yax_nb._edit.modules import place_text
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, YaxWarning
 from yax_nb._trace.frames import Action, Visit
 from yax_nb._trace.regions import Region
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, walk
 
 
 def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
@@ -31,7 +32,15 @@ class _Quantize(Recipe):
         self.bits = bits
 
     def plan(self, node: Expr, draft: Draft) -> Action:
-        require_module(node, self.label)
+        params = contractions.params_of(require_module(node, self.label))
+        found = {each.origin.stored for each in contractions.contractions(walk(node), params)}
+        missed = [w.path for symbol, w in params.items() if w.path[-1] == "kernel" and symbol not in found]
+        if found and missed:
+            message = (
+                f"`fake_quantize` leaves {len(missed)} kernel(s) of {node.xpath} as they are, such as "
+                f"{trees.text(missed[0])}: they are not used, or go through other arithmetic before their product."
+            )
+            warnings.warn(message, YaxWarning, stacklevel=5)
         return self
 
     def run(self, visit: Visit) -> Any:

@@ -1,6 +1,7 @@
 """Replacements that keep the weights as they are: configure, cast, remat, freeze, skip and patch."""
 
 import difflib
+import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit import gates
-from yax_nb._edit.draft import Draft, Recipe, Replacement, require_module
+from yax_nb._edit.draft import Draft, Recipe, Replacement, Substitution, require_module
 from yax_nb._edit.modules import place_text
 from yax_nb._errors import EditError
 from yax_nb._trace import linen_state
@@ -17,8 +18,12 @@ from yax_nb._trace.frames import Action, Args, Held, Host, Inner, Kwargs, Visit
 from yax_nb._trace.isolation import Isolated
 from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr
-from yax_nb._tree.symbols import describe
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import KeyPath, describe
+
+
+_READ_WHEN_BUILT = ("features", "size", "heads", "embeddings", "use_bias", "use_scale", "param_dtype", "_init")
+_HANDED_TO_PARTS = ("dtype", "precision")
 
 
 class _Configure(Replacement):
@@ -34,11 +39,13 @@ class _Configure(Replacement):
             fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
             raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
         if node._place.frame.model.framework == "nnx" and node.weights:
-            for name in (name for name in self.fields if name.endswith(("features", "size", "heads", "embeddings"))):
-                raise EditError(
-                    f"An NNX module reads `{name}` when it is built, so setting it at {node.xpath} would not "
-                    f"change the weights. Replace the module with a new {kind_of(node)}."
-                )
+            has_parts = any(n.tag == "module_call" and n.attrs["path"] != node.attrs["path"] for n in walk(node))
+            for name in self.fields:
+                if name.endswith(_READ_WHEN_BUILT) or (has_parts and name in _HANDED_TO_PARTS):
+                    raise EditError(
+                        f"An NNX module reads `{name}` when it is built, so setting it at {node.xpath} would not "
+                        f"reach its weights or submodules. Configure those, or put in a new {kind_of(node)}."
+                    )
         return draft.once(self, lambda: _Configured(self.fields, draft.edit.resize))
 
 
@@ -81,6 +88,13 @@ class _Cast(Replacement):
                 f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
                 "`call(lambda x: fn(x.astype(dtype)).astype(x.dtype))`."
             )
+        for weight in node.weights:
+            dtype = weight.symbol.value.dtype
+            if weight.collection == "cache" and jnp.issubdtype(dtype, jnp.floating) and dtype != self.dtype:
+                raise EditError(
+                    f"{node.xpath} writes to a {dtype} cache. Cast the cache's arrays to {self.dtype} and trace "
+                    "again, or cast only the layers that hold no cache."
+                )
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
         takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
         return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives))
@@ -164,19 +178,45 @@ def remat(policy: Any = None) -> Replacement:
     return _Remat(policy)
 
 
-class _Freeze(Recipe):
-    label, for_modules = "freeze", True
+class _Freeze(Replacement):
+    label = "freeze"
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        require_module(node, self.label)
+        return draft.once(self, lambda: _Freezing(draft))
+
+
+class _Freezing(Action):
+    label = "freeze"
+
+    def __init__(self, draft: Draft) -> None:
+        # Other collections are results of the call, such as sown losses.
+        weights, consts = draft.recording.mox.weights, draft.recording.consts
+        self.collections = {w.collection for w in weights if w.argument is not None or w.symbol in consts}
 
     def run(self, visit: Visit) -> Any:
+        depth, number = visit.entry.order
+        layer = visit.recorder.open.layers[-depth]
+        home = layer.home(visit.host, visit.frame.names[-depth])[1]
+        later = [edit.added_paths for edit in layer.edits[number + 1 :] if isinstance(edit, Substitution)]
+
+        def is_held(below: KeyPath) -> bool:
+            path = (*home, *below)
+            return not any(path[:length] in paths for paths in later for length in range(len(path)))
+
+        def stopped(held: Held) -> Any:
+            return jax.lax.stop_gradient(held.value) if is_held(held.path[len(visit.host.path) :]) else held.value
+
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
-            return host.with_params(
-                lambda held: jax.lax.stop_gradient(held.value), lambda twin: visit.inner(twin, args, kwargs)
-            )
+            return host.with_params(stopped, lambda twin: visit.inner(twin, args, kwargs))
+
+        def goes_on(statistic: tuple[str, KeyPath] | None) -> bool:
+            return statistic is None or statistic[0] not in self.collections or not is_held(statistic[1])
 
         isolated = Isolated(frozen, visit.host, visit.args, visit.kwargs)
         out, changes = isolated.evaluate()
         kept = (
-            {key: value for key, value in changed.items() if not store.is_learned(key)}
+            {key: value for key, value in changed.items() if goes_on(store.statistic(key))}
             for store, changed in zip(isolated.stores, changes)
         )
         isolated.commit(list(kept))
@@ -188,37 +228,57 @@ def freeze() -> Replacement:
     return _Freeze()
 
 
+def _by_parameter(function: Any, args: Args, kwargs: Kwargs) -> dict[tuple[Any, int], Any]:
+    """The leaves of a call in the order of the method's parameters, by parameter and index within it."""
+    names = list(inspect.signature(function).parameters)[1:] if inspect.isfunction(function) else []
+    given: dict[Any, Any] = dict(enumerate(args))
+    given.update((names.index(name), kwargs[name]) for name in names if name in kwargs)
+    given.update((name, value) for name, value in kwargs.items() if name not in names)
+    return {(name, i): leaf for name, value in given.items() for i, leaf in enumerate(flatten(value)[0])}
+
+
 class _Skip(Replacement):
     label = "skip"
 
     def plan(self, node: Expr, draft: Draft) -> Action:
-        frame = node._place.frame
-        takes = list(filter(None, frame.takes.values)) if frame else [s.value for s in node.arguments]
-        gives = frame.gives.values if frame else [symbol.value for symbol in node.outputs]
-        treedef = frame.gives.treedef if frame else jax.tree.structure(0 if len(gives) == 1 else (0,) * len(gives))
-        picks: list[int] = []
+        frame, function = node._place.frame, node._function if node.tag == "module_call" else None
+        if frame:
+            values = frame.takes.values
+            slots = _by_parameter(function, *frame.takes.treedef.unflatten(range(len(values))))
+            takes = {slot: values[index] for slot, index in slots.items() if values[index]}
+            gives, treedef = frame.gives.values, frame.gives.treedef
+        else:
+            takes = {(index, 0): symbol.value for index, symbol in enumerate(node.arguments)}
+            gives = [symbol.value for symbol in node.outputs]
+            treedef = jax.tree.structure(0 if len(gives) == 1 else (0,) * len(gives))
+        picks: list[Any] = []
         for value in gives:
-            free = [index for index in range(len(takes)) if value and index not in picks]
-            fitting = [index for index in free if describe(takes[index]) == describe(value)]
+            free = [slot for slot in takes if value and slot not in picks]
+            fitting = [slot for slot in free if describe(takes[slot]) == describe(value)]
             if not fitting and not (free and draft.edit.resize):
                 raise EditError(
-                    f"{node.xpath} cannot be skipped: it takes {', '.join(map(describe, takes)) or 'no array'} "
+                    f"{node.xpath} cannot be skipped: it takes {', '.join(map(describe, takes.values())) or 'no array'} "
                     f"and returns {', '.join(describe(v) if v else 'a static value' for v in gives)}. Use "
                     "`patch(0)` to ablate it, or `resize=True` to let the rest of the model follow."
                 )
             picks.append((fitting or free)[0])
-        return draft.once((self, treedef, tuple(picks)), lambda: _Skipping(treedef, picks))
+        return draft.once((self, function, treedef, tuple(picks)), lambda: _Skipping(function, treedef, picks))
 
 
 class _Skipping(Action):
     label, replaces, takes_scalars = "skip", True, True
 
-    def __init__(self, treedef: Any, picks: list[int]) -> None:
-        self.treedef, self.picks = treedef, picks
+    def __init__(self, function: Any, treedef: Any, picks: list[Any]) -> None:
+        self.function, self.treedef, self.picks = function, treedef, picks
 
     def run(self, visit: Visit) -> Any:
-        arrays = list(filter(is_array, flatten((visit.args, visit.kwargs))[0]))
-        return self.treedef.unflatten(arrays[index] for index in self.picks)
+        leaves = _by_parameter(self.function, visit.args, visit.kwargs)
+        if not all(is_array(leaves.get(slot)) for slot in self.picks):
+            raise EditError(
+                f"In this call {place_text(visit)} does not get the argument that `skip` returns. "
+                "Trace this call with `make_mox`, and edit that Mox."
+            )
+        return self.treedef.unflatten(leaves[slot] for slot in self.picks)
 
 
 def skip() -> Replacement:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit import anchors, discovery, gates, modules, replacements, trees, weights
 from yax_nb._edit.draft import Draft, Substitution
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, YaxError
 from yax_nb._query.selection import no_match_hint, select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace import drift
@@ -85,8 +85,15 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
         edited = program.start(_signature(draft))
     except flax.errors.FlaxError as error:
         recording.require_unchanged()
-        fix = "" if edit.resize else " If the edit changes the shape of a weight, pass `resize=True`."
+        fix = " If the edit changes the shape of a weight, pass `resize=True`, and edit what is tied to it too."
         raise EditError(f"Flax cannot run the edited model: {error}{fix}") from error
+    except (TypeError, ValueError) as error:
+        if not edit.resize or isinstance(error, YaxError):
+            raise
+        raise EditError(
+            f"The rest of the model does not follow the new shapes: {error}\nLinen layers that infer their input "
+            "size follow by themselves. Replace or configure the others in the same `sub`, with a `rule`."
+        ) from error
     _verify(draft, planned, chosen, edited)
     return edited.mox
 

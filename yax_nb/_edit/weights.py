@@ -1,5 +1,6 @@
 """The weights that go with an edited Mox: `migrate`, `mask`, `split` and `join`."""
 
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,11 +25,17 @@ def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = N
     `weights` is `variables`, a bare `params` or an NNX model. Untouched weights are the very same arrays,
     new ones are initialised from `key`, and unused ones are dropped. An NNX model comes back as a new model
     whose call is the edited computation.
+
+    Weights that an earlier edit has been trained with need `since`, or its new modules start afresh.
     """
     recording, edits = program_of(edited), _edits_since(edited, since)
     before = edits[0].before if edits else recording.signature
     assert before is not None
     touched = [path for edit in edits for path in _touched(edit)]
+    if recording.signature.graph is not None:
+        from yax_nb._edit.nnx_weights import edited_places
+
+        touched += edited_places(recording)
     prefix = locate(weights, before, recording, touched)
     if any(mirror[: len(prefix)] == prefix for edit in edits for mirror in edit.mirrors):
         raise EditError(
@@ -74,8 +81,8 @@ def _migrated(
 ) -> Any:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights)):
         key = None
-    elif key is None or isinstance(key, int):
-        key = jax.random.key(key or 0)
+    elif key is None or isinstance(key, numbers.Integral):
+        key = jax.random.key(int(key or 0))
     elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     weights = trees.rewrite(weights, {}) if _is_weights(weights) else weights

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+MADE = -1  # in place of an index: the call made this variable, as `init` and `sow` do
+
 
 class Held(NamedTuple):
     """One array of a module's variables, as the module sees it."""
@@ -52,8 +54,8 @@ class Store(Protocol):
 
     def read(self, key: Any) -> Any: ...
 
-    def is_learned(self, key: Any) -> bool:
-        """Whether the entry is something that `freeze` holds still: not new, and no random stream."""
+    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
+        """Its collection and path below the module, unless it is new, sown, a cache or a random stream."""
 
     def commit(self, changes: dict[Any, Any]) -> None: ...
 
@@ -68,7 +70,7 @@ class Host(Protocol):
     path: KeyPath
     method: str
     function: Any
-    birthplace: Birthplace | None
+    birthplaces: tuple[Birthplace, ...]
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         """Calls the method. May be called any number of times."""
@@ -209,8 +211,9 @@ class Layer:
 
     def home(self, host: Host, outer: Name) -> tuple[Hashable, KeyPath]:
         """The family and path under which this program's edits know the module."""
-        if host.birthplace is not None and host.birthplace.attachment is self.attachment:
-            return host.birthplace[1:]
+        for attachment, family, path in host.birthplaces:
+            if attachment is self.attachment:
+                return family, path
         return self.families.setdefault(host.model, (outer.instance, host.model.title)), host.path
 
 

@@ -33,8 +33,8 @@ class _Containers:
     def read(self, key: Any) -> Any:
         return self.containers[key].copy()
 
-    def is_learned(self, key: Any) -> bool:
-        return False
+    def statistic(self, key: Any) -> None:
+        return None
 
     def commit(self, changes: dict[Any, Any]) -> None:
         for index, content in changes.items():

@@ -4,7 +4,8 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import flax.linen as nn
@@ -45,7 +46,7 @@ def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: 
     is_same = isinstance(running, LinenHost) and running.is_instance(host)
     if method == "setup":
         dropped = not is_same and any(entry.action.drops_setup for entry in active.preview(host))
-        return None if dropped else proceed(*args, **kwargs)
+        return None if dropped else _set_up(active, host, proceed)
     if is_same and running.method == method and running.active != (id(module), function):
         # The same call, going on in `super()` or in a twin of the module.
         return running.go_on(module, function, proceed, args, kwargs)
@@ -62,6 +63,32 @@ def _method_name(cls: type, function: Any, name: str) -> str | None:
         return name
     members = (item for base in cls.__mro__ for item in vars(base).items() if inspect.isfunction(item[1]))
     return next((key for key, value in members if inspect.unwrap(value) is inspect.unwrap(function)), None)
+
+
+def _set_up(active: recorder.Recorder, host: "LinenHost", proceed: Callable[[], None]) -> None:
+    """Edits work on twins of a module, which run `setup` again. That is harmless unless it draws a key."""
+    counters = host.module.scope.rng_counters
+    before = [counters[stream] for stream in host.rngs()]
+    proceed()
+    if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
+        drawn = active.adapters.setdefault("drawn in setup", set())
+        if (host.model, host.path) in drawn and active.adapters.get("running twins"):
+            raise EditError(
+                f"{host.module_ty.__name__} at {'/'.join(host.path) or 'the top level'} draws a random key in "
+                "`setup`. This edit would run `setup` again and get another key. Edit the modules inside it, "
+                "or use `wrap`."
+            )
+        drawn.add((host.model, host.path))
+
+
+@contextmanager
+def _running_twin() -> Iterator[None]:
+    notes = _active().adapters
+    before, notes["running twins"] = notes.get("running twins"), True
+    try:
+        yield
+    finally:
+        notes["running twins"] = before
 
 
 def _active() -> recorder.Recorder:
@@ -122,7 +149,7 @@ def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
 
 
 class LinenHost:
-    birthplace: Birthplace | None = None
+    birthplaces: tuple[Birthplace, ...] = ()
 
     def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
         self.module, self.method, self.function, self.model = module, method, function, model
@@ -147,7 +174,8 @@ class LinenHost:
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
         module = linen_state.rebound(self.module) if used else self.module
-        return getattr(module, self.method)(*args, **kwargs)
+        with _running_twin():
+            return getattr(module, self.method)(*args, **kwargs)
 
     def _is_helper(self) -> bool:
         """A helper may use what the running method has declared, which a twin would not have."""
@@ -220,7 +248,8 @@ class LinenHost:
 
         mutable = self.module.is_mutable_collection("params")
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
-        return lifted(self.module)
+        with _running_twin():
+            return lifted(self.module)
 
     def replaced(self, module: Any, name: str | None, method: str) -> "LinenHost":
         if not hasattr(type(module), method):

@@ -80,8 +80,9 @@ class Scopes:
     def read(self, key: Any) -> Any:
         return self.before.get(key)
 
-    def is_learned(self, key: Any) -> bool:
-        return key in self.before and key[1] not in ("intermediates", "cache")
+    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
+        is_sown = key not in self.before or isinstance(self.before[key], tuple)
+        return None if is_sown or key[1] in ("intermediates", "cache") else (key[1], key[2:])
 
     def commit(self, changes: dict[Any, Any]) -> None:
         for (index, collection, name, *rest), value in changes.items():

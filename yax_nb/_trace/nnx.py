@@ -29,7 +29,7 @@ class Tag(NamedTuple):
 
     model: Model | None  # None outside a trace
     path: KeyPath
-    birthplace: Birthplace | None
+    birthplaces: tuple[Birthplace, ...]  # of the latest `migrate` first
 
 
 class _Static:
@@ -94,10 +94,10 @@ def _recording_subclass(cls: type, is_pytree: bool) -> type:
 
 def _dispatch(module: Any, method: str, args: Args, kwargs: Kwargs) -> Any:
     tag, active = tag_of(module), recorder.current.get()
-    if tag and tag.birthplace:
-        if active is not None and tag.model is None:
+    for attachment, _, path in tag.birthplaces if tag else ():
+        if active is not None and tag and tag.model is None:
             raise unseen(type(module).__name__)
-        if program := tag.birthplace.attachment.program(tag.birthplace.path, method, active):
+        if program := attachment.program(path, method, active):
             return program(module, *args, **kwargs)
     if active is None or tag is None or tag.model is None:
         return _plain(module, method)(*args, **kwargs)
@@ -119,7 +119,7 @@ def method_caller(method: str) -> Callable[..., Any]:
 
 def _follow(module: Any, model: Model, path: KeyPath) -> None:
     tag = tag_of(module)
-    retag(module, Tag(model, path, tag and tag.birthplace))
+    retag(module, Tag(model, path, tag.birthplaces if tag else ()))
 
 
 def _follow_modules(root: Any, model: Model, path: KeyPath = ()) -> None:
@@ -194,7 +194,7 @@ class NnxHost:
     def __init__(self, module: Any, method: str, tag: Tag, overrides: Mapping[str, Any] | None = None) -> None:
         assert tag.model is not None
         self.module, self.method, self._tag, self._overrides = module, method, tag, overrides or {}
-        self.model, self.path, self.birthplace = tag.model, tag.path, tag.birthplace
+        self.model, self.path, self.birthplaces = tag.model, tag.path, tag.birthplaces
         self.module_ty = user_class(module)
         self.name = str(tag.path[-1]) if tag.path else None
         self.function = inspect.getattr_static(self.module_ty, method)

@@ -38,12 +38,25 @@ class Attachment:
         return self._programs.setdefault((method, pending), Program(method_caller(method), pending, self))
 
 
-def attached(model: Any) -> Attachment | None:
-    tag = tag_of(model)
-    return tag.birthplace.attachment if tag and tag.birthplace else None
+def attach(model: Any, attachment: Attachment, family: Any) -> None:
+    """Changes `model`, which must be a copy of ours. The edits that its parts carry already stay."""
+    for path, module in list(nnx_graph.nodes(model, nnx.Module)):
+        places = (Birthplace(attachment, family, path), *_others(module, attachment.edits))
+        retag(module, Tag(None, path, places))
 
 
-def attach(model: Any, attachment: Attachment | None, family: Any) -> None:
-    """Changes `model`, which must be a copy of ours."""
-    for path, module in nnx_graph.nodes(model, nnx.Module):
-        retag(module, attachment and Tag(None, path, Birthplace(attachment, family, path)))
+def detach(model: Any, edits: Sequence[Edit]) -> None:
+    """Undoes `attach`."""
+    for path, module in list(nnx_graph.nodes(model, nnx.Module)):
+        places = _others(module, edits)
+        retag(module, Tag(None, path, places) if places else None)
+
+
+def carried_edits(model: Any) -> set[Edit]:
+    places = (place for _, module in nnx_graph.nodes(model, nnx.Module) for place in _others(module, ()))
+    return {edit for place in places for edit in place.attachment.edits}
+
+
+def _others(module: Any, edits: Sequence[Edit]) -> tuple[Birthplace, ...]:
+    places = tag.birthplaces if (tag := tag_of(module)) else ()
+    return tuple(place for place in places if not set(place.attachment.edits) <= set(edits))

@@ -198,9 +198,12 @@ class Copies:
             return self.outside.variables[path][1]
         return _portable(self.outside.holders[path][1].get(name), path, name)
 
-    def is_learned(self, key: Any) -> bool:
-        passing = nnx.RngState | nnx.Intermediate | nnx.Cache
-        return key[1] is None and not isinstance(self.outside.variables[key[0]][0], passing)
+    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
+        path, name = key
+        variable, value = self.outside.variables[path] if name is None else (None, ())
+        if isinstance(value, tuple) or isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache):
+            return None
+        return collection(variable), path[1:]
 
     def commit(self, changes: dict[Any, Any]) -> None:
         if changes:

@@ -111,6 +111,8 @@ class Program:
             return Recording(self, signature)
         self.base.require_unchanged()
         recording = Recording(self, signature)
+        if self.edits and recording.signature.graph is not None:
+            self.base.require_known(recording.foreign_edits)
         for edit in self.edits:
             edit.review(self.base, recording)
         return recording
@@ -175,6 +177,7 @@ class Recording:
         active = recorder.Recorder()
         closed, self._results, self._updates = trace(program, signature, active)
         self.body, self.hits, self.frames = compat.body_of(closed), active.hits, active.frames
+        self.foreign_edits = active.edits - set(program.edits)  # of a Mox or a migrated model that it calls
         symbols = [Var(var.aval) for var in self.body.jaxpr.invars]
         self.inputs = Inputs(symbols, signature.paths, signature.shardings)
         folder = Folder(closed, active.frames, self.inputs)
@@ -230,6 +233,14 @@ class Recording:
         if self._updates is not None and objects:
             self._updates(objects, state)
         return out
+
+    def require_known(self, carried: set[Edit]) -> None:
+        if not carried <= {*self.foreign_edits, *self.program.edits}:
+            raise EditError(
+                "This model carries the edits of another Mox, perhaps of an earlier run of the same `sub`, and "
+                "both would apply. Move its weights over: `new = migrate(edited, original)`, then "
+                "`nnx.update(new, nnx.state(model))`."
+            )
 
     def require_unchanged(self) -> None:
         """A new trace runs the function as it is now, which must be what the user looked at and edited."""

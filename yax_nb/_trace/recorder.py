@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, markers, regions
 from yax_nb._trace.fields import Detacher
-from yax_nb._trace.frames import Action, Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
+from yax_nb._trace.frames import MADE, Action, Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
 from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
 from yax_nb._trace.splicing import check_results
 from yax_nb._tree.symbols import shape_of
@@ -63,6 +63,7 @@ class Recorder:
         self.frames: dict[str, Frame] = {}
         self.hits: set[tuple[Edit, Any]] = set()
         self.sought: set[tuple[Edit, Any]] = set()  # the anchors of equations whose owners ran
+        self.edits: set[Edit] = set()  # of every program that ran
         self.extra_inputs: dict[Edit, Args] = {}
         self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self.entered_nested_trace = False
@@ -86,6 +87,7 @@ class Recorder:
         """Runs `fn` under edits of its own, on top of those that are in force."""
         self._note_nested_trace()
         outer = self.open
+        self.edits.update(edits)
         layers = (*outer.layers, Layer(edits, len(outer.layers), attachment))
         frame = self._below("root", (*outer.frame.names, Name()))
         with self._enter(frame, outer.host, layers):
@@ -294,15 +296,14 @@ class Recorder:
         """Notes the variables that the tree needs from this call. Returns those that must ride on markers."""
         assert frame.top is not None
         shapes = self._shapes[frame.top]
-        if frame.top is frame:
-            # Only Linen makes variables on the way.
-            after = host.all_variables() if host.model.framework == "linen" else []
-            held = before + [item for item in after if item[:2] not in shapes]
-        else:
-            held = [item for item in host.own_variables() if shapes.get(item[:2]) != shape_of(item.value)]
-        frame.carried = [
-            (item._replace(value=jax.typeof(item.value)), self.inputs.get(id(item.value))) for item in held
-        ]
+        held, made = before, []
+        if frame.top is not frame:
+            own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
+            held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]
+        elif host.model.framework == "linen":  # only Linen makes variables on the way
+            made = [item for item in host.all_variables() if item[:2] not in shapes]
+        places = [*(self.inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
+        frame.carried = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, places)]
         return [item.value for item in held if id(item.value) not in self.inputs]
 
     def _mark_results(self, frame: Frame, out: Any, riders: list[Any], given: Args) -> Any:

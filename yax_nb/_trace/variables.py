@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from yax_nb._trace.frames import Frame
+from yax_nb._trace.frames import MADE, Frame
 from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of
 
 
@@ -55,8 +55,10 @@ class Carried:
         for held, index in self.frame.carried:
             if index is None:
                 symbol = next(riders, None) or Var(held.value)
+            elif index == MADE or not self.inputs.symbols:
+                symbol = Var(held.value)
             else:
-                symbol = self.inputs.symbols[index] if self.inputs.symbols else Var(held.value)
+                symbol = self.inputs.symbols[index]
             origin = origin_of(symbol)
             stored = origin.stored if origin else symbol
             argument, sharding = self.inputs.about.get(stored, (None, None))
