@@ -26,7 +26,8 @@ def is_tracer(leaf: Any) -> bool:
 
 def is_stateful(value: Any) -> bool:
     """Whether `value` is an NNX object, whose identity matters. There is none until NNX is imported."""
-    return _is_nnx_class(type(value))
+    kind: Any = type(value)
+    return _is_nnx_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)
