@@ -48,6 +48,11 @@ def loss(out):
     return (out**2).mean()
 
 
+def kinked(out):
+    """Finite, with a gradient that is NaN everywhere."""
+    return jnp.sqrt(loss(out) * 0)
+
+
 def seconds(fn):
     start = time.perf_counter()
     result = fn()
@@ -92,7 +97,9 @@ def memory():
         ratios = {
             "stats of every module": peak(yax.stats("//module_call", mox, grads=grads), (variables, x)),
             "find_nan, none there": peak(search, (variables, x)),
-            "find_nan, one there": peak(search, (broken, x)),
+            "find_nan, one there": peak(yax.find_nan(mox, grads=kinked), (variables, x))
+            if grads
+            else peak(search, (broken, x)),
         }
         for label, used in ratios.items():
             print(
