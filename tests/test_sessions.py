@@ -22,6 +22,7 @@ from zoo import MLP, ZOO, normal, random_variables
 import yax_nb as yax
 from yax_nb._trace import census, recorder
 
+THRESHOLDS = gc.get_threshold()
 X = normal(2, 4)
 VARIABLES = random_variables(MLP(), X)
 
@@ -44,7 +45,7 @@ def program_text(fn):
 
 
 def assert_nothing_is_left(text):
-    assert recorder.current.get() is None and gc.isenabled()
+    assert recorder.current.get() is None and gc.get_threshold() == THRESHOLDS
     assert program_text(MLP().apply) == text and "yax" not in text
     assert paths(yax.make_mox(MLP().apply)(VARIABLES, X)) == ["", "Dense_0", "Dense_1"]
 

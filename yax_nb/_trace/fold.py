@@ -1,7 +1,6 @@
 """Folds a marked jaxpr into a tree of nodes."""
 
 import functools
-import gc
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -79,14 +78,7 @@ class Folder:
         self._census = Census(self.body.jaxpr, frames)
 
     def fold(self, context: Context) -> tuple[list[Expr], list[Symbol]]:
-        # Nothing made here is garbage, yet so many new objects set off full collections: half of the time.
-        was_collecting = gc.isenabled()
-        try:
-            gc.disable()
-            return self._fold(self.body, self.inputs.symbols, context, (), 1)
-        finally:
-            if was_collecting:
-                gc.enable()
+        return self._fold(self.body, self.inputs.symbols, context, (), 1)
 
     def _fold(
         self, body: compat.Body, operands: Sequence[Symbol], context: Context, address: Address, depth: int
