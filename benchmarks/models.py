@@ -30,7 +30,9 @@ class Block(nn.Module):
     def __call__(self, x):
         width, normed = x.shape[-1], nn.LayerNorm()(x)
         x += self.dense(width, name="out")(attend(*(self.dense(width, name=name)(normed) for name in "qkv")))
-        return x + self.dense(width, name="down")(nn.gelu(self.dense(4 * width, name="up")(nn.LayerNorm()(x))))
+        return x + self.dense(width, name="down")(
+            nn.gelu(self.dense(4 * width, name="up")(nn.LayerNorm()(x)))
+        )
 
 
 class Transformer(nn.Module):
@@ -49,13 +51,20 @@ def linen(layers, shape=(2, 8, 16), real=False):
     x = jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
     block = Transformer(1).init(jax.random.key(0), x)["params"]["Block_0"]
     copy = jnp.copy if real else lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype)
-    return Transformer(layers), {"params": {f"Block_{i}": jax.tree.map(copy, block) for i in range(layers)}}, x
+    return (
+        Transformer(layers),
+        {"params": {f"Block_{i}": jax.tree.map(copy, block) for i in range(layers)}},
+        x,
+    )
 
 
 class AdaptedLinear(nnx.Linear):
     def __init__(self, inputs, outputs, rngs):
         super().__init__(inputs, outputs, rngs=rngs)
-        self.a, self.b = nnx.LoRAParam(jnp.ones((inputs, RANK)) / inputs), nnx.LoRAParam(jnp.zeros((RANK, outputs)))
+        self.a, self.b = (
+            nnx.LoRAParam(jnp.ones((inputs, RANK)) / inputs),
+            nnx.LoRAParam(jnp.zeros((RANK, outputs))),
+        )
 
     def __call__(self, x):
         return x @ self.kernel[...] + x @ self.a[...] @ self.b[...] + self.bias[...]

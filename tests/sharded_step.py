@@ -12,7 +12,11 @@ from jax.sharding import AxisType, NamedSharding
 import yax_nb as yax
 
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
-SPECS = {("up", "kernel"): jax.P(None, "model"), ("up", "bias"): jax.P("model"), ("down", "kernel"): jax.P("model")}
+SPECS = {
+    ("up", "kernel"): jax.P(None, "model"),
+    ("up", "bias"): jax.P("model"),
+    ("down", "kernel"): jax.P("model"),
+}
 
 
 class Mlp(nn.Module):

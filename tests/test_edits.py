@@ -103,7 +103,9 @@ def test_one_instance_of_a_jitted_class():
     edited = yax.sub('//Block[starts-with(@path, "layers")]/relu', yax.call(jnp.sin), mox)
     params = variables["params"]
     first = Cell().apply({"params": params["other"]}, X)[0]
-    assert_close(edited(variables, X), Cell(partial(Block, act=jnp.sin)).apply({"params": params["layers"]}, first)[0])
+    assert_close(
+        edited(variables, X), Cell(partial(Block, act=jnp.sin)).apply({"params": params["layers"]}, first)[0]
+    )
 
 
 def test_an_inactive_dropout_changes_only_its_own_use_of_x():
@@ -121,7 +123,9 @@ def test_one_of_two_calls_of_a_module():
     edited = yax.sub("(//Dense)[2]", yax.wrap(lambda f, x: 2 * f(x)), mox)
     assert_same_model(edited, Around(lambda dense, x: 2 * dense(dense(x))).apply, variables, X)
     edited = yax.sub("(//Dense)[1]", yax.call(jnp.sin), mox)
-    assert_same_model(edited, Around(lambda dense, x: dense(jnp.sin(x))).apply, yax.migrate(edited, variables), X)
+    assert_same_model(
+        edited, Around(lambda dense, x: dense(jnp.sin(x))).apply, yax.migrate(edited, variables), X
+    )
 
 
 def test_one_of_several_equations_from_a_loop():
@@ -251,7 +255,9 @@ def test_state_and_lists_survive_an_equation_edit():
 
     variables = Model().init(KEY, X)
     mox = yax.make_mox(Model().apply)(variables, X, mutable=True)
-    assert_same_model(yax.sub("//relu", yax.call(jnp.sin), mox), Model(jnp.sin).apply, variables, X, mutable=True)
+    assert_same_model(
+        yax.sub("//relu", yax.call(jnp.sin), mox), Model(jnp.sin).apply, variables, X, mutable=True
+    )
 
 
 def test_resize_changes_a_head_and_what_follows_a_hidden_layer():
@@ -275,7 +281,9 @@ def test_resize_changes_a_head_and_what_follows_a_hidden_layer():
 def test_an_edit_in_a_traced_training_step_comes_before_the_gradient():
     def stepper(model):
         def step(state, x):
-            return state.apply_gradients(grads=jax.grad(lambda p: model.apply({"params": p}, x).sum())(state.params))
+            return state.apply_gradients(
+                grads=jax.grad(lambda p: model.apply({"params": p}, x).sum())(state.params)
+            )
 
         return step
 
@@ -286,7 +294,9 @@ def test_an_edit_in_a_traced_training_step_comes_before_the_gradient():
     mox = yax.make_mox(stepper(Net()))(state_of(params), X)
     edited = yax.sub("//LayerNorm", nn.RMSNorm(), yax.sub("//relu", yax.call(jnp.sin), mox))
     state = state_of(yax.migrate(edited, params))
-    assert_close(jax.jit(edited)(state, X), jax.jit(stepper(net(act=jnp.sin, norm=nn.RMSNorm)))(state, X), 1e-3)
+    assert_close(
+        jax.jit(edited)(state, X), jax.jit(stepper(net(act=jnp.sin, norm=nn.RMSNorm)))(state, X), 1e-3
+    )
     with pytest.raises(yax.EditError, match="optimiser's state"):
         yax.migrate(edited, state_of(params))
     with pytest.raises(yax.EditError, match="backward pass"):
@@ -378,11 +388,13 @@ def test_a_program_written_for_yax():
     mox, variables = traced(Net())
     for donor in yax.make_mox(jax.nn.gelu)(X), yax.make_mox(jax.nn.gelu)(X).children[0]:
         edited = yax.sub('//[@primitive="pjit"][@name="relu"]', donor, mox)
-        assert_close(yax.eval_mox(edited, variables, normal(5, 4)), net(act=nn.gelu).apply(variables, normal(5, 4)))
+        assert_close(
+            yax.eval_mox(edited, variables, normal(5, 4)), net(act=nn.gelu).apply(variables, normal(5, 4))
+        )
     donor = yax.query("//gelu", yax.make_mox(lambda x: jax.nn.gelu(x + 1))(X))[0]
     assert_close(yax.sub("//relu", donor, mox)(variables, X), net(act=nn.gelu).apply(variables, X))
     donor = traced(nn.Dense(3, use_bias=False))[0].children[0]
-    edited = yax.sub('//module_call[@features=3]', lambda path, node: donor, mox)
+    edited = yax.sub("//module_call[@features=3]", lambda path, node: donor, mox)
     migrated = yax.migrate(edited, variables)
     assert shapes(migrated["params"]["Dense_0"]) == {"kernel": (4, 3)} and "head" not in migrated["params"]
     assert edited(migrated, X).shape == (2, 3)
@@ -500,7 +512,9 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        return nn.Dense(self.classes, name="head")(nn.MultiHeadDotProductAttention(2, decode=True, name="attn")(x))
+        return nn.Dense(self.classes, name="head")(
+            nn.MultiHeadDotProductAttention(2, decode=True, name="attn")(x)
+        )
 
 
 def test_a_decode_cache_keeps_its_length():

@@ -7,7 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from edit_models import KEY, LIFTS, Around, Block, Lifted, Net, assert_close, assert_same_model, normal, randomised, shapes
+from edit_models import (
+    KEY,
+    LIFTS,
+    Around,
+    Block,
+    Lifted,
+    Net,
+    assert_close,
+    assert_same_model,
+    normal,
+    randomised,
+    shapes,
+)
 from flax.core import FrozenDict, freeze
 from test_edits import X, traced
 
@@ -125,7 +137,9 @@ def test_the_output_keeps_its_dtype():
 
 
 def test_boxes_stay():
-    mox, variables = traced(nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("in", "out"))))
+    mox, variables = traced(
+        nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("in", "out")))
+    )
     edited = yax.sub("//Dense", yax.lora(2), mox)
     weights = randomised(yax.migrate(edited, variables))
     assert [box.names for box in weights["params"]["lora"].values()] == [("in", None), (None, "out")]
@@ -162,7 +176,9 @@ def test_merge_refuses_a_tied_kernel_and_other_edits():
         yax.merge(edited, yax.migrate(edited, variables))
 
 
-@pytest.mark.parametrize(("query", "message"), [("//LayerNorm", "has none"), ("//Net", "has 3"), ("//relu", "modules")])
+@pytest.mark.parametrize(
+    ("query", "message"), [("//LayerNorm", "has none"), ("//Net", "has 3"), ("//relu", "modules")]
+)
 def test_lora_refuses_what_has_not_one_kernel(query, message):
     with pytest.raises(yax.EditError, match=message):
         yax.sub(query, yax.lora(2), traced(Net())[0])
@@ -195,7 +211,9 @@ def test_mask_split_and_join(form):
 
 def test_a_function_of_bare_params():
     params = traced(Net())[1]["params"]
-    edited = yax.sub("//Dense", yax.lora(2), yax.make_mox(lambda x, p: Net().apply({"params": p}, x))(X, params))
+    edited = yax.sub(
+        "//Dense", yax.lora(2), yax.make_mox(lambda x, p: Net().apply({"params": p}, x))(X, params)
+    )
     assert_close(edited(X, yax.migrate(edited, params)), Net().apply({"params": params}, X))
 
 

@@ -27,7 +27,11 @@ def test_imports_point_one_way():
         if name[0] == "yax_nb" and name[1] in LAYERS and LAYERS.index(name[1]) > LAYERS.index(path.parts[0])
     }
     assert downward == {("_tree/nodes.py", "_views")}
-    assert not {name[0] for path, name in imports() if path.parts[0] == "_tree"} & {"flax", "pandas", "IPython"}
+    assert not {name[0] for path, name in imports() if path.parts[0] == "_tree"} & {
+        "flax",
+        "pandas",
+        "IPython",
+    }
 
 
 def test_nothing_private_is_imported_from_jax_or_flax():

@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from edit_models import KEY, Around, Block, Cell, Lifted, Net, assert_close, assert_same_model, normal, randomised
+from edit_models import (
+    KEY,
+    Around,
+    Block,
+    Cell,
+    Lifted,
+    Net,
+    assert_close,
+    assert_same_model,
+    normal,
+    randomised,
+)
 from test_edits import DROPOUT, X, net, traced
 
 import yax_nb as yax
@@ -50,7 +61,9 @@ def test_cast_reaches_a_module_without_a_dtype_field_and_keeps_each_calls_dtype(
     mox, variables = traced(Bare())
     edited = yax.sub("//Bare", yax.cast("float16"), mox)
     kernel = variables["params"]["kernel"]
-    np.testing.assert_array_equal(edited(variables, X), (X.astype("float16") @ kernel.astype("float16")).astype("float32"))
+    np.testing.assert_array_equal(
+        edited(variables, X), (X.astype("float16") @ kernel.astype("float16")).astype("float32")
+    )
     low = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (variables, X))
     assert edited(*low).dtype == jnp.bfloat16
 
@@ -164,7 +177,9 @@ def test_the_branch_not_taken_leaves_no_nan_and_no_state():
     variables = {"counts": {"calls": jnp.zeros(3)}}
     mox = yax.make_mox(model.apply)(variables, jnp.ones(()), None, mutable=True)
     edited = yax.sub("//Counting", yax.call(lambda x, _: (jnp.sqrt(x) - 3, None)), mox, iterations=0)
-    grad, state = jax.grad(lambda x: (lambda out, s: (out[0], s))(*edited(variables, x, None, mutable=True)), has_aux=True)(jnp.ones(()))
+    grad, state = jax.grad(
+        lambda x: (lambda out, s: (out[0], s))(*edited(variables, x, None, mutable=True)), has_aux=True
+    )(jnp.ones(()))
     assert grad == 0.5 and state["counts"]["calls"].tolist() == [0, 1, 1]
 
 
@@ -208,7 +223,9 @@ def test_recipes_on_a_setup_style_model_with_helper_methods():
     assert_close(edited(variables, X, method="encode"), Model(jnp.sin).apply(variables, X, method="encode"))
     for query in "//Model", "//module_call[@helper]":
         frozen = yax.sub(query, yax.freeze(), edited)
-        assert not any(g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables)))
+        assert not any(
+            g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables))
+        )
 
 
 def test_what_is_added_under_a_frozen_module_trains():
@@ -244,3 +261,52 @@ def test_skip_goes_by_the_methods_parameters():
 
     edited = yax.sub("//Cross", yax.skip(), yax.make_mox(Model().apply)({}, X))
     assert_close((edited({}, X), edited({}, X, 3 * X)), (X, X))
+
+
+def test_freezing_some_layers_keeps_automatic_names_and_masks():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.Dropout(0.5, deterministic=False)(nn.Dense(4)(x)), None
+
+    model = nn.scan(Layer, {"params": 0}, split_rngs={"params": True, "dropout": True}, length=3)()
+    variables = model.init(KEY, X, None)
+    edited = yax.sub(
+        "//Layer", yax.freeze(), yax.make_mox(model.apply)(variables, X, None, rngs=DROPOUT), iterations=0
+    )
+    got, (loss, grads) = (
+        jax.value_and_grad(lambda v, fn=fn: fn(v, X, None, rngs=DROPOUT)[0].sum())(variables)
+        for fn in (edited, model.apply)
+    )
+    assert_close(got, (loss, jax.tree.map(lambda g: g.at[0].set(0), grads)), 1e-4)
+
+
+def test_the_last_iteration_of_another_length_is_refused():
+    mox = yax.make_mox(lambda xs: jax.lax.scan(lambda c, x: (jnp.sin(c + x), None), 0.0, xs)[0])(X[0])
+    edited = yax.sub("//sin", yax.call(jnp.cos), mox, iterations=-1)
+    with pytest.raises(yax.EditError, match="another length"):
+        edited(X[0, :3])
+
+
+def test_configure_with_resize_gains_weights():
+    mox, variables = traced(nn.Dense(3, use_bias=False))
+    with pytest.raises(yax.EditError, match="resize=True"):
+        yax.sub("//Dense", yax.configure(use_bias=True), mox)
+    edited = yax.sub("//Dense", yax.configure(use_bias=True), mox, resize=True)
+    assert_same_model(edited, nn.Dense(3).apply, randomised(yax.migrate(edited, variables)), X)
+
+
+def test_what_would_be_ignored_or_leak_is_refused():
+    mox, variables = traced(net(norm=BatchNorm), **STATS)
+    for query, repl, base, message in [
+        (
+            "//Dense",
+            yax.configure(dtype="float32"),
+            yax.sub("//Net", yax.cast("float16"), mox),
+            "earlier `cast`",
+        ),
+        ("//BatchNorm", yax.wrap(lambda f, x: jax.checkpoint(f)(x)), mox, "escaped"),
+        ("//Dense", nn.Dense(4).bind(variables), mox, "bound module"),
+    ]:
+        with pytest.raises(yax.EditError, match=message):
+            yax.sub(query, repl, base)

@@ -45,7 +45,9 @@ class _Variables:
         if key is None:
             return shapes
         leaves, treedef = jax.tree.flatten(shapes)
-        return treedef.unflatten(jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key))
+        return treedef.unflatten(
+            jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key)
+        )
 
     def _initialise(self, key: Any) -> list[Any]:
         def layer(key: Any) -> list[Any]:
@@ -70,7 +72,9 @@ class _Variables:
         sharding = mesh and jax.NamedSharding(mesh, spec)
 
         def stacked(x: Any) -> Any:
-            return jax.ShapeDtypeStruct(self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding)
+            return jax.ShapeDtypeStruct(
+                self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding
+            )
 
         return jax.tree.map(stacked, value)
 
@@ -88,7 +92,9 @@ def discover(draft: Draft, edited: program.Program, signature: Callable[[], Sign
     for node, storage, paths in sorted(tops.values(), key=lambda item: order[item[0]._place.frame.top]):
         exact = node._place.frame.top.names[0].exact
         if initialised := _initialise(edited, signature(), exact):
-            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact)
+            unedited = functools.partial(
+                _initialise, draft.recording.program, draft.recording.signature, exact
+            )
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
             _note(draft, storage, wanted, *initialised)
 
@@ -118,13 +124,23 @@ def _initialise(edited: program.Program, signature: Signature, wanted: Hashable)
 
 
 def _wanted(
-    draft: Draft, storage: Storage, new_paths: set[KeyPath], made: dict[KeyPath, Any], unedited: Callable[[], Any]
+    draft: Draft,
+    storage: Storage,
+    new_paths: set[KeyPath],
+    made: dict[KeyPath, Any],
+    unedited: Callable[[], Any],
 ) -> list[KeyPath]:
     """Of the variables that `init` made, by collection and path, those that are the edit's doing."""
-    stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried}
+    stored = {
+        (held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried
+    }
 
     def shape(variables: dict[KeyPath, Any], key: KeyPath) -> Any:
         return jax.tree.leaves(variables[key])[0].shape if key in variables else None
+
+    def is_gained(key: KeyPath) -> bool:
+        is_configured = any(key[1:length] in draft.configured for length in range(1, len(key)))
+        return is_configured and key not in stored and key[0] in ("params", "batch_stats")
 
     wanted = []
     for key in made:
@@ -138,7 +154,7 @@ def _wanted(
                     "than the traced one, so the right size is not known. Edit a trace of the call that "
                     "initialised it, and then call that Mox with this input."
                 )
-        elif is_new or (is_reshaped and draft.edit.resize):
+        elif is_new or (draft.edit.resize and (is_reshaped or is_gained(key))):
             wanted.append(key)
     return wanted
 
@@ -155,11 +171,15 @@ def _note(draft: Draft, storage: Storage, wanted: list[KeyPath], closed: Any, sh
         jaxpr, consts = _only(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
         neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
-        draft.edit.fresh.append(_Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None))
+        draft.edit.fresh.append(
+            _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None)
+        )
 
 
 def _box_path(argument: KeyPath, draft: Draft) -> KeyPath:
-    return argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
+    return (
+        argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
+    )
 
 
 def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:

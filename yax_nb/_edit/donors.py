@@ -22,7 +22,9 @@ from yax_nb._tree.symbols import Literal, describe
 class Donor(Replacement):
     def __init__(self, donor: Expr) -> None:
         root = donor._root
-        is_whole = root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
+        is_whole = (
+            root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
+        )
         if donor is root and donor.weights and len(donor.children) == 1:
             donor = donor.children[0]
         elif is_whole and not isinstance(donor, Mox) and not donor.weights:
@@ -82,7 +84,9 @@ class Donor(Replacement):
             if flatten((visit.args, visit.kwargs))[1] == frame.takes.treedef:
                 return visit.args, visit.kwargs
             given = iter(arrays(visit))
-            return frame.takes.treedef.unflatten(next(given) if v else s for v, s in zip(values, frame.statics))
+            return frame.takes.treedef.unflatten(
+                next(given) if v else s for v, s in zip(values, frame.statics)
+            )
 
         return NewModule(module, name, donor.entrypoint, adapt)
 
@@ -127,9 +131,14 @@ def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> 
     for index, branch in place.address:
         jaxpr = compat.bodies(jaxpr.eqns[index])[branch].jaxpr
     values = {**recording.consts, **dict(zip(free, arrays))}
-    given = {atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)}
+    given = {
+        atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)
+    }
     piece = jaxpr.replace(
-        constvars=[], invars=list(given), outvars=list(place.results), eqns=jaxpr.eqns[place.start : place.stop]
+        constvars=[],
+        invars=list(given),
+        outvars=list(place.results),
+        eqns=jaxpr.eqns[place.start : place.stop],
     )
     results = Walker().run(compat.Body(markers.strip(piece), ()), list(given.values()), Run(()))
     return results[0] if len(results) == 1 else tuple(results)

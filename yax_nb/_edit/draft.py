@@ -37,6 +37,7 @@ class Substitution(Edit):
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
     added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and adapters, in their model
+    needs_same_trips: bool = False  # it was made for scans of the traced lengths
     by_call: bool = False  # some anchor counts calls from the root of the trace
 
     def review(self, base: Recording, other: Recording) -> None:
@@ -44,6 +45,11 @@ class Substitution(Edit):
         if self._is_hit(base) and not self._is_hit(other):
             raise EditError(
                 f"{name} matches nothing in this call: none of the nodes that it was made for runs. "
+                "Trace this call with `make_mox`, and edit that Mox."
+            )
+        if self.needs_same_trips and self._trips(base) != self._trips(other):
+            raise EditError(
+                f"{name} goes by scan iteration, and in this call the scan has another length. "
                 "Trace this call with `make_mox`, and edit that Mox."
             )
         if self.query is not None:
@@ -55,6 +61,12 @@ class Substitution(Edit):
                     f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
                 )
                 warnings.warn(message, YaxWarning, stacklevel=2)
+
+    def _trips(self, recording: Recording) -> set[int | None]:
+        calls = (node for node in walk(recording.mox) if node._place.frame)
+        return {
+            node._setting.repeat for node in calls if any(hit.edit is self for hit in node._place.frame.hits)
+        }
 
     def _is_hit(self, recording: Recording) -> bool:
         return any(edit is self for edit, _ in recording.hits)
@@ -76,6 +88,7 @@ class Draft:
         self.recording, self.edit = recording, edit
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # each with the path of the module, in its model
+        self.configured: set[KeyPath] = set()  # modules that may have gained variables
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -128,5 +141,7 @@ class Recipe(Replacement, Action):
 
 def require_module(node: Expr, label: str) -> Mox:
     if not isinstance(node, Mox):
-        raise EditError(f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it.")
+        raise EditError(
+            f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it."
+        )
     return node

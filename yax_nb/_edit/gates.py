@@ -44,6 +44,12 @@ def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
     return tuple(sorted(set(chosen)))
 
 
+def counts_from_the_end(iterations: Any) -> bool:
+    if isinstance(iterations, slice):
+        return iterations.stop is None or min(iterations.start or 0, iterations.stop) < 0
+    return any(index < 0 for index in (iterations if isinstance(iterations, Iterable) else [iterations]))
+
+
 class Gated(Action):
     """A `cond` between an action and the original, so that the one not taken can leave no NaN and no state."""
 

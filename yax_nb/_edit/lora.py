@@ -66,20 +66,26 @@ class _Lora(Replacement):
         weight = params[found[0].origin.stored]
         action = draft.once(instance_of(module), lambda: self._adapt(module, found[0], weight, draft))
         if action.kernel_symbol is not weight.symbol:
-            raise EditError(f"The calls of {node.xpath} use different kernels. Select the modules that hold them.")
+            raise EditError(
+                f"The calls of {node.xpath} use different kernels. Select the modules that hold them."
+            )
         return action
 
     def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "_Adapted":
         storage, path = Storage.of(node, draft), node._setting.path
         place = storage.place("params", (*storage.own_path(path), NAME))
         if (*path, NAME) in draft.taken:
-            raise EditError(f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another.")
+            raise EditError(
+                f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another."
+            )
         owner = next(n for n in reversed(found.node._ancestry) if isinstance(n, Mox))
         view = next(view for view in views_of(owner) if view.weight.symbol is weight.symbol)
         stack, rank = Stack.of(view), len(weight.symbol.value.shape)
         axes = found.origin.axes
         if axes is None and found.node.tag != "dot_general" and stack.axes:
-            axes = tuple(axis for axis in range(rank) if axis not in stack.axes)  # vmap folds its axis into a conv's
+            axes = tuple(
+                axis for axis in range(rank) if axis not in stack.axes
+            )  # vmap folds its axis into a conv's
         is_lifted_inside = bool(stack.axes) and owner._setting.transforms != node._setting.transforms
         if axes is None or is_lifted_inside or not jnp.issubdtype(weight.symbol.value.dtype, jnp.floating):
             raise EditError(
@@ -88,7 +94,9 @@ class _Lora(Replacement):
             )
         layout = Layout(adapters.stored_roles(found, axes, stack.axes), stack, self.rank)
         holder = weight.argument
-        while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(parent):
+        while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(
+            parent
+        ):
             holder = holder[:-1]
         draft.edit.added_paths.add((*storage.own_path(path), NAME))
         draft.edit.fresh.append(NewAdapter([place], holder, layout))
@@ -99,7 +107,13 @@ class _Adapted(Action):
     label = NAME
 
     def __init__(self, layout: Layout, alpha: float, symbol: Any, kernel: KeyPath, place: KeyPath) -> None:
-        self.layout, self.alpha, self.kernel_symbol, self.kernel, self.place = layout, alpha, symbol, kernel, place
+        self.layout, self.alpha, self.kernel_symbol, self.kernel, self.place = (
+            layout,
+            alpha,
+            symbol,
+            kernel,
+            place,
+        )
 
     def run(self, visit: Visit) -> Any:
         host = visit.host
@@ -123,7 +137,9 @@ class _Adapted(Action):
             (result,) = original(*operands)
             adapter = _AdapterHost(host, found[0], self.layout, self.alpha, own)
             with visit.recorder.adding(NAME):
-                return [jax.lax.add(result, visit.recorder.module(adapter, (operands[1 - found[0].side],), {}))]
+                return [
+                    jax.lax.add(result, visit.recorder.module(adapter, (operands[1 - found[0].side],), {}))
+                ]
 
         return region.finish({found[0].node: splice})
 
@@ -146,7 +162,9 @@ class _AdapterHost:
 
     module, module_ty, name, method, function = None, LoRA, NAME, "__call__", staticmethod(adapters.update)
 
-    def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
+    def __init__(
+        self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]
+    ) -> None:
         self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own
         self.model, self.path = owner.model, (*owner.path, NAME)
         self.birthplaces = tuple(place._replace(path=(*place.path, NAME)) for place in owner.birthplaces)
@@ -188,7 +206,9 @@ class _AdapterHost:
         raise self._fixed()
 
     def _fixed(self) -> EditError:
-        return EditError("Of an adapter only `alpha` can be changed. Start from the Mox before `lora` instead.")
+        return EditError(
+            "Of an adapter only `alpha` can be changed. Start from the Mox before `lora` instead."
+        )
 
 
 def merge(edited: Mox, weights: Any) -> Any:
@@ -227,7 +247,9 @@ def _adapters(edited: Mox) -> dict[_Adapted, tuple[int, ...] | None]:
     found = {}
     for edit in program_of(edited).program.edits:
         for action in edit.actions.values():
-            inner, iterations = (action.action, action.iterations) if isinstance(action, Gated) else (action, None)
+            inner, iterations = (
+                (action.action, action.iterations) if isinstance(action, Gated) else (action, None)
+            )
             if not isinstance(inner, _Adapted):
                 raise EditError(
                     f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
@@ -261,7 +283,9 @@ def _require_sole_use(edited: Mox, adapted: Mapping[_Adapted, Any]) -> None:
                     f"The adapter of {trees.text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
                     "can express that only for a single scan with a kernel for each layer."
                 )
-            is_product = node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
+            is_product = (
+                node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
+            )
             if len(users) > 1 or users[0] not in hits or not is_product:
                 raise EditError(
                     f"The kernel {trees.text(users[0].kernel[1:])} is also used without this adapter, at "
@@ -270,7 +294,9 @@ def _require_sole_use(edited: Mox, adapted: Mapping[_Adapted, Any]) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _merger(layout: Layout, scale: float, iterations: tuple[int, ...] | None, sharding: Any) -> Callable[..., Any]:
+def _merger(
+    layout: Layout, scale: float, iterations: tuple[int, ...] | None, sharding: Any
+) -> Callable[..., Any]:
     def merged(kernel: Any, a: Any, b: Any) -> Any:
         wide = jnp.promote_types(kernel.dtype, jnp.float32)
         update = scale * layout.product(a.astype(wide), b.astype(wide), kernel.ndim)

@@ -47,7 +47,9 @@ def place_text(visit: Visit) -> str:
 
 
 class NewModule(Replacement):
-    def __init__(self, module: Any, name: str | None, method: str | None = None, adapt: Adapt | None = None) -> None:
+    def __init__(
+        self, module: Any, name: str | None, method: str | None = None, adapt: Adapt | None = None
+    ) -> None:
         self.module, self.name, self.method, self.adapt = module, name, method, adapt
         self.framework = "linen" if isinstance(module, nn.Module) else "nnx"
         self.label = user_class(type(module)).__name__
@@ -89,7 +91,9 @@ class NewModule(Replacement):
                 f"{node.xpath} lies in a transform or an earlier edit within its module, where a {self.label} "
                 "cannot declare variables. Replace it with a function, or replace the module that holds it."
             )
-        known = draft.once("positions", lambda: {n: position for n, _, position in positions(iter(draft.nodes))})
+        known = draft.once(
+            "positions", lambda: {n: position for n, _, position in positions(iter(draft.nodes))}
+        )
 
         def add() -> Action:
             path = owner._setting.path
@@ -165,7 +169,11 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
     emptied = []
     for node in gone:
         storage, weights = Storage.of(node, draft), [w for w in node._held() if w.collection != "rngs"]
-        if node._setting.path not in called and storage.can_change() and not any(w.symbol in used for w in weights):
+        if (
+            node._setting.path not in called
+            and storage.can_change()
+            and not any(w.symbol in used for w in weights)
+        ):
             places = (storage.place(w.collection, storage.own_path(w.path)) for w in weights)
             draft.edit.dropped += places
             emptied.append(node)

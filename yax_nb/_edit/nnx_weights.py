@@ -59,7 +59,9 @@ class ModuleCopy:
             wanted = named_sharding(x) or (sharding and jax.NamedSharding(sharding.mesh, jax.P()))
             if key is None:
                 shape = jax.eval_shape(self._stacked, x)
-                return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted)
+                return jax.ShapeDtypeStruct(
+                    shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted
+                )
             x = self._stacked(x)
             return jax.device_put(x, wanted) if wanted and not named_sharding(x) else x
 
@@ -76,7 +78,9 @@ class ModuleCopy:
         sizes = self.stack.sizes
         if is_key:
             return jax.random.split(x, math.prod(sizes)).reshape(sizes)
-        return jnp.moveaxis(jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim))
+        return jnp.moveaxis(
+            jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim)
+        )
 
 
 def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
@@ -91,7 +95,9 @@ def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
                 for name, item in nnx_graph.attributes(holder).items():
                     leaves, treedef = flatten(item)
                     if any(leaf is old for leaf in leaves):
-                        vars(holder)[name] = treedef.unflatten(value if leaf is old else leaf for leaf in leaves)
+                        vars(holder)[name] = treedef.unflatten(
+                            value if leaf is old else leaf for leaf in leaves
+                        )
         elif isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
             old.set_raw_value(value.get_raw_value())
         else:
@@ -130,7 +136,9 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording) -> Any:
             path = model.location[len(prefix) :]
             root = trees.read(weights, path)
             if not is_stateful(root):
-                raise EditError("`migrate` takes the NNX model itself, not its state. Pass `nnx.merge(graphdef, state)`.")
+                raise EditError(
+                    "`migrate` takes the NNX model itself, not its state. Pass `nnx.merge(graphdef, state)`."
+                )
             if path:
                 root = nnx_graph.clone(root)
                 weights = trees.rewrite(weights, {path: root})
@@ -170,7 +178,9 @@ class Rest(NamedTuple):
 
 
 def split(model: Any, picked: set[KeyPath]) -> tuple[Any, Rest]:
-    graphdef, chosen, others = nnx.split(nnx_graph.clone(model), lambda path, _: path in picked, ..., graph=True)
+    graphdef, chosen, others = nnx.split(
+        nnx_graph.clone(model), lambda path, _: path in picked, ..., graph=True
+    )
     return chosen, Rest(graphdef, others)
 
 

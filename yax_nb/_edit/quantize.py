@@ -56,11 +56,18 @@ class _Quantize(Recipe):
         return region.finish({each.node: functools.partial(self._splice, visit, each) for each in found})
 
     def _splice(
-        self, visit: Visit, found: contractions.Contraction, _: Any, original: Callable[..., Any], operands: list[Any]
+        self,
+        visit: Visit,
+        found: contractions.Contraction,
+        _: Any,
+        original: Callable[..., Any],
+        operands: list[Any],
     ) -> Any:
         rounded = functools.partial(_rounded, axes=found.roles.contracted, bits=self.bits)
         notes = {"is_view": True, "function": _rounded, "path": found.node._setting.path}
-        kernel = visit.recorder.function(self.label, self.label, rounded, (operands[found.side],), {}, **notes)
+        kernel = visit.recorder.function(
+            self.label, self.label, rounded, (operands[found.side],), {}, **notes
+        )
         return original(*(kernel if side == found.side else operand for side, operand in enumerate(operands)))
 
 

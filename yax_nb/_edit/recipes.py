@@ -21,8 +21,16 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import KeyPath, describe
 
-
-_READ_WHEN_BUILT = ("features", "size", "heads", "embeddings", "use_bias", "use_scale", "param_dtype", "_init")
+_READ_WHEN_BUILT = (
+    "features",
+    "size",
+    "heads",
+    "embeddings",
+    "use_bias",
+    "use_scale",
+    "param_dtype",
+    "_init",
+)
 _HANDED_TO_PARTS = ("dtype", "precision")
 
 
@@ -39,13 +47,19 @@ class _Configure(Replacement):
             fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
             raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
         if node._place.frame.model.framework == "nnx" and node.weights:
-            has_parts = any(n.tag == "module_call" and n.attrs["path"] != node.attrs["path"] for n in walk(node))
+            has_parts = any(
+                n.tag == "module_call" and n.attrs["path"] != node.attrs["path"] for n in walk(node)
+            )
             for name in self.fields:
                 if name.endswith(_READ_WHEN_BUILT) or (has_parts and name in _HANDED_TO_PARTS):
                     raise EditError(
                         f"An NNX module reads `{name}` when it is built, so setting it at {node.xpath} would not "
                         f"reach its weights or submodules. Configure those, or put in a new {kind_of(node)}."
                     )
+        frame = node._place.frame
+        if "dtype" in self.fields and (frame.inherited or any(hit.action.descends for hit in frame.hits)):
+            raise EditError(f"An earlier `cast` sets the dtype of {node.xpath}. Use `cast` here too.")
+        draft.configured.add(frame.path[len(frame.model.prefix) :])
         return draft.once(self, lambda: _Configured(self.fields, draft.edit.resize))
 
 
@@ -96,7 +110,9 @@ class _Cast(Replacement):
                     "again, or cast only the layers that hold no cache."
                 )
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
-        takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
+        takes, gives = (
+            tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values
+        )
         return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives))
 
 
@@ -136,7 +152,9 @@ class _Casting(Action):
                 visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
         out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
         # Results that this call has beyond the traced one's go the way of the last.
-        return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+        return _map_floats(
+            lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out
+        )
 
     def _old_dtypes(self, visit: Visit) -> tuple[Any, ...]:
         given = take_arrays((visit.args, visit.kwargs), _is_float)[0]
@@ -205,7 +223,11 @@ class _Freezing(Action):
             return not any(path[:length] in paths for paths in later for length in range(len(path)))
 
         def stopped(held: Held) -> Any:
-            return jax.lax.stop_gradient(held.value) if is_held(held.path[len(visit.host.path) :]) else held.value
+            return (
+                jax.lax.stop_gradient(held.value)
+                if is_held(held.path[len(visit.host.path) :])
+                else held.value
+            )
 
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
             return host.with_params(stopped, lambda twin: visit.inner(twin, args, kwargs))
@@ -262,7 +284,9 @@ class _Skip(Replacement):
                     "`patch(0)` to ablate it, or `resize=True` to let the rest of the model follow."
                 )
             picks.append((fitting or free)[0])
-        return draft.once((self, function, treedef, tuple(picks)), lambda: _Skipping(function, treedef, picks))
+        return draft.once(
+            (self, function, treedef, tuple(picks)), lambda: _Skipping(function, treedef, picks)
+        )
 
 
 class _Skipping(Action):
@@ -303,6 +327,7 @@ class _Patch(Replacement):
             )
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.edit.needs_root_pass |= bool(trips)
+        draft.edit.needs_same_trips |= bool(trips)
         return _Patching(self.value[node.xpath], trips)
 
 
@@ -316,7 +341,11 @@ class _Patching(Action):
         # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
         out = visit.original(*visit.args, **visit.kwargs)
         results, template = take_arrays(out)
-        values = [leaf for leaf in flatten(self.value)[0] if is_array(leaf) or isinstance(leaf, int | float | complex)]
+        values = [
+            leaf
+            for leaf in flatten(self.value)[0]
+            if is_array(leaf) or isinstance(leaf, int | float | complex)
+        ]
         if isinstance(self.value, list) and len(results) == 1:
             values = [jnp.asarray(self.value)]
         try:
@@ -333,7 +362,9 @@ class _Patching(Action):
         if self.trips:
             if value.shape[: len(self.trips)] != self.trips:
                 raise ValueError(f"expected leading axes {self.trips}")
-            value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[gates.iteration(visit)]
+            value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[
+                gates.iteration(visit)
+            ]
         sharding = jax.typeof(result).sharding
         value = jnp.broadcast_to(value.astype(result.dtype), result.shape)
         return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value
@@ -342,5 +373,7 @@ class _Patching(Action):
 def patch(value: Any) -> Replacement:
     """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry."""
     if value is None or isinstance(value, str) or callable(value):
-        raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
+        raise EditError(
+            f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}."
+        )
     return _Patch(value)

@@ -23,7 +23,9 @@ def _name(fn: Any) -> str:
 class _UserFunction(Recipe):
     def __init__(self, fn: Callable[..., Any], recipe: str) -> None:
         if not callable(fn) or isinstance(fn, nn.Module) or is_stateful(fn):
-            fix = "Pass a module as the replacement itself." if callable(fn) else "Pass the function, uncalled."
+            fix = (
+                "Pass a module as the replacement itself." if callable(fn) else "Pass the function, uncalled."
+            )
             raise EditError(f"`{recipe}` takes a function, not {type(fn).__name__}. {fix}")
         self.source = fn
         self.label = _name(fn)
@@ -65,7 +67,9 @@ class _Rule(Replacement):
         except Exception as error:
             if not self.is_bare or isinstance(error, YaxError):
                 raise
-            raise EditError(f"`{name}` failed at {node.xpath}: {type(error).__name__}: {error}\n{hint}") from error
+            raise EditError(
+                f"`{name}` failed at {node.xpath}: {type(error).__name__}: {error}\n{hint}"
+            ) from error
         if chosen is node:
             return None
         if not isinstance(chosen, Replacement | Expr | nn.Module) and not is_stateful(chosen):
@@ -102,6 +106,11 @@ def interpret(repl: Any) -> Replacement:
     if isinstance(repl, Expr):
         return Donor(repl)
     if isinstance(repl, nn.Module):
+        if repl.scope is not None:
+            raise EditError(
+                "A bound module would lose its weights here. Pass the unbound one, and put its variables "
+                "into what `migrate` returns."
+            )
         return NewModule(repl, repl.name)
     if is_stateful(repl):
         from yax_nb._trace.nnx_graph import clone

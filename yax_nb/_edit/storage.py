@@ -68,7 +68,9 @@ class Storage:
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
             )
         if not self.carried.views and self.model.framework == "linen":
-            empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
+            empty = [
+                name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}
+            ]
             if empty:
                 return (empty[0], collection, *path)
         raise self._refusal()
@@ -164,4 +166,6 @@ def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
         return []
     first = next(iter(below))
     starts = (path[: -len(first)] for path in shapes if path[-len(first) :] == first and path not in weights)
-    return [start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())]
+    return [
+        start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())
+    ]

@@ -16,6 +16,7 @@ from yax_nb._trace import drift
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.program import Program, Recording
+from yax_nb._trace.pytrees import is_tracer
 from yax_nb._tree.nodes import Expr, Mox, program_of
 
 Gate = Callable[[Action, Expr, Draft], Action]
@@ -33,17 +34,21 @@ def sub(
     If the edit adds or drops weights, `migrate` gives those that the new Mox takes.
     """
     recording = program_of(mox)
+    iterations = list(iterations) if isinstance(iterations, Iterator) else iterations
     replacement, nodes = replacements.interpret(repl), select(expr, mox)
     query = expr if isinstance(expr, str | XPath) else None
     if not nodes:
         if missing_ok:
             return mox
-        subject = "The selection is empty" if query is None else f"{getattr(query, 'text', query)} matches nothing"
+        subject = (
+            "The selection is empty" if query is None else f"{getattr(query, 'text', query)} matches nothing"
+        )
         raise EditError(f"{subject}. {no_match_hint(expr, mox) or 'Pass `missing_ok=True` if that is fine.'}")
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         chosen = gates.chosen_iterations(iterations, node)
         draft.edit.needs_root_pass = True
+        draft.edit.needs_same_trips = gates.counts_from_the_end(iterations)
         return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
 
     edit = Substitution({}, resize=resize, before=recording.signature, query=query)
@@ -83,9 +88,25 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
     try:
         discovery.discover(draft, program, lambda: _signature(draft))
         edited = program.start(_signature(draft))
+    except flax.errors.ScopeParamNotFoundError as error:
+        recording.require_unchanged()
+        raise EditError(
+            f"The edited model needs a weight that it does not have: {error}\nA function in `call` or `wrap` cannot "
+            "make weights, so pass a module as the replacement. For `configure`, pass `resize=True`."
+        ) from error
+    except AttributeError as error:
+        if not any(
+            action.drops_setup for action in edit.actions.values()
+        ) or "object has no attribute" not in str(error):
+            raise
+        raise EditError(
+            f"{error}\nIf a parent reads that from the module which is replaced or resized, edit the parent instead."
+        ) from error
     except flax.errors.FlaxError as error:
         recording.require_unchanged()
-        fix = " If the edit changes the shape of a weight, pass `resize=True`, and edit what is tied to it too."
+        fix = (
+            " If the edit changes the shape of a weight, pass `resize=True`, and edit what is tied to it too."
+        )
         raise EditError(f"Flax cannot run the edited model: {error}{fix}") from error
     except (TypeError, ValueError) as error:
         if not edit.resize or isinstance(error, YaxError):
@@ -133,12 +154,20 @@ def _signature(draft: Draft) -> Signature:
     if not (edit.dropped or edit.fresh or draft.extra_inputs):
         return draft.recording.signature
     weights.note_mirrors(draft)
-    args, kwargs = trees.rewrite_call(draft.arguments, weights.changes(edit, draft.arguments, (), None, mirrored=True))
+    args, kwargs = trees.rewrite_call(
+        draft.arguments, weights.changes(edit, draft.arguments, (), None, mirrored=True)
+    )
     return take_call((*args, *draft.extra_inputs), kwargs)[0]
 
 
 def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor], edited: Recording) -> None:
     edit, recording = draft.edit, draft.recording
+
+    if any(map(is_tracer, edited.body.consts)) and not any(map(is_tracer, recording.body.consts)):
+        raise EditError(
+            "A value has escaped from a JAX transform inside the replacement, probably the state of a module that "
+            "`original` updates. Call it outside such transforms; `remat()` checkpoints a module with state."
+        )
 
     def kept(root: Expr, skipped: Callable[[Expr], bool]) -> Iterator[Expr]:
         for node in drift.primitives(root, skipped):
@@ -146,10 +175,16 @@ def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor
                 yield node
 
     # The new trace usually shows that the function is as it was, which saves a trace made only for that.
-    old = kept(recording.mox, lambda node: node in planned and (planned[node].replaces or planned[node].renews))
+    old = kept(
+        recording.mox, lambda node: node in planned and (planned[node].replaces or planned[node].renews)
+    )
     if not drift.alike(old, kept(edited.mox, lambda _: False), recording.consts, edited.consts):
         recording.require_unchanged()
-    hit = {edit.actions[anchor] if edit.actions[anchor].renews else anchor for e, anchor in edited.hits if e is edit}
+    hit = {
+        edit.actions[anchor] if edit.actions[anchor].renews else anchor
+        for e, anchor in edited.hits
+        if e is edit
+    }
     for node, anchor in chosen.items():
         if anchor not in hit and planned[node] not in hit and not any(n in planned for n in node._ancestry):
             raise EditError(

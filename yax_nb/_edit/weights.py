@@ -56,7 +56,10 @@ def migrate_arguments(
     touched = [path for edit in edits for path in (*_touched(edit), *edit.mirrors)]
     for name in {path[0] for path in (*places, *touched)}:
         arguments[name] = _migrated(arguments[name], (name,), edits, key, recording, mirrored=True)
-    held = next((value for place in sorted(places, key=len) if _is_weights(value := trees.read(arguments, place))), None)
+    held = next(
+        (value for place in sorted(places, key=len) if _is_weights(value := trees.read(arguments, place))),
+        None,
+    )
     return *trees.rewrite_call(arguments, {}), held
 
 
@@ -67,7 +70,9 @@ def _is_weights(value: Any) -> bool:
 def _edits_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
     program = program_of(edited).program
     done = () if since is None else program_of(since).program.edits
-    if since is not None and (program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn):
+    if since is not None and (
+        program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn
+    ):
         raise EditError("`since` must be a Mox that `edited` was made from by `sub`, and this one is not.")
     return program.edits[len(done) :]
 
@@ -77,7 +82,12 @@ def _touched(edit: Substitution) -> list[KeyPath]:
 
 
 def _migrated(
-    weights: Any, prefix: KeyPath, edits: Sequence[Substitution], key: Any, recording: Recording, mirrored: bool
+    weights: Any,
+    prefix: KeyPath,
+    edits: Sequence[Substitution],
+    key: Any,
+    recording: Recording,
+    mirrored: bool,
 ) -> Any:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights)):
         key = None
@@ -159,7 +169,9 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
         expected = _shapes(signature, place)
         shared = expected.keys() & given.keys()
         if expected.keys() == given.keys() or (shared and shared in (expected.keys(), given.keys())):
-            wrong = next((path for path in expected if path in shared and expected[path] != given[path]), None)
+            wrong = next(
+                (path for path in expected if path in shared and expected[path] != given[path]), None
+            )
             fitting[place] = wrong and f"{trees.text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
     matching = [place for place, fault in fitting.items() if not fault]
     if not matching:
@@ -180,7 +192,9 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
     return (concerned or matching)[0]
 
 
-def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits: Sequence[Substitution]) -> None:
+def _require_unmigrated(
+    weights: Any, prefix: KeyPath, before: Signature, edits: Sequence[Substitution]
+) -> None:
     old = {path[:length] for path in _shapes(before, prefix) for length in range(len(path) + 1)}
     for edit in edits:
         for path in (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths):
@@ -224,7 +238,9 @@ def mask(selection: Any, mox: Mox, weights: Any) -> Any:
     # In a pytree a shared NNX variable stands under each of its paths.
     shared = {id(leaf) for keys, leaf in jax.tree.leaves_with_path(weights) if is_picked(keys)}
     by_identity = is_stateful(weights)
-    return jax.tree.map_with_path(lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights)
+    return jax.tree.map_with_path(
+        lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights
+    )
 
 
 def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:

@@ -22,6 +22,7 @@ def primitives(root: Expr, skipped: Callable[[Expr], bool] = lambda _: False) ->
                 yield node
 
 
+@np.errstate(over="ignore")
 def alike(
     old: Iterator[Expr], new: Iterator[Expr], old_consts: Mapping[Any, Any], new_consts: Mapping[Any, Any]
 ) -> bool:

@@ -121,5 +121,7 @@ def either(
 
 def _stage(isolated: Isolated, inner: Inner) -> tuple[Any, Template, list[dict[Any, Any]]]:
     isolated.inner = inner
-    closed = jax.make_jaxpr(lambda: isolated.run())()  # a new function each time, or JAX would reuse its trace
+    closed = jax.make_jaxpr(
+        lambda: isolated.run()
+    )()  # a new function each time, or JAX would reuse its trace
     return closed, isolated.template, [dict.fromkeys(keys) for keys in isolated.keys]

@@ -230,7 +230,9 @@ class LinenHost:
         _active().adapters["linen"][id(scope.rng_counters)] = self.model, scope.rng_counters
         call(self._twin(_bind(self.module, scope, self.name)))
         found = linen_state.entries(scope.variables())
-        return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
+        return {
+            (path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)
+        }
 
     def with_fields(self, fields: Mapping[str, Any]) -> "LinenHost":
         return self._twin(linen_state.rebound(self.module, **fields))
@@ -249,7 +251,8 @@ class LinenHost:
         mutable = self.module.is_mutable_collection("params")
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
         with _running_twin():
-            return lifted(self.module)
+            # A lifted call leaves its count of automatic names in the module, which may be called again.
+            return lifted(self.module if self._is_helper() else linen_state.rebound(self.module))
 
     def replaced(self, module: Any, name: str | None, method: str) -> "LinenHost":
         if not hasattr(type(module), method):

@@ -45,7 +45,9 @@ class Graph:
         arrays = []
         for keys, leaf in keyed:
             if is_array(leaf):
-                index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
+                index, *path = plain_keys(
+                    key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)
+                )
                 arrays.append(((*locations[int(index)], *path), leaf))
         statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
         return cls(graphdef, treedef, statics, locations, is_object), arrays
@@ -91,7 +93,9 @@ class _NewVariable:
 
 
 jax.tree_util.register_pytree_node(
-    _NewVariable, lambda new: ((new.value,), new.treedef), lambda treedef, value: _NewVariable(value[0], treedef)
+    _NewVariable,
+    lambda new: ((new.value,), new.treedef),
+    lambda treedef, value: _NewVariable(value[0], treedef),
 )
 _DELETED = "\0deleted"
 

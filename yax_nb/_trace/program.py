@@ -58,7 +58,10 @@ def _recording(active: recorder.Recorder) -> Iterator[None]:
     is_outermost = recorder.current.get() is None
     token = recorder.current.set(active)
     try:
-        with _cache_epoch(epoch), nn.intercept_methods(linen.intercept) if is_outermost else contextlib.nullcontext():
+        with (
+            _cache_epoch(epoch),
+            nn.intercept_methods(linen.intercept) if is_outermost else contextlib.nullcontext(),
+        ):
             yield
     except RecursionError:
         raise TraceError(
@@ -149,7 +152,9 @@ def trace(program: Program, signature: Signature, active: recorder.Recorder) -> 
         else:
             from yax_nb._trace import nnx
 
-            out, updates = nnx.follow(objects, signature.graph.locations, lambda: program.run(active, args, kwargs))
+            out, updates = nnx.follow(
+                objects, signature.graph.locations, lambda: program.run(active, args, kwargs)
+            )
         results, template = take_arrays(out)
         notes.extend((template, updates))
         return results

@@ -14,7 +14,21 @@ from jax.extend import core, source_info_util
 from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, markers, regions
 from yax_nb._trace.fields import Detacher
-from yax_nb._trace.frames import MADE, Action, Args, Edit, Entry, Frame, Held, Host, Inner, Kwargs, Layer, Name, Visit
+from yax_nb._trace.frames import (
+    MADE,
+    Action,
+    Args,
+    Edit,
+    Entry,
+    Frame,
+    Held,
+    Host,
+    Inner,
+    Kwargs,
+    Layer,
+    Name,
+    Visit,
+)
 from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
 from yax_nb._trace.splicing import check_results
 from yax_nb._tree.symbols import shape_of
@@ -83,7 +97,9 @@ class Recorder:
         """Lets go of all that belongs to the trace."""
         self.extra_inputs, self.adapters, self._detach = {}, {}, Detacher()
 
-    def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None) -> Any:
+    def program(
+        self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None
+    ) -> Any:
         """Runs `fn` under edits of its own, on top of those that are in force."""
         self._note_nested_trace()
         outer = self.open
@@ -142,14 +158,21 @@ class Recorder:
             setattr(frame, name, value)
         return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
 
-    def stand_in(self, entry: Entry, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs) -> Any:
+    def stand_in(
+        self, entry: Entry, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs
+    ) -> Any:
         """Runs an action as a function_call of its own, where the call `frame` would have been."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return entry.action.run(Visit(self, frame, host, args, kwargs, inner, entry))
 
         self.hits.add((entry.edit, entry.anchor))
-        notes: dict[str, Any] = {"added": entry.edit, "function": entry.action.source, "hits": (entry,), "line": frame.line}
+        notes: dict[str, Any] = {
+            "added": entry.edit,
+            "function": entry.action.source,
+            "hits": (entry,),
+            "line": frame.line,
+        }
         notes["kind"] = "edit" if entry.action.stands_alone else "function"
         return self.function(entry.action.label, (entry.edit, entry.anchor), run, args, kwargs, **notes)
 
@@ -161,7 +184,9 @@ class Recorder:
             frame = self._below("original", names)
             frame.added, frame.path = owner.added, owner.path
             with self._enter(frame, host, self.open.layers[: len(names)]):
-                return base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
+                return (
+                    base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
+                )
 
         return run
 
@@ -204,7 +229,9 @@ class Recorder:
             family, path = layer.home(host, outer)
             instance = (family, path, host.module_ty.__name__)
             exact = (outer.exact, path, host.method, occurrence)
-            outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
+            outermost = (
+                top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
+            )
             names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
         return tuple(names)
 
@@ -303,7 +330,9 @@ class Recorder:
         elif host.model.framework == "linen":  # only Linen makes variables on the way
             made = [item for item in host.all_variables() if item[:2] not in shapes]
         places = [*(self.inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
-        frame.carried = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, places)]
+        frame.carried = [
+            (item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, places)
+        ]
         return [item.value for item in held if id(item.value) not in self.inputs]
 
     def _mark_results(self, frame: Frame, out: Any, riders: list[Any], given: Args) -> Any:
