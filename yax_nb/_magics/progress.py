@@ -5,9 +5,30 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from IPython import get_ipython
+from IPython.display import DisplayHandle, display
 from tqdm import tqdm
 
 DELAY = 1.0  # seconds
+
+
+class _Output:
+    """One output that is overwritten. A stream would leave each state of the bar in an executed notebook."""
+
+    encoding = "utf-8"
+    _handle: DisplayHandle | None = None
+
+    def write(self, text: str) -> None:
+        if not text:
+            return
+        bundle = {"text/plain": text.strip()}
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+    def flush(self) -> None:
+        pass
 
 
 @contextlib.contextmanager
@@ -15,7 +36,7 @@ def stages(total: int) -> Iterator[Callable[[str], None]]:
     """Gives a function to call with the name of each stage as it begins."""
     bar = tqdm(
         total=total,
-        file=sys.stdout,
+        file=_Output() if hasattr(get_ipython(), "kernel") else sys.stdout,
         delay=DELAY,
         leave=False,
         miniters=0,
