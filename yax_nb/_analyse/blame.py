@@ -135,10 +135,8 @@ def _any_tainted(values: Sequence[Any]) -> bool:
 
 
 def _is_numeric(value: Any) -> bool:
-    aval: Any = jax.typeof(value)
-    return isinstance(aval, jax.core.ShapedArray) and not jax.dtypes.issubdtype(
-        aval.dtype, jax.dtypes.extended
-    )
+    is_array = isinstance(jax.typeof(value), jax.core.ShapedArray)
+    return is_array and not jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended)
 
 
 def _written(atom: Any, value: Any) -> Any:
