@@ -135,8 +135,9 @@ def _any_tainted(values: Sequence[Any]) -> bool:
 
 
 def _is_numeric(value: Any) -> bool:
-    is_array = isinstance(jax.typeof(value), jax.core.ShapedArray)
-    return is_array and not jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended)
+    aval: Any = jax.typeof(value)
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return is_array and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
 
 
 def _written(atom: Any, value: Any) -> Any:
