@@ -18,9 +18,7 @@ options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):
     parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(PARTS)}")
 
-print(
-    f"Python {platform.python_version()}, JAX {jax.__version__}, Flax {flax.__version__}, {os.cpu_count()} cores"
-)
+print(f"Python {platform.python_version()}, JAX {jax.__version__}, Flax {flax.__version__}, {os.cpu_count()} cores")
 for part in options.parts or PARTS:
     print(f"\n== {part}", flush=True)
     environment = {**os.environ, "YAX_BENCHMARK_LAYERS": options.layers}

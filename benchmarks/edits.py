@@ -62,9 +62,7 @@ def training():
 
     def nnx_stepper(network):
         graphdef, adapters, rest = nnx.split(network, nnx.LoRAParam, ...)
-        step = jax.jit(
-            jax.grad(lambda adapters, rest, x: jnp.mean(nnx.merge(graphdef, adapters, rest)(x) ** 2))
-        )
+        step = jax.jit(jax.grad(lambda adapters, rest, x: jnp.mean(nnx.merge(graphdef, adapters, rest)(x) ** 2)))
         return lambda: step(adapters, rest, x)
 
     network = models.nnx_transformer(4, 128)

@@ -30,9 +30,7 @@ class Block(nn.Module):
     def __call__(self, x):
         width, normed = x.shape[-1], nn.LayerNorm()(x)
         x += self.dense(width, name="out")(attend(*(self.dense(width, name=name)(normed) for name in "qkv")))
-        return x + self.dense(width, name="down")(
-            nn.gelu(self.dense(4 * width, name="up")(nn.LayerNorm()(x)))
-        )
+        return x + self.dense(width, name="down")(nn.gelu(self.dense(4 * width, name="up")(nn.LayerNorm()(x))))
 
 
 class Transformer(nn.Module):

@@ -29,9 +29,7 @@ def at_depth(layers):
     mox = yax.make_mox(model.apply)(variables, x)
     (staged,) = best(lambda: jax.make_jaxpr(fresh(mox))(variables, x), rounds=rounds + 1)
     report(f"{layers} layers: staging the Mox / apply", staged / plain, 0.25)
-    eager = best(
-        lambda: model.apply(variables, x), lambda: mox(variables, x), rounds=rounds + (layers <= 120)
-    )
+    eager = best(lambda: model.apply(variables, x), lambda: mox(variables, x), rounds=rounds + (layers <= 120))
     report(f"{layers} layers: eager Mox / apply", eager[1] / eager[0], 1)
     network = models.nnx_transformer(layers)
     plain, ours = best(

@@ -103,9 +103,7 @@ def test_one_instance_of_a_jitted_class():
     edited = yax.sub('//Block[starts-with(@path, "layers")]/relu', yax.call(jnp.sin), mox)
     params = variables["params"]
     first = Cell().apply({"params": params["other"]}, X)[0]
-    assert_close(
-        edited(variables, X), Cell(partial(Block, act=jnp.sin)).apply({"params": params["layers"]}, first)[0]
-    )
+    assert_close(edited(variables, X), Cell(partial(Block, act=jnp.sin)).apply({"params": params["layers"]}, first)[0])
 
 
 def test_an_inactive_dropout_changes_only_its_own_use_of_x():
@@ -123,9 +121,7 @@ def test_one_of_two_calls_of_a_module():
     edited = yax.sub("(//Dense)[2]", yax.wrap(lambda f, x: 2 * f(x)), mox)
     assert_same_model(edited, Around(lambda dense, x: 2 * dense(dense(x))).apply, variables, X)
     edited = yax.sub("(//Dense)[1]", yax.call(jnp.sin), mox)
-    assert_same_model(
-        edited, Around(lambda dense, x: dense(jnp.sin(x))).apply, yax.migrate(edited, variables), X
-    )
+    assert_same_model(edited, Around(lambda dense, x: dense(jnp.sin(x))).apply, yax.migrate(edited, variables), X)
 
 
 def test_one_of_several_equations_from_a_loop():
@@ -255,9 +251,7 @@ def test_state_and_lists_survive_an_equation_edit():
 
     variables = Model().init(KEY, X)
     mox = yax.make_mox(Model().apply)(variables, X, mutable=True)
-    assert_same_model(
-        yax.sub("//relu", yax.call(jnp.sin), mox), Model(jnp.sin).apply, variables, X, mutable=True
-    )
+    assert_same_model(yax.sub("//relu", yax.call(jnp.sin), mox), Model(jnp.sin).apply, variables, X, mutable=True)
 
 
 def test_resize_changes_a_head_and_what_follows_a_hidden_layer():
@@ -281,9 +275,7 @@ def test_resize_changes_a_head_and_what_follows_a_hidden_layer():
 def test_an_edit_in_a_traced_training_step_comes_before_the_gradient():
     def stepper(model):
         def step(state, x):
-            return state.apply_gradients(
-                grads=jax.grad(lambda p: model.apply({"params": p}, x).sum())(state.params)
-            )
+            return state.apply_gradients(grads=jax.grad(lambda p: model.apply({"params": p}, x).sum())(state.params))
 
         return step
 
@@ -294,9 +286,7 @@ def test_an_edit_in_a_traced_training_step_comes_before_the_gradient():
     mox = yax.make_mox(stepper(Net()))(state_of(params), X)
     edited = yax.sub("//LayerNorm", nn.RMSNorm(), yax.sub("//relu", yax.call(jnp.sin), mox))
     state = state_of(yax.migrate(edited, params))
-    assert_close(
-        jax.jit(edited)(state, X), jax.jit(stepper(net(act=jnp.sin, norm=nn.RMSNorm)))(state, X), 1e-3
-    )
+    assert_close(jax.jit(edited)(state, X), jax.jit(stepper(net(act=jnp.sin, norm=nn.RMSNorm)))(state, X), 1e-3)
     with pytest.raises(yax.EditError, match="optimiser's state"):
         yax.migrate(edited, state_of(params))
     with pytest.raises(yax.EditError, match="backward pass"):
@@ -388,9 +378,7 @@ def test_a_program_written_for_yax():
     mox, variables = traced(Net())
     for donor in yax.make_mox(jax.nn.gelu)(X), yax.make_mox(jax.nn.gelu)(X).children[0]:
         edited = yax.sub('//[@primitive="pjit"][@name="relu"]', donor, mox)
-        assert_close(
-            yax.eval_mox(edited, variables, normal(5, 4)), net(act=nn.gelu).apply(variables, normal(5, 4))
-        )
+        assert_close(yax.eval_mox(edited, variables, normal(5, 4)), net(act=nn.gelu).apply(variables, normal(5, 4)))
     donor = yax.query("//gelu", yax.make_mox(lambda x: jax.nn.gelu(x + 1))(X))[0]
     assert_close(yax.sub("//relu", donor, mox)(variables, X), net(act=nn.gelu).apply(variables, X))
     donor = traced(nn.Dense(3, use_bias=False))[0].children[0]
@@ -512,9 +500,7 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, x):
-        return nn.Dense(self.classes, name="head")(
-            nn.MultiHeadDotProductAttention(2, decode=True, name="attn")(x)
-        )
+        return nn.Dense(self.classes, name="head")(nn.MultiHeadDotProductAttention(2, decode=True, name="attn")(x))
 
 
 def test_a_decode_cache_keeps_its_length():
@@ -542,3 +528,63 @@ def test_a_key_drawn_in_setup_is_not_drawn_again():
         with pytest.raises(yax.EditError, match="draws a random key in `setup`"):
             yax.sub("//Noisy", recipe, mox)
     assert_same_model(yax.sub("//Dense", yax.remat(), mox), Noisy().apply, variables, X, rngs=DROPOUT)
+
+
+def test_dropout_called_twice_and_a_padding_mask_survive_an_edit_elsewhere():
+    class Model(nn.Module):
+        act: object = nn.relu
+
+        @nn.compact
+        def __call__(self, ids):
+            drop, x = nn.Dropout(0.5, deterministic=False), self.act(nn.Embed(5, 8)(ids))
+            return jnp.where((ids == 0)[..., None], 0, drop(x + 1)), drop(x + 1)
+
+    ids = jnp.array([[0, 3, 4]])
+    mox, variables = traced(Model(), ids, rngs=DROPOUT)
+    first, second = yax.sub("//relu", yax.call(jnp.sin), mox)(variables, ids, rngs=DROPOUT)
+    assert_close((first, second), Model(jnp.sin).apply(variables, ids, rngs=DROPOUT))
+    assert not first[0, 0].any() and (first[0, 1:] != second[0, 1:]).any()
+
+
+def test_a_custom_vjp_survives_an_edit_elsewhere():
+    reversed_gradient = jax.custom_vjp(lambda x: x)
+    reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    mox = yax.make_mox(lambda x: jnp.sin(reversed_gradient(x)))(jnp.ones(()))
+    assert jax.grad(yax.sub("//sin", yax.call(lambda x: 3 * x), mox))(jnp.ones(())) == -3
+
+
+def test_a_mode_or_an_axis_is_never_lost_in_silence():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.Dropout(0.5, deterministic=not train)(x)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, train=False):
+            return nn.softmax(Block(name="part")(x, train=train), axis=0)
+
+    mox, variables = traced(Model())
+    edited = yax.sub("//Block", yax.make_mox(Noisy())(X, False).children[0], mox)
+    assert (edited({}, X, True, rngs=DROPOUT) != edited({}, X, False)).any()
+    with pytest.raises(yax.EditError, match="passes `train=`"):
+        yax.sub("//Block", yax.call(lambda x, deterministic=True: x), mox)
+    with pytest.raises(yax.EditError, match="another axis"):
+        yax.sub("//softmax", yax.call(jax.nn.log_softmax), mox)
+    edited = yax.sub("//softmax", yax.call(partial(jax.nn.log_softmax, axis=0)), mox)
+    assert_close(edited(variables, X), jnp.log(mox(variables, X)))
+
+
+def test_weights_without_one_place_of_their_own_are_not_replaced():
+    class Sharing(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            nn.share_scope(self, block := Block())
+            return nn.Dense(4)(block(x))
+
+    with pytest.raises(yax.EditError, match="shares its scope"):
+        yax.sub("//Block", nn.Dense(4), traced(Sharing())[0])
+    params = traced(Net())[1]["params"]
+    mox = yax.make_mox(lambda a, b: Net().apply({"params": {**a, **b}}, X))({"head": params.pop("head")}, params)
+    with pytest.raises(yax.EditError, match="several dicts"):
+        yax.sub('//Dense[@name="head"]', nn.Dense(3), mox)

@@ -137,14 +137,12 @@ def test_the_output_keeps_its_dtype():
 
 
 def test_boxes_stay():
-    mox, variables = traced(
-        nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("in", "out")))
-    )
+    mox, variables = traced(nn.Dense(3, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("in", "out"))))
     edited = yax.sub("//Dense", yax.lora(2), mox)
     weights = randomised(yax.migrate(edited, variables))
     assert [box.names for box in weights["params"]["lora"].values()] == [("in", None), (None, "out")]
     merged = yax.merge(edited, weights)
-    assert merged["params"]["kernel"].names == ("in", "out")
+    assert merged["params"]["kernel"].names == ("in", "out") == mox.weights[-1].sharding
     assert_close(edited(weights, X), mox(merged, X))
     assert jax.tree.leaves(yax.mask("//LoRA", edited, weights)) == [False, False, True, True]
 
@@ -176,9 +174,7 @@ def test_merge_refuses_a_tied_kernel_and_other_edits():
         yax.merge(edited, yax.migrate(edited, variables))
 
 
-@pytest.mark.parametrize(
-    ("query", "message"), [("//LayerNorm", "has none"), ("//Net", "has 3"), ("//relu", "modules")]
-)
+@pytest.mark.parametrize(("query", "message"), [("//LayerNorm", "has none"), ("//Net", "has 3"), ("//relu", "modules")])
 def test_lora_refuses_what_has_not_one_kernel(query, message):
     with pytest.raises(yax.EditError, match=message):
         yax.sub(query, yax.lora(2), traced(Net())[0])
@@ -211,9 +207,7 @@ def test_mask_split_and_join(form):
 
 def test_a_function_of_bare_params():
     params = traced(Net())[1]["params"]
-    edited = yax.sub(
-        "//Dense", yax.lora(2), yax.make_mox(lambda x, p: Net().apply({"params": p}, x))(X, params)
-    )
+    edited = yax.sub("//Dense", yax.lora(2), yax.make_mox(lambda x, p: Net().apply({"params": p}, x))(X, params))
     assert_close(edited(X, yax.migrate(edited, params)), Net().apply({"params": params}, X))
 
 
@@ -239,3 +233,12 @@ def test_without_weights_everything_stays_abstract():
     mox = yax.make_mox(Net())(X)
     weights = yax.migrate(yax.sub("//Dense", yax.lora(2), mox), jax.eval_shape(Net().init, KEY, X))
     assert {type(leaf) for leaf in jax.tree.leaves(weights)} == {jax.ShapeDtypeStruct}
+
+
+def test_an_adapter_is_switched_off_by_patch_and_not_by_skip():
+    mox, variables = traced(nn.Dense(4))
+    edited = yax.sub("//Dense", yax.lora(2), mox)
+    weights = randomised(yax.migrate(edited, variables))
+    assert_close(yax.sub("//LoRA", yax.patch(0), edited)(weights, X), mox(weights, X))
+    with pytest.raises(yax.EditError, match=r"patch\(0\)"):
+        yax.sub("//LoRA", yax.skip(), edited)

@@ -114,7 +114,7 @@ def test_a_training_step():
     nnx.jit(yax.sub('//relu[@phase="forward"]', yax.call(jnp.sin), mox).__call__)(model, optimizer, X)
     nnx.jit(step)(twin, other, X)
     assert_close((state_of(model), state_of(optimizer)), (state_of(twin), state_of(other)), 1e-4)
-    with pytest.raises(yax.EditError, match="nnx.Optimizer"):
+    with pytest.raises(yax.EditError, match=r"nnx\.Optimizer"):
         yax.sub("//Linear", yax.lora(2), mox)
 
 
@@ -154,9 +154,7 @@ def test_bridges():
     variables = outer.init(KEY, X)
     mox = yax.make_mox(outer.apply)(variables, X)
     assert yax.query("//ToLinen/Linear/@num_params", mox) == (15,) and mox.attrs["num_params"] == 15
-    assert_close(
-        yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), mox)(variables, X), 2 * outer.apply(variables, X)
-    )
+    assert_close(yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), mox)(variables, X), 2 * outer.apply(variables, X))
 
 
 def test_the_migrated_model_is_edited_wherever_it_is_entered():
@@ -216,9 +214,7 @@ def test_recipes():
     assert_same_run(edited, Net(), twin, X)
     twin = Net()
     twin.heads["main"].dtype = jnp.bfloat16
-    assert_close(
-        yax.sub('//Linear[@name="main"]', yax.cast("bfloat16"), mox)(Net(), X), twin(X).astype("float32")
-    )
+    assert_close(yax.sub('//Linear[@name="main"]', yax.cast("bfloat16"), mox)(Net(), X), twin(X).astype("float32"))
     shorter = yax.migrate(yax.sub('//Block[@name="0"]', yax.skip(), mox), Net())
     twin = Net()
     assert not jax.tree.leaves(nnx.state(shorter.blocks[0], nnx.Param))
@@ -229,9 +225,7 @@ def test_recipes():
 def test_freeze_holds_weights_and_statistics_but_not_random_streams():
     model, twin = Net(), Net()
     frozen = yax.migrate(yax.sub("//Block", yax.freeze(), yax.make_mox(model)(X)), model)
-    got, expected = (
-        nnx.to_pure_dict(nnx.grad(lambda m: jnp.sum(m(X) ** 2))(each)) for each in (frozen, twin)
-    )
+    got, expected = (nnx.to_pure_dict(nnx.grad(lambda m: jnp.sum(m(X) ** 2))(each)) for each in (frozen, twin))
     assert_close(got, {**expected, "blocks": jax.tree.map(jnp.zeros_like, expected["blocks"])})
     assert_close(state_of(frozen, nnx.BatchStat), state_of(model, nnx.BatchStat))
     assert_close(state_of(frozen, nnx.RngState), state_of(twin, nnx.RngState))
@@ -256,9 +250,7 @@ def test_adapters_train_alone_and_survive_a_checkpoint(tmp_path):
 
     @nnx.jit
     def step(model, optimizer):
-        loss, grads = nnx.value_and_grad(
-            lambda m: jnp.sum(m(X) ** 2), argnums=nnx.DiffState(0, nnx.LoRAParam)
-        )(model)
+        loss, grads = nnx.value_and_grad(lambda m: jnp.sum(m(X) ** 2), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
         optimizer.update(model, grads)
         return loss
 
@@ -280,9 +272,7 @@ def test_adapters_train_alone_and_survive_a_checkpoint(tmp_path):
 
 def test_a_migrated_model_inside_another_keeps_its_edits():
     inner = Shared()
-    outer = nnx.Sequential(
-        yax.migrate(yax.sub("//sin", yax.call(jnp.tanh), yax.make_mox(inner)(X)), inner), jnp.exp
-    )
+    outer = nnx.Sequential(yax.migrate(yax.sub("//sin", yax.call(jnp.tanh), yax.make_mox(inner)(X)), inner), jnp.exp)
     new = yax.migrate(yax.sub("//exp", yax.call(jnp.cos), yax.make_mox(outer)(X)), outer)
     assert_close(new(X), jnp.cos(inner.tied(inner.a(jnp.tanh(inner.a(X))))))
 

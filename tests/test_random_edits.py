@@ -101,9 +101,7 @@ def stacked_edits(data, mox, specs, dense, norm):
 
 
 def layer_specs(*lifts):
-    return st.lists(
-        st.builds(Spec, st.sampled_from(list(ACTS)), st.sampled_from(lifts)), min_size=1, max_size=2
-    )
+    return st.lists(st.builds(Spec, st.sampled_from(list(ACTS)), st.sampled_from(lifts)), min_size=1, max_size=2)
 
 
 @settings(max_examples=10, phases=[Phase.generate])
@@ -111,9 +109,7 @@ def layer_specs(*lifts):
 def test_linen(specs, data):
     model, rngs = Model(tuple(specs)), {"dropout": KEY}
     variables = randomised(jax.eval_shape(model.init, KEY, X))
-    edited = stacked_edits(
-        data, yax.make_mox(model.apply)(variables, X, rngs=rngs), specs, "Dense", nn.RMSNorm()
-    )
+    edited = stacked_edits(data, yax.make_mox(model.apply)(variables, X, rngs=rngs), specs, "Dense", nn.RMSNorm())
     by_hand, weights = Model(tuple(specs), True), randomised(yax.migrate(edited, variables))
     assert shapes(weights) == shapes(jax.eval_shape(by_hand.init, KEY, X))
 

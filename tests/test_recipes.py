@@ -223,9 +223,7 @@ def test_recipes_on_a_setup_style_model_with_helper_methods():
     assert_close(edited(variables, X, method="encode"), Model(jnp.sin).apply(variables, X, method="encode"))
     for query in "//Model", "//module_call[@helper]":
         frozen = yax.sub(query, yax.freeze(), edited)
-        assert not any(
-            g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables))
-        )
+        assert not any(g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables)))
 
 
 def test_what_is_added_under_a_frozen_module_trains():
@@ -271,9 +269,7 @@ def test_freezing_some_layers_keeps_automatic_names_and_masks():
 
     model = nn.scan(Layer, {"params": 0}, split_rngs={"params": True, "dropout": True}, length=3)()
     variables = model.init(KEY, X, None)
-    edited = yax.sub(
-        "//Layer", yax.freeze(), yax.make_mox(model.apply)(variables, X, None, rngs=DROPOUT), iterations=0
-    )
+    edited = yax.sub("//Layer", yax.freeze(), yax.make_mox(model.apply)(variables, X, None, rngs=DROPOUT), iterations=0)
     got, (loss, grads) = (
         jax.value_and_grad(lambda v, fn=fn: fn(v, X, None, rngs=DROPOUT)[0].sum())(variables)
         for fn in (edited, model.apply)

@@ -29,9 +29,7 @@ def test_the_lora_cycle_keeps_shardings(kind):
             assert weights["params"][layer]["lora"][name].sharding.is_equivalent_to(
                 NamedSharding(mesh, jax.P(*spec)), 2
             )
-        weights = jax.tree.map(
-            lambda w, r: jax.device_put(np.asarray(r), w.sharding), weights, randomised(weights)
-        )
+        weights = jax.tree.map(lambda w, r: jax.device_put(np.asarray(r), w.sharding), weights, randomised(weights))
         compiled = jax.jit(jax.value_and_grad(lambda w, x: edited(w, x).sum())).lower(weights, x).compile()
         assert "all-gather" not in compiled.as_text()
         out, merged = jax.jit(edited)(weights, x), yax.merge(edited, weights)
@@ -76,9 +74,7 @@ def test_two_processes_take_the_step_that_one_takes(tmp_path):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script, saved = Path(__file__).with_name("sharded_step.py"), tmp_path / "step.npz"
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    workers = [
-        subprocess.Popen([sys.executable, script, address, str(i), saved], env=environment) for i in (0, 1)
-    ]
+    workers = [subprocess.Popen([sys.executable, script, address, str(i), saved], env=environment) for i in (0, 1)]
     try:
         assert [worker.wait(240) for worker in workers] == [0, 0]
     finally:

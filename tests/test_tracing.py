@@ -572,3 +572,8 @@ def test_a_rebound_global_is_noticed(name, value, monkeypatch):
     assert_close(mox(X), expected)
     with pytest.raises(yax.TraceError, match="no longer computes"):
         mox(X[:1])
+
+
+def test_a_dict_that_jax_cannot_sort_is_refused():
+    with pytest.raises(yax.TraceError, match="keys of one type"):
+        yax.make_mox(lambda d: d[1] + d["a"])({1: jnp.ones(2), "a": jnp.ones(2)})

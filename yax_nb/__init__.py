@@ -6,11 +6,15 @@ from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
-from yax_nb._edit.lora import lora, merge
+from yax_nb._edit.ablation import patch, skip
+from yax_nb._edit.cast import cast
+from yax_nb._edit.configure import configure
+from yax_nb._edit.lora import lora
+from yax_nb._edit.merge import merge
 from yax_nb._edit.quantize import fake_quantize
-from yax_nb._edit.recipes import cast, configure, freeze, patch, remat, skip
 from yax_nb._edit.replacements import call, rule, wrap
 from yax_nb._edit.substitute import sub
+from yax_nb._edit.training import freeze, remat
 from yax_nb._edit.weights import join, mask, migrate, split
 from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension

@@ -57,14 +57,10 @@ class NewAdapter:
             specs = layout.spread(_padded(sharding.spec, kernel.ndim), None)
             shardings = {name: jax.NamedSharding(sharding.mesh, jax.P(*specs[name])) for name in specs}
         dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
-        arrays = {
-            name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=shardings[name]) for name in shapes
-        }
+        arrays = {name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=shardings[name]) for name in shapes}
         if key is not None:
             inner = [size for axis, size in enumerate(kernel.shape) if axis not in layout.stack.axes]
-            arrays = _initialiser(
-                arrays["a"], arrays["b"], math.prod(inner[a] for a in layout.roles.contracted)
-            )(key)
+            arrays = _initialiser(arrays["a"], arrays["b"], math.prod(inner[a] for a in layout.roles.contracted))(key)
         if is_stateful(holder):
             from yax_nb._edit import nnx_weights
 
@@ -113,20 +109,14 @@ def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: fl
         delta = delta * scale
     if delta.dtype != result.dtype:
         delta = lax.convert_element_type(delta, result.dtype)
-    return (
-        jax.sharding.reshard(delta, result.sharding)
-        if jax.typeof(delta).sharding != result.sharding
-        else delta
-    )
+    return jax.sharding.reshard(delta, result.sharding) if jax.typeof(delta).sharding != result.sharding else delta
 
 
 def _through_dot(found: Contraction, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
     params, roles, other = found.node.params, found.roles, 1 - found.side
     x_contracted, x_batch = (tuple(pair[other]) for pair in params["dimension_numbers"])
     in_a = [*layout.roles.batch, *layout.roles.contracted]
-    a_contracted, a_batch = (
-        tuple(in_a.index(axes[i]) for i in group) for group in (roles.contracted, roles.batch)
-    )
+    a_contracted, a_batch = (tuple(in_a.index(axes[i]) for i in group) for group in (roles.contracted, roles.batch))
     batch, x_free = len(x_batch), [i for i in range(x.ndim) if i not in (*x_contracted, *x_batch)]
     sharding = None
     if params.get("out_sharding") is not None:
@@ -154,6 +144,4 @@ def _through_conv(found: Contraction, layout: Layout, axes: Sequence[int], x: An
     if grouped:
         return result
     channel = node.params["dimension_numbers"].out_spec[1]
-    return jnp.moveaxis(
-        jnp.tensordot(result, b, (channel, 0), precision=node.params["precision"]), -1, channel
-    )
+    return jnp.moveaxis(jnp.tensordot(result, b, (channel, 0), precision=node.params["precision"]), -1, channel)

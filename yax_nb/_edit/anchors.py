@@ -43,9 +43,7 @@ def instance_of(node: Mox) -> Hashable:
 
 def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:
     """`planned`, and the other calls of the modules that are edited as a whole."""
-    whole = {
-        instance_of(n): action for n, action in planned.items() if isinstance(n, Mox) and action.for_instance
-    }
+    whole = {instance_of(n): action for n, action in planned.items() if isinstance(n, Mox) and action.for_instance}
     calls = (node for node in draft.nodes if whole and isinstance(node, Mox) and not node.is_ephemeral)
     return {**planned, **{node: whole[key] for node in calls if (key := instance_of(node)) in whole}}
 

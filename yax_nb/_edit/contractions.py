@@ -33,14 +33,17 @@ class Contraction(NamedTuple):
         return Roles(batch, contracted, tuple(a for a in range(rank) if a not in (*batch, *contracted)))
 
 
+def is_adapter(node: Expr) -> bool:
+    return node._setting.added and node._setting.path[-1:] == ("lora",)
+
+
 def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Contraction]:
     """Those with one of the stored arrays `kernels` on exactly one side. Adapters are not kernels."""
     for node in nodes:
         if node.tag in ("dot_general", "conv_general_dilated") and node._setting.phase == "forward":
             origins = [origin_of(symbol) for symbol in node.arguments]
             sides = [(side, o) for side, o in enumerate(origins) if o and o.stored in kernels]
-            is_adapter = node._setting.added and node._setting.path[-1:] == ("lora",)
-            if len(sides) == 1 and (node.tag == "dot_general" or sides[0][0] == 1) and not is_adapter:
+            if len(sides) == 1 and (node.tag == "dot_general" or sides[0][0] == 1) and not is_adapter(node):
                 yield Contraction(node, *sides[0])
 
 

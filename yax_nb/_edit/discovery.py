@@ -45,9 +45,8 @@ class _Variables:
         if key is None:
             return shapes
         leaves, treedef = jax.tree.flatten(shapes)
-        return treedef.unflatten(
-            jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key)
-        )
+        made = jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key)
+        return jax.tree.unflatten(treedef, made)
 
     def _initialise(self, key: Any) -> list[Any]:
         def layer(key: Any) -> list[Any]:
@@ -72,9 +71,7 @@ class _Variables:
         sharding = mesh and jax.NamedSharding(mesh, spec)
 
         def stacked(x: Any) -> Any:
-            return jax.ShapeDtypeStruct(
-                self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding
-            )
+            return jax.ShapeDtypeStruct(self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding)
 
         return jax.tree.map(stacked, value)
 
@@ -82,7 +79,8 @@ class _Variables:
 def discover(draft: Draft, edited: program.Program, signature: Callable[[], Signature]) -> None:
     """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
     tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
-    resized = [(node, None) for node in draft.nodes if draft.edit.resize and _is_linen_top(node)]
+    modules = (node for node in draft.nodes if draft.edit.resize and isinstance(node, Mox))
+    resized = [(node, None) for node in modules if _is_linen_top(node)]
     for node, path in [*draft.new_modules, *resized]:
         storage, top = Storage.of(node, draft), node._place.frame.top
         if path is not None or storage.can_change():
@@ -92,9 +90,7 @@ def discover(draft: Draft, edited: program.Program, signature: Callable[[], Sign
     for node, storage, paths in sorted(tops.values(), key=lambda item: order[item[0]._place.frame.top]):
         exact = node._place.frame.top.names[0].exact
         if initialised := _initialise(edited, signature(), exact):
-            unedited = functools.partial(
-                _initialise, draft.recording.program, draft.recording.signature, exact
-            )
+            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact)
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
             _note(draft, storage, wanted, *initialised)
 
@@ -105,7 +101,7 @@ def _is_linen_top(node: Any) -> bool:
 
 
 def _initialise(edited: program.Program, signature: Signature, wanted: Hashable) -> Any:
-    found = []
+    found: list[Any] = []
 
     def hook(name: Any, host: Any, call: Callable[[Any], Any]) -> None:
         if name.exact == wanted:
@@ -131,9 +127,7 @@ def _wanted(
     unedited: Callable[[], Any],
 ) -> list[KeyPath]:
     """Of the variables that `init` made, by collection and path, those that are the edit's doing."""
-    stored = {
-        (held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried
-    }
+    stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried}
 
     def shape(variables: dict[KeyPath, Any], key: KeyPath) -> Any:
         return jax.tree.leaves(variables[key])[0].shape if key in variables else None
@@ -171,15 +165,11 @@ def _note(draft: Draft, storage: Storage, wanted: list[KeyPath], closed: Any, sh
         jaxpr, consts = _only(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
         neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
-        draft.edit.fresh.append(
-            _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None)
-        )
+        draft.edit.fresh.append(_Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None))
 
 
 def _box_path(argument: KeyPath, draft: Draft) -> KeyPath:
-    return (
-        argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
-    )
+    return argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
 
 
 def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:

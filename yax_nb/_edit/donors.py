@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from yax_nb._edit.draft import Draft, Replacement
-from yax_nb._edit.modules import NewModule, place_text
+from yax_nb._edit.modules import MODE_KEYWORDS, NewModule, place_text
 from yax_nb._errors import EditError
 from yax_nb._trace import compat, markers
 from yax_nb._trace.fields import Blueprint, revive
@@ -22,9 +22,7 @@ from yax_nb._tree.symbols import Literal, describe
 class Donor(Replacement):
     def __init__(self, donor: Expr) -> None:
         root = donor._root
-        is_whole = (
-            root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
-        )
+        is_whole = root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
         if donor is root and donor.weights and len(donor.children) == 1:
             donor = donor.children[0]
         elif is_whole and not isinstance(donor, Mox) and not donor.weights:
@@ -81,12 +79,11 @@ class Donor(Replacement):
         arrays = _Arrays(list(filter(None, values)), count, draft)
 
         def adapt(visit: Visit) -> tuple[Args, Kwargs]:
-            if flatten((visit.args, visit.kwargs))[1] == frame.takes.treedef:
+            has_mode = visit.kwargs.keys() & MODE_KEYWORDS and arrays.start == arrays.stop
+            if has_mode or flatten((visit.args, visit.kwargs))[1] == frame.takes.treedef:
                 return visit.args, visit.kwargs
             given = iter(arrays(visit))
-            return frame.takes.treedef.unflatten(
-                next(given) if v else s for v, s in zip(values, frame.statics)
-            )
+            return frame.takes.treedef.unflatten(next(given) if v else s for v, s in zip(values, frame.statics))
 
         return NewModule(module, name, donor.entrypoint, adapt)
 
@@ -131,9 +128,7 @@ def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> 
     for index, branch in place.address:
         jaxpr = compat.bodies(jaxpr.eqns[index])[branch].jaxpr
     values = {**recording.consts, **dict(zip(free, arrays))}
-    given = {
-        atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)
-    }
+    given = {atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)}
     piece = jaxpr.replace(
         constvars=[],
         invars=list(given),

@@ -64,9 +64,7 @@ class Substitution(Edit):
 
     def _trips(self, recording: Recording) -> set[int | None]:
         calls = (node for node in walk(recording.mox) if node._place.frame)
-        return {
-            node._setting.repeat for node in calls if any(hit.edit is self for hit in node._place.frame.hits)
-        }
+        return {node._setting.repeat for node in calls if any(hit.edit is self for hit in node._place.frame.hits)}
 
     def _is_hit(self, recording: Recording) -> bool:
         return any(edit is self for edit, _ in recording.hits)

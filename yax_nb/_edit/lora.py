@@ -1,6 +1,5 @@
-"""`lora` and `merge`."""
+"""`lora`: finds the product to adapt, and adds the adapter to it."""
 
-import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -14,16 +13,14 @@ from yax_nb._edit.adapters import Layout, NewAdapter
 from yax_nb._edit.anchors import instance_of
 from yax_nb._edit.contractions import Contraction
 from yax_nb._edit.draft import Draft, Replacement, require_module
-from yax_nb._edit.gates import Gated
-from yax_nb._edit.modules import place_text, stored_operands
-from yax_nb._edit.storage import Stack, Storage, named_sharding, views_of
-from yax_nb._edit.weights import locate
+from yax_nb._edit.modules import place_text
+from yax_nb._edit.storage import Stack, Storage, views_of
 from yax_nb._errors import EditError
 from yax_nb._trace.frames import Action, Args, Held, Host, Kwargs, Visit
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._trace.regions import Region
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath
 
 NAME = "lora"
@@ -66,12 +63,10 @@ class _Lora(Replacement):
         weight = params[found[0].origin.stored]
         action = draft.once(instance_of(module), lambda: self._adapt(module, found[0], weight, draft))
         if action.kernel_symbol is not weight.symbol:
-            raise EditError(
-                f"The calls of {node.xpath} use different kernels. Select the modules that hold them."
-            )
+            raise EditError(f"The calls of {node.xpath} use different kernels. Select the modules that hold them.")
         return action
 
-    def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "_Adapted":
+    def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "Adapted":
         storage, path = Storage.of(node, draft), node._setting.path
         place = storage.place("params", (*storage.own_path(path), NAME))
         if (*path, NAME) in draft.taken:
@@ -83,9 +78,7 @@ class _Lora(Replacement):
         stack, rank = Stack.of(view), len(weight.symbol.value.shape)
         axes = found.origin.axes
         if axes is None and found.node.tag != "dot_general" and stack.axes:
-            axes = tuple(
-                axis for axis in range(rank) if axis not in stack.axes
-            )  # vmap folds its axis into a conv's
+            axes = tuple(axis for axis in range(rank) if axis not in stack.axes)  # vmap folds its axis into a conv's
         is_lifted_inside = bool(stack.axes) and owner._setting.transforms != node._setting.transforms
         if axes is None or is_lifted_inside or not jnp.issubdtype(weight.symbol.value.dtype, jnp.floating):
             raise EditError(
@@ -94,16 +87,14 @@ class _Lora(Replacement):
             )
         layout = Layout(adapters.stored_roles(found, axes, stack.axes), stack, self.rank)
         holder = weight.argument
-        while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(
-            parent
-        ):
+        while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(parent):
             holder = holder[:-1]
         draft.edit.added_paths.add((*storage.own_path(path), NAME))
         draft.edit.fresh.append(NewAdapter([place], holder, layout))
-        return _Adapted(layout, self.alpha, weight.symbol, holder, place)
+        return Adapted(layout, self.alpha, weight.symbol, holder, place)
 
 
-class _Adapted(Action):
+class Adapted(Action):
     label = NAME
 
     def __init__(self, layout: Layout, alpha: float, symbol: Any, kernel: KeyPath, place: KeyPath) -> None:
@@ -135,11 +126,9 @@ class _Adapted(Action):
 
         def splice(_: Any, original: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
             (result,) = original(*operands)
-            adapter = _AdapterHost(host, found[0], self.layout, self.alpha, own)
+            adapter: Any = _AdapterHost(host, found[0], self.layout, self.alpha, own)
             with visit.recorder.adding(NAME):
-                return [
-                    jax.lax.add(result, visit.recorder.module(adapter, (operands[1 - found[0].side],), {}))
-                ]
+                return [jax.lax.add(result, visit.recorder.module(adapter, (operands[1 - found[0].side],), {}))]
 
         return region.finish({found[0].node: splice})
 
@@ -162,9 +151,7 @@ class _AdapterHost:
 
     module, module_ty, name, method, function = None, LoRA, NAME, "__call__", staticmethod(adapters.update)
 
-    def __init__(
-        self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]
-    ) -> None:
+    def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
         self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own
         self.model, self.path = owner.model, (*owner.path, NAME)
         self.birthplaces = tuple(place._replace(path=(*place.path, NAME)) for place in owner.birthplaces)
@@ -206,103 +193,4 @@ class _AdapterHost:
         raise self._fixed()
 
     def _fixed(self) -> EditError:
-        return EditError(
-            "Of an adapter only `alpha` can be changed. Start from the Mox before `lora` instead."
-        )
-
-
-def merge(edited: Mox, weights: Any) -> Any:
-    """Folds LoRA into the kernels, and returns weights for the original model."""
-    recording = program_of(edited)
-    adapted = _adapters(edited)
-    _require_sole_use(edited, adapted)
-    prefix = locate(weights, recording.signature, recording, [action.place for action in adapted])
-    changes: dict[KeyPath, Any] = {}
-    for action, iterations in adapted.items():
-        if action.place[: len(prefix)] != prefix:
-            continue
-        place, kernel = action.place[len(prefix) :], action.kernel[len(prefix) :]
-        holder, pair = trees.read(weights, kernel), jax.tree.leaves(trees.read(weights, place))
-        if len(pair) != 2 or holder is None:
-            raise EditError(
-                f"These weights lack {trees.text(place if holder is not None else kernel)}. Pass all that the "
-                "edited Mox takes: what `migrate` returned, or `join(adapters, rest)`."
-            )
-        (old,) = jax.tree.leaves(holder)
-        scale = action.alpha / action.layout.rank
-        new = _merger(action.layout, scale, iterations, named_sharding(old))(old, *pair)
-        changes[kernel] = jax.tree.structure(holder).unflatten([new])
-        changes[place] = trees.DROP
-    merged = trees.rewrite(weights, changes)
-    if is_stateful(merged):
-        from yax_nb._trace.nnx_attached import carried_edits, detach
-
-        recording.require_known(carried_edits(merged))
-        detach(merged, recording.program.edits)
-    return merged
-
-
-def _adapters(edited: Mox) -> dict[_Adapted, tuple[int, ...] | None]:
-    """Each with the scan iterations in which it is on, if not all."""
-    found = {}
-    for edit in program_of(edited).program.edits:
-        for action in edit.actions.values():
-            inner, iterations = (
-                (action.action, action.iterations) if isinstance(action, Gated) else (action, None)
-            )
-            if not isinstance(inner, _Adapted):
-                raise EditError(
-                    f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
-                    "which weights cannot express. Merge with a Mox that has the `lora` edits alone."
-                )
-            found[inner] = iterations
-    if not found:
-        raise EditError("This Mox has no adapter to merge. Pass the result of `sub(..., lora(rank), mox)`.")
-    return found
-
-
-def _require_sole_use(edited: Mox, adapted: Mapping[_Adapted, Any]) -> None:
-    kernels = {}
-    for weight in edited._held():
-        assert weight.argument is not None
-        kernels[weight.argument] = kernels[weight.argument[:-1]] = weight.symbol
-    actions: dict[Any, list[_Adapted]] = {}
-    for action in adapted:
-        actions.setdefault(kernels[action.kernel], []).append(action)
-    nodes = list(walk(edited))
-    is_step = any(node._setting.phase == "backward" for node in nodes)
-    for node in nodes:
-        frames = node._place.context.frames
-        if is_step and not any(frame.kind == "module" for frame in frames):
-            continue  # an optimiser's update
-        for users in filter(None, map(actions.get, stored_operands(node))):
-            hits = [getattr(hit.action, "action", hit.action) for frame in frames for hit in frame.hits]
-            stack, iterations = users[0].layout.stack, adapted[users[0]]
-            if iterations is not None and stack.sizes != (node._setting.repeat,):
-                raise EditError(
-                    f"The adapter of {trees.text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
-                    "can express that only for a single scan with a kernel for each layer."
-                )
-            is_product = (
-                node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
-            )
-            if len(users) > 1 or users[0] not in hits or not is_product:
-                raise EditError(
-                    f"The kernel {trees.text(users[0].kernel[1:])} is also used without this adapter, at "
-                    f"{node.xpath}, and merging would change that use too. Keep running the edited Mox."
-                )
-
-
-@functools.lru_cache(maxsize=64)
-def _merger(
-    layout: Layout, scale: float, iterations: tuple[int, ...] | None, sharding: Any
-) -> Callable[..., Any]:
-    def merged(kernel: Any, a: Any, b: Any) -> Any:
-        wide = jnp.promote_types(kernel.dtype, jnp.float32)
-        update = scale * layout.product(a.astype(wide), b.astype(wide), kernel.ndim)
-        if iterations is not None:
-            layer = jax.lax.broadcasted_iota(jnp.int32, kernel.shape, layout.stack.axes[0])
-            update = jnp.where(jnp.isin(layer, jnp.array(iterations)), update, 0)
-        return (kernel.astype(wide) + update).astype(kernel.dtype)
-
-    return jax.jit(merged, out_shardings=sharding)
+        return EditError("Of an adapter only `alpha` can be changed. Start from the Mox before `lora` instead.")

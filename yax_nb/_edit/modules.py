@@ -1,12 +1,14 @@
 """A module as the replacement: in the place of another module, or of an equation."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 
 from yax_nb._edit.anchors import instance_of
+from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.storage import Storage, stack_around
 from yax_nb._errors import EditError
@@ -18,7 +20,7 @@ from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import origin_of
 
 # A replacement that has no such modes is not told which one the model is in.
-_MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
+MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
 
 Adapt = Callable[[Visit], tuple[Args, Kwargs]]
 
@@ -30,7 +32,13 @@ def fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs, where: str) -> Kwa
     except ValueError:  # a builtin
         return kwargs
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
-        kwargs = {k: v for k, v in kwargs.items() if k in signature.parameters or k not in _MODE_KEYWORDS}
+        withheld = (kwargs.keys() & MODE_KEYWORDS) - signature.parameters.keys()
+        if withheld and (own := (signature.parameters.keys() & MODE_KEYWORDS) - kwargs.keys()):
+            raise EditError(
+                f"At {where}, the model passes `{min(withheld)}=`, and `{visit.entry.action.label}` calls its mode "
+                f"`{min(own)}`, which would stay as it is. Give it a `{min(withheld)}` parameter."
+            )
+        kwargs = {name: value for name, value in kwargs.items() if name not in withheld}
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -47,9 +55,7 @@ def place_text(visit: Visit) -> str:
 
 
 class NewModule(Replacement):
-    def __init__(
-        self, module: Any, name: str | None, method: str | None = None, adapt: Adapt | None = None
-    ) -> None:
+    def __init__(self, module: Any, name: str | None, method: str | None = None, adapt: Adapt | None = None) -> None:
         self.module, self.name, self.method, self.adapt = module, name, method, adapt
         self.framework = "linen" if isinstance(module, nn.Module) else "nnx"
         self.label = user_class(type(module)).__name__
@@ -75,6 +81,12 @@ class NewModule(Replacement):
     def _for_module(self, node: Mox, draft: Draft) -> Action:
         storage, path = Storage.of(node, draft), node._setting.path
         own, name = storage.own_path(path), node.name
+        sharers = draft.once("types by path", lambda: _types_by_path(draft))[storage.model, path]
+        if len(sharers) > 1:
+            raise EditError(
+                f"{node.xpath} shares its scope with another module, so their variables cannot be told apart. "
+                "Replace the modules inside it."
+            )
         if self.name and own and (*path[:-1], self.name) not in draft.taken and self.framework == "linen":
             name = self.name
             draft.taken.add((*path[:-1], name))
@@ -91,9 +103,7 @@ class NewModule(Replacement):
                 f"{node.xpath} lies in a transform or an earlier edit within its module, where a {self.label} "
                 "cannot declare variables. Replace it with a function, or replace the module that holds it."
             )
-        known = draft.once(
-            "positions", lambda: {n: position for n, _, position in positions(iter(draft.nodes))}
-        )
+        known = draft.once("positions", lambda: {n: position for n, _, position in positions(iter(draft.nodes))})
 
         def add() -> Action:
             path = owner._setting.path
@@ -113,12 +123,21 @@ class NewModule(Replacement):
             from yax_nb._edit.nnx_weights import ModuleCopy
 
             place = Storage.of(owner, draft).place("params", path)
-            number = sum(len(edit.fresh) for edit in (*draft.recording.program.edits, draft.edit))
+            edits: list[Any] = [*draft.recording.program.edits, draft.edit]
+            number = sum(len(edit.fresh) for edit in edits)
             draft.edit.fresh.append(ModuleCopy([place], self.module, stack_around(node), number))
 
     def arguments(self, visit: Visit, method: Any) -> tuple[Args, Kwargs]:
         args, kwargs = self.adapt(visit) if self.adapt else (visit.args, visit.kwargs)
         return args, fitted(method, visit, args, kwargs, place_text(visit))
+
+
+def _types_by_path(draft: Draft) -> dict[Any, set[type | None]]:
+    types = defaultdict(set)
+    for node in draft.nodes[1:]:
+        if isinstance(node, Mox):
+            types[node._place.frame.model, node._setting.path].add(node.module_ty)
+    return types
 
 
 _NAMES = {"linen": "Linen", "nnx": "NNX"}
@@ -159,7 +178,7 @@ class WithoutSetup(Action):
 def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
     """Drops the weights of the modules that functions replace, unless something else needs them."""
     gone = {n for n, action in planned.items() if action.replaces and isinstance(n, Mox) and n._held()}
-    gone = {n for n in gone if not (n._setting.added and n.name == "lora")}  # its owner still reads it
+    gone = {n for n in gone if not is_adapter(n)}  # its owner still reads it
     if not gone:
         return []
     inside = {below for node in gone for below in walk(node)}
@@ -169,11 +188,7 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
     emptied = []
     for node in gone:
         storage, weights = Storage.of(node, draft), [w for w in node._held() if w.collection != "rngs"]
-        if (
-            node._setting.path not in called
-            and storage.can_change()
-            and not any(w.symbol in used for w in weights)
-        ):
+        if node._setting.path not in called and storage.can_change() and not any(w.symbol in used for w in weights):
             places = (storage.place(w.collection, storage.own_path(w.path)) for w in weights)
             draft.edit.dropped += places
             emptied.append(node)

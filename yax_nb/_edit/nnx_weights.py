@@ -31,7 +31,7 @@ def adapter(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) ->
     key = next((key for key in ("out_sharding", "sharding_names") if kernel.get_metadata().get(key)), None)
     variables = {name: nnx.LoRAParam(array) for name, array in arrays.items()}
     for name, variable in variables.items() if key else ():
-        variable.set_metadata(**{key: names[name]})
+        variable.set_metadata(**{str(key): names[name]})
     return LoRA(**variables)
 
 
@@ -59,9 +59,7 @@ class ModuleCopy:
             wanted = named_sharding(x) or (sharding and jax.NamedSharding(sharding.mesh, jax.P()))
             if key is None:
                 shape = jax.eval_shape(self._stacked, x)
-                return jax.ShapeDtypeStruct(
-                    shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted
-                )
+                return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted)
             x = self._stacked(x)
             return jax.device_put(x, wanted) if wanted and not named_sharding(x) else x
 
@@ -78,9 +76,7 @@ class ModuleCopy:
         sizes = self.stack.sizes
         if is_key:
             return jax.random.split(x, math.prod(sizes)).reshape(sizes)
-        return jnp.moveaxis(
-            jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim)
-        )
+        return jnp.moveaxis(jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim))
 
 
 def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
@@ -95,9 +91,7 @@ def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
                 for name, item in nnx_graph.attributes(holder).items():
                     leaves, treedef = flatten(item)
                     if any(leaf is old for leaf in leaves):
-                        vars(holder)[name] = treedef.unflatten(
-                            value if leaf is old else leaf for leaf in leaves
-                        )
+                        vars(holder)[name] = treedef.unflatten(value if leaf is old else leaf for leaf in leaves)
         elif isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
             old.set_raw_value(value.get_raw_value())
         else:
@@ -178,16 +172,15 @@ class Rest(NamedTuple):
 
 
 def split(model: Any, picked: set[KeyPath]) -> tuple[Any, Rest]:
-    graphdef, chosen, others = nnx.split(
-        nnx_graph.clone(model), lambda path, _: path in picked, ..., graph=True
-    )
-    return chosen, Rest(graphdef, others)
+    graphdef, *states = nnx.split(nnx_graph.clone(model), lambda path, _: path in picked, ..., graph=True)
+    return states[0], Rest(graphdef, states[1])
 
 
 def join(picked: Any, rest: Any) -> Any:
     graphdef, state = nnx.split(rest, graph=True) if is_stateful(rest) else rest
     if is_stateful(rest):
-        for path, _ in nnx.to_flat_state(picked):
+        flat: Any = nnx.to_flat_state(picked)
+        for path, _ in flat:
             if trees.read(rest, path) is None:
                 raise EditError(f"The model has no {trees.text(path)}. Join into `migrate(edited, model)`.")
     return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)

@@ -65,9 +65,7 @@ class _Quantize(Recipe):
     ) -> Any:
         rounded = functools.partial(_rounded, axes=found.roles.contracted, bits=self.bits)
         notes = {"is_view": True, "function": _rounded, "path": found.node._setting.path}
-        kernel = visit.recorder.function(
-            self.label, self.label, rounded, (operands[found.side],), {}, **notes
-        )
+        kernel = visit.recorder.function(self.label, self.label, rounded, (operands[found.side],), {}, **notes)
         return original(*(kernel if side == found.side else operand for side, operand in enumerate(operands)))
 
 

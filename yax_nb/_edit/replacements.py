@@ -7,13 +7,16 @@ from typing import Any
 import flax.linen as nn
 
 from yax_nb._edit.donors import Donor
-from yax_nb._edit.draft import Recipe, Replacement
+from yax_nb._edit.draft import Draft, Recipe, Replacement
 from yax_nb._edit.modules import NewModule, fitted, place_text
 from yax_nb._errors import EditError, YaxError
-from yax_nb._trace.frames import Visit
+from yax_nb._trace.frames import Action, Visit
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.nodes import Expr, Mox, walk
+
+
+_ALONG_LAST_AXIS = ("softmax", "log_softmax", "standardize")
 
 
 def _name(fn: Any) -> str:
@@ -23,9 +26,7 @@ def _name(fn: Any) -> str:
 class _UserFunction(Recipe):
     def __init__(self, fn: Callable[..., Any], recipe: str) -> None:
         if not callable(fn) or isinstance(fn, nn.Module) or is_stateful(fn):
-            fix = (
-                "Pass a module as the replacement itself." if callable(fn) else "Pass the function, uncalled."
-            )
+            fix = "Pass a module as the replacement itself." if callable(fn) else "Pass the function, uncalled."
             raise EditError(f"`{recipe}` takes a function, not {type(fn).__name__}. {fix}")
         self.source = fn
         self.label = _name(fn)
@@ -33,6 +34,17 @@ class _UserFunction(Recipe):
 
 class _Call(_UserFunction):
     replaces = True
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        """The keywords of an inlined function are not in the trace, but its reductions tell the axis."""
+        if node.tag == "function_call" and getattr(self.source, "__name__", "") in _ALONG_LAST_AXIS:
+            reductions = (below for below in walk(node) if below.tag.startswith("reduce_"))
+            if any(below.params.get("axes") != (below.arguments[0].value.ndim - 1,) for below in reductions):
+                raise EditError(
+                    f"{node.xpath} works along another axis than the last, and `{self.label}` would not be told. "
+                    f"Name the axis: `call(functools.partial({self.label}, axis=...))`."
+                )
+        return self
 
     def run(self, visit: Visit) -> Any:
         kwargs = fitted(self.source, visit, visit.args, visit.kwargs, place_text(visit))
@@ -67,9 +79,7 @@ class _Rule(Replacement):
         except Exception as error:
             if not self.is_bare or isinstance(error, YaxError):
                 raise
-            raise EditError(
-                f"`{name}` failed at {node.xpath}: {type(error).__name__}: {error}\n{hint}"
-            ) from error
+            raise EditError(f"`{name}` failed at {node.xpath}: {type(error).__name__}: {error}\n{hint}") from error
         if chosen is node:
             return None
         if not isinstance(chosen, Replacement | Expr | nn.Module) and not is_stateful(chosen):

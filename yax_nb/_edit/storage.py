@@ -37,6 +37,8 @@ class Storage:
         self.node, self.draft, self.carried = node, draft, node._variables.model
         self.model = node._place.frame.model
         self.roots = collection_roots(self.carried)
+        places = {(weight.collection, root_of(weight, self.model.prefix)) for weight, _ in self.carried.views}
+        self.is_scattered = any(root and root != self.roots[collection] for collection, root in places)
 
     @staticmethod
     def of(node: Mox, draft: Draft) -> "Storage":
@@ -51,7 +53,7 @@ class Storage:
             return self.model.location is not None
         root = next(iter(self.roots.values()), ())
         holders = (trees.read(self.draft.arguments, root[:length]) for length in range(1, len(root) + 1))
-        return bool(root) and not any(map(is_stateful, holders))
+        return bool(root) and not self.is_scattered and not any(map(is_stateful, holders))
 
     def place(self, collection: str, path: KeyPath) -> KeyPath:
         """Where a variable or a module goes among the arguments."""
@@ -68,9 +70,7 @@ class Storage:
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
             )
         if not self.carried.views and self.model.framework == "linen":
-            empty = [
-                name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}
-            ]
+            empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
             if empty:
                 return (empty[0], collection, *path)
         raise self._refusal()
@@ -85,6 +85,11 @@ class Storage:
             return EditError(
                 f"{start} the traced function closes over them. Pass them as an argument: "
                 "`make_mox(model.apply)(variables, x)`, or `make_mox(lambda variables, x: ...)(variables, x)`."
+            )
+        if self.is_scattered:
+            return EditError(
+                f"{start} the traced function puts them together from several dicts. Trace a function that takes "
+                "them as one, and use `split` and `join` around the edited Mox."
             )
         if self.roots or self.model.framework == "nnx":
             return EditError(
@@ -166,6 +171,4 @@ def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
         return []
     first = next(iter(below))
     starts = (path[: -len(first)] for path in shapes if path[-len(first) :] == first and path not in weights)
-    return [
-        start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())
-    ]
+    return [start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())]

@@ -40,9 +40,7 @@ def sub(
     if not nodes:
         if missing_ok:
             return mox
-        subject = (
-            "The selection is empty" if query is None else f"{getattr(query, 'text', query)} matches nothing"
-        )
+        subject = "The selection is empty" if query is None else f"{getattr(query, 'text', query)} matches nothing"
         raise EditError(f"{subject}. {no_match_hint(expr, mox) or 'Pass `missing_ok=True` if that is fine.'}")
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
@@ -95,18 +93,16 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
             "make weights, so pass a module as the replacement. For `configure`, pass `resize=True`."
         ) from error
     except AttributeError as error:
-        if not any(
-            action.drops_setup for action in edit.actions.values()
-        ) or "object has no attribute" not in str(error):
+        if not any(action.drops_setup for action in edit.actions.values()) or "object has no attribute" not in str(
+            error
+        ):
             raise
         raise EditError(
             f"{error}\nIf a parent reads that from the module which is replaced or resized, edit the parent instead."
         ) from error
     except flax.errors.FlaxError as error:
         recording.require_unchanged()
-        fix = (
-            " If the edit changes the shape of a weight, pass `resize=True`, and edit what is tied to it too."
-        )
+        fix = " If the edit changes the shape of a weight, pass `resize=True`, and edit what is tied to it too."
         raise EditError(f"Flax cannot run the edited model: {error}{fix}") from error
     except (TypeError, ValueError) as error:
         if not edit.resize or isinstance(error, YaxError):
@@ -154,9 +150,7 @@ def _signature(draft: Draft) -> Signature:
     if not (edit.dropped or edit.fresh or draft.extra_inputs):
         return draft.recording.signature
     weights.note_mirrors(draft)
-    args, kwargs = trees.rewrite_call(
-        draft.arguments, weights.changes(edit, draft.arguments, (), None, mirrored=True)
-    )
+    args, kwargs = trees.rewrite_call(draft.arguments, weights.changes(edit, draft.arguments, (), None, mirrored=True))
     return take_call((*args, *draft.extra_inputs), kwargs)[0]
 
 
@@ -175,16 +169,10 @@ def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor
                 yield node
 
     # The new trace usually shows that the function is as it was, which saves a trace made only for that.
-    old = kept(
-        recording.mox, lambda node: node in planned and (planned[node].replaces or planned[node].renews)
-    )
+    old = kept(recording.mox, lambda node: node in planned and (planned[node].replaces or planned[node].renews))
     if not drift.alike(old, kept(edited.mox, lambda _: False), recording.consts, edited.consts):
         recording.require_unchanged()
-    hit = {
-        edit.actions[anchor] if edit.actions[anchor].renews else anchor
-        for e, anchor in edited.hits
-        if e is edit
-    }
+    hit = {edit.actions[anchor] if edit.actions[anchor].renews else anchor for e, anchor in edited.hits if e is edit}
     for node, anchor in chosen.items():
         if anchor not in hit and planned[node] not in hit and not any(n in planned for n in node._ancestry):
             raise EditError(

@@ -51,9 +51,7 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     return type(tree)(new.get(index, item) for index, item in enumerate(tree))
 
 
-def rewrite_call(
-    arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def rewrite_call(arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """For a call given by position and keyword. An argument stays even if it becomes empty."""
     new = {}
     for name, value in arguments.items():

@@ -70,9 +70,7 @@ def _is_weights(value: Any) -> bool:
 def _edits_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
     program = program_of(edited).program
     done = () if since is None else program_of(since).program.edits
-    if since is not None and (
-        program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn
-    ):
+    if since is not None and (program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn):
         raise EditError("`since` must be a Mox that `edited` was made from by `sub`, and this one is not.")
     return program.edits[len(done) :]
 
@@ -169,9 +167,7 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
         expected = _shapes(signature, place)
         shared = expected.keys() & given.keys()
         if expected.keys() == given.keys() or (shared and shared in (expected.keys(), given.keys())):
-            wrong = next(
-                (path for path in expected if path in shared and expected[path] != given[path]), None
-            )
+            wrong = next((path for path in expected if path in shared and expected[path] != given[path]), None)
             fitting[place] = wrong and f"{trees.text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
     matching = [place for place, fault in fitting.items() if not fault]
     if not matching:
@@ -192,9 +188,7 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
     return (concerned or matching)[0]
 
 
-def _require_unmigrated(
-    weights: Any, prefix: KeyPath, before: Signature, edits: Sequence[Substitution]
-) -> None:
+def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits: Sequence[Substitution]) -> None:
     old = {path[:length] for path in _shapes(before, prefix) for length in range(len(path) + 1)}
     for edit in edits:
         for path in (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths):
@@ -238,9 +232,7 @@ def mask(selection: Any, mox: Mox, weights: Any) -> Any:
     # In a pytree a shared NNX variable stands under each of its paths.
     shared = {id(leaf) for keys, leaf in jax.tree.leaves_with_path(weights) if is_picked(keys)}
     by_identity = is_stateful(weights)
-    return jax.tree.map_with_path(
-        lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights
-    )
+    return jax.tree.map_with_path(lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights)
 
 
 def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:

@@ -30,9 +30,7 @@ def no_match_hint(selection: Any, mox: Expr) -> str:
     if not hints and isinstance(term, Path) and term.start in (None, syntax.DOCUMENT):
         first = term.steps[0]
         if first.axis == "child" and first.test in document.names and first.test != mox.tag:
-            return (
-                f"Only `//` searches at every depth. Did you mean `//{str(selection).strip().lstrip('/')}`?"
-            )
+            return f"Only `//` searches at every depth. Did you mean `//{str(selection).strip().lstrip('/')}`?"
     return " ".join(hints[:3])
 
 
@@ -40,9 +38,7 @@ def _hints(term: syntax.Term, document: "Document") -> Iterator[str]:
     explained: list[Step] = []
     for part in syntax.parts(term):
         match part:
-            case Compare(
-                _, Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word) as step,))
-            ):
+            case Compare(_, Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word) as step,))):
                 explained.append(step)
                 yield f'Text needs quotes: `@{name}="{word}"`.'
             case Compare("=", Path(_, (*_, Step("attribute", name))), Const(value)):

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from yax_nb._errors import TraceError
 from yax_nb._trace.frames import Args, Kwargs
-from yax_nb._trace.pytrees import Template, is_array, is_stateful, is_tracer, plain_keys, take_arrays
+from yax_nb._trace.pytrees import Template, flatten, is_array, is_stateful, is_tracer, plain_keys, take_arrays
 from yax_nb._tree.symbols import KeyPath
 
 
@@ -39,7 +40,7 @@ class _Snapshot:
         return isinstance(other, _Snapshot) and (self.value == other.value) is True
 
 
-def static_key(leaf: Any) -> Hashable:
+def static_key(leaf: Any) -> Any:
     if isinstance(leaf, float):
         return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
     try:
@@ -69,7 +70,8 @@ class Signature:
     def fill(self, arrays: Sequence[Any]) -> tuple[Args, Kwargs, list[Any]]:
         """The call with these arrays, and the fresh NNX objects in it."""
         if self.graph is None:
-            return *self.template.fill(arrays), []
+            args, kwargs = self.template.fill(arrays)
+            return args, kwargs, []
         objects = self.graph.build(arrays[self.graph.start :])
         plain, stateful = iter(arrays), iter(objects)
         leaves = [next(stateful if is_object else plain) for is_object in self.graph.is_object]
@@ -94,6 +96,11 @@ def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[An
     def is_leaf(path: Any, value: Any) -> bool:
         if type(value) is dict and len(value) > 1:
             if len(set(map(type, value))) > 1:
+                if any(map(is_array, flatten(list(value.values()))[0])):
+                    raise TraceError(
+                        f"Argument {'/'.join(map(str, plain_keys(path[1:])))} is a dict of arrays whose keys have "
+                        "several types, and JAX cannot sort those. Use keys of one type."
+                    )
                 return True
             if list(value) != sorted(value):
                 orders[plain_keys(path[1:])] = tuple(value)

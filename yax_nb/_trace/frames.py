@@ -23,6 +23,7 @@ class Held(NamedTuple):
     collection: str
     path: KeyPath
     value: Any
+    axis_names: Any = None  # of its box
 
 
 @dataclass(eq=False)

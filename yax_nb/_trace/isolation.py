@@ -82,9 +82,7 @@ class Isolated:
             store.commit(changed)
 
 
-def either(
-    predicate: Any, first: Inner, second: Inner, host: Any, args: Args, kwargs: Kwargs, label: str
-) -> Any:
+def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, kwargs: Kwargs, label: str) -> Any:
     """As `lax.cond`, for two ways of making one call. Each sees the state and random streams as they are now."""
     isolated = Isolated(first, host, args, kwargs)
     rewind = linen_state.rng_checkpoint(host and host.module)
@@ -121,7 +119,5 @@ def either(
 
 def _stage(isolated: Isolated, inner: Inner) -> tuple[Any, Template, list[dict[Any, Any]]]:
     isolated.inner = inner
-    closed = jax.make_jaxpr(
-        lambda: isolated.run()
-    )()  # a new function each time, or JAX would reuse its trace
+    closed = jax.make_jaxpr(lambda: isolated.run())()  # a new function each time, or JAX would reuse its trace
     return closed, isolated.template, [dict.fromkeys(keys) for keys in isolated.keys]

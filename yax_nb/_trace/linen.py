@@ -144,7 +144,7 @@ def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
         leaves = [item for item in jax.tree.leaves_with_path(value) if is_array(item[1])]
         for keys, leaf in leaves:
             suffix = () if isinstance(value, meta.AxisMetadata) and len(leaves) == 1 else plain_keys(keys)
-            found.append(Held(str(collection), (*prefix, *path, *suffix), leaf))
+            found.append(Held(str(collection), (*prefix, *path, *suffix), leaf, getattr(value, "names", None)))
     return found
 
 
@@ -230,9 +230,7 @@ class LinenHost:
         _active().adapters["linen"][id(scope.rng_counters)] = self.model, scope.rng_counters
         call(self._twin(_bind(self.module, scope, self.name)))
         found = linen_state.entries(scope.variables())
-        return {
-            (path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)
-        }
+        return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
 
     def with_fields(self, fields: Mapping[str, Any]) -> "LinenHost":
         return self._twin(linen_state.rebound(self.module, **fields))

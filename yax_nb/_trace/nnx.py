@@ -67,7 +67,7 @@ def retag(module: Any, tag: Tag | None) -> None:
 
 
 def _methods(cls: type) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if not any(issubclass(plumbing, base) for plumbing in _PLUMBING):
             found.update(vars(base))
@@ -75,8 +75,7 @@ def _methods(cls: type) -> dict[str, Any]:
         name: value
         for name, value in found.items()
         if callable(value) and hasattr(value, "__get__") and not isinstance(value, type | staticmethod)
-        if name == "__call__"
-        or not (name.startswith("__") or name == "set_view" or hasattr(nnx.Module, name))
+        if name == "__call__" or not (name.startswith("__") or name == "set_view" or hasattr(nnx.Module, name))
     }
 
 
@@ -192,9 +191,7 @@ def _changed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
 
 
 class NnxHost:
-    def __init__(
-        self, module: Any, method: str, tag: Tag, overrides: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, module: Any, method: str, tag: Tag, overrides: Mapping[str, Any] | None = None) -> None:
         assert tag.model is not None
         self.module, self.method, self._tag, self._overrides = module, method, tag, overrides or {}
         self.model, self.path, self.birthplaces = tag.model, tag.path, tag.birthplaces
@@ -226,9 +223,7 @@ class NnxHost:
 
     def own_variables(self) -> list[Held]:
         items = vars(self.module).items()
-        return _held(
-            (((name,), value) for name, value in items if isinstance(value, nnx.Variable)), self.path
-        )
+        return _held((((name,), value) for name, value in items if isinstance(value, nnx.Variable)), self.path)
 
     def params(self) -> list[Held]:
         return _held(nnx_graph.nodes(self.module, nnx.Param), self.path)
@@ -300,22 +295,18 @@ def unseen(name: str) -> TraceError:
 def require_seen(root: Expr) -> None:
     """Refuses a tree in which the code of an NNX module ran with no node of its own."""
     owners: dict[Any, tuple[type, ...]] = {}
-    classes = [nnx.Module]
+    classes: list[type] = [nnx.Module]
     for cls in classes:
-        classes += [sub for sub in cls.__subclasses__() if _subclasses.get(cls) is not sub]
+        classes += set(type.__subclasses__(cls)) - {_subclasses.get(cls)}
         for function in vars(cls).values() if cls not in _PLUMBING else ():
-            code = (
-                getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-            )
+            code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
             if code is not None and code.co_name != "__init__":
                 owners[code] = (*owners.get(code, ()), cls)
     for node in walk(root):
         place = node._place
         if place.spot is not None and (makers := owners.get(place.spot[0])):
             cls = makers[0]
-            callers = [
-                frame for frame in place.context.frames if frame.model and frame.model.framework == "nnx"
-            ]
+            callers = [frame for frame in place.context.frames if frame.model and frame.model.framework == "nnx"]
             if not callers or place.context.owner.kind in ("edit", "function"):
                 raise unseen(cls.__name__)
             if not any(issubclass(frame.module_ty, makers) for frame in callers):

@@ -15,9 +15,7 @@ from yax_nb._tree.symbols import KeyPath
 
 
 class Attachment:
-    def __init__(
-        self, edits: Sequence[Edit], methods: set[tuple[KeyPath, str | None]], entry: str | None
-    ) -> None:
+    def __init__(self, edits: Sequence[Edit], methods: set[tuple[KeyPath, str | None]], entry: str | None) -> None:
         """`methods` were traced (None: any of that module). If `entry` is given, the edits fit no other call."""
         self.edits, self.methods, self.entry = tuple(edits), methods, entry
         self._programs: dict[Any, Program] = {}

@@ -45,9 +45,7 @@ class Graph:
         arrays = []
         for keys, leaf in keyed:
             if is_array(leaf):
-                index, *path = plain_keys(
-                    key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey)
-                )
+                index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
                 arrays.append(((*locations[int(index)], *path), leaf))
         statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
         return cls(graphdef, treedef, statics, locations, is_object), arrays
@@ -72,7 +70,7 @@ def clone(tree: Any) -> Any:
     return nnx.merge(*nnx.split(tree, graph=True), copy=True)
 
 
-def nodes(tree: Any, kind: Any) -> Iterator[tuple[KeyPath, Any]]:
+def nodes(tree: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
     return ((path, node) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, kind))
 
 

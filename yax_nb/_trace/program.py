@@ -152,16 +152,14 @@ def trace(program: Program, signature: Signature, active: recorder.Recorder) -> 
         else:
             from yax_nb._trace import nnx
 
-            out, updates = nnx.follow(
-                objects, signature.graph.locations, lambda: program.run(active, args, kwargs)
-            )
+            out, updates = nnx.follow(objects, signature.graph.locations, lambda: program.run(active, args, kwargs))
         results, template = take_arrays(out)
         notes.extend((template, updates))
         return results
 
     try:
         with _recording(active):
-            return jax.make_jaxpr(flat)(*signature.avals), *notes
+            return jax.make_jaxpr(flat)(*signature.avals), notes[0], notes[1]
     except flax.errors.TraceContextError as error:
         if any(frame.model and frame.model.framework == "nnx" for frame in active.frames.values()):
             raise
@@ -249,10 +247,8 @@ class Recording:
 
     def require_unchanged(self) -> None:
         """A new trace runs the function as it is now, which must be what the user looked at and edited."""
-        with contextlib.ExitStack() as stack:
-            for setting, value in zip((jax.enable_x64, jax.default_matmul_precision), self._settings):
-                stack.enter_context(setting(value))
-            stack.enter_context(jax.sharding.use_abstract_mesh(self._settings[2]))
+        x64, precision, mesh = self._settings
+        with jax.enable_x64(x64), jax.default_matmul_precision(precision), jax.sharding.use_abstract_mesh(mesh):
             now = Recording(self.program, self.signature)
         if not drift.alike(drift.primitives(self.mox), drift.primitives(now.mox), self.consts, now.consts):
             raise TraceError(

@@ -97,9 +97,7 @@ class Recorder:
         """Lets go of all that belongs to the trace."""
         self.extra_inputs, self.adapters, self._detach = {}, {}, Detacher()
 
-    def program(
-        self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None
-    ) -> Any:
+    def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None) -> Any:
         """Runs `fn` under edits of its own, on top of those that are in force."""
         self._note_nested_trace()
         outer = self.open
@@ -158,9 +156,7 @@ class Recorder:
             setattr(frame, name, value)
         return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
 
-    def stand_in(
-        self, entry: Entry, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs
-    ) -> Any:
+    def stand_in(self, entry: Entry, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs) -> Any:
         """Runs an action as a function_call of its own, where the call `frame` would have been."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -184,9 +180,7 @@ class Recorder:
             frame = self._below("original", names)
             frame.added, frame.path = owner.added, owner.path
             with self._enter(frame, host, self.open.layers[: len(names)]):
-                return (
-                    base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
-                )
+                return base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
 
         return run
 
@@ -229,16 +223,12 @@ class Recorder:
             family, path = layer.home(host, outer)
             instance = (family, path, host.module_ty.__name__)
             exact = (outer.exact, path, host.method, occurrence)
-            outermost = (
-                top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
-            )
+            outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
             names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
         return tuple(names)
 
     def _rebuild(self, frame: Frame, host: Host, occurrence: Hashable, top: Frame | None) -> Host:
-        while entry := next(
-            (e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied), None
-        ):
+        while entry := next((e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied), None):
             self.hits.add((entry.edit, entry.anchor))
             frame.applied += (entry,)
             frame.hits += (entry,)
@@ -330,9 +320,7 @@ class Recorder:
         elif host.model.framework == "linen":  # only Linen makes variables on the way
             made = [item for item in host.all_variables() if item[:2] not in shapes]
         places = [*(self.inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
-        frame.carried = [
-            (item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, places)
-        ]
+        frame.carried = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, places)]
         return [item.value for item in held if id(item.value) not in self.inputs]
 
     def _mark_results(self, frame: Frame, out: Any, riders: list[Any], given: Args) -> Any:

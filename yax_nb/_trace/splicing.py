@@ -29,9 +29,7 @@ def check_results(where: str, label: str, expected: Outline, got: Outline) -> No
         )
 
 
-def splice(
-    recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any
-) -> Callable[..., Sequence[Any]]:
+def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any) -> Callable[..., Sequence[Any]]:
     place, action = node._place, entry.action
     where = f"`{kind_of(node)}` in {'/'.join(map(str, node._setting.path)) or 'the top level'}"
     if {"jvp", "transpose"} & set(place.context.between):
@@ -44,9 +42,7 @@ def splice(
     def run(_: Run, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
         def base(_: Any, args: Args, kwargs: Kwargs) -> Any:
             if kwargs or len(args) != len(passed):
-                raise EditError(
-                    f"The original {where} takes {len(passed)} positional operand(s) and no keywords."
-                )
+                raise EditError(f"The original {where} takes {len(passed)} positional operand(s) and no keywords.")
             given = dict(zip(passed, args))
             results = original(*(given.get(index, value) for index, value in enumerate(operands)))
             return results[0] if len(results) == 1 else tuple(results)
@@ -75,9 +71,7 @@ def splice(
 
 
 def _as_array(operand: Any, aval: Any) -> Any:
-    return (
-        operand if is_array(operand) else jax.numpy.asarray(operand, None if aval.weak_type else aval.dtype)
-    )
+    return operand if is_array(operand) else jax.numpy.asarray(operand, None if aval.weak_type else aval.dtype)
 
 
 def _passed(node: Expr, action: Action) -> list[int]:

@@ -62,6 +62,8 @@ class Carried:
             origin = origin_of(symbol)
             stored = origin.stored if origin else symbol
             argument, sharding = self.inputs.about.get(stored, (None, None))
+            if held.axis_names and not isinstance(sharding, jax.NamedSharding):
+                sharding = tuple(held.axis_names)
             weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding)
             views.append(View(weight, symbol))
         return views

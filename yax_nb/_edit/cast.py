@@ -1,0 +1,108 @@
+"""`cast`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit.draft import Draft, Replacement
+from yax_nb._errors import EditError
+from yax_nb._trace import linen_state
+from yax_nb._trace.frames import Action, Args, Held, Host, Inner, Kwargs, Visit
+from yax_nb._trace.isolation import Isolated
+from yax_nb._trace.pytrees import is_array, take_arrays
+from yax_nb._tree.nodes import Expr
+
+
+def _is_float(value: Any) -> bool:
+    return is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _map_floats(fn: Any, tree: Any) -> Any:
+    floats, template = take_arrays(tree, _is_float)
+    return template.fill(fn(floats)) if floats else tree
+
+
+class _Cast(Replacement):
+    label = "cast"
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        frame = node._place.frame
+        if frame is None and node.children:
+            raise EditError(
+                f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
+                "`call(lambda x: fn(x.astype(dtype)).astype(x.dtype))`."
+            )
+        for weight in node.weights:
+            dtype = weight.symbol.value.dtype
+            if weight.collection == "cache" and jnp.issubdtype(dtype, jnp.floating) and dtype != self.dtype:
+                raise EditError(
+                    f"{node.xpath} writes to a {dtype} cache. Cast the cache's arrays to {self.dtype} and trace "
+                    "again, or cast only the layers that hold no cache."
+                )
+        values = (frame.takes.values, frame.gives.values) if frame else ((), ())
+        takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
+        return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives))
+
+
+class _Casting(Action):
+    label, descends = "cast", True
+
+    def __init__(self, dtype: Any, takes: tuple[Any, ...], gives: tuple[Any, ...]) -> None:
+        self.dtype, self.takes, self.gives = dtype, takes, gives
+
+    def inherit(self, host: Host, inner: Inner) -> tuple[Host, Inner]:
+        """A module with a `dtype` field knows what to keep precise. Any other gets its own params cast."""
+        fields = host.fields()
+        if "dtype" in fields:
+            old = fields["dtype"]
+            changes = old is None or (jnp.issubdtype(old, jnp.floating) and jnp.dtype(old) != self.dtype)
+            return host.with_fields({"dtype": self.dtype}) if changes else host, inner
+
+        def is_own(held: Held) -> bool:
+            return held.path[:-1] == host.path and _is_float(held.value) and held.value.dtype != self.dtype
+
+        def cast(held: Held) -> Any:
+            return held.value.astype(self.dtype) if is_own(held) else held.value
+
+        def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
+
+        return host, run if any(map(is_own, host.params())) else inner
+
+    def run(self, visit: Visit) -> Any:
+        def lower(value: Any) -> Any:
+            return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
+
+        host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit)
+        if visit.frame.kind == "module" and visit.entry.anchor.position is None:
+            host, inner = self.inherit(host, inner)
+            if "dtype" in visit.frame.fields:
+                visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
+        out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
+        # Results that this call has beyond the traced one's go the way of the last.
+        return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+
+    def _old_dtypes(self, visit: Visit) -> tuple[Any, ...]:
+        given = take_arrays((visit.args, visit.kwargs), _is_float)[0]
+        if self.gives and tuple(jax.typeof(x).dtype for x in given) == self.takes:
+            return self.gives
+        isolated = Isolated(visit.inner, visit.host, visit.args, visit.kwargs)
+        rewind = linen_state.rng_checkpoint(visit.host and visit.host.module)
+        shapes = jax.eval_shape(lambda: take_arrays(isolated.evaluate()[0], _is_float)[0])
+        rewind()
+        return tuple(shape.dtype for shape in shapes)
+
+
+def cast(dtype: Any) -> Replacement:
+    """Computes the node in `dtype`, its inner modules too, and casts its results back. Weights stay as stored."""
+    try:
+        is_float = dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise EditError(f"`cast` takes a floating dtype such as `jnp.bfloat16`, not {dtype!r}.")
+    return _Cast(jnp.dtype(dtype))
