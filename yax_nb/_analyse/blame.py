@@ -17,6 +17,7 @@ from yax_nb._trace import compat
 from yax_nb._trace.fold import Address
 from yax_nb._trace.walker import Run
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import dtype_of
 
 
 class Origin(NamedTuple):
@@ -144,7 +145,7 @@ def _written(atom: Any, value: Any) -> Any:
     """A -inf that stands in the code is meant. For any other such literal its first reader answers."""
     if not isinstance(atom, core.Literal) or not is_inexact(atom.aval):
         return value
-    array = np.asarray(value, atom.aval.dtype)
+    array = np.asarray(value, dtype_of(atom.aval))
     return _Tainted(array, np.int32(DELIBERATE)) if (array == -np.inf).all() else value
 
 
