@@ -102,9 +102,7 @@ def memory():
             else peak(search, (broken, x)),
         }
         for label, used in ratios.items():
-            print(
-                f"{label}, {name}: {used / plain:.2f}x the peak memory of a jitted run (target: 1.5x or less)"
-            )
+            print(f"{label}, {name}: {used / plain:.2f}x the peak memory of a jitted run (target: 1.5x or less)")
 
 
 def attribution():

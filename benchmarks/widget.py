@@ -30,9 +30,7 @@ def report(name, make):
 
     times = {"show": showing, "static HTML": writing, "first query": search("//add"), "next": search("//mul")}
     print(f"{name}: {yax.query('count(//*)', mox):,} nodes, traced in {tracing:.2f} s")
-    print(
-        f"  first message {len(json.dumps(widget.get_state())) / 1e3:.0f} kB, HTML {len(html) / 1e3:.0f} kB"
-    )
+    print(f"  first message {len(json.dumps(widget.get_state())) / 1e3:.0f} kB, HTML {len(html) / 1e3:.0f} kB")
     for step, seconds in times.items():
         print(f"  {step:12} {seconds:6.2f} s  {seconds / tracing:5.2f}x tracing")
 

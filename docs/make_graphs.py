@@ -19,8 +19,7 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x):
         q, k, v = (
-            nn.DenseGeneral((HEADS, WIDTH // HEADS), use_bias=False, name=name)(x)
-            for name in ("query", "key", "value")
+            nn.DenseGeneral((HEADS, WIDTH // HEADS), use_bias=False, name=name)(x) for name in ("query", "key", "value")
         )
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         return nn.DenseGeneral(WIDTH, axis=(-2, -1), use_bias=False, name="out")(mixed)

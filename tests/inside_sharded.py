@@ -35,9 +35,7 @@ def on_mesh(kind):
             _, got = yax.capture("//sin", mox, grads=grads)(*args)
             assert_close(got, values, 1e-4)
             (value,) = got.values()
-            assert value.sharding.spec[1] == "data" and (grads or value.sharding.spec[2] == "model"), (
-                value.sharding
-            )
+            assert value.sharding.spec[1] == "data" and (grads or value.sharding.spec[2] == "model"), value.sharding
             table = yax.stats("//sin", mox, grads=grads)(*args)
             assert_close(table["std"].to_numpy(), np.asarray(value).std((1, 2)))
         found = yax.find_nan(mox)(
@@ -61,9 +59,7 @@ def in_shard_map():
     values = np.sin(x * np.exp(0.5)).reshape(8, 2, 3)
     assert_close(list(yax.capture("//sin", mox)(*args)[1].values()), [values])
     whole = np.full(8, (3 * x * np.cos(x * np.exp(0.5))).sum())
-    assert_close(
-        list(yax.capture("//exp | //sin", mox, grads=True)(*args)[1].values()), [whole, values * 0 + 3]
-    )
+    assert_close(list(yax.capture("//exp | //sin", mox, grads=True)(*args)[1].values()), [whole, values * 0 + 3])
     (row,) = yax.stats("//sin", mox)(*args).itertuples()
     assert_close([row.mean, row.std, row.size], [values.mean(), values.std(), 48])
     assert yax.stats("//sin", mox, grads=True)(*args)["mean"].tolist() == [3]

@@ -112,9 +112,7 @@ def test_composes_with_jit_vmap_and_grad():
 
     xs = normal(4, 2, 3)
     assert_close(only(jax.jit(jax.vmap(run, (None, 0)))(variables, xs)[1]), by_hand(xs))
-    assert_close(
-        jax.grad(lambda x: square(only(run(variables, x)[1])))(X), jax.grad(lambda x: square(by_hand(x)))(X)
-    )
+    assert_close(jax.grad(lambda x: square(only(run(variables, x)[1])))(X), jax.grad(lambda x: square(by_hand(x)))(X))
 
 
 def test_reduce_may_give_any_tree_of_any_dtypes_also_for_gradients():
@@ -321,7 +319,5 @@ def test_stats_pool_the_float_arrays_of_a_node():
 def test_on_eight_devices():
     environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     script = Path(__file__).with_name("inside_sharded.py")
-    done = subprocess.run(
-        [sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

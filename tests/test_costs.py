@@ -135,9 +135,7 @@ class Everything(nn.Module):
         x = lax.associative_scan(jnp.add, jnp.roll(jnp.repeat(x, 2, 1), 1), axis=1) + jnp.cumprod(x).max()
         noise = jax.random.normal(self.make_rng("params"), x.shape)
         sampled = jax.random.categorical(self.make_rng("params"), x)
-        return optax.softmax_cross_entropy_with_integer_labels(x + noise, sampled).mean() + optax.huber_loss(
-            x
-        )
+        return optax.softmax_cross_entropy_with_integer_labels(x + noise, sampled).mean() + optax.huber_loss(x)
 
 
 def test_ordinary_training_has_a_count_for_every_primitive():

@@ -81,9 +81,7 @@ def test_a_weight_that_another_call_still_uses_is_not_removed():
 
 
 def test_constants_and_unknown_costs():
-    table = yax.diff(
-        yax.make_mox(lambda x: x * 2)(X), yax.make_mox(lambda x: jax.pure_callback(abs, X, x * 3))(X)
-    )
+    table = yax.diff(yax.make_mox(lambda x: x * 2)(X), yax.make_mox(lambda x: jax.pure_callback(abs, X, x * 3))(X))
     assert (table.status[0], table.detail[0]) == ("changed", "in: float32[2,3], 2.0 -> float32[2,3], 3.0")
     assert table.flops_change.isna().sum() == 1
 

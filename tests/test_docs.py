@@ -74,9 +74,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("bad", ["x + y", "type('Broken', (), {'_repr_html_': lambda self: 1 / 0})()"])
 def test_a_broken_example_fails_at_its_line(bad, tmp_path):
     page = tmp_path / "page.md"
-    page.write_text(
-        f"```python\n%time x = 1\n```\n```text\nprose\n```\n```python\nx\n```\n```python\n{bad}\n```\n"
-    )
+    page.write_text(f"```python\n%time x = 1\n```\n```text\nprose\n```\n```python\nx\n```\n```python\n{bad}\n```\n")
     result = run_in_process_of_its_own(page)
     assert result.returncode == 1
     assert "page.md:10: this block failed" in result.stdout

@@ -447,6 +447,8 @@ def test_a_function_that_has_changed_is_not_edited():
     settings["scale"] = 3.0
     with pytest.raises(yax.TraceError, match="no longer computes"):
         yax.sub("//relu", yax.call(jnp.sin), mox)
+    with pytest.raises(yax.TraceError, match="no longer computes"):
+        yax.make_mox(lambda x: mox(x))(X)
 
 
 @pytest.mark.parametrize(

@@ -101,8 +101,7 @@ def test_a_residual_goes_around_an_inactive_dropout():
 def test_arrows_are_those_of_a_random_program(seed):
     rng = random.Random(seed)
     feeds = {
-        f"n{index}": rng.sample(["input", *(f"n{i}" for i in range(index))], min(2, index + 1))
-        for index in range(7)
+        f"n{index}": rng.sample(["input", *(f"n{i}" for i in range(index))], min(2, index + 1)) for index in range(7)
     }
 
     def body(x):
@@ -141,9 +140,7 @@ def test_a_gradient_reads_from_top_to_bottom():
 
 
 def test_both_branches_of_a_cond_reach_its_result():
-    mox = yax.make_mox(lambda p, x: jnp.exp(jax.lax.cond(p, jnp.sin, jnp.cos, x)))(
-        jnp.array(True), jnp.ones(3)
-    )
+    mox = yax.make_mox(lambda p, x: jnp.exp(jax.lax.cond(p, jnp.sin, jnp.cos, x)))(jnp.array(True), jnp.ones(3))
     picture = Picture(mox)
     assert {"cos branch 0", "sin branch 1"} <= set(picture.boxes)
     assert {("sin", "exp"), ("cos", "exp")} <= set(picture.arrows)
@@ -152,9 +149,7 @@ def test_both_branches_of_a_cond_reach_its_result():
 def test_a_32_layer_decoder_fits_a_page_and_nothing_overlaps(capfd):
     graph = yax.to_graphviz(decoder(32))
     layout = json.loads(graph.pipe("json0"))
-    width, height = (
-        float(Picture(decoder(32)).svg.get(side).removesuffix("pt")) for side in ("width", "height")
-    )
+    width, height = (float(Picture(decoder(32)).svg.get(side).removesuffix("pt")) for side in ("width", "height"))
     assert width < 595 and height < 792  # A4's width, Letter's height
     assert height / float(layout["bb"].split(",")[3]) > 0.7  # so names are at least 7 pt tall
     boxes = [
@@ -179,9 +174,7 @@ def test_a_folded_run_is_wired_like_one_block():
 def test_depth_and_fold():
     assert [box.split()[0] for box in Picture(decoder(4), depth=1).boxes] == ["Decoder", "input", "output"]
     blocks = [f"block_{index}" for index in range(4)]
-    assert set(Picture(decoder(4), depth=2, fold=False).arrows) == path(
-        "input", "embed", *blocks, "head", "output"
-    )
+    assert set(Picture(decoder(4), depth=2, fold=False).arrows) == path("input", "embed", *blocks, "head", "output")
     assert set(Picture(decoder(4), depth=2).arrows) == path("input", "embed", "block_0", "head", "output")
     assert Picture(trace(MLP()), depth=2).boxes.count("dot_general") == 0
     assert Picture(trace(MLP()), depth=3).boxes.count("dot_general") == 2
@@ -331,9 +324,7 @@ def test_runs_keep_every_node_and_hold_only_like_blocks(seed):
     steps = [step for piece in pieces for step in piece * rng.choice([1, 2, 9])] + [jax.lax.neg] * 8
     nodes = yax.make_mox(chain(steps.__getitem__, len(steps)))(jnp.ones(2)).children
     items = fold_runs(nodes)
-    assert (
-        tuple(node for item in items for node in (item.nodes if isinstance(item, Run) else [item])) == nodes
-    )
+    assert tuple(node for item in items for node in (item.nodes if isinstance(item, Run) else [item])) == nodes
     assert len(items[-1].blocks) == 8
     for run in (item for item in items if isinstance(item, Run)):
         assert len({tuple(node.tag for node in block) for block in run.blocks}) == 1

@@ -73,9 +73,7 @@ def test_highlighted_nodes_are_revealed_even_if_primitive(decoder):
     assert "2 of 2 matches shown" in html
 
 
-@pytest.mark.parametrize(
-    ("write", "rows", "size"), [(to_html, CELL_ROWS, 150e3), (to_page, PAGE_ROWS, 2.5e6)]
-)
+@pytest.mark.parametrize(("write", "rows", "size"), [(to_html, CELL_ROWS, 150e3), (to_page, PAGE_ROWS, 2.5e6)])
 def test_size_is_bounded_and_the_cut_is_told(write, rows, size):
     mox = models.chain(6000)
     html = write(mox, yax.query("//*", mox))

@@ -68,9 +68,7 @@ def test_the_trace_stays_and_the_cell_repeats(book):
     cell = "%%yax --no-run --seed 3\n//Dense -> lora(2)"
     first, second, other = book.run(cell), book.run(cell), book.run(cell.replace("3", "4"))
     assert book.run("%yax query count(//*[@added])") == 0
-    same = [
-        jax.tree.all(jax.tree.map(np.array_equal, first.weights, each.weights)) for each in (second, other)
-    ]
+    same = [jax.tree.all(jax.tree.map(np.array_equal, first.weights, each.weights)) for each in (second, other)]
     assert same == [True, False]
     assert first.output is first.baseline is None
     assert repr(first).startswith("Not run: `--no-run`")
@@ -107,9 +105,7 @@ def test_a_semicolon_hides_the_report(book):
 
 
 def test_a_recipe_gives_way_only_to_the_notebooks_own_function(book):
-    book.run(
-        "from flax.core import freeze\nfrom typing import cast\ndef skip(scale): return lambda y: scale * y"
-    )
+    book.run("from flax.core import freeze\nfrom typing import cast\ndef skip(scale): return lambda y: scale * y")
     cell = "%%yax -o lora --no-run\n//Dense[1] -> lora(2)\n//Dense[1] -> freeze()\n//relu -> skip(2)"
     out = book.run(cell, cell)
     assert_close(out.mox(out.weights, book["x"]), by_hand(book, lambda y: 2 * y))
@@ -260,9 +256,7 @@ def test_an_error_in_a_rule_keeps_its_traceback(book, python):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's compiler may refuse it otherwise")
 def test_running_out_of_memory(book):
-    book.run(
-        "def greedy(y): return y + jnp.sort(jnp.arange(2.0**24)[:, None] * jnp.ones(2**24) * y[0, 0])[0, 0]"
-    )
+    book.run("def greedy(y): return y + jnp.sort(jnp.arange(2.0**24)[:, None] * jnp.ones(2**24) * y[0, 0])[0, 0]")
     out = book.run("%%yax Net(jax.jit(greedy)).apply(variables, x)\n//greedy -> jnp.tanh")
     assert_close(out.output, by_hand(book, jnp.tanh))
     assert out.baseline is None

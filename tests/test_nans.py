@@ -153,9 +153,7 @@ def test_gradients_that_break_where_the_value_does_not():
 
 def test_iterations_count_through_nested_and_reversed_scans():
     def f(rows):
-        return lax.map(
-            lambda row: lax.scan(lambda c, x: (c + jnp.log(x), c), 0.0, row, reverse=True)[0], rows
-        )
+        return lax.map(lambda row: lax.scan(lambda c, x: (c + jnp.log(x), c), 0.0, row, reverse=True)[0], rows)
 
     found = find(f, jnp.ones((2, 3)).at[1, 0].set(-1).at[1, 1].set(-2))
     assert (found.iteration, found.inputs) == (4, (-2,))

@@ -318,3 +318,12 @@ def test_a_part_of_a_migrated_model_keeps_its_edits_through_another():
     part = yax.migrate(yax.sub("//sin", yax.call(jnp.tanh), yax.make_mox(outer)(X)), outer).layers[0]
     edited = yax.sub('//Linear[@name="a"]', yax.lora(2), yax.make_mox(part)(X))
     assert_close(yax.migrate(edited, part)(X), part(X))
+
+
+def test_a_jitted_function_shows_its_modules_and_edits_in_every_trace():
+    step, model = nnx.jit(called), Shared()
+    for _ in range(2):
+        mox = yax.make_mox(step)(model, X)
+        assert yax.query("count(//Linear)", mox) == 3
+        assert_close(mox(model, X), model(X))
+        assert_close(yax.sub("//Linear", yax.skip(), mox)(model, X), jnp.sin(X))

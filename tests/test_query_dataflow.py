@@ -78,9 +78,7 @@ def test_values_are_followed_through_control_flow(fn, text, expected):
     assert kinds(text, yax.make_mox(fn)(X)) == expected
 
 
-@pytest.mark.parametrize(
-    "make", [net, *(lambda fn=fn: yax.make_mox(fn)(X) for fn in (scanned, branched, looped))]
-)
+@pytest.mark.parametrize("make", [net, *(lambda fn=fn: yax.make_mox(fn)(X) for fn in (scanned, branched, looped))])
 def test_a_node_is_a_producer_of_each_of_its_consumers(make):
     nodes = list(walk(make()))
     forward = {(node, other) for node in nodes for other in consumers(node)}

@@ -34,9 +34,7 @@ class Grammar:
         if self.random.random() < 0.65:
             return self.pick([self.boolean, self.boolean, self.nodes, self.value])(depth, True)
         limit = self.pick(["1", "2", "3", "0", "last()", "last() - 1", "1.5", "last() div 2"])
-        return self.pick(
-            [limit, f"position() {self.relation()} {limit}", f"{limit} {self.relation()} position()"]
-        )
+        return self.pick([limit, f"position() {self.relation()} {limit}", f"{limit} {self.relation()} position()"])
 
     def relation(self):
         return self.pick(["=", "=", "!=", "<", "<=", ">", ">="])
@@ -74,9 +72,7 @@ class Grammar:
 
     def boolean(self, depth, inner):
         if depth and self.random.random() < 0.3:
-            return (
-                f"({self.value(depth - 1, inner)} {self.pick(['and', 'or'])} {self.value(depth - 1, inner)})"
-            )
+            return f"({self.value(depth - 1, inner)} {self.pick(['and', 'or'])} {self.value(depth - 1, inner)})"
         sides = [self.pick([self.attributes, self.value])(depth, inner), self.value(depth, inner)]
         self.random.shuffle(sides)
         return f"({sides[0]} {self.relation()} {sides[1]})"
@@ -157,9 +153,7 @@ def fuzz(mox, seeds):
         grammar = Grammar(seed)
         text = grammar.value(2, False) if seed % 3 else ""
         for known in ("10", '"up"', "@level", "16", "@name"):
-            text = text.replace(
-                known, grammar.pick([known, "$v", "$nodes", "(2,10)", "False", "consumers()"])
-            )
+            text = text.replace(known, grammar.pick([known, "$v", "$nodes", "(2,10)", "False", "consumers()"]))
         for _ in range(grammar.pick([0, 1, 1, 2] if text else range(1, 7))):
             at = grammar.random.randint(0, len(text))
             text = text[:at] + grammar.pick(PIECES) + text[at + grammar.pick([0, 0, 1, 3]) :]

@@ -87,9 +87,7 @@ def found(mox):
     for node in nodes(mox):
         attrs = node.attrs
         if "type" in attrs or node.name in ACTIVATIONS:
-            yield Expected(
-                attrs.get("type", node.name), attrs["path"], attrs.get("transforms"), attrs["repeat"]
-            )
+            yield Expected(attrs.get("type", node.name), attrs["path"], attrs.get("transforms"), attrs["repeat"])
 
 
 def loss_of(apply):

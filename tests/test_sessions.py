@@ -149,9 +149,7 @@ def test_threads_do_not_mix():
         second = pool.submit(yax.make_mox(Other(meet).apply), VARIABLES, X[:1])
         plain = pool.submit(program_text, Hooked(meet).apply)
     for future, kind, rows in ((first, "Hooked", 2), (second, "Other", 1)):
-        found = [
-            (n.attrs["type"], n.attrs["in_shape"][0]) for n in nodes(future.result()) if "type" in n.attrs
-        ]
+        found = [(n.attrs["type"], n.attrs["in_shape"][0]) for n in nodes(future.result()) if "type" in n.attrs]
         assert found == [(kind, rows), ("Dense", rows), ("Dense", rows)]
     assert "yax" not in plain.result()
 

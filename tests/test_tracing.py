@@ -337,7 +337,9 @@ def test_modules_with_no_input_no_output_or_no_work():
     assert idle.children == () and idle.outputs != idle.inputs and idle.attrs["flops"] == 0
 
 
-@pytest.mark.parametrize("value", [None, {}, "text", (2, 3), True, 0.5, jnp.sin], ids=repr)
+@pytest.mark.parametrize(
+    "value", [None, {}, "text", (2, 3), True, 0.5, jnp.sin], ids=lambda value: type(value).__name__
+)
 def test_static_arguments_reach_the_module_unchanged(value):
     seen = []
     inner = Lambda(lambda _, x, option: seen.append(option) or x)
@@ -416,9 +418,7 @@ def test_traced_for_inference_and_called_for_training():
     assert yax.make_mox(model.apply)({}, x, train=True, rngs={"dropout": KEY}).rngs == ("dropout",)
 
 
-@pytest.mark.parametrize(
-    "options", [{"mutable": ["batch_stats"]}, {"mutable": True, "capture_intermediates": True}]
-)
+@pytest.mark.parametrize("options", [{"mutable": ["batch_stats"]}, {"mutable": True, "capture_intermediates": True}])
 def test_updated_collections(options):
     def body(self, x):
         self.sow("intermediates", "input", x)
@@ -427,9 +427,7 @@ def test_updated_collections(options):
     model = Lambda(body)
     variables = random_variables(model, X)
     mox = yax.make_mox(model.apply)(variables, X, **options)
-    assert_same_program(
-        functools.partial(mox, **options), functools.partial(model.apply, **options), variables, X
-    )
+    assert_same_program(functools.partial(mox, **options), functools.partial(model.apply, **options), variables, X)
 
 
 def test_a_padding_mask_is_computed_from_the_ids():
@@ -563,9 +561,7 @@ def reads_globals(x):
     return ACTIVATION(x) * SCALE + OFFSETS
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("SCALE", 3.0), ("ACTIVATION", jnp.cos), ("OFFSETS", OFFSETS + 1)]
-)
+@pytest.mark.parametrize(("name", "value"), [("SCALE", 3.0), ("ACTIVATION", jnp.cos), ("OFFSETS", OFFSETS + 1)])
 def test_a_rebound_global_is_noticed(name, value, monkeypatch):
     mox, expected = yax.make_mox(reads_globals)(X), reads_globals(X)
     monkeypatch.setitem(globals(), name, value)

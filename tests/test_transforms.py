@@ -133,9 +133,7 @@ def test_lifted_transform(name):
     assert dense.attrs.get("transforms") == transforms
     assert [node.attrs["num_params"] for node in (mox, cell, dense)] == [20 * layers] * 3
     assert matmul_flops(mox) == runs * DENSE_FLOPS
-    assert stablehlo(jax.grad(loss_of(mox)), variables, X) == stablehlo(
-        jax.grad(loss_of(model.apply)), variables, X
-    )
+    assert stablehlo(jax.grad(loss_of(mox)), variables, X) == stablehlo(jax.grad(loss_of(model.apply)), variables, X)
 
 
 @pytest.mark.parametrize("name", [name for name in LIFTED if name != "custom_vjp"])

@@ -70,9 +70,7 @@ def test_an_action_hands_parameters_to_the_matches_below_it():
 def test_incidental_actions_run_in_order_and_only_on_the_way_to_a_match():
     log = []
     steps = [lambda node: {"label": node.name}, lambda node, label: log.append(label)]
-    yax.traverse(
-        net(), "Head", lambda node, label: log.append(label + "!"), incidental_actions={nn.Module: steps[0]}
-    )
+    yax.traverse(net(), "Head", lambda node, label: log.append(label + "!"), incidental_actions={nn.Module: steps[0]})
     assert log == ["head!"]
     log.clear()
     yax.traverse(net(), "relu", lambda node: None, incidental_actions={nn.Dense: steps, Block: steps})

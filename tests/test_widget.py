@@ -325,16 +325,12 @@ def heat(widget, answer=None):
 def test_times_add_up_and_the_hottest_node_is_selected(decoder):
     paths = ["block_0/mlp", "block_0/mlp/up", "block_9/attn", "block_9/attn"]
     nodes = [one(f'//module_call[@path="{path}"]', decoder) for path in paths]
-    times = frame(nodes, decoder)[["xpath"]].assign(
-        time=[1e-3, 4e-3, 2e-3, 3e-3], phase=["forward"] * 3 + ["backward"]
-    )
+    times = frame(nodes, decoder)[["xpath"]].assign(time=[1e-3, 4e-3, 2e-3, 3e-3], phase=["forward"] * 3 + ["backward"])
     times.loc[4, "time"] = 25e-6
     widget = yax.show(decoder, times)
     shown = {name: text for name, (text, _, _) in heat(widget).items()}
     assert shown["apply"] == "10 ms"
-    assert [shown[name] for name in ("block_0", "mlp", "up", "block_9", "attn")] == [
-        f"{n} ms" for n in (5, 5, 4, 5, 5)
-    ]
+    assert [shown[name] for name in ("block_0", "mlp", "up", "block_9", "attn")] == [f"{n} ms" for n in (5, 5, 4, 5, 5)]
     assert widget.selected == (nodes[2],)
     assert widget._opening["page"]["heatNote"] == "unattributed time: 25 µs"
     measured = widget._opening["details"]["measured"]

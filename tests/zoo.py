@@ -98,9 +98,7 @@ class MixtureOfExperts(nn.Module):
         scores, chosen = jax.lax.top_k(nn.Dense(4, name="router")(x), 2)
         gates = jnp.einsum("tk,tke->te", nn.softmax(scores), nn.one_hot(chosen, 4))
         self.sow("losses", "load", gates.mean(0))
-        experts = nn.vmap(
-            MLP, variable_axes={"params": 0}, split_rngs={"params": True}, in_axes=None, axis_size=4
-        )
+        experts = nn.vmap(MLP, variable_axes={"params": 0}, split_rngs={"params": True}, in_axes=None, axis_size=4)
         return jnp.einsum("te,etd->td", gates, experts((8, x.shape[-1]), name="experts")(x))
 
 
@@ -156,9 +154,7 @@ _DROPOUT = {"dropout": np.array([0, 7], np.uint32)}
 
 ZOO = {
     "mlp": Specimen(MLP(), (normal(2, 5),)),
-    "resnet": Specimen(
-        ResNet(), (normal(2, 4, 4, 3),), {"train": True, "mutable": ["batch_stats"], "rngs": _DROPOUT}
-    ),
+    "resnet": Specimen(ResNet(), (normal(2, 4, 4, 3),), {"train": True, "mutable": ["batch_stats"], "rngs": _DROPOUT}),
     "seq2seq": Specimen(Seq2Seq(), (_IDS, _IDS[:, :1]), {"mutable": ["cache"]}, init_args=(_IDS, _IDS)),
     "scanned": Specimen(ScannedDecoder(), (_IDS,)),
     "experts": Specimen(MixtureOfExperts(), (normal(5, 6),), {"mutable": ["losses"]}),

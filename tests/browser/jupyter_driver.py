@@ -110,9 +110,7 @@ class Notebook:
         self.page.wait_for_function(f"() => {idle}", timeout=PATIENCE_S * 1000)
 
     def command(self, name, **args):
-        self.page.evaluate(
-            "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, args]
-        )
+        self.page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, args])
 
     def run(self, *sources):
         """Replaces all cells with these and runs them. Fails if one raises."""

@@ -61,9 +61,7 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     table["params_change"] = pd.Series([row.params for row in rows], dtype="int64")
     flops = [row.flops for row in rows]
     fits = sum(abs(count or 0) for count in flops) < 2**63
-    table["flops_change"] = pd.Series(
-        flops, dtype=("Int64" if None in flops else "int64") if fits else object
-    )
+    table["flops_change"] = pd.Series(flops, dtype=("Int64" if None in flops else "int64") if fits else object)
     table["detail"] = pd.Series(["; ".join(row.details) for row in rows], dtype="str")
     table["xpath_before"] = pd.Series([row.old.xpath if row.old else "" for row in rows], dtype="str")
     table["xpath"] = pd.Series([row.new.xpath if row.new else "" for row in rows], dtype="str")
@@ -114,8 +112,7 @@ class _Comparison:
     def _facts(self, node: Expr) -> dict[str, str]:
         facts = {name: str(plain(value)) for name, value in node._params.items()}
         facts["in"] = ", ".join(
-            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value)
-            for symbol in node.arguments
+            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value) for symbol in node.arguments
         )
         facts["out"] = ", ".join(describe(symbol.value) for symbol in node.outputs)
         for weight in self.owned.get(node, ()):

@@ -62,9 +62,7 @@ class _Derivative(Walker):
     """The jaxpr of the gradient. A named scope ties each of its equations to the node that it came from."""
 
     def __init__(self, recording: Recording, grads: Grads) -> None:
-        addresses = {
-            node._place.address for node in walk(recording.mox) if not node._place.context.custom_rule
-        }
+        addresses = {node._place.address for node in walk(recording.mox) if not node._place.context.custom_rule}
         opened = (address for address in addresses if all(map(can_open, locate(recording.body, address)[0])))
         super().__init__(watchers={(address, 0): () for address in opened})
         self._label: Label = by_place(recording.mox)
@@ -97,9 +95,7 @@ class _Derivative(Walker):
 def _learned(recording: Recording) -> list[int]:
     """The float arrays of each argument that holds params, but for other collections. All, if none does."""
     weights = {weight.symbol: weight for weight in recording.mox._held()}
-    holders = {
-        weight.argument[0] for weight in weights.values() if weight.collection == "params" and weight.argument
-    }
+    holders = {weight.argument[0] for weight in weights.values() if weight.collection == "params" and weight.argument}
     return [
         index
         for index, (symbol, path) in enumerate(zip(recording.inputs.symbols, recording.signature.paths))
@@ -146,9 +142,7 @@ def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:
             [recording.inputs.symbols[index]],
             "/".join(map(str, recording.signature.paths[index])),
         )
-    held = [
-        (node, weight) for node in walk(recording.mox) for weight in node._held() if weight.symbol in symbols
-    ]
+    held = [(node, weight) for node in walk(recording.mox) for weight in node._held() if weight.symbol in symbols]
     if not held:
         what = f"argument {argument}" if argument else "an array that the function closes over"
         return recording.mox, "input", argument, f"came in with {what}"

@@ -42,9 +42,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     def profiled(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         recording, arrays, _ = prepare(mox, args, kwargs)
         if any(map(is_tracer, [*arrays, *recording.body.consts])):
-            raise YaxError(
-                "`profile` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`."
-            )
+            raise YaxError("`profile` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`.")
         compiled = _compile(recording, arrays)
         listing = Listing(compiled.as_text(), lambda scopes: bool(_TAG.search(scopes)))
         measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
@@ -110,9 +108,7 @@ def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "p
         node, phase = row
         path, twin = "/".join(map(str, node._setting.path)), users(node)
         kind = kind_of(node) if node.parent else None
-        records.append(
-            (path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin and twin.xpath)
-        )
+        records.append((path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin and twin.xpath))
     records.append((UNATTRIBUTED, None, None, None, times.get(None, 0.0), None, None))
     table = pd.DataFrame(records, columns=["path", "type", "name", "phase", "time", "flops", "xpath"])
     table["flops"] = table["flops"].astype("float64")

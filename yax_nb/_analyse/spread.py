@@ -145,15 +145,9 @@ def _for(rule: Rule, names: str) -> dict[str, Rule]:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(costs.ELEMENTWISE, _elementwise),
-    **_for(
-        _elementwise, "complex convert_element_type copy imag name real sharding_constraint stop_gradient"
-    ),
-    **_for(
-        _move, "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier"
-    ),
-    **_for(
-        _move, "pad reshape reshard rev scatter select_n slice split squeeze stack tile transpose unstack"
-    ),
+    **_for(_elementwise, "complex convert_element_type copy imag name real sharding_constraint stop_gradient"),
+    **_for(_move, "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather optimization_barrier"),
+    **_for(_move, "pad reshape reshard rev scatter select_n slice split squeeze stack tile transpose unstack"),
     **_for(_scatter, "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
     **_for(_scatter, "scatter_add scatter_sub scatter_mul scatter_min scatter_max"),
     **_for(_reduce, "reduce_max reduce_min reduce_prod reduce_sum"),

@@ -85,11 +85,7 @@ def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
     """
     operations, arrays = zip(*pairs)
     shape = arrays[0].shape
-    axes = [
-        axis
-        for axis in range(len(shape))
-        if math.prod(shape[axis:]) <= (_PART if shape[axis + 1 :] else _ROW)
-    ]
+    axes = [axis for axis in range(len(shape)) if math.prod(shape[axis:]) <= (_PART if shape[axis + 1 :] else _ROW)]
     starts = [np.array({lax.min: np.inf, lax.max: -np.inf}.get(op, 0), x.dtype) for op, x in pairs]
 
     def combine(a: Any, b: Any) -> Any:
@@ -127,9 +123,7 @@ def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
     return dict(zip((*MOMENTS, *COUNTS), (mean, std, low, high, *counts.sum(1).T)))
 
 
-def _table(
-    nodes: Sequence[Expr], sites: Sequence[Site], pooled: Sequence[dict[str, Any]], mox: Mox
-) -> "pd.DataFrame":
+def _table(nodes: Sequence[Expr], sites: Sequence[Site], pooled: Sequence[dict[str, Any]], mox: Mox) -> "pd.DataFrame":
     import pandas as pd
 
     ran = [np.flatnonzero(columns["size"]) for columns in pooled]

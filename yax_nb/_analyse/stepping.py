@@ -30,9 +30,7 @@ def by_place(root: Expr) -> Label:
 def can_open(eqn: Any) -> bool:
     """Each device has its own values in a `shard_map`, and each element its own steps in a mapped `while`."""
     tag, bodies = compat.tag_of(eqn), compat.bodies(eqn)
-    return (
-        bool(bodies) and tag != "shard_map" and not (tag == "while" and bodies[0].jaxpr.outvars[0].aval.shape)
-    )
+    return bool(bodies) and tag != "shard_map" and not (tag == "while" and bodies[0].jaxpr.outvars[0].aval.shape)
 
 
 def _compile(jaxpr: Any) -> Any:

@@ -51,9 +51,7 @@ def sweep(selection: Any, repl: Any, mox: Mox, metric: Callable[[Any], Any]) -> 
         off = np.array([-1, 0], np.int32)
         recording, arrays, _ = prepare(board, (*args, off), kwargs)
         if any(map(is_tracer, [*arrays, *recording.body.consts])):
-            raise YaxError(
-                "`sweep` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`."
-            )
+            raise YaxError("`sweep` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`.")
         consts = jax.device_put(recording.body.consts)
         arrays = [array if array is off else jax.device_put(array) for array in arrays]
 

@@ -112,9 +112,7 @@ class Site:
 
 def _axis(eqn: Any) -> Axis | None:
     if compat.tag_of(eqn) == "shard_map":
-        return Axis(
-            False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"])
-        )
+        return Axis(False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"]))
     return Axis(True, eqn.params["length"]) if compat.tag_of(eqn) == "scan" else None
 
 
@@ -151,9 +149,7 @@ class Tapped:
             keys.append([])
             for index in range(len(site.atoms)):
                 atoms = site.aliases(index, uses(site.jaxpr))
-                first = next(
-                    (at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index
-                )
+                first = next((at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index)
                 keys[-1].append((site.place.address, (number, first)) if atoms else None)
                 if atoms and first == index:
                     aliases[-1][index] = atoms
@@ -172,18 +168,14 @@ class Tapped:
 
         def feed(key: Any) -> Any:
             leading = tuple(axis.size for axis in self.sites[key[1][0]].axes)
-            return jax.tree.map(
-                partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key])
-            )
+            return jax.tree.map(partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key]))
 
         scalars, pull_back, results = jax.vjp(loss, {key: feed(key) for key in shapes}, has_aux=True)
         (packed,) = pull_back(jax.tree.map(jnp.ones_like, scalars))
         found = {key: jax.tree.map(_unpack, packed[key], shapes[key]) for key in shapes}
         return results, [[found.get(key) for key in row] for row in keys]
 
-    def _walk(
-        self, body: compat.Body, arrays: Sequence[Any], run: Run, watch: Callable[[int, Run], None]
-    ) -> list[Any]:
+    def _walk(self, body: compat.Body, arrays: Sequence[Any], run: Run, watch: Callable[[int, Run], None]) -> list[Any]:
         watchers = defaultdict(list)
         for number, site in reversed(list(enumerate(self.sites))):
             if site.node.parent is not None:

@@ -15,7 +15,6 @@ from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 
-
 _ALONG_LAST_AXIS = ("softmax", "log_softmax", "standardize")
 
 

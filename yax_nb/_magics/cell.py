@@ -96,9 +96,7 @@ def _obstacle(before: Subject, after: Subject) -> str | None:
     return before.obstacle()
 
 
-def _run(
-    before: Subject, after: Subject, report: Report, begin: Callable[[str], None]
-) -> tuple[Any, Any, Report]:
+def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str], None]) -> tuple[Any, Any, Report]:
     """The edited model's output, the original's, and the report with what was measured."""
     old, new = (comparison.Run(subject.mox, subject.arguments()) for subject in (before, after))
     comparison.run_both(old, new, begin)
@@ -112,9 +110,7 @@ def _run(
     return new.output, old.output, report
 
 
-def _write(
-    script: Script, name: str, old: str, xpath: XPath, replacement: Replacement, resize: bool
-) -> Script:
+def _write(script: Script, name: str, old: str, xpath: XPath, replacement: Replacement, resize: bool) -> Script:
     script, python = replacement.write(script)
     variables = "".join(f", {variable}={variable}" for variable in xpath.variable_names)
     query = f"yax.XPath({xpath.text!r}{variables})" if variables else repr(xpath.text)

@@ -83,9 +83,7 @@ def whole_number(option: str, text: str, scope: Scope) -> int:
     """Digits, or a variable as `n`, `$n` or `{n}`."""
     value = int(text) if text.isdecimal() and len(text) < 10 else scope.names.get(text.strip("${}"))
     if type(value) is not int or not 0 <= value < 2**31:
-        raise YaxError(
-            f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`."
-        )
+        raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
     return value
 
 
@@ -209,13 +207,9 @@ COMMANDS = {
     "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
     "tree": Command(_tree, "[XPATH]", "-m", "the live tree"),
     "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
-    "export": Command(
-        _export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"
-    ),
+    "export": Command(_export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"),
     "source": Command(_source, "XPATH", "-m", "the code behind a node", "//relu"),
-    "stats": Command(
-        _stats, "XPATH", "-m --grads", "run it: mean, std, zeros and NaNs of outputs", "//Dense"
-    ),
+    "stats": Command(_stats, "XPATH", "-m --grads", "run it: mean, std, zeros and NaNs of outputs", "//Dense"),
     "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m", "run it: device time by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),

@@ -49,9 +49,7 @@ class Run:
             self._note_out_of_memory(error)
         else:
             self.has_run = True
-            self.devices = {
-                d for result in results if isinstance(result, jax.Array) for d in result.devices()
-            }
+            self.devices = {d for result in results if isinstance(result, jax.Array) for d in result.devices()}
             self.output = self.recording.finish(results)
 
     def time_once(self) -> None:
@@ -131,12 +129,7 @@ def compare(baseline: Any, output: Any) -> Difference:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
             mismatches.append(f"{place} {_describe(one)} → {_describe(other)}".strip())
-        if (
-            _has_values(one)
-            and _has_values(other)
-            and one.shape == other.shape
-            and _is_key(one) == _is_key(other)
-        ):
+        if _has_values(one) and _has_values(other) and one.shape == other.shape and _is_key(one) == _is_key(other):
             gap, scale, count = jax.device_get(_gap(one, other))
             spoiled += int(count)
             if worst.largest is None or gap > worst.largest:

@@ -62,11 +62,7 @@ class Replacement:
 
     def _with_prefixes(self) -> str:
         lines = [line.encode() for line in self.expression.padded.split("\n")]  # `ast` counts bytes
-        places = [
-            (name.lineno - 1, name.col_offset)
-            for name in self.expression.free_names
-            if name.id in self.recipes
-        ]
+        places = [(name.lineno - 1, name.col_offset) for name in self.expression.free_names if name.id in self.recipes]
         for row, column in sorted(set(places), reverse=True):
             lines[row] = lines[row][:column] + b"yax." + lines[row][column:]
         return b"\n".join(lines).decode().strip()
@@ -94,9 +90,7 @@ def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
     own = {name.id for name in uses if name.id in scope.names}
     for name in uses:
         value = scope.names.get(name.id)
-        is_defined_here = callable(value) and getattr(value, "__module__", None) == scope.names.get(
-            "__name__"
-        )
+        is_defined_here = callable(value) and getattr(value, "__module__", None) == scope.names.get("__name__")
         if name in called and not is_defined_here:
             own.discard(name.id)
     return {name.id for name in uses} - own

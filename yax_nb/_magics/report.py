@@ -67,9 +67,7 @@ class Report:
             [
                 Cell(str(rule.line), "muted"),
                 Cell(f"{_one_line(rule.xpath)} -> {_one_line(rule.replacement)}", "code"),
-                Cell(
-                    f"{rule.matches - rule.left:,} of {rule.matches:,}" if rule.left else f"{rule.matches:,}"
-                ),
+                Cell(f"{rule.matches - rule.left:,} of {rule.matches:,}" if rule.left else f"{rule.matches:,}"),
             ]
             for rule in self.rules
         ]
@@ -82,9 +80,7 @@ class Report:
             _compared("FLOPs", old.flops, new.flops, count),
         ]
         if not self.why_not_run:
-            times = _compared(
-                "time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise)
-            )
+            times = _compared("time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise))
             for column, figures in enumerate((old, new), 1):
                 if figures.out_of_memory:
                     times[column] = Cell("out of memory", "bad")

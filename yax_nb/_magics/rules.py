@@ -71,9 +71,7 @@ def parse_rules(cell: str) -> tuple[list[Rule], bool]:
             xpath, python = unquote(draft.xpath.strip()), _python(draft)
             XPath(xpath)
             is_quiet = python.endswith(";")
-            rules.append(
-                Rule(draft.line, xpath, Expression(python.removesuffix(";").rstrip(), draft.python_line))
-            )
+            rules.append(Rule(draft.line, xpath, Expression(python.removesuffix(";").rstrip(), draft.python_line)))
     if not rules:
         raise YaxError(f"The cell has no rule. Write one a line below `%%yax`, such as {EXAMPLE}.")
     return rules, is_quiet

@@ -43,9 +43,7 @@ def _free_names(tree: ast.AST, bound: frozenset[str]) -> list[ast.Name]:
     if loops := getattr(tree, "generators", None):
         targets = {name.id for loop in loops for name in _free_names(loop.target, frozenset())}
         first = [name for name in _free_names(loops[0].iter, bound) if name.id in targets]
-        return first + [
-            name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound | targets)
-        ]
+        return first + [name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound | targets)]
     return [name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound)]
 
 

@@ -45,9 +45,7 @@ class Script:
             if (old := self.arguments.get(holder)) is not None:
                 name = new_name("new_weights")
                 line = f"{name} = yax.migrate({edited}, {old}, jax.random.key({seed}){since})"
-                script = replace(
-                    script.then(line, imports=["jax"]), arguments={**script.arguments, holder: name}
-                )
+                script = replace(script.then(line, imports=["jax"]), arguments={**script.arguments, holder: name})
         return script
 
     def code(self, taken: Iterable[str], *, run: bool) -> Code:

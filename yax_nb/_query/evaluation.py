@@ -167,18 +167,14 @@ class _Evaluation:
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
         formula, item = self.formula(term), context.item
-        element = (
-            self.document.element(int(item)) if self.document.may_have(item, formula.attributes) else None
-        )
+        element = self.document.element(int(item)) if self.document.may_have(item, formula.attributes) else None
         return formula(element, [self.value(hole, context) for hole in formula.holes])
 
     def call(self, term: Any, context: Context) -> Any:
         if term.name in ("position", "last"):
             return float(context.position if term.name == "position" else context.size)
         if term.name == "is-a":
-            kind = (
-                term.args[0].value if isinstance(term.args[0], Const) else self.value(term.args[0], context)
-            )
+            kind = term.args[0].value if isinstance(term.args[0], Const) else self.value(term.args[0], context)
             is_node = context.item and isinstance(context.item, int)
             return bool(is_node) and _is_a(self.document.value(context.item), kind)
         items = self.nodes(term.args[0], context)

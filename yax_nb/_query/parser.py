@@ -304,6 +304,5 @@ def regex(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except (re.error, OverflowError, RecursionError, FutureWarning) as error:
         raise QueryError(
-            f"{pattern[:80]!r} is not a regular expression: {error}. "
-            "Write `.*` for any text, or use `contains()`."
+            f"{pattern[:80]!r} is not a regular expression: {error}. Write `.*` for any text, or use `contains()`."
         ) from None

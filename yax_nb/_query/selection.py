@@ -90,9 +90,7 @@ def _rows(rows: Any, mox: Expr) -> list[Expr]:
     elif "xpath" in rows:
         xpaths = [rows["xpath"]] if rows.ndim == 1 else list(rows["xpath"])
     else:
-        raise QueryError(
-            "These rows have no `xpath` column. Keep it when you choose columns: it names the nodes."
-        )
+        raise QueryError("These rows have no `xpath` column. Keep it when you choose columns: it names the nodes.")
     if rows.attrs.get(_STAMP) != _token(mox):
         cause = "come from another Mox" if _STAMP in rows.attrs else "do not say which Mox they come from"
         raise QueryError(
@@ -103,7 +101,5 @@ def _rows(rows: Any, mox: Expr) -> list[Expr]:
     named = [xpath for xpath in xpaths if isinstance(xpath, str) and xpath]  # a row of totals has none
     for xpath in named:
         if xpath not in known:
-            raise QueryError(
-                f"No node of this Mox has the xpath `{xpath}`. Leave that column as it was made."
-            )
+            raise QueryError(f"No node of this Mox has the xpath `{xpath}`. Leave that column as it was made.")
     return [known[xpath] for xpath in named]

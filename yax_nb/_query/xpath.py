@@ -122,9 +122,7 @@ def _term_for(value: Any, document: "Document", needs_nodes: bool) -> syntax.Ter
             raise QueryError("holds a node of another Mox. Query this one for it by its `xpath`.")
         return syntax.Fixed(tuple(sorted({document.numbers[member] for member in members})))
     if needs_nodes:
-        raise QueryError(
-            f"must hold nodes here, but is a {type(value).__name__}. Pass what `query` returned."
-        )
+        raise QueryError(f"must hold nodes here, but is a {type(value).__name__}. Pass what `query` returned.")
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, range):

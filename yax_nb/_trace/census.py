@@ -88,9 +88,7 @@ class Census:
     def _results(self, jaxpr: Any) -> Iterator[tuple[Frame, Any]]:
         for eqn in jaxpr.eqns:
             if eqn.primitive is marker_p and eqn.params["role"] in ("out", "empty"):
-                scopes = (
-                    self._frames.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack)
-                )
+                scopes = (self._frames.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
                 if frame := next(filter(None, scopes), None):
                     yield frame, eqn.invars[0]
 

@@ -57,11 +57,7 @@ class _Body:
         """The variables that a run of equations reads from outside, and those that it gives out."""
         made = {var: None for item in items for var in item.eqn.outvars}
         indices = {item.position for item in items}
-        read = (
-            atom
-            for item in items
-            for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None]
-        )
+        read = (atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None])
         operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
         results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]
         return list(operands), results or list(items[-1].eqn.outvars)
@@ -228,9 +224,7 @@ class Folder:
             _setting=outer.setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, items[0].eqn.source_info.traceback),
-            _place=Place(
-                outer, None, body.address, member.start, member.stop, operands, results, items[0].spot
-            ),
+            _place=Place(outer, None, body.address, member.start, member.stop, operands, results, items[0].spot),
         )
 
     def _equation(self, item: Item, body: _Body, depth: int) -> Equation:

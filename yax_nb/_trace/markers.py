@@ -41,8 +41,7 @@ def _transpose(cotangent: Any, _: Any, *riders: Any, index: int, **__: Any) -> l
 
 def _batch(args: Any, dims: Any, *, mapped: Any, **params: Any) -> tuple[Any, Any]:
     mapped = tuple(
-        axes if dim is None else (*(axis + (axis >= dim) for axis in axes), dim)
-        for axes, dim in zip(mapped, dims)
+        axes if dim is None else (*(axis + (axis >= dim) for axis in axes), dim) for axes, dim in zip(mapped, dims)
     )
     return marker_p.bind(*args, mapped=mapped, **params), dims[0]
 

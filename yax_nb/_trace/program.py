@@ -87,6 +87,12 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (active := recorder.current.get()) is not None:
+            if self.base is not None and self not in active.checked:
+                active.checked.add(self)
+                if self.edits:
+                    self._record_again(take_call(args, kwargs)[0])
+                else:
+                    self.base.require_unchanged()
             return self.run(active, args, kwargs)  # so that the outer tree has our modules too
         recording, arrays, objects = self.prepare(args, kwargs)
         require_values(arrays, recording.signature)

@@ -78,6 +78,7 @@ class Recorder:
         self.hits: set[tuple[Edit, Any]] = set()
         self.sought: set[tuple[Edit, Any]] = set()  # the anchors of equations whose owners ran
         self.edits: set[Edit] = set()  # of every program that ran
+        self.checked: set[Any] = set()  # the other programs that it has called
         self.extra_inputs: dict[Edit, Args] = {}
         self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self.entered_nested_trace = False
@@ -114,7 +115,8 @@ class Recorder:
         """Every adapter hands its calls in here."""
         outer, line = self.open, callsites.current_line()
         top = self._top(host)
-        if top is None or host.model.framework != "linen":  # Linen's transforms stage a new closure each time
+        # Linen's transforms stage a new closure each time, and an NNX module's tag is new in each trace.
+        if top is None and host.model.framework == "linen":
             self._note_nested_trace()
         occurrence = occurrence or outer.occurrence((host.path, host.module_ty.__name__, host.method), line)
         frame = self._below("module", self._names(host, occurrence, top))
@@ -136,7 +138,7 @@ class Recorder:
         """The transforms that cache a function's jaxpr start a new name stack, unlike `grad` and `vmap`."""
         if root := next(iter(self.frames), None):
             scopes = source_info_util.current_name_stack().stack
-            self.entered_nested_trace |= all(scope.name != root for scope in scopes)
+            self.entered_nested_trace |= all(scope.name not in (root, regions.WHOLE_PROGRAM) for scope in scopes)
 
     def _again(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
         self.hook = None

@@ -6,6 +6,7 @@ the module's own code sees, and enclosing transforms, differentiation included, 
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
-from yax_nb._trace import compat, splicing
+from yax_nb._trace import compat, markers, splicing
 from yax_nb._trace.fold import Folder
 from yax_nb._trace.frames import Args, Entry, Frame, Inner, Kwargs, Position
 from yax_nb._trace.grouping import Context
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
     from yax_nb._trace.recorder import Recorder
 
 
+# Tells the recorder that this nested trace is ours, which no cache of JAX's will keep.
+WHOLE_PROGRAM = f"{markers.SCOPE_PREFIX}program"
+
+
 class Region:
     """One call, traced on its own."""
 
@@ -37,7 +42,8 @@ class Region:
 
         def run() -> list[Any]:
             recorder.open.restart()
-            return self._isolated.run()
+            with jax.named_scope(WHOLE_PROGRAM) if self.frame.kind == "root" else nullcontext():
+                return self._isolated.run()
 
         self._closed = jax.make_jaxpr(run)()
         folder = Folder(self._closed, recorder.frames, Inputs((), (), ()))

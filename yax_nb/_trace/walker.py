@@ -135,9 +135,7 @@ class _Nested:
         self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, eqn.params, index, outer
         depth = len(outer.address)
         self.feeds = {
-            key: value
-            for key, value in outer.feeds.items()
-            if len(key[0]) > depth and key[0][depth][0] == index
+            key: value for key, value in outer.feeds.items() if len(key[0]) > depth and key[0][depth][0] == index
         }
 
     def body(self, args: Sequence[Any], branch: int = 0, **changes: Any) -> tuple[list[Any], Channel]:
@@ -161,8 +159,7 @@ def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         return [guard_p.bind(output, function=name) for output in outputs], taps
     if nested.feeds:
         raise YaxError(
-            f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. "
-            f"Select `{name}` itself."
+            f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. Select `{name}` itself."
         )
     _, taps = nested.body(args)
     return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps

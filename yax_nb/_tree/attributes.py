@@ -68,9 +68,7 @@ def data_arguments(node: "Expr") -> tuple[Symbol, ...]:
         return node.arguments
     arguments = node.arguments[1:] if node.tag == "cond" else node.arguments  # first is the branch's index
     stored = {weight.symbol for weight in node._costs.weights}
-    return tuple(
-        symbol for symbol in arguments if not ((view := origin_of(symbol)) and view.stored in stored)
-    )
+    return tuple(symbol for symbol in arguments if not ((view := origin_of(symbol)) and view.stored in stored))
 
 
 def plain(value: Any) -> Any:

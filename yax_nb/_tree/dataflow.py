@@ -66,9 +66,7 @@ class _Flow:
             seen |= fresh
             pending += fresh
         found.difference_update((node, *node._ancestry))
-        return tuple(
-            sorted((other for other in found if node not in other._ancestry), key=self.order.__getitem__)
-        )
+        return tuple(sorted((other for other in found if node not in other._ancestry), key=self.order.__getitem__))
 
 
 def _flow_of(node: Expr) -> _Flow:

@@ -60,9 +60,7 @@ class Source:
 
     def __repr__(self) -> str:
         lines = enumerate(self.text.split("\n"), self.line)
-        body = (
-            f"{'>' if number == self.marked else ' '}{number:5} {line}".rstrip() for number, line in lines
-        )
+        body = (f"{'>' if number == self.marked else ' '}{number:5} {line}".rstrip() for number, line in lines)
         return "\n".join([f"{self.file}:{self.line}", *body])
 
     def _repr_html_(self) -> str:

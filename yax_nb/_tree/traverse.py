@@ -90,9 +90,7 @@ def _is_main(node: Expr) -> bool:
     return not vars(node).get("_helper")
 
 
-def _holders(
-    nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[Callable[[Expr], bool]]
-) -> set[Expr]:
+def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[Callable[[Expr], bool]]) -> set[Expr]:
     """The nodes that match, or from which a match can be reached."""
     found: set[Expr] = set()
     for node in reversed(nodes):

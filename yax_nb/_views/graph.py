@@ -23,9 +23,7 @@ def to_graphviz(
     """
     from yax_nb._views.graph_drawing import draw
 
-    if depth is not None and (
-        isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0
-    ):
+    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
         raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
     top, matches = focus(mox, selection, root)
     return draw(Plan(top, matches, depth, fold), fit_page=depth is None)

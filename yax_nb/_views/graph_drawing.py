@@ -55,9 +55,7 @@ class _Drawing:
         self.plan, self.flow = plan, Flow(plan.top)
         self.parts = list(walk_parts(plan.top))
         # A run of single nodes needs no frame of its own: the node wears the count.
-        self.wearers = {
-            part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1
-        }
+        self.wearers = {part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1}
         everything = [*self.flow.inputs, *self.parts, *self.flow.outputs]
         self.names = {part: f"n{index}" for index, part in enumerate(everything)}
         self.right_headed: set[str] = set()
@@ -206,9 +204,7 @@ class _Drawing:
             notes.append(_span(f"×{node._params['length']:,}", COUNT_INK, bold=True))
         if setting.branch is not None and node.parent is not None and node.parent.tag in ("cond", "while"):
             is_cond = node.parent.tag == "cond"
-            notes.append(
-                _span(f"branch {setting.branch}" if is_cond else ("test", "body")[setting.branch], GREY)
-            )
+            notes.append(_span(f"branch {setting.branch}" if is_cond else ("test", "body")[setting.branch], GREY))
         if setting.phase != outer.phase:
             notes.append(_span(setting.phase, GREY))
         if setting.added and not outer.added:
@@ -269,9 +265,7 @@ def _heading(spans: Sequence[str], side: str) -> str:
     line = "   ".join(spans)
     room = round(5.5 * len(html.unescape(re.sub("<.*?>", "", line)))) + 12
     cells = [f"<TD>{line}</TD>", f'<TD WIDTH="{room}"></TD>']
-    return (
-        f'<<TABLE BORDER="0" CELLSPACING="0"><TR>{"".join(cells[:: 1 if side == "l" else -1])}</TR></TABLE>>'
-    )
+    return f'<<TABLE BORDER="0" CELLSPACING="0"><TR>{"".join(cells[:: 1 if side == "l" else -1])}</TR></TABLE>>'
 
 
 def _tooltip(words: str) -> str:

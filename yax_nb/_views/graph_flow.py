@@ -42,10 +42,7 @@ class Flow:
         self._makers = {symbol: _Maker(end, Copy(())) for end in self.inputs for symbol in end.symbols}
         self.omitted = {box for box in boxes if box.kind == "glue" and _only_copies(box)}
         self._originals = {
-            node.outputs[0]: node.arguments
-            for box in self.omitted
-            for copy in box.copies
-            for node in copy.nodes
+            node.outputs[0]: node.arguments for box in self.omitted for copy in box.copies for node in copy.nodes
         }
         boxes = [box for box in boxes if box not in self.omitted]
         uses = [(box, copy, self._register(box, copy)) for box in boxes for copy in box.copies]
@@ -85,9 +82,7 @@ class Flow:
 
     def length(self) -> int:
         """Roughly how many rows all arrows cross together, which is what layout time depends on."""
-        pairs = sorted(
-            ((a.tail, head) for a in self.arrows for head in a.heads), key=lambda p: self._order[p[0]]
-        )
+        pairs = sorted(((a.tail, head) for a in self.arrows for head in a.heads), key=lambda p: self._order[p[0]])
         rows: dict[Part, int] = defaultdict(int)
         for tail, head in pairs:
             rows[head] = max(rows[head], rows[tail] + 1)

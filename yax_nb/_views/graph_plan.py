@@ -136,14 +136,10 @@ class Plan:
         )
 
     def _holds_layers(self, part: Part) -> bool:
-        return part.kind == "node" and (
-            part.nodes[0] in self.above_modules or part.nodes[0].tag in CONTROL_FLOW
-        )
+        return part.kind == "node" and (part.nodes[0] in self.above_modules or part.nodes[0].tag in CONTROL_FLOW)
 
     def _inside(self, part: Part) -> list[Part]:
-        return self._arrange(
-            [Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1
-        )
+        return self._arrange([Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1)
 
     def _arrange(self, copies: list[Copy], level: int) -> list[Part]:
         """The parts for a row of siblings. The copies are alike, so the first decides for all."""

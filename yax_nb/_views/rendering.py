@@ -33,8 +33,7 @@ def crossed_headings(digraph: graphviz.Digraph) -> set[str]:
     """
     layout = json.loads(lay_out(digraph, "json0"))
     splines = [
-        [_numbers(point) for point in edge["pos"].split() if point[0] not in "es"]
-        for edge in layout.get("edges", ())
+        [_numbers(point) for point in edge["pos"].split() if point[0] not in "es"] for edge in layout.get("edges", ())
     ]
     segments = [segment for spline in splines for segment in itertools.pairwise(spline)]
     crossed = set()

@@ -74,9 +74,7 @@ class _Finder:
             return start, None
         period, span = max(spans, key=lambda pair: pair[1] - pair[1] % pair[0])
         count, slack = divmod(span, period)
-        first = next(
-            (i for i in range(start, start + slack + 1) if self.siblings[i].tag == "module_call"), start
-        )
+        first = next((i for i in range(start, start + slack + 1) if self.siblings[i].tag == "module_call"), start)
         starts = range(first, first + count * period, period)
         run = Run(tuple(tuple(self.siblings[i : i + period]) for i in starts))
         if _reads_as_one(run):
@@ -160,6 +158,4 @@ def _wiring(node: Expr) -> Hashable:
     for child in node.children:
         symbols += (*child.arguments, *child.outputs)
     seen: dict[Symbol, int] = {}
-    return tuple(
-        [seen.setdefault(s, len(seen)) if isinstance(s, Var) else None for s in (*symbols, *node.outputs)]
-    )
+    return tuple([seen.setdefault(s, len(seen)) if isinstance(s, Var) else None for s in (*symbols, *node.outputs)])

@@ -53,9 +53,7 @@ def dump_yson(expr: Expr, fileobj: IO[bytes], indent: int | None = 2) -> None:
 def _check(expr: Any, fileobj: Any, indent: Any) -> None:
     require_node(expr)
     if not hasattr(fileobj, "write"):
-        raise YaxError(
-            f"Expected an open file, got {type(fileobj).__name__}. For a path use `export(mox, path)`."
-        )
+        raise YaxError(f"Expected an open file, got {type(fileobj).__name__}. For a path use `export(mox, path)`.")
     if indent is not None and not (isinstance(indent, int) and 0 <= indent <= 16):
         raise YaxError(f"`indent` is a number of spaces from 0 to 16, or None, not {indent!r}.")
 

@@ -50,9 +50,7 @@ class Viewer(anywidget.AnyWidget):
     def __init__(self, mox: Expr, selection: Any = None, column: str | None = None) -> None:
         is_frame = isinstance(selection, pd.DataFrame)
         if column is not None and not is_frame:
-            raise YaxError(
-                "`column` names a column of a DataFrame: `show(mox, stats(...)(*args), column=...)`."
-            )
+            raise YaxError("`column` names a column of a DataFrame: `show(mox, stats(...)(*args), column=...)`.")
         is_query = isinstance(selection, str | XPath)
         nodes = None if selection is None or is_query else select(selection, mox)
         column = choose_column(selection, column) if is_frame else None

@@ -77,9 +77,7 @@ def starter_cell(node: Expr) -> str:
     return f"%%yax -o edited\n{node.xpath} -> {unchanged}\n"
 
 
-def _some(
-    items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_ITEMS
-) -> tuple[list[Any], int]:
+def _some(items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_ITEMS) -> tuple[list[Any], int]:
     return [show(item) for item in items[:limit]], max(0, len(items) - limit)
 
 

@@ -31,9 +31,7 @@ def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
         return next((name for name in DEFAULT_COLUMNS if name in columns), None)
     if column not in columns:
         cause = "does not hold numbers" if column in list(frame) else "is not in this DataFrame"
-        raise YaxError(
-            f"The column {column!r} {cause}. Those that can be drawn: {', '.join(columns) or 'none'}."
-        )
+        raise YaxError(f"The column {column!r} {cause}. Those that can be drawn: {', '.join(columns) or 'none'}.")
     return column
 
 
@@ -43,9 +41,7 @@ def format_value(value: Any, column: str) -> str:
     if not isinstance(value, float) or not math.isfinite(value):
         return legible(value, 24)
     if column == "time":
-        scale, unit = next(
-            (pair for pair in ((1, "s"), (1e3, "ms")) if abs(value) * pair[0] >= 0.9995), (1e6, "µs")
-        )
+        scale, unit = next((pair for pair in ((1, "s"), (1e3, "ms")) if abs(value) * pair[0] >= 0.9995), (1e6, "µs"))
         return f"{value * scale:.{3 if abs(value) < 999 else 6}g} {unit}"
     if column == "share":
         return f"{value:.1%}"

@@ -31,9 +31,7 @@ class _Scene(NamedTuple):
 
 
 class Session:
-    def __init__(
-        self, root: Expr, given: tuple[Expr, ...] | None, frame: Any, variables: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, root: Expr, given: tuple[Expr, ...] | None, frame: Any, variables: Mapping[str, Any]) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
         self.index = Index(root)
         self._given, self._frame, self._variables = given, frame, variables
