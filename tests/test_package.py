@@ -24,7 +24,7 @@ def test_imports_point_one_way():
     downward = {
         (path.as_posix(), name[1])
         for path, name in imports()
-        if name[0] == "yax_nb" and name[1] in LAYERS and LAYERS.index(name[1]) > LAYERS.index(path.parts[0])
+        if name[0] == "yax_nb" and set(name[1:2]) & set(LAYERS) and LAYERS.index(name[1]) > LAYERS.index(path.parts[0])
     }
     assert downward == {("_tree/nodes.py", "_views")}
     assert not {name[0] for path, name in imports() if path.parts[0] == "_tree"} & {

@@ -89,7 +89,8 @@ class Program:
         if (active := recorder.current.get()) is not None:
             if self.base is not None and self not in active.checked:
                 active.checked.add(self)
-                if self.edits:
+                # Edits of the caller's may have changed the weights, so that we alone cannot run on them.
+                if self.edits and not any(layer.edits for layer in active.open.layers):
                     self._record_again(take_call(args, kwargs)[0])
                 else:
                     self.base.require_unchanged()
