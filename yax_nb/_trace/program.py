@@ -1,7 +1,6 @@
 """A function with its edits, and the recordings of it: one for each signature that it was called with."""
 
 import contextlib
-import gc
 import itertools
 import sys
 import threading
@@ -20,33 +19,19 @@ from yax_nb._trace.arguments import Signature, jax_context, take_call
 from yax_nb._trace.fold import Folder, Place
 from yax_nb._trace.frames import Args, Edit, Kwargs
 from yax_nb._trace.grouping import Context
+from yax_nb._trace.interpreter import deep_and_allocating
 from yax_nb._trace.pytrees import Template, is_tracer, take_arrays
 from yax_nb._trace.variables import Inputs
 from yax_nb._tree.nodes import Mox, Setting, walk
 from yax_nb._tree.symbols import KeyPath, Var, Weight
 
 CACHE_SIZE = 32
-_ALLOCATIONS_PER_COLLECTION = 100_000
 
 # `jit` runs no Python for a function that it has cached, and we would see no module. This context is part
 # of its cache key. A value is used again only if no cache can hold a module under it.
 _cache_epoch = jax.make_user_context(None)
 _epochs = itertools.count()
 _clean_epochs: list[int] = []
-
-
-@contextlib.contextmanager
-def _few_collections() -> Iterator[None]:
-    """Most of what a trace allocates stays, so frequent garbage collection only costs time."""
-    thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < _ALLOCATIONS_PER_COLLECTION:
-        yield
-        return
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager
@@ -180,7 +165,7 @@ def trace(program: Program, signature: Signature, active: recorder.Recorder) -> 
 class Recording:
     """One trace of a program: its jaxpr, and the tree `mox` that shows it."""
 
-    @_few_collections()
+    @deep_and_allocating
     def __init__(self, program: Program, signature: Signature) -> None:
         self.program, self.signature, self.context = program, signature, jax_context()
         self._settings = _settings()
