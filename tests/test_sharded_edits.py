@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -32,6 +33,8 @@ def test_the_lora_cycle_keeps_shardings(kind):
         weights = jax.tree.map(lambda w, r: jax.device_put(np.asarray(r), w.sharding), weights, randomised(weights))
         compiled = jax.jit(jax.value_and_grad(lambda w, x: edited(w, x).sum())).lower(weights, x).compile()
         assert "all-gather" not in compiled.as_text()
+        captured = jax.jit(yax.capture("//Dense", edited, grads=jax.numpy.sum)).lower(weights, x).compile()
+        assert "all-gather" not in captured.as_text()
         out, merged = jax.jit(edited)(weights, x), yax.merge(edited, weights)
         assert jax.tree.map(lambda w: w.sharding, merged) == jax.tree.map(lambda w: w.sharding, variables)
     assert_close(out, Mlp().apply(jax.device_get(merged), X), 1e-4)
@@ -39,8 +42,6 @@ def test_the_lora_cycle_keeps_shardings(kind):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_recipes_and_new_modules_on_a_mesh(kind):
-    import flax.linen as nn
-
     def edit(mox):
         mox = yax.sub("//relu", yax.call(jax.nn.gelu), yax.sub("//Dense", yax.fake_quantize(), mox))
         mox = yax.sub("//Mlp", yax.remat(), yax.sub('//Dense[@name="up"]', yax.freeze(), mox))
