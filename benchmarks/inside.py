@@ -79,6 +79,7 @@ def high_water_mark():
 def peak(fn, args):
     """The bytes of the arguments, and the most that a run adds to them once it has been compiled."""
     jax.block_until_ready(fn(*args))
+    time.sleep(0.5)  # XLA frees the scratch memory of a run after its results are ready
     Path("/proc/self/clear_refs").write_text("5")  # sets the mark to the present size
     before = high_water_mark()
     jax.block_until_ready(fn(*args))
