@@ -1,6 +1,5 @@
 """A notebook's kernel lives for days: tracing must leave nothing behind, whatever happens during it."""
 
-import collections
 import gc
 import itertools
 import os
@@ -239,9 +238,10 @@ def test_too_many_calls_are_refused_while_tracing(monkeypatch):
 
 def alive():
     gc.collect()
-    kinds = (core.Jaxpr, jax.Array, yax.Expr, recorder.Frame, nn.Module)
-    counts = collections.Counter(map(type, gc.get_objects()))
-    return [sum(count for found, count in counts.items() if kind in found.__mro__) for kind in kinds]
+    kinds = {core.Jaxpr, jax.Array, yax.Expr, recorder.Frame, nn.Module}
+    objects = gc.get_objects()
+    wanted = {found for found in set(map(type, objects)) if not kinds.isdisjoint(found.__mro__)}
+    return {id(each): each for each in objects if type(each) in wanted}
 
 
 @pytest.mark.parametrize("name", ["scanned", "gradient"])
@@ -257,9 +257,9 @@ def test_memory_does_not_grow(name):
         return weakref.ref(mox)
 
     work(2)
-    before = alive()
+    before = alive()  # held, since JAX's caches may drop what other tests left, and that would hide growth
     last = work(4)
-    assert alive() == before
+    assert [type(each) for key, each in alive().items() if key not in before] == []
     assert last() is None
 
 
