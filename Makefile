@@ -3,6 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# uv installs no bytecode. Without any, each process of the tests would compile JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 NOTEBOOKS := $(basename $(notdir $(wildcard notebooks/*.ipynb)))
 
