@@ -1,6 +1,7 @@
 """The shape of the package: what it exports, what it imports, and in which direction."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import yax_nb as yax
 
 PACKAGE = Path(yax.__file__).parent
-LAYERS = ["_errors", "_tree", "_query", "_trace", "_edit", "_analyse", "_views", "_magics"]
+LAYERS = ["_errors", "_interpreter", "_tree", "_query", "_trace", "_edit", "_analyse", "_views", "_magics"]
 
 
 def imports():
@@ -32,6 +33,21 @@ def test_imports_point_one_way():
         "pandas",
         "IPython",
     }
+
+
+def test_no_import_cycle_hides_in_a_function():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        statements = ast.parse(path.read_text(encoding="utf-8")).body
+        run = (part for part in statements if not isinstance(part, ast.If))  # not `if TYPE_CHECKING:`
+        for node in (node for part in run for node in ast.walk(part)):
+            if isinstance(node, ast.ImportFrom):
+                graph[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Import):
+                graph[name] |= {f"{alias.name}.__init__" for alias in node.names}
+    graph["yax_nb._tree.nodes"].remove("yax_nb._views.html")
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= paths.keys()
 
 
 def test_nothing_private_is_imported_from_jax_or_flax():

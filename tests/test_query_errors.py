@@ -4,8 +4,8 @@ import pytest
 from query_models import net, resblock
 
 import yax_nb as yax
+from yax_nb._query.hints import completions, no_match_hint
 from yax_nb._query.parser import MAX_LENGTH, MAX_NESTING
-from yax_nb._query.selection import completions, no_match_hint
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_bad_arguments(text, variables, message):
 def test_swapped_arguments():
     with pytest.raises(yax.QueryError, match="The query comes first"):
         yax.query(resblock(), "//Dense")
-    with pytest.raises(yax.QueryError, match="make_mox"):
+    with pytest.raises(yax.YaxError, match="make_mox"):
         yax.query("//Dense", {})
 
 

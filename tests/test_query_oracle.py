@@ -9,7 +9,7 @@ from lxml import etree
 from query_models import net, resblock
 
 import yax_nb as yax
-from yax_nb._query.selection import completions, no_match_hint
+from yax_nb._query.hints import completions, no_match_hint
 from yax_nb._query.syntax import AXES, FUNCTIONS
 from yax_nb._tree.nodes import walk
 

@@ -16,7 +16,8 @@ import pytest
 from query_models import Block, ResBlock, holding, net, resblock
 
 import yax_nb as yax
-from yax_nb._tree.source import highlighted, lambda_text
+from yax_nb._tree.definitions import lambda_text
+from yax_nb._tree.snippets import highlighted
 
 
 def load(tmp_path, code, encoding="utf-8"):

@@ -11,11 +11,12 @@ from yax_nb._edit.cast import cast
 from yax_nb._edit.configure import configure
 from yax_nb._edit.lora import lora
 from yax_nb._edit.merge import merge
+from yax_nb._edit.partition import join, mask, split
 from yax_nb._edit.quantize import fake_quantize
 from yax_nb._edit.replacements import call, rule, wrap
 from yax_nb._edit.substitute import sub
 from yax_nb._edit.training import freeze, remat
-from yax_nb._edit.weights import join, mask, migrate, split
+from yax_nb._edit.weights import migrate
 from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
 from yax_nb._query.table import table

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._errors import QueryError, YaxError
-from yax_nb._query.selection import no_match_hint, select
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace import compat
-from yax_nb._trace.fold import Address
-from yax_nb._trace.frames import Args, Kwargs
-from yax_nb._trace.program import Recording, require_values
-from yax_nb._trace.pytrees import Outline, is_array
+from yax_nb._trace.fold import locate
+from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.program import require_values
+from yax_nb._trace.pytrees import Outline, is_array, is_tracer
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, program_of, walk
 
@@ -30,6 +32,13 @@ class Call(NamedTuple):
 def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> Call:
     call = Call(*program_of(mox).program.prepare(args, kwargs))
     require_values(call.arrays, call.recording.signature)
+    return call
+
+
+def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> Call:
+    call = prepare(mox, args, kwargs)
+    if any(map(is_tracer, [*call.arrays, *call.recording.body.consts])):
+        raise YaxError(f"`{name}` runs the model itself, on real values. Call it outside `jit`, `grad` and `vmap`.")
     return call
 
 
@@ -74,15 +83,6 @@ def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Ex
                 "another number of times. Trace this call with `make_mox`, and select in that Mox."
             )
     return [twin for twin in twins if twin]
-
-
-def locate(body: compat.Body, address: Address) -> tuple[list[Any], Any]:
-    """The equations around a body, outermost first, and its jaxpr."""
-    around, jaxpr = [], body.jaxpr
-    for index, branch in address:
-        around.append(jaxpr.eqns[index])
-        jaxpr = compat.bodies(around[-1])[branch].jaxpr
-    return around, jaxpr
 
 
 def scan_lengths(node: Expr) -> tuple[int, ...]:

@@ -6,12 +6,13 @@ from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._errors import YaxError
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.selection import stamp
 from yax_nb._query.table import frame
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Literal, Weight, describe
+from yax_nb._tree.symbols import Literal, Weight, describe, path_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,6 +40,7 @@ class _Row(NamedTuple):
         return "added" if self.old is None else "removed" if self.new is None else "changed"
 
 
+@deep_and_allocating
 def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     """As `diff` on two files, but on two trees: a row for each node that was added, removed or changed.
 
@@ -117,7 +119,7 @@ class _Comparison:
         facts["out"] = ", ".join(describe(symbol.value) for symbol in node.outputs)
         for weight in self.owned.get(node, ()):
             path = (weight.collection, *weight.path[len(node._setting.path) :])
-            facts["/".join(map(str, path))] = describe(weight.symbol.value)
+            facts[path_text(path)] = describe(weight.symbol.value)
         return facts
 
 
@@ -135,7 +137,7 @@ def _is_primitive(node: Expr) -> bool:
 
 
 def _key(node: Expr) -> Hashable:
-    return node.tag, kind_of(node), node.name, vars(node).get("entrypoint"), node._setting.phase
+    return node.tag, kind_of(node), node.name, node._entrypoint, node._setting.phase
 
 
 def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pair]:
@@ -159,7 +161,7 @@ def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
     """Each weight once, with an innermost node that holds it: one that both trees have, if there is one."""
 
     def rank(node: Expr) -> tuple[int, bool, bool]:
-        return len(node._setting.path), not vars(node).get("_helper"), node in paired
+        return len(node._setting.path), not node._helper, node in paired
 
     owners: dict[Hashable, tuple[Expr, Weight]] = {}
     for node in walk(root):

@@ -13,8 +13,8 @@ import jax
 from yax_nb._analyse.stats import summarise
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
-from yax_nb._tree.source import Source, highlighted
-from yax_nb._tree.symbols import describe
+from yax_nb._tree.snippets import Source, highlighted
+from yax_nb._tree.symbols import describe, path_text
 
 _CONTEXT = 2  # lines of source before and after
 
@@ -57,7 +57,7 @@ class Finding:
     def _headline(self) -> str:
         where, module = "", self.module
         if module.parent is not None:
-            where = f" of {'/'.join(map(str, module._setting.path))} ({kind_of(module)})"
+            where = f" of {path_text(module._setting.path)} ({kind_of(module)})"
             where = where if module._setting.path else f" of {kind_of(module)}"
         when = "" if self.iteration is None else f", in iteration {self.iteration}"
         return f"The NaN or inf {self._cause}{where}{when}."

@@ -13,21 +13,20 @@ from yax_nb._analyse.calls import (
     check_grads,
     counterparts,
     is_inexact,
-    locate,
     objective,
-    prepare,
+    prepare_concrete,
 )
 from yax_nb._analyse.finding import Finding
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
-from yax_nb._errors import YaxError
 from yax_nb._trace import callsites, compat
-from yax_nb._trace.fold import Address
-from yax_nb._trace.program import CACHE_SIZE, Recording
-from yax_nb._trace.pytrees import is_tracer
+from yax_nb._trace.fold import Address, locate
+from yax_nb._trace.program import CACHE_SIZE
+from yax_nb._trace.recording import Recording
 from yax_nb._trace.walker import Run, Walker
 from yax_nb._tree.dataflow import consumers, producers
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.symbols import path_text
 
 _SCOPE = "yax_node:"
 
@@ -44,10 +43,8 @@ def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]
     differentiate = functools.lru_cache(CACHE_SIZE)(functools.partial(_Derivative, grads=grads))
 
     def search(*args: Any, **kwargs: Any) -> Finding | None:
-        call = prepare(mox, args, kwargs)
+        call = prepare_concrete("find_nan", mox, args, kwargs)
         recording, root = call.recording, call.recording.mox
-        if any(map(is_tracer, [*call.arrays, *recording.body.consts])):
-            raise YaxError("`find_nan` looks at real values. Call it outside `jit`, `grad` and `vmap`.")
         derivative = differentiate(recording) if grads else None
         if origin := first_origin(root, by_place(root), recording.body, call.arrays):
             return _finding(origin, False, call, mox)
@@ -140,7 +137,7 @@ def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:
     if index is not None:
         symbols, argument = (
             [recording.inputs.symbols[index]],
-            "/".join(map(str, recording.signature.paths[index])),
+            path_text(recording.signature.paths[index]),
         )
     held = [(node, weight) for node in walk(recording.mox) for weight in node._held() if weight.symbol in symbols]
     if not held:

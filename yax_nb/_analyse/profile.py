@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from yax_nb._analyse.calls import counterparts, prepare
+from yax_nb._analyse.calls import counterparts, prepare_concrete
 from yax_nb._analyse.kernels import Listing, measure
 from yax_nb._errors import YaxError
 from yax_nb._query.selection import stamp
 from yax_nb._trace.markers import SCOPE_PREFIX
-from yax_nb._trace.program import Recording
-from yax_nb._trace.pytrees import is_tracer
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,9 +40,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
         raise YaxError(f"`repeats` is the number of measured runs, 1 or more, not {repeats!r}.")
 
     def profiled(*args: Any, **kwargs: Any) -> "pd.DataFrame":
-        recording, arrays, _ = prepare(mox, args, kwargs)
-        if any(map(is_tracer, [*arrays, *recording.body.consts])):
-            raise YaxError("`profile` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`.")
+        recording, arrays, _ = prepare_concrete("profile", mox, args, kwargs)
         compiled = _compile(recording, arrays)
         listing = Listing(compiled.as_text(), lambda scopes: bool(_TAG.search(scopes)))
         measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
@@ -106,7 +104,7 @@ def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "p
     records: list[tuple[Any, ...]] = []
     for row in sorted(dict.fromkeys([*flops, *filter(None, times)]), key=lambda row: -times.get(row, 0)):
         node, phase = row
-        path, twin = "/".join(map(str, node._setting.path)), users(node)
+        path, twin = path_text(node._setting.path), users(node)
         kind = kind_of(node) if node.parent else None
         records.append((path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin and twin.xpath))
     records.append((UNATTRIBUTED, None, None, None, times.get(None, 0.0), None, None))

@@ -74,7 +74,13 @@ def spread(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any], o
 def extremes(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any], out: Any, fresh: Any) -> Any:
     """The least and the greatest code of `spread`. If they are equal, no array of codes is needed."""
     found, is_finite = spread(how, position, args, codes, out, fresh), jnp.isfinite(out)
-    return jnp.where(is_finite, CLEAN, found).min(), jnp.where(is_finite, -1, found).max()
+    # In one loop: two reductions would each store a copy of their operand.
+    return lax.reduce(
+        (jnp.where(is_finite, CLEAN, found), jnp.where(is_finite, -1, found)),
+        (np.int32(CLEAN), np.int32(-1)),
+        lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])),
+        range(out.ndim),
+    )
 
 
 class _Operand:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -14,7 +13,7 @@ from yax_nb._trace import compat
 from yax_nb._trace.fold import Address
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.walker import Run, Walker, last_uses
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
 # The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
 Label = Callable[[Any, Address, int], Expr | None]
@@ -33,8 +32,9 @@ def can_open(eqn: Any) -> bool:
     return bool(bodies) and tag != "shard_map" and not (tag == "while" and bodies[0].jaxpr.outvars[0].aval.shape)
 
 
-def _compile(jaxpr: Any) -> Any:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
+@kept_on_node
+def _compiler(root: Expr) -> Callable[[Any], Any]:
+    return functools.lru_cache(256)(compat.jitted)
 
 
 class Stepper(Walker):
@@ -45,7 +45,7 @@ class Stepper(Walker):
         self.label, self.node = label, root
         self.steps: Steps = {}
         self._last_uses = functools.cache(last_uses)
-        self._compiled = vars(root).setdefault("_compiled_bodies", functools.lru_cache(256)(_compile))
+        self._compiled = _compiler(root)
         self._jaxprs: dict[Address, Any] = {}
 
     def primitive(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from yax_nb._analyse.calls import find_again, matches, prepare, scan_lengths
+from yax_nb._analyse.calls import find_again, matches, prepare, prepare_concrete, scan_lengths
 from yax_nb._edit.substitute import switchboard
 from yax_nb._errors import YaxError
 from yax_nb._query.selection import stamp
 from yax_nb._query.table import frame
-from yax_nb._trace.program import CACHE_SIZE, Recording
-from yax_nb._trace.pytrees import Outline, is_array, is_tracer
+from yax_nb._trace import compat
+from yax_nb._trace.program import CACHE_SIZE
+from yax_nb._trace.pytrees import Outline, is_array
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Mox
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ def sweep(selection: Any, repl: Any, mox: Mox, metric: Callable[[Any], Any]) -> 
 
     @functools.lru_cache(CACHE_SIZE)
     def build(recording: Recording) -> Any:
-        return jax.jit(functools.partial(jax.core.eval_jaxpr, recording.plain))
+        return compat.jitted(recording.plain)
 
     def swept(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         import pandas as pd
@@ -49,9 +51,7 @@ def sweep(selection: Any, repl: Any, mox: Mox, metric: Callable[[Any], Any]) -> 
             for iteration in (range(math.prod(scans)) if scans else [None])
         ]
         off = np.array([-1, 0], np.int32)
-        recording, arrays, _ = prepare(board, (*args, off), kwargs)
-        if any(map(is_tracer, [*arrays, *recording.body.consts])):
-            raise YaxError("`sweep` compiles and runs the model itself. Call it outside `jit`, `grad` and `vmap`.")
+        recording, arrays, _ = prepare_concrete("sweep", board, (*args, off), kwargs)
         consts = jax.device_put(recording.body.consts)
         arrays = [array if array is off else jax.device_put(array) for array in arrays]
 

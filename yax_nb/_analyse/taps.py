@@ -1,7 +1,6 @@
 """Brings chosen values, or their gradients, out of a recording. Each is reduced where it arises."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -14,10 +13,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad
 
-from yax_nb._analyse.calls import Grads, is_inexact, locate, objective
-from yax_nb._errors import YaxError, YaxWarning
+from yax_nb._analyse.calls import Grads, is_inexact, objective
+from yax_nb._errors import YaxError, warn
 from yax_nb._trace import compat
-from yax_nb._trace.program import Recording
+from yax_nb._trace.fold import locate
+from yax_nb._trace.recording import Recording
 from yax_nb._trace.walker import Channel, Run, Walker, last_uses
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import origin_of
@@ -107,7 +107,7 @@ class Site:
         return False
 
     def _warn(self, problem: str) -> None:
-        warnings.warn(f"One result of {self.node.xpath} {problem}.", YaxWarning, stacklevel=2)
+        warn(f"One result of {self.node.xpath} {problem}.")
 
 
 def _axis(eqn: Any) -> Axis | None:

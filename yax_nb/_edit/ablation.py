@@ -14,7 +14,8 @@ from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.modules import place_text
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Args, Kwargs, Visit
+from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Anchor
+from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.regions import positions
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._errors import EditError
 from yax_nb._trace import linen_state
-from yax_nb._trace.frames import Action, Args, Held, Host, Inner, Kwargs, Visit
+from yax_nb._trace.actions import Action, Inner, Visit
+from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
 from yax_nb._trace.pytrees import is_array, take_arrays
 from yax_nb._tree.nodes import Expr

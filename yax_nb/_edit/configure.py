@@ -6,7 +6,8 @@ from typing import Any
 
 from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Host
+from yax_nb._trace.actions import Action
+from yax_nb._trace.hosts import Host
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from yax_nb._trace.frames import Host
+from yax_nb._trace.hosts import Host
 from yax_nb._trace.regions import Region
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Origin, origin_of

@@ -15,12 +15,14 @@ from yax_nb._edit import trees
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.storage import Stack, Storage, named_sharding
 from yax_nb._errors import EditError
-from yax_nb._trace import markers, program
+from yax_nb._trace import markers
 from yax_nb._trace.arguments import Signature
+from yax_nb._trace.program import Program
 from yax_nb._trace.recorder import Recorder
+from yax_nb._trace.recording import trace
 from yax_nb._trace.variables import View
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, shape_of
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of
 
 
 class _Initialised(BaseException):
@@ -76,7 +78,7 @@ class _Variables:
         return jax.tree.map(stacked, value)
 
 
-def discover(draft: Draft, edited: program.Program, signature: Callable[[], Signature]) -> None:
+def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) -> None:
     """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
     tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
     modules = (node for node in draft.nodes if draft.edit.resize and isinstance(node, Mox))
@@ -100,7 +102,7 @@ def _is_linen_top(node: Any) -> bool:
     return frame is not None and frame.top is frame and frame.model.framework == "linen"
 
 
-def _initialise(edited: program.Program, signature: Signature, wanted: Hashable) -> Any:
+def _initialise(edited: Program, signature: Signature, wanted: Hashable) -> Any:
     found: list[Any] = []
 
     def hook(name: Any, host: Any, call: Callable[[Any], Any]) -> None:
@@ -113,7 +115,7 @@ def _initialise(edited: program.Program, signature: Signature, wanted: Hashable)
     recorder = Recorder()
     recorder.hook = hook
     try:
-        program.trace(edited, signature, recorder)
+        trace(edited, signature, recorder)
     except _Initialised:
         return found or None
     return None
@@ -144,7 +146,7 @@ def _wanted(
             # A decode cache, say, is made by a longer input than the traced one.
             if is_new or before != shape(made, key):
                 raise EditError(
-                    f"The edit makes {trees.text(key)} anew, but its shape {stored[key]} came from another input "
+                    f"The edit makes {path_text(key)} anew, but its shape {stored[key]} came from another input "
                     "than the traced one, so the right size is not known. Edit a trace of the call that "
                     "initialised it, and then call that Mox with this input."
                 )
@@ -197,7 +199,7 @@ def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
     consts = [const for const, is_needed in zip(closed.consts, needed) if is_needed]
     if any(isinstance(const, jax.core.Tracer) for const in consts):
         raise EditError(
-            f"The initial value of {trees.text(next(iter(wanted)))} or a variable beside it depends on the "
+            f"The initial value of {path_text(next(iter(wanted)))} or a variable beside it depends on the "
             "model's input, and `migrate` has none. Give the replacement an initialiser that needs only a key."
         )
     return jaxpr, consts

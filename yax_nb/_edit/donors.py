@@ -9,8 +9,10 @@ from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.modules import MODE_KEYWORDS, NewModule, place_text
 from yax_nb._errors import EditError
 from yax_nb._trace import compat, markers
+from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.fields import Blueprint, revive
-from yax_nb._trace.frames import Action, Args, Kwargs, Visit
+from yax_nb._trace.fold import locate
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import flatten, is_array
 from yax_nb._trace.walker import Run, Walker
 from yax_nb._tree import costs
@@ -124,9 +126,7 @@ def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> 
             f"{', '.join(map(describe, arrays))} but was traced for "
             f"{', '.join(describe(symbol.value) for symbol in free)}. Use `call(fn)`, which fits any shape."
         )
-    jaxpr = recording.body.jaxpr
-    for index, branch in place.address:
-        jaxpr = compat.bodies(jaxpr.eqns[index])[branch].jaxpr
+    _, jaxpr = locate(recording.body, place.address)
     values = {**recording.consts, **dict(zip(free, arrays))}
     given = {atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)}
     piece = jaxpr.replace(

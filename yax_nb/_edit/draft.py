@@ -1,16 +1,15 @@
 """An edit in the making, and the finished edit with its changes to the weights."""
 
-import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
-from yax_nb._errors import EditError, YaxWarning
+from yax_nb._errors import EditError, warn
 from yax_nb._query.selection import select
+from yax_nb._trace.actions import Action, Edit
 from yax_nb._trace.arguments import Signature
-from yax_nb._trace.frames import Action, Edit
-from yax_nb._trace.program import Recording
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath
@@ -60,7 +59,7 @@ class Substitution(Edit):
                     f"{name} stays with the nodes that it first matched. In this call the query matches "
                     f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
                 )
-                warnings.warn(message, YaxWarning, stacklevel=2)
+                warn(message)
 
     def _trips(self, recording: Recording) -> set[int | None]:
         calls = (node for node in walk(recording.mox) if node._place.frame)

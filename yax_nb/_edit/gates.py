@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from yax_nb._errors import EditError
 from yax_nb._trace import isolation, regions
-from yax_nb._trace.frames import Action, Args, Kwargs, Visit
+from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import flatten, is_tracer
 from yax_nb._tree.nodes import Expr
 

@@ -1,5 +1,6 @@
 """`lora`: finds the product to adapt, and adds the adapter to it."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -16,7 +17,8 @@ from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._edit.modules import place_text
 from yax_nb._edit.storage import Stack, Storage, views_of
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Args, Held, Host, Kwargs, Visit
+from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._trace.regions import Region
 from yax_nb._tree.naming import kind_of
@@ -74,7 +76,8 @@ class _Lora(Replacement):
                 f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another."
             )
         owner = next(n for n in reversed(found.node._ancestry) if isinstance(n, Mox))
-        view = next(view for view in views_of(owner) if view.weight.symbol is weight.symbol)
+        views = itertools.chain(views_of(owner), owner._variables.model.views)  # it may be another module's
+        view = next(view for view in views if view.weight.symbol is weight.symbol)
         stack, rank = Stack.of(view), len(weight.symbol.value.shape)
         axes = found.origin.axes
         if axes is None and found.node.tag != "dot_general" and stack.axes:

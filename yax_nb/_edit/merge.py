@@ -17,7 +17,7 @@ from yax_nb._edit.weights import locate
 from yax_nb._errors import EditError
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.nodes import Mox, program_of, walk
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
 
 def merge(edited: Mox, weights: Any) -> Any:
@@ -34,7 +34,7 @@ def merge(edited: Mox, weights: Any) -> Any:
         holder, pair = trees.read(weights, kernel), jax.tree.leaves(trees.read(weights, place))
         if len(pair) != 2 or holder is None:
             raise EditError(
-                f"These weights lack {trees.text(place if holder is not None else kernel)}. Pass all that the "
+                f"These weights lack {path_text(place if holder is not None else kernel)}. Pass all that the "
                 "edited Mox takes: what `migrate` returned, or `join(adapters, rest)`."
             )
         (old,) = jax.tree.leaves(holder)
@@ -87,13 +87,13 @@ def _require_sole_use(edited: Mox, adapted: Mapping[Adapted, Any]) -> None:
             stack, iterations = users[0].layout.stack, adapted[users[0]]
             if iterations is not None and stack.sizes != (node._setting.repeat,):
                 raise EditError(
-                    f"The adapter of {trees.text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
+                    f"The adapter of {path_text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
                     "can express that only for a single scan with a kernel for each layer."
                 )
             is_product = node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
             if len(users) > 1 or users[0] not in hits or not is_product:
                 raise EditError(
-                    f"The kernel {trees.text(users[0].kernel[1:])} is also used without this adapter, at "
+                    f"The kernel {path_text(users[0].kernel[1:])} is also used without this adapter, at "
                     f"{node.xpath}, and merging would change that use too. Keep running the edited Mox."
                 )
 

@@ -12,12 +12,13 @@ from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.storage import Storage, stack_around
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Args, Host, Kwargs, Visit
+from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.hosts import Args, Host, Kwargs
 from yax_nb._trace.linen import user_class
 from yax_nb._trace.regions import positions
 from yax_nb._trace.variables import VIEWS
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import origin_of
+from yax_nb._tree.symbols import origin_of, path_text
 
 # A replacement that has no such modes is not told which one the model is in.
 MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
@@ -51,7 +52,7 @@ def fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs, where: str) -> Kwa
 
 
 def place_text(visit: Visit) -> str:
-    return "/".join(map(str, visit.frame.path)) or "the top level"
+    return path_text(visit.frame.path) or "the top level"
 
 
 class NewModule(Replacement):

@@ -15,9 +15,9 @@ from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
 from yax_nb._trace.nnx import ADDED
 from yax_nb._trace.nnx_attached import Attachment, attach, carried_edits
-from yax_nb._trace.program import Recording
 from yax_nb._trace.pytrees import flatten, is_array, is_stateful
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._trace.recording import Recording
+from yax_nb._tree.symbols import KeyPath, path_text
 
 
 class LoRA(nnx.Module):
@@ -51,7 +51,8 @@ class ModuleCopy:
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         graphdef, state = nnx.split(self.module, graph=True)
-        sharding = named_sharding(read(self.paths[0][:-1]))
+        old = read(self.paths[0])
+        sharding = named_sharding(old if jax.tree.leaves(old) else read(self.paths[0][:-1]))
 
         def placed(x: Any) -> Any:
             if not is_array(x):
@@ -77,37 +78,6 @@ class ModuleCopy:
         if is_key:
             return jax.random.split(x, math.prod(sizes)).reshape(sizes)
         return jnp.moveaxis(jnp.broadcast_to(x, (*sizes, *x.shape)), range(len(sizes)), self.stack.places(x.ndim))
-
-
-def rewrite(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
-    if () in changes:
-        return changes[()]
-    model = nnx_graph.clone(model)
-    for path, value in changes.items():
-        old = trees.read(model, path)
-        if isinstance(old, nnx.Module) and value is not trees.DROP:
-            # A module may stand under several paths, and is replaced under all.
-            for _, holder in list(nnx_graph.nodes(model, nnx.Pytree)):
-                for name, item in nnx_graph.attributes(holder).items():
-                    leaves, treedef = flatten(item)
-                    if any(leaf is old for leaf in leaves):
-                        vars(holder)[name] = treedef.unflatten(value if leaf is old else leaf for leaf in leaves)
-        elif isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
-            old.set_raw_value(value.get_raw_value())
-        else:
-            _set(model, path, value)
-    return model
-
-
-def _set(model: Any, path: KeyPath, value: Any) -> None:
-    depth = max(n for n in range(len(path)) if is_stateful(trees.read(model, path[:n])))
-    holder, name, below = trees.read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
-    if below:
-        vars(holder)[name] = trees.rewrite(vars(holder)[name], {below: value})
-    elif value is not trees.DROP:
-        setattr(holder, name, nnx.data(value))
-    elif name in vars(holder):
-        delattr(holder, name)
 
 
 def edited_places(recording: Recording) -> list[KeyPath]:
@@ -182,5 +152,5 @@ def join(picked: Any, rest: Any) -> Any:
         flat: Any = nnx.to_flat_state(picked)
         for path, _ in flat:
             if trees.read(rest, path) is None:
-                raise EditError(f"The model has no {trees.text(path)}. Join into `migrate(edited, model)`.")
+                raise EditError(f"The model has no {path_text(path)}. Join into `migrate(edited, model)`.")
     return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)

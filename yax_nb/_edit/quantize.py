@@ -1,22 +1,24 @@
 """`fake_quantize`."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from yax_nb._edit import contractions, trees
+from yax_nb._edit import contractions
 from yax_nb._edit.draft import Draft, Recipe, Replacement, require_module
 from yax_nb._edit.modules import place_text
-from yax_nb._errors import EditError, YaxWarning
-from yax_nb._trace.frames import Action, Visit
+from yax_nb._errors import EditError, warn
+from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.regions import Region
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import path_text
 
 
+@functools.partial(jax.jit, static_argnames=("axes", "bits"), inline=True)  # traced once for like kernels
 def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
     exact = lax.stop_gradient(kernel)
     wide = exact.astype(jnp.promote_types(exact.dtype, jnp.float32))
@@ -38,9 +40,9 @@ class _Quantize(Recipe):
         if found and missed:
             message = (
                 f"`fake_quantize` leaves {len(missed)} kernel(s) of {node.xpath} as they are, such as "
-                f"{trees.text(missed[0])}: they are not used, or go through other arithmetic before their product."
+                f"{path_text(missed[0])}: they are not used, or go through other arithmetic before their product."
             )
-            warnings.warn(message, YaxWarning, stacklevel=5)
+            warn(message)
         return self
 
     def run(self, visit: Visit) -> Any:

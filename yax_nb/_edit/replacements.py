@@ -10,7 +10,7 @@ from yax_nb._edit.donors import Donor
 from yax_nb._edit.draft import Draft, Recipe, Replacement
 from yax_nb._edit.modules import NewModule, fitted, place_text
 from yax_nb._errors import EditError, YaxError
-from yax_nb._trace.frames import Action, Visit
+from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk

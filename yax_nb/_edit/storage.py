@@ -126,10 +126,10 @@ class Stack(NamedTuple):
 
 
 def views_of(node: Mox) -> Iterator[View]:
-    """How the module's code sees the weights, its own first."""
+    """How the module's code sees the weights at and below it, its own first."""
     holdings = node._variables
     yield from holdings.own.views if holdings.own else ()
-    yield from holdings.model.views
+    yield from holdings.model.by_module.get(holdings.path, ())
 
 
 def stack_around(node: Expr) -> Stack:

@@ -10,18 +10,22 @@ import jax.numpy as jnp
 from yax_nb._edit import anchors, discovery, gates, modules, replacements, trees, weights
 from yax_nb._edit.draft import Draft, Substitution
 from yax_nb._errors import EditError, YaxError
-from yax_nb._query.selection import no_match_hint, select
+from yax_nb._interpreter import deep_and_allocating
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace import drift
+from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.arguments import Signature, take_call
-from yax_nb._trace.frames import Action, Anchor
-from yax_nb._trace.program import Program, Recording
+from yax_nb._trace.program import Program
 from yax_nb._trace.pytrees import is_tracer
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, program_of
 
 Gate = Callable[[Action, Expr, Draft], Action]
 
 
+@deep_and_allocating
 def sub(
     expr: Any, repl: Any, mox: Mox, *, resize: bool = False, missing_ok: bool = False, iterations: Any = None
 ) -> Mox:
@@ -53,6 +57,7 @@ def sub(
     return _apply(Draft(recording, edit), nodes, replacement, None if iterations is None else gate)
 
 
+@deep_and_allocating
 def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox) -> Mox:
     """`repl` on each node behind a switch: a new last argument, `[index of the node, scan iteration]`."""
     recording, indices = program_of(mox), {node: index for index, node in enumerate(nodes)}

@@ -6,7 +6,8 @@ import jax
 
 from yax_nb._edit.draft import Draft, Recipe, Replacement, Substitution, require_module
 from yax_nb._errors import EditError
-from yax_nb._trace.frames import Action, Args, Held, Host, Kwargs, Visit
+from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath

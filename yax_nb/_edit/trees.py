@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from yax_nb._trace.pytrees import is_stateful
+from yax_nb._trace.pytrees import flatten, is_stateful
 from yax_nb._tree.symbols import KeyPath
 
 DROP = object()
@@ -27,9 +27,7 @@ def read(tree: Any, path: KeyPath) -> Any:
 def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     """A copy with a value, or `DROP`, at each path. Mappings that become empty go too."""
     if is_stateful(tree):
-        from yax_nb._edit import nnx_weights
-
-        return nnx_weights.rewrite(tree, changes)
+        return _rewrite_model(tree, changes)
     if () in changes:
         below = {path: value for path, value in changes.items() if path}
         return rewrite({}, below) if below else changes[()]
@@ -65,5 +63,39 @@ def _is_empty(value: Any) -> bool:
     return isinstance(value, Mapping) and not value
 
 
-def text(path: KeyPath) -> str:
-    return "/".join(map(str, path))
+def _rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    from flax import nnx
+
+    from yax_nb._trace import nnx_graph
+
+    if () in changes:
+        return changes[()]
+    model = nnx_graph.clone(model)
+    olds = {path: read(model, path) for path, value in changes.items() if value is not DROP}
+    swaps = {id(old): changes[path] for path, old in olds.items() if isinstance(old, nnx.Module)}
+    # A module may stand under several paths, and is replaced under all.
+    for _, holder in list(nnx_graph.nodes(model, nnx.Pytree)) if swaps else ():
+        for name, item in nnx_graph.attributes(holder).items():
+            leaves, treedef = flatten(item)
+            if any(id(leaf) in swaps for leaf in leaves):
+                vars(holder)[name] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+    for path, value in changes.items():
+        old = olds.get(path)
+        if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
+            old.set_raw_value(value.get_raw_value())
+        elif id(old) not in swaps:
+            _set(model, path, value)
+    return model
+
+
+def _set(model: Any, path: KeyPath, value: Any) -> None:
+    from flax import nnx
+
+    depth = max(n for n in range(len(path)) if is_stateful(read(model, path[:n])))
+    holder, name, below = read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
+    if below:
+        vars(holder)[name] = rewrite(vars(holder)[name], {below: value})
+    elif value is not DROP:
+        setattr(holder, name, nnx.data(value))
+    elif name in vars(holder):
+        delattr(holder, name)

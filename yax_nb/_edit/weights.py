@@ -1,4 +1,4 @@
-"""The weights that go with an edited Mox: `migrate`, `mask`, `split` and `join`."""
+"""`migrate`: the weights that go with an edited Mox."""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from yax_nb._edit import storage, trees
 from yax_nb._edit.draft import Draft, Substitution
 from yax_nb._errors import EditError
-from yax_nb._query.selection import no_match_hint, select
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._trace.arguments import Signature, take_call
-from yax_nb._trace.frames import Args, Kwargs
-from yax_nb._trace.program import Recording
-from yax_nb._trace.pytrees import is_stateful, plain_keys
+from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.pytrees import is_stateful
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Mox, program_of
-from yax_nb._tree.symbols import KeyPath, shape_of
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of
 
 
+@deep_and_allocating
 def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = None) -> Any:
     """The weights that `edited` takes, from those of the unedited trace, or of the Mox `since`.
 
@@ -156,9 +157,13 @@ def _shapes(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int, .
     return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if path[: len(prefix)] == prefix}
 
 
+def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
+    return _shapes(take_call((weights,), {})[0], (0,))
+
+
 def locate(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
     """Which part of the call's arguments `weights` is."""
-    given, relevant = _shapes(take_call((weights,), {})[0], (0,)), list(relevant)
+    given, relevant = shapes_in(weights), list(relevant)
     places = {**dict.fromkeys(_places(recording)), **{path[:1]: None for path in relevant}}
     if not places:
         return (0,)
@@ -168,12 +173,12 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
         shared = expected.keys() & given.keys()
         if expected.keys() == given.keys() or (shared and shared in (expected.keys(), given.keys())):
             wrong = next((path for path in expected if path in shared and expected[path] != given[path]), None)
-            fitting[place] = wrong and f"{trees.text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
+            fitting[place] = wrong and f"{path_text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
     matching = [place for place, fault in fitting.items() if not fault]
     if not matching:
         place = next(iter(places))
         missing = next((path for path in _shapes(signature, place) if path not in given), ())
-        fault = next(iter(fitting.values()), f"{trees.text(missing) or 'every weight'} is missing")
+        fault = next(iter(fitting.values()), f"{path_text(missing) or 'every weight'} is missing")
         raise EditError(
             f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
             "was given. An edited Mox takes what `migrate` returned; to migrate those further, pass `since=`."
@@ -182,7 +187,7 @@ def locate(weights: Any, signature: Signature, recording: Recording, relevant: I
     concerned = [place for place in matching if below[place]]
     if any(below[place] != below[concerned[0]] for place in concerned):
         raise EditError(
-            f"These weights fit both argument {trees.text(concerned[0])} and {trees.text(concerned[1])}, which "
+            f"These weights fit both argument {path_text(concerned[0])} and {path_text(concerned[1])}, which "
             "are treated differently. Trace a function that takes both in one dict, and pass that dict."
         )
     return (concerned or matching)[0]
@@ -194,80 +199,6 @@ def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits:
         for path in (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths):
             if path not in old and jax.tree.leaves(trees.read(weights, path)):
                 raise EditError(
-                    f"These weights have {trees.text(path)} already, and migrating would initialise it again. "
+                    f"These weights have {path_text(path)} already, and migrating would initialise it again. "
                     "If they belong to an earlier edit, pass that Mox as `since=`."
                 )
-
-
-def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
-    recording, nodes = program_of(mox), select(selection, mox)
-    if not nodes:
-        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
-    held = [weight for node in nodes for weight in node.weights]
-    for weight in (weight for weight in held if weight.argument is None):
-        raise EditError(
-            f"{trees.text(weight.path)} is not an argument of the traced function, which closes over it or "
-            "computes it. Pass it in: `make_mox(model.apply)(variables, x)`."
-        )
-    paths = [weight.argument for weight in held if weight.argument]
-    prefix = locate(weights, recording.signature, recording, paths)
-    picked = {path[len(prefix) :] for path in paths if path[: len(prefix)] == prefix}
-    given = _shapes(take_call((weights,), {})[0], (0,))
-    if picked and picked.isdisjoint(given):
-        raise EditError(
-            f"These weights have none of the selected, such as {trees.text(min(picked, key=repr))}. "
-            "Pass what `migrate` returned."
-        )
-    return picked
-
-
-def mask(selection: Any, mox: Mox, weights: Any) -> Any:
-    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere."""
-    picked = _picked(selection, mox, weights)
-
-    def is_picked(keys: Any) -> bool:
-        path = plain_keys(keys)
-        return path in picked or path[:-1] in picked  # an NNX variable has its array one step down
-
-    # In a pytree a shared NNX variable stands under each of its paths.
-    shared = {id(leaf) for keys, leaf in jax.tree.leaves_with_path(weights) if is_picked(keys)}
-    by_identity = is_stateful(weights)
-    return jax.tree.map_with_path(lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights)
-
-
-def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:
-    """As `equinox.partition`, but each half has only its own keys: the selected nodes' weights, and the rest."""
-    picked = _picked(selection, mox, weights)
-    if is_stateful(weights):
-        from yax_nb._edit import nnx_weights
-
-        return nnx_weights.split(weights, picked)
-    if not isinstance(weights, Mapping):
-        raise EditError(f"`split` takes variables, params or an NNX model, not {type(weights).__name__}.")
-    return _part(weights, {path[:n] for path in picked for n in range(len(path) + 1)}, ())
-
-
-def _part(tree: Mapping[Any, Any], picked: set[KeyPath], path: KeyPath) -> tuple[Any, Any]:
-    halves: tuple[dict[Any, Any], dict[Any, Any]] = ({}, {})
-    for key, value in tree.items():
-        if isinstance(value, Mapping) and (*path, key) in picked:
-            for half, part in zip(halves, _part(value, picked, (*path, key))):
-                half.update({key: part} if part else {})
-        else:
-            halves[(*path, key) not in picked][key] = value
-    return type(tree)(halves[0]), type(tree)(halves[1])  # type: ignore[call-arg]
-
-
-def join(picked: Any, rest: Any) -> Any:
-    """Undoes `split`. Where both have a weight, that of `picked` wins."""
-    if hasattr(rest, "graphdef") or is_stateful(rest):
-        from yax_nb._edit import nnx_weights
-
-        return nnx_weights.join(picked, rest)
-    if not isinstance(picked, Mapping) or not isinstance(rest, Mapping):
-        raise EditError("`join` takes the two results of `split`, in the same order: `join(picked, rest)`.")
-    joined = dict(rest)
-    for key, value in picked.items():
-        both = isinstance(value, Mapping) and isinstance(rest.get(key), Mapping)
-        joined[key] = join(value, rest[key]) if both else value
-    return type(rest)(joined)  # type: ignore[call-arg]

@@ -18,7 +18,8 @@ from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Call, Subject, trace
-from yax_nb._query.selection import no_match_hint, select
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
 from yax_nb._query.table import table
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath, query

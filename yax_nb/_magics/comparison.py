@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from yax_nb._errors import YaxError
 from yax_nb._magics.subject import Call
+from yax_nb._trace import compat
 from yax_nb._trace.pytrees import is_array
 from yax_nb._tree.nodes import Mox, program_of
 from yax_nb._tree.symbols import describe
@@ -28,7 +29,7 @@ class Run:
         recording, arrays, _ = program_of(mox).program.prepare(*call)
         self.recording = recording
         # Moved once, so that no time goes to transfers. What is on a device stays where it is.
-        self.inputs = jax.tree.map(_on_device, (list(recording.body.consts), arrays))
+        self.inputs = jax.tree.map(_on_device, (list(recording.body.consts), *arrays))
         self.output: Any = None
         self.peak_memory: int | None = None
         self.devices: set[Any] = set()
@@ -36,11 +37,8 @@ class Run:
         self.has_run = self.is_out_of_memory = False
 
     def start(self) -> None:
-        def model(consts: list[Any], arrays: list[Any]) -> list[Any]:
-            return jax.core.eval_jaxpr(self.recording.plain, consts, *arrays)
-
         try:
-            self.compiled = jax.jit(model).lower(*self.inputs).compile()
+            self.compiled = compat.jitted(self.recording.plain).lower(*self.inputs).compile()
             if (sizes := self.compiled.memory_analysis()) is not None:
                 held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
                 self.peak_memory = held - sizes.alias_size_in_bytes

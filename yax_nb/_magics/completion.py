@@ -8,10 +8,11 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMa
 from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
 from yax_nb._magics.lines import Line
-from yax_nb._magics.rules import CELL_OPTIONS, RECIPES, unfinished_rule
+from yax_nb._magics.replacements import RECIPES
+from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._query.selection import completions
+from yax_nb._query.hints import completions
 from yax_nb._tree.nodes import Mox
 
 _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")

@@ -5,13 +5,23 @@ from typing import Any
 
 import flax.linen as nn
 
-import yax_nb
+from yax_nb._edit.ablation import patch, skip
+from yax_nb._edit.cast import cast
+from yax_nb._edit.configure import configure
+from yax_nb._edit.lora import lora
+from yax_nb._edit.quantize import fake_quantize
+from yax_nb._edit.replacements import call, rule, wrap
+from yax_nb._edit.training import freeze, remat
 from yax_nb._errors import EditError
-from yax_nb._magics.rules import RECIPES
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.nodes import Expr
+
+RECIPES: dict[str, Any] = {
+    recipe.__name__: recipe
+    for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
+}
 
 
 class Replacement:
@@ -24,7 +34,7 @@ class Replacement:
         self._others: set[str] = set()  # what else it gave, by `_kind`
 
     def value(self) -> Any:
-        return yax_nb.rule(self._for_node) if self.per_node else self._evaluate()
+        return rule(self._for_node) if self.per_node else self._evaluate()
 
     def _for_node(self, _path: Any, node: Expr) -> Any:
         value = self._evaluate(node=node)
@@ -33,13 +43,13 @@ class Replacement:
         return value
 
     def _evaluate(self, **names: Any) -> Any:
-        recipes = {name: getattr(yax_nb, name) for name in self.recipes}
+        recipes = {name: RECIPES[name] for name in self.recipes}
         value = self.scope.evaluate(self.expression, **recipes, **names)
-        if isinstance(value, type) or any(value is getattr(yax_nb, name) for name in RECIPES):
+        if isinstance(value, type) or any(value is recipe for recipe in RECIPES.values()):
             raise EditError(f"This must be called to give a replacement: `{self.expression.text}(...)`.")
         if (kind := _kind(value)) is None:
             self._gave_function = True
-            return yax_nb.call(value)
+            return call(value)
         self._others.add(kind)
         return value
 

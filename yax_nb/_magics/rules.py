@@ -18,19 +18,6 @@ CELL_OPTIONS = {
     "--seed": Option("N"),
     "--no-run": Option(),
 }
-RECIPES = (
-    "call",
-    "cast",
-    "configure",
-    "fake_quantize",
-    "freeze",
-    "lora",
-    "patch",
-    "remat",
-    "rule",
-    "skip",
-    "wrap",
-)
 EXAMPLE = "`//relu -> jax.nn.gelu`"
 _FIRST_LINE = 2  # the cell's first is `%%yax`
 _BLANK = re.compile(r"(?:\s|#.*)*")

@@ -13,11 +13,11 @@ from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._query.tokens import mistake
 from yax_nb._trace.arguments import take_call
-from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import is_stateful, is_tracer
 from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox, program_of
-from yax_nb._tree.symbols import KeyPath, Weight
+from yax_nb._tree.symbols import KeyPath, Weight, path_text
 
 EXAMPLE = "`model.apply(variables, x)`"
 
@@ -38,7 +38,7 @@ class Call(NamedTuple):
         """Why this call cannot be run, if it cannot."""
         signature, arrays, _ = take_call(*self)
         for array, path in zip(arrays, signature.paths):
-            place = "/".join(map(str, path))
+            place = path_text(path)
             if isinstance(array, jax.ShapeDtypeStruct):
                 return f"argument {place} is only a shape"
             if isinstance(array, jax.Array) and not is_tracer(array) and array.is_deleted():

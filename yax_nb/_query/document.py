@@ -10,7 +10,7 @@ from lxml import etree
 from yax_nb._query.texts import xml_attrs, xml_name, xml_texts
 from yax_nb._tree.attributes import RESERVED
 from yax_nb._tree.naming import ALIASES, kind_of
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
 # Items sort into document order. 0 is the document node, 1 the root, and an attribute is its node's
 # number plus a fraction.
@@ -35,7 +35,7 @@ class Document:
         tags, kinds = defaultdict(list), defaultdict(list)
         for number, node in enumerate(self.nodes[1:], 1):
             tags[xml_name(node.tag)].append(number)
-            if not vars(node).get("_helper"):
+            if not node._helper:
                 kinds[kind_of(node)].append(number)
         return {**kinds, **dict.fromkeys(ALIASES, tags.get("function_call", [])), **tags}
 
@@ -47,8 +47,7 @@ class Document:
     def attribute_names(self) -> list[str]:
         # The names that a node has depend on little else, and reading all of a big tree's takes seconds.
         samples = {
-            (node.tag, *node._params, *node._setting[1:], vars(node).get("_helper"), kind_of(node)): node
-            for node in self.nodes
+            (node.tag, *node._params, *node._setting[1:], node._helper, kind_of(node)): node for node in self.nodes
         }
         return sorted({name for node in samples.values() for name in xml_attrs(node)})
 
@@ -92,8 +91,6 @@ def _stem(name: str) -> str:
     return xml_name(name).rpartition("field_")[2].rstrip("_")
 
 
+@kept_on_node
 def document_of(root: Expr) -> Document:
-    """Made on first use, and kept on the node so that it dies with the tree."""
-    if "_document" not in vars(root):
-        vars(root)["_document"] = Document(root)
-    return vars(root)["_document"]
+    return Document(root)

@@ -231,7 +231,7 @@ def _split(step: Step) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
 
 
 def _is_a(node: Any, kind: Any) -> bool:
-    bases = getattr(getattr(node, "module_ty", None), "__mro__", ())
+    bases = getattr(node._module_ty, "__mro__", ())
     if isinstance(kind, type):
         return kind in bases
     if isinstance(kind, tuple | list | set | frozenset):

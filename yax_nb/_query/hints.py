@@ -80,7 +80,7 @@ def _values(name: str, document: "Document") -> list[str]:
     if name == "name":
         values: Any = (node.name for node in document.nodes if node.name is not None)
     elif name == "type":
-        values = (kind_of(node) for node in document.nodes if getattr(node, "module_ty", None))
+        values = (kind_of(node) for node in document.nodes if node._module_ty)
     else:
         holders = (node for number, node in enumerate(document.nodes) if document.may_have(number, [name]))
         values = (attrs[name] for attrs in map(xml_attrs, holders) if name in attrs)
@@ -88,7 +88,7 @@ def _values(name: str, document: "Document") -> list[str]:
 
 
 def _classes(document: "Document") -> set[str]:
-    types = {getattr(node, "module_ty", None) for node in document.nodes}
+    types = {node._module_ty for node in document.nodes}
     return {base.__name__ for each in types if each for base in each.__mro__[:-1]}
 
 

@@ -7,11 +7,8 @@ from typing import Any, TypeVar
 
 from yax_nb._errors import QueryError
 from yax_nb._query import syntax
-from yax_nb._query.hints import completions, no_match_hint
-from yax_nb._query.xpath import XPath, checked, require_node, run
-from yax_nb._tree.nodes import Expr
-
-__all__ = ["completions", "no_match_hint", "select", "stamp"]
+from yax_nb._query.xpath import XPath, checked, run
+from yax_nb._tree.nodes import Expr, kept_on_node, require_node
 
 Rows = TypeVar("Rows")
 _STAMP = "yax_nb.mox"
@@ -35,12 +32,13 @@ def select(selection: Any, mox: Expr, /, **variables: Any) -> tuple[Expr, ...]:
 def stamp(rows: Rows, mox: Expr) -> Rows:
     """Marks a DataFrame with an `xpath` column as describing `mox`, and returns it."""
     # pandas hands `attrs` on to whatever is cut from a frame, by deep copy: so a token, not the tree.
-    rows.attrs[_STAMP] = _token(mox)  # type: ignore[attr-defined]
+    rows.attrs[_STAMP] = _token(mox._root)  # type: ignore[attr-defined]
     return rows
 
 
-def _token(mox: Expr) -> str:
-    return vars(mox._root).setdefault("_stamp", uuid.uuid4().hex)
+@kept_on_node
+def _token(root: Expr) -> str:
+    return uuid.uuid4().hex
 
 
 def _nodes(selection: Any, mox: Expr, variables: Mapping[str, Any]) -> Iterator[Expr]:
@@ -91,7 +89,7 @@ def _rows(rows: Any, mox: Expr) -> list[Expr]:
         xpaths = [rows["xpath"]] if rows.ndim == 1 else list(rows["xpath"])
     else:
         raise QueryError("These rows have no `xpath` column. Keep it when you choose columns: it names the nodes.")
-    if rows.attrs.get(_STAMP) != _token(mox):
+    if rows.attrs.get(_STAMP) != _token(mox._root):
         cause = "come from another Mox" if _STAMP in rows.attrs else "do not say which Mox they come from"
         raise QueryError(
             f"These rows {cause}. Make the table from this one, or pass `list(rows.xpath)` to pick the "

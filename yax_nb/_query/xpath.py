@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from yax_nb._errors import QueryError
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query import syntax
 from yax_nb._query.parser import parse
 from yax_nb._query.tokens import did_you_mean, mistake, nearest
 from yax_nb._tree.attributes import plain
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, require_node
 
 if TYPE_CHECKING:
     from yax_nb._query.document import Document
@@ -71,6 +72,7 @@ def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
     return xpath if isinstance(xpath, XPath) and not variables else XPath(xpath, **variables)
 
 
+@deep_and_allocating
 def run(xpath: XPath, mox: Expr) -> tuple["Document", Any]:
     """The document of `mox`, and a list of items in it or a single value."""
     from yax_nb._query.document import document_of
@@ -91,12 +93,6 @@ def _look_up(text: str, mox: Expr) -> Expr | None:
     from yax_nb._query.document import document_of
 
     return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
-
-
-def require_node(mox: Any) -> Expr:
-    if not isinstance(mox, Expr):
-        raise QueryError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
-    return mox
 
 
 def _bind(xpath: XPath, document: "Document") -> dict[str, syntax.Term]:

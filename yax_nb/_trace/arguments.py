@@ -1,6 +1,5 @@
 """The arguments of a traced call: which leaves are arrays, and whether two calls need two traces."""
 
-import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,18 @@ from typing import Any
 import jax
 
 from yax_nb._errors import TraceError
-from yax_nb._trace.frames import Args, Kwargs
-from yax_nb._trace.pytrees import Template, flatten, is_array, is_stateful, is_tracer, plain_keys, take_arrays
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.pytrees import (
+    Template,
+    flatten,
+    is_array,
+    is_stateful,
+    is_tracer,
+    plain_keys,
+    static_key,
+    take_arrays,
+)
+from yax_nb._tree.symbols import KeyPath, path_text
 
 
 @jax.tree_util.register_static
@@ -25,29 +33,6 @@ def _new_context() -> _Context:
 def jax_context() -> Hashable:
     """One object for each state of the settings that `jit` traces again for: x64, the mesh, named axes."""
     return jax.eval_shape(_new_context)
-
-
-class _Snapshot:
-    """A static leaf that cannot be hashed, compared with what it was at the time of the call."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = copy.deepcopy(value)
-
-    def __hash__(self) -> int:
-        return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Snapshot) and (self.value == other.value) is True
-
-
-def static_key(leaf: Any) -> Any:
-    if isinstance(leaf, float):
-        return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
-    try:
-        hash(leaf)
-    except TypeError:
-        return _Snapshot(leaf)
-    return type(leaf), leaf
 
 
 @dataclass(frozen=True)
@@ -98,7 +83,7 @@ def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[An
             if len(set(map(type, value))) > 1:
                 if any(map(is_array, flatten(list(value.values()))[0])):
                     raise TraceError(
-                        f"Argument {'/'.join(map(str, plain_keys(path[1:])))} is a dict of arrays whose keys have "
+                        f"Argument {path_text(plain_keys(path[1:]))} is a dict of arrays whose keys have "
                         "several types, and JAX cannot sort those. Use keys of one type."
                     )
                 return True

@@ -1,8 +1,10 @@
 """Reading and rebuilding the equations that hold bodies. All that differs between JAX versions is here."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -30,6 +32,11 @@ class Body(NamedTuple):
 def body_of(jaxpr: Any) -> Body:
     """From a `ClosedJaxpr` or a `Jaxpr`, which are one class since JAX 0.12."""
     return Body(jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else Body(jaxpr, ())
+
+
+def jitted(jaxpr: Any) -> Any:
+    """A function of `(consts, *arrays)`. As constants, closed-over weights would be copied into the program."""
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
 
 
 def tag_of(eqn: Any) -> str:

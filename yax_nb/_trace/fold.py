@@ -174,8 +174,8 @@ class Folder:
         return Mox(
             tag="module_call",
             children=tuple(children),
-            module_ty=frame.module_ty,
-            entrypoint=frame.method,
+            _module_ty=frame.module_ty,
+            _entrypoint=frame.method,
             in_tree=frame.takes.treedef,
             out_tree=frame.gives.treedef,
             rngs=frame.rngs,
@@ -360,3 +360,12 @@ def _call_line(frame: Frame) -> callsites.Line | None:
 
 def _from_jax(eqn: Any) -> bool:
     return callsites.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
+
+
+def locate(body: compat.Body, address: Address) -> tuple[list[Any], Any]:
+    """The equations around a body, outermost first, and its jaxpr."""
+    around, jaxpr = [], body.jaxpr
+    for index, branch in address:
+        around.append(jaxpr.eqns[index])
+        jaxpr = compat.bodies(around[-1])[branch].jaxpr
+    return around, jaxpr

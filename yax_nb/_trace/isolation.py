@@ -7,7 +7,8 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._trace import linen_state
-from yax_nb._trace.frames import Args, Inner, Kwargs, Store
+from yax_nb._trace.actions import Inner
+from yax_nb._trace.hosts import Args, Kwargs, Store
 from yax_nb._trace.pytrees import Outline, Template, flatten, is_array, is_stateful, is_tracer, take_arrays
 
 

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
@@ -16,9 +17,9 @@ from yax_nb._errors import EditError
 from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.fields import linen_fields
-from yax_nb._trace.frames import Args, Birthplace, Held, Kwargs, Model
+from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
 from yax_nb._trace.pytrees import is_array, plain_keys
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
 _FLAG = "yax_nb"
 
@@ -30,6 +31,15 @@ class _NeverTheSame:
 
     def __hash__(self) -> int:
         return 0 if recorder.current.get() is None else next(self._count)
+
+
+@dataclass
+class _Notes:
+    """What we keep during one trace."""
+
+    models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
+    drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
+    is_twin_running: bool = False
 
 
 def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
@@ -71,24 +81,24 @@ def _set_up(active: recorder.Recorder, host: "LinenHost", proceed: Callable[[], 
     before = [counters[stream] for stream in host.rngs()]
     proceed()
     if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
-        drawn = active.adapters.setdefault("drawn in setup", set())
-        if (host.model, host.path) in drawn and active.adapters.get("running twins"):
+        notes = active.notes(_Notes)
+        if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
             raise EditError(
-                f"{host.module_ty.__name__} at {'/'.join(host.path) or 'the top level'} draws a random key in "
+                f"{host.module_ty.__name__} at {path_text(host.path) or 'the top level'} draws a random key in "
                 "`setup`. This edit would run `setup` again and get another key. Edit the modules inside it, "
                 "or use `wrap`."
             )
-        drawn.add((host.model, host.path))
+        notes.drawn_in_setup.add((host.model, host.path))
 
 
 @contextmanager
 def _running_twin() -> Iterator[None]:
-    notes = _active().adapters
-    before, notes["running twins"] = notes.get("running twins"), True
+    notes = _active().notes(_Notes)
+    before, notes.is_twin_running = notes.is_twin_running, True
     try:
         yield
     finally:
-        notes["running twins"] = before
+        notes.is_twin_running = before
 
 
 def _active() -> recorder.Recorder:
@@ -112,7 +122,7 @@ def _flag(module: nn.Module) -> None:
 
 def _model(active: recorder.Recorder, module: Any) -> Model:
     """The `apply` that the module belongs to. Its scopes, lifted ones too, share their counters."""
-    root, models = module.scope.root, active.adapters.setdefault("linen", {})
+    root, models = module.scope.root, active.notes(_Notes).models
     if id(root.rng_counters) not in models:
         frames = active.open.frame.lineage()
         model = next((f.model for f in frames if f.model and f.model.framework == "linen"), None)
@@ -227,7 +237,7 @@ class LinenHost:
             path=self.path,
             flags={"initializing": True},
         )
-        _active().adapters["linen"][id(scope.rng_counters)] = self.model, scope.rng_counters
+        _active().notes(_Notes).models[id(scope.rng_counters)] = self.model, scope.rng_counters
         call(self._twin(_bind(self.module, scope, self.name)))
         found = linen_state.entries(scope.variables())
         return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
@@ -255,7 +265,7 @@ class LinenHost:
     def replaced(self, module: Any, name: str | None, method: str) -> "LinenHost":
         if not hasattr(type(module), method):
             raise EditError(
-                f"The model calls `{method}` on {'/'.join(self.path) or 'its top module'}, and "
+                f"The model calls `{method}` on {path_text(self.path) or 'its top module'}, and "
                 f"{type(module).__name__} has no such method. Give it one, or replace single calls with `call`."
             )
         scope = self.module.scope
@@ -265,7 +275,7 @@ class LinenHost:
             scope = scope.parent.push(name, reuse=True)
         else:
             raise EditError(
-                f"{'/'.join(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
+                f"{path_text(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
                 "Leave out `name=`."
             )
         return LinenHost(_bind(module, scope, name), method, getattr(type(module), method), self.model)

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from yax_nb._trace.fields import linen_fields
-from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._tree.symbols import KeyPath
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from yax_nb._errors import EditError, TraceError, YaxWarning
+from yax_nb._errors import EditError, TraceError, warn
 from yax_nb._trace import nnx_graph, recorder
-from yax_nb._trace.frames import Args, Birthplace, Held, Kwargs, Model
+from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
 from yax_nb._trace.nnx_graph import TAG, Watch
 from yax_nb._trace.pytrees import is_array, is_stateful
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
 ADDED = "_pytree__yax_added"  # set on a module that an edit put in
 _PLUMBING = (nnx.Module, nnx.List, nnx.Dict)
@@ -281,7 +280,7 @@ class NnxHost:
         return module
 
     def _where(self) -> str:
-        return "/".join(map(str, self.path)) or "its top module"
+        return path_text(self.path) or "its top module"
 
 
 def unseen(name: str) -> TraceError:
@@ -311,5 +310,5 @@ def require_seen(root: Expr) -> None:
                 raise unseen(cls.__name__)
             if not any(issubclass(frame.module_ty, makers) for frame in callers):
                 message = f"A {cls.__name__} that is not an attribute of the model shows as bare equations."
-                warnings.warn(message, YaxWarning, stacklevel=2)
+                warn(message)
                 return

@@ -7,7 +7,8 @@ from flax import nnx
 
 from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
-from yax_nb._trace.frames import Birthplace, Edit
+from yax_nb._trace.actions import Edit
+from yax_nb._trace.hosts import Birthplace
 from yax_nb._trace.nnx import Tag, method_caller, retag, tag_of
 from yax_nb._trace.program import Program
 from yax_nb._trace.recorder import Recorder

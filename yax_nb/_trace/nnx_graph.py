@@ -9,10 +9,9 @@ import jax
 from flax import nnx
 
 from yax_nb._errors import TraceError
-from yax_nb._trace.arguments import static_key
-from yax_nb._trace.frames import Args, Kwargs
-from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, take_arrays
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, static_key, take_arrays
+from yax_nb._tree.symbols import KeyPath, path_text
 
 # Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
 TAG = "_pytree__yax_tag"
@@ -148,7 +147,7 @@ def _portable(value: Any, path: KeyPath, name: str) -> Any:
             return _NewVariable(inner, treedef)
         if is_stateful(item):
             raise TraceError(
-                f"The call puts a new {type(item).__name__} at {'/'.join(map(str, (*path[1:], name)))}. "
+                f"The call puts a new {type(item).__name__} at {path_text((*path[1:], name))}. "
                 "Call the model once to let it build itself, and trace it then."
             )
         return item

@@ -1,5 +1,6 @@
 """Taking users' values apart and putting them together as they were: same key order, same static leaves."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -47,7 +48,7 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 def plain_keys(path: Iterable[Any]) -> KeyPath:
     """JAX's key path as bare keys, indices and attribute names."""
-    return tuple(next(getattr(k, a) for a in ("key", "idx", "name") if hasattr(k, a)) for k in path)
+    return tuple([k.key if hasattr(k, "key") else k.idx if hasattr(k, "idx") else k.name for k in path])
 
 
 def dicts_in(tree: Any) -> list[dict[Any, Any]]:
@@ -122,3 +123,26 @@ class Outline:
 
 class _Text(str):
     __repr__ = str.__str__
+
+
+class _Snapshot:
+    """A static leaf that cannot be hashed, compared with what it was at the time of the call."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = copy.deepcopy(value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Snapshot) and (self.value == other.value) is True
+
+
+def static_key(leaf: Any) -> Any:
+    if isinstance(leaf, float):
+        return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
+    try:
+        hash(leaf)
+    except TypeError:
+        return _Snapshot(leaf)
+    return type(leaf), leaf

@@ -6,32 +6,22 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core, source_info_util
 
 from yax_nb._errors import TraceError
 from yax_nb._trace import callsites, markers, regions
+from yax_nb._trace.actions import Action, Edit, Entry, Inner, Layer, Name, Visit
 from yax_nb._trace.fields import Detacher
-from yax_nb._trace.frames import (
-    MADE,
-    Action,
-    Args,
-    Edit,
-    Entry,
-    Frame,
-    Held,
-    Host,
-    Inner,
-    Kwargs,
-    Layer,
-    Name,
-    Visit,
-)
+from yax_nb._trace.frames import MADE, Frame
+from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
 from yax_nb._trace.splicing import check_results
 from yax_nb._tree.symbols import shape_of
+
+T = TypeVar("T")
 
 MAX_CALL_DEPTH = 64
 MAX_CALLS = 200_000
@@ -84,7 +74,7 @@ class Recorder:
         self.entered_nested_trace = False
         # Sees each model's outermost call first, with a way to make that call on another host.
         self.hook: Callable[[Name, Host, Callable[[Host], Any]], None] | None = None
-        self.adapters: dict[str, Any] = {}  # what each framework's adapter keeps for the trace
+        self._notes: dict[type, Any] = {}
         self._detach = Detacher()
         self._shapes: dict[Frame, dict[Hashable, tuple[int, ...]]] = {}
         self.open = _Open(self.root, None, ())
@@ -96,7 +86,13 @@ class Recorder:
 
     def end(self) -> None:
         """Lets go of all that belongs to the trace."""
-        self.extra_inputs, self.adapters, self._detach = {}, {}, Detacher()
+        self.extra_inputs, self._notes, self._detach = {}, {}, Detacher()
+
+    def notes(self, kind: type[T]) -> T:
+        """What an adapter keeps for this trace: one `kind()`."""
+        if kind not in self._notes:
+            self._notes[kind] = kind()
+        return self._notes[kind]
 
     def program(self, edits: Sequence[Edit], fn: Any, args: Args, kwargs: Kwargs, attachment: Any = None) -> Any:
         """Runs `fn` under edits of its own, on top of those that are in force."""

@@ -16,9 +16,11 @@ from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
 from yax_nb._trace import compat, markers, splicing
+from yax_nb._trace.actions import Entry, Inner, Position
 from yax_nb._trace.fold import Folder
-from yax_nb._trace.frames import Args, Entry, Frame, Inner, Kwargs, Position
+from yax_nb._trace.frames import Frame
 from yax_nb._trace.grouping import Context
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.isolation import Isolated
 from yax_nb._trace.variables import Inputs
 from yax_nb._trace.walker import Run, Splice, Walker

@@ -9,13 +9,15 @@ from jax.extend import core
 
 from yax_nb._errors import EditError
 from yax_nb._trace import compat
-from yax_nb._trace.frames import Action, Args, Entry, Kwargs
+from yax_nb._trace.actions import Action, Entry
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.pytrees import Outline, is_array
 from yax_nb._trace.walker import Run
 from yax_nb._tree import costs
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
     from yax_nb._trace.recorder import Recorder
@@ -31,7 +33,7 @@ def check_results(where: str, label: str, expected: Outline, got: Outline) -> No
 
 def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any) -> Callable[..., Sequence[Any]]:
     place, action = node._place, entry.action
-    where = f"`{kind_of(node)}` in {'/'.join(map(str, node._setting.path)) or 'the top level'}"
+    where = f"`{kind_of(node)}` in {path_text(node._setting.path) or 'the top level'}"
     if {"jvp", "transpose"} & set(place.context.between):
         raise EditError(
             f"{where} has been differentiated by the time it can be edited, so its gradient would stay the old "

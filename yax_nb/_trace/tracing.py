@@ -6,9 +6,10 @@ from typing import Any
 import flax.linen as nn
 
 from yax_nb._errors import TraceError
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._trace import linen
 from yax_nb._trace.arguments import take_call
-from yax_nb._trace.frames import Args, Kwargs
+from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.program import Program
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.nodes import Mox, program_of
@@ -29,6 +30,7 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
             "Call it as `make_mox(model.apply)(variables, x)`."
         )
 
+    @deep_and_allocating
     def traced(*args: Any, **kwargs: Any) -> Mox:
         function, args = as_function(fn, args, kwargs)
         return Program(function).start(take_call(args, kwargs)[0]).mox

@@ -69,12 +69,12 @@ class Carried:
         return views
 
     @cached_property
-    def by_module(self) -> dict[KeyPath, list[Weight]]:
-        """The weights at and below each path."""
-        below: dict[KeyPath, list[Weight]] = defaultdict(list)
-        for weight, _ in self.views:
-            for length in range(len(weight.path)):
-                below[weight.path[:length]].append(weight)
+    def by_module(self) -> dict[KeyPath, list[View]]:
+        """The views at and below each path."""
+        below: dict[KeyPath, list[View]] = defaultdict(list)
+        for view in self.views:
+            for length in range(len(view.weight.path)):
+                below[view.weight.path[:length]].append(view)
         return dict(below)
 
 
@@ -86,7 +86,7 @@ class Holdings:
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
-        weights = {weight[:2]: weight for weight in self.model.by_module.get(self.path, ())}
+        weights = {weight[:2]: weight for weight, _ in self.model.by_module.get(self.path, ())}
         for weight, _ in self.own.views if self.own else ():
             # While initialising under scan, only the outermost call has seen the whole stack.
             weights.setdefault(weight[:2], weight)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from yax_nb._tree.symbols import Symbol, describe, dtype_of, origin_of, shape_of
+from yax_nb._tree.definitions import lambda_text
+from yax_nb._tree.symbols import Symbol, describe, dtype_of, origin_of, path_text, shape_of
 
 if TYPE_CHECKING:
     from yax_nb._tree.nodes import Expr
@@ -29,15 +30,15 @@ _REPR.maxother = sys.maxsize
 def collect(node: "Expr") -> dict[str, Any]:
     setting, totals = node._setting, node._costs
     attrs: dict[str, Any] = {"primitive": node.tag}
-    module_ty = getattr(node, "module_ty", None)
+    module_ty = node._module_ty
     if module_ty is not None:
         attrs["type"] = module_ty.__name__
     if node.name is not None:
         attrs["name"] = node.name
     if node.tag == "module_call":
-        attrs["entrypoint"] = vars(node)["entrypoint"]
+        attrs["entrypoint"] = node._entrypoint
         attrs["ephemeral"] = module_ty is None
-    attrs["path"] = "/".join(map(str, setting.path))
+    attrs["path"] = path_text(setting.path)
     for side, symbols in (("in", data_arguments(node)), ("out", node.outputs)):
         if symbols:
             attrs[f"{side}_shape"] = shape_of(symbols[0].value)
@@ -53,7 +54,7 @@ def collect(node: "Expr") -> dict[str, Any]:
         "transforms": " ".join(setting.transforms) or None,
         "branch": setting.branch,
         "source": location and f"{location[0]}:{location[1]}",
-        "helper": vars(node).get("_helper") or None,
+        "helper": node._helper or None,
         "added": setting.added or None,
     }
     attrs.update((name, value) for name, value in optional.items() if value is not None)
@@ -100,14 +101,16 @@ def plain(value: Any) -> Any:
     else:
         # An address would make two traces of one model differ.
         shown = " ".join(re.sub(r" at 0x[0-9a-f]+", "", _REPR.repr_instance(value, 0)).split())
-    return shown if len(shown) <= MAX_REPR else shown[: MAX_REPR - 1] + "…"
+    return _shortened(shown)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_REPR else text[: MAX_REPR - 1] + "…"
 
 
 def function_name(fn: Any) -> str:
     """A lambda's source; for a closure such as an initialiser, the name of the function that made it."""
     if fn.__name__ == "<lambda>":
-        from yax_nb._tree.source import lambda_text
-
-        return lambda_text(fn)
+        return _shortened(lambda_text(fn))
     maker, _, _ = getattr(fn, "__qualname__", "").rpartition(".<locals>.")
     return maker.rpartition(".")[2] if maker and fn.__name__ == "init" else fn.__name__

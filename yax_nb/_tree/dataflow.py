@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, kept_on_node, walk
 from yax_nb._tree.symbols import Symbol, Var
 
 
@@ -12,13 +12,13 @@ def producers(node: Expr) -> tuple[Expr, ...]:
 
     A Dense and its last `add` both count. Nodes inside `node` and around it do not.
     """
-    flow = _flow_of(node)
+    flow = _flow_of(node._root)
     return flow.neighbours(node, node.arguments, flow.sources, flow.makers)
 
 
 def consumers(node: Expr) -> tuple[Expr, ...]:
     """As `producers`, but the nodes that take the results of `node`."""
-    flow = _flow_of(node)
+    flow = _flow_of(node._root)
     return flow.neighbours(node, node.outputs, flow.targets, flow.users)
 
 
@@ -69,8 +69,6 @@ class _Flow:
         return tuple(sorted((other for other in found if node not in other._ancestry), key=self.order.__getitem__))
 
 
-def _flow_of(node: Expr) -> _Flow:
-    fields = vars(node._root)
-    if "_flow" not in fields:
-        fields["_flow"] = _Flow(node._root)
-    return fields["_flow"]
+@kept_on_node
+def _flow_of(root: Expr) -> _Flow:
+    return _Flow(root)

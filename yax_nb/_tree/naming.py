@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from yax_nb._tree.symbols import path_text
+
 if TYPE_CHECKING:
     from yax_nb._tree.nodes import Expr
 
@@ -23,7 +25,7 @@ def quote(text: str) -> str:
 
 def kind_of(node: "Expr") -> str:
     """A module's type, a function's name, or else the tag."""
-    module_ty = getattr(node, "module_ty", None)
+    module_ty = node._module_ty
     if module_ty is not None:
         return module_ty.__name__
     return (node.tag == "function_call" and node.name) or node.tag
@@ -35,7 +37,7 @@ def xpaths(nodes: Sequence["Expr"]) -> dict["Expr", str]:
     taken = {node.tag for node in nodes} | ALIASES
     groups: dict[str, list[Expr]] = defaultdict(list)
     for node in rest:
-        groups[f"//{_test(node, taken)}[@path={quote('/'.join(map(str, node._setting.path)))}]"].append(node)
+        groups[f"//{_test(node, taken)}[@path={quote(path_text(node._setting.path))}]"].append(node)
     result = {root: f"/{root.tag}"}
     for query, group in groups.items():
         if len(group) == 1:
@@ -49,8 +51,8 @@ def _test(node: "Expr", taken: set[str]) -> str:
     kind = kind_of(node)
     if node.tag not in ("module_call", "function_call"):
         return kind if _PLAIN_NAME.match(kind) else f"*[@primitive={quote(kind)}]"
-    if vars(node).get("_helper"):
-        return f"module_call[@helper][@entrypoint={quote(vars(node)['entrypoint'])}]"
+    if node._helper:
+        return f"module_call[@helper][@entrypoint={quote(node._entrypoint)}]"
     if _PLAIN_NAME.match(kind) and kind not in taken:
         return kind
     if node.tag == "function_call":

@@ -1,14 +1,17 @@
 """The nodes of a module expression."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, costs, naming, records, text
 from yax_nb._tree.symbols import KeyPath, Symbol, Weight
+
+T = TypeVar("T")
 
 
 class Setting(NamedTuple):
@@ -37,6 +40,10 @@ class Expr:
     _function: Any  # the Python callable behind it, if known
     _locate: Callable[[], tuple[str, int] | None]  # the line of user code that made it
     _place: Any  # the tracer's handle on it
+    # These concern a Mox, and stand here so that any node can be asked.
+    _module_ty: type | None = None
+    _entrypoint = ""
+    _helper = False  # a method that its own instance called
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields, parent=None)
@@ -119,14 +126,20 @@ class Equation(Expr):
 class Mox(Expr):
     """One call of a module's method, or the root of a trace. The root can be called like the function."""
 
-    module_ty: type | None
-    entrypoint: str
     in_tree: Any
     out_tree: Any
     rngs: tuple[str, ...]
-    _helper: bool
     _variables: Any  # has `weights` and their `structure()`
     _program: Any = None  # on the root: how to evaluate it and trace it again
+
+    @property
+    def module_ty(self) -> type | None:
+        return self._module_ty
+
+    @property
+    def entrypoint(self) -> str:
+        """The method's name; for the root, the function's."""
+        return self._entrypoint
 
     @property
     def is_ephemeral(self) -> bool:
@@ -152,10 +165,32 @@ class Mox(Expr):
         return self._variables.weights
 
 
-def program_of(mox: Any) -> Any:
-    """The program behind the root of a trace."""
+def require_node(mox: Any) -> Expr:
     if not isinstance(mox, Expr):
         raise YaxError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
+    return mox
+
+
+def is_module(node: Expr) -> bool:
+    """Whether it is a call into a module: not the root, and no helper method."""
+    return node._module_ty is not None and not node._helper
+
+
+def kept_on_node(make: Callable[[Expr], T]) -> Callable[[Expr], T]:
+    """As `functools.cache`, but the result dies with the node's tree."""
+    key = f"_{make.__module__}.{make.__name__}"
+
+    @functools.wraps(make)
+    def get(node: Expr) -> T:
+        fields = vars(node)
+        return fields[key] if key in fields else fields.setdefault(key, make(node))
+
+    return get
+
+
+def program_of(mox: Any) -> Any:
+    """The program behind the root of a trace."""
+    require_node(mox)
     if not isinstance(mox, Mox) or mox._program is None:
         raise YaxError(
             f"{mox.xpath} is a node inside a trace, and only a whole trace can be run or edited. "

@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
 
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
+@deep_and_allocating
 def to_dict(node: "Expr", recursively: bool) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **_record(node, recursively)}
 

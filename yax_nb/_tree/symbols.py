@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 Key = str | int
@@ -74,6 +74,11 @@ def origin_of(symbol: Symbol) -> Origin | None:
     if not isinstance(symbol, Var):
         return None
     return symbol._origin or Origin(symbol, tuple(range(len(shape_of(symbol.value)))))
+
+
+def path_text(path: Iterable[Any]) -> str:
+    """`block_0/attn/query`."""
+    return "/".join(map(str, path))
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

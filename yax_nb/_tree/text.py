@@ -28,8 +28,8 @@ def label(node: "Expr") -> str:
     kind = kind_of(node)
     if node.tag != "module_call":
         return kind
-    entrypoint = vars(node)["entrypoint"]
-    if vars(node)["module_ty"] is None:
+    entrypoint = node._entrypoint
+    if node._module_ty is None:
         return f"Mox {entrypoint}"
     method = "" if entrypoint == "__call__" else f".{entrypoint}"
     return f"{node.name}: {kind}{method}" if node.name else f"{kind}{method}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import ALIASES, kind_of
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, require_node, walk
 
 Kind = str | type
 Action = Callable[..., Any]
@@ -29,9 +29,7 @@ def traverse(
     the nodes of their kind that are met on the way, before `action`. Branches that do not hold the next
     kind are not entered.
     """
-    if not isinstance(mox, Expr):
-        raise YaxError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
-    nodes = list(walk(mox))
+    nodes = list(walk(require_node(mox)))
     tags = {node.tag for node in nodes}
     stages = [_matcher(kind, tags) for kind in _listed(pattern)]
     if not stages:
@@ -69,7 +67,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _is_module(node: Expr) -> bool:
-    return getattr(node, "module_ty", None) is not None
+    return node._module_ty is not None
 
 
 def _matcher(kind: Kind, tags: set[str]) -> Callable[[Expr], bool]:
@@ -77,17 +75,13 @@ def _matcher(kind: Kind, tags: set[str]) -> Callable[[Expr], bool]:
     if isinstance(kind, type):
         if issubclass(kind, Expr):
             return lambda node: isinstance(node, kind)
-        return lambda node: _is_module(node) and issubclass(vars(node)["module_ty"], kind) and _is_main(node)
+        return lambda node: node._module_ty is not None and issubclass(node._module_ty, kind) and not node._helper
     if not isinstance(kind, str) or kind.startswith("/"):
         raise YaxError(f"A kind is a tag, a name such as 'Dense' or 'relu', or a module class, not {kind!r}.")
     tag = "function_call" if kind in ALIASES else kind
     if tag in tags:
         return lambda node: node.tag == tag
-    return lambda node: kind_of(node) == kind and _is_main(node)
-
-
-def _is_main(node: Expr) -> bool:
-    return not vars(node).get("_helper")
+    return lambda node: kind_of(node) == kind and not node._helper
 
 
 def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[Callable[[Expr], bool]]) -> set[Expr]:

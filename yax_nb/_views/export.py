@@ -5,11 +5,11 @@ import json
 import os
 import shutil
 import uuid
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from yax_nb._errors import YaxError, YaxWarning
+from yax_nb._errors import YaxError, warn
+from yax_nb._interpreter import deep_and_allocating
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.graph import focus, to_graphviz
 
@@ -20,6 +20,7 @@ GRAPH_FORMATS = ("svg", "png", "pdf", "dot")
 FORMATS = (*GRAPH_FORMATS, "html", "xml", "json", "yson")
 
 
+@deep_and_allocating
 def export(
     mox: Expr,
     path: str | os.PathLike[str],
@@ -42,7 +43,7 @@ def export(
         given = {"a selection": selection is not None and format != "html", "`depth`": depth is not None}
         if ignored := [option for option in given if given[option]]:
             message = f"A .{format} file holds the whole tree, whatever {' and '.join(ignored)} may say."
-            warnings.warn(f"{message} `root=` writes one part of it.", YaxWarning, stacklevel=2)
+            warn(f"{message} `root=` writes one part of it.")
     try:
         _replace(target, data)
     except OSError as error:

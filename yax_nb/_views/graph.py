@@ -1,18 +1,20 @@
 """The dataflow of a tree as a Graphviz graph."""
 
 import numbers
-import warnings
 from typing import TYPE_CHECKING, Any
 
-from yax_nb._errors import QueryError, YaxError, YaxWarning
-from yax_nb._query.selection import no_match_hint, select
-from yax_nb._tree.nodes import Expr
+from yax_nb._errors import QueryError, YaxError, warn
+from yax_nb._interpreter import deep_and_allocating
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
+from yax_nb._tree.nodes import Expr, require_node
 from yax_nb._views.graph_plan import Plan
 
 if TYPE_CHECKING:
     import graphviz
 
 
+@deep_and_allocating
 def to_graphviz(
     mox: Expr, selection: Any = None, *, root: Any = None, depth: int | None = None, fold: bool = True
 ) -> "graphviz.Digraph":
@@ -31,13 +33,12 @@ def to_graphviz(
 
 def focus(mox: Expr, selection: Any, root: Any) -> tuple[Expr, tuple[Expr, ...]]:
     """The node to show, and the nodes to highlight."""
-    if not isinstance(mox, Expr):
-        raise YaxError(f"Expected a Mox, got {type(mox).__name__}. Make one with `make_mox(fn)(*args)`.")
+    require_node(mox)
     top = mox if root is None else _only(root, mox)
     matches = () if selection is None else select(selection, mox)
     if isinstance(selection, str) and not matches:
         message = f"`{selection}` matches nothing, so nothing is highlighted. {no_match_hint(selection, mox)}"
-        warnings.warn(message.strip(), YaxWarning, stacklevel=3)
+        warn(message.strip())
     return top, matches
 
 

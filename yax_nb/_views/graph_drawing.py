@@ -235,7 +235,7 @@ def _main_nodes(part: Part) -> Sequence[Expr]:
 
 
 def _operation(node: Expr) -> str:
-    return vars(node).get("entrypoint") or kind_of(node)
+    return node._entrypoint or kind_of(node)
 
 
 def _names(nodes: Iterable[Expr]) -> str:

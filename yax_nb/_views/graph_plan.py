@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.runs import Run, fold_runs
 
@@ -59,7 +59,7 @@ class Plan:
     def __init__(self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool) -> None:
         self.matches, self.fold = frozenset(matches), fold
         self.above_matches = _ancestors(self.matches)
-        modules = [node for node in walk(root) if _is_layer(node)]
+        modules = [node for node in walk(root) if is_module(node)]
         self.above_modules = _ancestors(modules)
         module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
         # With at most one module there are no layers to tell the story, so the primitives do.
@@ -183,14 +183,10 @@ class Plan:
         return parts
 
 
-def _is_layer(node: Expr) -> bool:
-    return getattr(node, "module_ty", None) is not None and not vars(node).get("_helper")
-
-
 def _is_small(node: Expr) -> bool:
     """A primitive, a helper method, or one of the private functions that `jax.numpy` is made of."""
     if node.tag == "module_call":
-        return not _is_layer(node)
+        return not is_module(node)
     if node.tag == "function_call":
         return (node.name or "_").startswith("_") or node._costs.flops == 0
     return node.tag not in CONTROL_FLOW

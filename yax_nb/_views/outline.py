@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._tree.symbols import Weight
 from yax_nb._views.runs import Run, fold_runs
 
@@ -69,10 +69,6 @@ class Index:
         uses = Counter(weight.identity for node in forward for weight in own[node])
         found = {node: {w.identity for w in weights if uses[w.identity] > 1} for node, weights in own.items()}
         return {node: identities for node, identities in found.items() if identities}
-
-
-def is_module(node: Expr) -> bool:
-    return vars(node).get("module_ty") is not None and not vars(node)["_helper"]
 
 
 def _own_weights(module: Expr) -> list[Weight]:

@@ -44,11 +44,11 @@ def short_shape(symbol: Symbol) -> tuple[str, str]:
 def name_and_type(node: Expr) -> tuple[str, str]:
     if node.tag != "module_call":
         return legible(kind_of(node)), "function" if node.tag == "function_call" else ""
-    entrypoint = vars(node)["entrypoint"]
-    if vars(node)["module_ty"] is None:
+    entrypoint = node._entrypoint
+    if node._module_ty is None:
         return legible(entrypoint), "Mox"
     method = "" if entrypoint == "__call__" else f".{entrypoint}"
-    name = method if vars(node)["_helper"] and method else node.name or kind_of(node)
+    name = method if node._helper and method else node.name or kind_of(node)
     return legible(name), legible(kind_of(node) + method)
 
 
@@ -107,7 +107,7 @@ def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
 
 def _kind(node: Expr) -> str:
     if node.tag == "module_call":
-        return "root" if vars(node)["module_ty"] is None else "module"
+        return "root" if node._module_ty is None else "module"
     return "function" if node.tag == "function_call" else "flow" if node.children else "primitive"
 
 

@@ -4,11 +4,10 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, kept_on_node, walk
 from yax_nb._tree.symbols import Symbol, Var, shape_of
 
 MIN_BLOCKS = 3
@@ -21,9 +20,6 @@ _LAYER_INDEX = re.compile(
     r"((layer|block|stage|expert)_?)?(i|id|idx|index|no|num|number)|layer|block|(start|limit)_indices"
 )
 _NUMBER = re.compile(r"\d+")
-
-# For each root, a number for each node. Keyed by id, since a node would keep its root alive.
-_LIKENESS: WeakKeyDictionary[Expr, dict[int, int]] = WeakKeyDictionary()
 
 
 class Run(NamedTuple):
@@ -41,7 +37,7 @@ def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Run]:
     if len(siblings) < MIN_BLOCKS:
         return list(siblings)
     numbers = _likeness(siblings[0]._root)
-    finder = _Finder(siblings, [numbers[id(node)] for node in siblings])
+    finder = _Finder(siblings, [numbers[node] for node in siblings])
     items: list[Expr | Run] = []
     position = 0
     while position < len(siblings):
@@ -112,24 +108,23 @@ def _feeds(before: Sequence[Expr], after: Sequence[Expr]) -> bool:
     return any(symbol in made for node in after for symbol in node.arguments)
 
 
-def _likeness(root: Expr) -> dict[int, int]:
+@kept_on_node
+def _likeness(root: Expr) -> dict[Expr, int]:
     """A number for each node of the tree, equal for like nodes."""
-    if root not in _LIKENESS:
-        numbers: dict[int, int] = {}
-        kinds: dict[Hashable, int] = {}
-        values: dict[int, Any] = {}  # a config's repr is slow, and every layer holds the same one
-        for node in reversed(list(walk(root))):
-            children = tuple(numbers[id(child)] for child in node.children)
-            kind = (_outline(node), _fields(node, values), children, _wiring(node))
-            numbers[id(node)] = kinds.setdefault(kind, len(kinds))
-        _LIKENESS[root] = numbers
-    return _LIKENESS[root]
+    numbers: dict[Expr, int] = {}
+    kinds: dict[Hashable, int] = {}
+    values: dict[int, Any] = {}  # a config's repr is slow, and every layer holds the same one
+    for node in reversed(list(walk(root))):
+        children = tuple(numbers[child] for child in node.children)
+        kind = (_outline(node), _fields(node, values), children, _wiring(node))
+        numbers[node] = kinds.setdefault(kind, len(kinds))
+    return numbers
 
 
 def _outline(node: Expr) -> Hashable:
-    setting, fields = node._setting, vars(node)
+    setting = node._setting
     return (
-        (node.tag, kind_of(node), fields.get("entrypoint"), fields.get("_helper")),
+        (node.tag, kind_of(node), node._entrypoint, node._helper),
         (setting.added, setting.phase, setting.branch),
         (_types(node.arguments), _types(node.outputs)),
     )

@@ -6,8 +6,7 @@ from typing import IO, Any
 
 from yax_nb._errors import YaxError
 from yax_nb._query.texts import text_of, xml_name, xml_texts
-from yax_nb._query.xpath import require_node
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, require_node, walk
 from yax_nb._tree.records import FORMAT_VERSION
 from yax_nb._tree.symbols import Symbol, describe
 

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from yax_nb._query.xpath import require_node
-from yax_nb._tree.nodes import Expr
+from yax_nb._interpreter import deep_and_allocating
+from yax_nb._tree.nodes import Expr, require_node
 
 if TYPE_CHECKING:
     from yax_nb._views.widget import Viewer
 
 
+@deep_and_allocating
 def show(mox: Expr, selection: Any = None, *, column: str | None = None) -> "Viewer":
     """As `nnx.display`, but a live tree of calls with shapes, costs, a query box and a graph.
 

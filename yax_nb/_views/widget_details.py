@@ -9,10 +9,10 @@ import jax
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, naming, text
 from yax_nb._tree.dataflow import consumers, producers
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._tree.source import source
-from yax_nb._tree.symbols import Weight
-from yax_nb._views.outline import Index, is_module
+from yax_nb._tree.symbols import Weight, path_text
+from yax_nb._views.outline import Index
 from yax_nb._views.rows import legible, name_and_type, short_shape, size
 
 Item = TypeVar("Item")
@@ -97,7 +97,7 @@ def _weight(weight: Weight, node: Expr, index: Index) -> dict[str, Any]:
     if weight.sharding is not None:
         notes.append(_placement(weight.sharding))
     return {
-        "name": legible("/".join(map(str, path)), MAX_VALUE),
+        "name": legible(path_text(path), MAX_VALUE),
         "shape": short_shape(weight.symbol),
         "notes": list(map(legible, notes)),
     }

@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from yax_nb._query.selection import no_match_hint
+from yax_nb._query.hints import no_match_hint
 from yax_nb._query.xpath import XPath, query
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import path_text
 from yax_nb._views.outline import Index
 from yax_nb._views.rows import legible
 
@@ -42,9 +43,9 @@ def search(text: str, index: Index, variables: Mapping[str, Any]) -> Found:
 
 def _containing(word: str, index: Index) -> tuple[Expr, ...]:
     if "/" in word:
-        paths = (("/".join(map(str, node._setting.path)).casefold(), node) for node in index.modules)
+        paths = ((path_text(node._setting.path).casefold(), node) for node in index.modules)
         return tuple(node for path, node in paths if word in path)
     hits = [node for node in index.nodes if word in f"{node.name or ''} {kind_of(node)}".casefold()]
     # Half a word is in many primitives, which would bury the modules.
     wanted = [node for node in hits if node.tag in ("module_call", "function_call") or node.tag == word]
-    return tuple(node for node in wanted or hits if not vars(node).get("_helper") and node.parent is not None)
+    return tuple(node for node in wanted or hits if not node._helper and node.parent is not None)

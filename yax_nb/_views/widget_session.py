@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._views import rows, widget_details
-from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline, is_module
+from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
 from yax_nb._views.widget_heat import Heat, heat_columns
 from yax_nb._views.widget_search import Found, search
 
@@ -165,7 +165,7 @@ class Session:
             only = view["only"] and found.nodes is not None
             pinned = [*matches, *(self.nodes_of(key)[0] for key in view["pinned"])]
             if heat and not only:
-                pinned += (node for node in heat.nodes if not vars(node).get("_helper"))
+                pinned += (node for node in heat.nodes if not node._helper)
             outline = Outline(self.index, primitives=view["primitives"], pinned=pinned, only=only)
             numbers = [self.index.numbers[node] for node in matches]
             self._scene = scene = _Scene(view, outline, found, numbers, heat)

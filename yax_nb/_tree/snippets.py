@@ -1,0 +1,80 @@
+"""A piece of Python, and how it shows."""
+
+import ast
+import functools
+import html
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# JupyterLab's editor colours follow its theme. The fallbacks read on both white and black.
+_COLOURS = {
+    "Keyword": ("keyword", "#2e9440"),
+    "Operator.Word": ("keyword", "#2e9440"),
+    "Name.Builtin": ("builtin", "#2e9440"),
+    "Name.Function": ("def", "#3b7ddd"),
+    "Name.Class": ("def", "#3b7ddd"),
+    "Name.Decorator": ("meta", "#a95fd6"),
+    "Operator": ("operator", "#a95fd6"),
+    "Literal.String": ("string", "#d0524a"),
+    "Literal.Number": ("number", "#b5711c"),
+    "Comment": ("comment", "#6f8a8a"),
+}
+
+
+class Token(NamedTuple):
+    kind: str  # as Pygments names it: `Keyword`, `Name.Function`, `Literal.String.Double`
+    start: int
+    length: int
+
+
+@dataclass(frozen=True, repr=False)
+class Source:
+    """A piece of Python. `tree` keeps the line numbers of `file`."""
+
+    text: str
+    file: str
+    line: int
+    tree: ast.AST = field(compare=False)
+    marked: int | None = None  # the line of `file` that made the node
+
+    @functools.cached_property
+    def tokens(self) -> tuple[Token, ...]:
+        """Pieces that cover `text` exactly, in order."""
+        from pygments.lexers.python import PythonLexer
+
+        pieces = PythonLexer().get_tokens_unprocessed(self.text + "\n")
+        tokens = (Token(".".join(kind), at, min(len(text), len(self.text) - at)) for at, kind, text in pieces)
+        return tuple(token for token in tokens if token.length > 0)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        lines = enumerate(self.text.split("\n"), self.line)
+        body = (f"{'>' if number == self.marked else ' '}{number:5} {line}".rstrip() for number, line in lines)
+        return "\n".join([f"{self.file}:{self.line}", *body])
+
+    def _repr_html_(self) -> str:
+        place = html.escape(f"{self.file}:{self.line}")
+        return f'<div><div style="opacity:.7;font-size:.9em">{place}</div>{highlighted(self)}</div>'
+
+
+def highlighted(code: Source) -> str:
+    """A `<pre>` with line numbers and inline styles only, for light and dark pages."""
+    lines = [""]
+    for kind, start, length in code.tokens:
+        colour = next((value for name, value in _COLOURS.items() if kind.startswith(name)), None)
+        for index, piece in enumerate(html.escape(code.text[start : start + length]).split("\n")):
+            if index:
+                lines.append("")
+            if piece and colour:
+                style = f"color:var(--jp-mirror-editor-{colour[0]}-color,{colour[1]})"
+                piece = f'<span style="{style}">{piece}</span>'
+            lines[-1] += piece
+    width, rows = len(str(code.line + len(lines))), []
+    for number, line in enumerate(lines, code.line):
+        row = f'<span style="opacity:.5;user-select:none">{number:{width}}  </span>{line}'
+        mark = '<mark style="background:rgba(255,193,7,.25);color:inherit;padding:0">'
+        rows.append(f"{mark}{row}</mark>" if number == code.marked else row)
+    style = "margin:0;overflow-x:auto;white-space:pre;line-height:1.35;background:none;color:inherit"
+    return f'<pre style="{style}">' + "\n".join(rows) + "</pre>"
