@@ -12,6 +12,7 @@ import pytest
 from query_models import Block, Net, X, holding, net, paths, resblock, trace
 
 import yax_nb as yax
+from yax_nb._query.document import document_of
 from yax_nb._tree.nodes import walk
 
 UP, DOWN = ["first/up", "second/up"], ["first/down", "second/down"]
@@ -235,7 +236,7 @@ def test_field_names_that_xml_forbids():
 def test_queries_and_tables_do_not_keep_the_tree_alive():
     mox = yax.make_mox(lambda x: nn.relu(x) + 1)(X)
     rows = yax.table("//*[consumers()][@level = 1]", mox)
-    alive = weakref.ref(mox), weakref.ref(vars(mox)["_document"])
+    alive = weakref.ref(mox), weakref.ref(document_of(mox))
     del mox
     gc.collect()
     assert [ref() for ref in alive] == [None, None]

@@ -1,13 +1,11 @@
-"""A tree as XPath sees it: numbered nodes, and an lxml element for each node that a query reads."""
+"""A tree as XPath sees it: numbered nodes, and their attributes as texts."""
 
 from collections import defaultdict
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import Any
 
-from lxml import etree
-
-from yax_nb._query.texts import xml_attrs, xml_name, xml_texts
+from yax_nb._query.texts import text_of, xml_attrs, xml_name
 from yax_nb._tree.attributes import RESERVED
 from yax_nb._tree.naming import ALIASES, kind_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
@@ -27,7 +25,7 @@ class Document:
         for number in range(len(self.nodes) - 1, 0, -1):
             parent = self.parents[number]
             self.ends[parent] = max(self.ends[parent], self.ends[number])
-        self._elements: dict[int, Any] = {}
+        self._attributes: dict[int, tuple[str, ...]] = {}
 
     @cached_property
     def names(self) -> dict[str, list[int]]:
@@ -51,38 +49,47 @@ class Document:
         }
         return sorted({name for node in samples.values() for name in xml_attrs(node)})
 
-    def element(self, number: int) -> Any:
-        element = self._elements.get(number)
-        if element is None:
-            node = self.nodes[number]
-            element = self._elements[number] = etree.Element(xml_name(node.tag), xml_texts(node))
-        return element
+    def texts(self, item: Item, names: Collection[str]) -> dict[str, str]:
+        """Those of these attributes that `item` has."""
+        if not self.may_have(item, names):
+            return {}
+        node = self.nodes[int(item)]
+        attrs = node.attrs if all(name in node.attrs or name in RESERVED for name in names) else xml_attrs(node)
+        return {name: text_of(attrs[name]) for name in names if name in attrs}
+
+    def _names_at(self, number: int) -> tuple[str, ...]:
+        if number not in self._attributes:
+            self._attributes[number] = tuple(xml_attrs(self.nodes[number]))
+        return self._attributes[number]
 
     def may_have(self, item: Item, names: Collection[str]) -> bool:
         """False if `item` has none of these attributes. Far quicker than working out all that it has."""
         if not item or isinstance(item, float) or not names:
             return False
-        if item in self._elements or not RESERVED.isdisjoint(names):
+        if not RESERVED.isdisjoint(names):
             return True
         return not set(map(_stem, names)).isdisjoint(map(_stem, self.nodes[item]._params))
 
     def attributes(self, item: Item, test: str) -> list[Item]:
         if not self.may_have(item, RESERVED if test in ("*", "node()") else [test]):
             return []
-        names = enumerate(self.element(int(item)).keys(), 1)
+        names = enumerate(self._names_at(int(item)), 1)
         return [item + slot / _SLOTS for slot, name in names if test in (name, "*", "node()")]
 
     def name(self, item: Item) -> str:
         if isinstance(item, float):
-            return self.element(int(item)).keys()[int(item % 1 * _SLOTS) - 1]
+            return self._names_at(int(item))[int(item % 1 * _SLOTS) - 1]
         return xml_name(self.nodes[item].tag) if item else ""
 
     def text(self, item: Item) -> str:
-        return self.element(int(item)).get(self.name(item)) if isinstance(item, float) else ""
+        return text_of(self.value(item)) if isinstance(item, float) else ""
 
     def value(self, item: Item) -> Any:
         node = self.nodes[int(item)]
-        return xml_attrs(node)[self.name(item)] if isinstance(item, float) else node
+        if not isinstance(item, float):
+            return node
+        name = self.name(item)
+        return node.attrs[name] if name in node.attrs else xml_attrs(node)[name]
 
 
 @lru_cache(maxsize=4096)

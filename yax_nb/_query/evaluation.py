@@ -166,9 +166,9 @@ class _Evaluation:
     def value(self, term: Term, context: Context) -> Any:
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
-        formula, item = self.formula(term), context.item
-        element = self.document.element(int(item)) if self.document.may_have(item, formula.attributes) else None
-        return formula(element, [self.value(hole, context) for hole in formula.holes])
+        formula = self.formula(term)
+        fillings = [self.value(hole, context) for hole in formula.holes]
+        return formula(self.document.texts(context.item, formula.attributes), fillings)
 
     def call(self, term: Any, context: Context) -> Any:
         if term.name in ("position", "last"):

@@ -29,7 +29,7 @@ class Formula:
         self.attributes: set[str] = set()
         self._numbers: dict[str, float] = {}
         self._sets: list[frozenset[str]] = []
-        self._blank = etree.Element("blank")
+        self._element = etree.Element("node")
         text, sets = self._render(term), self._sets
         extensions = {**_EXTENSIONS, (None, "one-of"): lambda _, text, index: text in sets[int(index)]}
         used = {key: function for key, function in extensions.items() if f"{key[1]}(" in text}
@@ -38,10 +38,13 @@ class Formula:
         except etree.XPathError as error:
             raise _too_much(error) from None
 
-    def __call__(self, element: Any, fillings: Sequence[Any]) -> Any:
+    def __call__(self, attributes: dict[str, str], fillings: Sequence[Any]) -> Any:
         holes = {f"h{index}": value for index, value in enumerate(fillings)}
+        self._element.clear()
+        for name, text in attributes.items():
+            self._element.set(name, text)
         try:
-            return self._compiled(self._blank if element is None else element, **self._numbers, **holes)
+            return self._compiled(self._element, **self._numbers, **holes)
         except etree.XPathError as error:
             raise _too_much(error) from None
 

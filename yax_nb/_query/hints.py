@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from yax_nb._query import syntax
+from yax_nb._query.document import Document, document_of
 from yax_nb._query.syntax import Call, Compare, Const, Path, Step
 from yax_nb._query.texts import spellings, text_of, xml_attrs
 from yax_nb._query.tokens import did_you_mean, nearest
@@ -12,16 +13,12 @@ from yax_nb._query.xpath import XPath
 from yax_nb._tree.naming import ALIASES, kind_of
 from yax_nb._tree.nodes import Expr
 
-if TYPE_CHECKING:
-    from yax_nb._query.document import Document
-
 MAX_VALUES = 6
 _CLOSED_STRING = re.compile(r""""[^"]*"|'[^']*'""")
 
 
 def no_match_hint(selection: Any, mox: Expr) -> str:
     """Sentences on what a query that matched nothing may have meant, or '' if nothing comes to mind."""
-    from yax_nb._query.document import document_of
 
     if not isinstance(selection, str | XPath):
         return ""
@@ -34,7 +31,7 @@ def no_match_hint(selection: Any, mox: Expr) -> str:
     return " ".join(hints[:3])
 
 
-def _hints(term: syntax.Term, document: "Document") -> Iterator[str]:
+def _hints(term: syntax.Term, document: Document) -> Iterator[str]:
     explained: list[Step] = []
     for part in syntax.parts(term):
         match part:
@@ -51,7 +48,7 @@ def _hints(term: syntax.Term, document: "Document") -> Iterator[str]:
                 yield from _name_hint(axis, name, document)
 
 
-def _name_hint(axis: str, name: str, document: "Document") -> Iterator[str]:
+def _name_hint(axis: str, name: str, document: Document) -> Iterator[str]:
     if axis == "attribute":
         if name not in document.attribute_names:
             near = nearest(name, document.attribute_names)
@@ -67,7 +64,7 @@ def _name_hint(axis: str, name: str, document: "Document") -> Iterator[str]:
             yield f"Nothing is called `{name}`.{did_you_mean(near)}"
 
 
-def _value_hint(name: str, value: Any, document: "Document") -> Iterator[str]:
+def _value_hint(name: str, value: Any, document: Document) -> Iterator[str]:
     texts = _values(name, document)
     if texts and not set(spellings(value, name)) & set(texts):
         near = nearest(value, texts) if isinstance(value, str) else []
@@ -75,7 +72,7 @@ def _value_hint(name: str, value: Any, document: "Document") -> Iterator[str]:
         yield f"No `@{name}` is {value!r}.{did_you_mean(near) or f' It takes: {listed}.'}"
 
 
-def _values(name: str, document: "Document") -> list[str]:
+def _values(name: str, document: Document) -> list[str]:
     """The texts of an attribute, in order of first use."""
     if name == "name":
         values: Any = (node.name for node in document.nodes if node.name is not None)
@@ -87,14 +84,13 @@ def _values(name: str, document: "Document") -> list[str]:
     return list(dict.fromkeys(map(text_of, values)))
 
 
-def _classes(document: "Document") -> set[str]:
+def _classes(document: Document) -> set[str]:
     types = {node._module_ty for node in document.nodes}
     return {base.__name__ for each in types if each for base in each.__mro__[:-1]}
 
 
 def completions(text_before_cursor: str, mox: Expr) -> list[str]:
     """Whole words for the one being typed: the text after the last `/`, `@`, `[`, quote and so on."""
-    from yax_nb._query.document import document_of
 
     document, text = document_of(mox), text_before_cursor
     bare = _CLOSED_STRING.sub("0", text)

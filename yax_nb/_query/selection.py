@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from yax_nb._errors import QueryError
 from yax_nb._query import syntax
+from yax_nb._query.document import document_of
 from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.nodes import Expr, kept_on_node, require_node
 
@@ -16,7 +17,6 @@ _STAMP = "yax_nb.mox"
 
 def select(selection: Any, mox: Expr, /, **variables: Any) -> tuple[Expr, ...]:
     """The nodes of a query, a node, rows of a table or a list of those: in document order, each once."""
-    from yax_nb._query.document import document_of
 
     numbers = document_of(require_node(mox)).numbers
     nodes = set(_nodes(selection, mox, variables))
@@ -81,7 +81,6 @@ def _matches(xpath: XPath, mox: Expr) -> list[Expr]:
 
 
 def _rows(rows: Any, mox: Expr) -> list[Expr]:
-    from yax_nb._query.document import document_of
 
     if rows.ndim == 1 and rows.name == "xpath":
         xpaths = list(rows)

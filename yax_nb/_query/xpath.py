@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,13 +10,12 @@ import numpy as np
 from yax_nb._errors import QueryError
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query import syntax
+from yax_nb._query.document import Document, document_of
 from yax_nb._query.parser import parse
+from yax_nb._query.planning import plan
 from yax_nb._query.tokens import did_you_mean, mistake, nearest
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, require_node
-
-if TYPE_CHECKING:
-    from yax_nb._query.document import Document
 
 
 class XPath:
@@ -73,11 +72,9 @@ def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
 
 
 @deep_and_allocating
-def run(xpath: XPath, mox: Expr) -> tuple["Document", Any]:
+def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
     """The document of `mox`, and a list of items in it or a single value."""
-    from yax_nb._query.document import document_of
     from yax_nb._query.evaluation import evaluate
-    from yax_nb._query.planning import plan
 
     document = document_of(require_node(mox))
     if node := _look_up(xpath.text, mox):
@@ -90,12 +87,11 @@ def run(xpath: XPath, mox: Expr) -> tuple["Document", Any]:
 
 def _look_up(text: str, mox: Expr) -> Expr | None:
     """The node whose `xpath` is `text`. Searching for each node of a tree would take quadratic time."""
-    from yax_nb._query.document import document_of
 
     return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
 
 
-def _bind(xpath: XPath, document: "Document") -> dict[str, syntax.Term]:
+def _bind(xpath: XPath, document: Document) -> dict[str, syntax.Term]:
     bound: dict[str, syntax.Term] = {}
     for use in xpath._uses:
         if use.name not in xpath.variables:
@@ -111,7 +107,7 @@ def _bind(xpath: XPath, document: "Document") -> dict[str, syntax.Term]:
     return bound
 
 
-def _term_for(value: Any, document: "Document", needs_nodes: bool) -> syntax.Term:
+def _term_for(value: Any, document: Document, needs_nodes: bool) -> syntax.Term:
     members = value if isinstance(value, tuple | list | set | frozenset) else [value]
     if all(isinstance(member, Expr) for member in members) and (members or needs_nodes):
         if not all(member in document.numbers for member in members):

@@ -12,6 +12,8 @@ from yax_nb._errors import YaxError, warn
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.graph import focus, to_graphviz
+from yax_nb._views.html import to_page
+from yax_nb._views.serial import dump_xml, dump_yson
 
 if TYPE_CHECKING:
     import graphviz
@@ -72,8 +74,6 @@ def _check(path: Any) -> tuple[Path, str]:
 
 
 def _document(node: Expr, matches: tuple[Expr, ...], format: str) -> bytes:
-    from yax_nb._views.html import to_page
-    from yax_nb._views.serial import dump_xml, dump_yson
 
     if format == "html":
         return to_page(node, matches).encode()

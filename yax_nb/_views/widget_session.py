@@ -11,6 +11,8 @@ from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
 from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._views import rows, widget_details
+from yax_nb._views.export import render
+from yax_nb._views.graph import to_graphviz
 from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
 from yax_nb._views.widget_heat import Heat, heat_columns
 from yax_nb._views.widget_search import Found, search
@@ -136,8 +138,6 @@ class Session:
         return answer
 
     def graph(self, query: str, key: str, depth: int | None) -> Json:
-        from yax_nb._views.export import render
-        from yax_nb._views.graph import to_graphviz
 
         node = self.nodes_of(key)[0]
         if not node.children and node is not self.index.root:
