@@ -242,3 +242,33 @@ def test_an_adapter_is_switched_off_by_patch_and_not_by_skip():
     assert_close(yax.sub("//LoRA", yax.patch(0), edited)(weights, X), mox(weights, X))
     with pytest.raises(yax.EditError, match=r"patch\(0\)"):
         yax.sub("//LoRA", yax.skip(), edited)
+
+
+def test_merge_since_keeps_a_new_head_and_an_activation():
+    variables = randomised(Net().init(KEY, X))
+    base = yax.sub("//relu", yax.call(nn.gelu), yax.make_mox(Net().apply)(variables, X))
+    base = yax.sub('//Dense[@name="head"]', nn.Dense(7), base, resize=True)
+    tuned = yax.sub("//Block/Dense", yax.lora(2, alpha=3), base)
+    weights = randomised(yax.migrate(tuned, variables))
+    with pytest.raises(yax.EditError, match="since="):
+        yax.merge(tuned, weights)
+    by_hand = Net(partial(Block, act=nn.gelu), classes=7)
+    merged = yax.merge(tuned, weights, since=base)
+    assert shapes(merged) == shapes(by_hand.init(KEY, X))
+    assert_close(by_hand.apply(merged, X), tuned(weights, X), 1e-4)
+
+
+def test_merge_since_refuses_a_kernel_that_an_earlier_edit_rounds():
+    variables = Net().init(KEY, X)
+    base = yax.sub("//Block", yax.fake_quantize(4), yax.make_mox(Net().apply)(variables, X))
+    tuned = yax.sub("//Block/Dense", yax.lora(2), base)
+    with pytest.raises(yax.EditError, match="also used without this adapter"):
+        yax.merge(tuned, yax.migrate(tuned, variables), since=base)
+
+
+def test_merge_refuses_weights_with_adapters_that_it_does_not_know():
+    variables = Net().init(KEY, X)
+    first = yax.sub("(//Dense)[1]", yax.lora(2), yax.make_mox(Net().apply)(variables, X))
+    weights = yax.migrate(yax.sub("(//Dense)[2]", yax.lora(2), first), variables)
+    with pytest.raises(yax.EditError, match=r"block_1/dense/lora/., an adapter that this Mox does not"):
+        yax.merge(first, weights)

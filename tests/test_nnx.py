@@ -327,3 +327,15 @@ def test_a_jitted_function_shows_its_modules_and_edits_in_every_trace():
         assert yax.query("count(//Linear)", mox) == 3
         assert_close(mox(model, X), model(X))
         assert_close(yax.sub("//Linear", yax.skip(), mox)(model, X), jnp.sin(X))
+
+
+def test_merge_since_gives_a_model_that_carries_the_earlier_edits():
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.relu)
+    base = yax.sub("//relu", yax.call(jnp.sin), yax.make_mox(model)(X))
+    edited = yax.sub("//Linear", yax.lora(2), base)
+    tuned = yax.migrate(edited, model)
+    tuned.layers[0].lora.b[...] = normal(2, 4)
+    merged = yax.merge(edited, tuned, since=base)
+    assert not hasattr(merged.layers[0], "lora")
+    assert_close(merged(X), tuned(X), 1e-4)
+    assert_close(merged(X), jnp.sin(X @ merged.layers[0].kernel[...]), 1e-4)

@@ -306,3 +306,40 @@ def test_what_would_be_ignored_or_leak_is_refused():
     ]:
         with pytest.raises(yax.EditError, match=message):
             yax.sub(query, repl, base)
+
+
+@pytest.mark.parametrize("model", [Net, partial(Lifted, "scan")], ids=["plain", "scan"])
+def test_configure_drops_the_weights_that_it_does_away_with(model):
+    variables = randomised(model().init(KEY, X))
+    edited = yax.sub("//Block/Dense", yax.configure(use_bias=False), yax.make_mox(model().apply)(variables, X))
+    by_hand = model(partial(Block, dense=partial(nn.Dense, use_bias=False)))
+    weights, expected = yax.migrate(edited, variables), by_hand.init(KEY, X)
+    assert jax.tree.structure(weights) == jax.tree.structure(expected)
+    assert edited.attrs["num_params"] == sum(leaf.size for leaf in jax.tree.leaves(expected))
+    assert_same_model(edited, by_hand.apply, weights, X)
+
+
+def test_configure_keeps_a_weight_that_is_declared_but_idle():
+    class Scaled(nn.Module):
+        on: bool = True
+
+        @nn.compact
+        def __call__(self, x):
+            scale = self.param("scale", nn.initializers.ones, ())
+            return x * scale if self.on else x
+
+    variables = Scaled().init(KEY, X)
+    edited = yax.sub("//Scaled", yax.configure(on=False), yax.make_mox(Scaled().apply)(variables, X))
+    assert_close(yax.migrate(edited, variables), variables)
+
+
+def test_cast_warns_of_a_module_that_ignores_its_dtype():
+    class Careless(nn.Module):
+        dtype: object = jnp.float32
+
+        @nn.compact
+        def __call__(self, x):
+            return x @ self.param("kernel", nn.initializers.ones, (x.shape[-1], 2))
+
+    with pytest.warns(yax.YaxWarning, match="dot_general.* still computes in float32"):
+        yax.sub("//Careless", yax.cast(jnp.bfloat16), yax.make_mox(Careless())(X))

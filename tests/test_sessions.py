@@ -136,6 +136,23 @@ def test_an_interrupt_at_any_point():
     assert stablehlo(mox, VARIABLES, X[:1]) == stablehlo(MLP().apply, VARIABLES, X[:1])
 
 
+def test_an_interrupt_while_editing_looking_inside_or_exporting(tmp_path):
+    text, mox = program_text(MLP().apply), yax.make_mox(MLP().apply)(VARIABLES, X)
+
+    def work():
+        edited = yax.sub("//Dense", yax.lora(2), mox)
+        out, _ = jax.eval_shape(yax.capture("//Dense", edited), yax.migrate(edited, VARIABLES), X)
+        return out.shape, yax.export(edited, tmp_path / "model.xml").read_text(), len(yax.diff(mox, edited))
+
+    expected = work()
+    for point in itertools.count(0, 499):
+        if not interrupted_at(point, work):
+            break
+        assert_nothing_is_left(text)
+    assert point > 2000 and work() == expected
+    assert [path.name for path in tmp_path.iterdir()] == ["model.xml"]
+
+
 def test_threads_do_not_mix():
     """Two traces and a plain call are all in the middle of their models at the same moment."""
     meet = threading.Barrier(3, timeout=60).wait

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from yax_nb._analyse.calls import (
 )
 from yax_nb._analyse.finding import Finding
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
+from yax_nb._edit.placement import named_sharding
 from yax_nb._trace import callsites, compat
 from yax_nb._trace.fold import Address, locate
 from yax_nb._trace.program import CACHE_SIZE
@@ -46,13 +48,21 @@ def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]
         call = prepare_concrete("find_nan", mox, args, kwargs)
         recording, root = call.recording, call.recording.mox
         derivative = differentiate(recording) if grads else None
-        if origin := first_origin(root, by_place(root), recording.body, call.arrays):
-            return _finding(origin, False, call, mox)
-        if derivative and (origin := first_origin(root, derivative.label_of, derivative.body, call.arrays)):
-            return _finding(origin, True, call, mox)
+        with _on_their_mesh(call.arrays):
+            if origin := first_origin(root, by_place(root), recording.body, call.arrays):
+                return _finding(origin, False, call, mox)
+            if derivative and (origin := first_origin(root, derivative.label_of, derivative.body, call.arrays)):
+                return _finding(origin, True, call, mox)
         return None
 
     return search
+
+
+def _on_their_mesh(arrays: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Run alone, an equation that makes a sharded array from scalars must be told the devices."""
+    meshes = (sharding.mesh for sharding in filter(None, map(named_sharding, arrays)))
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
+    return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else nullcontext()
 
 
 class _Derivative(Walker):

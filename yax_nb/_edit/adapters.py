@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from yax_nb._edit.contractions import Contraction, Roles
-from yax_nb._edit.storage import Stack, named_sharding
+from yax_nb._edit.placement import named_sharding, padded
+from yax_nb._edit.storage import Stack
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.symbols import KeyPath
 
@@ -54,7 +55,7 @@ class NewAdapter:
         (kernel,) = jax.tree.leaves(holder)
         shapes, shardings = layout.spread(kernel.shape, layout.rank), dict.fromkeys("ab")
         if sharding := named_sharding(kernel):
-            specs = layout.spread(_padded(sharding.spec, kernel.ndim), None)
+            specs = layout.spread(padded(sharding.spec, kernel.ndim), None)
             shardings = {name: jax.NamedSharding(sharding.mesh, jax.P(*specs[name])) for name in specs}
         dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
         arrays = {name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=shardings[name]) for name in shapes}
@@ -64,16 +65,12 @@ class NewAdapter:
         if is_stateful(holder):
             from yax_nb._edit import nnx_weights
 
-            names = layout.spread(_padded(nnx_weights.axis_names(holder) or (), kernel.ndim), None)
+            names = layout.spread(padded(nnx_weights.axis_names(holder) or (), kernel.ndim), None)
             return [nnx_weights.adapter(arrays, names, holder)]
         if isinstance(holder, nn.Partitioned):
-            names = layout.spread(_padded(holder.names, kernel.ndim), None)
+            names = layout.spread(padded(holder.names, kernel.ndim), None)
             return [{name: holder.replace(value=array, names=names[name]) for name, array in arrays.items()}]
         return [arrays]
-
-
-def _padded(spec: Any, rank: int) -> tuple[Any, ...]:
-    return (*spec, *[None] * (rank - len(spec)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -118,30 +115,42 @@ def _through_dot(found: Contraction, layout: Layout, axes: Sequence[int], x: Any
     in_a = [*layout.roles.batch, *layout.roles.contracted]
     a_contracted, a_batch = (tuple(in_a.index(axes[i]) for i in group) for group in (roles.contracted, roles.batch))
     batch, x_free = len(x_batch), [i for i in range(x.ndim) if i not in (*x_contracted, *x_batch)]
-    sharding = None
-    if params.get("out_sharding") is not None:
-        spec = jax.typeof(x).sharding.spec
-        sharding = jax.P(*(spec[axis] for axis in (*x_batch, *x_free)), None)
-    numbers = (x_contracted, a_contracted), (x_batch, a_batch)
-    middle = lax.dot_general(x, a, numbers, params["precision"], out_sharding=sharding)
-    numbers = ((middle.ndim - 1,), (batch,)), (tuple(range(batch)), a_batch)
-    delta = lax.dot_general(
-        middle, b.astype(middle.dtype), numbers, params["precision"], params["preferred_element_type"]
-    )
     of_x = list(range(batch, batch + len(x_free)))
     of_kernel = [batch + len(x_free) + layout.roles.free.index(axes[axis]) for axis in roles.free]
     order = [*range(batch), *(of_x + of_kernel if found.side else of_kernel + of_x)]
+    narrow = wide = None
+    if (asked := params.get("out_sharding")) is not None:
+        spec = padded(asked.spec, len(order))
+        wide = asked.update(spec=jax.P(*(spec[order.index(axis)] for axis in range(len(order)))))
+        narrow = asked.update(spec=jax.P(*wide.spec[: batch + len(x_free)], None))
+    numbers = (x_contracted, a_contracted), (x_batch, a_batch)
+    middle = lax.dot_general(x, a, numbers, params["precision"], out_sharding=narrow)
+    numbers = ((middle.ndim - 1,), (batch,)), (tuple(range(batch)), a_batch)
+    delta = lax.dot_general(
+        middle,
+        b.astype(middle.dtype),
+        numbers,
+        params["precision"],
+        params["preferred_element_type"],
+        out_sharding=wide,
+    )
     return delta if order == sorted(order) else lax.transpose(delta, order)
 
 
 def _through_conv(found: Contraction, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
-    node = found.node
-    grouped = node.params["feature_group_count"] > 1 or node.params["batch_group_count"] > 1
+    params, channel = dict(found.node.params), found.node.params["dimension_numbers"].out_spec[1]
+    grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
     # Each group sees other inputs, so there is no common middle.
-    kernel = jnp.tensordot(a, b, 1, precision=node.params["precision"]) if grouped else a
+    kernel = jnp.tensordot(a, b, 1, precision=params["precision"]) if grouped else a
+    wide = None
+    if not grouped and (asked := params.get("out_sharding")) is not None:
+        others = list(padded(asked.spec, x.ndim))
+        last = others.pop(channel)
+        wide = asked.update(spec=jax.P(*others, last))
+        params["out_sharding"] = asked.update(spec=jax.P(*others[:channel], None, *others[channel:]))
     stored = [*layout.roles.contracted, *layout.roles.free]
-    result = node.prim.bind(x, jnp.transpose(kernel, [stored.index(axis) for axis in axes]), **node.params)  # type: ignore[attr-defined]
+    result = lax.conv_general_dilated_p.bind(x, jnp.transpose(kernel, [stored.index(axis) for axis in axes]), **params)
     if grouped:
         return result
-    channel = node.params["dimension_numbers"].out_spec[1]
-    return jnp.moveaxis(jnp.tensordot(result, b, (channel, 0), precision=node.params["precision"]), -1, channel)
+    delta = jnp.tensordot(result, b, (channel, 0), precision=params["precision"], out_sharding=wide)
+    return jnp.moveaxis(delta, -1, channel)

@@ -5,14 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft, Replacement
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._trace import linen_state
 from yax_nb._trace.actions import Action, Inner, Visit
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
 from yax_nb._trace.pytrees import is_array, take_arrays
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, walk
 
 
 def _is_float(value: Any) -> bool:
@@ -86,6 +87,20 @@ class _Casting(Action):
         out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
         # Results that this call has beyond the traced one's go the way of the last.
         return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+
+    def confirm(self, node: Expr) -> None:
+        def is_ours(product: Expr) -> bool:
+            hits = (hit for frame in reversed(product._place.context.frames) for hit in frame.hits)
+            return next((hit.action for hit in hits if isinstance(hit.action, _Casting)), None) is self
+
+        for found in contractions(walk(node), params_of(node)):
+            dtype = max((symbol.value.dtype for symbol in found.node.arguments), key=lambda dtype: dtype.itemsize)
+            if dtype != self.dtype and jnp.issubdtype(dtype, jnp.floating) and is_ours(found.node):
+                warn(
+                    f"After `cast({self.dtype})`, {found.node.xpath} still computes in {dtype}: its module sets "
+                    "the dtype itself, or does not use its `dtype` field. Replace that module to change it."
+                )
+                return
 
     def _old_dtypes(self, visit: Visit) -> tuple[Any, ...]:
         given = take_arrays((visit.args, visit.kwargs), _is_float)[0]

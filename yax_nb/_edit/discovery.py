@@ -11,17 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from yax_nb._edit import trees
+from yax_nb._edit import placement, trees
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.storage import Stack, Storage, named_sharding
+from yax_nb._edit.placement import named_sharding
+from yax_nb._edit.storage import Stack, Storage, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._trace import markers
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.program import Program
+from yax_nb._trace.pytrees import is_array
 from yax_nb._trace.recorder import Recorder
-from yax_nb._trace.recording import trace
+from yax_nb._trace.recording import Recording, trace
 from yax_nb._trace.variables import View
-from yax_nb._tree.nodes import Mox
+from yax_nb._tree.nodes import Mox, walk
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of
 
 
@@ -39,11 +41,13 @@ class _Variables:
     consts: list[Any]
     stack: Stack
     neighbour: KeyPath | None  # an old weight, whose mesh and stack names the new ones take
+    renewed: list[bool]  # for each path: whether it is a new module's, and not an old weight in a new shape
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         near = self.neighbour and read(self.neighbour)
         mesh = sharding.mesh if (sharding := named_sharding(near)) else None
-        shapes = [self._stacked(shape, near, mesh) for shape in self.shapes]
+        olds = map(read, self.paths)
+        shapes = [self._abstract(*each, near, mesh) for each in zip(self.shapes, olds, self.renewed)]
         if key is None:
             return shapes
         leaves, treedef = jax.tree.flatten(shapes)
@@ -63,17 +67,18 @@ class _Variables:
             for x in stacked
         ]
 
-    def _stacked(self, value: Any, near: Any, mesh: Any) -> Any:
-        names: tuple[Any, ...] = ()
-        if isinstance(value, nn.Partitioned):
+    def _abstract(self, value: Any, old: Any, is_new: bool, near: Any, mesh: Any) -> Any:
+        """`value` as it is to be stored, in the place of `old`."""
+        if isinstance(value, nn.Partitioned) and is_array(old) and not is_new:
+            value = value.value  # the user has unboxed the weights
+        elif isinstance(value, nn.Partitioned):
             outer = [near.names[a] if isinstance(near, nn.Partitioned) else None for a in self.stack.axes]
-            names = self.stack.insert(value.names, outer)
-            value = value.replace(names=names)
-        spec = jax.P(*(name if mesh is not None and name in mesh.axis_names else None for name in names))
-        sharding = mesh and jax.NamedSharding(mesh, spec)
+            value = value.replace(names=self.stack.insert(value.names, outer))
 
         def stacked(x: Any) -> Any:
-            return jax.ShapeDtypeStruct(self.stack.insert(x.shape, self.stack.sizes), x.dtype, sharding=sharding)
+            shape = self.stack.insert(x.shape, self.stack.sizes)
+            sharding = mesh and placement.sharding_for(value, shape, old, is_new, mesh)
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
         return jax.tree.map(stacked, value)
 
@@ -94,7 +99,26 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
         if initialised := _initialise(edited, signature(), exact):
             unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact)
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
-            _note(draft, storage, wanted, *initialised)
+            _note(draft, storage, wanted, set(paths), *initialised)
+
+
+def drop_undeclared(draft: Draft, edited: Recording) -> bool:
+    """Drops the params that configured modules no longer declare, such as a bias. Says if there were any."""
+    idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
+    count = len(draft.edit.dropped)
+    for node in draft.nodes if idle else ():
+        if isinstance(node, Mox) and _is_linen_top(node) and (storage := Storage.of(node, draft)).can_change():
+            keys = [("params", *storage.own_path(w.path)) for w in node._held() if w.argument in idle]
+            keys = [key for key in keys if _is_below(key, draft.configured)]
+            if keys and (made := _initialise(edited.program, edited.signature, node._place.frame.names[0].exact)):
+                gone = (key for key in keys if not any(key[:length] in made[1] for length in range(len(key) + 1)))
+                draft.edit.dropped += [storage.place("params", key[1:]) for key in gone]
+    return len(draft.edit.dropped) > count
+
+
+def _params_in_use(mox: Mox) -> set[KeyPath | None]:
+    used = {symbol for node in walk(mox) for symbol in stored_operands(node)}
+    return {weight.argument for weight in mox._held() if weight.collection == "params" and weight.symbol in used}
 
 
 def _is_linen_top(node: Any) -> bool:
@@ -135,12 +159,11 @@ def _wanted(
         return jax.tree.leaves(variables[key])[0].shape if key in variables else None
 
     def is_gained(key: KeyPath) -> bool:
-        is_configured = any(key[1:length] in draft.configured for length in range(1, len(key)))
-        return is_configured and key not in stored and key[0] in ("params", "batch_stats")
+        return _is_below(key, draft.configured) and key not in stored and key[0] in ("params", "batch_stats")
 
     wanted = []
     for key in made:
-        is_new = any(key[1:length] in new_paths for length in range(1, len(key)))
+        is_new = _is_below(key, new_paths)
         is_reshaped = key in stored and stored[key] != shape(made, key)
         if is_reshaped and key[0] != "params" and (before := shape(unedited()[1], key)) != stored[key]:
             # A decode cache, say, is made by a longer input than the traced one.
@@ -155,7 +178,13 @@ def _wanted(
     return wanted
 
 
-def _note(draft: Draft, storage: Storage, wanted: list[KeyPath], closed: Any, shapes: Any) -> None:
+def _is_below(key: KeyPath, modules: set[KeyPath]) -> bool:
+    return any(key[1:length] in modules for length in range(1, len(key)))
+
+
+def _note(
+    draft: Draft, storage: Storage, wanted: list[KeyPath], new_paths: set[KeyPath], closed: Any, shapes: Any
+) -> None:
     known = {path for fresh in draft.edit.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
     for key in wanted:
@@ -167,7 +196,9 @@ def _note(draft: Draft, storage: Storage, wanted: list[KeyPath], closed: Any, sh
         jaxpr, consts = _only(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
         neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
-        draft.edit.fresh.append(_Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None))
+        renewed = [_is_below(key, new_paths) for key in values]
+        fresh = _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None, renewed)
+        draft.edit.fresh.append(fresh)
 
 
 def _box_path(argument: KeyPath, draft: Draft) -> KeyPath:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from yax_nb._errors import EditError, warn
 from yax_nb._query.selection import select
@@ -36,6 +37,8 @@ class Substitution(Edit):
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
     added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and adapters, in their model
+    was_migrated: bool = False  # `migrate` has put its new weights in the place of old arrays
+    migrated_from: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # those arrays, by id
     needs_same_trips: bool = False  # it was made for scans of the traced lengths
     by_call: bool = False  # some anchor counts calls from the root of the trace
 

@@ -1,7 +1,7 @@
 """`merge`: folds adapters into their kernels."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,22 +10,29 @@ import jax.numpy as jnp
 from yax_nb._edit import trees
 from yax_nb._edit.adapters import Layout
 from yax_nb._edit.gates import Gated
-from yax_nb._edit.lora import Adapted
-from yax_nb._edit.modules import stored_operands
-from yax_nb._edit.storage import named_sharding
-from yax_nb._edit.weights import locate
+from yax_nb._edit.lora import NAME, Adapted
+from yax_nb._edit.placement import named_sharding
+from yax_nb._edit.storage import stored_operands
+from yax_nb._edit.weights import edits_since, locate, shapes_in
 from yax_nb._errors import EditError
+from yax_nb._trace.actions import Edit
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.nodes import Mox, program_of, walk
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
-def merge(edited: Mox, weights: Any) -> Any:
-    """Folds LoRA into the kernels, and returns weights for the original model."""
+def merge(edited: Mox, weights: Any, *, since: Mox | None = None) -> Any:
+    """Folds LoRA into the kernels, and returns weights for the original model, or for the Mox `since`."""
     recording = program_of(edited)
-    adapted = _adapters(edited)
+    adapted = _adapters(edits_since(edited, since))
     _require_sole_use(edited, adapted)
     prefix = locate(weights, recording.signature, recording, [action.place for action in adapted])
+    for path in shapes_in(weights).keys() - {path[len(prefix) :] for path in recording.signature.paths}:
+        if path[-2:-1] == (NAME,):
+            raise EditError(
+                f"These weights have {path_text(path)}, an adapter that this Mox does not, and the result would "
+                "ignore it. Merge with the Mox that the weights were trained with."
+            )
     changes: dict[KeyPath, Any] = {}
     for action, iterations in adapted.items():
         if action.place[: len(prefix)] != prefix:
@@ -44,23 +51,27 @@ def merge(edited: Mox, weights: Any) -> Any:
         changes[place] = trees.DROP
     merged = trees.rewrite(weights, changes)
     if is_stateful(merged):
+        from yax_nb._edit.nnx_weights import carry_edits
         from yax_nb._trace.nnx_attached import carried_edits, detach
 
         recording.require_known(carried_edits(merged))
         detach(merged, recording.program.edits)
+        if since is not None:
+            merged = carry_edits(merged, prefix, program_of(since))
     return merged
 
 
-def _adapters(edited: Mox) -> dict[Adapted, tuple[int, ...] | None]:
+def _adapters(edits: Sequence[Edit]) -> dict[Adapted, tuple[int, ...] | None]:
     """Each with the scan iterations in which it is on, if not all."""
     found = {}
-    for edit in program_of(edited).program.edits:
+    for edit in edits:
         for action in edit.actions.values():
             inner, iterations = (action.action, action.iterations) if isinstance(action, Gated) else (action, None)
             if not isinstance(inner, Adapted):
                 raise EditError(
                     f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
-                    "which weights cannot express. Merge with a Mox that has the `lora` edits alone."
+                    "which weights cannot express. Make the other edits first and `lora` last, and pass the Mox "
+                    "before `lora` as `since=`: the result is then for that Mox."
                 )
             found[inner] = iterations
     if not found:

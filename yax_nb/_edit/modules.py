@@ -10,15 +10,14 @@ import flax.linen as nn
 from yax_nb._edit.anchors import instance_of
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
-from yax_nb._edit.storage import Storage, stack_around
+from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.hosts import Args, Host, Kwargs
 from yax_nb._trace.linen import user_class
 from yax_nb._trace.regions import positions
-from yax_nb._trace.variables import VIEWS
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import origin_of, path_text
+from yax_nb._tree.symbols import path_text
 
 # A replacement that has no such modes is not told which one the model is in.
 MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
@@ -194,10 +193,3 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
             draft.edit.dropped += places
             emptied.append(node)
     return emptied
-
-
-def stored_operands(node: Expr) -> list[Any]:
-    """The stored arrays that a primitive computes with, through any views of them."""
-    if node.children or node._place.frame or node.tag in VIEWS:
-        return []
-    return [origin.stored for origin in map(origin_of, node.arguments) if origin]

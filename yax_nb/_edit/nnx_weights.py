@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from yax_nb._edit import trees
-from yax_nb._edit.storage import Stack, named_sharding
+from yax_nb._edit.placement import named_sharding, padded
+from yax_nb._edit.storage import Stack
 from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
 from yax_nb._trace.nnx import ADDED
@@ -28,16 +29,18 @@ class LoRA(nnx.Module):
 
 
 def adapter(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> LoRA:
-    key = next((key for key in ("out_sharding", "sharding_names") if kernel.get_metadata().get(key)), None)
     variables = {name: nnx.LoRAParam(array) for name, array in arrays.items()}
-    for name, variable in variables.items() if key else ():
+    for name, variable in variables.items() if (key := _names_key(kernel)) else ():
         variable.set_metadata(**{str(key): names[name]})
     return LoRA(**variables)
 
 
+def _names_key(variable: Any) -> str | None:
+    return next((key for key in ("out_sharding", "sharding_names") if variable.get_metadata().get(key)), None)
+
+
 def axis_names(variable: Any) -> Any:
-    metadata = variable.get_metadata()
-    return metadata.get("out_sharding") or metadata.get("sharding_names")
+    return variable.get_metadata().get(_names_key(variable))
 
 
 @dataclasses.dataclass
@@ -51,22 +54,39 @@ class ModuleCopy:
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         graphdef, state = nnx.split(self.module, graph=True)
-        old = read(self.paths[0])
-        sharding = named_sharding(old if jax.tree.leaves(old) else read(self.paths[0][:-1]))
+        near = old if jax.tree.leaves(old := read(self.paths[0])) else read(self.paths[0][:-1])
+        sharding = named_sharding(near)
 
         def placed(x: Any) -> Any:
             if not is_array(x):
                 return x
-            wanted = named_sharding(x) or (sharding and jax.NamedSharding(sharding.mesh, jax.P()))
+            wanted = sharding and jax.NamedSharding(sharding.mesh, jax.P())
+            if own := named_sharding(x):
+                wanted = own.update(spec=jax.P(*self.stack.insert(padded(own.spec, x.ndim), self._unnamed)))
             if key is None:
                 shape = jax.eval_shape(self._stacked, x)
-                return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=None if self.stack.axes else wanted)
+                return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=wanted)
             x = self._stacked(x)
-            return jax.device_put(x, wanted) if wanted and not named_sharding(x) else x
+            return jax.device_put(x, wanted) if wanted and named_sharding(x) != wanted else x
 
         module = nnx.merge(graphdef, jax.tree.map(placed, state), copy=True)
         vars(module)[ADDED] = True
+        if self.stack.axes:
+            self._name_stack_axes(module, near)
         return [module]
+
+    @property
+    def _unnamed(self) -> list[None]:
+        return [None] * len(self.stack.axes)
+
+    def _name_stack_axes(self, module: Any, near: Any) -> None:
+        """As `transform_metadata` would have, with the names that the old weights have there."""
+        named = filter(None, (axis_names(param) for _, param in nnx_graph.nodes(near, nnx.Param)))
+        names = padded(next(named, ()), max(self.stack.axes) + 1)
+        for _, variable in nnx_graph.nodes(module, nnx.Variable):
+            if key := _names_key(variable):
+                stacked = self.stack.insert(axis_names(variable), [names[axis] for axis in self.stack.axes])
+                variable.set_metadata(**{key: stacked})
 
     def _stacked(self, x: Any) -> Any:
         is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.shape

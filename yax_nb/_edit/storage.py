@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from yax_nb._edit import trees
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._trace.pytrees import is_stateful
-from yax_nb._trace.variables import Carried, View
+from yax_nb._trace.variables import VIEWS, Carried, View
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath, Weight, shape_of
+from yax_nb._tree.symbols import KeyPath, Weight, origin_of, shape_of
 
 
 def root_of(weight: Weight, prefix: KeyPath) -> KeyPath | None:
@@ -151,16 +149,6 @@ def _lifts(node: Expr) -> list[str]:
     return [name for name in node._setting.transforms if name in ("scan", "vmap")]
 
 
-def named_sharding(value: Any) -> jax.NamedSharding | None:
-    """Of an array, or of the array in a box or variable."""
-    leaves = jax.tree.leaves(value)
-    if not leaves:
-        return None
-    is_traced = isinstance(leaves[0], jax.core.Tracer)
-    sharding = jax.typeof(leaves[0]).sharding if is_traced else getattr(leaves[0], "sharding", None)
-    return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty else None
-
-
 def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
     """The other parts of the arguments that are shaped like the weights at `root`: an optimiser's moments."""
     signature = draft.recording.signature
@@ -172,3 +160,10 @@ def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
     first = next(iter(below))
     starts = (path[: -len(first)] for path in shapes if path[-len(first) :] == first and path not in weights)
     return [start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())]
+
+
+def stored_operands(node: Expr) -> list[Any]:
+    """The stored arrays that a primitive computes with, through any views of them."""
+    if node.children or node._place.frame or node.tag in VIEWS:
+        return []
+    return [origin.stored for origin in map(origin_of, node.arguments) if origin]

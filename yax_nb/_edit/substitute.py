@@ -1,6 +1,7 @@
 """`sub`: plans an edit, makes room for its weights, traces again and checks the outcome."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import flax.errors
@@ -20,7 +21,7 @@ from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.program import Program
 from yax_nb._trace.pytrees import is_tracer
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.nodes import Expr, Mox, program_of
+from yax_nb._tree.nodes import Expr, Mox, program_of, walk
 
 Gate = Callable[[Action, Expr, Draft], Action]
 
@@ -88,9 +89,22 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
         edit.actions[Anchor(node._place.frame.names[0].local)] = modules.WithoutSetup()
     edit.extra_inputs = len(draft.extra_inputs)
     program = Program(recording.program.fn, (*recording.program.edits, edit))
-    try:
+    with _explained(draft):
         discovery.discover(draft, program, lambda: _signature(draft))
         edited = program.start(_signature(draft))
+        if discovery.drop_undeclared(draft, edited):
+            program = Program(program.fn, program.edits)
+            edited = program.start(_signature(draft))
+    _verify(draft, planned, chosen, edited)
+    return edited.mox
+
+
+@contextmanager
+def _explained(draft: Draft) -> Iterator[None]:
+    """Turns the failures of an edited model into their likely causes."""
+    edit, recording = draft.edit, draft.recording
+    try:
+        yield
     except flax.errors.ScopeParamNotFoundError as error:
         recording.require_unchanged()
         raise EditError(
@@ -98,9 +112,8 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
             "make weights, so pass a module as the replacement. For `configure`, pass `resize=True`."
         ) from error
     except AttributeError as error:
-        if not any(action.drops_setup for action in edit.actions.values()) or "object has no attribute" not in str(
-            error
-        ):
+        is_renewed = any(action.drops_setup for action in edit.actions.values())
+        if not is_renewed or "object has no attribute" not in str(error):
             raise
         raise EditError(
             f"{error}\nIf a parent reads that from the module which is replaced or resized, edit the parent instead."
@@ -116,8 +129,6 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
             f"The rest of the model does not follow the new shapes: {error}\nLinen layers that infer their input "
             "size follow by themselves. Replace or configure the others in the same `sub`, with a `rule`."
         ) from error
-    _verify(draft, planned, chosen, edited)
-    return edited.mox
 
 
 def _plan(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate | None) -> dict[Expr, Action]:
@@ -184,3 +195,7 @@ def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor
                 f"{node.xpath} is not in the model's own code: a transform such as `grad` or `vmap` made it, or "
                 "it cannot be reached again. Select the function or module that it comes from."
             )
+    for node in walk(edited.mox):
+        for entry in node._place.frame.hits if node._place.frame else ():
+            if entry.edit is edit:
+                entry.action.confirm(node)

@@ -1,19 +1,21 @@
 """`migrate`: the weights that go with an edited Mox."""
 
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from yax_nb._edit import storage, trees
 from yax_nb._edit.draft import Draft, Substitution
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import is_stateful
+from yax_nb._trace.pytrees import is_stateful, is_tracer
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Mox, program_of
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of
@@ -29,7 +31,7 @@ def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = N
 
     Weights that an earlier edit has been trained with need `since`, or its new modules start afresh.
     """
-    recording, edits = program_of(edited), _edits_since(edited, since)
+    recording, edits = program_of(edited), edits_since(edited, since)
     before = edits[0].before if edits else recording.signature
     assert before is not None
     touched = [path for edit in edits for path in _touched(edit)]
@@ -44,6 +46,8 @@ def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = N
             "alone, and make the state anew from the result."
         )
     _require_unmigrated(weights, prefix, before, edits)
+    if since is None:
+        _notice_trained(weights, prefix, edits)
     return _migrated(weights, prefix, edits, key, recording, mirrored=False)
 
 
@@ -51,7 +55,7 @@ def migrate_arguments(
     edited: Mox, args: Args, kwargs: Kwargs, key: Any = None, since: Mox | None = None
 ) -> tuple[Args, Kwargs, Any]:
     """As `migrate`, for a whole call. Also returns the weights in it. An optimiser's new moments are zero."""
-    recording, edits = program_of(edited), _edits_since(edited, since)
+    recording, edits = program_of(edited), edits_since(edited, since)
     arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     places = _places(recording)
     touched = [path for edit in edits for path in (*_touched(edit), *edit.mirrors)]
@@ -68,7 +72,7 @@ def _is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) or is_stateful(value)
 
 
-def _edits_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
+def edits_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
     program = program_of(edited).program
     done = () if since is None else program_of(since).program.edits
     if since is not None and (program.edits[: len(done)] != done or program_of(since).program.fn is not program.fn):
@@ -99,6 +103,9 @@ def _migrated(
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.edits.index(edit)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
+        if edit is edits[-1]:
+            edit.migrated_from.update({id(array): array for array in _overwritten(weights, prefix, edit)})
+            edit.was_migrated |= bool(edit.migrated_from)
         if own := changes(edit, weights, prefix, own_key, mirrored):
             weights = trees.rewrite(weights, own)
     if recording.signature.graph is not None:
@@ -202,3 +209,23 @@ def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits:
                     f"These weights have {path_text(path)} already, and migrating would initialise it again. "
                     "If they belong to an earlier edit, pass that Mox as `since=`."
                 )
+
+
+def _overwritten(weights: Any, prefix: KeyPath, edit: Substitution) -> list[Any]:
+    paths = (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths if path[: len(prefix)] == prefix)
+    leaves = jax.tree.leaves([trees.read(weights, path) for path in paths])
+    return [leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray) and not is_tracer(leaf)]
+
+
+def _notice_trained(weights: Any, prefix: KeyPath, edits: Sequence[Substitution]) -> None:
+    """A replacement may have the old module's shapes. Then only their history tells its weights from the old."""
+    for edit, later in itertools.pairwise(edits):
+        if not edit.was_migrated or later.before is None or _shapes(later.before, prefix) != shapes_in(weights):
+            continue
+        if any(id(array) not in edit.migrated_from for array in _overwritten(weights, prefix, edit)):
+            warn(
+                f"These weights may belong to an earlier edit, and {path_text(edit.fresh[0].paths[0][len(prefix) :])} "
+                "is initialised again. To keep it, pass that edit's Mox as `since=`. If they are the original "
+                "model's, pass the unedited Mox."
+            )
+            return

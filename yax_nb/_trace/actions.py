@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._trace.hosts import Args, Host, Kwargs, Model
 from yax_nb._trace.pytrees import Outline
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath
 
 if TYPE_CHECKING:
@@ -80,6 +81,9 @@ class Action:
 
     def run(self, visit: Visit) -> Any:
         return visit.original(*visit.args, **visit.kwargs)
+
+    def confirm(self, node: Expr) -> None:
+        """Sees each call that it has edited, in the tree that `sub` returns."""
 
 
 @dataclass(eq=False)
