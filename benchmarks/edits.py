@@ -2,19 +2,21 @@
 
 import time
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import yax_nb as yax
 from benchmarks import models
-from benchmarks.timing import LAYERS, best, report, rounds_for
+from benchmarks.timing import LAYERS, best, fresh, report, rounds_for
 
 EDITS = {
     "lora": ("//Dense", yax.lora(models.RANK)),
     "call": ("//gelu", yax.call(jax.nn.relu)),
     "wrap": ("//Dense", yax.wrap(lambda original, x: 2 * original(x))),
     "configure": ("//Dense", yax.configure(precision="highest")),
+    "a module": ("//LayerNorm", nn.RMSNorm()),
     "cast": ("//Block", yax.cast(jnp.bfloat16)),
     "fake_quantize": ("//Dense", yax.fake_quantize()),
     "remat": ("//Block", yax.remat()),
@@ -27,14 +29,13 @@ EDITS = {
 def editing(layers):
     model, variables, x = models.linen(layers)
     mox = yax.make_mox(model.apply)(variables, x)
-    chosen = EDITS if layers <= 120 else {"lora": EDITS["lora"]}
     plain, *times = best(
-        lambda: jax.make_jaxpr(lambda *args: model.apply(*args))(variables, x),
-        *(lambda edit=edit: yax.sub(*edit, mox) for edit in chosen.values()),
+        lambda: jax.make_jaxpr(fresh(model.apply))(variables, x),
+        *(lambda edit=edit: yax.sub(*edit, mox) for edit in EDITS.values()),
         rounds=rounds_for(layers),
     )
-    for name, seconds in zip(chosen, times):
-        report(f"{layers} layers: {name} on every {chosen[name][0][2:]} / make_jaxpr", seconds / plain, 1.5)
+    for (name, (query, _)), seconds in zip(EDITS.items(), times):
+        report(f"{layers} layers: {name} on every {query[2:]} / make_jaxpr", seconds / plain, 1.5)
 
 
 def migrating():

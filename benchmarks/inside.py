@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import yax_nb as yax
+from benchmarks.timing import report
 
 
 class Block(nn.Module):
@@ -69,7 +70,7 @@ def sweep_speed():
 
     separate, values = seconds(lambda: [single(xpath) for xpath in table.xpath])
     np.testing.assert_allclose(table.metric, values, rtol=1e-4)
-    print(f"sweep over 24 layers: {separate / swept:.1f}x faster than 24 edits (target: 5x or more)")
+    report("24 edits, each compiled / one sweep", separate / swept, at_least=5)
 
 
 def high_water_mark():
@@ -103,7 +104,7 @@ def memory():
             else peak(search, (broken, x)),
         }
         for label, used in ratios.items():
-            print(f"{label}, {name}: {used / plain:.2f}x the peak memory of a jitted run (target: 1.5x or less)")
+            report(f"peak memory, {name}: {label} / jit", used / plain, 1.5)
 
 
 def attribution():
@@ -121,7 +122,7 @@ def main():
     sys.stdout.flush()
     # With this the allocator gives freed arrays back at once, so the process's size follows them.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, __file__, "memory"], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.inside", "memory"], env=environment, check=True)
 
 
 if __name__ == "__main__":

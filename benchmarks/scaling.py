@@ -7,9 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 import yax_nb as yax
 from benchmarks import models
-from benchmarks.timing import LAYERS, report
+from benchmarks.timing import LAYERS, report, rounds_for
 
 
 def measure(layers):
@@ -36,11 +38,17 @@ def measure(layers):
     return costs
 
 
+def mean_costs(layers):
+    """Not the least: one long run could not match the luck of the best short one."""
+    runs = [measure(layers) for _ in range(rounds_for(layers) + 1)]
+    return {name: np.mean([run[name] for run in runs], axis=0) for name in runs[0]}
+
+
 if __name__ == "__main__":
     measure(3)  # imports
-    costs = {layers: measure(layers) for layers in LAYERS}
+    costs = {layers: mean_costs(layers) for layers in LAYERS}
     for small, large in itertools.pairwise(LAYERS):
         for name, (seconds, blocks) in costs[large].items():
             limit, what = 1.2 * large / small, f"{name}, {large} / {small} layers"
             report(f"{what}: time", seconds / costs[small][name][0], limit, detail=f"{seconds:.2f} s")
-            report(f"{what}: memory", blocks / costs[small][name][1], limit, detail=f"{blocks:,} blocks")
+            report(f"{what}: memory", blocks / costs[small][name][1], limit, detail=f"{blocks:,.0f} blocks")

@@ -23,10 +23,15 @@ def best(*rivals, rounds=3, clock=time.process_time):
 
 
 def rounds_for(layers):
-    return 5 if layers <= 12 else 2 if layers <= 120 else 1
+    return 7 if layers <= 12 else 3 if layers <= 120 else 1
 
 
 def report(what, ratio, at_most=None, at_least=None, detail=""):
     met = (at_most is None or ratio <= at_most) and (at_least is None or ratio >= at_least)
     target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
     print(f"{what:58} {ratio:6.2f}x  {target:8} {'' if met else 'MISSED':6} {detail}", flush=True)
+
+
+def fresh(fn):
+    """JAX caches by the function's identity."""
+    return lambda *args: fn(*args)

@@ -1,7 +1,9 @@
 """Tracing, staging and calling a Mox, against JAX and Flax on their own."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import flax.linen as nn
@@ -9,12 +11,7 @@ import jax
 
 import yax_nb as yax
 from benchmarks import models
-from benchmarks.timing import LAYERS, best, report, rounds_for
-
-
-def fresh(fn):
-    """JAX caches by the function's identity."""
-    return lambda *args: fn(*args)
+from benchmarks.timing import LAYERS, best, fresh, report, rounds_for
 
 
 def at_depth(layers):
@@ -48,19 +45,23 @@ def compiled():
 
 
 def tabulated():
-    model, _, x = models.linen(48)
-    theirs, ours = best(
+    model, variables, x = models.linen(48)
+    theirs, *ours = best(
         lambda: nn.tabulate(model, jax.random.key(0), compute_flops=True)(x),
+        lambda: yax.table("//module_call", yax.make_mox(model.apply)(variables, x)).flops.sum(),
         lambda: yax.table("//module_call", yax.make_mox(model)(x)).flops.sum(),
-        rounds=1,
     )
-    report("48 layers: nn.tabulate with FLOPs / trace and table", theirs / ours, at_least=5)
+    for seconds, given in zip(ours, ("variables", "no weights")):
+        report(f"48 layers: nn.tabulate / trace and table, {given}", theirs / seconds, at_least=5)
 
 
 def imported():
-    rivals = [[sys.executable, "-c", f"import {name}"] for name in ("flax.linen", "yax_nb")]
-    runs = (lambda command=command: subprocess.run(command, check=True) for command in rivals)
-    theirs, ours = best(*runs, rounds=5, clock=time.perf_counter)
+    """From bytecode, as pip installs it: the first round writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        rivals = [[sys.executable, "-c", f"import {name}"] for name in ("flax.linen", "yax_nb")]
+        runs = (lambda command=command: subprocess.run(command, env=environment, check=True) for command in rivals)
+        theirs, ours = best(*runs, rounds=12, clock=time.perf_counter)
     report("import yax_nb / import flax.linen", ours / theirs, 1.2)
 
 
