@@ -9,7 +9,7 @@ from flax import nnx
 
 import yax_nb as yax
 from benchmarks import models
-from benchmarks.timing import LAYERS, best, fresh, report, rounds_for
+from benchmarks.timing import LAYERS, fresh, in_turn, report, rounds_for
 
 EDITS = {
     "lora": ("//Dense", yax.lora(models.RANK)),
@@ -29,7 +29,7 @@ EDITS = {
 def editing(layers):
     model, variables, x = models.linen(layers)
     mox = yax.make_mox(model.apply)(variables, x)
-    plain, *times = best(
+    plain, *times = in_turn(
         lambda: jax.make_jaxpr(fresh(model.apply))(variables, x),
         *(lambda edit=edit: yax.sub(*edit, mox) for edit in EDITS.values()),
         rounds=rounds_for(layers),
@@ -58,7 +58,7 @@ def training():
         return lambda: step(adapters, rest, x)
 
     by_hand = models.Transformer(4, models.AdaptedDense).apply
-    theirs, ours = best(stepper(by_hand), stepper(edited), rounds=60, clock=time.perf_counter)
+    theirs, ours = in_turn(stepper(by_hand), stepper(edited), rounds=150, clock=time.perf_counter)
     report("LoRA training step, edited / by hand", ours / theirs, 1.03)
 
     def nnx_stepper(network):
@@ -69,7 +69,7 @@ def training():
     network = models.nnx_transformer(4, 128)
     tuned = yax.migrate(yax.sub("//Linear", yax.lora(models.RANK), yax.make_mox(network)(x)), network)
     by_hand = models.nnx_transformer(4, 128, models.AdaptedLinear)
-    theirs, ours = best(nnx_stepper(by_hand), nnx_stepper(tuned), rounds=60, clock=time.perf_counter)
+    theirs, ours = in_turn(nnx_stepper(by_hand), nnx_stepper(tuned), rounds=150, clock=time.perf_counter)
     report("LoRA training step, NNX, edited / by hand", ours / theirs, 1.03)
 
 

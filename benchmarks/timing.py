@@ -5,21 +5,22 @@ import os
 import time
 
 import jax
+import numpy as np
 
 LAYERS = [int(count) for count in os.environ.get("YAX_BENCHMARK_LAYERS", "12,120,1200").split(",")]
 
 
-def best(*rivals, rounds=3, clock=time.process_time):
-    """The least time of each. They take turns, so that a busy moment of the machine meets them all."""
-    times = [float("inf")] * len(rivals)
-    for _ in range(rounds):
+def in_turn(*rivals, rounds=3, clock=time.process_time):
+    """The typical time of each. The machine's speed drifts, so each is set against the first within a round."""
+    times = np.zeros((rounds, len(rivals)))
+    for row in times:
         for index, rival in enumerate(rivals):
             gc.collect()
             start = clock()
             result = jax.block_until_ready(rival())
-            times[index] = min(times[index], clock() - start)
+            row[index] = clock() - start
             del result
-    return times
+    return np.median(times / times[:, :1], axis=0) * np.median(times[:, 0])
 
 
 def rounds_for(layers):

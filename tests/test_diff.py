@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from edit_models import Lifted
 from inside_models import MLP, Block, Stack
 
 import yax_nb as yax
@@ -104,3 +105,11 @@ def test_long_runs_of_like_nodes():
 def test_takes_only_trees():
     with pytest.raises(yax.YaxError, match="compares two Moxes"):
         yax.diff(yax.make_mox(jnp.sin)(X), MLP())
+
+
+def test_a_scan_does_not_change_with_the_weights_of_its_body():
+    model, x = Lifted("scan"), jnp.ones((2, 8))
+    mox = yax.make_mox(model)(x)
+    rows = yax.diff(mox, yax.sub("//Dense", yax.lora(2), mox))
+    assert list(zip(rows.status, rows.primitive)) == [("added", "module_call"), ("added", "add")]
+    assert rows.params_change.sum() == 128

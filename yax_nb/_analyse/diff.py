@@ -9,7 +9,7 @@ from yax_nb._errors import YaxError
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.selection import stamp
 from yax_nb._query.table import frame
-from yax_nb._tree.attributes import plain
+from yax_nb._tree.attributes import data_arguments, plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Literal, Weight, describe, path_text
@@ -113,8 +113,11 @@ class _Comparison:
 
     def _facts(self, node: Expr) -> dict[str, str]:
         facts = {name: str(plain(value)) for name, value in node._params.items()}
+        if node.tag == "scan":
+            del facts["num_consts"]  # it counts weights, which have rows of their own
         facts["in"] = ", ".join(
-            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value) for symbol in node.arguments
+            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value)
+            for symbol in data_arguments(node)
         )
         facts["out"] = ", ".join(describe(symbol.value) for symbol in node.outputs)
         for weight in self.owned.get(node, ()):
