@@ -45,7 +45,18 @@ def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:
     """`planned`, and the other calls of the modules that are edited as a whole."""
     whole = {instance_of(n): action for n, action in planned.items() if isinstance(n, Mox) and action.for_instance}
     calls = (node for node in draft.nodes if whole and isinstance(node, Mox) and not node.is_ephemeral)
-    return {**planned, **{node: whole[key] for node in calls if (key := instance_of(node)) in whole}}
+    others: dict[Expr, Action] = {node: whole[key] for node in calls if (key := instance_of(node)) in whole}
+    for node in planned:
+        if node in others and not planned[node].is_like(others[node]):
+            raise conflict(node, planned[node].label, others[node].label)
+    return {**planned, **others}
+
+
+def conflict(node: Expr, first: str, second: str) -> EditError:
+    return EditError(
+        f"The calls of the module at {node.xpath} are given different replacements, `{first}` and `{second}`, and "
+        "one of those concerns all its calls. Give them the same, or make a `sub` for each."
+    )
 
 
 def _candidates(draft: Draft, equations: bool) -> Iterator[tuple[Expr, list[Anchor], list[Anchor]]]:

@@ -1,5 +1,7 @@
 """`cast`."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,12 +10,14 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._errors import EditError, warn
-from yax_nb._trace import linen_state
+from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.actions import Action, Inner, Visit
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
 from yax_nb._trace.pytrees import is_array, take_arrays
 from yax_nb._tree.nodes import Expr, walk
+
+_ages = itertools.count()
 
 
 def _is_float(value: Any) -> bool:
@@ -47,17 +51,27 @@ class _Cast(Replacement):
                 )
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
         takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
-        return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives))
+        age = draft.once(_Cast, lambda: next(_ages))
+        return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives, age))
 
 
 class _Casting(Action):
     label, descends = "cast", True
 
-    def __init__(self, dtype: Any, takes: tuple[Any, ...], gives: tuple[Any, ...]) -> None:
+    def __init__(self, dtype: Any, takes: tuple[Any, ...], gives: tuple[Any, ...], age: int) -> None:
         self.dtype, self.takes, self.gives = dtype, takes, gives
+        self.age = age  # greater for a later `sub`
+
+    def _is_overruled(self) -> bool:
+        """Whether a later cast is running around this one."""
+        active = recorder.current.get()
+        around = active.open.frame.inherited if active else ()
+        return any(isinstance(action, _Casting) and action.age > self.age for action in around)
 
     def inherit(self, host: Host, inner: Inner) -> tuple[Host, Inner]:
         """A module with a `dtype` field knows what to keep precise. Any other gets its own params cast."""
+        if self._is_overruled():
+            return host, inner
         fields = host.fields()
         if "dtype" in fields:
             old = fields["dtype"]
@@ -71,6 +85,8 @@ class _Casting(Action):
             return held.value.astype(self.dtype) if is_own(held) else held.value
 
         def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            if self._is_overruled():
+                return inner(host, args, kwargs)
             return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
 
         return host, run if any(map(is_own, host.params())) else inner
@@ -79,6 +95,8 @@ class _Casting(Action):
         def lower(value: Any) -> Any:
             return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
 
+        if self._is_overruled():
+            return visit.original(*visit.args, **visit.kwargs)
         host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit)
         if visit.frame.kind == "module" and visit.entry.anchor.position is None:
             host, inner = self.inherit(host, inner)
@@ -88,12 +106,13 @@ class _Casting(Action):
         # Results that this call has beyond the traced one's go the way of the last.
         return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
 
-    def confirm(self, node: Expr) -> None:
+    def confirm(self, nodes: Sequence[Expr]) -> None:
         def is_ours(product: Expr) -> bool:
             hits = (hit for frame in reversed(product._place.context.frames) for hit in frame.hits)
-            return next((hit.action for hit in hits if isinstance(hit.action, _Casting)), None) is self
+            casts = (hit.action for hit in hits if isinstance(hit.action, _Casting))
+            return max(casts, key=lambda action: action.age, default=None) is self
 
-        for found in contractions(walk(node), params_of(node)):
+        for found in (each for node in nodes for each in contractions(walk(node), params_of(node))):
             dtype = max((symbol.value.dtype for symbol in found.node.arguments), key=lambda dtype: dtype.itemsize)
             if dtype != self.dtype and jnp.issubdtype(dtype, jnp.floating) and is_ours(found.node):
                 warn(

@@ -57,6 +57,9 @@ class _Configured(Action):
     def __init__(self, fields: Mapping[str, Any], resize: bool) -> None:
         self.fields, self.drops_setup = fields, resize
 
+    def is_like(self, other: Action) -> bool:
+        return isinstance(other, _Configured) and self.fields == other.fields
+
     def rebuild(self, host: Host) -> Host:
         return host.with_fields(self.fields)
 

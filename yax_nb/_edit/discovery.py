@@ -105,10 +105,13 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
 def drop_undeclared(draft: Draft, edited: Recording) -> bool:
     """Drops the params that configured modules no longer declare, such as a bias. Says if there were any."""
     idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
+    # A submodule that has gone idle may still run in another mode or method.
+    running = {node._setting.path for node in walk(edited.mox)} if idle else set()
     count = len(draft.edit.dropped)
     for node in draft.nodes if idle else ():
         if isinstance(node, Mox) and _is_linen_top(node) and (storage := Storage.of(node, draft)).can_change():
-            keys = [("params", *storage.own_path(w.path)) for w in node._held() if w.argument in idle]
+            paths = (w.path for w in node._held() if w.argument in idle and w.path[:-1] in running)
+            keys = [("params", *storage.own_path(path)) for path in paths]
             keys = [key for key in keys if _is_below(key, draft.configured)]
             if keys and (made := _initialise(edited.program, edited.signature, node._place.frame.names[0].exact)):
                 gone = (key for key in keys if not any(key[:length] in made[1] for length in range(len(key) + 1)))
@@ -187,7 +190,10 @@ def _note(
 ) -> None:
     known = {path for fresh in draft.edit.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
+    if wanted:
+        draft.edit.note_model(storage.node._place.frame)
     for key in wanted:
+        draft.edit.added_paths.add(key[1:])
         if storage.place(str(key[0]), key[1:]) not in known:
             near = _nearest(storage, str(key[0]), key[1:])
             groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]

@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 
 from yax_nb._errors import EditError, warn
 from yax_nb._query.selection import select
-from yax_nb._trace.actions import Action, Edit
+from yax_nb._trace.actions import Action, Edit, Name
 from yax_nb._trace.arguments import Signature
+from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -36,9 +37,11 @@ class Substitution(Edit):
     dropped: list[KeyPath] = field(default_factory=list)
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
-    added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and adapters, in their model
-    was_migrated: bool = False  # `migrate` has put its new weights in the place of old arrays
-    migrated_from: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # those arrays, by id
+    added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and weights, in their model
+    vacated: set[KeyPath] = field(default_factory=set)  # of the modules that it took out, where it still applies
+    models: set[tuple[Hashable, Hashable]] = field(default_factory=set)  # family and outermost call of each it edits
+    was_migrated: bool = False  # `migrate` has returned real weights for its Mox
+    migrated_from: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # what it reset, by id
     needs_same_trips: bool = False  # it was made for scans of the traced lengths
     by_call: bool = False  # some anchor counts calls from the root of the trace
 
@@ -63,6 +66,14 @@ class Substitution(Edit):
                     f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
                 )
                 warn(message)
+
+    def note_model(self, frame: Frame) -> None:
+        if module := next((outer for outer in frame.lineage() if outer.kind == "module"), None):
+            self.models.add((module.names[0].family, module.names[0].top))
+
+    def concerns(self, name: Name) -> bool:
+        """Whether it edits the model that this call is in."""
+        return any(family == name.family and (top == name.top or not self.by_call) for family, top in self.models)
 
     def _trips(self, recording: Recording) -> set[int | None]:
         calls = (node for node in walk(recording.mox) if node._place.frame)
@@ -112,8 +123,10 @@ class Draft:
 
     @cached_property
     def taken(self) -> set[KeyPath]:
-        """The paths of modules and variables."""
+        """The paths of modules and variables, and those at which an earlier edit would catch a new module."""
         paths = {*(node._setting.path for node in self.nodes), *(w.path for w in self.recording.mox.weights)}
+        for edit in (*self.recording.program.edits, *self.recording.foreign_edits):
+            paths |= edit.vacated if isinstance(edit, Substitution) else set()
         return {path[:length] for path in paths for length in range(len(path) + 1)}
 
 

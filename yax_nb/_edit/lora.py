@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit import adapters, contractions, trees
 from yax_nb._edit.adapters import Layout, NewAdapter
-from yax_nb._edit.anchors import instance_of
+from yax_nb._edit.anchors import conflict, instance_of
 from yax_nb._edit.contractions import Contraction
 from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._edit.modules import place_text
@@ -63,7 +63,9 @@ class _Lora(Replacement):
                 f"{node.xpath} has {len(found) or 'none'}. {fix}"
             )
         weight = params[found[0].origin.stored]
-        action = draft.once(instance_of(module), lambda: self._adapt(module, found[0], weight, draft))
+        action = draft.once((NAME, instance_of(module)), lambda: self._adapt(module, found[0], weight, draft))
+        if (action.layout.rank, action.alpha) != (self.rank, self.alpha):
+            raise conflict(node, f"lora({self.rank}, {self.alpha})", f"lora({action.layout.rank}, {action.alpha})")
         if action.kernel_symbol is not weight.symbol:
             raise EditError(f"The calls of {node.xpath} use different kernels. Select the modules that hold them.")
         return action

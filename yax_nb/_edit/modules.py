@@ -7,7 +7,7 @@ from typing import Any
 
 import flax.linen as nn
 
-from yax_nb._edit.anchors import instance_of
+from yax_nb._edit.anchors import conflict, instance_of
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
@@ -75,7 +75,10 @@ class NewModule(Replacement):
                 f"{_NAMES[self.framework]} module. Use one of the model's own kind, or `nnx.bridge.{bridge}`."
             )
         if node is owner:
-            return draft.once(instance_of(owner), lambda: self._for_module(owner, draft))
+            action = draft.once((NewModule, instance_of(owner)), lambda: self._for_module(owner, draft))
+            if action.label != self.label:
+                raise conflict(node, self.label, action.label)
+            return action
         return self._for_equation(node, owner, draft)
 
     def _for_module(self, node: Mox, draft: Draft) -> Action:
@@ -173,6 +176,20 @@ class WithoutSetup(Action):
     """For a module that never runs and whose weights are gone."""
 
     for_instance = drops_setup = True
+
+
+def require_unshared(planned: dict[Expr, Action], draft: Draft) -> None:
+    """Linen stores a shared module under its first holder, and a new holder would take it along."""
+    renewed = {(n._place.frame.model, n._setting.path): n for n, action in planned.items() if action.renews}
+    for node in draft.nodes if renewed else ():
+        frame, path = node._place.frame, node._setting.path
+        if frame and frame.model and frame.model.framework == "linen" and node.weights:
+            holder = next(filter(None, (renewed.get((frame.model, path[:n])) for n in range(len(path)))), None)
+            if holder and not any(outer in planned and planned[outer].renews for outer in node._ancestry):
+                raise EditError(
+                    f"{holder.xpath} holds the weights of {node.xpath}, which is also called from elsewhere, and "
+                    "they would be lost. Replace the other modules inside it, or use `wrap`."
+                )
 
 
 def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:

@@ -16,7 +16,7 @@ from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
 from yax_nb._trace.nnx import ADDED
 from yax_nb._trace.nnx_attached import Attachment, attach, carried_edits
-from yax_nb._trace.pytrees import flatten, is_array, is_stateful
+from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -66,7 +66,7 @@ class ModuleCopy:
             if key is None:
                 shape = jax.eval_shape(self._stacked, x)
                 return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=wanted)
-            x = self._stacked(x)
+            x = self._stacked(x).copy()  # or it could not be donated
             return jax.device_put(x, wanted) if wanted and named_sharding(x) != wanted else x
 
         module = nnx.merge(graphdef, jax.tree.map(placed, state), copy=True)
@@ -159,6 +159,20 @@ class Rest(NamedTuple):
 
     graphdef: Any
     state: Any
+
+
+def mask(model: Any, picked: set[KeyPath]) -> Any:
+    """In a pytree a shared variable stands under each of its paths."""
+
+    def is_variable(value: Any) -> bool:
+        return isinstance(value, nnx.Variable)
+
+    def flagged(keys: Any, value: Any) -> Any:
+        return jax.tree.map(lambda _: id(value) in chosen or plain_keys(keys) in picked, value)
+
+    found = jax.tree.leaves_with_path(model, is_variable)
+    chosen = {id(value) for keys, value in found if is_variable(value) and plain_keys(keys) in picked}
+    return jax.tree.map_with_path(flagged, model, is_leaf=is_variable)
 
 
 def split(model: Any, picked: set[KeyPath]) -> tuple[Any, Rest]:

@@ -39,15 +39,16 @@ def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
 def mask(selection: Any, mox: Mox, weights: Any) -> Any:
     """`weights` with True in place of each array that the selected nodes hold, and False elsewhere."""
     picked = _picked(selection, mox, weights)
+    if is_stateful(weights):
+        from yax_nb._edit import nnx_weights
 
-    def is_picked(keys: Any) -> bool:
+        return nnx_weights.mask(weights, picked)
+
+    def is_picked(keys: Any, _: Any) -> bool:
         path = plain_keys(keys)
         return path in picked or path[:-1] in picked  # an NNX variable has its array one step down
 
-    # In a pytree a shared NNX variable stands under each of its paths.
-    shared = {id(leaf) for keys, leaf in jax.tree.leaves_with_path(weights) if is_picked(keys)}
-    by_identity = is_stateful(weights)
-    return jax.tree.map_with_path(lambda keys, x: id(x) in shared if by_identity else is_picked(keys), weights)
+    return jax.tree.map_with_path(is_picked, weights)
 
 
 def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """`sub`: plans an edit, makes room for its weights, traces again and checks the outcome."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -82,6 +83,7 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
     planned = anchors.spread(_plan(draft, nodes, replacement, gate), draft)
     if not planned:
         return recording.mox
+    modules.require_unshared(planned, draft)
     chosen = anchors.anchor(planned, draft)
     for node, action in planned.items():
         _register(edit, node, chosen[node], action)
@@ -152,6 +154,9 @@ def _plan(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate | 
 def _register(edit: Substitution, node: Expr, anchor: Anchor, action: Action) -> None:
     edit.actions[anchor] = action
     edit.needs_root_pass |= node._place.context.custom_rule is not None
+    edit.note_model(node._place.frame or node._place.context.owner)
+    if isinstance(node, Mox) and (action.replaces or action.renews):
+        edit.vacated.add(node._setting.path)
     if frame := node._place.frame:
         edit.expected[frame.names[0].exact] = frame.takes, frame.gives, node.xpath
         if action.renews and frame.model.framework == "nnx":
@@ -195,7 +200,18 @@ def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor
                 f"{node.xpath} is not in the model's own code: a transform such as `grad` or `vmap` made it, or "
                 "it cannot be reached again. Select the function or module that it comes from."
             )
+    for node in draft.nodes:
+        hits = node._place.frame.hits if node._place.frame else ()
+        lost = [entry for entry in hits if (entry.edit, entry.anchor) not in edited.hits]
+        if lost and not any(outer in planned for outer in (node, *node._ancestry)):
+            raise EditError(
+                f"This edit would undo the `{lost[0].action.label}` at {node.xpath}, probably by moving a shared "
+                "module to another path. Make this edit first."
+            )
+    calls: dict[Action, list[Expr]] = defaultdict(list)
     for node in walk(edited.mox):
         for entry in node._place.frame.hits if node._place.frame else ():
             if entry.edit is edit:
-                entry.action.confirm(node)
+                calls[entry.action].append(node)
+    for action, nodes in calls.items():
+        action.confirm(nodes)

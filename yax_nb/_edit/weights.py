@@ -103,11 +103,11 @@ def _migrated(
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.edits.index(edit)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
-        if edit is edits[-1]:
-            edit.migrated_from.update({id(array): array for array in _overwritten(weights, prefix, edit)})
-            edit.was_migrated |= bool(edit.migrated_from)
+        edit.migrated_from.update({id(array): array for array in _overwritten(weights, prefix, edit)})
         if own := changes(edit, weights, prefix, own_key, mirrored):
             weights = trees.rewrite(weights, own)
+    if edits and key is not None and not is_tracer(key):
+        edits[-1].was_migrated = True
     if recording.signature.graph is not None:
         from yax_nb._edit.nnx_weights import carry_edits
 
@@ -219,9 +219,11 @@ def _overwritten(weights: Any, prefix: KeyPath, edit: Substitution) -> list[Any]
 
 def _notice_trained(weights: Any, prefix: KeyPath, edits: Sequence[Substitution]) -> None:
     """A replacement may have the old module's shapes. Then only their history tells its weights from the old."""
-    for edit, later in itertools.pairwise(edits):
-        if not edit.was_migrated or later.before is None or _shapes(later.before, prefix) != shapes_in(weights):
-            continue
+    count = 0
+    for index, (edit, later) in enumerate(itertools.pairwise(edits), 1):
+        if edit.was_migrated and later.before and _shapes(later.before, prefix) == shapes_in(weights):
+            count = index
+    for edit in edits[:count]:
         if any(id(array) not in edit.migrated_from for array in _overwritten(weights, prefix, edit)):
             warn(
                 f"These weights may belong to an earlier edit, and {path_text(edit.fresh[0].paths[0][len(prefix) :])} "

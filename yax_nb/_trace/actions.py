@@ -23,6 +23,11 @@ class Name(NamedTuple):
     exact: Hashable = ("exact",)  # this call alone
     top: Hashable = ()  # `exact` of the outermost call of its model
 
+    @property
+    def family(self) -> Hashable:
+        """Equal for the modules of like models."""
+        return self.instance[0] if isinstance(self.instance, tuple) and self.instance else None
+
     def below(self, step: Hashable, exact_step: Hashable = None) -> "Name":
         """For something that an edit puts inside the call."""
         return self._replace(general=(self.general, step), exact=(self.exact, step, exact_step))
@@ -73,6 +78,9 @@ class Action:
     adapts = False  # `run` goes with `rebuild`
     descends = False  # `inherit` applies to every module that is called inside the match
 
+    def is_like(self, other: "Action") -> bool:
+        return self is other
+
     def rebuild(self, host: Host) -> Host:
         return host
 
@@ -82,8 +90,8 @@ class Action:
     def run(self, visit: Visit) -> Any:
         return visit.original(*visit.args, **visit.kwargs)
 
-    def confirm(self, node: Expr) -> None:
-        """Sees each call that it has edited, in the tree that `sub` returns."""
+    def confirm(self, nodes: Sequence[Expr]) -> None:
+        """Sees the calls that it has edited, in the tree that `sub` returns."""
 
 
 @dataclass(eq=False)

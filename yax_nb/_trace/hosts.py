@@ -49,7 +49,7 @@ class Store(Protocol):
     def read(self, key: Any) -> Any: ...
 
     def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
-        """Its collection and path below the module, unless it is new, sown, a cache or a random stream."""
+        """Its collection and path in its model, unless it is new, sown, a cache or a random stream."""
 
     def commit(self, changes: dict[Any, Any]) -> None: ...
 

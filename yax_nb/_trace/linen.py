@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -249,9 +250,15 @@ class LinenHost:
         if self.module.is_initializing():
             return then(self)
 
+        # Modules among the fields have scopes of their own, and Flax does not say which one it is mapping.
+        paths: dict[int, list[KeyPath]] = defaultdict(list)
+        for held in self.params():
+            paths[id(held.value)].append(held.path)
+
         def mapped(variables: Any) -> Any:
             def leaf(keys: Any, value: Any) -> Any:
                 path = (*self.path, *(key.key for key in keys[1:] if hasattr(key, "key")))
+                path = next(iter(paths[id(value)]), path) if path not in paths[id(value)] else path
                 return fn(Held("params", path, value)) if is_array(value) else value
 
             return jax.tree.map_with_path(leaf, variables)

@@ -82,7 +82,9 @@ class Scopes:
 
     def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
         is_sown = key not in self.before or isinstance(self.before[key], tuple)
-        return None if is_sown or key[1] in ("intermediates", "cache") else (key[1], key[2:])
+        return (
+            None if is_sown or key[1] in ("intermediates", "cache") else (key[1], (*self.scopes[key[0]].path, *key[2:]))
+        )
 
     def commit(self, changes: dict[Any, Any]) -> None:
         for (index, collection, name, *rest), value in changes.items():

@@ -179,7 +179,7 @@ class Copies:
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         copies = clone(self.objects)
-        self.inside = Watch(copies)
+        self.inside, self.path = Watch(copies), host.path if host else ()
         twins = {id(original): copy for original, copy in zip(self.objects, copies)}
 
         def swapped(value: Any) -> Any:
@@ -204,7 +204,7 @@ class Copies:
         variable, value = self.outside.variables[path] if name is None else (None, ())
         if isinstance(value, tuple) or isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache):
             return None
-        return collection(variable), path[1:]
+        return collection(variable), (*self.path, *path[1:])
 
     def commit(self, changes: dict[Any, Any]) -> None:
         if changes:

@@ -116,6 +116,7 @@ class Recorder:
             self._note_nested_trace()
         occurrence = occurrence or outer.occurrence((host.path, host.module_ty.__name__, host.method), line)
         frame = self._below("module", self._names(host, occurrence, top))
+        frame.floor = frame.floor and self._floor(host)
         if top is None and self.hook is not None:
             self.hook(frame.names[0], host, functools.partial(self._again, args, kwargs, occurrence))
         host = self._rebuild(frame, host, occurrence, top)
@@ -139,6 +140,12 @@ class Recorder:
     def _again(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
         self.hook = None
         return self.module(host, args, kwargs, occurrence)
+
+    def _floor(self, host: Host) -> tuple[int, int] | None:
+        """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
+        path = (*host.model.prefix, *host.path)
+        around = (f for f in self.open.frame.lineage() if f.kind == "module" and path[: len(f.path)] == f.path)
+        return next((f.floor for f in around if f.model is host.model or host.model.location is None), None)
 
     def _top(self, host: Host) -> Frame | None:
         return next((frame.top for frame in self.open.frame.lineage() if frame.model is host.model), None)
@@ -199,6 +206,12 @@ class Recorder:
         ]
         return sorted(found, key=lambda entry: entry.order)
 
+    def after(self, entry: Entry) -> Iterator[tuple[int, Edit]]:
+        """The edits in force that were made later, each with the depth of its layer."""
+        own, number = -entry.order[0], entry.order[1]
+        for depth, layer in enumerate(self.open.layers[: own + 1]):
+            yield from ((depth, edit) for edit in layer.edits[number + 1 if depth == own else 0 :])
+
     def preview(self, host: Host) -> list[Entry]:
         """The instance edits that await a module which has not been called yet."""
         frame = self._below("module", self._names(host, None, self._top(host)))
@@ -226,7 +239,10 @@ class Recorder:
         return tuple(names)
 
     def _rebuild(self, frame: Frame, host: Host, occurrence: Hashable, top: Frame | None) -> Host:
-        while entry := next((e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied), None):
+        while pending := [e for e in self.entries(frame) if e.action.for_instance and e not in frame.applied]:
+            # An NNX model holds only the last of the modules that were put here.
+            renewals = [entry for entry in pending if entry.action.renews and host.model.framework == "nnx"]
+            entry = renewals[-1] if renewals else pending[0]
             self.hits.add((entry.edit, entry.anchor))
             frame.applied += (entry,)
             frame.hits += (entry,)
@@ -298,7 +314,8 @@ class Recorder:
         for entry in frame.hits:
             known = entry.edit.expected.get(frame.names[-entry.order[0]].exact)
             comparable = known and frame.takes and known[0].matches(frame.takes)
-            if known and comparable and not any(hit.edit.resize for hit in frame.hits):
+            is_resized = any(hit.edit.resize for hit in frame.hits) or any(e.resize for _, e in self.after(entry))
+            if known and comparable and not is_resized:
                 check_results(known[2], entry.action.label, known[1], Outline.of(out))
         return out
 

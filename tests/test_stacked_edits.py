@@ -1,0 +1,199 @@
+"""Edits that meet: one after another, or several from one rule."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from edit_models import KEY, Around, Net, assert_close, assert_same_model, normal, randomised
+from flax import nnx
+
+import yax_nb as yax
+
+X = normal(2, 4)
+MLP = nn.Sequential([nn.Dense(4), nn.tanh, nn.Dense(2)])
+
+
+def edited(model, *edits, x=X):
+    """The Mox after these `(query, replacement)`s, with its weights. A third item allows resizing."""
+    variables = randomised(model.init(KEY, x))
+    mox = yax.make_mox(model.apply)(variables, x)
+    for query, replacement, *resize in edits:
+        mox = yax.sub(query, replacement, mox, resize=bool(resize))
+    return mox, randomised(yax.migrate(mox, variables))
+
+
+def trained(fn, weights):
+    """The paths of the weights that get a gradient."""
+    grads = jax.grad(lambda weights: jnp.sin(fn(weights)).sum())(weights)
+    paths = (
+        jax.tree_util.keystr(k, simple=True, separator="/") for k, g in jax.tree.leaves_with_path(grads) if g.any()
+    )
+    return {path.removeprefix("params/").removesuffix("/value") for path in paths}
+
+
+def linear(seed, **fields):
+    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed), **fields)
+
+
+@pytest.mark.parametrize("first", [yax.skip(), nn.RMSNorm(name="rms")], ids=["skipped", "renamed"])
+def test_a_new_module_does_not_take_a_name_that_an_earlier_edit_freed(first):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.relu(nn.Dense(4)(nn.LayerNorm()(x)))
+
+    class ByHand(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.RMSNorm(name="rms")(x) if isinstance(first, nn.Module) else x
+            return nn.LayerNorm(name="LayerNorm_1")(nn.Dense(4)(x))
+
+    mox, weights = edited(Model(), ("//LayerNorm", first), ("//relu", nn.LayerNorm()))
+    assert_same_model(mox, ByHand().apply, weights, X)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (yax.patch(0), yax.configure(use_bias=False)),
+        (nn.Dense(4), yax.wrap(lambda f, x: 0 * f(x))),
+        (nn.Dense(4), yax.lora(2)),
+        (nn.Dense(4), nn.LayerNorm()),
+        (yax.lora(2), yax.lora(3)),
+        (yax.configure(use_bias=False), yax.configure(precision="highest")),
+    ],
+)
+def test_a_rule_cannot_treat_one_instance_in_two_ways(pair):
+    choices = iter(pair)
+    with pytest.raises(yax.EditError, match="different replacements"):
+        edited(Around(lambda dense, x: dense(dense(x))), ("//Dense", yax.rule(lambda *_: next(choices))))
+
+
+def test_a_rule_may_make_the_same_replacement_for_each_call():
+    model = Around(lambda dense, x: dense(dense(x)))
+    mox, weights = edited(model, ("//Dense", yax.rule(lambda *_: yax.configure(use_bias=False))))
+    kernel = weights["params"]["dense"]["kernel"]
+    assert_close(mox(weights, X), X @ kernel @ kernel)
+
+
+def test_linen_refuses_to_replace_the_holder_of_a_shared_module():
+    shared = nn.Dense(4)
+    towers = nn.Sequential([nn.Sequential([shared]), nn.Sequential([shared])])
+    with pytest.raises(yax.EditError, match="also called from elsewhere"):
+        edited(towers, ("/*/*/Sequential[1]", nn.Dense(4)))
+    mox, weights = edited(towers, ("/*/*/Sequential", nn.Dense(4)))
+    assert_same_model(mox, nn.Sequential([nn.Dense(4), nn.Dense(4)]).apply, weights, X)
+
+
+def test_nnx_refuses_to_move_a_shared_module_from_under_its_edit():
+    shared = linear(0)
+    mox = yax.make_mox(nnx.Sequential(nnx.Sequential(shared), nnx.Sequential(shared)))(X)
+    with pytest.raises(yax.EditError, match="would undo the `lora`"):
+        yax.sub("/*/*/Sequential[1]", linear(1), yax.sub("//Linear", yax.lora(2), mox))
+
+
+def test_a_module_that_is_handed_to_a_replacement_keeps_its_edits():
+    class Head(nnx.Module):
+        def __call__(self, x, projection):
+            return projection(x)
+
+    class Top(nnx.Module):
+        def __init__(self):
+            self.projection, self.head = linear(0), Head()
+
+        def __call__(self, x):
+            return self.head(self.projection(x), self.projection)
+
+    first = yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), yax.make_mox(model := Top())(X))
+    assert_close(yax.migrate(yax.sub("//Head", Head(), first), model)(X), 2 * linear(0)(2 * linear(0)(X)))
+
+
+def test_nnx_replaces_a_module_and_then_with_one_of_the_first_type():
+    model = nnx.Sequential(linear(0))
+    first = yax.sub("//Linear", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), yax.make_mox(model)(X))
+    assert_close(yax.migrate(yax.sub("//RMSNorm", linear(1), first), model)(X), linear(1)(X))
+
+
+def test_the_mask_of_one_nnx_copy_leaves_out_the_others():
+    model = nnx.Sequential(linear(0), linear(1))
+    mox = yax.sub("//Linear", linear(2), yax.make_mox(model)(X))
+    new = yax.migrate(mox, model)
+    assert jax.tree.leaves(yax.mask("(//Linear)[1]", mox, new)) == [True, True, False, False]
+    assert len({leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(new)}) == 4
+
+
+def test_adapters_train_in_modules_that_a_frozen_one_holds_as_fields():
+    model = Around(lambda dense, x: nn.Sequential([dense, nn.tanh])(x))
+    mox, weights = edited(model, ("//Sequential", yax.freeze()), ("//Dense", yax.lora(2)))
+    assert trained(lambda weights: mox(weights, X), weights) == {"dense/lora/a", "dense/lora/b"}
+
+
+def test_adapters_train_in_a_frozen_nnx_model_that_is_traced_again():
+    model = nnx.Sequential(linear(0))
+    frozen = yax.migrate(yax.sub("/*/*", yax.freeze(), yax.make_mox(model)(X)), model)
+    tuned = yax.migrate(yax.sub("//Linear", yax.lora(2), yax.make_mox(frozen)(X)), frozen)
+    assert trained(lambda model: model(X), tuned) == {"layers/0/lora/b"}
+
+
+def test_weights_that_a_resize_makes_anew_are_not_frozen():
+    mox, weights = edited(MLP, ("/*/*", yax.freeze()), ("(//Dense)[1]", nn.Dense(6), "resize"))
+    assert trained(lambda w: mox(w, X), weights) == {"layers_0/kernel", "layers_0/bias", "layers_2/kernel"}
+
+
+def test_a_frozen_teacher_stays_frozen_where_its_student_gets_a_new_module():
+    def distil(weights):
+        return MLP.apply(weights["student"], X) - MLP.apply(weights["teacher"], X)
+
+    weights = {name: randomised(MLP.init(KEY, X), seed) for seed, name in enumerate(("student", "teacher"))}
+    mox = yax.sub("/*/Sequential", yax.freeze(), yax.make_mox(distil)(weights))
+    mox = yax.sub("/*/Sequential[1]/Dense[2]", nn.Dense(2), mox)
+    expected = {"student/params/layers_2/kernel", "student/params/layers_2/bias"}
+    assert trained(mox, yax.migrate(mox, weights)) == expected
+
+
+def test_freeze_warns_of_a_weight_that_is_used_outside_it():
+    model = Around(lambda dense, x: dense(x) @ dense.variables["params"]["kernel"].T)
+    with pytest.warns(yax.YaxWarning, match="dense/kernel is also used outside what is frozen"):
+        edited(model, ("//Dense", yax.freeze()))
+
+
+@pytest.mark.parametrize("recipe", [yax.freeze(), yax.remat(), yax.cast(jnp.bfloat16), yax.fake_quantize()], ids=repr)
+def test_a_wider_head_inside_an_earlier_edit(recipe):
+    head = ("(//Dense)[2]", nn.Dense(10), "resize")
+    mox, weights = edited(MLP, ("/*/*", recipe), head)
+    assert_close(mox(weights, X), edited(MLP, head, ("/*/*", recipe))[0](weights, X))
+    assert {"layers_2/kernel", "layers_2/bias"} <= trained(lambda w: mox(w, X), weights)
+
+
+@pytest.mark.parametrize(("first", "later"), [("//Dense", "//Dense"), ("/*/*", "//Dense"), ("//Dense", "/*/*")])
+def test_the_later_cast_wins(first, later):
+    mox, weights = edited(MLP, (first, yax.cast(jnp.bfloat16)), (later, yax.cast(jnp.float32)))
+    assert yax.query("//dot_general/@out_dtype", mox) == ("float32", "float32")
+    if first != "/*/*":
+        assert_same_model(mox, MLP.apply, weights, X)
+
+
+def test_configure_keeps_a_submodule_that_another_method_uses():
+    class Coder(nn.Module):
+        decodes: bool = True
+
+        def setup(self):
+            self.encoder, self.decoder = nn.Dense(4), nn.Dense(4)
+
+        def __call__(self, x):
+            return self.decode(self.encoder(x)) if self.decodes else self.encoder(x)
+
+        def decode(self, z):
+            return self.decoder(z)
+
+    mox, weights = edited(Coder(), ("//Coder", yax.configure(decodes=False)))
+    assert_close(mox(weights, X, method="decode"), Coder().apply(weights, X, method="decode"))
+
+
+def test_migrate_warns_of_a_replacement_that_was_trained_after_a_further_edit():
+    variables = Net().init(KEY, X)
+    mox = yax.sub('//Dense[@name="head"]', nn.Dense(3), yax.make_mox(Net().apply)(variables, X))
+    mox = yax.sub("//Block", yax.freeze(), mox)
+    weights = randomised(yax.migrate(mox, variables))
+    with pytest.warns(yax.YaxWarning, match="head/bias is initialised again"):
+        yax.migrate(yax.sub("//Block/Dense", yax.lora(2), mox), weights)
