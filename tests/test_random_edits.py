@@ -25,22 +25,31 @@ class Spec:
     rate: float = 0.25
     gain: float = 1.0  # on the kernel's module, adapter included if that came first
     adapter_gain: float | None = None
-    frozen: bool = False
+    frozen: frozenset = frozenset()  # of "dense", "norm" and "lora": what was there when the layer was frozen
+
+
+def held(spec, params):
+    def leaf(keys, value):
+        part = next(name for name in ("lora", "dense", "norm") if name in jax.tree_util.keystr(keys))
+        return jax.lax.stop_gradient(value) if part in spec.frozen else value
+
+    return jax.tree.map_with_path(leaf, params)
 
 
 def edits(index, spec, dense, norm):
     """Each edit that applies to a layer, with the spec of the layer written by hand."""
     layer, change = f'//Layer[@name="layer{index}"]', dataclasses.replace
     other = next(name for name in ACTS if name > spec.act) if spec.act != "softmax" else "gelu"
+    parts = ["dense", "norm", *(["lora"] if spec.adapter_gain else [])]
     found = [
         (f"{layer}//{spec.act}[not(ancestor::{spec.act})]", yax.call(ACTS[other]), change(spec, act=other)),
         (f"{layer}//Dropout", yax.configure(rate=0.5), change(spec, rate=0.5)),
         (layer, yax.remat(), spec),
-        (layer, yax.freeze(), change(spec, frozen=True)),
+        (layer, yax.freeze(), change(spec, frozen=frozenset(parts))),
         (f"{layer}//{dense}", yax.wrap(lambda f, x: 2 * f(x)), change(spec, gain=2 * spec.gain)),
     ]
     if spec.norm == "LayerNorm":
-        found.append((f"{layer}//LayerNorm", norm, change(spec, norm="RMSNorm")))
+        found.append((f"{layer}//LayerNorm", norm, change(spec, norm="RMSNorm", frozen=spec.frozen - {"norm"})))
     if spec.adapter_gain is None:
         found.append((f"{layer}//{dense}", yax.lora(2, alpha=3), change(spec, adapter_gain=1.5)))
     return found
@@ -104,7 +113,7 @@ def layer_specs(*lifts):
     return st.lists(st.builds(Spec, st.sampled_from(list(ACTS)), st.sampled_from(lifts)), min_size=1, max_size=2)
 
 
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(layer_specs("", "twice", "remat", "scan", "vmap"), st.data())
 def test_linen(specs, data):
     model, rngs = Model(tuple(specs)), {"dropout": KEY}
@@ -116,7 +125,7 @@ def test_linen(specs, data):
     def expected(variables, x, **kwargs):
         params = dict(variables["params"])
         for name, spec in zip(sorted(params), specs):
-            params[name] = jax.lax.stop_gradient(params[name]) if spec.frozen else params[name]
+            params[name] = held(spec, params[name])
         return by_hand.apply({"params": params}, x, **kwargs)
 
     assert_same_model(edited, expected, weights, X, rngs=rngs)
@@ -136,9 +145,8 @@ def nnx_model(specs):
                 self.dense.lora = Pair()
 
         def __call__(self, x):
-            spec, norm, dense = self.spec, self.norm, self.dense
-            if spec.frozen:
-                norm, dense = jax.lax.stop_gradient((norm, dense))
+            spec, parts = self.spec, held(self.spec, {"norm": self.norm, "dense": self.dense})
+            norm, dense = parts["norm"], parts["dense"]
             y = dense(h := norm(x))
             if spec.adapter_gain:
                 y += spec.adapter_gain * h @ dense.lora.a[...] @ dense.lora.b[...]
@@ -173,7 +181,7 @@ def nnx_model(specs):
     return Model()
 
 
-@settings(max_examples=5, phases=[Phase.generate])
+@settings(max_examples=10, phases=[Phase.generate])
 @given(layer_specs("", "twice", "remat", "scan", "vmap"), st.data())
 def test_nnx(specs, data):
     model = nnx_model(tuple(specs))
