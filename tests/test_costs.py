@@ -149,3 +149,13 @@ def test_ordinary_training_has_a_count_for_every_primitive():
     mox = yax.make_mox(step)(jax.random.key(0), array(2, 3, 4))
     unknown = {node.tag for node in nodes(mox) if not node.children and "flops" not in node.attrs}
     assert unknown <= {"qr"}  # of the orthogonal initialiser
+
+
+def test_a_stack_that_a_loop_indexes_counts_whole():
+    dense, x = nn.Dense(4), jnp.ones((2, 4))
+    stacked = jax.vmap(dense.init, (0, None))(jax.random.split(jax.random.key(0), 3), x)
+
+    def run(stacked, x):
+        return jax.lax.fori_loop(0, 3, lambda i, x: dense.apply(jax.tree.map(lambda w: w[i], stacked), x), x)
+
+    assert yax.make_mox(run)(stacked, x).attrs["num_params"] == 60

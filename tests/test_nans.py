@@ -196,3 +196,8 @@ def test_nnx_state_and_donated_arguments_are_left_alone():
 def test_needs_real_values():
     with pytest.raises(yax.YaxError, match="outside `jit`"):
         jax.jit(yax.find_nan(yax.make_mox(jnp.sin)(X)))(X)
+
+
+@pytest.mark.parametrize("larger", [jnp.maximum, lambda a, b: jnp.stack([a, b]).max(0)], ids=["max", "reduce_max"])
+def test_an_inf_that_a_maximum_discards_is_not_blamed(larger):
+    assert find(lambda x: larger(jnp.log(x - 1), jnp.exp(200 * x)), jnp.ones(2)).node.tag == "exp"

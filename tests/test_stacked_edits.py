@@ -59,6 +59,7 @@ def test_a_new_module_does_not_take_a_name_that_an_earlier_edit_freed(first):
         (nn.Dense(4), yax.wrap(lambda f, x: 0 * f(x))),
         (nn.Dense(4), yax.lora(2)),
         (nn.Dense(4), nn.LayerNorm()),
+        (nn.Dense(4), nn.Dense(4, use_bias=False)),
         (yax.lora(2), yax.lora(3)),
         (yax.configure(use_bias=False), yax.configure(precision="highest")),
     ],
@@ -197,3 +198,135 @@ def test_migrate_warns_of_a_replacement_that_was_trained_after_a_further_edit():
     weights = randomised(yax.migrate(mox, variables))
     with pytest.warns(yax.YaxWarning, match="head/bias is initialised again"):
         yax.migrate(yax.sub("//Block/Dense", yax.lora(2), mox), weights)
+
+
+class Generator(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4, name="out")(x)
+
+
+class Critic(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4, name="out")(nn.Dense(4, name="hidden")(x))
+
+
+def test_a_new_module_in_the_second_of_two_models():
+    weights = {"g": Generator().init(KEY, X), "c": Critic().init(KEY, X)}
+    mox = yax.make_mox(lambda w: Critic().apply(w["c"], Generator().apply(w["g"], X)))(weights)
+    head = nn.Dense(7, kernel_init=nn.initializers.zeros, bias_init=nn.initializers.ones)
+    mox = yax.sub('//Critic/Dense[@name="out"]', head, mox, resize=True)
+    assert_close(mox(yax.migrate(mox, weights)), jnp.ones((2, 7)))
+
+
+def test_one_sub_over_two_frozen_models_frees_only_its_own_modules():
+    short, long = (nn.Sequential([nn.Dense(4) for _ in range(depth)]) for depth in (1, 2))
+    weights = {"a": short.init(KEY, X), "b": long.init(KEY, X)}
+    mox = yax.make_mox(lambda w: short.apply(w["a"], X) * long.apply(w["b"], X))(weights)
+    mox = yax.sub("//Dense[last()]", nn.Dense(4, use_bias=False), yax.sub("//Sequential", yax.freeze(), mox))
+    assert trained(mox, yax.migrate(mox, weights)) == {"a/params/layers_0/kernel", "b/params/layers_1/kernel"}
+
+
+def test_an_adapter_shared_by_two_frozen_towers_gets_its_whole_gradient():
+    shared = linear(0)
+    model = nnx.Sequential(nnx.Sequential(shared), nnx.Sequential(shared))
+    mox = yax.sub("//Linear", yax.lora(2), yax.sub("/*/*/Sequential", yax.freeze(), yax.make_mox(model)(X)))
+    tuned = yax.migrate(mox, model)
+    a = tuned.layers[0].layers[0].lora.a[...]
+
+    def by_hand(b):
+        hidden = shared(X) + X @ a @ b
+        return (shared(hidden) + hidden @ a @ b).sum()
+
+    grads = nnx.grad(lambda model: model(X).sum())(tuned)["layers"][0]["layers"][0]
+    assert_close(grads["lora"]["b"][...], jax.grad(by_hand)(jnp.zeros((2, 4))))
+    assert not grads["kernel"][...].any()
+
+
+def test_freeze_holds_statistics_that_the_function_computes():
+    model = nn.BatchNorm(use_running_average=False)
+    variables = model.init(KEY, X)
+
+    def step(variables):
+        return model.apply(jax.tree.map(lambda v: 1 * v, variables), X, mutable="batch_stats")[1]
+
+    mox = yax.sub("//BatchNorm", yax.freeze(), yax.make_mox(step)(variables))
+    assert_close(mox(variables)["batch_stats"], variables["batch_stats"])
+
+
+def test_freeze_warns_of_a_weight_that_the_function_itself_uses():
+    variables = MLP.init(KEY, X)
+    mox = yax.make_mox(lambda v: MLP.apply(v, X) @ v["params"]["layers_2"]["kernel"].T)(variables)
+    with pytest.warns(yax.YaxWarning, match="layers_2/kernel is also used outside"):
+        yax.sub("//Dense", yax.freeze(), mox)
+
+
+def test_freeze_holds_what_setup_computes_and_does_not_warn():
+    class Decay(nn.Module):
+        def setup(self):
+            self.rate = jnp.exp(self.param("log_rate", nn.initializers.ones, (4,)))
+
+        def __call__(self, x):
+            return x * self.rate
+
+    mox, weights = edited(nn.Sequential([Decay(), nn.Dense(4)]), ("//Decay", yax.freeze()))
+    assert trained(lambda w: mox(w, X), weights) == {"layers_1/kernel", "layers_1/bias"}
+
+
+def test_a_migrated_model_warns_when_its_query_would_match_more():
+    class Top(nnx.Module):
+        def __init__(self):
+            self.main, self.extra, self.deterministic = linear(0), linear(1), True
+
+        def __call__(self, x):
+            return self.main(x) if self.deterministic else self.main(x) + self.extra(x)
+
+    new = yax.migrate(yax.sub("//Linear", yax.freeze(), yax.make_mox(Top())(X)), Top())
+    assert_close(new(X), linear(0)(X))
+    new.train()
+    with pytest.warns(yax.YaxWarning, match="matches 1 more"):
+        new(X)
+
+
+def test_an_earlier_edit_misses_a_part_of_a_replacement_that_is_called_directly():
+    model = nnx.Sequential(nnx.Sequential(linear(0)))
+    mox = yax.sub("//Linear", yax.skip(), yax.make_mox(model)(X))
+    new = yax.migrate(yax.sub("/*/*/Sequential", nnx.Sequential(linear(1)), mox), model)
+    assert_close([new(X), new.layers[0].layers[0](X)], [linear(1)(X)] * 2)
+
+
+def test_dropouts_that_are_added_to_a_migrated_model_draw_other_masks():
+    model, dropout = nnx.Sequential(linear(0), linear(1)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    for _ in range(2):
+        model = yax.migrate(yax.sub("(//Linear)[1]", dropout, yax.make_mox(model)(X)), model)
+    first, second = (layer(jnp.ones(64)) for layer in model.layers)
+    assert (first != second).any()
+
+
+@pytest.mark.parametrize(
+    "recipe", [yax.freeze(), yax.cast(jnp.bfloat16), yax.configure(precision="highest"), nn.Dense(4)]
+)
+def test_capture_intermediates_notes_an_edited_module_once(recipe):
+    mox, weights = edited(nn.Sequential([nn.Dense(4)]), ("//Dense", recipe))
+    out, state = mox(weights, X, capture_intermediates=True)
+    assert_close(state["intermediates"]["layers_0"], {"__call__": (out,)})
+
+
+def test_an_edited_module_may_go_idle_after_a_resize():
+    class Residual(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            y = nn.Dense(8, name="main")(x)
+            return y + (x if x.shape == y.shape else nn.Dense(8, name="projection")(x))
+
+    model = nn.Sequential([nn.Dense(4), Residual()])
+    mox, weights = edited(model, ("//Dense", yax.remat()), ("(//Dense)[1]", nn.Dense(8), "resize"))
+    assert_close(mox(weights, X), nn.Sequential([nn.Dense(8), Residual()]).apply(weights, X))
+
+
+def test_patch_refuses_values_whose_positions_an_edit_has_shifted():
+    mox = yax.make_mox(lambda x: nn.relu(nn.relu(nn.relu(x) + 1) + 10))(X)
+    _, values = yax.capture("//relu", mox)(X)
+    with pytest.raises(yax.EditError, match="may have stood for another node"):
+        yax.sub("(//relu)[last()]", yax.patch(values), yax.sub("(//relu)[1]", yax.call(nn.gelu), mox))

@@ -49,7 +49,7 @@ def keys_of(x: Any, codes: Any) -> Any:
 def signature(eqn: Any) -> Hashable:
     """What `spread` needs of an equation. Many share one, and so a compilation."""
     rule = _RULES.get(eqn.primitive.name, _everything)
-    if rule in (_elementwise, _everything):
+    if rule in (_elementwise, _choose, _everything):
         return rule, None, ()
     params = {**eqn.params, "fill_value": CLEAN} if "fill_value" in eqn.params else eqn.params
     return rule, eqn.primitive, tuple(params.items())
@@ -85,8 +85,20 @@ def extremes(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any],
 
 class _Operand:
     def __init__(self, value: Any, keys: Any) -> None:
-        self.keys = keys
+        self.value, self.keys = value, keys
         self.moved = keys if is_inexact(value) else value  # an index or a predicate stays itself
+
+    def keys_where_equal(self, out: Any) -> Any:
+        """A maximum or minimum forgets an inf that it did not choose."""
+        return jnp.where(jnp.isnan(self.value) | (self.value == out), self.keys, CLEAN)
+
+
+def _choose(_: Any, __: Any, operands: list[Any], out: Any) -> Any:
+    return jnp.minimum(*(operand.keys_where_equal(out) for operand in operands))
+
+
+def _choose_along(_: Any, params: dict[str, Any], operands: list[Any], out: Any) -> Any:
+    return operands[0].keys_where_equal(jnp.expand_dims(out, params["axes"])).min(params["axes"], initial=CLEAN)
 
 
 def _elementwise(_: Any, __: Any, operands: list[Any], ___: Any) -> Any:
@@ -156,7 +168,9 @@ _RULES: dict[str, Rule] = {
     **_for(_move, "pad reshape reshard rev scatter select_n slice split squeeze stack tile transpose unstack"),
     **_for(_scatter, "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
     **_for(_scatter, "scatter_add scatter_sub scatter_mul scatter_min scatter_max"),
-    **_for(_reduce, "reduce_max reduce_min reduce_prod reduce_sum"),
+    **_for(_reduce, "reduce_prod reduce_sum"),
+    **_for(_choose, "max min"),
+    **_for(_choose_along, "reduce_max reduce_min"),
     **_for(_accumulate, "cumlogsumexp cummax cummin cumprod cumsum"),
     **_for(_window, "reduce_window_max reduce_window_min reduce_window_sum"),
     "dot_general": _dot,

@@ -17,7 +17,7 @@ from yax_nb._errors import EditError
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import describe
 
 
@@ -97,17 +97,25 @@ class _Patch(Replacement):
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
                 "or select only what was captured."
             )
+        xpaths = draft.once("xpaths", lambda: {each.xpath for each in walk(node._root)})
+        group = node.xpath.rpartition("[")[0] if node.xpath.startswith("(") else None
+        for key in draft.once((self, "gone"), lambda: set(keys) - xpaths):
+            if key.rpartition("[")[0] == group:
+                raise EditError(
+                    f"The values given to `patch` have {key}, which this Mox lacks, so {node.xpath} may have stood "
+                    "for another node there. Capture from this Mox, or pass the one value itself."
+                )
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.edit.needs_root_pass |= bool(trips)
         draft.edit.needs_same_trips |= bool(trips)
-        return _Patching(self.value[node.xpath], trips)
+        return _Patching(self.value[node.xpath], trips, "vmap" in node._setting.transforms)
 
 
 class _Patching(Action):
     label = "patch"
 
-    def __init__(self, value: Any, trips: tuple[int, ...]) -> None:
-        self.value, self.trips = value, trips
+    def __init__(self, value: Any, trips: tuple[int, ...], is_mapped: bool = False) -> None:
+        self.value, self.trips, self.is_mapped = value, trips, is_mapped
 
     def run(self, visit: Visit) -> Any:
         # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
@@ -120,9 +128,12 @@ class _Patching(Action):
             pairs = zip(values * len(results) if len(values) == 1 else values, results, strict=True)
             return template.fill([self._fit(value, result, visit) for value, result in pairs])
         except (TypeError, ValueError) as error:
+            fix = "Pass a scalar, or values captured at this batch size."
+            if self.is_mapped:
+                fix = "Under `vmap` a capture has the mapped axis, and the node does not. Patch a node around the map."
             raise EditError(
                 f"At {place_text(visit)}, `patch` has {Outline.of(self.value)}, which does not broadcast to the "
-                f"result {Outline.of(out)}. Pass a scalar, or values captured at this batch size."
+                f"result {Outline.of(out)}. {fix}"
             ) from error
 
     def _fit(self, value: Any, result: Any, visit: Visit) -> Any:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from yax_nb._edit.draft import Draft
+from yax_nb._edit.draft import Draft, weights_key
 from yax_nb._errors import EditError
 from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.regions import positions
@@ -37,8 +37,7 @@ def _spot(node: Expr) -> Hashable:
 
 def instance_of(node: Mox) -> Hashable:
     """Equal for the calls of one module on one set of weights."""
-    views = node._variables.model.views
-    return node._place.frame.names[0].instance, views[0].weight.identity if views else None
+    return node._place.frame.names[0].instance, weights_key(node)
 
 
 def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:

@@ -8,6 +8,7 @@ from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._errors import EditError
 from yax_nb._trace.actions import Action
 from yax_nb._trace.hosts import Host
+from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 
@@ -58,7 +59,7 @@ class _Configured(Action):
         self.fields, self.drops_setup = fields, resize
 
     def is_like(self, other: Action) -> bool:
-        return isinstance(other, _Configured) and self.fields == other.fields
+        return isinstance(other, _Configured) and plain(list(self.fields.items())) == plain(list(other.fields.items()))
 
     def rebuild(self, host: Host) -> Host:
         return host.with_fields(self.fields)

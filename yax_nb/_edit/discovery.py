@@ -190,10 +190,8 @@ def _note(
 ) -> None:
     known = {path for fresh in draft.edit.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
-    if wanted:
-        draft.edit.note_model(storage.node._place.frame)
     for key in wanted:
-        draft.edit.added_paths.add(key[1:])
+        draft.note_added(storage.node, key[1:])
         if storage.place(str(key[0]), key[1:]) not in known:
             near = _nearest(storage, str(key[0]), key[1:])
             groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]

@@ -1,5 +1,6 @@
 """An edit in the making, and the finished edit with its changes to the weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,6 @@ from yax_nb._errors import EditError, warn
 from yax_nb._query.selection import select
 from yax_nb._trace.actions import Action, Edit, Name
 from yax_nb._trace.arguments import Signature
-from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -37,17 +37,17 @@ class Substitution(Edit):
     dropped: list[KeyPath] = field(default_factory=list)
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
-    added_paths: set[KeyPath] = field(default_factory=set)  # of new modules and weights, in their model
+    # Of new modules and weights, in their model. By that model's family and outermost call.
+    added_paths: dict[tuple[Hashable, Hashable], set[KeyPath]] = field(default_factory=dict)
     vacated: set[KeyPath] = field(default_factory=set)  # of the modules that it took out, where it still applies
-    models: set[tuple[Hashable, Hashable]] = field(default_factory=set)  # family and outermost call of each it edits
     was_migrated: bool = False  # `migrate` has returned real weights for its Mox
     migrated_from: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # what it reset, by id
     needs_same_trips: bool = False  # it was made for scans of the traced lengths
     by_call: bool = False  # some anchor counts calls from the root of the trace
 
-    def review(self, base: Recording, other: Recording) -> None:
+    def review(self, base: Recording, other: Recording, may_miss: bool = False) -> None:
         name = "An edit" if self.query is None else f"The edit of {getattr(self.query, 'text', self.query)}"
-        if self._is_hit(base) and not self._is_hit(other):
+        if self._is_hit(base) and not self._is_hit(other) and not may_miss:
             raise EditError(
                 f"{name} matches nothing in this call: none of the nodes that it was made for runs. "
                 "Trace this call with `make_mox`, and edit that Mox."
@@ -67,13 +67,12 @@ class Substitution(Edit):
                 )
                 warn(message)
 
-    def note_model(self, frame: Frame) -> None:
-        if module := next((outer for outer in frame.lineage() if outer.kind == "module"), None):
-            self.models.add((module.names[0].family, module.names[0].top))
-
-    def concerns(self, name: Name) -> bool:
-        """Whether it edits the model that this call is in."""
-        return any(family == name.family and (top == name.top or not self.by_call) for family, top in self.models)
+    def added_in(self, name: Name) -> list[set[KeyPath]]:
+        """The paths that it adds to the model that this call is in."""
+        found = self.added_paths.items()
+        return [
+            paths for (family, top), paths in found if family == name.family and (top == name.top or not self.by_call)
+        ]
 
     def _trips(self, recording: Recording) -> set[int | None]:
         calls = (node for node in walk(recording.mox) if node._place.frame)
@@ -107,6 +106,20 @@ class Draft:
             self._shared[key] = make()
         return self._shared[key]
 
+    def note_added(self, node: Mox, path: KeyPath) -> None:
+        """A new module or weight in the node's model, in all calls of that on the same weights."""
+        for call in self._model_calls[_model_of(node)]:
+            self.edit.added_paths.setdefault(call, set()).add(path)
+
+    @cached_property
+    def _model_calls(self) -> dict[Hashable, set[tuple[Hashable, Hashable]]]:
+        calls = defaultdict(set)
+        for node in self.nodes[1:]:
+            if isinstance(node, Mox):
+                name = node._place.frame.names[0]
+                calls[_model_of(node)].add((name.family, name.top))
+        return calls
+
     @cached_property
     def arguments(self) -> dict[Any, Any]:
         """The traced call, abstract, by position and keyword."""
@@ -128,6 +141,16 @@ class Draft:
         for edit in (*self.recording.program.edits, *self.recording.foreign_edits):
             paths |= edit.vacated if isinstance(edit, Substitution) else set()
         return {path[:length] for path in paths for length in range(len(path) + 1)}
+
+
+def weights_key(node: Mox) -> Hashable:
+    """Equal for the calls of a model on one set of weights."""
+    views = node._variables.model.views
+    return views[0].weight.identity if views else None
+
+
+def _model_of(node: Mox) -> Hashable:
+    return node._place.frame.names[0].family, weights_key(node)
 
 
 class Replacement:

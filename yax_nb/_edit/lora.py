@@ -94,7 +94,7 @@ class _Lora(Replacement):
         holder = weight.argument
         while not isinstance(parent := trees.read(draft.arguments, holder[:-1]), Mapping) and not is_stateful(parent):
             holder = holder[:-1]
-        draft.edit.added_paths.add((*storage.own_path(path), NAME))
+        draft.note_added(node, (*storage.own_path(path), NAME))
         draft.edit.fresh.append(NewAdapter([place], holder, layout))
         return Adapted(layout, self.alpha, weight.symbol, holder, place)
 

@@ -3,9 +3,11 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import flax.linen as nn
+import jax
 
 from yax_nb._edit.anchors import conflict, instance_of
 from yax_nb._edit.contractions import is_adapter
@@ -13,11 +15,13 @@ from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.fields import linen_fields
 from yax_nb._trace.hosts import Args, Host, Kwargs
 from yax_nb._trace.linen import user_class
 from yax_nb._trace.regions import positions
+from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.symbols import path_text, shape_of
 
 # A replacement that has no such modes is not told which one the model is in.
 MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
@@ -60,6 +64,13 @@ class NewModule(Replacement):
         self.framework = "linen" if isinstance(module, nn.Module) else "nnx"
         self.label = user_class(type(module)).__name__
 
+    @cached_property
+    def outline(self) -> Any:
+        """Equal for modules that a rule has built alike."""
+        if self.framework == "linen":
+            return self.label, plain(list(linen_fields(self.module).values()))
+        return self.label, list(map(shape_of, jax.tree.leaves(self.module)))
+
     def plan(self, node: Expr, draft: Draft) -> Action:
         owner = next((n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), None)
         if owner is None or owner.is_ephemeral:
@@ -76,7 +87,7 @@ class NewModule(Replacement):
             )
         if node is owner:
             action = draft.once((NewModule, instance_of(owner)), lambda: self._for_module(owner, draft))
-            if action.label != self.label:
+            if not isinstance(action, _InPlaceOfModule) or action.new.outline != self.outline:
                 raise conflict(node, self.label, action.label)
             return action
         return self._for_equation(node, owner, draft)
@@ -119,14 +130,14 @@ class NewModule(Replacement):
         return draft.once((instance_of(owner), owner.entrypoint, known[node]), add)
 
     def _add_weights(self, node: Expr, owner: Mox, path: Any, draft: Draft) -> None:
-        draft.edit.added_paths.add(path)
+        draft.note_added(owner, path)
         if self.framework == "linen":
             draft.new_modules.append((owner, path))
         else:
             from yax_nb._edit.nnx_weights import ModuleCopy
 
             place = Storage.of(owner, draft).place("params", path)
-            edits: list[Any] = [*draft.recording.program.edits, draft.edit]
+            edits: list[Any] = [*draft.recording.foreign_edits, *draft.recording.program.edits, draft.edit]
             number = sum(len(edit.fresh) for edit in edits)
             draft.edit.fresh.append(ModuleCopy([place], self.module, stack_around(node), number))
 

@@ -143,7 +143,7 @@ def _attachment(frames: list[Any], recording: Recording) -> Attachment:
                 "These edits single out some calls of a module, or take extra inputs, and that holds only within "
                 "the traced function. To get a model that carries them, trace the model: `make_mox(model)(x)`."
             )
-    return Attachment(program.edits, methods, entry)
+    return Attachment(recording, methods, entry)
 
 
 def refuse_optimizers(arguments: Any) -> None:

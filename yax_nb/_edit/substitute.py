@@ -92,7 +92,7 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
     edit.extra_inputs = len(draft.extra_inputs)
     program = Program(recording.program.fn, (*recording.program.edits, edit))
     with _explained(draft):
-        discovery.discover(draft, program, lambda: _signature(draft))
+        discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
         edited = program.start(_signature(draft))
         if discovery.drop_undeclared(draft, edited):
             program = Program(program.fn, program.edits)
@@ -154,7 +154,6 @@ def _plan(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate | 
 def _register(edit: Substitution, node: Expr, anchor: Anchor, action: Action) -> None:
     edit.actions[anchor] = action
     edit.needs_root_pass |= node._place.context.custom_rule is not None
-    edit.note_model(node._place.frame or node._place.context.owner)
     if isinstance(node, Mox) and (action.replaces or action.renews):
         edit.vacated.add(node._setting.path)
     if frame := node._place.frame:
@@ -162,16 +161,20 @@ def _register(edit: Substitution, node: Expr, anchor: Anchor, action: Action) ->
         if action.renews and frame.model.framework == "nnx":
             # The migrated model has the new module there, and the edit must know it by that type too.
             name = frame.names[0]
+            edit.renewed.add(name.instance[:2])
             instance = (*name.instance[:-1], action.label)
             edit.actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
 
 
-def _signature(draft: Draft) -> Signature:
+def _signature(draft: Draft, is_final: bool = True) -> Signature:
+    """Until the new weights are known the old stay, or a dict that the function reads might vanish."""
     edit = draft.edit
     if not (edit.dropped or edit.fresh or draft.extra_inputs):
         return draft.recording.signature
     weights.note_mirrors(draft)
-    args, kwargs = trees.rewrite_call(draft.arguments, weights.changes(edit, draft.arguments, (), None, mirrored=True))
+    changes = weights.changes(edit, draft.arguments, (), None, mirrored=True)
+    changes = {path: value for path, value in changes.items() if is_final or value is not trees.DROP}
+    args, kwargs = trees.rewrite_call(draft.arguments, changes)
     return take_call((*args, *draft.extra_inputs), kwargs)[0]
 
 
@@ -203,9 +206,10 @@ def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor
     for node in draft.nodes:
         hits = node._place.frame.hits if node._place.frame else ()
         lost = [entry for entry in hits if (entry.edit, entry.anchor) not in edited.hits]
-        if lost and not any(outer in planned for outer in (node, *node._ancestry)):
+        is_moved = lost and any(node._setting.path[:n] in edit.vacated for n in range(len(node._setting.path)))
+        if is_moved and not any(outer in planned for outer in (node, *node._ancestry)):
             raise EditError(
-                f"This edit would undo the `{lost[0].action.label}` at {node.xpath}, probably by moving a shared "
+                f"This edit would undo the `{lost[0].action.label}` at {node.xpath}: it moves that shared "
                 "module to another path. Make this edit first."
             )
     calls: dict[Action, list[Expr]] = defaultdict(list)

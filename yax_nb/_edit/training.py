@@ -1,6 +1,6 @@
 """`remat` and `freeze`, which change how a node trains and not what it computes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,12 @@ from yax_nb._edit.draft import Draft, Recipe, Replacement, Substitution, require
 from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError, warn
 from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.frames import MADE
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
+from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._tree.symbols import path_text
 
 
 class _Remat(Recipe):
@@ -47,27 +49,26 @@ class _Freezing(Action):
 
     def __init__(self, draft: Draft) -> None:
         # Other collections are results of the call, such as sown losses.
-        weights, consts = draft.recording.mox.weights, draft.recording.consts
-        self.collections = {w.collection for w in weights if w.argument is not None or w.symbol in consts}
+        given = (item for carried in draft.recording.carried for item in carried.frame.carried)
+        self.collections = {held.collection for held, index in given if index != MADE}
 
     def run(self, visit: Visit) -> Any:
-        own, added = visit.host.path, list(self._added_later(visit))
+        layers, names = visit.recorder.open.layers, visit.frame.names
+        later = [(depth, edit) for depth, edit in visit.recorder.after(visit.entry) if isinstance(edit, Substitution)]
+        added = [(layers[depth], paths) for depth, edit in later for paths in edit.added_in(names[depth])]
 
-        def is_held(path: KeyPath) -> bool:
-            for home, paths in added:
-                known = path if home == own else (*home, *path[len(own) :])
-                if any(known[:length] in paths for length in range(len(known) + 1)):
-                    return False
-            return True
+        def is_held(held: Held) -> bool:
+            known = ((layer.path_of(held), paths) for layer, paths in added)
+            return not any(path[:length] in paths for path, paths in known for length in range(len(path) + 1))
 
         def stopped(held: Held) -> Any:
-            return jax.lax.stop_gradient(held.value) if is_held(held.path) else held.value
+            return jax.lax.stop_gradient(held.value) if is_held(held) else held.value
 
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
             return host.with_params(stopped, lambda twin: visit.inner(twin, args, kwargs))
 
-        def goes_on(statistic: tuple[str, KeyPath] | None) -> bool:
-            return statistic is None or statistic[0] not in self.collections or not is_held(statistic[1])
+        def goes_on(statistic: Held | None) -> bool:
+            return statistic is None or statistic.collection not in self.collections or not is_held(statistic)
 
         isolated = Isolated(frozen, visit.host, visit.args, visit.kwargs)
         out, changes = isolated.evaluate()
@@ -78,20 +79,16 @@ class _Freezing(Action):
         isolated.commit(list(kept))
         return out
 
-    def _added_later(self, visit: Visit) -> Iterator[tuple[KeyPath, set[KeyPath]]]:
-        """For each later edit of this model: where it knows the module to be, and the paths that it adds."""
-        for depth, edit in visit.recorder.after(visit.entry):
-            name = visit.frame.names[depth]
-            if isinstance(edit, Substitution) and edit.concerns(name):
-                yield visit.recorder.open.layers[depth].home(visit.host, name)[1], edit.added_paths
-
     def confirm(self, nodes: Sequence[Expr]) -> None:
         params = {symbol: weight for node in nodes for symbol, weight in params_of(node).items()}
-        for node in walk(nodes[0]._root):
+        root = nodes[0]._root
+        is_step = any(node._setting.phase == "backward" for node in walk(root))
+        for node in differentiable(root):
             used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
             frames = node._place.context.frames if used else ()
+            is_update = is_step and not any(frame.kind == "module" for frame in frames)  # an optimiser's
             is_frozen = any(isinstance(hit.action, _Freezing) for frame in frames for hit in frame.hits)
-            if any(frame.kind == "module" for frame in frames) and not is_frozen:  # not an optimiser's update
+            if used and not is_update and not is_frozen:
                 warn(
                     f"{path_text(used[0].path)} is also used outside what is frozen, at {node.xpath}, and gets a "
                     "gradient from there. Freeze that module too, or leave the weight out of training with `split`."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from yax_nb._trace.hosts import Args, Host, Kwargs, Model
+from yax_nb._trace.hosts import Args, Held, Host, Kwargs, Model
 from yax_nb._trace.pytrees import Outline
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Name(NamedTuple):
     """The ways in which an edit can find a call again in another trace."""
 
-    instance: Hashable = ()  # every call of the module
+    instance: tuple[Any, ...] = ()  # every call of the module: its family, path and type
     local: Hashable = ("local",)  # every call of the module within one call of its model
     general: Hashable = ("general",)  # every call of this method of it
     exact: Hashable = ("exact",)  # this call alone
@@ -26,7 +26,7 @@ class Name(NamedTuple):
     @property
     def family(self) -> Hashable:
         """Equal for the modules of like models."""
-        return self.instance[0] if isinstance(self.instance, tuple) and self.instance else None
+        return self.instance[0] if self.instance else None
 
     def below(self, step: Hashable, exact_step: Hashable = None) -> "Name":
         """For something that an edit puts inside the call."""
@@ -102,10 +102,11 @@ class Edit:
     resize: bool = False
     extra_inputs: int = 0
     needs_root_pass: bool = False  # it goes by scan iteration, or lies inside a custom derivative rule
+    renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of its new NNX modules
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Outline, Outline, str]] = field(default_factory=dict)
 
-    def review(self, base: Any, other: Any) -> None:
+    def review(self, base: Any, other: Any, may_miss: bool = False) -> None:
         """Raises or warns if the edit fares differently in the recording `other` than in `base`."""
 
 
@@ -128,6 +129,10 @@ class Layer:
             for anchor, action in edit.actions.items():
                 table = self.calls if anchor.position is None else self.equations
                 table.setdefault(anchor.name, []).append(Entry((-depth, order), edit, anchor, action))
+
+    def path_of(self, held: Held) -> KeyPath:
+        """Where this program's edits know the variable to be."""
+        return next((place.path for place in held.birthplaces if place.attachment is self.attachment), held.path)
 
     def home(self, host: Host, outer: Name) -> tuple[Hashable, KeyPath]:
         """The family and path under which this program's edits know the module."""

@@ -8,16 +8,8 @@ import jax
 
 from yax_nb._errors import TraceError
 from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import (
-    Template,
-    flatten,
-    is_array,
-    is_stateful,
-    is_tracer,
-    plain_keys,
-    static_key,
-    take_arrays,
-)
+from yax_nb._trace.pytrees import Template, flatten, is_array, is_stateful, is_tracer, plain_keys, take_arrays
+from yax_nb._trace.statics import static_key
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
@@ -75,7 +67,7 @@ def abstract_array(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
 
 def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[Any]]:
     """The signature of a call, its arrays, and the NNX objects among its arguments."""
-    tree = (args, dict(sorted(kwargs.items())))
+    tree = (args, kwargs)
     orders: dict[KeyPath, tuple[Any, ...]] = {}
 
     def is_leaf(path: Any, value: Any) -> bool:

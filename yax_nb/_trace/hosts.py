@@ -17,6 +17,7 @@ class Held(NamedTuple):
     path: KeyPath
     value: Any
     axis_names: Any = None  # of its box
+    birthplaces: tuple["Birthplace", ...] = ()
 
 
 @dataclass(eq=False)
@@ -48,8 +49,8 @@ class Store(Protocol):
 
     def read(self, key: Any) -> Any: ...
 
-    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
-        """Its collection and path in its model, unless it is new, sown, a cache or a random stream."""
+    def statistic(self, key: Any) -> Held | None:
+        """The variable, without its value, unless it is new, sown, a cache or a random stream."""
 
     def commit(self, changes: dict[Any, Any]) -> None: ...
 

@@ -184,9 +184,14 @@ class LinenHost:
         used, self._used = self._used, True
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
-        module = linen_state.rebound(self.module) if used else self.module
+        module: Any = linen_state.rebound(self.module) if used else self.module
         with _running_twin():
-            return getattr(module, self.method)(*args, **kwargs)
+            out = getattr(module, self.method)(*args, **kwargs)
+        # `capture_intermediates` has noted the twin's result, and is about to note that of the call itself.
+        noted = module.scope.get_variable("intermediates", self.method)
+        if isinstance(noted, tuple) and noted and noted[-1] is out and module.is_mutable_collection("intermediates"):
+            module.scope.put_variable("intermediates", self.method, noted[:-1])
+        return out
 
     def _is_helper(self) -> bool:
         """A helper may use what the running method has declared, which a twin would not have."""

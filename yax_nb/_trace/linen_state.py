@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from yax_nb._trace.fields import linen_fields
-from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.hosts import Args, Held, Kwargs
 from yax_nb._tree.symbols import KeyPath
 
 
@@ -80,11 +80,11 @@ class Scopes:
     def read(self, key: Any) -> Any:
         return self.before.get(key)
 
-    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
+    def statistic(self, key: Any) -> Held | None:
         is_sown = key not in self.before or isinstance(self.before[key], tuple)
-        return (
-            None if is_sown or key[1] in ("intermediates", "cache") else (key[1], (*self.scopes[key[0]].path, *key[2:]))
-        )
+        if is_sown or key[1] in ("intermediates", "cache"):
+            return None
+        return Held(key[1], (*self.scopes[key[0]].path, *key[2:]), None)
 
     def commit(self, changes: dict[Any, Any]) -> None:
         for (index, collection, name, *rest), value in changes.items():

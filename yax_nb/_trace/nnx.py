@@ -13,7 +13,7 @@ from flax import nnx
 from yax_nb._errors import EditError, TraceError, warn
 from yax_nb._trace import nnx_graph, recorder
 from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
-from yax_nb._trace.nnx_graph import TAG, Watch
+from yax_nb._trace.nnx_graph import TAG, Graph, Watch
 from yax_nb._trace.pytrees import is_array, is_stateful
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -133,7 +133,7 @@ def follow(objects: Sequence[Any], locations: Sequence[KeyPath], run: Callable[[
     for root, location in zip(objects, locations):
         titles[type(root).__name__] += 1
         models.append(Model("nnx", (type(root).__name__, titles[type(root).__name__]), (), location))
-    watch, tags = Watch(objects), []
+    watch, tags = Watch(objects, are_copies=True), []
     for (index, *path), (module, _) in watch.holders.items():
         if isinstance(module, nnx.Module):
             tags.append((module, tag_of(module)))
@@ -151,6 +151,16 @@ def follow(objects: Sequence[Any], locations: Sequence[KeyPath], run: Callable[[
             Watch(objects).commit(dict(zip(keys, state)))
 
     return (out, list(changes.values())), update
+
+
+def returned(objects: Sequence[Any]) -> tuple[Graph, list[Any]]:
+    """The NNX objects in a result, as a structure and arrays. A gradient has the tags of its model."""
+    copies = nnx_graph.clone(list(objects))
+    for _, module in list(nnx_graph.nodes(copies, nnx.Module)):
+        if tag := tag_of(module):
+            retag(module, tag._replace(model=None) if tag.birthplaces else None)
+    graph, arrays = Graph.of([((), each) for each in copies], [True] * len(copies))
+    return graph, [array for _, array in arrays]
 
 
 def bridged(host: Any) -> Any:
@@ -237,17 +247,17 @@ class NnxHost:
         return NnxHost(self.module, self.method, self._tag, {**self._overrides, **fields})
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
-        def mapped(path: KeyPath, value: Any) -> Any:
+        def mapped(holder: Any, name: str, value: Any) -> Any:
             if not isinstance(value, nnx.Param):
                 return value
-            return jax.tree.map(lambda leaf: fn(Held("params", path, leaf)), value)
+            return jax.tree.map(lambda leaf: fn(nnx_graph.held_by(holder, (name,), "params", leaf)), value)
 
         restore = []
-        for below, module in list(nnx_graph.nodes(self.module, nnx.Module)):
+        for _, module in list(nnx_graph.nodes(self.module, nnx.Module)):
             for name, value in nnx_graph.attributes(module).items():
                 if any(isinstance(leaf, nnx.Param) for leaf in jax.tree.leaves(value, is_leaf=is_stateful)):
                     restore.append((module, name, value))
-                    swap = functools.partial(mapped, (*self.path, *below, name))
+                    swap = functools.partial(mapped, module, name)
                     vars(module)[name] = jax.tree.map(swap, value, is_leaf=is_stateful)
         try:
             return then(self)

@@ -12,13 +12,14 @@ from yax_nb._trace.hosts import Birthplace
 from yax_nb._trace.nnx import Tag, method_caller, retag, tag_of
 from yax_nb._trace.program import Program
 from yax_nb._trace.recorder import Recorder
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.symbols import KeyPath
 
 
 class Attachment:
-    def __init__(self, edits: Sequence[Edit], methods: set[tuple[KeyPath, str | None]], entry: str | None) -> None:
+    def __init__(self, recording: Recording, methods: set[tuple[KeyPath, str | None]], entry: str | None) -> None:
         """`methods` were traced (None: any of that module). If `entry` is given, the edits fit no other call."""
-        self.edits, self.methods, self.entry = tuple(edits), methods, entry
+        self.recording, self.edits, self.methods, self.entry = recording, recording.program.edits, methods, entry
         self._programs: dict[Any, Program] = {}
 
     def __deepcopy__(self, memo: Any) -> "Attachment":
@@ -36,7 +37,10 @@ class Attachment:
                 f"This model's edits single out some calls of a module, or take extra inputs, so they fit "
                 f"`model.{self.entry}` alone. Trace the call that you need, and edit that."
             )
-        return self._programs.setdefault((method, pending), Program(method_caller(method), pending, self))
+        program = Program(method_caller(method), pending, self)
+        if (path, method) == ((), getattr(self.recording.program.fn, "method", None)):
+            program.like = self.recording
+        return self._programs.setdefault((method, pending, program.like), program)
 
 
 def attach(model: Any, attachment: Attachment, family: Any) -> None:

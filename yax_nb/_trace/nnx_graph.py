@@ -9,12 +9,16 @@ import jax
 from flax import nnx
 
 from yax_nb._errors import TraceError
-from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, static_key, take_arrays
+from yax_nb._trace.hosts import Args, Held, Kwargs
+from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, take_arrays
+from yax_nb._trace.statics import contents, static_key
 from yax_nb._tree.symbols import KeyPath, path_text
 
 # Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
 TAG = "_pytree__yax_tag"
+
+
+Orders = dict[KeyPath, tuple[Any, ...]]  # of the dicts whose keys NNX would sort
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,15 @@ class Graph:
     statics: Sequence[Any]  # the leaves of the state, with `...` for an array
     locations: Sequence[KeyPath]
     is_object: Sequence[bool]  # for each of the call's arrays and objects, in order
+    orders: Orders
 
     @classmethod
     def of(
         cls, objects: Sequence[tuple[KeyPath, Any]], is_object: Sequence[bool]
     ) -> tuple["Graph", list[tuple[KeyPath, Any]]]:
         locations = [path for path, _ in objects]
-        graphdef, state = nnx.split([item for _, item in objects], graph=True)
+        roots = [item for _, item in objects]
+        graphdef, state = nnx.split(roots, graph=True)
         keyed, treedef = jax.tree.flatten_with_path(state)
         arrays = []
         for keys, leaf in keyed:
@@ -47,7 +53,7 @@ class Graph:
                 index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
                 arrays.append(((*locations[int(index)], *path), leaf))
         statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
-        return cls(graphdef, treedef, statics, locations, is_object), arrays
+        return cls(graphdef, treedef, statics, locations, is_object, _orders(roots, graphdef)), arrays
 
     @property
     def start(self) -> int:
@@ -56,17 +62,40 @@ class Graph:
 
     @property
     def key(self) -> Hashable:
-        return _Structure(self.graphdef), self.treedef, tuple(map(static_key, self.statics))
+        settings = (item for name, item in self.graphdef.attributes if not str(name).startswith("_pytree__"))
+        return (
+            (_Structure(self.graphdef), self.treedef, tuple(self.orders.items())),
+            tuple([contents(getattr(item, "value", None)) for item in settings]),
+            tuple(map(static_key, self.statics)),
+        )
 
     def build(self, arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)
         state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
-        return nnx.merge(self.graphdef, state, copy=True)
+        return _reordered(nnx.merge(self.graphdef, state, copy=True), self.orders)
 
 
 def clone(tree: Any) -> Any:
     """New objects and variables around the very same arrays."""
-    return nnx.merge(*nnx.split(tree, graph=True), copy=True)
+    graphdef, state = nnx.split(tree, graph=True)
+    state = jax.tree.map(lambda leaf: leaf, state)  # a variable may hold a dict
+    return _reordered(nnx.merge(graphdef, state, copy=True), _orders(tree, graphdef))
+
+
+def _orders(tree: Any, graphdef: Any) -> Orders:
+    kinds = {getattr(node, "type", None) for node in graphdef.nodes}
+    if not any(isinstance(kind, type) and issubclass(kind, dict | nnx.Dict) for kind in kinds):
+        return {}  # spares a slow walk
+    found = ((path, tuple(node)) for path, node in nodes(tree, dict | nnx.Dict))
+    return {path: keys for path, keys in found if list(map(str, keys)) != sorted(map(str, keys))}
+
+
+def _reordered(tree: Any, orders: Orders) -> Any:
+    for path, node in list(nodes(tree, dict | nnx.Dict)) if orders else ():
+        mapping = node if isinstance(node, dict) else vars(node)
+        for key in orders.get(path, ()):
+            mapping[key] = mapping.pop(key)
+    return tree
 
 
 def nodes(tree: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
@@ -82,6 +111,15 @@ def collection(variable: Any) -> str:
     return next((name for kind, name in known.items() if isinstance(variable, kind)), type(variable).__name__)
 
 
+def held_by(module: Any, below: KeyPath, collection: str, value: Any) -> Held:
+    """Under the module's own path, whichever way a shared one was reached."""
+    if module is None or TAG not in vars(module):
+        return Held(collection, below, value)
+    _, path, birthplaces = vars(module)[TAG].tag
+    places = tuple(place._replace(path=(*place.path, *below)) for place in birthplaces)
+    return Held(collection, (*path, *below), value, birthplaces=places)
+
+
 class _NewVariable:
     """A variable that a call made, with its value as a pytree so that it can leave a transform."""
 
@@ -95,21 +133,26 @@ jax.tree_util.register_pytree_node(
     lambda treedef, value: _NewVariable(value[0], treedef),
 )
 _DELETED = "\0deleted"
+_CONTAINERS = (dict, list, tuple)
 
 
 class Watch:
     """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
 
-    def __init__(self, objects: Sequence[Any]) -> None:
+    def __init__(self, objects: Sequence[Any], are_copies: bool = False) -> None:
+        """Copies get containers of their own: NNX shares the static ones with the original."""
         found = list(nodes(list(objects), nnx.Variable | nnx.Pytree))
-        self.variables = {path: (v, v.get_raw_value()) for path, v in found if isinstance(v, nnx.Variable)}
+        self.variables = {path: (v, _copied(v.get_raw_value())) for path, v in found if isinstance(v, nnx.Variable)}
         self.holders = {path: (node, attributes(node)) for path, node in found if path not in self.variables}
+        for node, before in self.holders.values():
+            twins = {name: _copied(value) for name, value in before.items() if type(value) in _CONTAINERS}
+            (vars(node) if are_copies else before).update(twins)
 
     def changes(self) -> dict[Any, Any]:
         changes: dict[Any, Any] = {
             (path, None): variable.get_raw_value()
             for path, (variable, value) in self.variables.items()
-            if variable.get_raw_value() is not value
+            if not _same(value, variable.get_raw_value())
         }
         for path, (node, before) in self.holders.items():
             now = attributes(node)
@@ -127,6 +170,14 @@ class Watch:
                 delattr(self.holders[path][0], name)
             else:
                 setattr(self.holders[path][0], name, _restored(value))
+
+
+def _copied(value: Any) -> Any:
+    """New containers around the same leaves, since a call may change a list or dict in place."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return kind(map(_copied, value)) if kind in _CONTAINERS else value
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -179,7 +230,7 @@ class Copies:
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         copies = clone(self.objects)
-        self.inside, self.path = Watch(copies), host.path if host else ()
+        self.inside = Watch(copies, are_copies=True)
         twins = {id(original): copy for original, copy in zip(self.objects, copies)}
 
         def swapped(value: Any) -> Any:
@@ -199,12 +250,16 @@ class Copies:
             return self.outside.variables[path][1]
         return _portable(self.outside.holders[path][1].get(name), path, name)
 
-    def statistic(self, key: Any) -> tuple[str, KeyPath] | None:
+    def statistic(self, key: Any) -> Held | None:
         path, name = key
         variable, value = self.outside.variables[path] if name is None else (None, ())
         if isinstance(value, tuple) or isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache):
             return None
-        return collection(variable), (*self.path, *path[1:])
+        holders = self.outside.holders
+        depth = max(
+            (n for n in range(len(path)) if path[:n] in holders and TAG in vars(holders[path[:n]][0])), default=0
+        )
+        return held_by(holders[path[:depth]][0] if depth else None, path[depth:], collection(variable), None)
 
     def commit(self, changes: dict[Any, Any]) -> None:
         if changes:

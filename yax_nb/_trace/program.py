@@ -24,12 +24,15 @@ class Program:
     def __init__(self, fn: Callable[..., Any], edits: Sequence[Edit] = (), attachment: Any = None) -> None:
         self.fn, self.edits, self.attachment = fn, tuple(edits), attachment
         self.base: Recording | None = None  # the recording that the user holds; later ones answer to it
+        self.like: Recording | None = None  # for a model that carries its edits: the user's trace of this method
+        self._base_key: Hashable = None
         self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
         self._lock = threading.Lock()
 
     def start(self, signature: Signature) -> Recording:
         self.base = Recording(self, signature)
-        self._remember((self.base.context, signature.key(self.base.unordered)), self.base)
+        self._base_key = signature.key(self.base.unordered)
+        self._remember((self.base.context, self._base_key), self.base)
         return self.base
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,8 +69,13 @@ class Program:
     @deep_and_allocating
     def _record_again(self, signature: Signature) -> Recording:
         if self.base is None:
-            return Recording(self, signature)
-        self.base.require_unchanged()
+            recording = Recording(self, signature)
+            for edit in self.edits if self.like else ():
+                edit.review(self.like, recording, may_miss=True)  # a model must run in every mode
+            return recording
+        # Once a static argument has been changed in place, the first call cannot be made again.
+        if self.base.signature.key(self.base.unordered) == self._base_key:
+            self.base.require_unchanged()
         recording = Recording(self, signature)
         if self.edits and recording.signature.graph is not None:
             self.base.require_known(recording.foreign_edits)

@@ -1,6 +1,5 @@
 """Taking users' values apart and putting them together as they were: same key order, same static leaves."""
 
-import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -123,26 +122,3 @@ class Outline:
 
 class _Text(str):
     __repr__ = str.__str__
-
-
-class _Snapshot:
-    """A static leaf that cannot be hashed, compared with what it was at the time of the call."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = copy.deepcopy(value)
-
-    def __hash__(self) -> int:
-        return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Snapshot) and (self.value == other.value) is True
-
-
-def static_key(leaf: Any) -> Any:
-    if isinstance(leaf, float):
-        return float, repr(leaf)  # nan equals itself, and -0.0 is not 0.0
-    try:
-        hash(leaf)
-    except TypeError:
-        return _Snapshot(leaf)
-    return type(leaf), leaf

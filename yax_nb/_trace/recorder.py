@@ -114,9 +114,9 @@ class Recorder:
         # Linen's transforms stage a new closure each time, and an NNX module's tag is new in each trace.
         if top is None and host.model.framework == "linen":
             self._note_nested_trace()
-        occurrence = occurrence or outer.occurrence((host.path, host.module_ty.__name__, host.method), line)
+        occurrence = occurrence or outer.occurrence((host.path, host.method), line)
         frame = self._below("module", self._names(host, occurrence, top))
-        frame.floor = frame.floor and self._floor(host)
+        frame.floor = max(self._floors(frame, host), default=None)
         if top is None and self.hook is not None:
             self.hook(frame.names[0], host, functools.partial(self._again, args, kwargs, occurrence))
         host = self._rebuild(frame, host, occurrence, top)
@@ -141,11 +141,20 @@ class Recorder:
         self.hook = None
         return self.module(host, args, kwargs, occurrence)
 
-    def _floor(self, host: Host) -> tuple[int, int] | None:
+    def _floors(self, frame: Frame, host: Host) -> Iterator[tuple[int, int]]:
         """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
-        path = (*host.model.prefix, *host.path)
-        around = (f for f in self.open.frame.lineage() if f.kind == "module" and path[: len(f.path)] == f.path)
-        return next((f.floor for f in around if f.model is host.model or host.model.location is None), None)
+        if frame.floor:
+            path = (*host.model.prefix, *host.path)
+            around = (f for f in self.open.frame.lineage() if f.kind == "module" and path[: len(f.path)] == f.path)
+            if floor := next((f.floor for f in around if f.model is host.model or host.model.location is None), None):
+                yield floor
+        # The parts of an NNX module can be called past it.
+        for depth, layer in enumerate(self.open.layers):
+            for number, edit in enumerate(layer.edits):
+                if edit.renewed:
+                    family, path, _ = frame.names[depth].instance
+                    if any((family, path[:length]) in edit.renewed for length in range(len(path))):
+                        yield -depth, number
 
     def _top(self, host: Host) -> Frame | None:
         return next((frame.top for frame in self.open.frame.lineage() if frame.model is host.model), None)

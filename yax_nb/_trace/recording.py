@@ -17,7 +17,7 @@ from yax_nb._trace.actions import Edit
 from yax_nb._trace.arguments import Signature, jax_context
 from yax_nb._trace.fold import Folder, Place
 from yax_nb._trace.grouping import Context
-from yax_nb._trace.pytrees import Template, take_arrays
+from yax_nb._trace.results import Results
 from yax_nb._trace.variables import Inputs
 from yax_nb._tree.nodes import Mox, Setting, walk
 from yax_nb._tree.symbols import KeyPath, Var, Weight
@@ -56,9 +56,9 @@ def _recording(active: recorder.Recorder) -> Iterator[None]:
         _clean_epochs.append(epoch)
 
 
-def trace(program: "Program", signature: Signature, active: recorder.Recorder) -> tuple[Any, Template, Any]:
-    """The marked jaxpr, the template of its results, and how NNX objects are to be updated."""
-    notes: list[Any] = []
+def trace(program: "Program", signature: Signature, active: recorder.Recorder) -> tuple[Any, Results]:
+    """The marked jaxpr, and how to put its results together."""
+    notes: list[Results] = []
 
     def flat(*arrays: Any) -> list[Any]:
         active.begin(arrays)
@@ -70,13 +70,13 @@ def trace(program: "Program", signature: Signature, active: recorder.Recorder) -
             from yax_nb._trace import nnx
 
             out, updates = nnx.follow(objects, signature.graph.locations, lambda: program.run(active, args, kwargs))
-        results, template = take_arrays(out)
-        notes.extend((template, updates))
-        return results
+        results, flat_results = Results.take(*out, updates, objects)
+        notes.append(results)
+        return flat_results
 
     try:
         with _recording(active):
-            return jax.make_jaxpr(flat)(*signature.avals), notes[0], notes[1]
+            return jax.make_jaxpr(flat)(*signature.avals), notes[0]
     except flax.errors.TraceContextError as error:
         if any(frame.model and frame.model.framework == "nnx" for frame in active.frames.values()):
             raise
@@ -94,7 +94,7 @@ class Recording:
         self.program, self.signature, self.context = program, signature, jax_context()
         self._settings = _settings()
         active = recorder.Recorder()
-        closed, self._results, self._updates = trace(program, signature, active)
+        closed, self._results = trace(program, signature, active)
         self.body, self.hits, self.frames = compat.body_of(closed), active.hits, active.frames
         self.foreign_edits = active.edits - set(program.edits)  # of a Mox or a migrated model that it calls
         symbols = [Var(var.aval) for var in self.body.jaxpr.invars]
@@ -110,8 +110,7 @@ class Recording:
             if view.weight.argument is not None
         }
         variables = _RootHoldings(tuple(weights[symbol] for symbol in symbols if symbol in weights))
-        out_tree = self._results.treedef.children()[0]
-        count = sum(slot < out_tree.num_leaves for slot in self._results.slots)
+        count = self._results.count
         self.mox = Mox(
             tag="module_call",
             name=None,
@@ -120,7 +119,7 @@ class Recording:
             outputs=tuple(outputs[:count]),
             _entrypoint=getattr(program.fn, "__name__", type(program.fn).__name__),
             in_tree=signature.template.treedef,
-            out_tree=out_tree,
+            out_tree=self._results.treedef,
             rngs=tuple({name: None for frame in active.frames.values() for name in frame.rngs}),
             _params={},
             _variables=variables,
@@ -146,10 +145,7 @@ class Recording:
 
     def finish(self, results: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
         """The function's result from the jaxpr's. Updates the NNX objects that the call was given."""
-        out, state = self._results.fill(results)
-        if self._updates is not None and objects:
-            self._updates(objects, state)
-        return out
+        return self._results.fill(results, objects)
 
     def require_known(self, carried: set[Edit]) -> None:
         if not carried <= {*self.foreign_edits, *self.program.edits}:

@@ -115,7 +115,7 @@ _SAME_LAYOUT = frozenset(
     {"convert_element_type", "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
     | {"stop_gradient", "yax_guard"}
 )
-_REARRANGING = frozenset({"reshape", "rev", "squeeze"})
+_REARRANGING = frozenset({"dynamic_slice", "reshape", "rev", "squeeze"})  # the first as a loop indexes a stack
 VIEWS = _SAME_LAYOUT | _REARRANGING | {"transpose"}
 
 

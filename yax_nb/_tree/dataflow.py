@@ -22,6 +22,19 @@ def consumers(node: Expr) -> tuple[Expr, ...]:
     return flow.neighbours(node, node.outputs, flow.targets, flow.users)
 
 
+def differentiable(root: Expr) -> list[Expr]:
+    """The primitives that reach a result of `root` with no `stop_gradient` on the way."""
+    primitives = [node for node in walk(root) if not node.children and not node._place.frame]
+    makers = {symbol: node for node in primitives if node.tag != "stop_gradient" for symbol in node.outputs}
+    seen: set[Symbol] = set()
+    pending = list(root.outputs)
+    while pending:
+        if isinstance(symbol := pending.pop(), Var) and symbol not in seen:
+            seen.add(symbol)
+            pending += (*symbol._sources, *(makers[symbol].arguments if symbol in makers else ()))
+    return [node for node in primitives if not seen.isdisjoint(node.outputs)]
+
+
 class _Flow:
     def __init__(self, root: Expr) -> None:
         self.order = {node: number for number, node in enumerate(walk(root))}

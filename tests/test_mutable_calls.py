@@ -1,0 +1,138 @@
+"""Arguments and results that are objects: a Mox must follow their changes as a direct call does."""
+
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from edit_models import assert_close, normal
+from flax import nnx
+
+import yax_nb as yax
+
+X = normal(2, 4)
+
+
+def linear(seed):
+    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed))
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float = 1.0
+
+
+class Plain:
+    scale = 1.0
+
+
+@pytest.mark.parametrize("grad", [nnx.grad, jax.grad])
+def test_a_gradient_that_is_made_of_nnx_objects(grad):
+    model, fn = linear(0), grad(lambda model, x: jnp.sin(model(x)).sum())
+    mox = yax.make_mox(fn)(model, X)
+    assert_close(mox(model, X), fn(model, X))
+    assert len(mox.outputs) == 2
+
+
+def test_find_nan_sees_into_an_nnx_gradient():
+    model, x = linear(0), jnp.zeros((2, 4))
+    mox = yax.make_mox(nnx.value_and_grad(lambda model, x: jnp.sqrt((model(x) ** 2).sum())))(model, x)
+    assert yax.find_nan(mox)(model, x).node.tag == "sqrt"
+
+
+def test_a_model_that_is_returned_is_the_callers():
+    def step(model):
+        model.bias[...] += 1
+        return {"model": model, "copy": nnx.clone(model)}
+
+    out = yax.make_mox(step)(model := linear(0))(model)
+    assert out["model"] is model and type(out["copy"]) is nnx.Linear
+    assert_close([model.bias[...], out["copy"].bias[...]], [jnp.ones(4)] * 2)
+
+
+def test_arrays_in_a_result_that_is_no_pytree_are_refused():
+    with pytest.raises(yax.TraceError, match="inside a Config, which is no pytree"):
+        yax.make_mox(lambda x: Config(2 * x))(X)
+
+
+class Counting(nnx.Module):
+    def __init__(self):
+        self.variable = nnx.Variable({"n": jnp.zeros(())})
+        self.table, self.history, self.log = nnx.data({"n": jnp.zeros(())}), nnx.data([jnp.zeros(())]), []
+
+    def __call__(self, x):
+        self.variable["n"] += 1
+        self.table["n"] += 1
+        self.history[0] += 1
+        self.log.append(len(self.log))
+        return x * self.table["n"]
+
+
+@pytest.mark.parametrize("recipe", [None, yax.remat()], ids=["unedited", "remat"])
+def test_state_that_is_changed_in_place(recipe):
+    ours, theirs = Counting(), Counting()
+    mox = yax.make_mox(ours)(X)
+    mox = yax.sub("/*/*", recipe, mox) if recipe else mox
+    assert ours.log == []
+    for _ in range(2):
+        assert_close(mox(ours, X), theirs(X))
+    assert_close(nnx.state(ours), nnx.state(theirs))
+    assert ours.log == theirs.log == [0, 1]
+
+
+@pytest.mark.parametrize("make", [Config, Plain, lambda: types.SimpleNamespace(scale=1.0)])
+def test_a_config_that_is_changed_in_place(make):
+    class Scaled(nnx.Module):
+        def __init__(self, config):
+            self.config = config
+
+        def __call__(self, x):
+            return nnx.relu(x) * self.config.scale
+
+    config = make()
+    model, by_argument = Scaled(config), yax.make_mox(lambda config, x: x * config.scale)(config, X)
+    mox = yax.make_mox(model)(X)
+    new = yax.migrate(yax.sub("//relu", yax.call(jnp.sin), mox), model)
+    for scale in 1.0, 3.0:
+        config.scale = scale
+        assert_close([by_argument(config, X), mox(model, X), new(X)], [X * scale, model(X), jnp.sin(X) * scale])
+
+
+def test_a_setting_that_changes_only_its_type():
+    class Times(nnx.Module):
+        def __call__(self, x):
+            return x * self.factor
+
+    model, x = Times(), jnp.arange(3)
+    model.factor = 2
+    mox = yax.make_mox(model)(x)
+    model.factor = 2.0
+    assert_close(mox(model, x), model(x))
+
+
+@pytest.mark.parametrize("holder", [nnx.Dict, nnx.data])
+def test_layers_in_a_dict_keep_their_order(holder):
+    class Chain(nnx.Module):
+        def __init__(self):
+            self.layers = holder({"up": linear(0), "down": linear(1)})
+
+        def __call__(self, x):
+            for layer in self.layers.values():
+                x = layer(x)
+            return x
+
+    model = Chain()
+    mox = yax.make_mox(model)(X)
+    assert yax.query("//Linear/@name", mox) == ("up", "down")
+    edited = yax.sub("//Linear", yax.lora(2), yax.sub("/*/*", yax.remat(), mox))
+    assert_close([mox(model, X), yax.migrate(edited, model)(X)], [model(X)] * 2)
+
+
+def test_keywords_keep_their_order():
+    def joined(**parts):
+        return jnp.concatenate(list(parts.values()))
+
+    mox = yax.make_mox(joined)(text=X, image=-X)
+    assert_close(mox(text=X, image=-X), joined(text=X, image=-X))
+    assert_close(mox(image=-X, text=X), joined(image=-X, text=X))
