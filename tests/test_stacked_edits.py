@@ -330,3 +330,24 @@ def test_patch_refuses_values_whose_positions_an_edit_has_shifted():
     _, values = yax.capture("//relu", mox)(X)
     with pytest.raises(yax.EditError, match="may have stood for another node"):
         yax.sub("(//relu)[last()]", yax.patch(values), yax.sub("(//relu)[1]", yax.call(nn.gelu), mox))
+
+
+def test_a_migrated_model_keeps_its_edits_as_a_replacement():
+    part, model = nnx.Sequential(linear(1), nnx.relu), nnx.Sequential(nnx.Sequential(linear(0)))
+    doubled = yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), yax.make_mox(part)(X))
+    part = yax.migrate(yax.sub("//relu", yax.call(jnp.sin), doubled), part)
+    mox = yax.sub("/*/*/Sequential", part, yax.make_mox(model)(X))
+    new = yax.migrate(mox, model)
+    assert_close([mox(new, X), new(X)], [jnp.sin(2 * linear(1)(X))] * 2)
+
+
+def test_a_mox_that_a_replacement_calls_keeps_its_edits():
+    inner, inner_weights = edited(nn.Sequential([nn.Dense(4), nn.relu]), ("//relu", yax.call(jnp.sin)))
+
+    class Caller(nn.Module):
+        def __call__(self, x):
+            return inner(inner_weights, x)
+
+    mox, weights = edited(nn.Sequential([nn.LayerNorm(), nn.Dense(4)]), ("//Dense", Caller()))
+    normed = nn.LayerNorm().apply({"params": weights["params"]["layers_0"]}, X)
+    assert_close(mox(weights, X), inner(inner_weights, normed))

@@ -41,7 +41,7 @@ class _Freeze(Replacement):
 
     def plan(self, node: Expr, draft: Draft) -> Action:
         require_module(node, self.label)
-        return draft.once(self, lambda: _Freezing(draft))
+        return draft.once(_Freeze, lambda: _Freezing(draft))
 
 
 class _Freezing(Action):

@@ -22,7 +22,7 @@ class Frame:
     names: tuple[Name, ...]  # one for each layer
     path: KeyPath = ()
     added: Edit | None = None
-    floor: tuple[int, int] | None = None  # edits before this one concerned what it replaced
+    floors: tuple[int, ...] = ()  # for each layer, how many of its edits concerned what this call has replaced
     applied: tuple[Entry, ...] = ()  # the instance edits at and above it
     inherited: tuple[Action, ...] = ()  # the actions above it that descend
     depth: int = 0

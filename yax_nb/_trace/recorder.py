@@ -116,7 +116,7 @@ class Recorder:
             self._note_nested_trace()
         occurrence = occurrence or outer.occurrence((host.path, host.method), line)
         frame = self._below("module", self._names(host, occurrence, top))
-        frame.floor = max(self._floors(frame, host), default=None)
+        self._set_floors(frame, host)
         if top is None and self.hook is not None:
             self.hook(frame.names[0], host, functools.partial(self._again, args, kwargs, occurrence))
         host = self._rebuild(frame, host, occurrence, top)
@@ -141,20 +141,25 @@ class Recorder:
         self.hook = None
         return self.module(host, args, kwargs, occurrence)
 
-    def _floors(self, frame: Frame, host: Host) -> Iterator[tuple[int, int]]:
+    def _set_floors(self, frame: Frame, host: Host) -> None:
         """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
-        if frame.floor:
+        if frame.floors:
             path = (*host.model.prefix, *host.path)
             around = (f for f in self.open.frame.lineage() if f.kind == "module" and path[: len(f.path)] == f.path)
-            if floor := next((f.floor for f in around if f.model is host.model or host.model.location is None), None):
-                yield floor
+            frame.floors = next((f.floors for f in around if f.model is host.model or host.model.location is None), ())
         # The parts of an NNX module can be called past it.
         for depth, layer in enumerate(self.open.layers):
             for number, edit in enumerate(layer.edits):
                 if edit.renewed:
                     family, path, _ = frame.names[depth].instance
                     if any((family, path[:length]) in edit.renewed for length in range(len(path))):
-                        yield -depth, number
+                        self._raise_floors(frame, host, depth, number)
+
+    def _raise_floors(self, frame: Frame, host: Host, depth: int, number: int) -> None:
+        """For a module that this edit has put in. Inner layers are earlier, unless it has brought them along."""
+        own = {place.attachment for place in host.birthplaces}
+        inner = [0 if layer.attachment in own else len(layer.edits) for layer in self.open.layers[depth + 1 :]]
+        frame.floors = tuple(map(max, itertools.zip_longest(frame.floors, [*[0] * depth, number, *inner], fillvalue=0)))
 
     def _top(self, host: Host) -> Frame | None:
         return next((frame.top for frame in self.open.frame.lineage() if frame.model is host.model), None)
@@ -205,13 +210,14 @@ class Recorder:
         return self._enter(frame, self.open.host, self.open.layers)
 
     def entries(self, frame: Frame, equations: bool = False) -> list[Entry]:
+        floors = itertools.chain(frame.floors, itertools.repeat(0))
         found = [
             entry
-            for layer, name in zip(self.open.layers, frame.names)
+            for layer, name, floor in zip(self.open.layers, frame.names, floors)
             if (table := layer.equations if equations else layer.calls)
             for key in ((name.general, name.exact) if equations or frame.kind != "module" else name[:4])
             for entry in table.get(key, ())
-            if frame.floor is None or entry.order >= frame.floor
+            if entry.order[1] >= floor
         ]
         return sorted(found, key=lambda entry: entry.order)
 
@@ -234,7 +240,7 @@ class Recorder:
                 f"The model is past what a tree can hold: {MAX_CALLS:,} module calls, nested {MAX_CALL_DEPTH} "
                 "deep. Trace a part of it, or turn long Python loops and recursion into a scan."
             )
-        inherited = parent.path, parent.added, parent.floor, parent.applied, parent.inherited
+        inherited = parent.path, parent.added, parent.floors, parent.applied, parent.inherited
         return Frame(kind, parent, names, *inherited, depth)
 
     def _names(self, host: Host, occurrence: Hashable, top: Frame | None) -> tuple[Name, ...]:
@@ -258,7 +264,8 @@ class Recorder:
             before = frame.names
             host = entry.action.rebuild(host)
             if entry.action.renews:
-                frame.added, frame.floor = entry.edit, entry.order
+                frame.added = entry.edit
+                self._raise_floors(frame, host, -entry.order[0], entry.order[1])
                 renamed = self._names(host, occurrence, top)
                 frame.names = tuple(n._replace(exact=o.exact, top=o.top) for n, o in zip(renamed, before))
         return host
