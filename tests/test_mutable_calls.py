@@ -136,3 +136,18 @@ def test_keywords_keep_their_order():
     mox = yax.make_mox(joined)(text=X, image=-X)
     assert_close(mox(text=X, image=-X), joined(text=X, image=-X))
     assert_close(mox(image=-X, text=X), joined(image=-X, text=X))
+
+
+def test_a_shared_list_that_the_call_changes_is_refused():
+    class Logging(nnx.Module):
+        def __init__(self, log):
+            self.log = log
+
+        def __call__(self, x):
+            self.log.append(1)
+            return x * len(self.log)
+
+    log = []
+    with pytest.raises(yax.TraceError, match="layers/0/log, a list that several attributes share"):
+        yax.make_mox(nnx.Sequential(Logging(log), Logging(log)))(X)
+    assert log == []

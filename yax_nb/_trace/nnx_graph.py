@@ -1,5 +1,6 @@
 """NNX objects as a structure and a list of arrays, and the changes that a call makes to them."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -154,11 +155,18 @@ class Watch:
             for path, (variable, value) in self.variables.items()
             if not _same(value, variable.get_raw_value())
         }
+        held = (value for _, before in self.holders.values() for value in before.values())
+        holders = Counter(id(value) for value in held if type(value) in (dict, list))
         for path, (node, before) in self.holders.items():
             now = attributes(node)
             changes.update({(path, name): _DELETED for name in before.keys() - now.keys()})
             for name, value in now.items():
                 if name not in before or not _same(before[name], value):
+                    if holders[id(before.get(name))] > 1:  # each has a copy, and would miss the others' changes
+                        raise TraceError(
+                            f"The call changes {path_text((*path[1:], name))}, a {type(before[name]).__name__} that "
+                            "several attributes share. Pass it as an argument, or keep it in an `nnx.Variable`."
+                        )
                     changes[path, name] = _portable(value, path, name)
         return changes
 
