@@ -2,12 +2,14 @@
 
 import gc
 import math
+import re
 import weakref
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from query_models import Block, Net, X, holding, net, paths, resblock, trace
 
@@ -93,6 +95,10 @@ def test_slashes_alone():
         ('//*[is-a("Dense")]', [*DENSE, "head"]),
         ('//*[is-a("nn.Dense")][not(self::Dense)]', ["head"]),
         ('//*[@type=("Head", "LayerNorm")]', ["norm", "head"]),
+        ("//Dense[@features=[16, 32]]", UP),
+        ("//Dense[@features!=[16, 32,]]", DOWN),
+        ("//Dense[@out_shape=[2, 16]]", ["first/up"]),
+        ("//Dense[not(@use_bias=true)]", DOWN),
         ("(//Dense)[last()]", ["second/down"]),
         ("//Dense[not(@features < //Dense/@features)]", ["second/up"]),
     ],
@@ -151,6 +157,11 @@ def test_every_float_equals_its_own_literal_and_no_other():
         ("//*[is-a($v)]", nn.Dense, [*DENSE, "head"]),
         ("//*[is-a($v)]", (nn.LayerNorm, "Head"), ["norm", "head"]),
         ("//*[@type=$v]", nn.LayerNorm, ["norm"]),
+        ("//Dense[number(@features)=$v]", [16, 32], UP),
+        ("//Dense[@name=$v]", pd.Series(["up"]), UP),
+        ("//Dense[@name!=$v]", pd.Series(["up", "up"]).unique(), DOWN),
+        ("//Dense[@name=$v]", {"up": 1}.keys(), UP),
+        ("//Dense[matches(@name, $v)]", re.compile("^U", re.IGNORECASE), UP),
         ("(//Dense)[$v]", 2, ["first/down"]),
     ],
 )
@@ -166,6 +177,24 @@ def test_a_variable_may_hold_nodes():
     assert yax.query("$none/*", net(), none=()) == ()
     with pytest.raises(yax.QueryError, match="another Mox"):
         yax.query("$blocks/*", resblock(), blocks=blocks)
+
+
+def test_a_variable_may_hold_rows():
+    mox = net()
+    rows = yax.table("//Block", mox)
+    assert paths(yax.query("$rows//Dense", mox, rows=rows[1:])) == DENSE[2:]
+    assert yax.query("$rows//Dense", mox, rows=rows[:0]) == ()
+    with pytest.raises(yax.QueryError, match="These rows come from another Mox"):
+        yax.query("$rows", resblock(), rows=rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "message"),
+    [("//*[contains(@name, $v)]", ["up"], "only be compared with `=`"), ("//*[@name=$v]", iter("a"), "an iterator")],
+)
+def test_a_variable_that_could_only_be_misread_is_refused(text, value, message):
+    with pytest.raises(yax.QueryError, match=message):
+        yax.query(text, net(), v=value)
 
 
 def test_an_xpath_is_reusable_and_keeps_only_the_variables_it_uses():

@@ -7,7 +7,8 @@ import pytest
 from query_models import Net, holding, net, paths, trace
 
 import yax_nb as yax
-from yax_nb._query.selection import select, stamp
+from yax_nb._query.selection import select
+from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._interpreter import deep_and_allocating
-from yax_nb._query.selection import stamp
+from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._tree.attributes import data_arguments, plain
 from yax_nb._tree.naming import kind_of

@@ -11,7 +11,7 @@ import jax
 from yax_nb._analyse.calls import counterparts, prepare_concrete
 from yax_nb._analyse.kernels import Listing, measure
 from yax_nb._errors import YaxError
-from yax_nb._query.selection import stamp
+from yax_nb._query.stamps import stamp
 from yax_nb._trace.markers import SCOPE_PREFIX
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of

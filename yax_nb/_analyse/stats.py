@@ -12,7 +12,7 @@ from jax import lax
 
 from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, matches, prepare
 from yax_nb._analyse.taps import Site, Tapped
-from yax_nb._query.selection import stamp
+from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._trace.program import CACHE_SIZE
 from yax_nb._trace.recording import Recording

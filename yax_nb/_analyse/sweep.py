@@ -11,7 +11,7 @@ import numpy as np
 from yax_nb._analyse.calls import find_again, matches, prepare, prepare_concrete, scan_lengths
 from yax_nb._edit.substitute import switchboard
 from yax_nb._errors import YaxError
-from yax_nb._query.selection import stamp
+from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._trace import compat
 from yax_nb._trace.program import CACHE_SIZE

@@ -67,6 +67,8 @@ class Formula:
                 return f"({head}{''.join(f' {op} {self._render(arg)}' for op, arg in zip(operators, rest))})"
             case Compare(operator, left, Const(value)) if name := own_attribute(left):
                 return f"boolean({self._render(left)}[{self._condition(name, operator, value)}])"
+            case Compare("=" | "!=" as operator, left, Const(list() | set() | frozenset() as members)):
+                return self._one_of(self._render(left), operator, frozenset(spellings(members, None)))
             case Compare(operator, left, right):
                 return f"({self._render(left)} {operator} {self._render(right)})"
         raise AssertionError(term)
@@ -74,6 +76,8 @@ class Formula:
     def _constant(self, value: Any) -> str:
         if isinstance(value, bool):
             return f"{str(value).lower()}()"
+        if isinstance(value, list | set | frozenset):
+            raise QueryError("A list or set can only be compared with `=` or `!=`. Join single values with `or`.")
         if not isinstance(value, int | float):
             return quote(text_of(plain(value)))
         if isinstance(value, int) and abs(value) < 2**53:
@@ -88,8 +92,11 @@ class Formula:
         texts = frozenset(spellings(value, attribute))
         if len(texts) == 1:
             return f". {operator} {quote(*texts)}"
+        return self._one_of(".", operator, texts)
+
+    def _one_of(self, subject: str, operator: str, texts: frozenset[str]) -> str:
         self._sets.append(texts)
-        return f"one-of(string(.), {len(self._sets) - 1}) {operator} true()"
+        return f"(one-of(string({subject}), {len(self._sets) - 1}) {operator} true())"
 
 
 def needs_tree(term: Term) -> bool:

@@ -44,8 +44,17 @@ def _hints(term: syntax.Term, document: Document) -> Iterator[str]:
             case Call("is-a", (Const(str() as name),)):
                 if name.rpartition(".")[2] not in (classes := _classes(document)):
                     yield f"No module is a `{name}`.{did_you_mean(nearest(name, classes))}"
+            case Call("is-a", (Path(None, (Step("child", word) as step,)),)):
+                explained.append(step)
+                yield f'The name needs quotes: `is-a("{word}")`.'
+            case Step(predicates=tests) | syntax.Filter(predicates=tests) if any(map(_is_before_the_first, tests)):
+                yield "Positions start at `[1]`, and the last is `[last()]`."
             case Step(axis, name) if name != "*" and not name.endswith(")") and part not in explained:
                 yield from _name_hint(axis, name, document)
+
+
+def _is_before_the_first(predicate: syntax.Term) -> bool:
+    return isinstance(predicate, Const) and type(predicate.value) is int and predicate.value < 1
 
 
 def _name_hint(axis: str, name: str, document: Document) -> Iterator[str]:
@@ -70,6 +79,8 @@ def _value_hint(name: str, value: Any, document: Document) -> Iterator[str]:
         near = nearest(value, texts) if isinstance(value, str) else []
         listed = ", ".join(texts[:MAX_VALUES]) + (", …" if len(texts) > MAX_VALUES else "")
         yield f"No `@{name}` is {value!r}.{did_you_mean(near) or f' It takes: {listed}.'}"
+        if isinstance(value, tuple) and set(spellings(list(value), name)) & set(texts):
+            yield f"For any of several values, write a list: `@{name}={list(value)}`."
 
 
 def _values(name: str, document: Document) -> list[str]:

@@ -12,9 +12,10 @@ MAX_NESTING = 32
 
 _PRECEDENCE = (("or",), ("and",), ("=", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "div", "mod"))
 _ORDERINGS = _PRECEDENCE[3]
+_CLOSERS = {"(": ")", "[": "]"}
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _WORD_FIXES = {
-    "in": 'Join comparisons with `or`, pass a list as in `@name=$names`, or use `contains(@name, "x")`.',
+    "in": 'Compare with a list, as in `@features=[16, 32]`, join comparisons with `or`, or use `contains(@name, "x")`.',
     "is": "Write `=` to compare.",
     **{word: f"Write `{word.lower()}` in lower case." for word in ("AND", "And", "OR", "Or")},
 }
@@ -43,6 +44,7 @@ class _Parser:
         self.index = 0
         self.depth = 0
         self.node_variables: list[Variable] = []
+        self.slips: list[QueryError] = []  # comparisons that are XPath, but can never hold
 
     @property
     def token(self) -> Token:
@@ -88,7 +90,7 @@ class _Parser:
         return self.take()
 
     def close(self, opener: Token) -> None:
-        closer = {"(": ")", "[": "]"}[opener.text]
+        closer = _CLOSERS[opener.text]
         if self.token.kind == "end":
             raise self.fail(opener, f"This `{opener.text}` is never closed. Add `{closer}`.")
         if self.token.text == "," and closer == "]":
@@ -108,25 +110,52 @@ class _Parser:
     def expression(self, level: int = 0) -> Term:
         if level == len(_PRECEDENCE):
             return self.unary()
-        depth, operators, args = self.depth, [], [self.expression(level + 1)]
+        operators: list[str] = []
+        depth, slips = self.depth, len(self.slips)
+        starts, args = [self.token], [self.expression(level + 1)]
+        compares = level in (2, 3)
         while self.token.text in _PRECEDENCE[level]:
-            if level not in (2, 3):
-                operators.append(self.take().text)
-                args.append(self.expression(level + 1))
-                continue
-            if operators and operators[-1] in _ORDERINGS and syntax.gives_attributes(args[-1]):
-                raise self.fail(self.token, "Comparisons do not chain. Write `1 < @x and @x < 5`.")
-            if operators:
+            if compares and operators:
+                if operators[-1] in _ORDERINGS and syntax.gives_attributes(args[-1]):
+                    raise self.fail(self.token, "Comparisons do not chain. Write `1 < @x and @x < 5`.")
                 self.deepen()
             operators.append(self.take().text)
-            args.append(self.expression(level + 1))
+            starts.append(self.token)
+            args.append(self.compared() if level == 2 else self.expression(level + 1))
         self.depth = depth
-        if operators and level not in (2, 3):
+        if not operators:
+            return args[0]
+        if operators[0] == "or":
+            self.check_alternatives(args, starts, slips)
+        if not compares:
             return Chain(tuple(operators), tuple(args))
+        if slip := _slip(args[0], args[1]):
+            self.slips.append(self.fail(starts[0], slip))
         term = args[0]
         for operator, right in zip(operators, args[1:]):
             term = Compare(operator, term, right)
         return term
+
+    def compared(self) -> Term:
+        """What follows `=` or `!=`."""
+        if self.token.text == "[":
+            opener = self.open()
+            return Const(list(self.constants(opener, self.members(opener)[0])))
+        if self.token.text in ("true", "false") and self.peek() != "(":
+            return Const(self.take().text == "true")
+        return self.expression(3)
+
+    def check_alternatives(self, args: list[Term], starts: list[Token], slips: int) -> None:
+        self.refuse_slips(slips)
+        for before, arg, start in zip(args, args[1:], starts[1:]):
+            is_literal = isinstance(arg, Const) and start.kind in ("number", "string")
+            if is_literal and isinstance(before, Compare) and syntax.gives_attributes(before.left):
+                raise self.fail(start, "Each side of `or` is a whole condition. Or list the values: `@x=[1, 2]`.")
+
+    def refuse_slips(self, since: int) -> None:
+        """On its own a slip matches nothing, and gets a hint. Under `not` or `or` it would go unnoticed."""
+        if self.slips[since:]:
+            raise self.slips[since]
 
     def unary(self) -> Term:
         signs = 0
@@ -253,20 +282,28 @@ class _Parser:
 
     def parenthesised(self) -> Term:
         """A group, or a tuple of constants such as a shape."""
+        opener = self.open()
+        members, is_tuple = self.members(opener)
+        return Const(self.constants(opener, members)) if is_tuple else members[0]
+
+    def members(self, opener: Token) -> tuple[list[Term], bool]:
+        """Up to the closing bracket, and whether they are a collection and not one expression."""
         members: list[Term] = []
-        opener, is_tuple = self.open(), self.token.text == ")"
-        while self.token.text != ")" and (not members or self.token.kind != "end"):
+        closer = _CLOSERS[opener.text]
+        is_collection = self.token.text == closer
+        while self.token.text != closer and (not members or self.token.kind != "end"):
             members.append(self.expression())
             if not self.accept(","):
                 break
-            is_tuple = True
+            is_collection = True
         self.close(opener)
-        if not is_tuple:
-            return members[0]
+        return members, is_collection
+
+    def constants(self, opener: Token, members: list[Term]) -> tuple[object, ...]:
         values = tuple(member.value for member in members if isinstance(member, Const))
         if len(values) < len(members):
-            raise self.fail(opener, "A tuple holds only constants, as in `(2, 10)`. Join paths with `|`.")
-        return Const(values)
+            raise self.fail(opener, 'A tuple or list holds only constants, as in `(2, "x")`. Join paths with `|`.')
+        return values
 
     def call(self) -> Term:
         token = self.take()
@@ -276,11 +313,13 @@ class _Parser:
             fix = fix or f" The functions are {', '.join(sorted(syntax.FUNCTIONS))}."
             raise self.fail(token, f"There is no function `{name}()`.{fix}")
         args: list[Term] = []
-        opener, starts = self.open(), []
+        opener, starts, slips = self.open(), [], len(self.slips)
         while self.token.text not in (")", "") and (not args or self.accept(",")):
             starts.append(self.token)
             args.append(self.expression())
         self.close(opener)
+        if name == "not":
+            self.refuse_slips(slips)
         parameters = syntax.FUNCTIONS[name].parameters
         fewest = sum(parameter[-1] not in "?*" for parameter in parameters)
         if len(args) < fewest or (len(args) > len(parameters) and name != "concat"):
@@ -297,6 +336,20 @@ class _Parser:
         if name in syntax.DATAFLOW:
             return Path(args[0] if args else None, (Step(name, "*"),))
         return Const(name == "true") if name in ("true", "false") else Call(name, tuple(args))
+
+
+def _slip(left: Term, right: Term) -> str | None:
+    """A bare word stands for child nodes, which have no text to compare."""
+    match left, right:
+        case Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word, ()),)) if word.isidentifier():
+            return f'Text needs quotes: `@{name}="{word}"`.'
+        case Path(None, (Step("child", word, ()),)), Const(value) if word.isidentifier() and value not in (
+            "",
+            True,
+            False,
+        ):
+            return f"An attribute needs an `@`: `@{word}`."
+    return None
 
 
 def regex(pattern: str) -> re.Pattern[str]:

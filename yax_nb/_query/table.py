@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query import syntax
-from yax_nb._query.selection import select, stamp
+from yax_nb._query.selection import select
+from yax_nb._query.stamps import stamp
 from yax_nb._query.texts import xml_name
 from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.attributes import RESERVED

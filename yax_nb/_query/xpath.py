@@ -1,11 +1,9 @@
 """`XPath` and `query`."""
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
-
-import jax
-import numpy as np
 
 from yax_nb._errors import QueryError
 from yax_nb._interpreter import deep_and_allocating
@@ -13,6 +11,7 @@ from yax_nb._query import syntax
 from yax_nb._query.document import Document, document_of
 from yax_nb._query.parser import parse
 from yax_nb._query.planning import plan
+from yax_nb._query.stamps import are_rows, nodes_of_rows
 from yax_nb._query.tokens import did_you_mean, mistake, nearest
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, require_node
@@ -99,23 +98,41 @@ def _bind(xpath: XPath, document: Document) -> dict[str, syntax.Term]:
             fix = fix or f" Pass `{use.name}=...` with the query; in a magic, define `{use.name}` first."
             if "-" in use.name:
                 fix = " To subtract, put spaces around the `-`."
+            elif "." in use.name:
+                fix = f" A variable has no attributes here: set `n = {use.name}` first, and write `$n`."
             raise mistake(xpath.text, use.at, f"`${use.name}` has no value.{fix}")
         try:
             bound[use.name] = _term_for(xpath.variables[use.name], document, use in xpath._node_variables)
         except QueryError as error:
-            raise mistake(xpath.text, use.at, f"`${use.name}` {error}") from None
+            told = str(error) if str(error)[0].islower() else f"cannot be used. {error}"
+            raise mistake(xpath.text, use.at, f"`${use.name}` {told}") from None
     return bound
 
 
-def _term_for(value: Any, document: Document, needs_nodes: bool) -> syntax.Term:
+def nodes_in(value: Any, mox: Expr) -> list[Expr]:
+    """The nodes that a variable holds: one, several, or as rows of a table. Empty for any other value."""
+    if are_rows(value):
+        return nodes_of_rows(value, mox)
     members = value if isinstance(value, tuple | list | set | frozenset) else [value]
-    if all(isinstance(member, Expr) for member in members) and (members or needs_nodes):
-        if not all(member in document.numbers for member in members):
+    return list(members) if all(isinstance(member, Expr) for member in members) else []
+
+
+def _term_for(value: Any, document: Document, needs_nodes: bool) -> syntax.Term:
+    nodes = nodes_in(value, document.nodes[1])
+    if nodes or are_rows(value) or (needs_nodes and isinstance(value, tuple | list | set | frozenset) and not value):
+        if not all(node in document.numbers for node in nodes):
             raise QueryError("holds a node of another Mox. Query this one for it by its `xpath`.")
-        return syntax.Fixed(tuple(sorted({document.numbers[member] for member in members})))
+        return syntax.Fixed(tuple(sorted({document.numbers[node] for node in nodes})))
     if needs_nodes:
         raise QueryError(f"must hold nodes here, but is a {type(value).__name__}. Pass what `query` returned.")
-    if isinstance(value, jax.Array | np.ndarray | np.generic):
+    if isinstance(value, Iterator):
+        raise QueryError("is an iterator, which one query would use up. Make a list of it.")
+    if isinstance(value, re.Pattern):
+        flags = "".join(letter for letter in "aimsx" if value.flags & getattr(re, letter.upper()))
+        value = f"(?{flags}){value.pattern}" if flags else value.pattern
+    elif isinstance(value, dict | KeysView | ValuesView):
+        value = list(value)
+    elif hasattr(value, "tolist") and not isinstance(value, type):  # NumPy, JAX and pandas
         value = value.tolist()
     if isinstance(value, range):
         value = list(value[: 10**6 + 1])
