@@ -19,6 +19,7 @@ from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.fields import linen_fields
 from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
+from yax_nb._trace.linen_params import ShapeChecks
 from yax_nb._trace.pytrees import is_array, plain_keys
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -80,7 +81,8 @@ def _set_up(active: recorder.Recorder, host: "LinenHost", proceed: Callable[[], 
     """Edits work on twins of a module, which run `setup` again. That is harmless unless it draws a key."""
     counters = host.module.scope.rng_counters
     before = [counters[stream] for stream in host.rngs()]
-    proceed()
+    with active.notes(ShapeChecks).sparing(host.module):
+        proceed()
     if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
         notes = active.notes(_Notes)
         if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
@@ -175,7 +177,8 @@ class LinenHost:
     def go_on(self, module: Any, function: Any, proceed: Any, args: Args, kwargs: Kwargs) -> Any:
         before, self.active = self.active, (id(module), function)
         try:
-            return proceed(*args, **kwargs)
+            with _active().notes(ShapeChecks).sparing(module):
+                return proceed(*args, **kwargs)
         finally:
             self.active = before
 
