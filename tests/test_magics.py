@@ -79,6 +79,8 @@ def test_an_empty_result_suggests_near_names(book):
 def test_a_semicolon_hides_the_value_but_not_from_an_assignment(book):
     assert book.run("%yax query //Dense;  # quiet") is None
     assert len(book.run("rows = %yax query '//Dense';", "rows")) == 2
+    assert len(book.run("%%time\ntimed = %yax query //Dense;", "timed")) == 2
+    assert len(book.run("typed: object = %yax query //Dense;", "typed")) == 2
 
 
 def test_local_names_are_seen(book):
@@ -134,6 +136,9 @@ def test_which_mox_is_meant(bare):
         ("stats //dense", "Did you mean `Dense`?"),
         ("nan //Dense", "takes only options"),
         ("stats --grads //Dense", "`--grads=(lambda out: out.sum())`"),
+        ("stats --grads jnp.sum //Dense", "`--grads=jnp.sum`"),
+        ("stats --grads=lambda y: y.sum() //Dense", "Put a lambda in brackets"),
+        ("query //Dense[@features=$model.width]", "set `n = model.width` first"),
         ("graph --root //Dense", "`--root` matches 2 nodes"),
     ],
 )
@@ -189,6 +194,7 @@ def test_export_writes_and_shows(book, shown, tmp_path):
     assert "<svg" in (tmp_path / "my model.svg").read_text()
     book.run("stem = 'tree'", "%yax export {stem}.json", "%yax export quiet.svg;")
     assert json.loads((tmp_path / "tree.json").read_text()) == book["mox"].to_dict()
+    assert [book.run(f"%yax export {name}.json").name for name in ("$stem", "${stem}2")] == ["tree.json", "tree2.json"]
     assert [type(picture).__name__ for picture in shown] == ["SVG"]
 
 

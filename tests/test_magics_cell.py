@@ -19,20 +19,6 @@ from yax_nb._magics import comparison, progress
 
 __all__ = ["bare", "book", "notebook"]  # fixtures
 
-NNX_MODEL = """
-from flax import nnx
-
-class Stateful(nnx.Module):
-    def __init__(self, rngs):
-        self.linear, self.norm = nnx.Linear(3, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x):
-        return self.dropout(nnx.relu(self.norm(self.linear(x))))
-
-net = Stateful(nnx.Rngs(0))
-"""
-
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
@@ -157,9 +143,9 @@ def test_without_weights_it_reports_and_allocates_nothing(bare):
         ["%%yax (lambda p: model.apply({'params': p}, x))(p=variables['params'])\n//relu -> nn.PReLU()"],
         ["%%yax (lambda y: model.apply(variables, y))(x)\n//relu -> jnp.tanh"],
         ["%%yax -o first --no-run\n//Dense[1] -> lora(2)", "%%yax -m first\n//Dense[2] -> lora(2)"],
-        [NNX_MODEL, "%%yax net(x)\n//Linear -> nnx.Linear(3, 4, rngs=nnx.Rngs(1))"],
+        ["rows = %yax query //Dense", "rows = rows[1:]", "%%yax\n$rows -> patch(1)"],
     ],
-    ids=["resized", "clashing names", "bare params", "closed over", "stacked", "nnx"],
+    ids=["resized", "clashing names", "bare params", "closed over", "stacked", "rows"],
 )
 def test_code_runs_as_printed(book, cells):
     out = book.run(*cells)
@@ -200,24 +186,33 @@ def counting(ref, x):
     assert bare["given"][...] == bare["closed"][...] == 0
 
 
-def test_an_nnx_model_is_never_changed(bare):
-    def state():
-        leaves = jax.tree.leaves(bare["nnx"].state(bare["net"]))
-        return [np.array(jax.random.key_data(x) if "key" in str(x.dtype) else x).tolist() for x in leaves]
+def test_what_was_changed_in_place_since_the_trace(bare):
+    bare.run("from types import SimpleNamespace\nbatch, config = {'x': x}, SimpleNamespace(copies=1)")
+    bare.run("def tiled(v, batch, config): return model.apply(v, jnp.tile(batch['x'], (config.copies, 1)))")
+    bare.run("%yax trace tiled(variables, batch, config)", "batch['x'], config.copies = x[:1], 3")
+    out = bare.run("%%yax\n//relu -> jnp.tanh")
+    assert out.output.shape == out.mox.outputs[0].value.shape == (6, 10)
 
-    bare.run(NNX_MODEL)
-    before = state()
-    out = bare.run("%yax trace net(x)", "%yax stats //Linear", "%yax nan", "%%yax\n//Linear -> lora(2)")
-    assert_close(out.weights(bare["x"]), out.output)
-    assert state() == before
-    assert_close(out.baseline, bare["net"](bare["x"]))
-    assert state() != before
+
+def test_the_result_has_every_migrated_argument(bare):
+    bare.run("def both(a, x, *, b): return model.apply(a, x) - 2 * model.apply(b, x)")
+    out = bare.run("%%yax both(variables, x, b=variables)\n//Dense -> lora(2)")
+    assert "lora" in out.kwargs["b"]["params"]["head"]
+    assert_close(out.mox(*out.args, **out.kwargs), -by_hand(bare, nn.relu))
+
+
+def test_a_partial_of_a_recipe_is_the_users_own(book):
+    book.run("import functools, yax_nb\nlora = functools.partial(yax_nb.lora, rank=3)")
+    assert book.run("%%yax --no-run\n//Dense -> lora()").weights["params"]["head"]["lora"]["a"].shape == (4, 3)
 
 
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
         ("\n# nothing", "The cell has no rule"),
+        (" mox\n//relu -> jnp.tanh", "write `-m mox`"),
+        ("\n//relu --> jnp.tanh", "Write the arrow as `->`"),
+        ("\n//relu -> lambda y:\n    y", "put all of it in brackets"),
         ("\n//relu jnp.tanh", "Line 2: There is no `->`"),
         ("\n//relu => jnp.tanh", "Write the arrow as `->`.\n    //relu => jnp.tanh\n           ^"),
         ("\n-> jnp.tanh", "Line 2: The query before"),

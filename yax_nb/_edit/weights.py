@@ -57,7 +57,7 @@ def migrate_arguments(
     """As `migrate`, for a whole call. Also returns the weights in it. An optimiser's new moments are zero."""
     recording, edits = program_of(edited), edits_since(edited, since)
     arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    places = _places(recording)
+    places = weight_places(recording)
     touched = [path for edit in edits for path in (*_touched(edit), *edit.mirrors)]
     for name in {path[0] for path in (*places, *touched)}:
         arguments[name] = _migrated(arguments[name], (name,), edits, key, recording, mirrored=True)
@@ -152,7 +152,7 @@ def _tops(recording: Recording) -> list[Any]:
     return [carried for carried in recording.carried if carried.frame.top is carried.frame]
 
 
-def _places(recording: Recording) -> list[KeyPath]:
+def weight_places(recording: Recording) -> list[KeyPath]:
     """The parts of the arguments that hold weights, from whole arguments down to single collections."""
     roots = [root for carried in _tops(recording) for root in storage.collection_roots(carried).values()]
     roots += [model.location for f in recording.frames.values() if (model := f.model) and model.location]
@@ -171,7 +171,7 @@ def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
 def locate(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
     """Which part of the call's arguments `weights` is."""
     given, relevant = shapes_in(weights), list(relevant)
-    places = {**dict.fromkeys(_places(recording)), **{path[:1]: None for path in relevant}}
+    places = {**dict.fromkeys(weight_places(recording)), **{path[:1]: None for path in relevant}}
     if not places:
         return (0,)
     fitting = {}

@@ -21,7 +21,7 @@ from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Subject, trace
-from yax_nb._query.xpath import XPath
+from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
 USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]`"
@@ -39,7 +39,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         if line.rest:
             before = trace(line.rest, scope)
         else:
-            before = session.with_arguments(session.choose(options.get("-m"), scope), scope)
+            before = session.with_arguments(session.choose(options.get("-m"), scope), scope).as_it_is_now()
         name = new_name("edited")
         mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)
         begin("migrating the weights")
@@ -69,6 +69,8 @@ def _read_header(line: Line) -> None:
         raise YaxError(f"`-o` takes the name of a variable for the result, such as `-o tuned`. Got `{name}`.")
     if line.rest.lstrip("\"'").startswith("/"):
         raise line.mistake("Rules go on the lines below `%%yax`.")
+    if line.rest.isidentifier():
+        raise line.mistake(f"A call is needed here, with its arguments. For a Mox or a result write `-m {line.rest}`.")
     if line.rest and "-m" in line.options:
         raise line.mistake("Give either `-m NAME` or a call, not both.")
 
@@ -83,9 +85,12 @@ def _apply(
         begin(f"the rule on line {rule.line}")
         with at_line(rule.line):
             xpath, replacement = scope.xpath(rule.xpath), Replacement(rule.expression, scope)
+            if applied and any(nodes_in(value, before.mox) for value in xpath.variables.values()):
+                raise YaxError("Nodes and rows belong to the unedited Mox, so a rule that uses them must come first.")
             count = len(matches(xpath, mox))
             mox = sub(xpath, replacement.value(), mox, resize=resize)
-        script = _write(script, name, name if applied else script.mox, xpath, replacement, resize)
+        old = name if applied else script.mox
+        script = _write(script, name, old, _query_text(xpath, before.mox, old), replacement, resize)
         applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
     return mox, script, tuple(applied)
 
@@ -110,11 +115,20 @@ def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str],
     return new.output, old.output, report
 
 
-def _write(script: Script, name: str, old: str, xpath: XPath, replacement: Replacement, resize: bool) -> Script:
+def _write(script: Script, name: str, old: str, query: str, replacement: Replacement, resize: bool) -> Script:
     script, python = replacement.write(script)
-    variables = "".join(f", {variable}={variable}" for variable in xpath.variable_names)
-    query = f"yax.XPath({xpath.text!r}{variables})" if variables else repr(xpath.text)
     return script.then(f"{name} = yax.sub({query}, {python}, {old}{', resize=True' * resize})")
+
+
+def _query_text(xpath: XPath, mox: Mox, mox_name: str) -> str:
+    """The script traces anew, so it must find again the nodes that a variable holds."""
+    arguments = [repr(xpath.text)]
+    for name, value in xpath.variables.items():
+        places = [node.xpath for node in nodes_in(value, mox)]
+        arguments.append(
+            f"{name}=[yax.query(place, {mox_name})[0] for place in {places}]" if places else f"{name}={name}"
+        )
+    return f"yax.XPath({', '.join(arguments)})" if xpath.variables else arguments[0]
 
 
 def _figures(mox: Mox, run: comparison.Run | None = None) -> Figures:

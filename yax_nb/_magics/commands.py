@@ -1,12 +1,13 @@
 """The subcommands of `%yax`. Each reads its line and calls one function."""
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from IPython.display import SVG, Image, display
-from IPython.utils.text import DollarFormatter
+from IPython.utils.text import FullEvalFormatter
 
 from yax_nb._analyse.calls import matches
 from yax_nb._analyse.diff import diff
@@ -131,15 +132,24 @@ def _graph(request: Request) -> Any:
 
 def _export(request: Request) -> Any:
     mox = request.mox()
-    try:
-        file = DollarFormatter().vformat(request.file, [], dict(request.scope.names))
-    except (NameError, SyntaxError, ValueError) as error:
-        raise YaxError(f"Cannot fill in the file name `{request.file}`: {error}.") from None
+    file = _filled_in(request.file, request.scope)
     path = export(mox, file, request.highlight(mox), **request.picture_options())
     picture = {".svg": SVG, ".png": Image}.get(path.suffix.lower())
     if picture and not request.line.is_quiet:
         display(picture(data=path.read_bytes()))
     return path
+
+
+def _filled_in(file: str, scope: Scope) -> str:
+    """`$stem`, `${stem}` and `{expression}`. Unlike in IPython, a dot ends the name: it begins the suffix."""
+    try:
+        return FullEvalFormatter().vformat(re.sub(r"\$(?:(\w+)|(?=\{))", _braced, file), [], dict(scope.names))
+    except Exception as error:
+        raise YaxError(f"Cannot fill in the file name `{file}`: {error}.") from None
+
+
+def _braced(found: re.Match[str]) -> str:
+    return f"{{{found[1]}}}" if found[1] else ""
 
 
 def _source(request: Request) -> Any:
@@ -151,6 +161,8 @@ def _source(request: Request) -> Any:
 
 
 def _stats(request: Request) -> Any:
+    if request.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", request.line.rest):
+        raise request.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
     xpath, (mox, call) = request.xpath(), request.runnable()
     return stats(xpath, mox, grads=request.grads())(*call.args, **call.kwargs)
 
@@ -250,6 +262,8 @@ def run_line(line: Line, scope: Scope, session: Session) -> Any:
     for option in line.options.keys() - command.known:
         raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
     line.take_options(command.known, usage)
+    if line.options.get("--grads") == "lambda":
+        raise line.mistake("Put a lambda in brackets: `--grads=(lambda out: out.sum())`.")
     if command.example and not line.rest:
         needed = command.takes.split()[0]
         raise line.mistake(f"The {needed} is missing, as in `%yax {name} {command.example}`.")

@@ -1,12 +1,11 @@
 """`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell."""
 
-import ast
+import dis
 import re
 import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-import executing
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
@@ -25,6 +24,7 @@ _SPELLINGS = {
     r"`grads=(lambda[^`]*)`": r"`--grads=(\1)`",
     r"`depth=(\d+)`": r"`--depth \1`",
     r"`depth=None`": "no `--depth`",
+    r"Call `make_mox` again": "Run `%yax trace` again",
     r"`fold=True`": "no `--no-fold`",
     r"`(grads|depth|root)=?`": r"`--\1`",
 }
@@ -65,8 +65,9 @@ def _with_magic_options(message: str) -> str:
 
 
 def _is_assigning(frame: FrameType) -> bool:
-    statements = executing.Source.executing(frame).statements or ()
-    return any(isinstance(statement, ast.Assign) for statement in statements)
+    """Whether the caller's next instruction stores our result."""
+    following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return next(following).opname not in ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1", "RETURN_VALUE")
 
 
 def _from_users_code(traceback: TracebackType | None) -> TracebackType | None:

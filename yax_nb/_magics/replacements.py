@@ -1,6 +1,8 @@
 """Turns the Python of a rule into a replacement for `sub`, and into the same as text for a script."""
 
 import ast
+import functools
+import sys
 from typing import Any
 
 import flax.linen as nn
@@ -22,6 +24,7 @@ RECIPES: dict[str, Any] = {
     recipe.__name__: recipe
     for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
 }
+_LIBRARIES = {"flax", "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 
 
 class Replacement:
@@ -93,14 +96,17 @@ def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
     """The names that mean a recipe.
 
     `from flax.core import freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
-    but a function that the notebook defines itself is the one meant.
+    but a function of the user's own is the one meant.
     """
     called = {part.func for part in ast.walk(expression.tree) if isinstance(part, ast.Call)}
     uses = [name for name in expression.free_names if name.id in RECIPES]
     own = {name.id for name in uses if name.id in scope.names}
     for name in uses:
-        value = scope.names.get(name.id)
-        is_defined_here = callable(value) and getattr(value, "__module__", None) == scope.names.get("__name__")
-        if name in called and not is_defined_here:
+        if name in called and not _is_users_function(scope.names.get(name.id)):
             own.discard(name.id)
     return {name.id for name in uses} - own
+
+
+def _is_users_function(value: Any) -> bool:
+    package = str(getattr(value, "__module__", "")).partition(".")[0]
+    return isinstance(value, functools.partial) or (callable(value) and package not in _LIBRARIES)

@@ -109,7 +109,9 @@ class Report:
         if len(mismatches) > MAX_MISMATCHES:
             cells.append(Cell(f"and {len(mismatches) - MAX_MISMATCHES:,} more such changes", "muted"))
         where = place and f" in {legible(place, 60)}"
-        if largest == 0 or (largest is None and not mismatches):
+        if largest is None and not mismatches:
+            cells.append(Cell("not compared: the function returns no array"))
+        elif largest == 0:
             cells.append(Cell("otherwise equal" if mismatches else "identical"))
         elif largest is not None and math.isfinite(largest):
             cells.append(Cell(f"differs by up to {largest:.3g}{where}, where values reach {scale:.3g}"))

@@ -29,6 +29,16 @@ class Result:
     code: str
     _subject: Subject
 
+    @property
+    def args(self) -> tuple[Any, ...] | None:
+        """The call's positional arguments, with every weight in them migrated. None if they are not known."""
+        return self._subject.call and self._subject.call.args
+
+    @property
+    def kwargs(self) -> dict[str, Any] | None:
+        """As `args`, for the keyword arguments."""
+        return self._subject.call and dict(self._subject.call.kwargs)
+
     def __repr__(self) -> str:
         return repr(self.report)
 

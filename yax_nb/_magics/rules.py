@@ -78,6 +78,10 @@ def _python(draft: _Draft) -> str:
         arrow = re.search(r"=>|→|<-|- >", xpath)
         fix = "Write the arrow as `->`." if arrow else f"A rule is `XPATH -> REPLACEMENT`, such as {EXAMPLE}."
         raise mistake(xpath, arrow.start() if arrow else len(xpath), f"There is no `->` on this line. {fix}")
+    if xpath.endswith("-"):
+        raise mistake(f"{xpath}->", len(xpath) - 1, "Write the arrow as `->`.")
+    if draft.python.rstrip().endswith(":"):
+        raise YaxError("The replacement ends in `:`. To go on in the next line, put all of it in brackets.")
     if not xpath:
         raise YaxError(f"The query before `->` is missing. A rule looks like {EXAMPLE}.")
     if not draft.python.strip("; \t"):

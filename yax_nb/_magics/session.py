@@ -42,6 +42,7 @@ class Session:
         raise YaxError("Nothing has been traced yet. Start with `%yax trace model.apply(variables, x)`.")
 
     def look_up(self, text: str, scope: Scope) -> Subject:
+        text = text.removeprefix("$")
         if text.isidentifier() and text not in scope.names:
             names = [name for name, value in scope.own_items() if _is_root(value) or type(value) is Result]
             fix = did_you_mean(nearest(text, names)) or " Name a Mox or a `%%yax` result."

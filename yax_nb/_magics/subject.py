@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from yax_nb._edit.weights import migrate_arguments
+from yax_nb._edit.weights import migrate_arguments, weight_places
 from yax_nb._errors import YaxError
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._query.tokens import mistake
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import is_stateful, is_tracer
+from yax_nb._trace.pytrees import is_stateful, is_tracer, take_arrays
 from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox, program_of
 from yax_nb._tree.symbols import KeyPath, Weight, path_text
@@ -74,6 +74,12 @@ class Subject:
         assert self.call is not None
         return self.call.copy()
 
+    def as_it_is_now(self) -> "Subject":
+        """Traced again, if an NNX model or a config among the arguments has been changed in place."""
+        if self.call is None:
+            return self
+        return replace(self, mox=program_of(self.mox).program.prepare(*self.call)[0].mox)
+
     def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":
         """Carries the arguments over to an edit of this Mox, which the script calls `name`."""
         before = self.call or Call(*program_of(self.mox).signature.abstract())
@@ -85,7 +91,10 @@ class Subject:
 
         old, new = before.identities(), after.identities()
         changed = {path[0] for path, _ in old.items() ^ new.items()}
-        holders = [key for key, value in after.by_key.items() if key in changed or is_stateful(value)]
+        models = {place[0] for place in weight_places(program_of(edited))}
+        holders = [
+            key for key, value in after.by_key.items() if key in changed or (key in models and is_stateful(value))
+        ]
         if any(edit.mirrors for edit in edits):
             script = replace(self.script, mox=name, arguments={}, can_run=False).then(
                 f"# Now `yax.migrate({name}, params)`, and make the optimiser's state anew from the result."
@@ -142,7 +151,9 @@ def trace(text: str, scope: Scope) -> Subject:
         moved = {key + 1 if isinstance(key, int) else key: text for key, text in script.arguments.items()}
         owner = _owner(fn, expression, tree.func) if is_stateful(args[0]) else None
         script = replace(script, arguments={0: owner, **moved})
-    return Subject(mox, Call(args, call.kwargs), script)
+    # In containers of our own: the user may put other arrays into theirs.
+    arrays, template = take_arrays((args, call.kwargs))
+    return Subject(mox, Call(*template.fill(arrays)), script)
 
 
 def _not_a_call(tree: ast.expr) -> str:
