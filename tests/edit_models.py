@@ -41,6 +41,15 @@ def assert_same_model(got, expected, variables, *args, **kwargs):
     assert_close(results(got), results(expected), 1e-4)
 
 
+def trained(fn, weights):
+    """The paths of the weights that get a gradient."""
+    grads = jax.grad(lambda weights: jnp.sin(fn(weights)).sum())(weights)
+    paths = (
+        jax.tree_util.keystr(k, simple=True, separator="/") for k, g in jax.tree.leaves_with_path(grads) if g.any()
+    )
+    return {path.removeprefix("params/").removesuffix("/value") for path in paths}
+
+
 def shapes(tree):
     return jax.tree.map(jnp.shape, tree)
 

@@ -4,7 +4,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 
 def normal(*shape, seed=0):
@@ -59,12 +58,3 @@ class Block(nn.Module):
         mask = nn.make_causal_mask(x[..., 0])
         x = x + nn.MultiHeadDotProductAttention(2, name="attn")(nn.LayerNorm()(x), mask=mask)
         return x + nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
-
-
-class Normed(nnx.Module):
-    def __init__(self):
-        self.linear = nnx.Linear(3, 4, kernel_init=lambda _, shape, dtype: normal(*shape), rngs=nnx.Rngs(0))
-        self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
-
-    def __call__(self, x):
-        return nnx.relu(self.norm(self.linear(x)))

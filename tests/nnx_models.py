@@ -75,6 +75,10 @@ class PReLU(nnx.Module):
         return jnp.where(x > 0, x, x * self.slope[...])
 
 
+def linear(seed, **fields):
+    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed), **fields)
+
+
 def state_of(model, *filters):
     def raw(x):
         return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x

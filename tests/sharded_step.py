@@ -33,6 +33,10 @@ def initial():
     return jax.device_get(Mlp().init(jax.random.key(0), X))
 
 
+def mesh_of(kind):
+    return jax.make_mesh((2, 4), ("data", "model"), axis_types=(kind,) * 2)
+
+
 def place(variables, x, mesh):
     def put(array, spec):
         return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)

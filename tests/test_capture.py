@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import struct
-from inside_models import MLP, Layer, Normed, Stack, assert_close, normal, weights
+from inside_models import MLP, Layer, Stack, assert_close, normal, weights
 from jax import lax
 
 import yax_nb as yax
@@ -238,16 +238,6 @@ def test_patch_takes_captured_values_back_in():
     mox, variables = traced(Stack())
     out, values = yax.capture("//Layer", mox)(variables, X)
     assert_close(yax.sub("//Layer", yax.patch(values), mox)(variables, X + 1), out)
-
-
-def test_nnx_state_is_updated_by_capture_and_left_alone_by_stats():
-    model, twin = Normed(), Normed()
-    mox = yax.make_mox(model)(X)
-    assert_close(yax.stats("//Linear", mox)(model, X)["mean"][0], twin.linear(X).mean())
-    assert_close(model.norm.mean[...], np.zeros(4))
-    out, values = yax.capture("//BatchNorm", mox, grads=square)(model, X)
-    assert_close((out, only(values)), (expected := twin(X), 2 * expected), 1e-4)
-    assert_close(model.norm.mean[...], twin.norm.mean[...])
 
 
 def test_mistakes_are_refused_with_the_fix():

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inside_models import MLP, Block, Normed, Stack, assert_close, normal, weights
+from inside_models import MLP, Block, Stack, assert_close, normal, weights
 from jax import lax
 
 import yax_nb as yax
@@ -184,12 +184,8 @@ def test_a_transformer_is_clean_until_a_layer_is_broken():
     assert yax.find_nan(broken)(variables, x).node is yax.query("//*[@primitive='log']", broken)[0]
 
 
-def test_nnx_state_and_donated_arguments_are_left_alone():
-    model, x = Normed(), normal(2, 3)
-    model.norm.scale[...] = jnp.full(4, jnp.nan)
-    assert verdict(yax.find_nan(yax.make_mox(model)(x))(model, x)) == ("norm", "weight", None)
-    assert_close(model.norm.mean[...], np.zeros(4))
-    assert find(jax.jit(lambda x: x + 1, donate_argnums=0), x) is None
+def test_donated_arguments_are_left_alone():
+    assert find(jax.jit(lambda x: x + 1, donate_argnums=0), x := normal(2, 3)) is None
     assert not x.is_deleted()
 
 

@@ -3,9 +3,8 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from inside_models import Block, Normed, Stack, assert_close, normal, weights
+from inside_models import Block, Stack, assert_close, normal, weights
 
 import yax_nb as yax
 from yax_nb._analyse.kernels import Listing
@@ -87,13 +86,6 @@ def test_a_fusion_goes_to_its_matmul_and_a_copy_to_its_neighbour():
         True,
         False,
     )
-
-
-def test_nnx_state_is_left_alone():
-    model, x = Normed(), normal(2, 3)
-    table = yax.profile(yax.make_mox(model)(x))(model, x)
-    assert table.set_index("path").time["linear"] > 0
-    assert_close(model.norm.mean[...], np.zeros(4))
 
 
 def test_a_program_without_kernels_and_mistakes():

@@ -15,16 +15,11 @@ import jax
 import numpy as np
 import pytest
 from edit_models import KEY, assert_close, normal, randomised
-from flax import nnx
 from jax.sharding import AxisType, NamedSharding
-from sharded_step import Mlp, X, initial, place, step
+from sharded_step import Mlp, X, initial, mesh_of, place, step
 
 import yax_nb as yax
 from yax_nb._analyse.stats import summarise
-
-
-def mesh_of(kind):
-    return jax.make_mesh((2, 4), ("data", "model"), axis_types=(kind,) * 2)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -143,45 +138,10 @@ def test_unboxed_weights_stay_unboxed():
     assert jax.tree.structure(yax.migrate(wider, variables)) == jax.tree.structure(variables)
 
 
-def test_a_scanned_nnx_replacement_is_sharded_and_named_like_the_old():
-    def linear(seed):
-        init = nnx.with_partitioning(nnx.initializers.normal(), (None, "model"))
-        return nnx.Linear(8, 8, use_bias=False, kernel_init=init, rngs=nnx.Rngs(seed))
-
-    class Stack(nnx.Module):
-        def __init__(self):
-            stack = nnx.vmap(lambda key: nnx.Sequential(linear(key)), transform_metadata={nnx.PARTITION_NAME: None})
-            self.layers = stack(jax.random.split(KEY, 2))
-
-        def __call__(self, x):
-            return nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
-
-    with jax.set_mesh(mesh_of(AxisType.Auto)):
-        model, new = Stack(), linear(1)
-        edited = yax.sub("//Linear", new, yax.make_mox(model)(X))
-        tuned = yax.migrate(edited, model)
-        abstract = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding), model)
-        specs = [jax.tree.leaves(each)[0].sharding.spec for each in (tuned, yax.migrate(edited, abstract))]
-        specs += jax.tree.leaves(nnx.get_partition_spec(nnx.state(tuned)))
-        assert specs == [jax.P(None, None, "model")] * 3
-        assert_close(tuned(X), new(new(X)))
-
-
 def test_find_nan_in_a_gradient_with_no_mesh_set():
     x = jax.device_put(np.zeros((4, 8), np.float32), NamedSharding(mesh_of(AxisType.Explicit), jax.P("data")))
     found = yax.find_nan(yax.make_mox(lambda x: 2 * jax.numpy.sqrt(x))(x), grads=jax.numpy.sum)(x)
     assert (found.node.tag, found.phase) == ("sqrt", "backward")
-
-
-def test_nnx_adapters_are_sharded_like_their_kernels():
-    mesh = jax.make_mesh((8,), ("model",), axis_types=(AxisType.Auto,))
-    with jax.set_mesh(mesh):
-        init = nnx.with_partitioning(nnx.initializers.normal(), (None, "model"))
-        model = nnx.Linear(8, 16, kernel_init=init, rngs=nnx.Rngs(0))
-        tuned = yax.migrate(yax.sub("//Linear", yax.lora(2), yax.make_mox(model)(X)), model)
-        assert tuned.lora.b[...].sharding.spec == jax.P(None, "model")
-        assert nnx.get_partition_spec(nnx.state(tuned))["lora"]["b"].get_value() == jax.P(None, "model")
-        assert_close(tuned(X), model(X))
 
 
 def test_two_processes_take_the_step_that_one_takes(tmp_path):

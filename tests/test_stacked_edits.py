@@ -4,8 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from edit_models import KEY, Around, Net, assert_close, assert_same_model, normal, randomised
-from flax import nnx
+from edit_models import KEY, Around, Net, assert_close, assert_same_model, normal, randomised, trained
 
 import yax_nb as yax
 
@@ -20,19 +19,6 @@ def edited(model, *edits, x=X):
     for query, replacement, *resize in edits:
         mox = yax.sub(query, replacement, mox, resize=bool(resize))
     return mox, randomised(yax.migrate(mox, variables))
-
-
-def trained(fn, weights):
-    """The paths of the weights that get a gradient."""
-    grads = jax.grad(lambda weights: jnp.sin(fn(weights)).sum())(weights)
-    paths = (
-        jax.tree_util.keystr(k, simple=True, separator="/") for k, g in jax.tree.leaves_with_path(grads) if g.any()
-    )
-    return {path.removeprefix("params/").removesuffix("/value") for path in paths}
-
-
-def linear(seed, **fields):
-    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed), **fields)
 
 
 @pytest.mark.parametrize("first", [yax.skip(), nn.RMSNorm(name="rms")], ids=["skipped", "renamed"])
@@ -86,54 +72,10 @@ def test_linen_refuses_to_replace_the_holder_of_a_shared_module():
     assert_same_model(mox, nn.Sequential([nn.Dense(4), nn.Dense(4)]).apply, weights, X)
 
 
-def test_nnx_refuses_to_move_a_shared_module_from_under_its_edit():
-    shared = linear(0)
-    mox = yax.make_mox(nnx.Sequential(nnx.Sequential(shared), nnx.Sequential(shared)))(X)
-    with pytest.raises(yax.EditError, match="would undo the `lora`"):
-        yax.sub("/*/*/Sequential[1]", linear(1), yax.sub("//Linear", yax.lora(2), mox))
-
-
-def test_a_module_that_is_handed_to_a_replacement_keeps_its_edits():
-    class Head(nnx.Module):
-        def __call__(self, x, projection):
-            return projection(x)
-
-    class Top(nnx.Module):
-        def __init__(self):
-            self.projection, self.head = linear(0), Head()
-
-        def __call__(self, x):
-            return self.head(self.projection(x), self.projection)
-
-    first = yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), yax.make_mox(model := Top())(X))
-    assert_close(yax.migrate(yax.sub("//Head", Head(), first), model)(X), 2 * linear(0)(2 * linear(0)(X)))
-
-
-def test_nnx_replaces_a_module_and_then_with_one_of_the_first_type():
-    model = nnx.Sequential(linear(0))
-    first = yax.sub("//Linear", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), yax.make_mox(model)(X))
-    assert_close(yax.migrate(yax.sub("//RMSNorm", linear(1), first), model)(X), linear(1)(X))
-
-
-def test_the_mask_of_one_nnx_copy_leaves_out_the_others():
-    model = nnx.Sequential(linear(0), linear(1))
-    mox = yax.sub("//Linear", linear(2), yax.make_mox(model)(X))
-    new = yax.migrate(mox, model)
-    assert jax.tree.leaves(yax.mask("(//Linear)[1]", mox, new)) == [True, True, False, False]
-    assert len({leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(new)}) == 4
-
-
 def test_adapters_train_in_modules_that_a_frozen_one_holds_as_fields():
     model = Around(lambda dense, x: nn.Sequential([dense, nn.tanh])(x))
     mox, weights = edited(model, ("//Sequential", yax.freeze()), ("//Dense", yax.lora(2)))
     assert trained(lambda weights: mox(weights, X), weights) == {"dense/lora/a", "dense/lora/b"}
-
-
-def test_adapters_train_in_a_frozen_nnx_model_that_is_traced_again():
-    model = nnx.Sequential(linear(0))
-    frozen = yax.migrate(yax.sub("/*/*", yax.freeze(), yax.make_mox(model)(X)), model)
-    tuned = yax.migrate(yax.sub("//Linear", yax.lora(2), yax.make_mox(frozen)(X)), frozen)
-    assert trained(lambda model: model(X), tuned) == {"layers/0/lora/b"}
 
 
 def test_weights_that_a_resize_makes_anew_are_not_frozen():
@@ -228,22 +170,6 @@ def test_one_sub_over_two_frozen_models_frees_only_its_own_modules():
     assert trained(mox, yax.migrate(mox, weights)) == {"a/params/layers_0/kernel", "b/params/layers_1/kernel"}
 
 
-def test_an_adapter_shared_by_two_frozen_towers_gets_its_whole_gradient():
-    shared = linear(0)
-    model = nnx.Sequential(nnx.Sequential(shared), nnx.Sequential(shared))
-    mox = yax.sub("//Linear", yax.lora(2), yax.sub("/*/*/Sequential", yax.freeze(), yax.make_mox(model)(X)))
-    tuned = yax.migrate(mox, model)
-    a = tuned.layers[0].layers[0].lora.a[...]
-
-    def by_hand(b):
-        hidden = shared(X) + X @ a @ b
-        return (shared(hidden) + hidden @ a @ b).sum()
-
-    grads = nnx.grad(lambda model: model(X).sum())(tuned)["layers"][0]["layers"][0]
-    assert_close(grads["lora"]["b"][...], jax.grad(by_hand)(jnp.zeros((2, 4))))
-    assert not grads["kernel"][...].any()
-
-
 def test_freeze_holds_statistics_that_the_function_computes():
     model = nn.BatchNorm(use_running_average=False)
     variables = model.init(KEY, X)
@@ -274,36 +200,6 @@ def test_freeze_holds_what_setup_computes_and_does_not_warn():
     assert trained(lambda w: mox(w, X), weights) == {"layers_1/kernel", "layers_1/bias"}
 
 
-def test_a_migrated_model_warns_when_its_query_would_match_more():
-    class Top(nnx.Module):
-        def __init__(self):
-            self.main, self.extra, self.deterministic = linear(0), linear(1), True
-
-        def __call__(self, x):
-            return self.main(x) if self.deterministic else self.main(x) + self.extra(x)
-
-    new = yax.migrate(yax.sub("//Linear", yax.freeze(), yax.make_mox(Top())(X)), Top())
-    assert_close(new(X), linear(0)(X))
-    new.train()
-    with pytest.warns(yax.YaxWarning, match="matches 1 more"):
-        new(X)
-
-
-def test_an_earlier_edit_misses_a_part_of_a_replacement_that_is_called_directly():
-    model = nnx.Sequential(nnx.Sequential(linear(0)))
-    mox = yax.sub("//Linear", yax.skip(), yax.make_mox(model)(X))
-    new = yax.migrate(yax.sub("/*/*/Sequential", nnx.Sequential(linear(1)), mox), model)
-    assert_close([new(X), new.layers[0].layers[0](X)], [linear(1)(X)] * 2)
-
-
-def test_dropouts_that_are_added_to_a_migrated_model_draw_other_masks():
-    model, dropout = nnx.Sequential(linear(0), linear(1)), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    for _ in range(2):
-        model = yax.migrate(yax.sub("(//Linear)[1]", dropout, yax.make_mox(model)(X)), model)
-    first, second = (layer(jnp.ones(64)) for layer in model.layers)
-    assert (first != second).any()
-
-
 @pytest.mark.parametrize(
     "recipe", [yax.freeze(), yax.cast(jnp.bfloat16), yax.configure(precision="highest"), nn.Dense(4)]
 )
@@ -330,15 +226,6 @@ def test_patch_refuses_values_whose_positions_an_edit_has_shifted():
     _, values = yax.capture("//relu", mox)(X)
     with pytest.raises(yax.EditError, match="may have stood for another node"):
         yax.sub("(//relu)[last()]", yax.patch(values), yax.sub("(//relu)[1]", yax.call(nn.gelu), mox))
-
-
-def test_a_migrated_model_keeps_its_edits_as_a_replacement():
-    part, model = nnx.Sequential(linear(1), nnx.relu), nnx.Sequential(nnx.Sequential(linear(0)))
-    doubled = yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), yax.make_mox(part)(X))
-    part = yax.migrate(yax.sub("//relu", yax.call(jnp.sin), doubled), part)
-    mox = yax.sub("/*/*/Sequential", part, yax.make_mox(model)(X))
-    new = yax.migrate(mox, model)
-    assert_close([mox(new, X), new(X)], [jnp.sin(2 * linear(1)(X))] * 2)
 
 
 def test_a_mox_that_a_replacement_calls_keeps_its_edits():

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inside_models import MLP, Normed, Stack, assert_close, normal, weights
+from inside_models import MLP, Stack, assert_close, normal, weights
 
 import yax_nb as yax
 
@@ -63,13 +63,6 @@ def test_an_edit_that_gives_nan_spoils_only_its_row_and_comes_first():
     repl = yax.rule(lambda _, node: yax.patch(jnp.nan if node.name == "down" else 0))
     table = yax.sweep("//Dense", repl, mox, metric)(variables, X)
     assert list(zip(table.path, table.change.isna())) == [("down", True), ("up", False)]
-
-
-def test_nnx_state_is_left_alone():
-    model = Normed()
-    table = yax.sweep("//relu", yax.patch(2), yax.make_mox(model)(X), metric)(model, X)
-    assert_close([table.metric[0], table.attrs["baseline"]], [4, metric(Normed()(X))], 1e-4)
-    assert_close(model.norm.mean[...], np.zeros(4))
 
 
 def test_mistakes_are_refused_with_the_fix():

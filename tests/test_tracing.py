@@ -573,3 +573,13 @@ def test_a_rebound_global_is_noticed(name, value, monkeypatch):
 def test_a_dict_that_jax_cannot_sort_is_refused():
     with pytest.raises(yax.TraceError, match="keys of one type"):
         yax.make_mox(lambda d: d[1] + d["a"])({1: jnp.ones(2), "a": jnp.ones(2)})
+
+
+def test_keywords_keep_their_order():
+    def joined(**parts):
+        return jnp.concatenate(list(parts.values()))
+
+    x = jnp.arange(3.0)
+    mox = yax.make_mox(joined)(text=x, image=-x)
+    assert_close(mox(text=x, image=-x), joined(text=x, image=-x))
+    assert_close(mox(image=-x, text=x), joined(image=-x, text=x))

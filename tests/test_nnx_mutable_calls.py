@@ -8,14 +8,11 @@ import jax.numpy as jnp
 import pytest
 from edit_models import assert_close, normal
 from flax import nnx
+from nnx_models import linear
 
 import yax_nb as yax
 
 X = normal(2, 4)
-
-
-def linear(seed):
-    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed))
 
 
 @dataclasses.dataclass
@@ -127,15 +124,6 @@ def test_layers_in_a_dict_keep_their_order(holder):
     assert yax.query("//Linear/@name", mox) == ("up", "down")
     edited = yax.sub("//Linear", yax.lora(2), yax.sub("/*/*", yax.remat(), mox))
     assert_close([mox(model, X), yax.migrate(edited, model)(X)], [model(X)] * 2)
-
-
-def test_keywords_keep_their_order():
-    def joined(**parts):
-        return jnp.concatenate(list(parts.values()))
-
-    mox = yax.make_mox(joined)(text=X, image=-X)
-    assert_close(mox(text=X, image=-X), joined(text=X, image=-X))
-    assert_close(mox(image=-X, text=X), joined(image=-X, text=X))
 
 
 def test_a_shared_list_that_the_call_changes_is_refused():
