@@ -311,3 +311,29 @@ def test_on_eight_devices():
     script = Path(__file__).with_name("inside_sharded.py")
     done = subprocess.run([sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("lift", ["plain", "jit", "scan"])
+def test_a_function_in_a_traced_gradient_gives_its_value_and_no_residual(lift):
+    names = ["gelu", "silu", "log_softmax", "softmax", "softplus", "standardize", "mish", "elu", "glu"]
+
+    def body(x, _=None):
+        return x + sum(jnp.sin(getattr(jax.nn, name)(x)).sum() for name in names), None
+
+    run = {"plain": body, "jit": jax.jit(body), "scan": lambda x: lax.scan(body, x, length=1)}[lift]
+    mox = yax.make_mox(jax.grad(lambda x: run(x)[0].sum()))(x := normal(2, 4))
+    nodes = [
+        yax.query(f'//{name}[@phase="forward"][not(ancestor::mish | ancestor::log_softmax)]', mox) for name in names
+    ]
+    _, values = yax.capture(nodes, mox)(x)
+    for name, (node,) in zip(names, nodes):
+        expected = getattr(jax.nn, name)(x)
+        assert_close(values[node.xpath], expected[None] if lift == "scan" else expected)
+
+
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_stats_of_extreme_doubles(size):
+    with jax.enable_x64(True):
+        x = jnp.array([size, 3 * size])
+        row = yax.stats("/", yax.make_mox(jnp.positive)(x))(x).iloc[0]
+    np.testing.assert_allclose([row["mean"], row["std"]], [2 * size, size], rtol=1e-12)

@@ -197,3 +197,20 @@ def test_needs_real_values():
 @pytest.mark.parametrize("larger", [jnp.maximum, lambda a, b: jnp.stack([a, b]).max(0)], ids=["max", "reduce_max"])
 def test_an_inf_that_a_maximum_discards_is_not_blamed(larger):
     assert find(lambda x: larger(jnp.log(x - 1), jnp.exp(200 * x)), jnp.ones(2)).node.tag == "exp"
+
+
+@pytest.mark.parametrize(
+    ("fn", "guilty"),
+    [
+        (lambda x: jax.ops.segment_max(x, jnp.array([0, 0, 2]), 3), "scatter-max"),
+        (lambda x: nn.log_softmax(jnp.where(x > 0, x, -jnp.inf)).sum(), "reduce_sum"),
+    ],
+)
+def test_a_minus_inf_that_is_no_mask_any_more(fn, guilty):
+    assert find(fn, X).node.tag.replace("_", "-") == guilty.replace("_", "-")
+
+
+def test_a_nan_in_numpy_weights_that_are_closed_over():
+    variables = jax.tree.map(np.array, weights(MLP(), X))
+    variables["params"]["down"]["kernel"][0, 0] = np.nan
+    assert verdict(find(lambda x: MLP().apply(variables, x), X)) == ("down", "weight", None)

@@ -14,7 +14,7 @@ from yax_nb._analyse.calls import is_inexact
 from yax_nb._analyse.spread import DELIBERATE, FINITE, ONLY_MINUS_INF, state_of
 from yax_nb._analyse.stepping import Label, Stepper, Steps
 from yax_nb._trace import compat
-from yax_nb._trace.fold import Address
+from yax_nb._trace.bodies import Address
 from yax_nb._trace.walker import Run
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import dtype_of

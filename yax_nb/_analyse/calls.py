@@ -12,7 +12,7 @@ from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace import compat
-from yax_nb._trace.fold import locate
+from yax_nb._trace.bodies import locate
 from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.program import require_values
 from yax_nb._trace.pytrees import Outline, is_array, is_tracer

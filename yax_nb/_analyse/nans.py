@@ -21,7 +21,7 @@ from yax_nb._analyse.finding import Finding
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
 from yax_nb._edit.placement import named_sharding
 from yax_nb._trace import callsites, compat
-from yax_nb._trace.fold import Address, locate
+from yax_nb._trace.bodies import Address, locate
 from yax_nb._trace.program import CACHE_SIZE
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.walker import Run, Walker
@@ -142,7 +142,8 @@ def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:
     """The node, phase, argument and cause for a NaN or inf that came in with `array`."""
     recording = call.recording
     index = next((index for index, given in enumerate(call.arrays) if given is array), None)
-    symbols = [symbol for symbol, const in recording.consts.items() if const is array]
+    identity = compat.identity_of(array)
+    symbols = [symbol for symbol, const in recording.consts.items() if compat.identity_of(const) == identity]
     argument = None
     if index is not None:
         symbols, argument = (

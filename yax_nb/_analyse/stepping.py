@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from yax_nb._trace import compat
-from yax_nb._trace.fold import Address
+from yax_nb._trace.bodies import Address
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.walker import Run, Walker, last_uses
 from yax_nb._tree.nodes import Expr, kept_on_node, walk

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from yax_nb._analyse.calls import Grads, is_inexact, objective
 from yax_nb._errors import YaxError, warn
 from yax_nb._trace import compat
-from yax_nb._trace.fold import locate
+from yax_nb._trace.bodies import locate
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.walker import Channel, Run, Walker, last_uses
 from yax_nb._tree.nodes import Expr

@@ -10,8 +10,8 @@ from yax_nb._edit.modules import MODE_KEYWORDS, NewModule, place_text
 from yax_nb._errors import EditError
 from yax_nb._trace import compat, markers
 from yax_nb._trace.actions import Action, Visit
+from yax_nb._trace.bodies import locate
 from yax_nb._trace.fields import Blueprint, revive
-from yax_nb._trace.fold import locate
 from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import flatten, is_array
 from yax_nb._trace.walker import Run, Walker

@@ -62,7 +62,6 @@ class Gated(Action):
             )
         self.action, self.is_on = action, is_on
         self.label, self.takes_scalars = action.label, action.takes_scalars
-        self.iterations: tuple[int, ...] | None = None
 
     def run(self, visit: Visit) -> Any:
         action, recorder = self.action, visit.recorder

@@ -77,6 +77,7 @@ class Action:
     drops_setup = False  # the module's own variables are gone or have other shapes
     adapts = False  # `run` goes with `rebuild`
     descends = False  # `inherit` applies to every module that is called inside the match
+    iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
 
     def is_like(self, other: "Action") -> bool:
         return self is other

@@ -1,10 +1,11 @@
 """Reading and rebuilding the equations that hold bodies. All that differs between JAX versions is here."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -103,3 +104,10 @@ def shown_params(eqn: Any) -> dict[str, Any]:
         keys = ("policy", "prevent_cse", "mesh", "in_specs", "out_specs")
         return {key: eqn.params[key] for key in keys if key in eqn.params}
     return eqn.params
+
+
+def identity_of(const: Any) -> Hashable:
+    """JAX wraps a NumPy array anew for each use, so those are told apart by their memory."""
+    if isinstance(const, np.ndarray) and const.size:
+        return const.ctypes.data, const.shape, const.strides, jax.typeof(const)
+    return id(const)

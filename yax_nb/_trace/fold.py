@@ -3,23 +3,18 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import core
-
 from yax_nb._trace import callsites, compat, variables
+from yax_nb._trace.bodies import Address, Occurrence
 from yax_nb._trace.census import Census, check_depth
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.grouping import Context, Group, Item, group
 from yax_nb._trace.markers import marker_p
 from yax_nb._trace.variables import Carried, Holdings, Inputs
 from yax_nb._tree.nodes import Equation, Expr, Mox, Setting
-from yax_nb._tree.symbols import Literal, Origin, Symbol, Var, origin_of
-
-# Which body: for each level, the index of the equation and of the body among that equation's.
-Address = tuple[tuple[int, int], ...]
+from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
 
 
 class Place(NamedTuple):
@@ -35,59 +30,37 @@ class Place(NamedTuple):
     spot: callsites.Spot | None = None
 
 
-class _Body:
-    """One occurrence of a jaxpr, with the symbols of its variables."""
-
-    def __init__(self, jaxpr: Any, address: Address, env: dict[Any, Symbol]) -> None:
-        self.jaxpr, self.address, self.env = jaxpr, address, env
-
-    def read(self, atom: Any) -> Symbol:
-        return Literal(atom.aval, atom.val) if isinstance(atom, core.Literal) else self.env[atom]
-
-    @cached_property
-    def uses(self) -> dict[Any, list[int]]:
-        uses = defaultdict(list)
-        for index, atoms in enumerate([*(eqn.invars for eqn in self.jaxpr.eqns), self.jaxpr.outvars]):
-            for atom in atoms:
-                if isinstance(atom, core.Var):
-                    uses[atom].append(index)
-        return uses
-
-    def boundary(self, items: Sequence[Item]) -> tuple[list[Any], list[Any]]:
-        """The variables that a run of equations reads from outside, and those that it gives out."""
-        made = {var: None for item in items for var in item.eqn.outvars}
-        indices = {item.position for item in items}
-        read = (atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None])
-        operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
-        results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]
-        return list(operands), results or list(items[-1].eqn.outvars)
-
-
 class Folder:
     def __init__(self, closed: Any, frames: Mapping[str, Frame], inputs: Inputs) -> None:
         self.body, self.frames, self.inputs = compat.body_of(closed), frames, inputs
         self.consts: dict[Var, Any] = {}
         self.carried: list[Carried] = []
-        self._const_symbols: dict[int, Var] = {}
+        self._const_symbols: dict[Hashable, Var] = {}
         self._latest: dict[Frame, Carried] = {}
         self._born: dict[Symbol, int] = {}
         self._census = Census(self.body.jaxpr, frames)
 
     def fold(self, context: Context) -> tuple[list[Expr], list[Symbol]]:
-        return self._fold(self.body, self.inputs.symbols, context, (), 1)
+        return self._fold(self.body, self.inputs.symbols, context, (), 1, None)
 
     def _fold(
-        self, body: compat.Body, operands: Sequence[Symbol], context: Context, address: Address, depth: int
+        self,
+        body: compat.Body,
+        operands: Sequence[Symbol],
+        context: Context,
+        address: Address,
+        depth: int,
+        outer: Occurrence | None,
     ) -> tuple[list[Expr], list[Symbol]]:
         env = dict(zip(body.jaxpr.invars, operands, strict=True))
         for var, value in zip(body.jaxpr.constvars, body.consts):
-            symbol = env[var] = self._const_symbols.setdefault(id(value), Var(var.aval))
+            symbol = env[var] = self._const_symbols.setdefault(compat.identity_of(value), Var(var.aval))
             self.consts[symbol] = value
-        scope = _Body(body.jaxpr, address, env)
+        scope = Occurrence(body.jaxpr, address, env, outer)
         nodes = self._members(group(body.jaxpr, context, self.frames), scope, depth)
         return nodes, [scope.read(atom) for atom in body.jaxpr.outvars]
 
-    def _members(self, parent: Group, body: _Body, depth: int) -> list[Expr]:
+    def _members(self, parent: Group, body: Occurrence, depth: int) -> list[Expr]:
         check_depth(depth)
         nodes: list[Expr] = []
         first = len(self._born)
@@ -95,8 +68,12 @@ class Folder:
             if isinstance(member, Item):
                 if member.eqn.primitive is marker_p:
                     self._marker(member, parent, body, first)
+                elif body.is_hoisted(member.eqn):
+                    nodes.extend(_primitives(self._equation(member, body, depth)))
                 else:
                     nodes.append(self._equation(member, body, depth))
+            elif member.frame is None and all(body.is_hoisted(item.eqn) for item in member.items()):
+                nodes.extend(self._members(member, body, depth))
             elif member.frame is None:
                 nodes.append(self._inlined(member, body, depth))
             else:
@@ -109,7 +86,7 @@ class Folder:
         self._born[symbol] = len(self._born)
         return symbol
 
-    def _marker(self, item: Item, parent: Group, body: _Body, first: int) -> None:
+    def _marker(self, item: Item, parent: Group, body: Occurrence, first: int) -> None:
         eqn, frame = item.eqn, parent.frame
         symbol, (mapped, *others) = body.read(eqn.invars[0]), eqn.params["mapped"]
         if eqn.params["role"] == "out" and frame is not None:
@@ -121,7 +98,7 @@ class Folder:
             self._latest[frame].riders = list(map(variables.rider, map(body.read, eqn.invars[1:]), others))
         body.env[eqn.outvars[0]] = symbol
 
-    def _call(self, member: Group, frame: Frame, body: _Body, depth: int) -> list[Expr]:
+    def _call(self, member: Group, frame: Frame, body: Occurrence, depth: int) -> list[Expr]:
         context = member.context
         forward = context.setting.phase == "forward"
         marks: dict[str, list[Any]] = defaultdict(list)
@@ -144,11 +121,12 @@ class Folder:
             if not operands and any(frame.takes.values):
                 operands = self._likely_arguments(frame, reads, body)
             results = results if forward else gives
+        gated = [hit.action.iterations for hit in frame.hits if hit.action.iterations]
         common: dict[str, Any] = {
             "name": frame.label,
             "arguments": tuple(map(body.read, operands)),
             "outputs": tuple(map(body.read, results)),
-            "_setting": context.setting,
+            "_setting": context.setting._replace(edited_in=gated[-1]) if gated else context.setting,
             "_function": frame.function,
             "_locate": functools.partial(_call_line, frame),
             "_place": Place(context, frame, body.address, member.start, member.stop, operands, results),
@@ -185,7 +163,7 @@ class Folder:
             **common,
         )
 
-    def _likely_arguments(self, frame: Frame, reads: list[Any], body: _Body) -> list[Any]:
+    def _likely_arguments(self, frame: Frame, reads: list[Any], body: Occurrence) -> list[Any]:
         """Differentiation may drop the markers of arguments. Then the values read are matched by type."""
         assert frame.takes is not None
         found = []
@@ -205,7 +183,7 @@ class Folder:
         about = origin and self.inputs.about.get(origin.stored)
         return bool(about and len(about.path) > 1)
 
-    def _inlined(self, member: Group, body: _Body, depth: int) -> Equation:
+    def _inlined(self, member: Group, body: Occurrence, depth: int) -> Equation:
         assert member.inline is not None
         function, items = member.inline.function, list(member.items())
         outer = member.context
@@ -213,6 +191,7 @@ class Folder:
         while len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
             children = list(children[0].children)  # its private twin, behind a jit or a custom_jvp
         operands, results = body.boundary(items)
+        results = [results[index] for index in body.primal(results, range(member.start, member.stop))]
         return Equation(
             tag="function_call",
             name=function.__name__,
@@ -227,7 +206,7 @@ class Folder:
             _place=Place(outer, None, body.address, member.start, member.stop, operands, results, items[0].spot),
         )
 
-    def _equation(self, item: Item, body: _Body, depth: int) -> Equation:
+    def _equation(self, item: Item, body: Occurrence, depth: int) -> Equation:
         index, eqn, context, spot = item
         arguments = tuple(map(body.read, eqn.invars))
         tag, name, function = compat.tag_of(eqn), None, None
@@ -244,6 +223,7 @@ class Folder:
             origin = variables.view_origin(eqn, arguments[0]) if is_view else None
             outputs = [self._new(var.aval, (), origin) for var in eqn.outvars]
         body.env.update(zip(eqn.outvars, outputs))
+        shown = body.primal(eqn.outvars) if tag == "function_call" else range(len(outputs))
         if tag == "scan" and setting.repeat is not None:
             setting = setting._replace(repeat=setting.repeat * eqn.params["length"])
         return Equation(
@@ -252,16 +232,18 @@ class Folder:
             prim=eqn.primitive,
             children=tuple(children),
             arguments=arguments,
-            outputs=tuple(outputs),
+            outputs=tuple(outputs[at] for at in shown),
             _params=compat.shown_params(eqn),
             _setting=setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, eqn.source_info.traceback),
-            _place=Place(context, None, body.address, index, index + 1, eqn.invars, eqn.outvars, spot),
+            _place=Place(
+                context, None, body.address, index, index + 1, eqn.invars, [eqn.outvars[at] for at in shown], spot
+            ),
         )
 
     def _function_body(
-        self, item: Item, name: str, arguments: Sequence[Symbol], body: _Body, depth: int
+        self, item: Item, name: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
     ) -> tuple[Sequence[Expr], list[Symbol]]:
         context, primitive = item.context, item.eqn.primitive.name
         setting = context.setting._replace(branch=None)
@@ -270,13 +252,13 @@ class Folder:
         rule = name if primitive in compat.CUSTOM_RULES else context.custom_rule
         inner = context._replace(setting=setting, custom_rule=rule)
         address = (*body.address, (item.position, 0))
-        children, outputs = self._fold(compat.bodies(item.eqn)[0], arguments, inner, address, depth + 1)
+        children, outputs = self._fold(compat.bodies(item.eqn)[0], arguments, inner, address, depth + 1, body)
         if len(children) == 1 and children[0].name == name and children[0]._place.frame is None:
             return children[0].children, outputs  # relu is a custom_jvp around a jit, both named relu
         return children, outputs
 
     def _control_flow(
-        self, item: Item, tag: str, arguments: Sequence[Symbol], body: _Body, depth: int
+        self, item: Item, tag: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
     ) -> tuple[list[Expr], list[Symbol]]:
         eqn, bodies = item.eqn, compat.bodies(item.eqn)
         operands, carried = _body_operands(eqn, arguments)
@@ -295,7 +277,7 @@ class Folder:
                 item.context._replace(setting=setting),
                 (*body.address, (item.position, branch)),
             )
-            nodes, outputs = self._fold(inner, given, context, address, depth + 1)
+            nodes, outputs = self._fold(inner, given, context, address, depth + 1, body)
             children += nodes
             results.append(outputs)
         if tag == "remat":
@@ -342,6 +324,10 @@ def _setting_inside(eqn: Any, setting: Setting) -> Setting:
     return setting
 
 
+def _primitives(node: Expr) -> list[Expr]:
+    return [leaf for child in node.children for leaf in _primitives(child)] if node.tag == "function_call" else [node]
+
+
 def _join_backward(nodes: list[Expr]) -> list[Expr]:
     """Recomputation and the transposed pass visit a module apart, but make one node."""
     joined: dict[Any, Expr] = {}
@@ -360,12 +346,3 @@ def _call_line(frame: Frame) -> callsites.Line | None:
 
 def _from_jax(eqn: Any) -> bool:
     return callsites.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
-
-
-def locate(body: compat.Body, address: Address) -> tuple[list[Any], Any]:
-    """The equations around a body, outermost first, and its jaxpr."""
-    around, jaxpr = [], body.jaxpr
-    for index, branch in address:
-        around.append(jaxpr.eqns[index])
-        jaxpr = compat.bodies(around[-1])[branch].jaxpr
-    return around, jaxpr

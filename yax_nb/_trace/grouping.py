@@ -118,6 +118,10 @@ def _is_transposed(entry: Any) -> bool:
     return entry.name == "transpose" and _is_transform(entry)
 
 
+def is_backward(eqn: Any) -> bool:
+    return any(map(_is_transposed, eqn.source_info.name_stack.stack))
+
+
 def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> list[_Scope]:
     reader = _Scopes(_Scope(base, ()), frames)
     scopes: list[_Scope] = []
@@ -197,7 +201,13 @@ def _advance(group: Group, call: callsites.InlineCall, context: Context, eqn: An
         # Recomputation goes down the function's code and transposition up, but neither turns round.
         if direction * group.direction < 0:
             return False
-    elif direction < 0 or (call == first and eqn.primitive is next(group.items()).eqn.primitive):
+    elif direction < 0 or (call == first and _repeats(eqn, next(group.items()).eqn)):
         return False
     group.offset, group.direction = call.offset, direction or group.direction
     return True
+
+
+def _repeats(eqn: Any, first: Any) -> bool:
+    """The derivative of a power is another power of the same operand, made at the same spot."""
+    is_derivative = eqn.primitive is lax.integer_pow_p and eqn.invars == first.invars and eqn.params != first.params
+    return eqn.primitive is first.primitive and not is_derivative

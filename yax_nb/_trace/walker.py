@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from yax_nb._errors import EditError, YaxError
 from yax_nb._trace import compat
-from yax_nb._trace.fold import Address
+from yax_nb._trace.bodies import Address
 
 # Values that enter or leave a body on the side. A key is the body's address and anything else.
 Channel = dict[tuple[Address, Hashable], Any]

@@ -5,6 +5,7 @@ import functools
 import re
 import reprlib
 import sys
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 RESERVED = frozenset(
     {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
     | {"in_shape", "in_dtype", "out_shape", "out_dtype", "num_params", "param_bytes", "flops"}
-    | {"level", "repeat", "transforms", "source", "phase", "branch"}
+    | {"level", "repeat", "transforms", "source", "phase", "branch", "edited_in"}
 )
 MAX_REPR = 200  # characters of a field that is shown by its repr
+MAX_PARTS = 200  # items of a config
 
 _REPR = reprlib.Repr()  # survives a `__repr__` that raises
 _REPR.maxother = sys.maxsize
@@ -56,6 +58,7 @@ def collect(node: "Expr") -> dict[str, Any]:
         "source": location and f"{location[0]}:{location[1]}",
         "helper": node._helper or None,
         "added": setting.added or None,
+        "edited_in": setting.edited_in,
     }
     attrs.update((name, value) for name, value in optional.items() if value is not None)
     for name, value in node._params.items():
@@ -102,6 +105,23 @@ def plain(value: Any) -> Any:
         # An address would make two traces of one model differ.
         shown = " ".join(re.sub(r" at 0x[0-9a-f]+", "", _REPR.repr_instance(value, 0)).split())
     return _shortened(shown)
+
+
+def parts_of(value: Any, depth: int = 3) -> dict[str, str]:
+    """What `plain` may hide, by `.name`: a config's items, and the settings that an initialiser closes over."""
+    if isinstance(value, types.FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or ())
+        items = [(name, cell.cell_contents) for name, cell in cells if cell != types.CellType()]
+    elif isinstance(value, Mapping):
+        items = list(value.items())
+    else:
+        items = [] if callable(value) else list(getattr(value, "__dict__", {}).items())
+    parts: dict[str, str] = {}
+    for name, item in items if depth and len(items) <= MAX_PARTS else ():
+        if not str(name).startswith("_"):
+            inner = parts_of(item, depth - 1) or {"": str(plain(item))}
+            parts.update((f".{name}{rest}", text) for rest, text in inner.items())
+    return parts
 
 
 def _shortened(text: str) -> str:

@@ -24,6 +24,7 @@ class Setting(NamedTuple):
     phase: str = "forward"
     added: bool = False
     branch: int | None = None  # which body of its parent holds it, if that has several
+    edited_in: tuple[int, ...] | None = None  # the iterations in which an edit of this very node is on
 
 
 class Expr:

@@ -83,4 +83,11 @@ def _line(node: "Expr") -> str:
         parts.append("[backward]")
     if node._setting.added:
         parts.append("[added]")
+    if node._setting.edited_in:
+        parts.append(f"[{only_in(node._setting.edited_in)}]")
     return "  ".join(parts)
+
+
+def only_in(iterations: Sequence[int]) -> str:
+    listed = ", ".join(map(str, iterations[:4])) + (f", … {iterations[-1]}" if iterations[4:] else "")
+    return f"edited in iteration{'s' * (len(iterations) > 1)} {listed}"
