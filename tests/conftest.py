@@ -1,3 +1,5 @@
+import gc
+
 import jax
 from hypothesis import HealthCheck, settings
 
@@ -10,3 +12,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # What the imports made lives to the end, and each full collection would walk all of it.
+    gc.freeze()

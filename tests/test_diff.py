@@ -1,5 +1,7 @@
 """`diff`, against counts by hand."""
 
+import types
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -113,3 +115,33 @@ def test_a_scan_does_not_change_with_the_weights_of_its_body():
     rows = yax.diff(mox, yax.sub("//Dense", yax.lora(2), mox))
     assert list(zip(rows.status, rows.primitive)) == [("added", "module_call"), ("added", "add")]
     assert rows.params_change.sum() == 128
+
+
+def test_settings_that_read_alike_are_compared_by_their_parts():
+    class Configured(nn.Dense):
+        config: object = None
+
+    def mox(deviation, window):
+        config = types.SimpleNamespace(padding="x" * 300, window=window)
+        return yax.make_mox(Configured(2, kernel_init=nn.initializers.normal(deviation), config=config))(X)
+
+    assert rows(mox(1.0, 3), mox(1.0, 3)) == []
+    assert list(yax.diff(mox(1.0, 3), mox(0.5, 4)).detail) == ["kernel_init.stddev: 1.0 -> 0.5; config.window: 3 -> 4"]
+
+
+def test_branches_that_change_places():
+    one, other = (
+        yax.make_mox(lambda x, branches=branches: jax.lax.cond(x.sum() > 0, *branches, x))(X)
+        for branches in [(jnp.sin, jnp.positive), (jnp.positive, jnp.sin)]
+    )
+    assert sorted(yax.diff(one, other).status) == ["added", "removed"]
+
+
+@pytest.mark.parametrize("edit", [("//tanh", yax.call(jnp.sin)), ("//Dense", yax.patch(0)), ("//Dense", yax.lora(2))])
+def test_an_edit_of_some_iterations_says_which(edit):
+    mox = yax.make_mox(Stack())(X)
+    first, last = (yax.sub(*edit, mox, iterations=[index]) for index in (0, -1))
+    assert yax.query("//@edited_in", last) == ((2,),)
+    assert "edited_in: (0,) -> (2,)" in "".join(yax.diff(first, last).detail)
+    for picture in repr(last), last._repr_html_(), yax.to_graphviz(last).source:
+        assert "edited in iteration 2" in picture

@@ -2,6 +2,8 @@ import errno
 import json
 from pathlib import Path
 
+import flax.linen as nn
+import jax.numpy as jnp
 import pygraphviz
 import pytest
 from graph_models import MLP, trace
@@ -114,3 +116,9 @@ def test_overwriting_keeps_a_link_and_the_mode(mox):
     assert Path("link.dot").is_symlink()
     assert Path("real.dot").read_bytes().startswith(b"digraph")
     assert Path("real.dot").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_page_of_a_subtree_leaves_out_the_matches_outside_it(tmp_path):
+    mox = yax.make_mox(nn.Sequential([nn.Dense(2), nn.Dense(3)]))(jnp.ones(2))
+    page = yax.export(mox, tmp_path / "part.html", "//Dense", root="(//Dense)[1]").read_text(encoding="utf-8")
+    assert "1 of 1 matches shown" in page

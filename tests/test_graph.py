@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import html
 import itertools
 import json
 import random
@@ -309,6 +310,42 @@ def test_other_wiring_splits_a_run():
             return h * (h if self.name == "Gate_3" else x)
 
     assert runs_of(chain(lambda _: Gate(), 4)) == [(["Gate_0"], 3), "Gate_3"]
+
+
+def test_blocks_fold_only_where_they_are_joined_alike():
+    def heads(x):
+        trunk = nn.Dense(8)(x)
+        return [nn.Dense(8)(trunk) for _ in range(3)]
+
+    def long_skip(x):
+        y = x
+        for index in range(4):
+            y = nn.Dense(8)(y) + (y if index < 3 else x)
+        return y
+
+    def two_back(x):
+        y = x
+        for _ in range(5):
+            x, y = y, nn.Dense(8)(y) + x
+        return y
+
+    assert runs_of(heads) == ["Dense_0", (["Dense_1"], 3)]
+    assert runs_of(long_skip) == [(["Dense_0", "add"], 3), "Dense_3", "add"]
+    assert runs_of(two_back) == [(["Dense_0", "add"], 5)]
+
+
+def test_scans_of_other_lengths_do_not_fold():
+    def stage(length):
+        lift = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": length}
+        return lambda x: nn.scan(lambda layer, x, _: (layer(x), None), **lift)(nn.Dense(8), x, None)[0]
+
+    for lengths, runs in [((2, 2, 2), 1), ((2, 5, 9), 3)]:
+        assert len(fold_runs(yax.query("//Dense", trace(Compact(chain(lambda i, n=lengths: stage(n[i]), 3)))))) == runs
+
+
+def test_a_tooltip_is_the_xpath():
+    mox = trace(Compact(lambda x: dense("a\\N\\G", nn.LayerNorm()(x))))
+    assert html.escape(yax.query("//Dense", mox)[0].xpath) in yax.to_graphviz(mox).pipe("svg", encoding="utf-8")
 
 
 def test_layers_that_are_merely_alike_keep_their_names():

@@ -9,10 +9,10 @@ from yax_nb._errors import YaxError
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
-from yax_nb._tree.attributes import data_arguments, plain
+from yax_nb._tree.attributes import data_arguments, parts_of, plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Literal, Weight, describe, path_text
+from yax_nb._tree.symbols import Literal, Symbol, Weight, describe, path_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,7 +90,7 @@ class _Comparison:
             flops = 0 if node.tag == "remat" else node._costs.flops
             return [_Row(old, new, sign * params, flops and sign * flops)]
         inner = [row for pair in self.children[old] for row in self.rows(*pair)]
-        details = _differences(self._facts(old), self._facts(new))
+        details = _differences(self._facts(old, new), self._facts(new, old))
         flops: int | None = 0  # type: ignore[no-redef]
         if old.tag != "remat" and old._costs.flops is not None and new._costs.flops is not None:
             flops = new._costs.flops - old._costs.flops - sum(row.flops or 0 for row in inner)
@@ -111,19 +111,25 @@ class _Comparison:
     def _params(self, node: Expr) -> int:
         return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")
 
-    def _facts(self, node: Expr) -> dict[str, str]:
-        facts = {name: str(plain(value)) for name, value in node._params.items()}
+    def _facts(self, node: Expr, other: Expr) -> dict[str, str]:
+        facts = {}
+        for name, value in node._params.items():
+            facts[name], twin = str(plain(value)), other._params.get(name, value)
+            if twin is not value and facts[name] == str(plain(twin)):
+                facts.update((name + part, text) for part, text in parts_of(value).items())
+        if node._setting.edited_in:
+            facts["edited_in"] = str(node._setting.edited_in)
         if node.tag == "scan":
             del facts["num_consts"]  # it counts weights, which have rows of their own
-        facts["in"] = ", ".join(
-            str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value)
-            for symbol in data_arguments(node)
-        )
-        facts["out"] = ", ".join(describe(symbol.value) for symbol in node.outputs)
+        facts["in"], facts["out"] = _listed(data_arguments(node)), _listed(node.outputs)
         for weight in self.owned.get(node, ()):
             path = (weight.collection, *weight.path[len(node._setting.path) :])
             facts[path_text(path)] = describe(weight.symbol.value)
         return facts
+
+
+def _listed(symbols: Sequence[Symbol]) -> str:
+    return ", ".join(str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value) for symbol in symbols)
 
 
 def _members(node: Expr) -> Iterator[Expr]:
@@ -140,7 +146,7 @@ def _is_primitive(node: Expr) -> bool:
 
 
 def _key(node: Expr) -> Hashable:
-    return node.tag, kind_of(node), node.name, node._entrypoint, node._setting.phase
+    return node.tag, kind_of(node), node.name, node._entrypoint, node._setting.phase, node._setting.branch
 
 
 def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pair]:

@@ -22,6 +22,8 @@ CLEAN = 2**31 - 1  # the key of a finite element
 
 FINITE, ONLY_MINUS_INF, BROKEN = range(3)
 _SMALL = 2**16  # up to this many elements, a copy to the host is quicker than compiling a check
+# A -inf that comes out of these is no mask: a sum is spoiled by it, and `segment_max` had an empty segment.
+_UNMASKING = ("reduce_sum", "dot_general", "conv_general_dilated", "scatter-max", "scatter_max")
 
 # Given the primitive, its params, its operands with keys in place of floats, and one result.
 Rule = Callable[[Any, dict[str, Any], list[Any], Any], Any]
@@ -66,7 +68,8 @@ def spread(how: Any, position: int, args: Sequence[Any], codes: Sequence[Any], o
     keys = rule(primitive, dict(params), operands, out)
     keys = keys[position] if isinstance(keys, list | tuple) else keys
     inherited = keys % INF
-    is_explained = (keys != CLEAN) & ((inherited != DELIBERATE) | (out == -jnp.inf))
+    stays_a_mask = primitive is None or primitive.name not in _UNMASKING
+    is_explained = (keys != CLEAN) & ((inherited != DELIBERATE) | ((out == -jnp.inf) & stays_a_mask))
     return jnp.where(is_explained, inherited, fresh)
 
 

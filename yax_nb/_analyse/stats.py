@@ -70,7 +70,8 @@ def summarise(x: Any) -> Summary | None:
     counts = [count.sum(axes, dtype=jnp.int32) for count in counts]
     is_finite = jnp.isfinite(low) & jnp.isfinite(high)
     # Exploding values are what one looks for here, and their squares would overflow.
-    scale = jnp.where(is_finite, jnp.clip(jnp.maximum(-low, high), 2.0**-100, 2.0**100), 1)
+    limit = 2.0 ** (jnp.finfo(x.dtype).maxexp - 28)
+    scale = jnp.where(is_finite, jnp.clip(jnp.maximum(-low, high), 1 / limit, limit), 1)
     offsets = (x / 2 - rough / 2) / scale
     shift, square = (y.sum() / float(x.size) for y in _by_parts((lax.add, offsets), (lax.add, offsets**2)))
     mean = jnp.where(is_finite, rough + shift * scale * 2, rough)
@@ -119,7 +120,7 @@ def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
     with np.errstate(all="ignore"):
         shares = sizes / sizes.sum(1, keepdims=True)
         mean = (shares * means).sum(1)
-        std = np.sqrt((shares * (stds**2 + (means - mean[:, None]) ** 2)).sum(1))
+        std = np.hypot.reduce(np.sqrt(shares) * np.hypot(stds, means - mean[:, None]), axis=1)
     low, high = lows.min(1, where=sizes > 0, initial=np.inf), highs.max(1, where=sizes > 0, initial=-np.inf)
     return dict(zip((*MOMENTS, *COUNTS), (mean, std, low, high, *counts.sum(1).T)))
 

@@ -11,6 +11,7 @@ from yax_nb._errors import YaxError
 from yax_nb._tree import text
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.text import only_in
 from yax_nb._views.graph_flow import Flow
 from yax_nb._views.graph_plan import CONTROL_FLOW, PAGE_BOXES, Part, Plan, count_boxes, walk_parts
 from yax_nb._views.rendering import Digraph, crossed_headings
@@ -209,6 +210,8 @@ class _Drawing:
             notes.append(_span(setting.phase, GREY))
         if setting.added and not outer.added:
             notes.append(_span("added", ADDED_INK))
+        if setting.edited_in:
+            notes.append(_span(only_in(setting.edited_in), ADDED_INK))
         matched = [copy.nodes[0] for copy in part.copies if copy.nodes[0] in self.plan.matches]
         if 0 < len(matched) < len(part.copies):
             where = f"at {matched[0].attrs['path']}" if len(matched) == 1 else ""
@@ -269,4 +272,5 @@ def _heading(spans: Sequence[str], side: str) -> str:
 
 
 def _tooltip(words: str) -> str:
-    return graphviz.escape(_printable(words).replace("&", "&amp;"))
+    # Graphviz reads the escapes of a tooltip twice.
+    return graphviz.escape(graphviz.escape(_printable(words).replace("&", "&amp;")))

@@ -41,7 +41,8 @@ def asset(name: str) -> str:
 
 class _Writer:
     def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int) -> None:
-        self.index, self.highlighted = Index(node), set(highlighted)
+        self.index = Index(node)
+        self.highlighted = self.index.numbers.keys() & highlighted
         self.outline = Outline(self.index, primitives=not self.index.modules, pinned=self.highlighted)
         self.insides = Outline(self.index, primitives=True)
         self.budget = budget

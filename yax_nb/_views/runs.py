@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from yax_nb._tree.attributes import plain
+from yax_nb._tree.attributes import parts_of, plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 from yax_nb._tree.symbols import Symbol, Var, shape_of
@@ -61,6 +61,12 @@ class _Finder:
             latest[key] = position
         self.reach: dict[int, int] = {}  # for each period, where the repetition last broke
         self.refused_until = 0
+        makers: dict[Symbol, int] = {}
+        self.sources: list[list[int]] = []  # for each argument of each sibling, the sibling that made it, or -1
+        for position, node in enumerate(siblings):
+            self.sources.append([makers.setdefault(symbol, -1) for symbol in node.arguments])
+            for symbol in node.outputs:
+                makers.setdefault(symbol, position)
 
     def run_near(self, start: int) -> tuple[int, Run | None]:
         """The longest run that begins at `start`, or at the first module after it if that loses no block."""
@@ -71,12 +77,29 @@ class _Finder:
         period, span = max(spans, key=lambda pair: pair[1] - pair[1] % pair[0])
         count, slack = divmod(span, period)
         first = next((i for i in range(start, start + slack + 1) if self.siblings[i].tag == "module_call"), start)
+        count = self._wired_alike(first, period, count)
+        if count < MIN_BLOCKS:
+            self.refused_until = first + period
+            return start, None
         starts = range(first, first + count * period, period)
         run = Run(tuple(tuple(self.siblings[i : i + period]) for i in starts))
         if _reads_as_one(run):
             return first, run
         self.refused_until = first + (count - 1) * period
         return start, None
+
+    def _wired_alike(self, first: int, period: int, count: int) -> int:
+        """How many blocks take their inputs as the one before does: from as far back, or from outside the run."""
+        settled = 0
+        for block in range(1, count):
+            positions = range(first + block * period, first + (block + 1) * period)
+            pairs = [pair for at in positions for pair in zip(self.sources[at - period], self.sources[at])]
+            unlike = [(old, new) for old, new in pairs if max(old, new) >= first and new != old + period]
+            # The first blocks read from outside what later ones get from their forerunners.
+            if any(old >= first or new >= first + period for old, new in unlike):
+                break
+            settled = settled if unlike else block + 1
+        return settled
 
     def _periods(self, start: int) -> Iterator[int]:
         longest = min(MAX_PERIOD, (len(self.keys) - start) // MIN_BLOCKS)
@@ -125,7 +148,7 @@ def _outline(node: Expr) -> Hashable:
     setting = node._setting
     return (
         (node.tag, kind_of(node), node._entrypoint, node._helper),
-        (setting.added, setting.phase, setting.branch),
+        (setting.added, setting.phase, setting.branch, setting.edited_in, setting.repeat, setting.transforms),
         (_types(node.arguments), _types(node.outputs)),
     )
 
@@ -140,7 +163,8 @@ def _fields(node: Expr, values: dict[int, Any]) -> Hashable:
         if name == "name" or (isinstance(value, int | tuple) and _LAYER_INDEX.fullmatch(name)):
             continue
         if id(value) not in values:
-            values[id(value)] = repr(plain(value))  # as text, NaN equals itself
+            text = repr(plain(value))  # as text, NaN equals itself
+            values[id(value)] = (text, *parts_of(value).items()) if "…" in text else text
         fields.append((name, values[id(value)]))
     return tuple(fields)
 
