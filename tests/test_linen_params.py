@@ -12,14 +12,17 @@ import yax_nb as yax
 X = normal(2, 4)
 
 
-def test_like_params_are_checked_once_and_keep_their_own_values():
-    calls = []
+calls = []
 
-    def init(key, shape, dtype):
-        calls.append(shape)
-        return jnp.zeros(shape, dtype)
 
-    model = nn.Sequential([nn.Dense(n, kernel_init=nn.with_partitioning(init, (None, None))) for n in (4, 4, 4, 2)])
+def noting(key, shape, dtype):
+    calls.append(shape)
+    return jnp.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize("layer", [nn.Dense, nn.DenseGeneral])
+def test_like_params_are_checked_once_and_keep_their_own_values(layer):
+    model = nn.Sequential([layer(n, kernel_init=nn.with_partitioning(noting, (None, None))) for n in (4, 4, 4, 2)])
     variables = randomised(model.init(KEY, X))
     calls.clear()
     mox = yax.make_mox(model.apply)(variables, X)
@@ -74,3 +77,29 @@ def test_a_bound_module_is_left_as_it_was():
     bound = nn.Dense(4).bind(nn.Dense(4).init(KEY, X))
     yax.make_mox(lambda x: bound(x))(X)
     assert "param" not in vars(bound)
+
+
+def test_an_initialiser_that_draws_a_key_moves_the_stream_as_in_apply():
+    class Noisy(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for name in "ab":
+                x += self.param(name, lambda _, shape: jax.random.normal(self.make_rng("noise"), shape), (4,))
+            return x + jax.random.normal(self.make_rng("noise"), x.shape)
+
+    variables, rngs = Noisy().init(KEY, X), {"noise": KEY}
+    mox = yax.make_mox(Noisy().apply)(variables, X, rngs=rngs)
+    assert_close(mox(variables, X, rngs=rngs), Noisy().apply(variables, X, rngs=rngs))
+
+
+def test_what_an_initialiser_closes_over_counts():
+    def times(count):
+        return lambda _, shape: jnp.ones(count * shape[0])
+
+    class Two(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x * self.param("a", times(1), (1,)) * self.param("b", times(4), (1,))
+
+    with pytest.raises(flax.errors.ScopeParamShapeError):
+        yax.make_mox(Two().apply)({"params": {"a": jnp.ones(1), "b": jnp.ones(1)}}, X)

@@ -1,13 +1,19 @@
 """Flax traces a param's initialiser in every call, to check the stored shape. That is half of a Linen trace."""
 
+import enum
 import functools
-import inspect
+import types
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
 from flax.core import meta
+
+from yax_nb._trace.fields import linen_fields
+
+_MAX_DEPTH = 4  # of functions that close over functions
 
 
 class ShapeChecks:
@@ -40,10 +46,26 @@ class ShapeChecks:
 
 def _check(init_fn: Any, args: tuple[Any, ...], stored: Any) -> Hashable:
     """None unless the call is `init_fn(key, shape, dtype)` for the very shape that is stored."""
-    code = getattr(inspect.unwrap(init_fn), "__code__", None)
     shape = getattr(stored.value if isinstance(stored, meta.Partitioned) else stored, "shape", None)
-    if code is None or not 1 <= len(args) <= 2 or type(args[0]) is not tuple:
+    if not args or type(args[0]) is not tuple:
         return None
-    if not all(type(size) is int for size in args[0]) or args[0] != shape:
+    try:
+        check = _settings((init_fn, *args), depth=0)
+    except LookupError:
         return None
-    return code, shape, *map(repr, args[1:])
+    return check if args[0] == shape else None
+
+
+def _settings(value: Any, depth: int) -> Hashable:
+    """All that an initialiser goes by. LookupError if it can reach more, such as a module's random streams."""
+    if value is None or isinstance(value, int | float | str | type | np.dtype | enum.Enum):
+        return value
+    if type(value) is tuple:
+        return tuple([_settings(item, depth) for item in value])
+    if type(value) is not types.FunctionType or depth > _MAX_DEPTH:
+        raise LookupError
+    cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+    if value.__module__ == nn.DenseGeneral.__module__:  # its wrappers read only the module's fields
+        cells = [tuple(linen_fields(cell).values()) if isinstance(cell, nn.Module) else cell for cell in cells]
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    return value.__code__, _settings((*cells, *defaults), depth + 1)
