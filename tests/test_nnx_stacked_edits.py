@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from edit_models import assert_close, normal, trained
+from edit_models import assert_close, normal, randomised, trained
 from flax import nnx
 from nnx_models import linear
 
@@ -109,3 +109,54 @@ def test_a_migrated_model_keeps_its_edits_as_a_replacement():
     mox = yax.sub("/*/*/Sequential", part, yax.make_mox(model)(X))
     new = yax.migrate(mox, model)
     assert_close([mox(new, X), new(X)], [jnp.sin(2 * linear(1)(X))] * 2)
+
+
+@pytest.mark.parametrize(
+    "edit", [("//Encoder", yax.freeze()), ("//relu", yax.call(jnp.sin))], ids=["module", "equation"]
+)
+def test_a_method_that_was_not_traced_warns_that_it_is_not_edited(edit):
+    class Encoder(nnx.Module):
+        def __init__(self):
+            self.first = linear(0)
+
+        def __call__(self, x):
+            return nnx.relu(self.first(x))
+
+        def features(self, x):
+            return nnx.relu(self.first(x))
+
+        def width(self):
+            return self.first.out_features
+
+    model = nnx.Sequential(Encoder())
+    encoder = yax.migrate(yax.sub(*edit, yax.make_mox(model)(X)), model).layers[0]
+    assert encoder.width() == 4
+    with pytest.warns(yax.YaxWarning, match="`features` was not traced"):
+        encoder.features(X)
+
+
+def test_a_configured_field_of_a_migrated_model_can_be_set_again():
+    model, x = nnx.Sequential(nnx.Dropout(0.0, deterministic=True, rngs=nnx.Rngs(0))), jnp.ones(64)
+    mox = yax.sub("//Dropout", yax.configure(rate=0.5, deterministic=False), yax.make_mox(model)(x))
+    new = yax.migrate(mox, model)
+    assert (new.layers[0].rate, model.layers[0].rate) == (0.5, 0.0)
+    assert set(new(x).tolist()) == set(mox(model, x).tolist()) == {0, 2}
+    new.eval()
+    further = yax.sub("/*/*", yax.remat(), mox)
+    assert_close([new(x), mox(new, x), yax.migrate(further, new, since=mox)(x)], [x] * 3)
+
+
+def test_models_that_are_migrated_alike_have_one_structure():
+    model = nnx.Sequential(linear(0))
+    mox = yax.sub("//Linear", yax.lora(2), yax.make_mox(model)(X))
+    one, other = (randomised(yax.migrate(mox, model), seed) for seed in (0, 1))
+    assert_close(jax.tree.map(lambda a, b: b, one, other)(X), other(X))
+
+
+def test_a_cast_refuses_a_cache_that_comes_later():
+    model, x = nnx.Sequential(nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))), X[None]
+    new = yax.migrate(yax.sub("//MultiHeadAttention", yax.cast(jnp.bfloat16), yax.make_mox(model)(x)), model)
+    new.set_attributes(decode=True)
+    new.layers[0].init_cache(x.shape)
+    with pytest.raises(yax.EditError, match="writes to a float32 cache"):
+        new(x[:, :1])

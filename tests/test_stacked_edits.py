@@ -238,3 +238,14 @@ def test_a_mox_that_a_replacement_calls_keeps_its_edits():
     mox, weights = edited(nn.Sequential([nn.LayerNorm(), nn.Dense(4)]), ("//Dense", Caller()))
     normed = nn.LayerNorm().apply({"params": weights["params"]["layers_0"]}, X)
     assert_close(mox(weights, X), inner(inner_weights, normed))
+
+
+@pytest.mark.parametrize("replacement", [nn.LayerNorm(), yax.skip()], ids=["a module", "skip"])
+def test_a_dict_that_the_function_looks_up_stays_when_it_is_emptied(replacement):
+    model = nn.Sequential([nn.BatchNorm(use_running_average=True)])
+    variables = model.init(KEY, X)
+    mox = yax.make_mox(lambda v: model.apply({name: v[name] for name in ("params", "batch_stats")}, X))(variables)
+    mox = yax.sub("//BatchNorm", replacement, mox)
+    weights = yax.migrate(mox, variables)
+    assert weights["batch_stats"] == {}
+    assert_close(mox(weights), jax.nn.standardize(X, epsilon=1e-6) if isinstance(replacement, nn.Module) else X)

@@ -1,7 +1,7 @@
 """`cast`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft, Replacement
+from yax_nb._edit.modules import place_text
 from yax_nb._errors import EditError, warn
 from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.actions import Action, Inner, Visit
@@ -29,6 +30,15 @@ def _map_floats(fn: Any, tree: Any) -> Any:
     return template.fill(fn(floats)) if floats else tree
 
 
+def _require_cache_in(dtype: Any, caches: Iterable[Any], where: str) -> None:
+    for cache in caches:
+        if jnp.issubdtype(cache.dtype, jnp.floating) and cache.dtype != dtype:
+            raise EditError(
+                f"{where} writes to a {cache.dtype} cache. Cast the cache's arrays to {dtype} first, "
+                "or cast only the layers that hold no cache."
+            )
+
+
 class _Cast(Replacement):
     label = "cast"
 
@@ -42,13 +52,8 @@ class _Cast(Replacement):
                 f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
                 "`call(lambda x: fn(x.astype(dtype)).astype(x.dtype))`."
             )
-        for weight in node.weights:
-            dtype = weight.symbol.value.dtype
-            if weight.collection == "cache" and jnp.issubdtype(dtype, jnp.floating) and dtype != self.dtype:
-                raise EditError(
-                    f"{node.xpath} writes to a {dtype} cache. Cast the cache's arrays to {self.dtype} and trace "
-                    "again, or cast only the layers that hold no cache."
-                )
+        caches = (weight.symbol.value for weight in node.weights if weight.collection == "cache")
+        _require_cache_in(self.dtype, caches, node.xpath)
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
         takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
         age = draft.once(_Cast, lambda: next(_ages))
@@ -102,7 +107,13 @@ class _Casting(Action):
             host, inner = self.inherit(host, inner)
             if "dtype" in visit.frame.fields:
                 visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
-        out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
+        try:
+            out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
+        except TypeError:  # a later call may bring a cache that the traced one lacked
+            held = host.all_variables() if host else ()
+            own = (each for each in held if each.collection == "cache" and each.path[: len(host.path)] == host.path)
+            _require_cache_in(self.dtype, (each.value for each in own), place_text(visit))
+            raise
         # Results that this call has beyond the traced one's go the way of the last.
         return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
 

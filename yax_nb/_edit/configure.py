@@ -62,7 +62,9 @@ class _Configured(Action):
         return isinstance(other, _Configured) and plain(list(self.fields.items())) == plain(list(other.fields.items()))
 
     def rebuild(self, host: Host) -> Host:
-        return host.with_fields(self.fields)
+        # A migrated NNX model has the fields itself, so that `eval()` and the like can change them.
+        is_set = any((at.path, self) in at.attachment.settings for at in host.birthplaces)
+        return host if is_set else host.with_fields(self.fields)
 
 
 def configure(**fields: Any) -> Replacement:

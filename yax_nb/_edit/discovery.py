@@ -135,9 +135,15 @@ def _initialise(edited: Program, signature: Signature, wanted: Hashable) -> Any:
     def hook(name: Any, host: Any, call: Callable[[Any], Any]) -> None:
         if name.exact == wanted:
             if not host.is_initializing():
-                key = jax.eval_shape(jax.random.key, 0)
-                found.extend(jax.make_jaxpr(lambda key: host.initialize(key, call), return_shape=True)(key))
+                try:
+                    found.extend(staged(host, call, ()))
+                except (TypeError, ValueError):  # a decoding step may have a mask that fits only a filled cache
+                    found.extend(staged(host, call, ("cache",)))
             raise _Initialised
+
+    def staged(host: Any, call: Callable[[Any], Any], kept: tuple[str, ...]) -> Any:
+        key = jax.eval_shape(jax.random.key, 0)
+        return jax.make_jaxpr(lambda key: host.initialize(key, call, kept), return_shape=True)(key)
 
     recorder = Recorder()
     recorder.hook = hook

@@ -35,6 +35,7 @@ class Substitution(Edit):
     before: Signature | None = None
     query: Any = None
     dropped: list[KeyPath] = field(default_factory=list)
+    kept_empty: set[KeyPath] = field(default_factory=set)  # the dicts that it empties, but the function reads
     fresh: list[Fresh] = field(default_factory=list)
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
     # Of new modules and weights, in their model. By that model's family and outermost call.

@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -52,6 +52,8 @@ class _Lora(Replacement):
 
     def plan(self, node: Expr, draft: Draft) -> Action:
         module = require_module(node, NAME)
+        if module._place.frame.top.initializes:  # as `generate` does, for its cache: go by the call that has weights
+            module = draft.once("applied", lambda: _applied(draft)).get(module._place.frame.names[0].general, module)
         params = contractions.params_of(module)
         found = list(contractions.contractions(walk(module), params))
         if draft.is_differentiated:  # forward-mode rules repeat a product
@@ -97,6 +99,11 @@ class _Lora(Replacement):
         draft.note_added(node, (*storage.own_path(path), NAME))
         draft.edit.fresh.append(NewAdapter([place], holder, layout))
         return Adapted(layout, self.alpha, weight.symbol, holder, place)
+
+
+def _applied(draft: Draft) -> dict[Hashable, Mox]:
+    calls = (node for node in draft.nodes[1:] if isinstance(node, Mox) and not node._place.frame.top.initializes)
+    return {node._place.frame.names[0].general: node for node in calls}
 
 
 class Adapted(Action):

@@ -105,7 +105,7 @@ class NewModule(Replacement):
             name = self.name
             draft.taken.add((*path[:-1], name))
         if self.framework == "linen" and not node._place.frame.top.initializes:
-            collections = {weight.collection for weight in node._held()}
+            collections = {weight.collection for weight in node._held() if not storage.is_made(weight.collection)}
             draft.edit.dropped += [storage.place(collection, own) for collection in sorted(collections)]
         self._add_weights(node, node, (*own[:-1], name) if name != node.name else own, draft)
         return _InPlaceOfModule(self, name)
@@ -217,7 +217,8 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> list[Mox]:
     for node in gone:
         storage, weights = Storage.of(node, draft), [w for w in node._held() if w.collection != "rngs"]
         if node._setting.path not in called and storage.can_change() and not any(w.symbol in used for w in weights):
-            places = (storage.place(w.collection, storage.own_path(w.path)) for w in weights)
+            given = (w for w in weights if not storage.is_made(w.collection))
+            places = (storage.place(w.collection, storage.own_path(w.path)) for w in given)
             draft.edit.dropped += places
             emptied.append(node)
     return emptied

@@ -14,10 +14,12 @@ from yax_nb._edit.placement import named_sharding, padded
 from yax_nb._edit.storage import Stack
 from yax_nb._errors import EditError
 from yax_nb._trace import nnx_graph
+from yax_nb._trace.hosts import Model
 from yax_nb._trace.nnx import ADDED
 from yax_nb._trace.nnx_attached import Attachment, attach, carried_edits
 from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys
 from yax_nb._trace.recording import Recording
+from yax_nb._tree.nodes import Expr, kept_on_node
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
@@ -127,15 +129,22 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording) -> Any:
                 root = nnx_graph.clone(root)
                 weights = trees.rewrite(weights, {path: root})
             recording.require_known(carried_edits(root))
-            own = [frame for frame in frames if frame.model is model]
             if recording.program.edits:
-                attach(root, _attachment(own, recording), ((), model.title))
+                known = _attachments(recording.mox)
+                if model not in known:
+                    known[model] = _attachment([frame for frame in frames if frame.model is model], recording)
+                attach(root, known[model], ((), model.title))
     return weights
+
+
+@kept_on_node
+def _attachments(_: Expr) -> dict[Model, Attachment]:
+    """One for all results of `migrate`, which so have one pytree structure."""
+    return {}
 
 
 def _attachment(frames: list[Any], recording: Recording) -> Attachment:
     program, entry = recording.program, None
-    methods = {(frame.path, None if frame.applied else frame.method) for frame in frames}
     if any(getattr(edit, "by_call", False) or edit.extra_inputs for edit in program.edits):
         entry = getattr(program.fn, "method", None)
         if entry is None:
@@ -143,7 +152,7 @@ def _attachment(frames: list[Any], recording: Recording) -> Attachment:
                 "These edits single out some calls of a module, or take extra inputs, and that holds only within "
                 "the traced function. To get a model that carries them, trace the model: `make_mox(model)(x)`."
             )
-    return Attachment(recording, methods, entry)
+    return Attachment(recording, frames, entry)
 
 
 def refuse_optimizers(arguments: Any) -> None:

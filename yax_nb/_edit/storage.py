@@ -53,16 +53,22 @@ class Storage:
         holders = (trees.read(self.draft.arguments, root[:length]) for length in range(1, len(root) + 1))
         return bool(root) and not self.is_scattered and not any(map(is_stateful, holders))
 
+    def is_made(self, collection: str) -> bool:
+        """Whether the function makes this collection itself, as a decoding loop makes its cache."""
+        return (
+            self.model.framework == "linen"
+            and self.can_change()
+            and collection != "params"
+            and not self._root(collection)
+        )
+
     def place(self, collection: str, path: KeyPath) -> KeyPath:
         """Where a variable or a module goes among the arguments."""
         if self.model.framework == "nnx" and self.model.location is not None:
             return (*self.model.location, *path)
         if self.can_change():
-            if collection in self.roots:
-                return (*self.roots[collection], *path)
-            for name, root in self.roots.items():
-                if len(root) > 1 and root[-1] == name and isinstance(self._read(root[:-1]), Mapping):
-                    return (*root[:-1], collection, *path)
+            if root := self._root(collection):
+                return (*root, *path)
             raise EditError(
                 f"The edit adds a `{collection}` collection, but the traced function takes bare "
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
@@ -72,6 +78,12 @@ class Storage:
             if empty:
                 return (empty[0], collection, *path)
         raise self._refusal()
+
+    def _root(self, collection: str) -> KeyPath | None:
+        """Where the collection is, or would go beside the others."""
+        holders = (root[:-1] for name, root in self.roots.items() if len(root) > 1 and root[-1] == name)
+        beside = ((*holder, collection) for holder in holders if isinstance(self._read(holder), Mapping))
+        return self.roots.get(collection) or next(beside, None)
 
     def _read(self, path: KeyPath) -> Any:
         return trees.read(self.draft.arguments, path)

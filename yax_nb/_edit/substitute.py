@@ -93,12 +93,28 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
     program = Program(recording.program.fn, (*recording.program.edits, edit))
     with _explained(draft):
         discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
-        edited = program.start(_signature(draft))
+        edited = _record(draft, program)
         if discovery.drop_undeclared(draft, edited):
-            program = Program(program.fn, program.edits)
-            edited = program.start(_signature(draft))
+            edited = _record(draft, Program(program.fn, program.edits))
     _verify(draft, planned, chosen, edited)
     return edited.mox
+
+
+def _record(draft: Draft, program: Program) -> Recording:
+    """A dict that the edit empties is dropped, unless the function looks it up, as in `variables["batch_stats"]`."""
+    edit = draft.edit
+    while True:
+        signature = _signature(draft)
+        try:
+            return program.start(signature)
+        except KeyError as error:
+            holders = {
+                path[:n] for path in edit.dropped for n in range(2, len(path) + 1) if (path[n - 1],) == error.args
+            }
+            left = {path[:n] for path in signature.paths for n in range(len(path) + 1)}
+            if not (missed := holders - left - edit.kept_empty):
+                raise
+            edit.kept_empty |= missed
 
 
 @contextmanager

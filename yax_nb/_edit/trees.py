@@ -25,7 +25,7 @@ def read(tree: Any, path: KeyPath) -> Any:
 
 
 def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
-    """A copy with a value, or `DROP`, at each path. Mappings that become empty go too."""
+    """A copy with a value, or `DROP`, at each path. Mappings that become empty go too, unless set to `{}`."""
     if is_stateful(tree):
         return _rewrite_model(tree, changes)
     if () in changes:
@@ -40,7 +40,11 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
         new[key] = rewrite({} if old is None else old, below)
     if isinstance(tree, Mapping):
         merged = {**tree, **new}
-        kept = {k: v for k, v in merged.items() if not (k in new and (v is DROP or _is_empty(v)))}
+        kept = {
+            k: v
+            for k, v in merged.items()
+            if not (k in new and (v is DROP or (_is_empty(v) and not _is_empty(by_key[k].get(())))))
+        }
         return type(tree)(kept)  # type: ignore[call-arg]
     if dataclasses.is_dataclass(tree):
         return dataclasses.replace(tree, **new)  # type: ignore[type-var]

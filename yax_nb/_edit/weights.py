@@ -123,7 +123,7 @@ def changes(edit: Substitution, tree: Any, prefix: KeyPath, key: Any, mirrored: 
 
     mirrors = edit.mirrors if mirrored else {}
     wanted = [prefix, *(root for mirror, root in mirrors.items() if mirror[: len(prefix)] == prefix)]
-    found: dict[KeyPath, Any] = dict.fromkeys(edit.dropped, trees.DROP)
+    found: dict[KeyPath, Any] = dict.fromkeys(edit.dropped, trees.DROP) | {path: {} for path in edit.kept_empty}
     for index, fresh in enumerate(edit.fresh):
         if any(path[: len(start)] == start for path in fresh.paths for start in wanted):
             own_key = key if key is None or not index else jax.random.fold_in(key, index)

@@ -1,7 +1,8 @@
 """The interface through which the recorder meets edits: what they do, and at which calls."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs, Model
@@ -77,6 +78,7 @@ class Action:
     drops_setup = False  # the module's own variables are gone or have other shapes
     adapts = False  # `run` goes with `rebuild`
     descends = False  # `inherit` applies to every module that is called inside the match
+    fields: Mapping[str, Any] = MappingProxyType({})  # that `rebuild` sets
     iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
 
     def is_like(self, other: "Action") -> bool:

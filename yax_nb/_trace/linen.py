@@ -5,14 +5,14 @@ import inspect
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import DenyList, Scope, meta
+from flax.core import DenyList, Scope, meta, unfreeze
 
 from yax_nb._errors import EditError
 from yax_nb._trace import linen_state, recorder
@@ -235,11 +235,14 @@ class LinenHost:
     def is_initializing(self) -> bool:
         return self.module.is_initializing()
 
-    def initialize(self, key: Any, call: Callable[[Any], Any]) -> dict[KeyPath, Any]:
-        """As `init`, for a call that `apply` was about to make. Returns the variables by collection and path."""
+    def initialize(self, key: Any, call: Callable[[Any], Any], kept: Collection[str]) -> dict[KeyPath, Any]:
+        """As `init`, for a call that `apply` was about to make. Returns the variables by collection and path.
+
+        The collections `kept` start as `apply` has them.
+        """
         streams = {name: jax.random.fold_in(key, index) for index, name in enumerate(self.rngs())}
         scope = Scope(
-            {},
+            {name: unfreeze(tree) for name, tree in self.module.variables.items() if name in kept},
             {**streams, "params": key},
             self.module.scope.name,
             mutable=DenyList("intermediates"),

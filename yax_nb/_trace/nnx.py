@@ -96,7 +96,7 @@ def _dispatch(module: Any, method: str, args: Args, kwargs: Kwargs) -> Any:
     for attachment, _, path in tag.birthplaces if tag else ():
         if active is not None and tag and tag.model is None:
             raise unseen(type(module).__name__)
-        if program := attachment.program(path, method, active):
+        if program := attachment.program(path, method, active, (args, kwargs)):
             return program(module, *args, **kwargs)
     if active is None or tag is None or tag.model is None:
         return _plain(module, method)(*args, **kwargs)

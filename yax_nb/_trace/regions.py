@@ -137,6 +137,7 @@ def _iteration(run: Run, *_: Any) -> list[Any]:
     if run.iteration is None:
         raise EditError(
             "An edit that goes by iteration met its match outside any scan, or with arguments that are the "
-            "same in every iteration. Edit all iterations, or select a node that the loop's carry reaches."
+            "same in every iteration. Edit all iterations, or select a node that the loop's carry reaches. "
+            "On a migrated NNX model, call a method that was traced."
         )
     return [run.iteration]
