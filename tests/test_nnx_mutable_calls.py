@@ -139,3 +139,13 @@ def test_a_shared_list_that_the_call_changes_is_refused():
     with pytest.raises(yax.TraceError, match="layers/0/log, a list that several attributes share"):
         yax.make_mox(nnx.Sequential(Logging(log), Logging(log)))(X)
     assert log == []
+
+
+@pytest.mark.parametrize("kind", ["ref", "hijax"])
+def test_variables_that_change_behind_our_back_are_refused_with_a_fix_that_works(kind):
+    with nnx.var_defaults(**{kind: True}):
+        model = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with pytest.raises(yax.TraceError, match=r"nnx\.with_vars\(model, ref=False, hijax=False\)"):
+        yax.make_mox(model)(X)
+    plain, twin = nnx.with_vars(model, ref=False, hijax=False), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    assert_close([yax.make_mox(plain)(X)(plain, X), plain.mean[...]], [twin(X), twin.mean[...]])

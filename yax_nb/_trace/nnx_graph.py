@@ -47,6 +47,7 @@ class Graph:
         locations = [path for path, _ in objects]
         roots = [item for _, item in objects]
         graphdef, state = nnx.split(roots, graph=True)
+        _require_plain_variables(state)
         keyed, treedef = jax.tree.flatten_with_path(state)
         arrays = []
         for keys, leaf in keyed:
@@ -74,6 +75,16 @@ class Graph:
         given = iter(arrays)
         state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
         return _reordered(nnx.merge(self.graphdef, state, copy=True), self.orders)
+
+
+def _require_plain_variables(state: Any) -> None:
+    """We follow a call on copies. A copy of these gets memory of its own, whose changes we would not see."""
+    for path, variable in nnx.to_flat_state(state):
+        if isinstance(variable, nnx.Variable) and (variable.ref or variable.hijax):
+            raise TraceError(
+                f"The variable {path_text(path[1:])} was made with `ref=True` or `hijax=True`, and its updates "
+                "cannot be followed. Use `nnx.with_vars(model, ref=False, hijax=False)` in place of the model."
+            )
 
 
 def clone(tree: Any) -> Any:
