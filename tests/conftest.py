@@ -1,6 +1,7 @@
 import gc
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Virtual devices, so that the tests of sharding run on any machine.
@@ -14,6 +15,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    # What the imports made lives to the end, and each full collection would walk all of it.
+@pytest.fixture(autouse=True)
+def small_heap():
+    """JAX's leak checker collects garbage again and again, and would walk all that earlier tests have cached."""
+    gc.collect()
     gc.freeze()

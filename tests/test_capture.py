@@ -1,10 +1,6 @@
 """`capture` and `stats`, against Flax's `capture_intermediates` and `perturb`, and loops written by hand."""
 
-import os
-import subprocess
-import sys
 from collections import OrderedDict
-from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -304,13 +300,6 @@ def test_stats_pool_the_float_arrays_of_a_node():
     table = yax.stats("//Inner", mox)({}, X)
     assert table.iteration.isna().all()
     assert_close(table[COLUMNS].to_numpy(float)[0], np.array(described(np.append(X * 2, X[0] + 5))))
-
-
-def test_on_eight_devices():
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    script = Path(__file__).with_name("inside_sharded.py")
-    done = subprocess.run([sys.executable, "-W", "error", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("lift", ["plain", "jit", "scan"])

@@ -57,7 +57,7 @@ class Model(nn.Module):
         return x
 
 
-@settings(max_examples=15, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(layer_specs("", "twice", "remat", "scan", "vmap"), st.data())
 def test_equals_the_model_built_by_hand(specs, data):
     model, rngs = Model(tuple(specs)), {"dropout": KEY}

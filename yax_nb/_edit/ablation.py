@@ -14,10 +14,11 @@ from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.modules import place_text
 from yax_nb._errors import EditError
+from yax_nb._query.document import document_of
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe
 
 
@@ -97,9 +98,8 @@ class _Patch(Replacement):
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
                 "or select only what was captured."
             )
-        xpaths = draft.once("xpaths", lambda: {each.xpath for each in walk(node._root)})
         group = node.xpath.rpartition("[")[0] if node.xpath.startswith("(") else None
-        for key in draft.once((self, "gone"), lambda: set(keys) - xpaths):
+        for key in draft.once((self, "gone"), lambda: set(keys) - document_of(node._root).by_xpath.keys()):
             if key.rpartition("[")[0] == group:
                 raise EditError(
                     f"The values given to `patch` have {key}, which this Mox lacks, so {node.xpath} may have stood "

@@ -1,8 +1,9 @@
-"""Run by test_capture.py on eight virtual devices: values are right, and stay sharded."""
+"""Looking inside on eight virtual devices: values are right, and stay sharded."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from inside_models import assert_close, normal
 from jax import P, lax
 from jax.sharding import AxisType
@@ -14,7 +15,8 @@ def square(out):
     return (out**2).sum()
 
 
-def on_mesh(kind):
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(kind):
     def model(kernels, x):
         return lax.scan(lambda h, kernel: (h + jnp.sin(h @ kernel), None), x, kernels)[0]
 
@@ -46,7 +48,7 @@ def on_mesh(kind):
         assert yax.profile(mox, repeats=1)(*args).time.sum() > 0
 
 
-def in_shard_map():
+def test_in_shard_map():
     mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,))
 
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
@@ -65,8 +67,3 @@ def in_shard_map():
     assert yax.stats("//sin", mox, grads=True)(*args)["mean"].tolist() == [3]
     found = yax.find_nan(mox)(jnp.float32(99), args[1])
     assert found.node.tag == "shard_map", found
-
-
-on_mesh(AxisType.Auto)
-on_mesh(AxisType.Explicit)
-in_shard_map()
