@@ -149,3 +149,25 @@ def test_variables_that_change_behind_our_back_are_refused_with_a_fix_that_works
         yax.make_mox(model)(X)
     plain, twin = nnx.with_vars(model, ref=False, hijax=False), nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     assert_close([yax.make_mox(plain)(X)(plain, X), plain.mean[...]], [twin(X), twin.mean[...]])
+
+
+def test_what_a_class_keyword_has_set_stays():
+    class Base(nnx.Module):
+        def __init_subclass__(cls, scale=1, **kwargs):
+            super().__init_subclass__(**kwargs)
+            cls.scale = scale
+
+    class Triple(Base, scale=3):
+        def __call__(self, x):
+            return x * self.scale
+
+    assert_close(yax.make_mox(Triple())(X)(Triple(), X), 3 * X)
+
+
+def test_a_test_of_a_modules_exact_type_warns():
+    class Picky(nnx.Sequential):
+        def __call__(self, x):
+            return sum(layer(x) for layer in self.layers) * sum(type(layer) is nnx.Linear for layer in self.layers)
+
+    with pytest.warns(yax.YaxWarning, match="exact type of a module with Linear"):
+        yax.make_mox(Picky(linear(0)))(X)

@@ -135,15 +135,14 @@ def test_a_method_that_was_not_traced_warns_that_it_is_not_edited(edit):
         encoder.features(X)
 
 
-def test_a_configured_field_of_a_migrated_model_can_be_set_again():
-    model, x = nnx.Sequential(nnx.Dropout(0.0, deterministic=True, rngs=nnx.Rngs(0))), jnp.ones(64)
-    mox = yax.sub("//Dropout", yax.configure(rate=0.5, deterministic=False), yax.make_mox(model)(x))
-    new = yax.migrate(mox, model)
-    assert (new.layers[0].rate, model.layers[0].rate) == (0.5, 0.0)
-    assert set(new(x).tolist()) == set(mox(model, x).tolist()) == {0, 2}
+def test_a_configured_field_of_a_migrated_model_is_pinned():
+    model, x = nnx.Sequential(nnx.Dropout(0.25, deterministic=True, rngs=nnx.Rngs(0))), jnp.ones(64)
+    new = yax.migrate(yax.sub("//Dropout", yax.configure(rate=0.5, deterministic=False), yax.make_mox(model)(x)), model)
     new.eval()
-    further = yax.sub("/*/*", yax.remat(), mox)
-    assert_close([new(x), mox(new, x), yax.migrate(further, new, since=mox)(x)], [x] * 3)
+    assert set(new(x).tolist()) == {0, 2}
+    new.set_attributes(rate=0.0)
+    with pytest.warns(yax.YaxWarning, match="`rate` of layers/0 was set to 0.0, but `configure` holds it at 0.5"):
+        new(x)
 
 
 def test_models_that_are_migrated_alike_have_one_structure():

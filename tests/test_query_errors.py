@@ -21,6 +21,7 @@ from yax_nb._query.parser import MAX_LENGTH, MAX_NESTING
         ("//Dense[1 < @a ‸< 5]", "do not chain"),
         ("//Dense[@a=1 or ‸2]", "a whole condition"),
         ("//Dense[not(‸@name=head)]", '`@name="head"`'),
+        ("//Dense[not(‸features=1)]", "`@features`"),
         ("//Dense[@a=1 or ‸features=10]", "`@features`"),
         ("//*[@type=‸“Dense”]", "straight quotes"),
         ("//*[@type=‸'Dense]", "Add the closing '"),

@@ -249,3 +249,19 @@ def test_a_dict_that_the_function_looks_up_stays_when_it_is_emptied(replacement)
     weights = yax.migrate(mox, variables)
     assert weights["batch_stats"] == {}
     assert_close(mox(weights), jax.nn.standardize(X, epsilon=1e-6) if isinstance(replacement, nn.Module) else X)
+
+
+@pytest.mark.parametrize("lift", [lambda cls: cls, nn.remat], ids=["plain", "remat"])
+def test_a_debug_print_does_not_keep_a_new_module_from_its_weights(lift, capsys):
+    class Chatty(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            jax.debug.print("sum {}", x.sum())
+            return nn.Dense(4)(x)
+
+    head = nn.Dense(4, kernel_init=nn.initializers.zeros, bias_init=nn.initializers.ones)
+    mox = yax.sub("//Dense", head, yax.make_mox(lift(Chatty)())(X))
+    weights = yax.migrate(mox, randomised(jax.eval_shape(Chatty().init, KEY, X)))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == ""
+    assert_close(mox(weights, X), jnp.ones((2, 4)))

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from yax_nb._edit.draft import Draft, Replacement, require_module
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._trace.actions import Action
 from yax_nb._trace.hosts import Host
+from yax_nb._trace.pytrees import is_array
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import path_text
 
 _READ_WHEN_BUILT = (
     "features",
@@ -49,7 +51,9 @@ class _Configure(Replacement):
         if "dtype" in self.fields and (frame.inherited or any(hit.action.descends for hit in frame.hits)):
             raise EditError(f"An earlier `cast` sets the dtype of {node.xpath}. Use `cast` here too.")
         draft.configured.add(frame.path[len(frame.model.prefix) :])
-        return draft.once(self, lambda: _Configured(self.fields, draft.edit.resize))
+        action = draft.once(self, lambda: _Configured(self.fields, draft.edit.resize))
+        action.expected |= {(name, repr(plain(known[name]))) for name in self.fields}
+        return action
 
 
 class _Configured(Action):
@@ -57,14 +61,20 @@ class _Configured(Action):
 
     def __init__(self, fields: Mapping[str, Any], resize: bool) -> None:
         self.fields, self.drops_setup = fields, resize
+        self.expected = {(name, repr(plain(value))) for name, value in fields.items()}  # and as they were traced
 
     def is_like(self, other: Action) -> bool:
         return isinstance(other, _Configured) and plain(list(self.fields.items())) == plain(list(other.fields.items()))
 
     def rebuild(self, host: Host) -> Host:
-        # A migrated NNX model has the fields itself, so that `eval()` and the like can change them.
-        is_set = any((at.path, self) in at.attachment.settings for at in host.birthplaces)
-        return host if is_set else host.with_fields(self.fields)
+        now = host.fields() if host.birthplaces else {}  # those of a migrated NNX model, which its user can set
+        for name in self.fields.keys() & now.keys():
+            if (name, repr(plain(now[name]))) not in self.expected and not is_array(now[name]):
+                warn(
+                    f"`{name}` of {path_text(host.path) or 'the model'} was set to {plain(now[name])}, but `configure` "
+                    f"holds it at {plain(self.fields[name])}. To change it, `configure` it again."
+                )
+        return host.with_fields(self.fields)
 
 
 def configure(**fields: Any) -> Replacement:

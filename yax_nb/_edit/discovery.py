@@ -16,7 +16,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.placement import named_sharding
 from yax_nb._edit.storage import Stack, Storage, stored_operands
 from yax_nb._errors import EditError
-from yax_nb._trace import markers
+from yax_nb._trace import compat, markers
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.program import Program
 from yax_nb._trace.pytrees import is_array
@@ -234,7 +234,8 @@ def _first_below(storage: Storage) -> dict[Any, View]:
 def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
     used = [key in wanted for key in sorted(shapes) for _ in jax.tree.leaves(shapes[key])]
     count = len(closed.consts)
-    flat = jax.make_jaxpr(lambda consts, key: jax.core.eval_jaxpr(markers.strip(closed.jaxpr), consts, key))
+    quiet = _without_prints(markers.strip(closed.jaxpr))
+    flat = jax.make_jaxpr(lambda consts, key: jax.core.eval_jaxpr(quiet, consts, key))
     whole = flat([var.aval for var in closed.jaxpr.constvars], closed.jaxpr.invars[0].aval)
     jaxpr, needed = partial_eval.dce_jaxpr(whole.jaxpr, used, instantiate=[False] * count + [True])
     consts = [const for const, is_needed in zip(closed.consts, needed) if is_needed]
@@ -244,3 +245,23 @@ def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
             "model's input, and `migrate` has none. Give the replacement an initialiser that needs only a key."
         )
     return jaxpr, consts
+
+
+def _without_prints(jaxpr: Any) -> Any:
+    """JAX never counts them as dead, nor the activations that they show."""
+    if not jaxpr.effects:
+        return jaxpr
+    eqns, gone = [], set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("debug_print", "debug_callback"):
+            gone |= eqn.effects
+            continue
+        old = _inner_effects(eqn)
+        eqn = eqn.replace(params=compat.map_bodies(_without_prints, eqn))
+        gone |= (lost := old - _inner_effects(eqn))
+        eqns.append(eqn.replace(effects=eqn.effects - lost))
+    return jaxpr.replace(eqns=eqns, effects=jaxpr.effects - gone)
+
+
+def _inner_effects(eqn: Any) -> set[Any]:
+    return {effect for body in compat.bodies(eqn) for effect in body.jaxpr.effects}

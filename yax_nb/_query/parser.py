@@ -343,10 +343,8 @@ def _slip(left: Term, right: Term) -> str | None:
     match left, right:
         case Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word, ()),)) if word.isidentifier():
             return f'Text needs quotes: `@{name}="{word}"`.'
-        case Path(None, (Step("child", word, ()),)), Const(value) if word.isidentifier() and value not in (
-            "",
-            True,
-            False,
+        case Path(None, (Step("child", word, ()),)), Const(value) if (
+            word.isidentifier() and value != "" and not isinstance(value, bool)
         ):
             return f"An attribute needs an `@`: `@{word}`."
     return None

@@ -1,8 +1,7 @@
 """The interface through which the recorder meets edits: what they do, and at which calls."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs, Model
@@ -78,7 +77,6 @@ class Action:
     drops_setup = False  # the module's own variables are gone or have other shapes
     adapts = False  # `run` goes with `rebuild`
     descends = False  # `inherit` applies to every module that is called inside the match
-    fields: Mapping[str, Any] = MappingProxyType({})  # that `rebuild` sets
     iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
 
     def is_like(self, other: "Action") -> bool:

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from yax_nb._errors import EditError, TraceError, warn
+from yax_nb._errors import EditError, TraceError
 from yax_nb._trace import nnx_graph, recorder
 from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
 from yax_nb._trace.nnx_graph import TAG, Graph, Watch
 from yax_nb._trace.pytrees import is_array, is_stateful
-from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import KeyPath, path_text
 
 ADDED = "_pytree__yax_added"  # set on a module that an edit put in
-_PLUMBING = (nnx.Module, nnx.List, nnx.Dict)
+PLUMBING = (nnx.Module, nnx.List, nnx.Dict)
 _subclasses: dict[type, type] = {}
 
 
@@ -50,7 +49,11 @@ def tag_of(module: Any) -> Tag | None:
 
 def user_class(module: Any) -> type:
     cls = type(module)
-    return cls.__bases__[0] if _subclasses.get(cls.__bases__[0]) is cls else cls
+    return cls.__bases__[0] if is_recording(cls) else cls
+
+
+def is_recording(cls: type) -> bool:
+    return _subclasses.get(cls.__bases__[0]) is cls
 
 
 def retag(module: Any, tag: Tag | None) -> None:
@@ -68,7 +71,7 @@ def retag(module: Any, tag: Tag | None) -> None:
 def _methods(cls: type) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        if not any(issubclass(plumbing, base) for plumbing in _PLUMBING):
+        if not any(issubclass(plumbing, base) for plumbing in PLUMBING):
             found.update(vars(base))
     return {
         name: value
@@ -88,7 +91,12 @@ def _recording_subclass(cls: type, is_pytree: bool) -> type:
 
     namespace = {name: recording(name, function) for name, function in _methods(cls).items()}
     namespace.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
-    return type(cls)(cls.__name__, (cls,), namespace, pytree=is_pytree)  # type: ignore[misc]
+    subclass = type(cls)(cls.__name__, (cls,), dict(namespace), pytree=is_pytree)  # type: ignore[misc]
+    # The user's `__init_subclass__` has run again, without their class keywords.
+    for name in vars(subclass).keys() - namespace.keys():
+        if not name.startswith(("__", "_pytree__", "_abc_")) and hasattr(cls, name):
+            delattr(subclass, name)
+    return subclass
 
 
 def _dispatch(module: Any, method: str, args: Args, kwargs: Kwargs) -> Any:
@@ -299,26 +307,3 @@ def unseen(name: str) -> TraceError:
         "it with `nnx.merge`. Its modules cannot be seen, and its state would be frozen into the trace. Pass the "
         "model itself: `make_mox(model)(x)`, or `make_mox(lambda model, x: ...)(model, x)`."
     )
-
-
-def require_seen(root: Expr) -> None:
-    """Refuses a tree in which the code of an NNX module ran with no node of its own."""
-    owners: dict[Any, tuple[type, ...]] = {}
-    classes: list[type] = [nnx.Module]
-    for cls in classes:
-        classes += set(type.__subclasses__(cls)) - {_subclasses.get(cls)}
-        for function in vars(cls).values() if cls not in _PLUMBING else ():
-            code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
-            if code is not None and code.co_name != "__init__":
-                owners[code] = (*owners.get(code, ()), cls)
-    for node in walk(root):
-        place = node._place
-        if place.spot is not None and (makers := owners.get(place.spot[0])):
-            cls = makers[0]
-            callers = [frame for frame in place.context.frames if frame.model and frame.model.framework == "nnx"]
-            if not callers or place.context.owner.kind in ("edit", "function"):
-                raise unseen(cls.__name__)
-            if not any(issubclass(frame.module_ty, makers) for frame in callers):
-                message = f"A {cls.__name__} that is not an attribute of the model shows as bare equations."
-                warn(message)
-                return

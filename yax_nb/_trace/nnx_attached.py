@@ -28,14 +28,6 @@ class Attachment:
         self._traced = {(frame.path, frame.method) for frame in frames}
         self._edited_whole = {frame.path for frame in frames if frame.applied}
         self._edited_methods = {frame.path: frame.method for frame in frames if frame.names[0].general in anchors}
-        # The edits that set fields. The model has those as attributes, which its user may change.
-        self.settings = {
-            (f.path, hit.action): hit
-            for f in frames
-            if f.module_ty and issubclass(f.module_ty, nnx.Module)
-            for hit in f.hits
-            if hit.action.fields
-        }
         self._programs: dict[Any, Program] = {}
 
     def __deepcopy__(self, memo: Any) -> "Attachment":
@@ -71,11 +63,7 @@ class Attachment:
 
 def attach(model: Any, attachment: Attachment, family: Any) -> None:
     """Changes `model`, which must be a copy of ours. The edits that its parts carry already stay."""
-    carried, modules = carried_edits(model), dict(nnx_graph.nodes(model, nnx.Module))
-    for (path, action), entry in attachment.settings.items():
-        if entry.edit not in carried and path in modules:
-            modules[path].__dict__.update(action.fields)
-    for path, module in modules.items():
+    for path, module in list(nnx_graph.nodes(model, nnx.Module)):
         places = (Birthplace(attachment, family, path), *_others(module, attachment.edits))
         retag(module, Tag(None, path, places))
 

@@ -176,9 +176,11 @@ class Recording:
                     "from the same place. Trace the unedited model as it is now, and edit that."
                 )
         if "flax.nnx" in sys.modules:
-            from yax_nb._trace import nnx
+            from yax_nb._trace import nnx_checks
 
-            nnx.require_seen(self.mox)
+            nnx_checks.require_seen(self.mox)
+            if not self.program.edits:
+                nnx_checks.notice_type_tests(self.program.fn, self.frames.values())
         for node in walk(self.mox) if self.program.edits else ():
             frame, rule = node._place.frame, node._place.context.custom_rule
             if frame and rule and any(hit.edit in self.program.edits for hit in frame.hits):

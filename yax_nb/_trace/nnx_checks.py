@@ -1,0 +1,57 @@
+"""What the recording subclasses of NNX modules miss or change, told from the finished trace."""
+
+import inspect
+import itertools
+from collections.abc import Collection
+from types import CodeType
+from typing import Any
+
+from flax import nnx
+
+from yax_nb._errors import warn
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.nnx import PLUMBING, is_recording, unseen
+from yax_nb._tree.nodes import Expr, walk
+
+
+def require_seen(root: Expr) -> None:
+    """Refuses a tree in which the code of an NNX module ran with no node of its own."""
+    owners: dict[Any, tuple[type, ...]] = {}
+    classes: list[type] = [nnx.Module]
+    for cls in classes:
+        classes += itertools.filterfalse(is_recording, type.__subclasses__(cls))
+        for function in vars(cls).values() if cls not in PLUMBING else ():
+            code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+            if code is not None and code.co_name != "__init__":
+                owners[code] = (*owners.get(code, ()), cls)
+    for node in walk(root):
+        place = node._place
+        if place.spot is not None and (makers := owners.get(place.spot[0])):
+            cls = makers[0]
+            callers = [frame for frame in place.context.frames if frame.model and frame.model.framework == "nnx"]
+            if not callers or place.context.owner.kind in ("edit", "function"):
+                raise unseen(cls.__name__)
+            if not any(issubclass(frame.module_ty, makers) for frame in callers):
+                message = f"A {cls.__name__} that is not an attribute of the model shows as bare equations."
+                warn(message)
+                return
+
+
+def notice_type_tests(fn: Any, frames: Collection[Frame]) -> None:
+    """Warns of code that names both `type` and the class of a module, which is now of a subclass."""
+    calls = [frame for frame in frames if frame.model and frame.model.framework == "nnx" and frame.module_ty]
+    classes = {frame.module_ty.__name__ for frame in calls if frame.module_ty}
+    for function in {
+        inspect.unwrap(each) for each in (fn, *(frame.function for frame in calls)) if inspect.isfunction(each)
+    }:
+        names = _names(function.__code__) if inspect.isfunction(function) else set()
+        if names & {"type", "__class__"} and names & classes:
+            warn(
+                f"`{function.__qualname__}` seems to compare the exact type of a module with {min(names & classes)}. "
+                "While it is traced or edited a module is of a subclass, so that test fails. Use `isinstance`."
+            )
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, CodeType))
+    return {*code.co_names, *set(code.co_freevars) - {"__class__"}}.union(*inner)
