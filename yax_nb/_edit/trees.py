@@ -40,11 +40,8 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
         new[key] = rewrite({} if old is None else old, below)
     if isinstance(tree, Mapping):
         merged = {**tree, **new}
-        kept = {
-            k: v
-            for k, v in merged.items()
-            if not (k in new and (v is DROP or (_is_empty(v) and not _is_empty(by_key[k].get(())))))
-        }
+        emptied = {key for key, value in new.items() if _is_empty(value) and not _is_empty(by_key[key].get(()))}
+        kept = {key: value for key, value in merged.items() if value is not DROP and key not in emptied}
         return type(tree)(kept)  # type: ignore[call-arg]
     if dataclasses.is_dataclass(tree):
         return dataclasses.replace(tree, **new)  # type: ignore[type-var]
