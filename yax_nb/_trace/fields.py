@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 
 from yax_nb._trace.pytrees import is_array, is_stateful, is_tracer
+from yax_nb._tree.attributes import closed_over
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -92,8 +93,7 @@ class Detacher:
         return value
 
     def _function(self, fn: types.FunctionType) -> Any:
-        cells = [cell.cell_contents for cell in fn.__closure__ or () if cell != types.CellType()]
-        return fn if self._is_safe([*cells, *(fn.__defaults__ or ())]) else _hollow(fn)
+        return fn if self._is_safe([*closed_over(fn).values(), *(fn.__defaults__ or ())]) else _hollow(fn)
 
     def _is_safe(self, values: Any) -> bool:
         return all(self(value) is value for value in values)

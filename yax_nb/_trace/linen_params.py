@@ -12,6 +12,7 @@ import numpy as np
 from flax.core import meta
 
 from yax_nb._trace.fields import linen_fields
+from yax_nb._tree.attributes import closed_over
 
 _MAX_DEPTH = 4  # of functions that close over functions
 
@@ -64,7 +65,7 @@ def _settings(value: Any, depth: int) -> Hashable:
         return tuple([_settings(item, depth) for item in value])
     if type(value) is not types.FunctionType or depth > _MAX_DEPTH:
         raise LookupError
-    cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+    cells = list(closed_over(value).values())
     if value.__module__ == nn.DenseGeneral.__module__:  # its wrappers read only the module's fields
         cells = [tuple(linen_fields(cell).values()) if isinstance(cell, nn.Module) else cell for cell in cells]
     defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())

@@ -41,10 +41,9 @@ def notice_type_tests(fn: Any, frames: Collection[Frame]) -> None:
     """Warns of code that names both `type` and the class of a module, which is now of a subclass."""
     calls = [frame for frame in frames if frame.model and frame.model.framework == "nnx" and frame.module_ty]
     classes = {frame.module_ty.__name__ for frame in calls if frame.module_ty}
-    for function in {
-        inspect.unwrap(each) for each in (fn, *(frame.function for frame in calls)) if inspect.isfunction(each)
-    }:
-        names = _names(function.__code__) if inspect.isfunction(function) else set()
+    functions = filter(inspect.isfunction, (fn, *(frame.function for frame in calls)))
+    for function in filter(inspect.isfunction, set(map(inspect.unwrap, functions))):
+        names = _names(function.__code__)
         if names & {"type", "__class__"} and names & classes:
             warn(
                 f"`{function.__qualname__}` seems to compare the exact type of a module with {min(names & classes)}. "

@@ -107,11 +107,16 @@ def plain(value: Any) -> Any:
     return _shortened(shown)
 
 
+def closed_over(fn: types.FunctionType) -> dict[str, Any]:
+    """The values in a function's closure, less those that are not assigned yet."""
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
 def parts_of(value: Any, depth: int = 3) -> dict[str, str]:
     """What `plain` may hide, by `.name`: a config's items, and the settings that an initialiser closes over."""
     if isinstance(value, types.FunctionType):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or ())
-        items = [(name, cell.cell_contents) for name, cell in cells if cell != types.CellType()]
+        items = list(closed_over(value).items())
     elif isinstance(value, Mapping):
         items = list(value.items())
     else:
