@@ -75,9 +75,10 @@ class _Lora(Replacement):
     def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "Adapted":
         storage, path = Storage.of(node, draft), node._setting.path
         place = storage.place("params", (*storage.own_path(path), NAME))
-        if (*path, NAME) in draft.taken:
+        if (*path, NAME) in draft.taken or any(place in fresh.paths for fresh in draft.edit.fresh):
+            shared = ", as it shares its scope with another adapted module" if (*path, NAME) not in draft.taken else ""
             raise EditError(
-                f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another."
+                f"{node.xpath} has something named `lora` already{shared}. `merge` the first adapter, then add another."
             )
         owner = next(n for n in reversed(found.node._ancestry) if isinstance(n, Mox))
         views = itertools.chain(views_of(owner), owner._variables.model.views)  # it may be another module's
@@ -162,6 +163,7 @@ class _AdapterHost:
     """Shows the adapter to the recorder as a submodule, in either framework."""
 
     module, module_ty, name, method, function = None, LoRA, NAME, "__call__", staticmethod(adapters.update)
+    alias = None
 
     def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
         self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own

@@ -21,7 +21,7 @@ from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.program import Program
 from yax_nb._trace.pytrees import is_tracer
-from yax_nb._trace.recording import Recording
+from yax_nb._trace.recording import Recording, require_open
 from yax_nb._tree.nodes import Expr, Mox, program_of, walk
 
 Gate = Callable[[Action, Expr, Draft], Action]
@@ -83,6 +83,8 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], replacement: Any, gate: Gate |
     planned = anchors.spread(_plan(draft, nodes, replacement, gate), draft)
     if not planned:
         return recording.mox
+    for node in planned:
+        require_open(node)
     modules.require_unshared(planned, draft)
     chosen = anchors.anchor(planned, draft)
     for node, action in planned.items():
@@ -178,7 +180,7 @@ def _register(edit: Substitution, node: Expr, anchor: Anchor, action: Action) ->
             # The migrated model has the new module there, and the edit must know it by that type too.
             name = frame.names[0]
             edit.renewed.add(name.instance[:2])
-            instance = (*name.instance[:-1], action.label)
+            instance = (*name.instance[:-1], (action.label, None))
             edit.actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from yax_nb._query.texts import text_of, xml_attrs, xml_name
 from yax_nb._tree.attributes import RESERVED
-from yax_nb._tree.naming import ALIASES, kind_of
+from yax_nb._tree.naming import ALIASES, OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
 # Items sort into document order. 0 is the document node, 1 the root, and an attribute is its node's
@@ -35,7 +35,8 @@ class Document:
             tags[xml_name(node.tag)].append(number)
             if not node._helper:
                 kinds[kind_of(node)].append(number)
-        return {**kinds, **dict.fromkeys(ALIASES, tags.get("function_call", [])), **tags}
+        others = {other: kinds[name] for name, other in OTHER_NAMES.items() if name in kinds}
+        return {**others, **kinds, **dict.fromkeys(ALIASES, tags.get("function_call", [])), **tags}
 
     @cached_property
     def by_xpath(self) -> dict[str, Expr]:

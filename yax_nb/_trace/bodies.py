@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core
 
 from yax_nb._trace import compat
-from yax_nb._trace.grouping import Item, is_backward
+from yax_nb._trace.grouping import Group, is_backward
 from yax_nb._trace.markers import marker_p
 from yax_nb._tree.symbols import Literal, Symbol
 
@@ -35,10 +35,10 @@ class Occurrence:
                     uses[atom].append(index)
         return uses
 
-    def boundary(self, items: Sequence[Item]) -> tuple[list[Any], list[Any]]:
+    def boundary(self, group: Group) -> tuple[list[Any], list[Any]]:
         """The variables that a run of equations reads from outside, and those that it gives out."""
+        items, indices = list(group.items()), set(range(group.start, group.stop))
         made = {var: None for item in items for var in item.eqn.outvars}
-        indices = {item.position for item in items}
         read = (atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None])
         operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
         results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable
 from types import CodeType
@@ -26,6 +27,8 @@ NN_FUNCTIONS = {
 }
 # The rest are a `jit` or a `custom_jvp`, and so one equation already.
 _INLINED = {id(inspect.unwrap(fn).__code__): fn for fn in NN_FUNCTIONS.values() if inspect.isfunction(fn)}
+_EINSUM = inspect.unwrap(jax.numpy.einsum).__code__
+_SUBSCRIPTS = re.compile(r"[\w.,\s]*(->[\w.\s]*)?")
 
 
 class InlineCall(NamedTuple):
@@ -65,6 +68,11 @@ def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
             caller = (codes[depth + 1], offsets[depth + 1]) if depth + 1 < len(codes) else None
             calls.insert(0, InlineCall(_INLINED[id(code)], caller, offsets[depth], tuple(offsets[:depth])))
     return None, calls
+
+
+def is_einsum_scope(name: str, traceback: Any) -> bool:
+    """`jnp.einsum` opens a named scope with its subscripts."""
+    return bool(_SUBSCRIPTS.fullmatch(name) and traceback) and any(code is _EINSUM for code in traceback.raw_frames()[0])
 
 
 def line_in(traceback: Any) -> Line | None:

@@ -45,7 +45,12 @@ def alike(
 
 
 def _settings(node: Expr) -> dict[str, Any]:
-    return {key: value for key, value in node._params.items() if isinstance(value, int | float | str | tuple)}
+    return {key: value for key, value in node._params.items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    """Jaxprs and functions are new in each trace."""
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
 
 
 def _equal(a: Any, b: Any) -> bool:

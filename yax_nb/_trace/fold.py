@@ -117,7 +117,7 @@ class Folder:
         operands = [eqn.invars[0] for eqn in marks["in" if forward else "tangent"]]
         results = [eqn.outvars[0] for eqn in marks["out"]] if forward else []
         if frame.takes and not (forward and marks["in"] and results):
-            reads, gives = body.boundary(list(member.items()))
+            reads, gives = body.boundary(member)
             if not operands and any(frame.takes.values):
                 operands = self._likely_arguments(frame, reads, body)
             results = results if forward else gives
@@ -159,7 +159,7 @@ class Folder:
             rngs=frame.rngs,
             _params=frame.fields,
             _helper=frame.helper,
-            _variables=Holdings(self._carried(frame.top), own, frame.path),
+            _variables=Holdings(self._carried(frame.top), own, frame.path, frame.label),
             **common,
         )
 
@@ -190,7 +190,7 @@ class Folder:
         children = self._members(member, body, depth + 1)
         while len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
             children = list(children[0].children)  # its private twin, behind a jit or a custom_jvp
-        operands, results = body.boundary(items)
+        operands, results = body.boundary(member)
         results = [results[index] for index in body.primal(results, range(member.start, member.stop))]
         return Equation(
             tag="function_call",
@@ -216,6 +216,8 @@ class Folder:
             name = compat.function_name(eqn)
             function = callsites.NN_FUNCTIONS.get(name) if _from_jax(eqn) else None
             children, outputs = self._function_body(item, name, arguments, body, depth)
+        elif compat.is_opaque(eqn):
+            children, outputs = self._opaque(item, arguments, body, depth)
         elif compat.bodies(eqn):
             children, outputs = self._control_flow(item, tag, arguments, body, depth)
         else:
@@ -249,10 +251,11 @@ class Folder:
         setting = context.setting._replace(branch=None)
         if primitive == "jit" and not _from_jax(item.eqn):
             setting = setting._replace(transforms=(*setting.transforms, "jit"))
-        rule = name if primitive in compat.CUSTOM_RULES else context.custom_rule
+        rule = name if compat.has_custom_rule(item.eqn) else context.custom_rule
         inner = context._replace(setting=setting, custom_rule=rule)
         address = (*body.address, (item.position, 0))
-        children, outputs = self._fold(compat.bodies(item.eqn)[0], arguments, inner, address, depth + 1, body)
+        (given,) = _body_operands(item.eqn, arguments)
+        children, outputs = self._fold(compat.bodies(item.eqn)[0], given, inner, address, depth + 1, body)
         if len(children) == 1 and children[0].name == name and children[0]._place.frame is None:
             return children[0].children, outputs  # relu is a custom_jvp around a jit, both named relu
         return children, outputs
@@ -261,7 +264,7 @@ class Folder:
         self, item: Item, tag: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
     ) -> tuple[list[Expr], list[Symbol]]:
         eqn, bodies = item.eqn, compat.bodies(item.eqn)
-        operands, carried = _body_operands(eqn, arguments)
+        operands, carried = _body_operands(eqn, arguments), _carries(eqn)
         setting = _setting_inside(eqn, item.context.setting)
         children: list[Expr] = []
         carries: list[Sequence[Var]] = []
@@ -288,6 +291,23 @@ class Folder:
         sources = zip(*(results if tag == "cond" else [outputs]))
         return children, [self._new(var.aval, source) for var, source in zip(eqn.outvars, sources)]
 
+    def _opaque(
+        self, item: Item, arguments: Sequence[Symbol], body: Occurrence, depth: int
+    ) -> tuple[list[Expr], list[Symbol]]:
+        eqn, bodies, tag = item.eqn, compat.bodies(item.eqn), compat.tag_of(item.eqn)
+        # A sole body that is typed like the equation says what it computes. Any other may run any number of times.
+        is_once = len(bodies) == 1 and compat.body_operands(eqn)[0] is not None
+        setting = _setting_inside(eqn, item.context.setting)
+        setting = setting if is_once else setting._replace(repeat=None)
+        children: list[Expr] = []
+        sources = tuple(arguments)
+        for branch, (inner, given) in enumerate(zip(bodies, _body_operands(eqn, arguments))):
+            context = item.context._replace(setting=setting._replace(branch=branch if bodies[1:] else None), opaque=tag)
+            nodes, outputs = self._fold(inner, given, context, (*body.address, (item.position, branch)), depth + 1, body)
+            children += nodes
+            sources += tuple(outputs)
+        return children, [self._new(var.aval, sources) for var in eqn.outvars]
+
     def _enter(self, aval: Any, outer: Symbol) -> Var:
         origin = origin_of(outer)
         if origin and origin.axes and len(origin.axes) > len(getattr(aval, "shape", ())):
@@ -295,19 +315,23 @@ class Folder:
         return self._new(aval, (outer,), origin)
 
 
-def _body_operands(eqn: Any, arguments: Sequence[Symbol]) -> tuple[list[Sequence[Symbol]], list[slice]]:
-    """What each body of a piece of control flow is given, and which of that the next iteration replaces."""
+def _body_operands(eqn: Any, arguments: Sequence[Symbol]) -> list[list[Symbol]]:
+    """What each body is given. Where that is not known, each of its arguments may come from any operand."""
+    return [
+        [Var(var.aval, tuple(arguments)) for var in body.jaxpr.invars] if at is None else [arguments[i] for i in at]
+        for body, at in zip(compat.bodies(eqn), compat.body_operands(eqn))
+    ]
+
+
+def _carries(eqn: Any) -> list[slice]:
+    """For each body of a loop, which of its arguments the next iteration replaces."""
     match eqn.primitive.name:
         case "scan":
             consts, carries = compat.scan_layout(eqn)
-            return [arguments], [slice(consts, consts + carries)]
+            return [slice(consts, consts + carries)]
         case "while":
-            tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-            condition = [*arguments[:tested], *arguments[tested + used :]]
-            return [condition, arguments[tested:]], [slice(tested, None), slice(used, None)]
-        case "cond":
-            return [arguments[1:]] * len(eqn.params["branches"]), []
-    return [arguments], [slice(0)]
+            return [slice(eqn.params["cond_nconsts"], None), slice(eqn.params["body_nconsts"], None)]
+    return [slice(0)]
 
 
 def _setting_inside(eqn: Any, setting: Setting) -> Setting:

@@ -8,10 +8,11 @@ from jax import lax
 
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Frame
-from yax_nb._trace.markers import marker_p
+from yax_nb._trace.markers import NOT_THE_USERS, SCOPE_PREFIX, is_call_note, marker_p
 from yax_nb._tree.nodes import Setting
 
 _VISIBLE = ("module", "function")
+_JAX_SCOPES = ("checkpoint", "rematted_computation")
 
 
 class Context(NamedTuple):
@@ -22,6 +23,7 @@ class Context(NamedTuple):
     frames: tuple[Frame, ...]  # all that are open
     between: tuple[str, ...] = ()  # the transforms between the owner's code and the equation
     custom_rule: str | None = None  # the enclosing function with a derivative rule of its own
+    opaque: str | None = None  # the enclosing primitive that `compat.is_opaque`
 
 
 class Item(NamedTuple):
@@ -64,7 +66,7 @@ class _Scope(NamedTuple):
         frame, setting = frames.get(entry.name), context.setting
         if frame is not None and frame not in context.frames:
             setting = setting._replace(path=frame.path, added=frame.added is not None)
-            context = Context(frame, setting, (*context.frames, frame), (), context.custom_rule)
+            context = context._replace(owner=frame, setting=setting, frames=(*context.frames, frame), between=())
             if frame.kind not in _VISIBLE:
                 return _Scope(context, calls)
             inside = context if setting.branch is None else _with(context, branch=None)
@@ -73,7 +75,11 @@ class _Scope(NamedTuple):
             if entry.name == "vmap":
                 context = _with(context, transforms=(*setting.transforms, "vmap"))
             return _Scope(context._replace(between=(*context.between, entry.name)), calls)
-        return self
+        if entry.name == NOT_THE_USERS:
+            return _Scope(_with(context, scope=setting.scope[:-1]), calls)
+        if entry.name.startswith(SCOPE_PREFIX) or entry.name in _JAX_SCOPES:
+            return self
+        return _Scope(_with(context, scope=(*setting.scope, entry.name)), calls)
 
 
 def _with(context: Context, **changes: Any) -> Context:
@@ -92,8 +98,10 @@ class _Scopes:
         self._entries: Sequence[Any] = ()
         self._trail = [base]  # the scope after each prefix of `_entries`
 
-    def read(self, name_stack: Any) -> _Scope:
-        entries, trail = name_stack.stack, self._trail
+    def read(self, eqn: Any) -> _Scope:
+        entries, trail = eqn.source_info.name_stack.stack, self._trail
+        if entries and callsites.is_einsum_scope(entries[-1].name, eqn.source_info.traceback):
+            entries = entries[:-1]
         if entries is self._entries:
             return trail[-1]
         shared = 0
@@ -127,14 +135,14 @@ def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> 
     scopes: list[_Scope] = []
     running: dict[Frame, int] = {}  # for each outermost call that has not returned, its latest equation
     for index, eqn in enumerate(eqns):
-        scope = reader.read(eqn.source_info.name_stack)
+        scope = reader.read(eqn)
         scopes.append(scope)
         if scope.calls and scope.context.setting.phase == "forward":
             outermost = scope.calls[0][0]
             if eqn.primitive.name == "scan" and outermost in running:
                 # What differentiation has hoisted out of the loop has the name stack that it had inside.
                 for hoisted in range(running[outermost] + 1, index):
-                    scopes[hoisted] = _Scopes(scope, frames).read(eqns[hoisted].source_info.name_stack)
+                    scopes[hoisted] = _Scopes(scope, frames).read(eqns[hoisted])
             running[outermost] = index
             if len(scope.calls) == 1 and _ends(outermost, eqn):
                 del running[outermost]
@@ -161,6 +169,8 @@ def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
 
     previous = None
     for index, (eqn, scope) in enumerate(zip(eqns, _scopes(eqns, base, frames))):
+        if is_call_note(eqn):
+            continue
         context, calls = scope
         role = eqn.params["role"] if eqn.primitive is marker_p else None
         if scope is not previous or stack[-1].finished:

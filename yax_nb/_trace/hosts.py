@@ -1,7 +1,7 @@
 """The interface through which the recorder meets a framework."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from yax_nb._tree.symbols import KeyPath
@@ -28,6 +28,9 @@ class Model:
     title: Hashable  # tells it from the other models of a trace
     prefix: KeyPath = ()  # the path of the module that it runs in
     location: KeyPath | None = None  # of an NNX object, among the arguments of the traced call
+    root_name: str | None = None  # of its outermost module
+    # Where modules share one path: for each name below it, the name of the module that declared it.
+    declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
 
 
 class Birthplace(NamedTuple):
@@ -62,6 +65,7 @@ class Host(Protocol):
     model: Model
     module_ty: type
     name: str | None
+    alias: str | None  # its name, if it keeps its variables under another module's path
     path: KeyPath
     method: str
     function: Any

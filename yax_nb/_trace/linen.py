@@ -6,16 +6,17 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import flax.linen as nn
 import jax
 from flax.core import DenyList, Scope, meta, unfreeze
+from jax.extend import source_info_util
 
 from yax_nb._errors import EditError
-from yax_nb._trace import linen_state, recorder
+from yax_nb._trace import linen_state, markers, recorder
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.fields import linen_fields
 from yax_nb._trace.hosts import Args, Birthplace, Held, Kwargs, Model
@@ -42,12 +43,28 @@ class _Notes:
     models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
     drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
     is_twin_running: bool = False
+    in_setup: list[Any] = field(default_factory=list)
 
 
 def intercept(proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
     active, module = recorder.current.get(), context.module
-    if active is None or module.scope is None:
+    if active is None:
         return proceed(*args, **kwargs)
+    with jax.named_scope(markers.NOT_THE_USERS) if _has_named_scope(module, context.method_name) else nullcontext():
+        if module.scope is None or any(module is each for each in active.notes(_Notes).in_setup):
+            return proceed(*args, **kwargs)  # the helpers of `setup` are part of it
+        return _intercept(active, proceed, args, kwargs, context)
+
+
+def _has_named_scope(module: nn.Module, method: str) -> bool:
+    """Flax opens one for each call, unless that is turned off."""
+    scopes = source_info_util.current_name_stack().stack
+    name = (module.name or type(module).__name__) + ("" if method == "__call__" else f".{method}")
+    return bool(scopes) and scopes[-1].name == name
+
+
+def _intercept(active: recorder.Recorder, proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
+    module = context.module
     function = context.orig_method.func
     _flag(module)
     method = _method_name(type(module), function, context.method_name)
@@ -81,10 +98,14 @@ def _set_up(active: recorder.Recorder, host: "LinenHost", proceed: Callable[[], 
     """Edits work on twins of a module, which run `setup` again. That is harmless unless it draws a key."""
     counters = host.module.scope.rng_counters
     before = [counters[stream] for stream in host.rngs()]
-    with active.notes(ShapeChecks).sparing(host.module):
-        proceed()
+    notes = active.notes(_Notes)
+    notes.in_setup.append(host.module)
+    try:
+        with active.notes(ShapeChecks).sparing(host.module), host.declaring(host.module):
+            proceed()
+    finally:
+        notes.in_setup.pop()
     if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
-        notes = active.notes(_Notes)
         if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
             raise EditError(
                 f"{host.module_ty.__name__} at {path_text(host.path) or 'the top level'} draws a random key in "
@@ -136,7 +157,7 @@ def _model(active: recorder.Recorder, module: Any) -> Model:
             prefix = active.open.frame.path
             is_nested = any(frame.kind == "module" for frame in active.open.frame.lineage())
             title = user_class(type(top)).__name__
-            model = Model("linen", title, (*prefix, top.name) if is_nested and top.name else prefix)
+            model = Model("linen", title, (*prefix, top.name) if is_nested and top.name else prefix, root_name=top.name)
         models[id(root.rng_counters)] = model, root.rng_counters
     return models[id(root.rng_counters)][0]
 
@@ -167,17 +188,33 @@ class LinenHost:
     def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
         self.module, self.method, self.function, self.model = module, method, function, model
         self.module_ty, self.name, self.path = user_class(type(module)), module.name, module.path
+        self.alias = self.name if self.name != (self.path[-1] if self.path else model.root_name) else None
         self.active: tuple[int, Any] | None = None
         self._proceed = proceed  # Flax's way on to the method, good for one call
         self._used = False
 
     def is_instance(self, other: "LinenHost") -> bool:
-        return self.path == other.path and self.model is other.model and self.module_ty is other.module_ty
+        return (self.path, self.alias, self.model, self.module_ty) == (
+            other.path, other.alias, other.model, other.module_ty
+        )
+
+    @contextmanager
+    def declaring(self, module: Any) -> Iterator[None]:
+        """After `nn.share_scope`, only the names that a module reserves tell its variables from the others'."""
+        path = (*self.model.prefix, *self.path)
+        if self.alias is None and path not in self.model.declared:
+            yield
+            return
+        owners, scope = self.model.declared.setdefault(path, {}), module.scope
+        before = set(scope.reservations)
+        yield
+        for name in scope.reservations.keys() - before:
+            owners.setdefault(name, self.name)
 
     def go_on(self, module: Any, function: Any, proceed: Any, args: Args, kwargs: Kwargs) -> Any:
         before, self.active = self.active, (id(module), function)
         try:
-            with _active().notes(ShapeChecks).sparing(module):
+            with _active().notes(ShapeChecks).sparing(module), self.declaring(module):
                 return proceed(*args, **kwargs)
         finally:
             self.active = before

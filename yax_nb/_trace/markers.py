@@ -11,18 +11,27 @@ from yax_nb._trace import compat
 from yax_nb._trace.pytrees import is_tracer
 
 SCOPE_PREFIX = "yax:"
+# Opened right after a named scope of a framework's own, which is thereby left out of `@scope`.
+NOT_THE_USERS = f"{SCOPE_PREFIX}framework"
 
 # Operands after the first are weights that ride along. A marker of their own would be dead code,
 # which JAX removes when it differentiates a jit, scan or remat.
-marker_p = core.Primitive("yax_marker")
+marker_p = core.Primitive(compat.MARKER)
 marker_p.def_impl(lambda x, *_, **__: x)
 marker_p.def_abstract_eval(lambda x, *_, **__: x)
 mlir.register_lowering(marker_p, lambda _, x, *__, **___: [x])
 
 
-def mark(x: Any, role: str, index: int, riders: Sequence[Any] = ()) -> Any:
-    """`role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role."""
+def mark(x: Any, role: str, index: Any, riders: Sequence[Any] = ()) -> Any:
+    """`role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role.
+
+    With the role `call`, `index` describes a call of a function that has just returned.
+    """
     return marker_p.bind(x, *riders, role=role, index=index, mapped=((),) * (1 + len(riders)))
+
+
+def is_call_note(eqn: Any) -> bool:
+    return eqn.primitive is marker_p and eqn.params["role"] == "call"
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

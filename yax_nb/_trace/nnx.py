@@ -208,6 +208,8 @@ def _changed(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
 
 
 class NnxHost:
+    alias: str | None = None
+
     def __init__(self, module: Any, method: str, tag: Tag, overrides: Mapping[str, Any] | None = None) -> None:
         assert tag.model is not None
         self.module, self.method, self._tag, self._overrides = module, method, tag, overrides or {}

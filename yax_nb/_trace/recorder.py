@@ -247,7 +247,7 @@ class Recorder:
         names = []
         for depth, (layer, outer) in enumerate(zip(self.open.layers, self.open.frame.names)):
             family, path = layer.home(host, outer)
-            instance = (family, path, host.module_ty.__name__)
+            instance = (family, path, (host.module_ty.__name__, host.alias))
             exact = (outer.exact, path, host.method, occurrence)
             outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
             names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))

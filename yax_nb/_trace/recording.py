@@ -19,7 +19,7 @@ from yax_nb._trace.fold import Folder, Place
 from yax_nb._trace.grouping import Context
 from yax_nb._trace.results import Results
 from yax_nb._trace.variables import Inputs
-from yax_nb._tree.nodes import Mox, Setting, walk
+from yax_nb._tree.nodes import Expr, Mox, Setting, walk
 from yax_nb._tree.symbols import KeyPath, Var, Weight
 
 if TYPE_CHECKING:
@@ -103,6 +103,7 @@ class Recording:
         context = Context(active.root, Setting(), ())
         children, outputs = folder.fold(context)
         self.consts, self.carried = folder.consts, folder.carried
+        self.inputs.know(self.consts, self.carried, children)
         weights = {
             view.weight.symbol: view.weight
             for carried in reversed(folder.carried)
@@ -182,12 +183,23 @@ class Recording:
             if not self.program.edits:
                 nnx_checks.notice_type_tests(self.program.fn, self.frames.values())
         for node in walk(self.mox) if self.program.edits else ():
-            frame, rule = node._place.frame, node._place.context.custom_rule
-            if frame and rule and any(hit.edit in self.program.edits for hit in frame.hits):
+            frame, context = node._place.frame, node._place.context
+            rule = context.custom_rule
+            if frame and (rule or context.opaque) and any(hit.edit in self.program.edits for hit in frame.hits):
+                require_open(node)
                 raise EditError(
                     f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
                     "of the edit. Trace this call with `make_mox`, and edit that Mox."
                 )
+
+
+def require_open(node: Expr) -> None:
+    if tag := node._place.context.opaque:
+        raise EditError(
+            f"{node.xpath} lies inside `{tag}`, which has rules or a kernel of its own that would know nothing of "
+            f"the edit. Leave it out with `[not(ancestor::{tag})]`, replace `//{tag}` as a whole, or edit the model "
+            "first and use the edited Mox in there."
+        )
 
 
 def _settings() -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import copy
 import enum
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
@@ -48,12 +48,18 @@ def contents(value: Any, depth: int = 0) -> Any:
         items = value
     elif isinstance(value, dict):
         items = value.items()
-    elif _is_settings(value):
-        items = [item for item in vars(value).items() if not item[0].startswith("_")]
+    elif not callable(value) and not isinstance(value, _CODE):
+        items = [item for item in _attributes(value) if not item[0].startswith("_")]
     if items is None or depth > MAX_DEPTH or len(items) > MAX_ITEMS:
         return value if isinstance(value, _CODE) else kind
     return kind, *(contents(item, depth + 1) for item in items)
 
 
-def _is_settings(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _CODE)
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    slots = (name for name in _slots(type(value)) if hasattr(value, name))
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name)) for name in slots)]
+
+
+def _slots(cls: type) -> Iterator[str]:
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return (name for name, member in members if isinstance(member, types.MemberDescriptorType))

@@ -1,13 +1,16 @@
 """Ties the variables that modules saw to the arrays that the traced call was given."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 
 from yax_nb._trace.frames import MADE, Frame
+from yax_nb._trace.hosts import Held
+from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of
 
 
@@ -22,6 +25,24 @@ class Inputs:
     def __init__(self, symbols: Sequence[Var], paths: Sequence[KeyPath], shardings: Sequence[Any]) -> None:
         self.symbols = symbols
         self.about: dict[Symbol, Input] = dict(zip(symbols, map(Input, paths, shardings)))
+        self.know((), (), ())
+
+    def know(self, consts: Container[Symbol], carried: Sequence["Carried"], nodes: Sequence[Expr]) -> None:
+        """Once the trace is folded: what tells a model's weights from those that the function makes."""
+        self._consts, self._carried, self._nodes = consts, carried, nodes
+
+    def is_stored(self, symbol: Symbol) -> bool:
+        return symbol in self.about or symbol in self._consts
+
+    @cached_property
+    def derived(self) -> set[Symbol]:
+        """The values that are computed from params which some module holds as they are stored."""
+        held = (symbol for carried in self._carried for symbol in carried.params)
+        return dependents(self._nodes, set(filter(self.is_stored, held)))
+
+    @cached_property
+    def only_initializes(self) -> bool:
+        return not any(carried.params for carried in self._carried if not carried.is_init)
 
 
 class View(NamedTuple):
@@ -48,23 +69,42 @@ class Carried:
         self.frame, self.inputs = frame, inputs
         self.riders: Sequence[Symbol] | None = None
 
+    @property
+    def is_init(self) -> bool:
+        return self.frame.top is not None and self.frame.top.initializes
+
+    @cached_property
+    def _symbols(self) -> list[Symbol]:
+        riders = iter(self.riders or ())
+
+        def symbol(held: Held, index: int | None) -> Symbol:
+            if index is None:
+                return next(riders, None) or Var(held.value)
+            return Var(held.value) if index == MADE or not self.inputs.symbols else self.inputs.symbols[index]
+
+        return [symbol(*item) for item in self.frame.carried]
+
+    @cached_property
+    def params(self) -> list[Symbol]:
+        pairs = zip(self.frame.carried, self._symbols)
+        return [_stored(symbol) for (held, _), symbol in pairs if held.collection == "params"]
+
+    def _is_counted(self, stored: Symbol) -> bool:
+        if self.inputs.is_stored(stored):
+            return True
+        return self.inputs.only_initializes if self.is_init else stored not in self.inputs.derived
+
     @cached_property
     def views(self) -> list[View]:
         prefix = self.frame.model.prefix if self.frame.model else ()
-        riders, views = iter(self.riders or ()), []
-        for held, index in self.frame.carried:
-            if index is None:
-                symbol = next(riders, None) or Var(held.value)
-            elif index == MADE or not self.inputs.symbols:
-                symbol = Var(held.value)
-            else:
-                symbol = self.inputs.symbols[index]
-            origin = origin_of(symbol)
-            stored = origin.stored if origin else symbol
+        views = []
+        for (held, _), symbol in zip(self.frame.carried, self._symbols):
+            stored = _stored(symbol)
             argument, sharding = self.inputs.about.get(stored, (None, None))
             if held.axis_names and not isinstance(sharding, jax.NamedSharding):
                 sharding = tuple(held.axis_names)
-            weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding)
+            is_counted = held.collection == "params" and self._is_counted(stored)
+            weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding, is_counted)
             views.append(View(weight, symbol))
         return views
 
@@ -78,11 +118,15 @@ class Carried:
         return dict(below)
 
 
+def _stored(symbol: Symbol) -> Symbol:
+    return origin.stored if (origin := origin_of(symbol)) else symbol
+
+
 class Holdings:
     """A module node's variables: nothing is computed for nodes that nobody asks."""
 
-    def __init__(self, model: Carried, own: Carried | None, path: KeyPath) -> None:
-        self.model, self.own, self.path = model, own, path
+    def __init__(self, model: Carried, own: Carried | None, path: KeyPath, name: str | None) -> None:
+        self.model, self.own, self.path, self.name = model, own, path, name
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -90,7 +134,15 @@ class Holdings:
         for weight, _ in self.own.views if self.own else ():
             # While initialising under scan, only the outermost call has seen the whole stack.
             weights.setdefault(weight[:2], weight)
-        return tuple(weights[key] for key in sorted(weights, key=repr))
+        return tuple(weights[key] for key in sorted(weights, key=repr) if self._owns(weights[key]))
+
+    def _owns(self, weight: Weight) -> bool:
+        model = self.model.frame.model
+        assert model is not None
+        if self.path not in model.declared:
+            return True
+        home = model.root_name if self.path == model.prefix else self.path[-1]
+        return model.declared[self.path].get(weight.path[len(self.path)], home) == self.name
 
     def structure(self) -> Any:
         tree: dict[Any, Any] = {}

@@ -99,8 +99,7 @@ class Walker:
         """The results of one equation."""
         with eqn.ctx.manager:
             if (run.address, index) in self.opened:
-                name = eqn.primitive.name
-                rule = _custom if name in compat.CUSTOM_RULES else _RULES[compat.tag_of(eqn)]
+                rule = _custom if compat.has_custom_rule(eqn) else _RULES.get(compat.tag_of(eqn), _opaque)
                 outputs, taps = rule(_Nested(self, eqn, index, run), args)
                 run.taps.update(taps)
                 return outputs
@@ -132,7 +131,7 @@ class _Nested:
     """An equation whose bodies are walked. It is issued anew, so that they may close over new values."""
 
     def __init__(self, walker: Walker, eqn: Any, index: int, outer: Run) -> None:
-        self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, eqn.params, index, outer
+        self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, compat.params_of(eqn), index, outer
         depth = len(outer.address)
         self.feeds = {
             key: value for key, value in outer.feeds.items() if len(key[0]) > depth and key[0][depth][0] == index
@@ -141,7 +140,8 @@ class _Nested:
     def body(self, args: Sequence[Any], branch: int = 0, **changes: Any) -> tuple[list[Any], Channel]:
         address = (*self.outer.address, (self.index, branch))
         run = Run(address, **{"iteration": self.outer.iteration, "feeds": self.feeds, **changes})
-        return self.walker.run(compat.bodies(self.eqn)[branch], args, run), run.taps
+        body = compat.bodies(self.eqn)[branch]
+        return self.walker.run(body, args[: len(body.jaxpr.invars)], run), run.taps
 
 
 def _function(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
@@ -165,8 +165,16 @@ def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps
 
 
+def _opaque(nested: _Nested, _: list[Any]) -> tuple[list[Any], Channel]:
+    tag = compat.tag_of(nested.eqn)
+    raise YaxError(
+        f"What `{tag}` does with its body is not known, so values cannot be taken from inside it. "
+        f"Select `//{tag}` itself, or leave out what is inside it with `[not(ancestor::{tag})]`."
+    )
+
+
 def _remat(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
-    prevent_cse = nested.params["prevent_cse"]
+    prevent_cse = nested.params.get("prevent_cse", True)
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     return jax.checkpoint(nested.body, prevent_cse=prevent_cse, policy=nested.params["policy"])(args)
 

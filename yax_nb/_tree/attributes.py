@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 RESERVED = frozenset(
     {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
     | {"in_shape", "in_dtype", "out_shape", "out_dtype", "num_params", "param_bytes", "flops"}
-    | {"level", "repeat", "transforms", "source", "phase", "branch", "edited_in"}
+    | {"level", "repeat", "transforms", "source", "phase", "branch", "edited_in", "scope"}
 )
 MAX_REPR = 200  # characters of a field that is shown by its repr
 MAX_PARTS = 200  # items of a config
@@ -59,10 +59,11 @@ def collect(node: "Expr") -> dict[str, Any]:
         "helper": node._helper or None,
         "added": setting.added or None,
         "edited_in": setting.edited_in,
+        "scope": "/".join(setting.scope) or None,
     }
     attrs.update((name, value) for name, value in optional.items() if value is not None)
     for name, value in node._params.items():
-        attrs[f"field_{name}" if name in RESERVED else name] = plain(value)
+        attrs[f"field_{name}" if name in RESERVED and name != "scope" else name] = plain(value)
     return attrs
 
 

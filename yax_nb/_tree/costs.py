@@ -60,7 +60,7 @@ def total(node: "Expr") -> Costs:
     weights: dict[Hashable, Weight] = {}
     for weight in itertools.chain(held, *(child._costs.weights for child in node.children)):
         weights.setdefault(weight.identity, weight)
-    params = [weight for weight in weights.values() if weight.collection == "params"]
+    params = [weight for weight in weights.values() if weight.is_counted]
     return Costs(tuple(weights.values()), sum(w.size for w in params), sum(map(_bytes, params)), _flops(node))
 
 

@@ -35,6 +35,29 @@ def differentiable(root: Expr) -> list[Expr]:
     return [node for node in primitives if not seen.isdisjoint(node.outputs)]
 
 
+def dependents(tops: Iterable[Expr], symbols: set[Symbol]) -> set[Symbol]:
+    """The values below `tops` that are computed from any of `symbols`."""
+    targets: dict[Symbol, list[Symbol]] = defaultdict(list)
+    nodes = [node for top in tops for node in walk(top)]
+    for node in nodes:
+        for argument in () if node.children or node._place.frame else node.arguments:
+            targets[argument] += node.outputs
+    seen: set[Symbol] = set()
+    pending = [symbol for node in nodes for symbol in (*node.arguments, *node.outputs)]
+    while pending:
+        if isinstance(symbol := pending.pop(), Var) and symbol not in seen:
+            seen.add(symbol)
+            pending += symbol._sources
+            for source in symbol._sources:
+                targets[source].append(symbol)
+    found, pending = set(), list(symbols)
+    while pending:
+        fresh = set(targets[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
 class _Flow:
     def __init__(self, root: Expr) -> None:
         self.order = {node: number for number, node in enumerate(walk(root))}

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
+OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two for these functions
 
 
 def quote(text: str) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, costs, naming, records, text
@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     added: bool = False
     branch: int | None = None  # which body of its parent holds it, if that has several
     edited_in: tuple[int, ...] | None = None  # the iterations in which an edit of this very node is on
+    scope: tuple[str, ...] = ()  # the user's own `jax.named_scope`s around it
 
 
 class Expr:
@@ -53,6 +54,9 @@ class Expr:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Nodes are immutable, so `{name}` cannot be set. `sub` returns an edited Mox.")
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)

@@ -63,6 +63,7 @@ class Weight(NamedTuple):
     identity: Hashable  # equal for shared and tied weights
     argument: KeyPath | None  # where the traced call takes it; None if closed over or computed
     sharding: Any
+    is_counted: bool = True  # not if it is computed from other weights, or initialised beside them
 
     @property
     def size(self) -> int:

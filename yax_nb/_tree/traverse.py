@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from yax_nb._errors import YaxError
-from yax_nb._tree.naming import ALIASES, kind_of
+from yax_nb._tree.naming import ALIASES, OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, require_node, walk
 
 Kind = str | type
@@ -81,7 +81,7 @@ def _matcher(kind: Kind, tags: set[str]) -> Callable[[Expr], bool]:
     tag = "function_call" if kind in ALIASES else kind
     if tag in tags:
         return lambda node: node.tag == tag
-    return lambda node: kind_of(node) == kind and not node._helper
+    return lambda node: kind in (kind_of(node), OTHER_NAMES.get(kind_of(node))) and not node._helper
 
 
 def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[Callable[[Expr], bool]]) -> set[Expr]:
