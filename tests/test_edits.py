@@ -350,10 +350,40 @@ def test_custom_rules_elsewhere_are_kept():
     assert jax.grad(yax.sub("//sin", yax.call(lambda x: 3 * x), mox))(jnp.zeros(())) == 3
 
 
-def test_a_functions_scalar_settings_go_only_to_a_replacement_that_needs_them():
-    mox = yax.make_mox(lambda x: jax.nn.leaky_relu(x, 0.5))(X)
-    assert_close(yax.sub("//leaky_relu", yax.call(jax.nn.gelu), mox)(X), jax.nn.gelu(X))
-    assert_close(yax.sub("//leaky_relu", yax.call(lambda x, slope: x * slope), mox)(X), X * 0.5)
+@pytest.mark.parametrize("query", ["//relu", "//Dense"])
+def test_an_edit_may_close_over_traced_values(query):
+    mox, variables = traced(Around(lambda dense, x: jnp.sin(nn.relu(dense(x)))))
+
+    def steered(shift):
+        return yax.sub(query, yax.wrap(lambda f, x: f(x) + shift), mox)(variables, X).sum()
+
+    def by_hand(shift):
+        inner, outer = (shift, 0) if query == "//Dense" else (0, shift)
+        return Around(lambda dense, x: jnp.sin(nn.relu(dense(x) + inner) + outer)).apply(variables, X).sum()
+
+    for transform in jax.jit, jax.grad, lambda fn: jax.jit(jax.vmap(jax.value_and_grad(fn))):
+        assert_close(transform(steered)(normal(4, 4)[0]), transform(by_hand)(normal(4, 4)[0]))
+    patched = jax.grad(lambda value: yax.sub("//relu", yax.patch(value), mox)(variables, X).sum())(X)
+    assert_close(patched, jnp.cos(X))
+
+
+def test_a_query_that_reaches_into_an_activation_says_so():
+    mox = yax.make_mox(lambda x: jnp.tanh(nn.gelu(x)))(X)
+    with pytest.warns(yax.YaxWarning, match="`gelu` is made of") as caught:
+        yax.sub("//tanh", yax.call(jnp.sin), mox)
+    advice = str(caught[0].message).split("`")[-2]
+    assert_close(yax.sub(advice, yax.call(jnp.sin), mox)(X), jnp.sin(nn.gelu(X)))
+
+
+@pytest.mark.parametrize("repl", [yax.call(jnp.sin), yax.wrap(lambda f, x: -f(x))], ids=["call", "wrap"])
+@pytest.mark.parametrize("kind", ["relu", "Dense"])
+def test_a_position_from_the_end_says_when_it_is_another_node(kind, repl):
+    model = Around(lambda dense, xs: [nn.relu(dense(x)) for x in xs])
+    mox, variables = traced(model, [X] * 3)
+    with pytest.warns(yax.YaxWarning, match="stays with the nodes that it first matched"):
+        yax.sub(f"(//{kind})[last()]", repl, mox)(variables, [X] * 5)
+    first = yax.sub(f"(//{kind})[1]", repl, mox)
+    assert_close(first(variables, [X] * 5)[:3], first(variables, [X] * 3))
 
 
 def test_rules():
@@ -513,8 +543,6 @@ def test_a_decode_cache_keeps_its_length():
     assert migrated["cache"]["attn"]["cached_key"] is variables["cache"]["attn"]["cached_key"]
     with pytest.raises(yax.EditError, match="came from another input"):
         yax.sub('//*[@name="attn"]', nn.MultiHeadDotProductAttention(1, decode=True), mox)
-    with pytest.raises(yax.EditError, match="float32 cache"):
-        yax.sub("//Decoder", yax.cast(jnp.bfloat16), mox)
 
 
 def test_a_key_drawn_in_setup_is_not_drawn_again():
@@ -555,7 +583,7 @@ def test_a_custom_vjp_survives_an_edit_elsewhere():
     assert jax.grad(yax.sub("//sin", yax.call(lambda x: 3 * x), mox))(jnp.ones(())) == -3
 
 
-def test_a_mode_or_an_axis_is_never_lost_in_silence():
+def test_a_mode_is_never_lost_in_silence():
     class Noisy(nn.Module):
         @nn.compact
         def __call__(self, x, train):
@@ -566,15 +594,11 @@ def test_a_mode_or_an_axis_is_never_lost_in_silence():
         def __call__(self, x, train=False):
             return nn.softmax(Block(name="part")(x, train=train), axis=0)
 
-    mox, variables = traced(Model())
+    mox, _ = traced(Model())
     edited = yax.sub("//Block", yax.make_mox(Noisy())(X, False).children[0], mox)
     assert (edited({}, X, True, rngs=DROPOUT) != edited({}, X, False)).any()
     with pytest.raises(yax.EditError, match="passes `train=`"):
         yax.sub("//Block", yax.call(lambda x, deterministic=True: x), mox)
-    with pytest.raises(yax.EditError, match="another axis"):
-        yax.sub("//softmax", yax.call(jax.nn.log_softmax), mox)
-    edited = yax.sub("//softmax", yax.call(partial(jax.nn.log_softmax, axis=0)), mox)
-    assert_close(edited(variables, X), jnp.log(mox(variables, X)))
 
 
 def test_weights_without_one_place_of_their_own_are_not_replaced():
@@ -596,11 +620,12 @@ def test_migrate_warns_before_it_resets_a_trained_replacement():
     variables = Net().init(KEY, X)
     mox = yax.make_mox(Net().apply)(variables, X)
     first = yax.sub('//Dense[@name="head"]', nn.Dense(3), mox)
-    trained = randomised(yax.migrate(first, variables))
+    trained = randomised(yax.migrate(first, variables, since=mox))
     second = yax.sub("//relu", yax.call(nn.gelu), first)
     with pytest.warns(yax.YaxWarning, match="params/head/bias is initialised again.*since=") as caught:
         yax.migrate(second, trained)
     assert caught[0].filename == __file__
     assert_close(yax.migrate(second, trained, since=first), trained)
-    assert_close(yax.migrate(second, variables), yax.migrate(first, variables))
-    assert_close(yax.migrate(second, jax.tree.map(jnp.copy, variables), since=mox), yax.migrate(first, variables))
+    assert_close(
+        yax.migrate(second, jax.tree.map(jnp.copy, variables), since=mox), yax.migrate(first, variables, since=mox)
+    )

@@ -171,3 +171,63 @@ def test_a_test_of_a_modules_exact_type_warns():
 
     with pytest.warns(yax.YaxWarning, match="exact type of a module with Linear"):
         yax.make_mox(Picky(linear(0)))(X)
+
+
+def test_cast_around_a_cache_that_is_an_argument():
+    class Writer(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, x, cache):
+            cache[...] = jax.lax.dynamic_update_slice(cache[...], self.linear(x), (0, 0))
+            return cache[...].sum(0)
+
+    x, cache, expected = jnp.ones((2, 4)), nnx.Cache(jnp.zeros((3, 4))), nnx.Cache(jnp.zeros((3, 4)))
+    low = yax.sub("//Writer", yax.cast(jnp.bfloat16), yax.make_mox(Writer())(x, cache))
+    assert yax.query("//dot_general/@out_dtype", low) == ("bfloat16",)
+    assert_close((low(Writer(), x, cache), cache[...]), (Writer()(x, expected), expected[...]), 0.05)
+
+
+@pytest.mark.parametrize("hold", [lambda net: net.scaled, lambda net: lambda x: x * net.gain], ids=["method", "lambda"])
+def test_an_attribute_that_holds_its_own_module_is_refused(hold):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.gain, self.scale = nnx.Param(jnp.ones(4)), hold(self)
+
+        def scaled(self, x):
+            return x * self.gain
+
+        def __call__(self, x):
+            return self.scale(x)
+
+    with pytest.raises(yax.TraceError, match="`scale` is a function that holds"):
+        yax.make_mox(Net())(jnp.ones(4))
+
+
+def test_a_config_with_slots_that_is_changed_in_place():
+    @dataclasses.dataclass(slots=True)
+    class Config:
+        gain: float
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.config = Config(1.0)
+
+        def __call__(self, x):
+            return nnx.relu(x) * self.config.gain
+
+    x = jnp.ones(4)
+    new = yax.migrate(yax.sub("//relu", yax.call(jnp.sin), yax.make_mox(net := Net())(x)), net)
+    assert_close(new(x), jnp.sin(x))
+    new.config.gain = 2.0
+    assert_close(new(x), 2 * jnp.sin(x))
+
+
+def test_a_training_module_put_into_an_evaluating_model_is_noticed():
+    net, dropout = nnx.Sequential(nnx.Dropout(0.1, rngs=nnx.Rngs(1))), nnx.Dropout(0.5, rngs=nnx.Rngs(2))
+    net.eval()
+    mox = yax.make_mox(net)(x := jnp.ones(8))
+    with pytest.warns(yax.YaxWarning, match=r"Call `.eval\(\)`"):
+        yax.sub("//Dropout", dropout, mox)
+    dropout.eval()
+    assert_close(yax.migrate(yax.sub("//Dropout", dropout, mox), net, since=mox)(x), x)

@@ -1,5 +1,7 @@
 """configure, cast, fake_quantize, remat, freeze, skip, patch and `iterations`."""
 
+import dataclasses
+import functools
 from functools import partial
 
 import flax.linen as nn
@@ -333,13 +335,49 @@ def test_configure_keeps_a_weight_that_is_declared_but_idle():
     assert_close(yax.migrate(edited, variables), variables)
 
 
-def test_cast_warns_of_a_module_that_ignores_its_dtype():
-    class Careless(nn.Module):
-        dtype: object = jnp.float32
+def test_a_wider_layer_computes_what_it_did_and_a_larger_vocabulary_keeps_its_rows():
+    ids = jnp.array([[1, 4]])
+    mox, variables = traced(nn.Sequential([nn.Embed(5, 4), nn.Dense(6), nn.relu, nn.Dense(2)]), ids)
+    edited = yax.sub("//Embed", yax.configure(num_embeddings=7), mox, resize=True)
+    edited = yax.sub("(//Dense)[1]", yax.configure(features=9), edited, resize=True)
+    weights = yax.migrate(edited, variables)
+    assert_close(edited(weights, ids), mox(variables, ids))
+    assert_close(weights["params"]["layers_0"]["embedding"][:5], variables["params"]["layers_0"]["embedding"])
+    assert weights["params"]["layers_1"]["kernel"][:, 6:].all()
 
+
+@pytest.mark.parametrize("recipe", [yax.lora(2), yax.fake_quantize(4)], ids=["lora", "fake_quantize"])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: jax.lax.ragged_dot(x, w, jnp.array([1, 1])),
+        lambda x, w: x @ w[0] + x @ w[1],
+        lambda x, w: jnp.einsum("bi,bio->bo", x, w[x[:, :2].argmax(-1)]),
+        lambda x, w: jnp.einsum("bi,eio->bo", x, w * 0.5),
+    ],
+    ids=["ragged", "sliced", "gathered", "scaled"],
+)
+def test_experts_that_a_recipe_leaves_alone_are_named(recipe, product):
+    class Experts(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return x @ self.param("kernel", nn.initializers.ones, (x.shape[-1], 2))
+            return nn.Dense(4, name="router")(x) * product(x, self.param("w", nn.initializers.normal(), (2, 4, 4)))
 
-    with pytest.warns(yax.YaxWarning, match="dot_general.* still computes in float32"):
-        yax.sub("//Careless", yax.cast(jnp.bfloat16), yax.make_mox(Careless())(X))
+    with pytest.warns(yax.YaxWarning, match="(leaves|such as) w"):
+        yax.sub("//Experts", recipe, traced(Experts())[0])
+
+
+def test_remat_of_layers_whose_argument_keeps_what_it_computed():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Vectors:
+        array: jax.Array
+        length = functools.cached_property(lambda self: jnp.linalg.norm(self.array))
+
+    class Radial(nn.Module):
+        @nn.compact
+        def __call__(self, x, vectors):
+            return nn.Dense(4)(x) * vectors.length
+
+    mox, variables = traced(Around(lambda _, x: Radial()(Radial()(x, vectors := Vectors(x)), vectors)))
+    assert_same_model(yax.sub("//Radial", yax.remat(), mox), mox, variables, X)

@@ -1,7 +1,8 @@
 """`cast`."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -9,14 +10,14 @@ import jax.numpy as jnp
 
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft, Replacement
-from yax_nb._edit.modules import place_text
 from yax_nb._errors import EditError, warn
 from yax_nb._trace import linen_state, recorder
 from yax_nb._trace.actions import Action, Inner, Visit
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.isolation import Isolated
-from yax_nb._trace.pytrees import is_array, take_arrays
+from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import KeyPath, shape_of
 
 _ages = itertools.count()
 
@@ -30,20 +31,18 @@ def _map_floats(fn: Any, tree: Any) -> Any:
     return template.fill(fn(floats)) if floats else tree
 
 
-def _require_cache_in(dtype: Any, caches: Iterable[Any], where: str) -> None:
-    for cache in caches:
-        if jnp.issubdtype(cache.dtype, jnp.floating) and cache.dtype != dtype:
-            raise EditError(
-                f"{where} writes to a {cache.dtype} cache. Cast the cache's arrays to {dtype} first, "
-                "or cast only the layers that hold no cache."
-            )
+def _kernels(draft: Draft) -> set[KeyPath]:
+    """The paths of the params that go straight into a product."""
+    params = params_of(draft.recording.mox)
+    stored = {found.origin.stored for found in contractions(draft.nodes, params)}
+    return {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
 
 
 class _Cast(Replacement):
     label = "cast"
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: Any, back: bool) -> None:
+        self.dtype, self.back = dtype, back
 
     def plan(self, node: Expr, draft: Draft) -> Action:
         frame = node._place.frame
@@ -52,19 +51,19 @@ class _Cast(Replacement):
                 f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
                 "`call(lambda x: fn(x.astype(dtype)).astype(x.dtype))`."
             )
-        caches = (weight.symbol.value for weight in node.weights if weight.collection == "cache")
-        _require_cache_in(self.dtype, caches, node.xpath)
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
         takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
-        age = draft.once(_Cast, lambda: next(_ages))
-        return draft.once((self, takes, gives), lambda: _Casting(self.dtype, takes, gives, age))
+        age, kernels = draft.once(_Cast, lambda: (next(_ages), _kernels(draft)))
+        return draft.once((self, takes, gives), lambda: _Casting(self, takes, gives, age, kernels))
 
 
 class _Casting(Action):
     label, descends = "cast", True
 
-    def __init__(self, dtype: Any, takes: tuple[Any, ...], gives: tuple[Any, ...], age: int) -> None:
-        self.dtype, self.takes, self.gives = dtype, takes, gives
+    def __init__(
+        self, cast: _Cast, takes: tuple[Any, ...], gives: tuple[Any, ...], age: int, kernels: set[KeyPath]
+    ) -> None:
+        self.dtype, self.back, self.takes, self.gives, self.kernels = cast.dtype, cast.back, takes, gives, kernels
         self.age = age  # greater for a later `sub`
 
     def _is_overruled(self) -> bool:
@@ -74,17 +73,24 @@ class _Casting(Action):
         return any(isinstance(action, _Casting) and action.age > self.age for action in around)
 
     def inherit(self, host: Host, inner: Inner) -> tuple[Host, Inner]:
-        """A module with a `dtype` field knows what to keep precise. Any other gets its own params cast."""
+        """A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
+
+        So its kernels are cast too, as Flax's own layers do by themselves. Any other gets all its own params cast.
+        """
         if self._is_overruled():
             return host, inner
         fields = host.fields()
         if "dtype" in fields:
             old = fields["dtype"]
-            changes = old is None or (jnp.issubdtype(old, jnp.floating) and jnp.dtype(old) != self.dtype)
-            return host.with_fields({"dtype": self.dtype}) if changes else host, inner
+            if old is not None and not jnp.issubdtype(old, jnp.floating):
+                return host, inner
+            host = host if old is not None and jnp.dtype(old) == self.dtype else host.with_fields({"dtype": self.dtype})
+            if host.module_ty.__module__.startswith("flax."):
+                return host, inner
 
         def is_own(held: Held) -> bool:
-            return held.path[:-1] == host.path and _is_float(held.value) and held.value.dtype != self.dtype
+            is_meant = "dtype" not in fields or (*host.model.prefix, *held.path) in self.kernels
+            return held.path[:-1] == host.path and is_meant and _is_float(held.value) and held.value.dtype != self.dtype
 
         def cast(held: Held) -> Any:
             return held.value.astype(self.dtype) if is_own(held) else held.value
@@ -97,25 +103,44 @@ class _Casting(Action):
         return host, run if any(map(is_own, host.params())) else inner
 
     def run(self, visit: Visit) -> Any:
-        def lower(value: Any) -> Any:
-            return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
-
         if self._is_overruled():
             return visit.original(*visit.args, **visit.kwargs)
-        host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit)
+        host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit) if self.back else (self.dtype,)
         if visit.frame.kind == "module" and visit.entry.anchor.position is None:
             host, inner = self.inherit(host, inner)
             if "dtype" in visit.frame.fields:
                 visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
-        try:
-            out = inner(host, tuple(map(lower, visit.args)), {k: lower(v) for k, v in visit.kwargs.items()})
-        except TypeError:  # a later call may bring a cache that the traced one lacked
-            held = host.all_variables() if host else ()
-            own = (each for each in held if each.collection == "cache" and each.path[: len(host.path)] == host.path)
-            _require_cache_in(self.dtype, (each.value for each in own), place_text(visit))
-            raise
+        with self._lowered(visit) as (args, kwargs):
+            out = inner(host, args, kwargs)
         # Results that this call has beyond the traced one's go the way of the last.
         return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+
+    @contextmanager
+    def _lowered(self, visit: Visit) -> Iterator[tuple[Args, Kwargs]]:
+        """The arguments in our dtype. Caches are in it meanwhile, and what the call puts into a dict gets back."""
+
+        def lower(value: Any) -> Any:
+            return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
+
+        stores = Isolated(visit.inner, visit.host, visit.args, visit.kwargs).stores
+        caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
+        caches = [{key: x for key, x in found.items() if x.dtype != self.dtype} for found in caches]
+        for store, found in zip(stores, caches):
+            store.commit({key: lower(x) for key, x in found.items()})
+        args, kwargs = tuple(map(lower, visit.args)), {name: lower(x) for name, x in visit.kwargs.items()}
+        pairs = zip((*visit.args, *visit.kwargs.values()), (*args, *kwargs.values()))
+        copies = [(old, new, flatten(new)[0]) for old, new in pairs if new is not old and type(old) in (list, dict)]
+        yield args, kwargs
+        for store, found in zip(stores, caches):
+            now = store.caches() if found else {}
+            store.commit({key: now[key].astype(x.dtype) for key, x in found.items()})
+        for old, new, before in copies:
+            _write_back(old, new, before)
+
+    def check(self, where: str, expected: Outline, got: Outline) -> None:
+        shapes = [[value and shape_of(value) for value in each.values] for each in (expected, got)]
+        if self.back or expected.treedef != got.treedef or shapes[0] != shapes[1]:
+            super().check(where, expected, got)
 
     def confirm(self, nodes: Sequence[Expr]) -> None:
         def is_ours(product: Expr) -> bool:
@@ -143,12 +168,28 @@ class _Casting(Action):
         return tuple(shape.dtype for shape in shapes)
 
 
-def cast(dtype: Any) -> Replacement:
-    """Computes the node in `dtype`, its inner modules too, and casts its results back. Weights stay as stored."""
+def _write_back(container: Any, lowered: Any, before: list[Any]) -> None:
+    """Gives a caller's list or dict what the callee has done to its copy in a lower dtype."""
+    originals, leaves = flatten(container)[0], flatten(lowered)[0]
+    if len(leaves) == len(before) and all(new is old for new, old in zip(leaves, before)):
+        return
+    unchanged = dict(zip(map(id, before), originals))
+    dtype = next(leaf.dtype for leaf in originals if _is_float(leaf))
+    arrays, template = take_arrays(lowered, _is_float)
+    content = template.fill(unchanged[id(x)] if id(x) in unchanged else x.astype(dtype) for x in arrays)
+    container.clear()
+    (container.extend if type(container) is list else container.update)(content)
+
+
+def cast(dtype: Any, back: bool = True) -> Replacement:
+    """Computes the node in `dtype`, its inner modules too. Weights and caches stay as they are stored.
+
+    The results are cast back, unless `back` is False.
+    """
     try:
         is_float = dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
     except TypeError:
         is_float = False
     if not is_float:
         raise EditError(f"`cast` takes a floating dtype such as `jnp.bfloat16`, not {dtype!r}.")
-    return _Cast(jnp.dtype(dtype))
+    return _Cast(jnp.dtype(dtype), bool(back))

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 from yax_nb._trace.hosts import Host
 from yax_nb._trace.regions import Region
-from yax_nb._tree.nodes import Expr
-from yax_nb._tree.symbols import Origin, origin_of
+from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Origin, Weight, origin_of
+
+_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 
 
 class Roles(NamedTuple):
@@ -52,6 +55,29 @@ def in_region(region: Region, params: Iterable[Any]) -> list[Contraction]:
     wanted = set(map(id, params))
     kernels = {symbol for symbol, value in region.consts.items() if id(value) in wanted}
     return list(contractions(region.nodes(), kernels))
+
+
+def unreached(node: Expr, found: Iterable[Contraction]) -> list[Weight]:
+    """The params of a module that reach one of its products by another way: sliced, scaled or as experts."""
+    params, plain = params_of(node), {each.origin.stored for each in found}
+    if not any(w.symbol.value.ndim > 1 for symbol, w in params.items() if symbol not in plain):
+        return []
+    data = dependents([node], set(node.arguments)) | set(node.arguments)
+    sources: dict[Any, set[Any]] = {}  # for a value that is made of matrices and no data but indices, those
+
+    def made_of(symbol: Any) -> set[Any]:
+        stored = origin.stored if (origin := origin_of(symbol)) else None
+        return {stored} if stored in params and params[stored].symbol.value.ndim > 1 else sources.get(stored, set())
+
+    missed: set[Any] = set()
+    for each in (each for each in walk(node) if not each.children and not each._place.frame and not is_adapter(each)):
+        operands = list(map(made_of, each.arguments))
+        picks_experts = each.tag in ("gather", "dynamic_slice") and each.arguments[0].value.ndim > 2
+        if each.tag in _PRODUCTS:
+            missed.update(*operands)
+        elif picks_experts or data.isdisjoint(each.arguments):
+            sources.update(dict.fromkeys(each.outputs, set().union(*operands)))
+    return [weight for symbol, weight in params.items() if symbol in missed - plain]
 
 
 def params_of(node: Expr) -> dict[Any, Any]:

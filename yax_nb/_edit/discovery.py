@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from yax_nb._edit import placement, trees
+from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.placement import named_sharding
 from yax_nb._edit.storage import Stack, Storage, stored_operands
@@ -42,16 +43,23 @@ class _Variables:
     stack: Stack
     neighbour: KeyPath | None  # an old weight, whose mesh and stack names the new ones take
     renewed: list[bool]  # for each path: whether it is a new module's, and not an old weight in a new shape
+    inputs: list[tuple[int, ...]]  # for each path: the axes that its product contracts, if it is a kernel
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         near = self.neighbour and read(self.neighbour)
         mesh = sharding.mesh if (sharding := named_sharding(near)) else None
-        olds = map(read, self.paths)
+        olds = list(map(read, self.paths))
         shapes = [self._abstract(*each, near, mesh) for each in zip(self.shapes, olds, self.renewed)]
         if key is None:
             return shapes
         leaves, treedef = jax.tree.flatten(shapes)
-        made = jax.jit(self._initialise, out_shardings=[leaf.sharding for leaf in leaves])(key)
+        kept = [[] if is_new else jax.tree.leaves(old) for old, is_new in zip(olds, self.renewed)]
+
+        def initialise(key: Any, kept: list[list[Any]]) -> list[Any]:
+            values = jax.tree.unflatten(treedef, self._initialise(key))
+            return jax.tree.leaves(list(map(_keeping, values, kept, self.inputs)))
+
+        made = jax.jit(initialise, out_shardings=[leaf.sharding for leaf in leaves])(key, kept)
         return jax.tree.unflatten(treedef, made)
 
     def _initialise(self, key: Any) -> list[Any]:
@@ -81,6 +89,32 @@ class _Variables:
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
         return jax.tree.map(stacked, value)
+
+
+def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...]) -> Any:
+    """`value` with the entries of the old weight that still fit. A kernel's new inputs start at zero."""
+    news = jax.tree.leaves(value)
+    if len(olds) != 1 or len(news) != 1 or olds[0].ndim != news[0].ndim:
+        return value
+    (new,), (old,) = news, olds
+    if any(jax.typeof(old).sharding.spec):
+        old = jax.sharding.reshard(old, jax.typeof(old).sharding.update(spec=jax.P()))
+    for axis in inputs:
+        new = jnp.where(jax.lax.broadcasted_iota(jnp.int32, new.shape, axis) < old.shape[axis], new, 0)
+    overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape))
+    return new.at[overlap].set(old[overlap].astype(new.dtype))
+
+
+def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
+    """By the place of each kernel among the arguments."""
+    params = params_of(draft.recording.mox)
+    found = (
+        each for each in contractions(draft.nodes, params) if each.origin.axes and params[each.origin.stored].argument
+    )
+    return {
+        _box_path(params[each.origin.stored].argument, draft): tuple(each.origin.axes[a] for a in each.roles.contracted)
+        for each in found
+    }
 
 
 def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) -> None:
@@ -207,7 +241,9 @@ def _note(
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
         neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
         renewed = [_is_below(key, new_paths) for key in values]
-        fresh = _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None, renewed)
+        contracted = {} if all(renewed) else draft.once(_contracted_axes, lambda: _contracted_axes(draft))
+        inputs = [contracted.get(path, ()) for path in paths]
+        fresh = _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None, renewed, inputs)
         draft.edit.fresh.append(fresh)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
-from weakref import WeakValueDictionary
 
 from yax_nb._errors import EditError, warn
 from yax_nb._query.selection import select
 from yax_nb._trace.actions import Action, Edit, Name
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.regions import positions
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath
@@ -41,8 +41,6 @@ class Substitution(Edit):
     # Of new modules and weights, in their model. By that model's family and outermost call.
     added_paths: dict[tuple[Hashable, Hashable], set[KeyPath]] = field(default_factory=dict)
     vacated: set[KeyPath] = field(default_factory=set)  # of the modules that it took out, where it still applies
-    was_migrated: bool = False  # `migrate` has returned real weights for its Mox
-    migrated_from: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # what it reset, by id
     needs_same_trips: bool = False  # it was made for scans of the traced lengths
     by_call: bool = False  # some anchor counts calls from the root of the trace
 
@@ -84,11 +82,15 @@ class Substitution(Edit):
 
     def _unedited(self, recording: Recording) -> dict[Hashable, Expr]:
         found: dict[Hashable, Expr] = {}
+        # An edit that tells like calls apart by counting them may have counted from the end.
+        is_counted = self.by_call or any(anchor.position and anchor.position.occurrence for anchor in self.actions)
+        counts = {node: position for node, _, position in positions(walk(recording.mox))} if is_counted else {}
         for node in select(self.query, recording.mox):
             place = node._place
             frame = place.frame or place.context.owner
             if not node._setting.added and frame.names and not any(hit.edit is self for hit in frame.hits):
-                found.setdefault((frame.names[0].general, kind_of(node), place.spot), node)
+                name = frame.names[0].exact if self.by_call else frame.names[0].general
+                found.setdefault((name, kind_of(node), place.spot, counts.get(node)), node)
         return found
 
 

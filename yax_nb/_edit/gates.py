@@ -61,7 +61,10 @@ class Gated(Action):
                 "be on for some iterations or runs only. Use `call`, `wrap`, `configure` or `lora`."
             )
         self.action, self.is_on = action, is_on
-        self.label, self.takes_scalars = action.label, action.takes_scalars
+        self.label, self.takes_scalars, self.watched = action.label, action.takes_scalars, action.watched
+
+    def takes(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
+        return self.action.takes(args, kwargs, operands)
 
     def run(self, visit: Visit) -> Any:
         action, recorder = self.action, visit.recorder
@@ -74,6 +77,7 @@ class Gated(Action):
                 return visit.inner(action.rebuild(host), args, kwargs)
             if action.replaces and entry.anchor.position is None:
                 return recorder.stand_in(entry, visit.frame, host, visit.inner, args, kwargs)
+            args, kwargs = action.fit(args, kwargs)
             with recorder.adding("on", action):
                 return action.run(visit._replace(host=host, args=args, kwargs=kwargs, entry=entry))
 

@@ -16,14 +16,14 @@ from yax_nb._edit.contractions import Contraction
 from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._edit.modules import place_text
 from yax_nb._edit.storage import Stack, Storage, views_of
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._trace.regions import Region
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
 NAME = "lora"
 _NO_KERNEL = (
@@ -65,6 +65,11 @@ class _Lora(Replacement):
                 f"{node.xpath} has {len(found) or 'none'}. {fix}"
             )
         weight = params[found[0].origin.stored]
+        for other in contractions.unreached(module, found):
+            warn(
+                f"`lora` on {node.xpath} adapts {path_text(weight.path)} and leaves {path_text(other.path)} as it "
+                "is, which is sliced, scaled or a set of experts. Adapt that with `wrap`."
+            )
         action = draft.once((NAME, instance_of(module)), lambda: self._adapt(module, found[0], weight, draft))
         if (action.layout.rank, action.alpha) != (self.rank, self.alpha):
             raise conflict(node, f"lora({self.rank}, {self.alpha})", f"lora({action.layout.rank}, {action.alpha})")

@@ -13,7 +13,7 @@ from yax_nb._edit.anchors import conflict, instance_of
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, Replacement
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.fields import linen_fields
 from yax_nb._trace.hosts import Args, Host, Kwargs
@@ -25,6 +25,7 @@ from yax_nb._tree.symbols import path_text, shape_of
 
 # A replacement that has no such modes is not told which one the model is in.
 MODE_KEYWORDS = frozenset({"deterministic", "train", "training", "use_running_average"})
+_MODE_FIELDS = frozenset({"deterministic", "use_running_average"})
 
 Adapt = Callable[[Visit], tuple[Args, Kwargs]]
 
@@ -107,8 +108,21 @@ class NewModule(Replacement):
         if self.framework == "linen" and not node._place.frame.top.initializes:
             collections = {weight.collection for weight in node._held() if not storage.is_made(weight.collection)}
             draft.edit.dropped += [storage.place(collection, own) for collection in sorted(collections)]
+        if self.framework == "nnx":
+            self._notice_mode(node)
         self._add_weights(node, node, (*own[:-1], name) if name != node.name else own, draft)
         return _InPlaceOfModule(self, name)
+
+    def _notice_mode(self, node: Mox) -> None:
+        """An NNX module keeps its own mode, whichever the model is in."""
+        from yax_nb._trace.nnx_graph import modes
+
+        traced = {each.params[name] for each in walk(node._root) for name in _MODE_FIELDS & each.params.keys()}
+        if traced == {True} and False in modes(self.module, _MODE_FIELDS):
+            warn(
+                f"The model is evaluating, and the new {self.label} at {node.xpath} is in training mode. "
+                "Call `.eval()` on it first, or on what `migrate` returns."
+            )
 
     def _for_equation(self, node: Expr, owner: Mox, draft: Draft) -> Action:
         place = node._place

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
+from yax_nb._edit import notices
 from yax_nb._edit.weights import locate, shapes_in
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._trace.pytrees import is_stateful, plain_keys
@@ -19,6 +20,9 @@ def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
     if not nodes:
         raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
     held = [weight for node in nodes for weight in node.weights]
+    if not held:
+        warn(f"What is selected, such as {nodes[0].xpath}, holds no weights, so nothing is picked.")
+    notices.of_uncalled(selection, nodes, mox)
     for weight in (weight for weight in held if weight.argument is None):
         raise EditError(
             f"{path_text(weight.path)} is not an argument of the traced function, which closes over it or "

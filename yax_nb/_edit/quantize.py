@@ -35,8 +35,10 @@ class _Quantize(Recipe):
 
     def plan(self, node: Expr, draft: Draft) -> Action:
         params = contractions.params_of(require_module(node, self.label))
-        found = {each.origin.stored for each in contractions.contractions(walk(node), params)}
-        missed = [w.path for symbol, w in params.items() if w.path[-1] == "kernel" and symbol not in found]
+        found = list(contractions.contractions(walk(node), params))
+        rounded = {each.origin.stored for each in found}
+        missed = [w.path for symbol, w in params.items() if w.path[-1] == "kernel" and symbol not in rounded]
+        missed += [w.path for w in contractions.unreached(node, found) if w.path not in missed]
         if found and missed:
             message = (
                 f"`fake_quantize` leaves {len(missed)} kernel(s) of {node.xpath} as they are, such as "

@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import flax.linen as nn
 
+from yax_nb._edit import handing
 from yax_nb._edit.donors import Donor
 from yax_nb._edit.draft import Draft, Recipe, Replacement
 from yax_nb._edit.modules import NewModule, fitted, place_text
 from yax_nb._errors import EditError, YaxError
 from yax_nb._trace.actions import Action, Visit
-from yax_nb._trace.pytrees import is_stateful
+from yax_nb._trace.bodies import locate
+from yax_nb._trace.callsites import NN_FUNCTIONS
+from yax_nb._trace.hosts import Args, Kwargs
+from yax_nb._trace.named_calls import code_of
+from yax_nb._trace.pytrees import is_array, is_stateful
+from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, walk
-
-_ALONG_LAST_AXIS = ("softmax", "log_softmax", "standardize")
+from yax_nb._tree.nodes import Expr, Mox
 
 
 def _name(fn: Any) -> str:
@@ -35,15 +40,7 @@ class _Call(_UserFunction):
     replaces = True
 
     def plan(self, node: Expr, draft: Draft) -> Action:
-        """The keywords of an inlined function are not in the trace, but its reductions tell the axis."""
-        if node.tag == "function_call" and getattr(self.source, "__name__", "") in _ALONG_LAST_AXIS:
-            reductions = (below for below in walk(node) if below.tag.startswith("reduce_"))
-            if any(below.params.get("axes") != (below.arguments[0].value.ndim - 1,) for below in reductions):
-                raise EditError(
-                    f"{node.xpath} works along another axis than the last, and `{self.label}` would not be told. "
-                    f"Name the axis: `call(functools.partial({self.label}, axis=...))`."
-                )
-        return self
+        return _for_function(_CallForFunction, self, node, draft) or self
 
     def run(self, visit: Visit) -> Any:
         kwargs = fitted(self.source, visit, visit.args, visit.kwargs, place_text(visit))
@@ -51,12 +48,74 @@ class _Call(_UserFunction):
 
 
 class _Wrap(_UserFunction):
+    def plan(self, node: Expr, draft: Draft) -> Action:
+        return _for_function(_WrapForFunction, self, node, draft) or self
+
     def run(self, visit: Visit) -> Any:
         args = (visit.original, *visit.args)
         kwargs = fitted(self.source, visit, args, visit.kwargs, place_text(visit))
         if withheld := {name: value for name, value in visit.kwargs.items() if name not in kwargs}:
             args = (functools.partial(visit.original, **withheld), *visit.args)
         return self.source(*args, **kwargs)
+
+
+class _ForFunction(Action):
+    """In the place of a named function, whose call it gets."""
+
+    def __init__(self, recipe: _UserFunction, name: str, function: Any, code: CodeType | None) -> None:
+        self.recipe, self.name, self.watched = recipe, name, code
+        self.source, self.label = recipe.source, recipe.label
+        self.known = handing.parameters_of(function) if function else {}
+
+    def hand(self, args: Args, kwargs: Kwargs) -> handing.Handed:
+        fn = self.source if self.replaces else functools.partial(self.source, None)
+        return handing.hand(fn, args, kwargs, self.name, self.known)
+
+    def takes(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
+        handed = self.hand(args, kwargs)
+        names_each_operand = not handed.kwargs and len(handed.args) == operands and not all(map(is_array, handed.args))
+        return bool(self.known) or (handed.is_complete and not names_each_operand)
+
+
+class _CallForFunction(_ForFunction):
+    replaces = True
+
+    def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        handed = self.hand(args, kwargs)
+        for key in handed.lost:
+            raise EditError(
+                f"The model calls `{self.name}` with {key}={plain(kwargs[key])}, and `{self.label}` would not be "
+                f"told. Give it a parameter `{key}`, or `**_` if it is to do without."
+            )
+        return handed.args, handed.kwargs | handing.preset(self.source)
+
+    def run(self, visit: Visit) -> Any:
+        return self.recipe.run(visit)
+
+
+class _WrapForFunction(_ForFunction):
+    def run(self, visit: Visit) -> Any:
+        handed, count = self.hand(visit.args, visit.kwargs), len(visit.args)
+        names = [*handed.moved, *(key for key in list(self.known)[count:] or visit.kwargs if key not in handed.moved)]
+
+        def original(*args: Any, **kwargs: Any) -> Any:
+            named = dict(zip(names, args[count:]))
+            return visit.original(*args[:count], *args[count + len(named) :], **visit.kwargs | named | kwargs)
+
+        args = (original, *handed.args)
+        return self.source(*args, **fitted(self.source, visit, args, handed.kwargs, place_text(visit)))
+
+
+def _for_function(kind: type[_ForFunction], recipe: _UserFunction, node: Expr, draft: Draft) -> Action | None:
+    if node.tag != "function_call":
+        return None
+    name, place = kind_of(node), node._place
+    function = getattr(node._function, "func", node._function)
+    function = function if function is NN_FUNCTIONS.get(name) else None
+    code = None if place.frame else code_of(node, locate(draft.recording.body, place.address)[1].eqns)
+    if not (function if place.frame else code):
+        return None
+    return draft.once((recipe, name, code), lambda: kind(recipe, name, function, code))
 
 
 class _Rule(Replacement):

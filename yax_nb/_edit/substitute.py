@@ -9,14 +9,14 @@ import flax.errors
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit import anchors, discovery, gates, modules, replacements, trees, weights
+from yax_nb._edit import anchors, discovery, gates, modules, notices, replacements, trees, weights
 from yax_nb._edit.draft import Draft, Substitution
 from yax_nb._errors import EditError, YaxError
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
-from yax_nb._trace import drift
+from yax_nb._trace import drift, markers
 from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.program import Program
@@ -56,7 +56,10 @@ def sub(
         return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
 
     edit = Substitution({}, resize=resize, before=recording.signature, query=query)
-    return _apply(Draft(recording, edit), nodes, replacement, None if iterations is None else gate)
+    edited = _apply(Draft(recording, edit), nodes, replacement, None if iterations is None else gate)
+    notices.of_uncalled(expr, nodes, mox)
+    notices.of_activations(expr, nodes)
+    return edited
 
 
 @deep_and_allocating
@@ -196,10 +199,19 @@ def _signature(draft: Draft, is_final: bool = True) -> Signature:
     return take_call((*args, *draft.extra_inputs), kwargs)[0]
 
 
+def _has_escaped(tracer: Any) -> bool:
+    """One of a transform around `sub` is alive, and may be closed over."""
+    try:
+        jax.eval_shape(lambda: markers.mark(tracer, "in", 0))
+    except jax.errors.UnexpectedTracerError:
+        return True
+    return False
+
+
 def _verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor], edited: Recording) -> None:
     edit, recording = draft.edit, draft.recording
 
-    if any(map(is_tracer, edited.body.consts)) and not any(map(is_tracer, recording.body.consts)):
+    if any(map(_has_escaped, filter(is_tracer, edited.body.consts))):
         raise EditError(
             "A value has escaped from a JAX transform inside the replacement, probably the state of a module that "
             "`original` updates. Call it outside such transforms; `remat()` checkpoints a module with state."

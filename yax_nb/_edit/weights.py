@@ -1,13 +1,11 @@
 """`migrate`: the weights that go with an edited Mox."""
 
-import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from yax_nb._edit import storage, trees
 from yax_nb._edit.draft import Draft, Substitution
@@ -15,7 +13,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._interpreter import deep_and_allocating
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import is_stateful, is_tracer
+from yax_nb._trace.pytrees import is_stateful
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Mox, program_of
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of
@@ -47,7 +45,7 @@ def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = N
         )
     _require_unmigrated(weights, prefix, before, edits)
     if since is None:
-        _notice_trained(weights, prefix, edits)
+        _notice_trained(weights, prefix, edits, recording)
     return _migrated(weights, prefix, edits, key, recording, mirrored=False)
 
 
@@ -103,11 +101,8 @@ def _migrated(
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.edits.index(edit)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
-        edit.migrated_from.update({id(array): array for array in _overwritten(weights, prefix, edit)})
         if own := changes(edit, weights, prefix, own_key, mirrored):
             weights = trees.rewrite(weights, own)
-    if edits and key is not None and not is_tracer(key):
-        edits[-1].was_migrated = True
     if recording.signature.graph is not None:
         from yax_nb._edit.nnx_weights import carry_edits
 
@@ -211,23 +206,16 @@ def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, edits:
                 )
 
 
-def _overwritten(weights: Any, prefix: KeyPath, edit: Substitution) -> list[Any]:
-    paths = (path[len(prefix) :] for fresh in edit.fresh for path in fresh.paths if path[: len(prefix)] == prefix)
-    leaves = jax.tree.leaves([trees.read(weights, path) for path in paths])
-    return [leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray) and not is_tracer(leaf)]
-
-
-def _notice_trained(weights: Any, prefix: KeyPath, edits: Sequence[Substitution]) -> None:
-    """A replacement may have the old module's shapes. Then only their history tells its weights from the old."""
-    count = 0
-    for index, (edit, later) in enumerate(itertools.pairwise(edits), 1):
-        if edit.was_migrated and later.before and _shapes(later.before, prefix) == shapes_in(weights):
-            count = index
-    for edit in edits[:count]:
-        if any(id(array) not in edit.migrated_from for array in _overwritten(weights, prefix, edit)):
+def _notice_trained(weights: Any, prefix: KeyPath, edits: Sequence[Substitution], recording: Recording) -> None:
+    """A replacement may have the old module's shapes, and then nothing tells its trained weights from the old."""
+    given = shapes_in(weights)
+    afters = [*(edit.before for edit in edits[1:]), recording.signature]
+    fitting = [count for count, after in enumerate(afters, 1) if after and _shapes(after, prefix) == given]
+    fresh = (path for edit in edits[: max(fitting, default=0)] for each in edit.fresh for path in each.paths)
+    for path in (path[len(prefix) :] for path in fresh if path[: len(prefix)] == prefix):
+        if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(trees.read(weights, path))):
             warn(
-                f"These weights may belong to an earlier edit, and {path_text(edit.fresh[0].paths[0][len(prefix) :])} "
-                "is initialised again. To keep it, pass that edit's Mox as `since=`. If they are the original "
-                "model's, pass the unedited Mox."
+                f"These weights fit the edited model too, and {path_text(path)} is initialised again. If they are the "
+                "original model's, pass the unedited Mox as `since=`. If they were trained after an edit, pass its Mox."
             )
             return

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from yax_nb._errors import EditError
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs, Model
 from yax_nb._trace.pytrees import Outline
 from yax_nb._tree.nodes import Expr
@@ -78,6 +80,24 @@ class Action:
     adapts = False  # `run` goes with `rebuild`
     descends = False  # `inherit` applies to every module that is called inside the match
     iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
+
+    watched: CodeType | None = None  # the function whose call it gets, where the match is one
+
+    def takes(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
+        """Whether it goes with this call of `watched`. If not, it gets the equation's operands."""
+        return True
+
+    def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments of the function_call that stands in for the match."""
+        return args, kwargs
+
+    def check(self, where: str, expected: Outline, got: Outline) -> None:
+        if not expected.matches(got):
+            raise EditError(
+                f"At {where}, `{self.label}` returns {got}, but the model expects {expected}. Return the same "
+                "structure, shapes and dtypes, or pass `resize=True` (in `%%yax`, `--resize`) to let the rest of "
+                "the model follow."
+            )
 
     def is_like(self, other: "Action") -> bool:
         return self is other

@@ -72,7 +72,9 @@ def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
 
 def is_einsum_scope(name: str, traceback: Any) -> bool:
     """`jnp.einsum` opens a named scope with its subscripts."""
-    return bool(_SUBSCRIPTS.fullmatch(name) and traceback) and any(code is _EINSUM for code in traceback.raw_frames()[0])
+    return bool(_SUBSCRIPTS.fullmatch(name) and traceback) and any(
+        code is _EINSUM for code in traceback.raw_frames()[0]
+    )
 
 
 def line_in(traceback: Any) -> Line | None:

@@ -303,7 +303,9 @@ class Folder:
         sources = tuple(arguments)
         for branch, (inner, given) in enumerate(zip(bodies, _body_operands(eqn, arguments))):
             context = item.context._replace(setting=setting._replace(branch=branch if bodies[1:] else None), opaque=tag)
-            nodes, outputs = self._fold(inner, given, context, (*body.address, (item.position, branch)), depth + 1, body)
+            nodes, outputs = self._fold(
+                inner, given, context, (*body.address, (item.position, branch)), depth + 1, body
+            )
             children += nodes
             sources += tuple(outputs)
         return children, [self._new(var.aval, sources) for var in eqn.outvars]

@@ -55,6 +55,9 @@ class Store(Protocol):
     def statistic(self, key: Any) -> Held | None:
         """The variable, without its value, unless it is new, sown, a cache or a random stream."""
 
+    def caches(self) -> dict[Any, Any]:
+        """The decode caches as they are now."""
+
     def commit(self, changes: dict[Any, Any]) -> None: ...
 
 

@@ -9,14 +9,21 @@ from yax_nb._errors import EditError
 from yax_nb._trace import linen_state
 from yax_nb._trace.actions import Inner
 from yax_nb._trace.hosts import Args, Kwargs, Store
-from yax_nb._trace.pytrees import Outline, Template, flatten, is_array, is_stateful, is_tracer, take_arrays
+from yax_nb._trace.pytrees import Outline, Template, flatten, is_array, is_opaque, is_stateful, is_tracer, take_arrays
 
 
 class _Containers:
-    """Lists and dicts among the arguments, which the callee may fill for its caller."""
+    """Lists, dicts and the attributes of pytrees among the arguments, which the callee may fill for its caller."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.containers = [value for value in values if type(value) in (list, dict)]
+
+        def note(value: Any) -> bool:
+            if hasattr(value, "__dict__") and not is_stateful(value) and not jax.tree_util.all_leaves([value]):
+                self.containers.append(vars(value))
+            return is_opaque(value)
+
+        jax.tree.leaves(list(values), is_leaf=note)
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         self.before = [(container.copy(), flatten(container)) for container in self.containers]
@@ -36,6 +43,9 @@ class _Containers:
 
     def statistic(self, key: Any) -> None:
         return None
+
+    def caches(self) -> dict[Any, Any]:
+        return {}
 
     def commit(self, changes: dict[Any, Any]) -> None:
         for index, content in changes.items():

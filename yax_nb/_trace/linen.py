@@ -195,7 +195,10 @@ class LinenHost:
 
     def is_instance(self, other: "LinenHost") -> bool:
         return (self.path, self.alias, self.model, self.module_ty) == (
-            other.path, other.alias, other.model, other.module_ty
+            other.path,
+            other.alias,
+            other.model,
+            other.module_ty,
         )
 
     @contextmanager

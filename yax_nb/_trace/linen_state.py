@@ -86,6 +86,9 @@ class Scopes:
             return None
         return Held(key[1], (*self.scopes[key[0]].path, *key[2:]), None)
 
+    def caches(self) -> dict[Any, Any]:
+        return {key: value for key, value in self._read().items() if key[1] == "cache"}
+
     def commit(self, changes: dict[Any, Any]) -> None:
         for (index, collection, name, *rest), value in changes.items():
             for key in reversed(rest):

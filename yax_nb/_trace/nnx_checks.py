@@ -2,15 +2,18 @@
 
 import inspect
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
+import jax
 from flax import nnx
 
-from yax_nb._errors import warn
+from yax_nb._errors import TraceError, warn
+from yax_nb._trace.compat import identity_of
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.nnx import PLUMBING, is_recording, unseen
+from yax_nb._trace.pytrees import is_array
 from yax_nb._tree.nodes import Expr, walk
 
 
@@ -35,6 +38,19 @@ def require_seen(root: Expr) -> None:
                 message = f"A {cls.__name__} that is not an attribute of the model shows as bare equations."
                 warn(message)
                 return
+
+
+def require_no_stale_closure(closures: Sequence[tuple[str, Any]], consts: Iterable[Any]) -> None:
+    """A function among the attributes goes on reading the object that it was made for, and not our copy."""
+    read = set(map(identity_of, consts)) if closures else set()
+    for name, part in closures:
+        arrays = [leaf for leaf in jax.tree.leaves(nnx.state(part, nnx.Not(nnx.RngState))) if is_array(leaf)]
+        if any(identity_of(array) in read or not array.ndim for array in arrays):  # a scalar leaves no trace
+            raise TraceError(
+                f"The attribute `{name}` is a function that holds the model's own {type(part).__name__}, so the "
+                "weights that it reads would be frozen into the trace and get no gradient, as under `nnx.jit`. "
+                f"Make `{name}` a method, or pass the module to it as an argument."
+            )
 
 
 def notice_type_tests(fn: Any, frames: Collection[Frame]) -> None:

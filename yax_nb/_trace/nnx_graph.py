@@ -1,7 +1,9 @@
 """NNX objects as a structure and a list of arrays, and the changes that a call makes to them."""
 
+import functools
+import types
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +15,7 @@ from yax_nb._errors import TraceError
 from yax_nb._trace.hosts import Args, Held, Kwargs
 from yax_nb._trace.pytrees import flatten, is_array, is_stateful, plain_keys, take_arrays
 from yax_nb._trace.statics import contents, static_key
+from yax_nb._tree.attributes import closed_over
 from yax_nb._tree.symbols import KeyPath, path_text
 
 # Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
@@ -39,6 +42,7 @@ class Graph:
     locations: Sequence[KeyPath]
     is_object: Sequence[bool]  # for each of the call's arrays and objects, in order
     orders: Orders
+    closures: Sequence[tuple[str, Any]]
 
     @classmethod
     def of(
@@ -55,7 +59,9 @@ class Graph:
                 index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
                 arrays.append(((*locations[int(index)], *path), leaf))
         statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
-        return cls(graphdef, treedef, statics, locations, is_object, _orders(roots, graphdef)), arrays
+        return cls(
+            graphdef, treedef, statics, locations, is_object, _orders(roots, graphdef), closures(roots, graphdef)
+        ), arrays
 
     @property
     def start(self) -> int:
@@ -116,6 +122,32 @@ def nodes(tree: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
 
 def attributes(node: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
+
+
+def modes(model: Any, names: frozenset[str]) -> set[Any]:
+    return {vars(module)[name] for _, module in nodes(model, nnx.Module) for name in names & vars(module).keys()}
+
+
+def closures(roots: Sequence[Any], graphdef: Any) -> list[tuple[str, Any]]:
+    """The attributes that are functions and hold a part of their own model, each with that part."""
+    values = ((name, getattr(item, "value", None)) for name, item in graphdef.attributes)
+    found = [(str(name), part) for name, value in values if callable(value) for part in _captured(value)]
+    own = {id(node) for _, node in nodes(list(roots), nnx.Pytree | nnx.Variable)} if found else set()
+    return [item for item in found if id(item[1]) in own]
+
+
+def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
+    inner: Iterable[Any] = ()
+    if is_stateful(value):
+        yield value
+    elif isinstance(value, types.MethodType):
+        inner = [value.__self__]
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        inner = [*closed_over(value).values(), *(value.__defaults__ or ())]
+    for item in inner if depth else ():
+        yield from _captured(item, depth - 1)
 
 
 def collection(variable: Any) -> str:
@@ -279,6 +311,10 @@ class Copies:
             (n for n in range(len(path)) if path[:n] in holders and TAG in vars(holders[path[:n]][0])), default=0
         )
         return held_by(holders[path[:depth]][0] if depth else None, path[depth:], collection(variable), None)
+
+    def caches(self) -> dict[Any, Any]:
+        variables = self.outside.variables.items()
+        return {(path, None): each.get_raw_value() for path, (each, _) in variables if isinstance(each, nnx.Cache)}
 
     def commit(self, changes: dict[Any, Any]) -> None:
         if changes:

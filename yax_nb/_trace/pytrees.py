@@ -36,13 +36,13 @@ def _is_nnx_class(cls: type) -> bool:
     return nnx is not None and issubclass(cls, nnx.Pytree | nnx.Variable)
 
 
-def _is_leaf(value: Any) -> bool:
+def is_opaque(value: Any) -> bool:
     # JAX sorts keys, so a dict with keys of mixed types is opaque to it.
     return is_stateful(value) or (type(value) is dict and len(set(map(type, value))) > 1)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree, is_leaf=_is_leaf)
+    return jax.tree.flatten(tree, is_leaf=is_opaque)
 
 
 def plain_keys(path: Iterable[Any]) -> KeyPath:
@@ -56,7 +56,7 @@ def dicts_in(tree: Any) -> list[dict[Any, Any]]:
     def note(value: Any) -> bool:
         if type(value) is dict:
             found.append(value)
-        return _is_leaf(value)
+        return is_opaque(value)
 
     jax.tree.leaves(tree, is_leaf=note)
     return found

@@ -18,7 +18,6 @@ from yax_nb._trace.fields import Detacher
 from yax_nb._trace.frames import MADE, Frame
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.pytrees import Outline, dicts_in, flatten, is_array
-from yax_nb._trace.splicing import check_results
 from yax_nb._tree.symbols import shape_of
 
 T = TypeVar("T")
@@ -189,7 +188,9 @@ class Recorder:
             "line": frame.line,
         }
         notes["kind"] = "edit" if entry.action.stands_alone else "function"
-        return self.function(entry.action.label, (entry.edit, entry.anchor), run, args, kwargs, **notes)
+        return self.function(
+            entry.action.label, (entry.edit, entry.anchor), run, *entry.action.fit(args, kwargs), **notes
+        )
 
     def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
         """`base`, run from inside an edit but credited to the code that `owner` had before it."""
@@ -332,7 +333,7 @@ class Recorder:
             comparable = known and frame.takes and known[0].matches(frame.takes)
             is_resized = any(hit.edit.resize for hit in frame.hits) or any(e.resize for _, e in self.after(entry))
             if known and comparable and not is_resized:
-                check_results(known[2], entry.action.label, known[1], Outline.of(out))
+                entry.action.check(known[2], known[1], Outline.of(out))
         return out
 
     def _variables(self, frame: Frame, host: Host) -> list[Held]:

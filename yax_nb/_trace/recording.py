@@ -179,6 +179,8 @@ class Recording:
         if "flax.nnx" in sys.modules:
             from yax_nb._trace import nnx_checks
 
+            if self.signature.graph is not None:
+                nnx_checks.require_no_stale_closure(self.signature.graph.closures, self.consts.values())
             nnx_checks.require_seen(self.mox)
             if not self.program.edits:
                 nnx_checks.notice_type_tests(self.program.fn, self.frames.values())

@@ -5,7 +5,7 @@ the module's own code sees, and enclosing transforms, differentiation included, 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
-from yax_nb._trace import compat, markers, splicing
+from yax_nb._trace import compat, markers, splicing, watching
 from yax_nb._trace.actions import Entry, Inner, Position
 from yax_nb._trace.fold import Folder
 from yax_nb._trace.frames import Frame
@@ -51,13 +51,15 @@ class Region:
         folder = Folder(self._closed, recorder.frames, Inputs((), (), ()))
         self.tops, _ = folder.fold(Context(self.frame, Setting(path=self.frame.path), ()))
         self.consts = folder.consts
-        self.eqns = self._closed.jaxpr.eqns
+        self.body = compat.body_of(self._closed)
 
     def nodes(self) -> Iterator[Expr]:
         for top in self.tops:
             yield from walk(top)
 
-    def finish(self, splices: dict[Expr, Callable[..., Sequence[Any]]], rewritten: Sequence[Any] = ()) -> Any:
+    def finish(
+        self, splices: Mapping[Expr, Splice | Callable[..., Sequence[Any]]], rewritten: Sequence[Any] = ()
+    ) -> Any:
         """Evaluates the call, with each of these nodes replaced as by `Splice.fn`."""
         placed = {}
         for node, fn in splices.items():
@@ -67,9 +69,11 @@ class Region:
                     f"`{kind_of(node)}` is the first step of a function that is edited too. "
                     "Edit the function or its steps, not both."
                 )
-            placed[place.address, place.start] = Splice(place.stop, place.operands, place.results, fn)
+            placed[place.address, place.start] = (
+                fn if isinstance(fn, Splice) else Splice(place.stop, place.operands, place.results, fn)
+            )
         walker = Walker(placed, rewritten=rewritten)
-        return self._isolated.finish(walker.run(compat.body_of(self._closed), (), Run(())))
+        return self._isolated.finish(walker.run(self.body, (), Run(())))
 
 
 def positions(nodes: Iterator[Expr]) -> Iterator[tuple[Expr, Frame, Position]]:
@@ -86,18 +90,20 @@ def positions(nodes: Iterator[Expr]) -> Iterator[tuple[Expr, Frame, Position]]:
 def edit_equations(
     recorder: "Recorder", entries: list[Entry], base: Inner, host: Any, args: Args, kwargs: Kwargs
 ) -> Any:
-    region = Region(recorder, base, host, args, kwargs)
+    with watching.noting(frozenset(filter(None, (entry.action.watched for entry in entries)))):
+        region = Region(recorder, base, host, args, kwargs)
     wanted: dict[Position | None, list[Entry]] = {}
     for entry in entries:
         wanted.setdefault(entry.anchor.position, []).append(entry)
-    splices, gone = {}, set()
+    splices: dict[Expr, Splice] = {}
+    gone = set()
     for node, owner, position in positions(region.nodes()):
         if owner is region.frame:
             found = [*wanted.get(position, ()), *wanted.get(position._replace(occurrence=None), ())]
             if found and not any(outer in gone for outer in node._ancestry):
                 # Later edits of this equation find it in the function that the first one makes.
                 entry = min(found, key=lambda entry: entry.order)
-                splices[node] = splicing.splice(recorder, entry, node, host, region.eqns)
+                splices[node] = splicing.splice(recorder, entry, node, host, region.body, splices)
                 if entry.action.replaces:
                     gone.add(node)
     recorder.sought.update((entry.edit, entry.anchor) for entry in entries)

@@ -1,7 +1,7 @@
 """Calling an action in the place of an equation, and checking that this can be right."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,10 +10,12 @@ from jax.extend import core
 from yax_nb._errors import EditError
 from yax_nb._trace import compat
 from yax_nb._trace.actions import Action, Entry
+from yax_nb._trace.bodies import locate
 from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.markers import marker_p
-from yax_nb._trace.pytrees import Outline, is_array
-from yax_nb._trace.walker import Run
+from yax_nb._trace.named_calls import NamedCall
+from yax_nb._trace.pytrees import Outline, flatten, is_array, take_arrays
+from yax_nb._trace.walker import Run, Splice
 from yax_nb._tree import costs
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
@@ -23,15 +25,10 @@ if TYPE_CHECKING:
     from yax_nb._trace.recorder import Recorder
 
 
-def check_results(where: str, label: str, expected: Outline, got: Outline) -> None:
-    if not expected.matches(got):
-        raise EditError(
-            f"At {where}, `{label}` returns {got}, but the model expects {expected}. Return the same structure, "
-            "shapes and dtypes, or pass `resize=True` (in `%%yax`, `--resize`) to let the rest of the model follow."
-        )
-
-
-def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any) -> Callable[..., Sequence[Any]]:
+def splice(
+    recorder: "Recorder", entry: Entry, node: Expr, host: Any, body: compat.Body, edited: Collection[Expr]
+) -> Splice:
+    """Stands in for an equation of a region with this `body`, in which the nodes `edited` are replaced."""
     place, action = node._place, entry.action
     where = f"`{kind_of(node)}` in {path_text(node._setting.path) or 'the top level'}"
     if {"jvp", "transpose"} & set(place.context.between):
@@ -39,37 +36,65 @@ def splice(recorder: "Recorder", entry: Entry, node: Expr, host: Any, eqns: Any)
             f"{where} has been differentiated by the time it can be edited, so its gradient would stay the old "
             "one. Trace and edit the function that is differentiated, and take `jax.grad` of the edited Mox."
         )
-    passed = _passed(node, action)
+    named = NamedCall.find(node, locate(body, place.address)[1].eqns, action.watched)
+    if named is None and action.watched is not None and node._function is not None:
+        raise EditError(f"The arguments of {where} cannot be read here. Edit the function or module that calls it.")
+    is_mapped = "vmap" in place.context.between
+    atoms = named.results if named else place.results
 
-    def run(_: Run, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
+    def run(walked: Run, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
+        values = list(map(walked.read, named.atoms)) if named else []
+        args, kwargs = named.arguments(values) if named else ((), {})
+        by_name = named if named and action.takes(args, kwargs, len(operands)) else None
+        passed = _passed(node, action)
+        if by_name is None:
+            args, kwargs = tuple(_as_array(operands[index], place.operands[index].aval) for index in passed), {}
+
+        def packed(results: Sequence[Any]) -> Any:
+            return by_name.result(results) if by_name else _bare(results)
+
         def base(_: Any, args: Args, kwargs: Kwargs) -> Any:
-            if kwargs or len(args) != len(passed):
-                raise EditError(f"The original {where} takes {len(passed)} positional operand(s) and no keywords.")
-            given = dict(zip(passed, args))
-            results = original(*(given.get(index, value) for index, value in enumerate(operands)))
-            return results[0] if len(results) == 1 else tuple(results)
+            if by_name is None:
+                if kwargs or len(args) != len(passed):
+                    raise EditError(f"The original {where} takes {len(passed)} positional operand(s) and no keywords.")
+                given = dict(zip(passed, args))
+                return packed(original(*(given.get(index, value) for index, value in enumerate(operands))))
+            if (changed := by_name.operands(values, operands, args, kwargs)) is not None:
+                return packed(original(*changed))
+            if node._function is None or is_mapped or any(node in other._ancestry for other in edited):
+                raise EditError(
+                    f"The original {where} was traced for its shapes, dtypes and settings, and cannot be given "
+                    "others. Use `call`, and call the function itself."
+                )
+            return node._function(*args, **kwargs)
 
-        def replacement(*args: Any) -> Any:
+        arrays, call = take_arrays((args, kwargs))
+
+        def replacement(*arrays: Any) -> Any:
             inner = recorder.as_before(place.context.owner, "original", base)
-            return recorder.stand_in(entry, place.context.owner, host, inner, args, {})
+            return recorder.stand_in(entry, place.context.owner, host, inner, *call.fill(arrays))
 
-        args = [_as_array(operands[index], place.operands[index].aval) for index in passed]
-        if "vmap" in place.context.between:
-            _require_elementwise(replacement, args, where, action.label)
-        out = replacement(*args)
-        results = list(out) if isinstance(out, tuple | list) and len(place.results) != 1 else [out]
-        shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in place.results]
-        expected, got = (Outline.of(x[0] if len(x) == 1 else tuple(x)) for x in (shapes, results))
+        if is_mapped:
+            _require_elementwise(replacement, arrays, where, action.label)
+        out = replacement(*arrays)
+        shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+        expected, got = Outline.of(packed(shapes)), Outline.of(out)
+        if expected.treedef != got.treedef:  # the arrays alone will do too
+            expected, got = Outline.of(_bare(shapes)), Outline.of(_bare(flatten(out)[0]))
         if not entry.edit.resize or expected.treedef != got.treedef:
-            check_results(where, action.label, expected, got)
-        elif not expected.matches(got) and not _leaves_owner(node, eqns):
+            action.check(where, expected, got)
+        if not expected.matches(got) and not _leaves_owner(node, body.jaxpr.eqns):
             raise EditError(
                 f"At {where}, `{action.label}` returns {got} in place of {expected}, but the equations after it "
-                "were traced for the old type. With `resize=True`, edit the module that holds it."
+                "were traced for the old type. Edit the module that holds it."
             )
-        return results
+        return take_arrays(out)[0]
 
-    return run
+    return Splice(place.stop, place.operands, atoms, run)
+
+
+def _bare(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _as_array(operand: Any, aval: Any) -> Any:
