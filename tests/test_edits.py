@@ -213,7 +213,7 @@ def test_a_module_takes_its_own_name_if_no_sibling_has_it():
     mox, variables = traced(Net())
     for name, expected in [("classifier", "classifier"), ("block_0", "head")]:
         edited = yax.sub('//Dense[@name="head"]', nn.Dense(3, name=name), mox)
-        assert set(yax.migrate(edited, variables)["params"]) == {"block_0", "block_1", expected}
+        assert set(yax.migrate(edited, variables, since=mox)["params"]) == {"block_0", "block_1", expected}
         assert yax.query("//Dense[@added]/@path", edited) == (expected,)
 
 
@@ -226,7 +226,7 @@ def test_batch_norm_to_layer_norm_and_back():
     assert_same_model(edited, Net().apply, migrated, X, mutable=["batch_stats"])
     back = yax.sub("//LayerNorm", nn.BatchNorm(use_running_average=False), edited)
     again = yax.migrate(back, migrated, since=edited)
-    assert_close(again, yax.migrate(back, variables))
+    assert_close(again, yax.migrate(back, variables, since=mox))
     assert_same_model(back, with_stats.apply, again, X, mutable=["batch_stats"])
 
 

@@ -16,7 +16,7 @@ from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
-from yax_nb._trace import drift, markers
+from yax_nb._trace import drift
 from yax_nb._trace.actions import Action, Anchor
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.program import Program
@@ -202,7 +202,7 @@ def _signature(draft: Draft, is_final: bool = True) -> Signature:
 def _has_escaped(tracer: Any) -> bool:
     """One of a transform around `sub` is alive, and may be closed over."""
     try:
-        jax.eval_shape(lambda: markers.mark(tracer, "in", 0))
+        jnp.copy(tracer)
     except jax.errors.UnexpectedTracerError:
         return True
     return False

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from yax_nb._trace import callsites
+from yax_nb._trace import callsites, compat
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.markers import NOT_THE_USERS, SCOPE_PREFIX, is_call_note, marker_p
 from yax_nb._tree.nodes import Setting
@@ -102,6 +102,8 @@ class _Scopes:
         entries, trail = eqn.source_info.name_stack.stack, self._trail
         if entries and callsites.is_einsum_scope(entries[-1].name, eqn.source_info.traceback):
             entries = entries[:-1]
+        if compat.tag_of(eqn) == "remat":
+            entries = _without_echo(entries)
         if entries is self._entries:
             return trail[-1]
         shared = 0
@@ -120,6 +122,13 @@ class _Scopes:
             trail.append(trail[-1].enter(entry, self._frames))
         self._entries = entries
         return trail[-1]
+
+
+def _without_echo(entries: Sequence[Any]) -> Sequence[Any]:
+    """JAX gives a transposed `remat` its forward name stack twice."""
+    start = max((index + 1 for index, entry in enumerate(entries) if _is_transposed(entry)), default=len(entries))
+    middle = (start + len(entries)) // 2
+    return entries[:middle] if entries[start:middle] == entries[middle:] else entries
 
 
 def _is_transposed(entry: Any) -> bool:
