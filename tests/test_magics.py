@@ -40,11 +40,6 @@ def test_trace_takes_any_call(bare, call):
     assert bare.run("%yax query count(//Net/neg)") == 1
 
 
-def test_trace_evaluates_each_argument_once(bare):
-    bare.run("batches = iter([x, x])", "%yax trace model.apply(variables, next(batches))")
-    assert len(list(bare["batches"])) == 1
-
-
 @pytest.mark.parametrize(
     "line",
     [
@@ -122,11 +117,6 @@ def test_which_mox_is_meant(bare):
         ("graph --no-fold=1", "takes no value"),
         ("graph //Dense --depth 2", "Options go before the query"),
         ("trace", "The CALL is missing"),
-        ("trace model", "A call is needed"),
-        ("trace Net()", "only makes a `Net`"),
-        ("trace model.apply(variables, x)[0]", "must end with the call"),
-        ("trace model.apply(variables, x", "never closed"),
-        ("trace x(x)", "takes a function or a module"),
         ("use model", "`model` is a Net"),
         ("use mox.children[0]", "a node inside a trace"),
         ("export model.bmp", ".svg"),
@@ -145,8 +135,23 @@ def test_which_mox_is_meant(bare):
 def test_a_mistake_gets_its_fix_and_changes_nothing(book, tmp_path, line, message):
     files = set(tmp_path.iterdir())
     assert message in book.refusal(f"%yax {line}")
-    assert book.shell.magics_manager.registry["YaxMagics"].session.current.mox is book["mox"]
+    book.run("rows = %yax query //Dense")
+    assert book.printed.stdout == "About `model.apply(variables, x)`.\n"
     assert set(tmp_path.iterdir()) == files
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("model", "A call is needed"),
+        ("Net()", "only makes a `Net`"),
+        ("model.apply(variables, x)[0]", "must end with the call"),
+        ("model.apply(variables, x", "never closed"),
+        ("x(x)", "takes a function or a module"),
+    ],
+)
+def test_a_mistaken_call_gets_its_fix(bare, call, message):
+    assert message in bare.refusal(f"%yax trace {call}")
 
 
 def test_an_error_in_the_model_keeps_its_traceback(book):
@@ -154,7 +159,6 @@ def test_an_error_in_the_model_keeps_its_traceback(book):
     assert type(book.execute("%yax trace Net(broken).apply(variables, x)").error_in_exec) is KeyError
     assert "return {}['missing']" in book.printed.stdout
     assert "yax_nb" not in book.printed.stdout
-    assert book.run("%yax query count(//relu)") == 1
 
 
 def test_help_names_every_command(bare):
@@ -204,9 +208,9 @@ def test_source_finds_code_in_a_cell_and_in_the_magic(book):
     assert "lambda y: jnp.sin(y)" in book.run("%yax source //sin").text
 
 
-def test_stats_uses_the_remembered_arguments(book):
+def test_stats_runs_the_call(book):
     expected = book["model"].apply(book["variables"], book["x"])
-    rows = book.run("del x, variables", "%yax stats //Dense[@name='head']")
+    rows = book.run("%yax stats //Dense[@name='head']")
     np.testing.assert_allclose(rows["mean"], [expected.mean()], rtol=1e-5)
     assert list(book.run("%yax stats --grads=(lambda out: out.sum()) //Dense[@name='head']")["mean"]) == [1]
 

@@ -1,5 +1,6 @@
 """`%%yax`."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -191,7 +192,7 @@ def test_what_was_changed_in_place_since_the_trace(bare):
     bare.run("def tiled(v, batch, config): return model.apply(v, jnp.tile(batch['x'], (config.copies, 1)))")
     bare.run("%yax trace tiled(variables, batch, config)", "batch['x'], config.copies = x[:1], 3")
     out = bare.run("%%yax\n//relu -> jnp.tanh")
-    assert out.output.shape == out.mox.outputs[0].value.shape == (6, 10)
+    assert out.output.shape == out.mox.outputs[0].value.shape == (3, 10)
 
 
 def test_the_result_has_every_migrated_argument(bare):
@@ -256,7 +257,43 @@ def test_running_out_of_memory(book):
     assert_close(out.output, by_hand(book, jnp.tanh))
     assert out.baseline is None
     assert re.search(r"time +out of memory +\d", repr(out))
-    assert "`--no-run`" in book.refusal("%%yax\n//relu -> greedy")
+    out = book.run("%%yax\n//relu -> greedy")
+    assert out.output is None
+    assert re.search(r"the edited model ran out of memory.*`--no-run`", repr(out))
+
+
+@pytest.mark.parametrize("failing", range(1, 5), ids=["edited", "original", "timing original", "timing edited"])
+def test_running_out_of_memory_as_a_value_error(book, monkeypatch, failing):
+    wait, count, message = jax.block_until_ready, itertools.count(1), "RESOURCE_EXHAUSTED: no room"
+
+    def wait_or_fail(results):
+        if next(count) == failing:
+            raise ValueError(message)
+        return wait(results)
+
+    monkeypatch.setattr(jax, "block_until_ready", wait_or_fail)
+    out = book.run("%%yax\n//relu -> jnp.tanh")
+    assert (out.report.before.out_of_memory, out.report.after.out_of_memory) == (failing in (2, 3), failing in (1, 4))
+    assert re.search(r"\ntime .*out of memory", repr(out))
+    count, message = itertools.count(1), "something else"
+    assert type(book.execute("%%yax\n//relu -> jnp.tanh").error_in_exec) is ValueError
+
+
+@pytest.mark.parametrize(
+    ("values", "new", "lines"),
+    [
+        ("-1, -2", "jnp.log", ["NaN or inf in 2 values, and in 2 of the original", "no value is finite in both"]),
+        ("-1, 2", "jnp.log", ["NaN or inf in 1 value, and in 1 of the original", "equal where both are finite"]),
+        ("-1, 1", "jnp.abs", ["is now finite: the original had NaN or inf in 1 value", "differs by up to 1,"]),
+        ("-1, 2", "lambda y: jnp.log(-y)", ["1 value became NaN or inf, and the original had 1. `%yax nan -m out`"]),
+        ("-1, 1", "lambda y: abs(y)[:1]", ["is now finite"]),
+    ],
+)
+def test_what_the_report_says_of_nans(bare, values, new, lines):
+    out = bare.run(f"%%yax -o out --resize (lambda y: jnp.log(y))(np.float32([{values}]))\n//log -> {new}")
+    assert [line for line in lines if line not in repr(out)] == []
+    assert "identical" not in repr(out)
+    assert (out.report.difference.largest == 0) == ("equal where both are finite" in lines)
 
 
 def test_times_wait_for_the_device_and_leave_out_compilation(book, monkeypatch):

@@ -21,6 +21,15 @@ class Stateful(nnx.Module):
 
 net = Stateful(nnx.Rngs(0))
 """
+TRAIN = """
+import optax
+
+@nnx.jit
+def step(net, optimizer):
+    optimizer.update(net, nnx.grad(lambda net: net(x).sum())(net))
+
+step(net, nnx.Optimizer(net, optax.sgd(0.1), wrt=nnx.Param))
+"""
 
 
 def test_an_nnx_model_is_never_changed(bare):
@@ -57,6 +66,39 @@ def test_a_cell_edits_the_model_as_it_is_now(bare):
     assert bare["first"].report.before.num_params == 16 + 250
     assert out.report.after.num_params == 16 + 250 + 2 * (3 + 4) + 2 * (4 + 50)
     assert_close(out.output, bare["net"](bare["x"]))
+
+
+@pytest.mark.parametrize("call", ["net(x)", "(lambda net, x: net(x))(net, x)"])
+def test_training_needs_no_trace_and_a_new_mode_gets_one(bare, call):
+    def look(option=""):
+        bare["runs"].clear()
+        bare.run(f"rows = %yax stats {option} /*")
+        return bare["rows"]["mean"][0], bare.printed.stdout + bare.printed.stderr, len(bare["runs"])
+
+    counted = NNX_MODEL.replace("        return self.dropout", "        runs.append(1)\n        return self.dropout")
+    bare.run("runs = []", counted, f"mox = %yax trace {call}", TRAIN)
+    trained, printed, runs = look()
+    assert (printed, runs) == (f"About `{call}`. Looked again: `net` changed.\n", 0)
+    assert look() == (trained, f"About `{call}`.\n", 0)
+    assert_close(trained, bare.run("nnx.clone(net)(x).mean()"))
+
+    for change in (
+        "net.eval()",
+        "net.norm = nnx.Linear(4, 5, rngs=nnx.Rngs(1))",
+        "Stateful.__call__ = lambda _, x: x + 1",
+    ):
+        bare.run(change)
+        mean, printed, _ = look()
+        assert "Traced again: `net` changed" in printed
+        assert_close(mean, bare.run("net(x).mean()"))
+    mean, printed, _ = look("-m mox")
+    assert mean == trained and "keeps its earlier arguments" in printed
+
+
+def test_a_key_is_drawn_once(bare):
+    bare.run(NNX_MODEL, "rngs = nnx.Rngs(0)", "%yax trace net(jax.random.normal(rngs(), x.shape))")
+    bare.run("rngs(); net.eval()", "%yax nan", "%yax nan")
+    assert bare["rngs"].default.count[...] == 2
 
 
 def test_a_step_that_returns_nothing_is_not_called_identical(bare):

@@ -10,7 +10,7 @@ from yax_nb._analyse.diff import diff
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
-from yax_nb._magics.commands import whole_number
+from yax_nb._magics.commands import announce, whole_number
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import Replacement
@@ -20,7 +20,9 @@ from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Subject, trace
+from yax_nb._magics.subject import Look, Migration, Subject
+from yax_nb._magics.trace import trace
+from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
@@ -37,17 +39,20 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     with stages(len(rules) + 3 + comparison.STAGES * should_run) as begin:
         begin("tracing")
         if line.rest:
-            before = trace(line.rest, scope)
+            look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
         else:
-            before = session.with_arguments(session.choose(options.get("-m"), scope), scope).as_it_is_now()
+            look = session.look(options.get("-m"), scope, runs=True)
+        announce(look, is_quiet=True)  # the report says what it is about
+        before = look.subject.fitted()
         name = new_name("edited")
         mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)
         begin("migrating the weights")
-        after, weights, changes = replace(before, script=script).migrated(mox, name, seed)
+        after, weights, changes = _migrated(replace(before, script=script), mox, name, seed)
         begin("comparing the trees")
         why_not_run = _obstacle(before, after) if should_run else "`--no-run` was given"
         figures = _figures(before.mox), _figures(mox)
         report = Report(applied, *figures, changes, diff(before.mox, mox), why_not_run=why_not_run)
+        report = replace(report, about=look.about, name=options.get("-o"))
         output = baseline = None
         if why_not_run is None:
             output, baseline, report = _run(before, after, report, begin)
@@ -95,6 +100,18 @@ def _apply(
     return mox, script, tuple(applied)
 
 
+def _migrated(before: Subject, edited: Mox, name: str, seed: int) -> Migration:
+    try:
+        return before.migrated(edited, name, seed)
+    except Exception as error:
+        if not comparison.is_out_of_memory(error):
+            raise
+        raise YaxError(
+            "The new weights ran out of memory, so there is no result. Free some, or edit a trace that needs "
+            "no weights, as in `%%yax model(x)`."
+        ) from error
+
+
 def _obstacle(before: Subject, after: Subject) -> str | None:
     if before.call is not None and after.call is None:
         return "the edited model takes more arguments. Call `.mox` with them at the end"
@@ -107,10 +124,10 @@ def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str],
     comparison.run_both(old, new, begin)
     report = replace(
         report,
-        device=comparison.describe_devices(new.devices),
+        device=comparison.describe_devices(new.devices or old.devices),
         before=_figures(before.mox, old),
         after=_figures(after.mox, new),
-        difference=comparison.compare(old.output, new.output) if old.has_run else None,
+        difference=comparison.difference_of(old, new),
     )
     return new.output, old.output, report
 

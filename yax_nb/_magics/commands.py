@@ -15,10 +15,13 @@ from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._errors import YaxError
+from yax_nb._magics.core import Call
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Call, Subject, trace
+from yax_nb._magics.subject import Look, Subject
+from yax_nb._magics.trace import trace
+from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.table import table
@@ -48,14 +51,16 @@ class Request:
     session: Session
     file: str = ""
 
-    def subject(self) -> Subject:
-        return self.session.choose(self.line.options.get("-m"), self.scope)
+    def subject(self, *, runs: bool = False) -> Subject:
+        look = self.session.look(self.line.options.get("-m"), self.scope, runs=runs)
+        announce(look, is_quiet=self.line.is_quiet)
+        return look.subject
 
     def mox(self) -> Mox:
         return self.subject().mox
 
     def runnable(self) -> tuple[Mox, Call]:
-        subject = self.session.with_arguments(self.subject(), self.scope)
+        subject = self.subject(runs=True)
         return subject.mox, subject.arguments()
 
     def xpath(self) -> XPath:
@@ -89,6 +94,14 @@ def whole_number(option: str, text: str, scope: Scope) -> int:
     return value
 
 
+def announce(look: Look, *, is_quiet: bool) -> None:
+    """Says what an answer is about. That the notebook has changed is said even if the answer is hidden."""
+    if look.news or not is_quiet:
+        print(f"About {look.about}. {look.news}".rstrip(), flush=True)
+    if look.caveat:
+        _note(look.caveat)
+
+
 def _note(message: str) -> None:
     print(message, file=sys.stderr)
 
@@ -98,16 +111,15 @@ def _no_match(xpath: XPath, mox: Mox) -> str:
 
 
 def _trace(request: Request) -> Mox:
-    subject = trace(request.line.rest, request.scope)
-    request.session.make_current(subject, request.scope)
-    return subject.mox
+    traced = trace(TypedCall(request.line.rest, request.scope))
+    request.session.make_current(traced, request.scope)
+    return traced.mox
 
 
 def _use(request: Request) -> Mox:
-    session, scope = request.session, request.scope
-    subject = session.with_arguments(session.look_up(request.line.rest, scope), scope)
-    session.make_current(subject, scope)
-    return subject.mox
+    pinned = request.session.look_up(request.line.rest, request.scope)
+    request.session.make_current(pinned, request.scope)
+    return pinned.mox
 
 
 def _query(request: Request) -> Any:
@@ -215,7 +227,9 @@ class Command(NamedTuple):
 
 _PICTURE = "-m --root --depth --no-fold"
 COMMANDS = {
-    "trace": Command(_trace, "CALL", "", "trace a call, and work on it", "model.apply(variables, x)"),
+    "trace": Command(
+        _trace, "CALL", "", "trace a call, and follow it as the notebook changes", "model.apply(variables, x)"
+    ),
     "use": Command(_use, "EXPR", "", "work on a Mox or a %%yax result", "mox"),
     "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
     "tree": Command(_tree, "[XPATH]", "-m", "the live tree"),
@@ -259,6 +273,8 @@ def run_line(line: Line, scope: Scope, session: Session) -> Any:
     if line.rest in ("-h", "--help"):
         print(f"{command.usage(name)}\n  {command.summary}")
         return None
+    if name == "trace" and line.rest:
+        session.begin_trace(line.rest)
     for option in line.options.keys() - command.known:
         raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
     line.take_options(command.known, usage)

@@ -1,19 +1,18 @@
 """Compiles and runs the edited and the original model, and measures both."""
 
+import contextlib
+import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from yax_nb._errors import YaxError
-from yax_nb._magics.subject import Call
-from yax_nb._trace import compat
-from yax_nb._trace.pytrees import is_array
-from yax_nb._tree.nodes import Mox, program_of
+from yax_nb._magics.core import Call, flat, is_array
+from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import describe
 
 STAGES = 3
@@ -22,14 +21,17 @@ MIN_ROUNDS, MAX_ROUNDS = 3, 100
 SLOW = 2.0  # seconds; runs this long vary little, and one round is enough
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has no class for it. Which one it raises depends on where the allocation failed."""
+    text = str(error) if isinstance(error, RuntimeError | ValueError) else ""
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()
+
+
 class Run:
-    """One model, compiled over its arrays alone: static arguments stay static and nothing is written back."""
+    """One model, compiled and timed."""
 
     def __init__(self, mox: Mox, call: Call) -> None:
-        recording, arrays, _ = program_of(mox).program.prepare(*call)
-        self.recording = recording
-        # Moved once, so that no time goes to transfers. What is on a device stays where it is.
-        self.inputs = jax.tree.map(_on_device, (list(recording.body.consts), *arrays))
+        self.function = flat(mox, call)
         self.output: Any = None
         self.peak_memory: int | None = None
         self.devices: set[Any] = set()
@@ -37,31 +39,31 @@ class Run:
         self.has_run = self.is_out_of_memory = False
 
     def start(self) -> None:
-        try:
-            self.compiled = compat.jitted(self.recording.plain).lower(*self.inputs).compile()
+        with self._noting_out_of_memory():
+            # Moved once, so that no time goes to transfers. What is on a device stays where it is.
+            self.inputs = jax.tree.map(_on_device, self.function.inputs)
+            self.compiled = self.function.jitted.lower(*self.inputs).compile()
             if (sizes := self.compiled.memory_analysis()) is not None:
                 held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
                 self.peak_memory = held - sizes.alias_size_in_bytes
             results = jax.block_until_ready(self.compiled(*self.inputs))
-        except jax.errors.JaxRuntimeError as error:
-            self._note_out_of_memory(error)
-        else:
-            self.has_run = True
             self.devices = {d for result in results if isinstance(result, jax.Array) for d in result.devices()}
-            self.output = self.recording.finish(results)
+            self.output, self.has_run = self.function.finish(results), True
 
     def time_once(self) -> None:
-        try:
+        with self._noting_out_of_memory():
             start = perf_counter()
             jax.block_until_ready(self.compiled(*self.inputs))
             self.times.append(perf_counter() - start)
-        except jax.errors.JaxRuntimeError as error:
-            self._note_out_of_memory(error)
 
-    def _note_out_of_memory(self, error: Exception) -> None:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "out of memory" not in str(error).lower():
-            raise error
-        self.is_out_of_memory = True
+    @contextlib.contextmanager
+    def _noting_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self.is_out_of_memory, self.inputs = True, ()
 
     @property
     def time(self) -> float | None:
@@ -82,15 +84,11 @@ def _on_device(array: Any) -> Any:
 def run_both(before: Run, after: Run, begin: Callable[[str], None]) -> None:
     begin("compiling the edited model")
     after.start()
-    if after.is_out_of_memory:
-        raise YaxError(
-            "The edited model ran out of memory. Give `%%yax` a call with a smaller batch, or add `--no-run`."
-        )
     begin("compiling the original")
     before.start()
     begin("timing")
     start = perf_counter()
-    has_effects = before.recording.plain.effects or after.recording.plain.effects  # it may print
+    has_effects = before.function.has_effects or after.function.has_effects  # it may print
     for rounds in range(1, (MIN_ROUNDS if has_effects else MAX_ROUNDS) + 1):
         # In turns, so that a busy or warming machine slows both alike.
         for run in (before, after):
@@ -113,28 +111,45 @@ def describe_devices(devices: Iterable[Any]) -> str:
 class Difference(NamedTuple):
     """How two outputs differ, over the arrays that both have in the same place and shape."""
 
-    largest: float | None  # None if there are no such arrays
-    scale: float  # the largest finite magnitude in the original's array where `largest` is
-    place: str
+    largest: float | None  # None if there are no such arrays; NaN if they agree only in having no finite value
+    scale: float  # the largest finite magnitude in the original's array at `place`
+    place: str  # where finite values differ most
     spoiled: int  # elements that were finite and no longer are
     mismatches: tuple[str, ...]  # what changed shape or dtype, came or went
+    largest_finite: float | None = None  # as `largest`, over the elements that are finite in both
+    not_finite: tuple[int, int] = (0, 0)  # elements of the whole original output, and of the edited one
+
+
+def difference_of(before: Run, after: Run) -> Difference | None:
+    """None if memory did not last for both outputs and their comparison."""
+    try:
+        return compare(before.output, after.output) if before.has_run and after.has_run else None
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 def compare(baseline: Any, output: Any) -> Difference:
     old, new = _by_place(baseline), _by_place(output)
-    worst, spoiled, mismatches = Difference(None, 0.0, "", 0, ()), 0, []
+    worst, gaps, spoiled, mismatches = Difference(None, 0.0, "", 0, ()), [], 0, []
     for place in {**old, **new}:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
             mismatches.append(f"{place} {_describe(one)} → {_describe(other)}".strip())
         if _has_values(one) and _has_values(other) and one.shape == other.shape and _is_key(one) == _is_key(other):
-            gap, scale, count = jax.device_get(_gap(one, other))
+            gap, finite_gap, scale, count = jax.device_get(_gap(one, other))
+            gaps.append(float(gap))
             spoiled += int(count)
-            if worst.largest is None or gap > worst.largest:
-                worst = worst._replace(largest=float(gap), scale=float(scale), place=place)
+            if finite_gap >= 0 and (worst.largest_finite is None or finite_gap > worst.largest_finite):
+                worst = worst._replace(largest_finite=float(finite_gap), scale=float(scale), place=place)
         elif not _count_not_finite(one):
             spoiled += _count_not_finite(other)
-    return worst._replace(spoiled=spoiled, mismatches=tuple(mismatches))
+    was, now = (sum(map(_count_not_finite, tree.values())) for tree in (old, new))
+    largest = max(gaps, default=None)
+    if largest == 0 and now and worst.largest_finite is None:
+        largest = math.nan
+    return worst._replace(largest=largest, spoiled=spoiled, mismatches=tuple(mismatches), not_finite=(was, now))
 
 
 _ABSENT = object()
@@ -165,7 +180,7 @@ def _is_key(array: Any) -> bool:
 
 
 @jax.jit
-def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, ...]:
     """Reduced on the device, so that a sharded output is never gathered."""
     if _is_key(one):
         one, other = jax.random.key_data(one), jax.random.key_data(other)
@@ -176,4 +191,5 @@ def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, jax.Array, jax.Ar
             gap = jnp.maximum(gap, one != other)  # large integers that round to the same float
     finite = jnp.isfinite(a)
     largest = jnp.max(jnp.where(jnp.isnan(gap), jnp.inf, gap), initial=0)
-    return largest, jnp.max(jnp.where(finite, jnp.abs(a), 0), initial=0), jnp.sum(finite & ~jnp.isfinite(b))
+    finite_gap = jnp.max(jnp.where(finite & jnp.isfinite(b), gap, -1), initial=-1)  # -1 if there is no such pair
+    return largest, finite_gap, jnp.max(jnp.where(finite, jnp.abs(a), 0), initial=0), jnp.sum(finite & ~jnp.isfinite(b))

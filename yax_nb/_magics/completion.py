@@ -43,9 +43,9 @@ def make_matcher(shell: Any, session: Session) -> Any:
 
 
 def _offer(typed: str, scope: Scope, session: Session) -> Offer:
-    def mox(line: str) -> Mox:
+    def mox(line: str) -> Mox | None:
         named = _NAMED.search(line + " ")
-        return session.choose(named[1] if named else None, scope).mox
+        return session.peek(named[1] if named else None, scope)
 
     if header := _CELL_MAGIC.match(typed):
         if header.end() == len(typed):
@@ -84,7 +84,9 @@ def _starting(word: str, names: Any, kind: str) -> Offer:
     return word, [name for name in names if name.startswith(word.lower())], kind
 
 
-def _in_xpath(text: str, mox: Mox) -> Offer:
+def _in_xpath(text: str, mox: Mox | None) -> Offer:
+    if mox is None:
+        return _NOTHING
     text = text.lstrip()
     text = text[1:] if text[:1] in "\"'" else text
     words = completions(text, mox)

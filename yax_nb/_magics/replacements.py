@@ -15,9 +15,9 @@ from yax_nb._edit.quantize import fake_quantize
 from yax_nb._edit.replacements import call, rule, wrap
 from yax_nb._edit.training import freeze, remat
 from yax_nb._errors import EditError
+from yax_nb._magics.core import is_stateful
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
-from yax_nb._trace.pytrees import is_stateful
 from yax_nb._tree.nodes import Expr
 
 RECIPES: dict[str, Any] = {

@@ -49,6 +49,8 @@ class Report:
     device: str | None = None
     difference: Difference | None = None
     why_not_run: str | None = None
+    about: str = ""  # the call or the Mox that was edited
+    name: str | None = None  # of the variable that holds the result
 
     def __repr__(self) -> str:
         return as_text(self._title(), self._grids())
@@ -60,7 +62,8 @@ class Report:
         return f"Not run: {self.why_not_run}." if self.why_not_run else f"Ran on {self.device}"
 
     def _grids(self) -> list[Grid]:
-        return [self._rules(), self._comparison(), self._summary(), *self._changes()]
+        about = Grid(None, "<", [[Cell(f"About {self.about}")]])
+        return [about, self._rules(), self._comparison(), self._summary(), *self._changes()]
 
     def _rules(self) -> Grid:
         rows = [
@@ -98,26 +101,38 @@ class Report:
 
     def _output(self) -> list[Cell]:
         if self.difference is None:
-            return [] if self.why_not_run else [Cell("not compared: the original ran out of memory")]
-        largest, scale, place, spoiled, mismatches = self.difference
-        cells = (
-            [Cell(f"{counted(spoiled, 'value')} became NaN or inf. `%yax nan -m NAME` finds where", "bad")]
-            if spoiled
-            else []
-        )
+            return [] if self.why_not_run else [self._not_compared()]
+        largest, scale, place, _, mismatches, finite_gap, not_finite = self.difference
+        cells = self._not_finite(self.difference)
         cells += [Cell(legible(text, 120), "code") for text in mismatches[:MAX_MISMATCHES]]
         if len(mismatches) > MAX_MISMATCHES:
             cells.append(Cell(f"and {len(mismatches) - MAX_MISMATCHES:,} more such changes", "muted"))
         where = place and f" in {legible(place, 60)}"
-        if largest is None and not mismatches:
-            cells.append(Cell("not compared: the function returns no array"))
-        elif largest == 0:
+        if largest is None:
+            return cells if mismatches else [Cell("not compared: the function returns no array")]
+        if finite_gap:
+            cells.append(Cell(f"differs by up to {finite_gap:.3g}{where}, where values reach {scale:.3g}"))
+        elif any(not_finite):
+            cells.append(Cell("equal where both are finite" if finite_gap == 0 else "no value is finite in both"))
+        else:
             cells.append(Cell("otherwise equal" if mismatches else "identical"))
-        elif largest is not None and math.isfinite(largest):
-            cells.append(Cell(f"differs by up to {largest:.3g}{where}, where values reach {scale:.3g}"))
-        elif largest is not None and not spoiled:
-            cells.append(Cell(f"differs where the original has NaN or inf{where}"))
         return cells
+
+    def _not_compared(self) -> Cell:
+        if self.after.out_of_memory and self.after.time is None:
+            fix = "Give `%%yax` a call with a smaller batch, or add `--no-run`"
+            return Cell(f"not compared: the edited model ran out of memory. {fix}", "bad")
+        return Cell(f"not compared: the {'original' if self.before.out_of_memory else 'comparison'} ran out of memory")
+
+    def _not_finite(self, difference: Difference) -> list[Cell]:
+        was, now = difference.not_finite
+        hint = f"`%yax nan -m {self.name or '_'}` finds where"
+        if difference.spoiled:
+            also = f", and the original had {was:,}" if was else ""
+            return [Cell(f"{counted(difference.spoiled, 'value')} became NaN or inf{also}. {hint}", "bad")]
+        if now:
+            return [Cell(f"NaN or inf in {counted(now, 'value')}, and in {was:,} of the original. {hint}", "bad")]
+        return [Cell(f"is now finite: the original had NaN or inf in {counted(was, 'value')}", "good")] if was else []
 
     def _changes(self) -> list[Grid]:
         groups: dict[tuple[str, str], list[dict[str, Any]]] = {}

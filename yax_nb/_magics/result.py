@@ -15,7 +15,7 @@ class Result:
     Attributes:
         mox: the edited Mox.
         weights: the weights that it takes; for NNX, a new model. None if the function takes none.
-        output: what the edited model returned, or None if it was not run.
+        output: what the edited model returned, or None if it was not run or ran out of memory.
         baseline: what the original returned, or None if it was not run or ran out of memory.
         report: the comparison, with its figures as attributes.
         code: the same edits as Python, for a script.

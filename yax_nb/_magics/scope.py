@@ -3,7 +3,6 @@
 import ast
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping
 from typing import Any
 
 from yax_nb._query.tokens import mistake
@@ -50,9 +49,10 @@ def _free_names(tree: ast.AST, bound: frozenset[str]) -> list[ast.Name]:
 class Scope:
     """The notebook's names, and the local ones if the magic stands in a function."""
 
-    def __init__(self, shell: Any, local_names: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, shell: Any, local_names: dict[str, Any] | None = None) -> None:
         self.shell = shell
-        self.names = ChainMap(dict(local_names or {}), shell.user_ns, shell.user_global_ns)
+        # Not copies: a typed call looks them up again later.
+        self.names = ChainMap({} if local_names is None else local_names, shell.user_ns, shell.user_global_ns)
 
     def evaluate(self, expression: Expression, part: ast.expr | None = None, /, **extra: Any) -> Any:
         """The value of `expression`, or of a part of it."""

@@ -3,35 +3,68 @@
 from typing import Any
 
 from yax_nb._errors import YaxError
+from yax_nb._magics import core
+from yax_nb._magics.pinned import Made, Pinned
 from yax_nb._magics.result import Result
 from yax_nb._magics.scope import Scope
-from yax_nb._magics.script import Script
-from yax_nb._magics.subject import Subject
+from yax_nb._magics.subject import Look
+from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._tree.nodes import Expr, Mox, program_of
 
 
 class Session:
     def __init__(self) -> None:
-        self.current: Subject | None = None
-        self._earlier: list[Subject] = []
+        self.forget()
 
     def forget(self) -> None:
-        self.current, self._earlier = None, []
+        self.current: Trace | Pinned | None = None
+        self._failed: str | None = None
+        self._traces: list[Trace] = []
 
-    def make_current(self, subject: Subject, scope: Scope) -> None:
+    def begin_trace(self, text: str) -> None:
+        """Until it succeeds, no other model may answer in its place."""
+        self.current, self._failed = None, text
+
+    def make_current(self, current: Trace | Pinned, scope: Scope) -> None:
         # `Out` keeps every Mox that was shown, so only a name of the user's keeps a trace's arguments alive.
-        named = {id(value) for _, value in scope.own_items()} - {id(subject.mox)}
-        self._earlier = [known for known in self._known() if id(known.mox) in named]
-        self.current = subject
+        named = [value for _, value in scope.own_items() if core.is_root(value)]
+        kept = [trace for trace in self._traces if any(_leads_to(trace.mox, mox) for mox in named)]
+        source = current if isinstance(current, Trace) else current.source
+        self._traces = [*kept, source] if isinstance(source, Trace) and source not in kept else kept
+        self.current, self._failed = current, None
 
-    def choose(self, name: str | None, scope: Scope) -> Subject:
+    def look(self, name: str | None, scope: Scope, *, runs: bool) -> Look:
+        """What a command is about. A Mox that was named gets arguments only if the command `runs` it."""
+        chosen = self._choose(name, scope)
+        if isinstance(chosen, Trace):
+            trace, look = chosen.follow()
+            if trace is not chosen:
+                self.make_current(trace, scope)
+            return look
+        look = chosen.look(runs=runs)
+        if chosen.name.isidentifier() and scope.names.get(chosen.name, chosen.value) is not chosen.value:
+            caveat = f"This is still the earlier `{chosen.name}`. For the new one: `%yax use {chosen.name}`."
+            return look._replace(caveat=f"{caveat} {look.caveat}".strip())
+        return look
+
+    def peek(self, name: str | None, scope: Scope) -> Mox | None:
+        """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""
+        chosen = self._choose(name, scope)
+        return None if isinstance(chosen, Trace) and chosen.is_outdated() else chosen.mox
+
+    def _choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
         """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""
         if name is not None:
             return self.look_up(name, scope)
         if self.current is not None:
             return self.current
-        names = list({id(value): name for name, value in scope.own_items() if _is_root(value)}.values())
+        if self._failed is not None:
+            raise YaxError(
+                f"There is no current trace, since `%yax trace {self._failed}` failed. "
+                "Put that right and run it again, or name a Mox with `-m` or `%yax use`."
+            )
+        names = list({id(value): name for name, value in scope.own_items() if core.is_root(value)}.values())
         if len(names) == 1:
             return self.look_up(names[0], scope)
         if names:
@@ -39,19 +72,19 @@ class Session:
                 f"There are several Moxes here: {', '.join(sorted(names)[:8])}. "
                 f"Choose one with `%yax use {min(names)}`, or for one command with `-m {min(names)}`."
             )
-        raise YaxError("Nothing has been traced yet. Start with `%yax trace model.apply(variables, x)`.")
+        results = [name for name, value in scope.own_items() if type(value) is Result]
+        other = f" For the result of `%%yax`, add `-m {results[-1]}`." if results else ""
+        raise YaxError(f"Nothing has been traced yet. Start with `%yax trace model.apply(variables, x)`.{other}")
 
-    def look_up(self, text: str, scope: Scope) -> Subject:
+    def look_up(self, text: str, scope: Scope) -> Pinned:
         text = text.removeprefix("$")
         if text.isidentifier() and text not in scope.names:
-            names = [name for name, value in scope.own_items() if _is_root(value) or type(value) is Result]
+            names = [name for name, value in scope.own_items() if core.is_root(value) or type(value) is Result]
             fix = did_you_mean(nearest(text, names)) or " Name a Mox or a `%%yax` result."
             raise YaxError(f"`{text}` is not defined.{fix}")
-        return self.subject_of(scope.value_of(text), text)
-
-    def subject_of(self, value: Any, text: str) -> Subject:
+        value: Any = scope.value_of(text)
         if isinstance(value, Result):
-            return value._subject
+            return Pinned(text, value, value.mox, Made(text, value._subject))
         if not isinstance(value, Expr):
             raise YaxError(
                 f"`{text}` is a {type(value).__name__}, and a Mox or a `%%yax` result is needed here. "
@@ -59,32 +92,16 @@ class Session:
             )
         program_of(value)  # refuses a node inside a trace
         assert isinstance(value, Mox)
-        known = (subject for subject in self._known() if subject.mox is value)
-        return next(known, Subject(value, None, Script(text)))
+        return Pinned(text, value, value, self._source_of(value, scope))
 
-    def with_arguments(self, subject: Subject, scope: Scope) -> Subject:
-        """Finds arguments for a Mox that came without: those of its result, or of the trace that it edits."""
-        if subject.call is not None:
-            return subject
-        results = [value._subject for _, value in scope.own_items() if type(value) is Result]
-        known = [each for each in (*self._known(), *results) if each.call is not None]
-        if same := [each for each in known if each.mox is subject.mox]:
-            return same[0]
-        if origins := [each for each in known if _is_edit_of(subject.mox, each.mox)]:
-            closest = max(origins, key=lambda each: len(program_of(each.mox).program.edits))
-            return closest.migrated(subject.mox, subject.script.mox, seed=0).subject
-        return subject
-
-    def _known(self) -> list[Subject]:
-        return [self.current, *self._earlier] if self.current else self._earlier
+    def _source_of(self, mox: Mox, scope: Scope) -> Trace | Made | None:
+        """The trace or result with arguments that `mox` is, or is the fewest edits away from."""
+        known: list[Trace | Made | None] = [*self._traces]
+        known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
+        known += [self.current.source] if isinstance(self.current, Pinned) else []
+        found = [each for each in known if each and each.subject.call is not None and _leads_to(each.mox, mox)]
+        return max(found, key=lambda each: core.edit_count(each.mox), default=None)
 
 
-def _is_root(value: Any) -> bool:
-    # Not `isinstance`, which would wake any lazy proxy in the namespace.
-    return type(value) is Mox and value._program is not None
-
-
-def _is_edit_of(edited: Mox, original: Mox) -> bool:
-    old = program_of(original)
-    edits, count = program_of(edited).program.edits, len(old.program.edits)
-    return len(edits) > count and edits[:count] == old.program.edits and edits[count].before is old.signature
+def _leads_to(original: Mox, mox: Mox) -> bool:
+    return mox is original or core.is_edit_of(mox, original)
