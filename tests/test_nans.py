@@ -214,3 +214,189 @@ def test_a_nan_in_numpy_weights_that_are_closed_over():
     variables = jax.tree.map(np.array, weights(MLP(), X))
     variables["params"]["down"]["kernel"][0, 0] = np.nan
     assert verdict(find(lambda x: MLP().apply(variables, x), X)) == ("down", "weight", None)
+
+
+def spoil(x):
+    """NaN, 0 and 1.41."""
+    return jnp.sqrt(x)
+
+
+def count_up(limit):
+    return lax.while_loop(lambda n: n < limit, lambda n: n + 1, 0.0)
+
+
+KEY = jax.random.key(0)
+HIDERS = {
+    "argmax": jnp.argmax,
+    "argmin": jnp.argmin,
+    "comparison": lambda y: y > 1,
+    "where": lambda y: jnp.where(y > 1, y, 0),
+    "cast": lambda y: y.astype(jnp.int32),
+    "sort": lambda y: jnp.sort(y)[:2],
+    "argsort": jnp.argsort,
+    "top_k": lambda y: lax.top_k(y, 2)[1],
+    "searchsorted": lambda y: jnp.searchsorted(ONES, y),
+    "cond": lambda y: lax.cond(y[0] > 0, lambda: 1.0, lambda: 2.0),
+    "while": lambda y: count_up(y[0]),
+    "mapped while": jax.vmap(count_up),
+    "scan": lambda y: lax.map(lambda each: each > 1, y),
+    "categorical": lambda y: jax.random.categorical(KEY, y),
+    "bernoulli": lambda y: jax.random.bernoulli(KEY, y),
+    "choice": lambda y: jax.random.choice(KEY, 3, p=y),
+    "a lookup": lambda y: jnp.tanh(jnp.eye(3)[y.argmax(keepdims=True)] @ ONES),
+    "a write": lambda y: ONES.at[y.argmax()].set(0),
+    "a seed": lambda y: jax.random.normal(jax.random.fold_in(KEY, y.argmax())),
+    "a callback": lambda y: jax.pure_callback(lambda y: np.int32(np.argmax(y)), np.int32(0), y),
+}
+AROUND = {
+    "plain": lambda fn: fn,
+    "jit": jax.jit,
+    "loops": lambda fn: lambda x: lax.map(lambda x: lax.cond(x[2] > 0, jax.checkpoint(fn), fn, x), x[None]),
+}
+
+
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("name", HIDERS)
+def test_a_nan_that_decides_a_finite_result(name, around):
+    fn = AROUND[around](lambda x: HIDERS[name](spoil(x)))
+    assert np.isfinite(fn(X)).all()
+    search = yax.find_nan(yax.make_mox(fn)(X))
+    found = search(X)
+    assert (found.node.tag, found.hidden) == ("sqrt", True) and "does not show" in repr(found)
+    assert search(X + 2) is None
+
+
+HANDLED = {
+    "isnan": lambda x: jnp.isnan(spoil(x)).sum(),
+    "isinf": lambda x: jnp.isinf(spoil(x)) | jnp.isposinf(spoil(x)) | jnp.isneginf(spoil(x)),
+    "nan_to_num": lambda x: jnp.nan_to_num(jnp.log(x)).argmax(),
+    "nanargmax": lambda x: jnp.nanargmax(spoil(x)),
+    "nanmedian": lambda x: jnp.nanmedian(spoil(x)) + jnp.nanpercentile(spoil(x), 30) + jnp.nanstd(spoil(x)),
+    "where": lambda x: jnp.where(x > 0, jnp.log(x), 0).argmax(),
+    "where, later": lambda x: jnp.where(x >= 0, spoil(x).astype(int), 0),
+    "and": lambda x: (x >= 0) & (spoil(x) > 1),
+    "or": lambda x: jnp.isnan(spoil(x)) | (spoil(x) > 1),
+    "any": lambda x: (spoil(x) > 1).any(),
+    "a weight of 0": lambda x: ((spoil(x) > 1) * (x >= 0).astype(float)).sum(),
+    "another row": lambda x: jnp.eye(3)[jnp.stack([spoil(x), x]).argmax(1)][1],
+    "another sorted row": lambda x: jnp.stack([spoil(x), x]).argsort(1)[1],
+    "another loop": lambda x: jax.vmap(count_up)(spoil(x))[1:],
+    "a skipped update": lambda x: lax.cond(jnp.isfinite(spoil(x)).all(), spoil, jnp.abs, x),
+    "a mask": lambda x: jax.random.categorical(KEY, jnp.where(x > 0, x, -jnp.inf)),
+    "a probability of 0": lambda x: jax.random.categorical(KEY, jnp.log(jnp.abs(x))),
+    "a forced token": lambda x: jnp.where(x == 0, jnp.inf, x).argmax(),
+    "a compared overflow": lambda x: jnp.exp(99 * x) > 1,
+}
+
+
+@pytest.mark.parametrize("around", ["plain", "jit"])
+@pytest.mark.parametrize("name", HANDLED)
+def test_a_nan_that_is_handled_decides_nothing(name, around):
+    assert find(AROUND[around](HANDLED[name]), X) is None
+
+
+def test_hidden_overflows_and_nans_that_are_written_anew():
+    assert find(lambda x: jnp.exp(99 * x).argmax(), X).node.tag == "exp"
+    assert find(lambda x: jnp.exp(99 * x).astype(int), X).node.tag == "exp"
+    found = find(lambda x: jnp.median(spoil(x)), X)
+    assert (found.node.tag, found.hidden) == ("sqrt", False)
+
+
+def test_the_gradient_of_a_masked_relu_hides_nothing():
+    assert find(lambda x: jnp.where(x > 0, nn.relu(x + BAD), 0).sum(), X, grads=True) is None
+
+
+@pytest.mark.parametrize("size", [4, 2**19], ids=["numpy", "compiled"])
+def test_each_token_is_blamed_on_the_nan_in_its_own_row(size):
+    def f(a, b, row):
+        return (jnp.sqrt(a) + jnp.log(b)).argmax(1)[row]
+
+    a, b = np.ones((2, 3, size), "f")
+    a[0, 1] = b[2, 3] = -1
+    search = yax.find_nan(yax.make_mox(f)(a, b, np.int32(0)))
+    assert [(found := search(a, b, np.int32(row))) and found.node.tag for row in range(3)] == ["sqrt", None, "log"]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_greedy_generation(mapped):
+    def generate(table, first):
+        def step(state):
+            at, tokens = state
+            return at + 1, tokens.at[at].set(jnp.log(table[tokens[at - 1]]).argmax())
+
+        return lax.while_loop(lambda state: state[0] < 5 - first, step, (1, jnp.full(5, first)))[1]
+
+    fn, first = (jax.vmap(generate, (None, 0)), jnp.arange(2)) if mapped else (generate, jnp.int32(0))
+    table = np.roll(np.eye(6, dtype="f"), 1, 1) + 1  # each token is followed by the next
+    search = yax.find_nan(yax.make_mox(fn)(table, first))
+    table[4, 0] = -1  # only a loop that has finished reads this row
+    assert search(table, first) is None
+    table[2, 0] = -1
+    found = search(table, first)
+    assert found.node.tag == "log" and found.inputs[0].min() == -1
+
+
+def test_a_nan_that_is_hidden_inside_shard_map():
+    mesh, rows = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data")
+
+    def sharded(fn):
+        return jax.shard_map(fn, mesh=mesh, in_specs=rows, out_specs=rows)
+
+    def looped(x):
+        return lax.while_loop(lambda y: y.max() > 9, lambda y: y / 2, x).argmax(1)
+
+    x = jnp.stack([X + 2, X])
+    assert find(sharded(lambda x: looped(spoil(x))), x).node.tag == "shard_map"
+    assert find(lambda x: sharded(looped)(spoil(x)), x).node.tag == "sqrt"
+    assert find(sharded(lambda x: looped(jnp.where(x > 0, spoil(x), 0))), x) is None
+
+
+def through_a_ref(x, change, read):
+    ref = jax.new_ref(spoil(x))
+    change(ref, x)
+    return read(ref)
+
+
+def set_first(ref, x):
+    ref[0] = 1.0
+
+
+def set_last(ref, x):
+    ref[2] = jnp.arcsin(x[2])
+
+
+def add_in_a_loop(ref, x):
+    lax.fori_loop(1, 3, lambda i, _: jax.ref.addupdate(ref, i, jnp.arcsin(x[i])), None)
+
+
+@pytest.mark.parametrize("around", ["plain", "jit"])
+@pytest.mark.parametrize(
+    ("change", "read", "guilty"),
+    [
+        (set_first, jax.ref.freeze, None),
+        (set_last, jax.ref.freeze, "sqrt"),
+        (set_last, lambda ref: ref[1:], "asin"),
+        (set_last, lambda ref: ref[1], None),
+        (set_last, lambda ref: ref[1:].argmax(), "asin"),
+        (add_in_a_loop, lambda ref: ref[1:], "asin"),
+        (add_in_a_loop, lambda ref: ref[1], None),
+        (lambda ref, x: lax.cond(ref[0] > 0, lambda: None, lambda: set_first(ref, x)), jax.ref.freeze, "sqrt"),
+    ],
+)
+def test_refs(change, read, guilty, around):
+    found = find(AROUND[around](lambda x: through_a_ref(x, change, read)), X)
+    assert (found and found.node.tag) == guilty
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_the_callers_ref_counts_as_a_result_and_stays_as_it_was(closed_over):
+    def add(ref, x):
+        ref[...] += spoil(x)
+
+    total = jax.new_ref(ONES)
+    fn, args = (lambda x: add(total, x), ()) if closed_over else (add, (total,))
+    assert find(fn, *args, ONES) is None
+    assert find(fn, *args, X).node.tag == "sqrt"
+    assert_close(total[...], ONES)
+    total[0] = np.nan
+    assert find(fn, *args, ONES).phase == "input"

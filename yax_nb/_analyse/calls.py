@@ -94,6 +94,10 @@ def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jnp.inexact)
 
 
+def is_ref(value: Any) -> bool:
+    return isinstance(value, jax.Ref)
+
+
 def check_grads(grads: Any) -> None:
     if not isinstance(grads, bool) and not callable(grads):
         raise YaxError(

@@ -29,6 +29,7 @@ class Finding:
     inputs: tuple[Any, ...]  # the node's operands in that iteration, or the array that it came in with
     argument: str | None  # where the call takes that array: `0/params/Dense_0/kernel`
     source: tuple[str, int] | None  # file and line
+    hidden: bool  # the result looks sound, but an `argmax` or a comparison, say, has read the NaN
     _cause: str
 
     @property
@@ -60,7 +61,8 @@ class Finding:
             where = f" of {path_text(module._setting.path)} ({kind_of(module)})"
             where = where if module._setting.path else f" of {kind_of(module)}"
         when = "" if self.iteration is None else f", in iteration {self.iteration}"
-        return f"The NaN or inf {self._cause}{where}{when}."
+        hidden = " It does not show in the result, but decides a part of it." * self.hidden
+        return f"The NaN or inf {self._cause}{where}{when}.{hidden}"
 
     def _operands(self) -> list[str]:
         return [f"inputs[{at}]: {describe(x)}{_contents(x)}" for at, x in enumerate(self.inputs)]

@@ -14,6 +14,7 @@ from yax_nb._analyse.calls import (
     check_grads,
     counterparts,
     is_inexact,
+    is_ref,
     objective,
     prepare_concrete,
 )
@@ -34,7 +35,7 @@ _SCOPE = "yax_node:"
 
 
 def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]:
-    """As `jax_debug_nans`, but names the module, and blames only a NaN or inf that reaches the result.
+    """As `jax_debug_nans`, but names the module, and blames only a NaN or inf that reaches or decides the result.
 
     Returns a function that takes the model's arguments. It gives None, or where the trouble began: `.node`,
     its `.module`, `.iteration`, `.phase`, `.source` and `.inputs`. With `grads` (see `capture`) the gradient
@@ -117,7 +118,10 @@ def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding
     inputs: tuple[Any, ...] = ()
     if origin.given is not None:
         node, phase, argument, cause = _arrival(origin.given, call)
-        inputs, source = (origin.given,), node._location if phase == "weight" else None
+        inputs, source = (
+            (origin.given[...] if is_ref(origin.given) else origin.given,),
+            node._location if phase == "weight" else None,
+        )
         iteration = _iteration(node, steps) if steps else None
     elif node.parent is None:
         iteration, source = None, callsites.line_in(origin.traceback)
@@ -135,7 +139,7 @@ def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding
         cause = f"began in {'the derivative of ' * (phase != node._setting.phase)}`{kind_of(node)}`"
         cause += f" in `{named[-1]}`" if named else ""
     node = counterparts(call.recording.mox, mox)(node) or node
-    return Finding(node, iteration, phase, inputs, argument, source, cause)
+    return Finding(node, iteration, phase, inputs, argument, source, origin.is_hidden, cause)
 
 
 def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:

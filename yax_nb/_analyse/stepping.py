@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
+from yax_nb._analyse.calls import is_ref
 from yax_nb._trace import compat
 from yax_nb._trace.bodies import Address
 from yax_nb._trace.markers import marker_p
@@ -18,6 +21,8 @@ from yax_nb._tree.nodes import Expr, kept_on_node, walk
 # The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
 Label = Callable[[Any, Address, int], Expr | None]
 Steps = Mapping[Expr, int]  # the running iteration of each enclosing loop
+# Any other equation runs as one primitive. In a `shard_map`, each device has its own values.
+OPENED = ("function_call", "remat", "scan", "while", "cond")
 
 
 def by_place(root: Expr) -> Label:
@@ -27,9 +32,21 @@ def by_place(root: Expr) -> Label:
 
 
 def can_open(eqn: Any) -> bool:
-    """Each device has its own values in a `shard_map`, and each element its own steps in a mapped `while`."""
-    tag, bodies = compat.tag_of(eqn), compat.bodies(eqn)
-    return bool(bodies) and tag != "shard_map" and not (tag == "while" and bodies[0].jaxpr.outvars[0].aval.shape)
+    return compat.tag_of(eqn) in OPENED
+
+
+def keep_finished(live: Any, stepped: list[Any], carry: list[Any]) -> list[Any]:
+    """A `while` under `vmap` has a predicate for each element, and those that are done keep their carry."""
+    if not jnp.ndim(live):
+        return stepped
+    axes = tuple(range(live.ndim))
+    return [lax.select(lax.broadcast_in_dim(live, new.shape, axes), new, old) for new, old in zip(stepped, carry)]
+
+
+def with_own_refs(body: compat.Body, arrays: Sequence[Any]) -> tuple[compat.Body, list[Any]]:
+    """A search runs the model several times, and the caller's refs must stay as they were."""
+    consts, arrays = ([jax.new_ref(x[...]) if is_ref(x) else x for x in values] for values in (body.consts, arrays))
+    return compat.Body(body.jaxpr, consts), arrays
 
 
 @kept_on_node
@@ -61,6 +78,13 @@ class Stepper(Walker):
     def at_once(self, body: compat.Body, args: list[Any]) -> list[Any]:
         return self._compiled(body.jaxpr)(body.consts, *args)
 
+    def plain(self, value: Any) -> Any:
+        return value
+
+    def decided(self, values: list[Any], predicate: Any, operands: list[Any]) -> list[Any]:
+        """The results of a branch or of a loop's step, which `predicate` chose."""
+        return values
+
     def layer(self, value: Any, index: int) -> Any:
         return lax.dynamic_index_in_dim(value, index, keepdims=False)
 
@@ -84,12 +108,17 @@ class Stepper(Walker):
         if not can_open(eqn) or (tag == "scan" and not eqn.params["length"]):
             return self.primitive(eqn, index, args, run)
 
+        if tag == "while" and (live := bodies[0].jaxpr.outvars[0].aval).shape:
+            carry = [var.aval for var in eqn.outvars]
+            bodies = [*bodies, compat.body_of(jax.make_jaxpr(keep_finished)(live, carry, carry))]
+
         def call(args: list[Any], branch: int = 0) -> list[Any]:
             return self.call(bodies[branch], args, (*run.address, (index, branch)))
 
         with eqn.ctx.manager:
             if tag == "cond":
-                return call(args[1:], min(max(int(args[0]), 0), len(bodies) - 1))
+                branch = min(max(int(self.plain(args[0])), 0), len(bodies) - 1)
+                return self.decided(call(args[1:], branch), args[0], args)
             if tag == "scan":
                 return self._scan(eqn, args, call)
             return self._while(eqn, args, call) if tag == "while" else call(args)
@@ -116,10 +145,14 @@ class Stepper(Walker):
     def _while(self, eqn: Any, args: list[Any], call: Callable[..., list[Any]]) -> list[Any]:
         tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         carry, step = args[tested + used :], 0
-        while call([*args[:tested], *carry], 0)[0]:
+        while True:
+            (live,) = call([*args[:tested], *carry], 0)
+            carry = self.decided(carry, live, args)
+            if not np.any(self.plain(live)):
+                return carry
             self.steps = {**self.steps, self.node: step}
-            carry, step = call([*args[tested : tested + used], *carry], 1), step + 1
-        return carry
+            stepped, step = call([*args[tested : tested + used], *carry], 1), step + 1
+            carry = call([live, *stepped, *carry], 2) if np.ndim(self.plain(live)) else stepped
 
 
 class _Reached(Exception):
@@ -133,7 +166,7 @@ class _Fetcher(Stepper):
 
     def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
         if (run.address, index) == (self.place.address, self.place.start):
-            raise _Reached(*map(jnp.asarray, args))
+            raise _Reached(*(arg[...] if is_ref(arg) else jnp.asarray(arg) for arg in args))
         return super().equation(eqn, index, args, run)
 
     def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
@@ -146,7 +179,7 @@ class _Fetcher(Stepper):
 def operands_of(node: Expr, steps: Steps, body: compat.Body, arrays: list[Any]) -> tuple[Any, ...]:
     """Runs up to an equation in one iteration of its loops, and gives what it is about to read."""
     try:
-        _Fetcher(node, steps).step_through(body, arrays, ())
+        _Fetcher(node, steps).step_through(*with_own_refs(body, arrays), ())
     except _Reached as reached:
         return reached.args
     return ()

@@ -14,6 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from yax_nb._analyse.calls import Grads, is_inexact, objective
+from yax_nb._analyse.stepping import OPENED
 from yax_nb._errors import YaxError, warn
 from yax_nb._trace import compat
 from yax_nb._trace.bodies import locate
@@ -43,6 +44,12 @@ class Site:
                 f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so "
                 "its values cannot be collected. Select the loop itself, leave out what is inside it with "
                 "`[not(ancestor::while)]`, or write it as a scan."
+            )
+        if closed := [tag for tag in map(compat.tag_of, around) if tag not in (*OPENED, "shard_map")]:
+            raise YaxError(
+                f"{node.xpath} is inside `{closed[0]}`, which runs as one primitive, so its values cannot be "
+                f"collected. Select `//{closed[0]}` itself, or leave out what is inside it with "
+                f"`[not(ancestor::{closed[0]})]`."
             )
         self.axes = [axis for eqn in around if (axis := _axis(eqn))]
         self.atoms = list(self.place.results)
