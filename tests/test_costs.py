@@ -1,11 +1,15 @@
 """Parameters and FLOPs against counts made on paper."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from tracing_checks import matmul_flops, modules, nodes, of_type, tagged
 
 import yax_nb as yax
@@ -78,6 +82,79 @@ def test_layers(layer, shape, flops):
     assert yax.make_mox(layer)(array(*shape)).attrs["flops"] == flops
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_dilated_input_counts_real_products_only(seed):
+    def draw(low, high):
+        return tuple(random.integers(low, high, 2).tolist())
+
+    random = np.random.default_rng(seed)
+    image, kernel = np.ones((2, 4, *draw(5, 8)), "f"), np.ones((6, 2, *draw(1, 4)), "f")
+    layout = draw(1, 4), [draw(-1, 4), draw(0, 4)], (2 + seed % 3, 1 + seed % 2), draw(1, 3)
+
+    def conv(image, kernel):
+        return lax.conv_general_dilated(image, kernel, *layout, feature_group_count=2)
+
+    # Each real product of ones adds 1 to the result.
+    assert yax.make_mox(conv)(image, kernel).attrs["flops"] == 2 * conv(image, kernel).sum()
+
+
+def test_the_gradient_of_a_strided_convolution_is_two_more_passes():
+    def loss(image, kernel):
+        return lax.conv(image, kernel, (4, 4), "VALID").sum()
+
+    step = yax.make_mox(jax.value_and_grad(loss, (0, 1)))(array(1, 3, 8, 8), array(5, 3, 4, 4))
+    assert yax.query("//conv_general_dilated/@flops", step) == (2 * 2 * 2 * 5 * 3 * 4 * 4,) * 3
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, lambda fn: jax.grad(fn, (0, 1, 2))], ids=["forward", "gradient"])
+def test_cudnn_attention_counts_the_products_of_plain_attention(transform, monkeypatch):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 99999)
+    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *_, **__: None)
+
+    def traced(implementation):
+        attend = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
+        query, key = array(2, 16, 4, 8, dtype=jnp.bfloat16), array(2, 32, 2, 8, dtype=jnp.bfloat16)
+        return yax.make_mox(transform(lambda *qkv: attend(*qkv).sum()))(query, key, key)
+
+    fused = yax.query("sum(//*[starts-with(@primitive, 'dot_product_attention')]/@flops)", traced("cudnn"))
+    assert fused == matmul_flops(traced("xla")) > 0
+
+
+def test_scaled_and_ragged_products():
+    a, b = (array(2, rows, 64, dtype=jnp.float8_e4m3fn) for rows in (16, 8))
+    scales = (array(2, rows, 2, dtype=jnp.float8_e8m0fnu) for rows in (16, 8))
+    assert yax.make_mox(jax.nn.scaled_matmul)(a, b, *scales).attrs["flops"] == 2 * 2 * 16 * 8 * 64
+    scaled = yax.make_mox(lax.scaled_dot)(array(16, 64, dtype=jnp.bfloat16), array(64, 8, dtype=jnp.bfloat16))
+    assert yax.query("//scaled_dot/@flops", scaled) == (2 * 16 * 64 * 8,)
+    gradient = jax.grad(lambda x, experts: lax.ragged_dot(x, experts, jnp.array([1, 3])).sum(), (0, 1))
+    counts = yax.query("//ragged_dot_general/@flops", yax.make_mox(gradient)(array(4, 6), array(2, 6, 5)))
+    assert counts == (2 * 4 * 6 * 5,) * 3
+
+
+SMALL = {
+    "searchsorted": lambda x: jnp.searchsorted(x, x),
+    "interp": lambda x: jnp.interp(x, x, x),
+    "nonzero": lambda x: jnp.nonzero(x, size=2),
+    "unique": lambda x: jnp.unique(x, size=2),
+    "histogram": jnp.histogram,
+    "choice": lambda x: jax.random.choice(jax.random.key(0), len(x), p=x),
+    "special": lambda x: jnp.ldexp(x, 2) + jnp.sinc(x) + jax.scipy.special.ndtri(x),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_operations_have_a_count_that_follows_their_size(name):
+    few, many = (yax.make_mox(SMALL[name])(array(size)).attrs["flops"] for size in (8, 64))
+    assert 0 < few < many
+
+
+def test_a_search_counts_each_of_its_steps():
+    def flops(size):
+        return yax.make_mox(jnp.searchsorted)(array(size), array(10)).attrs["flops"]
+
+    assert flops(255) - flops(127) == flops(127) - flops(63) >= 10
+
+
 def countdown(x):
     return lax.while_loop(lambda x: x.sum() > 0, lambda x: x - 1, x)
 
@@ -112,6 +189,26 @@ def test_rules(name):
 def test_an_unknown_count_hides_only_the_totals_that_include_it():
     mox = yax.make_mox(lambda x: jnp.sin(countdown(x)))(array(4, 6))
     assert [node.attrs.get("flops") for node in (mox, *mox.children)] == [None, None, 24]
+
+
+def partly_known(x):
+    return jax.pure_callback(abs, array(4, 6), jax.jit(lambda x: jnp.sin(countdown(x)))(x)) * 2
+
+
+def test_an_unknown_count_leaves_a_lower_bound_and_its_causes():
+    mox = yax.make_mox(partly_known)(array(4, 6))
+    bounds = [(node.attrs.get("flops_at_least"), node.attrs.get("uncounted")) for node in (mox, *mox.children)]
+    assert bounds == [(48, "pure_callback while"), (24, "while"), (0, "pure_callback"), (None, None)]
+    assert yax.query("//*[not(@flops)]", mox) == yax.query("//*[@uncounted]", mox)
+    causes = yax.query("//*[not(@flops)][not(*)]", mox)
+    assert [node.tag for node in causes] == ["reduce_sum", "gt", "sub", "pure_callback"]
+
+
+def test_a_diff_gives_the_change_in_what_is_counted():
+    changes = yax.diff(yax.make_mox(jnp.cos)(array(4, 6)), yax.make_mox(partly_known)(array(4, 6)))
+    assert changes.counted_flops_change.sum() == 48 - 24
+    assert list(changes.flops_change.isna()) == list(changes.uncounted != "")
+    assert set(changes.uncounted) - {""} == {"pure_callback", "while"}
 
 
 def test_shard_map_counts_every_device():

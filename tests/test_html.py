@@ -98,6 +98,12 @@ def test_names_stay_text_and_nothing_is_fetched(write):
     assert "<img src=x onerror=alert(1)>\"'&amp;\\ \\x1b\\u202e 層" in tree.xpath("//b/text()")
 
 
+def test_a_lower_bound_says_so_and_names_what_it_leaves_out():
+    mox = yax.make_mox(lambda x: jax.pure_callback(abs, x, jnp.sin(x)))(jnp.ones(8))
+    assert [line.split()[-2] for line in lines(to_html(mox))[:1]] == ["≥8"]
+    assert "≥8 FLOPs (uncounted: pure_callback)" in to_html(mox)
+
+
 def test_unknown_flops_are_not_shown_as_none():
     mox = yax.make_mox(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: x * 2, x))(jnp.ones(()))
     assert lines(to_html(mox))[0].endswith("? FLOPs")

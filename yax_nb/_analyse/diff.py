@@ -10,6 +10,7 @@ from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._tree.attributes import data_arguments, parts_of, plain
+from yax_nb._tree.costs import Work, is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Literal, Symbol, Weight, describe, path_text
@@ -26,7 +27,7 @@ class _Row(NamedTuple):
     old: Expr | None
     new: Expr | None
     params: int
-    flops: int | None
+    work: Work
     details: Sequence[str] = ()
 
     @property
@@ -46,7 +47,8 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
 
     An added or removed subtree is one row, and a changed module's row covers its own primitives.
     `params_change` and `flops_change` add up to the difference between the roots. `xpath` names the node in
-    `after`, and `xpath_before` in `before`.
+    `after`, and `xpath_before` in `before`. Where FLOPs are not all known, `counted_flops_change` has the change
+    in those that are, and `uncounted` says what it leaves out.
     """
     import pandas as pd
 
@@ -61,9 +63,12 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     table.insert(0, "status", pd.Series([row.status for row in rows], dtype="str"))
     del table["xpath"]
     table["params_change"] = pd.Series([row.params for row in rows], dtype="int64")
-    flops = [row.flops for row in rows]
-    fits = sum(abs(count or 0) for count in flops) < 2**63
+    flops, counted = [row.work.exact for row in rows], [row.work.counted for row in rows]
+    fits = sum(map(abs, counted)) < 2**63
     table["flops_change"] = pd.Series(flops, dtype=("Int64" if None in flops else "int64") if fits else object)
+    if None in flops:
+        table["counted_flops_change"] = pd.Series(counted, dtype="int64" if fits else object)
+        table["uncounted"] = pd.Series([" ".join(sorted(row.work.uncounted)) for row in rows], dtype="str")
     table["detail"] = pd.Series(["; ".join(row.details) for row in rows], dtype="str")
     table["xpath_before"] = pd.Series([row.old.xpath if row.old else "" for row in rows], dtype="str")
     table["xpath"] = pd.Series([row.new.xpath if row.new else "" for row in rows], dtype="str")
@@ -87,26 +92,26 @@ class _Comparison:
             assert node is not None
             inside = [node] if node.tag == "remat" else walk(node)
             params = sum(map(self._params, inside))
-            flops = 0 if node.tag == "remat" else node._costs.flops
-            return [_Row(old, new, sign * params, flops and sign * flops)]
+            flops, uncounted = Work(0) if node.tag == "remat" else node._costs.work
+            return [_Row(old, new, sign * params, Work(sign * flops, uncounted))]
         inner = [row for pair in self.children[old] for row in self.rows(*pair)]
         details = _differences(self._facts(old, new), self._facts(new, old))
-        flops: int | None = 0  # type: ignore[no-redef]
-        if old.tag != "remat" and old._costs.flops is not None and new._costs.flops is not None:
-            flops = new._costs.flops - old._costs.flops - sum(row.flops or 0 for row in inner)
-        elif not old.children and (details or old._costs.flops != new._costs.flops):
-            flops = None
+        (flops, uncounted), was, now = Work(0), old._costs.work, new._costs.work
+        if old.tag != "remat":
+            flops = now.counted - was.counted - sum(row.work.counted for row in inner)
+        if not is_container(old) and (details or was != now):
+            uncounted = was.uncounted | now.uncounted
         params = self._params(new) - self._params(old)
-        if not details and flops == 0:
+        if not (details or flops or uncounted):
             return inner
         if old.tag in ("module_call", "function_call"):
             is_own = [row.node.parent in (old, new) and _is_primitive(row.node) for row in inner]
             own = [row for row, flag in zip(inner, is_own) if flag]
             inner = [row for row, flag in zip(inner, is_own) if not flag]
-            counts = [flops, *(row.flops for row in own)]
-            flops = None if None in counts else sum(count or 0 for count in counts)
+            flops += sum(row.work.counted for row in own)
+            uncounted = uncounted.union(*(row.work.uncounted for row in own))
             details += _summary(own)
-        return [_Row(old, new, params, flops, details), *inner]
+        return [_Row(old, new, params, Work(flops, uncounted), details), *inner]
 
     def _params(self, node: Expr) -> int:
         return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")

@@ -1,22 +1,51 @@
 """Parameters and FLOPs, counted from shapes alone. docs/attributes.md states the rules."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from yax_nb._tree.symbols import Symbol, Weight, shape_of
+import jax
+import numpy as np
+from jax.extend import core
+
+from yax_nb._tree.symbols import Weight, shape_of
 
 if TYPE_CHECKING:
     from yax_nb._tree.nodes import Expr
+
+
+class Work(NamedTuple):
+    """FLOPs. With anything `uncounted` they are a lower bound."""
+
+    counted: int
+    uncounted: frozenset[str] = frozenset()  # primitives with no rule, and loops of unknown length
+
+    @property
+    def exact(self) -> int | None:
+        return None if self.uncounted else self.counted
 
 
 class Costs(NamedTuple):
     weights: tuple[Weight, ...]
     num_params: int
     param_bytes: int
-    flops: int | None
+    work: Work
+
+    @property
+    def flops(self) -> int | None:
+        return self.work.exact
+
+
+class _Op(NamedTuple):
+    """What a rule reads of a primitive."""
+
+    primitive: Any
+    params: Mapping[str, Any]
+    inputs: Sequence[Any]  # abstract values
+    outputs: Sequence[Any]
 
 
 def _names(text: str) -> frozenset[str]:
@@ -48,99 +77,168 @@ FREE = _names("""
     reduced_vary_cast_p relayout reshape reshard rev rng_bit_generator rng_uniform scatter select_n
     sharding_constraint slice sort split squeeze stack stage stop_gradient swap threefry2x32 threefry4x32 tile
     to_edtype top_k transpose unstack vary_unreduced_cast vary_unreduced_cast_p zeros_like
+    create_linear lu_pivots_to_permutation pin shape_assertion tie unpin with_memory_space_constraint
     yax_announce yax_guard yax_iteration
 """)
-CONTAINERS = _names("module_call function_call scan while cond remat shard_map")
+# Their bodies run a known number of times.
+_COUNTED_BODIES = _names("module_call function_call scan cond remat shard_map")
 
 
 def total(node: "Expr") -> Costs:
     held = node._held()
     if not node.children and not held:
-        return Costs((), 0, 0, _flops(node))
+        return Costs((), 0, 0, _work(node))
     weights: dict[Hashable, Weight] = {}
     for weight in itertools.chain(held, *(child._costs.weights for child in node.children)):
         weights.setdefault(weight.identity, weight)
     params = [weight for weight in weights.values() if weight.collection == "params"]
-    return Costs(tuple(weights.values()), sum(w.size for w in params), sum(map(_bytes, params)), _flops(node))
+    return Costs(tuple(weights.values()), sum(w.size for w in params), sum(map(_bytes, params)), _work(node))
 
 
 def _bytes(weight: Weight) -> int:
     return weight.size * weight.symbol.value.dtype.itemsize
 
 
-def _flops(node: "Expr") -> int | None:
-    if node.tag in CONTAINERS:
-        by_branch: dict[int | None, int] = defaultdict(int)
-        for child in node.children:
-            if child._costs.flops is None:
-                return None
-            by_branch[child._setting.branch] += child._costs.flops
-        return max(by_branch.values(), default=0)
-    if node.tag in FREE:
-        return 0
+def is_container(node: "Expr") -> bool:
+    """Whether its FLOPs are those of its children."""
+    if node.children and node.tag == _COMPOUND:
+        return True
+    return node.tag in _COUNTED_BODIES or (bool(node.children) and node.tag not in FREE and node.tag not in _RULES)
+
+
+def together(siblings: Sequence["Expr"]) -> Work:
+    """Of a `cond`'s branches, only the dearest counts."""
+    by_branch: dict[int | None, int] = defaultdict(int)
+    uncounted: frozenset[str] = frozenset()
+    for node in siblings:
+        work, is_branch = node._costs.work, node.parent is not None and node.parent.tag == "cond"
+        by_branch[node._setting.branch if is_branch else None] += work.counted
+        if work.uncounted:
+            uncounted |= work.uncounted
+    return Work(by_branch.pop(None, 0) + max(by_branch.values(), default=0), uncounted)
+
+
+def _work(node: "Expr") -> Work:
+    if is_container(node):
+        return together(node.children)
+    if node.tag in FREE or node.tag == "while":  # a loop with no children does nothing
+        return _NO_WORK
     rule, setting = _RULES.get(node.tag), node._setting
-    if rule is None or setting.repeat is None:
-        return None
-    return rule(node) * setting.repeat * setting.shards
+    if rule and setting.repeat is None:
+        loops = (each.tag for each in reversed(node._ancestry) if each.tag not in _COUNTED_BODIES)
+        return Work(0, frozenset(["while" if "while" in setting.transforms else next(loops, node.tag)]))
+    inputs, outputs = ([symbol.value for symbol in symbols] for symbols in (node.arguments, node.outputs))
+    once = rule(_Op(getattr(node, "prim", None), node._params, inputs, outputs)) if rule else None
+    return Work(0, frozenset([node.tag])) if once is None else Work(once * (setting.repeat or 0) * setting.shards)
 
 
-def _size(symbol: Symbol) -> int:
-    return math.prod(shape_of(symbol.value))
+def _size(value: Any) -> int:
+    return math.prod(shape_of(value))
 
 
-def _dot(node: "Expr") -> int:
-    (contracted, _), _ = node._params["dimension_numbers"]
-    return 2 * _size(node.outputs[0]) * math.prod(node.arguments[0].value.shape[axis] for axis in contracted)
+def _dot(op: _Op) -> int:
+    (contracted, _), _ = op.params["dimension_numbers"]
+    return 2 * _size(op.outputs[0]) * math.prod(op.inputs[0].shape[axis] for axis in contracted)
 
 
-def _ragged_dot(node: "Expr") -> int:
+def _ragged_dot(op: _Op) -> int:
     # Each row of the left operand meets one group of the right.
-    numbers = node._params["ragged_dot_dimension_numbers"]
+    numbers = op.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
-    free = (size for axis, size in enumerate(node.arguments[1].value.shape) if axis not in shared)
-    return 2 * _size(node.arguments[0]) * math.prod(free)
+    free = (size for axis, size in enumerate(op.inputs[1].shape) if axis not in shared)
+    return 2 * _size(op.inputs[0]) * math.prod(free)
 
 
-def _conv(node: "Expr") -> int:
-    kernel = node.arguments[1].value.shape
-    _, *window = node._params["dimension_numbers"].rhs_spec
-    return 2 * _size(node.outputs[0]) * math.prod(kernel[axis] for axis in window)
+def _conv(op: _Op) -> int:
+    values = (*op.inputs, *op.outputs)
+    image, kernel, out = ([x.shape[axis] for axis in spec] for x, spec in zip(values, op.params["dimension_numbers"]))
+    pairs = [taps * places for taps, places in zip(kernel[2:], out[2:])]
+    if any(spacing > 1 for spacing in op.params["lhs_dilation"]):
+        layout = (op.params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
+        pairs = list(map(_real_pairs, image[2:], kernel[2:], out[2:], *layout))
+    return 2 * out[0] * out[1] * kernel[1] * math.prod(pairs)
 
 
-def _fft(node: "Expr") -> int:
+def _real_pairs(size: int, taps: int, places: int, stride: int, padding: Any, spacing: int, dilation: int) -> int:
+    """Along one axis: how often a tap of the kernel meets an element of the input, and no inserted zero."""
+    met = (np.arange(places) * stride + tap * dilation - padding[0] for tap in range(taps))
+    return sum(int(np.count_nonzero((at % spacing == 0) & (at >= 0) & (at < size * spacing))) for at in met)
+
+
+def _attention(op: _Op) -> int:
+    """The two products of cuDNN's kernel, whatever its mask. The gradient of each takes two more."""
+    query, key, value = (x.shape for x in op.inputs[:3])
+    length = key[2 if op.params["layout"] == 1 else 1]  # BNTH or BTNH
+    if "fp8" not in op.primitive.name and len(pages := op.inputs[8].shape) == 4:
+        length *= pages[2]
+    return (4 if "bwd" in op.primitive.name else 2) * math.prod(query[:3]) * length * (query[3] + value[3])
+
+
+def _fft(op: _Op) -> int:
     """The customary 5 n log2(n) for each complex transform, and half of that for a real one."""
-    points, source, result = math.prod(node._params["fft_lengths"]), node.arguments[0], node.outputs[0]
-    factor = 5 if source.value.dtype == result.value.dtype else 2.5
+    points, source, result = math.prod(op.params["fft_lengths"]), op.inputs[0], op.outputs[0]
+    factor = 5 if source.dtype == result.dtype else 2.5
     return round(factor * max(_size(source), _size(result)) * math.log2(points or 1))
 
 
-def _windows(index: int | None) -> Callable[["Expr"], int]:
+def _windows(index: int | None) -> Callable[[_Op], int]:
     """A reduction over each window. One window belongs to each element of the result, or of an operand."""
 
-    def rule(node: "Expr") -> int:
-        windows = node.outputs[0] if index is None else node.arguments[index]
-        return _size(windows) * math.prod(node._params["window_dimensions"])
+    def rule(op: _Op) -> int:
+        return _size(op.outputs[0] if index is None else op.inputs[index]) * math.prod(op.params["window_dimensions"])
 
     return rule
 
 
-_RULES: dict[str, Callable[["Expr"], int]] = {
-    "dot_general": _dot,
+def _compound(op: _Op) -> int | None:
+    """A primitive that JAX defines by others, such as `searchsorted`."""
+    try:
+        traced = jax.jit(functools.partial(op.primitive.bind, **op.params)).trace(*op.inputs).lojax
+    except Exception:  # it runs code of its author's, which may need a device or a mesh that is not here
+        return None
+    return _in_jaxpr(traced.jaxpr.jaxpr)
+
+
+def _in_jaxpr(jaxpr: Any) -> int | None:
+    total = 0
+    for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive.name not in FREE):
+        name, counts = eqn.primitive.name, []
+        if name in _RULES:
+            inputs, outputs = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+            counts = [_RULES[name](_Op(eqn.primitive, eqn.params, inputs, outputs))]
+        elif name in ("jit", "scan", "cond", "custom_jvp_call", "custom_vjp_call", "remat2"):
+            counts = list(map(_in_jaxpr, core.jaxprs_in_params(eqn.params)))
+        if not counts or None in counts:
+            return None
+        total += max(count or 0 for count in counts) * (eqn.params["length"] if name == "scan" else 1)
+    return total
+
+
+def _for(rule: Callable[[_Op], int | None], names: str) -> dict[str, Callable[[_Op], int | None]]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_NO_WORK = Work(0)
+_COMPOUND = "call_hi_primitive"
+_RULES: dict[str, Callable[[_Op], int | None]] = {
+    _COMPOUND: _compound,
     "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": _conv,
     "fft": _fft,
-    "select_and_scatter_add": _windows(0),
-    "addupdate": lambda node: _size(node.arguments[1]),
-    **dict.fromkeys(("fma", "fmuladd"), lambda node: 2 * _size(node.outputs[0])),
-    **dict.fromkeys(ELEMENTWISE, lambda node: _size(node.outputs[0])),
-    **dict.fromkeys(REDUCTIONS, lambda node: sum(map(_size, node.arguments[: len(node.outputs)]))),
-    **dict.fromkeys(
-        _names("reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"),
-        _windows(None),
-    ),
-    **dict.fromkeys(
-        _names("scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
-        lambda node: _size(node.arguments[2]),
-    ),
+    "addupdate": lambda op: _size(op.inputs[1]),
+    "polynomial": lambda op: 2 * (len(op.inputs) - 2) * _size(op.outputs[0]),
+    **dict.fromkeys(ELEMENTWISE, lambda op: _size(op.outputs[0])),
+    **dict.fromkeys(REDUCTIONS, lambda op: sum(map(_size, op.inputs[: len(op.outputs)]))),
+    **_for(_dot, "dot_general scaled_dot"),
+    **_for(lambda op: 2 * _size(op.outputs[0]) * op.inputs[0].shape[-1], "scaled_matmul scaled_matmul_wrapper"),
+    **{
+        f"dot_product_attention_{kind}{suffix}": _attention
+        for kind, suffix in itertools.product(("fwd", "bwd", "fp8_fwd", "fp8_bwd"), ("", "_wrapper"))
+    },
+    **_for(lambda op: 2 * _size(op.outputs[0]), "fma fmuladd"),
+    **_for(_windows(None), "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"),
+    **_for(_windows(0), "select_and_scatter_add"),
+    **_for(_windows(1), "select_and_scatter"),
+    **_for(lambda op: _size(op.inputs[2]), "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
 }

@@ -234,7 +234,7 @@ class _Drawing:
 def _main_nodes(part: Part) -> Sequence[Expr]:
     """The nodes that compute, the dearest first; or all, if they only move data."""
     computing = [node for node in part.nodes if node._costs.flops != 0]
-    return sorted(computing, key=lambda node: -(node._costs.flops or 0)) or part.nodes
+    return sorted(computing, key=lambda node: -node._costs.work.counted) or part.nodes
 
 
 def _operation(node: Expr) -> str:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import TypedDict
 
 from yax_nb._tree import text
+from yax_nb._tree.costs import Work, together
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
@@ -53,24 +54,30 @@ def name_and_type(node: Expr) -> tuple[str, str]:
     return legible(name), legible(kind_of(node) + method)
 
 
-def totals(nodes: Sequence[Expr]) -> tuple[int, int | None]:
+def totals(nodes: Sequence[Expr]) -> tuple[int, Work]:
     """Parameters and FLOPs of siblings together, by the rules for a node's own."""
     if len(nodes) == 1:
-        return nodes[0]._costs.num_params, nodes[0]._costs.flops
+        return nodes[0]._costs.num_params, nodes[0]._costs.work
     sizes = {w.identity: w.size for node in nodes for w in node.weights if w.collection == "params"}
-    by_branch: dict[int | None, int] = {}
-    for node in nodes:
-        if node._costs.flops is None:
-            return sum(sizes.values()), None
-        by_branch[node._setting.branch] = by_branch.get(node._setting.branch, 0) + node._costs.flops
-    return sum(sizes.values()), by_branch.pop(None, 0) + max(by_branch.values(), default=0)
+    return sum(sizes.values()), together(nodes)
+
+
+def flops_text(work: Work) -> str:
+    """`1.2K`, `≥1.2K` for a lower bound, or `?` where nothing is counted."""
+    if work.uncounted:
+        return f"≥{text.count(work.counted)}" if work.counted else "?"
+    return text.count(work.counted)
+
+
+def flops_unit(work: Work) -> str:
+    return f"FLOPs (uncounted: {', '.join(sorted(work.uncounted))})" if work.uncounted else "FLOPs"
 
 
 def summary(index: Index) -> str:
     costs = index.root._costs
     parts = [
         f"{costs.num_params:,} parameters ({size(costs.param_bytes)})" if costs.num_params else "",
-        "" if costs.flops is None else f"{text.count(costs.flops)} FLOPs",
+        f"{flops_text(costs.work)} {flops_unit(costs.work)}",
         counted(len(index.modules), "module call") if index.modules else "",
         counted(len(index.nodes), "node"),
     ]
@@ -89,7 +96,7 @@ def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
     """`holder` is the nearest node above that has a row."""
     first, last = entry.nodes[0], entry.nodes[-1]
     name, type_name = name_and_type(first) if entry.kind == "node" else _group_name_and_type(entry)
-    params, flops = totals(entry.nodes)
+    params, work = totals(entry.nodes)
     whole = index.root._costs
     has_shapes = entry.kind in ("node", "run")
     return Row(
@@ -100,8 +107,8 @@ def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
         hue=index.hues.get(kind_of(first)) if type_name and first.tag == "module_call" else None,
         ins=_shapes(first.arguments if has_shapes else ()),
         outs=_shapes(last.outputs if has_shapes else ()),
-        params=_amount(params, whole.num_params),
-        flops=_amount(flops, whole.flops),
+        params=(text.count(params) if params else "", _share(params, whole.num_params)),
+        flops=(flops_text(work) if any(work) else "", _share(work.counted, whole.work.counted)),
         badges=_badges(entry, holder, index),
     )
 
@@ -128,10 +135,8 @@ def _shapes(symbols: Sequence[Symbol]) -> tuple[list[tuple[str, str]], int]:
     return [short_shape(symbol) for symbol in symbols[: text.MAX_SYMBOLS]], len(symbols)
 
 
-def _amount(number: int | None, whole: int | None) -> tuple[str, float]:
-    if number is None:
-        return "?", 0
-    return text.count(number) if number else "", float(f"{min(1, number / whole):.3g}") if whole else 0
+def _share(number: int, whole: int) -> float:
+    return float(f"{min(1, number / whole):.3g}") if whole else 0
 
 
 def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, str]]:

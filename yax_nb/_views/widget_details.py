@@ -13,7 +13,7 @@ from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Weight, path_text
 from yax_nb._views.outline import Index
-from yax_nb._views.rows import legible, name_and_type, short_shape, size
+from yax_nb._views.rows import flops_text, flops_unit, legible, name_and_type, short_shape, size
 
 Item = TypeVar("Item")
 
@@ -37,8 +37,7 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
     name, type_name = name_and_type(node)
     costs = node._costs
     figures = [(f"{costs.num_params:,}", "params"), size(costs.param_bytes).split()] * bool(costs.num_params)
-    if costs.flops is not None:
-        figures.append((text.count(costs.flops), "FLOPs"))
+    figures.append((flops_text(costs.work), flops_unit(costs.work)))
     shown = [(legible(key), legible(value, MAX_VALUE)) for key, value in node.attrs.items()][:MAX_ITEMS]
 
     def link(other: Expr) -> dict[str, str]:
