@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 RESERVED = frozenset(
     {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
     | {"in_shape", "in_dtype", "out_shape", "out_dtype", "num_params", "param_bytes", "flops"}
+    | {"flops_at_least", "uncounted"}
     | {"level", "repeat", "transforms", "source", "phase", "branch", "edited_in"}
 )
 MAX_REPR = 200  # characters of a field that is shown by its repr
@@ -52,6 +53,8 @@ def collect(node: "Expr") -> dict[str, Any]:
     attrs["phase"] = setting.phase
     optional = {
         "flops": totals.flops,
+        "flops_at_least": totals.work.counted if totals.work.uncounted else None,
+        "uncounted": " ".join(sorted(totals.work.uncounted)) or None,
         "repeat": setting.repeat,
         "transforms": " ".join(setting.transforms) or None,
         "branch": setting.branch,
