@@ -1,5 +1,8 @@
 """`profile`. No test depends on how long a kernel takes, only on whose it is."""
 
+import json
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -86,6 +89,73 @@ def test_a_fusion_goes_to_its_matmul_and_a_copy_to_its_neighbour():
         True,
         False,
     )
+
+
+def plane(name, lines):
+    """An XPlane in text form. `lines` maps a line's name to its events: name, start and duration in ns."""
+    names = list(dict.fromkeys(event[0] for events in lines.values() for event in events))
+    parts = [f"event_metadata {{ key: {n} value {{ id: {n} name: {json.dumps(x)} }} }}" for n, x in enumerate(names, 1)]
+    for number, (line, events) in enumerate(lines.items()):
+        listed = (
+            f"events {{ metadata_id: {names.index(event) + 1} offset_ps: {start}000 duration_ps: {duration}000 }}"
+            for event, start, duration in events
+        )
+        parts.append(f'lines {{ id: {number} name: "{line}" {" ".join(listed)} }}')
+    return f'planes {{ name: "{name}" {" ".join(parts)} }}'
+
+
+def profiled_with(make_trace, monkeypatch):
+    """The profile of two Dense layers, had the profiler given the trace that `make_trace(hlo)` writes."""
+    seen, lower = {}, jax.stages.Lowered.compile
+
+    def compile_(lowered, options):
+        seen.update(options=options, compiled=lower(lowered, options))
+        return seen["compiled"]
+
+    def read(_):
+        return jax.profiler.ProfileData.from_text_proto(make_trace(seen["compiled"].as_text()))
+
+    model, x = nn.Sequential([nn.Dense(5, use_bias=False), nn.Dense(7, use_bias=False)]), normal(2, 3)
+    variables = weights(model, x)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_)
+    monkeypatch.setattr(jax.profiler.ProfileData, "from_serialized_xspace", read)
+    table = yax.profile(yax.make_mox(model.apply)(variables, x), repeats=2)(variables, x)
+    assert seen["options"]["xla_gpu_dot_merger_threshold_mb"] == 0
+    return table
+
+
+def as_on_a_tpu(hlo):
+    module, entry = hlo.split()[1].rstrip(","), hlo[hlo.index("ENTRY") :]
+    first, second = (re.search(rf"%\S+ = f32\[2,{width}\].*?\)", entry)[0] for width in (5, 7))
+    runs = [(f"{module}(123)", 100, 100), ("jit_other(9)", 300, 100), (f"{module}(123)", 500, 100)]
+    ops = [(first, 100, 10), (second, 120, 30), (first, 300, 99), (first, 500, 20), (second, 530, 50)]
+    lines = {"XLA Ops": ops, "XLA Modules": runs, "Async XLA Ops": [(first, 100, 77)], "Steps": [("0", 100, 500)]}
+    return plane("/device:TPU:0", lines) + plane("/device:TPU:1", lines) + plane("/host:CPU", {"main": runs})
+
+
+def test_a_trace_in_the_layout_of_a_tpu(monkeypatch):
+    table = profiled_with(as_on_a_tpu, monkeypatch)
+    assert dict(zip(table.path[:2], table.time * 1e9)) == pytest.approx({"layers_1": 80, "layers_0": 30})
+    assert table.time[2:].sum() == 0
+
+
+@pytest.mark.parametrize(
+    "make_trace",
+    [
+        lambda _: "",
+        lambda hlo: as_on_a_tpu(hlo).replace("XLA Ops", "Ops"),
+        lambda hlo: as_on_a_tpu(hlo).replace("%", "?"),
+    ],
+    ids=["empty", "other lines", "other names"],
+)
+def test_a_trace_with_no_known_kernel_is_refused(make_trace, monkeypatch):
+    with pytest.raises(yax.YaxError, match="no kernel of this program"):
+        profiled_with(make_trace, monkeypatch)
+
+
+@pytest.mark.parametrize("fn", [lambda x: x, jnp.ravel, lambda x: 1.0, lambda x: x[:0] + 1])
+def test_a_program_that_computes_nothing_is_not_refused(fn):
+    assert yax.profile(yax.make_mox(fn)(x := normal(2, 2)))(x).time.sum() >= 0
 
 
 def test_a_program_without_kernels_and_mistakes():

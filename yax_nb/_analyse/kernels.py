@@ -1,5 +1,6 @@
 """Measures the kernels of a compiled program, and finds the named scopes that each one came from."""
 
+import bisect
 import re
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
 _CALLED = re.compile(r"(?:calls|body|condition|to_apply|\w+_computation)=%?([\w.-]+)")
 _NAME = re.compile(r"%([\w.-]+)")
 _CONTAINERS = ("while", "conditional", "call")  # their events span those of their bodies
+_IDLE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "copy")  # these may run no kernel
 _HEAVY = ("dot", "convolution", "ragged-dot")
 
 
@@ -49,6 +51,13 @@ class Listing:
                     self._users[operand].append(name)
             elif found := _COMPUTATION.match(line):
                 computation = found[1]
+
+    @property
+    def computes(self) -> bool:
+        return any(instruction.opcode not in _IDLE for instruction in self._instructions.values())
+
+    def has(self, name: str) -> bool:
+        return name in self._instructions
 
     def is_container(self, name: str) -> bool:
         return name in self._instructions and self._instructions[name].opcode in _CONTAINERS
@@ -84,7 +93,9 @@ class Listing:
 
 def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[str]:
     """Nanoseconds by instruction, summed over the repeats and over this process's devices."""
-    jax.block_until_ready(run())
+    results = jax.tree.leaves(jax.block_until_ready(run()))
+    is_accelerated = any(device.platform != "cpu" for result in results for device in result.devices())
+    del results
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     options.enable_hlo_proto = False
@@ -100,9 +111,29 @@ def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[s
         # jaxlib's iterators raise this, and abort the process if warnings are errors.
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
         for plane in data.planes:
-            for event in (event for line in plane.lines for event in line.events):
-                notes = dict(event.stats)
-                name = notes.get("hlo_op")
-                if name and notes.get("hlo_module") == listing.name and not listing.is_container(name):
-                    by_plane[plane.name.startswith("/device:")][name] += event.duration_ns
-    return by_plane[True] or by_plane[False]
+            read = _by_line if plane.name.startswith("/device:TPU") else _by_notes
+            for name, nanoseconds in read(plane, listing.name):
+                if not listing.is_container(name):
+                    by_plane[plane.name.startswith("/device:")][name] += nanoseconds
+    return by_plane[True] if by_plane[True] or is_accelerated else by_plane[False]
+
+
+def _by_notes(plane: Any, module: str) -> Iterator[tuple[str, int]]:
+    """On a CPU or GPU, a kernel's event notes its instruction and its module."""
+    for event in (event for line in plane.lines for event in line.events):
+        notes = dict(event.stats)
+        if notes.get("hlo_op") and notes.get("hlo_module") == module:
+            yield notes["hlo_op"], event.duration_ns
+
+
+def _by_line(plane: Any, module: str) -> Iterator[tuple[str, int]]:
+    """On a TPU, an event's name is its HLO text, and its module is the one that runs then on another line."""
+    lines = {line.name: line.events for line in plane.lines}
+    runs = sorted(
+        (run.start_ns, run.end_ns) for run in lines.get("XLA Modules", ()) if run.name.split("(")[0] == module
+    )
+    # What is on "Async XLA Ops" overlaps these, and the wait for it is among them.
+    for event in lines.get("XLA Ops", ()):
+        at = bisect.bisect_right(runs, event.start_ns, key=lambda run: run[0])
+        if at and event.start_ns < runs[at - 1][1]:
+            yield event.name.partition(" = ")[0].removeprefix("ROOT ").lstrip("%"), event.duration_ns

@@ -14,6 +14,7 @@ from yax_nb._errors import YaxError
 from yax_nb._query.stamps import stamp
 from yax_nb._trace.markers import SCOPE_PREFIX
 from yax_nb._trace.recording import Recording
+from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, program_of, walk
 from yax_nb._tree.symbols import path_text
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 
 _TAG = re.compile(re.escape(SCOPE_PREFIX) + r"\d+")
 UNATTRIBUTED = "(unattributed)"
+_KEEP_KERNELS_APART: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": "",  # kernels that are launched as one CUDA graph lose their names
+    "xla_gpu_dot_merger_threshold_mb": 0,  # one product for query, key and value would count for one of them
+}
 
 Row = tuple[Expr, str]  # a module or the root, and a phase
 
@@ -44,6 +49,13 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
         compiled = _compile(recording, arrays)
         listing = Listing(compiled.as_text(), lambda scopes: bool(_TAG.search(scopes)))
         measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
+        if listing.computes and not any(map(listing.has, measured)):
+            raise YaxError(
+                "The profiler's trace holds no kernel of this program, so there are no times to give. Either it "
+                f"cannot reach the {jax.default_backend().upper()} (on a GPU it needs CUPTI), or its trace has a "
+                "layout that `profile` does not know. To see the trace itself, run the model inside "
+                "`with jax.profiler.trace('trace'):` and open that folder in XProf."
+            )
         owners = _Owners(recording)
         times: dict[Row | None, float] = defaultdict(float)
         for kernel, nanoseconds in measured.items():
@@ -60,8 +72,7 @@ def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
     # JAX's cache on disk ignores scopes, and would hand back a program with those of another trace.
     program.__name__ = f"yax_{uuid.uuid4().hex}"
     lowered = jax.jit(program).lower(recording.body.consts, *arrays)
-    # Kernels that are launched as one CUDA graph lose their names.
-    return lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    return lowered.compile(_KEEP_KERNELS_APART)
 
 
 class _Owners:
@@ -89,11 +100,11 @@ def _own_flops(root: Expr) -> dict[Row, int | None]:
         node, owner = pending.pop()
         owner = node if node.tag == "module_call" else owner
         row = owner, node._setting.phase
-        own, before = 0 if node.children else node._costs.flops, flops.get(row, 0)
+        own, before = 0 if is_container(node) else node._costs.flops, flops.get(row, 0)
         # Which branch of a cond ran is not known here.
         is_unknown = own is None or before is None or (own and "cond" in node._setting.transforms)
         flops[row] = None if is_unknown else (before or 0) + (own or 0)
-        pending += [(child, owner) for child in reversed(node.children)]
+        pending += [(child, owner) for child in reversed(node.children) if is_container(node)]
     return flops
 
 
