@@ -4,6 +4,8 @@ import io
 import json
 import math
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -70,6 +72,23 @@ def test_xml_holds_every_node_with_all_its_shapes(indent):
 @pytest.mark.parametrize("indent", [None, 2])
 def test_yson_and_json_read_back_as_to_dict(indent):
     assert yson.loads(as_yson(net(), indent=indent)) == json.loads(net().to_json(indent)) == net().to_dict()
+
+
+WITHOUT_BINDINGS = """
+import sys
+sys.modules["yt_yson_bindings"] = None
+import test_serial as tests
+assert tests.yson.TYPE == "PYTHON"
+stored = (tests.SAMPLES / "format_1.yson").read_bytes()
+assert tests.yson.loads(tests.sample("yson").encode()) == tests.yson.loads(stored)
+tests.test_yson_and_json_read_back_as_to_dict(None)
+tests.test_yson_and_json_read_back_as_to_dict(2)
+tests.test_any_text_and_number_survives()
+"""
+
+
+def test_yson_holds_the_same_without_the_compiled_bindings():
+    subprocess.run([sys.executable, "-c", WITHOUT_BINDINGS], cwd=SAMPLES.parent, check=True)
 
 
 def test_any_text_and_number_survives():
