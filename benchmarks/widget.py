@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yax_nb as yax
 from yax_nb._views.html import to_html
-from yax_nb._views.widget import Viewer
+from yax_nb._views.widget.viewer import Viewer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -18,7 +18,7 @@ from graph_models import MLP, Block, Compact, decoder, trace
 from lxml import etree
 
 import yax_nb as yax
-from yax_nb._views.graph_drawing import ABOVE_MATCH, MATCH
+from yax_nb._views.graph.drawing import ABOVE_MATCH, MATCH
 from yax_nb._views.runs import Run, fold_runs
 
 SVG = {"s": "http://www.w3.org/2000/svg"}

@@ -19,7 +19,8 @@ from tracing_checks import assert_close, nodes, paths, stablehlo
 from zoo import MLP, ZOO, normal, random_variables
 
 import yax_nb as yax
-from yax_nb._trace import census, recorder
+from yax_nb._trace.folding import census
+from yax_nb._trace.running import stack as recorder
 
 THRESHOLDS = gc.get_threshold()
 X = normal(2, 4)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import yax_nb as yax
 from yax_nb._query.table import frame
 from yax_nb._views.outline import FANOUT, Index, Outline
-from yax_nb._views.widget_heat import format_value
+from yax_nb._views.widget.heat import format_value
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def details(node):
 
 
 def test_importing_show_is_light():
-    code = "import sys, yax_nb._views.show; print({'anywidget', 'pandas', 'lxml'} & set(sys.modules))"
+    code = "import sys, yax_nb._views.widget.show; print({'anywidget', 'pandas', 'lxml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -14,9 +14,9 @@ from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.routes import CLEAN
 from yax_nb._analyse.spread import DELIBERATE, FINITE, ONLY_MINUS_INF, WRITTEN, Blamed, state_of
 from yax_nb._analyse.stepping import Label, Stepper, Steps, with_own_refs
-from yax_nb._trace import compat
-from yax_nb._trace.bodies import Address
-from yax_nb._trace.walker import Run
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.walker import Run
 from yax_nb._tree.nodes import Expr, kept_on_node
 from yax_nb._tree.symbols import dtype_of
 

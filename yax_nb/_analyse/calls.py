@@ -1,24 +1,22 @@
 """What every analysis does with a call: find its recording, and the user's nodes in that."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from yax_nb._errors import QueryError, YaxError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import Outline, is_array, is_tracer
+from yax_nb._jaxpr import compat
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
-from yax_nb._trace import compat
-from yax_nb._trace.bodies import locate
-from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.program import require_values
-from yax_nb._trace.pytrees import Outline, is_array, is_tracer
-from yax_nb._trace.recording import Recording
-from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._trace.traces import require_values, traces_of
+from yax_nb._tree.nodes import Expr, Mox
 
 Grads = bool | Callable[[Any], Any]
 
@@ -30,7 +28,7 @@ class Call(NamedTuple):
 
 
 def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> Call:
-    call = Call(*program_of(mox).program.prepare(args, kwargs))
+    call = Call(*traces_of(mox).prepare(args, kwargs))
     require_values(call.arrays, call.recording.signature)
     return call
 
@@ -43,35 +41,13 @@ def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> Call:
 
 
 def matches(selection: Any, mox: Mox) -> tuple[Expr, ...]:
-    program_of(mox)
+    recording_of(mox)
     nodes = select(selection, mox)
     if nodes:
         return nodes
     if isinstance(selection, str | XPath):
         raise QueryError(f"`{selection}` matches nothing. {no_match_hint(selection, mox) or ''}".rstrip())
     raise QueryError("The selection is empty. Pass a query, such as '//Dense', or at least one node.")
-
-
-def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
-    """Finds a node of one trace in another. None where the code took another path."""
-    if source is target:
-        return lambda node: node
-    ours, theirs = _by_site(source), _by_site(target)
-    found = {
-        node: twin
-        for site, nodes in ours.items()
-        if len(nodes) == len(theirs.get(site, ()))
-        for node, twin in zip(nodes, theirs[site])
-    }
-    return {**found, source: target}.get
-
-
-def _by_site(root: Expr) -> dict[Hashable, list[Expr]]:
-    sites: dict[Hashable, list[Expr]] = defaultdict(list)
-    for node in walk(root):
-        setting = node._setting
-        sites[node.tag, kind_of(node), setting.path, setting.phase, node._location].append(node)
-    return sites
 
 
 def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Expr]:
@@ -86,7 +62,7 @@ def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Ex
 
 
 def scan_lengths(node: Expr) -> tuple[int, ...]:
-    around, _ = locate(program_of(node._root).body, node._place.address)
+    around, _ = compat.locate(recording_of(node._root).body, place_of(node).address)
     return tuple(eqn.params["length"] for eqn in around if compat.tag_of(eqn) == "scan")
 
 

@@ -11,9 +11,9 @@ import jax
 from yax_nb._analyse.calls import Grads, check_grads, find_again, matches, prepare
 from yax_nb._analyse.taps import Tapped
 from yax_nb._errors import YaxError
-from yax_nb._trace.program import CACHE_SIZE
-from yax_nb._trace.pytrees import is_tracer
+from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
 
 

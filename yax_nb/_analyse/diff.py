@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._errors import YaxError
-from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._tree.attributes import data_arguments, parts_of, plain
-from yax_nb._tree.costs import Work, is_container
+from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
+from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Literal, Symbol, Weight, describe, path_text
 
@@ -41,7 +41,6 @@ class _Row(NamedTuple):
         return "added" if self.old is None else "removed" if self.new is None else "changed"
 
 
-@deep_and_allocating
 def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     """As `diff` on two files, but on two trees: a row for each node that was added, removed or changed.
 

@@ -10,9 +10,9 @@ from jax import lax
 
 from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.stepping import OPENED, keep_finished
-from yax_nb._trace import compat
-from yax_nb._trace.bodies import Address
-from yax_nb._trace.walker import Run, Walker
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.walker import Run, Walker
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
 _ORDERINGS = ("sort", "top_k", "approx_top_k")

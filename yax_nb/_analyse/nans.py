@@ -8,27 +8,20 @@ from typing import Any
 import jax
 
 from yax_nb._analyse.blame import Origin, first_origin
-from yax_nb._analyse.calls import (
-    Call,
-    Grads,
-    check_grads,
-    counterparts,
-    is_inexact,
-    is_ref,
-    objective,
-    prepare_concrete,
-)
+from yax_nb._analyse.calls import Call, Grads, check_grads, is_inexact, is_ref, objective, prepare_concrete
 from yax_nb._analyse.finding import Finding
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
-from yax_nb._edit.placement import named_sharding
-from yax_nb._trace import callsites, compat
-from yax_nb._trace.bodies import Address, locate
-from yax_nb._trace.program import CACHE_SIZE
-from yax_nb._trace.recording import Recording
-from yax_nb._trace.walker import Run, Walker
+from yax_nb._frameworks.placement import named_sharding
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.walker import Run, Walker
+from yax_nb._trace import callsites
+from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.dataflow import consumers, producers
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import path_text
 
 _SCOPE = "yax_node:"
@@ -41,7 +34,7 @@ def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]
     its `.module`, `.iteration`, `.phase`, `.source` and `.inputs`. With `grads` (see `capture`) the gradient
     of the weights, or else of all arguments, is searched too.
     """
-    program_of(mox)
+    recording_of(mox)
     check_grads(grads)
     differentiate = functools.lru_cache(CACHE_SIZE)(functools.partial(_Derivative, grads=grads))
 
@@ -70,8 +63,8 @@ class _Derivative(Walker):
     """The jaxpr of the gradient. A named scope ties each of its equations to the node that it came from."""
 
     def __init__(self, recording: Recording, grads: Grads) -> None:
-        addresses = {node._place.address for node in walk(recording.mox) if not node._place.context.custom_rule}
-        opened = (address for address in addresses if all(map(can_open, locate(recording.body, address)[0])))
+        addresses = {place_of(node).address for node in walk(recording.mox) if not place_of(node).context.custom_rule}
+        opened = (address for address in addresses if all(map(can_open, compat.locate(recording.body, address)[0])))
         super().__init__(watchers={(address, 0): () for address in opened})
         self._label: Label = by_place(recording.mox)
         self._nodes: dict[str, Expr] = {}
@@ -134,7 +127,7 @@ def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding
             node, phase = primal, "backward"
         iteration, source = _iteration(node, steps), node._location
         inputs = operands_of(node, steps, call.recording.body, call.arrays)
-        owned = [each for each in node._ancestry if each._place.context.owner is node._place.context.owner]
+        owned = [each for each in node._ancestry if place_of(each).context.owner is place_of(node).context.owner]
         named = [kind_of(each) for each in owned if each.tag == "function_call"]
         cause = f"began in {'the derivative of ' * (phase != node._setting.phase)}`{kind_of(node)}`"
         cause += f" in `{named[-1]}`" if named else ""
@@ -181,10 +174,10 @@ def _primal(node: Expr) -> Expr | None:
     """
     if node._setting.phase == "forward" and not _serves_only_backward(node):
         return None
-    body, owner = program_of(node._root).body, node._place.context.owner
+    body, owner = recording_of(node._root).body, place_of(node).context.owner
 
     def frames(each: Expr) -> list[Any]:
-        traceback = locate(body, each._place.address)[1].eqns[each._place.start].source_info.traceback
+        traceback = compat.locate(body, place_of(each).address)[1].eqns[place_of(each).start].source_info.traceback
         return list(zip(*traceback.raw_frames()))[::-1] if traceback else []
 
     def shared(each: Expr) -> int:
@@ -194,8 +187,8 @@ def _primal(node: Expr) -> Expr | None:
     peers = [
         each
         for each in walk(node._root)
-        if each._place.context.owner is owner and each._place.spot == node._place.spot
-        if not each.children and not each._place.frame and each._setting.phase == "forward"
+        if place_of(each).context.owner is owner and place_of(each).spot == place_of(node).spot
+        if each._is_primitive and each._setting.phase == "forward"
     ]
     if node in peers:
         peers = [each for each in peers[: peers.index(node)] if shared(each) == len(own)]

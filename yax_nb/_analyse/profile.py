@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from yax_nb._analyse.calls import counterparts, prepare_concrete
+from yax_nb._analyse.calls import prepare_concrete
 from yax_nb._analyse.kernels import Listing, measure
 from yax_nb._errors import YaxError
+from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._query.stamps import stamp
-from yax_nb._trace.markers import SCOPE_PREFIX
-from yax_nb._trace.recording import Recording
+from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     inside, so with the last row, of unattributed kernels, it adds up to the whole. For a training step, trace
     the step.
     """
-    program_of(mox)
+    recording_of(mox)
     if not isinstance(repeats, int) or repeats < 1:
         raise YaxError(f"`repeats` is the number of measured runs, 1 or more, not {repeats!r}.")
 
@@ -81,7 +82,7 @@ class _Owners:
         self.nodes: dict[tuple[Any, str], Expr] = {}
         for node in walk(self.root):
             if node.tag == "module_call":
-                self.nodes.setdefault((node._place.frame, node._setting.phase), node)
+                self.nodes.setdefault((place_of(node).frame, node._setting.phase), node)
 
     def of(self, scopes: str) -> Row | None:
         scopes = scopes.partition(";")[0]  # XLA joins the names of instructions that it has merged

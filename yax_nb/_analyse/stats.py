@@ -14,8 +14,8 @@ from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, ma
 from yax_nb._analyse.taps import Site, Tapped
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
-from yax_nb._trace.program import CACHE_SIZE
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
 
 if TYPE_CHECKING:

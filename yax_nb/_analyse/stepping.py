@@ -12,10 +12,11 @@ from jax import lax
 from jax.extend import core
 
 from yax_nb._analyse.calls import is_ref
-from yax_nb._trace import compat
-from yax_nb._trace.bodies import Address
-from yax_nb._trace.markers import marker_p
-from yax_nb._trace.walker import Run, Walker, last_uses
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.walker import Run, Walker, last_uses
+from yax_nb._trace.folding.places import place_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
 # The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
@@ -26,7 +27,7 @@ OPENED = ("function_call", "remat", "scan", "while", "cond")
 
 
 def by_place(root: Expr) -> Label:
-    places = ((node._place, node) for node in walk(root) if node.parent and not node._place.frame)
+    places = ((place_of(node), node) for node in walk(root) if node.parent and not place_of(node).frame)
     nodes = {(place.address, place.start): node for place, node in places if place.stop == place.start + 1}
     return lambda _, address, index: nodes.get((address, index))
 
@@ -162,7 +163,7 @@ class _Reached(Exception):
 class _Fetcher(Stepper):
     def __init__(self, target: Expr, steps: Steps) -> None:
         super().__init__(target._root, by_place(target._root))
-        self.place, self.wanted = target._place, steps
+        self.place, self.wanted = place_of(target), steps
 
     def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
         if (run.address, index) == (self.place.address, self.place.start):

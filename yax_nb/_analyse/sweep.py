@@ -11,12 +11,12 @@ import numpy as np
 from yax_nb._analyse.calls import find_again, matches, prepare, prepare_concrete, scan_lengths
 from yax_nb._edit.substitute import switchboard
 from yax_nb._errors import YaxError
+from yax_nb._frameworks.pytrees import Outline, is_array
+from yax_nb._jaxpr import compat
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
-from yax_nb._trace import compat
-from yax_nb._trace.program import CACHE_SIZE
-from yax_nb._trace.pytrees import Outline, is_array
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Mox
 
 if TYPE_CHECKING:

@@ -16,10 +16,11 @@ from jax.interpreters import ad
 from yax_nb._analyse.calls import Grads, is_inexact, objective
 from yax_nb._analyse.stepping import OPENED
 from yax_nb._errors import YaxError, warn
-from yax_nb._trace import compat
-from yax_nb._trace.bodies import locate
+from yax_nb._frameworks.pytrees import Outline
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.walker import Channel, Run, Walker, last_uses
+from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.recording import Recording
-from yax_nb._trace.walker import Channel, Run, Walker, last_uses
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import origin_of
 
@@ -37,8 +38,8 @@ class Site:
     """Where a node's outputs are in the jaxpr, and how they make up what it returned."""
 
     def __init__(self, node: Expr, recording: Recording) -> None:
-        self.node, self.place, self._recording = node, node._place, recording
-        around, self.jaxpr = locate(recording.body, self.place.address)
+        self.node, self.place, self._recording = node, place_of(node), recording
+        around, self.jaxpr = compat.locate(recording.body, self.place.address)
         if any(compat.tag_of(eqn) == "while" for eqn in around):
             raise YaxError(
                 f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so "
@@ -55,6 +56,7 @@ class Site:
         self.atoms = list(self.place.results)
         span = self.jaxpr.eqns[self.place.start : self.place.stop]
         self._made = {var: eqn for eqn in span for var in eqn.outvars}
+        self._gives = self.place.frame.gives if self.place.frame else Outline.of(())
         self._is_call = bool(node.parent and self.place.frame and node._setting.phase == "forward")
 
     def assemble(self, values: Sequence[Any]) -> Any:
@@ -63,13 +65,13 @@ class Site:
             return self._recording.finish([*values, *[None] * (len(self.jaxpr.outvars) - len(values))])
         if not self._is_call:
             return values[0] if len(values) == 1 else tuple(values)
-        leaves = [None] * len(self.place.frame.gives.values)
+        leaves = [None] * len(self._gives.values)
         for atom, value in zip(self.atoms, values):
             leaves[self._slot(atom)] = value
-        return self.place.frame.gives.treedef.unflatten(leaves)
+        return self._gives.treedef.unflatten(leaves)
 
     def _slot(self, atom: Any) -> int:
-        slots = [slot for slot, value in enumerate(self.place.frame.gives.values) if value is not None]
+        slots = [slot for slot, value in enumerate(self._gives.values) if value is not None]
         return slots[self._made[atom].params["index"]]
 
     def aliases(self, index: int, last_use: Mapping[Any, int]) -> list[Any]:
@@ -103,7 +105,7 @@ class Site:
 
     def _is_hidden(self, atom: Any) -> bool:
         """Whether the result lies in a custom pytree node, which is handed on without its marker."""
-        treedef, slot = self.place.frame.gives.treedef, self._slot(atom)
+        treedef, slot = self._gives.treedef, self._slot(atom)
         while data := treedef.node_data():
             if data[0] not in (list, dict) and not issubclass(data[0], tuple):
                 return True

@@ -1,1 +1,1 @@
-"""Replacements, and the weights that go with them."""
+"""`sub`: an edit as a record, and how it is matched, planned and applied. Start at `substitute.py`."""

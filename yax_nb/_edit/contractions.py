@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from yax_nb._trace.hosts import Host
-from yax_nb._trace.regions import Region
+from yax_nb._frameworks.interface import Held
+from yax_nb._trace.running.regions import Region
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Origin, Weight, origin_of
@@ -50,9 +50,9 @@ def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Con
                 yield Contraction(node, *sides[0])
 
 
-def in_region(region: Region, params: Iterable[Any]) -> list[Contraction]:
+def in_region(region: Region, params: Iterable[Held]) -> list[Contraction]:
     """Those that use these live arrays."""
-    wanted = set(map(id, params))
+    wanted = {id(held.value) for held in params}
     kernels = {symbol for symbol, value in region.consts.items() if id(value) in wanted}
     return list(contractions(region.nodes(), kernels))
 
@@ -70,7 +70,7 @@ def unreached(node: Expr, found: Iterable[Contraction]) -> list[Weight]:
         return {stored} if stored in params and params[stored].symbol.value.ndim > 1 else sources.get(stored, set())
 
     missed: set[Any] = set()
-    for each in (each for each in walk(node) if not each.children and not each._place.frame and not is_adapter(each)):
+    for each in (each for each in walk(node) if each._is_primitive and not is_adapter(each)):
         operands = list(map(made_of, each.arguments))
         picks_experts = each.tag in ("gather", "dynamic_slice") and each.arguments[0].value.ndim > 2
         if each.tag in _PRODUCTS:
@@ -82,7 +82,3 @@ def unreached(node: Expr, found: Iterable[Contraction]) -> list[Weight]:
 
 def params_of(node: Expr) -> dict[Any, Any]:
     return {weight.symbol: weight for weight in node.weights if weight.collection == "params"}
-
-
-def live_params(host: Host) -> list[Any]:
-    return [held.value for held in host.params()]

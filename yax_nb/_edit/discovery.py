@@ -1,29 +1,30 @@
-"""Finds the weights of new and resized Linen modules by letting Flax initialise the edited model."""
+"""Finds the weights of new and resized modules that declare them when called, by initialising the edited model."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from yax_nb._edit import placement, trees
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.placement import named_sharding
-from yax_nb._edit.storage import Stack, Storage, stored_operands
+from yax_nb._edit.storage import Storage, stack_of, stored_operands
 from yax_nb._errors import EditError
-from yax_nb._trace import compat, markers
+from yax_nb._frameworks.interface import Framework, Host
+from yax_nb._frameworks.paths import holder_path
+from yax_nb._frameworks.placement import Stack
+from yax_nb._jaxpr import compat, markers
 from yax_nb._trace.arguments import Signature
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.variables import View
+from yax_nb._trace.frames import Name
 from yax_nb._trace.program import Program
-from yax_nb._trace.pytrees import is_array
-from yax_nb._trace.recorder import Recorder
-from yax_nb._trace.recording import Recording, trace
-from yax_nb._trace.variables import View
+from yax_nb._trace.recording import Recording
+from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.nodes import Mox, walk
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of
 
@@ -40,6 +41,7 @@ class _Variables:
     shapes: list[Any]  # as one layer sees them, boxes included
     jaxpr: Any
     consts: list[Any]
+    framework: Framework
     stack: Stack
     neighbour: KeyPath | None  # an old weight, whose mesh and stack names the new ones take
     renewed: list[bool]  # for each path: whether it is a new module's, and not an old weight in a new shape
@@ -47,9 +49,8 @@ class _Variables:
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         near = self.neighbour and read(self.neighbour)
-        mesh = sharding.mesh if (sharding := named_sharding(near)) else None
         olds = list(map(read, self.paths))
-        shapes = [self._abstract(*each, near, mesh) for each in zip(self.shapes, olds, self.renewed)]
+        shapes = [self.framework.stored(*each, near, self.stack) for each in zip(self.shapes, olds, self.renewed)]
         if key is None:
             return shapes
         leaves, treedef = jax.tree.flatten(shapes)
@@ -69,26 +70,7 @@ class _Variables:
         if not self.stack.axes:
             return layer(key)
         stacked = jax.vmap(layer)(jax.random.split(key, math.prod(self.stack.sizes)))
-        front = range(len(self.stack.axes))
-        return [
-            jnp.moveaxis(x.reshape(*self.stack.sizes, *x.shape[1:]), front, self.stack.places(x.ndim - 1))
-            for x in stacked
-        ]
-
-    def _abstract(self, value: Any, old: Any, is_new: bool, near: Any, mesh: Any) -> Any:
-        """`value` as it is to be stored, in the place of `old`."""
-        if isinstance(value, nn.Partitioned) and is_array(old) and not is_new:
-            value = value.value  # the user has unboxed the weights
-        elif isinstance(value, nn.Partitioned):
-            outer = [near.names[a] if isinstance(near, nn.Partitioned) else None for a in self.stack.axes]
-            value = value.replace(names=self.stack.insert(value.names, outer))
-
-        def stacked(x: Any) -> Any:
-            shape = self.stack.insert(x.shape, self.stack.sizes)
-            sharding = mesh and placement.sharding_for(value, shape, old, is_new, mesh)
-            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
-
-        return jax.tree.map(stacked, value)
+        return [self.stack.arrange(x.reshape(*self.stack.sizes, *x.shape[1:])) for x in stacked]
 
 
 def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...]) -> Any:
@@ -108,30 +90,28 @@ def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...]) -> Any:
 def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
     """By the place of each kernel among the arguments."""
     params = params_of(draft.recording.mox)
-    found = (
-        each for each in contractions(draft.nodes, params) if each.origin.axes and params[each.origin.stored].argument
-    )
-    return {
-        _box_path(params[each.origin.stored].argument, draft): tuple(each.origin.axes[a] for a in each.roles.contracted)
-        for each in found
-    }
+    axes = {}
+    for found in contractions(draft.nodes, params):
+        if (argument := params[found.origin.stored].argument) and (stored := found.origin.axes):
+            axes[holder_path(draft.arguments, argument)] = tuple(stored[axis] for axis in found.roles.contracted)
+    return axes
 
 
 def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) -> None:
     """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
     tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
-    modules = (node for node in draft.nodes if draft.edit.resize and isinstance(node, Mox))
-    resized = [(node, None) for node in modules if _is_linen_top(node)]
+    resized = [(node, None) for node in draft.modules if draft.plan.resize and _is_declaring_top(node)]
     for node, path in [*draft.new_modules, *resized]:
-        storage, top = Storage.of(node, draft), node._place.frame.top
+        storage, top = Storage.of(node, draft), module_frame(node).top
         if path is not None or storage.can_change():
             key = top.names[0].general, tuple(storage.roots.values())
             tops.setdefault(key, (node, storage, []))[2].extend([] if path is None else [path])
     order = {frame: index for index, frame in enumerate(draft.recording.frames.values())}
-    for node, storage, paths in sorted(tops.values(), key=lambda item: order[item[0]._place.frame.top]):
-        exact = node._place.frame.top.names[0].exact
-        if initialised := _initialise(edited, signature(), exact):
-            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact)
+    for node, storage, paths in sorted(tops.values(), key=lambda item: order[module_frame(item[0]).top]):
+        exact = module_frame(node).top.names[0].exact
+        anew = {*paths, *draft.configured}
+        if initialised := _initialise(edited, signature(), exact, anew):
+            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact, anew)
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
             _note(draft, storage, wanted, set(paths), *initialised)
 
@@ -141,16 +121,16 @@ def drop_undeclared(draft: Draft, edited: Recording) -> bool:
     idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
     # A submodule that has gone idle may still run in another mode or method.
     running = {node._setting.path for node in walk(edited.mox)} if idle else set()
-    count = len(draft.edit.dropped)
-    for node in draft.nodes if idle else ():
-        if isinstance(node, Mox) and _is_linen_top(node) and (storage := Storage.of(node, draft)).can_change():
+    count = len(draft.plan.dropped)
+    for node in draft.modules if idle else ():
+        if _is_declaring_top(node) and (storage := Storage.of(node, draft)).can_change():
             paths = (w.path for w in node._held() if w.argument in idle and w.path[:-1] in running)
             keys = [("params", *storage.own_path(path)) for path in paths]
             keys = [key for key in keys if _is_below(key, draft.configured)]
-            if keys and (made := _initialise(edited.program, edited.signature, node._place.frame.names[0].exact)):
+            if keys and (made := _initialise(edited.program, edited.signature, module_frame(node).names[0].exact, ())):
                 gone = (key for key in keys if not any(key[:length] in made[1] for length in range(len(key) + 1)))
-                draft.edit.dropped += [storage.place("params", key[1:]) for key in gone]
-    return len(draft.edit.dropped) > count
+                draft.plan.dropped += [storage.place("params", key[1:]) for key in gone]
+    return len(draft.plan.dropped) > count
 
 
 def _params_in_use(mox: Mox) -> set[KeyPath | None]:
@@ -158,31 +138,24 @@ def _params_in_use(mox: Mox) -> set[KeyPath | None]:
     return {weight.argument for weight in mox._held() if weight.collection == "params" and weight.symbol in used}
 
 
-def _is_linen_top(node: Any) -> bool:
-    frame = node._place.frame
-    return frame is not None and frame.top is frame and frame.model.framework == "linen"
+def _is_declaring_top(node: Mox) -> bool:
+    frame = module_frame(node)
+    return frame.top is frame and frame.model.location is None and not frame.model.is_bridged
 
 
-def _initialise(edited: Program, signature: Signature, wanted: Hashable) -> Any:
+def _initialise(edited: Program, signature: Signature, wanted: Hashable, anew: Collection[KeyPath]) -> Any:
+    """The jaxpr of `init` for the model's call that is named `wanted`, and the shapes of its variables."""
     found: list[Any] = []
 
-    def hook(name: Any, host: Any, call: Callable[[Any], Any]) -> None:
+    def hook(name: Name, host: Host, call: Callable[[Host], Any]) -> None:
         if name.exact == wanted:
             if not host.is_initializing():
-                try:
-                    found.extend(staged(host, call, ()))
-                except (TypeError, ValueError):  # a decoding step may have a mask that fits only a filled cache
-                    found.extend(staged(host, call, ("cache",)))
+                staged = jax.make_jaxpr(lambda key: host.initialize(key, call, anew), return_shape=True)
+                found.extend(staged(jax.eval_shape(jax.random.key, 0)))
             raise _Initialised
 
-    def staged(host: Any, call: Callable[[Any], Any], kept: tuple[str, ...]) -> Any:
-        key = jax.eval_shape(jax.random.key, 0)
-        return jax.make_jaxpr(lambda key: host.initialize(key, call, kept), return_shape=True)(key)
-
-    recorder = Recorder()
-    recorder.hook = hook
     try:
-        trace(edited, signature, recorder)
+        edited.trace(signature, Recorder(hook))
     except _Initialised:
         return found or None
     return None
@@ -196,7 +169,7 @@ def _wanted(
     unedited: Callable[[], Any],
 ) -> list[KeyPath]:
     """Of the variables that `init` made, by collection and path, those that are the edit's doing."""
-    stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.carried}
+    stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.variables}
 
     def shape(variables: dict[KeyPath, Any], key: KeyPath) -> Any:
         return jax.tree.leaves(variables[key])[0].shape if key in variables else None
@@ -216,7 +189,7 @@ def _wanted(
                     "than the traced one, so the right size is not known. Edit a trace of the call that "
                     "initialised it, and then call that Mox with this input."
                 )
-        elif is_new or (draft.edit.resize and (is_reshaped or is_gained(key))):
+        elif is_new or (draft.plan.resize and (is_reshaped or is_gained(key))):
             wanted.append(key)
     return wanted
 
@@ -228,27 +201,33 @@ def _is_below(key: KeyPath, modules: set[KeyPath]) -> bool:
 def _note(
     draft: Draft, storage: Storage, wanted: list[KeyPath], new_paths: set[KeyPath], closed: Any, shapes: Any
 ) -> None:
-    known = {path for fresh in draft.edit.fresh for path in fresh.paths}
+    known = {path for fresh in draft.plan.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
     for key in wanted:
         draft.note_added(storage.node, key[1:])
         if storage.place(str(key[0]), key[1:]) not in known:
             near = _nearest(storage, str(key[0]), key[1:])
-            groups.setdefault(Stack.of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]
+            groups.setdefault(stack_of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]
     for stack, (near, values) in groups.items():
         values = dict(sorted(values.items()))
         jaxpr, consts = _only(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
-        neighbour = near and near.weight.argument and _box_path(near.weight.argument, draft)
+        neighbour = near and near.weight.argument and holder_path(draft.arguments, near.weight.argument)
         renewed = [_is_below(key, new_paths) for key in values]
         contracted = {} if all(renewed) else draft.once(_contracted_axes, lambda: _contracted_axes(draft))
         inputs = [contracted.get(path, ()) for path in paths]
-        fresh = _Variables(paths, list(values.values()), jaxpr, consts, stack, neighbour or None, renewed, inputs)
-        draft.edit.fresh.append(fresh)
-
-
-def _box_path(argument: KeyPath, draft: Draft) -> KeyPath:
-    return argument[:-1] if isinstance(trees.read(draft.arguments, argument[:-1]), nn.Partitioned) else argument
+        fresh = _Variables(
+            paths,
+            list(values.values()),
+            jaxpr,
+            consts,
+            storage.model.framework,
+            stack,
+            neighbour or None,
+            renewed,
+            inputs,
+        )
+        draft.plan.fresh.append(fresh)
 
 
 def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:

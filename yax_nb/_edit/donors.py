@@ -1,41 +1,51 @@
 """A node of another trace as the replacement."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
 
-from yax_nb._edit.draft import Draft, Replacement
-from yax_nb._edit.modules import MODE_KEYWORDS, NewModule, place_text
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.literals import python
+from yax_nb._edit.modules import MODE_KEYWORDS, NewModule
+from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
-from yax_nb._trace import compat, markers
-from yax_nb._trace.actions import Action, Visit
-from yax_nb._trace.bodies import locate
-from yax_nb._trace.fields import Blueprint, revive
-from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import flatten, is_array
-from yax_nb._trace.walker import Run, Walker
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._jaxpr import compat, markers
+from yax_nb._jaxpr.walker import Run, Walker
+from yax_nb._trace.folding.places import hits_at, module_frame, place_of
+from yax_nb._trace.frames import Action
+from yax_nb._trace.recording import recording_of
+from yax_nb._trace.running.actions import Instead, Visit
 from yax_nb._tree import costs
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, program_of, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import Literal, describe
 
 
-class Donor(Replacement):
-    def __init__(self, donor: Expr) -> None:
-        root = donor._root
+class Donor(Recipe):
+    node: Expr
+
+    def __repr__(self) -> str:
+        return python(self.node)
+
+    @cached_property
+    def donor(self) -> Expr:
+        donor, root = self.node, self.node._root
         is_whole = root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
         if donor is root and donor.weights and len(donor.children) == 1:
-            donor = donor.children[0]
-        elif is_whole and not isinstance(donor, Mox) and not donor.weights:
-            donor = root  # a function can be traced again for other shapes, and an equation cannot
-        self.donor, self.label = donor, kind_of(donor)
+            return donor.children[0]
+        # A function can be traced again for other shapes, and an equation cannot.
+        return root if is_whole and not isinstance(donor, Mox) and not donor.weights else donor
 
-    def plan(self, node: Expr, draft: Draft) -> Action:
+    def action(self, node: Expr, draft: Draft) -> Action:
         count = sum(not isinstance(symbol, Literal) for symbol in node.arguments)
-        return draft.once((self.donor, count), lambda: self._replacement(count, draft)).plan(node, draft)
+        found = draft.once((self.donor, count), lambda: self._replacement(count, draft))
+        return found.action(node, draft) if isinstance(found, Recipe) else found
 
-    def _replacement(self, count: int, draft: Draft) -> Replacement:
+    def _replacement(self, count: int, draft: Draft) -> Recipe | Action:
         donor = self.donor
         if isinstance(donor, Mox) and not donor.is_ephemeral:
             return self._module(donor, count, draft)
@@ -44,7 +54,7 @@ class Donor(Replacement):
                 f"The replacement {donor.xpath} holds weights but is not one module, so they would have no path. "
                 "Wrap that code in a module, and pass the module."
             )
-        recording = program_of(donor._root)
+        recording = recording_of(donor._root)
         if isinstance(donor, Mox):
             signature = recording.signature
             arrays = _Arrays(signature.avals, count, draft)
@@ -56,25 +66,16 @@ class Donor(Replacement):
             return _Function(donor.entrypoint, run)
         free = [s for s in donor.arguments if not isinstance(s, Literal) and s not in recording.consts]
         arrays = _Arrays([symbol.value for symbol in free], count, draft)
-        return _Function(self.label, lambda visit: _evaluate(donor, free, arrays(visit), visit))
+        return _Function(kind_of(donor), lambda visit: _evaluate(donor, free, arrays(visit), visit))
 
-    def _module(self, donor: Mox, count: int, draft: Draft) -> Replacement:
-        frame = donor._place.frame
-        if frame.model.framework != "linen":
-            raise EditError(f"A trace keeps no NNX module. Pass the {self.label} itself as the replacement.")
-        if any(node._setting.added or getattr(node._place.frame, "hits", ()) for node in walk(donor)):
+    def _module(self, donor: Mox, count: int, draft: Draft) -> Recipe:
+        frame = module_frame(donor)
+        module = frame.model.framework.revive(frame.module_ty, donor.params)
+        if any(node._setting.added or hits_at(node) for node in walk(donor)):
             raise EditError(
                 f"The replacement {donor.xpath} has edits of its own. Put the unedited module in, and edit it there."
             )
-        assert donor.module_ty is not None
-        try:
-            module = revive(Blueprint(donor.module_ty, dict(donor.params)), {})
-        except LookupError as error:
-            raise EditError(
-                f"A field of the replacement {donor.xpath} ({error}) was a value of its own trace. "
-                "Pass the module itself as the replacement."
-            ) from None
-        name = donor.name or f"{self.label}_0"
+        name = donor.name or f"{kind_of(donor)}_0"
         values = frame.takes.values
         if all(values) and len(values) <= count:
             return NewModule(module, name, donor.entrypoint)
@@ -100,33 +101,28 @@ class _Arrays:
 
     def __call__(self, visit: Visit) -> list[Any]:
         own = list(filter(is_array, flatten((visit.args, visit.kwargs))[0]))
-        extra = visit.recorder.extra_inputs.get(visit.entry.edit, ())
+        extra = visit.recorder.extra_inputs.get(visit.hit.plan, ())
         return [*own[: self.count], *extra[self.start : self.stop]]
 
 
-class _Function(Replacement, Action):
-    replaces = True
-
+class _Function(Instead):
     def __init__(self, label: str, run: Callable[[Visit], Any]) -> None:
         self.label, self._run = label, run
-
-    def plan(self, node: Expr, draft: Draft) -> Action:
-        return self
 
     def run(self, visit: Visit) -> Any:
         return self._run(visit)
 
 
 def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> Any:
-    place, recording = donor._place, program_of(donor._root)
+    place, recording = place_of(donor), recording_of(donor._root)
     same_types = all(describe(symbol.value) == describe(array) for symbol, array in zip(free, arrays))
     if not same_types and donor.tag not in costs.ELEMENTWISE:
         raise EditError(
-            f"At {place_text(visit)}, the replacement `{kind_of(donor)}` gets "
+            f"At {visit.where}, the replacement `{kind_of(donor)}` gets "
             f"{', '.join(map(describe, arrays))} but was traced for "
             f"{', '.join(describe(symbol.value) for symbol in free)}. Use `call(fn)`, which fits any shape."
         )
-    _, jaxpr = locate(recording.body, place.address)
+    _, jaxpr = compat.locate(recording.body, place.address)
     values = {**recording.consts, **dict(zip(free, arrays))}
     given = {atom: values[s] for atom, s in zip(place.operands, donor.arguments) if not isinstance(s, Literal)}
     piece = jaxpr.replace(

@@ -7,23 +7,32 @@ from typing import Any
 import jax.numpy as jnp
 
 from yax_nb._errors import EditError
-from yax_nb._trace import isolation, regions
-from yax_nb._trace.actions import Action, Visit
-from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import flatten, is_tracer
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
+from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.frames import Action
+from yax_nb._trace.running.actions import Around, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
+from yax_nb._trace.running.isolation import either
+from yax_nb._trace.running.regions import iteration_p
 from yax_nb._tree.nodes import Expr
 
 
 def iteration(visit: Visit) -> Any:
-    return regions.iteration_p.bind(*filter(is_tracer, flatten((visit.args, visit.kwargs))[0]))
+    return iteration_p.bind(*filter(is_tracer, flatten((visit.args, visit.kwargs))[0]))
 
 
 def is_scanned(node: Expr) -> bool:
     return "scan" in node._setting.transforms
 
 
+def frozen(iterations: Any) -> Any:
+    """As a record keeps them."""
+    is_scalar = is_array(iterations) and not iterations.ndim
+    return tuple(iterations) if isinstance(iterations, Iterable) and not is_scalar else iterations
+
+
 def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
-    count = node._place.context.setting.repeat
+    count = place_of(node).context.setting.repeat
     if not is_scanned(node) or count is None:
         raise EditError(
             f"`iterations` picks layers of a scan, and {node.xpath} is not under one (or is under a `while`). "
@@ -33,7 +42,7 @@ def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
         if isinstance(iterations, slice):
             chosen = list(range(count)[iterations])
         else:
-            given = iterations if isinstance(iterations, Iterable) else [iterations]
+            given = iterations if isinstance(iterations, tuple) else [iterations]
             chosen = [range(count)[operator.index(index)] for index in given]
     except (TypeError, IndexError):
         chosen = []
@@ -48,42 +57,48 @@ def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
 def counts_from_the_end(iterations: Any) -> bool:
     if isinstance(iterations, slice):
         return iterations.stop is None or min(iterations.start or 0, iterations.stop) < 0
-    return any(index < 0 for index in (iterations if isinstance(iterations, Iterable) else [iterations]))
+    return any(index < 0 for index in (iterations if isinstance(iterations, tuple) else [iterations]))
 
 
-class Gated(Action):
+class Gated(Around):
     """A `cond` between an action and the original, so that the one not taken can leave no NaN and no state."""
 
     def __init__(self, action: Action, is_on: Callable[[Visit], Any], node: Expr) -> None:
-        if action.renews or action.stands_alone:
+        if isinstance(action, Renew | ModuleInstead):
             raise EditError(
                 f"A new {action.label} at {node.xpath} would take the old one's place in the weights, so it cannot "
                 "be on for some iterations or runs only. Use `call`, `wrap`, `configure` or `lora`."
             )
-        self.action, self.is_on = action, is_on
-        self.label, self.takes_scalars, self.watched = action.label, action.takes_scalars, action.watched
+        self.action, self.is_on, self.label = action, is_on, action.label
+        self._running = action if isinstance(action, Running) else Around()
+        self.watched = self._running.watched
 
-    def takes(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
-        return self.action.takes(args, kwargs, operands)
+    @property
+    def ungated(self) -> Action:
+        return self.action
+
+    def takes_call(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
+        return self._running.takes_call(args, kwargs, operands)
+
+    def takes_scalars(self, arrays: int) -> bool:
+        return self._running.takes_scalars(arrays)
 
     def run(self, visit: Visit) -> Any:
         action, recorder = self.action, visit.recorder
-        entry = visit.entry._replace(action=action)
+        hit = visit.hit._replace(action=action)
         if visit.host is not None and visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
 
         def edited(host: Any, args: Args, kwargs: Kwargs) -> Any:
-            if action.for_instance:
+            if isinstance(action, Rebuild):
                 return visit.inner(action.rebuild(host), args, kwargs)
-            if action.replaces and entry.anchor.position is None:
-                return recorder.stand_in(entry, visit.frame, host, visit.inner, args, kwargs)
-            args, kwargs = action.fit(args, kwargs)
+            if isinstance(action, Instead) and hit.anchor.position is None:
+                return recorder.stand_in(hit, visit.frame, host, visit.inner, args, kwargs)
+            args, kwargs = self._running.fit(args, kwargs)
             with recorder.adding("on", action):
-                return action.run(visit._replace(host=host, args=args, kwargs=kwargs, entry=entry))
+                return self._running.run(visit._replace(host=host, args=args, kwargs=kwargs, hit=hit))
 
-        return isolation.either(
-            self.is_on(visit), edited, visit.inner, visit.host, visit.args, visit.kwargs, self.label
-        )
+        return either(self.is_on(visit), edited, visit.inner, visit.host, visit.args, visit.kwargs, self.label)
 
 
 def in_iterations(action: Action, iterations: tuple[int, ...], node: Expr) -> Gated:
@@ -96,7 +111,7 @@ def behind_switch(action: Action, index: int, node: Expr) -> Gated:
     scanned = is_scanned(node)
 
     def is_on(visit: Visit) -> Any:
-        switch = visit.recorder.extra_inputs[visit.entry.edit][-1]
+        switch = visit.recorder.extra_inputs[visit.hit.plan][-1]
         return (switch[0] == index) & (switch[1] == iteration(visit) if scanned else True)
 
     return Gated(action, is_on, node)

@@ -1,13 +1,16 @@
 """Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from yax_nb._edit import trees
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
-from yax_nb._trace.pytrees import is_stateful
-from yax_nb._trace.variables import VIEWS, Carried, View
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.placement import Stack
+from yax_nb._frameworks.registry import is_object
+from yax_nb._trace.folding.places import holdings_of, module_frame
+from yax_nb._trace.folding.variables import VIEWS, Carried, View
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath, Weight, origin_of, shape_of
 
@@ -20,7 +23,6 @@ def root_of(weight: Weight, prefix: KeyPath) -> KeyPath | None:
 
 
 def collection_roots(carried: Carried) -> dict[str, KeyPath]:
-    assert carried.frame.model is not None
     roots: dict[str, KeyPath] = {}
     for weight, _ in carried.views:
         if weight.collection not in roots and (root := root_of(weight, carried.frame.model.prefix)):
@@ -32,39 +34,36 @@ class Storage:
     """The variables of the model that a module node belongs to."""
 
     def __init__(self, node: Mox, draft: Draft) -> None:
-        self.node, self.draft, self.carried = node, draft, node._variables.model
-        self.model = node._place.frame.model
+        self.node, self.draft, self.carried = node, draft, holdings_of(node).model
+        self.model = module_frame(node).model
         self.roots = collection_roots(self.carried)
         places = {(weight.collection, root_of(weight, self.model.prefix)) for weight, _ in self.carried.views}
         self.is_scattered = any(root and root != self.roots[collection] for collection, root in places)
 
     @staticmethod
     def of(node: Mox, draft: Draft) -> "Storage":
-        return draft.once(node._variables.model, lambda: Storage(node, draft))
+        return draft.once(holdings_of(node).model, lambda: Storage(node, draft))
 
     def own_path(self, path: KeyPath) -> KeyPath:
         """A node's path without the modules that the model runs in."""
         return path[len(self.model.prefix) :]
 
     def can_change(self) -> bool:
-        if self.model.framework == "nnx":
-            return self.model.location is not None
+        if self.model.location is not None or self.model.is_bridged:
+            return not self.model.is_bridged
         root = next(iter(self.roots.values()), ())
-        holders = (trees.read(self.draft.arguments, root[:length]) for length in range(1, len(root) + 1))
-        return bool(root) and not self.is_scattered and not any(map(is_stateful, holders))
+        holders = (paths.read(self.draft.arguments, root[:length]) for length in range(1, len(root) + 1))
+        return bool(root) and not self.is_scattered and not any(map(is_object, holders))
 
     def is_made(self, collection: str) -> bool:
         """Whether the function makes this collection itself, as a decoding loop makes its cache."""
         return (
-            self.model.framework == "linen"
-            and self.can_change()
-            and collection != "params"
-            and not self._root(collection)
+            self.model.location is None and self.can_change() and collection != "params" and not self._root(collection)
         )
 
     def place(self, collection: str, path: KeyPath) -> KeyPath:
         """Where a variable or a module goes among the arguments."""
-        if self.model.framework == "nnx" and self.model.location is not None:
+        if self.model.location is not None:
             return (*self.model.location, *path)
         if self.can_change():
             if root := self._root(collection):
@@ -73,7 +72,7 @@ class Storage:
                 f"The edit adds a `{collection}` collection, but the traced function takes bare "
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
             )
-        if not self.carried.views and self.model.framework == "linen":
+        if not self.carried.views and not self.model.is_bridged:
             empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
             if empty:
                 return (empty[0], collection, *path)
@@ -86,7 +85,7 @@ class Storage:
         return self.roots.get(collection) or next(beside, None)
 
     def _read(self, path: KeyPath) -> Any:
-        return trees.read(self.draft.arguments, path)
+        return paths.read(self.draft.arguments, path)
 
     def _refusal(self) -> EditError:
         start = f"The edit changes the weights of {self.node.xpath}, but"
@@ -101,9 +100,9 @@ class Storage:
                 f"{start} the traced function puts them together from several dicts. Trace a function that takes "
                 "them as one, and use `split` and `join` around the edited Mox."
             )
-        if self.roots or self.model.framework == "nnx":
+        if self.roots or self.model.is_bridged:
             return EditError(
-                f"{start} a bridge between Linen and NNX keeps them. Use a replacement without weights, "
+                f"{start} a bridge between two frameworks keeps them. Use a replacement without weights, "
                 "or trace and edit the wrapped model by itself."
             )
         return EditError(
@@ -112,32 +111,14 @@ class Storage:
         )
 
 
-class Stack(NamedTuple):
-    """The axes that scan and vmap add to a weight."""
-
-    axes: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, view: View) -> "Stack":
-        axes, shape = view.stack_axes or (), shape_of(view.weight.symbol.value)
-        return cls(axes, tuple(shape[axis] for axis in axes))
-
-    def insert(self, inner: Sequence[Any], outer: Sequence[Any]) -> tuple[Any, ...]:
-        """A shape, or anything else with an entry for each axis, with the stack's entries in their places."""
-        merged = list(inner)
-        for axis, item in zip(self.axes, outer):
-            merged.insert(axis, item)
-        return tuple(merged)
-
-    def places(self, rank: int) -> tuple[int, ...]:
-        """The stack's axes in an array that has `rank` more."""
-        return tuple(min(axis, rank + index) for index, axis in enumerate(self.axes))
+def stack_of(view: View) -> Stack:
+    axes, shape = view.stack_axes or (), shape_of(view.weight.symbol.value)
+    return Stack(axes, tuple(shape[axis] for axis in axes))
 
 
 def views_of(node: Mox) -> Iterator[View]:
     """How the module's code sees the weights at and below it, its own first."""
-    holdings = node._variables
+    holdings = holdings_of(node)
     yield from holdings.own.views if holdings.own else ()
     yield from holdings.model.by_module.get(holdings.path, ())
 
@@ -153,7 +134,7 @@ def stack_around(node: Expr) -> Stack:
                 path = near._setting.path
                 own = (view for view in views_of(near) if view.weight.path[:-1] == path)
                 if view := next((view for view in own if view.weight.collection == "params"), None):
-                    return Stack.of(view)
+                    return stack_of(view)
     return Stack()
 
 
@@ -161,10 +142,21 @@ def _lifts(node: Expr) -> list[str]:
     return [name for name in node._setting.transforms if name in ("scan", "vmap")]
 
 
-def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
+def outermost_calls(recording: Recording) -> list[Carried]:
+    return [carried for carried in recording.carried if carried.frame.top is carried.frame]
+
+
+def mirrors_of(recording: Recording) -> dict[KeyPath, KeyPath]:
+    """In a traced training step, the optimiser's state must change with the params. Mutable objects have none."""
+    roots = {each.frame.model.location or collection_roots(each).get("params") for each in outermost_calls(recording)}
+    roots = set() if recording.signature.objects else roots
+    return {mirror: root for root in filter(None, roots) for mirror in _mirrors(recording, root)}
+
+
+def _mirrors(recording: Recording, root: KeyPath) -> list[KeyPath]:
     """The other parts of the arguments that are shaped like the weights at `root`: an optimiser's moments."""
-    signature = draft.recording.signature
-    weights = {weight.argument for weight in draft.recording.mox._held()}
+    signature = recording.signature
+    weights = {weight.argument for weight in recording.mox._held()}
     shapes = {path: shape_of(aval) for path, aval in zip(signature.paths, signature.avals)}
     below = {path[len(root) :]: shape for path, shape in shapes.items() if path[: len(root)] == root}
     if not below:
@@ -176,6 +168,6 @@ def mirrors(draft: Draft, root: KeyPath) -> list[KeyPath]:
 
 def stored_operands(node: Expr) -> list[Any]:
     """The stored arrays that a primitive computes with, through any views of them."""
-    if node.children or node._place.frame or node.tag in VIEWS:
+    if not node._is_primitive or node.tag in VIEWS:
         return []
     return [origin.stored for origin in map(origin_of, node.arguments) if origin]

@@ -10,10 +10,10 @@ from yax_nb._analyse.diff import diff
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
-from yax_nb._magics.commands import announce, whole_number
+from yax_nb._magics.commands import whole_number
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
-from yax_nb._magics.replacements import Replacement
+from yax_nb._magics.replacements import Recipe
 from yax_nb._magics.report import Applied, Figures, Report
 from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
@@ -42,7 +42,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
             look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
         else:
             look = session.look(options.get("-m"), scope, runs=True)
-        announce(look, is_quiet=True)  # the report says what it is about
+        session.announce(look, scope, is_quiet=True)  # the report says what it is about
         before = look.subject.fitted()
         name = new_name("edited")
         mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)
@@ -89,7 +89,7 @@ def _apply(
     for rule in rules:
         begin(f"the rule on line {rule.line}")
         with at_line(rule.line):
-            xpath, replacement = scope.xpath(rule.xpath), Replacement(rule.expression, scope)
+            xpath, replacement = scope.xpath(rule.xpath), Recipe(rule.expression, scope)
             if applied and any(nodes_in(value, before.mox) for value in xpath.variables.values()):
                 raise YaxError("Nodes and rows belong to the unedited Mox, so a rule that uses them must come first.")
             count = len(matches(xpath, mox))
@@ -132,7 +132,7 @@ def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str],
     return new.output, old.output, report
 
 
-def _write(script: Script, name: str, old: str, query: str, replacement: Replacement, resize: bool) -> Script:
+def _write(script: Script, name: str, old: str, query: str, replacement: Recipe, resize: bool) -> Script:
     script, python = replacement.write(script)
     return script.then(f"{name} = yax.sub({query}, {python}, {old}{', resize=True' * resize})")
 

@@ -5,15 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 
-from yax_nb._edit.weights import migrate_arguments, weight_places
-from yax_nb._trace import compat, recording
+from yax_nb._edit.plan import plans_of
+from yax_nb._frameworks.objects import ObjectFramework
+from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
+from yax_nb._frameworks.registry import framework_of, is_object
+from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import jax_context, take_call
-from yax_nb._trace.pytrees import is_array, is_stateful, is_tracer, take_arrays
+from yax_nb._trace.recording import recording_of
+from yax_nb._trace.traces import traces_of
 from yax_nb._trace.tracing import as_function, make_mox
-from yax_nb._tree.nodes import Mox, program_of
+from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._weights.locating import weight_places
+from yax_nb._weights.migration import migrate_arguments
 
-__all__ = ["is_array", "is_stateful", "jax_context"]
+__all__ = ["is_array", "is_object", "jax_context"]
 
 
 class Call(NamedTuple):
@@ -45,14 +51,14 @@ class Call(NamedTuple):
         return Call(*template.fill(arrays))
 
     def copy(self) -> "Call":
-        """The same arrays in new NNX objects and refs, so that a run updates nothing of the user's."""
+        """The same arrays in new objects and refs, so that a run updates nothing of the user's."""
         signature, arrays, _ = take_call(*self)
         copies = [jax.new_ref(array[...]) if isinstance(array, jax.Ref) else array for array in arrays]
         return Call(*signature.fill(copies)[:2])
 
 
 class Frozen:
-    """A call as it is at this moment, whatever becomes of its containers and NNX objects."""
+    """A call as it is at this moment, whatever becomes of its containers and objects."""
 
     def __init__(self, call: Call) -> None:
         self._signature, self._arrays, _ = take_call(*call)
@@ -62,7 +68,7 @@ class Frozen:
 
     def form(self, mox: Mox) -> tuple[Any, ...]:
         """Its structure, shapes, dtypes and meshes. `mox` knows the dicts of weights, whose order says nothing."""
-        signature, unordered = self._signature, program_of(mox).unordered
+        signature, unordered = self._signature, recording_of(mox).unordered
         named = [each if isinstance(each, jax.NamedSharding) else None for each in signature.shardings]
         orders = {path: keys for path, keys in signature.orders.items() if path not in unordered}
         return signature.template.treedef, signature.avals, named, orders
@@ -70,45 +76,43 @@ class Frozen:
     def statics(self) -> list[Any]:
         """All in it that is no array: settings, functions, and the classes of its objects."""
         template = self._signature.template
-        return [template.statics, template.treedef, self._signature.graph]
+        return [template.statics, template.treedef, self._signature.objects]
 
 
 def stateful_owner(fn: Any) -> Any:
-    """The NNX model that `fn` is, or is a method of. Its Mox takes that first."""
+    """The model that holds its weights and that `fn` is, or is a method of. Its Mox takes that first."""
     owner = fn.__self__ if hasattr(fn, "__func__") else fn
-    return owner if is_stateful(owner) else None
+    return owner if isinstance(framework_of(owner), ObjectFramework) else None
 
 
 def trace(fn: Callable[..., Any], call: Call) -> tuple[Mox, tuple[Any, ...]]:
     """The Mox, and what it takes before the call's own arguments: a module's weights, or nothing."""
-    # Or `jit` and `scan` would hand back what they cached in an earlier trace, with the globals of then.
-    recording._clean_epochs.clear()
     function, args = as_function(fn, *call)
     return make_mox(function)(*args, **call.kwargs), args[: len(args) - len(call.args)]
 
 
 def abstract_call(mox: Mox) -> Call:
-    return Call(*program_of(mox).signature.abstract())
+    return Call(*recording_of(mox).signature.abstract())
 
 
 def traced_for(mox: Mox, call: Call) -> Mox:
     """`mox`, or its function and edits traced for another kind of call."""
-    return program_of(mox).program.prepare(*call)[0].mox
+    return traces_of(mox).prepare(*call)[0].mox
 
 
 def is_root(value: Any) -> bool:
     # Not `isinstance`, which would wake any lazy proxy in the namespace.
-    return type(value) is Mox and value._program is not None
+    return type(value) is Mox and value._recording is not None
 
 
 def edit_count(mox: Mox) -> int:
-    return len(program_of(mox).program.edits)
+    return len(mox.edits)
 
 
 def is_edit_of(edited: Mox, original: Mox) -> bool:
-    old = program_of(original)
-    edits, count = program_of(edited).program.edits, len(old.program.edits)
-    return len(edits) > count and edits[:count] == old.program.edits and edits[count].before is old.signature
+    old = recording_of(original)
+    plans, count = plans_of(recording_of(edited)), len(original.edits)
+    return len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
 
 
 class Migrated(NamedTuple):
@@ -121,12 +125,12 @@ class Migrated(NamedTuple):
 
 def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
     done = edit_count(original)
-    edits = program_of(edited).program.edits[done:]
+    edits = plans_of(recording_of(edited))[done:]
     args, kwargs, weights = migrate_arguments(edited, *call, jax.random.key(seed), since=original if done else None)
     return Migrated(
         Call(tuple(args), dict(kwargs)),
         weights,
-        {place[0] for place in weight_places(program_of(edited))},
+        {place[0] for place in weight_places(recording_of(edited))},
         any(edit.mirrors for edit in edits),
         any(edit.extra_inputs for edit in edits),
     )
@@ -142,6 +146,6 @@ class Flat(NamedTuple):
 
 
 def flat(mox: Mox, call: Call) -> Flat:
-    traced, arrays, _ = program_of(mox).program.prepare(*call)
+    traced, arrays, _ = traces_of(mox).prepare(*call)
     inputs = (list(traced.body.consts), *arrays)
     return Flat(compat.jitted(traced.plain), inputs, traced.finish, bool(traced.plain.effects))

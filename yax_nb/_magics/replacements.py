@@ -5,29 +5,31 @@ import functools
 import sys
 from typing import Any
 
-import flax.linen as nn
-
-from yax_nb._edit.ablation import patch, skip
-from yax_nb._edit.cast import cast
-from yax_nb._edit.configure import configure
-from yax_nb._edit.lora import lora
-from yax_nb._edit.quantize import fake_quantize
-from yax_nb._edit.replacements import call, rule, wrap
-from yax_nb._edit.training import freeze, remat
+from yax_nb._edit.rules import rule
 from yax_nb._errors import EditError
-from yax_nb._magics.core import is_stateful
+from yax_nb._frameworks.registry import LIBRARIES, framework_of
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
+from yax_nb._recipes.call import call
+from yax_nb._recipes.cast import cast
+from yax_nb._recipes.configure import configure
+from yax_nb._recipes.fake_quantize import fake_quantize
+from yax_nb._recipes.freeze import freeze
+from yax_nb._recipes.lora import lora
+from yax_nb._recipes.patch import patch
+from yax_nb._recipes.remat import remat
+from yax_nb._recipes.skip import skip
+from yax_nb._recipes.wrap import wrap
 from yax_nb._tree.nodes import Expr
 
 RECIPES: dict[str, Any] = {
     recipe.__name__: recipe
     for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
 }
-_LIBRARIES = {"flax", "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
+_LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 
 
-class Replacement:
+class Recipe:
     def __init__(self, expression: Expression, scope: Scope) -> None:
         self.expression, self.scope = expression, scope
         self.recipes = _recipes_in(expression, scope)
@@ -70,7 +72,7 @@ class Replacement:
         test = f"callable({new})" + "".join(f" and not isinstance({new}, {kind})" for kind in classes)
         lines = [f"def {name}({path}, node):", f"    {new} = {text}"]
         lines.append(f"    return yax.call({new}) if {test} else {new}")
-        imports = [kind.rpartition(".")[0] for kind in classes if kind.startswith("flax.")]
+        imports = [kind.rpartition(".")[0] for kind in classes if not kind.startswith("yax.")]
         return script.then(*lines, imports=imports), f"yax.rule({name})"
 
     def _with_prefixes(self) -> str:
@@ -85,17 +87,15 @@ def _kind(value: Any) -> str | None:
     """None for a plain function, the class of another callable, and '' for anything else."""
     if isinstance(value, Expr):
         return "yax.Expr"
-    if isinstance(value, nn.Module):
-        return "flax.linen.Module"
-    if is_stateful(value):
-        return "flax.nnx.Module"
+    if (framework := framework_of(value)) and framework.is_module(value):
+        return f"{framework.namespace}.Module"
     return None if callable(value) else ""
 
 
 def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
     """The names that mean a recipe.
 
-    `from flax.core import freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
+    Importing a library's `freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
     but a function of the user's own is the one meant.
     """
     called = {part.func for part in ast.walk(expression.tree) if isinstance(part, ast.Call)}

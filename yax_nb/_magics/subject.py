@@ -52,7 +52,7 @@ class Subject:
         holders = [
             key
             for key, value in after.call.by_key.items()
-            if key in changed or (key in after.holders and core.is_stateful(value))
+            if key in changed or (key in after.holders and core.is_object(value))
         ]
         if after.has_optimizer:
             script = replace(self.script, mox=name, arguments={}, can_run=False).then(

@@ -10,6 +10,9 @@ from yax_nb._query.stamps import is_frame, nodes_of_rows
 from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.nodes import Expr, require_node
 
+# A query, a node, rows of a table, or a list of those.
+Selection = str | XPath | Expr | Iterable[Any]
+
 
 def select(selection: Any, mox: Expr, /, **variables: Any) -> tuple[Expr, ...]:
     """The nodes of a query, a node, rows of a table or a list of those: in document order, each once."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query import syntax
 from yax_nb._query.selection import select
 from yax_nb._query.stamps import stamp
@@ -37,7 +36,6 @@ def table(xpath: Any, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
     return frame(owners, mox, [*named, *map(document.name, items)])
 
 
-@deep_and_allocating
 def frame(
     nodes: Sequence[Expr], mox: Expr, named: Iterable[str] = (), *, columns: Sequence[str] | None = None
 ) -> "pd.DataFrame":

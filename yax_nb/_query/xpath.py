@@ -6,7 +6,6 @@ from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from yax_nb._errors import QueryError
-from yax_nb._interpreter import deep_and_allocating
 from yax_nb._query import syntax
 from yax_nb._query.document import Document, document_of
 from yax_nb._query.parser import parse
@@ -70,7 +69,6 @@ def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
     return xpath if isinstance(xpath, XPath) and not variables else XPath(xpath, **variables)
 
 
-@deep_and_allocating
 def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
     """The document of `mox`, and a list of items in it or a single value."""
     from yax_nb._query.evaluation import evaluate

@@ -7,19 +7,20 @@ from typing import Any
 import jax
 
 from yax_nb._errors import TraceError
-from yax_nb._trace.hosts import Args, Kwargs
-from yax_nb._trace.pytrees import Template, flatten, is_array, is_stateful, is_tracer, plain_keys, take_arrays
-from yax_nb._trace.statics import static_key
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._frameworks.interface import Args, Kwargs, Objects
+from yax_nb._frameworks.pytrees import Template, flatten, is_array, is_tracer, take_arrays
+from yax_nb._frameworks.registry import is_object, take_objects
+from yax_nb._frameworks.statics import static_key
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 
 @jax.tree_util.register_static
-class _Context:
+class _Token:
     pass
 
 
-def _new_context() -> _Context:
-    return _Context()
+def _new_context() -> _Token:
+    return _Token()
 
 
 def jax_context() -> Hashable:
@@ -32,7 +33,8 @@ class Signature:
     """All of a call but the values of its arrays."""
 
     template: Template
-    graph: Any  # the structure of the NNX objects among the leaves, or None
+    objects: Objects | None  # the structure of the objects among the leaves
+    object_flags: Sequence[bool]  # for each of the template's slots, whether an object goes there
     avals: Sequence[Any]
     shardings: Sequence[Any]
     paths: Sequence[KeyPath]  # of the arrays: an argument's position or keyword, then keys
@@ -42,17 +44,18 @@ class Signature:
         """`unordered` are the dicts of weights, whose order says nothing and changes under `jit`."""
         statics = tuple(map(static_key, self.template.statics))
         orders = tuple(item for item in self.orders.items() if item[0] not in unordered)
-        return self.template.treedef, statics, self.graph and self.graph.key, tuple(self.avals), orders
+        return self.template.treedef, statics, self.objects.key if self.objects else None, tuple(self.avals), orders
 
     def fill(self, arrays: Sequence[Any]) -> tuple[Args, Kwargs, list[Any]]:
-        """The call with these arrays, and the fresh NNX objects in it."""
-        if self.graph is None:
+        """The call with these arrays, and the fresh objects in it."""
+        if self.objects is None:
             args, kwargs = self.template.fill(arrays)
             return args, kwargs, []
-        objects = self.graph.build(arrays[self.graph.start :])
+        objects = self.objects.build(arrays[self.object_flags.count(False) :])
         plain, stateful = iter(arrays), iter(objects)
-        leaves = [next(stateful if is_object else plain) for is_object in self.graph.is_object]
-        return *self.template.fill(leaves), objects
+        leaves = [next(stateful if flag else plain) for flag in self.object_flags]
+        args, kwargs = self.template.fill(leaves)
+        return args, kwargs, objects
 
     def abstract(self) -> tuple[Args, Kwargs]:
         """The call with a `ShapeDtypeStruct` for each array."""
@@ -66,7 +69,7 @@ def abstract_array(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
 
 
 def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[Any]]:
-    """The signature of a call, its arrays, and the NNX objects among its arguments."""
+    """The signature of a call, its arrays, and the objects among its arguments."""
     tree = (args, kwargs)
     orders: dict[KeyPath, tuple[Any, ...]] = {}
 
@@ -81,24 +84,24 @@ def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[An
                 return True
             if list(value) != sorted(value):
                 orders[plain_keys(path[1:])] = tuple(value)
-        return is_stateful(value)
+        return is_object(value)
 
     def taken(leaf: Any) -> bool:
-        return is_array(leaf) or is_stateful(leaf)
+        return is_array(leaf) or is_object(leaf)
 
     keyed, _ = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
     found = [(plain_keys(path[1:]), leaf) for path, leaf in keyed if taken(leaf)]
     leaves, template = take_arrays(tree, taken)
-    objects = [(path, leaf) for path, leaf in found if is_stateful(leaf)]
+    objects = [(path, leaf) for path, leaf in found if is_object(leaf)]
     graph = None
     if objects:
-        from yax_nb._trace.nnx_graph import Graph
-
-        found = [item for item in found if not is_stateful(item[1])]
-        graph, state = Graph.of(objects, list(map(is_stateful, leaves)))
+        found = [item for item in found if not is_object(item[1])]
+        graph, state = take_objects(objects)
         found += state
     arrays = [leaf for _, leaf in found]
     shardings = [None if is_tracer(array) else getattr(array, "sharding", None) for array in arrays]
     paths = [path for path, _ in found]
-    signature = Signature(template, graph, list(map(jax.typeof, arrays)), shardings, paths, orders)
+    signature = Signature(
+        template, graph, list(map(is_object, leaves)), list(map(jax.typeof, arrays)), shardings, paths, orders
+    )
     return signature, arrays, [leaf for _, leaf in objects]

@@ -9,15 +9,17 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
-import flax
 import jax
 
-Line = tuple[str, int]
-Spot = tuple[CodeType, int]  # a function, and the offset of an instruction in it
+from yax_nb._frameworks.registry import frameworks
+from yax_nb._jaxpr.compat import JAX_FOLDER
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
+Line = tuple[str, int]
+Spot = tuple[str, int, bytes, int]  # a function by its file, line and table of positions; an offset in its code
+
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_JAX, _OURS, os.path.dirname(flax.__file__) + os.sep, os.path.dirname(functools.__file__))
+_STANDARD = os.path.dirname(functools.__file__)
+_IPYTHON = os.sep + "IPython" + os.sep
 _INSTALLED = os.sep + "site-packages" + os.sep
 
 NN_FUNCTIONS = {
@@ -35,7 +37,7 @@ class InlineCall(NamedTuple):
     """A frame of a `jax.nn` function that leaves no mark in the jaxpr but its equations' tracebacks."""
 
     function: Any
-    caller: Spot | None
+    caller: tuple[CodeType, int] | None
     offset: int
     inner: tuple[int, ...]  # the offsets in the frames that it called
 
@@ -44,15 +46,16 @@ class InlineCall(NamedTuple):
 SIGMOID = InlineCall(jax.nn.sigmoid, None, 0, ())
 
 
-def in_jax(filename: str) -> bool:
-    return filename.startswith(_JAX)
+def spot_of(code: CodeType, offset: int) -> Spot:
+    return code.co_filename, code.co_firstlineno, code.co_linetable, offset
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
-    if filename.startswith(_LIBRARIES[:3]) or filename.startswith("<frozen"):
+def is_users(filename: str) -> bool:
+    libraries = (os.path.dirname(str(each.library.__file__)) + os.sep for each in frameworks())
+    if filename.startswith((JAX_FOLDER, _OURS, *libraries)) or filename.startswith("<frozen") or _IPYTHON in filename:
         return False
-    return _INSTALLED in filename or not filename.startswith(_LIBRARIES[3])
+    return _INSTALLED in filename or not filename.startswith(_STANDARD)
 
 
 def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
@@ -62,8 +65,8 @@ def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
         return None, calls
     codes, offsets = traceback.raw_frames()
     for depth, code in enumerate(codes):
-        if not code.co_filename.startswith(_JAX):
-            return (code, offsets[depth]), calls
+        if not code.co_filename.startswith(JAX_FOLDER):
+            return spot_of(code, offsets[depth]), calls
         if id(code) in _INLINED:
             caller = (codes[depth + 1], offsets[depth + 1]) if depth + 1 < len(codes) else None
             calls.insert(0, InlineCall(_INLINED[id(code)], caller, offsets[depth], tuple(offsets[:depth])))
@@ -81,9 +84,9 @@ def line_in(traceback: Any) -> Line | None:
     return _first_line(zip(*traceback.raw_frames())) if traceback is not None else None
 
 
-def _first_line(spots: Iterable[Spot]) -> Line | None:
+def _first_line(spots: Iterable[tuple[CodeType, int]]) -> Line | None:
     for code, offset in spots:
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
             return code.co_filename, next(lines, code.co_firstlineno)
     return None
@@ -92,11 +95,11 @@ def _first_line(spots: Iterable[Spot]) -> Line | None:
 def current_line() -> Line | None:
     """The user's line that is running."""
     frame: Any = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
 def definition(fn: Any) -> Line | None:
     code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
-    return (code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None
+    return (code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None

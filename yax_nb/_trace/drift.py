@@ -1,24 +1,24 @@
 """Noticing that a function no longer computes what it did when it was traced."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import zip_longest
 from typing import Any
 
 import jax
 import numpy as np
 
-from yax_nb._trace.pytrees import is_tracer
+from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Literal, Symbol, shape_of
 
 
-def primitives(root: Expr, skipped: Callable[[Expr], bool] = lambda _: False) -> Iterator[Expr]:
+def primitives(root: Expr, skipped: Container[Expr] = ()) -> Iterator[Expr]:
     stack = [root]
     while stack:
         node = stack.pop()
-        if not skipped(node):
+        if node not in skipped:
             stack.extend(reversed(node.children))
-            if not node.children and node._place.frame is None:
+            if node._is_primitive:
                 yield node
 
 

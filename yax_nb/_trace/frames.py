@@ -1,54 +1,178 @@
-"""What the recorder notes about a call."""
+"""What is noted about each call while tracing, and how an edit names the calls that it is for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from yax_nb._trace.actions import Action, Edit, Entry, Name
-from yax_nb._trace.callsites import Line
-from yax_nb._trace.hosts import Held, Model
-from yax_nb._trace.pytrees import Outline
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Held, Model
+from yax_nb._frameworks.pytrees import Outline
+from yax_nb._trace.callsites import Line, Spot
+from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath
 
-MADE = -1  # in place of an index: the call made this variable, as `init` and `sow` do
+
+class Name(NamedTuple):
+    """What a call is known by in every trace, from the most general to the most exact."""
+
+    instance: tuple[Any, ...] = ()  # every call of the module: its family, path and type
+    local: Hashable = ("local",)  # every call of the module within one call of its model
+    general: Hashable = ("general",)  # every call of this method of it
+    exact: Hashable = ("exact",)  # this call alone
+    top: Hashable = ()  # `exact` of the outermost call of its model
+
+    @property
+    def family(self) -> Hashable:
+        """Equal for the modules of like models."""
+        return self.instance[0] if self.instance else None
+
+    def below(self, step: Hashable, exact_step: Hashable = None) -> "Name":
+        """For something that an edit puts inside the call."""
+        return Name(self.instance, self.local, (self.general, step), (self.exact, step, exact_step), self.top)
+
+
+class Position(NamedTuple):
+    """An equation among those of its owner."""
+
+    kind: str
+    spot: Spot | None
+    occurrence: int | None  # None stands for every one of that kind made at that spot
+
+
+class Anchor(NamedTuple):
+    """The one way to find a node again: a call, or the owner of an equation and its position there."""
+
+    name: Hashable  # a field of `Name`
+    position: Position | None = None
+
+
+class Action:
+    """What an edit does at its matches. Its kinds are in `running/actions.py`."""
+
+    label = "edit"
+    iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
+
+    @property
+    def ungated(self) -> "Action":
+        """What it does where it is on."""
+        return self
+
+    def is_like(self, other: "Action") -> bool:
+        return self is other
+
+    def check(self, where: str, expected: Outline, got: Outline) -> None:
+        """Refuses a result that the rest of the model was not written for."""
+        if not expected.matches(got):
+            raise EditError(
+                f"At {where}, `{self.label}` returns {got}, but the model expects {expected}. Return the same "
+                "structure, shapes and dtypes, or pass `resize=True` (in `%%yax`, `--resize`) to let the rest of "
+                "the model follow."
+            )
+
+    def confirm(self, nodes: Sequence[Expr]) -> None:
+        """Sees the calls that it has edited, in the tree that `sub` returns."""
+
+
+@dataclass(eq=False)
+class Plan:
+    """What one edit comes to for one function. `sub` fills it in, and nothing changes it afterwards."""
+
+    edit: Any  # the record that `mox.edits` shows
+    resize: bool = False
+    actions: dict[Anchor, Action] = field(default_factory=dict)
+    extra_inputs: int = 0
+    needs_root_pass: bool = False  # it goes by scan iteration, or lies inside a custom derivative rule
+    by_call: bool = False  # some anchor counts calls from the root of the trace
+    renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of each module put in a model
+    # Call -> what it was given and returned before the edit, and how to name it in an error.
+    expected: dict[Hashable, tuple[Outline, Outline, str]] = field(default_factory=dict)
+
+    def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
+        """Raises or warns if it fares differently in the trace `other` than in `base`."""
+
+
+class Hit(NamedTuple):
+    """An action that is due at a call."""
+
+    depth: int  # of its layer
+    number: int  # of its plan in that layer
+    plan: Plan
+    anchor: Anchor
+    action: Action
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Inner programs were edited first."""
+        return -self.depth, self.number
+
+
+class InForce(NamedTuple):
+    """What the edits at and above a call pass down to the calls in it."""
+
+    first_plans: tuple[int, ...] = ()  # for each layer. Earlier plans were made for a module that is gone
+    rebuilt: tuple[Hit, ...] = ()  # those that have had their turn at an instance
+    descending: tuple[Action, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
 class Frame:
-    """One call, noted while tracing. It holds nothing of the running trace."""
+    """A stretch of the running trace, with a named scope of its own. It holds no tracer.
 
-    kind: str  # module, function, root; edit and original only say who wrote the equations in them
+    A plain frame makes no node. It tells whose code made the equations in it: an edit's, or the original's.
+    """
+
+    kind: str  # root, edit or original; for a call, function or module
     parent: "Frame | None"
     names: tuple[Name, ...]  # one for each layer
     path: KeyPath = ()
-    added: Edit | None = None
-    floors: tuple[int, ...] = ()  # for each layer, how many of its edits concerned what this call has replaced
-    applied: tuple[Entry, ...] = ()  # the instance edits at and above it
-    inherited: tuple[Action, ...] = ()  # the actions above it that descend
-    depth: int = 0
-    label: str | None = None
-    function: Any = None
+    added: Plan | None = None  # the edit that put it in
+    in_force: InForce = field(default_factory=InForce)
+    depth: int = 0  # how many module calls are open
+    hits: tuple[Hit, ...] = ()
     line: Line | None = None
-    hits: tuple[Entry, ...] = ()
-    is_view: bool = False  # returns its argument in another precision
-    takes: Outline | None = None
-    statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
-    gives: Outline | None = None
-    results: int = 0
-    # The rest concerns modules.
-    module_ty: type | None = None
-    method: str = ""
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    rngs: tuple[str, ...] = ()
-    helper: bool = False
-    initializes: bool = False
-    model: Model | None = None
-    top: "Frame | None" = None  # the outermost call of its model
-    # Variables, each with its index among the traced call's arrays, or None if it rides on a marker.
-    carried: Sequence[tuple[Held, int | None]] = ()
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
         while frame is not None:
             yield frame
             frame = frame.parent
+
+    def modules(self) -> Iterator["ModuleFrame"]:
+        """The module calls at and around it, innermost first."""
+        return (frame for frame in self.lineage() if isinstance(frame, ModuleFrame))
+
+
+_NOTHING = Outline.of(())
+
+
+@dataclass(eq=False, slots=True)
+class CallFrame(Frame):
+    """A call with marked arguments and results: of a module, or of a function that an edit put in."""
+
+    label: str | None = None
+    function: Any = None
+    takes: Outline = _NOTHING
+    statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
+    gives: Outline = _NOTHING
+    is_view: bool = False  # returns its argument in another precision
+
+
+MADE = -1  # in place of an index: the call made this variable, as `init` and `sow` do
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class ModuleFrame(CallFrame):
+    model: Model
+    module_ty: type
+    method: str
+    fields: Mapping[str, Any]
+    rngs: tuple[str, ...]
+    is_helper: bool  # its own instance called it
+    outermost: "ModuleFrame | None"  # the call of its model that it is in
+    initializes: bool = False
+    # Each with its index among the traced call's arrays, or None if it is an operand of the result's marker.
+    variables: Sequence[tuple[Held, int | None]] = ()
+
+    @property
+    def top(self) -> "ModuleFrame":
+        return self.outermost or self

@@ -1,139 +1,75 @@
 """One trace of a program."""
 
-import contextlib
-import itertools
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import flax.errors
-import flax.linen as nn
 import jax
 
 from yax_nb._errors import EditError, TraceError
-from yax_nb._trace import callsites, compat, drift, linen, markers, recorder
-from yax_nb._trace.actions import Edit
+from yax_nb._jaxpr import markers
+from yax_nb._trace import callsites, checks, drift
 from yax_nb._trace.arguments import Signature, jax_context
-from yax_nb._trace.fold import Folder, Place
-from yax_nb._trace.grouping import Context
-from yax_nb._trace.results import Results
-from yax_nb._trace.variables import Inputs
-from yax_nb._tree.nodes import Expr, Mox, Setting, walk
+from yax_nb._trace.folding.fold import Folder
+from yax_nb._trace.folding.grouping import Context
+from yax_nb._trace.folding.places import Place
+from yax_nb._trace.folding.variables import Inputs
+from yax_nb._trace.frames import ModuleFrame, Plan
+from yax_nb._trace.program import Program
+from yax_nb._trace.running.recorder import Recorder
+from yax_nb._tree.node import Setting
+from yax_nb._tree.nodes import Mox, require_root
 from yax_nb._tree.symbols import KeyPath, Var, Weight
-
-if TYPE_CHECKING:
-    from yax_nb._trace.program import Program
-
-# `jit` runs no Python for a function that it has cached, and we would see no module. This context is part
-# of its cache key. A value is used again only if no cache can hold a module under it.
-_cache_epoch = jax.make_user_context(None)
-_epochs = itertools.count()
-_clean_epochs: list[int] = []
-
-
-@contextlib.contextmanager
-def _recording(active: recorder.Recorder) -> Iterator[None]:
-    try:
-        epoch = _clean_epochs.pop()
-    except IndexError:
-        epoch = next(_epochs)
-    is_outermost = recorder.current.get() is None
-    token = recorder.current.set(active)
-    try:
-        with (
-            _cache_epoch(epoch),
-            nn.intercept_methods(linen.intercept) if is_outermost else contextlib.nullcontext(),
-        ):
-            yield
-    except RecursionError:
-        raise TraceError(
-            "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
-        ) from None
-    finally:
-        recorder.current.reset(token)
-    if not active.entered_nested_trace:
-        _clean_epochs.append(epoch)
-
-
-def trace(program: "Program", signature: Signature, active: recorder.Recorder) -> tuple[Any, Results]:
-    """The marked jaxpr, and how to put its results together."""
-    notes: list[Results] = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        active.begin(arrays)
-        args, kwargs, objects = signature.fill(arrays)
-        updates = None
-        if signature.graph is None:
-            out = program.run(active, args, kwargs), ()
-        else:
-            from yax_nb._trace import nnx
-
-            out, updates = nnx.follow(objects, signature.graph.locations, lambda: program.run(active, args, kwargs))
-        results, flat_results = Results.take(*out, updates, objects)
-        notes.append(results)
-        return flat_results
-
-    try:
-        with _recording(active):
-            return jax.make_jaxpr(flat)(*signature.avals), notes[0]
-    except flax.errors.TraceContextError as error:
-        if any(frame.model and frame.model.framework == "nnx" for frame in active.frames.values()):
-            raise
-        from yax_nb._trace import nnx
-
-        raise nnx.unseen("module") from error
-    finally:
-        active.end()
 
 
 class Recording:
-    """One trace of a program: its jaxpr, and the tree `mox` that shows it."""
+    """A program's jaxpr for one signature, and the tree `mox` that shows it. Calling that calls `runner`."""
 
-    def __init__(self, program: "Program", signature: Signature) -> None:
+    def __init__(self, program: Program, signature: Signature, runner: Callable[..., Any] | None = None) -> None:
         self.program, self.signature, self.context = program, signature, jax_context()
         self._settings = _settings()
-        active = recorder.Recorder()
-        closed, self._results = trace(program, signature, active)
-        self.body, self.hits, self.frames = compat.body_of(closed), active.hits, active.frames
-        self.foreign_edits = active.edits - set(program.edits)  # of a Mox or a migrated model that it calls
-        symbols = [Var(var.aval) for var in self.body.jaxpr.invars]
-        self.inputs = Inputs(symbols, signature.paths, signature.shardings)
-        folder = Folder(closed, active.frames, self.inputs)
-        context = Context(active.root, Setting(), ())
+        recorder = Recorder()
+        self.body, self._results, census = program.trace(signature, recorder)
+        self.hits, self.frames = recorder.hits, recorder.stack.frames
+        self.foreign_plans = recorder.plans - set(program.plans)  # of a Mox or a migrated model that it calls
+        self.inputs = Inputs([Var(var.aval) for var in self.body.jaxpr.invars], signature.paths, signature.shardings)
+        folder = Folder(self.body, self.frames, self.inputs, census)
+        context = Context(recorder.stack.root, Setting(), ())
         children, outputs = folder.fold(context)
         self.consts, self.carried = folder.consts, folder.carried
         self.inputs.know(self.consts, self.carried, children)
-        weights = {
-            view.weight.symbol: view.weight
-            for carried in reversed(folder.carried)
-            for view in carried.views
-            if view.weight.argument is not None
-        }
-        variables = _RootHoldings(tuple(weights[symbol] for symbol in symbols if symbol in weights))
-        count = self._results.count
+        views = (view for carried in reversed(self.carried) for view in carried.views)
+        weights = {view.weight.symbol: view.weight for view in views if view.weight.argument is not None}
+        count, jaxpr = self._results.count, self.body.jaxpr
         self.mox = Mox(
             tag="module_call",
             name=None,
             children=tuple(children),
-            arguments=tuple(symbol for symbol in symbols if symbol not in weights),
+            arguments=tuple(symbol for symbol in self.inputs.symbols if symbol not in weights),
             outputs=tuple(outputs[:count]),
-            _entrypoint=getattr(program.fn, "__name__", type(program.fn).__name__),
             in_tree=signature.template.treedef,
             out_tree=self._results.treedef,
-            rngs=tuple({name: None for frame in active.frames.values() for name in frame.rngs}),
+            rngs=tuple({name: None for frame in self.module_frames for name in frame.rngs}),
+            _entrypoint=getattr(program.fn, "__name__", type(program.fn).__name__),
             _params={},
-            _variables=variables,
+            _variables=_RootHoldings(tuple(weights[symbol] for symbol in self.inputs.symbols if symbol in weights)),
             _setting=context.setting,
             _function=program.fn,
             _locate=lambda: callsites.definition(program.fn),
-            _place=Place(context, active.root, (), 0, len(closed.eqns), (), closed.jaxpr.outvars[:count]),
-            _program=self,
+            _place=Place(context, recorder.stack.root, (), 0, len(jaxpr.eqns), (), jaxpr.outvars[:count]),
+            _is_call=True,
+            _edits=tuple(plan.edit for plan in program.plans),
+            _recording=self,
+            _runner=runner,
         )
-        self._check(active.sought - active.hits)
+        if signature.objects is not None:
+            signature.objects.check(self.consts.values())
+        checks.require_seen(self.mox)
+        checks.require_applied(self.mox, program, recorder.sought - self.hits, self.hits)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.program(*args, **kwargs)
+    @cached_property
+    def module_frames(self) -> list[ModuleFrame]:
+        return [frame for frame in self.frames.values() if isinstance(frame, ModuleFrame)]
 
     @cached_property
     def plain(self) -> Any:
@@ -141,19 +77,18 @@ class Recording:
 
     @cached_property
     def unordered(self) -> frozenset[KeyPath]:
-        paths = [weight.argument for weight in self.mox._held() if weight.argument]
-        return frozenset(path[:length] for path in paths for length in range(1, len(path)))
+        found = [weight.argument for weight in self.mox._held() if weight.argument]
+        return frozenset(path[:length] for path in found for length in range(1, len(path)))
 
     def finish(self, results: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
-        """The function's result from the jaxpr's. Updates the NNX objects that the call was given."""
+        """The function's result from the jaxpr's. Updates the objects that the call was given."""
         return self._results.fill(results, objects)
 
-    def require_known(self, carried: set[Edit]) -> None:
-        if not carried <= {*self.foreign_edits, *self.program.edits}:
+    def require_known(self, carried: Iterable[Plan]) -> None:
+        if not {*self.foreign_plans, *self.program.plans}.issuperset(carried):
             raise EditError(
                 "This model carries the edits of another Mox, perhaps of an earlier run of the same `sub`, and "
-                "both would apply. Move its weights over: `new = migrate(edited, original)`, then "
-                "`nnx.update(new, nnx.state(model))`."
+                "both would apply. Make `migrate(edited, original)`, and copy this model's weights into that."
             )
 
     def require_unchanged(self) -> None:
@@ -167,41 +102,12 @@ class Recording:
                 "Mox was made: a variable, function or class that it uses has changed. Call `make_mox` again."
             )
 
-    def _check(self, missed: set[tuple[Edit, Any]]) -> None:
-        hit = {edit for edit, _ in self.hits}
-        # A model that carries its edits has no first trace to be compared with.
-        for edit, anchor in missed if self.program.attachment else ():
-            if edit not in hit:
-                raise EditError(
-                    f"This model carries an edit of `{anchor.position.kind}`, and its code no longer calls that "
-                    "from the same place. Trace the unedited model as it is now, and edit that."
-                )
-        if "flax.nnx" in sys.modules:
-            from yax_nb._trace import nnx_checks
 
-            if self.signature.graph is not None:
-                nnx_checks.require_no_stale_closure(self.signature.graph.closures, self.consts.values())
-            nnx_checks.require_seen(self.mox)
-            if not self.program.edits:
-                nnx_checks.notice_type_tests(self.program.fn, self.frames.values())
-        for node in walk(self.mox) if self.program.edits else ():
-            frame, context = node._place.frame, node._place.context
-            rule = context.custom_rule
-            if frame and (rule or context.opaque) and any(hit.edit in self.program.edits for hit in frame.hits):
-                require_open(node)
-                raise EditError(
-                    f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
-                    "of the edit. Trace this call with `make_mox`, and edit that Mox."
-                )
-
-
-def require_open(node: Expr) -> None:
-    if tag := node._place.context.opaque:
-        raise EditError(
-            f"{node.xpath} lies inside `{tag}`, which has rules or a kernel of its own that would know nothing of "
-            f"the edit. Leave it out with `[not(ancestor::{tag})]`, replace `//{tag}` as a whole, or edit the model "
-            "first and use the edited Mox in there."
-        )
+def recording_of(mox: Any) -> Recording:
+    """The recording whose root `mox` is."""
+    recording = require_root(mox)._recording
+    assert isinstance(recording, Recording)
+    return recording
 
 
 def _settings() -> tuple[Any, ...]:
@@ -209,9 +115,8 @@ def _settings() -> tuple[Any, ...]:
     return config.jax_enable_x64, config.jax_default_matmul_precision, jax.sharding.get_abstract_mesh()
 
 
-class _RootHoldings:
-    def __init__(self, weights: tuple[Weight, ...]) -> None:
-        self.weights = weights
+class _RootHoldings(NamedTuple):
+    weights: tuple[Weight, ...]
 
     def structure(self) -> Any:
         return jax.tree.structure([0] * len(self.weights))

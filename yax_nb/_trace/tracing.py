@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
-
 from yax_nb._errors import TraceError
-from yax_nb._interpreter import deep_and_allocating
-from yax_nb._trace import linen
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import take_call
-from yax_nb._trace.hosts import Args, Kwargs
 from yax_nb._trace.program import Program
-from yax_nb._trace.pytrees import is_stateful
-from yax_nb._tree.nodes import Mox, program_of
+from yax_nb._trace.traces import Traces
+from yax_nb._tree.nodes import Mox, require_root
 
 
 def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
@@ -20,8 +17,8 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
 
     Arrays among the arguments are traced, and every other leaf is static. Nothing is computed.
 
-    `fn` is any JAX function, usually `model.apply`. It may also be a Linen module, an NNX model or a method
-    of either: then no weights are needed, and the Mox takes them first, as `mox(variables, x)` or
+    `fn` is any JAX function, usually `model.apply`. It may also be a module, or a method of one:
+    then no weights are needed, and the Mox takes them first, as `mox(variables, x)` or
     `mox(model, x)`.
     """
     if not callable(fn):
@@ -30,10 +27,9 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
             "Call it as `make_mox(model.apply)(variables, x)`."
         )
 
-    @deep_and_allocating
     def traced(*args: Any, **kwargs: Any) -> Mox:
         function, args = as_function(fn, args, kwargs)
-        return Program(function).start(take_call(args, kwargs)[0]).mox
+        return Traces(Program(function)).start(take_call(args, kwargs)[0]).mox
 
     return traced
 
@@ -41,14 +37,9 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
 def as_function(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Callable[..., Any], Args]:
     """The function behind a call, and the positional arguments of its Mox: weights first, if `fn` is a module."""
     owner, method = (fn.__self__, fn.__name__) if hasattr(fn, "__func__") else (fn, "__call__")
-    if is_stateful(owner):
-        from yax_nb._trace.nnx import method_caller
-
-        return method_caller(method), (owner, *args)
-    is_users_method = method == "__call__" or not hasattr(nn.Module, method)
-    if isinstance(owner, nn.Module) and owner.scope is None and is_users_method:
-        function, variables = linen.without_weights(owner, method, args, kwargs)
-        return function, (variables, *args)
+    framework = framework_of(owner)
+    if found := framework and framework.as_function(owner, method, args, kwargs):
+        return found[0], (found[1], *args)
     return fn, args
 
 
@@ -57,4 +48,4 @@ def eval_mox(mox: Mox, /, *args: Any, **kwargs: Any) -> Any:
 
     For other shapes, dtypes or static values the function is traced again, with its edits.
     """
-    return program_of(mox)(*args, **kwargs)
+    return require_root(mox)(*args, **kwargs)

@@ -1,1 +1,1 @@
-"""Immutable nodes, their attributes and their costs. Knows nothing of Flax, pandas or IPython."""
+"""Immutable nodes, their attributes and their costs."""

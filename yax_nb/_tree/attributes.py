@@ -7,15 +7,13 @@ import reprlib
 import sys
 import types
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from yax_nb._tree.definitions import lambda_text
+from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import Symbol, describe, dtype_of, origin_of, path_text, shape_of
-
-if TYPE_CHECKING:
-    from yax_nb._tree.nodes import Expr
 
 RESERVED = frozenset(
     {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
@@ -30,7 +28,7 @@ _REPR = reprlib.Repr()  # survives a `__repr__` that raises
 _REPR.maxother = sys.maxsize
 
 
-def collect(node: "Expr") -> dict[str, Any]:
+def collect(node: Node) -> dict[str, Any]:
     setting, totals = node._setting, node._costs
     attrs: dict[str, Any] = {"primitive": node.tag}
     module_ty = node._module_ty
@@ -70,7 +68,7 @@ def collect(node: "Expr") -> dict[str, Any]:
     return attrs
 
 
-def data_arguments(node: "Expr") -> tuple[Symbol, ...]:
+def data_arguments(node: Node) -> tuple[Symbol, ...]:
     """The arguments that a signature shows. A scan, say, is also handed the weights of the modules in it."""
     if node.tag == "module_call" or not node.children:
         return node.arguments

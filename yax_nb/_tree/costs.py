@@ -5,38 +5,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from yax_nb._tree.node import Costs, Node, Work
 from yax_nb._tree.symbols import Weight, shape_of
-
-if TYPE_CHECKING:
-    from yax_nb._tree.nodes import Expr
-
-
-class Work(NamedTuple):
-    """FLOPs. With anything `uncounted` they are a lower bound."""
-
-    counted: int
-    uncounted: frozenset[str] = frozenset()  # primitives with no rule, and loops of unknown length
-
-    @property
-    def exact(self) -> int | None:
-        return None if self.uncounted else self.counted
-
-
-class Costs(NamedTuple):
-    weights: tuple[Weight, ...]
-    num_params: int
-    param_bytes: int
-    work: Work
-
-    @property
-    def flops(self) -> int | None:
-        return self.work.exact
 
 
 class _Op(NamedTuple):
@@ -84,7 +60,7 @@ FREE = _names("""
 _COUNTED_BODIES = _names("module_call function_call scan cond remat shard_map")
 
 
-def total(node: "Expr") -> Costs:
+def total(node: Node) -> Costs:
     held = node._held()
     if not node.children and not held:
         return Costs((), 0, 0, _work(node))
@@ -99,14 +75,14 @@ def _bytes(weight: Weight) -> int:
     return weight.size * weight.symbol.value.dtype.itemsize
 
 
-def is_container(node: "Expr") -> bool:
+def is_container(node: Node) -> bool:
     """Whether its FLOPs are those of its children."""
     if node.children and node.tag == _COMPOUND:
         return True
     return node.tag in _COUNTED_BODIES or (bool(node.children) and node.tag not in FREE and node.tag not in _RULES)
 
 
-def together(siblings: Sequence["Expr"]) -> Work:
+def together(siblings: Sequence[Node]) -> Work:
     """Of a `cond`'s branches, only the dearest counts."""
     by_branch: dict[int | None, int] = defaultdict(int)
     uncounted: frozenset[str] = frozenset()
@@ -118,7 +94,7 @@ def together(siblings: Sequence["Expr"]) -> Work:
     return Work(by_branch.pop(None, 0) + max(by_branch.values(), default=0), uncounted)
 
 
-def _work(node: "Expr") -> Work:
+def _work(node: Node) -> Work:
     if is_container(node):
         return together(node.children)
     if node.tag in FREE or node.tag == "while":  # a loop with no children does nothing

@@ -24,7 +24,7 @@ def consumers(node: Expr) -> tuple[Expr, ...]:
 
 def differentiable(root: Expr) -> list[Expr]:
     """The primitives that reach a result of `root` with no `stop_gradient` on the way."""
-    primitives = [node for node in walk(root) if not node.children and not node._place.frame]
+    primitives = [node for node in walk(root) if node._is_primitive]
     makers = {symbol: node for node in primitives if node.tag != "stop_gradient" for symbol in node.outputs}
     seen: set[Symbol] = set()
     pending = list(root.outputs)
@@ -40,7 +40,7 @@ def dependents(tops: Iterable[Expr], symbols: set[Symbol]) -> set[Symbol]:
     targets: dict[Symbol, list[Symbol]] = defaultdict(list)
     nodes = [node for top in tops for node in walk(top)]
     for node in nodes:
-        for argument in () if node.children or node._place.frame else node.arguments:
+        for argument in () if not node._is_primitive else node.arguments:
             targets[argument] += node.outputs
     seen: set[Symbol] = set()
     pending = [symbol for node in nodes for symbol in (*node.arguments, *node.outputs)]
@@ -50,7 +50,7 @@ def dependents(tops: Iterable[Expr], symbols: set[Symbol]) -> set[Symbol]:
             pending += symbol._sources
             for source in symbol._sources:
                 targets[source].append(symbol)
-    found, pending = set(), list(symbols)
+    found, pending = set[Symbol](), list(symbols)
     while pending:
         fresh = set(targets[pending.pop()]) - found
         found |= fresh

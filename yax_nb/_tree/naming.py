@@ -3,13 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
+from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import path_text
 
-if TYPE_CHECKING:
-    from yax_nb._tree.nodes import Expr
-
+N = TypeVar("N", bound=Node)
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
 OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two for these functions
@@ -24,7 +23,7 @@ def quote(text: str) -> str:
     return "concat(" + ", '\"', ".join(f'"{part}"' for part in text.split('"')) + ")"
 
 
-def kind_of(node: "Expr") -> str:
+def kind_of(node: Node) -> str:
     """A module's type, a function's name, or else the tag."""
     module_ty = node._module_ty
     if module_ty is not None:
@@ -32,11 +31,11 @@ def kind_of(node: "Expr") -> str:
     return (node.tag == "function_call" and node.name) or node.tag
 
 
-def xpaths(nodes: Sequence["Expr"]) -> dict["Expr", str]:
+def xpaths(nodes: Sequence[N]) -> dict[N, str]:
     """For a whole tree in document order. Nodes that one query would match are told apart by position."""
     root, *rest = nodes
     taken = {node.tag for node in nodes} | ALIASES
-    groups: dict[str, list[Expr]] = defaultdict(list)
+    groups: dict[str, list[N]] = defaultdict(list)
     for node in rest:
         groups[f"//{_test(node, taken)}[@path={quote(path_text(node._setting.path))}]"].append(node)
     result = {root: f"/{root.tag}"}
@@ -48,7 +47,7 @@ def xpaths(nodes: Sequence["Expr"]) -> dict["Expr", str]:
     return result
 
 
-def _test(node: "Expr", taken: set[str]) -> str:
+def _test(node: Node, taken: set[str]) -> str:
     kind = kind_of(node)
     if node.tag not in ("module_call", "function_call"):
         return kind if _PLAIN_NAME.match(kind) else f"*[@primitive={quote(kind)}]"

@@ -5,47 +5,21 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, costs, naming, records, text
-from yax_nb._tree.symbols import KeyPath, Symbol, Weight
+from yax_nb._tree.node import Costs, Node
+from yax_nb._tree.symbols import Weight
 
 T = TypeVar("T")
 
 
-class Setting(NamedTuple):
-    """What a node takes from its surroundings."""
-
-    path: KeyPath = ()
-    repeat: int | None = 1  # None inside `while`
-    shards: int = 1  # how many devices run it, inside `shard_map`
-    transforms: tuple[str, ...] = ()
-    phase: str = "forward"
-    added: bool = False
-    branch: int | None = None  # which body of its parent holds it, if that has several
-    edited_in: tuple[int, ...] | None = None  # the iterations in which an edit of this very node is on
-    scope: tuple[str, ...] = ()  # the user's own `jax.named_scope`s around it
-
-
-class Expr:
+class Expr(Node):
     """A node of the tree: a `Mox` or an `Equation`. Immutable, and hashed by identity."""
 
-    tag: str
-    name: str | None
     parent: "Expr | None"
     children: tuple["Expr", ...]
-    arguments: tuple[Symbol, ...]  # `inputs` without the variables
-    outputs: tuple[Symbol, ...]
-    _params: Mapping[str, Any]
-    _setting: Setting
-    _function: Any  # the Python callable behind it, if known
-    _locate: Callable[[], tuple[str, int] | None]  # the line of user code that made it
-    _place: Any  # the tracer's handle on it
-    # These concern a Mox, and stand here so that any node can be asked.
-    _module_ty: type | None = None
-    _entrypoint = ""
-    _helper = False  # a method that its own instance called
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields, parent=None)
@@ -60,10 +34,6 @@ class Expr:
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
-
-    @property
-    def inputs(self) -> tuple[Symbol, ...]:
-        return self.arguments
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -92,12 +62,6 @@ class Expr:
     def __repr__(self) -> str:
         return text.render(self)
 
-    def _repr_html_(self) -> str:
-        # IPython looks for this on the object, so here alone the tree reaches down to a view.
-        from yax_nb._views.html import to_html
-
-        return to_html(self)
-
     @property
     def _root(self) -> "Expr":
         return self if self.parent is None else self._ancestry[0]
@@ -111,15 +75,8 @@ class Expr:
         return naming.xpaths(list(walk(self)))
 
     @cached_property
-    def _costs(self) -> costs.Costs:
+    def _costs(self) -> Costs:
         return costs.total(self)
-
-    @cached_property
-    def _location(self) -> tuple[str, int] | None:
-        return self._locate() or (self.parent._location if self.parent else None)
-
-    def _held(self) -> tuple[Weight, ...]:
-        return ()
 
 
 class Equation(Expr):
@@ -128,14 +85,29 @@ class Equation(Expr):
     prim: Any  # None for a function that JAX inlined
 
 
+class Variables(Protocol):
+    @property
+    def weights(self) -> tuple[Weight, ...]: ...
+
+    def structure(self) -> Any: ...
+
+
 class Mox(Expr):
     """One call of a module's method, or the root of a trace. The root can be called like the function."""
 
     in_tree: Any
     out_tree: Any
     rngs: tuple[str, ...]
-    _variables: Any  # has `weights` and their `structure()`
-    _program: Any = None  # on the root: how to evaluate it and trace it again
+    _variables: Variables
+    # These concern the root.
+    _edits: tuple[Any, ...] = ()
+    _recording: object = None  # `recording_of` reads it
+    _runner: Callable[..., Any] | None = None
+
+    @property
+    def edits(self) -> tuple[Any, ...]:
+        """The edits that made this Mox, oldest first: immutable records whose `repr` is the Python for them."""
+        return self._edits
 
     @property
     def module_ty(self) -> type | None:
@@ -152,10 +124,6 @@ class Mox(Expr):
         return self.module_ty is None
 
     @property
-    def inputs(self) -> tuple[Symbol, ...]:
-        return (*(weight.symbol for weight in self._held()), *self.arguments)
-
-    @property
     def var_tree(self) -> Any:
         """The structure of the variables at the front of `inputs`."""
         return self._variables.structure()
@@ -164,7 +132,9 @@ class Mox(Expr):
         return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return program_of(self)(*args, **kwargs)
+        run = require_root(self)._runner
+        assert run is not None
+        return run(*args, **kwargs)
 
     def _held(self) -> tuple[Weight, ...]:
         return self._variables.weights
@@ -193,15 +163,14 @@ def kept_on_node(make: Callable[[Expr], T]) -> Callable[[Expr], T]:
     return get
 
 
-def program_of(mox: Any) -> Any:
-    """The program behind the root of a trace."""
+def require_root(mox: Any) -> Mox:
     require_node(mox)
-    if not isinstance(mox, Mox) or mox._program is None:
+    if not isinstance(mox, Mox) or mox._recording is None:
         raise YaxError(
             f"{mox.xpath} is a node inside a trace, and only a whole trace can be run or edited. "
             "Pass the Mox that `make_mox` returned, or trace this module alone: `make_mox(module)(x)`."
         )
-    return mox._program
+    return mox
 
 
 def walk(node: Expr) -> Iterator[Expr]:

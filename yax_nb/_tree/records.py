@@ -1,23 +1,19 @@
 """Nodes as plain data: the layout that the JSON and YSON exports share."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from yax_nb._interpreter import deep_and_allocating
+from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
-
-if TYPE_CHECKING:
-    from yax_nb._tree.nodes import Expr
 
 FORMAT_VERSION = 1
 
 
-@deep_and_allocating
-def to_dict(node: "Expr", recursively: bool) -> dict[str, Any]:
+def to_dict(node: Node, recursively: bool) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **_record(node, recursively)}
 
 
-def _record(node: "Expr", recursively: bool) -> dict[str, Any]:
+def _record(node: Node, recursively: bool) -> dict[str, Any]:
     record = {
         "primitive": node.tag,
         "attrs": {name: _portable(value) for name, value in node.attrs.items()},

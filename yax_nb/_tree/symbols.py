@@ -77,6 +77,15 @@ def origin_of(symbol: Symbol) -> Origin | None:
     return symbol._origin or Origin(symbol, tuple(range(len(shape_of(symbol.value)))))
 
 
+def plain_keys(path: Iterable[Any]) -> KeyPath:
+    """JAX's key path as bare keys, indices and attribute names."""
+    return tuple([k.key if hasattr(k, "key") else k.idx if hasattr(k, "idx") else k.name for k in path])
+
+
+def starts_with(path: KeyPath, prefix: KeyPath) -> bool:
+    return path[: len(prefix)] == prefix
+
+
 def path_text(path: Iterable[Any]) -> str:
     """`block_0/attn/query`."""
     return "/".join(map(str, path))

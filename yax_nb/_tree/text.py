@@ -1,14 +1,11 @@
 """A tree as indented text, and the short forms of numbers and signatures that all views share."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from yax_nb._tree.attributes import data_arguments
 from yax_nb._tree.naming import kind_of
+from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import Symbol, describe
-
-if TYPE_CHECKING:
-    from yax_nb._tree.nodes import Expr
 
 MAX_LINES = 60
 MAX_SYMBOLS = 3
@@ -23,7 +20,7 @@ def count(number: float) -> str:
     return f"{number:.3g}E"
 
 
-def label(node: "Expr") -> str:
+def label(node: Node) -> str:
     """`query: Dense`, `Embed_0: Embed.attend`, `relu` or `add`."""
     kind = kind_of(node)
     if node.tag != "module_call":
@@ -42,7 +39,7 @@ def symbols(values: Sequence[Symbol]) -> str:
     return ", ".join(shown) or "()"
 
 
-def render(node: "Expr") -> str:
+def render(node: Node) -> str:
     """As many whole levels as fit in `MAX_LINES`. Function bodies stay closed."""
     depth, lines, level = 0, 1, _shown_children(node, top=True)
     while level and (depth < 2 or lines + len(level) <= MAX_LINES):
@@ -62,16 +59,16 @@ def render(node: "Expr") -> str:
     return "\n".join(out)
 
 
-def _shown_children(node: "Expr", top: bool = False) -> Sequence["Expr"]:
+def _shown_children(node: Node, top: bool = False) -> Sequence[Node]:
     is_leaf_function = node.tag == "function_call" and not top and not _holds_module(node)
     return () if is_leaf_function else node.children
 
 
-def _holds_module(node: "Expr") -> bool:
+def _holds_module(node: Node) -> bool:
     return any(child.tag == "module_call" or _holds_module(child) for child in node.children)
 
 
-def _line(node: "Expr") -> str:
+def _line(node: Node) -> str:
     name = label(node)
     parts = [name if name.isprintable() else repr(name)]
     parts.append(f"{symbols(data_arguments(node))} -> {symbols(node.outputs)}")

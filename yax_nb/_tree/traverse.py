@@ -9,15 +9,15 @@ from yax_nb._tree.naming import ALIASES, OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, require_node, walk
 
 Kind = str | type
-Action = Callable[..., Any]
+_Callback = Callable[..., Any]
 
 
 def traverse(
     mox: Expr,
     pattern: Kind | Iterable[Kind],
-    action: Action,
+    action: _Callback,
     *,
-    incidental_actions: Mapping[Kind, Action | Iterable[Action]] | None = None,
+    incidental_actions: Mapping[Kind, _Callback | Iterable[_Callback]] | None = None,
     skip_descendants_of: Kind | Iterable[Kind] = (),
     parameters: Mapping[str, Any] | None = None,
 ) -> None:
@@ -93,7 +93,7 @@ def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[C
     return found
 
 
-def _caller(action: Action) -> Callable[[Expr, dict[str, Any]], dict[str, Any]]:
+def _caller(action: _Callback) -> Callable[[Expr, dict[str, Any]], dict[str, Any]]:
     """Calls `action` with the parameters that it names, and returns those of the branch below."""
     if not callable(action):
         raise YaxError(f"An action is a function of a node, but this is a {type(action).__name__}.")

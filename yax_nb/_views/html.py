@@ -141,3 +141,7 @@ def _amount(number: str, share: float, unit: str) -> str:
         return "<span></span>"
     bar = max(share, 0.02) if share else 0
     return f'<span class="yax-sum" style="--yax-share:{bar:.0%}">{number}<small> {unit}</small></span>'
+
+
+# IPython looks for this on the object, and the tree knows nothing of its views.
+Expr._repr_html_ = lambda node: to_html(node)  # type: ignore[attr-defined]

@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import TypedDict
 
 from yax_nb._tree import text
-from yax_nb._tree.costs import Work, together
+from yax_nb._tree.costs import together
 from yax_nb._tree.naming import kind_of
+from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
 from yax_nb._tree.text import only_in

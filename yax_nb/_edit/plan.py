@@ -1,0 +1,137 @@
+"""What an edit comes to for one function: its actions, and what it does to the weights."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP
+from yax_nb._frameworks.placement import Stack
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._query.selection import select
+from yax_nb._query.xpath import XPath
+from yax_nb._trace.arguments import Signature
+from yax_nb._trace.folding.places import anchors_of, hits_at, place_of
+from yax_nb._trace.frames import Action, Anchor, Name, Plan
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.symbols import KeyPath, starts_with
+
+
+class Fresh(Protocol):
+    """Weights that an edit adds."""
+
+    @property
+    def paths(self) -> list[KeyPath]:
+        """Where they go among the arguments of the traced call."""
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        """A value for each path, abstract if `key` is None. `read` gives the weights that exist."""
+
+
+class Mergeable(Action):
+    """An action whose effect `merge` can put into a kernel."""
+
+    kernel: KeyPath  # among the arguments, of the box or variable if there is one
+    place: KeyPath  # of the weights that it added
+    stack: Stack
+
+    def merged(self, kernel: Any, added: Sequence[Any], iterations: tuple[int, ...] | None) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(eq=False, kw_only=True)
+class Substitution(Plan):
+    before: Signature  # of the trace that it was made on
+    query: str | XPath | None = None
+    dropped: list[KeyPath] = field(default_factory=list)
+    kept_empty: set[KeyPath] = field(default_factory=set)  # the dicts that it empties, but the function reads
+    fresh: list[Fresh] = field(default_factory=list)
+    mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
+    # Of new modules and weights, in their model. By that model's family and outermost call.
+    added_paths: dict[tuple[Hashable, Hashable], set[KeyPath]] = field(default_factory=dict)
+    vacated: set[KeyPath] = field(default_factory=set)  # of the modules that it took out, where it still applies
+    needs_same_trips: bool = False  # it was made for scans of the traced lengths
+
+    @property
+    def touched(self) -> list[KeyPath]:
+        return [*self.dropped, *(path for fresh in self.fresh for path in fresh.paths)]
+
+    def changes(self, tree: Any, prefix: KeyPath, key: Any, mirrored: bool) -> dict[KeyPath, Any]:
+        """What it does to `tree`, which is the part of the call's arguments at `prefix`."""
+
+        def read(path: KeyPath) -> Any:
+            return paths.read(tree, path[len(prefix) :]) if starts_with(path, prefix) else None
+
+        mirrors = self.mirrors if mirrored else {}
+        wanted = [prefix, *(root for mirror, root in mirrors.items() if starts_with(mirror, prefix))]
+        found: dict[KeyPath, Any] = dict.fromkeys(self.dropped, DROP) | {path: {} for path in self.kept_empty}
+        for index, fresh in enumerate(self.fresh):
+            if any(starts_with(path, start) for path in fresh.paths for start in wanted):
+                own_key = key if key is None or not index else jax.random.fold_in(key, index)
+                found.update(zip(fresh.paths, fresh.make(read, own_key)))
+        for mirror, root in mirrors.items():
+            for path, value in list(found.items()):
+                if starts_with(path, root):
+                    found[mirror + path[len(root) :]] = value if key is None else jax.tree.map(_zeros, value)
+        return {path[len(prefix) :]: value for path, value in found.items() if starts_with(path, prefix)}
+
+    def added_in(self, name: Name) -> list[set[KeyPath]]:
+        """The paths that it adds to the model that this call is in."""
+        ours = (key for key in self.added_paths if key[0] == name.family and (key[1] == name.top or not self.by_call))
+        return [self.added_paths[key] for key in ours]
+
+    def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
+        name = "An edit" if self.query is None else f"The edit of {self.query}"
+        if self._is_hit(base) and not self._is_hit(other) and not may_miss:
+            raise EditError(
+                f"{name} matches nothing in this call: none of the nodes that it was made for runs. "
+                "Trace this call with `make_mox`, and edit that Mox."
+            )
+        if self.needs_same_trips and self._trips(base) != self._trips(other):
+            raise EditError(
+                f"{name} goes by scan iteration, and in this call the scan has another length. "
+                "Trace this call with `make_mox`, and edit that Mox."
+            )
+        known = self._unedited(base)
+        if more := [node for anchor, node in self._unedited(other).items() if anchor not in known]:
+            warn(
+                f"{name} stays with the nodes that it first matched. In this call the query matches "
+                f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
+            )
+
+    def _has_edited(self, node: Expr) -> bool:
+        return any(hit.plan is self for hit in hits_at(node))
+
+    def _trips(self, root: Mox) -> set[int | None]:
+        return {node._setting.repeat for node in walk(root) if self._has_edited(node)}
+
+    def _is_hit(self, root: Mox) -> bool:
+        return any(plan is self for plan, _ in recording_of(root).hits)
+
+    def _unedited(self, root: Mox) -> dict[Anchor, Expr]:
+        """What the query matches beside what was edited, told apart as finely as the edit's own matches are."""
+        nodes = () if self.query is None else select(self.query, root)
+        nodes = tuple(node for node in nodes if node.parent and not node._setting.added and not self._has_edited(node))
+        nodes = tuple(
+            node
+            for node in nodes
+            if node._is_call or all(h.plan is not self for h in place_of(node).context.owner.hits)
+        )
+        is_counted = any(anchor.position and anchor.position.occurrence for anchor in self.actions)
+        anchors = anchors_of(list(walk(root))) if nodes else {}
+        return {
+            anchors[node][-1 if self.by_call else is_counted and not node._is_call]: node for node in reversed(nodes)
+        }
+
+
+def _zeros(leaf: Any) -> Any:
+    return jnp.zeros_like(leaf) if is_array(leaf) else leaf
+
+
+def plans_of(recording: Recording) -> tuple[Substitution, ...]:
+    return tuple(plan for plan in recording.program.plans if isinstance(plan, Substitution))

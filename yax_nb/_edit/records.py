@@ -1,0 +1,84 @@
+"""Edits as data: a recipe with its arguments, and the record of one `sub`."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, dataclass_transform
+
+import jax
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.literals import Verbatim, python_call
+from yax_nb._errors import EditError
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._query.xpath import XPath
+from yax_nb._trace.frames import Action
+from yax_nb._tree.nodes import Expr, Mox
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Recipe:
+    """What `lora`, `call` and their kin return. A subclass is a frozen dataclass of that function's arguments."""
+
+    label = "recipe"  # the name of that function
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
+
+    def choose(self, node: Expr) -> "Recipe | None":
+        """The recipe for one match. None to leave it as it is."""
+        return self
+
+    def action(self, node: Expr, draft: Draft) -> Action:
+        """What to do at one match. Matches that are to be treated alike get the same object.
+
+        A recipe that does the same everywhere is its own action, and needs only a `run`.
+        """
+        assert isinstance(self, Action)
+        return self
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
+        return {each.name: value for each, value in values if value is not each.default}
+
+    def __repr__(self) -> str:
+        return python_call(f"yax.{self.label}", (), self.arguments)
+
+
+def require_module(node: Expr, label: str) -> Mox:
+    if not isinstance(node, Mox):
+        raise EditError(
+            f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it."
+        )
+    return node
+
+
+Iterations = int | slice | Sequence[int] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit:
+    """One `sub`. Nodes and rows that were given as its selection stand here as a query for them."""
+
+    query: str | XPath
+    recipe: Recipe
+    resize: bool = False
+    missing_ok: bool = False
+    iterations: Iterations = None
+
+    def __repr__(self) -> str:
+        options = {name: getattr(self, name) for name in ("resize", "missing_ok", "iterations")}
+        options = {name: value for name, value in options.items() if value is not None and value is not False}
+        return python_call("yax.sub", (self.query, self.recipe, Verbatim("mox")), options)
+
+    def __hash__(self) -> int:
+        return hash((str(self.query), self.recipe.label))
+
+    def __eq__(self, other: object) -> bool:
+        """Functions and arrays are the same only if they are one object."""
+        if not isinstance(other, Edit) or repr(self) != repr(other):
+            return False
+        ours, theirs = (jax.tree.leaves(each.recipe.arguments, is_leaf=callable) for each in (self, other))
+        return all(a is b or not (callable(a) or is_array(a)) for a, b in zip(ours, theirs))

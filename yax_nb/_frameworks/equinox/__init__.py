@@ -1,0 +1,95 @@
+"""Equinox: a model is an immutable pytree, and its state is passed in and out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.equinox.calls import EquinoxCalls, is_index
+from yax_nb._frameworks.interface import Args, Held, Home, Host, Kwargs, Store, homes_below
+from yax_nb._frameworks.objects import Tag
+from yax_nb._frameworks.placement import Stack
+from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._tree.symbols import KeyPath, plain_keys
+
+
+class _Equinox(EquinoxCalls):
+    library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
+
+    def is_own_scope(self, name: str) -> bool:
+        return name.startswith("eqx.")
+
+    def is_state(self, value: Any) -> bool:
+        return isinstance(value, eqx.nn.State)
+
+    def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store | None:
+        states = list(filter(self.is_state, jax.tree.leaves((args, kwargs), is_leaf=self._is_leaf)))
+        return _Statistics(host, states) if states and host and host.model.framework is self else None
+
+    def _is_leaf(self, value: Any) -> bool:
+        return self.is_state(value) or is_atomic(value)
+
+    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+        return LoRA(**arrays)
+
+    def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
+        fields = {
+            name: paths.rewrite(vars(model).get(name), below) for name, below in paths.by_first_key(changes).items()
+        }
+        return self.copy(model, self.tag_of(model), fields)
+
+    def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
+        if any(isinstance(each, eqx.nn.StateIndex) for each in self.modules(module)):
+            raise EditError(
+                f"{type(module).__name__} keeps statistics, for which the model's `State` has no place. Put it in "
+                "with `eqx.tree_at`, and make the state anew."
+            )
+        return self.copy(jax.tree.map(place, module), (self.tag_of(module) or Tag())._replace(is_added=True))
+
+    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
+        return self.retag(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
+
+    def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]:
+        return eqx.partition(model, self.mask(model, picked))
+
+    def join(self, picked: Any, rest: Any) -> Any:
+        return eqx.combine(picked, rest) if self.is_module(rest) else None
+
+
+class LoRA(eqx.Module):
+    """Holds an adapter beside the kernel that it adapts."""
+
+    a: jax.Array
+    b: jax.Array
+
+
+class _Statistics(Store):
+    """A module's updates of a `State` are in its result, so there is nothing to carry out."""
+
+    def __init__(self, host: Host, states: list[eqx.nn.State]) -> None:
+        self.host, self.states = host, states
+
+    def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        self.before = jax.tree.map(lambda x: x, self.states[0])  # a state that has been set cannot be read
+        return host, args, kwargs
+
+    def hold(self, out: Any, changes: dict[Any, Any], is_held: Callable[[Held], bool]) -> tuple[Any, dict[Any, Any]]:
+        host, found = self.host, jax.tree.leaves_with_path(self.host.module, is_leaf=is_index)
+        indices = [
+            index
+            for path, index in ((plain_keys(keys), leaf) for keys, leaf in found if is_index(leaf))
+            if is_held(Held("batch_stats", (*host.path, *path), None, homes=homes_below(host.homes, path)))
+        ]
+
+        def held(value: Any) -> Any:
+            if not FRAMEWORK.is_state(value):
+                return value
+            return jax.tree.map(lambda x: x, value).update(self.before.substate(indices))
+
+        return jax.tree.map(held, out, is_leaf=FRAMEWORK.is_state), changes
+
+
+FRAMEWORK = _Equinox()

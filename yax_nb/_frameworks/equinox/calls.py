@@ -1,0 +1,189 @@
+"""Following the calls of Equinox modules, on copies whose pytree structure holds their tags."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from yax_nb._errors import YaxError
+from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, homes_below, listener
+from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import is_object
+from yax_nb._tree.symbols import KeyPath, plain_keys
+
+
+class _Docstring(str):
+    """A module's docstring with its tag. Equinox keeps that in the structure, for `module_update_wrapper`.
+
+    So a tagged module is of the user's own class. Like models in one trace compare equal, or an optimiser's
+    moments would not map with the model. Any two traces differ, or `jit` would answer one with the other's jaxpr.
+    """
+
+    tag: Tag
+    trace: object
+
+    def _key(self) -> Hashable:
+        return self.tag[1:], self.trace
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Docstring) and self._key() == other._key()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+
+def is_index(value: Any) -> bool:
+    return isinstance(value, eqx.nn.StateIndex)
+
+
+def _map_modules(fn: Callable[[KeyPath, Any], Any], tree: Any, path: KeyPath = ()) -> Any:
+    """Applies `fn` to the outermost modules strictly inside `tree`. Returns `tree` itself if it changes none."""
+
+    def visit(key: KeyPath, value: Any) -> Any:
+        is_ours = isinstance(value, eqx.Module) and not _is_plumbing(type(value)) and not is_index(value)
+        return fn((*path, *key), value) if is_ours else _map_modules(fn, value, (*path, *key))
+
+    if is_array(tree) or is_object(tree) or isinstance(tree, eqx.nn.State) or jax.tree_util.all_leaves([tree]):
+        return tree
+    if type(tree) is dict:  # JAX would sort it
+        new = {key: visit((key,), value) for key, value in tree.items()}
+        return tree if all(new[key] is tree[key] for key in tree) else new
+    keyed, treedef = jax.tree.flatten_with_path(tree, is_leaf=lambda part: part is not tree)
+    children = [visit(plain_keys(keys), child) for keys, child in keyed]
+    return tree if all(new is old for new, (_, old) in zip(children, keyed)) else jax.tree.unflatten(treedef, children)
+
+
+def _is_plumbing(cls: type) -> bool:
+    """As `eqx.Partial` and what `eqx.filter_jit` returns are."""
+    return cls.__module__.partition(".")[0] in ("equinox", "builtins", "typing") and ".nn." not in cls.__module__
+
+
+class EquinoxCalls(ObjectFramework):
+    name, base, mode_fields = "Equinox", eqx.Module, frozenset({"inference"})
+
+    def __init__(self) -> None:
+        self._carriers: dict[tuple[type, tuple[str, ...]], type] = {}
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, eqx.Module) and not _is_plumbing(type(value))
+
+    def is_plumbing(self, cls: type) -> bool:
+        return _is_plumbing(cls)
+
+    def tag_of(self, module: Any) -> Tag | None:
+        return getattr(vars(module).get("__doc__"), "tag", None)
+
+    def host(self, module: Any, method: str, tag: Tag) -> Host:
+        return _EquinoxHost(self, module, method, tag)
+
+    def modules(self, model: Any) -> Iterator[Any]:
+        for module in filter(self.is_module, jax.tree.leaves(model, is_leaf=self.is_module)):
+            yield module
+            yield from self.modules(jax.tree.leaves(module, is_leaf=lambda part: part is not module))  # noqa: B023
+
+    def copy(self, module: Any, tag: Tag | None, changes: Mapping[str, Any] | None = None) -> Any:
+        """With this tag and these fields. A field that its class lacks, as `lora`, makes it one of a subclass."""
+        cls, tag = user_class(module), None if tag == Tag() else tag
+        declared = {each.name for each in dataclasses.fields(cls)}
+        fields = {each.name: vars(module)[each.name] for each in dataclasses.fields(module)} | dict(changes or {})
+        fields = {name: None if x is DROP else x for name, x in fields.items() if x is not DROP or name in declared}
+        added = tuple(sorted(fields.keys() - declared))
+        if added or (tag and tag.homes and tag.model is None):
+            if (cls, added) not in self._carriers:
+                members = {name: eqx.field(default=None) for name in added}
+                annotations = {"__annotations__": dict.fromkeys(added, Any)}
+                self._carriers[cls, added] = self.carrier(cls, members | annotations)
+            cls = self._carriers[cls, added]
+        if tag:
+            note = _Docstring(cls.__doc__ or "")
+            note.tag, note.trace = tag, tag.model and listener().notes(object)
+            fields.update(__module__=cls.__module__, __name__=cls.__name__, __qualname__=cls.__qualname__, __doc__=note)
+            if tag.model is not None:
+                self.wrap(cls)
+        new: Any = object.__new__(cls)
+        vars(new).update(fields)
+        return new
+
+    def retag(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag], start: KeyPath = ()) -> Any:
+        def visit(path: KeyPath, module: Any) -> Any:
+            return self.copy(_map_modules(visit, module, path), fn(path, self.tag_of(module) or Tag()))
+
+        return visit(start, tree) if self.is_module(tree) else _map_modules(visit, tree, start)
+
+    def followed(self, module: Any, model: Model, start: KeyPath = ()) -> Any:
+        return self.retag(module, lambda path, tag: tag._replace(model=model, path=path), start)
+
+    def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+        roots: list[tuple[KeyPath, Any]] = []
+
+        def note(path: KeyPath, root: Any) -> Any:
+            roots.append((path[1:], root))
+            return root
+
+        def tagged(args: Args, kwargs: Kwargs) -> Any:
+            _map_modules(note, (args, kwargs))
+            if not roots:
+                return run(args, kwargs)
+            models = iter(self.models(roots))
+            out = run(*_map_modules(lambda _, root: self.followed(root, next(models)), (args, kwargs)))
+            return self.retag(out, lambda _, tag: tag._replace(model=None, path=()))
+
+        try:
+            return super().follow(tagged, args, kwargs)
+        except ValueError as error:
+            if roots and not isinstance(error, YaxError):
+                error.add_note(
+                    "While yax_nb traces, each Equinox module among the arguments has its path in its pytree "
+                    "structure. To map it with another tree, such as the static half of `eqx.partition`, pass that "
+                    "as an argument too."
+                )
+            raise
+
+
+class _EquinoxHost(ObjectHost):
+    framework: EquinoxCalls
+
+    def followed(self, module: Any, path: KeyPath) -> Any:
+        return self.framework.followed(module, self.model, path)
+
+    def fields(self) -> dict[str, Any]:
+        def is_setting(value: Any) -> bool:
+            parts = jax.tree.leaves([value], is_leaf=lambda part: isinstance(part, eqx.Module))
+            return not any(is_array(part) or isinstance(part, eqx.Module) for part in parts)
+
+        values = ((each.name, vars(self.module)[each.name]) for each in dataclasses.fields(self.module))
+        return {name: value for name, value in values if not name.startswith("_") and is_setting(value)}
+
+    def _held(self, keys: Any, array: Any) -> Held:
+        """As for `eqx.filter_grad`, every float array is a param."""
+        path, is_float = plain_keys(keys), jnp.issubdtype(array.dtype, jnp.inexact)
+        return Held(
+            "params" if is_float else "buffers", (*self.path, *path), array, None, homes_below(self.homes, path)
+        )
+
+    def _variables(self, is_leaf: Callable[[Any], bool]) -> list[Held]:
+        found = jax.tree.leaves_with_path(self.module, is_leaf=is_leaf)
+        return [self._held(keys, leaf) for keys, leaf in found if is_array(leaf)]
+
+    def all_variables(self) -> list[Held]:
+        return self._variables(is_index)
+
+    def own_variables(self) -> list[Held]:
+        return self._variables(lambda part: part is not self.module and isinstance(part, eqx.Module))
+
+    def with_fields(self, fields: Mapping[str, Any]) -> Host:
+        return self.framework.host(self.framework.copy(self.module, self.tag, fields), self.method, self.tag)
+
+    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
+        def mapped(keys: Any, leaf: Any) -> Any:
+            return fn(held) if is_array(leaf) and (held := self._held(keys, leaf)).collection == "params" else leaf
+
+        twin = jax.tree.map_with_path(mapped, self.module, is_leaf=is_index)
+        return then(self.framework.host(twin, self.method, self.tag))

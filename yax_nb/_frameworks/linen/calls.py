@@ -1,0 +1,330 @@
+"""Following the calls of Linen modules."""
+
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax.core import DenyList, Scope, meta, unfreeze
+from jax.extend import source_info_util
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP, Args, Framework, Held, Host, Kwargs, Listener, Model, listener, listening
+from yax_nb._frameworks.linen.params import ShapeChecks
+from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, rebound
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import frameworks
+from yax_nb._jaxpr import markers
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+
+_FLAG = "yax_nb"
+
+
+class _NeverTheSame:
+    """In a scope's flags, makes `nn.jit` trace each instance instead of reusing the first one's jaxpr."""
+
+    _count = itertools.count(1)
+
+    def __hash__(self) -> int:
+        return 0 if listening.get() is None else next(self._count)
+
+
+@dataclass
+class _LinenNotes:
+    """What we keep during one trace."""
+
+    models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
+    drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
+    is_twin_running: bool = False
+    in_setup: list[Any] = field(default_factory=list)
+
+
+def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
+    active, module = listening.get(), context.module
+    if active is None:
+        return proceed(*args, **kwargs)
+    with jax.named_scope(markers.NOT_THE_USERS) if _has_named_scope(module, context.method_name) else nullcontext():
+        if module.scope is None or any(module is each for each in active.notes(_LinenNotes).in_setup):
+            return proceed(*args, **kwargs)  # the helpers of `setup` are part of it
+        return _intercept(linen, active, proceed, args, kwargs, context)
+
+
+def _has_named_scope(module: nn.Module, method: str) -> bool:
+    """Flax opens one for each call, unless that is turned off."""
+    scopes = source_info_util.current_name_stack().stack
+    name = (module.name or type(module).__name__) + ("" if method == "__call__" else f".{method}")
+    return bool(scopes) and scopes[-1].name == name
+
+
+def _intercept(
+    linen: Framework, active: Listener, proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any
+) -> Any:
+    module = context.module
+    function = context.orig_method.func
+    _flag(module)
+    method = _method_name(type(module), function, context.method_name)
+    if method is None:
+        return proceed(*args, **kwargs)  # a function that a lifted transform has dressed as a method
+    host = _LinenHost(module, method, function, _model(linen, active, module), proceed)
+    running = active.running
+    running = running if isinstance(running, _LinenHost) and running.is_instance(host) else None
+    if method == "setup":
+        return _set_up(active, host, proceed) if running or active.needs_setup(host) else None
+    if running and running.method == method and running.active != (id(module), function):
+        # The same call, going on in `super()` or in a twin of the module.
+        return running.go_on(module, function, proceed, args, kwargs)
+    handed: Host = host
+    for other in frameworks():
+        handed = other.bridged(handed)
+    return active.module(handed, args, kwargs)
+
+
+def _method_name(cls: type, function: Any, name: str) -> str | None:
+    """A lambda, or a method behind a careless decorator, is not called what the class calls it."""
+    if hasattr(cls, name):
+        return name
+    members = (item for base in cls.__mro__ for item in vars(base).items() if inspect.isfunction(item[1]))
+    return next((key for key, value in members if inspect.unwrap(value) is inspect.unwrap(function)), None)
+
+
+def _set_up(active: Listener, host: "_LinenHost", proceed: Callable[[], None]) -> None:
+    """Edits work on twins of a module, which run `setup` again. That is harmless unless it draws a key."""
+    counters = host.module.scope.rng_counters
+    before = [counters[stream] for stream in host.rngs()]
+    notes = active.notes(_LinenNotes)
+    notes.in_setup.append(host.module)
+    try:
+        with active.notes(ShapeChecks).sparing(host.module), host.declaring(host.module):
+            proceed()
+    finally:
+        notes.in_setup.pop()
+    if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
+        if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
+            raise EditError(
+                f"{host.module_ty.__name__} at {path_text(host.path) or 'the top level'} draws a random key in "
+                "`setup`. This edit would run `setup` again and get another key. Edit the modules inside it, "
+                "or use `wrap`."
+            )
+        notes.drawn_in_setup.add((host.model, host.path))
+
+
+@contextmanager
+def _running_twin() -> Iterator[None]:
+    notes = listener().notes(_LinenNotes)
+    before, notes.is_twin_running = notes.is_twin_running, True
+    try:
+        yield
+    finally:
+        notes.is_twin_running = before
+
+
+def _flag(module: nn.Module) -> None:
+    """Children inherit the flag, but those among the fields have their scopes already."""
+    assert module.scope is not None
+    if not module.scope.has_flag(_FLAG):
+        for bound in (module, *bound_in(fields_of(module))):
+            assert bound.scope is not None
+            bound.scope.flags = bound.scope.flags.copy({_FLAG: _NeverTheSame()})
+
+
+def _model(linen: Framework, active: Listener, module: Any) -> Model:
+    """The `apply` that the module belongs to. Its scopes, lifted ones too, share their counters."""
+    root, models = module.scope.root, active.notes(_LinenNotes).models
+    if id(root.rng_counters) not in models:
+        callers = [model for model, _ in active.callers()]
+        model = next((model for model in callers if model.framework is linen), None)
+        if model is None or not root.path:
+            top = module
+            while isinstance(top.parent, nn.Module):
+                top = top.parent
+            prefix = (*active.path, top.name) if callers and top.name else active.path
+            model = Model(linen, lifted_class(type(top)).__name__, prefix, root_name=top.name)
+        models[id(root.rng_counters)] = model, root.rng_counters
+    return models[id(root.rng_counters)][0]
+
+
+def lifted_class(cls: type) -> type:
+    """`Cell` for `ScanCell`."""
+    while cls.__module__ == nn.transforms.__name__:
+        cls = cls.__bases__[0]
+    return cls
+
+
+def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
+    found = []
+    for (collection, *path), value in entries(variables):
+        if is_array(value):
+            found.append(Held(str(collection), (*prefix, *path), value))
+            continue
+        leaves = [item for item in jax.tree.leaves_with_path(value) if is_array(item[1])]
+        for keys, leaf in leaves:
+            suffix = () if isinstance(value, meta.AxisMetadata) and len(leaves) == 1 else plain_keys(keys)
+            found.append(Held(str(collection), (*prefix, *path, *suffix), leaf, getattr(value, "names", None)))
+    return found
+
+
+class _LinenHost(Host):
+    def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
+        self.module, self.method, self.function, self.model = module, method, function, model
+        self.module_ty, self.name, self.path = lifted_class(type(module)), module.name, module.path
+        self.alias = self.name if self.name != (self.path[-1] if self.path else model.root_name) else None
+        self.active: tuple[int, Any] | None = None
+        self._proceed = proceed  # Flax's way on to the method, good for one call
+        self._used = False
+
+    def is_instance(self, other: "_LinenHost") -> bool:
+        return (self.path, self.alias, self.model, self.module_ty) == (
+            other.path,
+            other.alias,
+            other.model,
+            other.module_ty,
+        )
+
+    @contextmanager
+    def declaring(self, module: Any) -> Iterator[None]:
+        """After `nn.share_scope`, only the names that a module reserves tell its variables from the others'."""
+        path = (*self.model.prefix, *self.path)
+        if self.alias is None and path not in self.model.declared:
+            yield
+            return
+        owners, scope = self.model.declared.setdefault(path, {}), module.scope
+        before = set(scope.reservations)
+        yield
+        for name in scope.reservations.keys() - before:
+            owners.setdefault(name, self.name)
+
+    def go_on(self, module: Any, function: Any, proceed: Any, args: Args, kwargs: Kwargs) -> Any:
+        before, self.active = self.active, (id(module), function)
+        try:
+            with listener().notes(ShapeChecks).sparing(module), self.declaring(module):
+                return proceed(*args, **kwargs)
+        finally:
+            self.active = before
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        listener().running = self
+        used, self._used = self._used, True
+        if self._proceed is not None and (not used or self._is_helper()):
+            return self.go_on(self.module, self.function, self._proceed, args, kwargs)
+        module: Any = rebound(self.module) if used else self.module
+        with _running_twin():
+            out = getattr(module, self.method)(*args, **kwargs)
+        # `capture_intermediates` has noted the twin's result, and is about to note that of the call itself.
+        noted = module.scope.get_variable("intermediates", self.method)
+        if isinstance(noted, tuple) and noted and noted[-1] is out and module.is_mutable_collection("intermediates"):
+            module.scope.put_variable("intermediates", self.method, noted[:-1])
+        return out
+
+    def _is_helper(self) -> bool:
+        """A helper may use what the running method has declared, which a twin would not have."""
+        return next((is_helper for _, is_helper in listener().callers()), False)
+
+    def _twin(self, module: Any) -> "_LinenHost":
+        return _LinenHost(module, self.method, getattr(type(module), self.method), self.model)
+
+    def isolated(self) -> "_LinenHost":
+        """For a nested trace: what `setup` computes there must not outlive it."""
+        is_lazy = type(self.module).setup is not nn.Module.setup or bound_in(self.fields())
+        return self._twin(rebound(self.module)) if is_lazy and not self._is_helper() else self
+
+    def fields(self) -> dict[str, Any]:
+        return fields_of(self.module)
+
+    def rngs(self) -> tuple[str, ...]:
+        return tuple(self.module.scope.rngs)
+
+    def all_variables(self) -> list[Held]:
+        root = self.module.scope.root
+        return _held(root.variables(), root.path)
+
+    def own_variables(self) -> list[Held]:
+        scope = self.module.scope
+        if scope.root.debug_path == scope.root.path:  # not lifted
+            return []
+        own = {
+            collection: {name: value for name, value in tree.items() if not isinstance(value, Mapping)}
+            for collection, tree in scope.variables().items()
+        }
+        return _held(own, self.path)
+
+    def new_variables(self, known: Container[tuple[str, KeyPath]]) -> list[Held]:
+        return [held for held in self.all_variables() if held[:2] not in known]
+
+    def params(self) -> list[Held]:
+        modules = (self.module, *bound_in(self.fields()))
+        return [item for m in modules for item in _held({"params": m.variables.get("params", {})}, m.path)]
+
+    def is_initializing(self) -> bool:
+        return self.module.is_initializing()
+
+    def initialize(self, key: Any, call: Callable[[Host], Any], anew: Collection[KeyPath]) -> dict[KeyPath, Any]:
+        # A decoding step may have a mask that fits only a filled cache.
+        cache = unfreeze(self.module.variables.get("cache", {}))
+        cache = (
+            {} if self.path in anew else paths.rewrite(cache, {path: DROP for path in anew if paths.read(cache, path)})
+        )
+        streams = {name: jax.random.fold_in(key, index) for index, name in enumerate(self.rngs())}
+        scope = Scope(
+            {"cache": cache} if cache else {},
+            {**streams, "params": key},
+            self.module.scope.name,
+            mutable=DenyList("intermediates"),
+            path=self.module.path,
+            flags={"initializing": True},
+        )
+        listener().notes(_LinenNotes).models[id(scope.rng_counters)] = self.model, scope.rng_counters
+        call(self._twin(_bind(self.module, scope, self.name)))
+        found = entries(scope.variables())
+        return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
+
+    def with_fields(self, fields: Mapping[str, Any]) -> "_LinenHost":
+        return self._twin(rebound(self.module, **fields))
+
+    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
+        if self.module.is_initializing():
+            return then(self)
+
+        # Modules among the fields have scopes of their own, and Flax does not say which one it is mapping.
+        by_id: dict[int, list[KeyPath]] = defaultdict(list)
+        for held in self.params():
+            by_id[id(held.value)].append(held.path)
+
+        def mapped(variables: Any) -> Any:
+            def leaf(keys: Any, value: Any) -> Any:
+                path = (*self.path, *(key.key for key in keys[1:] if hasattr(key, "key")))
+                path = next(iter(by_id[id(value)]), path) if path not in by_id[id(value)] else path
+                return fn(Held("params", path, value)) if is_array(value) else value
+
+            return jax.tree.map_with_path(leaf, variables)
+
+        mutable = self.module.is_mutable_collection("params")
+        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
+        with _running_twin():
+            # A lifted call leaves its count of automatic names in the module, which may be called again.
+            return lifted(self.module if self._is_helper() else rebound(self.module))
+
+    def replaced(self, module: Any, name: str | None, method: str) -> "_LinenHost":
+        scope = self.module.scope
+        if name == self.name or not self.path:
+            scope = scope.rewound()
+        elif scope.parent is not None:
+            scope = scope.parent.push(name, reuse=True)
+        else:
+            raise EditError(
+                f"{path_text(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
+                "Leave out `name=`."
+            )
+        return _LinenHost(_bind(module, scope, name), method, getattr(type(module), method), self.model)
+
+    def child(self, module: Any, name: str) -> Callable[..., Any]:
+        return _bind(module, self.module.scope.push(name, reuse=True), name)
+
+
+def _bind(module: nn.Module, scope: Any, name: str | None) -> nn.Module:
+    return module.copy(parent=scope, name=name)

@@ -1,0 +1,122 @@
+"""The variables and random streams of bound Linen modules."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
+from yax_nb._tree.symbols import KeyPath
+
+
+@functools.lru_cache(maxsize=256)
+def _field_names(module_ty: Any) -> tuple[str, ...]:
+    return tuple(f.name for f in dataclasses.fields(module_ty) if f.init and f.name not in ("parent", "name"))
+
+
+def fields_of(module: nn.Module) -> dict[str, Any]:
+    module_ty: Any = type(module)
+    return {name: getattr(module, name) for name in _field_names(module_ty)}
+
+
+def entries(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The values in nested mappings. A box such as `nn.Partitioned` is one value."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from entries(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def is_bound(value: Any) -> bool:
+    return isinstance(value, nn.Module) and value.scope is not None
+
+
+def bound_in(fields: Mapping[str, Any]) -> list[nn.Module]:
+    """The bound modules among a module's fields, and among theirs."""
+    holders = [value for value in fields.values() if isinstance(value, nn.Module | tuple | list | Mapping)]
+    direct = [leaf for leaf in jax.tree.leaves(holders) if is_bound(leaf)] if holders else []
+    return [found for module in direct for found in (module, *bound_in(fields_of(module)))]
+
+
+def rebound(module: nn.Module, **changes: Any) -> nn.Module:
+    """A twin on the same variables and random streams that has not been set up or called yet."""
+    twins: dict[int, nn.Module] = {}
+
+    def twin(module: Any, changes: Mapping[str, Any]) -> Any:
+        if id(module) not in twins:
+            fields = {
+                name: jax.tree.map(lambda leaf: twin(leaf, {}) if is_bound(leaf) else leaf, value)
+                for name, value in fields_of(module).items()
+                if bound_in({name: value})
+            }
+            twins[id(module)] = module.clone(parent=module.scope.rewound(), **{**fields, **changes})
+        return twins[id(module)]
+
+    return twin(module, changes)
+
+
+class Scopes(Store):
+    """The mutable variables that a call can reach. It works in place."""
+
+    def __init__(self, module: Any, arguments: Sequence[Any]) -> None:
+        self.module = module
+        bound = filter(is_bound, (module, *arguments))
+        modules = [m for value in bound for m in (value, *bound_in(fields_of(value)))]
+        self.scopes = [m.scope for m in modules if m.scope is not None and m.scope.mutable is not False]
+
+    def _read(self) -> dict[Any, Any]:
+        return {
+            (index, *path): value
+            for index, scope in enumerate(self.scopes)
+            for path, value in entries(scope.mutable_variables())
+        }
+
+    def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        self.before = self._read()
+        return host, args, kwargs
+
+    def leave(self) -> dict[Any, Any]:
+        changes = {key: value for key, value in self._read().items() if self.before.get(key) is not value}
+        self.commit({key: self.before[key] for key in changes if key in self.before})
+        for index, *path in changes.keys() - self.before.keys():
+            branch = paths.read(self.scopes[index].mutable_variables(), tuple(path[:-1]))
+            if isinstance(branch, dict):
+                branch.pop(path[-1], None)
+        return changes
+
+    def read(self, key: Any) -> Any:
+        return self.before.get(key)
+
+    def hold(self, out: Any, changes: dict[Any, Any], is_held: Callable[[Held], bool]) -> tuple[Any, dict[Any, Any]]:
+        def goes_on(key: Any) -> bool:
+            index, collection, *path = key
+            is_sown = key not in self.before or isinstance(self.before[key], tuple)
+            held = Held(collection, (*self.scopes[index].path, *path), None)
+            return is_sown or collection in ("intermediates", "cache") or not is_held(held)
+
+        return out, {key: value for key, value in changes.items() if goes_on(key)}
+
+    def caches(self) -> dict[Any, Any]:
+        return {key: value for key, value in self._read().items() if key[1] == "cache"}
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        for (index, collection, name, *rest), value in changes.items():
+            for key in reversed(rest):
+                value = {key: value}
+            self.scopes[index].put_variable(collection, name, value)  # merges into what is there
+
+    def rewinder(self) -> Callable[[], None]:
+        modules: Any = (self.module, *bound_in(fields_of(self.module))) if is_bound(self.module) else ()
+        saved = [(module.scope.rng_counters, dict(entries(module.scope.rng_counters))) for module in modules]
+
+        def rewind() -> None:
+            for counters, counts in saved:
+                for path, _ in list(entries(counters)):
+                    paths.read(counters, path[:-1])[path[-1]] = counts.get(path, 0)
+
+        return rewind

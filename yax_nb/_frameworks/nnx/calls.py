@@ -1,0 +1,162 @@
+"""Following the calls of NNX modules."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from flax import nnx
+
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, listening
+from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import is_object
+from yax_nb._tree.symbols import KeyPath
+
+
+class NnxNotes:
+    was_called = False
+
+
+class NnxCalls(ObjectFramework):
+    name, base, evaluation = "NNX", nnx.Module, "`.eval()`"
+    mode_fields = frozenset({"deterministic", "use_running_average"})
+
+    def __init__(self) -> None:
+        self._carriers: dict[type, type] = {}
+
+    def tag_of(self, module: Any) -> Tag | None:
+        return vars(module)[TAG].tag if TAG in vars(module) else None
+
+    def retag(self, module: Any, tag: Tag | None) -> None:
+        """Only ever called on our own copies."""
+        cls = user_class(module)
+        if tag is None or tag == Tag():
+            vars(module).pop(TAG, None)
+        else:
+            vars(module)[TAG] = _Static(tag)
+            if tag.model is not None:
+                self.wrap(cls)
+            elif tag.homes:
+                if cls not in self._carriers:
+                    self._carriers[cls] = self.carrier(cls, {}, pytree=not jax.tree_util.all_leaves([module]))
+                cls = self._carriers[cls]
+        if cls is not type(module):
+            object.__setattr__(module, "__class__", cls)
+
+    def follow_module(self, module: Any, model: Model, path: KeyPath) -> None:
+        self.retag(module, Tag(model, path, *(self.tag_of(module) or Tag())[2:]))
+
+    def follow_all(self, root: Any, model: Model, path: KeyPath = ()) -> Any:
+        for below, module in nodes(root, nnx.Module):
+            self.follow_module(module, model, (*path, *below))
+        return root
+
+    def modules(self, model: Any) -> Iterable[Any]:
+        return (module for _, module in nodes(model, nnx.Module))
+
+    def host(self, module: Any, method: str, tag: Tag) -> Host:
+        if active := listening.get():
+            active.notes(NnxNotes).was_called = True
+        return _NnxHost(self, module, method, tag)
+
+    def is_plumbing(self, cls: type) -> bool:
+        return any(cls in each.__mro__ for each in (nnx.Module, nnx.List, nnx.Dict))
+
+    def bridged(self, host: Host) -> Host:
+        """`ToLinen` builds its NNX module anew in each call, and this one follows what it builds."""
+        if not isinstance(host.module, nnx.bridge.ToLinen) or isinstance(host.module.nnx_class, _Follower):
+            return host
+        model = Model(self, ("bridged", 1), (*host.model.prefix, *host.path), is_bridged=True)
+        return host.with_fields({"nnx_class": _Follower(host.module.nnx_class, self, model)})
+
+
+class _Follower:
+    def __init__(self, build: Any, framework: NnxCalls, model: Model) -> None:
+        self._build, self._framework, self._model = build, framework, model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._framework.follow_all(self._build(*args, **kwargs), self._model)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_build"], name)
+
+
+@dataclass(frozen=True)
+class _Static:
+    """Keeps a tag in one piece: NNX would look into a tuple."""
+
+    tag: Tag
+
+
+def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Held]:
+    found = []
+    for path, variable in variables:
+        value = variable.get_raw_value()
+        leaves = [value] if is_array(value) else list(filter(is_array, jax.tree.leaves(value)))
+        for index, leaf in enumerate(leaves):
+            suffix = (index,) if len(leaves) > 1 else ()
+            found.append(Held(collection(variable), (*prefix, *path, *suffix), leaf))
+    return found
+
+
+class _NnxHost(ObjectHost):
+    framework: NnxCalls
+    overrides: Mapping[str, Any] = {}  # of its fields, while the method runs
+
+    def followed(self, module: Any, path: KeyPath) -> Any:
+        return self.framework.follow_all(clone(module), self.model, path)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        before = {name: vars(self.module)[name] for name in self.overrides}
+        vars(self.module).update(self.overrides)
+        try:
+            return super().run(args, kwargs)
+        finally:
+            vars(self.module).update(before)
+
+    def fields(self) -> dict[str, Any]:
+        fields = {
+            name: value
+            for name, value in vars(self.module).items()
+            if not name.startswith("_") and not is_object(value)
+            if not (isinstance(value, list | tuple | dict) and nnx.has_data(value))
+        }
+        return {**fields, **self.overrides}
+
+    def rngs(self) -> tuple[str, ...]:
+        return tuple(value.tag for value in vars(self.module).values() if type(value) is nnx.RngStream)
+
+    def all_variables(self) -> list[Held]:
+        return _held(nodes(self.module, nnx.Variable), self.path)
+
+    def own_variables(self) -> list[Held]:
+        items = (item for item in vars(self.module).items() if is_object(item[1]))
+        return _held((((name,), value) for name, value in items if isinstance(value, nnx.Variable)), self.path)
+
+    def with_fields(self, fields: Mapping[str, Any]) -> Host:
+        twin = copy.copy(self)
+        twin.overrides = {**self.overrides, **fields}
+        return twin
+
+    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
+        def mapped(holder: Any, name: str, value: Any) -> Any:
+            if not isinstance(value, nnx.Param):
+                return value
+            return jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
+
+        restore = []
+        for _, module in nodes(self.module, nnx.Module):
+            for name, value in attributes(module).items():
+                if any(isinstance(leaf, nnx.Param) for leaf in jax.tree.leaves(value, is_leaf=is_object)):
+                    restore.append((module, name, value))
+                    swap = functools.partial(mapped, module, name)
+                    vars(module)[name] = jax.tree.map(swap, value, is_leaf=is_object)
+        try:
+            return then(self)
+        finally:
+            for module, name, value in restore:
+                vars(module)[name] = value

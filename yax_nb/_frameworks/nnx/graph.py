@@ -1,0 +1,161 @@
+"""NNX objects as a structure and a list of arrays."""
+
+import functools
+import types
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+from flax import nnx
+
+from yax_nb._errors import TraceError
+from yax_nb._frameworks.interface import Held, homes_below
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import is_object
+from yax_nb._frameworks.statics import contents, static_key
+from yax_nb._jaxpr.compat import identity_of
+from yax_nb._tree.attributes import closed_over
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+
+# Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
+TAG = "_pytree__yax_tag"
+
+
+Orders = dict[KeyPath, tuple[Any, ...]]  # of the dicts whose keys NNX would sort
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """Compared but not hashed, since a module may have a list among its settings."""
+
+    graphdef: Any = field(hash=False)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The NNX objects of a call, split together so that what they share stays shared."""
+
+    graphdef: Any
+    treedef: Any
+    statics: Sequence[Any]  # the leaves of the state, with `...` for an array
+    locations: Sequence[KeyPath]
+    orders: Orders
+    closures: Sequence[tuple[str, Any]]
+
+    @classmethod
+    def of(cls, objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Self, list[tuple[KeyPath, Any]]]:
+        locations = [path for path, _ in objects]
+        roots = [item for _, item in objects]
+        graphdef, state = nnx.split(roots, graph=True)
+        _require_plain_variables(state)
+        keyed, treedef = jax.tree.flatten_with_path(state)
+        arrays = []
+        for keys, leaf in keyed:
+            if is_array(leaf):
+                index, *path = plain_keys(key for key in keys if not isinstance(key, jax.tree_util.GetAttrKey))
+                arrays.append(((*locations[int(index)], *path), leaf))
+        statics = [... if is_array(leaf) else leaf for _, leaf in keyed]
+        return cls(graphdef, treedef, statics, locations, _orders(roots, graphdef), _closures(roots, graphdef)), arrays
+
+    @property
+    def key(self) -> Hashable:
+        settings = (item for name, item in self.graphdef.attributes if not str(name).startswith("_pytree__"))
+        return (
+            (_Structure(self.graphdef), self.treedef, tuple(self.orders.items())),
+            tuple([contents(getattr(item, "value", None)) for item in settings]),
+            tuple(map(static_key, self.statics)),
+        )
+
+    def build(self, arrays: Sequence[Any]) -> list[Any]:
+        given = iter(arrays)
+        state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
+        return _reordered(nnx.merge(self.graphdef, state, copy=True), self.orders)
+
+    def check(self, consts: Iterable[Any]) -> None:
+        """A function among the attributes goes on reading the object that it was made for, and not our copy."""
+        read = set(map(identity_of, consts)) if self.closures else set()
+        for name, part in self.closures:
+            arrays = [leaf for leaf in jax.tree.leaves(nnx.state(part, nnx.Not(nnx.RngState))) if is_array(leaf)]
+            if any(identity_of(array) in read or not array.ndim for array in arrays):  # a scalar leaves no trace
+                raise TraceError(
+                    f"The attribute `{name}` is a function that holds the model's own {type(part).__name__}, so the "
+                    "weights that it reads would be frozen into the trace and get no gradient, as under `nnx.jit`. "
+                    f"Make `{name}` a method, or pass the module to it as an argument."
+                )
+
+
+def _require_plain_variables(state: Any) -> None:
+    """We follow a call on copies. A copy of these gets memory of its own, whose changes we would not see."""
+    for path, variable in nnx.to_flat_state(state):
+        if isinstance(variable, nnx.Variable) and (variable.ref or variable.hijax):
+            raise TraceError(
+                f"The variable {path_text(path[1:])} was made with `ref=True` or `hijax=True`, and its updates "
+                "cannot be followed. Use `nnx.with_vars(model, ref=False, hijax=False)` in place of the model."
+            )
+
+
+def clone(tree: Any) -> Any:
+    """New objects and variables around the very same arrays."""
+    graphdef, state = nnx.split(tree, graph=True)
+    state = jax.tree.map(lambda leaf: leaf, state)  # a variable may hold a dict
+    return _reordered(nnx.merge(graphdef, state, copy=True), _orders(tree, graphdef))
+
+
+def _orders(tree: Any, graphdef: Any) -> Orders:
+    kinds = {getattr(node, "type", None) for node in graphdef.nodes}
+    if not any(isinstance(kind, type) and issubclass(kind, dict | nnx.Dict) for kind in kinds):
+        return {}  # spares a slow walk
+    found = ((path, tuple(node)) for path, node in nodes(tree, dict | nnx.Dict))
+    return {path: keys for path, keys in found if list(map(str, keys)) != sorted(map(str, keys))}
+
+
+def _reordered(tree: Any, orders: Orders) -> Any:
+    for path, node in nodes(tree, dict | nnx.Dict) if orders else ():
+        mapping = node if isinstance(node, dict) else vars(node)
+        for key in orders.get(path, ()):
+            mapping[key] = mapping.pop(key)
+    return tree
+
+
+def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
+    return [(path, node) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, kind)]
+
+
+def attributes(node: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
+
+
+def _closures(roots: Sequence[Any], graphdef: Any) -> list[tuple[str, Any]]:
+    """The attributes that are functions and hold a part of their own model, each with that part."""
+    values = ((name, getattr(item, "value", None)) for name, item in graphdef.attributes)
+    found = [(str(name), part) for name, value in values if callable(value) for part in _captured(value)]
+    own = {id(node) for _, node in nodes(list(roots), nnx.Pytree | nnx.Variable)} if found else set()
+    return [item for item in found if id(item[1]) in own]
+
+
+def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
+    inner: Iterable[Any] = ()
+    if is_object(value):
+        yield value
+    elif isinstance(value, types.MethodType):
+        inner = [value.__self__]
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.FunctionType):
+        inner = [*closed_over(value).values(), *(value.__defaults__ or ())]
+    for item in inner if depth else ():
+        yield from _captured(item, depth - 1)
+
+
+def collection(variable: Any) -> str:
+    known = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Cache: "cache", nnx.RngState: "rngs"}
+    return next((name for kind, name in known.items() if isinstance(variable, kind)), type(variable).__name__)
+
+
+def held_by(module: Any, below: KeyPath, collection: str, value: Any) -> Held:
+    """Under the module's own path, whichever way a shared one was reached."""
+    if module is None or TAG not in vars(module):
+        return Held(collection, below, value)
+    tag = vars(module)[TAG].tag
+    return Held(collection, (*tag.path, *below), value, homes=homes_below(tag.homes, below))

@@ -1,0 +1,178 @@
+"""The changes that a call makes to NNX objects."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+from flax import nnx
+
+from yax_nb._errors import TraceError
+from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
+from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
+from yax_nb._frameworks.registry import is_object
+from yax_nb._tree.symbols import KeyPath, path_text
+
+
+class _NewVariable:
+    """A variable that a call made, with its value as a pytree so that it can leave a transform."""
+
+    def __init__(self, value: Any, treedef: Any) -> None:
+        self.value, self.treedef = value, treedef
+
+
+jax.tree_util.register_pytree_node(
+    _NewVariable,
+    lambda new: ((new.value,), new.treedef),
+    lambda treedef, value: _NewVariable(value[0], treedef),
+)
+_DELETED = "\0deleted"
+_CONTAINERS = (dict, list, tuple)
+
+
+class Watch:
+    """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
+
+    def __init__(self, objects: Sequence[Any], are_copies: bool = False) -> None:
+        """Copies get containers of their own: NNX shares the static ones with the original."""
+        found = nodes(list(objects), nnx.Variable | nnx.Pytree)
+        self.variables = {path: (v, _copied(v.get_raw_value())) for path, v in found if isinstance(v, nnx.Variable)}
+        self.holders = {path: (node, attributes(node)) for path, node in found if path not in self.variables}
+        for node, before in self.holders.values():
+            twins = {name: _copied(value) for name, value in before.items() if type(value) in _CONTAINERS}
+            (vars(node) if are_copies else before).update(twins)
+
+    def changes(self) -> dict[Any, Any]:
+        changes: dict[Any, Any] = {
+            (path, None): variable.get_raw_value()
+            for path, (variable, value) in self.variables.items()
+            if not _same(value, variable.get_raw_value())
+        }
+        held = (value for _, before in self.holders.values() for value in before.values())
+        holders = Counter(id(value) for value in held if type(value) in (dict, list))
+        for path, (node, before) in self.holders.items():
+            now = attributes(node)
+            changes.update({(path, name): _DELETED for name in before.keys() - now.keys()})
+            for name, value in now.items():
+                if name not in before or not _same(before[name], value):
+                    if holders[id(before.get(name))] > 1:  # each has a copy, and would miss the others' changes
+                        raise TraceError(
+                            f"The call changes {path_text((*path[1:], name))}, a {type(before[name]).__name__} that "
+                            "several attributes share. Pass it as an argument, or keep it in an `nnx.Variable`."
+                        )
+                    changes[path, name] = _portable(value, path, name)
+        return changes
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        for (path, name), value in changes.items():
+            if name is None:
+                self.variables[path][0].set_raw_value(value)
+            elif value is _DELETED:
+                delattr(self.holders[path][0], name)
+            else:
+                setattr(self.holders[path][0], name, _restored(value))
+
+
+def _copied(value: Any) -> Any:
+    """New containers around the same leaves, since a call may change a list or dict in place."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return kind(map(_copied, value)) if kind in _CONTAINERS else value
+
+
+def _same(old: Any, new: Any) -> bool:
+    """NNX's transforms rebuild the containers that they pass through, so those compare by content."""
+    if old is new:
+        return True
+    (old_leaves, old_def), (new_leaves, new_def) = flatten(old), flatten(new)
+    return old_def == new_def and all(
+        a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+        for a, b in zip(old_leaves, new_leaves)
+    )
+
+
+def _portable(value: Any, path: KeyPath, name: str) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, nnx.Variable):
+            (inner,), treedef = jax.tree.flatten(item, is_leaf=lambda part: part is not item)
+            return _NewVariable(inner, treedef)
+        if is_object(item):
+            raise TraceError(
+                f"The call puts a new {type(item).__name__} at {path_text((*path[1:], name))}. "
+                "Call the model once to let it build itself, and trace it then."
+            )
+        return item
+
+    return jax.tree.map(leaf, value, is_leaf=is_object)
+
+
+def _restored(value: Any) -> Any:
+    def is_new(item: Any) -> bool:
+        return isinstance(item, _NewVariable)
+
+    def leaf(item: Any) -> Any:
+        return item.treedef.unflatten([item.value]) if is_new(item) else item
+
+    restored = jax.tree.map(leaf, value, is_leaf=is_new)
+    holds_data = any(is_new(item) or is_array(item) for item in jax.tree.leaves(value, is_leaf=is_new))
+    return nnx.data(restored) if holds_data else restored
+
+
+class Copies(Store):
+    """NNX objects can be changed only in the trace that made them."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self.objects = list(objects)
+
+    @cached_property
+    def outside(self) -> Watch:
+        return Watch(self.objects)
+
+    def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        copies = clone(self.objects)
+        self.inside = Watch(copies, are_copies=True)
+        twins = {id(original): twin for original, twin in zip(self.objects, copies)}
+
+        def swapped(value: Any) -> Any:
+            found, template = take_arrays(value, is_object)
+            return template.fill(twins[id(item)] for item in found) if found else value
+
+        if host is not None and id(host.module) in twins:
+            host = copy.copy(host)
+            host.module = twins[id(host.module)]
+        return host, tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
+
+    def leave(self) -> dict[Any, Any]:
+        return self.inside.changes()
+
+    def read(self, key: Any) -> Any:
+        path, name = key
+        if name is None:
+            return self.outside.variables[path][1]
+        return _portable(self.outside.holders[path][1].get(name), path, name)
+
+    def hold(self, out: Any, changes: dict[Any, Any], is_held: Callable[[Held], bool]) -> tuple[Any, dict[Any, Any]]:
+        return out, {key: x for key, x in changes.items() if not ((held := self._statistic(key)) and is_held(held))}
+
+    def _statistic(self, key: Any) -> Held | None:
+        path, name = key
+        variable, value = self.outside.variables[path] if name is None else (None, ())
+        if isinstance(value, tuple) or isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache):
+            return None
+        holders = self.outside.holders
+        depth = max(
+            (n for n in range(len(path)) if path[:n] in holders and TAG in vars(holders[path[:n]][0])), default=0
+        )
+        return held_by(holders[path[:depth]][0] if depth else None, path[depth:], collection(variable), None)
+
+    def caches(self) -> dict[Any, Any]:
+        variables = self.outside.variables.items()
+        return {(path, None): each.get_raw_value() for path, (each, _) in variables if isinstance(each, nnx.Cache)}
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        if changes:
+            self.outside.commit(changes)

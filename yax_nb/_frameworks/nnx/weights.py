@@ -1,0 +1,107 @@
+"""The weights of NNX models, which are the model objects themselves."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP
+from yax_nb._frameworks.nnx.graph import attributes, clone, nodes
+from yax_nb._frameworks.placement import Stack, padded
+from yax_nb._frameworks.pytrees import flatten
+from yax_nb._frameworks.registry import is_object
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+
+
+class LoRA(nnx.Module):
+    """Holds an adapter beside the kernel that it adapts."""
+
+    def __init__(self, a: Any, b: Any) -> None:
+        self.a, self.b = a, b
+
+
+def adapter(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> LoRA:
+    variables = {name: nnx.LoRAParam(array) for name, array in arrays.items()}
+    for name, variable in variables.items() if (key := _names_key(kernel)) else ():
+        variable.set_metadata(**{str(key): names[name]})
+    return LoRA(**variables)
+
+
+def _names_key(variable: Any) -> str | None:
+    return next((key for key in ("out_sharding", "sharding_names") if variable.get_metadata().get(key)), None)
+
+
+def axis_names(variable: Any) -> Any:
+    return variable.get_metadata().get(_names_key(variable))
+
+
+def name_stack_axes(module: Any, near: Any, stack: Stack) -> None:
+    """As `transform_metadata` would have, with the names that the old weights have there."""
+    named = filter(None, (axis_names(param) for _, param in nodes(near, nnx.Param)))
+    names = padded(next(named, ()), max(stack.axes) + 1)
+    for _, variable in nodes(module, nnx.Variable):
+        if key := _names_key(variable):
+            variable.set_metadata(**{key: stack.insert(axis_names(variable), [names[axis] for axis in stack.axes])})
+
+
+def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    model = clone(model)
+    olds = {path: paths.read(model, path) for path, value in changes.items() if value is not DROP}
+    swaps = {id(old): changes[path] for path, old in olds.items() if isinstance(old, nnx.Module)}
+    # A module may stand under several paths, and is replaced under all.
+    for _, holder in nodes(model, nnx.Pytree) if swaps else ():
+        for name, item in attributes(holder).items():
+            leaves, treedef = flatten(item)
+            if any(id(leaf) in swaps for leaf in leaves):
+                vars(holder)[name] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+    for path, value in changes.items():
+        old = olds.get(path)
+        if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
+            old.set_raw_value(value.get_raw_value())
+        elif id(old) not in swaps:
+            _set(model, path, value)
+    return model
+
+
+def _set(model: Any, path: KeyPath, value: Any) -> None:
+    depth = max(n for n in range(len(path)) if is_object(paths.read(model, path[:n])))
+    holder, name, below = paths.read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
+    if below:
+        vars(holder)[name] = paths.rewrite(vars(holder)[name], {below: value})
+    elif value is not DROP:
+        setattr(holder, name, nnx.data(value))
+    elif name in vars(holder):
+        delattr(holder, name)
+
+
+class Rest(NamedTuple):
+    """What `split` leaves of a model."""
+
+    graphdef: Any
+    state: Any
+
+
+def mask_model(model: Any, picked: set[KeyPath]) -> Any:
+    """In a pytree a shared variable stands under each of its paths."""
+
+    def is_variable(value: Any) -> bool:
+        return isinstance(value, nnx.Variable)
+
+    def flagged(keys: Any, value: Any) -> Any:
+        return jax.tree.map(lambda _: id(value) in chosen or plain_keys(keys) in picked, value)
+
+    found = jax.tree.leaves_with_path(model, is_variable)
+    chosen = {id(value) for keys, value in found if is_variable(value) and plain_keys(keys) in picked}
+    return jax.tree.map_with_path(flagged, model, is_leaf=is_variable)
+
+
+def join_model(picked: Any, rest: Any) -> Any:
+    graphdef, state = rest if isinstance(rest, Rest) else nnx.split(rest, graph=True)
+    flat: Any = () if isinstance(rest, Rest) else nnx.to_flat_state(picked)
+    for path, _ in flat:
+        if paths.read(rest, path) is None:
+            raise EditError(f"The model has no {path_text(path)}. Join into `migrate(edited, model)`.")
+    return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)

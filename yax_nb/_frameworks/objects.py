@@ -1,0 +1,240 @@
+"""What NNX and Equinox share: a model is its own weights, and there is no interceptor for its calls.
+
+We follow copies, each of which has a `Tag`. While a trace runs, the methods of their classes are wrapped, and
+pass straight through for any other instance. A model that carries edits is of a subclass that is always wrapped.
+"""
+
+import functools
+import inspect
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType
+from typing import Any, NamedTuple
+
+from yax_nb._errors import EditError, TraceError
+from yax_nb._frameworks.interface import Args, Framework, Home, Host, Kwargs, Model, listener, listening
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.statics import Detached
+from yax_nb._tree.symbols import KeyPath, path_text
+
+
+class Tag(NamedTuple):
+    """Kept in a module so that it survives the framework's transforms."""
+
+    model: Model | None = None  # None outside a trace
+    path: KeyPath = ()
+    homes: tuple[Home, ...] = ()  # of the latest `migrate` first
+    is_added: bool = False  # an edit put it in
+
+
+_lock = threading.Lock()
+_users: Counter[type] = Counter()  # how many running traces follow each class
+_replaced: dict[type, dict[str, Any]] = {}  # what the class itself had under each wrapped name, or None
+_carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
+
+
+class _Followed:
+    """The classes that one trace has wrapped."""
+
+    def __init__(self) -> None:
+        self.classes: set[type] = set()
+
+
+def user_class(module: Any) -> type:
+    return _carriers.get(type(module), type(module))
+
+
+def own_method(cls: type, name: str) -> Any:
+    """What the user wrote, whether or not it is wrapped at the moment."""
+    found = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+    return getattr(found, "_yax_wrapped", found)
+
+
+def method_caller(method: str) -> Callable[..., Any]:
+    def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(model, method)(*args, **kwargs)
+
+    call.__name__ = method
+    vars(call)["method"] = method
+    return call
+
+
+class ObjectFramework(Framework):
+    base: type
+    mode_fields: frozenset[str]  # True in evaluation
+    built_from = ("features", "channels", "size", "heads", "embeddings", "use_bias", "use_scale", "use_weight", "_init")
+
+    def tag_of(self, module: Any) -> Tag | None:
+        raise NotImplementedError
+
+    def modules(self, model: Any) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def host(self, module: Any, method: str, tag: Tag) -> Host:
+        raise NotImplementedError
+
+    def is_plumbing(self, cls: type) -> bool:
+        """Whether the methods that this class defines are the library's machinery, and no part of a model."""
+        raise NotImplementedError
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, self.base)
+
+    def as_function(self, module: Any, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any] | None:
+        return method_caller(method), module
+
+    def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+        followed = listener().notes(_Followed).classes
+        try:
+            return run(args, kwargs)
+        finally:
+            with _lock:
+                while followed:
+                    _unwrap(followed.pop())
+
+    def wrap(self, cls: type) -> None:
+        """Until the running trace ends."""
+        followed = listener().notes(_Followed).classes
+        if cls in followed or cls in _carriers:
+            return
+        with _lock:
+            followed.add(cls)
+            _users[cls] += 1
+            if _users[cls] == 1:
+                wrappers = self._wrappers(cls, lambda module: type(module) is cls)  # not in a call of `super()`
+                _replaced[cls] = {name: vars(cls).get(name) for name in wrappers}
+                for name, wrapper in wrappers.items():
+                    setattr(cls, name, wrapper)
+
+    def carrier(self, cls: type, members: Mapping[str, Any], **options: Any) -> type:
+        """A new subclass of `cls` whose methods are always wrapped."""
+        namespace = {**self._wrappers(cls, lambda _: True), **members}
+        namespace.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
+        subclass = type(cls)(cls.__name__, (cls,), dict(namespace), **options)
+        # The user's `__init_subclass__` has run again, without their class keywords.
+        for name in vars(subclass).keys() - namespace.keys():
+            if not name.startswith(("__", "_pytree__", "_abc_")) and hasattr(cls, name):
+                delattr(subclass, name)
+        _carriers[subclass] = cls
+        return subclass
+
+    def _wrappers(self, cls: type, is_ours: Callable[[Any], bool]) -> dict[str, Any]:
+        def wrapped(name: str, function: Any) -> Any:
+            @functools.wraps(function, updated=())
+            def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                if is_ours(module) and (tag := self.tag_of(module)):
+                    return self._dispatch(module, name, tag, args, kwargs)
+                return function.__get__(module, type(module))(*args, **kwargs)
+
+            vars(method)["_yax_wrapped"] = function
+            return method
+
+        names = {name for base in cls.__mro__ if not self.is_plumbing(base) for name in vars(base)}
+        names = {name for name in names if name == "__call__" or not name.startswith("__")}
+        found = {name: own_method(cls, name) for name in names - {"set_view", *dir(self.base)}}
+        return {
+            name: wrapped(name, value)
+            for name, value in found.items()
+            if callable(value) and hasattr(value, "__get__") and not isinstance(value, type | staticmethod)
+        }
+
+    def _dispatch(self, module: Any, method: str, tag: Tag, args: Args, kwargs: Kwargs) -> Any:
+        active = listening.get()
+        for home in tag.homes:
+            if active is not None and tag.model is None:
+                raise self.unseen(type(module).__name__)
+            if program := home.attachment.program(home.path, method, (args, kwargs)):
+                return program(module, *args, **kwargs)
+        if active is None or tag.model is None:
+            return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
+        return active.module(self.host(module, method, tag), args, kwargs)
+
+    def models(self, roots: Iterable[tuple[KeyPath, Any]]) -> list[Model]:
+        """One for each outermost module among a call's arguments, given with its path."""
+        counts: Counter[str] = Counter()
+        models = []
+        for location, root in roots:
+            counts[name := type(root).__name__] += 1
+            models.append(Model(self, (name, counts[name]), location=location))
+        return models
+
+    def unseen_code(self) -> Mapping[CodeType, tuple[type, ...]]:
+        owners: dict[CodeType, tuple[type, ...]] = {}
+        classes = [self.base]
+        for cls in classes:
+            classes += itertools.filterfalse(_carriers.__contains__, type.__subclasses__(cls))
+            for function in () if self.is_plumbing(cls) else vars(cls).values():
+                code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+                if code is not None and code.co_name not in ("__init__", "__post_init__"):
+                    owners[code] = (*owners.get(code, ()), cls)
+        return owners
+
+    def unseen(self, name: str) -> Exception:
+        return TraceError(
+            f"The function calls an {self.name} {name} that is not among its arguments: it closes over the model, or "
+            "builds it. Its modules cannot be seen, and its state would be frozen into the trace. Pass the model "
+            "itself: `make_mox(model)(x)`, or `make_mox(lambda model, x: ...)(model, x)`."
+        )
+
+    def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:
+        return Detached(type(value).__name__) if self.is_module(value) or self.is_object(type(value)) else value
+
+    def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
+        return user_class(module), self.host(module, "__init__", Tag(Model(self, None))).fields()
+
+    def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
+        return {fields[name] for name in self.mode_fields & fields.keys() if not is_array(fields[name])}
+
+    def modes(self, module: Any) -> set[Any]:
+        return {mode for each in self.modules(module) for mode in self.is_evaluating(vars(each))}
+
+    def is_fixed(self, name: str, has_parts: bool) -> bool:
+        return name.endswith((*self.built_from, "param_dtype")) or (has_parts and name in ("dtype", "precision"))
+
+    def homes(self, model: Any) -> Iterator[Home]:
+        return (home for module in self.modules(model) for home in (self.tag_of(module) or Tag()).homes)
+
+
+def _unwrap(cls: type) -> None:
+    _users[cls] -= 1
+    if not _users[cls]:
+        del _users[cls]
+        for name, old in _replaced.pop(cls).items():
+            delattr(cls, name) if old is None else setattr(cls, name, old)
+
+
+class ObjectHost(Host):
+    def __init__(self, framework: ObjectFramework, module: Any, method: str, tag: Tag) -> None:
+        assert tag.model is not None
+        self.framework, self.module, self.method, self.tag = framework, module, method, tag
+        self.model, self.path, self.homes = tag.model, tag.path, tag.homes
+        self.module_ty = user_class(module)
+        self.name = str(tag.path[-1]) if tag.path else None
+        self.function = own_method(self.module_ty, method)
+
+    def followed(self, module: Any, path: KeyPath) -> Any:
+        """A copy of a module with no variables, as a part of this one's model."""
+        raise NotImplementedError
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.function.__get__(self.module, type(self.module))(*args, **kwargs)
+
+    def replaced(self, module: Any, name: str | None, method: str) -> Host:
+        """A module is its weights, so `migrate` has put the replacement in already."""
+        return self.framework.host(self._in_place(self.module, module, self.path), method, self.tag)
+
+    def child(self, module: Any, name: str) -> Callable[..., Any]:
+        return self._in_place(vars(self.module).get(name), module, (*self.path, name))
+
+    def _in_place(self, found: Any, module: Any, path: KeyPath) -> Any:
+        tag = self.framework.tag_of(found) if found is not None else None
+        if tag and tag.is_added and user_class(found) is user_class(module):
+            return found
+        if self.framework.host(module, "__init__", self.tag).all_variables():
+            raise EditError(
+                f"The edit puts a {type(module).__name__} into {path_text(self.path) or 'its top module'}, but this "
+                "model does not have it. Pass `migrate(edited, model)`."
+            )
+        return self.followed(module, path)

@@ -1,0 +1,68 @@
+"""Reading and rewriting nested weights by key path. The input is never changed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from yax_nb._frameworks.interface import DROP, Args, Kwargs
+from yax_nb._frameworks.registry import framework_of, is_box, is_object
+from yax_nb._tree.symbols import KeyPath
+
+
+def read(tree: Any, path: KeyPath) -> Any:
+    """None if there is nothing at `path`."""
+    for key in path:
+        if is_object(tree):
+            tree = vars(tree).get(str(key))
+        elif isinstance(tree, Mapping):
+            tree = tree.get(key)
+        elif isinstance(key, int):
+            tree = tree[key] if isinstance(tree, list | tuple) and key < len(tree) else None
+        else:
+            tree = getattr(tree, key, None)
+    return tree
+
+
+def holder_path(tree: Any, path: KeyPath) -> KeyPath:
+    """The path of an array's box, or its own if it has none."""
+    return path[:-1] if is_box(read(tree, path[:-1])) else path
+
+
+def by_first_key(changes: Mapping[KeyPath, Any]) -> dict[Any, dict[KeyPath, Any]]:
+    grouped: dict[Any, dict[KeyPath, Any]] = {}
+    for path, value in changes.items():
+        grouped.setdefault(path[0], {})[path[1:]] = value
+    return grouped
+
+
+def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
+    """A copy with a value, or `DROP`, at each path. Mappings that become empty go too, unless set to `{}`."""
+    if () in changes:
+        below = {path: value for path, value in changes.items() if path}
+        return rewrite({}, below) if below and not framework_of(tree) else changes[()]
+    if not isinstance(tree, dict) and (framework := framework_of(tree)):
+        return framework.rewrite(tree, changes)
+    by_key = by_first_key(changes)
+    new = {key: rewrite({} if (old := read(tree, (key,))) is None else old, below) for key, below in by_key.items()}
+    if isinstance(tree, Mapping):
+        emptied = {key for key, value in new.items() if _is_empty(value) and not _is_empty(by_key[key].get(()))}
+        kept = {key: value for key, value in {**tree, **new}.items() if value is not DROP and key not in emptied}
+        return type(tree)(kept)  # type: ignore[call-arg]
+    new = {key: None if value is DROP else value for key, value in new.items()}
+    if dataclasses.is_dataclass(tree):
+        return dataclasses.replace(tree, **new)  # type: ignore[type-var]
+    if hasattr(tree, "_replace"):
+        return tree._replace(**new)
+    return type(tree)(new.get(index, item) for index, item in enumerate(tree))
+
+
+def rewrite_call(arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]) -> tuple[Args, Kwargs]:
+    """For a call given by position and keyword. An argument stays even if it becomes empty."""
+    own = by_first_key(changes)
+    new = {name: rewrite(value, own[name]) if name in own else value for name, value in arguments.items()}
+    args = tuple(value for name, value in new.items() if isinstance(name, int))
+    return args, {name: value for name, value in new.items() if isinstance(name, str)}
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, Mapping) and not value

@@ -1,0 +1,43 @@
+"""How weights are stacked and sharded."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Stack(NamedTuple):
+    """The axes that scan and vmap add to a weight."""
+
+    axes: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    def insert(self, inner: Sequence[Any], outer: Sequence[Any]) -> tuple[Any, ...]:
+        """A shape, or anything else with an entry for each axis, with the stack's entries in their places."""
+        merged = list(inner)
+        for axis, item in zip(self.axes, outer):
+            merged.insert(axis, item)
+        return tuple(merged)
+
+    def arrange(self, x: Any) -> Any:
+        """Moves the stack's axes from the front of an array to their places."""
+        rank = x.ndim - len(self.axes)
+        places = [min(axis, rank + index) for index, axis in enumerate(self.axes)]
+        return jnp.moveaxis(x, range(len(places)), places)
+
+
+def named_sharding(value: Any) -> jax.NamedSharding | None:
+    """Of an array, or of the array in a box or variable."""
+    leaves = jax.tree.leaves(value)
+    if not leaves:
+        return None
+    if isinstance(leaves[0], jax.core.Tracer):  # its type knows only explicit axes; the compiler chooses the rest
+        typed = jax.typeof(leaves[0]).sharding
+        return typed if typed.mesh.explicit_axes else None
+    sharding = getattr(leaves[0], "sharding", None)
+    return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty else None
+
+
+def padded(spec: Any, rank: int) -> tuple[Any, ...]:
+    return (*spec, *[None] * (rank - len(spec)))

@@ -1,0 +1,106 @@
+"""Taking users' values apart and putting them together as they were: same key order, same static leaves."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from yax_nb._frameworks.registry import is_object
+from yax_nb._tree.symbols import describe, dtype_of, shape_of
+
+_NUMPY = (np.ndarray, np.generic)
+_ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)
+
+
+def is_array(leaf: Any) -> bool:
+    if isinstance(leaf, _NUMPY):
+        return leaf.dtype.kind not in "OSUMm"
+    return isinstance(leaf, _ARRAYS)
+
+
+def is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def is_atomic(value: Any) -> bool:
+    # JAX sorts keys, so a dict with keys of mixed types is opaque to it.
+    return is_object(value) or (type(value) is dict and len(set(map(type, value))) > 1)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=is_atomic)
+
+
+def dicts_in(tree: Any) -> list[dict[Any, Any]]:
+    found = []
+
+    def note(value: Any) -> bool:
+        if type(value) is dict:
+            found.append(value)
+        return is_atomic(value)
+
+    jax.tree.leaves(tree, is_leaf=note)
+    return found
+
+
+def reorder(tree: Any, orders: Sequence[tuple[Any, ...]]) -> Any:
+    """Gives the dicts of a freshly unflattened `tree` their keys in the old order. JAX sorts them."""
+    for mapping, keys in zip(dicts_in(tree) if orders else (), orders):
+        for key in keys:
+            mapping[key] = mapping.pop(key)
+    return tree
+
+
+class Template:
+    """A pytree with its arrays taken out."""
+
+    def __init__(self, tree: Any, leaves: list[Any], treedef: Any, slots: list[int]) -> None:
+        self.treedef, self.slots = treedef, slots
+        self.orders = [tuple(mapping) for mapping in dicts_in(tree)]
+        self.statics = list(leaves)
+        for slot in slots:
+            self.statics[slot] = None
+
+    def fill(self, arrays: Iterable[Any]) -> Any:
+        leaves = list(self.statics)
+        for slot, array in zip(self.slots, arrays, strict=True):
+            leaves[slot] = array
+        return reorder(self.treedef.unflatten(leaves), self.orders)
+
+
+def take_arrays(tree: Any, taken: Callable[[Any], bool] = is_array) -> tuple[list[Any], Template]:
+    leaves, treedef = flatten(tree)
+    slots = [index for index, leaf in enumerate(leaves) if taken(leaf)]
+    return [leaves[slot] for slot in slots], Template(tree, leaves, treedef, slots)
+
+
+class Outline:
+    """The structure, shapes and dtypes of a pytree."""
+
+    __slots__ = ("treedef", "values")
+
+    def __init__(self, leaves: Sequence[Any], treedef: Any) -> None:
+        self.treedef = treedef
+        self.values = [jax.typeof(leaf) if is_array(leaf) else None for leaf in leaves]
+
+    @classmethod
+    def of(cls, tree: Any) -> "Outline":
+        return cls(*flatten(tree))
+
+    def matches(self, other: "Outline") -> bool:
+        return self.treedef == other.treedef and self._types() == other._types()
+
+    def _types(self) -> list[Any]:
+        return [value and (shape_of(value), dtype_of(value)) for value in self.values]
+
+    def __str__(self) -> str:
+        texts = [_Text(describe(value) if value else "a static value") for value in self.values]
+        try:
+            return repr(self.treedef.unflatten(texts))
+        except (TypeError, ValueError, AttributeError):  # a custom node that checks its leaves
+            return f"{self.treedef} of {texts}"
+
+
+class _Text(str):
+    __repr__ = str.__str__

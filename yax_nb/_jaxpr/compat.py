@@ -1,0 +1,182 @@
+"""Reading and rebuilding the equations that hold bodies. All that differs between JAX versions is here."""
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+MARKER = "yax_marker"
+_CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced"})
+_CARRIERS = (core.Jaxpr, core.ClosedJaxpr, jax.stages.Traced)
+
+# The primitives whose meaning we know, with their tags in the tree. Any other that carries a jaxpr is opaque.
+_TAGS = {
+    **dict.fromkeys(("jit", "closed_call", "eval_jaxpr", *_CUSTOM_RULES), "function_call"),
+    **dict.fromkeys(("remat2", "RematTraced"), "remat"),
+    **{name: name for name in ("scan", "while", "cond", "shard_map")},
+}
+
+
+# Which body: for each level, the index of the equation and of the body among that equation's.
+Address = tuple[tuple[int, int], ...]
+
+
+class Body(NamedTuple):
+    jaxpr: Any
+    consts: Sequence[Any]
+
+
+def body_of(jaxpr: Any) -> Body:
+    """From a `ClosedJaxpr` or a `Jaxpr`, which are one class since JAX 0.12."""
+    return Body(jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else Body(jaxpr, ())
+
+
+def jitted(jaxpr: Any) -> Any:
+    """A function of `(consts, *arrays)`. As constants, closed-over weights would be copied into the program."""
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
+
+
+def in_jax(filename: str) -> bool:
+    return filename.startswith(JAX_FOLDER)
+
+
+def _kind(eqn: Any) -> str:
+    """Under `jax_remat3` and its kin one primitive stands for many, and a param says which."""
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
+
+
+def params_of(eqn: Any) -> dict[str, Any]:
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def tag_of(eqn: Any) -> str:
+    return _TAGS.get(_kind(eqn), eqn.primitive.name)
+
+
+def has_custom_rule(eqn: Any) -> bool:
+    return _kind(eqn) in _CUSTOM_RULES
+
+
+def is_opaque(eqn: Any) -> bool:
+    """Whether it has bodies, but what it does with them is not known here: `custom_vmap`, a linear solve."""
+    return _kind(eqn) not in _TAGS and bool(bodies(eqn))
+
+
+def _carries(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, tuple) and value else value, _CARRIERS)
+
+
+def _carried(value: Any) -> Iterator[Body]:
+    for item in value if isinstance(value, tuple) else (value,):
+        if item is not None:
+            yield body_of(item.jaxpr if isinstance(item, jax.stages.Traced) else item)
+
+
+def bodies(eqn: Any) -> list[Body]:
+    """The jaxprs that an equation carries. None of those that are JAX's own detail, as the sum of a scatter is."""
+    params = params_of(eqn)
+    values = (params["cond_jaxpr"], params["body_jaxpr"]) if "cond_jaxpr" in params else params.values()
+    found = [body for value in values if _carries(value) for body in _carried(value)]
+    return found if not found or _kind(eqn) in _TAGS or any(map(_runs_user_code, found)) else []
+
+
+def locate(body: Body, address: Address) -> tuple[list[Any], Any]:
+    """The equations around a body, outermost first, and its jaxpr."""
+    around, jaxpr = [], body.jaxpr
+    for index, branch in address:
+        around.append(jaxpr.eqns[index])
+        jaxpr = bodies(around[-1])[branch].jaxpr
+    return around, jaxpr
+
+
+def _runs_user_code(body: Body) -> bool:
+    file = body.jaxpr.debug_info.func_filename
+    if file and not in_jax(file):
+        return True
+    inner = (each for eqn in body.jaxpr.eqns for each in bodies(eqn))
+    return any(eqn.primitive.name == MARKER for eqn in body.jaxpr.eqns) or any(map(_runs_user_code, inner))
+
+
+def body_operands(eqn: Any) -> list[Sequence[int] | None]:
+    """For each body, which of the equation's operands it is given. None where that is not known."""
+    every, params = range(len(eqn.invars)), eqn.params
+    if eqn.primitive.name == "while":
+        tested, used = params["cond_nconsts"], params["body_nconsts"]
+        return [[*every[:tested], *every[tested + used :]], every[tested:]]
+    if eqn.primitive.name == "cond":
+        return [every[1:]] * len(params["branches"])
+    if eqn.primitive.name == "custom_linear_solve":
+        starts = np.cumsum([0, *params["const_lengths"]])
+        own = (every[start:stop] for start, stop, body in zip(starts, starts[1:], params["jaxprs"]) if body is not None)
+        return [[*consts, *every[starts[-1] :]] for consts in own]
+    types = [atom.aval for atom in eqn.invars]
+    is_known = _kind(eqn) in _TAGS
+    return [
+        every[: len(invars)] if is_known or [var.aval for var in invars] == types else None
+        for invars in (body.jaxpr.invars for body in bodies(eqn))
+    ]
+
+
+def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None = None) -> dict[str, Any]:
+    """The params of `eqn` with `fn` applied to each open jaxpr among them. The same dict if `fn` changes none.
+
+    Equations that are mapped with the same `done` go on sharing their bodies, which are then lowered once.
+    """
+    known = {} if done is None else done
+
+    def apply(item: Any) -> Any:
+        if isinstance(item, tuple):
+            mapped = [each and apply(each) for each in item]
+            is_same = all(new is old for new, old in zip(mapped, item))
+            return item if is_same else item._make(mapped) if hasattr(item, "_make") else tuple(mapped)
+        if item not in known:
+            jaxpr, consts = body_of(item)
+            if (new := fn(jaxpr)) is jaxpr:
+                known[item] = item
+            else:
+                known[item] = core.ClosedJaxpr(new, consts) if isinstance(item, core.ClosedJaxpr) else new
+        return known[item]
+
+    mapped = {key: apply(value) for key, value in eqn.params.items() if _carries(value) and bodies(eqn)}
+    return eqn.params if all(new is eqn.params[key] for key, new in mapped.items()) else eqn.params | mapped
+
+
+def scan_layout(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def function_name(eqn: Any) -> str:
+    body = bodies(eqn)[0].jaxpr
+    name = eqn.params.get("name") or body.debug_info.func_name
+    if name == "<unknown>" and len(body.eqns) == 1 and tag_of(body.eqns[0]) == "function_call":
+        return function_name(body.eqns[0])  # a deep copy of `relu` keeps its name on the inside only
+    return name
+
+
+def shown_params(eqn: Any) -> dict[str, Any]:
+    """The params that mean something to a reader: no bodies, thunks or compiler settings."""
+    name = eqn.primitive.name
+    if name == "scan":
+        consts, carry = scan_layout(eqn)
+        kept = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        return {**kept, "num_consts": consts, "num_carry": carry}
+    if _kind(eqn) in _TAGS:
+        keys = ("policy", "prevent_cse", "mesh", "in_specs", "out_specs")
+        return {key: value for key, value in params_of(eqn).items() if key in keys}
+    return eqn.params
+
+
+def identity_of(const: Any) -> Hashable:
+    """JAX wraps a NumPy array anew for each use, so those are told apart by their memory."""
+    if isinstance(const, np.ndarray) and const.size:
+        return const.ctypes.data, const.shape, const.strides, jax.typeof(const)
+    return id(const)

@@ -1,0 +1,91 @@
+"""An identity primitive that notes in the jaxpr which values enter and leave a call."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from yax_nb._jaxpr import compat
+
+SCOPE_PREFIX = "yax:"
+# Opened right after a named scope of a framework's own, which is thereby left out of `@scope`.
+NOT_THE_USERS = f"{SCOPE_PREFIX}framework"
+
+# Operands after the first are the call's variables. A marker of their own would be dead code,
+# which JAX removes when it differentiates a jit, scan or remat.
+marker_p = core.Primitive(compat.MARKER)
+marker_p.def_impl(lambda x, *_, **__: x)
+marker_p.def_abstract_eval(lambda x, *_, **__: x)
+mlir.register_lowering(marker_p, lambda _, x, *__, **___: [x])
+
+
+def mark(x: Any, role: str, index: Any, variables: Sequence[Any] = ()) -> Any:
+    """`role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role.
+
+    With the role `call`, `index` describes a call of a function that has just returned.
+    """
+    return marker_p.bind(x, *variables, role=role, index=index, mapped=((),) * (1 + len(variables)))
+
+
+def is_call_note(eqn: Any) -> bool:
+    return eqn.primitive is marker_p and eqn.params["role"] == "call"
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    tangent = tangents[0]
+    primal = marker_p.bind(*primals, **params)
+    if params["role"] == "out" and not isinstance(tangent, ad.Zero):
+        tangent = mark(tangent, "tangent", params["index"])
+    return primal, tangent
+
+
+def _transpose(cotangent: Any, _: Any, *variables: Any, index: int, **__: Any) -> list[Any]:
+    if not isinstance(cotangent, ad.Zero):
+        cotangent = mark(cotangent, "tangent", index)
+    return [cotangent, *(None for _ in variables)]
+
+
+def _batch(args: Any, dims: Any, *, mapped: Any, **params: Any) -> tuple[Any, Any]:
+    mapped = tuple(
+        axes if dim is None else (*(axis + (axis >= dim) for axis in axes), dim) for axes, dim in zip(mapped, dims)
+    )
+    return marker_p.bind(*args, mapped=mapped, **params), dims[0]
+
+
+ad.primitive_jvps[marker_p] = _jvp
+ad.primitive_transposes[marker_p] = _transpose
+batching.primitive_batchers[marker_p] = _batch
+
+
+def strip(jaxpr: Any) -> Any:
+    """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
+    stripped: dict[Any, Any] = {}
+    name_stacks: dict[Any, Any] = {}
+
+    def clean(name_stack: Any) -> Any:
+        if name_stack not in name_stacks:
+            kept = tuple(entry for entry in name_stack.stack if not entry.name.startswith(SCOPE_PREFIX))
+            name_stacks[name_stack] = dataclasses.replace(name_stack, stack=kept)
+        return name_stacks[name_stack]
+
+    def visit(jaxpr: Any) -> Any:
+        aliases: dict[Any, Any] = {}
+
+        def resolve(atoms: Sequence[Any]) -> list[Any]:
+            return [aliases.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+        eqns, changed = [], False
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is marker_p:
+                (aliases[eqn.outvars[0]],) = resolve(eqn.invars[:1])
+                continue
+            params, info = compat.map_bodies(visit, eqn, stripped), eqn.source_info
+            name_stack = clean(info.name_stack)
+            changed = changed or params is not eqn.params or len(name_stack) != len(info.name_stack)
+            info = info.replace(name_stack=name_stack)
+            eqns.append(eqn.replace(invars=resolve(eqn.invars), params=params, source_info=info))
+        return jaxpr.replace(eqns=eqns, outvars=resolve(jaxpr.outvars)) if changed or aliases else jaxpr
+
+    return visit(jaxpr)

@@ -1,0 +1,287 @@
+"""As `jax.core.eval_jaxpr`, but chosen equations are replaced or watched, at any depth."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core, source_info_util
+from jax.interpreters import ad, batching, mlir
+
+from yax_nb._errors import EditError, YaxError
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+
+# Values that enter or leave a body on the side. A key is the body's address and anything else.
+Channel = dict[tuple[Address, Hashable], Any]
+
+
+@dataclass
+class Run:
+    """One pass through one body."""
+
+    address: Address
+    iteration: Any = None  # counts through all enclosing scans; None outside any
+    feeds: Channel = field(default_factory=dict)  # each enclosing scan has taken one leading axis off
+    taps: Channel = field(default_factory=dict)  # each enclosing scan will put one leading axis on
+    env: dict[Any, Any] = field(default_factory=dict)
+
+    def read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else self.env[atom]
+
+
+class Splice(NamedTuple):
+    """Stands in for the equations from its key up to `stop`."""
+
+    stop: int
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    # Given the run, the equations as a function of `operands`, and the operands' values.
+    fn: Callable[[Run, Callable[..., list[Any]], list[Any]], Sequence[Any]]
+
+
+class Walker:
+    """Keys are a body's address and the index of an equation in it. Watchers run after their equation."""
+
+    def __init__(
+        self,
+        splices: Mapping[tuple[Address, int], Splice] | None = None,
+        watchers: Mapping[tuple[Address, int], Sequence[Callable[[Run], None]]] | None = None,
+        rewritten: Sequence[Address] = (),
+    ) -> None:
+        self.splices, self.watchers = splices or {}, watchers or {}
+        self.rewritten = _enclosing([*(address for address, _ in self.splices), *rewritten])
+        self.opened = self.rewritten | _enclosing([address for address, _ in self.watchers])
+
+    def run(self, body: compat.Body, args: Sequence[Any], run: Run) -> list[Any]:
+        run.env.update(zip(body.jaxpr.constvars, body.consts))
+        run.env.update(zip(body.jaxpr.invars, args, strict=True))
+        self._walk(body.jaxpr.eqns, 0, len(body.jaxpr.eqns), run, source_info_util.current_name_stack())
+        return [run.read(atom) for atom in body.jaxpr.outvars]
+
+    def _walk(self, eqns: Any, index: int, stop: int, run: Run, names: Any, spliced: int = -1) -> None:
+        while index < stop:
+            eqn, splice = eqns[index], self.splices.get((run.address, index)) if index != spliced else None
+            # Inside a splice the equations' scopes are open already.
+            name_stack = names + eqn.source_info.name_stack if spliced < 0 else names
+            if splice is None:
+                with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack):
+                    values = self.bind(eqn, index, [run.read(atom) for atom in eqn.invars], run)
+                run.env.update(zip(eqn.outvars, values))
+            else:
+                with source_info_util.set_name_stack(name_stack):
+                    original = self._original(eqns, index, splice, run)
+                    values = splice.fn(run, original, [run.read(atom) for atom in splice.operands])
+                run.env.update(zip(splice.results, values, strict=True))
+            index = splice.stop if splice else index + 1
+            for watcher in self.watchers.get((run.address, index - 1), ()):
+                watcher(run)
+
+    def _original(self, eqns: Any, start: int, splice: Splice, outer: Run) -> Callable[..., list[Any]]:
+        def original(*values: Any) -> list[Any]:
+            run = _Patched(outer.address, outer.iteration, outer.feeds)
+            run.outer = outer
+            run.given = {id(atom): value for atom, value in zip(splice.operands, values, strict=True)}
+            if splice.stop == start + 1 and len(eqns[start].invars) == len(values):
+                # One operand may be there twice, as in x * x.
+                with source_info_util.user_context(eqns[start].source_info.traceback):
+                    results = self.bind(eqns[start], start, list(values), run)
+                run.env.update(zip(eqns[start].outvars, results))
+            else:
+                self._walk(eqns, start, splice.stop, run, source_info_util.current_name_stack(), start)
+            return [run.read(atom) for atom in splice.results]
+
+        return original
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+        """The results of one equation."""
+        with eqn.ctx.manager:
+            if (run.address, index) in self.opened:
+                rule = _custom if compat.has_custom_rule(eqn) else _RULES.get(compat.tag_of(eqn), _opaque)
+                outputs, taps = rule(_Nested(self, eqn, index, run), args)
+                run.taps.update(taps)
+                return outputs
+            result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+        return result if eqn.primitive.multiple_results else [result]
+
+
+class _Patched(Run):
+    outer: Run
+    given: dict[int, Any]
+
+    def read(self, atom: Any) -> Any:
+        if id(atom) in self.given:
+            return self.given[id(atom)]
+        return self.env[atom] if isinstance(atom, core.Var) and atom in self.env else self.outer.read(atom)
+
+
+def last_uses(jaxpr: Any) -> dict[Any, int]:
+    """For each variable that is read, the index of the last equation that does. Results are read last."""
+    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
+
+
+def _enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
+    return {(address[:depth], address[depth][0]) for address in addresses for depth in range(len(address))}
+
+
+class _Nested:
+    """An equation whose bodies are walked. It is issued anew, so that they may close over new values."""
+
+    def __init__(self, walker: Walker, eqn: Any, index: int, outer: Run) -> None:
+        self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, compat.params_of(eqn), index, outer
+        depth = len(outer.address)
+        self.feeds = {
+            key: value for key, value in outer.feeds.items() if len(key[0]) > depth and key[0][depth][0] == index
+        }
+
+    def body(self, args: Sequence[Any], branch: int = 0, **changes: Any) -> tuple[list[Any], Channel]:
+        address = (*self.outer.address, (self.index, branch))
+        run = Run(address, **{"iteration": self.outer.iteration, "feeds": self.feeds, **changes})
+        body = compat.bodies(self.eqn)[branch]
+        return self.walker.run(body, args[: len(body.jaxpr.invars)], run), run.taps
+
+
+def _function(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    def body(*args: Any) -> Any:
+        return nested.body(args)
+
+    body.__name__ = body.__qualname__ = compat.function_name(nested.eqn)
+    return jax.jit(body)(*args)
+
+
+def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    eqn, name = nested.eqn, compat.function_name(nested.eqn)
+    if (nested.outer.address, nested.index) in nested.walker.rewritten:
+        outputs, taps = _function(nested, args)
+        return [guard_p.bind(output, function=name) for output in outputs], taps
+    if nested.feeds:
+        raise YaxError(
+            f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. Select `{name}` itself."
+        )
+    _, taps = nested.body(args)
+    return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps
+
+
+def _opaque(nested: _Nested, _: list[Any]) -> tuple[list[Any], Channel]:
+    tag = compat.tag_of(nested.eqn)
+    raise YaxError(
+        f"What `{tag}` does with its body is not known, so values cannot be taken from inside it. "
+        f"Select `//{tag}` itself, or leave out what is inside it with `[not(ancestor::{tag})]`."
+    )
+
+
+def _remat(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    prevent_cse = nested.params.get("prevent_cse", True)
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    return jax.checkpoint(nested.body, prevent_cse=prevent_cse, policy=nested.params["policy"])(args)
+
+
+def _scan(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    consts, carries = compat.scan_layout(nested.eqn)
+    length, before = nested.params["length"], nested.outer.iteration
+
+    def step(carry: list[Any], xs: Any) -> tuple[list[Any], Any]:
+        index, layer, feeds = xs
+        iteration = index if before is None else before * length + index
+        outputs, taps = nested.body([*args[:consts], *carry, *layer], iteration=iteration, feeds=feeds)
+        return outputs[:carries], (outputs[carries:], taps)
+
+    xs = (jnp.arange(length, dtype=jnp.int32), args[consts + carries :], nested.feeds)
+    options = {key: nested.params[key] for key in ("length", "reverse", "unroll")}
+    carry, (ys, taps) = lax.scan(step, args[consts : consts + carries], xs, **options)
+    return [*carry, *ys], taps
+
+
+def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    count = len(nested.params["branches"])
+    traced = [jax.make_jaxpr(lambda b=b: nested.body(args[1:], b), return_shape=True)() for b in range(count)]
+    typed = [jax.tree.unflatten(jax.tree.structure(shape), closed.out_avals) for closed, shape in traced]
+    avals = {key: aval for _, taps in typed for key, aval in taps.items()}
+
+    def branch(closed: Any, shape: Any) -> Callable[[], Any]:
+        def run() -> Any:
+            flat = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+            outputs, taps = jax.tree.unflatten(jax.tree.structure(shape), flat)
+            absent = {key: aval for key, aval in avals.items() if key not in taps}
+            return outputs, {**jax.tree.map(ad.zeros_like_aval, absent), **taps}
+
+        return run
+
+    return lax.switch(args[0], [branch(*item) for item in traced])
+
+
+def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    tested, used = nested.params["cond_nconsts"], nested.params["body_nconsts"]
+
+    def run(branch: int, operands: list[Any]) -> list[Any]:
+        outputs, taps = nested.body(operands, branch)
+        if taps or nested.feeds:
+            raise YaxError(
+                "Values inside a `while` loop cannot be collected: its number of steps is not known "
+                "beforehand. Select the loop itself, or write it as a scan."
+            )
+        return outputs
+
+    def test(carry: list[Any]) -> Any:
+        return run(0, [*args[:tested], *carry])[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        # Under vmap there is a predicate for each element, and finished ones keep their carry.
+        stepped = run(1, [*args[tested : tested + used], *carry])
+        if not compat.bodies(nested.eqn)[0].jaxpr.outvars[0].aval.shape:
+            return stepped
+        live = test(carry)
+        axes = tuple(range(live.ndim))
+        return [lax.select(lax.broadcast_in_dim(live, n.shape, axes), n, o) for n, o in zip(stepped, carry)]
+
+    return lax.while_loop(lambda carry: jnp.any(test(carry)), step, args[tested + used :]), {}
+
+
+def _shard_map(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    """Each tap gets a leading axis, over the devices. Feeds must have one."""
+    params = nested.params
+    axes = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
+
+    def body(args: Any, feeds: Channel) -> Any:
+        outputs, taps = nested.body(args, feeds=jax.tree.map(lambda x: x[0], feeds))
+        return tuple(outputs), jax.tree.map(lambda x: jnp.asarray(x)[None], taps)
+
+    outputs, taps = jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=(tuple(params["in_specs"]), jax.P(axes)),
+        out_specs=(tuple(params["out_specs"]), jax.P(axes)),
+        axis_names=set(axes),
+        check_vma=params["check_vma"],
+    )(tuple(args), nested.feeds)
+    return list(outputs), taps
+
+
+_RULES = {
+    "function_call": _function,
+    "remat": _remat,
+    "scan": _scan,
+    "cond": _cond,
+    "while": _while,
+    "shard_map": _shard_map,
+}
+
+# The identity, but it refuses differentiation: the rule that went with the old body no longer holds.
+guard_p = core.Primitive("yax_guard")
+guard_p.def_impl(lambda x, **_: x)
+guard_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(guard_p, lambda _, x, **__: [x])
+batching.defvectorized(guard_p)
+
+
+def _refuse_jvp(*_: Any, function: str) -> Any:
+    raise EditError(
+        f"An edit lies inside `{function}`, whose custom derivative rule was written for the old code, so "
+        f"the gradient would be wrong. Replace the whole call instead: `sub('//{function}', call(fn), mox)`."
+    )
+
+
+ad.primitive_jvps[guard_p] = _refuse_jvp

@@ -1,0 +1,44 @@
+"""`call`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.modules import fitted
+from yax_nb._edit.records import Recipe
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._recipes.handing import UserFunction, preset, require_function
+from yax_nb._trace.frames import Action
+from yax_nb._trace.running.actions import Instead, Visit
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.nodes import Expr
+
+
+class _Call(Recipe):
+    label = "call"
+    fn: Callable[..., Any]
+
+    def action(self, node: Expr, draft: Draft) -> Action:
+        return _Calling.of(self, self.fn, node, draft)
+
+
+class _Calling(UserFunction, Instead):
+    def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        if self.replaced is None:
+            return args, kwargs
+        handed = self.hand(args, kwargs)
+        for key in handed.lost:
+            raise EditError(
+                f"The model calls `{self.replaced}` with {key}={plain(kwargs[key])}, and `{self.label}` would not be "
+                f"told. Give it a parameter `{key}`, or `**_` if it is to do without."
+            )
+        return handed.args, handed.kwargs | preset(self.source)
+
+    def run(self, visit: Visit) -> Any:
+        return self.source(*visit.args, **fitted(self.source, visit, visit.args, visit.kwargs))
+
+
+def call(fn: Callable[..., Any]) -> Recipe:
+    """`fn` in the node's place. It gets a module's or a function's arguments, or a primitive's operands."""
+    return _Call(require_function(fn, "call"))

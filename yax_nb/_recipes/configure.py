@@ -1,0 +1,82 @@
+"""`configure`."""
+
+import difflib
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.records import Recipe, require_module
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.interface import Host
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.frames import Action
+from yax_nb._trace.running.actions import Descending, Rebuild
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import path_text
+
+
+class _Configure(Recipe):
+    label = "configure"
+    fields: Mapping[str, Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.fields)
+
+    def action(self, node: Expr, draft: Draft) -> Action:
+        known = require_module(node, self.label).params
+        for name in self.fields.keys() - known.keys():
+            near = difflib.get_close_matches(name, list(known), 1)
+            fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
+            raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
+        frame = module_frame(node)
+        has_parts = any(each._module_ty and each._setting.path != node._setting.path for each in walk(node))
+        for name in self.fields if node.weights else ():
+            if frame.model.framework.is_fixed(name, has_parts):
+                raise EditError(
+                    f"An {frame.model.framework.name} module reads `{name}` when it is built, so setting it at "
+                    f"{node.xpath} would not reach its weights or submodules. Configure those, or put in a new "
+                    f"{kind_of(node)}."
+                )
+        actions = (*frame.in_force.descending, *(hit.action for hit in frame.hits))
+        if "dtype" in self.fields and any(isinstance(action, Descending) for action in actions):
+            raise EditError(f"An earlier `cast` sets the dtype of {node.xpath}. Use `cast` here too.")
+        draft.configured.add(frame.path[len(frame.model.prefix) :])
+        action = draft.once(self, lambda: _Configured(self.fields, draft.plan.resize))
+        action.expected |= {(name, repr(plain(known[name]))) for name in self.fields}
+        return action
+
+
+class _Configured(Rebuild):
+    label = "configure"
+
+    def __init__(self, fields: Mapping[str, Any], resize: bool) -> None:
+        self.fields, self.resize = fields, resize
+        self.expected = {(name, repr(plain(value))) for name, value in fields.items()}  # and as they were traced
+
+    def keeps_variables(self) -> bool:
+        return not self.resize
+
+    def is_like(self, other: Action) -> bool:
+        return isinstance(other, _Configured) and plain(list(self.fields.items())) == plain(list(other.fields.items()))
+
+    def rebuild(self, host: Host) -> Host:
+        now = host.fields() if host.homes else {}  # those of a migrated model, which its user can set
+        for name in self.fields.keys() & now.keys():
+            if (name, repr(plain(now[name]))) not in self.expected and not is_array(now[name]):
+                warn(
+                    f"`{name}` of {path_text(host.path) or 'the model'} was set to {plain(now[name])}, but `configure` "
+                    f"holds it at {plain(self.fields[name])}. To change it, `configure` it again."
+                )
+        return host.with_fields(self.fields)
+
+
+def configure(**fields: Any) -> Recipe:
+    """As `dataclasses.replace`: the same module and weights with other fields, such as `dtype` or `rate`."""
+    if not fields:
+        raise EditError("`configure` needs the fields to change, as in `configure(rate=0.0)`.")
+    return _Configure(types.MappingProxyType(fields))

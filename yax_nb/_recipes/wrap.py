@@ -1,0 +1,44 @@
+"""`wrap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.modules import fitted
+from yax_nb._edit.records import Recipe
+from yax_nb._recipes.handing import Handed, UserFunction, require_function
+from yax_nb._trace.frames import Action
+from yax_nb._trace.running.actions import Around, Visit
+from yax_nb._tree.nodes import Expr
+
+
+class _Wrap(Recipe):
+    label = "wrap"
+    fn: Callable[..., Any]
+
+    def action(self, node: Expr, draft: Draft) -> Action:
+        return _Wrapping.of(self, self.fn, node, draft)
+
+
+class _Wrapping(UserFunction, Around):
+    leading = (None,)
+
+    def run(self, visit: Visit) -> Any:
+        handed = (
+            self.hand(visit.args, visit.kwargs) if self.replaced else Handed(visit.args, visit.kwargs, [], [], True)
+        )
+        kwargs, count = fitted(self.source, visit, (None, *handed.args), handed.kwargs), len(visit.args)
+        withheld = {key: value for key, value in visit.kwargs.items() if self.replaced or key not in kwargs}
+        others = (list(self.known)[count:] or visit.kwargs) if self.replaced else ()
+        names = [*handed.moved, *(key for key in others if key not in handed.moved)]
+
+        def original(*args: Any, **kwargs: Any) -> Any:
+            named = dict(zip(names, args[count:]))
+            return visit.original(*args[:count], *args[count + len(named) :], **withheld | named | kwargs)
+
+        return self.source(original, *handed.args, **kwargs)
+
+
+def wrap(fn: Callable[..., Any]) -> Recipe:
+    """`fn(original, *args, **kwargs)` in the node's place. `original` may be called any number of times."""
+    return _Wrap(require_function(fn, "wrap"))

@@ -1,0 +1,93 @@
+"""Edits that travel with a model, so that calling the model is calling the edited computation."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
+
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.interface import Framework, Home, Model
+from yax_nb._frameworks.objects import method_caller
+from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._trace.frames import Plan
+from yax_nb._trace.program import Program
+from yax_nb._trace.recording import Recording
+from yax_nb._trace.running.recorder import running_recorder
+from yax_nb._trace.traces import Traces
+from yax_nb._tree.nodes import Expr, kept_on_node
+from yax_nb._tree.symbols import KeyPath, path_text
+
+
+class AttachedEdits:
+    """The `Attachment` of a recording's plans, for one of its models."""
+
+    def __init__(self, recording: Recording, model: Model) -> None:
+        self._recording, self.plans = recording, recording.program.plans
+        self._method = getattr(recording.program.fn, "method", None)  # if the model itself was traced
+        self._fits_only_that = any(plan.by_call or plan.extra_inputs for plan in self.plans)
+        if self._fits_only_that and self._method is None:
+            raise EditError(
+                "These edits single out some calls of a module, or take extra inputs, and that holds only within "
+                "the traced function. To get a model that carries them, trace the model: `make_mox(model)(x)`."
+            )
+        frames = [frame for frame in recording.module_frames if frame.model is model]
+        anchors = {anchor.name for plan in self.plans for anchor in plan.actions}
+        self._traced = {(frame.path, frame.method) for frame in frames}
+        self._edited_whole = {frame.path for frame in frames if frame.in_force.rebuilt}
+        self._edited_methods = {frame.path: frame.method for frame in frames if frame.names[0].general in anchors}
+        self._programs: dict[Hashable, Traces] = {}
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
+        recorder = running_recorder()
+        in_force = [plan for layer in recorder.stack.open.layers for plan in layer.plans] if recorder else []
+        pending = tuple(plan for plan in self.plans if plan not in in_force)
+        if not pending:
+            return None
+        is_traced = (path, method) in self._traced
+        if not is_traced and path in self._edited_methods and any(map(is_array, flatten(given)[0])):
+            warn(
+                f"`{self._edited_methods[path]}` of {path_text(path) or 'this model'} is edited, but `{method}` was "
+                "not traced, and runs without those edits. Trace a function that calls both, and edit that."
+            )
+        # Other methods stay plain Python, which may branch on values. The modules that they call come here.
+        if not (is_traced or method == "__call__" or path in self._edited_whole):
+            return None
+        is_entry = (path, method) == ((), self._method)
+        if self._fits_only_that and not is_entry:
+            raise EditError(
+                f"This model's edits single out some calls of a module, or take extra inputs, so they fit "
+                f"`model.{self._method}` alone. Trace the call that you need, and edit that."
+            )
+        if (key := (method, pending, not path)) not in self._programs:
+            like = self._recording.mox if is_entry else None
+            self._programs[key] = Traces(Program(method_caller(method), pending, self), like)
+        return self._programs[key]
+
+
+@kept_on_node
+def _attachments(_: Expr) -> dict[Model, AttachedEdits]:
+    """One for all results of `migrate`, which so have one pytree structure."""
+    return {}
+
+
+def attach(root: Any, model: Model, recording: Recording) -> Any:
+    """A copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
+    plans, known = recording.program.plans, _attachments(recording.mox)
+    recording.require_known(plan for home in model.framework.homes(root) for plan in home.attachment.plans)
+    if not plans:
+        return root
+    if model not in known:
+        known[model] = AttachedEdits(recording, model)
+    family = ((), model.title)
+    return model.framework.rehome(root, lambda path, old: (Home(known[model], family, path), *_others(old, plans)))
+
+
+def detach(root: Any, framework: Framework, recording: Recording) -> Any:
+    """Undoes `attach`."""
+    recording.require_known(plan for home in framework.homes(root) for plan in home.attachment.plans)
+    return framework.rehome(root, lambda _, old: _others(old, recording.program.plans))
+
+
+def _others(homes: tuple[Home, ...], plans: Sequence[Plan]) -> tuple[Home, ...]:
+    return tuple(home for home in homes if not set(home.attachment.plans) <= set(plans))

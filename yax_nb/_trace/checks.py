@@ -1,0 +1,62 @@
+"""What a finished trace must hold to: every module was seen, and every edit could be right."""
+
+from collections.abc import Hashable
+
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.registry import frameworks
+from yax_nb._trace import callsites
+from yax_nb._trace.folding.places import hits_at, place_of
+from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
+from yax_nb._trace.program import Program
+from yax_nb._tree.nodes import Expr, walk
+
+
+def require_seen(root: Expr) -> None:
+    """Refuses a tree in which the code of a module ran with no node of its own."""
+    owners = {
+        callsites.spot_of(code, 0)[:-1]: (framework, classes)
+        for framework in frameworks()
+        for code, classes in framework.unseen_code().items()
+    }
+    checked: set[Hashable] = set()
+    for place in map(place_of, walk(root) if owners else ()):
+        if place.spot and place.spot[:-1] in owners and (place.context.owner, place.spot[:-1]) not in checked:
+            checked.add((place.context.owner, place.spot[:-1]))
+            framework, classes = owners[place.spot[:-1]]
+            frames = (frame for frame in place.context.frames if isinstance(frame, ModuleFrame))
+            callers = [frame for frame in frames if frame.model.framework is framework]
+            if not callers or place.context.owner.kind in ("edit", "function"):
+                raise framework.unseen(classes[0].__name__)
+            if not any(issubclass(frame.module_ty, classes) for frame in callers):
+                warn(f"A {classes[0].__name__} that is not an attribute of the model shows as bare equations.")
+                return
+
+
+def require_applied(
+    root: Expr, program: Program, missed: set[tuple[Plan, Anchor]], hits: set[tuple[Plan, Anchor]]
+) -> None:
+    applied = {plan for plan, _ in hits}
+    # A model that carries its edits has no first trace to be compared with.
+    for plan, anchor in missed if program.attachment else ():
+        if plan not in applied and anchor.position:
+            raise EditError(
+                f"This model carries an edit of `{anchor.position.kind}`, and its code no longer calls that "
+                "from the same place. Trace the unedited model as it is now, and edit that."
+            )
+    for node in walk(root) if program.plans else ():
+        if any(hit.plan in program.plans for hit in hits_at(node)):
+            require_open(node)
+            if rule := place_of(node).context.custom_rule:
+                raise EditError(
+                    f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
+                    "of the edit. Trace this call with `make_mox`, and edit that Mox."
+                )
+
+
+def require_open(node: Expr) -> None:
+    if tag := place_of(node).context.opaque:
+        raise EditError(
+            f"{node.xpath} lies inside `{tag}`, which has rules or a kernel of its own that would know nothing of "
+            f"the edit. Leave it out with `[not(ancestor::{tag})]`, replace `//{tag}` as a whole, or edit the model "
+            "first and use the edited Mox in there."
+        )

@@ -1,0 +1,1 @@
+"""After JAX has traced: from the marked jaxpr to nodes."""

@@ -1,0 +1,88 @@
+"""How the variables of one body of a jaxpr are used."""
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from jax.extend import core
+
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._trace.folding.grouping import Group, is_backward
+from yax_nb._tree.symbols import Literal, Symbol
+
+
+class Occurrence:
+    """One occurrence of a jaxpr, with the symbols of its variables."""
+
+    def __init__(self, jaxpr: Any, address: Address, env: dict[Any, Symbol], outer: "Occurrence | None") -> None:
+        self.jaxpr, self.address, self.env, self._outer = jaxpr, address, env, outer
+
+    def read(self, atom: Any) -> Symbol:
+        return Literal(atom.aval, atom.val) if isinstance(atom, core.Literal) else self.env[atom]
+
+    @cached_property
+    def uses(self) -> dict[Any, list[int]]:
+        """The positions of the equations that read each variable. The body's results are numbered after those."""
+        uses = defaultdict(list)
+        for index, atoms in enumerate([*(eqn.invars for eqn in self.jaxpr.eqns), *zip(self.jaxpr.outvars)]):
+            for atom in atoms:
+                if isinstance(atom, core.Var):
+                    uses[atom].append(index)
+        return uses
+
+    def boundary(self, group: Group) -> tuple[list[Any], list[Any]]:
+        """The variables that a run of equations reads from outside, and those that it gives out."""
+        items, indices = list(group.items()), set(range(group.start, group.stop))
+        made = {var: None for item in items for var in item.eqn.outvars}
+        read = (atom for item in items for atom in item.eqn.invars[: 1 if item.eqn.primitive is marker_p else None])
+        operands = {atom: None for atom in read if isinstance(atom, core.Var) and atom not in made}
+        results = [var for var in made if not indices.issuperset(self.uses.get(var, ()))]
+        return list(operands), results or list(items[-1].eqn.outvars)
+
+    def is_hoisted(self, eqn: Any) -> bool:
+        """Differentiation moves the constants of a jitted function out of a scan, in a second `jit` of its name."""
+        return eqn.primitive.name == "jit" and bool(self._looped) and _call_site(eqn) in self._looped
+
+    @cached_property
+    def _looped(self) -> set[Hashable]:
+        sites = {_call_site(eqn) for eqn in _in_scans(self.jaxpr) if eqn.primitive.name == "jit"} - {None}
+        return sites if sites and self._spare else set()  # without a backward pass nothing was moved
+
+    def primal(self, results: Sequence[Any], inside: Container[int] = ()) -> list[int]:
+        """Which results a function returned. Differentiation adds residuals, which serve the backward pass."""
+        if len(results) == 1:
+            return [0]
+        kept = [index for index, var in enumerate(results) if not self._is_residual(var, self._spare, inside)]
+        return kept or list(range(len(results)))
+
+    def _is_residual(self, var: Any, spare: Container[int], inside: Container[int] = ()) -> bool:
+        uses = [index for index in self.uses.get(var, ()) if index not in inside]
+        return bool(uses) and all(index in spare for index in uses)
+
+    @cached_property
+    def _spare(self) -> set[int]:
+        """The positions, as in `uses`, of the equations and results that lead only to the backward pass."""
+        eqns, spare = self.jaxpr.eqns, set()
+        if (outer := self._outer) is not None:
+            outside = outer.jaxpr.eqns[self.address[-1][0]].outvars
+            spare = {index for index, var in enumerate(outside, len(eqns)) if outer._is_residual(var, outer._spare)}
+        for index, eqn in reversed(list(enumerate(eqns))):
+            if is_backward(eqn) or (eqn.outvars and all(self._is_residual(var, spare) for var in eqn.outvars)):
+                spare.add(index)
+        return spare
+
+
+def _in_scans(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "scan":
+            body = compat.bodies(eqn)[0].jaxpr
+            yield from body.eqns
+            yield from _in_scans(body)
+
+
+def _call_site(eqn: Any) -> Hashable:
+    traceback = eqn.source_info.traceback
+    return traceback and (eqn.params["name"], *map(tuple, traceback.raw_frames()))

@@ -1,0 +1,110 @@
+"""What can be told about the calls only from the whole jaxpr: its size, and which calls are real."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from jax.extend import core
+
+from yax_nb._errors import TraceError
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._trace.callsites import is_users
+from yax_nb._trace.frames import Frame
+
+MAX_NODES = 1_000_000
+MAX_DEPTH = 100
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise TraceError(
+            f"The trace is nested more than {MAX_DEPTH} levels deep, the most that a tree can hold. "
+            "Trace a part of the model, or turn recursion into a scan."
+        )
+
+
+class Census:
+    """Refuses a jaxpr that is too big for a tree, before any node is made."""
+
+    def __init__(self, jaxpr: Any, frames: Mapping[str, Frame]) -> None:
+        self._top, self._frames = jaxpr, frames
+        self._sizes: dict[Any, int] = {}
+        self._live: dict[Any, set[Any]] = {}
+        self._has_scan = False
+        self.has_users_body = False  # which JAX may have cached, with the globals of now
+        if self._size(jaxpr, 0) > MAX_NODES:
+            raise TraceError(
+                f"The trace has more than {MAX_NODES:,} equations, the most that a tree can hold. "
+                "Trace a part of the model, or turn long Python loops into a scan."
+            )
+
+    def _size(self, jaxpr: Any, depth: int) -> int:
+        check_depth(depth)
+        if jaxpr not in self._sizes:
+            size = 0
+            for eqn in jaxpr.eqns:
+                size += eqn.primitive is not marker_p
+                for body in compat.bodies(eqn):
+                    self._has_scan |= eqn.primitive.name == "scan"
+                    self.has_users_body |= is_users(body.jaxpr.debug_info.func_filename or "")
+                    size += self._size(body.jaxpr, depth + 1)
+            self._sizes[jaxpr] = size
+        return self._sizes[jaxpr]
+
+    @cached_property
+    def returned(self) -> set[Frame]:
+        """The calls that have a marked result somewhere."""
+        return {frame for jaxpr in self._sizes for frame, _ in self._results(jaxpr)}
+
+    def is_ghost(self, frame: Frame) -> bool:
+        """Whether the call is from the trial run that `nn.scan` makes of its body.
+
+        That run leaves behind whatever does not depend on the carry, and the real one makes the call again.
+        """
+        return self._has_scan and any(
+            frame not in self._real.get(_identity(frame), (frame,)) for frame in frame.lineage()
+        )
+
+    def is_live(self, jaxpr: Any, eqn: Any) -> bool:
+        return bool(eqn.effects) or not self._live_vars(jaxpr).isdisjoint(eqn.outvars)
+
+    @cached_property
+    def _real(self) -> dict[Hashable, set[Frame]]:
+        """Of each set of twins, those whose results are used; failing that, those that have results."""
+        real: dict[Hashable, set[Frame]] = {}
+        seen, stack = {self._top}, [self._top]
+        while stack:
+            jaxpr = stack.pop()
+            for frame, result in self._results(jaxpr):
+                if isinstance(result, core.Literal) or result in self._live_vars(jaxpr):
+                    real.setdefault(_identity(frame), set()).add(frame)
+            live = (eqn for eqn in jaxpr.eqns if self.is_live(jaxpr, eqn))
+            fresh = {body.jaxpr for eqn in live for body in compat.bodies(eqn)} - seen
+            seen |= fresh
+            stack += fresh
+        unused: dict[Hashable, set[Frame]] = {}
+        for frame in self.returned:
+            unused.setdefault(_identity(frame), set()).add(frame)
+        return unused | real
+
+    def _results(self, jaxpr: Any) -> Iterator[tuple[Frame, Any]]:
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is marker_p and eqn.params["role"] in ("out", "empty"):
+                scopes = (self._frames.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
+                if frame := next(filter(None, scopes), None):
+                    yield frame, eqn.invars[0]
+
+    def _live_vars(self, jaxpr: Any) -> set[Any]:
+        if jaxpr not in self._live:
+            live = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
+            for eqn in reversed(jaxpr.eqns):
+                if eqn.effects or not live.isdisjoint(eqn.outvars):
+                    live.update(atom for atom in eqn.invars if isinstance(atom, core.Var))
+            self._live[jaxpr] = live
+        return self._live[jaxpr]
+
+
+def _identity(frame: Frame) -> Hashable:
+    """Equal for the calls that each run of a body makes at one point."""
+    return (frame.parent, frame.names[-1].exact) if frame.kind in ("module", "function") else frame

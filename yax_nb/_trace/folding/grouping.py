@@ -1,0 +1,245 @@
+"""Sorts the flat equations of one body into the calls that made them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from yax_nb._frameworks.registry import frameworks
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import NOT_THE_USERS, SCOPE_PREFIX, is_call_note, marker_p
+from yax_nb._trace import callsites
+from yax_nb._trace.callsites import Spot
+from yax_nb._trace.frames import CallFrame, Frame
+from yax_nb._tree.node import Setting
+
+_VISIBLE = ("module", "function")
+_JAX_SCOPES = ("checkpoint", "rematted_computation")
+
+
+class Context(NamedTuple):
+    """Where an equation stands."""
+
+    owner: Frame
+    setting: Setting
+    frames: tuple[Frame, ...]  # all that are open
+    between: tuple[str, ...] = ()  # the transforms between the owner's code and the equation
+    custom_rule: str | None = None  # the enclosing function with a derivative rule of its own
+    opaque: str | None = None  # the enclosing primitive that `compat.is_opaque`
+    spot: Spot | None = None  # of the call of the JAX function that it is in, whose body may come from a cache
+
+
+class Item(NamedTuple):
+    position: int  # among the equations of its body
+    eqn: Any
+    context: Context
+    spot: callsites.Spot | None
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """The equations of a recorded call or of an inlined `jax.nn` function."""
+
+    context: Context
+    start: int
+    stop: int = 0  # one past its last equation
+    frame: CallFrame | None = None
+    inline: callsites.InlineCall | None = None
+    members: "list[Group | Item]" = field(default_factory=list)
+    offset: int = -1  # how far the inlined function has run
+    direction: int = 0  # the sign of the last change of `offset`
+    finished: bool = False  # its last result has been marked
+
+    def items(self) -> Iterator[Item]:
+        for member in self.members:
+            if isinstance(member, Group):
+                yield from member.items()
+            else:
+                yield member
+
+
+class _Scope(NamedTuple):
+    """What a name stack says: the context of its equations, and the visible calls that it opens."""
+
+    context: Context
+    calls: tuple[tuple[CallFrame, Context], ...]
+
+    def enter(self, entry: Any, frames: Mapping[str, Frame]) -> "_Scope":
+        context, calls = self
+        frame, setting = frames.get(entry.name), context.setting
+        if frame is not None and frame not in context.frames:
+            setting = setting._replace(path=frame.path, added=frame.added is not None)
+            context = context._replace(
+                owner=frame, setting=setting, frames=(*context.frames, frame), between=(), spot=None
+            )
+            if frame.kind not in _VISIBLE or not isinstance(frame, CallFrame):
+                return _Scope(context, calls)
+            inside = context if setting.branch is None else _with(context, branch=None)
+            return _Scope(inside, (*calls, (frame, context)))
+        if _is_transform(entry):
+            if entry.name == "vmap":
+                context = _with(context, transforms=(*setting.transforms, "vmap"))
+            return _Scope(context._replace(between=(*context.between, entry.name)), calls)
+        if entry.name == NOT_THE_USERS:
+            return _Scope(_with(context, scope=setting.scope[:-1]), calls)
+        if entry.name.startswith(SCOPE_PREFIX) or _is_a_librarys(entry.name):
+            return self
+        return _Scope(_with(context, scope=(*setting.scope, entry.name)), calls)
+
+
+def _is_a_librarys(scope: str) -> bool:
+    return scope in _JAX_SCOPES or any(framework.is_own_scope(scope) for framework in frameworks())
+
+
+def _with(context: Context, **changes: Any) -> Context:
+    return context._replace(setting=context.setting._replace(**changes))
+
+
+def _is_transform(entry: Any) -> bool:
+    return type(entry).__name__ == "Transform"
+
+
+class _ScopeReader:
+    """Reads name stacks from one base. They share long prefixes, and each prefix is read once."""
+
+    def __init__(self, base: _Scope, frames: Mapping[str, Frame]) -> None:
+        self._base, self._frames = base, frames
+        self._entries: Sequence[Any] = ()
+        self._trail = [base]  # the scope after each prefix of `_entries`
+
+    def read(self, eqn: Any) -> _Scope:
+        entries, trail = eqn.source_info.name_stack.stack, self._trail
+        if entries and callsites.is_einsum_scope(entries[-1].name, eqn.source_info.traceback):
+            entries = entries[:-1]
+        if compat.tag_of(eqn) == "remat":
+            entries = _without_echo(entries)
+        if entries is self._entries:
+            return trail[-1]
+        shared = 0
+        for old, new in zip(self._entries, entries):
+            if old is not new and (old != new or type(old) is not type(new)):
+                break
+            shared += 1
+        # A transposed pass makes all the calls backward, also those opened before it.
+        changed = (*self._entries[shared:], *entries[shared:])
+        if any(map(_is_transposed, changed)):
+            context, calls = self._base
+            phase = "backward" if any(map(_is_transposed, entries)) else context.setting.phase
+            trail[0], shared = _Scope(_with(context, phase=phase), calls), 0
+        del trail[shared + 1 :]
+        for entry in entries[shared:]:
+            trail.append(trail[-1].enter(entry, self._frames))
+        self._entries = entries
+        return trail[-1]
+
+
+def _without_echo(entries: Sequence[Any]) -> Sequence[Any]:
+    """JAX gives a transposed `remat` its forward name stack twice."""
+    first, second = entries[: len(entries) // 2 + 1], entries[len(entries) // 2 + 1 :]
+    return first if [entry for entry in first if not _is_transposed(entry)] == list(second) else entries
+
+
+def _is_transposed(entry: Any) -> bool:
+    return entry.name == "transpose" and _is_transform(entry)
+
+
+def is_backward(eqn: Any) -> bool:
+    return any(map(_is_transposed, eqn.source_info.name_stack.stack))
+
+
+def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> list[_Scope]:
+    reader = _ScopeReader(_Scope(base, ()), frames)
+    scopes: list[_Scope] = []
+    running: dict[Frame, int] = {}  # for each outermost call that has not returned, its latest equation
+    for index, eqn in enumerate(eqns):
+        scope = reader.read(eqn)
+        scopes.append(scope)
+        if scope.calls and scope.context.setting.phase == "forward":
+            outermost = scope.calls[0][0]
+            if eqn.primitive.name == "scan" and outermost in running:
+                # What differentiation has hoisted out of the loop has the name stack that it had inside.
+                for hoisted in range(running[outermost] + 1, index):
+                    scopes[hoisted] = _ScopeReader(scope, frames).read(eqns[hoisted])
+            running[outermost] = index
+            if len(scope.calls) == 1 and _ends(outermost, eqn):
+                del running[outermost]
+    return scopes
+
+
+def _ends(frame: CallFrame, eqn: Any) -> bool:
+    params = eqn.params
+    return (
+        eqn.primitive is marker_p
+        and params["role"] == "out"
+        and params["index"] == sum(map(bool, frame.gives.values)) - 1
+    )
+
+
+def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
+    eqns = jaxpr.eqns
+    stack = [Group(base, 0, len(eqns))]
+
+    def close(depth: int, index: int) -> None:
+        while len(stack) > depth:
+            stack.pop().stop = index
+
+    def begin(depth: int, new: Group) -> None:
+        close(depth, new.start)
+        stack[-1].members.append(new)
+        stack.append(new)
+
+    previous = None
+    for index, (eqn, scope) in enumerate(zip(eqns, _scopes(eqns, base, frames))):
+        if is_call_note(eqn):
+            continue
+        context, calls = scope
+        role = eqn.params["role"] if eqn.primitive is marker_p else None
+        if scope is not previous or stack[-1].finished:
+            for depth, (frame, outer) in enumerate(calls, 1):
+                if depth == len(stack) or not _continues(stack[depth], frame, outer, role):
+                    begin(depth, Group(outer, index, frame=frame))
+        previous = scope
+        spot, inlined = (None, []) if role else callsites.read(eqn.source_info.traceback)
+        if eqn.primitive is lax.logistic_p:
+            inlined.append(callsites.SIGMOID)
+        for depth, call in enumerate(inlined, len(calls) + 1):
+            if depth == len(stack) or not _advance(stack[depth], call, context, eqn):
+                begin(depth, Group(context, index, inline=call, offset=call.offset))
+        close(len(calls) + len(inlined) + 1, index)
+        innermost = stack[-1]
+        innermost.members.append(Item(index, eqn, context, context.spot or spot))
+        if role == "out" and innermost.frame and _ends(innermost.frame, eqn):
+            innermost.finished = context.setting.phase == "forward"
+    close(1, len(eqns))
+    return stack[0]
+
+
+def _continues(group: Group, frame: Frame, context: Context, role: str | None) -> bool:
+    # A body that JAX has cached and inlined twice repeats its calls, names and all.
+    repeated = group.finished and role != "tangent"
+    return group.frame is frame and group.context.setting.phase == context.setting.phase and not repeated
+
+
+def _advance(group: Group, call: callsites.InlineCall, context: Context, eqn: Any) -> bool:
+    """Moves an inlined function on to `call`. False if that is another call, as in a loop."""
+    first, phase = group.inline, context.setting.phase
+    if first is None or first[:2] != call[:2]:
+        return False
+    if group.context.frames != context.frames or group.context.setting.phase != phase:
+        return False
+    direction = (call.offset > group.offset) - (call.offset < group.offset)
+    if phase == "backward":
+        # Recomputation goes down the function's code and transposition up, but neither turns round.
+        if direction * group.direction < 0:
+            return False
+    elif direction < 0 or (call == first and _repeats(eqn, next(group.items()).eqn)):
+        return False
+    group.offset, group.direction = call.offset, direction or group.direction
+    return True
+
+
+def _repeats(eqn: Any, first: Any) -> bool:
+    """The derivative of a power is another power of the same operand, made at the same spot."""
+    is_derivative = eqn.primitive is lax.integer_pow_p and eqn.invars == first.invars and eqn.params != first.params
+    return eqn.primitive is first.primitive and not is_derivative

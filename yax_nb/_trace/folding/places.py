@@ -1,0 +1,90 @@
+"""What ties a node to the trace that it came from, and how to find it again in another."""
+
+import typing
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from yax_nb._jaxpr.compat import Address
+from yax_nb._trace.callsites import Spot
+from yax_nb._trace.folding.grouping import Context
+from yax_nb._trace.folding.variables import Holdings
+from yax_nb._trace.frames import Anchor, CallFrame, Frame, Hit, ModuleFrame, Position
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, walk
+
+
+class Place(NamedTuple):
+    """Where a node is in the jaxpr."""
+
+    context: Context
+    frame: CallFrame | None  # its own, if it is a recorded call; otherwise `context.owner` made it
+    address: Address
+    start: int
+    stop: int  # one past its last equation
+    operands: Sequence[Any]
+    results: Sequence[Any]  # atoms, one for each of the node's outputs
+    spot: Spot | None = None
+
+
+def place_of(node: Expr) -> Place:
+    return typing.cast(Place, node._place)
+
+
+def module_frame(node: Expr) -> ModuleFrame:
+    frame = place_of(node).frame
+    assert isinstance(frame, ModuleFrame)
+    return frame
+
+
+def holdings_of(node: Mox) -> Holdings:
+    assert isinstance(node._variables, Holdings)
+    return node._variables
+
+
+def hits_at(node: Expr) -> tuple[Hit, ...]:
+    frame = place_of(node).frame
+    return frame.hits if frame else ()
+
+
+def hits_around(node: Expr) -> Iterator[Hit]:
+    return (hit for frame in place_of(node).context.frames for hit in frame.hits)
+
+
+def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, Position]]:
+    """The equations among `nodes`, each with its owner and its position there."""
+    counts: Counter[Hashable] = Counter()
+    for node in nodes:
+        place = place_of(node)
+        if place.frame is None:
+            key = (place.context.owner, node._setting.phase, kind_of(node), place.spot)
+            counts[key] += 1
+            yield node, place.context.owner, Position(*key[2:], counts[key])
+
+
+def anchors_of(nodes: Sequence[Expr]) -> dict[Expr, list[Anchor]]:
+    """The anchors that take in each node, from the most general to its own. `nodes` are in document order."""
+    found = {}
+    for node in nodes:
+        if (frame := place_of(node).frame) and frame.names:
+            found[node] = [Anchor(frame.names[0].general), Anchor(frame.names[0].exact)]
+    for node, owner, position in positions(nodes):
+        names = owner.names[0][2:4] if owner.names else (None, None)
+        found[node] = [Anchor(name, at) for name in names for at in (position._replace(occurrence=None), position)]
+    return found
+
+
+def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
+    """Finds a node of one trace in another of the same program. None where the code took another path."""
+    if source is target:
+        return lambda node: node
+    ours, theirs = _by_anchor(source), _by_anchor(target)
+    alike = ((nodes, theirs[key]) for key, nodes in ours.items() if len(nodes) == len(theirs.get(key, ())))
+    return {source: target, **{node: twin for pair in alike for node, twin in zip(*pair)}}.get
+
+
+def _by_anchor(root: Expr) -> dict[Hashable, list[Expr]]:
+    found: dict[Hashable, list[Expr]] = defaultdict(list)
+    for node, anchors in anchors_of(list(walk(root))).items():
+        found[anchors[0], node._setting.phase].append(node)
+    return found

@@ -1,0 +1,180 @@
+"""Ties the variables that modules saw to the arrays that the traced call was given."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+
+from yax_nb._frameworks.interface import Held
+from yax_nb._trace.frames import MADE, ModuleFrame
+from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of
+
+
+class Input(NamedTuple):
+    path: KeyPath
+    sharding: Any
+
+
+class Inputs:
+    """The symbols of the traced call's arrays."""
+
+    def __init__(self, symbols: Sequence[Var], paths: Sequence[KeyPath], shardings: Sequence[Any]) -> None:
+        self.symbols = symbols
+        self.about: dict[Symbol, Input] = dict(zip(symbols, map(Input, paths, shardings)))
+        self.know((), (), ())
+
+    def know(self, consts: Container[Symbol], carried: Sequence["Carried"], nodes: Sequence[Expr]) -> None:
+        """Once the trace is folded: what tells a model's weights from those that the function makes."""
+        self._consts, self._carried, self._nodes = consts, carried, nodes
+
+    def is_stored(self, symbol: Symbol) -> bool:
+        return symbol in self.about or symbol in self._consts
+
+    @cached_property
+    def derived(self) -> set[Symbol]:
+        """The values that are computed from params which some module holds as they are stored."""
+        held = (symbol for carried in self._carried for symbol in carried.params)
+        return dependents(self._nodes, set(filter(self.is_stored, held)))
+
+    @cached_property
+    def only_initializes(self) -> bool:
+        return not any(carried.params for carried in self._carried if not carried.is_init)
+
+
+class View(NamedTuple):
+    """A weight, and how the code of one module sees it."""
+
+    weight: Weight
+    symbol: Symbol
+
+    @property
+    def stack_axes(self) -> tuple[int, ...] | None:
+        """The stored axes that `scan` and `vmap` take away, if that can be told."""
+        origin = origin_of(self.symbol)
+        if origin is None or origin.axes is None:
+            return None
+        assert isinstance(self.symbol, Var)
+        seen = {stored for axis, stored in enumerate(origin.axes) if axis not in self.symbol._mapped}
+        return tuple(axis for axis in range(len(shape_of(origin.stored.value))) if axis not in seen)
+
+
+class Carried:
+    """The variables that one call noted. Filled in when its marker is met, and read on demand."""
+
+    def __init__(self, frame: ModuleFrame, inputs: Inputs) -> None:
+        self.frame, self.inputs = frame, inputs
+        self.marked: Sequence[Symbol] | None = None  # the further operands of its result's marker
+
+    @property
+    def is_init(self) -> bool:
+        return self.frame.top.initializes
+
+    @cached_property
+    def _symbols(self) -> list[Symbol]:
+        marked = iter(self.marked or ())
+
+        def symbol(held: Held, index: int | None) -> Symbol:
+            if index is None:
+                return next(marked, None) or Var(held.value)
+            return Var(held.value) if index == MADE or not self.inputs.symbols else self.inputs.symbols[index]
+
+        return [symbol(*item) for item in self.frame.variables]
+
+    @cached_property
+    def params(self) -> list[Symbol]:
+        pairs = zip(self.frame.variables, self._symbols)
+        return [_stored(symbol) for (held, _), symbol in pairs if held.collection == "params"]
+
+    def _is_counted(self, stored: Symbol) -> bool:
+        if self.inputs.is_stored(stored):
+            return True
+        return self.inputs.only_initializes if self.is_init else stored not in self.inputs.derived
+
+    @cached_property
+    def views(self) -> list[View]:
+        prefix = self.frame.model.prefix
+        views = []
+        for (held, _), symbol in zip(self.frame.variables, self._symbols):
+            stored = _stored(symbol)
+            argument, sharding = self.inputs.about.get(stored, (None, None))
+            if held.axis_names and not isinstance(sharding, jax.NamedSharding):
+                sharding = tuple(held.axis_names)
+            is_counted = held.collection == "params" and self._is_counted(stored)
+            weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding, is_counted)
+            views.append(View(weight, symbol))
+        return views
+
+    @cached_property
+    def by_module(self) -> dict[KeyPath, list[View]]:
+        """The views at and below each path."""
+        below: dict[KeyPath, list[View]] = defaultdict(list)
+        for view in self.views:
+            for length in range(len(view.weight.path)):
+                below[view.weight.path[:length]].append(view)
+        return dict(below)
+
+
+def _stored(symbol: Symbol) -> Symbol:
+    return origin.stored if (origin := origin_of(symbol)) else symbol
+
+
+class Holdings:
+    """A module node's variables: nothing is computed for nodes that nobody asks."""
+
+    def __init__(self, model: Carried, own: Carried | None, path: KeyPath, name: str | None) -> None:
+        self.model, self.own, self.path, self.name = model, own, path, name
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        weights = {weight[:2]: weight for weight, _ in self.model.by_module.get(self.path, ())}
+        for weight, _ in self.own.views if self.own else ():
+            # While initialising under scan, only the outermost call has seen the whole stack.
+            weights.setdefault(weight[:2], weight)
+        return tuple(weights[key] for key in sorted(weights, key=repr) if self._owns(weights[key]))
+
+    def _owns(self, weight: Weight) -> bool:
+        model = self.model.frame.model
+        if self.path not in model.declared:
+            return True
+        home = model.root_name if self.path == model.prefix else self.path[-1]
+        return model.declared[self.path].get(weight.path[len(self.path)], home) == self.name
+
+    def structure(self) -> Any:
+        tree: dict[Any, Any] = {}
+        for weight in self.weights:
+            branch = tree.setdefault(weight.collection, {})
+            *parents, last = map(str, weight.path[len(self.path) :])
+            for key in parents:
+                branch = branch.setdefault(key, {})
+            branch[last] = 0
+        return jax.tree.structure(tree)
+
+
+def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
+    if not mapped:
+        return symbol
+    view = Var(symbol.value, (symbol,), origin_of(symbol))
+    view._mapped = mapped
+    return view
+
+
+_SAME_LAYOUT = frozenset(
+    {"convert_element_type", "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
+    | {"stop_gradient", "yax_guard"}
+)
+_REARRANGING = frozenset({"dynamic_slice", "reshape", "rev", "squeeze"})  # the first as a loop indexes a stack
+VIEWS = _SAME_LAYOUT | _REARRANGING | {"transpose"}
+
+
+def view_origin(eqn: Any, operand: Symbol) -> Origin | None:
+    """The origin of the result of a primitive in `VIEWS`."""
+    origin, name = origin_of(operand), eqn.primitive.name
+    if origin is None or origin.axes is None or name in _SAME_LAYOUT:
+        return origin
+    if name == "transpose":
+        return origin._replace(axes=tuple(origin.axes[axis] for axis in eqn.params["permutation"]))
+    return origin._replace(axes=None)

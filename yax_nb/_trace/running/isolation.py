@@ -1,0 +1,131 @@
+"""Running a call inside a JAX transform although it changes state: variables, or a list that it was given."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Kwargs, Store
+from yax_nb._frameworks.pytrees import Outline, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
+from yax_nb._frameworks.registry import frameworks, is_object
+
+Inner = Callable[[Any, Args, Kwargs], Any]  # makes a call on a host, or on None if it is no module's
+
+
+class _Containers(Store):
+    """Lists, dicts and the attributes of pytrees among the arguments, which the callee may fill for its caller."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.containers = [value for value in values if type(value) in (list, dict)]
+
+        def note(value: Any) -> bool:
+            if hasattr(value, "__dict__") and not is_object(value) and not jax.tree_util.all_leaves([value]):
+                self.containers.append(vars(value))
+            return is_atomic(value)
+
+        jax.tree.leaves(list(values), is_leaf=note)
+
+    def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
+        self.before = [(container.copy(), flatten(container)) for container in self.containers]
+        return host, args, kwargs
+
+    def leave(self) -> dict[Any, Any]:
+        changes = {}
+        for index, (container, (before, (leaves, treedef))) in enumerate(zip(self.containers, self.before)):
+            now, structure = flatten(container)
+            if structure != treedef or any(new is not old for new, old in zip(now, leaves)):
+                changes[index] = container.copy()
+                self.commit({index: before})
+        return changes
+
+    def read(self, key: Any) -> Any:
+        return self.containers[key].copy()
+
+    def commit(self, changes: dict[Any, Any]) -> None:
+        for index, content in changes.items():
+            container = self.containers[index]
+            container.clear()
+            (container.extend if type(container) is list else container.update)(content)
+
+
+class Isolated:
+    """A call as a pure function: `run` inside the transform, `finish` outside with what came out of it."""
+
+    def __init__(self, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> None:
+        self.inner, self.call = inner, (host, args, kwargs)
+        stores = (framework.store(host, args, kwargs) for framework in frameworks())
+        self.stores: list[Store] = [*filter(None, stores), _Containers([*args, *kwargs.values()])]
+
+    def rewinder(self) -> Callable[[], Any]:
+        """Winds the call's random streams back to where they are now."""
+        rewinders = [store.rewinder() for store in self.stores]
+        return lambda: [rewind() for rewind in rewinders]
+
+    def evaluate(self) -> tuple[Any, list[dict[Any, Any]]]:
+        call, entered = self.call, []
+        try:
+            for store in self.stores:
+                call = store.enter(*call)
+                entered.append(store)
+            host, args, kwargs = call
+            out = self.inner(host and host.isolated(), args, kwargs)
+        finally:
+            changes = [store.leave() for store in entered]
+        return out, changes
+
+    def run(self) -> list[Any]:
+        out, changes = self.evaluate()
+        self.keys = [list(changed) for changed in changes]
+        arrays, self.template = take_arrays((out, [list(changed.values()) for changed in changes]), is_tracer)
+        return arrays
+
+    def finish(self, arrays: Sequence[Any]) -> Any:
+        out, values = self.template.fill(arrays)
+        self.commit([dict(zip(*pair)) for pair in zip(self.keys, values)])
+        return out
+
+    def commit(self, changes: Sequence[dict[Any, Any]]) -> None:
+        for store, changed in zip(self.stores, changes):
+            store.commit(changed)
+
+
+def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, kwargs: Kwargs, label: str) -> Any:
+    """As `lax.cond`, for two ways of making one call. Each sees the state and random streams as they are now."""
+    isolated = Isolated(first, host, args, kwargs)
+    rewind = isolated.rewinder()
+    branches = [_stage(isolated, first)]
+    rewind()
+    branches.append(_stage(isolated, second))
+    keys = [list({**a, **b}) for a, b in zip(branches[0][2], branches[1][2])]
+    templates: list[tuple[Template, Outline]] = []
+
+    def branch(closed: Any, template: Template, changed: list[dict[Any, Any]]) -> Callable[[], list[Any]]:
+        def run() -> list[Any]:
+            out, values = template.fill(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
+            known = [dict(zip(*pair)) for pair in zip(changed, values)]
+            state = [
+                [own[key] if key in own else store.read(key) for key in wanted]
+                for store, own, wanted in zip(isolated.stores, known, keys)
+            ]
+            arrays, whole = take_arrays((out, state), is_array)
+            templates.append((whole, Outline.of((out, state))))
+            if not templates[0][1].matches(templates[-1][1]):
+                raise EditError(
+                    f"`{label}` is to be on in some iterations only, so it must give the same results and state "
+                    f"as the original. One gives {templates[0][1]}, the other {templates[-1][1]}."
+                )
+            return arrays
+
+        return run
+
+    arrays = jax.lax.cond(predicate, branch(*branches[0]), branch(*branches[1]))
+    out, state = templates[0][0].fill(arrays)
+    isolated.commit([dict(zip(*pair)) for pair in zip(keys, state)])
+    return out
+
+
+def _stage(isolated: Isolated, inner: Inner) -> tuple[Any, Template, list[dict[Any, Any]]]:
+    isolated.inner = inner
+    closed = jax.make_jaxpr(lambda: isolated.run())()  # a new function each time, or JAX would reuse its trace
+    return closed, isolated.template, [dict.fromkeys(keys) for keys in isolated.keys]

@@ -1,0 +1,85 @@
+"""Marks the values of a call in the jaxpr: its arguments, its results, and the variables that it holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
+from yax_nb._frameworks.pytrees import Outline, dicts_in, flatten, is_array, is_tracer
+from yax_nb._jaxpr.markers import mark
+from yax_nb._trace.frames import MADE, CallFrame, Frame, ModuleFrame
+from yax_nb._trace.running.fields import Detacher
+from yax_nb._tree.symbols import KeyPath, shape_of
+
+_RESULTS_WITH_VARIABLES = 4  # any one result may turn out dead, and take its marker along
+
+
+class Marking:
+    def __init__(self) -> None:
+        self.detach = Detacher()
+        self._inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
+        self._shapes: dict[Frame, dict[tuple[str, KeyPath], tuple[int, ...]]] = {}  # of each model's variables
+
+    def begin(self, arrays: Sequence[Any]) -> None:
+        self._inputs = {id(array): index for index, array in enumerate(arrays)}
+
+    def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
+        leaves, treedef = flatten((args, kwargs))
+        frame.takes = Outline(leaves, treedef)
+        frame.statics = [None if value else self.detach(leaf) for leaf, value in zip(leaves, frame.takes.values)]
+        return [leaf for leaf, value in zip(leaves, frame.takes.values) if value]
+
+    def call(self, frame: CallFrame, host: Host | None, arrays: list[Any], given: Args, run: Callable[[], Any]) -> Any:
+        """Runs the call, which is `given` these values with `arrays` in them, and returns its marked result."""
+        before = self._before(frame, host) if host and isinstance(frame, ModuleFrame) and frame.top is frame else []
+        for index, array in enumerate(arrays):
+            mark(array, "in", index)
+        shared = {*map(id, given), *map(id, dicts_in(given))} if not all(map(is_array, given)) else set()
+        out = run()
+        variables = self._after(frame, host, before) if host and isinstance(frame, ModuleFrame) else []
+        leaves, treedef = flatten(out)
+        frame.gives, marked = Outline(leaves, treedef), dict[int, Any]()
+        for index, array in enumerate(leaf for leaf, value in zip(leaves, frame.gives.values) if value):
+            marked.setdefault(
+                id(array), mark(array, "out", index, variables if index < _RESULTS_WITH_VARIABLES else ())
+            )
+        if not marked:
+            mark(0, "empty", 0, variables)
+        return _handed_on(out, marked, shared)
+
+    def _before(self, frame: ModuleFrame, host: Host) -> list[Held]:
+        held, frame.initializes = host.all_variables(), host.is_initializing()
+        self._shapes[frame] = {item[:2]: shape_of(item.value) for item in held}
+        return held
+
+    def _after(self, frame: ModuleFrame, host: Host, before: list[Held]) -> list[Any]:
+        """Notes the variables that the tree needs from this call. Returns those that only a marker can tell."""
+        shapes, held, made = self._shapes[frame.top], before, []
+        if frame.top is frame:
+            made = host.new_variables(shapes)
+        else:
+            own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
+            held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]
+        indices = [*(self._inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
+        frame.variables = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, indices)]
+        return [item.value for item, at in zip(held, indices) if at is None]
+
+
+def _handed_on(value: Any, marked: Mapping[int, Any], shared: set[int]) -> Any:
+    """`value` with the tracers in its built-in containers marked.
+
+    Other objects, and containers that the caller holds too, must keep their identity and stay as they are.
+    """
+    if is_tracer(value):
+        return marked.get(id(value), value)
+    kind = type(value)
+    if kind is not tuple and id(value) in shared:
+        return value
+    if kind is tuple or kind is list:
+        return kind(_handed_on(item, marked, shared) for item in value)
+    if kind is dict:
+        return {key: _handed_on(item, marked, shared) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(_handed_on(item, marked, shared) for item in value)
+    return value

@@ -1,0 +1,238 @@
+"""Runs each call of a trace with the edits that are due at it."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from yax_nb._frameworks.interface import Args, Attachment, Host, Kwargs, Model, listening
+from yax_nb._frameworks.pytrees import Outline
+from yax_nb._trace import callsites
+from yax_nb._trace.frames import Action, Anchor, CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
+from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
+from yax_nb._trace.running.isolation import Inner
+from yax_nb._trace.running.marking import Marking
+from yax_nb._trace.running.regions import root_pass
+from yax_nb._trace.running.splicing import edit_equations
+from yax_nb._trace.running.stack import CallStack, Layer
+from yax_nb._tree.symbols import KeyPath
+
+T = TypeVar("T")
+_OF_A_MODULE, _OF_A_CALL = slice(0, 4), slice(2, 4)  # the fields of a `Name` that an anchor can be
+
+# Sees each model's outermost call first, with a way to make that call on another host.
+Hook = Callable[[Name, Host, Callable[[Host], Any]], None]
+
+
+class Recorder:
+    """To the frameworks it is a `Listener`, and to the actions a `Runner`."""
+
+    def __init__(self, hook: Hook | None = None) -> None:
+        self.stack, self.marking, self._hook = CallStack(), Marking(), hook
+        self.hits: set[tuple[Plan, Anchor]] = set()
+        self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
+        self.plans: set[Plan] = set()  # of every program that ran
+        self.checked: set[Hashable] = set()  # the other Moxes that it has called
+        self.extra_inputs: dict[Plan, Args] = {}
+        self._notes: dict[type, Any] = {}
+
+    def begin(self, arrays: Sequence[Any]) -> None:
+        """Called first thing inside the trace."""
+        self.marking.begin(arrays)
+        self.stack.open.restart()
+
+    def end(self) -> None:
+        """Lets go of all that belongs to the trace."""
+        self.extra_inputs, self._notes, self.marking = {}, {}, Marking()
+
+    def program(
+        self, plans: Sequence[Plan], attachment: Attachment | None, run: Inner, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Runs a function under plans of its own, on top of those that are in force."""
+        stack, outer = self.stack, self.stack.open
+        stack.note_nested_trace()
+        self.plans.update(plans)
+        frame = stack.new(Frame, "root", (*outer.frame.names, Name()))
+        with stack.entered(frame, outer.host, (*outer.layers, Layer(plans, len(outer.layers), attachment))):
+            run = functools.partial(self._body, frame, run)
+            if any(plan.needs_root_pass for plan in plans):
+                return root_pass(stack, run, args, kwargs)
+            return run(None, args, kwargs)
+
+    def module(self, host: Host, args: Args, kwargs: Kwargs, occurrence: Hashable = None) -> Any:
+        stack, line = self.stack, callsites.current_line()
+        outer, top = stack.open, stack.top(host.model)
+        if top is None:
+            stack.note_nested_trace()
+        occurrence = occurrence or outer.occurrence((host.path, host.method), line)
+        names = stack.names(host, occurrence, top)
+        if top is None and self._hook is not None:
+            self._hook(names[0], host, functools.partial(self._unhooked, args, kwargs, occurrence))
+        in_force, hits, added = stack.in_force_at(host, names), list[Hit](), outer.frame.added
+        while hit := self._next_rebuild(names, in_force):
+            assert isinstance(hit.action, Rebuild)
+            self.hits.add((hit.plan, hit.anchor))
+            hits.append(hit)
+            host, in_force = hit.action.rebuild(host), in_force._replace(rebuilt=(*in_force.rebuilt, hit))
+            if isinstance(hit.action, Renew):
+                added, in_force = hit.plan, stack.starting_at(in_force, host, hit.depth, hit.number)
+                renamed = stack.names(host, occurrence, top)
+                names = tuple(new._replace(exact=old.exact, top=old.top) for new, old in zip(renamed, names))
+        base: Inner = _run_method
+        for action in in_force.descending:
+            assert isinstance(action, Descending)
+            host, base = action.inherit(host, base, stack)
+        caller = next((frame for frame in outer.frame.lineage() if frame.kind in ("module", "function")), None)
+        is_own = isinstance(caller, ModuleFrame) and caller.model is host.model
+        frame = stack.new(
+            ModuleFrame,
+            "module",
+            names,
+            path=(*host.model.prefix, *host.path),
+            added=added,
+            in_force=in_force,
+            hits=tuple(hits),
+            line=line,
+            label=host.name,
+            function=host.function,
+            model=host.model,
+            module_ty=host.module_ty,
+            method=host.method,
+            fields={name: self.marking.detach(value) for name, value in host.fields().items()},
+            rngs=host.rngs(),
+            is_helper=is_own and caller is not None and caller.names[0].instance == names[0].instance,
+            outermost=top,
+        )
+        return self._call(frame, host, base, args, kwargs)
+
+    def function(
+        self, label: str, step: Hashable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, **notes: Any
+    ) -> Any:
+        names = self.stack.names_below(step, self.stack.open.occurrence(step, None))
+        frame = self.stack.new(CallFrame, notes.pop("kind", "function"), names, label=label, **notes)
+        return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
+
+    def stand_in(self, hit: Hit, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs) -> Any:
+        action = hit.action
+        assert isinstance(action, Running)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return action.run(Visit(self, frame, host, args, kwargs, inner, hit))
+
+        self.hits.add((hit.plan, hit.anchor))
+        kind = "edit" if isinstance(action, ModuleInstead) else "function"
+        notes = {"kind": kind, "added": hit.plan, "function": action.source, "hits": (hit,), "line": frame.line}
+        return self.function(action.label, (hit.plan, hit.anchor), run, *action.fit(args, kwargs), **notes)
+
+    def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
+        def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            names = owner.names if step is None else self.stack.names_below(step)
+            frame = self.stack.new(Frame, "original", names, added=owner.added, path=owner.path)
+            with self.stack.entered(frame, host, self.stack.open.layers[: len(names)]):
+                return base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
+
+        return run
+
+    def adding(self, step: Hashable, action: Action | None = None) -> AbstractContextManager[None]:
+        return self.stack.entered(self._edit_frame(self.stack.names_below(step), action), self.stack.open.host)
+
+    # The rest of `Listener`
+
+    @property
+    def running(self) -> Host | None:
+        return self.stack.open.host
+
+    @running.setter
+    def running(self, host: Host | None) -> None:
+        self.stack.open.host = host
+
+    @property
+    def path(self) -> KeyPath:
+        return self.stack.open.frame.path
+
+    def callers(self) -> Iterator[tuple[Model, bool]]:
+        return ((frame.model, frame.is_helper) for frame in self.stack.open.frame.modules())
+
+    def needs_setup(self, host: Host) -> bool:
+        in_force = self.stack.open.frame.in_force
+        hits = self.stack.due(self.stack.names(host, None, self.stack.top(host.model)), in_force, _OF_A_MODULE)
+        actions = (hit.action for hit in hits if hit not in in_force.rebuilt)
+        return all(action.keeps_variables() for action in actions if isinstance(action, Rebuild))
+
+    def notes(self, kind: type[T]) -> T:
+        if kind not in self._notes:
+            self._notes[kind] = kind()
+        return self._notes[kind]
+
+    def _unhooked(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
+        self._hook = None
+        return self.module(host, args, kwargs, occurrence)
+
+    def _next_rebuild(self, names: Sequence[Name], in_force: InForce) -> Hit | None:
+        """Of several modules that were put in one place only the last is there, and nothing before it matters."""
+        hits = self.stack.due(names, in_force, _OF_A_MODULE)
+        pending = [hit for hit in hits if isinstance(hit.action, Rebuild) and hit not in in_force.rebuilt]
+        return next((hit for hit in reversed(pending) if isinstance(hit.action, Renew)), next(iter(pending), None))
+
+    def _call(self, frame: CallFrame, host: Host | None, base: Inner, args: Args, kwargs: Kwargs) -> Any:
+        arrays = self.marking.note_arguments(frame, args, kwargs)
+        run: Inner = functools.partial(self._body, frame, base)
+        for hit in [hit for hit in frame.hits if isinstance(hit.action, Renew)][-1:]:
+            run = functools.partial(self._around, hit, frame, run)
+        for hit in self.stack.due(frame.names, frame.in_force, _OF_A_MODULE if frame.kind == "module" else _OF_A_CALL):
+            if isinstance(hit.action, Instead):
+                frame.hits = (hit,)
+                return self._checked(frame, self.stand_in(hit, frame, host, run, args, kwargs))
+            if isinstance(hit.action, Around):
+                frame.hits += (hit,)
+                run = functools.partial(self._around, hit, frame, run)
+        with self.stack.entered(frame, host):
+            if frame.kind == "edit":
+                return run(host, args, kwargs)
+            given = (*args, *kwargs.values())
+            return self.marking.call(frame, host, arrays, given, lambda: self._checked(frame, run(host, args, kwargs)))
+
+    def _edit_frame(self, names: tuple[Name, ...], action: Action | None, **fields: Any) -> Frame:
+        frame = self.stack.new(Frame, "edit", names, **fields)
+        if isinstance(action, Descending):
+            frame.in_force = frame.in_force._replace(descending=(*frame.in_force.descending, action))
+        return frame
+
+    def _around(self, hit: Hit, frame: Frame, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        action, original = hit.action, self.as_before(frame, None, inner)
+        assert isinstance(action, Running)
+
+        def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            return action.run(Visit(self, frame, host, args, kwargs, original, hit))
+
+        self.hits.add((hit.plan, hit.anchor))
+        scope = self._edit_frame(
+            tuple(name.below(hit.plan) for name in frame.names), action, added=hit.plan, line=frame.line
+        )
+        with self.stack.entered(scope, host):
+            return self._body(scope, run, host, args, kwargs)
+
+    def _body(self, frame: Frame, base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs a frame's own code, with the edits of its equations."""
+        hits = self.stack.due(frame.names, frame.in_force, _OF_A_CALL, equations=True)
+        if not hits:
+            return base(host, args, kwargs)
+        self.sought.update((hit.plan, hit.anchor) for hit in hits)
+        return edit_equations(self, hits, base, host, args, kwargs)
+
+    def _checked(self, frame: CallFrame, out: Any) -> Any:
+        for hit in frame.hits:
+            known = hit.plan.expected.get(frame.names[hit.depth].exact)
+            plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
+            if known and known[0].matches(frame.takes) and not any(plan.resize for plan in plans):
+                hit.action.check(known[2], known[1], Outline.of(out))
+        return out
+
+
+def _run_method(host: Host, args: Args, kwargs: Kwargs) -> Any:
+    return host.run(args, kwargs)
+
+
+def running_recorder() -> Recorder | None:
+    active = listening.get()
+    return active if isinstance(active, Recorder) else None

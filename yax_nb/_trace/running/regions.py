@@ -1,0 +1,104 @@
+"""Rewrites the equations of one call while the trace runs.
+
+The call is traced on its own, rewritten, and evaluated in the enclosing trace. So a replacement sees what
+the module's own code sees, and enclosing transforms, differentiation included, apply to the new code.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.walker import Run, Splice, Walker
+from yax_nb._trace.folding.fold import Folder
+from yax_nb._trace.folding.grouping import Context
+from yax_nb._trace.folding.places import hits_at, place_of
+from yax_nb._trace.folding.variables import Inputs
+from yax_nb._trace.running.isolation import Inner, Isolated
+from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.node import Setting
+from yax_nb._tree.nodes import Expr, walk
+
+
+class Region:
+    """One call, traced on its own."""
+
+    def __init__(self, stack: CallStack, isolated: Isolated) -> None:
+        self.frame, self._isolated = stack.open.frame, isolated
+
+        def run() -> list[Any]:
+            stack.open.restart()
+            with jax.named_scope(WHOLE_PROGRAM) if self.frame.kind == "root" else nullcontext():
+                return isolated.run()
+
+        self.body = compat.body_of(jax.make_jaxpr(run)())
+        folder = Folder(self.body, stack.frames, Inputs((), (), ()))
+        self._tops, _ = folder.fold(Context(self.frame, Setting(path=self.frame.path), ()))
+        self.consts = folder.consts
+
+    def nodes(self) -> Iterator[Expr]:
+        for top in self._tops:
+            yield from walk(top)
+
+    def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[Address] = ()) -> Any:
+        """Evaluates the call, with these nodes replaced."""
+        placed: dict[tuple[Address, int], Splice] = {}
+        for node, splice in splices.items():
+            place = place_of(node)
+            if placed.setdefault((place.address, place.start), splice) is not splice:
+                raise EditError(
+                    f"`{kind_of(node)}` is the first step of a function that is edited too. "
+                    "Edit the function or its steps, not both."
+                )
+        return self._isolated.finish(Walker(placed, rewritten=rewritten).run(self.body, (), Run(())))
+
+
+def in_place_of(node: Expr, fn: Callable[[Run, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:
+    place = place_of(node)
+    return Splice(place.stop, place.operands, place.results, fn)
+
+
+# The index of the running iteration of the enclosing scans. Its operand only keeps it inside the loop.
+iteration_p = core.Primitive("yax_iteration")
+iteration_p.def_abstract_eval(lambda *_: jax.core.ShapedArray((), jnp.int32))
+batching.primitive_batchers[iteration_p] = lambda args, _: (iteration_p.bind(*args), None)
+
+
+def _iteration_jvp(primals: Any, _: Any) -> tuple[Any, Any]:
+    index = iteration_p.bind(*primals)
+    return index, ad.Zero(jax.typeof(index).to_tangent_aval())
+
+
+ad.primitive_jvps[iteration_p] = _iteration_jvp
+
+
+def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a whole program, then counts the iterations of its scans and disarms outdated derivative rules."""
+    plans = stack.open.layers[-1].plans
+    region = Region(stack, Isolated(run, None, args, kwargs))
+    splices, rewritten = {}, []
+    for node in region.nodes():
+        if node.tag == iteration_p.name:
+            splices[node] = in_place_of(node, _iteration)
+        elif place_of(node).context.custom_rule and any(hit.plan in plans for hit in hits_at(node)):
+            rewritten.append(place_of(node).address)
+    return region.finish(splices, rewritten)
+
+
+def _iteration(run: Run, *_: Any) -> list[Any]:
+    if run.iteration is None:
+        raise EditError(
+            "An edit that goes by iteration met its match outside any scan, or with arguments that are the "
+            "same in every iteration. Edit all iterations, or select a node that the loop's carry reaches. "
+            "On a model from `migrate`, call a method that was traced."
+        )
+    return [run.iteration]

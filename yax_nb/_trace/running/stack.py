@@ -1,0 +1,175 @@
+"""Follows the calls of a running trace: gives each one a name, a frame and a named scope."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core, source_info_util
+
+from yax_nb._errors import TraceError
+from yax_nb._frameworks.interface import Attachment, Held, Host, Model
+from yax_nb._jaxpr.markers import SCOPE_PREFIX
+from yax_nb._trace.callsites import Line
+from yax_nb._trace.frames import CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
+from yax_nb._tree.symbols import KeyPath
+
+MAX_CALL_DEPTH = 64
+MAX_CALLS = 200_000
+# Opened where a whole program is traced on its own, in a nested trace that no cache of JAX's will keep.
+WHOLE_PROGRAM = f"{SCOPE_PREFIX}program"
+
+_serial = itertools.count()
+F = TypeVar("F", bound=Frame)
+
+
+class Layer:
+    """The plans of one program. A Mox that is called inside a traced function adds a layer."""
+
+    def __init__(self, plans: Sequence[Plan], depth: int, attachment: Attachment | None) -> None:
+        self.plans, self.attachment = plans, attachment
+        self.calls: dict[Hashable, list[Hit]] = {}
+        self.equations: dict[Hashable, list[Hit]] = {}
+        self._families: dict[Model, Hashable] = {}
+        for number, plan in enumerate(plans):
+            for anchor, action in plan.actions.items():
+                table = self.calls if anchor.position is None else self.equations
+                table.setdefault(anchor.name, []).append(Hit(depth, number, plan, anchor, action))
+
+    def path_of(self, held: Held) -> KeyPath:
+        """Where these plans know the variable to be."""
+        return next((home.path for home in held.homes if home.attachment is self.attachment), held.path)
+
+    def home_of(self, host: Host, outer: Name) -> tuple[Hashable, KeyPath]:
+        """The family and path under which these plans know the module."""
+        for attachment, family, path in host.homes:
+            if attachment is self.attachment:
+                return family, path
+        return self._families.setdefault(host.model, (outer.instance, host.model.title)), host.path
+
+
+class _Open:
+    """The live side of the innermost frame."""
+
+    __slots__ = ("counts", "frame", "host", "layers", "nested", "state")
+
+    def __init__(self, frame: Frame, host: Host | None, layers: tuple[Layer, ...]) -> None:
+        self.frame, self.host, self.layers = frame, host, layers
+        self.restart()
+
+    def restart(self) -> None:
+        self.state = core.get_opaque_trace_state()
+        self.counts: dict[Hashable, int] = {}
+        self.nested: list[tuple[Any, dict[Hashable, int]]] = []
+
+    def occurrence(self, key: Hashable, line: Line | None) -> Hashable:
+        """Counts afresh in each nested trace, because `scan` may run its body more than once."""
+        state, counts, where = core.get_opaque_trace_state(), self.counts, None
+        if state != self.state:
+            counts = next((known for at, known in reversed(self.nested) if at == state), {})
+            if not counts:
+                self.nested.append((state, counts))
+            where = line
+        counts[key] = counts.get(key, 0) + 1
+        return counts[key], where
+
+
+class CallStack:
+    def __init__(self) -> None:
+        self.root = CallFrame("root", None, ())
+        self.frames: dict[str, Frame] = {}  # by the name of their scope
+        self.open = _Open(self.root, None, ())
+        self.may_be_cached = False  # JAX may keep a jaxpr that has our scopes in it
+
+    def new(self, cls: type[F], kind: str, names: tuple[Name, ...], **fields: Any) -> F:
+        """A frame below the open one."""
+        parent = self.open.frame
+        depth = parent.depth + (cls is ModuleFrame)
+        if depth > MAX_CALL_DEPTH or len(self.frames) >= MAX_CALLS:
+            raise TraceError(
+                f"The model is past what a tree can hold: {MAX_CALLS:,} module calls, nested {MAX_CALL_DEPTH} "
+                "deep. Trace a part of it, or turn long Python loops and recursion into a scan."
+            )
+        inherited: dict[str, Any] = {
+            "path": parent.path,
+            "added": parent.added,
+            "in_force": parent.in_force,
+            "depth": depth,
+        }
+        return cls(kind, parent, names, **inherited | fields)
+
+    @contextmanager
+    def entered(self, frame: Frame, host: Host | None, layers: tuple[Layer, ...] | None = None) -> Iterator[None]:
+        outer, tag = self.open, f"{SCOPE_PREFIX}{next(_serial)}"
+        self.frames[tag] = frame
+        self.open = _Open(frame, host, outer.layers if layers is None else layers)
+        try:
+            with jax.named_scope(tag):
+                yield
+        finally:
+            self.open = outer
+
+    def top(self, model: Model) -> ModuleFrame | None:
+        """The open call of that model."""
+        return next((frame.top for frame in self.open.frame.modules() if frame.model is model), None)
+
+    def names(self, host: Host, occurrence: Hashable, top: ModuleFrame | None) -> tuple[Name, ...]:
+        names = []
+        for depth, (layer, outer) in enumerate(zip(self.open.layers, self.open.frame.names)):
+            family, path = layer.home_of(host, outer)
+            instance = (family, path, (host.module_ty.__name__, host.alias))
+            exact = (outer.exact, path, host.method, occurrence)
+            outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
+            names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
+        return tuple(names)
+
+    def names_below(self, step: Hashable, exact_step: Hashable = None) -> tuple[Name, ...]:
+        return tuple(name.below(step, exact_step) for name in self.open.frame.names)
+
+    def due(self, names: Sequence[Name], in_force: InForce, keys: slice, equations: bool = False) -> list[Hit]:
+        """The actions anchored at these fields of a call's names, earliest first."""
+        found = [
+            hit
+            for layer, name, first in zip(self.open.layers, names, (*in_force.first_plans, *[0] * len(names)))
+            if (table := layer.equations if equations else layer.calls)
+            for key in name[keys]
+            for hit in table.get(key, ())
+            if hit.number >= first
+        ]
+        return sorted(found, key=lambda hit: hit.order) if found[1:] else found
+
+    def after(self, hit: Hit) -> Iterator[tuple[int, Plan]]:
+        """The plans in force that were made later, each with the depth of its layer."""
+        for depth, layer in enumerate(self.open.layers[: hit.depth + 1]):
+            yield from ((depth, plan) for plan in layer.plans[hit.number + 1 if depth == hit.depth else 0 :])
+
+    def in_force_at(self, host: Host, names: Sequence[Name]) -> InForce:
+        """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
+        in_force = self.open.frame.in_force
+        if in_force.first_plans:
+            path = (*host.model.prefix, *host.path)
+            around = (frame for frame in self.open.frame.modules() if path[: len(frame.path)] == frame.path)
+            owner = next((frame for frame in around if frame.model is host.model or not host.model.location), None)
+            in_force = in_force._replace(first_plans=owner.in_force.first_plans if owner else ())
+        # The parts of a module that a model holds can be called past it.
+        for depth, layer in enumerate(self.open.layers):
+            for number, plan in enumerate(layer.plans):
+                if plan.renewed:
+                    family, known = names[depth].instance[:2]
+                    if any((family, known[:length]) in plan.renewed for length in range(len(known))):
+                        in_force = self.starting_at(in_force, host, depth, number)
+        return in_force
+
+    def starting_at(self, in_force: InForce, host: Host, depth: int, number: int) -> InForce:
+        """For a module that this plan has put in. Inner layers are earlier, unless it has brought them along."""
+        own = {home.attachment for home in host.homes}
+        inner = [0 if layer.attachment in own else len(layer.plans) for layer in self.open.layers[depth + 1 :]]
+        pairs = itertools.zip_longest(in_force.first_plans, [*[0] * depth, number, *inner], fillvalue=0)
+        return in_force._replace(first_plans=tuple(map(max, pairs)))
+
+    def note_nested_trace(self) -> None:
+        """The transforms that cache a function's jaxpr start a new name stack, unlike `grad` and `vmap`."""
+        if root := next(iter(self.frames), None):
+            scopes = source_info_util.current_name_stack().stack
+            self.may_be_cached |= all(scope.name not in (root, WHOLE_PROGRAM) for scope in scopes)

@@ -1,0 +1,122 @@
+"""Sees the arguments and the result of chosen Python functions, which a jaxpr does not keep.
+
+While `noting` is on, each call of one ends in a marker that holds its arrays and a `CallNote` of the rest.
+"""
+
+import inspect
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+
+from yax_nb._errors import TraceError
+from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
+from yax_nb._jaxpr import markers
+
+# Part of the key of `jit`'s cache, which would otherwise hand back a jaxpr without the marker.
+_watched = jax.make_user_context(frozenset())
+_running: ContextVar[dict[int, Any]] = ContextVar("yax_running")  # arguments, by the id of the frame
+
+
+@dataclass(frozen=True, eq=False)
+class CallNote:
+    """The marker's operands are the tracers of `arguments`, then those of `result`."""
+
+    code: CodeType
+    arguments: Template  # a dict by parameter; the items of `*args` go by their index
+    result: Template
+
+
+def _on_call(frame: FrameType) -> None:
+    if frame.f_code in _watched.value:
+        names, rest, keywords, values = inspect.getargvalues(frame)
+        count = frame.f_code.co_argcount
+        given: list[tuple[Any, Any]] = [(name, values[name]) for name in names]
+        given[count:count] = enumerate(values[rest] if rest else ())
+        given += values[keywords].items() if keywords else ()
+        _running.get()[id(frame)] = take_arrays(given, is_tracer)
+
+
+def _on_return(frame: FrameType, value: Any) -> None:
+    if frame.f_code in _watched.value and id(frame) in _running.get():
+        (operands, arguments), (results, result) = _running.get().pop(id(frame)), take_arrays(value, is_tracer)
+        markers.mark(0, "call", CallNote(frame.f_code, arguments, result), [*operands, *results])
+
+
+@contextmanager
+def noting(codes: frozenset[CodeType]) -> Iterator[None]:
+    if codes <= _watched.value:
+        yield
+        return
+    token = _running.set(_running.get({}))
+    try:
+        with _hooks(codes), _watched(codes | _watched.value):
+            yield
+    finally:
+        _running.reset(token)
+
+
+if sys.version_info >= (3, 12):
+    _lock = threading.Lock()
+    _users: Counter[CodeType] = Counter()  # `sys.monitoring` is one for all threads
+    _NAME, _EVENTS = "yax_nb", sys.monitoring.events
+
+    def _tool() -> int:
+        names = {sys.monitoring.get_tool(number): number for number in (4, 3)}  # the rest are spoken for
+        if _NAME not in names and None not in names:
+            raise TraceError(f"This edit needs a tool id of `sys.monitoring`, and {list(names)} hold the free ones.")
+        if _NAME not in names:
+            sys.monitoring.use_tool_id(tool := names.setdefault(_NAME, names[None]), _NAME)
+            sys.monitoring.register_callback(tool, _EVENTS.PY_START, lambda *_: _on_call(sys._getframe(1)))
+            sys.monitoring.register_callback(tool, _EVENTS.PY_RETURN, lambda *a: _on_return(sys._getframe(1), a[2]))
+        return names[_NAME]
+
+    def _count(codes: frozenset[CodeType], change: int) -> None:
+        with _lock:
+            tool = _tool()
+            for code in codes:
+                _users[code] += change
+                sys.monitoring.set_local_events(tool, code, _EVENTS.PY_START | _EVENTS.PY_RETURN if _users[code] else 0)
+            if not _users.total():
+                _users.clear()
+                sys.monitoring.free_tool_id(tool)
+
+    @contextmanager
+    def _hooks(codes: frozenset[CodeType]) -> Iterator[None]:
+        _count(codes, 1)
+        try:
+            yield
+        finally:
+            _count(codes, -1)
+
+else:
+
+    def _profiler(codes: frozenset[CodeType]) -> Callable[[FrameType, str, Any], None]:
+        ids = set(map(id, codes))  # a code object's hash is slow
+
+        def profile(frame: FrameType, event: str, value: Any) -> None:
+            if id(frame.f_code) in ids:
+                if event == "call":
+                    _on_call(frame)
+                elif event == "return":
+                    _on_return(frame, value)
+
+        return profile
+
+    @contextmanager
+    def _hooks(codes: frozenset[CodeType]) -> Iterator[None]:
+        before: Any = sys.getprofile()
+        sys.setprofile(_profiler(codes | _watched.value))
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            # `cProfile` shows as an object that is no function.
+            before.enable() if before is not None and not callable(before) else sys.setprofile(before)

@@ -1,0 +1,100 @@
+"""What calling a Mox does: it evaluates the recording that fits the call, and makes one if there is none."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from yax_nb._errors import YaxError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import is_tracer
+from yax_nb._trace.arguments import Signature, jax_context, take_call
+from yax_nb._trace.program import Program
+from yax_nb._trace.recording import Recording
+from yax_nb._trace.running.recorder import running_recorder
+from yax_nb._tree.nodes import Mox, require_root
+from yax_nb._tree.symbols import path_text
+
+CACHE_SIZE = 32
+
+
+class Traces:
+    """The recordings of one program, one for each signature that it was called with."""
+
+    def __init__(self, program: Program, like: Mox | None = None) -> None:
+        self.program = program
+        self._like = like  # for a model that carries its edits: the user's trace of this method
+        self._base: Recording | None = None  # the recording that the user holds; later ones answer to it
+        self._base_key: Hashable = None
+        self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def start(self, signature: Signature) -> Recording:
+        self._base = Recording(self.program, signature, self)
+        self._base_key = signature.key(self._base.unordered)
+        self._remember((self._base.context, self._base_key), self._base)
+        return self._base
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (recorder := running_recorder()) is None:
+            recording, arrays, objects = self.prepare(args, kwargs)
+            require_values(arrays, recording.signature)
+            return recording.finish(jax.core.eval_jaxpr(recording.plain, recording.body.consts, *arrays), objects)
+        if self._base is not None and self not in recorder.checked:
+            recorder.checked.add(self)
+            # Edits of the caller's may have changed the weights, so that we alone cannot run on them.
+            if self.program.plans and not any(layer.plans for layer in recorder.stack.open.layers):
+                self._record_again(take_call(args, kwargs)[0])
+            else:
+                self._base.require_unchanged()
+        return self.program.run(recorder, args, kwargs)  # so that the outer tree has our modules too
+
+    def prepare(self, args: Args, kwargs: Kwargs) -> tuple[Recording, list[Any], list[Any]]:
+        """The recording for a call, the call's arrays, and its objects."""
+        signature, arrays, objects = take_call(args, kwargs)
+        key = (jax_context(), signature.key(self._base.unordered if self._base else frozenset()))
+        with self._lock:
+            recording = self._cache.get(key)
+        if recording is None:
+            recording = self._record_again(signature)
+        self._remember(key, recording)
+        return recording, arrays, objects
+
+    def _record_again(self, signature: Signature) -> Recording:
+        base = self._base
+        # Once a static argument has been changed in place, the first call cannot be made again.
+        if base and base.signature.key(base.unordered) == self._base_key:
+            base.require_unchanged()
+        recording = Recording(self.program, signature, self)
+        if base and self.program.plans and any(frame.model.location for frame in recording.module_frames):
+            base.require_known(recording.foreign_plans)
+        for plan in self.program.plans:
+            if first := base.mox if base else self._like:
+                plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode
+        return recording
+
+    def _remember(self, key: Hashable, recording: Recording) -> None:
+        if any(map(is_tracer, recording.body.consts)):
+            return  # the function closes over a value of a trace that will end
+        with self._lock:
+            self._cache[key] = recording
+            self._cache.move_to_end(key)
+            if len(self._cache) > CACHE_SIZE:
+                self._cache.popitem(last=False)
+
+
+def traces_of(mox: Any) -> Traces:
+    traces = require_root(mox)._runner
+    assert isinstance(traces, Traces)
+    return traces
+
+
+def require_values(arrays: Sequence[Any], signature: Signature) -> None:
+    for array, path in zip(arrays, signature.paths):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise YaxError(
+                f"Argument {path_text(path)} is a ShapeDtypeStruct, and running needs real arrays. "
+                "Pass weights from `model.init` or a checkpoint, or ask `jax.eval_shape(mox, ...)` for shapes."
+            )

@@ -1,0 +1,49 @@
+"""The dataflow of a tree as a Graphviz graph."""
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+from yax_nb._errors import QueryError, YaxError, warn
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
+from yax_nb._tree.nodes import Expr, require_node
+from yax_nb._views.graph.plan import Plan
+
+if TYPE_CHECKING:
+    import graphviz
+
+
+def to_graphviz(
+    mox: Expr, selection: Any = None, *, root: Any = None, depth: int | None = None, fold: bool = True
+) -> "graphviz.Digraph":
+    """As `repr(mox)`, but a picture: modules as boxes and clusters, values as arrows with their shapes.
+
+    `selection` is highlighted, and `root` selects the one node to draw. `depth` is how many levels
+    below it are opened; by default, as many as fit on a page. `fold` draws runs of like blocks once.
+    """
+    from yax_nb._views.graph.drawing import draw
+
+    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
+        raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
+    top, matches = focus(mox, selection, root)
+    return draw(Plan(top, matches, depth, fold), fit_page=depth is None)
+
+
+def focus(mox: Expr, selection: Any, root: Any) -> tuple[Expr, tuple[Expr, ...]]:
+    """The node to show, and the nodes to highlight."""
+    require_node(mox)
+    top = mox if root is None else _only(root, mox)
+    matches = () if selection is None else select(selection, mox)
+    if isinstance(selection, str) and not matches:
+        message = f"`{selection}` matches nothing, so nothing is highlighted. {no_match_hint(selection, mox)}"
+        warn(message.strip())
+    return top, matches
+
+
+def _only(root: Any, mox: Expr) -> Expr:
+    nodes = select(root, mox)
+    if not nodes:
+        raise QueryError(f"`root` matches nothing. {no_match_hint(root, mox)}".strip())
+    if len(nodes) > 1:
+        raise QueryError(f"`root` matches {len(nodes):,} nodes. Choose one, such as {nodes[0].xpath}")
+    return nodes[0]

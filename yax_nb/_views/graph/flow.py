@@ -1,0 +1,142 @@
+"""The arrows of a graph: which box hands which values to which."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from yax_nb._tree.nodes import walk
+from yax_nb._tree.symbols import Symbol, Var, describe
+from yax_nb._views.graph.plan import Copy, Part, walk_parts
+
+MAX_ENDS = 4  # inputs, or outputs, that get a box each
+
+
+class Arrow(NamedTuple):
+    """Values of these shapes, from one box to all that read them."""
+
+    tail: Part
+    heads: list[Part]
+    shapes: tuple[str, ...]
+    home: Part | None  # the cluster in which it forks
+
+
+class _Maker(NamedTuple):
+    part: Part
+    copy: Copy
+
+
+class Flow:
+    """Follows every value under `top`, so that closures and tied weights count like arguments."""
+
+    def __init__(self, top: Part) -> None:
+        root = top.nodes[0]
+        weights = {weight.symbol for weight in root._root.weights}
+        self.inputs = _ends("input", [s for s in root.arguments if isinstance(s, Var) and s not in weights])
+        self.outputs = _ends("output", root.outputs)
+        self._edges: dict[tuple[Part, Part], dict[Symbol, None]] = {}  # with an ordered set of values each
+        self.chained: set[Part] = set()  # runs in which a block feeds a later one
+
+        boxes = [part for part in walk_parts(top) if part.parts is None]
+        self._order = {part: index for index, part in enumerate([*self.inputs, *boxes, *self.outputs])}
+        self._makers = {symbol: _Maker(end, Copy(())) for end in self.inputs for symbol in end.symbols}
+        self.omitted = {box for box in boxes if box.kind == "glue" and _only_copies(box)}
+        self._originals = {
+            node.outputs[0]: node.arguments for box in self.omitted for copy in box.copies for node in copy.nodes
+        }
+        boxes = [box for box in boxes if box not in self.omitted]
+        uses = [(box, copy, self._register(box, copy)) for box in boxes for copy in box.copies]
+        uses += [(end, Copy(()), end.symbols) for end in self.outputs]
+        for part, copy, symbols in uses:
+            for symbol in symbols:
+                self._connect(symbol, part, copy)
+        self._omit_constants(boxes)
+        self.arrows: list[Arrow] = []
+        self.carries: dict[Part, list[Part]] = {}  # to the next iteration of a loop
+        self._bundle(top)
+
+    def _omit_constants(self, boxes: Sequence[Part]) -> None:
+        """Glue that reads only constants and weights, such as a causal mask, says nothing about the flow."""
+        fed = {head for _, head in self._edges}
+        results = {tail for tail, head in self._edges if head.kind == "output"}
+        self.omitted |= {box for box in boxes if box.kind == "glue"} - fed - results
+
+    def _bundle(self, top: Part) -> None:
+        forks: dict[tuple[Part, tuple[Symbol, ...]], list[Part]] = {}
+        for (tail, head), symbols in self._edges.items():
+            if tail in self.omitted:
+                continue
+            if self._order[tail] > self._order[head]:
+                self.carries.setdefault(tail, []).append(head)
+            else:
+                forks.setdefault((tail, tuple(symbols)), []).append(head)
+        around: dict[Part, tuple[Part, ...]] = {}
+        for part in walk_parts(top):
+            around.update(dict.fromkeys(part.parts or (), (*around.get(part, ()), part)))
+        for (tail, values), heads in forks.items():
+            # As deep as possible: a residual forks inside the block that it goes around.
+            groups = [(tail, head) for head in heads] + ([tuple(heads)] if len(heads) > 1 else [])
+            shared = max((_common([around.get(end, ()) for end in group]) for group in groups), key=len)
+            shapes = tuple(dict.fromkeys(describe(symbol.value) for symbol in values))
+            self.arrows.append(Arrow(tail, heads, shapes, shared[-1] if shared else None))
+
+    def length(self) -> int:
+        """Roughly how many rows all arrows cross together, which is what layout time depends on."""
+        pairs = sorted(((a.tail, head) for a in self.arrows for head in a.heads), key=lambda p: self._order[p[0]])
+        rows: dict[Part, int] = defaultdict(int)
+        for tail, head in pairs:
+            rows[head] = max(rows[head], rows[tail] + 1)
+        # As in the layout, a box such as a reshaped bias sinks to just above its readers.
+        entering = Counter(head for _, head in pairs)
+        for tail, leaving in groupby(reversed(pairs), key=lambda pair: pair[0]):
+            below = [rows[head] for _, head in leaving]
+            if entering[tail] <= len(below):
+                rows[tail] = min(below) - 1
+        return sum(rows[head] - rows[tail] for tail, head in pairs)
+
+    def _register(self, box: Part, copy: Copy) -> Sequence[Symbol]:
+        """Notes what the box makes, and returns what it takes from elsewhere."""
+        maker = _Maker(box, copy)
+        used: dict[Symbol, None] = {}
+        for top in copy.nodes:
+            for node in walk(top):
+                used.update(dict.fromkeys(node.arguments))
+                for symbol in node.outputs:
+                    # A function that returns its argument has not made it.
+                    if isinstance(symbol, Var) and symbol not in used:
+                        self._makers.setdefault(symbol, maker)
+        return [symbol for symbol in used if self._makers.get(symbol) is not maker]
+
+    def _connect(self, symbol: Symbol, head: Part, copy: Copy) -> None:
+        for made, (tail, made_in) in self._sources(symbol):
+            crossed = [a for (a, i), (b, j) in zip(made_in.blocks, copy.blocks) if a is b and i != j]
+            if crossed:
+                self.chained.add(crossed[0])
+            elif tail is not head:
+                self._edges.setdefault((tail, head), {})[made] = None
+
+    def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, _Maker]]:
+        stack, seen = [symbol], {symbol}
+        while stack:
+            symbol = stack.pop()
+            if symbol in self._makers:
+                yield symbol, self._makers[symbol]
+            elif isinstance(symbol, Var):
+                sources = self._originals.get(symbol, symbol._sources)
+                stack += (source for source in sources if source not in seen)
+                seen.update(sources)
+
+
+def _common(paths: Sequence[Sequence[Part]]) -> list[Part]:
+    return [row[0] for row in zip(*paths) if len(set(row)) == 1]
+
+
+def _only_copies(box: Part) -> bool:
+    return all(node.tag == "copy" for node in box.nodes)
+
+
+def _ends(kind: Literal["input", "output"], symbols: Sequence[Symbol]) -> list[Part]:
+    symbols = list(dict.fromkeys(symbols))
+    if len(symbols) > MAX_ENDS:
+        return [Part(kind, symbols=symbols)]
+    return [Part(kind, symbols=[symbol]) for symbol in symbols]

@@ -1,0 +1,207 @@
+"""The kernel's answers to the page. js/src/protocol.ts has the shape of each.
+
+A request carries the whole view that it is about, so one widget can be on show in several places.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from yax_nb._errors import YaxError
+from yax_nb._query.document import document_of
+from yax_nb._tree.nodes import Expr, is_module
+from yax_nb._views import rows
+from yax_nb._views.export.files import render
+from yax_nb._views.graph.convert import to_graphviz
+from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
+from yax_nb._views.widget.details import MAX_ITEMS, details
+from yax_nb._views.widget.heat import Heat, heat_columns
+from yax_nb._views.widget.search import Found, search
+
+Json = dict[str, Any]
+
+READY_ROWS = 150  # sent ahead, so that they unfold while the kernel is busy
+
+
+class _Scene(NamedTuple):
+    """A view, worked out."""
+
+    view: Json
+    outline: Outline
+    found: Found
+    matches: list[int]
+    heat: Heat | None
+
+
+class Session:
+    def __init__(self, root: Expr, given: tuple[Expr, ...] | None, frame: Any, variables: Mapping[str, Any]) -> None:
+        """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
+        self.index = Index(root)
+        self._given, self._frame, self._variables = given, frame, variables
+        self._heats: dict[str, Heat] = {}
+        self._searched: tuple[str, Found] | None = None
+        self._scene: _Scene | None = None
+
+    def find(self, query: str) -> Found:
+        searched = self._searched  # read once: JupyterLab's messages arrive on a thread of their own
+        if searched is None or searched[0] != query:
+            found = search(query, self.index, self._variables) if query.strip() else Found(self._given)
+            self._searched = searched = query, found
+        return searched[1]
+
+    def heat(self, column: str | None) -> Heat | None:
+        if column is None:
+            return None
+        if column not in self._heats:
+            self._heats[column] = Heat(self._frame, column, self.index)
+        return self._heats[column]
+
+    def nodes_of(self, key: str) -> tuple[Expr, ...]:
+        """The node of a row, or the like blocks of a run."""
+        first, _, rest = key.partition("-")
+        if not rest:
+            return (self.index.nodes[int(first)],)
+        outlines = [self._scene.outline] if self._scene else []
+        outlines += [Outline(self.index), Outline(self.index, primitives=True)]
+        entries = (outline.find(key)[-1] for outline in outlines)
+        return next((entry.nodes for entry in entries if entry.key == key), self.nodes_of(first))
+
+    def opening(self, query: str, column: str | None, picked: Sequence[str]) -> Json:
+        heat = self.heat(column)
+        target = picked[-1] if picked else None
+        view = {"query": query, "primitives": not self.index.modules, "only": False, "column": column}
+        view["pinned"] = list(picked)
+        scene = self._look(view)
+        opened = scene.outline.opening()
+        keys = [entry.key for entry in opened]
+        page = self.page(view, keys, reveal=target, match=0, spread=True)
+        sent = sum(map(len, page["lists"].values()))
+        page["lists"] |= self._lists(scene, scene.outline.breadth_first(opened, READY_ROWS - sent))
+        return {
+            "page": page,
+            "open": keys,
+            "summary": rows.summary(self.index),
+            "columns": heat_columns(self._frame) if heat else [],
+            "details": self.details(picked[-1], column) if picked else None,
+        }
+
+    def page(
+        self,
+        view: Json,
+        open: list[str],
+        reveal: str | None = None,
+        match: int | None = None,
+        spread: bool = False,
+        keep: Sequence[str] = (),
+    ) -> Json:
+        """The children of the open rows, and of those that must open to show the rest of the arguments.
+
+        Those are the row `reveal` or else the `match`th match; with `spread`, more matches; and `keep`.
+        """
+        try:
+            scene, error = self._look(view), ""
+        except YaxError as mistake:
+            scene, error = self._look({**view, "query": ""}), str(mistake)
+        outline = scene.outline
+        if reveal is None and match is not None and scene.matches:
+            reveal = str(scene.matches[match % len(scene.matches)])
+        *revealed, target = outline.find(reveal) if reveal else [outline.root]
+        if spread:
+            revealed += self._spread(scene)
+        revealed += (entry for key in keep for entry in outline.find(key)[:-1])
+        wanted = {*open, *(entry.key for entry in revealed)}
+        opened = [outline.root]
+        for entry in opened:
+            opened += (child for child in outline.children(entry) if child.key in wanted)
+        count = None if scene.found.nodes is None else len(scene.matches)
+        return {
+            "view": scene.view,
+            "root": self._row(scene, outline.root, None),
+            "lists": self._lists(scene, opened),
+            "revealed": list(dict.fromkeys(entry.key for entry in revealed)),
+            "target": reveal and target.key,
+            "found": {"count": count, "note": scene.found.note, "error": error},
+            "heatNote": scene.heat.note if scene.heat else "",
+        }
+
+    def children(self, view: Json, key: str) -> Json:
+        scene = self._look(view)
+        entry = scene.outline.find(key)[-1]
+        return self._lists(scene, [entry, *scene.outline.breadth_first([entry], READY_ROWS)])
+
+    def details(self, key: str, column: str | None) -> Json:
+        node, *others = self.nodes_of(key)
+        answer = details(node, self.index) | {"key": key}
+        if others:
+            answer["note"] = f"The first of the {len(others) + 1:,} nodes in this row."
+        if heat := self.heat(column):
+            answer["measured"] = heat.table(node, MAX_ITEMS)
+        return answer
+
+    def graph(self, query: str, key: str, depth: int | None) -> Json:
+
+        node = self.nodes_of(key)[0]
+        if not node.children and node is not self.index.root:
+            node = node.parent or node
+        picture = to_graphviz(node._root, self.find(query).nodes or None, root=node, depth=depth)
+        above = [each for each in node._ancestry if is_module(each) or each is self.index.root]
+        parent = self.index.numbers.get(above[-1]) if above else None
+        name, type_name = rows.name_and_type(node)
+        return {
+            "svg": render(picture, "svg").decode(),
+            "title": ": ".join(dict.fromkeys(filter(None, (name, type_name)))),
+            "parent": None if parent is None else str(parent),
+        }
+
+    def locate(self, xpath: str) -> str | None:
+        """The row of a box in the graph, which knows its node's `xpath`."""
+        node = document_of(self.index.root._root).by_xpath.get(xpath)
+        return str(self.index.numbers[node]) if node in self.index.numbers else None
+
+    def _look(self, view: Json) -> _Scene:
+        scene = self._scene
+        if scene is None or scene.view != view:
+            found, heat = self.find(view["query"]), self.heat(view["column"])
+            matches = found.nodes or ()
+            only = view["only"] and found.nodes is not None
+            pinned = [*matches, *(self.nodes_of(key)[0] for key in view["pinned"])]
+            if heat and not only:
+                pinned += (node for node in heat.nodes if not node._helper)
+            outline = Outline(self.index, primitives=view["primitives"], pinned=pinned, only=only)
+            numbers = [self.index.numbers[node] for node in matches]
+            self._scene = scene = _Scene(view, outline, found, numbers, heat)
+        return scene
+
+    def _spread(self, scene: _Scene) -> list[Entry]:
+        """Rows to open so that the first few screens of matches show. Repeats of a block stay folded."""
+        opened: dict[str, Entry] = {}
+        budget = 4 * SCREENFUL
+        for number in scene.matches[: 2 * budget]:
+            for entry in scene.outline.path(number)[:-1]:
+                if entry.kind == "more":
+                    break
+                if entry.key not in opened:
+                    budget -= len(scene.outline.children(entry))
+                    if budget < 0:
+                        return list(opened.values())
+                    opened[entry.key] = entry
+        return list(opened.values())
+
+    def _lists(self, scene: _Scene, entries: Iterable[Entry]) -> Json:
+        lists = {}
+        for entry in entries:
+            holder = next(each for each in reversed(scene.outline.find(entry.key)) if not each.inner).nodes[0]
+            lists[entry.key] = [self._row(scene, child, holder) for child in scene.outline.children(entry)]
+        return lists
+
+    def _row(self, scene: _Scene, entry: Entry, holder: Expr | None) -> Json:
+        span = self.index.span(entry.nodes)
+        first, last = bisect_left(scene.matches, span.start), bisect_left(scene.matches, span.stop)
+        is_match = entry.kind == "node" and first < last and scene.matches[first] == span.start
+        return {
+            **rows.describe(entry, holder, self.index),
+            "opens": scene.outline.opens(entry),
+            "match": is_match,
+            "hits": last - first - is_match,
+            "heat": scene.heat and scene.heat.cell(entry),
+        }

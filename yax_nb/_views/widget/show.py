@@ -1,0 +1,26 @@
+"""`show`. The widget's libraries load on first use."""
+
+from typing import TYPE_CHECKING, Any
+
+from yax_nb._tree.nodes import Expr, require_node
+
+if TYPE_CHECKING:
+    from yax_nb._views.widget.viewer import Viewer
+
+
+def show(mox: Expr, selection: Any = None, *, column: str | None = None) -> "Viewer":
+    """As `nnx.display`, but a live tree of calls with shapes, costs, a query box and a graph.
+
+    Args:
+        mox: a trace, or one node of it.
+        selection: a query or a plain word, to put in the query box; a node, to reveal and select; nodes
+            or rows of a `table`, to highlight; or the DataFrame of `stats`, `profile` or `sweep`, to draw
+            as a heat column that opens at the hottest node.
+        column: the column to draw. By default `time`, `change` or `std`, whichever is there.
+
+    Returns:
+        A widget whose `query` and `selected` follow the page and can be set. `matches` is what it found.
+    """
+    from yax_nb._views.widget.viewer import Viewer
+
+    return Viewer(require_node(mox), selection, column)

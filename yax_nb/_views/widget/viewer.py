@@ -1,0 +1,129 @@
+"""The widget that `show` returns."""
+
+from typing import Any
+
+import anywidget
+import pandas as pd
+import traitlets
+
+from yax_nb._errors import YaxError
+from yax_nb._query.selection import select
+from yax_nb._query.xpath import XPath
+from yax_nb._tree.nodes import Expr
+from yax_nb._views.html import asset, to_html
+from yax_nb._views.widget.heat import choose_column
+from yax_nb._views.widget.session import Session
+
+_CALLS = frozenset({"page", "children", "details", "graph", "locate"})
+
+
+class _Selection(traitlets.TraitType[tuple[Expr, ...], Any]):
+    """Takes any selection, and holds its nodes."""
+
+    default_value = ()
+
+    def validate(self, viewer: "Viewer", value: Any) -> tuple[Expr, ...]:
+        if value is None or (isinstance(value, tuple) and not value):
+            return ()
+        return select(value, viewer._live().index.root)
+
+
+class Viewer(anywidget.AnyWidget):
+    """A live tree table.
+
+    Attributes:
+        query: the text in the query box. Set it, or observe it as the user types.
+        selected: the nodes picked by clicking. Set it to any selection to reveal that.
+    """
+
+    # Text and not paths: anywidget would watch a path, and so keep every widget alive.
+    _esm = asset("widget.js")
+    _css = asset("widget.css")
+
+    query = traitlets.Unicode().tag(sync=True)
+    selected = _Selection()
+    _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)
+    _opening = traitlets.Dict().tag(sync=True)
+
+    _session: Session | None = None
+
+    def __init__(self, mox: Expr, selection: Any = None, column: str | None = None) -> None:
+        is_frame = isinstance(selection, pd.DataFrame)
+        if column is not None and not is_frame:
+            raise YaxError("`column` names a column of a DataFrame: `show(mox, stats(...)(*args), column=...)`.")
+        is_query = isinstance(selection, str | XPath)
+        nodes = None if selection is None or is_query else select(selection, mox)
+        column = choose_column(selection, column) if is_frame else None
+        is_node = isinstance(selection, Expr)
+        session = Session(
+            mox,
+            given=None if column or is_node else nodes,
+            frame=selection.copy() if column else None,
+            variables=selection.variables if isinstance(selection, XPath) else {},
+        )
+        query = str(selection) if is_query else ""
+        heat = session.heat(column)
+        first = heat.hottest if heat else selection if is_node else None
+        picked = [] if first is None else [str(session.index.numbers[first])]
+        opening = session.opening(query, column, picked)
+        # Nothing above has opened a comm, so a refusal leaves no widget behind.
+        self._session = session
+        super().__init__(query=query, _opening=opening, _picked=picked, layout={"width": "100%"})
+        self.on_msg(Viewer._answer)
+
+    @property
+    def matches(self) -> tuple[Expr, ...]:
+        """The highlighted nodes. Raises `QueryError` if the query in the box is malformed."""
+        return self._live().find(self.query).nodes or ()
+
+    def close(self) -> None:
+        """Removes the widget from the page, and lets go of the Mox."""
+        if self._session is not None:
+            self.selected = ()
+            self._session = None
+            self.layout.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return repr(self._session.index.root) if self._session else "A closed yax_nb widget"
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        if self._session is None:
+            return {"text/plain": repr(self)}
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        try:
+            marked = self.matches
+        except YaxError:  # the widget itself shows the mistake
+            marked = ()
+        return {**data, "text/html": to_html(self._session.index.root, (*marked, *self.selected))}, metadata
+
+    def _live(self) -> Session:
+        if self._session is None:
+            raise YaxError("This widget is closed. Call `show` for a new one.")
+        return self._session
+
+    def _nodes_picked(self) -> set[Expr]:
+        return {node for key in self._picked for node in self._live().nodes_of(key)}
+
+    @traitlets.observe("_picked")
+    def _follow_page(self, _: Any) -> None:
+        self.selected = self._nodes_picked()
+
+    @traitlets.observe("selected")
+    def _follow_python(self, _: Any) -> None:
+        if set(self.selected) != self._nodes_picked():
+            self._picked = [str(self._live().index.numbers[node]) for node in self.selected]
+
+    def _answer(self, request: dict[str, Any], _buffers: Any) -> None:
+        if request.get("name") not in _CALLS:
+            return
+        reply = {"id": request["id"]}
+        try:
+            reply["result"] = getattr(self._live(), request["name"])(**request["args"])
+        except YaxError as mistake:
+            reply["error"] = str(mistake)
+        except Exception as fault:
+            reply["error"] = f"{type(fault).__name__}: {fault}"
+            raise
+        finally:
+            self.send(reply)

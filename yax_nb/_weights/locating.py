@@ -1,0 +1,68 @@
+"""Which part of the traced call's arguments some weights are."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from yax_nb._edit.plan import Substitution, plans_of
+from yax_nb._edit.storage import collection_roots, outermost_calls
+from yax_nb._errors import EditError
+from yax_nb._trace.arguments import Signature, take_call
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of
+
+
+def weight_places(recording: Recording) -> list[KeyPath]:
+    """The parts of the arguments that hold weights, from whole arguments down to single collections."""
+    roots = [root for carried in outermost_calls(recording) for root in collection_roots(carried).values()]
+    roots += [frame.model.location for frame in recording.module_frames if frame.model.location]
+    return list({root[:length]: None for root in roots for length in range(1, len(root) + 1)})
+
+
+def plans_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
+    recording, earlier = recording_of(edited), recording_of(edited if since is None else since)
+    plans, done = plans_of(recording), () if since is None else plans_of(earlier)
+    if plans[: len(done)] != done or earlier.program.fn is not recording.program.fn:
+        raise EditError("`since` must be a Mox that `edited` was made from by `sub`, and this one is not.")
+    return plans[len(done) :]
+
+
+def shapes_at(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int, ...]]:
+    pairs = zip(signature.paths, signature.avals)
+    return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if path[: len(prefix)] == prefix}
+
+
+def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
+    return shapes_at(take_call((weights,), {})[0], (0,))
+
+
+def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
+    """Which part of the call's arguments `weights` is."""
+    given, relevant = shapes_in(weights), list(relevant)
+    places = {**dict.fromkeys(weight_places(recording)), **{path[:1]: None for path in relevant}}
+    if not places:
+        return (0,)
+    fitting = {}
+    for place in places:
+        expected = shapes_at(signature, place)
+        shared = expected.keys() & given.keys()
+        if expected.keys() == given.keys() or (shared and shared in (expected.keys(), given.keys())):
+            wrong = next((path for path in expected if path in shared and expected[path] != given[path]), None)
+            fitting[place] = wrong and f"{path_text(wrong)} has shape {given[wrong]}, not {expected[wrong]}"
+    matching = [place for place, fault in fitting.items() if not fault]
+    if not matching:
+        place = next(iter(places))
+        missing = next((path for path in shapes_at(signature, place) if path not in given), ())
+        fault = next(iter(fitting.values()), f"{path_text(missing) or 'every weight'} is missing")
+        raise EditError(
+            f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
+            "was given. An edited Mox takes what `migrate` returned; to migrate those further, pass `since=`."
+        )
+    below = {place: {p[len(place) :] for p in relevant if p[: len(place)] == place} for place in matching}
+    concerned = [place for place in matching if below[place]]
+    if any(below[place] != below[concerned[0]] for place in concerned):
+        raise EditError(
+            f"These weights fit both argument {path_text(concerned[0])} and {path_text(concerned[1])}, which "
+            "are treated differently. Trace a function that takes both in one dict, and pass that dict."
+        )
+    return (concerned or matching)[0]

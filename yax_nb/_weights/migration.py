@@ -1,0 +1,139 @@
+"""`migrate`: the weights that go with an edited Mox."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit.plan import Substitution
+from yax_nb._edit.storage import mirrors_of
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.registry import framework_of
+from yax_nb._trace.arguments import Signature
+from yax_nb._trace.attached import attach
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
+from yax_nb._weights.locating import plans_since, prefix_of, shapes_at, shapes_in, weight_places
+
+
+def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = None) -> Any:
+    """The weights that `edited` takes, from those of the unedited trace, or of the Mox `since`.
+
+    `weights` is `variables`, a bare `params` or a model that holds its weights. Untouched weights are the very
+    same arrays, new ones are initialised from `key`, and unused ones are dropped. A model comes back as a new
+    model whose call is the edited computation.
+
+    Weights that an earlier edit has been trained with need `since`, or its new modules start afresh.
+    """
+    recording, plans = recording_of(edited), plans_since(edited, since)
+    before = plans[0].before if plans else recording.signature
+    prefix = prefix_of(
+        weights, before, recording, [*(p for plan in plans for p in plan.touched), *_edited_places(recording)]
+    )
+    if any(mirror[: len(prefix)] == prefix for plan in plans for mirror in plan.mirrors):
+        raise EditError(
+            "These weights come with an optimiser's state, which `migrate` cannot initialise. Pass the params "
+            "alone, and make the state anew from the result."
+        )
+    _require_unmigrated(weights, prefix, before, plans)
+    if since is None:
+        _notice_trained(weights, prefix, plans, recording)
+    return _migrated(weights, prefix, plans, key, recording, mirrored=False)
+
+
+def migrate_arguments(
+    edited: Mox, args: Args, kwargs: Kwargs, key: Any = None, since: Mox | None = None
+) -> tuple[Args, Kwargs, Any]:
+    """As `migrate`, for a whole call. Also returns the weights in it. An optimiser's new moments are zero."""
+    recording, plans = recording_of(edited), plans_since(edited, since)
+    arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    places = weight_places(recording)
+    touched = [path for plan in plans for path in (*plan.touched, *plan.mirrors)]
+    for name in {path[0] for path in (*places, *touched, *mirrors_of(recording))}:
+        arguments[name] = _migrated(arguments[name], (name,), plans, key, recording, mirrored=True)
+    held = next(
+        (value for place in sorted(places, key=len) if _is_weights(value := paths.read(arguments, place))),
+        None,
+    )
+    return *paths.rewrite_call(arguments, {}), held
+
+
+def _is_weights(value: Any) -> bool:
+    return isinstance(value, Mapping) or framework_of(value) is not None
+
+
+def _edited_places(recording: Recording) -> list[KeyPath]:
+    """A path for each place where a model is edited, to tell apart two models of one structure."""
+    owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
+    return [
+        (*owner.model.location, *frame.path, *(id(hit.action) for hit in frame.hits))
+        for owner, frame in owners
+        if owner and owner.model.location
+    ]
+
+
+def _migrated(
+    weights: Any,
+    prefix: KeyPath,
+    plans: Sequence[Substitution],
+    key: Any,
+    recording: Recording,
+    mirrored: bool,
+) -> Any:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights)):
+        key = None
+    elif key is None or isinstance(key, numbers.Integral):
+        key = jax.random.key(int(key or 0))
+    elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    weights = paths.rewrite(weights, {}) if _is_weights(weights) else weights
+    for plan in plans:
+        # So that migrating in steps gives what migrating at once does.
+        number = recording.program.plans.index(plan)
+        own_key = key if key is None or not number else jax.random.fold_in(key, number)
+        if own := plan.changes(weights, prefix, own_key, mirrored):
+            weights = paths.rewrite(weights, own)
+    return carry_edits(weights, prefix, recording, mirrors_of(recording) if mirrored else {})
+
+
+def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Mapping[KeyPath, KeyPath]) -> Any:
+    """Makes the models in `weights` compute what the recording does. Their mirrors keep the same structure."""
+    for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
+        for location in (model.location or (), *(mirror for mirror, root in mirrors.items() if root == model.location)):
+            if starts_with(location, prefix):
+                root = paths.read(weights, path := location[len(prefix) :])
+                if framework_of(root) is not model.framework:
+                    raise EditError(f"`migrate` takes the {model.framework.name} model itself, and not its state.")
+                weights = paths.rewrite(weights, {path: attach(root, model, recording)})
+    return weights
+
+
+def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, plans: Sequence[Substitution]) -> None:
+    old = {path[:length] for path in shapes_at(before, prefix) for length in range(len(path) + 1)}
+    for plan in plans:
+        for path in (path[len(prefix) :] for fresh in plan.fresh for path in fresh.paths):
+            if path not in old and jax.tree.leaves(paths.read(weights, path)):
+                raise EditError(
+                    f"These weights have {path_text(path)} already, and migrating would initialise it again. "
+                    "If they belong to an earlier edit, pass that Mox as `since=`."
+                )
+
+
+def _notice_trained(weights: Any, prefix: KeyPath, plans: Sequence[Substitution], recording: Recording) -> None:
+    """A replacement may have the old module's shapes, and then nothing tells its trained weights from the old."""
+    given = shapes_in(weights)
+    afters = [*(plan.before for plan in plans[1:]), recording.signature]
+    fitting = [count for count, after in enumerate(afters, 1) if shapes_at(after, prefix) == given]
+    fresh = (path for plan in plans[: max(fitting, default=0)] for each in plan.fresh for path in each.paths)
+    for path in (path[len(prefix) :] for path in fresh if path[: len(prefix)] == prefix):
+        if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(paths.read(weights, path))):
+            warn(
+                f"These weights fit the edited model too, and {path_text(path)} is initialised again. If they are the "
+                "original model's, pass the unedited Mox as `since=`. If they were trained after an edit, pass its Mox."
+            )
+            return

@@ -1,0 +1,91 @@
+"""The weights of chosen nodes: `mask`, `split` and `join`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from yax_nb._edit import notices
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.registry import framework_of, frameworks
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
+from yax_nb._trace.recording import recording_of
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+from yax_nb._weights.locating import prefix_of, shapes_in
+
+
+def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
+    recording, nodes = recording_of(mox), select(selection, mox)
+    if not nodes:
+        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
+    held = [weight for node in nodes for weight in node.weights]
+    if not held:
+        warn(f"What is selected, such as {nodes[0].xpath}, holds no weights, so nothing is picked.")
+    notices.of_uncalled(selection, nodes, mox)
+    for weight in (weight for weight in held if weight.argument is None):
+        raise EditError(
+            f"{path_text(weight.path)} is not an argument of the traced function, which closes over it or "
+            "computes it. Pass it in: `make_mox(model.apply)(variables, x)`."
+        )
+    paths = [weight.argument for weight in held if weight.argument]
+    prefix = prefix_of(weights, recording.signature, recording, paths)
+    picked = {path[len(prefix) :] for path in paths if path[: len(prefix)] == prefix}
+    given = shapes_in(weights)
+    if picked and picked.isdisjoint(given):
+        raise EditError(
+            f"These weights have none of the selected, such as {path_text(min(picked, key=repr))}. "
+            "Pass what `migrate` returned."
+        )
+    return picked
+
+
+def mask(selection: Any, mox: Mox, weights: Any) -> Any:
+    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere."""
+    picked = _picked(selection, mox, weights)
+    if framework := framework_of(weights):
+        return framework.mask(weights, picked)
+
+    def is_picked(keys: Any, _: Any) -> bool:
+        path = plain_keys(keys)
+        return path in picked or path[:-1] in picked  # a variable has its array one step down
+
+    return jax.tree.map_with_path(is_picked, weights)
+
+
+def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:
+    """The selected nodes' weights, and the rest. Each half has only its own keys."""
+    picked = _picked(selection, mox, weights)
+    if framework := framework_of(weights):
+        return framework.split(weights, picked)
+    if not isinstance(weights, Mapping):
+        raise EditError(
+            f"`split` takes variables, params or a model that holds its weights, not {type(weights).__name__}."
+        )
+    return _part(weights, {path[:n] for path in picked for n in range(len(path) + 1)}, ())
+
+
+def _part(tree: Mapping[Any, Any], picked: set[KeyPath], path: KeyPath) -> tuple[Any, Any]:
+    halves: tuple[dict[Any, Any], dict[Any, Any]] = ({}, {})
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and (*path, key) in picked:
+            for half, part in zip(halves, _part(value, picked, (*path, key))):
+                half.update({key: part} if part else {})
+        else:
+            halves[(*path, key) not in picked][key] = value
+    return type(tree)(halves[0]), type(tree)(halves[1])  # type: ignore[call-arg]
+
+
+def join(picked: Any, rest: Any) -> Any:
+    """Undoes `split`. Where both have a weight, that of `picked` wins."""
+    for framework in frameworks():
+        if (model := framework.join(picked, rest)) is not None:
+            return model
+    if not isinstance(picked, Mapping) or not isinstance(rest, Mapping):
+        raise EditError("`join` takes the two results of `split`, in the same order: `join(picked, rest)`.")
+    joined = dict(rest)
+    for key, value in picked.items():
+        both = isinstance(value, Mapping) and isinstance(rest.get(key), Mapping)
+        joined[key] = join(value, rest[key]) if both else value
+    return type(rest)(joined)  # type: ignore[call-arg]
