@@ -175,6 +175,18 @@ def test_an_input_too_large_to_compare_is_taken_anew(bare):
     assert_answers_about(bare, call)
 
 
+def test_a_data_frame_is_followed(bare):
+    call = "model.apply(variables, frame.to_numpy() * 2)"
+    bare.run("import pandas; frame = pandas.DataFrame(x)", f"%yax trace {call}", "frame.iloc[0, 0] = 9")
+    assert "`frame` changed" in assert_answers_about(bare, call)[0]
+    assert "again" not in assert_answers_about(bare, call)[0]
+
+
+def test_a_cell_names_its_call_once(book):
+    book.run("for _ in range(3):\n    %yax query //Dense")
+    assert book.printed.stdout == f"About `{CALL}`.\n"
+
+
 def test_local_names_are_followed(bare):
     bare.run("def go(y):\n    %yax trace jnp.abs(y)\n    y = y + 9\n    rows = %yax stats /*\n    return rows")
     assert list(bare.run("go(x)")["mean"]) == pytest.approx([9])

@@ -80,7 +80,7 @@ def test_training_needs_no_trace_and_a_new_mode_gets_one(bare, call):
     trained, printed, runs = look()
     assert (printed, runs) == (f"About `{call}`. Looked again: `net` changed.\n", 0)
     assert look() == (trained, f"About `{call}`.\n", 0)
-    assert_close(trained, bare.run("nnx.clone(net)(x).mean()"))
+    assert trained == pytest.approx(bare.run("float(nnx.clone(net)(x).mean())"), rel=1e-4)
 
     for change in (
         "net.eval()",
@@ -90,7 +90,7 @@ def test_training_needs_no_trace_and_a_new_mode_gets_one(bare, call):
         bare.run(change)
         mean, printed, _ = look()
         assert "Traced again: `net` changed" in printed
-        assert_close(mean, bare.run("net(x).mean()"))
+        assert mean == pytest.approx(bare.run("float(net(x).mean())"), rel=1e-4)
     mean, printed, _ = look("-m mox")
     assert mean == trained and "keeps its earlier arguments" in printed
 

@@ -36,7 +36,7 @@ class Server:
     def __enter__(self):
         names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
         folders = {name: str(self.folder / f".{name.lower()}") for name in names}
-        tests = str(Path(__file__).parents[1])
+        path = os.pathsep.join(str(Path(__file__).parents[up]) for up in (1, 2))  # the tests, and this checkout
         options = [
             "--no-browser",
             "--allow-root",
@@ -57,7 +57,7 @@ class Server:
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "jupyterlab", *options],
-                env={**os.environ, **folders, "PYTHONPATH": tests},
+                env={**os.environ, **folders, "PYTHONPATH": path},
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )

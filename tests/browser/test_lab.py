@@ -330,3 +330,7 @@ def test_the_magics_from_trace_to_edit(lab):
         starters.append(lab.page.evaluate("navigator.clipboard.readText()"))
     lab.run(*starters)
     assert lab.value("bool((edited.output == edited.baseline).all())")
+
+    lab.run("model = nn.Sequential([nn.Dense(3)]); variables = model.init(jax.random.key(0), x)", "%yax tree")
+    expect(lab.page.get_by_text("Traced again: `model` and `variables` changed.")).to_be_visible()
+    expect(Viewer(lab).names()).to_have_text(["apply", "Sequential", "layers_0"])

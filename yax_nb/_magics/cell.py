@@ -10,7 +10,7 @@ from yax_nb._analyse.diff import diff
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
-from yax_nb._magics.commands import announce, whole_number
+from yax_nb._magics.commands import whole_number
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import Replacement
@@ -42,7 +42,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
             look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
         else:
             look = session.look(options.get("-m"), scope, runs=True)
-        announce(look, is_quiet=True)  # the report says what it is about
+        session.announce(look, scope, is_quiet=True)  # the report says what it is about
         before = look.subject.fitted()
         name = new_name("edited")
         mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)

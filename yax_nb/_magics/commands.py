@@ -19,7 +19,7 @@ from yax_nb._magics.core import Call
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Look, Subject
+from yax_nb._magics.subject import Subject
 from yax_nb._magics.trace import trace
 from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.hints import no_match_hint
@@ -53,7 +53,7 @@ class Request:
 
     def subject(self, *, runs: bool = False) -> Subject:
         look = self.session.look(self.line.options.get("-m"), self.scope, runs=runs)
-        announce(look, is_quiet=self.line.is_quiet)
+        self.session.announce(look, self.scope, is_quiet=self.line.is_quiet)
         return look.subject
 
     def mox(self) -> Mox:
@@ -92,14 +92,6 @@ def whole_number(option: str, text: str, scope: Scope) -> int:
     if type(value) is not int or not 0 <= value < 2**31:
         raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
     return value
-
-
-def announce(look: Look, *, is_quiet: bool) -> None:
-    """Says what an answer is about. That the notebook has changed is said even if the answer is hidden."""
-    if look.news or not is_quiet:
-        print(f"About {look.about}. {look.news}".rstrip(), flush=True)
-    if look.caveat:
-        _note(look.caveat)
 
 
 def _note(message: str) -> None:

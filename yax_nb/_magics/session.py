@@ -1,5 +1,7 @@
 """What the magics remember from one cell to the next."""
 
+import sys
+import weakref
 from typing import Any
 
 from yax_nb._errors import YaxError
@@ -21,6 +23,7 @@ class Session:
         self.current: Trace | Pinned | None = None
         self._failed: str | None = None
         self._traces: list[Trace] = []
+        self._said: tuple[Any, str] | None = None  # in which cell, and about what
 
     def begin_trace(self, text: str) -> None:
         """Until it succeeds, no other model may answer in its place."""
@@ -47,6 +50,17 @@ class Session:
             caveat = f"This is still the earlier `{chosen.name}`. For the new one: `%yax use {chosen.name}`."
             return look._replace(caveat=f"{caveat} {look.caveat}".strip())
         return look
+
+    def announce(self, look: Look, scope: Scope, *, is_quiet: bool) -> None:
+        """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""
+        running = scope.shell.displayhook.exec_result
+        cell = running and weakref.ref(running)  # it will hold the cell's value
+        is_repeat = cell is not None and self._said == (cell, look.about)
+        if look.news or not (is_quiet or is_repeat):
+            print(f"About {look.about}. {look.news}".rstrip(), flush=True)
+            self._said = cell, look.about
+        if look.caveat:
+            print(look.caveat, file=sys.stderr)
 
     def peek(self, name: str | None, scope: Scope) -> Mox | None:
         """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""

@@ -6,6 +6,7 @@ Where it errs, it is to be by seeing a change that makes no difference: that cos
 
 import contextlib
 import functools
+import gc
 import math
 import sys
 import weakref
@@ -18,6 +19,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
@@ -65,7 +67,10 @@ class _Mark(NamedTuple):
 
     kind: type
     identity: Any
-    contents: Any = None
+    contents: Any = None  # None where it was not opened
+
+    def is_same_but_for_opening(self, other: "_Mark") -> bool:
+        return self[:2] == other[:2] and (self.contents is None or other.contents is None)
 
 
 class _Place(NamedTuple):
@@ -93,7 +98,9 @@ class Snapshot:
     def changes(self, now: "Snapshot") -> list[str]:
         """The names behind which something is different."""
         paths = [path for path, mark in self.marks.items() if now.marks.get(path, mark) != mark]
-        return list(dict.fromkeys(str(path[0]) for path in paths or self.marks.keys() ^ now.marks.keys()))
+        # A shared object is opened where it is met first, and a change elsewhere can move that place.
+        causes = [path for path in paths if not self.marks[path].is_same_but_for_opening(now.marks[path])]
+        return list(dict.fromkeys(str(path[0]) for path in causes or paths or self.marks.keys() ^ now.marks.keys()))
 
     def written(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any] = {}) -> Scratch:
         """The counters and logs that a call, made since this snapshot, has moved on.
@@ -211,7 +218,7 @@ def _is_sealed(value: Any) -> bool:
 
 
 def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, type):
         yield "__bases__", value.__bases__
         # Of a library's class only the methods, which the user may have patched.
@@ -238,6 +245,8 @@ def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
     for name in _fields(kind):
         with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
             yield name, object.__getattribute__(value, name)
+    if _is_compiled(kind):
+        yield from (((gc, index), part) for index, part in enumerate(gc.get_referents(value)))
     is_ours = _package(kind) == "yax_nb"
     yield from (item for item in list(attributes_of(value).items()) if not (is_ours and item[0].startswith("_")))
 
@@ -248,6 +257,17 @@ def _static_fields(treedef: Any) -> Iterator[Any]:
         yield data
     for child in treedef.children():
         yield from _static_fields(child)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_compiled(kind: type) -> bool:
+    """Whether an extension keeps fields for it, as pandas does for the arrays of a DataFrame."""
+    return any(
+        type(member) is GetSetDescriptorType and not name.startswith("__")
+        for base in kind.__mro__
+        if _package(base) not in _SEALED and _package(base) not in sys.stdlib_module_names
+        for name, member in vars(base).items()
+    )
 
 
 _FIELDS: dict[type, tuple[str, ...]] = {
