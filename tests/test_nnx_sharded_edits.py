@@ -24,8 +24,8 @@ def test_a_scanned_replacement_is_sharded_and_named_like_the_old():
 
     with jax.set_mesh(mesh_of(AxisType.Auto)):
         model, new = Stack(), linear(1)
-        edited = yax.sub("//Linear", new, yax.make_mox(model)(X))
-        tuned = yax.migrate(edited, model)
+        edited = yax.sub("//Linear", new, mox := yax.make_mox(model)(X))
+        tuned = yax.migrate(edited, model, since=mox)
         abstract = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding), model)
         specs = [jax.tree.leaves(each)[0].sharding.spec for each in (tuned, yax.migrate(edited, abstract))]
         specs += jax.tree.leaves(nnx.get_partition_spec(nnx.state(tuned)))

@@ -37,14 +37,14 @@ def test_a_module_that_is_handed_to_a_replacement_keeps_its_edits():
 
 def test_nnx_replaces_a_module_and_then_with_one_of_the_first_type():
     model = nnx.Sequential(linear(0))
-    first = yax.sub("//Linear", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), yax.make_mox(model)(X))
-    assert_close(yax.migrate(yax.sub("//RMSNorm", linear(1), first), model)(X), linear(1)(X))
+    first = yax.sub("//Linear", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), mox := yax.make_mox(model)(X))
+    assert_close(yax.migrate(yax.sub("//RMSNorm", linear(1), first), model, since=mox)(X), linear(1)(X))
 
 
 def test_the_mask_of_one_nnx_copy_leaves_out_the_others():
     model = nnx.Sequential(linear(0), linear(1))
-    mox = yax.sub("//Linear", linear(2), yax.make_mox(model)(X))
-    new = yax.migrate(mox, model)
+    mox = yax.sub("//Linear", linear(2), original := yax.make_mox(model)(X))
+    new = yax.migrate(mox, model, since=original)
     assert jax.tree.leaves(yax.mask("(//Linear)[1]", mox, new)) == [True, True, False, False]
     assert len({leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(new)}) == 4
 
@@ -89,8 +89,8 @@ def test_a_migrated_model_warns_when_its_query_would_match_more():
 
 def test_an_earlier_edit_misses_a_part_of_a_replacement_that_is_called_directly():
     model = nnx.Sequential(nnx.Sequential(linear(0)))
-    mox = yax.sub("//Linear", yax.skip(), yax.make_mox(model)(X))
-    new = yax.migrate(yax.sub("/*/*/Sequential", nnx.Sequential(linear(1)), mox), model)
+    mox = yax.sub("//Linear", yax.skip(), original := yax.make_mox(model)(X))
+    new = yax.migrate(yax.sub("/*/*/Sequential", nnx.Sequential(linear(1)), mox), model, since=original)
     assert_close([new(X), new.layers[0].layers[0](X)], [linear(1)(X)] * 2)
 
 
@@ -106,8 +106,8 @@ def test_a_migrated_model_keeps_its_edits_as_a_replacement():
     part, model = nnx.Sequential(linear(1), nnx.relu), nnx.Sequential(nnx.Sequential(linear(0)))
     doubled = yax.sub("//Linear", yax.wrap(lambda f, x: 2 * f(x)), yax.make_mox(part)(X))
     part = yax.migrate(yax.sub("//relu", yax.call(jnp.sin), doubled), part)
-    mox = yax.sub("/*/*/Sequential", part, yax.make_mox(model)(X))
-    new = yax.migrate(mox, model)
+    mox = yax.sub("/*/*/Sequential", part, original := yax.make_mox(model)(X))
+    new = yax.migrate(mox, model, since=original)
     assert_close([mox(new, X), new(X)], [jnp.sin(2 * linear(1)(X))] * 2)
 
 
@@ -152,10 +152,10 @@ def test_models_that_are_migrated_alike_have_one_structure():
     assert_close(jax.tree.map(lambda a, b: b, one, other)(X), other(X))
 
 
-def test_a_cast_refuses_a_cache_that_comes_later():
+def test_a_cast_takes_a_cache_that_comes_later():
     model, x = nnx.Sequential(nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))), X[None]
     new = yax.migrate(yax.sub("//MultiHeadAttention", yax.cast(jnp.bfloat16), yax.make_mox(model)(x)), model)
     new.set_attributes(decode=True)
     new.layers[0].init_cache(x.shape)
-    with pytest.raises(yax.EditError, match="writes to a float32 cache"):
-        new(x[:, :1])
+    assert_close(new(x[:, :1]), model(x[:, :1]), 0.05)
+    assert new.layers[0].cached_key.dtype == jnp.float32 and new.layers[0].cached_key[:, 0].all()

@@ -15,10 +15,10 @@ MLP = nn.Sequential([nn.Dense(4), nn.tanh, nn.Dense(2)])
 def edited(model, *edits, x=X):
     """The Mox after these `(query, replacement)`s, with its weights. A third item allows resizing."""
     variables = randomised(model.init(KEY, x))
-    mox = yax.make_mox(model.apply)(variables, x)
+    mox = original = yax.make_mox(model.apply)(variables, x)
     for query, replacement, *resize in edits:
         mox = yax.sub(query, replacement, mox, resize=bool(resize))
-    return mox, randomised(yax.migrate(mox, variables))
+    return mox, randomised(yax.migrate(mox, variables, since=original))
 
 
 @pytest.mark.parametrize("first", [yax.skip(), nn.RMSNorm(name="rms")], ids=["skipped", "renamed"])
@@ -88,10 +88,10 @@ def test_a_frozen_teacher_stays_frozen_where_its_student_gets_a_new_module():
         return MLP.apply(weights["student"], X) - MLP.apply(weights["teacher"], X)
 
     weights = {name: randomised(MLP.init(KEY, X), seed) for seed, name in enumerate(("student", "teacher"))}
-    mox = yax.sub("/*/Sequential", yax.freeze(), yax.make_mox(distil)(weights))
+    mox = yax.sub("/*/Sequential", yax.freeze(), original := yax.make_mox(distil)(weights))
     mox = yax.sub("/*/Sequential[1]/Dense[2]", nn.Dense(2), mox)
     expected = {"student/params/layers_2/kernel", "student/params/layers_2/bias"}
-    assert trained(mox, yax.migrate(mox, weights)) == expected
+    assert trained(mox, yax.migrate(mox, weights, since=original)) == expected
 
 
 def test_freeze_warns_of_a_weight_that_is_used_outside_it():
@@ -135,9 +135,9 @@ def test_configure_keeps_a_submodule_that_another_method_uses():
 
 def test_migrate_warns_of_a_replacement_that_was_trained_after_a_further_edit():
     variables = Net().init(KEY, X)
-    mox = yax.sub('//Dense[@name="head"]', nn.Dense(3), yax.make_mox(Net().apply)(variables, X))
+    mox = yax.sub('//Dense[@name="head"]', nn.Dense(3), original := yax.make_mox(Net().apply)(variables, X))
     mox = yax.sub("//Block", yax.freeze(), mox)
-    weights = randomised(yax.migrate(mox, variables))
+    weights = randomised(yax.migrate(mox, variables, since=original))
     with pytest.warns(yax.YaxWarning, match="head/bias is initialised again"):
         yax.migrate(yax.sub("//Block/Dense", yax.lora(2), mox), weights)
 
@@ -260,8 +260,8 @@ def test_a_debug_print_does_not_keep_a_new_module_from_its_weights(lift, capsys)
             return nn.Dense(4)(x)
 
     head = nn.Dense(4, kernel_init=nn.initializers.zeros, bias_init=nn.initializers.ones)
-    mox = yax.sub("//Dense", head, yax.make_mox(lift(Chatty)())(X))
-    weights = yax.migrate(mox, randomised(jax.eval_shape(Chatty().init, KEY, X)))
+    mox = yax.sub("//Dense", head, original := yax.make_mox(lift(Chatty)())(X))
+    weights = yax.migrate(mox, randomised(jax.eval_shape(Chatty().init, KEY, X)), since=original)
     jax.effects_barrier()
     assert capsys.readouterr().out == ""
     assert_close(mox(weights, X), jnp.ones((2, 4)))

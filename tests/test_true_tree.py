@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 
 import flax.linen as nn
 import jax
@@ -256,3 +257,22 @@ def test_a_layer_that_is_read_but_never_called_is_named():
 def test_a_copy_of_a_mox_runs():
     mox, variables = traced(Net())
     assert_close(copy.deepcopy({"apply_fn": mox})["apply_fn"](variables, X), Net().apply(variables, X))
+
+
+def test_a_new_trace_sees_what_a_jitted_function_reads_now():
+    settings = {"gain": 1.0}
+    scaled = jax.jit(lambda x: x * settings["gain"])
+    assert_close(yax.make_mox(scaled)(X)(X), X)
+    settings["gain"] = 2.0
+    assert_close(yax.make_mox(scaled)(X)(X), 2 * X)
+
+
+def test_a_config_that_holds_a_function_is_traced_once():
+    @dataclasses.dataclass
+    class Config:
+        act: object
+
+    runs, config = [], Config(jax.nn.relu)
+    mox = yax.make_mox(lambda config, x: runs.append(1) or config.act(x))(config, X)
+    assert_close(mox(config, X), jax.nn.relu(X))
+    assert len(runs) == 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._edit.weights import migrate_arguments, weight_places
-from yax_nb._trace import compat, recording
+from yax_nb._trace import compat
 from yax_nb._trace.arguments import jax_context, take_call
 from yax_nb._trace.pytrees import is_array, is_stateful, is_tracer, take_arrays
 from yax_nb._trace.tracing import as_function, make_mox
@@ -81,8 +81,6 @@ def stateful_owner(fn: Any) -> Any:
 
 def trace(fn: Callable[..., Any], call: Call) -> tuple[Mox, tuple[Any, ...]]:
     """The Mox, and what it takes before the call's own arguments: a module's weights, or nothing."""
-    # Or `jit` and `scan` would hand back what they cached in an earlier trace, with the globals of then.
-    recording._clean_epochs.clear()
     function, args = as_function(fn, *call)
     return make_mox(function)(*args, **call.kwargs), args[: len(args) - len(call.args)]
 

@@ -18,6 +18,7 @@ Spot = tuple[CodeType, int]  # a function, and the offset of an instruction in i
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_JAX, _OURS, os.path.dirname(flax.__file__) + os.sep, os.path.dirname(functools.__file__))
+_IPYTHON = os.sep + "IPython" + os.sep
 _INSTALLED = os.sep + "site-packages" + os.sep
 
 NN_FUNCTIONS = {
@@ -49,8 +50,8 @@ def in_jax(filename: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
-    if filename.startswith(_LIBRARIES[:3]) or filename.startswith("<frozen"):
+def is_users(filename: str) -> bool:
+    if filename.startswith(_LIBRARIES[:3]) or filename.startswith("<frozen") or _IPYTHON in filename:
         return False
     return _INSTALLED in filename or not filename.startswith(_LIBRARIES[3])
 
@@ -83,7 +84,7 @@ def line_in(traceback: Any) -> Line | None:
 
 def _first_line(spots: Iterable[Spot]) -> Line | None:
     for code, offset in spots:
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
             return code.co_filename, next(lines, code.co_firstlineno)
     return None
@@ -92,11 +93,11 @@ def _first_line(spots: Iterable[Spot]) -> Line | None:
 def current_line() -> Line | None:
     """The user's line that is running."""
     frame: Any = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
 def definition(fn: Any) -> Line | None:
     code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
-    return (code.co_filename, code.co_firstlineno) if code and _is_users(code.co_filename) else None
+    return (code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None

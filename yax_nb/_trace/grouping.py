@@ -126,9 +126,8 @@ class _Scopes:
 
 def _without_echo(entries: Sequence[Any]) -> Sequence[Any]:
     """JAX gives a transposed `remat` its forward name stack twice."""
-    start = max((index + 1 for index, entry in enumerate(entries) if _is_transposed(entry)), default=len(entries))
-    middle = (start + len(entries)) // 2
-    return entries[:middle] if entries[start:middle] == entries[middle:] else entries
+    first, second = entries[: len(entries) // 2 + 1], entries[len(entries) // 2 + 1 :]
+    return first if [entry for entry in first if not _is_transposed(entry)] == list(second) else entries
 
 
 def _is_transposed(entry: Any) -> bool:

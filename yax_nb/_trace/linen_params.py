@@ -27,7 +27,7 @@ class ShapeChecks:
     def sparing(self, module: nn.Module) -> Iterator[None]:
         """Shadows `param` on this bound instance while one of its methods runs."""
         param = functools.partial(self._param, module)
-        if getattr(type(module).param, "__globals__", None) is vars(nn.module):  # nobody has overridden or patched it
+        if type(module).param is nn.Module.param and nn.Module.param.__globals__ is vars(nn.module):  # not patched
             vars(module).setdefault("param", param)
         try:
             yield

@@ -26,18 +26,14 @@ if TYPE_CHECKING:
     from yax_nb._trace.program import Program
 
 # `jit` runs no Python for a function that it has cached, and we would see no module. This context is part
-# of its cache key. A value is used again only if no cache can hold a module under it.
+# of its cache key. A value is used again only if no cache can hold a module or a function of the user's under it.
 _cache_epoch = jax.make_user_context(None)
 _epochs = itertools.count()
 _clean_epochs: list[int] = []
 
 
 @contextlib.contextmanager
-def _recording(active: recorder.Recorder) -> Iterator[None]:
-    try:
-        epoch = _clean_epochs.pop()
-    except IndexError:
-        epoch = next(_epochs)
+def _recording(active: recorder.Recorder, epoch: int) -> Iterator[None]:
     is_outermost = recorder.current.get() is None
     token = recorder.current.set(active)
     try:
@@ -52,8 +48,15 @@ def _recording(active: recorder.Recorder) -> Iterator[None]:
         ) from None
     finally:
         recorder.current.reset(token)
-    if not active.entered_nested_trace:
-        _clean_epochs.append(epoch)
+
+
+def _has_users_body(jaxpr: Any) -> bool:
+    """JAX may have cached it, with the globals of now."""
+    return any(
+        callsites.is_users(body.jaxpr.debug_info.func_filename or "") or _has_users_body(body.jaxpr)
+        for eqn in jaxpr.eqns
+        for body in compat.bodies(eqn)
+    )
 
 
 def trace(program: "Program", signature: Signature, active: recorder.Recorder) -> tuple[Any, Results]:
@@ -75,8 +78,15 @@ def trace(program: "Program", signature: Signature, active: recorder.Recorder) -
         return flat_results
 
     try:
-        with _recording(active):
-            return jax.make_jaxpr(flat)(*signature.avals), notes[0]
+        epoch = _clean_epochs.pop()
+    except IndexError:
+        epoch = next(_epochs)
+    try:
+        with _recording(active, epoch):
+            closed = jax.make_jaxpr(flat)(*signature.avals)
+        if not active.entered_nested_trace and not _has_users_body(closed.jaxpr):
+            _clean_epochs.append(epoch)
+        return closed, notes[0]
     except flax.errors.TraceContextError as error:
         if any(frame.model and frame.model.framework == "nnx" for frame in active.frames.values()):
             raise

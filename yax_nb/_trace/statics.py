@@ -6,6 +6,8 @@ import types
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import jax
+
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, enum.Enum)
 # A config is small. What is larger, such as a tokenizer's vocabulary, is not looked into.
@@ -16,7 +18,12 @@ class _Snapshot:
     """A value that cannot be hashed, compared with what it was at the time of the call."""
 
     def __init__(self, value: Any) -> None:
-        self.value = copy.deepcopy(value)
+        leaves = (leaf for _, item in _attributes(value) for leaf in jax.tree.leaves(item))
+        # A copy of a jitted function equals nothing.
+        self.value = copy.deepcopy(
+            value,
+            {id(leaf): leaf for leaf in (*leaves, *jax.tree.leaves(value)) if callable(leaf) and leaf is not value},
+        )
 
     def __hash__(self) -> int:
         return hash(type(self.value))
