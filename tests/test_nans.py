@@ -270,6 +270,7 @@ HANDLED = {
     "isnan": lambda x: jnp.isnan(spoil(x)).sum(),
     "isinf": lambda x: jnp.isinf(spoil(x)) | jnp.isposinf(spoil(x)) | jnp.isneginf(spoil(x)),
     "nan_to_num": lambda x: jnp.nan_to_num(jnp.log(x)).argmax(),
+    "fmax": lambda x: jnp.fmax(spoil(x), x),
     "nanargmax": lambda x: jnp.nanargmax(spoil(x)),
     "nanmedian": lambda x: jnp.nanmedian(spoil(x)) + jnp.nanpercentile(spoil(x), 30) + jnp.nanstd(spoil(x)),
     "where": lambda x: jnp.where(x > 0, jnp.log(x), 0).argmax(),
@@ -298,6 +299,7 @@ def test_a_nan_that_is_handled_decides_nothing(name, around):
 def test_hidden_overflows_and_nans_that_are_written_anew():
     assert find(lambda x: jnp.exp(99 * x).argmax(), X).node.tag == "exp"
     assert find(lambda x: jnp.exp(99 * x).astype(int), X).node.tag == "exp"
+    assert find(lambda x: x > jnp.nan, X).node.tag == "gt"
     found = find(lambda x: jnp.median(spoil(x)), X)
     assert (found.node.tag, found.hidden) == ("sqrt", False)
 

@@ -127,6 +127,9 @@ class _Tracker(Stepper):
         if name in ("freeze", "free_ref"):
             self._stored.pop(id(args[0]), None)
             return [_closed(out, *operands[0][1:]) for out in results]
+        if hiding.hider_of(eqn, 0, arrays):  # no result would show a literal NaN
+            origin = Origin(self.node, self.steps, traceback=eqn.source_info.traceback)
+            operands = [x._replace(codes=self.begin(origin, True)) if _is_bad_literal(x) else x for x in operands]
         changed = [] if name == "get" else list(filter(is_ref, args))
         outs = [*results, *(ref[...] for ref in changed)]
         blamed = [self._blame(eqn, at, operands, out, bool(hid)) for at, out in enumerate(outs)]
@@ -144,7 +147,7 @@ class _Tracker(Stepper):
         codes = hider = None
         with eqn.ctx.manager:
             if is_broken:
-                is_written = any(x.codes is None and _is_bad_literal(x.array) for x in args)
+                is_written = any(map(_is_bad_literal, args))
                 codes = spread.codes_of(eqn, position, args, out, self.begin(origin, is_written))
             if compat.tag_of(eqn) != "shard_map" and not _skips_nans(self.node):
                 hider = hiding.hider_of(eqn, position, [x.array for x in operands])
@@ -229,9 +232,11 @@ def _skips_nans(node: Expr) -> bool:
     return any(each.tag == "function_call" and each.name in hiding.SKIP_NANS for each in node._ancestry)
 
 
-def _is_bad_literal(value: Any) -> bool:
+def _is_bad_literal(value: Blamed) -> bool:
     """Any other array has been checked, so it would have a code."""
-    return (not isinstance(value, jax.Array) or not value.ndim) and state_of(np.asarray(value)) != FINITE
+    x = value.array
+    is_unchecked = value.codes is None and (not isinstance(x, jax.Array) or (is_inexact(x) and not x.ndim))
+    return is_unchecked and state_of(np.asarray(x)) != FINITE
 
 
 def _written(atom: Any, value: Any) -> Any:

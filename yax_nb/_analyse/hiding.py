@@ -18,8 +18,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
 _ORDERINGS = ("sort", "top_k", "approx_top_k")
 # These keep their operands apart, or ask on purpose.
 _HARMLESS = ("is_finite", "optimization_barrier", "device_put", "new_ref")
-# They sort NaNs to the end so as to leave them out.
-SKIP_NANS = ("nanmedian", "nanpercentile", "nanquantile")
+# They compare or sort NaNs so as to leave them out.
+SKIP_NANS = ("fmax", "fmin", "nanmedian", "nanpercentile", "nanquantile")
 
 
 class Hider(NamedTuple):

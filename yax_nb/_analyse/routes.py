@@ -45,7 +45,7 @@ class Step(NamedTuple):
         """`keys`, whose axes are these of the result, repeated along the others."""
         shape = self.out.shape
         if self.xp is np:
-            return np.expand_dims(keys, [axis for axis in range(len(shape)) if axis not in axes])
+            return np.expand_dims(keys, tuple(axis for axis in range(len(shape)) if axis not in axes))
         sharding = jax.typeof(self.out).sharding
         return lax.broadcast_in_dim(keys, shape, axes, out_sharding=sharding if any(sharding.spec) else None)
 

@@ -93,7 +93,9 @@ def _extreme(step: Step) -> Any:
 def _select(step: Step) -> Any:
     """A NaN that is written over a NaN, as in `median` and `searchsorted`, is still the old one."""
     keys = routes.select(step)
-    return step.xp.where((keys < INF) & (keys & WRITTEN > 0), step.least(step.keys), keys)
+    return step.xp.where(
+        step.xp.isnan(step.out) & ((keys == CLEAN) | (keys & WRITTEN > 0)), step.least(step.keys), keys
+    )
 
 
 def _absorbing(step: Step) -> Any:
