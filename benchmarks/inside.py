@@ -1,4 +1,4 @@
-"""The speed of `sweep`, the memory of `stats` and `find_nan`, and how much `profile` attributes.
+"""The speed of `sweep` and `find_nan`, the memory of `stats` and `find_nan`, and how much `profile` attributes.
 
 Memory is measured on the CPU, and needs Linux.
 """
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import yax_nb as yax
-from benchmarks.timing import report
+from benchmarks.timing import fresh, in_turn, report
 
 
 class Block(nn.Module):
@@ -73,6 +73,45 @@ def sweep_speed():
     report("24 edits, each compiled / one sweep", separate / swept, at_least=5)
 
 
+def nan_speed():
+    """On a 2-layer GPT-2. JAX compiles each eager operation on its first use, so a first run and a second differ."""
+    from transformers import FlaxGPT2LMHeadModel, GPT2Config
+
+    model = FlaxGPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=256, n_head=4, vocab_size=8000))
+    ids = jnp.asarray(np.random.default_rng(0).integers(0, 8000, (2, 64)))
+    broken = jax.tree.map(lambda leaf: leaf, model.params)
+    broken["transformer"]["h"]["0"]["mlp"]["c_proj"]["kernel"] *= 1e30
+
+    def logits(params, ids):
+        return model(ids, params=params).logits
+
+    def run_and_compile():
+        jax.block_until_ready(logits(model.params, ids))
+        jax.jit(fresh(logits)).lower(model.params, ids).compile()
+
+    def twice(fn):
+        jax.clear_caches()
+        return [in_turn(fn, rounds=1)[0] for _ in range(2)]
+
+    def searching(params):
+        search = yax.find_nan(yax.make_mox(logits)(params, ids))
+
+        def run():
+            assert (search(params, ids) is None) == (params is model.params)
+
+        return run
+
+    rounds = ([run_and_compile, searching(model.params), searching(broken)] for _ in range(3))
+    times = np.array([list(map(twice, rivals)) for rivals in rounds])
+    for run, when in enumerate(("first", "second")):
+        for rival, label in enumerate(("none", "one"), 1):
+            ratio, detail = (
+                np.median(times[:, rival, run] / times[:, 0, run]),
+                f"{np.median(times[:, rival, run]):.2f} s",
+            )
+            report(f"find_nan, {label} there / eager run + compilation, {when}", ratio, 3, detail=detail)
+
+
 def high_water_mark():
     return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
@@ -118,6 +157,7 @@ def attribution():
 
 def main():
     sweep_speed()
+    nan_speed()
     attribution()
     sys.stdout.flush()
     # With this the allocator gives freed arrays back at once, so the process's size follows them.
