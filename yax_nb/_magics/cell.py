@@ -149,7 +149,9 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str) -> str:
 
 
 def _figures(mox: Mox, run: comparison.Run | None = None) -> Figures:
-    costs = mox.attrs["num_params"], mox.attrs.get("flops")
+    figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"), flops_at_least=mox.attrs.get("flops_at_least"))
     if run is None:
-        return Figures(*costs)
-    return Figures(*costs, run.time, run.time_noise, run.peak_memory, run.is_out_of_memory)
+        return figures
+    return figures._replace(
+        time=run.time, time_noise=run.time_noise, peak_memory=run.peak_memory, out_of_memory=run.is_out_of_memory
+    )

@@ -37,6 +37,7 @@ class Figures(NamedTuple):
     time_noise: float = 0.0  # how much longer the median run took
     peak_memory: int | None = None  # bytes on each device
     out_of_memory: bool = False
+    flops_at_least: int | None = None  # where `flops` is not known
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +83,9 @@ class Report:
             _compared("parameters", old.num_params, new.num_params, "{:,}".format, is_cost=False),
             _compared("FLOPs", old.flops, new.flops, count),
         ]
+        for column, figures in enumerate((old, new), 1):
+            if figures.flops_at_least:
+                rows[1][column] = Cell(f"≥{count(figures.flops_at_least)}")
         if not self.why_not_run:
             times = _compared("time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise))
             for column, figures in enumerate((old, new), 1):

@@ -54,7 +54,8 @@ def frame(
         shared = [name for name in present if all(name in record for record in records)]
         # pandas hides the middle of a wide table, so the fields go after the attributes of every node.
         shared.sort(key=lambda name: name not in RESERVED)
-        columns = list(dict.fromkeys([*NAMES, *asked, *SIZES, *shared]))
+        bounds = ("flops_at_least", "uncounted") if any("uncounted" in record for record in records) else ()
+        columns = list(dict.fromkeys([*NAMES, *asked, *SIZES, *bounds, *shared]))
     data = {name: _column([record.get(name) for record in records], name) for name in columns}
     data["xpath"] = _column([node.xpath for node in nodes], "xpath")
     return stamp(pd.DataFrame(data), mox)
