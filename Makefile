@@ -2,6 +2,9 @@
 #   make test PYTHON=python3.12 VENV=.venv-3.12
 PYTHON ?= python3
 VENV ?= .venv
+# `make interop` has an environment of its own, since Gemma brings TensorFlow and needs Python 3.12.
+INTEROP_PYTHON ?= python3.12
+INTEROP_VENV ?= .venv-interop
 
 # uv installs no bytecode. Without any, each process of the tests would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +21,7 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test lint notebooks bundle benchmarks clean
+.PHONY: help quickstart lab test interop lint notebooks bundle benchmarks clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -33,6 +36,10 @@ lab: $(VENV)/.has-examples ## open the notebooks in JupyterLab
 
 test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+
+interop: ## check each operation on Gemma, Transformers and Diffusers; needs Python 3.12
+	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop
+	$(INTEROP_VENV)/bin/python -m interop $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/ruff check .
@@ -57,6 +64,10 @@ clean: ## remove build/ and the caches; keeps the virtual environment
 # The stamp says that the package is installed with that extra.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	@touch $@
+
+$(VENV)/.has-interop: pyproject.toml interop/excludes.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[interop]' --excludes interop/excludes.txt
 	@touch $@
 
 $(BIN)/uv:

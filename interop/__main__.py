@@ -1,0 +1,11 @@
+"""Runs pytest with the given arguments, on Gemma and on the rest: importing Gemma patches `nn.Module.param`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from pytest import ExitCode
+
+command = [sys.executable, "-m", "pytest", str(Path(__file__).parent), *sys.argv[1:]]
+codes = {subprocess.call([*command, "-m", part]) for part in ("gemma", "not gemma")}
+sys.exit(max(codes - {ExitCode.NO_TESTS_COLLECTED}, key=abs, default=ExitCode.NO_TESTS_COLLECTED))

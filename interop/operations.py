@@ -1,0 +1,177 @@
+"""Each operation does one thing through yax_nb's public API, and asserts that an oracle agrees."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import yax_nb as yax
+from interop import oracles
+from interop.oracles import assert_same, distance, flat, nested
+
+OPERATIONS = {}
+
+
+def operation(check):
+    OPERATIONS[check.__name__] = check
+    return check
+
+
+class NotApplicable(Exception):
+    pass
+
+
+class Subject:
+    """A model with weights, its trace, and its own results, which the operations share."""
+
+    def __init__(self, build):
+        self.build, self.model = build, build()
+        self.params, self.inputs = oracles.random_params(self.model.shapes), self.model.inputs
+        self.decodes = self.model.scores is not None
+        self.blocks = " | ".join(f"//{name}[not(@helper)]" for name in self.model.blocks)
+
+    @functools.cached_property
+    def mox(self):
+        return yax.make_mox(self.model.run)(self.params, self.inputs)
+
+    @functools.cached_property
+    def reference(self):
+        return oracles.compiled(self.model.run, self.params, self.inputs, gradients=not self.decodes)
+
+    @functools.cached_property
+    def expected(self):
+        return self.reference(self.params, self.inputs)
+
+    def results(self, fn, weights=None):
+        """The result of `fn` and, unless that is tokens, the gradients of all its weights."""
+        args = (self.params if weights is None else weights, self.inputs)
+        return oracles.compiled(fn, *args, gradients=not self.decodes)(*args)
+
+    def assert_edited(self, actual, expected):
+        assert distance(expected[0], self.expected[0]) > 0.01, "the oracle cannot tell this edit from none"
+        assert_same(actual[0], expected[0])
+        if not self.decodes:
+            assert_same(actual[1], expected[1])
+
+
+@operation
+def trace(s):
+    calls = yax.query("//module_call[@ephemeral='false'][@entrypoint='__call__']", s.mox)
+    expected = oracles.module_calls(s.model.run, s.params, s.inputs)
+    assert [(node.attrs["type"], node.attrs["path"]) for node in calls] == expected
+    products = yax.query(" | ".join(f"//{name}" for name in oracles.PRODUCTS), s.mox)
+    assert len(products) == oracles.products(s.model.run, s.params, s.inputs).total()
+
+
+@operation
+def values(s):
+    assert_same(jax.jit(s.mox)(s.params, s.inputs), s.expected[0])
+    one = jax.tree.map(lambda array: array[1:2], s.inputs)  # another batch size traces again
+    assert_same(jax.jit(s.mox)(s.params, one), s.expected[0][1:2])
+
+
+@operation
+def gradients(s):
+    if s.decodes:
+        raise NotApplicable
+    assert_same(s.results(s.mox)[1], s.expected[1])
+
+
+@operation
+def counts(s):
+    for name, count in s.model.blocks.items():
+        blocks = yax.query(f"//{name}[not(@helper)]", s.mox)
+        paths = [node.attrs["path"] for node in blocks]
+        # Decoding calls a block once to make its cache, and again in the loop.
+        assert len(set(paths) if s.decodes else paths) == count
+        assert [node.attrs["num_params"] for node in blocks] == [oracles.size(s.params, f"{path}/") for path in paths]
+    assert s.mox.attrs["num_params"] == oracles.size(s.params)
+    assert s.mox.attrs["param_bytes"] == sum(leaf.nbytes for leaf in jax.tree.leaves(s.params))
+
+
+@operation
+def swap(s):
+    edited = yax.sub(s.model.activation, yax.call(jnp.tanh), s.mox)
+    s.assert_edited(s.results(edited), s.results(s.build(tanh=True).run))
+
+
+def check_lora(s, kernels):
+    edited = yax.sub(kernels.query, yax.lora(rank=2, alpha=3), s.mox)
+    weights, rng = flat(yax.migrate(edited, s.params, jax.random.key(0))), np.random.default_rng(1)
+    for path in sorted(weights.keys() - flat(s.params).keys()):
+        if path.endswith("/b"):
+            assert not weights[path].any()
+            weights[path] = rng.normal(0, 0.3, weights[path].shape).astype(np.float32)
+    weights = nested(weights)
+    adapters = oracles.Adapters(kernels, s.params, weights, scale=3 / 2)
+    result, of_merged = s.reference(adapters.merged(), s.inputs)
+    s.assert_edited(s.results(edited, weights), (result, None if s.decodes else adapters.gradients(of_merged)))
+    assert_same(yax.merge(edited, weights), adapters.merged())
+
+
+@operation
+def lora(s):
+    check_lora(s, s.model.projections)
+
+
+@operation
+def lora_other(s):
+    if s.model.others is None:
+        raise NotApplicable
+    check_lora(s, s.model.others)
+
+
+@operation
+def cast(s):
+    edited, by_hand = yax.sub(s.model.whole, yax.cast(jnp.bfloat16), s.mox), s.build(dtype=jnp.bfloat16)
+    args = (s.params, s.inputs)
+    expected = oracles.products(by_hand.run, *args)
+    assert expected != oracles.products(s.model.run, *args), "the oracle cannot tell this edit from none"
+    assert oracles.products(edited, *args) == expected
+    result, exact = jax.jit(edited)(*args), s.expected[0]
+    assert (result.shape, result.dtype) == (exact.shape, exact.dtype)
+    if not s.decodes:
+        assert 0 < distance(result, exact) < 2 * distance(jax.jit(by_hand.run)(*args), exact)
+        return
+    # Rounding may break a near tie, so each token must be the best after those before it, within that rounding.
+    logits, rounded = (np.float32(jax.jit(model.scores)(*args, result)) for model in (s.model, by_hand))
+    chosen = np.take_along_axis(logits, np.asarray(result)[:, 1:, None], -1)[..., 0]
+    assert (logits.max(-1) - chosen).max() <= 2 * np.abs(rounded - logits).max()
+
+
+@operation
+def remat(s):
+    edited = yax.sub(s.blocks, yax.remat(), s.mox)
+    calls = [name for name, _ in oracles.module_calls(s.model.run, s.params, s.inputs) if name in s.model.blocks]
+    (checkpoint,) = oracles.equations(jax.checkpoint(lambda x: x), 0.0)
+    made = [each for each in oracles.equations(edited, s.params, s.inputs) if each.primitive is checkpoint.primitive]
+    assert len(made) == len(calls)
+    for actual, expected in zip(s.results(edited), s.expected):
+        if expected is not None:
+            assert_same(actual, expected)
+
+
+@operation
+def capture(s):
+    blocks, expected = yax.query(s.blocks, s.mox), oracles.intermediates(s.model, s.params)
+    if s.decodes:  # `capture` does not reach into the loop
+        blocks = [node for node in blocks if "encoder" in node.attrs["path"]]
+        expected = {path: value for path, value in expected.items() if "encoder" in path}
+    result, captured = jax.jit(yax.capture(blocks, s.mox))(s.params, s.inputs)
+    assert_same(result, s.expected[0])
+    assert len(captured) == len(expected)
+    assert_same({node.attrs["path"]: captured[node.xpath] for node in blocks}, expected)
+
+
+@operation
+def find_nan(s):
+    find = yax.find_nan(s.mox)
+    assert find(s.params, s.inputs) is None
+    params, path = flat(s.params), s.model.poisoned
+    params[path] = params[path].copy()
+    params[path].flat[5] = np.nan
+    found = find(nested(params), s.inputs)
+    assert found is not None
+    assert (found.phase, found.argument) == ("weight", f"0/{path}")
+    assert found.module.attrs["path"] == path.rpartition("/")[0]
