@@ -16,14 +16,14 @@ from yax_nb._edit.contractions import Contraction
 from yax_nb._edit.draft import Draft, Replacement, require_module
 from yax_nb._edit.modules import place_text
 from yax_nb._edit.storage import Stack, Storage, views_of
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._trace.actions import Action, Visit
 from yax_nb._trace.hosts import Args, Held, Host, Kwargs
 from yax_nb._trace.pytrees import is_stateful
 from yax_nb._trace.regions import Region
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
 NAME = "lora"
 _NO_KERNEL = (
@@ -65,6 +65,11 @@ class _Lora(Replacement):
                 f"{node.xpath} has {len(found) or 'none'}. {fix}"
             )
         weight = params[found[0].origin.stored]
+        for other in contractions.unreached(module, found):
+            warn(
+                f"`lora` on {node.xpath} adapts {path_text(weight.path)} and leaves {path_text(other.path)} as it "
+                "is, which is sliced, scaled or a set of experts. Adapt that with `wrap`."
+            )
         action = draft.once((NAME, instance_of(module)), lambda: self._adapt(module, found[0], weight, draft))
         if (action.layout.rank, action.alpha) != (self.rank, self.alpha):
             raise conflict(node, f"lora({self.rank}, {self.alpha})", f"lora({action.layout.rank}, {action.alpha})")
@@ -75,9 +80,10 @@ class _Lora(Replacement):
     def _adapt(self, node: Mox, found: Contraction, weight: Any, draft: Draft) -> "Adapted":
         storage, path = Storage.of(node, draft), node._setting.path
         place = storage.place("params", (*storage.own_path(path), NAME))
-        if (*path, NAME) in draft.taken:
+        if (*path, NAME) in draft.taken or any(place in fresh.paths for fresh in draft.edit.fresh):
+            shared = ", as it shares its scope with another adapted module" if (*path, NAME) not in draft.taken else ""
             raise EditError(
-                f"{node.xpath} has something named `lora` already. `merge` the first adapter, then add another."
+                f"{node.xpath} has something named `lora` already{shared}. `merge` the first adapter, then add another."
             )
         owner = next(n for n in reversed(found.node._ancestry) if isinstance(n, Mox))
         views = itertools.chain(views_of(owner), owner._variables.model.views)  # it may be another module's
@@ -162,6 +168,7 @@ class _AdapterHost:
     """Shows the adapter to the recorder as a submodule, in either framework."""
 
     module, module_ty, name, method, function = None, LoRA, NAME, "__call__", staticmethod(adapters.update)
+    alias = None
 
     def __init__(self, owner: Host, found: Contraction, layout: Layout, alpha: float, own: Mapping[Any, Held]) -> None:
         self.owner, self.found, self.layout, self.alpha, self.own = owner, found, layout, alpha, own
