@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -117,7 +118,9 @@ def gemma3(**variant):
     from gemma import gm
 
     kinds = (gm.nn.AttentionType.LOCAL_SLIDING, gm.nn.AttentionType.GLOBAL)
-    config = dataclasses.replace(gm.nn.Gemma3_1B.config, **GEMMA, attention_types=kinds)
+    # As Gemma3_1B, a class that cannot be imported without all of Kauldron's trainer.
+    options = {"final_logit_softcap": None, "use_qk_norm": True, "transpose_gating_einsum": True}
+    config = gm.nn.config.TransformerConfig(**GEMMA, **options, attention_types=kinds, global_base_frequency=10**6)
     embedding = Kernels("//Embedder", {"embedder/input_embedding": (1,)})
     return gemma(gm.nn.Transformer(config=config, dtype=jnp.float32), embedding, **variant)
 
@@ -218,7 +221,10 @@ def whisper(generate=False, tanh=False, dtype=jnp.float32):
 
 def t5(generate=False, tanh=False, dtype=jnp.float32):
     from transformers import FlaxT5ForConditionalGeneration, T5Config
+    from transformers.models.t5 import modeling_flax_t5
 
+    # T5 does not run at all without this: it calls `jnp.clip(x, a_max=...)`, a keyword that JAX has renamed.
+    modeling_flax_t5.jnp = types.SimpleNamespace(**{**vars(jnp), "clip": lambda x, a_max: jnp.clip(x, max=a_max)})
     sizes = {"d_model": WIDTH, "d_kv": 4, "d_ff": 24, "num_layers": LAYERS, "num_heads": 2}
     feed_forward = "gated-tanh" if tanh else "gated-gelu"
     config = T5Config(**TOKENS, **sizes, eos_token_id=2, feed_forward_proj=feed_forward, tie_word_embeddings=False)

@@ -93,7 +93,9 @@ def module_calls(fn, *args):
 
     def note(method, args, kwargs, context):
         if context.method_name == "__call__":
-            calls.append((type(context.module).__name__, "/".join(context.module.path)))
+            # A tied head runs in an `apply` of its own, where it has a name and no path.
+            module = context.module
+            calls.append((type(module).__name__, "/".join(module.path) or module.name or ""))
         return method(*args, **kwargs)
 
     jax.clear_caches()  # or an `nn.jit` in the model would not run its modules again

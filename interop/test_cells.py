@@ -15,7 +15,10 @@ from interop.operations import OPERATIONS, NotApplicable, Subject
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 
 # For each cell that is "refused" or "warned", a pattern for its message. The page gives the cause.
-MESSAGES = {}
+NO_PRODUCT = "`lora` needs a module with one product"
+MESSAGES = {
+    **{(model, "lora_other"): NO_PRODUCT for model in MODELS if model != "unet"},
+}
 
 
 def documented():
