@@ -37,7 +37,8 @@ class Model:
     activation: str  # a query for the activations that `tanh=True` replaces
     whole: str  # a query for the modules that `dtype=` reaches
     projections: Kernels
-    others: Kernels | None  # an embedding, a scaled kernel or experts
+    others: Kernels | None = None  # an embedding, a scaled kernel or experts
+    shared: Kernels | None = None  # projections that share a scope
     poisoned: str  # the weight that gets a NaN
     scores: Callable | None = None  # if `run` decodes: (params, inputs, tokens) -> the logits behind tokens[:, 1:]
 
@@ -84,7 +85,6 @@ EINSUMS = {
     "*/kv_einsum/w": (2,),
     "*/attn_vec_einsum/w": (0, 1),
     "*/gating_einsum": (2,),
-    "*/linear": (0,),
     "*/per_layer_input_gate/w": (0,),
     "*/per_layer_projection/w": (0,),
     "*/router_logits/w": (0,),
@@ -108,7 +108,8 @@ def gemma(module, others, tanh=False, dtype=jnp.float32):
         blocks={"Block": module.config.num_layers},
         activation="//gelu",
         whole="//Transformer",
-        projections=Kernels("//Block//Einsum", EINSUMS),
+        projections=Kernels("//Block//Einsum[@weight_name!='linear']", EINSUMS),
+        shared=Kernels("//FeedForward/Einsum", {"*/gating_einsum": (2,), "*/linear": (0,)}),
         others=others,
         poisoned="layer_1/attn/q_einsum/w",
     )
@@ -145,8 +146,8 @@ def gemma4(**variant):
 
 def gemma4_experts(**variant):
     module = small_gemma4("Gemma4_26B_A4B", num_experts=4, top_k_experts=2, expert_dim=12, moe_dense_hidden_dim=24)
-    kernels = {"*/router_logits/w": (0,), "*/mlp/gating_einsum/w": (3,), "*/mlp/linear/w": (1,)}
-    return gemma(module, Kernels("//MoERagged", kernels), **variant)
+    # `lora` adapts the router alone, and must warn of that.
+    return gemma(module, Kernels("//MoERagged", {"*/router_logits/w": (0,)}), **variant)
 
 
 # Transformers' encoder-decoders.
@@ -295,7 +296,6 @@ def unet(tanh=False, dtype=jnp.float32):
         activation="//silu",
         whole="//FlaxUNet2DConditionModel",
         projections=Kernels("//Dense | //Conv", {"*/kernel": None}),
-        others=None,
         poisoned="mid_block/resnets_1/conv1/kernel",
     )
 

@@ -59,7 +59,10 @@ class Subject:
 def trace(s):
     calls = yax.query("//module_call[@ephemeral='false'][@entrypoint='__call__']", s.mox)
     expected = oracles.module_calls(s.model.run, s.params, s.inputs)
-    assert [(node.attrs["type"], node.attrs["path"]) for node in calls] == expected
+    assert [node.attrs["type"] for node in calls] == [name for name, _ in expected]
+    # Flax has no path for the outermost module of an `apply`, such as a tied head.
+    paths = [path for _, path in expected]
+    assert [path and node.attrs["path"] for node, path in zip(calls, paths)] == paths
     products = yax.query(" | ".join(f"//{name}" for name in oracles.PRODUCTS), s.mox)
     assert len(products) == oracles.products(s.model.run, s.params, s.inputs).total()
 
@@ -83,9 +86,10 @@ def counts(s):
     for name, count in s.model.blocks.items():
         blocks = yax.query(f"//{name}[not(@helper)]", s.mox)
         paths = [node.attrs["path"] for node in blocks]
-        # Decoding calls a block once to make its cache, and again in the loop.
+        # Decoding first calls a block in an `init`, for its cache. The weights of that call count for nothing.
         assert len(set(paths) if s.decodes else paths) == count
-        assert [node.attrs["num_params"] for node in blocks] == [oracles.size(s.params, f"{path}/") for path in paths]
+        sizes = [0 if path in paths[i + 1 :] else oracles.size(s.params, f"{path}/") for i, path in enumerate(paths)]
+        assert [node.attrs["num_params"] for node in blocks] == sizes
     assert s.mox.attrs["num_params"] == oracles.size(s.params)
     assert s.mox.attrs["param_bytes"] == sum(leaf.nbytes for leaf in jax.tree.leaves(s.params))
 
@@ -97,6 +101,8 @@ def swap(s):
 
 
 def check_lora(s, kernels):
+    if kernels is None:
+        raise NotApplicable
     edited = yax.sub(kernels.query, yax.lora(rank=2, alpha=3), s.mox)
     weights, rng = flat(yax.migrate(edited, s.params, jax.random.key(0))), np.random.default_rng(1)
     for path in sorted(weights.keys() - flat(s.params).keys()):
@@ -117,9 +123,12 @@ def lora(s):
 
 @operation
 def lora_other(s):
-    if s.model.others is None:
-        raise NotApplicable
     check_lora(s, s.model.others)
+
+
+@operation
+def lora_shared(s):
+    check_lora(s, s.model.shared)
 
 
 @operation

@@ -93,9 +93,7 @@ def module_calls(fn, *args):
 
     def note(method, args, kwargs, context):
         if context.method_name == "__call__":
-            # A tied head runs in an `apply` of its own, where it has a name and no path.
-            module = context.module
-            calls.append((type(module).__name__, "/".join(module.path) or module.name or ""))
+            calls.append((type(context.module).__name__, "/".join(context.module.path)))
         return method(*args, **kwargs)
 
     jax.clear_caches()  # or an `nn.jit` in the model would not run its modules again

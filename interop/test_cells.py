@@ -17,7 +17,9 @@ PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 # For each cell that is "refused" or "warned", a pattern for its message. The page gives the cause.
 NO_PRODUCT = "`lora` needs a module with one product"
 MESSAGES = {
-    **{(model, "lora_other"): NO_PRODUCT for model in MODELS if model != "unet"},
+    **{(model, "lora_other"): NO_PRODUCT for model in MODELS if model not in ("gemma4_experts", "unet")},
+    **{(model, "lora_shared"): "shares its scope" for model in MODELS if model.startswith("gemma")},
+    ("gemma4_experts", "lora_other"): "gating_einsum",
 }
 
 
