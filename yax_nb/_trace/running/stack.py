@@ -133,7 +133,7 @@ class CallStack:
             hit
             for layer, name, first in zip(self.open.layers, names, (*in_force.first_plans, *[0] * len(names)))
             if (table := layer.equations if equations else layer.calls)
-            for key in name[keys]
+            for key in tuple(name)[keys]
             for hit in table.get(key, ())
             if hit.number >= first
         ]
