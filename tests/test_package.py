@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,50 +10,53 @@ from pathlib import Path
 import yax_nb as yax
 
 PACKAGE = Path(yax.__file__).parent
-LAYERS = ["_errors", "_interpreter", "_tree", "_query", "_trace", "_edit", "_analyse", "_views", "_magics"]
+LAYERS = "_errors _tree _query _jaxpr _frameworks _trace _edit _weights _recipes _analyse _views _magics".split()  # noqa: SIM905
+FILES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports():
-    for path in PACKAGE.glob("_*/**/*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom | ast.Import):
-                start = [node.module] if isinstance(node, ast.ImportFrom) else []
-                for alias in node.names:
-                    yield path.relative_to(PACKAGE), ".".join([*start, alias.name]).split(".")
+def imported_by(module):
+    """Dotted names, wherever the import stands: in a function or under `TYPE_CHECKING` too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def own_imports(module):
+    names = (name for name in imported_by(module) if name.startswith("yax_nb"))
+    return {name if name in FILES else name.rpartition(".")[0] for name in names}
 
 
 def test_imports_point_one_way():
-    downward = {
-        (path.as_posix(), name[1])
-        for path, name in imports()
-        if name[0] == "yax_nb" and set(name[1:2]) & set(LAYERS) and LAYERS.index(name[1]) > LAYERS.index(path.parts[0])
-    }
-    assert downward == {("_tree/nodes.py", "_views")}
-    assert not {name[0] for path, name in imports() if path.parts[0] == "_tree"} & {
-        "flax",
-        "pandas",
-        "IPython",
-    }
+    def layer(module):
+        return LAYERS.index(module.split(".")[1]) if "." in module else len(LAYERS)
+
+    assert not [(module, other) for module in FILES for other in own_imports(module) if layer(other) > layer(module)]
 
 
-def test_no_import_cycle_hides_in_a_function():
-    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-    graph = {name: set() for name in paths}
-    for name, path in paths.items():
-        statements = ast.parse(path.read_text(encoding="utf-8")).body
-        run = (part for part in statements if not isinstance(part, ast.If))  # not `if TYPE_CHECKING:`
-        for node in (node for part in run for node in ast.walk(part)):
-            if isinstance(node, ast.ImportFrom):
-                graph[name] |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-            elif isinstance(node, ast.Import):
-                graph[name] |= {f"{alias.name}.__init__" for alias in node.names}
-    graph["yax_nb._tree.nodes"].remove("yax_nb._views.html")
-    assert set(graphlib.TopologicalSorter(graph).static_order()) >= paths.keys()
+def test_no_import_goes_round_in_a_circle():
+    graph = {module: own_imports(module) for module in FILES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
 
 
-def test_nothing_private_is_imported_from_jax_or_flax():
-    used = [name for _, name in imports() if name[0] in ("jax", "flax", "jaxlib")]
-    assert used and not [name for name in used if any(part.startswith("_") for part in name)]
+def test_only_the_frameworks_package_names_a_framework():
+    names = re.compile(r"(?<![a-z])(flax|linen|nnx|equinox|eqx)(?![a-z])", re.IGNORECASE)
+    outside = [module for module in FILES if not module.startswith("yax_nb._frameworks")]
+    assert not [module for module in outside if names.search(FILES[module].read_text(encoding="utf-8"))]
+
+
+def test_each_folder_says_what_it_is_for():
+    assert all(ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) for path in PACKAGE.rglob("__init__.py"))
+
+
+def test_nothing_private_is_imported_from_jax_or_a_framework():
+    used = [name for module in FILES for name in imported_by(module) if name.startswith(("jax", "flax", "equinox"))]
+    assert used and not [name for name in used if "._" in name]
 
 
 def test_every_export_is_listed_and_documented():
@@ -62,9 +66,10 @@ def test_every_export_is_listed_and_documented():
 
 
 def test_heavy_libraries_load_on_first_use():
-    heavy = "pandas lxml IPython anywidget ipywidgets graphviz pygraphviz flax.nnx tqdm executing psutil"
+    heavy = "pandas lxml IPython anywidget ipywidgets graphviz pygraphviz flax.nnx equinox tqdm executing psutil"
     code = (
-        "import sys, flax.linen; before = set(sys.modules); import yax_nb;"
+        "import sys, jax, flax.linen as nn; before = set(sys.modules); import yax_nb;"
+        "yax_nb.make_mox(nn.Dense(2))(jax.numpy.ones(2));"
         f"print([name for name in {heavy.split()} if name in set(sys.modules) - before])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -6,23 +6,57 @@ from typing import Any
 
 
 class YaxError(ValueError):
-    """A request that cannot be met. The message gives the cause and the fix."""
+    """A request that cannot be met. The message gives the cause and the fix.
+
+    >>> try:
+    ...     yax.sub("//Conv", yax.skip(), mox)
+    ... except yax.YaxError as error:
+    ...     print(str(error).partition(".")[0])
+    //Conv matches nothing
+    """
 
 
 class QueryError(YaxError):
-    """A malformed query, or a selection that does not belong to the Mox."""
+    """A malformed query, or a selection that does not belong to the Mox.
+
+    >>> try:
+    ...     yax.query("//Dense[@features==2]", mox)
+    ... except yax.QueryError as error:
+    ...     print(str(error).splitlines()[0])
+    `==` is not XPath. Write `=` to compare.
+    """
 
 
 class TraceError(YaxError):
-    """A function that cannot be traced into a true tree."""
+    """A function that cannot be traced into a true tree.
+
+    >>> try:
+    ...     yax.make_mox(variables)
+    ... except yax.TraceError as error:
+    ...     print(str(error).partition(".")[0])
+    `make_mox` takes a function or a module, not dict
+    """
 
 
 class EditError(YaxError):
-    """An edit that cannot be right, or weights that do not fit it."""
+    """An edit that cannot be right, or weights that do not fit it.
+
+    >>> try:
+    ...     yax.sub("//relu", yax.lora(2), mox)
+    ... except yax.EditError as error:
+    ...     print(str(error).partition(",")[0])
+    `lora` works on modules
+    """
 
 
 class YaxWarning(UserWarning):
-    """The result is right, but may not be what was meant."""
+    """The result is right, but may not be what was meant.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=yax.YaxWarning):
+    ...     yax.split("//relu", mox, variables)[0]  # it has no weights
+    {}
+    """
 
 
 def warn(message: str) -> None:

@@ -16,12 +16,12 @@ from yax_nb._analyse.spread import DELIBERATE, FINITE, ONLY_MINUS_INF, WRITTEN, 
 from yax_nb._analyse.stepping import Label, Stepper, Steps, with_own_refs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.walker import Run
+from yax_nb._jaxpr.walker import BodyRun
 from yax_nb._tree.nodes import Expr, kept_on_node
 from yax_nb._tree.symbols import dtype_of
 
 
-class Origin(NamedTuple):
+class Onset(NamedTuple):
     node: Expr
     steps: Steps
     given: Any = None  # the array, if it came in with one
@@ -45,11 +45,11 @@ def _watcher(root: Expr) -> Callable[[Any], Any]:
 class _Tracker(Stepper):
     def __init__(self, root: Expr, label: Label) -> None:
         super().__init__(root, label)
-        self.origins: dict[int, Origin] = {}  # by code
+        self.origins: dict[int, Onset] = {}  # by code
         self._watched = _watcher(root)
         self._stored: dict[int, tuple[Any, Any]] = {}  # by id, each ref and its contents
 
-    def begin(self, origin: Origin, is_written: bool = False) -> Any:
+    def begin(self, origin: Onset, is_written: bool = False) -> Any:
         code = 2 * len(self.origins) + WRITTEN * is_written
         self.origins[code] = origin
         return np.int32(code)
@@ -63,7 +63,7 @@ class _Tracker(Stepper):
             return Blamed(array, np.int32(DELIBERATE))
         if state == FINITE:
             return array
-        return Blamed(array, self.begin(Origin(self.node, {}, array if source is None else source)))
+        return Blamed(array, self.begin(Onset(self.node, {}, array if source is None else source)))
 
     def contents(self, value: Any) -> Any:
         """Of a ref. Any other value is itself."""
@@ -76,7 +76,7 @@ class _Tracker(Stepper):
         results = super().step_through(compat.Body(body.jaxpr, consts), args, address)
         return list(map(_written, body.jaxpr.outvars, results))
 
-    def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         args = list(map(_written, eqn.invars, args))
         if compat.tag_of(eqn) in ("scan", "while") and not eqn.effects and not _any_blamed(args):
             results, hid = self._alone(eqn, args)
@@ -103,10 +103,10 @@ class _Tracker(Stepper):
         if self.earliest(results) or _accounts_for(_masked(results), states):
             return results
         # Fused code rounds in its own way. Where that alone breaks a result, the whole call is to blame.
-        code = self.begin(Origin(self.node, self.steps))
+        code = self.begin(Onset(self.node, self.steps))
         return [Blamed(x, code) if state else x for x, state in zip(run()[0], states)]
 
-    def earliest(self, results: Sequence[Any]) -> Origin | None:
+    def earliest(self, results: Sequence[Any]) -> Onset | None:
         """Where the first of the NaNs began, or else the first of the infs that are not meant."""
         keys = [spread.least_keys(value) for value in results if isinstance(value, Blamed)]
         code = min(map(min, keys), default=int(CLEAN)) % spread.INF
@@ -114,7 +114,7 @@ class _Tracker(Stepper):
             return None
         return self.origins[code]._replace(is_hidden=all(shown % spread.INF >= DELIBERATE for shown, _ in keys))
 
-    def primitive(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def primitive(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         name, arrays = eqn.primitive.name, [_opened(arg).array for arg in args]
         operands = [_opened(self.contents(arg)) for arg in args]
         if compat.tag_of(eqn) == "shard_map" and not eqn.effects:
@@ -128,7 +128,7 @@ class _Tracker(Stepper):
             self._stored.pop(id(args[0]), None)
             return [_closed(out, *operands[0][1:]) for out in results]
         if hiding.hider_of(eqn, 0, arrays):  # no result would show a literal NaN
-            origin = Origin(self.node, self.steps, traceback=eqn.source_info.traceback)
+            origin = Onset(self.node, self.steps, traceback=eqn.source_info.traceback)
             operands = [x._replace(codes=self.begin(origin, True)) if _is_bad_literal(x) else x for x in operands]
         changed = [] if name == "get" else list(filter(is_ref, args))
         outs = [*results, *(ref[...] for ref in changed)]
@@ -142,7 +142,7 @@ class _Tracker(Stepper):
             return out
         if not _is_array(out):
             return out
-        origin = Origin(self.node, self.steps, traceback=eqn.source_info.traceback)
+        origin = Onset(self.node, self.steps, traceback=eqn.source_info.traceback)
         args = [x._replace(array=_as_numbers(x.array)) for x in operands if _is_array(x.array)]
         codes = hider = None
         with eqn.ctx.manager:
@@ -260,7 +260,7 @@ def _accounts_for(allowed: Sequence[int], states: Sequence[int]) -> bool:
     return all(state <= limit for state, limit in zip(states, allowed))
 
 
-def first_origin(root: Expr, label: Label, body: compat.Body, arrays: list[Any]) -> Origin | None:
+def first_origin(root: Expr, label: Label, body: compat.Body, arrays: list[Any]) -> Onset | None:
     """Where the NaN or inf in the results began, whether the program runs step by step or compiled."""
     tracker = _Tracker(root, label)
     own_body, own_arrays = with_own_refs(body, arrays)
@@ -276,4 +276,4 @@ def first_origin(root: Expr, label: Label, body: compat.Body, arrays: list[Any])
     allowed = _masked(results)
     del results
     states = list(map(state_of, tracker.at_once(*with_own_refs(body, arrays))))
-    return None if _accounts_for(allowed, states) else Origin(root, {})
+    return None if _accounts_for(allowed, states) else Onset(root, {})

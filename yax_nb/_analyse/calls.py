@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from yax_nb._errors import QueryError, YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._frameworks.pytrees import Outline, is_array, is_tracer
+from yax_nb._frameworks.pytrees import Skeleton, is_array, is_tracer
 from yax_nb._jaxpr import compat
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
@@ -21,19 +21,19 @@ from yax_nb._tree.nodes import Expr, Mox
 Grads = bool | Callable[[Any], Any]
 
 
-class Call(NamedTuple):
+class PreparedCall(NamedTuple):
     recording: Recording
     arrays: list[Any]
     objects: list[Any]
 
 
-def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> Call:
-    call = Call(*traces_of(mox).prepare(args, kwargs))
+def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> PreparedCall:
+    call = PreparedCall(*traces_of(mox).prepare(args, kwargs))
     require_values(call.arrays, call.recording.signature)
     return call
 
 
-def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> Call:
+def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> PreparedCall:
     call = prepare(mox, args, kwargs)
     if any(map(is_tracer, [*call.arrays, *call.recording.body.consts])):
         raise YaxError(f"`{name}` runs the model itself, on real values. Call it outside `jit`, `grad` and `vmap`.")
@@ -89,10 +89,10 @@ def objective(grads: Grads, output: Any) -> Any:
         return value
     if grads is True:
         raise YaxError(
-            f"`grads=True` needs a real scalar output, but the model returns {Outline.of(value)}. Pass a "
+            f"`grads=True` needs a real scalar output, but the model returns {Skeleton.of(value)}. Pass a "
             "function from the output to a scalar, such as `grads=lambda out: out.sum()`, or trace the loss."
         )
     raise YaxError(
-        f"The function given as `grads` must return one real scalar, but it returns {Outline.of(value)}. "
+        f"The function given as `grads` must return one real scalar, but it returns {Skeleton.of(value)}. "
         "End it with `.sum()` or `.mean()`."
     )

@@ -12,15 +12,16 @@ from yax_nb._analyse.calls import Grads, check_grads, find_again, matches, prepa
 from yax_nb._analyse.taps import Tapped
 from yax_nb._errors import YaxError
 from yax_nb._frameworks.pytrees import is_tracer
+from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
 
 
 def capture(
-    selection: Any, mox: Mox, *, reduce: Callable[[Any], Any] | None = None, grads: Grads = False
+    selection: Selection, mox: Mox, *, reduce: Callable[[Any], Any] | None = None, grads: Grads = False
 ) -> Callable[..., tuple[Any, "OrderedDict[str, Any]"]]:
-    """As Flax's `capture_intermediates`, but for any node, and also inside `scan`, `remat` and `cond`.
+    """As `jax.debug.print`, but returns the outputs of any nodes, also inside `scan`, `remat` and `cond`.
 
     Returns a function that takes the model's arguments and gives `(output, values)`. `values` maps each
     node's `xpath` to its output, with a leading axis for each enclosing scan, and zeros in an untaken branch.
@@ -28,6 +29,10 @@ def capture(
     `reduce` is applied to each array where it arises, in each iteration, and only its result is kept.
     With `grads` the values are gradients with respect to those outputs: of the model's scalar output if
     True, else of `grads(output)`.
+
+    >>> output, values = yax.capture("//relu", mox)(variables, x)
+    >>> [value.shape for value in values.values()]
+    [(3, 8)]
     """
     nodes = matches(selection, mox)
     check_grads(grads)

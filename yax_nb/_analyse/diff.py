@@ -48,6 +48,10 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     `params_change` and `flops_change` add up to the difference between the roots. `xpath` names the node in
     `after`, and `xpath_before` in `before`. Where FLOPs are not all known, `counted_flops_change` has the change
     in those that are, and `uncounted` says what it leaves out.
+
+    >>> changes = yax.diff(mox, yax.sub("//relu", yax.call(jax.nn.gelu), mox))
+    >>> list(zip(changes.status, changes.name))
+    [('removed', 'relu'), ('added', 'gelu')]
     """
     import pandas as pd
 

@@ -12,7 +12,7 @@ from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.stepping import OPENED, keep_finished
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.walker import Run, Walker
+from yax_nb._jaxpr.walker import BodyRun, Walker
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
 _ORDERINGS = ("sort", "top_k", "approx_top_k")
@@ -58,10 +58,10 @@ class _Watch(Walker):
         super().__init__(watchers={(address, 0): () for address in _addresses(jaxpr, ())})
 
     def flagged(self, body: compat.Body, args: Sequence[Any], address: Address) -> tuple[list[Any], Any]:
-        results = self.run(body, args, run := Run(address))
+        results = self.run(body, args, run := BodyRun(address))
         return results, functools.reduce(jnp.logical_or, map(jnp.any, run.taps.values()), _unset())
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if (run.address, index) in self.opened:
             if compat.tag_of(eqn) == "while":
                 with eqn.ctx.manager:

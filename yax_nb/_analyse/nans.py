@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from yax_nb._analyse.blame import Origin, first_origin
-from yax_nb._analyse.calls import Call, Grads, check_grads, is_inexact, is_ref, objective, prepare_concrete
+from yax_nb._analyse.blame import Onset, first_origin
+from yax_nb._analyse.calls import Grads, PreparedCall, check_grads, is_inexact, is_ref, objective, prepare_concrete
 from yax_nb._analyse.finding import Finding
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
 from yax_nb._frameworks.placement import named_sharding
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.walker import Run, Walker
+from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.places import counterparts, place_of
 from yax_nb._trace.recording import Recording, recording_of
@@ -33,6 +33,10 @@ def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]
     Returns a function that takes the model's arguments. It gives None, or where the trouble began: `.node`,
     its `.module`, `.iteration`, `.phase`, `.source` and `.inputs`. With `grads` (see `capture`) the gradient
     of the weights, or else of all arguments, is searched too.
+
+    >>> broken = yax.sub("//relu", yax.call(jnp.sqrt), mox)
+    >>> yax.find_nan(broken)(variables, x).node.tag
+    'sqrt'
     """
     recording_of(mox)
     check_grads(grads)
@@ -73,13 +77,13 @@ class _Derivative(Walker):
         def gradient(*arrays: Any) -> Any:
             def loss(moved: dict[int, Any]) -> Any:
                 given = [moved.get(index, array) for index, array in enumerate(arrays)]
-                return objective(grads, recording.finish(self.run(recording.body, given, Run(()))))
+                return objective(grads, recording.finish(self.run(recording.body, given, BodyRun(()))))
 
             return jax.value_and_grad(loss)({index: arrays[index] for index in learned})
 
         self.body = compat.body_of(jax.make_jaxpr(gradient)(*recording.signature.avals))
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         node = self._label(eqn, run.address, index)
         if node is None:
             return super().bind(eqn, index, args, run)
@@ -105,7 +109,7 @@ def _learned(recording: Recording) -> list[int]:
     ]
 
 
-def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding:
+def _finding(origin: Onset, in_gradient: bool, call: PreparedCall, mox: Mox) -> Finding:
     node, steps, argument = origin.node, origin.steps, None
     phase = "backward" if in_gradient else node._setting.phase
     inputs: tuple[Any, ...] = ()
@@ -135,7 +139,7 @@ def _finding(origin: Origin, in_gradient: bool, call: Call, mox: Mox) -> Finding
     return Finding(node, iteration, phase, inputs, argument, source, origin.is_hidden, cause)
 
 
-def _arrival(array: Any, call: Call) -> tuple[Expr, str, str | None, str]:
+def _arrival(array: Any, call: PreparedCall) -> tuple[Expr, str, str | None, str]:
     """The node, phase, argument and cause for a NaN or inf that came in with `array`."""
     recording = call.recording
     index = next((index for index, given in enumerate(call.arrays) if given is array), None)

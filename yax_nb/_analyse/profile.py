@@ -40,6 +40,10 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     slowest first. `time` is in seconds, the mean of `repeats` runs. Like `flops` it leaves out the modules
     inside, so with the last row, of unattributed kernels, it adds up to the whole. For a training step, trace
     the step.
+
+    >>> times = yax.profile(mox)(variables, x)
+    >>> sorted(times[times.type == "Dense"].path)
+    ['layers_0', 'layers_2']
     """
     recording_of(mox)
     if not isinstance(repeats, int) or repeats < 1:

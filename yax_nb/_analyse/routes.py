@@ -21,7 +21,7 @@ class Operand(NamedTuple):
     keys: Any
 
 
-class Step(NamedTuple):
+class RouteStep(NamedTuple):
     """One result of one primitive. A ref is an operand, and a further result, by its contents."""
 
     xp: Any  # NumPy, or `jnp` under `jit`
@@ -50,22 +50,22 @@ class Step(NamedTuple):
         return lax.broadcast_in_dim(keys, shape, axes, out_sharding=sharding if any(sharding.spec) else None)
 
 
-Route = Callable[[Step], Any]
+Route = Callable[[RouteStep], Any]
 
 
-def elementwise(step: Step) -> Any:
+def elementwise(step: RouteStep) -> Any:
     return step.least(step.keys)
 
 
-def everything(step: Step) -> Any:
+def everything(step: RouteStep) -> Any:
     return step.least([keys.min(initial=CLEAN) for keys in step.keys])
 
 
-def reduce(step: Step) -> Any:
+def reduce(step: RouteStep) -> Any:
     return step.keys[0].min(tuple(step.params["axes"]), initial=CLEAN)
 
 
-def select(step: Step) -> Any:
+def select(step: RouteStep) -> Any:
     """A doubtful choice between equal values is none."""
     which, first, *others = step.operands
     keys = first.keys
@@ -75,13 +75,13 @@ def select(step: Step) -> Any:
     return step.least([keys, *differ])
 
 
-def order(step: Step) -> Any:
+def order(step: RouteStep) -> Any:
     """By row."""
     axis = next((step.params[name] for name in ("dimension", "axis", "reduction_dimension") if name in step.params), -1)
     return step.least([keys.min(axis, initial=CLEAN, keepdims=True) for keys in step.keys])
 
 
-def dot(step: Step) -> Any:
+def dot(step: RouteStep) -> Any:
     numbers, sides = step.params["dimension_numbers"], []
     start = len(numbers[1][0])
     for keys, contracted, batch in zip(step.keys, *numbers):
@@ -93,7 +93,7 @@ def dot(step: Step) -> Any:
     return step.least(sides)
 
 
-def conv(step: Step) -> Any:
+def conv(step: RouteStep) -> Any:
     """By example and by output channel, not by position."""
     numbers, sides = step.params["dimension_numbers"], []
     for keys, spec, target in zip(step.keys, (numbers.lhs_spec, numbers.rhs_spec), numbers.out_spec):
@@ -102,7 +102,7 @@ def conv(step: Step) -> Any:
     return step.least(sides)
 
 
-def move(step: Step) -> Any:
+def move(step: RouteStep) -> Any:
     """The primitive itself, on keys in place of its data. A doubtful index puts all in doubt."""
     data = _DATA.get(step.primitive.name, range(len(step.operands)))
     moved = (operand.keys if at in data else operand.value for at, operand in enumerate(step.operands))
@@ -112,7 +112,7 @@ def move(step: Step) -> Any:
     return step.least([keys, everything(step._replace(operands=indices))])
 
 
-def gather(step: Step) -> Any:
+def gather(step: RouteStep) -> Any:
     data, indices = step.operands
     offsets = step.params["dimension_numbers"].offset_dims
     batch = [axis for axis in range(step.out.ndim) if axis not in offsets]
@@ -120,23 +120,23 @@ def gather(step: Step) -> Any:
     return step.least([keys, step.along(indices.keys.min(-1, initial=CLEAN), batch)])
 
 
-def scatter(step: Step) -> Any:
+def scatter(step: RouteStep) -> Any:
     target, indices, updates = step.operands
     numbers, mode = step.params["dimension_numbers"], step.params["mode"]
     keys = lax.scatter_min(target.keys, indices.value, updates.keys, numbers, mode=mode)
     return step.least([keys, indices.keys.min(initial=CLEAN)])
 
 
-def accumulate(step: Step) -> Any:
+def accumulate(step: RouteStep) -> Any:
     return lax.cummin(step.keys[0], step.params["axis"], step.params["reverse"])
 
 
-def window(step: Step) -> Any:
+def window(step: RouteStep) -> Any:
     names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
     return lax.reduce_window(step.keys[0], CLEAN, lax.min, *(step.params[name] for name in names))
 
 
-def access(step: Step) -> Any:
+def access(step: RouteStep) -> Any:
     """A read or write of a ref, done on a ref of keys."""
     name = step.primitive.name
     count = 1 if name == "get" else 2

@@ -16,7 +16,7 @@ from jax import lax
 
 from yax_nb._analyse import hiding, routes
 from yax_nb._analyse.calls import is_inexact, is_ref
-from yax_nb._analyse.routes import CLEAN, Operand, Route, Step, named
+from yax_nb._analyse.routes import CLEAN, Operand, Route, RouteStep, named
 
 WRITTEN = 1  # the low bit of a code: the NaN or inf stands in the source, and no arithmetic made it
 DELIBERATE = 2**29 + WRITTEN  # the code of a mask's -inf
@@ -83,14 +83,14 @@ def _least_key(value: Blamed) -> Any:
 _least_key_on_device = jax.jit(lambda value: _keys(jnp, value).min())
 
 
-def _extreme(step: Step) -> Any:
+def _extreme(step: RouteStep) -> Any:
     """A maximum or minimum forgets an inf that it did not choose."""
     out = step.xp.expand_dims(step.out, tuple(step.params.get("axes", ())))
     kept = [Operand(x, step.only(step.xp.isnan(x) | (x == out), keys)) for x, keys in step.operands]
     return routes.ROUTES[step.primitive.name](step._replace(operands=kept))
 
 
-def _select(step: Step) -> Any:
+def _select(step: RouteStep) -> Any:
     """A NaN that is written over a NaN, as in `median` and `searchsorted`, is still the old one."""
     keys = routes.select(step)
     return step.xp.where(
@@ -98,7 +98,7 @@ def _select(step: Step) -> Any:
     )
 
 
-def _absorbing(step: Step) -> Any:
+def _absorbing(step: RouteStep) -> Any:
     """A sure 0 settles a product or an `and`, and a sure True an `or`, whatever else goes in."""
     name = step.primitive.name
     settling = step.xp.invert(np.zeros((), step.out.dtype)) if name.endswith("or") else 0
@@ -128,7 +128,7 @@ class _How(NamedTuple):
 
     def follow(self, xp: Any, args: Sequence[Blamed], keys: Sequence[Any], out: Any) -> Any:
         operands = [Operand(arg.array, _filled(xp, arg.array, each)) for arg, each in zip(args, keys)]
-        return self.route(Step(xp, self.primitive, dict(self.params), operands, self.position, out))
+        return self.route(RouteStep(xp, self.primitive, dict(self.params), operands, self.position, out))
 
 
 def _codes(xp: Any, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:

@@ -12,6 +12,7 @@ from jax import lax
 
 from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, matches, prepare
 from yax_nb._analyse.taps import Site, Tapped
+from yax_nb._query.selection import Selection
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._trace.recording import Recording
@@ -31,12 +32,16 @@ class Summary(NamedTuple):
     counts: Any  # zeros, NaNs, infs and 1, for each of a few parts of the array. All 0 in an untaken branch.
 
 
-def stats(selection: Any, mox: Mox, *, grads: Grads = False) -> Callable[..., "pd.DataFrame"]:
+def stats(selection: Selection, mox: Mox, *, grads: Grads = False) -> Callable[..., "pd.DataFrame"]:
     """As `DataFrame.describe`, but of the outputs of chosen nodes, or of their gradients (see `capture`).
 
     Returns a function that takes the model's arguments and gives a row for each node and scan iteration that
     ran: `mean`, `std`, `min`, `max`, and how many of its `size` elements are `zeros`, `nans` and `infs`.
-    No activation is kept, and an NNX model's state stays as it was.
+    No activation is kept, and a mutable model's state stays as it was.
+
+    >>> table = yax.stats("//relu", mox)(variables, x)
+    >>> table["size"].tolist(), table["nans"].tolist()
+    ([24], [0])
     """
     nodes = matches(selection, mox)
     check_grads(grads)

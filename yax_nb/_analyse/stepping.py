@@ -15,7 +15,7 @@ from yax_nb._analyse.calls import is_ref
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._jaxpr.walker import Run, Walker, last_uses
+from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
 from yax_nb._trace.folding.places import place_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
@@ -66,7 +66,7 @@ class Stepper(Walker):
         self._compiled = _compiler(root)
         self._jaxprs: dict[Address, Any] = {}
 
-    def primitive(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def primitive(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         return super().bind(eqn, index, args, run)
 
     def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
@@ -74,7 +74,7 @@ class Stepper(Walker):
 
     def step_through(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
         self._jaxprs[address] = body.jaxpr
-        return self.run(body, args, Run(address))
+        return self.run(body, args, BodyRun(address))
 
     def at_once(self, body: compat.Body, args: list[Any]) -> list[Any]:
         return self._compiled(body.jaxpr)(body.consts, *args)
@@ -92,7 +92,7 @@ class Stepper(Walker):
     def stack(self, values: list[Any]) -> Any:
         return jnp.stack(values)
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         last_use = self._last_uses(self._jaxprs[run.address])
         for atom in eqn.invars:
             if isinstance(atom, core.Var) and last_use[atom] == index:
@@ -104,7 +104,7 @@ class Stepper(Walker):
                 results = self.equation(eqn, index, args, run)
         return [value if var in last_use else None for var, value in zip(eqn.outvars, results)]
 
-    def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         tag, bodies = compat.tag_of(eqn), compat.bodies(eqn)
         if not can_open(eqn) or (tag == "scan" and not eqn.params["length"]):
             return self.primitive(eqn, index, args, run)
@@ -165,7 +165,7 @@ class _Fetcher(Stepper):
         super().__init__(target._root, by_place(target._root))
         self.place, self.wanted = place_of(target), steps
 
-    def equation(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if (run.address, index) == (self.place.address, self.place.start):
             raise _Reached(*(arg[...] if is_ref(arg) else jnp.asarray(arg) for arg in args))
         return super().equation(eqn, index, args, run)

@@ -9,26 +9,34 @@ import jax
 import numpy as np
 
 from yax_nb._analyse.calls import find_again, matches, prepare, prepare_concrete, scan_lengths
+from yax_nb._edit.records import Recipe
 from yax_nb._edit.substitute import switchboard
 from yax_nb._errors import YaxError
-from yax_nb._frameworks.pytrees import Outline, is_array
+from yax_nb._frameworks.pytrees import Skeleton, is_array
 from yax_nb._jaxpr import compat
+from yax_nb._query.selection import Selection
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
-from yax_nb._tree.nodes import Mox
+from yax_nb._tree.nodes import Expr, Mox
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def sweep(selection: Any, repl: Any, mox: Mox, metric: Callable[[Any], Any]) -> Callable[..., "pd.DataFrame"]:
+def sweep(
+    selection: Selection, repl: Recipe | Expr | Callable[..., Any], mox: Mox, metric: Callable[[Any], Any]
+) -> Callable[..., "pd.DataFrame"]:
     """As `sub` in a loop, on each match and each scanned layer alone, but with one compilation for all.
 
     Returns a function that takes the model's arguments and gives a row for each edit: `metric(output)`, and
     its `change` from the unedited model's, largest first. `attrs["baseline"]` holds that one. `metric` is any
-    Python function that returns a number. An NNX model's state stays as it was.
+    Python function that returns a number. A mutable model's state stays as it was.
+
+    >>> ranking = yax.sweep("//Dense", yax.patch(0), mox, jnp.linalg.norm)(variables, x)
+    >>> sorted(ranking.path)
+    ['layers_0', 'layers_2']
     """
     nodes = matches(selection, mox)
     if not callable(metric):
@@ -79,6 +87,6 @@ def _number(value: Any) -> float:
     if is_array(value) and value.size == 1 and not np.iscomplexobj(value):
         return float(value.item())
     raise YaxError(
-        f"`metric` must return one real number, but it returns {Outline.of(value)}. End it with `.mean()`, "
+        f"`metric` must return one real number, but it returns {Skeleton.of(value)}. End it with `.mean()`, "
         "or pick one element."
     )

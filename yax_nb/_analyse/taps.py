@@ -16,9 +16,9 @@ from jax.interpreters import ad
 from yax_nb._analyse.calls import Grads, is_inexact, objective
 from yax_nb._analyse.stepping import OPENED
 from yax_nb._errors import YaxError, warn
-from yax_nb._frameworks.pytrees import Outline
+from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.walker import Channel, Run, Walker, last_uses
+from yax_nb._jaxpr.walker import BodyRun, Channel, Walker, last_uses
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr
@@ -56,7 +56,7 @@ class Site:
         self.atoms = list(self.place.results)
         span = self.jaxpr.eqns[self.place.start : self.place.stop]
         self._made = {var: eqn for eqn in span for var in eqn.outvars}
-        self._gives = self.place.frame.gives if self.place.frame else Outline.of(())
+        self._gives = self.place.frame.gives if self.place.frame else Skeleton.of(())
         self._is_call = bool(node.parent and self.place.frame and node._setting.phase == "forward")
 
     def assemble(self, values: Sequence[Any]) -> Any:
@@ -138,11 +138,11 @@ class Tapped:
         return self._gradients(body, arrays) if self.grads else self._values(body, arrays)
 
     def _values(self, body: compat.Body, arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
-        def watch(number: int, run: Run) -> None:
+        def watch(number: int, run: BodyRun) -> None:
             values = [jnp.asarray(run.read(atom)) for atom in self.sites[number].atoms]
             run.taps[run.address, number] = list(map(self.reduce, values))
 
-        run = Run(())
+        run = BodyRun(())
         results = self._walk(body, arrays, run, watch)
         return results, [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
 
@@ -164,14 +164,14 @@ class Tapped:
                     aliases[-1][index] = atoms
                     shapes[keys[-1][-1]] = jax.eval_shape(self.reduce, _abstract(atoms[0].aval))
 
-        def watch(number: int, run: Run) -> None:
+        def watch(number: int, run: BodyRun) -> None:
             for index, atoms in aliases[number].items():
                 key = run.address, (number, index)
                 value, run.taps[key] = _probe(self.reduce, jnp.asarray(run.read(atoms[0])), run.feeds[key])
                 run.env.update((atom, value) for atom in atoms if isinstance(atom, core.Var))
 
         def loss(feeds: Channel) -> tuple[Any, list[Any]]:
-            run = Run((), feeds=feeds)
+            run = BodyRun((), feeds=feeds)
             results = self._walk(body, arrays, run, watch)
             return (objective(self.grads, self.recording.finish(results)), run.taps), results
 
@@ -184,7 +184,9 @@ class Tapped:
         found = {key: jax.tree.map(_unpack, packed[key], shapes[key]) for key in shapes}
         return results, [[found.get(key) for key in row] for row in keys]
 
-    def _walk(self, body: compat.Body, arrays: Sequence[Any], run: Run, watch: Callable[[int, Run], None]) -> list[Any]:
+    def _walk(
+        self, body: compat.Body, arrays: Sequence[Any], run: BodyRun, watch: Callable[[int, BodyRun], None]
+    ) -> list[Any]:
         watchers = defaultdict(list)
         for number, site in reversed(list(enumerate(self.sites))):
             if site.node.parent is not None:

@@ -14,7 +14,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._jaxpr import compat, markers
-from yax_nb._jaxpr.walker import Run, Walker
+from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace.folding.places import hits_at, module_frame, place_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
@@ -131,5 +131,5 @@ def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> 
         outvars=list(place.results),
         eqns=jaxpr.eqns[place.start : place.stop],
     )
-    results = Walker().run(compat.Body(markers.strip(piece), ()), list(given.values()), Run(()))
+    results = Walker().run(compat.Body(markers.strip(piece), ()), list(given.values()), BodyRun(()))
     return results[0] if len(results) == 1 else tuple(results)

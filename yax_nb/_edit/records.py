@@ -44,7 +44,9 @@ class Recipe:
         return {each.name: value for each, value in values if value is not each.default}
 
     def __repr__(self) -> str:
-        return python_call(f"yax.{self.label}", (), self.arguments)
+        required = [each.name for each in dataclasses.fields(self) if each.default is dataclasses.MISSING]  # type: ignore[arg-type]
+        keywords = dict(self.arguments)
+        return python_call(f"yax.{self.label}", [keywords.pop(name) for name in required if name in keywords], keywords)
 
 
 def require_module(node: Expr, label: str) -> Mox:

@@ -65,6 +65,10 @@ def rule(fn: Callable[[tuple[str, ...], Expr], Any]) -> Recipe:
     """As the callable that `re.sub` takes: `fn(path, node)` returns a replacement, or `node` to leave it.
 
     `path` is the chain of calls down to the node, such as `('ResBlock', 'Dense_0')`.
+
+    >>> by_width = yax.rule(lambda path, node: yax.lora(node.attrs["features"] // 2))
+    >>> yax.query("//LoRA/@rank", yax.sub("//Dense", by_width, mox))
+    (4, 1)
     """
     if not callable(fn):
         raise EditError(f"`rule` takes a function of `(path, node)`, not {type(fn).__name__}.")

@@ -48,6 +48,11 @@ def sub(
     edit under `scan` to those layers. No match is an error, unless `missing_ok` is set.
 
     If the edit adds or drops weights, `migrate` gives those that the new Mox takes.
+
+    >>> edited = yax.sub("//relu", yax.call(jax.nn.gelu), mox)
+    >>> edited = yax.sub("//Dense[@features=8]", yax.lora(2), edited)
+    >>> edited(yax.migrate(edited, variables), x).shape
+    (3, 2)
     """
     recording, recipe, nodes = recording_of(mox), as_recipe(repl), select(expr, mox)
     query = expr if isinstance(expr, str | XPath) else None

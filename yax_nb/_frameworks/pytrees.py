@@ -9,6 +9,8 @@ import numpy as np
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import describe, dtype_of, shape_of
 
+PyTree = Any  # weights, for one: variables, bare params, or a model that holds them
+
 _NUMPY = (np.ndarray, np.generic)
 _ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)
 
@@ -75,7 +77,7 @@ def take_arrays(tree: Any, taken: Callable[[Any], bool] = is_array) -> tuple[lis
     return [leaves[slot] for slot in slots], Template(tree, leaves, treedef, slots)
 
 
-class Outline:
+class Skeleton:
     """The structure, shapes and dtypes of a pytree."""
 
     __slots__ = ("treedef", "values")
@@ -85,10 +87,10 @@ class Outline:
         self.values = [jax.typeof(leaf) if is_array(leaf) else None for leaf in leaves]
 
     @classmethod
-    def of(cls, tree: Any) -> "Outline":
+    def of(cls, tree: Any) -> "Skeleton":
         return cls(*flatten(tree))
 
-    def matches(self, other: "Outline") -> bool:
+    def matches(self, other: "Skeleton") -> bool:
         return self.treedef == other.treedef and self._types() == other._types()
 
     def _types(self) -> list[Any]:

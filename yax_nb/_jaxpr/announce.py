@@ -20,6 +20,9 @@ def announce_transform(
     A report joins them with `:`, and ends in `impl` (run eagerly), `abstract` (traced) or `mlir` (lowered).
     `vmap`, `jvp_p`, `jvp_t` and `transpose` come before that, and with `intermediates` are also reported
     as they happen. `name` is a prefix: `(name) impl`.
+
+    >>> _ = jax.vmap(yax.announce_transform)(x)
+    vmap:impl
     """
     if not callable(announce):
         raise YaxError(f"`announce` is a function of a string, such as `print`, not {announce!r}.")

@@ -19,7 +19,7 @@ Channel = dict[tuple[Address, Hashable], Any]
 
 
 @dataclass
-class Run:
+class BodyRun:
     """One pass through one body."""
 
     address: Address
@@ -39,7 +39,7 @@ class Splice(NamedTuple):
     operands: Sequence[Any]
     results: Sequence[Any]
     # Given the run, the equations as a function of `operands`, and the operands' values.
-    fn: Callable[[Run, Callable[..., list[Any]], list[Any]], Sequence[Any]]
+    fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]
 
 
 class Walker:
@@ -48,20 +48,20 @@ class Walker:
     def __init__(
         self,
         splices: Mapping[tuple[Address, int], Splice] | None = None,
-        watchers: Mapping[tuple[Address, int], Sequence[Callable[[Run], None]]] | None = None,
+        watchers: Mapping[tuple[Address, int], Sequence[Callable[[BodyRun], None]]] | None = None,
         rewritten: Sequence[Address] = (),
     ) -> None:
         self.splices, self.watchers = splices or {}, watchers or {}
         self.rewritten = _enclosing([*(address for address, _ in self.splices), *rewritten])
         self.opened = self.rewritten | _enclosing([address for address, _ in self.watchers])
 
-    def run(self, body: compat.Body, args: Sequence[Any], run: Run) -> list[Any]:
+    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         run.env.update(zip(body.jaxpr.constvars, body.consts))
         run.env.update(zip(body.jaxpr.invars, args, strict=True))
         self._walk(body.jaxpr.eqns, 0, len(body.jaxpr.eqns), run, source_info_util.current_name_stack())
         return [run.read(atom) for atom in body.jaxpr.outvars]
 
-    def _walk(self, eqns: Any, index: int, stop: int, run: Run, names: Any, spliced: int = -1) -> None:
+    def _walk(self, eqns: Any, index: int, stop: int, run: BodyRun, names: Any, spliced: int = -1) -> None:
         while index < stop:
             eqn, splice = eqns[index], self.splices.get((run.address, index)) if index != spliced else None
             # Inside a splice the equations' scopes are open already.
@@ -79,7 +79,7 @@ class Walker:
             for watcher in self.watchers.get((run.address, index - 1), ()):
                 watcher(run)
 
-    def _original(self, eqns: Any, start: int, splice: Splice, outer: Run) -> Callable[..., list[Any]]:
+    def _original(self, eqns: Any, start: int, splice: Splice, outer: BodyRun) -> Callable[..., list[Any]]:
         def original(*values: Any) -> list[Any]:
             run = _Patched(outer.address, outer.iteration, outer.feeds)
             run.outer = outer
@@ -95,7 +95,7 @@ class Walker:
 
         return original
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: Run) -> Sequence[Any]:
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         """The results of one equation."""
         with eqn.ctx.manager:
             if (run.address, index) in self.opened:
@@ -107,8 +107,8 @@ class Walker:
         return result if eqn.primitive.multiple_results else [result]
 
 
-class _Patched(Run):
-    outer: Run
+class _Patched(BodyRun):
+    outer: BodyRun
     given: dict[int, Any]
 
     def read(self, atom: Any) -> Any:
@@ -130,7 +130,7 @@ def _enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
 class _Nested:
     """An equation whose bodies are walked. It is issued anew, so that they may close over new values."""
 
-    def __init__(self, walker: Walker, eqn: Any, index: int, outer: Run) -> None:
+    def __init__(self, walker: Walker, eqn: Any, index: int, outer: BodyRun) -> None:
         self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, compat.params_of(eqn), index, outer
         depth = len(outer.address)
         self.feeds = {
@@ -139,7 +139,7 @@ class _Nested:
 
     def body(self, args: Sequence[Any], branch: int = 0, **changes: Any) -> tuple[list[Any], Channel]:
         address = (*self.outer.address, (self.index, branch))
-        run = Run(address, **{"iteration": self.outer.iteration, "feeds": self.feeds, **changes})
+        run = BodyRun(address, **{"iteration": self.outer.iteration, "feeds": self.feeds, **changes})
         body = compat.bodies(self.eqn)[branch]
         return self.walker.run(body, args[: len(body.jaxpr.invars)], run), run.taps
 

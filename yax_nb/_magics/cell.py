@@ -13,7 +13,7 @@ from yax_nb._magics import comparison
 from yax_nb._magics.commands import whole_number
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
-from yax_nb._magics.replacements import Recipe
+from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.report import Applied, Figures, Report
 from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
@@ -89,7 +89,7 @@ def _apply(
     for rule in rules:
         begin(f"the rule on line {rule.line}")
         with at_line(rule.line):
-            xpath, replacement = scope.xpath(rule.xpath), Recipe(rule.expression, scope)
+            xpath, replacement = scope.xpath(rule.xpath), RuleValue(rule.expression, scope)
             if applied and any(nodes_in(value, before.mox) for value in xpath.variables.values()):
                 raise YaxError("Nodes and rows belong to the unedited Mox, so a rule that uses them must come first.")
             count = len(matches(xpath, mox))
@@ -120,7 +120,7 @@ def _obstacle(before: Subject, after: Subject) -> str | None:
 
 def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str], None]) -> tuple[Any, Any, Report]:
     """The edited model's output, the original's, and the report with what was measured."""
-    old, new = (comparison.Run(subject.mox, subject.arguments()) for subject in (before, after))
+    old, new = (comparison.Measured(subject.mox, subject.arguments()) for subject in (before, after))
     comparison.run_both(old, new, begin)
     report = replace(
         report,
@@ -132,7 +132,7 @@ def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str],
     return new.output, old.output, report
 
 
-def _write(script: Script, name: str, old: str, query: str, replacement: Recipe, resize: bool) -> Script:
+def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: bool) -> Script:
     script, python = replacement.write(script)
     return script.then(f"{name} = yax.sub({query}, {python}, {old}{', resize=True' * resize})")
 
@@ -148,7 +148,7 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str) -> str:
     return f"yax.XPath({', '.join(arguments)})" if xpath.variables else arguments[0]
 
 
-def _figures(mox: Mox, run: comparison.Run | None = None) -> Figures:
+def _figures(mox: Mox, run: comparison.Measured | None = None) -> Figures:
     figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"), flops_at_least=mox.attrs.get("flops_at_least"))
     if run is None:
         return figures

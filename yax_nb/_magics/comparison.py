@@ -27,7 +27,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()
 
 
-class Run:
+class Measured:
     """One model, compiled and timed."""
 
     def __init__(self, mox: Mox, call: Call) -> None:
@@ -81,7 +81,7 @@ def _on_device(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-def run_both(before: Run, after: Run, begin: Callable[[str], None]) -> None:
+def run_both(before: Measured, after: Measured, begin: Callable[[str], None]) -> None:
     begin("compiling the edited model")
     after.start()
     begin("compiling the original")
@@ -120,7 +120,7 @@ class Difference(NamedTuple):
     not_finite: tuple[int, int] = (0, 0)  # elements of the whole original output, and of the edited one
 
 
-def difference_of(before: Run, after: Run) -> Difference | None:
+def difference_of(before: Measured, after: Measured) -> Difference | None:
     """None if memory did not last for both outputs and their comparison."""
     try:
         return compare(before.output, after.output) if before.has_run and after.has_run else None

@@ -1,10 +1,18 @@
 """What `%load_ext yax_nb` calls. The magics themselves load only then."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
-def load_ipython_extension(shell: Any) -> None:
-    """Adds `%yax`, `%%yax` and their completions to an IPython shell."""
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Adds `%yax`, `%%yax` and their completions to an IPython shell.
+
+    >>> yax.load_ipython_extension(shell)  # what `%load_ext yax_nb` does
+    >>> shell.find_line_magic("yax") is not None
+    True
+    """
     from yax_nb._magics.magics import YaxMagics
 
     unload_ipython_extension(shell)
@@ -13,8 +21,14 @@ def load_ipython_extension(shell: Any) -> None:
     shell.Completer.custom_matchers.append(magics.matcher)
 
 
-def unload_ipython_extension(shell: Any) -> None:
-    """Removes them, and lets go of the current trace and its arguments."""
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    """Removes them, and lets go of the current trace and its arguments.
+
+    >>> yax.load_ipython_extension(shell)
+    >>> yax.unload_ipython_extension(shell)  # what `%unload_ext yax_nb` does
+    >>> shell.find_line_magic("yax") is None
+    True
+    """
     manager = shell.magics_manager
     if (magics := manager.registry.pop("YaxMagics", None)) is not None:
         for table in manager.magics.values():

@@ -55,7 +55,7 @@ class YaxMagics(Magics):
         # Past IPython's `run_line_magic`. As in Python, `;` hides a value but does not undo an assignment.
         return None if parsed.is_quiet and not _is_assigning(sys._getframe(2)) else result
 
-    yax.__doc__ = f"Trace, query, see and rewrite a Flax model.\n\n{help_text()}"
+    yax.__doc__ = f"Trace, query, see and rewrite a JAX model.\n\n{help_text()}"
 
 
 def _with_magic_options(message: str) -> str:

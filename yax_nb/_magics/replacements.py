@@ -29,7 +29,7 @@ RECIPES: dict[str, Any] = {
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 
 
-class Recipe:
+class RuleValue:
     def __init__(self, expression: Expression, scope: Scope) -> None:
         self.expression, self.scope = expression, scope
         self.recipes = _recipes_in(expression, scope)

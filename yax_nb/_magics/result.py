@@ -14,7 +14,7 @@ class Result:
 
     Attributes:
         mox: the edited Mox.
-        weights: the weights that it takes; for NNX, a new model. None if the function takes none.
+        weights: the weights that it takes; for a model that holds them, a new model. None if the function takes none.
         output: what the edited model returned, or None if it was not run or ran out of memory.
         baseline: what the original returned, or None if it was not run or ran out of memory.
         report: the comparison, with its figures as attributes.

@@ -8,7 +8,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics import core
 from yax_nb._magics.core import Call
 from yax_nb._magics.script import Script
-from yax_nb._magics.typed_call import EXAMPLE, Watch
+from yax_nb._magics.typed_call import EXAMPLE, Watched
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, Weight
 
@@ -21,7 +21,7 @@ class Subject:
     call: Call | None  # None for a Mox that was made outside the magics
     script: Script
     origin: str | None = None  # the text of the CALL that it was traced or edited from
-    watches: tuple[Watch, ...] = ()  # of what that CALL read, when it gave the arguments
+    watches: tuple[Watched, ...] = ()  # of what that CALL read, when it gave the arguments
 
     def obstacle(self) -> str | None:
         """Why it cannot be run and what to do about it, or None."""
@@ -40,7 +40,7 @@ class Subject:
         return self.call.copy()
 
     def fitted(self) -> "Subject":
-        """Traced again, if the NNX model of a `%%yax` result has been changed in place."""
+        """Traced again, if the model of a `%%yax` result has been changed in place."""
         return self if self.call is None else replace(self, mox=core.traced_for(self.mox, self.call))
 
     def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":

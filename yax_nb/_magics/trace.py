@@ -20,7 +20,7 @@ class Trace:
     def __init__(self, typed: TypedCall, now: Evaluated) -> None:
         self.typed = typed
         self._module_types: tuple[type, ...] = ()
-        self._shapes: tuple[Any, ...] = ()  # the weights of a Linen module that was called without any
+        self._shapes: tuple[Any, ...] = ()  # the weights of a module that was called without any
         frozen = self._freeze(now)
         before = Snapshot().of(*self._roots(now, frozen))
         self.mox, leading = core.trace(now.fn, now.call)

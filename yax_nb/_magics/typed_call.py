@@ -27,7 +27,7 @@ BUDGET = 2**26
 _LAZY = (ast.Lambda, ast.IfExp, ast.BoolOp, ast.Compare, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-class Watch(NamedTuple):
+class Watched(NamedTuple):
     """What a part read when it was last evaluated."""
 
     code: CodeType
@@ -51,7 +51,7 @@ class _Part:
         self._take_out_calls(self.tree)
         self.only_looks_up = not any(isinstance(each, (ast.Call, *_LAZY)) for each in ast.walk(self.tree))
         code = compile(ast.Expression(self.tree), "<call>", "eval", dont_inherit=True)
-        self.watch = Watch(code, scope.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
+        self.watch = Watched(code, scope.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
         self.value: Any = None
         self.is_due, self.is_listed = True, False
 
@@ -125,7 +125,7 @@ class TypedCall:
         self._changed_in: dict[str, int] = {}
 
     @property
-    def watches(self) -> tuple[Watch, ...]:
+    def watches(self) -> tuple[Watched, ...]:
         return tuple(part.watch for part in self._parts)
 
     @property
@@ -161,7 +161,7 @@ class TypedCall:
         return Evaluated(fn, call, script)
 
     def owner_text(self, fn: Any) -> str | None:
-        """Python for the NNX model behind `fn`, if there is one."""
+        """Python for the model that holds its weights behind `fn`, if there is one."""
         owner, function = stateful_owner(fn), self._tree.func
         if owner is None:
             return None

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from yax_nb._query import axes, syntax
 from yax_nb._query.document import Document, Item
 from yax_nb._query.formulas import Formula, needs_tree
-from yax_nb._query.syntax import Call, Chain, Compare, Const, Filter, Fixed, Path, Step, Term, Union
+from yax_nb._query.syntax import Chain, Compare, Const, Filter, Fixed, FunctionTerm, Path, Step, Term, Union
 from yax_nb._query.texts import number_of, spellings, text_of
 from yax_nb._tree.attributes import plain
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-class Context(NamedTuple):
+class ContextItem(NamedTuple):
     item: Item
     position: int = 1
     size: int = 1
@@ -32,16 +32,16 @@ class Texts(NamedTuple):
 
 def evaluate(term: Term, document: Document) -> Any:
     """Items in document order, or a number, string or bool."""
-    evaluation, root = _Evaluation(document), Context(1)
+    evaluation, root = _Evaluation(document), ContextItem(1)
     if syntax.type_of(term) == "nodes":
         return list(evaluation.nodes(term, root))
     return evaluation.value(term, root)
 
 
-def _shared(method: Callable[[Any, Any, Context], Any]) -> Callable[[Any, Any, Context], Any]:
+def _shared(method: Callable[[Any, Any, ContextItem], Any]) -> Callable[[Any, Any, ContextItem], Any]:
     """Works out just once what is the same in every context, as `//a` is inside a predicate."""
 
-    def remembering(self: "_Evaluation", term: Term, context: Context) -> Any:
+    def remembering(self: "_Evaluation", term: Term, context: ContextItem) -> Any:
         if self.uses_context(term):
             return method(self, term, context)
         if (method, term) not in self.results:
@@ -65,7 +65,7 @@ class _Evaluation:
         self.split = functools.cache(_split)
 
     @_shared
-    def nodes(self, term: Term, context: Context) -> Sequence[Item]:
+    def nodes(self, term: Term, context: ContextItem) -> Sequence[Item]:
         match term:
             case Path(start, steps):
                 items = [context.item] if start is None else self.nodes(start, context)
@@ -131,7 +131,7 @@ class _Evaluation:
                 continue
             is_number, kept = syntax.type_of(predicate) == "number", []
             for item, position in zip(items, range(size, 0, -1) if reverse else range(1, size + 1)):
-                value = self.value(predicate, Context(item, position, size))
+                value = self.value(predicate, ContextItem(item, position, size))
                 if value == (position if is_number else True):
                     kept.append(item)
             items = kept
@@ -140,16 +140,16 @@ class _Evaluation:
     def span(self, predicate: Term, size: int) -> tuple[int, int] | None:
         """The first and last position that a predicate keeps, where that is plain without trying each."""
         match predicate:
-            case Compare("=" | "<" | "<=" | ">" | ">=" as relation, Call("position"), limit):
+            case Compare("=" | "<" | "<=" | ">" | ">=" as relation, FunctionTerm("position"), limit):
                 pass
             case _:
                 relation, limit = "=", predicate
         match limit:
             case Const(number) if type(number) is int:
                 pass
-            case Call("last"):
+            case FunctionTerm("last"):
                 number = size
-            case Chain(("-",), (Call("last"), Const(back))) if type(back) is int:
+            case Chain(("-",), (FunctionTerm("last"), Const(back))) if type(back) is int:
                 number = size - back
             case _:
                 return None
@@ -159,18 +159,18 @@ class _Evaluation:
     def holds(self, predicate: Term, item: Item) -> bool:
         verdicts = self.verdicts.setdefault(predicate, {})
         if item not in verdicts:
-            verdicts[item] = self.value(predicate, Context(item))
+            verdicts[item] = self.value(predicate, ContextItem(item))
         return verdicts[item]
 
     @_shared
-    def value(self, term: Term, context: Context) -> Any:
+    def value(self, term: Term, context: ContextItem) -> Any:
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
         formula = self.formula(term)
         fillings = [self.value(hole, context) for hole in formula.holes]
         return formula(self.document.texts(context.item, formula.attributes), fillings)
 
-    def call(self, term: Any, context: Context) -> Any:
+    def call(self, term: Any, context: ContextItem) -> Any:
         if term.name in ("position", "last"):
             return float(context.position if term.name == "position" else context.size)
         if term.name == "is-a":
@@ -191,7 +191,7 @@ class _Evaluation:
                 return self.document.name(items[0])
         return ""
 
-    def compare(self, term: Compare, context: Context) -> bool:
+    def compare(self, term: Compare, context: ContextItem) -> bool:
         """A node set against anything: true if it holds for some pair of members."""
         relation, right = term.operator, term.right
         if syntax.type_of(right) == "boolean" and not syntax.gives_attributes(term.left):
@@ -212,7 +212,7 @@ class _Evaluation:
         return any(a != b for a in ours.texts for b in theirs.texts)
 
     @_shared
-    def texts(self, term: Term, context: Context) -> Texts:
+    def texts(self, term: Term, context: ContextItem) -> Texts:
         if syntax.type_of(term) == "nodes":
             texts = frozenset(map(self.document.text, self.nodes(term, context)))
             numbers = list(map(number_of, texts))

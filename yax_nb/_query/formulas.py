@@ -8,7 +8,7 @@ from lxml import etree
 from yax_nb._errors import QueryError
 from yax_nb._query.parser import regex
 from yax_nb._query.planning import REDUCERS, own_attribute
-from yax_nb._query.syntax import Call, Chain, Compare, Const, Term, type_of
+from yax_nb._query.syntax import Chain, Compare, Const, FunctionTerm, Term, type_of
 from yax_nb._query.texts import number_of, spellings, text_of
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.naming import quote
@@ -58,9 +58,9 @@ class Formula:
         match term:
             case Const(value):
                 return self._constant(value)
-            case Call("matches" | "ends-with" as name, args):
+            case FunctionTerm("matches" | "ends-with" as name, args):
                 return f"{name}({', '.join(f'string({self._render(arg)})' for arg in args)})"
-            case Call(name, args):
+            case FunctionTerm(name, args):
                 return f"{name}({', '.join(map(self._render, args))})"
             case Chain(operators, (first, *rest)):
                 head = self._render(first)
@@ -101,9 +101,9 @@ class Formula:
 
 def needs_tree(term: Term) -> bool:
     match term:
-        case Call("position" | "last" | "is-a"):
+        case FunctionTerm("position" | "last" | "is-a"):
             return True
-        case Call(name, (arg,)) if name in REDUCERS:
+        case FunctionTerm(name, (arg,)) if name in REDUCERS:
             return _is_far(arg)
         case Compare(_, left, right):
             return _is_far(left) or _is_far(right)

@@ -6,7 +6,7 @@ from typing import Any
 
 from yax_nb._query import syntax
 from yax_nb._query.document import Document, document_of
-from yax_nb._query.syntax import Call, Compare, Const, Path, Step
+from yax_nb._query.syntax import Compare, Const, FunctionTerm, Path, Step
 from yax_nb._query.texts import spellings, text_of, xml_attrs
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath
@@ -41,10 +41,10 @@ def _hints(term: syntax.Term, document: Document) -> Iterator[str]:
             case Compare("=", Path(_, (*_, Step("attribute", name))), Const(value)):
                 if name in document.attribute_names:
                     yield from _value_hint(name, value, document)
-            case Call("is-a", (Const(str() as name),)):
+            case FunctionTerm("is-a", (Const(str() as name),)):
                 if name.rpartition(".")[2] not in (classes := _classes(document)):
                     yield f"No module is a `{name}`.{did_you_mean(nearest(name, classes))}"
-            case Call("is-a", (Path(None, (Step("child", word) as step,)),)):
+            case FunctionTerm("is-a", (Path(None, (Step("child", word) as step,)),)):
                 explained.append(step)
                 yield f'The name needs quotes: `is-a("{word}")`.'
             case Step(predicates=tests) | syntax.Filter(predicates=tests) if any(map(_is_before_the_first, tests)):

@@ -4,8 +4,8 @@ import re
 
 from yax_nb._errors import QueryError
 from yax_nb._query import syntax
-from yax_nb._query.syntax import Call, Chain, Compare, Const, Filter, Path, Step, Term, Union, Variable
-from yax_nb._query.tokens import Token, did_you_mean, mistake, nearest, tokenize
+from yax_nb._query.syntax import Chain, Compare, Const, Filter, FunctionTerm, Path, Step, Term, Union, Variable
+from yax_nb._query.tokens import Lexeme, did_you_mean, mistake, nearest, tokenize
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
@@ -47,13 +47,13 @@ class _Parser:
         self.slips: list[QueryError] = []  # comparisons that are XPath, but can never hold
 
     @property
-    def token(self) -> Token:
+    def token(self) -> Lexeme:
         return self.tokens[self.index]
 
     def peek(self) -> str:
         return self.tokens[min(self.index + 1, len(self.tokens) - 1)].text
 
-    def take(self) -> Token:
+    def take(self) -> Lexeme:
         self.index += 1
         return self.tokens[self.index - 1]
 
@@ -62,7 +62,7 @@ class _Parser:
         self.index += found
         return found
 
-    def fail(self, token: Token, message: str) -> QueryError:
+    def fail(self, token: Lexeme, message: str) -> QueryError:
         return mistake(self.text, token.at, message)
 
     def unexpected(self, wanted: str) -> QueryError:
@@ -85,11 +85,11 @@ class _Parser:
                 "to the next as a variable.",
             )
 
-    def open(self) -> Token:
+    def open(self) -> Lexeme:
         self.deepen()
         return self.take()
 
-    def close(self, opener: Token) -> None:
+    def close(self, opener: Lexeme) -> None:
         closer = _CLOSERS[opener.text]
         if self.token.kind == "end":
             raise self.fail(opener, f"This `{opener.text}` is never closed. Add `{closer}`.")
@@ -99,7 +99,7 @@ class _Parser:
             raise self.unexpected(f"an operator or `{closer}`")
         self.depth -= 1
 
-    def need_nodes(self, term: Term, token: Token, user: str) -> None:
+    def need_nodes(self, term: Term, token: Lexeme, user: str) -> None:
         kind = syntax.type_of(term)
         if isinstance(term, Variable):
             self.node_variables.append(term)
@@ -145,7 +145,7 @@ class _Parser:
             return Const(self.take().text == "true")
         return self.expression(3)
 
-    def check_alternatives(self, args: list[Term], starts: list[Token], slips: int) -> None:
+    def check_alternatives(self, args: list[Term], starts: list[Lexeme], slips: int) -> None:
         self.refuse_slips(slips)
         for before, arg, start in zip(args, args[1:], starts[1:]):
             is_literal = isinstance(arg, Const) and start.kind in ("number", "string")
@@ -286,7 +286,7 @@ class _Parser:
         members, is_tuple = self.members(opener)
         return Const(self.constants(opener, members)) if is_tuple else members[0]
 
-    def members(self, opener: Token) -> tuple[list[Term], bool]:
+    def members(self, opener: Lexeme) -> tuple[list[Term], bool]:
         """Up to the closing bracket, and whether they are a collection and not one expression."""
         members: list[Term] = []
         closer = _CLOSERS[opener.text]
@@ -299,7 +299,7 @@ class _Parser:
         self.close(opener)
         return members, is_collection
 
-    def constants(self, opener: Token, members: list[Term]) -> tuple[object, ...]:
+    def constants(self, opener: Lexeme, members: list[Term]) -> tuple[object, ...]:
         values = tuple(member.value for member in members if isinstance(member, Const))
         if len(values) < len(members):
             raise self.fail(opener, 'A tuple or list holds only constants, as in `(2, "x")`. Join paths with `|`.')
@@ -335,7 +335,7 @@ class _Parser:
                     raise self.fail(start, str(error)) from None
         if name in syntax.DATAFLOW:
             return Path(args[0] if args else None, (Step(name, "*"),))
-        return Const(name == "true") if name in ("true", "false") else Call(name, tuple(args))
+        return Const(name == "true") if name in ("true", "false") else FunctionTerm(name, tuple(args))
 
 
 def _slip(left: Term, right: Term) -> str | None:

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from yax_nb._query.axes import WIDE
 from yax_nb._query.syntax import (
     FUNCTIONS,
-    Call,
     Chain,
     Compare,
     Const,
     Filter,
     Fixed,
+    FunctionTerm,
     Path,
     Step,
     Term,
@@ -32,9 +32,9 @@ def plan(term: Term, bound: Mapping[str, Term]) -> Term:
     match term:
         case Variable(name):
             return bound[name]
-        case Call("id"):
+        case FunctionTerm("id"):
             return Fixed(())
-        case Call(name, args):
+        case FunctionTerm(name, args):
             return _call(name, [plan(arg, bound) for arg in args])
         case Chain(operators, args):
             convert = _boolean if type_of(term) == "boolean" else _scalar
@@ -95,12 +95,12 @@ def _call(name: str, args: list[Term]) -> Term:
     if name == "boolean":
         return _boolean(args[0])
     if name == "not":
-        return Call(name, (_boolean(args[0]),))
-    return Call(name, tuple(args if name in REDUCERS else map(_scalar, args)))
+        return FunctionTerm(name, (_boolean(args[0]),))
+    return FunctionTerm(name, tuple(args if name in REDUCERS else map(_scalar, args)))
 
 
 def _scalar(term: Term) -> Term:
-    return Call("string", (term,)) if type_of(term) == "nodes" else term
+    return FunctionTerm("string", (term,)) if type_of(term) == "nodes" else term
 
 
 def _boolean(term: Term) -> Term:
@@ -114,8 +114,8 @@ def _boolean(term: Term) -> Term:
             if step.axis in WIDE:
                 rest = _boolean(Path(None, term.steps[index + 1 :]))
                 last = Step(step.axis, step.test, (*step.predicates, rest))
-                return Call("boolean", (Path(None, (*term.steps[:index], last)),))
-    return Call("boolean", (term,))
+                return FunctionTerm("boolean", (Path(None, (*term.steps[:index], last)),))
+    return FunctionTerm("boolean", (term,))
 
 
 def _compare(operator: str, left: Term, right: Term) -> Term:

@@ -21,7 +21,7 @@ class Variable(Term):
 
 
 @dataclass(eq=False)
-class Call(Term):
+class FunctionTerm(Term):
     name: str
     args: tuple[Term, ...]
 
@@ -72,14 +72,14 @@ class Path(Term):
     steps: tuple[Step, ...]
 
 
-class Signature(NamedTuple):
+class FunctionType(NamedTuple):
     result: str
     parameters: tuple[str, ...]  # a `?` marks one that may be left out, a `*` one that may repeat
 
 
-def _signature(text: str) -> Signature:
+def _signature(text: str) -> FunctionType:
     result, *parameters = text.split()
-    return Signature(result, tuple(parameters))
+    return FunctionType(result, tuple(parameters))
 
 
 FUNCTIONS = {
@@ -139,7 +139,7 @@ def type_of(term: Term) -> str:
             return "string"
         case Variable():
             return "unknown"
-        case Call(name):
+        case FunctionTerm(name):
             return FUNCTIONS[name].result
         case Chain(operators):
             return "boolean" if operators[0] in ("and", "or") else "number"
@@ -160,7 +160,7 @@ def gives_attributes(term: Term) -> bool:
 def operands(term: Term) -> tuple[Term, ...]:
     """The parts of `term` that share its context, which predicates and steps do not."""
     match term:
-        case Call(_, args) | Chain(_, args) | Union(args):
+        case FunctionTerm(_, args) | Chain(_, args) | Union(args):
             return args
         case Compare(_, left, right):
             return left, right
@@ -177,7 +177,7 @@ def parts(term: Term) -> Iterator[Term]:
 
 
 def uses_position(term: Term) -> bool:
-    if isinstance(term, Call) and term.name in ("position", "last"):
+    if isinstance(term, FunctionTerm) and term.name in ("position", "last"):
         return True
     return any(map(uses_position, operands(term)))
 
@@ -188,6 +188,6 @@ def is_positional(predicate: Term) -> bool:
 
 def uses_context(term: Term) -> bool:
     match term:
-        case Path(None) | Call("position" | "last" | "is-a"):
+        case Path(None) | FunctionTerm("position" | "last" | "is-a"):
             return True
     return any(map(uses_context, operands(term)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from yax_nb._query import syntax
-from yax_nb._query.selection import select
+from yax_nb._query.selection import Selection, select
 from yax_nb._query.stamps import stamp
 from yax_nb._query.texts import xml_name
 from yax_nb._query.xpath import XPath, checked, run
@@ -18,11 +18,14 @@ NAMES = ("path", "primitive", "type", "name")
 SIZES = ("in_shape", "out_shape", "num_params", "flops", "out_dtype", "in_dtype")
 
 
-def table(xpath: Any, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
+def table(xpath: Selection, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
     """As `query`, but a DataFrame with a row a node. Its rows can be passed wherever a selection is taken.
 
     Beside the columns that every table has come the attributes that the query names, and those that
     all matches share. For `.../@attr` the rows are the nodes that have that attribute.
+
+    >>> yax.table("//Dense", mox)[["path", "num_params"]].values.tolist()
+    [['layers_0', 40], ['layers_2', 18]]
     """
     if not isinstance(xpath, str | XPath):
         return frame(select(xpath, mox, **variables), mox)

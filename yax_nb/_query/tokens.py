@@ -42,22 +42,22 @@ _SLIPS = {
 _WINDOW = 50  # characters shown on each side of a mistake
 
 
-class Token(NamedTuple):
+class Lexeme(NamedTuple):
     kind: str
     text: str
     at: int
 
 
-def tokenize(text: str) -> list[Token]:
+def tokenize(text: str) -> list[Lexeme]:
     tokens, at = [], 0
     while at < len(text):
         found = _TOKEN.match(text, at)
         if found is None or found.lastgroup == "slip":
             raise mistake(text, at, _explain(found[0] if found else text[at]))
         if found.lastgroup != "space":
-            tokens.append(Token(str(found.lastgroup), found[0], at))
+            tokens.append(Lexeme(str(found.lastgroup), found[0], at))
         at = found.end()
-    return [*tokens, Token("end", "", len(text.rstrip()))]
+    return [*tokens, Lexeme("end", "", len(text.rstrip()))]
 
 
 def _explain(piece: str) -> str:

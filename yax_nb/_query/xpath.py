@@ -20,6 +20,10 @@ class XPath:
     """As `re.compile`, but for a query: checked at once, and reusable on any Mox.
 
     Keyword arguments give `$name` its value wherever the query is used: `XPath("//*[@features=$n]", n=10)`.
+
+    >>> wide = yax.XPath("//Dense[@features > $n]/@name", n=4)
+    >>> yax.query(wide, mox)
+    ('layers_0',)
     """
 
     text: str
@@ -55,6 +59,11 @@ def query(xpath: str | XPath, mox: Expr, /, **variables: Any) -> Any:
 
     Returns a tuple of nodes in document order; a tuple of Python values for `.../@attr`; or a number,
     string or bool for `count(...)` and the like. `$name` in the query is the keyword argument `name`.
+
+    >>> yax.query("//Dense/@features", mox)
+    (8, 2)
+    >>> yax.query("count(//Dense[@features > $n])", mox, n=4) == 1
+    True
     """
     if isinstance(xpath, str) and (node := _look_up(xpath, require_node(mox))):
         return (node,)

@@ -40,5 +40,10 @@ class _Calling(UserFunction, Instead):
 
 
 def call(fn: Callable[..., Any]) -> Recipe:
-    """`fn` in the node's place. It gets a module's or a function's arguments, or a primitive's operands."""
+    """`fn` in the node's place. It gets a module's or a function's arguments, or a primitive's operands.
+
+    >>> edited = yax.sub("//relu", yax.call(jax.nn.gelu), mox)
+    >>> yax.query("//*[@added]/@name", edited)
+    ('gelu',)
+    """
     return _Call(require_function(fn, "call"))

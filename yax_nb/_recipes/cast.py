@@ -14,7 +14,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
-from yax_nb._frameworks.pytrees import Outline, flatten, is_array, is_atomic, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
@@ -150,7 +150,7 @@ class _Casting(Descending):
         for old, new, before in copies:
             _write_back(old, new, before)
 
-    def check(self, where: str, expected: Outline, got: Outline) -> None:
+    def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
         shapes = [[value and shape_of(value) for value in each.values] for each in (expected, got)]
         if self.back or expected.treedef != got.treedef or shapes[0] != shapes[1]:
             super().check(where, expected, got)
@@ -197,6 +197,10 @@ def cast(dtype: DTypeLike, back: bool = True) -> Recipe:
     """Computes the node in `dtype`, its inner modules too. Weights and caches stay as they are stored.
 
     The results are cast back, unless `back` is False.
+
+    >>> low = yax.sub("//Dense", yax.cast(jnp.bfloat16), mox)
+    >>> yax.query("//dot_general/@out_dtype", low), low(variables, x).dtype.name
+    (('bfloat16', 'bfloat16'), 'float32')
     """
     try:
         is_float = dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating)

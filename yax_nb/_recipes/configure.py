@@ -76,7 +76,12 @@ class _Configured(Rebuild):
 
 
 def configure(**fields: Any) -> Recipe:
-    """As `dataclasses.replace`: the same module and weights with other fields, such as `dtype` or `rate`."""
+    """As `dataclasses.replace`: the same module and weights with other fields, such as `dtype` or `rate`.
+
+    >>> plain = yax.sub("//Dense", yax.configure(use_bias=False), mox)
+    >>> list(yax.migrate(plain, variables)["params"]["layers_0"])
+    ['kernel']
+    """
     if not fields:
         raise EditError("`configure` needs the fields to change, as in `configure(rate=0.0)`.")
     return _Configure(types.MappingProxyType(fields))

@@ -78,6 +78,10 @@ def fake_quantize(bits: int = 8) -> Recipe:
     """Rounds the module's kernels to `bits` signed bits, with a scale for each output channel.
 
     The gradient passes straight through, and the stored weights stay as they are.
+
+    >>> rounded = yax.sub("//Dense", yax.fake_quantize(8), mox)
+    >>> bool(jnp.allclose(rounded(variables, x), mox(variables, x), atol=0.05))
+    True
     """
     if not isinstance(bits, int) or not 2 <= bits <= 24:
         raise EditError(f"`bits` is an int from 2 to 24, not {bits!r}.")

@@ -79,5 +79,11 @@ class _Freezing(Around):
 
 
 def freeze() -> Recipe:
-    """No gradient reaches the module's weights through it, and its statistics are not updated."""
+    """No gradient reaches the module's weights through it, and its statistics are not updated.
+
+    >>> frozen = yax.sub("(//Dense)[1]", yax.freeze(), mox)
+    >>> grads = jax.grad(lambda variables: frozen(variables, x).sum())(variables)
+    >>> bool(grads["params"]["layers_0"]["kernel"].any())
+    False
+    """
     return _Freeze()

@@ -41,18 +41,26 @@ def lora(rank: int, alpha: float | None = None) -> Recipe:
     """Adds `alpha / rank * x A B` to a module's one product with a kernel. `alpha` defaults to `rank`.
 
     `migrate` makes the new weights, `<path>/lora/a` and `<path>/lora/b`. `b` starts at zero.
+
+    >>> tuned = yax.sub("//Dense", yax.lora(2, alpha=4), mox)
+    >>> jax.tree.map(jnp.shape, yax.migrate(tuned, variables)["params"]["layers_0"]["lora"])
+    {'a': (4, 2), 'b': (2, 8)}
     """
     if not isinstance(rank, numbers.Integral) or isinstance(rank, bool) or rank < 1:
         raise EditError(f"`rank` is an int of at least 1, not {rank!r}.")
     if alpha is not None and (not isinstance(alpha, numbers.Real) or not math.isfinite(alpha)):
         raise EditError(f"`alpha` is a number, not {alpha!r}.")
-    return _Lora(int(rank), float(rank if alpha is None else alpha))
+    return _Lora(int(rank), None if alpha is None else float(alpha))
 
 
 class _Lora(Recipe):
     label = NAME
     rank: int
-    alpha: float
+    alpha: float | None = None
+
+    @property
+    def _alpha(self) -> float:
+        return float(self.rank) if self.alpha is None else self.alpha
 
     def action(self, node: Expr, draft: Draft) -> Action:
         module = require_module(node, NAME)
@@ -75,8 +83,8 @@ class _Lora(Recipe):
                 "is, which is sliced, scaled or a set of experts. Adapt that with `wrap`."
             )
         action = draft.once((NAME, instance_of(module)), lambda: self._adapt(module, found[0], weight, draft))
-        if (action.layout.rank, action.alpha) != (self.rank, self.alpha):
-            raise conflict(node, f"lora({self.rank}, {self.alpha})", f"lora({action.layout.rank}, {action.alpha})")
+        if (action.layout.rank, action.alpha) != (self.rank, self._alpha):
+            raise conflict(node, f"lora({self.rank}, {self._alpha})", f"lora({action.layout.rank}, {action.alpha})")
         if action.kernel_symbol is not weight.symbol:
             raise EditError(f"The calls of {node.xpath} use different kernels. Select the modules that hold them.")
         return action
@@ -106,7 +114,7 @@ class _Lora(Recipe):
         holder = holder_path(draft.arguments, weight.argument)
         draft.note_added(node, (*storage.own_path(path), NAME))
         draft.plan.fresh.append(NewAdapter([place], holder, layout, storage.model.framework))
-        return _Adapted(layout, self.alpha, weight.symbol, holder, place)
+        return _Adapted(layout, self._alpha, weight.symbol, holder, place)
 
 
 def _applied(draft: Draft) -> dict[Hashable, Mox]:

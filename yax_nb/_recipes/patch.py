@@ -1,7 +1,7 @@
 """`patch`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from yax_nb._edit import gates
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import Outline, flatten, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._query.document import document_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
@@ -66,8 +66,8 @@ class _Patching(Around):
             if self.is_mapped:
                 fix = "Under `vmap` a capture has the mapped axis, and the node does not. Patch a node around the map."
             raise EditError(
-                f"At {visit.where}, `patch` has {Outline.of(self.value)}, which does not broadcast to the "
-                f"result {Outline.of(out)}. {fix}"
+                f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to the "
+                f"result {Skeleton.of(out)}. {fix}"
             ) from error
 
     def _fit(self, value: Any, result: Any, visit: Visit) -> Any:
@@ -81,8 +81,14 @@ class _Patching(Around):
         return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value
 
 
-def patch(value: Any) -> Recipe:
-    """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry."""
+def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any]) -> Recipe:
+    """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry.
+
+    >>> _, values = yax.capture("//relu", mox)(variables, x)
+    >>> patched = yax.sub("//relu", yax.patch(values), mox)
+    >>> bool(jnp.allclose(patched(variables, -x), mox(variables, x)))
+    True
+    """
     if value is None or isinstance(value, str) or callable(value):
         raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
     return _Patch(jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value))

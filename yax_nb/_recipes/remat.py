@@ -20,7 +20,11 @@ class _Remat(Recipe, Around):
 
 
 def remat(policy: Callable[..., bool] | None = None) -> Recipe:
-    """As `jax.checkpoint`: the backward pass computes the node again instead of keeping its activations."""
+    """As `jax.checkpoint`: the backward pass computes the node again instead of keeping its activations.
+
+    >>> yax.query("//relu/@transforms", yax.sub("//Sequential", yax.remat(), mox))
+    ('remat',)
+    """
     if policy is not None and not callable(policy):
         raise EditError(f"`policy` is one of `jax.checkpoint_policies`, not {policy!r}.")
     return _Remat(policy)

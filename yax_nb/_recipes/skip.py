@@ -79,5 +79,9 @@ class _Skipping(Instead):
 
 
 def skip() -> Recipe:
-    """Returns the node's input: for each result, the first argument of that shape and dtype."""
+    """Returns the node's input: for each result, the first argument of that shape and dtype.
+
+    >>> yax.query("//relu", yax.sub("//relu", yax.skip(), mox))
+    ()
+    """
     return _Skip()

@@ -40,5 +40,10 @@ class _Wrapping(UserFunction, Around):
 
 
 def wrap(fn: Callable[..., Any]) -> Recipe:
-    """`fn(original, *args, **kwargs)` in the node's place. `original` may be called any number of times."""
+    """`fn(original, *args, **kwargs)` in the node's place. `original` may be called any number of times.
+
+    >>> doubled = yax.sub("(//Dense)[last()]", yax.wrap(lambda f, x: 2 * f(x)), mox)
+    >>> bool(jnp.allclose(doubled(variables, x), 2 * mox(variables, x)))
+    True
+    """
     return _Wrap(require_function(fn, "wrap"))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Held, Model
-from yax_nb._frameworks.pytrees import Outline
+from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._trace.callsites import Line, Spot
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath
@@ -60,7 +60,7 @@ class Action:
     def is_like(self, other: "Action") -> bool:
         return self is other
 
-    def check(self, where: str, expected: Outline, got: Outline) -> None:
+    def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
         """Refuses a result that the rest of the model was not written for."""
         if not expected.matches(got):
             raise EditError(
@@ -85,7 +85,7 @@ class Plan:
     by_call: bool = False  # some anchor counts calls from the root of the trace
     renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of each module put in a model
     # Call -> what it was given and returned before the edit, and how to name it in an error.
-    expected: dict[Hashable, tuple[Outline, Outline, str]] = field(default_factory=dict)
+    expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
 
     def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
         """Raises or warns if it fares differently in the trace `other` than in `base`."""
@@ -142,7 +142,7 @@ class Frame:
         return (frame for frame in self.lineage() if isinstance(frame, ModuleFrame))
 
 
-_NOTHING = Outline.of(())
+_NOTHING = Skeleton.of(())
 
 
 @dataclass(eq=False, slots=True)
@@ -151,9 +151,9 @@ class CallFrame(Frame):
 
     label: str | None = None
     function: Any = None
-    takes: Outline = _NOTHING
+    takes: Skeleton = _NOTHING
     statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
-    gives: Outline = _NOTHING
+    gives: Skeleton = _NOTHING
     is_view: bool = False  # returns its argument in another precision
 
 

@@ -20,6 +20,10 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
     `fn` is any JAX function, usually `model.apply`. It may also be a module, or a method of one:
     then no weights are needed, and the Mox takes them first, as `mox(variables, x)` or
     `mox(model, x)`.
+
+    >>> mox = yax.make_mox(model.apply)(variables, x)
+    >>> [child.name for child in mox.children[0].children]
+    ['layers_0', 'relu', 'layers_2']
     """
     if not callable(fn):
         raise TraceError(
@@ -47,5 +51,8 @@ def eval_mox(mox: Mox, /, *args: Any, **kwargs: Any) -> Any:
     """As `jax.core.eval_jaxpr`, but takes and returns what the traced function does. Also `mox(*args)`.
 
     For other shapes, dtypes or static values the function is traced again, with its edits.
+
+    >>> yax.eval_mox(mox, variables, jnp.ones((5, 4))).shape
+    (5, 2)
     """
     return require_root(mox)(*args, **kwargs)

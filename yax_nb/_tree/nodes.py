@@ -16,7 +16,12 @@ T = TypeVar("T")
 
 
 class Expr(Node):
-    """A node of the tree: a `Mox` or an `Equation`. Immutable, and hashed by identity."""
+    """A node of the tree: a `Mox` or an `Equation`. Immutable, and hashed by identity.
+
+    >>> node = yax.query("//Dense", mox)[0]
+    >>> node.attrs["features"], node.xpath, [child.tag for child in node.children][0]
+    (8, '//Dense[@path="layers_0"]', 'dot_general')
+    """
 
     parent: "Expr | None"
     children: tuple["Expr", ...]
@@ -80,7 +85,12 @@ class Expr(Node):
 
 
 class Equation(Expr):
-    """A primitive, a named function or a piece of control flow."""
+    """A primitive, a named function or a piece of control flow.
+
+    >>> product = yax.query("//dot_general", mox)[0]
+    >>> product.prim.name, product.attrs["flops"]
+    ('dot_general', 192)
+    """
 
     prim: Any  # None for a function that JAX inlined
 
@@ -93,7 +103,13 @@ class Variables(Protocol):
 
 
 class Mox(Expr):
-    """One call of a module's method, or the root of a trace. The root can be called like the function."""
+    """One call of a module's method, or the root of a trace. The root can be called like the function.
+
+    >>> mox(variables, x).shape, mox.attrs["num_params"]
+    ((3, 2), 58)
+    >>> yax.sub("//Dense", yax.lora(2), mox).edits
+    (yax.sub('//Dense', yax.lora(2), mox),)
+    """
 
     in_tree: Any
     out_tree: Any
@@ -183,7 +199,13 @@ def walk(node: Expr) -> Iterator[Expr]:
 
 
 def map_mox(fn: Callable[[Expr], Expr | None], tree: Expr) -> None:
-    """Calls `fn` on each node, parents first. Descends into the node that it returns, not at all on None."""
+    """Calls `fn` on each node, parents first. Descends into the node that it returns, not at all on None.
+
+    >>> names = []
+    >>> yax.map_mox(lambda node: names.append(node.name) or (node if node.name is None else None), mox)
+    >>> list(filter(None, names))
+    ['layers_0', 'relu', 'layers_2']
+    """
     stack = [tree]
     while stack:
         result = fn(stack.pop())

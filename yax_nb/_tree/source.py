@@ -1,6 +1,7 @@
 """`source`: the code behind a node or a callable."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from yax_nb._errors import YaxError
@@ -9,12 +10,15 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._tree.snippets import Source
 
 
-def source(node_or_callable: Any) -> Source:
+def source(node_or_callable: Expr | Callable[..., Any] | property) -> Source:
     """As `inspect.getsource`, but also for a node, a partial, a lambda among others and a notebook's class.
 
     A module's node gives its method, and a primitive gives the function that used it, with that line marked.
+
+    >>> "def relu" in yax.source(yax.query("//relu", mox)[0]).text
+    True
     """
-    target = node_or_callable
+    target: Any = node_or_callable
     if isinstance(target, Expr):
         return _of_node(target)
     if not callable(target) and not isinstance(target, property | classmethod | functools.partialmethod):

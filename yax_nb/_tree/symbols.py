@@ -18,7 +18,11 @@ class Origin(NamedTuple):
 
 
 class Symbol:
-    """An abstract array. `value` has its `shape` and `dtype`; symbols compare by identity."""
+    """An abstract array. `value` has its `shape` and `dtype`; symbols compare by identity.
+
+    >>> mox.outputs[0].value.shape
+    (3, 2)
+    """
 
     __slots__ = ("value",)
 
@@ -30,7 +34,11 @@ class Symbol:
 
 
 class Var(Symbol):
-    """A value that is computed, or passed in."""
+    """A value that is computed, or passed in.
+
+    >>> yax.query("//relu", mox)[0].outputs
+    (Var(float32[3,8]),)
+    """
 
     __slots__ = ("_mapped", "_origin", "_sources")
 
@@ -45,7 +53,11 @@ class Var(Symbol):
 
 
 class Literal(Symbol):
-    """A scalar that was known while tracing."""
+    """A scalar that was known while tracing.
+
+    >>> float(yax.query("//relu//max", mox)[0].inputs[1].const)
+    0.0
+    """
 
     __slots__ = ("const",)
 

@@ -28,6 +28,10 @@ def traverse(
     dict that it returns overrides parameters for that branch alone. `incidental_actions` do the same on
     the nodes of their kind that are met on the way, before `action`. Branches that do not hold the next
     kind are not entered.
+
+    >>> yax.traverse(mox, ["Dense", "dot_general"], lambda node, module: print(module.name))
+    layers_0
+    layers_2
     """
     nodes = list(walk(require_node(mox)))
     tags = {node.tag for node in nodes}

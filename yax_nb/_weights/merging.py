@@ -10,6 +10,7 @@ from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
+from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import detach
 from yax_nb._trace.folding.places import hits_around, place_of
@@ -20,8 +21,14 @@ from yax_nb._weights.locating import plans_since, prefix_of, shapes_in
 from yax_nb._weights.migration import carry_edits
 
 
-def merge(edited: Mox, weights: Any, *, since: Mox | None = None) -> Any:
-    """Folds LoRA into the kernels, and returns weights for the original model, or for the Mox `since`."""
+def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
+    """Folds LoRA into the kernels, and returns weights for the original model, or for the Mox `since`.
+
+    >>> tuned = yax.sub("//Dense", yax.lora(2), mox)
+    >>> merged = yax.merge(tuned, yax.migrate(tuned, variables))
+    >>> model.apply(merged, x).shape
+    (3, 2)
+    """
     recording = recording_of(edited)
     adapted = _adapters(plans_since(edited, since))
     _require_sole_use(edited, adapted)

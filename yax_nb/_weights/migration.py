@@ -12,6 +12,7 @@ from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.attached import attach
@@ -21,7 +22,7 @@ from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 from yax_nb._weights.locating import plans_since, prefix_of, shapes_at, shapes_in, weight_places
 
 
-def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = None) -> Any:
+def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *, since: Mox | None = None) -> Any:
     """The weights that `edited` takes, from those of the unedited trace, or of the Mox `since`.
 
     `weights` is `variables`, a bare `params` or a model that holds its weights. Untouched weights are the very
@@ -29,6 +30,10 @@ def migrate(edited: Mox, weights: Any, key: Any = None, *, since: Mox | None = N
     model whose call is the edited computation.
 
     Weights that an earlier edit has been trained with need `since`, or its new modules start afresh.
+
+    >>> wider = yax.sub("(//Dense)[last()]", yax.configure(features=5), mox, resize=True)
+    >>> wider(yax.migrate(wider, variables), x).shape
+    (3, 5)
     """
     recording, plans = recording_of(edited), plans_since(edited, since)
     before = plans[0].before if plans else recording.signature

@@ -7,9 +7,10 @@ import jax
 
 from yax_nb._edit import notices
 from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import select
+from yax_nb._query.selection import Selection, select
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
@@ -41,8 +42,12 @@ def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
     return picked
 
 
-def mask(selection: Any, mox: Mox, weights: Any) -> Any:
-    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere."""
+def mask(selection: Selection, mox: Mox, weights: PyTree) -> Any:
+    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere.
+
+    >>> yax.mask("(//Dense)[1]", mox, variables)["params"]
+    {'layers_0': {'bias': True, 'kernel': True}, 'layers_2': {'bias': False, 'kernel': False}}
+    """
     picked = _picked(selection, mox, weights)
     if framework := framework_of(weights):
         return framework.mask(weights, picked)
@@ -54,8 +59,13 @@ def mask(selection: Any, mox: Mox, weights: Any) -> Any:
     return jax.tree.map_with_path(is_picked, weights)
 
 
-def split(selection: Any, mox: Mox, weights: Any) -> tuple[Any, Any]:
-    """The selected nodes' weights, and the rest. Each half has only its own keys."""
+def split(selection: Selection, mox: Mox, weights: PyTree) -> tuple[Any, Any]:
+    """The selected nodes' weights, and the rest. Each half has only its own keys.
+
+    >>> picked, rest = yax.split("(//Dense)[1]", mox, variables)
+    >>> list(picked["params"]), list(rest["params"])
+    (['layers_0'], ['layers_2'])
+    """
     picked = _picked(selection, mox, weights)
     if framework := framework_of(weights):
         return framework.split(weights, picked)
@@ -77,8 +87,13 @@ def _part(tree: Mapping[Any, Any], picked: set[KeyPath], path: KeyPath) -> tuple
     return type(tree)(halves[0]), type(tree)(halves[1])  # type: ignore[call-arg]
 
 
-def join(picked: Any, rest: Any) -> Any:
-    """Undoes `split`. Where both have a weight, that of `picked` wins."""
+def join(picked: PyTree, rest: PyTree) -> PyTree:
+    """Undoes `split`. Where both have a weight, that of `picked` wins.
+
+    >>> picked, rest = yax.split("(//Dense)[1]", mox, variables)
+    >>> sorted(yax.join(picked, rest)["params"])
+    ['layers_0', 'layers_2']
+    """
     for framework in frameworks():
         if (model := framework.join(picked, rest)) is not None:
             return model

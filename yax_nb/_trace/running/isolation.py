@@ -7,7 +7,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs, Store
-from yax_nb._frameworks.pytrees import Outline, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import frameworks, is_object
 
 Inner = Callable[[Any, Args, Kwargs], Any]  # makes a call on a host, or on None if it is no module's
@@ -98,7 +98,7 @@ def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, k
     rewind()
     branches.append(_stage(isolated, second))
     keys = [list({**a, **b}) for a, b in zip(branches[0][2], branches[1][2])]
-    templates: list[tuple[Template, Outline]] = []
+    templates: list[tuple[Template, Skeleton]] = []
 
     def branch(closed: Any, template: Template, changed: list[dict[Any, Any]]) -> Callable[[], list[Any]]:
         def run() -> list[Any]:
@@ -109,7 +109,7 @@ def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, k
                 for store, own, wanted in zip(isolated.stores, known, keys)
             ]
             arrays, whole = take_arrays((out, state), is_array)
-            templates.append((whole, Outline.of((out, state))))
+            templates.append((whole, Skeleton.of((out, state))))
             if not templates[0][1].matches(templates[-1][1]):
                 raise EditError(
                     f"`{label}` is to be on in some iterations only, so it must give the same results and state "

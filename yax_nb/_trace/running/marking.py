@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
-from yax_nb._frameworks.pytrees import Outline, dicts_in, flatten, is_array, is_tracer
+from yax_nb._frameworks.pytrees import Skeleton, dicts_in, flatten, is_array, is_tracer
 from yax_nb._jaxpr.markers import mark
 from yax_nb._trace.frames import MADE, CallFrame, Frame, ModuleFrame
 from yax_nb._trace.running.fields import Detacher
@@ -26,7 +26,7 @@ class Marking:
 
     def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
         leaves, treedef = flatten((args, kwargs))
-        frame.takes = Outline(leaves, treedef)
+        frame.takes = Skeleton(leaves, treedef)
         frame.statics = [None if value else self.detach(leaf) for leaf, value in zip(leaves, frame.takes.values)]
         return [leaf for leaf, value in zip(leaves, frame.takes.values) if value]
 
@@ -39,7 +39,7 @@ class Marking:
         out = run()
         variables = self._after(frame, host, before) if host and isinstance(frame, ModuleFrame) else []
         leaves, treedef = flatten(out)
-        frame.gives, marked = Outline(leaves, treedef), dict[int, Any]()
+        frame.gives, marked = Skeleton(leaves, treedef), dict[int, Any]()
         for index, array in enumerate(leaf for leaf, value in zip(leaves, frame.gives.values) if value):
             marked.setdefault(
                 id(array), mark(array, "out", index, variables if index < _RESULTS_WITH_VARIABLES else ())

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from yax_nb._frameworks.interface import Args, Attachment, Host, Kwargs, Model, listening
-from yax_nb._frameworks.pytrees import Outline
+from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, Anchor, CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
 from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
@@ -225,7 +225,7 @@ class Recorder:
             known = hit.plan.expected.get(frame.names[hit.depth].exact)
             plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
             if known and known[0].matches(frame.takes) and not any(plan.resize for plan in plans):
-                hit.action.check(known[2], known[1], Outline.of(out))
+                hit.action.check(known[2], known[1], Skeleton.of(out))
         return out
 
 

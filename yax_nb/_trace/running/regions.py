@@ -17,7 +17,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.walker import Run, Splice, Walker
+from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
 from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.places import hits_at, place_of
@@ -59,10 +59,10 @@ class Region:
                     f"`{kind_of(node)}` is the first step of a function that is edited too. "
                     "Edit the function or its steps, not both."
                 )
-        return self._isolated.finish(Walker(placed, rewritten=rewritten).run(self.body, (), Run(())))
+        return self._isolated.finish(Walker(placed, rewritten=rewritten).run(self.body, (), BodyRun(())))
 
 
-def in_place_of(node: Expr, fn: Callable[[Run, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:
+def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:
     place = place_of(node)
     return Splice(place.stop, place.operands, place.results, fn)
 
@@ -94,7 +94,7 @@ def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
     return region.finish(splices, rewritten)
 
 
-def _iteration(run: Run, *_: Any) -> list[Any]:
+def _iteration(run: BodyRun, *_: Any) -> list[Any]:
     if run.iteration is None:
         raise EditError(
             "An edit that goes by iteration met its match outside any scan, or with arguments that are the "

@@ -8,10 +8,10 @@ from jax.extend import core
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._frameworks.pytrees import Outline, flatten, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._jaxpr.walker import Run, Splice
+from yax_nb._jaxpr.walker import BodyRun, Splice
 from yax_nb._trace.folding.places import place_of, positions
 from yax_nb._trace.frames import Hit, Position
 from yax_nb._trace.running.actions import Instead, Runner, Running
@@ -65,7 +65,7 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     is_mapped = "vmap" in place.context.between
     atoms = named.results if named else place.results
 
-    def run(walked: Run, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
+    def run(walked: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
         values = list(map(walked.read, named.atoms)) if named else []
         args, kwargs = named.arguments(values) if named else ((), {})
         by_name = named if named and action.takes_call(args, kwargs, len(operands)) else None
@@ -101,10 +101,10 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
             _require_elementwise(replacement, arrays, where, action.label)
         out = replacement(*arrays)
         shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
-        expected, got = Outline.of(packed(shapes)), Outline.of(out)
+        expected, got = Skeleton.of(packed(shapes)), Skeleton.of(out)
         is_flat = is_array(out) or (isinstance(out, tuple | list) and len(atoms) > 1 and all(map(is_array, out)))
         if is_flat and expected.treedef != got.treedef:  # the arrays alone will do too
-            expected, got = Outline.of(_bare(shapes)), Outline.of(_bare(flatten(out)[0]))
+            expected, got = Skeleton.of(_bare(shapes)), Skeleton.of(_bare(flatten(out)[0]))
         if not hit.plan.resize or expected.treedef != got.treedef:
             action.check(where, expected, got)
         if not expected.matches(got) and not _leaves_owner(node, body.jaxpr.eqns):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from yax_nb._errors import YaxError, warn
+from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.export.serial import dump_xml, dump_yson
 from yax_nb._views.graph.convert import focus, to_graphviz
@@ -24,9 +25,9 @@ FORMATS = (*GRAPH_FORMATS, "html", "xml", "json", "yson")
 def export(
     mox: Expr,
     path: str | os.PathLike[str],
-    selection: Any = None,
+    selection: Selection | None = None,
     *,
-    root: Any = None,
+    root: Selection | None = None,
     depth: int | None = None,
     fold: bool = True,
 ) -> Path:
@@ -34,6 +35,9 @@ def export(
 
     The suffix picks the format: the graph as .svg, .png, .pdf or .dot; a collapsible tree as .html;
     every node and attribute as .xml, .json or .yson.
+
+    >>> yax.export(mox, "model.svg", "//relu").name
+    'model.svg'
     """
     target, format = _check(path)
     if format in GRAPH_FORMATS:

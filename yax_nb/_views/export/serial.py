@@ -15,7 +15,11 @@ NAMESPACE = "urn:yax_nb"
 
 
 def dump_xml(expr: Expr, fileobj: IO[str], indent: int | None = 2) -> None:
-    """As `json.dump`, but XML: the elements and attributes that queries see, with all shapes and dtypes."""
+    """As `json.dump`, but XML: the elements and attributes that queries see, with all shapes and dtypes.
+
+    >>> with open("model.xml", "w") as file:
+    ...     yax.dump_xml(mox, file)
+    """
     from lxml import etree
 
     _check(expr, fileobj, indent)
@@ -37,7 +41,11 @@ def dump_xml(expr: Expr, fileobj: IO[str], indent: int | None = 2) -> None:
 
 
 def dump_yson(expr: Expr, fileobj: IO[bytes], indent: int | None = 2) -> None:
-    """As `dump_xml`, but `expr.to_dict()` as the bytes of text YSON. Needs the `yson` extra."""
+    """As `dump_xml`, but `expr.to_dict()` as the bytes of text YSON. Needs the `yson` extra.
+
+    >>> with open("model.yson", "wb") as file:
+    ...     yax.dump_yson(mox, file)
+    """
     _check(expr, fileobj, indent)
     if isinstance(fileobj, io.TextIOBase):
         raise YaxError("YSON is written as bytes. Open the file with `open(path, 'wb')`.")

@@ -5,28 +5,36 @@ from typing import TYPE_CHECKING, Any
 
 from yax_nb._errors import QueryError, YaxError, warn
 from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import select
+from yax_nb._query.selection import Selection, select
 from yax_nb._tree.nodes import Expr, require_node
-from yax_nb._views.graph.plan import Plan
+from yax_nb._views.graph.plan import DrawingPlan
 
 if TYPE_CHECKING:
     import graphviz
 
 
 def to_graphviz(
-    mox: Expr, selection: Any = None, *, root: Any = None, depth: int | None = None, fold: bool = True
+    mox: Expr,
+    selection: Selection | None = None,
+    *,
+    root: Selection | None = None,
+    depth: int | None = None,
+    fold: bool = True,
 ) -> "graphviz.Digraph":
     """As `repr(mox)`, but a picture: modules as boxes and clusters, values as arrows with their shapes.
 
     `selection` is highlighted, and `root` selects the one node to draw. `depth` is how many levels
     below it are opened; by default, as many as fit on a page. `fold` draws runs of like blocks once.
+
+    >>> "layers_0" in yax.to_graphviz(mox, "//relu").source
+    True
     """
     from yax_nb._views.graph.drawing import draw
 
     if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
         raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
     top, matches = focus(mox, selection, root)
-    return draw(Plan(top, matches, depth, fold), fit_page=depth is None)
+    return draw(DrawingPlan(top, matches, depth, fold), fit_page=depth is None)
 
 
 def focus(mox: Expr, selection: Any, root: Any) -> tuple[Expr, tuple[Expr, ...]]:

@@ -13,7 +13,7 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.text import only_in
 from yax_nb._views.graph.flow import Flow
-from yax_nb._views.graph.plan import CONTROL_FLOW, PAGE_BOXES, Part, Plan, count_boxes, walk_parts
+from yax_nb._views.graph.plan import CONTROL_FLOW, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
 from yax_nb._views.graph.rendering import Digraph, crossed_headings
 
 FONT = "Helvetica,Arial,sans-serif"
@@ -33,7 +33,7 @@ CLUSTER_FILLS = ("#f6f7f9", "#ffffff")
 SIGNS = {"add": "+", "add_any": "+", "mul": "×"}
 
 
-def draw(plan: Plan, fit_page: bool) -> Digraph:
+def draw(plan: DrawingPlan, fit_page: bool) -> Digraph:
     drawing = _Drawing(plan)
     length = drawing.flow.length()
     if length > MAX_LENGTH:
@@ -52,7 +52,7 @@ def draw(plan: Plan, fit_page: bool) -> Digraph:
 
 
 class _Drawing:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: DrawingPlan) -> None:
         self.plan, self.flow = plan, Flow(plan.top)
         self.parts = list(walk_parts(plan.top))
         # A run of single nodes needs no frame of its own: the node wears the count.

@@ -53,7 +53,7 @@ def count_boxes(part: Part) -> int:
     return sum(inner.parts is None for inner in walk_parts(part))
 
 
-class Plan:
+class DrawingPlan:
     """Opens `root` to `depth` or, without one, as far as a page allows."""
 
     def __init__(self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool) -> None:

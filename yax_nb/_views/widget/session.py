@@ -33,7 +33,7 @@ class _Scene(NamedTuple):
     heat: Heat | None
 
 
-class Session:
+class ViewerSession:
     def __init__(self, root: Expr, given: tuple[Expr, ...] | None, frame: Any, variables: Mapping[str, Any]) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
         self.index = Index(root)

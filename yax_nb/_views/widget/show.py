@@ -1,15 +1,16 @@
 """`show`. The widget's libraries load on first use."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr, require_node
 
 if TYPE_CHECKING:
     from yax_nb._views.widget.viewer import Viewer
 
 
-def show(mox: Expr, selection: Any = None, *, column: str | None = None) -> "Viewer":
-    """As `nnx.display`, but a live tree of calls with shapes, costs, a query box and a graph.
+def show(mox: Expr, selection: Selection | None = None, *, column: str | None = None) -> "Viewer":
+    """As `repr(mox)`, but a live tree of calls with shapes, costs, a query box and a graph.
 
     Args:
         mox: a trace, or one node of it.
@@ -20,6 +21,9 @@ def show(mox: Expr, selection: Any = None, *, column: str | None = None) -> "Vie
 
     Returns:
         A widget whose `query` and `selected` follow the page and can be set. `matches` is what it found.
+
+    >>> [node.name for node in yax.show(mox, "//Dense").matches]
+    ['layers_0', 'layers_2']
     """
     from yax_nb._views.widget.viewer import Viewer
 

@@ -12,7 +12,7 @@ from yax_nb._query.xpath import XPath
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.html import asset, to_html
 from yax_nb._views.widget.heat import choose_column
-from yax_nb._views.widget.session import Session
+from yax_nb._views.widget.session import ViewerSession
 
 _CALLS = frozenset({"page", "children", "details", "graph", "locate"})
 
@@ -45,7 +45,7 @@ class Viewer(anywidget.AnyWidget):
     _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)
     _opening = traitlets.Dict().tag(sync=True)
 
-    _session: Session | None = None
+    _session: ViewerSession | None = None
 
     def __init__(self, mox: Expr, selection: Any = None, column: str | None = None) -> None:
         is_frame = isinstance(selection, pd.DataFrame)
@@ -55,7 +55,7 @@ class Viewer(anywidget.AnyWidget):
         nodes = None if selection is None or is_query else select(selection, mox)
         column = choose_column(selection, column) if is_frame else None
         is_node = isinstance(selection, Expr)
-        session = Session(
+        session = ViewerSession(
             mox,
             given=None if column or is_node else nodes,
             frame=selection.copy() if column else None,
@@ -97,7 +97,7 @@ class Viewer(anywidget.AnyWidget):
             marked = ()
         return {**data, "text/html": to_html(self._session.index.root, (*marked, *self.selected))}, metadata
 
-    def _live(self) -> Session:
+    def _live(self) -> ViewerSession:
         if self._session is None:
             raise YaxError("This widget is closed. Call `show` for a new one.")
         return self._session
