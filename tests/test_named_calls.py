@@ -157,3 +157,24 @@ def test_a_profiler_goes_on():
     assert after_the_edit.__code__ in [entry.code for entry in profiler.getstats()]
     assert sys.getprofile() is None
     assert not hasattr(sys, "monitoring") or "yax_nb" not in map(sys.monitoring.get_tool, range(6))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("axes", [(0,), (2,), (1, 1), (2, 0)])
+def test_under_a_bare_vmap_the_replacement_sees_one_example(name, axes):
+    def model(act, x):
+        fn = lambda x: act(x, axis=0)  # noqa: E731
+        for axis in reversed(axes):
+            fn = jax.vmap(fn, axis)
+        return fn(x)
+
+    def centred(x, axis):
+        return x - x.max(axis) + x.mean()
+
+    x, function = normal(3, 3, 3), getattr(jax.nn, name)
+    mox = yax.make_mox(partial(model, function))(x)
+    edited = yax.sub(f"//{name}", yax.call(centred), mox)
+    assert_same(edited, partial(model, centred), x)
+    assert yax.query("//centred/@transforms", edited) == yax.query(f"//{name}/@transforms", mox)
+    wrapped = yax.sub(f"//{name}", yax.wrap(lambda f, x: f(x) * x.sum()), mox)
+    assert_same(wrapped, partial(model, lambda x, axis: function(x, axis) * x.sum()), x)

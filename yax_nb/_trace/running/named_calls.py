@@ -1,11 +1,13 @@
 """The call of a named function as its user wrote it, read from the marker that `watching` left."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from yax_nb._frameworks.interface import Args, Kwargs
@@ -30,39 +32,68 @@ def code_of(node: Expr, eqns: Sequence[Any]) -> CodeType | None:
     return next((code for code in codes if (code.co_filename, code.co_firstlineno) == line), None)
 
 
-def _notes(eqns: Sequence[Any], code: CodeType) -> Iterator[tuple[CallNote, list[Any], list[int | None]]]:
-    """Each with its marker's atoms as `eqns` see them. Through a `jit`, also with their operands' indices."""
+class _Noted(NamedTuple):
+    """A call's marker, as some equations around it see it."""
+
+    note: CallNote
+    atoms: list[Any]  # of its arguments' arrays, then of its results
+    slots: list[int]  # through a `jit`: which operand each of the first is
+    mapped: Sequence[tuple[int, ...]] | None  # for each atom, the axes that `vmap`s have added, if that is known
+
+
+def _notes(eqns: Sequence[Any], code: CodeType) -> Iterator[_Noted]:
     for eqn in reversed(eqns):
         if is_call_note(eqn) and eqn.params["index"].code == code:
-            yield eqn.params["index"], list(eqn.invars[1:]), []
+            yield _Noted(eqn.params["index"], list(eqn.invars[1:]), [], eqn.params["mapped"][1:])
     if len(eqns) == 1 and compat.tag_of(eqns[0]) == "function_call":
         body = compat.bodies(eqns[0])[0].jaxpr
         indices = {id(var): index for index, var in enumerate(body.invars)}
-        for note, atoms, _ in _notes(body.eqns, code):
-            slots = [indices.get(id(atom)) for atom in atoms[: len(note.arguments.slots)]]
-            if None not in slots:
-                yield note, [*(eqns[0].invars[slot] for slot in slots), *eqns[0].outvars], slots
+        for note, atoms, _, mapped in _notes(body.eqns, code):
+            given, returned = atoms[: len(note.arguments.slots)], atoms[len(note.arguments.slots) :]
+            if indices.keys() >= set(map(id, given)):
+                slots, is_as_made = [indices[id(atom)] for atom in given], returned == list(body.outvars)
+                outside = [*(eqns[0].invars[slot] for slot in slots), *eqns[0].outvars]
+                yield _Noted(note, outside, slots, mapped if is_as_made else None)
 
 
 class NamedCall:
     """`atoms` hold the arrays among its arguments, and `results` those that it returned."""
 
-    def __init__(self, node: Expr, note: CallNote, atoms: list[Any], slots: list[int | None]) -> None:
-        self.node, self._note = node, note
-        count, operands = len(note.arguments.slots), list(map(id, place_of(node).operands))
-        self.atoms, self.results = atoms[:count], atoms[count:]
-        self._slots = slots or [operands.index(id(a)) if id(a) in operands else None for a in self.atoms]
-        function = node._function
-        self._parameters = inspect.signature(function).parameters if function else {}
+    def __init__(self, node: Expr, noted: _Noted) -> None:
+        self.node, self._note, self._mapped = node, noted.note, noted.mapped
+        count, operands = len(noted.note.arguments.slots), list(map(id, place_of(node).operands))
+        self.atoms, self.results = noted.atoms[:count], noted.atoms[count:]
+        self._slots = noted.slots or [operands.index(id(a)) if id(a) in operands else None for a in self.atoms]
+        self._parameters = inspect.signature(node._function).parameters if node._function else {}
 
     @classmethod
     def find(cls, node: Expr, eqns: Sequence[Any], code: CodeType | None) -> "NamedCall | None":
         span = eqns[place_of(node).start : place_of(node).stop]
-        found = next(_notes(span, code), None) if code else None
-        if found is None:
+        noted = next(_notes(span, code), None) if code else None
+        if noted is None:
             return None
-        call, made = cls(node, *found), {id(var) for eqn in span for var in eqn.outvars}
-        return call if len({*map(id, call.results)} & made) == len(call.results) == len(found[0].result.slots) else None
+        call, made = cls(node, noted), {id(var) for eqn in span for var in eqn.outvars}
+        return (
+            call if len({*map(id, call.results)} & made) == len(call.results) == len(noted.note.result.slots) else None
+        )
+
+    def is_mapped_whole(self, levels: int) -> bool:
+        """Whether each of its arrays is known to be mapped by all those `vmap`s or, if an argument, by none."""
+        counts = [len(axes) for axes in self._mapped or [(), ()]]
+        return set(counts[: len(self.atoms)]) <= {0, levels} and set(counts[len(self.atoms) :]) == {levels}
+
+    def unmapped_results(self) -> list[Any]:
+        pairs = zip((atom.aval for atom in self.results), (self._mapped or ())[len(self.atoms) :])
+        return [jax.ShapeDtypeStruct(np.delete(aval.shape, axes).tolist(), aval.dtype) for aval, axes in pairs]
+
+    def map(self, fn: Callable[[list[Any]], list[Any]], values: Sequence[Any], levels: int) -> list[Any]:
+        """Applies a function of one example's `values` under the `vmap`s that the call was under."""
+        assert self._mapped is not None
+        front, given, returned = range(levels), self._mapped[: len(values)], self._mapped[len(values) :]
+        for _ in front:
+            fn = jax.vmap(fn, ([0 if axes else None for axes in given],))
+        results = fn([jnp.moveaxis(x, axes[::-1], front) if axes else x for x, axes in zip(values, given)])
+        return [jnp.moveaxis(x, front, axes[::-1]) for x, axes in zip(results, returned)]
 
     def arguments(self, values: Sequence[Any]) -> tuple[Args, Kwargs]:
         """The leading arrays by position, and by keyword the rest but for known defaults."""
@@ -85,7 +116,7 @@ class NamedCall:
             return False
         default = self._parameters[name].default
         if name == "axis" and default == -1 and self.node.name != "one_hot":
-            return value in (-1, (-1,), jax.numpy.ndim(args[0]) - 1)
+            return value in (-1, (-1,), jnp.ndim(args[0]) - 1)
         return value is default or (isinstance(value, int | float | str) and value == default)
 
     def operands(self, values: Sequence[Any], old: Sequence[Any], args: Args, kwargs: Kwargs) -> list[Any] | None:

@@ -1,10 +1,13 @@
 """Calling an action in the place of an equation, and checking that this can be right."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
@@ -62,46 +65,16 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     named = NamedCall.find(node, compat.locate(body, place.address)[1].eqns, action.watched)
     if named is None and action.watched is not None and node._function is not None:
         raise EditError(f"The arguments of {where} cannot be read here. Edit the function or module that calls it.")
-    is_mapped = "vmap" in place.context.between
-    atoms = named.results if named else place.results
+    levels, atoms = place.context.between.count("vmap"), named.results if named else place.results
 
-    def run(walked: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
-        values = list(map(walked.read, named.atoms)) if named else []
-        args, kwargs = named.arguments(values) if named else ((), {})
-        by_name = named if named and action.takes_call(args, kwargs, len(operands)) else None
-        passed = _passed(node, action)
-        if by_name is None:
-            args, kwargs = tuple(_as_array(operands[index], place.operands[index].aval) for index in passed), {}
+    def stand_in(call: _Handed, arrays: Sequence[Any] | None = None) -> Any:
+        args, kwargs = call[:2] if arrays is None else take_arrays(call[:2])[1].fill(arrays)
+        inner = recorder.as_before(place.context.owner, "original", lambda _, args, kwargs: call.original(args, kwargs))
+        return recorder.stand_in(hit, place.context.owner, host, inner, args, kwargs)
 
-        def packed(results: Sequence[Any]) -> Any:
-            return by_name.result(results) if by_name else _bare(results)
-
-        def base(_: Any, args: Args, kwargs: Kwargs) -> Any:
-            if by_name is None:
-                if kwargs or len(args) != len(passed):
-                    raise EditError(f"The original {where} takes {len(passed)} positional operand(s) and no keywords.")
-                given = dict(zip(passed, args))
-                return packed(original(*(given.get(index, value) for index, value in enumerate(operands))))
-            if (changed := by_name.operands(values, operands, args, kwargs)) is not None:
-                return packed(original(*changed))
-            if node._function is None or is_mapped or any(node in other._ancestry for other in edited):
-                raise EditError(
-                    f"The original {where} was traced for its shapes, dtypes and settings, and cannot be given "
-                    "others. Use `call`, and call the function itself."
-                )
-            return node._function(*args, **kwargs)
-
-        arrays, call = take_arrays((args, kwargs))
-
-        def replacement(*arrays: Any) -> Any:
-            inner = recorder.as_before(place.context.owner, "original", base)
-            return recorder.stand_in(hit, place.context.owner, host, inner, *call.fill(arrays))
-
-        if is_mapped:
-            _require_elementwise(replacement, arrays, where, action.label)
-        out = replacement(*arrays)
-        shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
-        expected, got = Skeleton.of(packed(shapes)), Skeleton.of(out)
+    def results(call: _Handed, avals: Sequence[Any]) -> list[Any]:
+        out, shapes = stand_in(call), [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+        expected, got = Skeleton.of(call.pack(shapes)), Skeleton.of(out)
         is_flat = is_array(out) or (isinstance(out, tuple | list) and len(atoms) > 1 and all(map(is_array, out)))
         if is_flat and expected.treedef != got.treedef:  # the arrays alone will do too
             expected, got = Skeleton.of(_bare(shapes)), Skeleton.of(_bare(flatten(out)[0]))
@@ -114,7 +87,80 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
             )
         return take_arrays(out)[0]
 
+    def run(walked: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
+        # A function of `jax.nn` can be called anew, unless that would lose the edits of its steps.
+        anew = None if any(node in other._ancestry for other in edited) else node._function
+        values = list(map(walked.read, named.atoms)) if named else []
+        call = named and _as_written(named, values, original, operands, None if levels else anew, where)
+        if not call or not action.takes_call(call.args, call.kwargs, len(operands)):
+            call = _by_operands(node, action, original, operands, where)
+        if not levels or _is_elementwise(functools.partial(stand_in, call), take_arrays(call[:2])[0]):
+            return results(call, [atom.aval for atom in atoms])
+        if not (named and anew and named.is_mapped_whole(levels)):
+            raise EditError(
+                f"{where} runs under a `jax.vmap` that its own caller applies, so `{action.label}` would see whole "
+                "batches, and it is not elementwise. Move that code into a module and map the module, or edit its caller."
+            )
+
+        def one_example(values: list[Any]) -> list[Any]:
+            call = _Handed(*named.arguments(values), lambda args, kwargs: anew(*args, **kwargs), named.result)
+            return results(call, named.unmapped_results())
+
+        with _outside_vmaps(levels):
+            return named.map(one_example, values, levels)
+
     return Splice(place.stop, place.operands, atoms, run)
+
+
+class _Handed(NamedTuple):
+    """What an action is handed for an equation."""
+
+    args: Args
+    kwargs: Kwargs
+    original: Callable[[Args, Kwargs], Any]
+    pack: Callable[[Sequence[Any]], Any]  # makes what it returns from the equation's results
+
+
+def _by_operands(
+    node: Expr, action: Running, original: Callable[..., list[Any]], operands: list[Any], where: str
+) -> _Handed:
+    """A named function's scalar settings go only to an action that needs them."""
+    atoms = place_of(node).operands
+    passed = [index for index, atom in enumerate(atoms) if not isinstance(atom, core.Literal)]
+    if node.tag != "function_call" or not 0 < len(passed) < len(atoms) or action.takes_scalars(len(passed)):
+        passed = list(range(len(atoms)))
+
+    def again(args: Args, kwargs: Kwargs) -> Any:
+        if kwargs or len(args) != len(passed):
+            raise EditError(f"The original {where} takes {len(passed)} positional operand(s) and no keywords.")
+        given = dict(zip(passed, args))
+        return _bare(original(*(given.get(index, value) for index, value in enumerate(operands))))
+
+    return _Handed(tuple(_as_array(operands[index], atoms[index].aval) for index in passed), {}, again, _bare)
+
+
+def _as_written(
+    named: NamedCall, values: list[Any], original: Callable[..., list[Any]], operands: list[Any], anew: Any, where: str
+) -> _Handed:
+    def again(args: Args, kwargs: Kwargs) -> Any:
+        if (changed := named.operands(values, operands, args, kwargs)) is not None:
+            return named.result(original(*changed))
+        if anew is None:
+            raise EditError(
+                f"The original {where} was traced for its shapes, dtypes and settings, and cannot be given "
+                "others. Use `call`, and call the function itself."
+            )
+        return anew(*args, **kwargs)
+
+    return _Handed(*named.arguments(values), again, named.result)
+
+
+def _outside_vmaps(levels: int) -> AbstractContextManager[Any]:
+    """Takes them off the name stack, since they are about to be applied again."""
+    names = source_info_util.current_name_stack()
+    dropped = [index for index, entry in enumerate(names.stack) if entry.name == "vmap"][-levels:]
+    kept = tuple(entry for index, entry in enumerate(names.stack) if index not in dropped)
+    return source_info_util.set_name_stack(dataclasses.replace(names, stack=kept))
 
 
 def _bare(results: Sequence[Any]) -> Any:
@@ -125,33 +171,20 @@ def _as_array(operand: Any, aval: Any) -> Any:
     return operand if is_array(operand) else jax.numpy.asarray(operand, None if aval.weak_type else aval.dtype)
 
 
-def _passed(node: Expr, action: Running) -> list[int]:
-    """Which operands the action gets. A named function's scalar settings go only to one that needs them."""
-    operands = place_of(node).operands
-    everything = list(range(len(operands)))
-    arrays = [index for index in everything if not isinstance(operands[index], core.Literal)]
-    is_bare = node.tag == "function_call" and 0 < len(arrays) < len(operands) and not action.takes_scalars(len(arrays))
-    return arrays if is_bare else everything
-
-
 def _leaves_owner(node: Expr, eqns: Any) -> bool:
     results = set(map(id, place_of(node).results))
     later = (eqn for eqn in eqns[place_of(node).stop :] if eqn.primitive is not marker_p)
     return not place_of(node).address and not any(id(atom) in results for eqn in later for atom in eqn.invars)
 
 
-def _require_elementwise(fn: Callable[..., Any], args: Sequence[Any], where: str, label: str) -> None:
-    """Below a `vmap` in the owner's own code the batch axes are lost, so only these cannot go wrong."""
+def _is_elementwise(fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -> bool:
+    """Then it cannot go wrong on whole batches."""
     try:
-        scalars = [jax.ShapeDtypeStruct((), arg.dtype) for arg in args]
-        steps = [_steps(jax.make_jaxpr(lambda *xs: fn(*xs))(*given).jaxpr) for given in (args, scalars)]
-    except (TypeError, ValueError, IndexError):
-        steps = [[("unknown",)], []]
-    if steps[0] != steps[1] or not all(name in costs.ELEMENTWISE | _HARMLESS for name, *_ in steps[0]):
-        raise EditError(
-            f"{where} runs under a `jax.vmap` that its own caller applies, so `{label}` would see whole batches, "
-            "and it is not elementwise. Move that code into a module and map the module, or edit its caller."
-        )
+        scalars = [jax.ShapeDtypeStruct((), array.dtype) for array in arrays]
+        steps = [_steps(jax.make_jaxpr(lambda *xs: fn(xs))(*given).jaxpr) for given in (arrays, scalars)]
+    except (TypeError, ValueError, IndexError):  # as with an axis that a scalar lacks
+        return False
+    return steps[0] == steps[1] and all(name in costs.ELEMENTWISE | _HARMLESS for name, *_ in steps[0])
 
 
 _HARMLESS = frozenset({"convert_element_type", "select_n", "stop_gradient", "copy"})
