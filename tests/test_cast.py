@@ -48,6 +48,22 @@ def test_a_module_whose_dtype_only_initialises():
     assert_close(edited(variables, X), high(model.apply(*low((variables, X)))), 0)
 
 
+@pytest.mark.parametrize(
+    "product", [lambda x, w: x @ (w[0] * 0.5), lambda x, w: jax.lax.ragged_dot(x, w, jnp.ones(2, int))]
+)
+def test_such_a_module_with_a_scaled_kernel_or_experts(product):
+    class Experts(nn.Module):
+        dtype: Any = None
+
+        @nn.compact
+        def __call__(self, x):
+            return product(x, self.param("w", nn.initializers.normal(1.0), (2, 4, 4), self.dtype))
+
+    variables = Experts().init(KEY, X)
+    edited = yax.sub("//Experts", yax.cast(LOW), yax.make_mox(Experts().apply)(variables, X))
+    assert_close(edited(variables, X), high(Experts().apply(*low((variables, X)))), 0)
+
+
 def test_a_module_that_sets_its_own_precision_is_named():
     model = Around(lambda _, x: Einsum()(x.astype(jnp.float32)))
     with pytest.warns(yax.YaxWarning, match="dot_general.* still computes in float32"):

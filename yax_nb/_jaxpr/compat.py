@@ -13,6 +13,7 @@ JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 MARKER = "yax_marker"
 _CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced"})
 _CARRIERS = (core.Jaxpr, core.ClosedJaxpr, jax.stages.Traced)
+_plain: set[Any] = set()  # the primitives that have been seen to have no place for a jaxpr
 
 # The primitives whose meaning we know, with their tags in the tree. Any other that carries a jaxpr is opaque.
 _TAGS = {
@@ -64,7 +65,7 @@ def has_custom_rule(eqn: Any) -> bool:
 
 def is_opaque(eqn: Any) -> bool:
     """Whether it has bodies, but what it does with them is not known here: `custom_vmap`, a linear solve."""
-    return _kind(eqn) not in _TAGS and bool(bodies(eqn))
+    return bool(bodies(eqn)) and _kind(eqn) not in _TAGS
 
 
 def _carries(value: Any) -> bool:
@@ -79,7 +80,11 @@ def _carried(value: Any) -> Iterator[Body]:
 
 def bodies(eqn: Any) -> list[Body]:
     """The jaxprs that an equation carries. None of those that are JAX's own detail, as the sum of a scatter is."""
+    if eqn.primitive in _plain:
+        return []
     params = params_of(eqn)
+    if params is eqn.params and not any("jaxpr" in key or _carries(value) for key, value in params.items()):
+        _plain.add(eqn.primitive)
     values = (params["cond_jaxpr"], params["body_jaxpr"]) if "cond_jaxpr" in params else params.values()
     found = [body for value in values if _carries(value) for body in _carried(value)]
     return found if not found or _kind(eqn) in _TAGS or any(map(_runs_user_code, found)) else []

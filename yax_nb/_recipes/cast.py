@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from yax_nb._edit.contractions import contractions, params_of
+from yax_nb._edit.contractions import contractions, params_of, unreached
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
@@ -47,9 +47,10 @@ def _map_floats(fn: Any, tree: Any) -> Any:
 
 
 def _kernels(draft: Draft) -> set[KeyPath]:
-    """The paths of the params that go straight into a product."""
-    params = params_of(draft.recording.mox)
-    stored = {found.origin.stored for found in contractions(draft.nodes, params)}
+    """The paths of the params that go into a product: as they are, sliced, scaled or as experts."""
+    root = draft.recording.mox
+    found = list(contractions(draft.nodes, params_of(root)))
+    stored = {*(each.origin.stored for each in found), *(weight.symbol for weight in unreached(root, found))}
     return {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
 
 

@@ -33,7 +33,7 @@ from yax_nb._tree.symbols import KeyPath, path_text
 NAME = "lora"
 _NO_KERNEL = (
     "A kernel counts if it goes straight into a matrix product or a convolution, as that of Dense or "
-    "Embed.attend does, and not if it is normalised, masked or concatenated first."
+    "Embed.attend does, and not if it is normalised, masked or concatenated first. Write such an adapter with `wrap`."
 )
 
 

@@ -22,6 +22,7 @@ from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 TAG = "_pytree__yax_tag"
 
 
+_SETTINGS = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
 Orders = dict[KeyPath, tuple[Any, ...]]  # of the dicts whose keys NNX would sort
 
 
@@ -119,7 +120,38 @@ def _reordered(tree: Any, orders: Orders) -> Any:
 
 
 def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
-    return [(path, node) for path, node in nnx.iter_graph(tree, graph=True) if isinstance(node, kind)]
+    """As `nnx.iter_graph`, each node under its first path and after its parts, but several times quicker."""
+    found, seen = [], set()
+
+    def visit(path: KeyPath, node: Any) -> None:
+        seen.add(id(node))
+        for key, part in _parts(node):
+            if type(part) not in _SETTINGS and id(part) not in seen:
+                visit((*path, key), part)
+        if isinstance(node, kind):
+            found.append((path, node))
+
+    visit((), tree)
+    return found
+
+
+def _parts(node: Any) -> list[tuple[Any, Any]]:
+    if is_object(node):
+        parts = (
+            [item for item in attributes(node).items() if type(item[1]) not in _SETTINGS]
+            if isinstance(node, nnx.Pytree)
+            else []
+        )
+        if isinstance(node, nnx.List):
+            return sorted(
+                ((int(name) if name.isdigit() else name, x) for name, x in parts),
+                key=lambda item: (type(item[0]) is str, item[0]),
+            )
+        return sorted(parts)
+    if jax.tree_util.all_leaves([node]):
+        return []
+    keyed = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
+    return sorted(((plain_keys(keys)[0], part) for keys, part in keyed), key=lambda item: item[0])
 
 
 def attributes(node: Any) -> dict[str, Any]:
