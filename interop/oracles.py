@@ -128,7 +128,8 @@ class Adapters:
                     found = [
                         name.removesuffix("/a")
                         for name in added
-                        if fnmatch.fnmatch(name, path.rpartition("/")[0] + "/*/a")
+                        if name.endswith("/a")
+                        and path.startswith(name.partition("/lora")[0] + "/")
                         and self.weights[name].shape[:-1] == fan_in
                     ]
                     assert len(found) == 1, f"{path} should have one adapter"
