@@ -1,7 +1,6 @@
 """Runs each operation on each model. What comes of it must be what the table in docs/models.md says."""
 
 import functools
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -14,12 +13,12 @@ from interop.operations import OPERATIONS, NotApplicable, Subject
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 
-# For each cell that is "refused" or "warned", a pattern for its message. The page gives the cause.
+# For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
 NO_PRODUCT = "`lora` needs a module with one product"
 MESSAGES = {
-    **{(model, "lora_other"): NO_PRODUCT for model in MODELS if model not in ("gemma4_experts", "unet")},
-    **{(model, "lora_shared"): "shares its scope" for model in MODELS if model.startswith("gemma")},
-    ("gemma4_experts", "lora_other"): "gating_einsum",
+    **{(model, "lora_other"): [NO_PRODUCT] for model in MODELS if model not in ("gemma4_experts", "unet")},
+    **{(model, "lora_shared"): ["shares its scope"] for model in MODELS if model.startswith("gemma")},
+    ("gemma4_experts", "lora_other"): ["gating_einsum/w as it is", "linear/w as it is"],
 }
 
 
@@ -63,8 +62,9 @@ def test_cell(model, operation):
     assert model.startswith("gemma") or "gemma" not in sys.modules, "Gemma has patched Flax: use `python -m interop`"
     entry, said = outcome(model, operation)
     assert entry == documented().get((model, operation)), f"docs/models.md says otherwise. yax_nb said: {said}"
-    for message in said:
-        assert re.search(MESSAGES[model, operation], message)
+    parts = MESSAGES.get((model, operation), [])
+    assert [message for message in said if not any(part in message for part in parts)] == []
+    assert [part for part in parts if not any(part in message for message in said)] == []
 
 
 def test_the_table_has_these_cells():
