@@ -11,7 +11,7 @@ from yax_nb._views.widget import Viewer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import viewer_models
+from support import viewer_models
 
 
 def timed(fn):

@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.magic_shell"]
+
 
 @pytest.fixture(autouse=True)
 def small_heap():

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
 
-SETUP = "import yax_nb as yax, viewer_models as models; mox = models.decoder(32)"
+SETUP = "import yax_nb as yax, support.viewer_models as models; mox = models.decoder(32)"
 
 
 def pytest_configure(config):

@@ -2,9 +2,9 @@
 
 import nbconvert
 import nbformat
-import viewer_models as models
 from jupyter_driver import Notebook
 from playwright.sync_api import expect
+from support import viewer_models as models
 from viewer_page import eventually, show
 
 import yax_nb as yax
@@ -22,7 +22,7 @@ def expect_plain_tree_folds(tree):
 
 def test_notebook_7_until_its_kernel_goes(browser, server):
     notebook = Notebook(browser, server, app="notebook")
-    notebook.run("import yax_nb as yax, viewer_models as models")
+    notebook.run("import yax_nb as yax, support.viewer_models as models")
     viewer = show(notebook, "models.scanned()")
     viewer.expect_whole_shapes()
     viewer.box.fill("//Dense")

@@ -5,7 +5,7 @@ import re
 import lxml.etree
 import pytest
 from playwright.sync_api import expect
-from viewer_models import NASTY
+from support.viewer_models import NASTY
 from viewer_page import Viewer, eventually, show
 
 SELECTED = "[node.attrs['path'] for node in w.selected]"
