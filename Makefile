@@ -5,6 +5,10 @@ VENV ?= .venv
 # `make interop` has an environment of its own, since Gemma brings TensorFlow and needs Python 3.12.
 INTEROP_PYTHON ?= python3.12
 INTEROP_VENV ?= .venv-interop
+# `make random-edits` goes on where it stopped. The log is named after the code that is checked, so a change starts anew.
+SEEDS ?= 0:2000
+JOBS ?= 2
+RANDOM_LOG ?= build/random-edits-$(firstword $(shell find yax_nb tests/support -name '*.py' | sort | xargs cat | cksum)).log
 
 # uv installs no bytecode. Without any, each process of the tests would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,11 +25,11 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test interop lint notebooks bundle benchmarks clean
+.PHONY: help quickstart lab test random-edits interop lint notebooks bundle benchmarks clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
-	@sed -n 's/^\([a-z]*\):.*## /\1 /p' Makefile | while read -r name job; do printf 'make %-11s %s\n' "$$name" "$$job"; done
+	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name job; do printf 'make %-13s %s\n' "$$name" "$$job"; done
 
 quickstart: $(VENV)/.has-notebook ## run notebooks/quickstart.ipynb; leave its page and picture in build/
 	$(call execute,quickstart)
@@ -36,6 +40,9 @@ lab: $(VENV)/.has-examples ## open the notebooks in JupyterLab
 
 test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+
+random-edits: $(VENV)/.has-test ## check random edits against models written by hand; SEEDS=0:2000 JOBS=2
+	PYTHONPATH=tests $(BIN)/python -m support.random_edits $(SEEDS) --jobs $(JOBS) --log $(RANDOM_LOG)
 
 interop: ## check each operation on Gemma, Transformers and Diffusers; needs Python 3.12
 	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop
