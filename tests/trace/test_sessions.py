@@ -20,7 +20,8 @@ from support.tracing_checks import nodes, paths, stablehlo
 from support.zoo import MLP, ZOO, random_variables
 
 import yax_nb as yax
-from yax_nb._trace import census, recorder
+from yax_nb._trace.folding import census
+from yax_nb._trace.running import stack as recorder
 
 THRESHOLDS = gc.get_threshold()
 X = numpy_normal(2, 4)

@@ -29,9 +29,9 @@ from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath, query
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
-from yax_nb._views.export import export
-from yax_nb._views.graph import to_graphviz
-from yax_nb._views.show import show
+from yax_nb._views.export.files import export
+from yax_nb._views.graph.convert import to_graphviz
+from yax_nb._views.widget.show import show
 
 OPTIONS = {
     "-m": Option("NAME"),

@@ -12,7 +12,8 @@ from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look
 from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
-from yax_nb._tree.nodes import Expr, Mox, program_of
+from yax_nb._trace.recording import recording_of
+from yax_nb._tree.nodes import Expr, Mox
 
 
 class Session:
@@ -104,7 +105,7 @@ class Session:
                 f"`{text}` is a {type(value).__name__}, and a Mox or a `%%yax` result is needed here. "
                 "To make a Mox: `%yax trace model.apply(variables, x)`."
             )
-        program_of(value)  # refuses a node inside a trace
+        recording_of(value)  # refuses a node inside a trace
         assert isinstance(value, Mox)
         return Pinned(text, value, value, self._source_of(value, scope))
 
