@@ -66,7 +66,7 @@ def unrolled(variables, x, nudges):
     return square(x), jnp.stack(seen)
 
 
-@pytest.mark.parametrize("layer", [Layer, nn.remat(Layer), nn.jit(Layer)], ids=["plain", "remat", "jit"])
+@pytest.mark.parametrize("layer", [nn.remat(Layer), nn.jit(Layer)], ids=["remat", "jit"])
 def test_scanned_layers_are_stacked(layer):
     mox, variables = traced(Stack(layer))
     gradients, values = jax.grad(unrolled, 2, has_aux=True)(variables, X, jnp.zeros((3, 2, 3)))
@@ -229,12 +229,6 @@ def test_a_node_is_found_again_when_the_call_adds_others_before_it():
     assert_near(only(yax.capture("//sin", yax.make_mox(f)(X, False))(X, True)[1]), f(X, True))
     with pytest.raises(yax.YaxError, match="runs other code"):
         yax.capture("//sin", yax.make_mox(f)(X, True))(X, False)
-
-
-def test_patch_takes_captured_values_back_in():
-    mox, variables = traced(Stack())
-    out, values = yax.capture("//Layer", mox)(variables, X)
-    assert_near(yax.sub("//Layer", yax.patch(values), mox)(variables, X + 1), out)
 
 
 def test_mistakes_are_refused_with_the_fix():

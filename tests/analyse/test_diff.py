@@ -47,12 +47,6 @@ def test_a_changed_module_covers_its_primitives():
     assert "features: 4 -> 8" in yax.diff(before, after).detail[1]
 
 
-def test_an_adapter_in_every_scanned_layer():
-    before = yax.make_mox(Stack())(X)
-    after = yax.sub("//Dense", yax.lora(2), before)
-    assert [row[:3] for row in rows(before, after) if row[2]] == [("added", "lora", 3 * 2 * (3 + 3))]
-
-
 def test_a_helper_method_is_not_taken_for_the_owner_of_weights():
     class Helped(nn.Module):
         def double(self, x):

@@ -60,6 +60,7 @@ def test_mask_split_and_join(kit, net):
     tuned = net.migrated(edited := adapted(kit, net))
     picked, rest = yax.split("//*[@added]", edited, tuned.weights)
     assert list(kit.params(picked)) == [f"block_{index}/dense/lora/{name}" for index in (0, 1) for name in "ab"]
+    assert all(a is b for a, b in zip(kit.rest(rest).values(), net.params.values(), strict=True))
     joined = tuned.using(weights=yax.join(picked, rest))
     assert all(joined.params[path] is p for path, p in tuned.params.items())
     assert_close(joined(), net())

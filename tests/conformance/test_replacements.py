@@ -117,8 +117,14 @@ def test_an_edit_may_close_over_traced_values(kit, target):
         twin = kit.build("net", Layer(act=lambda x: jax.nn.relu(x + inner) + outer), classes=3)
         return twin.with_params(model.params)().sum()
 
-    for transform in jax.grad, lambda fn: jax.jit(jax.vmap(jax.value_and_grad(fn))):
+    for transform in jax.jit, jax.grad, lambda fn: jax.jit(jax.vmap(jax.value_and_grad(fn))):
         assert_close(transform(steered)(normal(4)), transform(by_hand)(normal(4)))
+
+
+def test_a_patched_value_has_a_gradient(kit):
+    model = kit.net(Layer())
+    gradient = jax.grad(lambda value: yax.sub("//Block", yax.patch(value), model.mox)(*model.args).sum())(normal(4))
+    assert_close(gradient, kit.matrix(model.params[f"head/{kit.KERNEL}"]).sum(1))
 
 
 @pytest.mark.parametrize(

@@ -31,23 +31,6 @@ def centred(x):
     return x - x.mean()
 
 
-def test_relu_to_gelu_is_the_model_written_with_gelu():
-    mox, variables = traced(Net())
-    edited = yax.sub("//relu", yax.call(jax.nn.gelu), mox)
-    assert_same_model(edited, net(act=nn.gelu).apply, variables, X)
-    assert [node.attrs["path"] for node in yax.query("//gelu[@added]", edited)] == ["block_0", "block_1"]
-    assert yax.query("count(//gelu | //relu)", edited) == 2
-    assert_close(mox(variables, X), Net().apply(variables, X))
-
-
-def test_an_edit_follows_to_other_batch_sizes_and_to_training_with_the_same_masks():
-    mox, variables = traced(Net())
-    edited = yax.sub("//relu", yax.call(jnp.tanh), mox)
-    assert_same_model(edited, net(act=jnp.tanh).apply, variables, normal(5, 4), train=True, rngs=DROPOUT)
-    batch = normal(3, 2, 4)
-    assert_close(jax.vmap(edited, (None, 0))(variables, batch), net(act=jnp.tanh).apply(variables, batch))
-
-
 @pytest.mark.parametrize("how", LIFTS)
 def test_a_replacement_sees_what_the_modules_own_code_sees(how):
     mox, variables = traced(Lifted(how))
@@ -94,24 +77,6 @@ def test_one_instance_of_a_jitted_class():
     assert_close(edited(variables, X), Cell(partial(Block, act=jnp.sin)).apply({"params": params["layers"]}, first)[0])
 
 
-def test_an_inactive_dropout_changes_only_its_own_use_of_x():
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            return x + nn.Dropout(0.5)(x, deterministic=True)
-
-    edited = yax.sub("//Dropout", yax.call(lambda x: 10 * x), yax.make_mox(Model().apply)({}, X))
-    assert_close(edited({}, X), 11 * X)
-
-
-def test_one_of_two_calls_of_a_module():
-    mox, variables = traced(Around(lambda dense, x: dense(dense(x))))
-    edited = yax.sub("(//Dense)[2]", yax.wrap(lambda f, x: 2 * f(x)), mox)
-    assert_same_model(edited, Around(lambda dense, x: 2 * dense(dense(x))).apply, variables, X)
-    edited = yax.sub("(//Dense)[1]", yax.call(jnp.sin), mox)
-    assert_same_model(edited, Around(lambda dense, x: dense(jnp.sin(x))).apply, yax.migrate(edited, variables), X)
-
-
 def test_one_of_several_equations_from_a_loop():
     def fn(x, acts=(nn.gelu,) * 3):
         for act in acts:
@@ -120,19 +85,6 @@ def test_one_of_several_equations_from_a_loop():
 
     edited = yax.sub("(//gelu)[2]", yax.call(jnp.sin), yax.make_mox(fn)(X))
     assert_close(edited(X), fn(X, (nn.gelu, jnp.sin, nn.gelu)))
-
-
-@pytest.mark.parametrize("times", [0, 1, 3])
-def test_wrap_may_call_the_original_any_number_of_times(times):
-    def repeated(f, x):
-        for _ in range(times):
-            x = f(x)
-        return x
-
-    mox, variables = traced(Around(lambda dense, x: dense(x)))
-    assert_same_model(yax.sub("//Dense", yax.wrap(repeated), mox), Around(repeated).apply, variables, X)
-    edited = yax.sub("//relu", yax.wrap(lambda f, x: repeated(f, x - 1)), yax.make_mox(jax.nn.relu)(X))
-    assert_close(edited(X), repeated(jax.nn.relu, X - 1))
 
 
 def test_a_repeated_block_draws_new_masks_as_it_would_by_hand():
@@ -147,21 +99,6 @@ def test_a_repeated_block_draws_new_masks_as_it_would_by_hand():
     mox, variables = traced(Twice(False), rngs=DROPOUT)
     edited = yax.sub("//Block", yax.wrap(lambda f, x, train: f(f(x, train), train)), mox)
     assert_same_model(edited, Twice(True).apply, variables, X, rngs=DROPOUT)
-
-
-def test_edits_stack_and_see_what_earlier_ones_put_in():
-    mox, variables = traced(Net())
-    edited = yax.sub("//relu", yax.call(lambda x: jnp.sin(nn.gelu(x))), mox)
-    edited = yax.sub("//gelu[@added]", yax.wrap(lambda f, x: f(x) + nn.silu(x)), edited)
-    edited = yax.sub("//silu", yax.call(jnp.cos), edited)
-    edited = yax.sub("//gelu", yax.call(jnp.tanh), edited)
-    assert_same_model(edited, net(act=lambda x: jnp.sin(jnp.tanh(x) + jnp.cos(x))).apply, variables, X)
-
-
-def test_nested_matches_are_edited_inside_out():
-    mox, variables = traced(Around(lambda dense, x: jnp.sin(dense(x))))
-    edited = yax.sub("//Around | //Dense", yax.wrap(lambda f, x: f(x) + 1), mox)
-    assert_same_model(edited, Around(lambda dense, x: jnp.sin(dense(x) + 1) + 1).apply, variables, X)
 
 
 def test_a_module_replaces_the_instance_with_all_its_methods_and_its_setup():
@@ -338,23 +275,6 @@ def test_custom_rules_elsewhere_are_kept():
     assert jax.grad(yax.sub("//sin", yax.call(lambda x: 3 * x), mox))(jnp.zeros(())) == 3
 
 
-@pytest.mark.parametrize("query", ["//relu", "//Dense"])
-def test_an_edit_may_close_over_traced_values(query):
-    mox, variables = traced(Around(lambda dense, x: jnp.sin(nn.relu(dense(x)))))
-
-    def steered(shift):
-        return yax.sub(query, yax.wrap(lambda f, x: f(x) + shift), mox)(variables, X).sum()
-
-    def by_hand(shift):
-        inner, outer = (shift, 0) if query == "//Dense" else (0, shift)
-        return Around(lambda dense, x: jnp.sin(nn.relu(dense(x) + inner) + outer)).apply(variables, X).sum()
-
-    for transform in jax.jit, jax.grad, lambda fn: jax.jit(jax.vmap(jax.value_and_grad(fn))):
-        assert_close(transform(steered)(normal(4, 4)[0]), transform(by_hand)(normal(4, 4)[0]))
-    patched = jax.grad(lambda value: yax.sub("//relu", yax.patch(value), mox)(variables, X).sum())(X)
-    assert_close(patched, jnp.cos(X))
-
-
 def test_a_query_that_reaches_into_an_activation_says_so():
     mox = yax.make_mox(lambda x: jnp.tanh(nn.gelu(x)))(X)
     with pytest.warns(yax.YaxWarning, match="`gelu` is made of") as caught:
@@ -374,17 +294,11 @@ def test_a_position_from_the_end_says_when_it_is_another_node(kind, repl):
     assert_close(first(variables, [X] * 5)[:3], first(variables, [X] * 3))
 
 
-def test_rules():
+def test_a_bare_function_is_a_rule():
     mox, variables = traced(Net())
-    paths = []
-
-    def choose(path, node):
-        paths.append(path)
-        return yax.call(jnp.sin) if "block_1" in path else node
-
     expected = yax.sub('//relu[@path="block_1"]', yax.call(jnp.sin), mox)(variables, X)
-    assert_close(yax.sub("//relu", choose, mox)(variables, X), expected)
-    assert paths == [("Net", "block_0", "relu"), ("Net", "block_1", "relu")]
+    edited = yax.sub("//relu", lambda path, node: yax.call(jnp.sin) if "block_1" in path else node, mox)
+    assert_close(edited(variables, X), expected)
     for bare in jax.nn.gelu, lambda path, node: 3:
         with pytest.raises(yax.EditError, match=r"write `call\("):
             yax.sub("//relu", bare, mox)
@@ -420,15 +334,6 @@ def test_a_donors_extra_inputs_become_trailing_arguments():
     assert_close(edited(migrated, X, shift), jnp.sin(Shifted().apply(inner, X, shift)))
     edited = yax.sub("//sin", yax.make_mox(jnp.multiply)(X, X).children[0], mox)
     assert_close(edited(variables, X, 2 * X), Around(lambda dense, x: dense(x) * 2 * X).apply(variables, X))
-
-
-def test_an_edited_mox_inside_a_traced_function_can_be_edited_again():
-    mox, variables = traced(Net())
-    edited = yax.sub("//relu", yax.call(jnp.sin), mox)
-    outer = yax.make_mox(lambda v, x: 2 * edited(v, x))(variables, X)
-    twice = yax.sub("//LayerNorm", nn.RMSNorm(), outer)
-    migrated = yax.migrate(twice, variables)
-    assert_close(twice(migrated, X), 2 * net(act=jnp.sin, norm=nn.RMSNorm).apply(migrated, X))
 
 
 def test_two_models_of_one_class_are_edited_apart():
@@ -469,36 +374,6 @@ def test_a_function_that_has_changed_is_not_edited():
         yax.make_mox(lambda x: mox(x))(X)
 
 
-@pytest.mark.parametrize(
-    ("query", "repl", "message"),
-    [
-        ("//dense", yax.skip(), "Dense"),
-        ("/", yax.skip(), "root"),
-        ("//relu", yax.call(jnp.sum), r"`relu` in block_0.*float32\[\].*float32\[2,4\]"),
-        ("//relu", yax.call(lambda x: x.astype(jnp.float16)), "float16"),
-        ("//Dense", yax.call(lambda x: (x, x)), r"returns \(float32"),
-        ("//Dense", yax.call(lambda: 0), "1 positional"),
-        ("//Dense", nn.Dense, "must be called"),
-        ("//Dense", yax.freeze, "must be called"),
-        ("//Dense", 3, "cannot be int"),
-        ("//relu", yax.freeze(), "works on modules"),
-        ("//Dense", yax.configure(featurs=3), "Did you mean `features`"),
-        ('//Dense[@name="head"]', yax.skip(), "cannot be skipped"),
-        ("//Dense", yax.patch(jnp.ones(9)), "does not broadcast"),
-    ],
-)
-def test_refusals_name_the_cause_and_change_nothing(query, repl, message):
-    mox, variables = traced(Net())
-    with pytest.raises(yax.EditError, match=message):
-        yax.sub(query, repl, mox)
-    assert_close(mox(variables, X), Net().apply(variables, X))
-
-
-def test_missing_ok():
-    mox, variables = traced(Net())
-    assert_close(yax.sub("//Conv", yax.skip(), mox, missing_ok=True)(variables, X), mox(variables, X))
-
-
 def test_closed_over_weights_cannot_change():
     variables = traced(Net())[1]
     mox = yax.make_mox(lambda x: Net().apply(variables, x))(X)
@@ -506,13 +381,6 @@ def test_closed_over_weights_cannot_change():
     for repl in yax.lora(2), nn.Dense(4):
         with pytest.raises(yax.EditError, match=r"closes over them.*make_mox\(model.apply\)"):
             yax.sub('//Dense[@name="dense"]', repl, mox)
-
-
-def test_editing_leaks_no_tracer():
-    mox, _ = traced(Lifted("scan remat"))
-    with jax.checking_leaks():
-        edited = yax.sub("//Dense", yax.lora(2), yax.sub("//relu", PReLU(), mox))
-    assert yax.query("count(//module_call[@added])", edited) == 2
 
 
 class Decoder(nn.Module):

@@ -95,12 +95,6 @@ def test_a_frozen_teacher_stays_frozen_where_its_student_gets_a_new_module():
     assert trained(mox, yax.migrate(mox, weights, since=original)) == expected
 
 
-def test_freeze_warns_of_a_weight_that_is_used_outside_it():
-    model = Around(lambda dense, x: dense(x) @ dense.variables["params"]["kernel"].T)
-    with pytest.warns(yax.YaxWarning, match="dense/kernel is also used outside what is frozen"):
-        edited(model, ("//Dense", yax.freeze()))
-
-
 @pytest.mark.parametrize("recipe", [yax.freeze(), yax.remat(), yax.cast(jnp.bfloat16), yax.fake_quantize()], ids=repr)
 def test_a_wider_head_inside_an_earlier_edit(recipe):
     head = ("(//Dense)[2]", nn.Dense(10), "resize")

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from support.checks import KEY, assert_close, normal
-from support.nnx_models import LIFTS, Block, Lifted, Net, PReLU, Shared, assert_same_run, called, shaken, state_of
+from support.nnx_models import Block, Lifted, Net, PReLU, Shared, assert_same_run, called, state_of
 
 import yax_nb as yax
 
@@ -42,31 +42,6 @@ def test_state_and_modes_are_those_of_a_direct_call():
     assert_same_run(mox, model, twin, X)
 
 
-@pytest.mark.parametrize("how", LIFTS)
-def test_transforms(how):
-    model = Lifted(how)
-    mox = yax.make_mox(model)(X)
-    (linear,) = yax.query("//Linear", mox)
-    assert linear.attrs["transforms"] == how and linear.attrs["num_params"] == (20 if how == "jit" else 60)
-    assert_same_run(mox, model, Lifted(how), X)
-    edited = yax.sub("//relu", yax.call(lambda x: x - x.mean()), mox)
-    assert_same_run(called, yax.migrate(edited, Lifted(how)), Lifted(how, act=lambda x: x - x.mean()), X)
-
-
-@pytest.mark.parametrize("how", LIFTS)
-def test_lora_and_new_modules_under_transforms(how):
-    model = Lifted(how)
-    mox = yax.make_mox(model)(X)
-    edited = yax.sub("//Linear", yax.lora(2, alpha=5), mox)
-    tuned = shaken(yax.migrate(edited, model))
-    assert tuned.layers.linear.lora.a.shape == (*model.layers.linear.kernel.shape[:-1], 2)
-    merged = yax.merge(edited, tuned)
-    assert type(merged) is Lifted and not hasattr(merged.layers.linear, "lora")
-    assert_close(tuned(X), merged(X), 1e-4)
-    edited = yax.sub("//BatchNorm", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), mox)
-    assert_same_run(called, yax.migrate(edited, model), Lifted(how, norm=nnx.RMSNorm), X)
-
-
 def test_shared_modules_and_variables_count_once():
     model = Shared()
     mox = yax.make_mox(model)(X)
@@ -77,6 +52,14 @@ def test_shared_modules_and_variables_count_once():
         yax.merge(edited, yax.migrate(edited, model))
     new = yax.migrate(yax.sub("(//Linear)[1]", nnx.Linear(4, 4, rngs=nnx.Rngs(5)), mox), model)
     assert new.a is new.b and new.a.kernel is not new.tied.kernel
+
+
+def test_nnx_transforms_around_a_model_that_updates_statistics_in_a_scan():
+    model = Lifted("scan remat")
+    edited = yax.sub("//relu", yax.call(jnp.sin), yax.make_mox(model)(X))
+    assert_same_run(called, yax.migrate(edited, model), Lifted("scan remat", act=jnp.sin), X)
+    edited = yax.sub("//BatchNorm", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), edited)
+    assert_same_run(called, yax.migrate(edited, model), Lifted("scan remat", act=jnp.sin, norm=nnx.RMSNorm), X)
 
 
 def test_another_method_of_an_abstract_model():
@@ -204,38 +187,6 @@ def test_modules_as_replacements():
         edited(model, X)
     with pytest.raises(yax.EditError, match="NNX model"):
         yax.sub("//Linear", nn.Dense(4), mox)
-
-
-def test_recipes():
-    mox = yax.make_mox(Net())(X)
-    twin = Net()
-    twin.set_attributes(rate=0.6)
-    edited = yax.sub("//Block", yax.remat(), yax.sub("//Dropout", yax.configure(rate=0.6), mox))
-    assert_same_run(edited, Net(), twin, X)
-    twin = Net()
-    twin.heads["main"].dtype = jnp.bfloat16
-    assert_close(yax.sub('//Linear[@name="main"]', yax.cast("bfloat16"), mox)(Net(), X), twin(X).astype("float32"))
-    shorter = yax.migrate(yax.sub('//Block[@name="0"]', yax.skip(), mox), Net())
-    twin = Net()
-    assert not jax.tree.leaves(nnx.state(shorter.blocks[0], nnx.Param))
-    assert_close(shorter(X), twin.heads["main"](twin.blocks[1](X)))
-    assert_close(yax.sub("//Net", yax.fake_quantize(20), mox)(Net(), X), Net()(X), 1e-3)
-
-
-def test_freeze_holds_weights_and_statistics_but_not_random_streams():
-    model, twin = Net(), Net()
-    frozen = yax.migrate(yax.sub("//Block", yax.freeze(), yax.make_mox(model)(X)), model)
-    got, expected = (nnx.to_pure_dict(nnx.grad(lambda m: jnp.sum(m(X) ** 2))(each)) for each in (frozen, twin))
-    assert_close(got, {**expected, "blocks": jax.tree.map(jnp.zeros_like, expected["blocks"])})
-    assert_close(state_of(frozen, nnx.BatchStat), state_of(model, nnx.BatchStat))
-    assert_close(state_of(frozen, nnx.RngState), state_of(twin, nnx.RngState))
-
-
-def test_iterations():
-    model, twin = Lifted("scan"), Lifted("scan")
-    model.eval(), twin.eval()
-    new = yax.migrate(yax.sub("//Block", yax.skip(), yax.make_mox(model)(X), iterations=[0, 2]), model)
-    assert_close(new(X), jax.tree.map(lambda w: w[1], twin.layers)(X))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")

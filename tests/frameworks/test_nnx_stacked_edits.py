@@ -35,12 +35,6 @@ def test_a_module_that_is_handed_to_a_replacement_keeps_its_edits():
     assert_close(yax.migrate(yax.sub("//Head", Head(), first), model)(X), 2 * linear(0)(2 * linear(0)(X)))
 
 
-def test_nnx_replaces_a_module_and_then_with_one_of_the_first_type():
-    model = nnx.Sequential(linear(0))
-    first = yax.sub("//Linear", nnx.RMSNorm(4, rngs=nnx.Rngs(0)), mox := yax.make_mox(model)(X))
-    assert_close(yax.migrate(yax.sub("//RMSNorm", linear(1), first), model, since=mox)(X), linear(1)(X))
-
-
 def test_the_mask_of_one_nnx_copy_leaves_out_the_others():
     model = nnx.Sequential(linear(0), linear(1))
     mox = yax.sub("//Linear", linear(2), original := yax.make_mox(model)(X))

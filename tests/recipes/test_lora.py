@@ -87,18 +87,8 @@ def test_a_square_transposed_kernel_is_merged_the_right_way_round():
     assert_close(yax.merge(edited, params)["kernel"], expected)
 
 
-def test_query_and_value_of_attention():
-    x = normal(2, 3, 16)
-    mox, variables = traced(nn.MultiHeadDotProductAttention(2), x)
-    edited = yax.sub('//DenseGeneral[@name="query" or @name="value"]', yax.lora(2), mox)
-    assert yax.query("//LoRA/@path", edited) == ("query/lora", "value/lora")
-    assert added(edited) == 128 == edited.attrs["num_params"] - mox.attrs["num_params"]
-    assert_close(edited(yax.migrate(edited, variables), x), mox(variables, x))
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-def test_each_scanned_layer_has_its_own_adapter(axis):
-    x = normal(2, 8)
+def test_adapters_are_stacked_along_the_axis_of_their_kernel():
+    x, axis = normal(2, 8), 1
     mox, variables = traced(Lifted("scan", axis=axis), x)
     edited = yax.sub("//Dense", yax.lora(2), mox)
     weights = yax.migrate(edited, variables)
@@ -106,16 +96,6 @@ def test_each_scanned_layer_has_its_own_adapter(axis):
     assert added(edited) == 128 and a.shape == (4, 8, 2) and not np.allclose(a[0], a[1])
     weights = randomised(weights)
     assert_close(edited(weights, normal(5, 8)), mox(yax.merge(edited, weights), normal(5, 8)), 1e-4)
-
-
-def test_lora_in_some_iterations_merges_those_alone():
-    mox, variables = traced(Lifted("scan"))
-    edited = yax.sub("//Dense", yax.lora(2), mox, iterations=[2])
-    weights = randomised(yax.migrate(edited, variables))
-    merged = yax.merge(edited, weights)
-    old, new = (w["params"]["layers"]["block"]["dense"]["kernel"] for w in (weights, merged))
-    assert (old != new).any(axis=(1, 2)).tolist() == [False, False, True, False]
-    assert_close(edited(weights, X), mox(merged, X), 1e-4)
 
 
 def test_the_output_keeps_its_dtype():
@@ -162,12 +142,6 @@ def test_merge_refuses_a_tied_kernel_and_other_edits():
         yax.merge(edited, yax.migrate(edited, variables))
 
 
-@pytest.mark.parametrize(("query", "message"), [("//LayerNorm", "has none"), ("//Net", "has 3"), ("//relu", "modules")])
-def test_lora_refuses_what_has_not_one_kernel(query, message):
-    with pytest.raises(yax.EditError, match=message):
-        yax.sub(query, yax.lora(2), traced(Net())[0])
-
-
 def test_adapters_train_on_a_frozen_quantized_model():
     mox, variables = traced(Around(lambda dense, x: dense(x)))
     quantized = yax.sub("//Dense", yax.freeze(), yax.sub("//Dense", yax.fake_quantize(4), mox))
@@ -179,8 +153,8 @@ def test_adapters_train_on_a_frozen_quantized_model():
     assert jax.tree.map(lambda g: bool(g.any()), grads) == yax.mask("//*[@added]/self::LoRA", edited, weights)
 
 
-@pytest.mark.parametrize("form", [lambda v: v, lambda v: v["params"], freeze])
-def test_mask_split_and_join(form):
+@pytest.mark.parametrize("form", [lambda v: v["params"], freeze], ids=["params", "frozen"])
+def test_mask_split_and_join_take_other_forms_of_weights(form):
     mox, variables = traced(Net())
     edited = yax.sub("//Block/Dense", yax.lora(2), mox)
     weights = yax.migrate(edited, form(variables))
@@ -221,29 +195,6 @@ def test_without_weights_everything_stays_abstract():
     mox = yax.make_mox(Net())(X)
     weights = yax.migrate(yax.sub("//Dense", yax.lora(2), mox), jax.eval_shape(Net().init, KEY, X))
     assert {type(leaf) for leaf in jax.tree.leaves(weights)} == {jax.ShapeDtypeStruct}
-
-
-def test_an_adapter_is_switched_off_by_patch_and_not_by_skip():
-    mox, variables = traced(nn.Dense(4))
-    edited = yax.sub("//Dense", yax.lora(2), mox)
-    weights = randomised(yax.migrate(edited, variables))
-    assert_close(yax.sub("//LoRA", yax.patch(0), edited)(weights, X), mox(weights, X))
-    with pytest.raises(yax.EditError, match=r"patch\(0\)"):
-        yax.sub("//LoRA", yax.skip(), edited)
-
-
-def test_merge_since_keeps_a_new_head_and_an_activation():
-    variables = randomised(Net().init(KEY, X))
-    base = yax.sub("//relu", yax.call(nn.gelu), yax.make_mox(Net().apply)(variables, X))
-    base = yax.sub('//Dense[@name="head"]', nn.Dense(7), base, resize=True)
-    tuned = yax.sub("//Block/Dense", yax.lora(2, alpha=3), base)
-    weights = randomised(yax.migrate(tuned, variables))
-    with pytest.raises(yax.EditError, match="since="):
-        yax.merge(tuned, weights)
-    by_hand = Net(partial(Block, act=nn.gelu), classes=7)
-    merged = yax.merge(tuned, weights, since=base)
-    assert shapes(merged) == shapes(by_hand.init(KEY, X))
-    assert_close(by_hand.apply(merged, X), tuned(weights, X), 1e-4)
 
 
 def test_merge_since_refuses_a_kernel_that_an_earlier_edit_rounds():

@@ -18,29 +18,6 @@ STATS = {"mutable": ["batch_stats"]}
 BatchNorm = partial(nn.BatchNorm, use_running_average=False)
 
 
-def test_configure():
-    mox, variables = traced(Net())
-    edited = yax.sub("//Dropout", yax.configure(rate=0.6), mox)
-    edited = yax.sub("//Block", yax.configure(act=jnp.sin), edited)
-    assert yax.query("//Dropout/@rate", edited) == (0.6, 0.6)
-    assert_same_model(edited, net(rate=0.6, act=jnp.sin).apply, variables, X, train=True, rngs=DROPOUT)
-
-
-def test_cast_is_the_model_with_dtype_fields_set():
-    class Low(nn.Module):
-        @nn.compact
-        def __call__(self, x, train):
-            low = Block(nn.relu, *(partial(cls, dtype=jnp.bfloat16) for cls in (nn.LayerNorm, nn.Dense)))
-            nn.share_scope(self, low)
-            return low(x.astype(jnp.bfloat16), train).astype(x.dtype)
-
-    mox, variables = traced(Net())
-    edited = yax.sub("//Block", yax.cast(jnp.bfloat16), mox)
-    assert set(yax.query("//Block//dot_general/@out_dtype", edited)) == {"bfloat16"}
-    assert set(yax.query("//Block/@out_dtype", edited)) == {"float32"}
-    assert_same_model(edited, Net(Low).apply, variables, X)
-
-
 def test_cast_reaches_a_module_without_a_dtype_field_and_keeps_each_calls_dtype():
     class Bare(nn.Module):
         def setup(self):
@@ -59,60 +36,6 @@ def test_cast_reaches_a_module_without_a_dtype_field_and_keeps_each_calls_dtype(
     assert edited(*low).dtype == jnp.bfloat16
 
 
-def test_fake_quantize_rounds_each_output_channel_and_passes_the_gradient():
-    mox, variables = traced(Lifted("scan"))
-    edited = yax.sub("//Lifted", yax.fake_quantize(bits=3), mox)
-    rounded = jax.tree.map(lambda x: x, variables)
-    dense = rounded["params"]["layers"]["block"]["dense"]
-    scale = np.abs(dense["kernel"]).max(axis=1, keepdims=True) / 3
-    dense["kernel"] = jnp.asarray(np.round(dense["kernel"] / scale) * scale)
-    got = jax.value_and_grad(lambda v: edited(v, X).sum())(variables)
-    assert_close(got, jax.value_and_grad(lambda v: Lifted("scan").apply(v, X).sum())(rounded), 1e-4)
-    with pytest.raises(yax.EditError, match="no kernel"):
-        yax.sub("//LayerNorm", yax.fake_quantize(), mox)
-
-
-def test_remat_keeps_values_masks_and_statistics():
-    model = net(norm=BatchNorm)
-    mox, variables = traced(model, train=True, rngs=DROPOUT, **STATS)
-    edited = yax.sub("//Block", yax.remat(), mox)
-    assert yax.query("//Block//Dense/@transforms", edited) == ("remat", "remat")
-    assert_same_model(edited, model.apply, variables, X, train=True, rngs=DROPOUT, **STATS)
-
-
-def test_freeze_stops_gradients_and_statistics_but_not_the_signal():
-    model = net(norm=BatchNorm)
-    mox, variables = traced(model, **STATS)
-    edited = yax.sub('//Block[@name="block_1"]', yax.freeze(), mox)
-
-    def run(fn):
-        def loss(params):
-            out, state = fn({**variables, "params": params}, X, **STATS)
-            return jnp.sum(out**2), state
-
-        return jax.grad(loss, has_aux=True)(variables["params"])
-
-    grads, state = run(model.apply)
-    grads["block_1"] = jax.tree.map(jnp.zeros_like, grads["block_1"])
-    state["batch_stats"]["block_1"] = variables["batch_stats"]["block_1"]
-    assert_close(run(edited), (grads, state))
-
-
-def test_skip_drops_the_weights_and_keeps_the_other_streams():
-    class Shorter(nn.Module):
-        @nn.compact
-        def __call__(self, x, train):
-            return nn.Dense(3, name="head")(Block(name="block_1")(x, train))
-
-    mox, variables = traced(Net())
-    edited = yax.sub('//Block[@name="block_0"]', yax.skip(), mox)
-    migrated = yax.migrate(edited, variables)
-    assert set(migrated["params"]) == {"block_1", "head"}
-    assert edited.attrs["num_params"] == sum(x.size for x in jax.tree.leaves(migrated))
-    assert_same_model(edited, Shorter().apply, migrated, X, train=True, rngs=DROPOUT)
-    assert_close(edited(variables, X), edited(migrated, X))
-
-
 def test_skip_keeps_the_structure_of_the_result():
     mox, variables = traced(Lifted("scan"))
     assert_close(yax.sub("//Cell", yax.skip(), mox)(variables, X), X)
@@ -129,22 +52,6 @@ def layer_by_layer(variables, x, cells):
         layer = jax.tree.map(lambda w, i=index: w[i], variables["params"]["layers"])
         x = cell.apply({"params": layer}, x)[0] if cell else x
     return x
-
-
-@pytest.mark.parametrize("how", ["scan", "scan remat"])
-@pytest.mark.parametrize(
-    ("query", "repl", "cell"),
-    [
-        ("//Block", yax.skip(), None),
-        ("//relu", yax.call(jnp.sin), Cell(partial(Block, act=jnp.sin))),
-        ("//Block", yax.configure(act=jnp.sin), Cell(partial(Block, act=jnp.sin))),
-        ("//relu", yax.wrap(lambda f, x: f(x) - x), Cell(partial(Block, act=lambda x: nn.relu(x) - x))),
-    ],
-)
-def test_iterations(how, query, repl, cell):
-    mox, variables = traced(Lifted(how))
-    edited = yax.sub(query, repl, mox, iterations=[1, -1])
-    assert_same_model(edited, partial(layer_by_layer, cells=[Cell(), cell, Cell(), cell]), variables, X)
 
 
 def test_iterations_in_a_traced_gradient():
@@ -174,20 +81,6 @@ def test_the_branch_not_taken_leaves_no_nan_and_no_state():
     assert grad == 0.5 and state["counts"]["calls"].tolist() == [0, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("model", "repl", "iterations", "message"),
-    [
-        (Net(), yax.skip(), 0, "not under one"),
-        (Lifted("scan"), yax.skip(), 4, "0 to 3"),
-        (Lifted("scan"), yax.skip(), [], "0 to 3"),
-        (Lifted("scan"), nn.RMSNorm(), 0, "cannot be on for some"),
-    ],
-)
-def test_iterations_that_cannot_be(model, repl, iterations, message):
-    with pytest.raises(yax.EditError, match=message):
-        yax.sub("//LayerNorm", repl, traced(model)[0], iterations=iterations)
-
-
 def test_an_edit_of_init_needs_no_migration():
     edited = yax.sub("//LayerNorm", nn.RMSNorm(), yax.make_mox(Net().init)(KEY, X))
     assert_close(edited(KEY, X), net(norm=nn.RMSNorm).init(KEY, X))
@@ -215,15 +108,6 @@ def test_recipes_on_a_setup_style_model_with_helper_methods():
     for query in "//Model", "//module_call[@helper]":
         frozen = yax.sub(query, yax.freeze(), edited)
         assert not any(g.any() for g in jax.tree.leaves(jax.grad(lambda v, f=frozen: f(v, X).sum())(variables)))
-
-
-def test_what_is_added_under_a_frozen_module_trains():
-    mox, variables = traced(Net())
-    edited = yax.sub("//Block/Dense", yax.lora(2), yax.sub("//Net", yax.freeze(), mox))
-    edited = yax.sub('//Dense[@name="head"]', nn.Dense(3), edited)
-    weights = randomised(yax.migrate(edited, variables))
-    grads = jax.grad(lambda w: edited(w, X).sum())(weights)
-    assert jax.tree.map(lambda g: bool(g.any()), grads) == yax.mask("//module_call[@added]", edited, weights)
 
 
 def test_a_frozen_module_still_sows():

@@ -91,7 +91,7 @@ class Lifted(nn.Module):
         return layer(x, None)[0]
 
 
-LIFTS = ["scan", "remat", "scan remat", "vmap", "jit", "cond", "vmap scan"]
+LIFTS = ["jit", "cond", "vmap scan"]  # beyond those that every framework is tested under
 
 
 class Around(nn.Module):

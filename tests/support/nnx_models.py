@@ -53,9 +53,6 @@ class Lifted(nnx.Module):
         return step(x, self.layers)
 
 
-LIFTS = ["scan remat", "vmap", "jit"]
-
-
 class Shared(nnx.Module):
     """One module under two paths, and one variable in two modules."""
 

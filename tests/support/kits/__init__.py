@@ -94,6 +94,10 @@ class Kit:
         """Of these layers, or else of two that have these fields."""
         return self.model("net", *(layers or [Layer(**fields)] * 2), classes=classes)
 
+    def rest(self, rest):
+        """The params in the second result of `split`."""
+        return self.params(rest)
+
     def matrix(self, kernel):
         """A stored kernel as (..., in, out), and back."""
         return kernel

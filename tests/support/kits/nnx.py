@@ -146,6 +146,9 @@ class NNX(Kit):
         state = weights if isinstance(weights, nnx.State) else nnx.state(weights)
         return by_path(nnx.to_pure_dict(nnx.filter_state(state, nnx.Param)))
 
+    def rest(self, rest):
+        return self.params(rest.state)
+
     def with_params(self, weights, params):
         weights = nnx.clone(weights)
         nnx.update(weights, refilled(nnx.to_pure_dict(nnx.state(weights, nnx.Param)), params))
