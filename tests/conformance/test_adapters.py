@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from support.checks import assert_close, normal, shapes
-from support.kits import BATCH, DEPTH, LIFTS, STACKING, Layer, assert_same, holding
+from support.kits import BATCH, DEPTH, STACKING, Layer, assert_same, holding
 
 import yax_nb as yax
 
@@ -18,7 +18,7 @@ def merged(model, tuned, **options):
     return model.using(weights=yax.merge(tuned.function, tuned.weights, **options))
 
 
-@pytest.mark.parametrize("lift", LIFTS)
+@pytest.mark.parametrize("lift", ["", "twice", "jit", "scan remat", "vmap"])
 def test_lora_is_the_adapter_written_by_hand_and_merges(kit, lift):
     model, stack = kit.net(Layer(lift)), (DEPTH,) * (lift in STACKING)
     fresh = model.migrated(adapted(kit, model))

@@ -1,11 +1,14 @@
 """A model that is not edited: its tree, and calling it."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
 from support.checks import assert_close, normal, numpy_normal
-from support.kits import BATCH, DEPTH, LIFTS, STACKING, Layer, assert_same
+from support.kits import BATCH, DEPTH, LIFTS, STACKING, Layer, X, assert_same
 from support.tracing_checks import assert_sound, matmul_flops, paths
+from support.uncompiled import uncompiled
 
 import yax_nb as yax
 
@@ -48,7 +51,7 @@ def test_a_block_under_a_transform(kit, lift):
     assert found[0].attrs.get("transforms", "") == lift.replace("twice", "")
     assert model.mox.attrs["num_params"] == 28 * layers + 15
     assert matmul_flops(model.mox) == 2 * (16 * layers * calls + 12)
-    assert_close(model.using(model.mox).run(train=True), model.run(train=True))
+    assert_close(*(uncompiled(partial(each.run, train=True), X) for each in (model.using(model.mox), model)))
 
 
 @pytest.mark.parametrize("train", [False, True], ids=["as_traced", "training"])

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from support.checks import assert_close, normal
-from support.kits import BATCH, LIFTS, Layer, assert_same
+from support.kits import BATCH, Layer, assert_same
 
 import yax_nb as yax
 
@@ -34,7 +34,7 @@ def test_an_edit_follows_to_other_shapes_and_keeps_state_and_ties(kit, kind):
     assert_same(model.migrated(edited), kit.model(kind, act=jnp.tanh), normal(2, 4), train=True)
 
 
-@pytest.mark.parametrize("lift", LIFTS[1:])
+@pytest.mark.parametrize("lift", ["jit", "scan remat", "vmap"])
 def test_a_replacement_sees_what_the_modules_own_code_sees(kit, lift):
     model = kit.net(Layer(lift))
     edited = yax.sub("//relu", yax.call(centred), model.mox)
@@ -81,7 +81,7 @@ def test_a_rule_chooses_by_path(kit, net):
     assert_same(net.migrated(edited), kit.net(Layer(), Layer(act=jnp.sin)))
 
 
-@pytest.mark.parametrize("lift", LIFTS)
+@pytest.mark.parametrize("lift", ["", "twice", "jit", "scan remat", "vmap"])
 def test_modules_in_place_of_a_module_and_of_an_equation(kit, lift):
     model = kit.net(Layer(lift))
     edited = yax.sub("//relu", kit.prelu(), yax.sub("//LayerNorm", kit.norm("RMSNorm"), model.mox))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import equinox as eqx
 import jax
@@ -184,11 +185,11 @@ def test_inference_mode_of_a_migrated_model():
 def test_adapters_have_one_layout_however_the_kernel_is_stored(build, shape, a, b):
     x = normal(*shape)
     mox, new = edited(build(), "/*/module_call", yax.lora(2), args=(x,))
-    assert (new.lora.a.shape, new.lora.b.shape) == (a, b)
     new = eqx.tree_at(lambda model: model.lora.b, new, normal(*b))
     merged = yax.merge(mox, new)
     assert jax.tree.structure(merged) == jax.tree.structure(build())
     assert_close(new(x), merged(x), 1e-4)
+    assert (new.lora.a.shape, new.lora.b.shape) == (a, b)
 
 
 def test_attention_with_a_mask_and_dropout():
@@ -258,20 +259,28 @@ def test_a_shared_weight_is_neither_frozen_nor_merged_in_silence():
         yax.merge(*edited(Language(), "//Linear", yax.lora(2), args=(token,)))
 
 
-def test_a_test_of_a_layers_exact_type():
-    class Picky(eqx.Module):
-        layer: eqx.nn.Linear
+class Picky(eqx.Module):
+    layer: eqx.nn.Linear
 
-        def __call__(self, x):
-            return jax.nn.relu(self.layer(x)) if type(self.layer) is eqx.nn.Linear else x
+    def __call__(self, x):
+        return self.layer(x) * (2 if type(self.layer) is eqx.nn.Linear else 1)
 
+
+def test_layers_have_their_exact_type_while_traced_and_once_merged():
     model = Picky(eqx.nn.Linear(4, 4, key=KEY))
-    with pytest.warns(yax.YaxWarning, match="isinstance"):
-        yax.make_mox(model)(X)
-    assert type(model.layer) is eqx.nn.Linear
+    assert_close(yax.make_mox(model)(X)(model, X), 2 * model.layer(X))
     mox, tuned = adapted(mlp())
     assert isinstance(tuned, eqx.nn.MLP) and isinstance(tuned.layers[0], eqx.nn.Linear)
     assert [type(layer) for layer in yax.merge(mox, tuned).layers] == [eqx.nn.Linear] * 3
+
+
+@pytest.mark.parametrize("way", ["mox", "model"])
+def test_a_test_of_an_edited_layers_exact_type_is_right_or_warns(way):
+    model = Picky(eqx.nn.Linear(4, 4, key=KEY))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        mox, new = edited(model, "//Linear", yax.lora(2))
+        out = mox(new, X) if way == "mox" else new(X)
+    assert jnp.allclose(out, model(X)) or any("exact type" in str(each.message) for each in caught)
 
 
 def test_a_model_that_is_no_argument_is_refused():

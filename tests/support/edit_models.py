@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 import yax_nb as yax
 from support.checks import KEY, assert_close, normal, randomised
+from support.uncompiled import uncompiled
 
 X = normal(2, 4)
 DROPOUT = {"dropout": jax.random.key(3)}
@@ -23,7 +24,7 @@ def assert_same_model(got, expected, variables, *args, **kwargs):
             out = fn({**variables, "params": params}, x, *args[1:], **kwargs)
             return jnp.sum(jnp.sin(jax.tree.leaves(out)[0])), out
 
-        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables["params"], args[0])
+        return uncompiled(jax.grad(loss, (0, 1), has_aux=True), variables["params"], args[0])
 
     assert_close(results(got), results(expected), 1e-4)
 

@@ -17,7 +17,6 @@ from support.query_models import Block, ResBlock, holding, net, resblock
 
 import yax_nb as yax
 from yax_nb._tree.definitions import lambda_text
-from yax_nb._tree.snippets import highlighted
 
 
 def load(tmp_path, code, encoding="utf-8"):
@@ -148,7 +147,7 @@ def test_nodes():
     assert [line for line in repr(found).split("\n") if line.startswith(">")] == [
         f">{found.marked:5}     return x + nn.Dense(10)(x)"
     ]
-    assert "return x + nn.Dense" in lxml.html.fromstring(highlighted(found)).find("mark").text_content()
+    assert "return x + nn.Dense" in lxml.html.fromstring(found._repr_html_()).find(".//mark").text_content()
 
 
 def test_tokens_cover_the_text_and_html_keeps_it_text(tmp_path):
