@@ -164,13 +164,15 @@ def test_what_a_class_keyword_has_set_stays():
     assert_close(yax.make_mox(Triple())(X)(Triple(), X), 3 * X)
 
 
-def test_a_test_of_a_modules_exact_type_warns():
+def test_a_module_is_of_its_own_class_while_it_is_traced_or_edited():
     class Picky(nnx.Sequential):
         def __call__(self, x):
             return sum(layer(x) for layer in self.layers) * sum(type(layer) is nnx.Linear for layer in self.layers)
 
-    with pytest.warns(yax.YaxWarning, match="exact type of a module with Linear"):
-        yax.make_mox(Picky(linear(0)))(X)
+    before, mox = dict(vars(nnx.Linear)), yax.make_mox(model := Picky(linear(0)))(X)
+    assert_close(mox(model, X), linear(0)(X))
+    assert_close(yax.migrate(yax.sub("//Linear", yax.wrap(lambda f, x: -f(x)), mox), model)(X), -linear(0)(X))
+    assert dict(vars(nnx.Linear)) == before
 
 
 def test_cast_around_a_cache_that_is_an_argument():

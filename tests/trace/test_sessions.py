@@ -20,10 +20,10 @@ from support.tracing_checks import nodes, paths, stablehlo
 from support.zoo import MLP, ZOO, random_variables
 
 import yax_nb as yax
+from yax_nb._frameworks.interface import listening
 from yax_nb._trace.folding import census
 from yax_nb._trace.running import stack as recorder
 
-THRESHOLDS = gc.get_threshold()
 X = numpy_normal(2, 4)
 VARIABLES = random_variables(MLP(), X)
 
@@ -46,7 +46,7 @@ def program_text(fn):
 
 
 def assert_nothing_is_left(text):
-    assert recorder.current.get() is None and gc.get_threshold() == THRESHOLDS
+    assert listening.get() is None
     assert program_text(MLP().apply) == text and "yax" not in text
     assert paths(yax.make_mox(MLP().apply)(VARIABLES, X)) == ["", "Dense_0", "Dense_1"]
 

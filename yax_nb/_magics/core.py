@@ -8,7 +8,7 @@ import jax
 from yax_nb._edit.plan import plans_of
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
-from yax_nb._frameworks.registry import framework_of, is_object
+from yax_nb._frameworks.registry import framework_of
 from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import jax_context, take_call
 from yax_nb._trace.recording import recording_of
@@ -19,7 +19,7 @@ from yax_nb._tree.symbols import KeyPath, path_text
 from yax_nb._weights.locating import weight_places
 from yax_nb._weights.migration import migrate_arguments
 
-__all__ = ["is_array", "is_object", "jax_context"]
+__all__ = ["is_array", "jax_context"]
 
 
 class Call(NamedTuple):
@@ -121,6 +121,7 @@ class Migrated(NamedTuple):
     holders: set[Any]  # the positions and keywords of the arguments that hold weights
     has_optimizer: bool
     lacks_inputs: bool
+    replaces_weights: bool
 
 
 def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
@@ -133,6 +134,7 @@ def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
         {place[0] for place in weight_places(recording_of(edited))},
         any(edit.mirrors for edit in edits),
         any(edit.extra_inputs for edit in edits),
+        any(edit.vacated and edit.fresh for edit in edits),
     )
 
 

@@ -38,9 +38,9 @@ class Script:
         texts = [_argument(key, text) for key, text in self.arguments.items() if text is not None]
         return f"{function}({', '.join(texts)})"
 
-    def migrated(self, edited: str, holders: Iterable[int | str], seed: int, is_stacked: bool) -> "Script":
+    def migrated(self, edited: str, holders: Iterable[int | str], seed: int, needs_since: bool) -> "Script":
         """The script whose Mox is `edited`, with new weights in place of the arguments `holders`."""
-        script, since = replace(self, mox=edited), f", since={self.mox}" if is_stacked else ""
+        script, since = replace(self, mox=edited), f", since={self.mox}" if needs_since else ""
         for holder in holders:
             if (old := self.arguments.get(holder)) is not None:
                 name = new_name("new_weights")

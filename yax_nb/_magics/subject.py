@@ -52,14 +52,16 @@ class Subject:
         holders = [
             key
             for key, value in after.call.by_key.items()
-            if key in changed or (key in after.holders and core.is_object(value))
+            if key in changed or (key in after.holders and core.stateful_owner(value) is not None)
         ]
         if after.has_optimizer:
             script = replace(self.script, mox=name, arguments={}, can_run=False).then(
                 f"# Now `yax.migrate({name}, params)`, and make the optimiser's state anew from the result."
             )
         else:
-            script = self.script.migrated(name, holders, seed, is_stacked=core.edit_count(self.mox) > 0)
+            script = self.script.migrated(
+                name, holders, seed, needs_since=bool(self.mox.edits) or after.replaces_weights
+            )
         call = None if self.call is None or after.lacks_inputs else after.call
         changes = _changes(_by_identity(self.mox, old), _by_identity(edited, new))
         return Migration(replace(self, mox=edited, call=call, script=script), after.weights, changes)

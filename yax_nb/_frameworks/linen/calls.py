@@ -50,9 +50,25 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
     if active is None:
         return proceed(*args, **kwargs)
     with jax.named_scope(markers.NOT_THE_USERS) if _has_named_scope(module, context.method_name) else nullcontext():
-        if module.scope is None or any(module is each for each in active.notes(_LinenNotes).in_setup):
-            return proceed(*args, **kwargs)  # the helpers of `setup` are part of it
-        return _intercept(linen, active, proceed, args, kwargs, context)
+        function, is_bound = context.orig_method.func, module.scope is not None
+        # The helpers of `setup` are part of it, and a lifted transform dresses plain functions as methods.
+        is_in_setup = any(module is each for each in active.notes(_LinenNotes).in_setup)
+        if is_bound:
+            _flag(module)
+        if not is_bound or is_in_setup or not (method := _method_name(type(module), function, context.method_name)):
+            return proceed(*args, **kwargs)
+        host = _LinenHost(module, method, function, _model(linen, active, module), proceed)
+        running = active.running
+        running = running if isinstance(running, _LinenHost) and running.is_instance(host) else None
+        if method == "setup":
+            return _set_up(active, host, proceed) if running or active.needs_setup(host) else None
+        if running and running.method == method and running.active != (id(module), function):
+            # The same call, going on in `super()` or in a twin of the module.
+            return running.go_on(module, function, proceed, args, kwargs)
+        handed: Host = host
+        for other in frameworks():
+            handed = other.bridged(handed)
+        return active.module(handed, args, kwargs)
 
 
 def _has_named_scope(module: nn.Module, method: str) -> bool:
@@ -60,29 +76,6 @@ def _has_named_scope(module: nn.Module, method: str) -> bool:
     scopes = source_info_util.current_name_stack().stack
     name = (module.name or type(module).__name__) + ("" if method == "__call__" else f".{method}")
     return bool(scopes) and scopes[-1].name == name
-
-
-def _intercept(
-    linen: Framework, active: Listener, proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any
-) -> Any:
-    module = context.module
-    function = context.orig_method.func
-    _flag(module)
-    method = _method_name(type(module), function, context.method_name)
-    if method is None:
-        return proceed(*args, **kwargs)  # a function that a lifted transform has dressed as a method
-    host = _LinenHost(module, method, function, _model(linen, active, module), proceed)
-    running = active.running
-    running = running if isinstance(running, _LinenHost) and running.is_instance(host) else None
-    if method == "setup":
-        return _set_up(active, host, proceed) if running or active.needs_setup(host) else None
-    if running and running.method == method and running.active != (id(module), function):
-        # The same call, going on in `super()` or in a twin of the module.
-        return running.go_on(module, function, proceed, args, kwargs)
-    handed: Host = host
-    for other in frameworks():
-        handed = other.bridged(handed)
-    return active.module(handed, args, kwargs)
 
 
 def _method_name(cls: type, function: Any, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """Marks the values of a call in the jaxpr: its arguments, its results, and the variables that it holds."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,13 +31,15 @@ class Marking:
         frame.statics = [None if value else self.detach(leaf) for leaf, value in zip(leaves, frame.takes.values)]
         return [leaf for leaf, value in zip(leaves, frame.takes.values) if value]
 
-    def call(self, frame: CallFrame, host: Host | None, arrays: list[Any], given: Args, run: Callable[[], Any]) -> Any:
-        """Runs the call, which is `given` these values with `arrays` in them, and returns its marked result."""
+    def enter(self, frame: CallFrame, host: Host | None, arrays: list[Any], given: Args) -> Callable[[Any], Any]:
+        """Marks a call that is `given` these values, with `arrays` in them. Returns what marks its result."""
         before = self._before(frame, host) if host and isinstance(frame, ModuleFrame) and frame.top is frame else []
         for index, array in enumerate(arrays):
             mark(array, "in", index)
         shared = {*map(id, given), *map(id, dicts_in(given))} if not all(map(is_array, given)) else set()
-        out = run()
+        return functools.partial(self._leave, frame, host, before, shared)
+
+    def _leave(self, frame: CallFrame, host: Host | None, before: list[Held], shared: set[int], out: Any) -> Any:
         variables = self._after(frame, host, before) if host and isinstance(frame, ModuleFrame) else []
         leaves, treedef = flatten(out)
         frame.gives, marked = Skeleton(leaves, treedef), dict[int, Any]()

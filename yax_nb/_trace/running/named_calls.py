@@ -63,7 +63,8 @@ class NamedCall:
         self.node, self._note, self._mapped = node, noted.note, noted.mapped
         count, operands = len(noted.note.arguments.slots), list(map(id, place_of(node).operands))
         self.atoms, self.results = noted.atoms[:count], noted.atoms[count:]
-        self._slots = noted.slots or [operands.index(id(a)) if id(a) in operands else None for a in self.atoms]
+        found = [operands.index(id(a)) if id(a) in operands else None for a in self.atoms]
+        self._slots: Sequence[int | None] = noted.slots or found
         self._parameters = inspect.signature(node._function).parameters if node._function else {}
 
     @classmethod

@@ -189,8 +189,8 @@ class Recorder:
         with self.stack.entered(frame, host):
             if frame.kind == "edit":
                 return run(host, args, kwargs)
-            given = (*args, *kwargs.values())
-            return self.marking.call(frame, host, arrays, given, lambda: self._checked(frame, run(host, args, kwargs)))
+            marked = self.marking.enter(frame, host, arrays, (*args, *kwargs.values()))
+            return marked(self._checked(frame, run(host, args, kwargs)))
 
     def _edit_frame(self, names: tuple[Name, ...], action: Action | None, **fields: Any) -> Frame:
         frame = self.stack.new(Frame, "edit", names, **fields)

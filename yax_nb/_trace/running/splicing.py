@@ -99,7 +99,8 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
         if not (named and anew and named.is_mapped_whole(levels)):
             raise EditError(
                 f"{where} runs under a `jax.vmap` that its own caller applies, so `{action.label}` would see whole "
-                "batches, and it is not elementwise. Move that code into a module and map the module, or edit its caller."
+                "batches, and it is not elementwise. Move that code into a module and map the module, or edit "
+                "its caller."
             )
 
         def one_example(values: list[Any]) -> list[Any]:
