@@ -119,4 +119,4 @@ def test_every_kind_of_selection_gives_document_order_without_duplicates():
 )
 def test_what_is_no_selection(selection, message):
     with pytest.raises(yax.QueryError, match=message):
-        select(selection(), net())
+        yax.capture(selection(), net())
