@@ -10,6 +10,7 @@ from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
+from yax_nb._edit.replaying import replay
 from yax_nb._edit.rules import rule
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
@@ -78,6 +79,7 @@ __all__ = [
     "profile",
     "query",
     "remat",
+    "replay",
     "rule",
     "show",
     "skip",

@@ -1,6 +1,7 @@
 """Edits as data: a recipe with its arguments, and the record of one `sub`."""
 
 import dataclasses
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
@@ -9,6 +10,7 @@ import jax
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.literals import Verbatim, python_call
+from yax_nb._edit.matches import Match
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._query.xpath import XPath
@@ -69,6 +71,8 @@ class Edit:
     resize: bool = False
     missing_ok: bool = False
     iterations: Iterations = None
+    matches: tuple[Match, ...] = ()
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # tells it from an equal `sub`
 
     def __repr__(self) -> str:
         options = {name: getattr(self, name) for name in ("resize", "missing_ok", "iterations")}

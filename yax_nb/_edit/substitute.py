@@ -1,5 +1,7 @@
 """`sub`, in five steps: match, choose an action for each match, anchor them, trace again, and verify."""
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit import anchors, discovery, gates, modules, notices, verification
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.matches import matches_of
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
@@ -27,7 +30,7 @@ from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.running.actions import Instead, Renew
 from yax_nb._trace.traces import Traces
-from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.nodes import Expr, Mox, require_root
 
 Gate = Callable[[Action, Expr, Draft], Action]
 
@@ -54,7 +57,7 @@ def sub(
     >>> edited(yax.migrate(edited, variables), x).shape
     (3, 2)
     """
-    recording, recipe, nodes = recording_of(mox), as_recipe(repl), select(expr, mox)
+    recipe, nodes = as_recipe(repl), select(expr, require_root(mox))
     query = expr if isinstance(expr, str | XPath) else None
     if not nodes:
         if missing_ok:
@@ -62,6 +65,14 @@ def sub(
         subject = "The selection is empty" if query is None else f"{query} matches nothing"
         raise EditError(f"{subject}. {no_match_hint(expr, mox) or 'Pass `missing_ok=True` if that is fine.'}")
     edit = Edit(query or _query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
+    edited = make_edit(edit, nodes, mox, query)
+    notices.of_uncalled(expr, nodes, mox)
+    notices.of_activations(expr, nodes)
+    return edited
+
+
+def make_edit(edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath | None = None) -> Mox:
+    """`query` is given if later calls are to be warned of its other matches."""
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         chosen = gates.chosen_iterations(edit.iterations, node)
@@ -69,11 +80,9 @@ def sub(
         draft.plan.needs_same_trips = gates.counts_from_the_end(edit.iterations)
         return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
 
-    draft = Draft(recording, Substitution(edit, resize, before=recording.signature, query=query))
-    edited = _apply(draft, nodes, None if iterations is None else gate)
-    notices.of_uncalled(expr, nodes, mox)
-    notices.of_activations(expr, nodes)
-    return edited
+    recording = recording_of(mox)
+    draft = Draft(recording, Substitution(edit, edit.resize, before=recording.signature, query=query))
+    return _apply(draft, nodes, None if edit.iterations is None else gate)
 
 
 def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox) -> Mox:
@@ -100,9 +109,11 @@ def _query_for(nodes: Sequence[Expr]) -> str:
 
 def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     plan, old = draft.plan, draft.recording.program
-    planned = anchors.spread(_actions(draft, nodes, gate), draft)
-    if not planned:
+    actions = _actions(draft, nodes, gate)
+    _note_matches(draft, nodes, actions)
+    if not actions:
         return draft.recording.mox
+    planned = anchors.spread(actions, draft)
     modules.require_unshared(planned, draft)
     chosen = anchors.choose(planned, draft)
     for node, action in planned.items():
@@ -134,6 +145,27 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> dict[E
             if isinstance(action, Instead | Renew):
                 gone.add(node)
     return planned
+
+
+def _note_matches(draft: Draft, nodes: tuple[Expr, ...], actions: dict[Expr, Action]) -> None:
+    """A record that has its matches is being replayed, and its rule must choose as it did."""
+    edit = draft.plan.edit
+    labels = {node: action.ungated.label for node, action in actions.items()}
+    if not edit.matches:
+        draft.plan.edit = dataclasses.replace(edit, matches=matches_of(labels, draft.nodes))
+        return
+    before, now = defaultdict(set), defaultdict(set)
+    for match in edit.matches:
+        before[match.site].add(match.label)
+    for match in matches_of(
+        {node: labels.get(node, "nothing") for node in nodes if labels.keys().isdisjoint(node._ancestry)}, draft.nodes
+    ):
+        now[match.site].add(match.label)
+    for site in (site for site in now if site in before and now[site] != before[site]):
+        raise EditError(
+            f"The edit of {edit.query} put `{min(before[site])}` at {site}, and in this trace its rule chooses "
+            f"`{min(now[site])}`. Let the rule go by what is the same in every trace, such as `@path`."
+        )
 
 
 def _register(plan: Substitution, node: Expr, anchor: Anchor, action: Action) -> None:

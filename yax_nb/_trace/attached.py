@@ -7,7 +7,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Framework, Home, Model
 from yax_nb._frameworks.objects import method_caller
 from yax_nb._frameworks.pytrees import flatten, is_array
-from yax_nb._trace.frames import Plan
+from yax_nb._trace.frames import Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.recorder import running_recorder
@@ -40,8 +40,8 @@ class AttachedEdits:
 
     def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
         recorder = running_recorder()
-        in_force = [plan for layer in recorder.stack.open.layers for plan in layer.plans] if recorder else []
-        pending = tuple(plan for plan in self.plans if plan not in in_force)
+        in_force = tokens(plan for layer in recorder.stack.open.layers for plan in layer.plans) if recorder else ()
+        pending = tuple(plan for plan in self.plans if plan.token not in in_force)
         if not pending:
             return None
         is_traced = (path, method) in self._traced
@@ -90,4 +90,4 @@ def detach(root: Any, framework: Framework, recording: Recording) -> Any:
 
 
 def _others(homes: tuple[Home, ...], plans: Sequence[Plan]) -> tuple[Home, ...]:
-    return tuple(home for home in homes if not set(home.attachment.plans) <= set(plans))
+    return tuple(home for home in homes if not tokens(home.attachment.plans) <= tokens(plans))

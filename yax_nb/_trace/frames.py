@@ -1,6 +1,6 @@
 """What is noted about each call while tracing, and how an edit names the calls that it is for."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -87,8 +87,17 @@ class Plan:
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
 
+    @property
+    def token(self) -> Hashable:
+        """The same for the plans of one edit, in whichever trace it was replayed."""
+        return self.edit.token
+
     def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
         """Raises or warns if it fares differently in the trace `other` than in `base`."""
+
+
+def tokens(plans: Iterable[Plan]) -> set[Hashable]:
+    return {plan.token for plan in plans}
 
 
 class Hit(NamedTuple):

@@ -14,7 +14,7 @@ from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.places import Place
 from yax_nb._trace.folding.variables import Inputs
-from yax_nb._trace.frames import ModuleFrame, Plan
+from yax_nb._trace.frames import ModuleFrame, Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
@@ -85,7 +85,7 @@ class Recording:
         return self._results.fill(results, objects)
 
     def require_known(self, carried: Iterable[Plan]) -> None:
-        if not {*self.foreign_plans, *self.program.plans}.issuperset(carried):
+        if not tokens(carried) <= tokens((*self.foreign_plans, *self.program.plans)):
             raise EditError(
                 "This model carries the edits of another Mox, perhaps of an earlier run of the same `sub`, and "
                 "both would apply. Make `migrate(edited, original)`, and copy this model's weights into that."

@@ -1,0 +1,95 @@
+"""What an edit matched, as plain data by which another trace of the model finds the same nodes.
+
+A query alone cannot do that: `(//Dense)[1]` and `//*[@flops>1e6]` mean other nodes in a decoding step.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import path_text
+
+
+class Site(NamedTuple):
+    """The calls of one method of a module, or the equations of one kind in such calls."""
+
+    model: str  # the type of the outermost module; empty outside any
+    path: str
+    method: str
+    kind: str
+    is_module: bool
+
+    def __str__(self) -> str:
+        where = f"`{self.method}` of {self.path or self.model}" if self.model else "the traced function"
+        return f"{self.kind} ({where})" if self.is_module else f"{self.kind} in {where}"
+
+
+class Match(NamedTuple):
+    model: str
+    path: str
+    method: str
+    kind: str
+    is_module: bool
+    label: str  # of what the edit did there
+    # For each call around them, "1" for a node that was edited and "0" for one that was not. One if all are alike.
+    patterns: tuple[str, ...]
+
+    @property
+    def site(self) -> Site:
+        return Site(*self[:5])
+
+    @property
+    def is_whole(self) -> bool:
+        return "0" not in "".join(self.patterns)
+
+
+Rounds = list[list[Expr]]
+
+
+def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[Site, Rounds]:
+    """The nodes of these kinds, by the call around them: an equation's module, and a module's model."""
+    found: dict[Site, dict[object, list[Expr]]] = defaultdict(lambda: defaultdict(list))
+    for node in nodes:
+        if node.parent and (kind := kind_of(node)) in kinds:
+            owner = next(each for each in (node, *reversed(node._ancestry)) if isinstance(each, Mox))
+            top = None if owner.is_ephemeral else module_frame(owner).top
+            model, method = (top.module_ty.__name__, owner.entrypoint) if top else ("", "")
+            site = Site(model, path_text(owner._setting.path), method, kind, node is owner)
+            found[site][top if node is owner else owner].append(node)
+    return {site: list(rounds.values()) for site, rounds in found.items()}
+
+
+def matches_of(labels: Mapping[Expr, str], nodes: Sequence[Expr]) -> tuple[Match, ...]:
+    """`labels` has those of `nodes` that are edited."""
+
+    def matches() -> Iterator[Match]:
+        for site, rounds in sites_of(nodes, set(map(kind_of, labels))).items():
+            for label in {labels[node]: None for each in rounds for node in each if node in labels}:
+                patterns = tuple("".join("01"[labels.get(node) == label] for node in each) for each in rounds)
+                yield Match(*site, label, patterns[:1] if len(set(patterns)) == 1 else patterns)
+
+    return tuple(matches())
+
+
+def find(match: Match, rounds: Rounds, selected: Container[Expr]) -> list[Expr] | None:
+    """The match among the nodes at its site in another trace, of which its query picks `selected`. None if unsure."""
+    if match.is_module and match.is_whole:
+        return [node for nodes in rounds for node in nodes]
+    patterns = match.patterns * len(rounds) if len(match.patterns) == 1 else match.patterns
+    if len(patterns) != len(rounds):
+        return None
+    found = []
+    for pattern, nodes in zip(patterns, rounds):
+        picked = [node for node in nodes if node in selected]
+        if len(pattern) == len(nodes):
+            found += [node for node, flag in zip(nodes, pattern) if flag == "1"]
+        elif len(picked) == (len(nodes) if match.is_whole else pattern.count("1")) or (
+            picked and len(picked) == len(pattern) and match.is_whole
+        ):
+            found += picked  # other code runs here, and only the query can tell its nodes apart
+        else:
+            return None
+    return found

@@ -1,0 +1,93 @@
+"""`replay`: the edits of one trace, made on another trace of the model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from yax_nb._edit.matches import Site, find, sites_of
+from yax_nb._edit.records import Edit
+from yax_nb._edit.substitute import make_edit
+from yax_nb._errors import EditError, warn
+from yax_nb._query.selection import select
+from yax_nb._trace.recording import recording_of
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+
+_MOST_LISTED = 8
+
+
+def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) -> Mox:
+    """Makes the edits of `edited` (a Mox, or its `.edits`) on another trace of that model.
+
+    That may be the training step, a decoding step or `generate`. The same modules and equations are edited, so
+    the same weights fit both. One that does not run there is an error, unless `missing_ok` is set.
+
+    >>> tuned = yax.sub("//Dense", yax.lora(2), mox)
+    >>> gradient = yax.make_mox(jax.grad(lambda variables, x: model.apply(variables, x).sum()))(variables, x)
+    >>> grads = yax.replay(tuned, gradient)(yax.migrate(tuned, variables), x)
+    >>> grads["params"]["layers_0"]["lora"]["b"].shape
+    (2, 8)
+    """
+    edits = _edits_of(edited)
+    done = [edit.token for edit in require_root(mox).edits]
+    if [edit.token for edit in edits[: len(done)]] == done:
+        edits = edits[len(done) :]
+    in_force = {*done, *(plan.token for plan in recording_of(mox).foreign_plans)}
+    for edit in (edit for edit in edits if edit.token in in_force):
+        raise EditError(
+            f"This trace has the edit of {edit.query} already, and it would apply twice. Trace the function with "
+            "the unedited model, replay on that, and call the result with the migrated weights."
+        )
+    for edit in edits:
+        if nodes := _nodes(edit, mox, missing_ok):
+            mox = make_edit(edit, nodes, mox)
+    return mox
+
+
+def _edits_of(edited: object) -> tuple[Edit, ...]:
+    if isinstance(edited, Expr):
+        return require_root(edited).edits
+    edits = tuple(edited) if isinstance(edited, Iterable) else (edited,)
+    for edit in (edit for edit in edits if not isinstance(edit, Edit)):
+        raise EditError(f"`replay` takes an edited Mox or its `.edits`, and then a trace. Got {type(edit).__name__}.")
+    return edits
+
+
+def _nodes(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[Expr, ...]:
+    forward = [node for node in walk(mox) if node._setting.phase == "forward"]
+    selected = set(select(edit.query, mox))
+    sites = sites_of(forward, {match.kind for match in edit.matches})
+    # A module that the query selects is edited in a method too that the first trace did not show.
+    any_method: dict[Site, list[Expr]] = defaultdict(list)
+    for site, rounds in sites.items():
+        any_method[site._replace(method="")] += (node for nodes in rounds for node in nodes if node in selected)
+    found: set[Expr] = set()
+    missing: list[Site] = []
+    for match in edit.matches:
+        nodes = find(match, sites[match.site], selected) if match.site in sites else []
+        if nodes is None:
+            raise EditError(
+                f"The edit of {edit.query} is on {match.site}, which runs another number of times in this trace, and "
+                "the query does not tell which is meant. Make that edit here with `sub`, and replay the others: "
+                "`.edits` is a tuple."
+            )
+        if match.is_module and match.is_whole:
+            nodes += any_method[match.site._replace(method="")]
+        found.update(nodes)
+        missing += [] if nodes else [match.site]
+    if missing and not (missing_ok or edit.missing_ok):
+        raise EditError(
+            f"The edit of {edit.query} has matches that this trace lacks: {listed(missing)}. If this call does not "
+            "run that part of the model, pass `missing_ok=True` to `replay`."
+        )
+    more = [node for node in forward if node in selected and node not in found and found.isdisjoint(node._ancestry)]
+    if more := [node for node in more if node.parent and edit.recipe.choose(node)]:
+        warn(
+            f"The edit of {edit.query} stays with the nodes that it first matched. In this trace the query matches "
+            f"{len(more)} more, such as the {kind_of(more[0])} at {more[0].xpath}. To edit those too, use `sub`."
+        )
+    return tuple(node for node in forward if node in found)
+
+
+def listed(items: Sequence[object]) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(map(str, items[:_MOST_LISTED])) + more
