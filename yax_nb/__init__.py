@@ -14,6 +14,8 @@ from yax_nb._edit.replaying import replay
 from yax_nb._edit.rules import rule
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
+from yax_nb._files.loading import load
+from yax_nb._files.saving import save
 from yax_nb._jaxpr.announce import announce_transform
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
 from yax_nb._query.table import table
@@ -68,6 +70,7 @@ __all__ = [
     "find_nan",
     "freeze",
     "join",
+    "load",
     "load_ipython_extension",
     "lora",
     "make_mox",
@@ -81,6 +84,7 @@ __all__ = [
     "remat",
     "replay",
     "rule",
+    "save",
     "show",
     "skip",
     "source",

@@ -273,6 +273,20 @@ class Framework:
         """Whether a module with weights reads this field only when it is built."""
         return False
 
+    # Modules in files
+
+    def can_assemble(self, cls: type) -> bool:
+        """Whether it is a class of modules, or of what they hold."""
+        raise NotImplementedError
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        """All that tells it from others of its class."""
+        raise NotImplementedError
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        """Undoes `parts`."""
+        raise NotImplementedError
+
     # Weights in dicts
 
     def is_box(self, value: Any) -> bool:

@@ -184,6 +184,12 @@ class ObjectFramework(Framework):
     def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
         return user_class(module), self.host(module, "__init__", Tag(Model(self, None))).fields()
 
+    def require_unedited(self, module: Any) -> None:
+        if (self.tag_of(module) or Tag()).homes:
+            raise EditError(
+                f"The {type(module).__name__} in it carries edits of its own. Put the unedited module in, and edit it there."
+            )
+
     def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
         return {fields[name] for name in self.mode_fields & fields.keys() if not is_array(fields[name])}
 

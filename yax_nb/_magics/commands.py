@@ -16,10 +16,11 @@ from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call
+from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Subject
+from yax_nb._magics.subject import Look, Subject
 from yax_nb._magics.trace import trace
 from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.hints import no_match_hint
@@ -39,6 +40,7 @@ OPTIONS = {
     "--depth": Option("N"),
     "--no-fold": Option(),
     "--grads": Option("FUNCTION", may_be_bare=True),
+    "--functions": Option("DICT"),
 }
 
 
@@ -51,10 +53,13 @@ class Request:
     session: Session
     file: str = ""
 
-    def subject(self, *, runs: bool = False) -> Subject:
+    def look(self, *, runs: bool = False) -> Look:
         look = self.session.look(self.line.options.get("-m"), self.scope, runs=runs)
         self.session.announce(look, self.scope, is_quiet=self.line.is_quiet)
-        return look.subject
+        return look
+
+    def subject(self, *, runs: bool = False) -> Subject:
+        return self.look(runs=runs).subject
 
     def mox(self) -> Mox:
         return self.subject().mox
@@ -194,6 +199,18 @@ def _diff(request: Request) -> Any:
     return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
 
 
+def _save(request: Request) -> Any:
+    folder = _filled_in(request.file, request.scope)
+    path, saved = save_folder(folder, request.look(), request.line.rest, request.scope)
+    print(saved)
+    return path
+
+
+def _load(request: Request) -> Any:
+    folder, line = _filled_in(request.file, request.scope), request.line
+    return load_folder(folder, request.look(runs=True), line.rest, line.options.get("--functions"), request.scope)
+
+
 class Command(NamedTuple):
     run: Callable[[Request], Any]
     takes: str
@@ -232,6 +249,8 @@ COMMANDS = {
     "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m", "run it: device time by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
+    "save": Command(_save, "FOLDER [WEIGHTS]", "-m", "write the edits and weights", "-m tuned my_folder"),
+    "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions", "the saved (edited, weights)", "my_folder"),
 }
 
 _HELP = """
@@ -240,6 +259,7 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
   --grads[=FUNCTION]        stats, nan: gradients of the output, or of FUNCTION(output)
+  --functions DICT          load: your own functions and classes, by name
 
 %%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]
 //relu -> jax.nn.gelu
@@ -254,7 +274,7 @@ def help_text() -> str:
 
 def run_line(line: Line, scope: Scope, session: Session) -> Any:
     words = line.rest.split()
-    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "diff"))
+    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "diff", "save", "load"))
     if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
         print(help_text())
         return None
@@ -275,7 +295,7 @@ def run_line(line: Line, scope: Scope, session: Session) -> Any:
     if command.example and not line.rest:
         needed = command.takes.split()[0]
         raise line.mistake(f"The {needed} is missing, as in `%yax {name} {command.example}`.")
-    if command.takes.startswith("FILE"):
+    if command.takes.startswith(("FILE", "FOLDER")):
         request.file = unquote(line.take_word())
         line.take_options(command.known, usage)
     if line.rest and not command.takes:

@@ -25,6 +25,7 @@ _SPELLINGS = {
     r"`depth=(\d+)`": r"`--depth \1`",
     r"`depth=None`": "no `--depth`",
     r"Call `make_mox` again": "Run `%yax trace` again",
+    r"`functions=(\{.*\})`": r"`--functions \1`",
     r"`fold=True`": "no `--no-fold`",
     r"`(grads|depth|root)=?`": r"`--\1`",
 }

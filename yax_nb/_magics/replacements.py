@@ -39,9 +39,12 @@ class RuleValue:
         self._others: set[str] = set()  # what else it gave, by `_kind`
 
     def value(self) -> Any:
-        return rule(self._for_node) if self.per_node else self._evaluate()
+        return rule(self) if self.per_node else self._evaluate()
 
-    def _for_node(self, _path: Any, node: Expr) -> Any:
+    def __repr__(self) -> str:
+        return f"lambda path, node: {self.expression.text}"
+
+    def __call__(self, _path: Any, node: Expr) -> Any:
         value = self._evaluate(node=node)
         if value is node:
             self.left.add(node)

@@ -38,7 +38,7 @@ def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *,
     recording, plans = recording_of(edited), plans_since(edited, since)
     before = plans[0].before if plans else recording.signature
     prefix = prefix_of(
-        weights, before, recording, [*(p for plan in plans for p in plan.touched), *_edited_places(recording)]
+        weights, before, recording, [*(p for plan in plans for p in plan.touched), *edited_places(recording)]
     )
     if any(mirror[: len(prefix)] == prefix for plan in plans for mirror in plan.mirrors):
         raise EditError(
@@ -62,17 +62,17 @@ def migrate_arguments(
     for name in {path[0] for path in (*places, *touched, *mirrors_of(recording))}:
         arguments[name] = _migrated(arguments[name], (name,), plans, key, recording, mirrored=True)
     held = next(
-        (value for place in sorted(places, key=len) if _is_weights(value := paths.read(arguments, place))),
+        (value for place in sorted(places, key=len) if is_weights(value := paths.read(arguments, place))),
         None,
     )
     return *paths.rewrite_call(arguments, {}), held
 
 
-def _is_weights(value: Any) -> bool:
+def is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) or framework_of(value) is not None
 
 
-def _edited_places(recording: Recording) -> list[KeyPath]:
+def edited_places(recording: Recording) -> list[KeyPath]:
     """A path for each place where a model is edited, to tell apart two models of one structure."""
     owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
     return [
@@ -96,7 +96,7 @@ def _migrated(
         key = jax.random.key(int(key or 0))
     elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
-    weights = paths.rewrite(weights, {}) if _is_weights(weights) else weights
+    weights = paths.rewrite(weights, {}) if is_weights(weights) else weights
     for plan in plans:
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.plans.index(plan)

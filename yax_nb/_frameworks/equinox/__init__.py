@@ -49,6 +49,18 @@ class _Equinox(EquinoxCalls):
             )
         return self.copy(jax.tree.map(place, module), (self.tag_of(module) or Tag())._replace(is_added=True))
 
+    def can_assemble(self, cls: type) -> bool:
+        return issubclass(cls, eqx.Module) and not self.is_plumbing(cls)
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        self.require_unedited(value)
+        return {name: part for name, part in vars(value).items() if not name.startswith("__")}
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        module: Any = object.__new__(cls)
+        vars(module).update(parts)
+        return self.copy(module, None)
+
     def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
         return self.retag(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
 

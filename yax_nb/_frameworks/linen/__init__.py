@@ -91,6 +91,15 @@ class _Linen(Framework):
         fields = {**fields_of(module), "name": module.name}
         return lifted_class(type(module)), {name: x for name, x in fields.items() if x is not defaults[name]}
 
+    def can_assemble(self, cls: type) -> bool:
+        return issubclass(cls, nn.Module)
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        return self.settings(self.adopt(value)[0])[1]
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        return cls(**parts, parent=None)
+
     def is_box(self, value: Any) -> bool:
         return isinstance(value, meta.AxisMetadata)
 

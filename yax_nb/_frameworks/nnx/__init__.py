@@ -11,13 +11,13 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Home, Host, Kwargs, Objects, Store, listener
 from yax_nb._frameworks.nnx import weights
 from yax_nb._frameworks.nnx.calls import NnxCalls, NnxNotes
-from yax_nb._frameworks.nnx.graph import Graph, clone, nodes
+from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, nodes
 from yax_nb._frameworks.nnx.state import Copies, Watch
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import flatten
 from yax_nb._frameworks.registry import is_object
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class _Nnx(NnxCalls):
@@ -59,6 +59,28 @@ class _Nnx(NnxCalls):
         if stack.axes:
             weights.name_stack_axes(module, near, stack)
         return module
+
+    def can_assemble(self, cls: type) -> bool:
+        return self.is_object(cls)
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, nnx.Variable):
+            return {"value": value.get_raw_value(), "metadata": dict(value.get_metadata())}
+        self.require_unedited(value)
+        keyed = jax.tree.leaves_with_path(value, is_leaf=lambda part: part is not value)
+        return {"attributes": attributes(value), "data": [str(key) for keys, _ in keyed for key in plain_keys(keys)]}
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        if issubclass(cls, nnx.Variable):
+            return cls.from_metadata(parts["value"], parts["metadata"])
+        made = nnx.Module()  # `cls` would need the arguments that it was built with
+        for name in parts["attributes"]:
+            if name.startswith(("__", "_pytree__")):
+                raise ValueError(f"a module has no attribute {name}")
+            setattr(made, name, nnx.data(None) if name in parts["data"] else nnx.static(None))
+        vars(made).update(parts["attributes"])
+        object.__setattr__(made, "__class__", cls)
+        return made
 
     def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
         model = clone(model)

@@ -1,0 +1,250 @@
+"""Folders that are replaced, damaged, edited or old."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.checks import KEY, assert_near, randomised
+from support.saved_models import ADAPTERS, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand, mlp
+
+import yax_nb as yax
+
+SAMPLE = Path(__file__).parent / "format_1"
+OTHER = yax.sub("//Dense", yax.lora(2, alpha=2), MOX)
+HALVED = jax.tree.map(lambda w: w / 2, ADAPTERS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return yax.save(tmp_path / "saved", TUNED, ADAPTERS)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def loaded_from(folder):
+    edited, weights = yax.load(folder, MOX, VARIABLES)
+    return edited.edits, np.asarray(weights["params"]["layers_0"]["lora"]["b"]).tolist()
+
+
+OLD, NEW = (
+    (mox.edits, np.asarray(adapters["params"]["layers_0"]["lora"]["b"]).tolist())
+    for mox, adapters in ((TUNED, ADAPTERS), (OTHER, HALVED))
+)
+
+
+def halve(f, x):
+    return f(x) / 2
+
+
+def test_a_folder_of_the_first_format_opens():
+    """Never write it again: users have such folders."""
+    variables = jax.tree.map(lambda w: np.linspace(-1, 1, w.size, dtype="float32").reshape(w.shape), VARIABLES)
+    edited, weights = yax.load(SAMPLE, MOX, variables, functions={"halve": halve})
+    x = np.linspace(-1, 2, 12, dtype="float32").reshape(3, 4)
+    first = variables["params"]["layers_0"]
+    hidden = x @ (first["kernel"] + 3 * np.full((4, 2), 0.25) @ np.full((2, 8), 0.25)) + first["bias"]
+    assert_near(edited(weights, x), (hidden + np.arange(8)) @ np.full((8, 3), 0.25) / 2)
+
+
+def test_a_save_that_stops_at_any_step_leaves_one_whole_save(folder, tmp_path, monkeypatch):
+    """A copy that is made before each step is what a kill there would leave."""
+    (folder / "notes.txt").write_text("mine")
+    copies = []
+
+    def copying(step):
+        def run(*args):
+            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return step(*args)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copying(os.replace))
+        patch.setattr(os, "fsync", copying(os.fsync))
+        yax.save(folder, OTHER, HALVED)
+    assert list(map(loaded_from, [*copies, folder])) == [OLD] * 4 + [NEW] * 2
+    for copy in copies:
+        assert contents(yax.save(copy, TUNED, ADAPTERS)).keys() == {"edits.json", "weights.safetensors", "notes.txt"}
+
+
+@pytest.mark.parametrize("step, count", [("fsync", 0), ("replace", 0), ("replace", 1)])
+def test_a_full_disk_changes_nothing(step, count, folder, monkeypatch):
+    before, real = contents(folder), getattr(os, step)
+    for target in (folder, folder / "new" / "deeper"):
+        left = iter(range(count))
+
+        def failing(*args, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*args)
+
+        monkeypatch.setattr(os, step, failing)
+        with pytest.raises(yax.YaxError, match="No space left"):
+            yax.save(target, OTHER, HALVED)
+        assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["edits.json", "weights.safetensors", "adapter_config.json"])
+def test_a_file_of_the_users_is_not_replaced(name, tmp_path):
+    (tmp_path / name).write_text('{"mine": 1}')
+    with pytest.raises(yax.YaxError, match="folder"):
+        yax.save(tmp_path, TUNED, ADAPTERS)
+    assert contents(tmp_path) == {name: b'{"mine": 1}'}
+
+
+def test_wrong_arguments_are_refused(folder):
+    before, donated = contents(folder), jax.tree.map(jnp.copy, ADAPTERS)
+    jax.tree.leaves(donated)[0].delete()
+    wider = yax.sub("//Dense", yax.lora(3), MOX)
+    for call, message in [
+        (lambda: yax.save(TUNED, folder), "folder comes first"),
+        (lambda: yax.save(folder, TUNED, format="onnx"), "'yax' or 'peft'"),
+        (lambda: yax.save(folder, MOX, TRAINED), "does not take these weights"),
+        (lambda: yax.save(folder, wider, ADAPTERS), "has shape"),
+        (lambda: yax.save(folder, TUNED, {}), "holds no array"),
+        (lambda: yax.save(folder, TUNED, jax.eval_shape(lambda: TRAINED)), "only a shape"),
+        (lambda: yax.save(folder, TUNED, donated), "donated"),
+        (lambda: yax.save(folder, yax.make_mox(lambda w: TUNED(w, X))(TRAINED)), "no edits of its own"),
+        (lambda: yax.save(folder / "edits.json", TUNED), "Cannot write"),
+        (lambda: yax.load(folder / "nothing", MOX), "is no folder"),
+        (lambda: yax.load(folder, TUNED, VARIABLES), "has edits already"),
+        (lambda: yax.load(folder, MOX, TRAINED), "already"),
+        (lambda: yax.load(folder, MOX, functions=[halve]), "is a dict"),
+    ]:
+        with pytest.raises(yax.YaxError, match=message):
+            call()
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "widths, difference",
+    [
+        ((6, 2), r"layers_0/kernel has the shape \(4, 8\) in the file and \(4, 6\) here"),
+        ((8,), "layers_2/kernel is only in the file"),
+        ((8, 2, 2), "layers_4/kernel is not in the file"),
+    ],
+)
+def test_another_model_is_refused_with_the_differences(widths, difference, folder):
+    with pytest.raises(yax.EditError, match=difference):
+        yax.load(folder, yax.make_mox(mlp(*widths))(X))
+
+
+def test_the_edits_of_a_model_that_the_function_calls_are_a_part_of_it(tmp_path):
+    def edited_twice(inner):
+        return yax.make_mox(lambda weights: inner(weights, X))(TRAINED)
+
+    yax.save(tmp_path, yax.sub("//relu", yax.skip(), edited_twice(TUNED)))
+    assert_near(yax.load(tmp_path, edited_twice(TUNED))[0](TRAINED), by_hand(TRAINED, lambda x: x))
+    with pytest.raises(yax.EditError, match="alpha=6"):
+        yax.load(tmp_path, edited_twice(OTHER))
+
+
+DAMAGE = {
+    "empty JSON": ("edits.json", lambda data: b"", "it is empty"),
+    "cut JSON": ("edits.json", lambda data: data[:-9], "cut or damaged"),
+    "newer": ("edits.json", lambda data: data.replace(b'"yax_format": 1', b'"yax_format": 2'), "version 2.*Upgrade"),
+    "large": ("edits.json", lambda data: data + b" " * 2**24, "16 MiB"),
+    "deep": ("edits.json", lambda data: b'{"a":' + b"[" * 100 + b"]" * 100 + b"}", "100 levels"),
+    "very deep": ("edits.json", lambda data: b"[" * 10**6, "100 levels|cut"),
+    "key twice": ("edits.json", lambda data: data.replace(b'"rank": 2', b'"rank": 2, "alpha": 1'), "twice"),
+    "misspelt": ("edits.json", lambda data: data.replace(b'"alpha"', b'"alhpa"'), "alhpa"),
+    "other rank": ("edits.json", lambda data: data.replace(b'"rank": 2', b'"rank": 3'), r"\(4, 2\) in the file"),
+    "other save": ("edits.json", lambda data: data.replace(b'"id": "', b'"id": "0'), "different saves"),
+    "empty arrays": ("weights.safetensors", lambda data: b"", "it is empty"),
+    "cut arrays": ("weights.safetensors", lambda data: data[:-1], "cut or damaged"),
+}
+
+
+@pytest.mark.parametrize("name, change, message", DAMAGE.values(), ids=DAMAGE)
+def test_damage_is_named(name, change, message, folder):
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    with pytest.raises(yax.YaxError, match=message):
+        yax.load(folder, MOX, VARIABLES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_editor_may_save_the_json_again(encoding, folder):
+    text = json.dumps(json.loads((folder / "edits.json").read_text()), indent="\t", sort_keys=True)
+    (folder / "edits.json").write_text(text, encoding, newline="\r\n")
+    edited, weights = yax.load(folder, MOX, VARIABLES)
+    assert_near(edited(weights, X), by_hand(TRAINED))
+
+
+def test_sorting_the_keys_does_not_mix_up_shared_modules(tmp_path):
+    class Two(nn.Module):
+        z: tuple
+        a: tuple
+
+        def __call__(self, x):
+            return self.z[0](x) + self.z[1](x) + self.a[0](x) + 2 * self.a[1](x)
+
+    first, second = nn.Dense(2), nn.Dense(2, use_bias=False)
+    edited = yax.sub("(//Dense)[2]", Two((first, first), (second, second)), MOX)
+    trained = randomised(yax.migrate(edited, VARIABLES))
+    file = yax.save(tmp_path, edited, trained) / "edits.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    loaded, weights = yax.load(tmp_path, MOX, functions={"Two": Two})
+    assert_near(loaded(weights, X), edited(trained, X))
+
+
+def mutated(value, rng):
+    """With one part, chosen by a random walk, dropped or replaced."""
+    if isinstance(value, dict | list) and value and rng.random() < 0.9:
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        key = "edits" if "edits" in value and rng.random() < 0.8 else key
+        value = value.copy()
+        value.pop(key) if rng.random() < 0.1 else value.__setitem__(key, mutated(value[key], rng))
+        return value
+    tag = rng.choice(["library", "function", "object", "partial", "array", "same", "dtype", "tuple", "xpath", "dict"])
+    return rng.choice([None, True, -1, 1.5, "", "this", "//", [], {}, [value], {tag: value}, {tag: "this.s"}])
+
+
+def test_a_mutated_folder_loads_or_is_refused_and_imports_nothing(tmp_path):
+    rng, original, refused = random.Random(0), contents(SAMPLE), 0
+    for _ in range(150):
+        files = dict(original)
+        if rng.random() < 0.7:
+            files["edits.json"] = json.dumps(mutated(json.loads(files["edits.json"]), rng)).encode()
+        else:
+            data = files[name := rng.choice(sorted(files))]
+            at = rng.randrange(len(data))
+            files[name] = data[:at] + bytes([rng.randrange(32, 127)]) + data[at + 1 :]
+        for name, data in files.items():
+            (tmp_path / name).write_bytes(data)
+        try:
+            with warnings.catch_warnings(action="ignore", category=yax.YaxWarning):
+                yax.load(tmp_path, MOX, jax.eval_shape(lambda: VARIABLES), functions={"halve": halve})
+        except yax.YaxError:
+            refused += 1
+    assert refused > 100
+    assert "this" not in sys.modules
+
+
+def test_one_array_at_a_time_is_on_the_host(tmp_path):
+    """Python sees NumPy's memory and the library's buffers, and not that of the devices."""
+    x, size = jnp.ones((1, 512)), 512 * 512 * 4
+    mox = yax.make_mox(model := mlp(*[512] * 8))(x)
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
+    weights = jax.device_put(randomised(jax.eval_shape(model.init, KEY, x)), sharding)
+    tracemalloc.start()
+    try:
+        yax.save(tmp_path, mox, weights)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert size < peak < 2 * size
+    assert_identical(yax.load(tmp_path, mox)[1], weights)

@@ -1,0 +1,36 @@
+"""A small Linen model for the tests of files, and the same in NumPy."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+import yax_nb as yax
+from support.checks import KEY, normal, randomised
+
+X = normal(3, 4)
+
+
+def mlp(*widths):
+    return nn.Sequential([layer for width in widths for layer in (nn.relu, nn.Dense(width))][1:])
+
+
+MODEL = mlp(8, 2)
+VARIABLES = randomised(jax.eval_shape(MODEL.init, KEY, X))
+MOX = yax.make_mox(MODEL.apply)(VARIABLES, X)
+TUNED = yax.sub("//Dense", yax.lora(2, alpha=6), MOX)
+TRAINED = yax.join(randomised(yax.split("//LoRA", TUNED, yax.migrate(TUNED, jax.eval_shape(lambda: VARIABLES)))[0]), VARIABLES)
+ADAPTERS = yax.split("//LoRA", TUNED, TRAINED)[0]
+
+
+def by_hand(variables, act=lambda x: np.maximum(x, 0), scale=3):
+    def dense(name, x):
+        own = jax.tree.map(np.asarray, variables["params"][name])
+        return x @ (own["kernel"] + (scale * own["lora"]["a"] @ own["lora"]["b"] if "lora" in own else 0)) + own["bias"]
+
+    return dense("layers_2", act(dense("layers_0", np.asarray(X))))
+
+
+def assert_identical(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
+        assert (a.dtype, a.shape, np.asarray(a).tobytes()) == (b.dtype, b.shape, np.asarray(b).tobytes())

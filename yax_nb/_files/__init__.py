@@ -1,0 +1,1 @@
+"""`save` and `load`: edits and weights in a folder."""

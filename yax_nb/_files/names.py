@@ -1,0 +1,105 @@
+"""The names that stand for code in a file."""
+
+import enum
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from yax_nb._edit.literals import python
+from yax_nb._errors import YaxError
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import NAMESPACES, frameworks
+from yax_nb._tree.attributes import closed_over
+from yax_nb._tree.definitions import lambda_text
+from yax_nb._tree.nodes import Expr
+
+_JAX = ("nn", "nn.initializers", "numpy", "lax", "checkpoint_policies")
+_EFFECTS = re.compile("load|save$|savez|file|print")  # a trace would call these with a file's arguments
+_LONGEST = 80
+
+
+def library() -> dict[str, Any]:
+    """All that a file can name without `functions`. The first name of a value is the one that is written."""
+    return dict(_jax()) | dict(_layers())
+
+
+def _public(holder: Any) -> list[tuple[str, Any]]:
+    return sorted((name, value) for name, value in vars(holder).items() if not name.startswith("_"))
+
+
+def _jax() -> Iterator[tuple[str, Any]]:
+    for path in _JAX:
+        holder: Any = jax
+        for part in path.split("."):
+            holder = getattr(holder, part)
+        members = _public(holder) + (_public(type(holder)) if not inspect.ismodule(holder) else [])
+        for name, _ in sorted(members, key=lambda item: item[0] != getattr(item[1], "__name__", None)):
+            value = getattr(holder, name)
+            is_own = str(getattr(value, "__module__", "")).startswith("jax")
+            if callable(value) and is_own and not _EFFECTS.search(name):
+                yield f"jax.{path}.{name}", value
+                if isinstance(value, enum.EnumType):
+                    yield from ((f"jax.{path}.{name}.{key}", each) for key, each in value.__members__.items())
+
+
+def _layers() -> Iterator[tuple[str, Any]]:
+    """With the functions that they have by default, many of which have no public name."""
+    defaults = []
+    for namespace in filter(sys.modules.__contains__, NAMESPACES):
+        for name, cls in _public(sys.modules[namespace]):
+            if isinstance(cls, type) and any(each.can_assemble(cls) for each in frameworks()):
+                yield f"{namespace}.{name}", cls
+                parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+                defaults += [(f"{namespace}.{name}.{p.name}", p.default) for p in parameters]
+    yield from ((name, value) for name, value in defaults if inspect.isfunction(value))
+
+
+def name_of(value: Any) -> str:
+    """Of something of the user's. It is an identifier only if the code alone says what it does.
+
+    So `functions=globals()` never answers for a lambda, a closure, a transformed function or an older definition.
+    """
+    name = getattr(value, "__name__", None)
+    if isinstance(name, str) and _is_defined_as(value, name):
+        return name
+    held = _held_by(value)
+    if any(is_array(leaf) and leaf.size > 1 for leaf in jax.tree.leaves([value, *held.values()])):
+        raise YaxError(
+            f"`{name or type(value).__name__}` holds arrays that cannot be saved with it. Hand them over in a dict, a "
+            "tuple or a dataclass, and to a function with `functools.partial(fn, table=table)`."
+        )
+    settings = ", ".join(f"{key}={text_of(item)}" for key, item in held.items())
+    if name == "<lambda>":
+        return lambda_text(value) + (f" ({settings})" if settings else "")
+    if isinstance(name, str):
+        return f"{name}({settings})"
+    return f"<{text_of(value).strip('<>')}>"
+
+
+def text_of(value: Any, longest: int | None = _LONGEST) -> str:
+    return re.sub(r" at 0x\w+", "", " ".join(python(value).split()))[:longest]
+
+
+def _is_defined_as(value: Any, name: str) -> bool:
+    home = getattr(value, "__globals__", None) or getattr(sys.modules.get(getattr(value, "__module__", "")), "__dict__", {})
+    if home.get(name) is value:
+        return True
+    if name in home or not name.isidentifier():
+        return False
+    return isinstance(value, type) or (inspect.isfunction(value) and not _held_by(value))
+
+
+def _held_by(value: Any) -> dict[str, Any]:
+    if inspect.ismethod(value):
+        return {"self": value.__self__} | getattr(value.__self__, "__dict__", {})
+    if inspect.isfunction(value):
+        code = value.__code__
+        defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(value.__defaults__ or ()))
+        return closed_over(value) | dict(defaults) | (value.__kwdefaults__ or {})
+    if hasattr(value, "__wrapped__"):
+        return _held_by(value.__wrapped__)
+    return {} if isinstance(value, type | Expr) else dict(getattr(value, "__dict__", {}))

@@ -1,0 +1,144 @@
+"""Safetensors files, one array at a time."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, TensorSpec, safe_open
+
+from yax_nb._errors import YaxError
+from yax_nb._files.documents import damaged
+from yax_nb._frameworks.pytrees import is_tracer
+
+# What safetensors reads into NumPy. Any other is stored as its bytes, and named in the metadata.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
+_NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_KEY, _WEAK, _NOTE = "key:", "weak", "type:"
+
+
+def dtype_named(name: str) -> np.dtype:
+    if not name.isidentifier() or (dtype := np.dtype(name)).kind in "OSUMm" or not dtype.itemsize:
+        raise ValueError(f"{name!r} is no dtype of an array")
+    return dtype
+
+
+def require_values(array: Any, name: str) -> None:
+    if isinstance(array, jax.ShapeDtypeStruct) or is_tracer(array):
+        raise YaxError(f"{name} is only a shape or a tracer. Call `save` with real arrays, outside `jit`.")
+    if isinstance(array, jax.Ref):
+        raise YaxError(f"{name} is a `jax.Ref`. Pass its value, `ref[...]`.")
+    if isinstance(array, jax.Array) and array.is_deleted():
+        raise YaxError(f"{name} has been deleted or donated. Pass what the last training step returned.")
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        raise YaxError(
+            f"{name} lies on several hosts. Write the weights with Orbax, and the edits with `save(folder, edited)`."
+        )
+
+
+def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """The library's own writer needs all arrays on the host at once."""
+    stored = {name: _stored(array) for name, array in arrays.items()}
+    notes = {_NOTE + name: note for name, (_, _, note) in stored.items() if note}
+    header: dict[str, Any] = {"__metadata__": {**metadata, **notes}}
+    names, end = sorted(stored, key=lambda name: -stored[name][0].itemsize), 0  # so that each is aligned
+    for name in names:
+        dtype, shape, _ = stored[name]
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        code = TensorSpec(dtype=dtype.name, shape=shape, data_ptr=0, data_len=end - start).dtype
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            stream.write(_on_host(arrays[name]).reshape(-1).view(np.uint8).data)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
+    """Its dtype and shape in the file, and what those leave out."""
+    if _is_key(array):
+        data = jax.eval_shape(jax.random.key_data, array)
+        return data.dtype, data.shape, f"{_KEY}{jax.random.key_impl(array)}"
+    if array.dtype.name not in _NATIVE:
+        return np.dtype(np.uint8), (*array.shape, array.dtype.itemsize), array.dtype.name
+    return array.dtype, array.shape, _WEAK * getattr(array, "weak_type", False)
+
+
+def _on_host(array: Any) -> np.ndarray:
+    if isinstance(array, jax.Array):
+        array = jax.random.key_data(array) if _is_key(array) else array
+        # An array keeps its host copy for as long as it lives, so we ask a twin on the same buffers.
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+class Tensors(Mapping[str, Any]):
+    """An open file. An array is read when it is asked for, into memory of its own."""
+
+    def __init__(self, file: Path, opened: Any) -> None:
+        self.file, self._opened, self._names = file, opened, dict.fromkeys(opened.keys())
+        self.metadata: dict[str, str] = opened.metadata() or {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        shape = tuple(self._opened.get_slice(name).get_shape())
+        return shape if self.metadata.get(_NOTE + name, _WEAK) == _WEAK else shape[:-1]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        try:
+            return _restored(self._opened.get_tensor(name), self.metadata.get(_NOTE + name))
+        except (SafetensorError, AttributeError, TypeError, ValueError) as error:
+            raise damaged(self.file, f"{name}: {error}") from None
+
+
+def _restored(data: np.ndarray, note: str | None) -> Any:
+    if note is None:
+        return data
+    if note == _WEAK:  # an update keeps the weak type, which no public function sets
+        weak = jnp.full(data.shape, data.dtype.type(0).item())
+        return weak.at[...].set(data) if weak.dtype == data.dtype else data
+    if note.startswith(_KEY):
+        return jax.random.wrap_key_data(data, impl=note.removeprefix(_KEY))
+    return data.view(dtype_named(note)).squeeze(-1)
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[Tensors]:
+    if not file.is_file():
+        raise YaxError(f"{file} is missing. Copy the whole folder.")
+    try:
+        handle = safe_open(file, "numpy", backend="pread")  # a mapped file would count as memory
+    except SafetensorError as error:
+        raise damaged(file, error if file.stat().st_size else "it is empty") from None
+    with handle:
+        yield Tensors(file, handle)
+
+
+def placed(array: Any, sharding: Any) -> Any:
+    """Each device gets only its own part. What JAX would round, as float64 without x64, stays in NumPy."""
+    if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) != array.dtype:
+        return array
+    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        sharding = None
+    return jax.block_until_ready(jax.device_put(array, sharding))
