@@ -178,3 +178,28 @@ def test_under_a_bare_vmap_the_replacement_sees_one_example(name, axes):
     assert yax.query("//centred/@transforms", edited) == yax.query(f"//{name}/@transforms", mox)
     wrapped = yax.sub(f"//{name}", yax.wrap(lambda f, x: f(x) * x.sum()), mox)
     assert_same(wrapped, partial(model, lambda x, axis: function(x, axis) * x.sum()), x)
+
+
+SIZED = {
+    "fill": lambda x: jnp.full_like(x, 1 / x.size),
+    "clip": lambda x: jnp.clip(x, 1 / x.size),
+    "where": lambda x: jnp.where(x > 0, x, 1 / x.size),
+    "power": lambda x: x ** (x.ndim + 1),
+}
+
+
+@pytest.mark.parametrize("fn", SIZED.values(), ids=SIZED)
+def test_a_function_of_the_size_sees_one_example_under_vmap(fn):
+    x = jax.random.normal(jax.random.key(0), (3, 4))
+    mox = yax.make_mox(jax.vmap(lambda row: jax.nn.softmax(row)))(x)
+    assert_close(yax.sub("//softmax", yax.call(fn), mox)(x), jax.vmap(fn)(x))
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_the_axis_goes_to_any_keywords(axis):
+    def normalise(x, **options):
+        return x / jnp.abs(x).sum(keepdims=True, **options)
+
+    x = jax.random.normal(jax.random.key(0), (3, 4))
+    mox = yax.make_mox(lambda x: jax.nn.softmax(x, axis=axis))(x)
+    assert_close(yax.sub("//softmax", yax.call(normalise), mox)(x), normalise(x, axis=axis))

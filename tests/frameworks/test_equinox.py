@@ -308,3 +308,21 @@ print(yax.query("//Linear/@num_params", yax.make_mox(eqx.nn.Linear(2, 2, key=jax
 
 def test_equinox_is_imported_only_by_the_user_who_may_do_so_late():
     assert subprocess.check_output([sys.executable, "-c", WITHOUT_EQUINOX], text=True).split() == ["False", "(6,)"]
+
+
+def test_a_module_without_arrays_is_replaced_and_follows_the_mode():
+    def net(rate):
+        return eqx.nn.Sequential([eqx.nn.Linear(4, 64, key=KEY), eqx.nn.Dropout(rate)])
+
+    mox = yax.sub("//Dropout", eqx.nn.Dropout(0.9), yax.make_mox(net(0.5))(X, key=KEY))
+    new = yax.migrate(mox, net(0.5))
+    assert_close(new(X, key=KEY), net(0.9)(X, key=KEY))
+    assert_close(eqx.nn.inference_mode(new)(X, key=KEY), net(0.0)(X, key=KEY))
+    with pytest.warns(yax.YaxWarning, match="in training mode"):
+        mox(eqx.nn.inference_mode(net(0.5)), X, key=KEY)
+
+
+@pytest.mark.parametrize("fields", [{"use_final_bias": False}, {"depth": 1}])
+def test_a_field_that_only_the_constructor_reads_is_refused(fields):
+    with pytest.raises(yax.EditError, match="when it is built"):
+        edited(mlp(), "//MLP", yax.configure(**fields))

@@ -54,7 +54,8 @@ def conflict(node: Expr, first: str, second: str) -> EditError:
 
 
 def _of_instance(node: Expr) -> list[Anchor]:
-    return list(map(Anchor, module_frame(node).names[0][:2])) if node._module_ty else []
+    name = module_frame(node).names[0] if node._module_ty else None
+    return [Anchor(name.instance), Anchor(name.local)] if name else []
 
 
 def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
@@ -80,6 +81,7 @@ def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
                 f"{node.xpath} is one of several `{kind_of(node)}` from the same place in the source, and after "
                 "`vmap` or `grad` they cannot be told apart. Select them all, or edit the untransformed model."
             )
+        # The first half of the options hold for every call of the model, and the second for one.
         draft.plan.by_call |= own.index(fitting) >= len(own) // 2
         chosen[node] = fitting
     return chosen

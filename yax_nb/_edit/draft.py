@@ -9,7 +9,7 @@ from yax_nb._edit.plan import Substitution
 from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame
 from yax_nb._trace.frames import Anchor
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Draft:
 
     @cached_property
     def is_differentiated(self) -> bool:
-        return any(node._setting.phase == "backward" for node in walk(self.recording.mox))
+        return has_backward_pass(self.recording.mox)
 
     @cached_property
     def earlier(self) -> list[Substitution]:

@@ -109,7 +109,7 @@ class NewModule(Recipe):
         if self.name and own and (*path[:-1], self.name) not in draft.taken:
             name = self.name
             draft.taken.add((*path[:-1], name))
-        if storage.model.location is None and not module_frame(node).top.initializes:
+        if storage.model.keeps_weights_apart and not module_frame(node).top.initializes:
             collections = {weight.collection for weight in node._held() if not storage.is_made(weight.collection)}
             draft.plan.dropped += [storage.place(collection, own) for collection in sorted(collections)]
         self._add_weights(node, node, (*own[:-1], name) if name and name != node.name else own, draft)
@@ -136,7 +136,7 @@ class NewModule(Recipe):
     def _add_weights(self, node: Expr, owner: Mox, path: KeyPath, draft: Draft) -> None:
         storage = Storage.of(owner, draft)
         draft.note_added(owner, path)
-        if storage.model.location is None and not storage.model.is_bridged:
+        if storage.model.keeps_weights_apart and not storage.model.is_bridged:
             draft.new_modules.append((owner, path))
             return
         number = sum(len(plan.fresh) for plan in (*draft.earlier, draft.plan))
@@ -224,7 +224,7 @@ def require_unshared(planned: dict[Expr, Action], draft: Draft) -> None:
     renewed = {(module_frame(n).model, n._setting.path): n for n, each in planned.items() if isinstance(each, Renew)}
     for node in draft.modules if renewed else ():
         model, path = module_frame(node).model, node._setting.path
-        if model.location is None and node.weights:
+        if model.keeps_weights_apart and node.weights:
             holder = next(filter(None, (renewed.get((model, path[:n])) for n in range(len(path)))), None)
             if holder and not any(isinstance(planned.get(outer), Renew) for outer in node._ancestry):
                 raise EditError(

@@ -1,4 +1,4 @@
-"""What an edit comes to for one function: its actions, and what it does to the weights."""
+"""What an edit comes to for one function: a `Plan` of actions, which a trace runs, with its effect on the weights."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field

@@ -20,7 +20,7 @@ from yax_nb._tree.nodes import Expr, Mox
 class Recipe:
     """What `lora`, `call` and their kin return. A subclass is a frozen dataclass of that function's arguments."""
 
-    label = "recipe"  # the name of that function
+    label = "recipe"  # the name of that function, by which it is printed and saved
 
     def __init_subclass__(cls) -> None:
         dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
@@ -32,7 +32,8 @@ class Recipe:
     def action(self, node: Expr, draft: Draft) -> Action:
         """What to do at one match. Matches that are to be treated alike get the same object.
 
-        A recipe that does the same everywhere is its own action, and needs only a `run`.
+        The weights that it adds or drops go into `draft.plan`. A recipe that does the same everywhere
+        is its own action, and needs only a `run`.
         """
         assert isinstance(self, Action)
         return self

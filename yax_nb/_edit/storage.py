@@ -12,7 +12,7 @@ from yax_nb._trace.folding.places import holdings_of, module_frame
 from yax_nb._trace.folding.variables import VIEWS, Carried, View
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath, Weight, origin_of, shape_of
+from yax_nb._tree.symbols import KeyPath, Weight, origin_of, shape_of, starts_with
 
 
 def root_of(weight: Weight, prefix: KeyPath) -> KeyPath | None:
@@ -58,7 +58,10 @@ class Storage:
     def is_made(self, collection: str) -> bool:
         """Whether the function makes this collection itself, as a decoding loop makes its cache."""
         return (
-            self.model.location is None and self.can_change() and collection != "params" and not self._root(collection)
+            self.model.keeps_weights_apart
+            and self.can_change()
+            and collection != "params"
+            and not self._root(collection)
         )
 
     def place(self, collection: str, path: KeyPath) -> KeyPath:
@@ -158,7 +161,7 @@ def _mirrors(recording: Recording, root: KeyPath) -> list[KeyPath]:
     signature = recording.signature
     weights = {weight.argument for weight in recording.mox._held()}
     shapes = {path: shape_of(aval) for path, aval in zip(signature.paths, signature.avals)}
-    below = {path[len(root) :]: shape for path, shape in shapes.items() if path[: len(root)] == root}
+    below = {path[len(root) :]: shape for path, shape in shapes.items() if starts_with(path, root)}
     if not below:
         return []
     first = next(iter(below))

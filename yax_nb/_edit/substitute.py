@@ -100,21 +100,25 @@ def _query_for(nodes: Sequence[Expr]) -> str:
 
 def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     plan, old = draft.plan, draft.recording.program
+    # Step 2: an action for each match.
     planned = anchors.spread(_actions(draft, nodes, gate), draft)
     if not planned:
         return draft.recording.mox
     modules.require_unshared(planned, draft)
+    # Step 3: file each action under an anchor, by which a new trace finds its match.
     chosen = anchors.choose(planned, draft)
     for node, action in planned.items():
         _register(plan, node, chosen[node], action)
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)
+    # Step 4: trace the function with the plan, on the weights that it takes now.
     program = Program(old.fn, (*old.plans, plan))
     with verification.explaining(draft):
         discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
         edited = _record(draft, program)
         if discovery.drop_undeclared(draft, edited):
             edited = _record(draft, program)
+    # Step 5: every match was reached, and nothing else has changed.
     verification.verify(draft, planned, chosen, edited)
     return edited.mox
 
@@ -148,14 +152,15 @@ def _register(plan: Substitution, node: Expr, anchor: Anchor, action: Action) ->
     if isinstance(action, Renew) and module_frame(node).model.location:
         # The migrated model has the new module there, and the edit must know it by that type too.
         name = module_frame(node).names[0]
-        plan.renewed.add(name.instance[:2])
+        plan.renewed.add(name.place)
         instance = (*name.instance[:-1], (action.label, None))
         plan.actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
 
 
 def _record(draft: Draft, program: Program) -> Recording:
-    """A dict that the edit empties is dropped, unless the function looks it up, as in `variables["batch_stats"]`.
+    """Traces the edited function.
 
+    A dict that the edit empties is dropped, unless the function looks it up, as in `variables["batch_stats"]`.
     Only running the function tells that.
     """
     plan = draft.plan

@@ -62,6 +62,11 @@ class Model:
     # Where modules share one path: for each name below it, the name of the module that declared it.
     declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
 
+    @property
+    def keeps_weights_apart(self) -> bool:
+        """Whether its weights are a dict that is passed beside it, and its calls declare them."""
+        return self.location is None
+
 
 class Host:
     """A method of a live module, about to be called."""
@@ -180,7 +185,11 @@ class Objects(Protocol):
 
 
 class Framework:
-    """One library of modules. A framework implements what concerns it, and the defaults say that it has none."""
+    """One library of modules. A framework implements what concerns it, and the defaults say that it has none.
+
+    All write "Modules and calls", `settings` and `adapter`. One with mutable objects writes "State". Then each
+    writes one of the last two sections.
+    """
 
     name: str
     namespace: str  # the module that has its `Module`

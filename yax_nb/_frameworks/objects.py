@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
-from yax_nb._errors import EditError, TraceError
+from yax_nb._errors import EditError, TraceError, warn
 from yax_nb._frameworks.interface import Args, Framework, Home, Host, Kwargs, Model, listener, listening
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.statics import Detached
@@ -236,5 +236,10 @@ class ObjectHost(Host):
             raise EditError(
                 f"The edit puts a {type(module).__name__} into {path_text(self.path) or 'its top module'}, but this "
                 "model does not have it. Pass `migrate(edited, model)`."
+            )
+        if found is not None and self.framework.modes(found) == {True} and False in self.framework.modes(module):
+            warn(
+                f"{path_text(path) or 'The model'} is evaluating, and the {type(module).__name__} that an edit puts "
+                f"there is in training mode. Call {self.framework.evaluation} on what `migrate` returns, and pass that."
             )
         return self.followed(module, path)

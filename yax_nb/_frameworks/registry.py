@@ -9,8 +9,13 @@ from typing import Any
 from yax_nb._frameworks.interface import Framework, Objects
 from yax_nb._tree.symbols import KeyPath
 
-_ADAPTERS = {"flax.linen": "linen", "flax.nnx": "nnx", "equinox": "equinox"}
-NAMESPACES = ("flax.linen", "flax.nnx", "equinox.nn")  # where their layers are
+# The module that the user imports: our adapter for it, and where its layers are.
+_ADAPTERS = {
+    "flax.linen": ("linen", "flax.linen"),
+    "flax.nnx": ("nnx", "flax.nnx"),
+    "equinox": ("equinox", "equinox.nn"),
+}
+NAMESPACES = tuple(layers for _, layers in _ADAPTERS.values())
 LIBRARIES = {name.partition(".")[0] for name in _ADAPTERS}
 
 
@@ -20,7 +25,7 @@ def frameworks() -> tuple[Framework, ...]:
 
 @functools.cache
 def _load(libraries: tuple[str, ...]) -> tuple[Framework, ...]:
-    return tuple(importlib.import_module(f"{__package__}.{_ADAPTERS[name]}").FRAMEWORK for name in libraries)
+    return tuple(importlib.import_module(f"{__package__}.{_ADAPTERS[name][0]}").FRAMEWORK for name in libraries)
 
 
 def framework_of(value: Any) -> Framework | None:

@@ -16,7 +16,7 @@ from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.frames import MADE, Action
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, has_backward_pass
 from yax_nb._tree.symbols import path_text
 
 
@@ -64,7 +64,7 @@ class _Freezing(Around):
     def confirm(self, nodes: Sequence[Expr]) -> None:
         params = {symbol: weight for node in nodes for symbol, weight in params_of(node).items()}
         root = nodes[0]._root
-        is_step = any(node._setting.phase == "backward" for node in walk(root))
+        is_step = has_backward_pass(root)
         for node in differentiable(root):
             used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
             frames = place_of(node).context.frames if used else ()

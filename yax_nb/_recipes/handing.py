@@ -72,18 +72,24 @@ def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, in
     # Parameters with other names are filled in order, by arrays first if there are too few for all.
     moved = sorted(sorted(rest, key=lambda key: not _holds_array(kwargs[key]))[: len(missing)], key=rest.index)
     if inspect.Parameter.VAR_KEYWORD in kinds:
+        # `axis=-1` cannot be told from the default. A function that only passes its call on needs neither.
+        if "axis" in known and filled and "axis" not in (*parameters, *fixed, *kwargs):
+            taken["axis"] = known["axis"].default
         taken |= {key: kwargs[key] for key in rest if key not in moved and key not in filled}
     elif inspect.Parameter.VAR_POSITIONAL in kinds and not free:
         following = list(known)[len(args) :] if known else [key for key in rest if _holds_array(kwargs[key])]
         moved = following[: next((at for at, key in enumerate(following) if key not in rest), len(following))]
     # What the settings of the user's own function mean is not known, and its replacement may have them built in.
-    lost = [
-        key
-        for key in rest
-        if key not in (*taken, *moved, *_TUNING.get(name, ())) and (known or _holds_array(kwargs[key]))
-    ]
+    spared = _TUNING.get(name, set()) | ({"axis"} if _is_last_axis(name, args, kwargs, known) else set())
+    lost = [key for key in rest if key not in (*taken, *moved, *spared) and (known or _holds_array(kwargs[key]))]
     is_complete = len(moved) >= len(missing) and (len(filled) == len(args) or inspect.Parameter.VAR_POSITIONAL in kinds)
     return Handed((*args, *(kwargs[key] for key in moved)), taken, moved, lost, is_complete)
+
+
+def _is_last_axis(name: str, args: Args, kwargs: Kwargs, known: Mapping[str, inspect.Parameter]) -> bool:
+    """Whether the call's `axis` is the default, -1, in other words."""
+    has_default = "axis" in known and known["axis"].default == -1 and name != "one_hot"
+    return has_default and kwargs.get("axis") in ((-1,), -1, getattr(args[0], "ndim", 0) - 1)
 
 
 def _holds_array(value: Any) -> bool:

@@ -26,6 +26,11 @@ class Name(NamedTuple):
         """Equal for the modules of like models."""
         return self.instance[0] if self.instance else None
 
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """The module's family and path, whatever its type."""
+        return self.instance[:2]
+
     def below(self, step: Hashable, exact_step: Hashable = None) -> "Name":
         """For something that an edit puts inside the call."""
         return Name(self.instance, self.local, (self.general, step), (self.exact, step, exact_step), self.top)

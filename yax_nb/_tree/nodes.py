@@ -198,6 +198,10 @@ def walk(node: Expr) -> Iterator[Expr]:
         stack.extend(reversed(node.children))
 
 
+def has_backward_pass(root: Expr) -> bool:
+    return any(node._setting.phase == "backward" for node in walk(root))
+
+
 def map_mox(fn: Callable[[Expr], Expr | None], tree: Expr) -> None:
     """Calls `fn` on each node, parents first. Descends into the node that it returns, not at all on None.
 

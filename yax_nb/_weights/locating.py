@@ -9,7 +9,7 @@ from yax_nb._errors import EditError
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, path_text, shape_of
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with
 
 
 def weight_places(recording: Recording) -> list[KeyPath]:
@@ -29,7 +29,7 @@ def plans_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
 
 def shapes_at(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int, ...]]:
     pairs = zip(signature.paths, signature.avals)
-    return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if path[: len(prefix)] == prefix}
+    return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if starts_with(path, prefix)}
 
 
 def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
@@ -58,7 +58,7 @@ def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant
             f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
             "was given. An edited Mox takes what `migrate` returned; to migrate those further, pass `since=`."
         )
-    below = {place: {p[len(place) :] for p in relevant if p[: len(place)] == place} for place in matching}
+    below = {place: {p[len(place) :] for p in relevant if starts_with(p, place)} for place in matching}
     concerned = [place for place in matching if below[place]]
     if any(below[place] != below[concerned[0]] for place in concerned):
         raise EditError(

@@ -15,8 +15,8 @@ from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import detach
 from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.recording import recording_of
-from yax_nb._tree.nodes import Mox, walk
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._tree.nodes import Mox, has_backward_pass, walk
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 from yax_nb._weights.locating import plans_since, prefix_of, shapes_in
 from yax_nb._weights.migration import carry_edits
 
@@ -41,7 +41,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
             )
     changes: dict[KeyPath, Any] = {}
     for action, iterations in adapted.items():
-        if action.place[: len(prefix)] != prefix:
+        if not starts_with(action.place, prefix):
             continue
         place, kernel = action.place[len(prefix) :], action.kernel[len(prefix) :]
         holder, pair = paths.read(weights, kernel), jax.tree.leaves(paths.read(weights, place))
@@ -89,7 +89,7 @@ def _require_sole_use(edited: Mox, adapted: Mapping[Mergeable, Any]) -> None:
     for action in adapted:
         actions.setdefault(kernels[action.kernel], []).append(action)
     nodes = list(walk(edited))
-    is_step = any(node._setting.phase == "backward" for node in nodes)
+    is_step = has_backward_pass(edited)
     for node in nodes:
         frames = place_of(node).context.frames
         if is_step and not any(frame.kind == "module" for frame in frames):

@@ -12,7 +12,7 @@ from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._frameworks.pytrees import PyTree
+from yax_nb._frameworks.pytrees import PyTree, is_array
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.attached import attach
@@ -40,7 +40,7 @@ def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *,
     prefix = prefix_of(
         weights, before, recording, [*(p for plan in plans for p in plan.touched), *_edited_places(recording)]
     )
-    if any(mirror[: len(prefix)] == prefix for plan in plans for mirror in plan.mirrors):
+    if any(starts_with(mirror, prefix) for plan in plans for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `migrate` cannot initialise. Pass the params "
             "alone, and make the state anew from the result."
@@ -119,10 +119,13 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Ma
 
 
 def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, plans: Sequence[Substitution]) -> None:
-    old = {path[:length] for path in shapes_at(before, prefix) for length in range(len(path) + 1)}
+    old, given = (
+        {path[:length] for path in shapes for length in range(len(path) + 1)}
+        for shapes in (shapes_at(before, prefix), shapes_in(weights))
+    )
     for plan in plans:
         for path in (path[len(prefix) :] for fresh in plan.fresh for path in fresh.paths):
-            if path not in old and jax.tree.leaves(paths.read(weights, path)):
+            if path not in old and path in given:
                 raise EditError(
                     f"These weights have {path_text(path)} already, and migrating would initialise it again. "
                     "If they belong to an earlier edit, pass that Mox as `since=`."
@@ -135,8 +138,9 @@ def _notice_trained(weights: Any, prefix: KeyPath, plans: Sequence[Substitution]
     afters = [*(plan.before for plan in plans[1:]), recording.signature]
     fitting = [count for count, after in enumerate(afters, 1) if shapes_at(after, prefix) == given]
     fresh = (path for plan in plans[: max(fitting, default=0)] for each in plan.fresh for path in each.paths)
-    for path in (path[len(prefix) :] for path in fresh if path[: len(prefix)] == prefix):
-        if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(paths.read(weights, path))):
+    for path in (path[len(prefix) :] for path in fresh if starts_with(path, prefix)):
+        leaves = filter(is_array, jax.tree.leaves(paths.read(weights, path)))
+        if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             warn(
                 f"These weights fit the edited model too, and {path_text(path)} is initialised again. If they are the "
                 "original model's, pass the unedited Mox as `since=`. If they were trained after an edit, pass its Mox."

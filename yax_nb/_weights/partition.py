@@ -13,7 +13,7 @@ from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import Selection, select
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 from yax_nb._weights.locating import prefix_of, shapes_in
 
 
@@ -32,7 +32,7 @@ def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
         )
     paths = [weight.argument for weight in held if weight.argument]
     prefix = prefix_of(weights, recording.signature, recording, paths)
-    picked = {path[len(prefix) :] for path in paths if path[: len(prefix)] == prefix}
+    picked = {path[len(prefix) :] for path in paths if starts_with(path, prefix)}
     given = shapes_in(weights)
     if picked and picked.isdisjoint(given):
         raise EditError(

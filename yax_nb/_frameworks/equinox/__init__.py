@@ -19,6 +19,10 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 class _Equinox(EquinoxCalls):
     library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
 
+    def is_fixed(self, name: str, has_parts: bool) -> bool:
+        is_bias_flag = name.startswith("use_") and name.endswith("_bias")
+        return is_bias_flag or name == "depth" or super().is_fixed(name, has_parts)
+
     def is_own_scope(self, name: str) -> bool:
         return name.startswith("eqx.")
 

@@ -69,7 +69,7 @@ def anchors_of(nodes: Sequence[Expr]) -> dict[Expr, list[Anchor]]:
         if (frame := place_of(node).frame) and frame.names:
             found[node] = [Anchor(frame.names[0].general), Anchor(frame.names[0].exact)]
     for node, owner, position in positions(nodes):
-        names = owner.names[0][2:4] if owner.names else (None, None)
+        names = (owner.names[0].general, owner.names[0].exact) if owner.names else (None, None)
         found[node] = [Anchor(name, at) for name in names for at in (position._replace(occurrence=None), position)]
     return found
 

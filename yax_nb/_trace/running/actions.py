@@ -1,10 +1,11 @@
-"""The kinds of thing that an edit can do at a call, and what it is given there.
+"""The kinds of thing that an edit can do at a call, and what it is given there. Their base is in `frames.py`.
 
 | Subclass | Writes | So that |
 |---|---|---|
 | `Around` | `run` | it runs in the match's node, and may call `visit.original` |
 | `Descending` | `run`, `inherit` | it also has a turn at every module that is called inside |
 | `Instead` | `run` | the match is gone, and a function's node stands in its place |
+| `ModuleInstead` | `run` | the match is an equation, and a new module stands in its place |
 | `Rebuild` | `rebuild` | every call of the module goes to a changed twin |
 | `Renew` | `rebuild`, `run` | every call goes to another module, which earlier edits do not concern |
 """

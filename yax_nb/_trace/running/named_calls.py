@@ -110,14 +110,12 @@ class NamedCall:
         count = next((index for index, item in enumerate(given) if not is_leading(index, *item)), len(given))
         count = max([count, *(index + 1 for index, (name, _) in enumerate(given) if isinstance(name, int))])
         args = tuple(value for _, value in given[:count])
-        return args, {name: value for name, value in given[count:] if not self._is_default(name, value, args)}
+        return args, {name: value for name, value in given[count:] if not self._is_default(name, value)}
 
-    def _is_default(self, name: str, value: Any, args: Args) -> bool:
+    def _is_default(self, name: str, value: Any) -> bool:
         if name not in self._parameters or isinstance(value, jax.Array):
             return False
         default = self._parameters[name].default
-        if name == "axis" and default == -1 and self.node.name != "one_hot":
-            return value in (-1, (-1,), jnp.ndim(args[0]) - 1)
         return value is default or (isinstance(value, int | float | str) and value == default)
 
     def operands(self, values: Sequence[Any], old: Sequence[Any], args: Args, kwargs: Kwargs) -> list[Any] | None:

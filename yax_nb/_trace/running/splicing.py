@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 from yax_nb._errors import EditError
@@ -182,10 +183,12 @@ def _is_elementwise(fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -
     """Then it cannot go wrong on whole batches."""
     try:
         scalars = [jax.ShapeDtypeStruct((), array.dtype) for array in arrays]
-        steps = [_steps(jax.make_jaxpr(lambda *xs: fn(xs))(*given).jaxpr) for given in (arrays, scalars)]
+        jaxprs = [jax.make_jaxpr(lambda *xs: fn(xs))(*given).jaxpr for given in (arrays, scalars)]
     except (TypeError, ValueError, IndexError):  # as with an axis that a scalar lacks
         return False
-    return steps[0] == steps[1] and all(name in costs.ELEMENTWISE | _HARMLESS for name, *_ in steps[0])
+    # A size can get in as a constant, as in `1 / x.size`.
+    whole, scalar = ((_steps(jaxpr), set(_constants(jaxpr))) for jaxpr in jaxprs)
+    return whole == scalar and all(name in costs.ELEMENTWISE | _HARMLESS for name, *_ in whole[0])
 
 
 _HARMLESS = frozenset({"convert_element_type", "select_n", "stop_gradient", "copy"})
@@ -200,5 +203,13 @@ def _steps(jaxpr: Any) -> list[tuple[Any, ...]]:
         elif eqn.primitive is not marker_p and not spreads_scalar:
             arithmetic = eqn.primitive.name not in _HARMLESS
             literals = [repr(a.val) for a in eqn.invars if arithmetic and isinstance(a, core.Literal)]
-            steps.append((eqn.primitive.name, *literals))
+            steps.append((eqn.primitive.name, eqn.params.get("y"), *literals))  # `y` is an integer power
     return [step for step in steps if step[0] != "convert_element_type"]
+
+
+def _constants(jaxpr: Any) -> Iterator[str]:
+    eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive is not marker_p]
+    atoms = (*(atom for eqn in eqns for atom in eqn.invars), *jaxpr.outvars)
+    yield from (f"{complex(atom.val):.6}" for atom in atoms if isinstance(atom, core.Literal) and not np.ndim(atom.val))
+    for body in (body for eqn in eqns for body in compat.bodies(eqn)):
+        yield from _constants(body.jaxpr)

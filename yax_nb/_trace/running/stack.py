@@ -156,7 +156,7 @@ class CallStack:
         for depth, layer in enumerate(self.open.layers):
             for number, plan in enumerate(layer.plans):
                 if plan.renewed:
-                    family, known = names[depth].instance[:2]
+                    family, known = names[depth].place
                     if any((family, known[:length]) in plan.renewed for length in range(len(known))):
                         in_force = self.starting_at(in_force, host, depth, number)
         return in_force
