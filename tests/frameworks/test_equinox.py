@@ -176,13 +176,13 @@ def test_inference_mode_of_a_migrated_model():
     ("build", "shape", "a", "b"),
     [
         (lambda: eqx.nn.Linear(4, 4, key=KEY), (4,), (4, 2), (2, 4)),
-        (lambda: eqx.nn.Conv2d(4, 5, (3, 2), stride=2, key=KEY), (4, 6, 6), (3, 2, 4, 2), (2, 5)),
-        (lambda: eqx.nn.Conv1d(4, 6, 3, groups=2, key=KEY), (4, 6), (3, 2, 2), (2, 6)),
-        (lambda: eqx.nn.ConvTranspose1d(4, 5, 3, stride=2, key=KEY), (4, 6), (3, 4, 2), (2, 5)),
+        (lambda: eqx.nn.Conv2d(4, 5, (3, 2), stride=2, key=KEY), (4, 6, 6), (4, 3, 2, 2), (2, 5)),
+        (lambda: eqx.nn.Conv1d(4, 6, 3, groups=2, key=KEY), (4, 6), (2, 3, 2), (2, 6)),
+        (lambda: eqx.nn.ConvTranspose1d(4, 5, 3, stride=2, key=KEY), (4, 6), (4, 3, 2), (2, 5)),
     ],
     ids=["linear", "conv", "grouped", "transposed"],
 )
-def test_adapters_have_one_layout_however_the_kernel_is_stored(build, shape, a, b):
+def test_adapters_have_the_inputs_first_in_the_order_of_the_kernel(build, shape, a, b):
     x = normal(*shape)
     mox, new = edited(build(), "/*/module_call", yax.lora(2), args=(x,))
     new = eqx.tree_at(lambda model: model.lora.b, new, normal(*b))

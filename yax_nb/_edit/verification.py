@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
-from yax_nb._errors import EditError, YaxError
+from yax_nb._edit.plan import Mergeable
+from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._trace import drift
 from yax_nb._trace.folding.places import hits_at, place_of
-from yax_nb._trace.frames import Action, Anchor, Plan
+from yax_nb._trace.frames import Action, Anchor, ModuleFrame, Plan
 from yax_nb._trace.recording import Recording
-from yax_nb._trace.running.actions import Instead, Rebuild, Renew
+from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew
 from yax_nb._tree.nodes import Expr, walk
 
 
@@ -83,6 +84,15 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
     old, new = drift.primitives(draft.recording.mox, gone), drift.primitives(edited.mox)
     if not drift.alike(kept(old), kept(new), draft.recording.consts, edited.consts):
         draft.recording.require_unchanged()
+        # These leave the rest of the forward pass as it is, unless the model looks at the class that holds them.
+        adding = [node for node, action in planned.items() if isinstance(action, Mergeable | ModuleInstead)]
+        owner = next(place_of(adding[0]).context.owner.modules(), place_of(adding[0]).frame) if adding else None
+        is_only_added = len(adding) == len(planned) and not (draft.plan.resize or draft.is_differentiated)
+        if is_only_added and isinstance(owner, ModuleFrame) and owner.model.framework.adds_by_subclass:
+            warn(
+                "With the new weights, the rest of the function computes something else too. A layer that gains "
+                "weights is of a subclass: if the model tests its exact type, use `isinstance`."
+            )
 
 
 def _require_all_reached(

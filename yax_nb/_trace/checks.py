@@ -19,8 +19,11 @@ def require_seen(root: Expr) -> None:
         for code, classes in framework.unseen_code().items()
     }
     checked: set[Hashable] = set()
-    for place in map(place_of, walk(root) if owners else ()):
+    for node in walk(root) if owners else ():
+        place = place_of(node)
         if place.spot and place.spot[:-1] in owners and (place.context.owner, place.spot[:-1]) not in checked:
+            if any(place_of(outer).spot == place.spot for outer in node._ancestry):
+                continue  # what JAX inlines into a rebuilt `scan` takes that one's traceback
             checked.add((place.context.owner, place.spot[:-1]))
             framework, classes = owners[place.spot[:-1]]
             frames = (frame for frame in place.context.frames if isinstance(frame, ModuleFrame))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from yax_nb._errors import YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
@@ -41,7 +42,9 @@ class Traces:
         if (recorder := running_recorder()) is None:
             recording, arrays, objects = self.prepare(args, kwargs)
             require_values(arrays, recording.signature)
-            return recording.finish(jax.core.eval_jaxpr(recording.plain, recording.body.consts, *arrays), objects)
+            results = jax.core.eval_jaxpr(recording.plain, recording.body.consts, *arrays)
+            # A constant result is a literal of the jaxpr, which may be a Python number.
+            return recording.finish([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results], objects)
         if self._base is not None and self not in recorder.checked:
             recorder.checked.add(self)
             # Edits of the caller's may have changed the weights, so that we alone cannot run on them.
