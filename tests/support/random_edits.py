@@ -12,7 +12,6 @@ import random
 import sys
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -119,15 +118,12 @@ def main():
         todo = [seed for seed in options.seeds if found.get(seed) != "agrees"]
         print(f"{len(todo)} seeds to run; {len(options.seeds) - len(todo)} agree already in {options.log}.", flush=True)
         # A worker is renewed now and then, since JAX's caches only grow.
-        pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare, max_tasks_per_child=500)
-        try:
-            for count, (seed, result) in enumerate(zip(todo, pool.map(outcome, todo)), 1):
+        with multiprocessing.get_context("spawn").Pool(options.jobs, prepare, maxtasksperchild=500) as pool:
+            for count, (seed, result) in enumerate(zip(todo, pool.imap(outcome, todo)), 1):
                 found[seed] = result
                 print(seed, result, file=log)
                 if count % 100 == 0:
                     print(f"{count} of {len(todo)}", flush=True)
-        finally:
-            pool.shutdown(cancel_futures=True)
     differed, raised = ([seed for seed in options.seeds if found[seed] == kind] for kind in ("differs", "raises"))
     print(f"{len(options.seeds)} cases: {len(differed)} differed {differed}, {len(raised)} raised {raised}.")
     return bool(differed or raised)
