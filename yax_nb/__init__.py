@@ -10,6 +10,7 @@ from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
+from yax_nb._edit import pickling as _pickling
 from yax_nb._edit.replaying import replay
 from yax_nb._edit.rules import rule
 from yax_nb._edit.substitute import sub
@@ -37,9 +38,12 @@ from yax_nb._views.export.files import export
 from yax_nb._views.export.serial import dump_xml, dump_yson
 from yax_nb._views.graph.convert import to_graphviz
 from yax_nb._views.widget.show import show
+from yax_nb._weights.as_module import as_module
 from yax_nb._weights.merging import merge
 from yax_nb._weights.migration import migrate
 from yax_nb._weights.partition import join, mask, split
+
+_pickling.register()
 
 __all__ = [
     "EditError",
@@ -55,6 +59,7 @@ __all__ = [
     "YaxError",
     "YaxWarning",
     "announce_transform",
+    "as_module",
     "call",
     "capture",
     "cast",

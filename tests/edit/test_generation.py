@@ -14,12 +14,16 @@ LAST = '//FlaxLlamaDecoderLayer[@name="1"]'
 
 
 @pytest.fixture(scope="module")
-def llama():
+def model():
     from transformers import FlaxLlamaForCausalLM, LlamaConfig
 
     sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 8}
     config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2, pad_token_id=0, eos_token_id=20)
-    model = FlaxLlamaForCausalLM(config, _do_init=False)
+    return FlaxLlamaForCausalLM(config, _do_init=False)
+
+
+@pytest.fixture(scope="module")
+def llama(model):
     params = randomised(model.params_shape_tree)
 
     def generate(params):
@@ -56,3 +60,13 @@ def test_taking_out_a_part(llama, query, replacement, kernels):
     generate, params, mox = llama
     edited = yax.sub(query, replacement, mox)
     assert edited(yax.migrate(edited, params)).tolist() == generate(silenced(params, *kernels)).tolist()
+
+
+def test_edits_of_the_forward_pass_are_replayed_on_generate(llama, model):
+    generate, params, mox = llama
+    forward = yax.make_mox(lambda params: model(IDS, params=params).logits)(params)
+    edited = yax.sub('(//Dense[@name="v_proj"])[1]', yax.lora(2), forward)
+    adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, params))
+    weights = yax.join(jax.tree.map(lambda leaf: 10 * leaf, randomised(adapters)), rest)
+    expected = generate(yax.merge(edited, weights)).tolist()
+    assert yax.replay(edited, mox)(weights).tolist() == expected != generate(params).tolist()

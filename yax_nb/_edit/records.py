@@ -46,6 +46,9 @@ class Recipe:
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
         return {each.name: value for each, value in values if value is not each.default}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in dataclasses.fields(self))  # type: ignore[arg-type]
+
     def __repr__(self) -> str:
         required = [each.name for each in dataclasses.fields(self) if each.default is dataclasses.MISSING]  # type: ignore[arg-type]
         keywords = dict(self.arguments)

@@ -1,9 +1,10 @@
 """`replay`: the edits of one trace, made on another trace of the model."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from yax_nb._edit.matches import Site, find, sites_of
+from yax_nb._edit.matches import Match, Site, find, sites_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError, warn
@@ -38,8 +39,8 @@ def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) 
             "the unedited model, replay on that, and call the result with the migrated weights."
         )
     for edit in edits:
-        if nodes := _nodes(edit, mox, missing_ok):
-            mox = make_edit(edit, nodes, mox)
+        nodes, matches = _find(edit, mox, missing_ok)
+        mox = make_edit(dataclasses.replace(edit, matches=matches), nodes, mox) if nodes else mox
     return mox
 
 
@@ -52,7 +53,8 @@ def _edits_of(edited: object) -> tuple[Edit, ...]:
     return edits
 
 
-def _nodes(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[Expr, ...]:
+def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[tuple[Expr, ...], tuple[Match, ...]]:
+    """The nodes to edit, and those of the edit's matches that they are."""
     forward = [node for node in walk(mox) if node._setting.phase == "forward"]
     selected = set(select(edit.query, mox))
     sites = sites_of(forward, {match.kind for match in edit.matches})
@@ -85,7 +87,8 @@ def _nodes(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[Expr, ...]:
             f"The edit of {edit.query} stays with the nodes that it first matched. In this trace the query matches "
             f"{len(more)} more, such as the {kind_of(more[0])} at {more[0].xpath}. To edit those too, use `sub`."
         )
-    return tuple(node for node in forward if node in found)
+    lacking = set(missing)
+    return tuple(n for n in forward if n in found), tuple(each for each in edit.matches if each.site not in lacking)
 
 
 def listed(items: Sequence[object]) -> str:

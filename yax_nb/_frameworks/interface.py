@@ -198,6 +198,9 @@ class Framework:
     adds_by_subclass = False  # a module that gains a part is of a subclass, even in a trace
     bridge = ""  # how to write a module of another framework as one of this
 
+    def __reduce__(self) -> str:
+        return "FRAMEWORK"
+
     # Modules and calls
 
     def is_module(self, value: Any) -> bool:
@@ -210,6 +213,12 @@ class Framework:
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         """Makes the traced call, and meanwhile hands each call of a module to `listener().module`."""
         raise NotImplementedError
+
+    def as_module(self, fn: Any, kwargs: Kwargs, edited: Callable[..., Any], migrate: Callable[..., Any]) -> Any:
+        """Undoes `as_function`, with `edited` in place of `fn`. None if `fn` is not of ours.
+
+        `kwargs` are those of the traced call, and `migrate(variables, key)` converts what `init` gives.
+        """
 
     def bridged(self, host: Host) -> Host:
         """For another framework's module that builds one of ours: the same, but what it builds is followed."""

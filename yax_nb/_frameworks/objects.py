@@ -9,7 +9,7 @@ import inspect
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ _lock = threading.Lock()
 _users: Counter[type] = Counter()  # how many running traces follow each class
 _replaced: dict[type, dict[str, Any]] = {}  # what the class itself had under each wrapped name, or None
 _carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
+_subclasses: dict[tuple[type, Hashable], type] = {}
 
 
 class _Followed:
@@ -52,13 +53,14 @@ def own_method(cls: type, name: str) -> Any:
     return getattr(found, "_yax_wrapped", found)
 
 
-def method_caller(method: str) -> Callable[..., Any]:
-    def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(model, method)(*args, **kwargs)
+class MethodCaller:
+    """A method as a function that takes the model first."""
 
-    call.__name__ = method
-    vars(call)["method"] = method
-    return call
+    def __init__(self, method: str) -> None:
+        self.method = self.__name__ = method
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(model, self.method)(*args, **kwargs)
 
 
 class ObjectFramework(Framework):
@@ -83,7 +85,7 @@ class ObjectFramework(Framework):
         return isinstance(value, self.base)
 
     def as_function(self, module: Any, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any] | None:
-        return method_caller(method), module
+        return MethodCaller(method), module
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         followed = listener().notes(_Followed).classes
@@ -108,9 +110,22 @@ class ObjectFramework(Framework):
                 for name, wrapper in wrappers.items():
                     setattr(cls, name, wrapper)
 
-    def carrier(self, cls: type, members: Mapping[str, Any], **options: Any) -> type:
-        """A new subclass of `cls` whose methods are always wrapped."""
-        namespace = {**self._wrappers(cls, lambda _: True), **members}
+    def subclassing(self, variant: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """The members and the class keywords of a `carrier`."""
+        raise NotImplementedError
+
+    def carrier(self, cls: type, variant: Hashable) -> type:
+        """The subclass of `cls` whose methods are always wrapped."""
+        if (cls, variant) not in _subclasses:
+            _subclasses[cls, variant] = self._subclass(cls, variant)
+        return _subclasses[cls, variant]
+
+    def _subclass(self, cls: type, variant: Hashable) -> type:
+        def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+            return _blank_carrier, (self, cls, variant), *cls.__reduce_ex__(module, 2)[2:]  # type: ignore[call-arg]
+
+        members, options = self.subclassing(variant)
+        namespace = {**self._wrappers(cls, lambda _: True), **members, "__reduce_ex__": reduce}
         namespace.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
         subclass = type(cls)(cls.__name__, (cls,), dict(namespace), **options)
         # The user's `__init_subclass__` has run again, without their class keywords.
@@ -195,6 +210,10 @@ class ObjectFramework(Framework):
 
     def homes(self, model: Any) -> Iterator[Home]:
         return (home for module in self.modules(model) for home in (self.tag_of(module) or Tag()).homes)
+
+
+def _blank_carrier(framework: ObjectFramework, cls: type, variant: Hashable) -> Any:
+    return object.__new__(framework.carrier(cls, variant))
 
 
 def _unwrap(cls: type) -> None:

@@ -1,6 +1,7 @@
 """`configure`."""
 
 import difflib
+import functools
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,9 @@ class _Configure(Recipe):
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(configure, **self.fields), ()
 
     def action(self, node: Expr, draft: Draft) -> Action:
         known = require_module(node, self.label).params

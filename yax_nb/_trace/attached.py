@@ -5,14 +5,14 @@ from typing import Any, Self
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Framework, Home, Model
-from yax_nb._frameworks.objects import method_caller
+from yax_nb._frameworks.objects import MethodCaller
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._trace.frames import Plan, tokens
 from yax_nb._trace.program import Program
-from yax_nb._trace.recording import Recording
+from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.running.recorder import running_recorder
 from yax_nb._trace.traces import Traces
-from yax_nb._tree.nodes import Expr, kept_on_node
+from yax_nb._tree.nodes import Expr, Mox, kept_on_node
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
@@ -20,7 +20,7 @@ class AttachedEdits:
     """The `Attachment` of a recording's plans, for one of its models."""
 
     def __init__(self, recording: Recording, model: Model) -> None:
-        self._recording, self.plans = recording, recording.program.plans
+        self._recording, self._model, self.plans = recording, model, recording.program.plans
         self._method = getattr(recording.program.fn, "method", None)  # if the model itself was traced
         self._fits_only_that = any(plan.by_call or plan.extra_inputs for plan in self.plans)
         if self._fits_only_that and self._method is None:
@@ -37,6 +37,9 @@ class AttachedEdits:
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attachment_at, (self._recording.mox, _models(self._recording).index(self._model))
 
     def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
         recorder = running_recorder()
@@ -61,7 +64,7 @@ class AttachedEdits:
             )
         if (key := (method, pending, not path)) not in self._programs:
             like = self._recording.mox if is_entry else None
-            self._programs[key] = Traces(Program(method_caller(method), pending, self), like)
+            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like)
         return self._programs[key]
 
 
@@ -71,16 +74,29 @@ def _attachments(_: Expr) -> dict[Model, AttachedEdits]:
     return {}
 
 
+def _attachment(recording: Recording, model: Model) -> AttachedEdits:
+    known = _attachments(recording.mox)
+    if model not in known:
+        known[model] = AttachedEdits(recording, model)
+    return known[model]
+
+
+def _models(recording: Recording) -> list[Model]:
+    return list({frame.model: None for frame in recording.module_frames})
+
+
+def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
+    return _attachment(recording_of(mox), _models(recording_of(mox))[index])
+
+
 def attach(root: Any, model: Model, recording: Recording) -> Any:
     """A copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
-    plans, known = recording.program.plans, _attachments(recording.mox)
+    plans = recording.program.plans
     recording.require_known(plan for home in model.framework.homes(root) for plan in home.attachment.plans)
     if not plans:
         return root
-    if model not in known:
-        known[model] = AttachedEdits(recording, model)
-    family = ((), model.title)
-    return model.framework.rehome(root, lambda path, old: (Home(known[model], family, path), *_others(old, plans)))
+    attachment, family = _attachment(recording, model), ((), model.title)
+    return model.framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
 
 
 def detach(root: Any, framework: Framework, recording: Recording) -> Any:

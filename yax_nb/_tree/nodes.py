@@ -34,6 +34,9 @@ class Expr(Node):
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Nodes are immutable, so `{name}` cannot be set. `sub` returns an edited Mox.")
 
+    def __copy__(self) -> Self:
+        return self
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 

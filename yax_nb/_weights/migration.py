@@ -51,6 +51,14 @@ def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *,
     return _migrated(weights, prefix, plans, key, recording, mirrored=False)
 
 
+def migrate_initial(edited: Mox, variables: Any, key: Any) -> Any:
+    """As `migrate`, for what `init` has just made. A cache in it may be for another batch than the traced one."""
+    recording, plans = recording_of(edited), plans_since(edited, None)
+    if any(plan.touched for plan in plans) and "params" in variables:
+        prefix_of({"params": variables["params"]}, plans[0].before, recording, ())
+    return _migrated(variables, (0,), plans, key, recording, mirrored=False)
+
+
 def migrate_arguments(
     edited: Mox, args: Args, kwargs: Kwargs, key: Any = None, since: Mox | None = None
 ) -> tuple[Args, Kwargs, Any]:

@@ -68,8 +68,9 @@ def _is_plumbing(cls: type) -> bool:
 class EquinoxCalls(ObjectFramework):
     name, base, mode_fields = "Equinox", eqx.Module, frozenset({"inference"})
 
-    def __init__(self) -> None:
-        self._carriers: dict[tuple[type, tuple[str, ...]], type] = {}
+    def subclassing(self, added: tuple[str, ...]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        fields = {name: eqx.field(default=None) for name in added}
+        return fields | {"__annotations__": dict.fromkeys(added, Any)}, {}
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, eqx.Module) and not _is_plumbing(type(value))
@@ -96,11 +97,7 @@ class EquinoxCalls(ObjectFramework):
         fields = {name: None if x is DROP else x for name, x in fields.items() if x is not DROP or name in declared}
         added = tuple(sorted(fields.keys() - declared))
         if added or (tag and tag.homes and tag.model is None):
-            if (cls, added) not in self._carriers:
-                members = {name: eqx.field(default=None) for name in added}
-                annotations = {"__annotations__": dict.fromkeys(added, Any)}
-                self._carriers[cls, added] = self.carrier(cls, members | annotations)
-            cls = self._carriers[cls, added]
+            cls = self.carrier(cls, added)
         if tag:
             note = _Docstring(cls.__doc__ or "")
             note.tag, note.trace = tag, tag.model and listener().notes(object)

@@ -16,6 +16,7 @@ from flax.core import meta
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Store
 from yax_nb._frameworks.linen.calls import intercept, lifted_class
+from yax_nb._frameworks.linen.edited import edited_module
 from yax_nb._frameworks.linen.state import Scopes, fields_of
 from yax_nb._frameworks.placement import Stack, named_sharding
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
@@ -43,6 +44,9 @@ class _Linen(Framework):
 
         apply = module.apply if method == "__call__" else functools.partial(module.apply, method=method)
         return apply, jax.eval_shape(init, *map(jax.typeof, arrays))
+
+    def as_module(self, fn: Any, kwargs: Kwargs, edited: Callable[..., Any], migrate: Callable[..., Any]) -> Any:
+        return edited_module(fn, kwargs, edited, migrate)
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         if _is_intercepting.get():  # this trace runs within another

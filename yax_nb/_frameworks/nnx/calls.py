@@ -25,8 +25,8 @@ class NnxCalls(ObjectFramework):
     name, base, evaluation = "NNX", nnx.Module, "`.eval()`"
     mode_fields = frozenset({"deterministic", "use_running_average"})
 
-    def __init__(self) -> None:
-        self._carriers: dict[type, type] = {}
+    def subclassing(self, is_pytree: bool) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        return {}, {"pytree": is_pytree}
 
     def tag_of(self, module: Any) -> Tag | None:
         return vars(module)[TAG].tag if TAG in vars(module) else None
@@ -41,9 +41,7 @@ class NnxCalls(ObjectFramework):
             if tag.model is not None:
                 self.wrap(cls)
             elif tag.homes:
-                if cls not in self._carriers:
-                    self._carriers[cls] = self.carrier(cls, {}, pytree=not jax.tree_util.all_leaves([module]))
-                cls = self._carriers[cls]
+                cls = self.carrier(cls, not jax.tree_util.all_leaves([module]))
         if cls is not type(module):
             object.__setattr__(module, "__class__", cls)
 
