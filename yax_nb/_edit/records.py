@@ -22,7 +22,7 @@ from yax_nb._tree.nodes import Expr, Mox
 class Recipe:
     """What `lora`, `call` and their kin return. A subclass is a frozen dataclass of that function's arguments."""
 
-    label = "recipe"  # the name of that function
+    label = "recipe"  # the name of that function, by which it is printed and saved
 
     def __init_subclass__(cls) -> None:
         dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
@@ -34,7 +34,8 @@ class Recipe:
     def action(self, node: Expr, draft: Draft) -> Action:
         """What to do at one match. Matches that are to be treated alike get the same object.
 
-        A recipe that does the same everywhere is its own action, and needs only a `run`.
+        The weights that it adds or drops go into `draft.plan`. A recipe that does the same everywhere
+        is its own action, and needs only a `run`.
         """
         assert isinstance(self, Action)
         return self
@@ -44,6 +45,9 @@ class Recipe:
         """Those that are not at their defaults."""
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
         return {each.name: value for each, value in values if value is not each.default}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in dataclasses.fields(self))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         required = [each.name for each in dataclasses.fields(self) if each.default is dataclasses.MISSING]  # type: ignore[arg-type]

@@ -34,6 +34,9 @@ class Expr(Node):
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"Nodes are immutable, so `{name}` cannot be set. `sub` returns an edited Mox.")
 
+    def __copy__(self) -> Self:
+        return self
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
@@ -196,6 +199,10 @@ def walk(node: Expr) -> Iterator[Expr]:
         node = stack.pop()
         yield node
         stack.extend(reversed(node.children))
+
+
+def has_backward_pass(root: Expr) -> bool:
+    return any(node._setting.phase == "backward" for node in walk(root))
 
 
 def map_mox(fn: Callable[[Expr], Expr | None], tree: Expr) -> None:
