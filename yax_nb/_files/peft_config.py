@@ -1,0 +1,179 @@
+"""`adapter_config.json`: which modules have an adapter, and of what rank and alpha. Checked against PEFT 0.22."""
+
+import math
+import re
+import reprlib
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from yax_nb._errors import EditError, warn
+from yax_nb._files.peft_patterns import matcher
+
+Test = Callable[[str], bool]
+
+MERGE_THERE = "Fold the adapter into the model in PyTorch, with `merge_and_unload()`, and load that model's weights."
+# These describe the adapter, or belong to a feature that another field turns on. `fan_in_fan_out` is about the base
+# weight: the two matrices have one layout either way.
+_INERT = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+    *("eva_config", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
+}
+# With any other start, PEFT changes the base weights or the way that the adapter trains.
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "nora")
+
+
+class Scaling(NamedTuple):
+    rank: int
+    alpha: float
+
+
+def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool) -> dict[str, Any]:
+    """The config for these modules and no others."""
+    usual = Counter(scalings.values()).most_common(1)[0][0]
+    # A list would match by suffix. It would take in other modules, and let PEFT start blank adapters in a model
+    # whose names have another prefix.
+    targets = {re.escape(name): scaling for name, scaling in scalings.items()}
+    return {
+        "peft_type": "LORA",
+        "task_type": None,
+        "base_model_name_or_path": None,
+        "inference_mode": True,
+        "target_modules": "|".join(targets),
+        "r": usual.rank,
+        "lora_alpha": _short(usual.alpha),
+        "rank_pattern": {f"^{name}": own.rank for name, own in targets.items() if own.rank != usual.rank},
+        "alpha_pattern": {f"^{name}": _short(own.alpha) for name, own in targets.items() if own.alpha != usual.alpha},
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "fan_in_fan_out": fan_in_fan_out,
+    }
+
+
+def _short(number: float) -> float:
+    return int(number) if float(number).is_integer() else float(number)
+
+
+class Config:
+    """Each field is taken out as it is read. What is left must be inert or switched off."""
+
+    def __init__(self, config: Any) -> None:
+        if not isinstance(config, Mapping):
+            raise EditError("adapter_config.json must hold a JSON object. Save the adapter again.")
+        self._left = dict(config)
+        if (kind := self._left.pop("peft_type", None)) != "LORA":
+            raise EditError(f"adapter_config.json has `peft_type` {reprlib.repr(kind)}, and only 'LORA' loads here.")
+        self._rank = self._numbers("r", "rank_pattern", _is_rank, "an int of at least 1")
+        self._alpha = self._numbers("lora_alpha", "alpha_pattern", _is_number, "a finite number")
+        self._is_stabilised = self._take("use_rslora", False, lambda x: isinstance(x, bool), "true or false")
+        self._is_excluded = _names("exclude_modules", self._take("exclude_modules", [], _is_texts, "text or a list"))
+        self._is_named = self._targets()
+        dropout = self._take("lora_dropout", 0, _is_number, "a number")
+        if refused := [f"`{name}` is {reprlib.repr(x)}" for name, x in self._left.items() if not _is_plain(name, x)]:
+            raise EditError(f"In adapter_config.json {', '.join(refused)}, which `lora` cannot follow. {MERGE_THERE}")
+        if dropout:
+            warn(
+                f"adapter_config.json has `lora_dropout` {dropout}. The adapter computes what it does in PyTorch's "
+                "`eval()` mode, also if you train it further. Set the field to 0 to silence this."
+            )
+
+    def targets(self, name: str) -> bool:
+        return self._is_named(name) and not self._is_excluded(name)
+
+    def scaling(self, name: str) -> Scaling:
+        rank, alpha = self._rank(name), self._alpha(name)
+        return Scaling(rank, float(alpha) * (math.sqrt(rank) if self._is_stabilised else 1))
+
+    def _take(self, field: str, default: Any, is_valid: Callable[[Any], bool], wanted: str) -> Any:
+        value = self._left.pop(field, default)
+        if value is None and not default:
+            return default
+        if not is_valid(value):
+            raise EditError(f"In adapter_config.json, `{field}` must be {wanted}, not {reprlib.repr(value)}.")
+        return value
+
+    def _numbers(self, field: str, exceptions: str, is_valid: Callable[[Any], bool], each: str) -> Callable[[str], Any]:
+        def is_table(value: Any) -> bool:
+            return isinstance(value, Mapping) and all(map(is_valid, value.values()))
+
+        usual = self._take(field, 8, is_valid, each)
+        table = self._take(exceptions, {}, is_table, f"an object with {each} for each pattern")
+        tests = [(_tail(exceptions, pattern), value) for pattern, value in table.items()]
+        return lambda name: next((value for test, value in tests if test(name)), table.get(name, usual))
+
+    def _targets(self) -> Test:
+        targets = self._take("target_modules", [], _is_texts, "text or a list of names")
+        indices = self._take("layers_to_transform", [], _is_indices, "an int or a list of ints")
+        lists = self._take("layers_pattern", [], _is_texts, "text or a list of names")
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            raise EditError(
+                "In adapter_config.json `target_modules` is 'all-linear', which only the PyTorch model can resolve. "
+                "Load the adapter with PEFT and save it again, or list the modules in that field."
+            )
+        is_named, indices = _names("target_modules", targets), _listed(indices)
+        if not indices:
+            return is_named
+        if isinstance(targets, str):
+            raise EditError("In adapter_config.json, `layers_to_transform` needs a list in `target_modules`.")
+        holders = [_tail("layers_pattern", pattern) for pattern in _listed(lists or [])]
+        return lambda name: name in targets or (is_named(name) and _layer_of(name, holders) in indices)
+
+
+def _is_plain(field: str, value: Any) -> bool:
+    if field == "init_lora_weights":
+        return isinstance(value, bool) or value in _PLAIN_STARTS
+    if field == "bias":
+        return value == "none"
+    return field in _INERT or value is None or value is False or value in ([], {})
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and 1 <= value <= sys.maxsize
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_texts(value: Any) -> bool:
+    return all(isinstance(item, str) for item in _listed(value))
+
+
+def _is_indices(value: Any) -> bool:
+    return all(type(item) is int for item in _listed(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _regex(field: str, pattern: str) -> Test:
+    try:
+        return matcher(pattern)
+    except ValueError as error:
+        raise EditError(
+            f"In adapter_config.json, `{field}` has the pattern {reprlib.repr(pattern)}, which cannot be read: "
+            f"{error}. Name the modules there one by one."
+        ) from None
+
+
+def _tail(field: str, pattern: str) -> Test:
+    """Whether the pattern matches a name, or what follows one of its dots."""
+    return _regex(field, rf"(.*\.)?({pattern})")
+
+
+def _names(field: str, value: str | list[str]) -> Test:
+    """Text is a pattern for the whole name. A list has names, or their last parts."""
+    if isinstance(value, str):
+        return _regex(field, value)
+    tails = tuple(f".{item}" for item in value)
+    return lambda name: f".{name}".endswith(tails)
+
+
+def _layer_of(name: str, holders: list[Test]) -> int | None:
+    """The first number below one of these lists of layers. With none given, the first from the third part on."""
+    parts = name.split(".")
+    numbers = [(".".join(parts[:at]), int(part)) for at, part in enumerate(parts[:-1]) if at and part.isdecimal()]
+    holders = holders or [lambda holder: "." in holder]
+    return next((number for test in holders for holder, number in numbers if test(holder)), None)

@@ -1,0 +1,114 @@
+"""A trace as PEFT would see it: layers with dotted names, each a linear map or a convolution."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from yax_nb._edit import contractions
+from yax_nb._edit.contractions import Contraction
+from yax_nb._errors import EditError
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.symbols import KeyPath
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module that multiplies by a kernel, or the modules that go by one name."""
+
+    name: str
+    calls: list[Mox]
+    products: list[Contraction]  # that its own code makes
+    adapters: list[Mox]  # the calls of those on its products
+
+    @property
+    def path(self) -> KeyPath:
+        return self.calls[0]._setting.path
+
+    @property
+    def is_conv1d(self) -> bool:
+        """Whether it is GPT-2's linear layer, whose weight PyTorch keeps as (in, out)."""
+        return kind_of(self.calls[0]).endswith("Conv1D") and self.products[0].node.tag == "dot_general"
+
+    def require_plain(self, fix: str) -> None:
+        if fault := self._fault():
+            raise EditError(f"PEFT has no adapter like `lora` on {self.calls[0].xpath}: {fault}. {fix}")
+
+    def _fault(self) -> str | None:
+        first, kernels = self.products[0], {each.origin.stored for each in self.products}
+        weights = [weight for call in self.calls for weight in call.weights if weight.symbol in kernels]
+        if not self.path:
+            return "it is the whole model, and PEFT adapts the modules inside one"
+        if len(kernels) > 1 or len({call._setting.path for call in self.calls}) > 1:
+            return f"several kernels go by the name {self.name}, as they do in a trace of two models"
+        if any(call.entrypoint != "__call__" for call in self.calls):
+            return "the module is used through another method than `__call__`, as an embedding that is also the head is"
+        if not any(weight.path[:-1] == self.path for weight in weights):
+            return "its kernel is another module's, as a tied head's is"
+        if any(weight.argument is None for weight in weights) and module_frame(self.calls[0]).model.prefix:
+            return "its kernel is borrowed from another module, as a tied head's is"
+        roles, axes, shape = first.roles, first.origin.axes, first.origin.stored.value.shape
+        if axes is not None and (roles.batch or len(axes) != len(shape)):
+            return f"its kernel {shape} is a stack, as under `scan` or `vmap`, and PEFT needs a name for each layer"
+        if axes is None or len(roles.free) != 1 or (first.node.tag == "dot_general" and len(roles.contracted) != 1):
+            return f"its kernel {shape} has several axes for inputs or outputs, whose order in PyTorch is not known"
+        return None if first.node.tag == "dot_general" else _convolution_fault(first.node.params)
+
+    @property
+    def _order(self) -> list[int]:
+        """The axes of `a` in PyTorch's order: rank, input channels, then a convolution's window."""
+        roles, axes = self.products[0].roles, self.products[0].origin.axes
+        assert axes is not None
+        stored = [axes[axis] for axis in roles.contracted]
+        return [len(stored), *map(sorted(stored).index, stored)]
+
+    def peft_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
+        node, side, _ = product = self.products[0]
+        shape = node.arguments[side].value.shape
+        inputs = [shape[axis] for axis in product.roles.contracted]
+        return {"a": (rank, *inputs), "b": (shape[product.roles.free[0]], rank, *[1] * (len(inputs) - 1))}
+
+    def to_peft(self, which: str, array: np.ndarray) -> np.ndarray:
+        if which == "a":
+            return array.transpose(self._order)
+        return array.T.reshape(self.peft_shapes(len(array))["b"])
+
+    def from_peft(self, which: str, tensor: np.ndarray) -> np.ndarray:
+        return tensor.transpose(np.argsort(self._order)) if which == "a" else tensor.reshape(tensor.shape[:2]).T
+
+
+def _convolution_fault(params: Mapping[str, Any]) -> str | None:
+    if params["feature_group_count"] > 1 or params["batch_group_count"] > 1:
+        return "the convolution is grouped"
+    return "the convolution is transposed" if set(params["lhs_dilation"]) != {1} else None
+
+
+def _is_layer(node: Expr) -> bool:
+    return is_module(node) and not contractions.is_adapter(node)
+
+
+def layers_of(mox: Mox) -> dict[str, Layer]:
+    """By PyTorch's name for each, which is its path with dots."""
+    calls: dict[str, list[Mox]] = defaultdict(list)
+    products: dict[str, list[Contraction]] = defaultdict(list)
+    adapters: dict[str, list[Mox]] = defaultdict(list)
+    for call in walk(mox):
+        # `generate` initialises the model for its cache, without adapters.
+        if not _is_layer(call) or call._setting.phase != "forward" or module_frame(call).top.initializes:
+            continue
+        assert isinstance(call, Mox)
+        name, own = ".".join(map(str, call._setting.path)), list(_own_nodes(call))
+        calls[name].append(call)
+        adapters[name] += [node for node in own if isinstance(node, Mox) and is_module(node)]
+        products[name] += contractions.contractions(own, contractions.params_of(call))
+    return {name: Layer(name, calls[name], found, adapters[name]) for name, found in products.items() if found}
+
+
+def _own_nodes(node: Expr) -> list[Expr]:
+    """Those that the module's own code made, with the calls of its adapters."""
+    children = [child for child in node.children if not _is_layer(child)]
+    return [each for child in children for each in (child, *([] if is_module(child) else _own_nodes(child)))]
