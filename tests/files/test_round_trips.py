@@ -213,6 +213,7 @@ def test_a_sharded_nnx_replacement_stays_sharded(tmp_path):
         assert_near(loaded(X), new(X))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Orbax's own use of JAX
 def test_orbax_keeps_the_weights_and_save_the_edits(tmp_path):
     import orbax.checkpoint as ocp
 

@@ -19,7 +19,7 @@ def test_trained_adapters_are_saved_and_loaded(book):
 def test_it_says_which_weights_it_took(book):
     assert "-m tuned out" in book.refusal("%yax save out")
     book.run(TUNE, "%yax save -m tuned out")
-    assert "the weights in `tuned.args`" in book.printed.stdout
+    assert "its own weights" in book.printed.stdout
     assert_near(book.run("%yax load out")[1], book["tuned"].weights)
     book.run("import yax_nb as yax", "plain = yax.sub('//Dense', yax.lora(2), mox)", "%yax save -m plain out")
     assert "no weights" in book.printed.stdout

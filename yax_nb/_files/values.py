@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +19,7 @@ from yax_nb._query.xpath import XPath
 
 ARRAYS = "edits:"  # begins the names of these arrays among the weights
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _NUMBERS = {"slice": ("start", "stop", "step"), "range": ("start", "stop", "step"), "complex": ("real", "imag")}
 _BUILT = {"slice": slice, "range": range, "complex": complex}
 _CONSTANTS = {"...": ..., "bool": bool, "int": int, "float": float, "complex": complex}
@@ -63,8 +64,8 @@ class Writer:
             return {kind: list(map(self.value, value))}
         if cls is _BUILT.get(kind):
             return {kind: [self.value(getattr(value, name)) for name in _NUMBERS[kind]]}
-        if cls is dict:
-            return {"dict": [[self.value(key), self.value(item)] for key, item in value.items()]}
+        if cls is _MAPPINGS.get(kind):
+            return {kind: [[self.value(key), self.value(item)] for key, item in value.items()]}
         if id(value) in self._library:
             return {"library": self._library[id(value)]}
         if isinstance(value, np.dtype):
@@ -135,8 +136,8 @@ class Reader:
                 return _SEQUENCES[kind](self.value(items))
             case [(kind, list(items))] if kind in _BUILT:
                 return _BUILT[kind](*self.value(items))
-            case [("dict", list(pairs))]:
-                return dict(self.value(pairs))
+            case [(kind, list(pairs))] if kind in _MAPPINGS:
+                return _MAPPINGS[kind](self.value(pairs))
             case [("library", str(name))]:
                 return self._from_library(name)
             case [("function", str(name))] if name in self._functions:

@@ -24,7 +24,7 @@ def save_folder(folder: str, look: Look, weights: str, scope: Scope) -> tuple[Pa
     path, edits = save(folder, mox, given), f"{len(mox.edits)} edit{'s' * (len(mox.edits) > 1)}"
     if weights:
         return path, f"Saved {edits} and `{weights}`."
-    what = "no weights" if given is None else f"the weights in {look.about}"
+    what = "no weights" if given is None else "its own weights"
     return path, f"Saved {edits} and {what}. To save weights that you trained, name them after the folder."
 
 
