@@ -43,12 +43,15 @@ def test_the_error_gives_the_argument_that_loads(tmp_path):
 def test_only_a_plain_definition_has_a_name_that_a_namespace_can_answer(tmp_path):
     older = {}
     exec("def cube(x): return x**3\nold = cube\ndef cube(x): return x", older)
-    for fn in (scaling(2), lambda x: -x, jax.vmap(cube), jax.jit(cube), older["old"]):
+    exec("def make(k):\n def scaled(x): return k * x\n return scaled\nscaled = make(2)", older)
+    for fn in (older["scaled"], scaling(2), lambda x: -x, jax.vmap(cube), jax.jit(cube), older["old"]):
         yax.save(tmp_path, calling(fn))
         with pytest.raises(yax.YaxError, match="names code of yours"):
             yax.load(tmp_path, MOX, functions={"cube": cube, "scaled": scaling(3), "<lambda>": abs})
     assert names_in(yax.save(tmp_path, calling(scaling(2)))) == ["scaled(factor=2)"]
     assert names_in(yax.save(tmp_path, calling(lambda x, by=2: x + by))) == ["lambda x, by=2: x + by (by=2)"]
+    edited, _ = yax.load(tmp_path, MOX, functions={names_in(tmp_path)[0]: cube})  # the user's word counts
+    assert_near(edited(VARIABLES, X), by_hand(VARIABLES, cube))
 
 
 def test_two_functions_of_one_name_are_numbered(tmp_path):

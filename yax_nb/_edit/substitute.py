@@ -158,6 +158,8 @@ def _note_matches(draft: Draft, nodes: tuple[Expr, ...], actions: dict[Expr, Act
     if not edit.matches:
         draft.plan.edit = dataclasses.replace(edit, matches=matches_of(labels, draft.nodes))
         return
+    if edit.recipe.label != "rule":  # `load` may have been given a function under a new name
+        return
     before, now = defaultdict(set), defaultdict(set)
     for match in edit.matches:
         before[match.site].add(match.label)

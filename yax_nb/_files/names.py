@@ -86,8 +86,8 @@ def text_of(value: Any, longest: int | None = _LONGEST) -> str:
 
 def _is_defined_as(value: Any, name: str) -> bool:
     home = getattr(value, "__globals__", None) or getattr(sys.modules.get(getattr(value, "__module__", "")), "__dict__", {})
-    if home.get(name) is value:
-        return True
+    if home.get(name) is value:  # perhaps behind decorators
+        return not getattr(inspect.unwrap(value), "__closure__", None)
     if name in home or not name.isidentifier():
         return False
     return isinstance(value, type) or (inspect.isfunction(value) and not _held_by(value))
