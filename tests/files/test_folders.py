@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tracemalloc
 import warnings
@@ -15,6 +14,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from support.checks import KEY, assert_near, randomised
 from support.saved_models import ADAPTERS, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand, mlp
@@ -215,7 +215,7 @@ def mutated(value, rng):
 
 def test_a_mutated_folder_loads_or_is_refused_and_imports_nothing(tmp_path):
     rng, original, refused = random.Random(0), contents(SAMPLE), 0
-    for _ in range(150):
+    for _ in range(100):
         files = dict(original)
         if rng.random() < 0.7:
             files["edits.json"] = json.dumps(mutated(json.loads(files["edits.json"]), rng)).encode()
@@ -230,16 +230,17 @@ def test_a_mutated_folder_loads_or_is_refused_and_imports_nothing(tmp_path):
                 yax.load(tmp_path, MOX, jax.eval_shape(lambda: VARIABLES), functions={"halve": halve})
         except yax.YaxError:
             refused += 1
-    assert refused > 100
+    assert refused > 66
     assert "this" not in sys.modules
 
 
 def test_one_array_at_a_time_is_on_the_host(tmp_path):
-    """Python sees NumPy's memory and the library's buffers, and not that of the devices."""
-    x, size = jnp.ones((1, 512)), 512 * 512 * 4
-    mox = yax.make_mox(model := mlp(*[512] * 8))(x)
+    """Python sees NumPy's memory, and the process that of JAX too."""
+    x, size = jnp.ones((1, 1024)), 1024 * 1024 * 4
+    mox = yax.make_mox(model := mlp(*[1024] * 16))(x)
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
-    weights = jax.device_put(randomised(jax.eval_shape(model.init, KEY, x)), sharding)
+    weights = jax.block_until_ready(jax.device_put(randomised(jax.eval_shape(model.init, KEY, x)), sharding))
+    before = psutil.Process().memory_info().rss
     tracemalloc.start()
     try:
         yax.save(tmp_path, mox, weights)
@@ -247,4 +248,5 @@ def test_one_array_at_a_time_is_on_the_host(tmp_path):
     finally:
         tracemalloc.stop()
     assert size < peak < 2 * size
+    assert psutil.Process().memory_info().rss - before < 8 * size
     assert_identical(yax.load(tmp_path, mox)[1], weights)

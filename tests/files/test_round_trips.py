@@ -128,7 +128,22 @@ def test_arguments_keep_their_types(tmp_path):
         seen.append(kept)
         return x
 
-    plain = [None, True, 1, 1.0, -0.0, float("inf"), 2j, "é", (1, [2]), {2: "b", 1: "a"}, {3}, slice(1, None), ..., range(3)]
+    plain = [
+        None,
+        True,
+        1,
+        1.0,
+        -0.0,
+        float("inf"),
+        2j,
+        "é",
+        (1, [2]),
+        {2: "b", 1: "a"},
+        {3},
+        slice(1, None),
+        ...,
+        range(3),
+    ]
     plain += [jnp.bfloat16, np.float16, np.dtype("int8"), float, jax.P("x", None), Settings(0.5), Pair(1, 2)]
     arrays = [np.arange(6.0).reshape(2, 3).T, np.float32(2), jnp.full(2, 0.5), jnp.zeros((0, 2)), np.ones(2, ">f4")]
     arrays += [jnp.arange(3).astype(dtype) for dtype in (jnp.int4, jnp.float8_e4m3fn, bool, jnp.complex64)]
@@ -196,7 +211,9 @@ def test_boxed_bfloat16_loads_onto_the_shardings_of_what_it_replaces(tmp_path):
     for given in (weights, None):
         _, loaded = yax.load(tmp_path, mox, given)
         assert_identical(loaded, trained)
-        for array, sharding in zip(jax.tree.leaves(loaded), jax.tree.leaves(nn.get_sharding(loaded, mesh)), strict=True):
+        for array, sharding in zip(
+            jax.tree.leaves(loaded), jax.tree.leaves(nn.get_sharding(loaded, mesh)), strict=True
+        ):
             assert array.sharding.is_equivalent_to(sharding, array.ndim)
 
 

@@ -18,7 +18,9 @@ MODEL = mlp(8, 2)
 VARIABLES = randomised(jax.eval_shape(MODEL.init, KEY, X))
 MOX = yax.make_mox(MODEL.apply)(VARIABLES, X)
 TUNED = yax.sub("//Dense", yax.lora(2, alpha=6), MOX)
-TRAINED = yax.join(randomised(yax.split("//LoRA", TUNED, yax.migrate(TUNED, jax.eval_shape(lambda: VARIABLES)))[0]), VARIABLES)
+TRAINED = yax.join(
+    randomised(yax.split("//LoRA", TUNED, yax.migrate(TUNED, jax.eval_shape(lambda: VARIABLES)))[0]), VARIABLES
+)
 ADAPTERS = yax.split("//LoRA", TUNED, TRAINED)[0]
 
 

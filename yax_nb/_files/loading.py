@@ -115,7 +115,8 @@ def _require_same_model(file: Path, document: Mapping[str, Any], recording: Reco
     try:
         inner = list(map(str, document["inner_edits"]))
         faults = [
-            places.differences(saved, everything) + [f"{name} is not in the file" for name in params if name not in saved]
+            places.differences(saved, everything)
+            + [f"{name} is not in the file" for name in params if name not in saved]
             for saved in document["models"]
             for params, everything in here
         ]
@@ -178,7 +179,9 @@ def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any
 def _new_weights(recording: Recording) -> set[KeyPath]:
     """Those that `migrate` initialises, and that training would have changed."""
     added = {path for plan in plans_of(recording) for fresh in plan.fresh for path in fresh.paths}
-    passing = [each.argument for each in recording.mox._held() if each.argument and each.collection in ("rngs", "cache")]
+    passing = [
+        each.argument for each in recording.mox._held() if each.argument and each.collection in ("rngs", "cache")
+    ]
     return {
         path
         for path in recording.signature.paths

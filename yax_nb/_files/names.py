@@ -85,7 +85,9 @@ def text_of(value: Any, longest: int | None = _LONGEST) -> str:
 
 
 def _is_defined_as(value: Any, name: str) -> bool:
-    home = getattr(value, "__globals__", None) or getattr(sys.modules.get(getattr(value, "__module__", "")), "__dict__", {})
+    home = getattr(value, "__globals__", None) or getattr(
+        sys.modules.get(getattr(value, "__module__", "")), "__dict__", {}
+    )
     if home.get(name) is value:  # perhaps behind decorators
         return not getattr(inspect.unwrap(value), "__closure__", None)
     if name in home or not name.isidentifier():

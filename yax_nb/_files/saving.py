@@ -39,7 +39,9 @@ def save(
     if format not in ("yax", "peft"):
         raise YaxError(f"`format` is 'yax' or 'peft', not {format!r}.")
     if recording.foreign_plans and not edited.edits:
-        raise EditError("This is a trace of an edited model, and has no edits of its own. Save the Mox that `sub` gave.")
+        raise EditError(
+            "This is a trace of an edited model, and has no edits of its own. Save the Mox that `sub` gave."
+        )
     prefix, arrays = ((), {}) if weights is None else _arrays(weights, recording)
     if format == "peft":
         config, adapters = to_peft(edited, {(*prefix, *path): array for path, array in arrays.items()})

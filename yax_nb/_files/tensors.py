@@ -75,12 +75,15 @@ def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
 
 
 def _on_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array):
-        array = jax.random.key_data(array) if _is_key(array) else array
-        # An array keeps its host copy for as long as it lives, so we ask a twin on the same buffers.
-        shards = [shard.data for shard in array.addressable_shards]
-        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    """`np.asarray` would leave a host copy with the array for as long as that lives."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    array = jax.random.key_data(array) if _is_key(array) else array
+    whole = np.empty(array.shape, array.dtype)
+    for shard in (shard for shard in array.addressable_shards if not shard.replica_id):
+        is_here = shard.device.platform == "cpu"
+        whole[shard.index] = np.asarray(shard.data if is_here else jax.device_put(shard.data, may_alias=False))
+    return whole
 
 
 class Tensors(Mapping[str, Any]):

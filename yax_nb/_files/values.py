@@ -190,4 +190,6 @@ def _assembled(cls: Any, parts: dict[str, Any]) -> Any:
             for name, part in parts.items():
                 object.__setattr__(made, name, part)
             return made
-    raise YaxError(f"The edits need the class of a module or a dataclass, and got {names.text_of(cls)}. Pass the class.")
+    raise YaxError(
+        f"The edits need the class of a module or a dataclass, and got {names.text_of(cls)}. Pass the class."
+    )

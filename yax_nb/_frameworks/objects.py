@@ -202,7 +202,8 @@ class ObjectFramework(Framework):
     def require_unedited(self, module: Any) -> None:
         if (self.tag_of(module) or Tag()).homes:
             raise EditError(
-                f"The {type(module).__name__} in it carries edits of its own. Put the unedited module in, and edit it there."
+                f"The {type(module).__name__} in it carries edits of its own. Put the unedited module in, and edit "
+                "it there."
             )
 
     def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
