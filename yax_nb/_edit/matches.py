@@ -33,7 +33,7 @@ class Match(NamedTuple):
     method: str
     kind: str
     is_module: bool
-    label: str  # of what the edit did there
+    label: str  # what a rule chose there
     # For each call around them, "1" for a node that was edited and "0" for one that was not. One if all are alike.
     patterns: tuple[str, ...]
 

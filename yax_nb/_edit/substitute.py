@@ -1,7 +1,6 @@
 """`sub`, in five steps: match, choose an action for each match, anchor them, trace again, and verify."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit import anchors, discovery, gates, modules, notices, verification
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.matches import matches_of
+from yax_nb._edit.choices import Choices, checked_matches
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
@@ -110,8 +109,8 @@ def _query_for(nodes: Sequence[Expr]) -> str:
 def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     plan, old = draft.plan, draft.recording.program
     # Step 2: an action for each match.
-    actions = _actions(draft, nodes, gate)
-    _note_matches(draft, nodes, actions)
+    actions, choices = _actions(draft, nodes, gate)
+    plan.edit = dataclasses.replace(plan.edit, matches=checked_matches(plan.edit, choices, draft.nodes))
     if not actions:
         return draft.recording.mox
     planned = anchors.spread(actions, draft)
@@ -134,8 +133,9 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     return edited.mox
 
 
-def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> dict[Expr, Action]:
+def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[dict[Expr, Action], Choices]:
     planned: dict[Expr, Action] = {}
+    choices: Choices = {}
     gone: set[Expr] = set()
     for node in anchors.forward_twins(nodes, draft):
         if node.parent is None:
@@ -143,33 +143,15 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> dict[E
                 "The selection includes the root, which stands for the traced function and is no call in it. "
                 'Leave it out: add [@ephemeral=false()] to the query, or select the top module with "/*/*".'
             )
-        if gone.isdisjoint(node._ancestry) and (recipe := draft.plan.edit.recipe.choose(node)):
+        if not gone.isdisjoint(node._ancestry):
+            continue
+        choices[node] = recipe = draft.plan.edit.recipe.choose(node)
+        if recipe:
             action = recipe.action(node, draft)
             planned[node] = action = gate(action, node, draft) if gate else action
             if isinstance(action, Instead | Renew):
                 gone.add(node)
-    return planned
-
-
-def _note_matches(draft: Draft, nodes: tuple[Expr, ...], actions: dict[Expr, Action]) -> None:
-    """A record that has its matches is being replayed, and its rule must choose as it did."""
-    edit = draft.plan.edit
-    labels = {node: action.ungated.label for node, action in actions.items()}
-    if not edit.matches:
-        draft.plan.edit = dataclasses.replace(edit, matches=matches_of(labels, draft.nodes))
-        return
-    before, now = defaultdict(set), defaultdict(set)
-    for match in edit.matches:
-        before[match.site].add(match.label)
-    for match in matches_of(
-        {node: labels.get(node, "nothing") for node in nodes if labels.keys().isdisjoint(node._ancestry)}, draft.nodes
-    ):
-        now[match.site].add(match.label)
-    for site in (site for site in now if site in before and now[site] != before[site]):
-        raise EditError(
-            f"The edit of {edit.query} put `{min(before[site])}` at {site}, and in this trace its rule chooses "
-            f"`{min(now[site])}`. Let the rule go by what is the same in every trace, such as `@path`."
-        )
+    return planned, choices
 
 
 def _register(plan: Substitution, node: Expr, anchor: Anchor, action: Action) -> None:

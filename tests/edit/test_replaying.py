@@ -84,7 +84,7 @@ def test_what_cannot_be_told_apart_is_refused():
     with pytest.raises(yax.EditError, match="another number of times"):
         yax.replay(first, yax.make_mox(lambda x: jnp.tanh(jnp.tanh(jnp.tanh(x))))(X))
     by_size = yax.sub("//Dense", yax.rule(lambda _, node: yax.remat() if node.attrs["flops"] > 50 else node), MOX)
-    with pytest.raises(yax.EditError, match=r"put `remat` at Dense.*chooses `nothing`"):
+    with pytest.raises(yax.EditError, match=r"put yax.remat\(\) at Dense.*chooses nothing"):
         yax.replay(by_size, yax.make_mox(MODEL.apply)(VARIABLES, X[:, :1]))
 
 
