@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit import anchors, discovery, gates, modules, notices, verification
-from yax_nb._edit.draft import Draft
 from yax_nb._edit.choices import Choices, checked_matches
+from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
