@@ -5,6 +5,8 @@ VENV ?= .venv
 # `make interop` has an environment of its own, since Gemma brings TensorFlow and needs Python 3.12.
 INTEROP_PYTHON ?= python3.12
 INTEROP_VENV ?= .venv-interop
+# So has its check against PEFT, which brings PyTorch.
+PEFT_VENV ?= .venv-peft
 # `make random-edits` goes on where it stopped. The log is named after the code that is checked, so a change starts anew.
 SEEDS ?= 0:2000
 JOBS ?= 2
@@ -25,7 +27,7 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test random-edits interop lint notebooks bundle benchmarks clean
+.PHONY: help quickstart lab test random-edits interop interop-peft lint notebooks bundle benchmarks clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -44,9 +46,12 @@ test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 random-edits: $(VENV)/.has-test ## check random edits against models written by hand; SEEDS=0:2000 JOBS=2
 	PYTHONPATH=tests $(BIN)/python -m support.random_edits $(SEEDS) --jobs $(JOBS) --log $(RANDOM_LOG)
 
-interop: ## check each operation on Gemma, Transformers and Diffusers; needs Python 3.12
+interop: $(if $(ONLY),,interop-peft) ## check against Gemma, Transformers, Diffusers and PEFT; needs Python 3.12
 	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop
 	$(INTEROP_VENV)/bin/python -m interop $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
+
+interop-peft: $(PEFT_VENV)/.has-peft ## check only PEFT's format, with PyTorch; downloads distilgpt2 and a small BERT
+	HF_HUB_OFFLINE=$${HF_HUB_OFFLINE:-0} $(PEFT_VENV)/bin/python -m pytest interop/test_peft.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/ruff check .
@@ -75,6 +80,12 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
 
 $(VENV)/.has-interop: pyproject.toml interop/excludes.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[interop]' --excludes interop/excludes.txt
+	@touch $@
+
+# With pip, whose settings may name a CPU build of PyTorch.
+$(PEFT_VENV)/.has-peft: pyproject.toml interop/peft-requirements.txt
+	test -x $(PEFT_VENV)/bin/pip || $(PYTHON) -m venv $(PEFT_VENV)
+	$(PEFT_VENV)/bin/python -m pip install --quiet --editable . --requirement interop/peft-requirements.txt
 	@touch $@
 
 $(BIN)/uv:

@@ -6,6 +6,6 @@ from pathlib import Path
 
 from pytest import ExitCode
 
-command = [sys.executable, "-m", "pytest", str(Path(__file__).parent), *sys.argv[1:]]
+command = [sys.executable, "-m", "pytest", str(Path(__file__).with_name("test_cells.py")), *sys.argv[1:]]
 codes = {subprocess.call([*command, "-m", part]) for part in ("gemma", "not gemma")}
 sys.exit(max(codes - {ExitCode.NO_TESTS_COLLECTED}, key=abs, default=ExitCode.NO_TESTS_COLLECTED))

@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ["USE_TF"] = "0"  # Gemma brings TensorFlow, which Transformers would take seconds to import.
 # The models are tiny, so nearly all of the time goes into compiling them.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -324,6 +324,20 @@ def test_an_adapter_that_peft_cannot_express_is_refused(model, query, message, t
     assert not (tmp_path / "peft").exists()
 
 
+class Tied(nn.Module):
+    def setup(self):
+        self.embed, self.head = nn.Embed(4, 4), nn.Dense(4, use_bias=False)
+
+    def __call__(self, x):
+        x = self.embed(x.argmax(-1))
+        return self.head.apply({"params": {"kernel": self.embed.embedding.T}}, x)
+
+
+def test_a_tied_head_is_refused(tmp_path):
+    with pytest.raises(yax.YaxError, match=r"tied head.*merge_and_unload"):
+        yax.load(write(tmp_path, tensors_for({"head": 2}), target_modules=["head"]), *traced(Tied()))
+
+
 def test_a_name_in_two_models_is_refused(base, tmp_path):
     both = yax.make_mox(lambda pair: MODEL.apply(pair["a"], X) - MODEL.apply(pair["b"], X))
     pair = {"a": base[1], "b": base[1]}

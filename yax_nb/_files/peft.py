@@ -129,9 +129,11 @@ def _require_all_or_none(layer: Layer, others: set[KeyPath], adapters: Collectio
 
 def _adapted_names(keys: Collection[str]) -> set[str]:
     if others := [key for key in keys if not _KEY.fullmatch(key)]:
+        is_copy = all(key.endswith((".base_layer.weight", ".base_layer.bias")) for key in others)
+        fix = "If those were not trained, save with `save_embedding_layers=False`." if is_copy else MERGE_THERE
         raise EditError(
             f"adapter_model.safetensors has {_some(others)}, and only `base_model.model.<module>.lora_A.weight` and "
-            f"`lora_B.weight` load here: no embeddings, biases or whole modules. {MERGE_THERE}"
+            f"`lora_B.weight` load here: no embeddings, biases or whole modules. {fix}"
         )
     if not keys:
         raise EditError("adapter_model.safetensors has no tensors. Save the adapter again.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from yax_nb._edit import contractions
 from yax_nb._edit.contractions import Contraction
+from yax_nb._edit.storage import root_of
 from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._tree.naming import kind_of
@@ -36,7 +37,7 @@ class Layer:
 
     def require_plain(self, fix: str) -> None:
         if fault := self._fault():
-            raise EditError(f"PEFT has no adapter like `lora` on {self.calls[0].xpath}: {fault}. {fix}")
+            raise EditError(f"An adapter on {self.calls[0].xpath} cannot go to or from PEFT: {fault}. {fix}")
 
     def _fault(self) -> str | None:
         first, kernels = self.products[0], {each.origin.stored for each in self.products}
@@ -47,10 +48,9 @@ class Layer:
             return f"several kernels go by the name {self.name}, as they do in a trace of two models"
         if any(call.entrypoint != "__call__" for call in self.calls):
             return "the module is used through another method than `__call__`, as an embedding that is also the head is"
-        if not any(weight.path[:-1] == self.path for weight in weights):
+        prefix = module_frame(self.calls[0]).model.prefix  # a module that is applied to weights that it is handed
+        if not any(w.path[:-1] == self.path and (not prefix or root_of(w, prefix)) for w in weights):
             return "its kernel is another module's, as a tied head's is"
-        if any(weight.argument is None for weight in weights) and module_frame(self.calls[0]).model.prefix:
-            return "its kernel is borrowed from another module, as a tied head's is"
         roles, axes, shape = first.roles, first.origin.axes, first.origin.stored.value.shape
         if axes is not None and (roles.batch or len(axes) != len(shape)):
             return f"its kernel {shape} is a stack, as under `scan` or `vmap`, and PEFT needs a name for each layer"

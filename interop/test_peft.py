@@ -1,0 +1,256 @@
+"""Adapters go to and from the real PEFT, on the CPU. Run it with `make interop-peft`; it downloads two models."""
+
+import copy
+import dataclasses
+import functools
+import json
+import warnings
+
+import jax
+import numpy as np
+import optax
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file
+from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
+
+import yax_nb as yax
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::yax_nb.YaxWarning")
+TOLERANCE = 1e-4  # absolute, in each logit
+
+IDS = np.array([[101, 464, 2068, 7586, 2183, 1625, 262, 102], [101, 40, 588, 284, 4483, 290, 1100, 102]])
+TEXT = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
+FEW = {"input_ids": IDS % 40, "attention_mask": np.ones_like(IDS)}
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+SMALL |= {"initializer_range": 0.2, "vocab_size": 40}
+SEQ2SEQ = {"d_model": 16, "vocab_size": 40, "init_std": 0.2, "pad_token_id": 0} | {
+    f"{half}_{field}": size
+    for half in ("encoder", "decoder")
+    for field, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+# Each has its class, its name on the Hub or a small configuration, and its inputs.
+MODELS = {
+    "distilgpt2": ("GPT2LMHeadModel", "distilbert/distilgpt2", TEXT),
+    "minilm": ("BertForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2", TEXT),
+    "bert": ("BertForMaskedLM", SMALL, FEW),
+    "llama": ("LlamaForCausalLM", SMALL, FEW),
+    "bart": ("BartForConditionalGeneration", SEQ2SEQ, FEW | {"decoder_input_ids": IDS % 30}),
+    "vit": (
+        "ViTForImageClassification",
+        SMALL | {"image_size": 6, "patch_size": 3},
+        {"pixel_values": normal(2, 3, 6, 6)},
+    ),
+}
+
+
+class Pair:
+    """One model in both frameworks."""
+
+    def __init__(self, name):
+        kind, source, self.inputs = MODELS[name]
+        theirs, ours = getattr(transformers, kind), getattr(transformers, f"Flax{kind}")
+        torch.manual_seed(0)
+        self._torch = (
+            theirs.from_pretrained(source) if isinstance(source, str) else theirs(theirs.config_class(**source))
+        )
+        self.flax = ours(self._torch.config)
+        self.params = convert_pytorch_state_dict_to_flax(self._torch.state_dict(), self.flax)
+        # PyTorch also lists a tied head.
+        known = dict(jax.tree.leaves_with_path(self.params))
+        self.params = jax.tree.map_with_path(lambda path, _: known[path], self.flax.params)
+        self.mox = yax.make_mox(lambda params: self.flax(**self.inputs, params=params).logits)(self.params)
+        self.plain = self.logits(self._torch)
+
+    def torch(self):
+        return copy.deepcopy(self._torch)
+
+    def logits(self, model):
+        inputs = {name: torch.tensor(x) for name, x in self.inputs.items()}
+        with torch.no_grad():
+            return model.eval()(**inputs).logits.numpy()
+
+    def require_same(self, ours, model):
+        """Goes by float64: GPT-2's logits are near 100, where PyTorch's own rounding takes up half the tolerance."""
+        single, theirs = self.logits(model), self.logits(model.double())
+        error, effect = np.abs(ours - theirs).max(), np.abs(theirs - self.plain).max()
+        print(f"\neffect {effect:.2g}, error {error:.2g}, against float32 {np.abs(ours - single).max():.2g}")
+        assert effect > 100 * TOLERANCE
+        assert error <= TOLERANCE
+
+
+pair = functools.cache(Pair)
+
+
+def train(edited, weights, steps=5):
+    """Lowers the logits' mean square with Adam, in the adapters alone."""
+    adapters, rest = yax.split("//LoRA", edited, weights)
+    optimiser = optax.adam(1e-3)
+
+    @jax.jit
+    def step(adapters, state, rest):
+        grads = jax.grad(lambda adapters: (edited(yax.join(adapters, rest)) ** 2).mean())(adapters)
+        updates, state = optimiser.update(grads, state)
+        return optax.apply_updates(adapters, updates), state
+
+    state = optimiser.init(adapters)
+    for _ in range(steps):
+        adapters, state = step(adapters, state, rest)
+    return yax.join(adapters, rest)
+
+
+def load_in_peft(model, folder):
+    """Also checks that PEFT uses each tensor, needs no other, and has nothing to say."""
+    with warnings.catch_warnings(action="error"):
+        loaded = peft.PeftModel.from_pretrained(model, folder)
+    taken = peft.get_peft_model_state_dict(loaded, save_embedding_layers=False)
+    assert taken.keys() == load_file(folder / "adapter_model.safetensors").keys()
+    return loaded
+
+
+def made_by_peft(model, folder, **fields):
+    tuned = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "lora_alpha": 6, **fields}))
+    torch.manual_seed(1)
+    for name, weight in tuned.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.02)
+    tuned.save_pretrained(folder)
+    return tuned
+
+
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("distilgpt2", {"//FlaxConv1D": (4, 16)}),
+        ("minilm", {"//Dense[@name='query' or @name='value']": (4, 8), "//Dense[@name='classifier']": (1, 0.5)}),
+        ("bert", {"//FlaxBertOutput": (2, None), "//FlaxBertSelfAttention/Dense": (3, 20)}),
+        ("llama", {"//Dense": (2, 8)}),
+        ("bart", {"//FlaxBartAttention/Dense": (2, 8)}),
+        ("vit", {"//Conv": (3, 30), "//Dense": (2, 8)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_adapters_trained_here_run_in_peft(name, edits, tmp_path):
+    model = pair(name)
+    edited = functools.reduce(lambda mox, query: yax.sub(query, yax.lora(*edits[query]), mox), edits, model.mox)
+    weights = train(edited, yax.migrate(edited, model.params))
+    yax.save(tmp_path / "tuned", edited, weights, format="peft")
+    model.require_same(edited(weights), load_in_peft(model.torch(), tmp_path / "tuned"))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("distilgpt2", {"task_type": "CAUSAL_LM"}),
+        ("distilgpt2", {"target_modules": "all-linear"}),
+        ("minilm", {}),
+        ("minilm", {"target_modules": ["dense", "key", "classifier"]}),
+        ("bert", {"target_modules": r".*layer\.\d+\.(?!attention).*dense", "use_rslora": True}),
+        ("bert", {"target_modules": ["dense"], "exclude_modules": ["attention.output.dense"]}),
+        ("bert", {"layers_to_transform": [1]}),
+        ("bert", {"layers_to_transform": 0, "layers_pattern": "layer"}),
+        ("bert", {"rank_pattern": {"value": 2}, "alpha_pattern": {r"1\.attention.*": 20, "^query": 1}}),
+        *[("llama", {"init_lora_weights": start}) for start in (False, "gaussian", "eva", "orthogonal", "nora")],
+        ("bart", {"task_type": "SEQ_2_SEQ_LM"}),
+        ("vit", {"target_modules": ["projection"]}),
+    ],
+    ids=str,
+)
+def test_pefts_adapters_run_here(name, fields, tmp_path):
+    model = pair(name)
+    made_by_peft(model.torch(), tmp_path, **fields)
+    edited, weights = yax.load(tmp_path, model.mox, model.params)
+    model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path))
+
+
+def test_an_adapter_on_an_untied_head_loads_without_the_heads_copy(tmp_path):
+    model = pair("llama")
+    tuned = made_by_peft(model.torch(), tmp_path, target_modules=["lm_head"])
+    with pytest.raises(yax.YaxError, match="`save_embedding_layers=False`"):
+        yax.load(tmp_path, model.mox, model.params)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    edited, weights = yax.load(tmp_path, model.mox, model.params)
+    model.require_same(edited(weights), tuned)
+
+
+def test_pefts_adapter_generates_the_same_tokens(tmp_path):
+    model, options = pair("distilgpt2"), {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 50256}
+    tuned = made_by_peft(model.torch(), tmp_path, lora_alpha=64).eval()
+    generate = yax.make_mox(lambda params: model.flax.generate(**TEXT, params=params, **options).sequences)
+    edited, weights = yax.load(tmp_path, generate(model.params), model.params)
+    inputs = {name: torch.tensor(x) for name, x in TEXT.items()}
+    expected = tuned.generate(**inputs, **options)
+    assert not torch.equal(expected, model.torch().generate(**inputs, **options))
+    np.testing.assert_array_equal(edited(weights), expected)
+    yax.save(tmp_path / "back", edited, weights, format="peft")
+    assert torch.equal(load_in_peft(model.torch(), tmp_path / "back").generate(**inputs, **options), expected)
+
+
+def test_bfloat16_goes_both_ways(tmp_path):
+    model = pair("llama")
+    made_by_peft(model.torch(), tmp_path / "wide").to(torch.bfloat16).save_pretrained(tmp_path / "narrow")
+    edited, weights = yax.load(tmp_path / "narrow", model.mox, model.params)
+    narrow = jax.tree.map(lambda leaf: leaf.astype("bfloat16"), yax.split("//LoRA", edited, weights)[0])
+    yax.save(tmp_path / "back", edited, narrow, format="peft")
+    for folder in ("narrow", "back"):
+        model.require_same(edited(weights), load_in_peft(model.torch(), tmp_path / folder))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"use_dora": True}, "`use_dora`"),
+        ({"lora_bias": True}, "`lora_bias`"),
+        ({"bias": "lora_only"}, "`bias`"),
+        ({"modules_to_save": ["transform"]}, "`modules_to_save`"),
+        ({"trainable_token_indices": [3]}, "`trainable_token_indices`"),
+        ({"layer_replication": [(0, 2), (1, 2)]}, "`layer_replication`"),
+        *[({"init_lora_weights": start}, "`init_lora_weights`") for start in ("pissa", "olora", "mica")],
+        ({"target_modules": ["word_embeddings"]}, "no embeddings"),
+        ({"target_modules": ["decoder"]}, "tied head"),
+    ],
+    ids=str,
+)
+def test_what_peft_does_beyond_lora_is_refused(fields, message, tmp_path):
+    model = pair("bert")
+    made_by_peft(model.torch(), tmp_path, **fields)
+    with pytest.raises(yax.YaxError, match=message):
+        yax.load(tmp_path, model.mox, model.params)
+
+
+def test_no_field_of_pefts_is_passed_over_unless_it_changes_nothing(tmp_path):
+    model = pair("llama")
+    expected = model.logits(made_by_peft(model.torch(), tmp_path))
+    config, passed = json.loads((tmp_path / "adapter_config.json").read_text()), set()
+    for field in dataclasses.fields(peft.LoraConfig):
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config | {field.name: [[1]]}))
+        try:
+            edited, weights = yax.load(tmp_path, model.mox, model.params)
+        except yax.YaxError as error:
+            assert f"`{field.name}`" in str(error)
+        else:
+            passed.add(field.name)
+    np.testing.assert_allclose(edited(weights), expected, atol=TOLERANCE)
+    assert passed == {
+        *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+        *("eva_config", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
+    }
+
+
+def test_a_class_with_another_prefix_fails_loudly_on_both_sides(tmp_path):
+    model = pair("llama")
+    made_by_peft(model.torch().model, tmp_path / "bare")
+    with pytest.raises(yax.YaxError, match="another prefix"):
+        yax.load(tmp_path / "bare", model.mox, model.params)
+    edited = yax.sub("//Dense[@name='q_proj']", yax.lora(2), model.mox)
+    yax.save(tmp_path / "ours", edited, yax.migrate(edited, model.params), format="peft")
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(model.torch().model, tmp_path / "ours")
