@@ -1,6 +1,7 @@
 """Edits as data: a recipe with its arguments, and the record of one `sub`."""
 
 import dataclasses
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
@@ -9,6 +10,7 @@ import jax
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.literals import Verbatim, python_call
+from yax_nb._edit.matches import Match
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._query.xpath import XPath
@@ -20,7 +22,7 @@ from yax_nb._tree.nodes import Expr, Mox
 class Recipe:
     """What `lora`, `call` and their kin return. A subclass is a frozen dataclass of that function's arguments."""
 
-    label = "recipe"  # the name of that function
+    label = "recipe"  # the name of that function, by which it is printed and saved
 
     def __init_subclass__(cls) -> None:
         dataclass(cls, frozen=True, eq=False, repr=False)  # type: ignore[call-overload]
@@ -32,7 +34,8 @@ class Recipe:
     def action(self, node: Expr, draft: Draft) -> Action:
         """What to do at one match. Matches that are to be treated alike get the same object.
 
-        A recipe that does the same everywhere is its own action, and needs only a `run`.
+        The weights that it adds or drops go into `draft.plan`. A recipe that does the same everywhere
+        is its own action, and needs only a `run`.
         """
         assert isinstance(self, Action)
         return self
@@ -42,6 +45,9 @@ class Recipe:
         """Those that are not at their defaults."""
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
         return {each.name: value for each, value in values if value is not each.default}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in dataclasses.fields(self))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         required = [each.name for each in dataclasses.fields(self) if each.default is dataclasses.MISSING]  # type: ignore[arg-type]
@@ -69,6 +75,8 @@ class Edit:
     resize: bool = False
     missing_ok: bool = False
     iterations: Iterations = None
+    matches: tuple[Match, ...] = ()
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # tells it from an equal `sub`
 
     def __repr__(self) -> str:
         options = {name: getattr(self, name) for name in ("resize", "missing_ok", "iterations")}

@@ -62,6 +62,11 @@ class Model:
     # Where modules share one path: for each name below it, the name of the module that declared it.
     declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
 
+    @property
+    def keeps_weights_apart(self) -> bool:
+        """Whether its weights are a dict that is passed beside it, and its calls declare them."""
+        return self.location is None
+
 
 class Host:
     """A method of a live module, about to be called."""
@@ -180,13 +185,21 @@ class Objects(Protocol):
 
 
 class Framework:
-    """One library of modules. A framework implements what concerns it, and the defaults say that it has none."""
+    """One library of modules. A framework implements what concerns it, and the defaults say that it has none.
+
+    All write "Modules and calls", `settings` and `adapter`. One with mutable objects writes "State". Then each
+    writes one of the last two sections.
+    """
 
     name: str
     namespace: str  # the module that has its `Module`
     library: types.ModuleType  # lines in it are not the user's
     evaluation = ""  # what to call on a module to put it in that mode
+    adds_by_subclass = False  # a module that gains a part is of a subclass, even in a trace
     bridge = ""  # how to write a module of another framework as one of this
+
+    def __reduce__(self) -> str:
+        return "FRAMEWORK"
 
     # Modules and calls
 
@@ -200,6 +213,12 @@ class Framework:
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         """Makes the traced call, and meanwhile hands each call of a module to `listener().module`."""
         raise NotImplementedError
+
+    def as_module(self, fn: Any, kwargs: Kwargs, edited: Callable[..., Any], migrate: Callable[..., Any]) -> Any:
+        """Undoes `as_function`, with `edited` in place of `fn`. None if `fn` is not of ours.
+
+        `kwargs` are those of the traced call, and `migrate(variables, key)` converts what `init` gives.
+        """
 
     def bridged(self, host: Host) -> Host:
         """For another framework's module that builds one of ours: the same, but what it builds is followed."""
@@ -272,6 +291,20 @@ class Framework:
     def is_fixed(self, name: str, has_parts: bool) -> bool:
         """Whether a module with weights reads this field only when it is built."""
         return False
+
+    # Modules in files
+
+    def can_assemble(self, cls: type) -> bool:
+        """Whether it is a class of modules, or of what they hold."""
+        raise NotImplementedError
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        """All that tells it from others of its class."""
+        raise NotImplementedError
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        """Undoes `parts`."""
+        raise NotImplementedError
 
     # Weights in dicts
 

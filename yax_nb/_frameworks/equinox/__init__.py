@@ -18,6 +18,11 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 
 class _Equinox(EquinoxCalls):
     library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
+    adds_by_subclass = True
+
+    def is_fixed(self, name: str, has_parts: bool) -> bool:
+        is_bias_flag = name.startswith("use_") and name.endswith("_bias")
+        return is_bias_flag or name == "depth" or super().is_fixed(name, has_parts)
 
     def is_own_scope(self, name: str) -> bool:
         return name.startswith("eqx.")
@@ -48,6 +53,18 @@ class _Equinox(EquinoxCalls):
                 "with `eqx.tree_at`, and make the state anew."
             )
         return self.copy(jax.tree.map(place, module), (self.tag_of(module) or Tag())._replace(is_added=True))
+
+    def can_assemble(self, cls: type) -> bool:
+        return issubclass(cls, eqx.Module) and not self.is_plumbing(cls)
+
+    def parts(self, value: Any) -> dict[str, Any]:
+        self.require_unedited(value)
+        return {name: part for name, part in vars(value).items() if not name.startswith("__")}
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        module: Any = object.__new__(cls)
+        vars(module).update(parts)
+        return self.copy(module, None)
 
     def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
         return self.retag(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
