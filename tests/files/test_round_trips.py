@@ -8,7 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax.training.train_state import TrainState
 from safetensors.numpy import load_file
 from support.checks import KEY, assert_near, assert_tight, normal, randomised
 from support.kits import WIDTH, Layer, kit_of
@@ -91,6 +93,7 @@ def test_nnx_layers_keep_their_streams_statistics_and_sharing(tmp_path):
     net, rngs = kit_of("nnx").model("normed"), nnx.Rngs(4)
     shared = nnx.Linear(WIDTH, WIDTH, precision=jax.lax.Precision.HIGHEST, rngs=rngs)
     new = nnx.Sequential(shared, nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(WIDTH, rngs=rngs), nnx.tanh, shared)
+    new.attention = nnx.MultiHeadAttention(2, WIDTH, rngs=rngs)  # has many settings
     new.eval()
     edited = yax.sub("//*[@name='dense']", new, net.mox)
     trained = net.migrated(edited).shaken()
@@ -163,6 +166,17 @@ def test_names_do_not_depend_on_where_a_trace_takes_the_weights(tmp_path):
     assert params["layers_0"]["kernel"] is VARIABLES["params"]["layers_0"]["kernel"]
     edited, variables = yax.load(yax.save(tmp_path, edited, params), MOX)
     assert_near(edited(variables, X), by_hand(TRAINED))
+
+
+def test_a_training_step_takes_the_params_and_not_the_optimisers_state(tmp_path):
+    def step(state):
+        return state.apply_gradients(grads=jax.grad(lambda p: MODEL.apply({"params": p}, X).sum())(state.params))
+
+    state = TrainState.create(apply_fn=None, params=VARIABLES["params"], tx=optax.sgd(0.1, momentum=0.9))
+    edited, params = yax.load(yax.save(tmp_path, TUNED, ADAPTERS), yax.make_mox(step)(state), state.params)
+    assert_identical(params, TRAINED["params"])
+    with pytest.raises(yax.EditError, match="Pass the params alone"):
+        yax.save(tmp_path, edited, TrainState.create(apply_fn=None, params=params, tx=state.tx))
 
 
 def test_of_two_models_in_a_call_the_edited_one_gets_the_weights(tmp_path):

@@ -43,7 +43,7 @@ def _jax() -> Iterator[tuple[str, Any]]:
             if callable(value) and is_own and not _EFFECTS.search(name):
                 yield f"jax.{path}.{name}", value
                 if isinstance(value, enum.EnumType):
-                    yield from ((f"jax.{path}.{name}.{key}", each) for key, each in value.__members__.items())
+                    yield from ((f"jax.{path}.{name}.{key}", getattr(value, key)) for key in value.__members__)
 
 
 def _layers() -> Iterator[tuple[str, Any]]:
@@ -85,9 +85,8 @@ def text_of(value: Any, longest: int | None = _LONGEST) -> str:
 
 
 def _is_defined_as(value: Any, name: str) -> bool:
-    home = getattr(value, "__globals__", None) or getattr(
-        sys.modules.get(getattr(value, "__module__", "")), "__dict__", {}
-    )
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    home: Any = getattr(value, "__globals__", None) or getattr(module, "__dict__", {})
     if home.get(name) is value:  # perhaps behind decorators
         return not getattr(inspect.unwrap(value), "__closure__", None)
     if name in home or not name.isidentifier():

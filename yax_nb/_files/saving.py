@@ -15,7 +15,7 @@ from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 from yax_nb._weights.locating import prefix_of, shapes_at
 from yax_nb._weights.migration import edited_places
 
@@ -73,6 +73,11 @@ def _arrays(weights: Any, recording: Recording) -> tuple[KeyPath, dict[KeyPath, 
     if not given:
         raise EditError("`weights` holds no array. To save the edits alone, leave it out.")
     prefix = prefix_in(weights, recording)
+    if any(starts_with(mirror, prefix) for plan in plans_of(recording) for mirror in plan.mirrors):
+        raise EditError(
+            "These weights come with an optimiser's state, which `load` could not migrate. Pass the params alone, "
+            "and keep that state with Orbax."
+        )
     known = shapes_at(recording.signature, prefix)
     if unknown := [path_text(path) for path in given if path not in known]:
         raise EditError(

@@ -115,7 +115,7 @@ class Tensors(Mapping[str, Any]):
             raise damaged(self.file, f"{name}: {error}") from None
 
 
-def _restored(data: np.ndarray, note: str | None) -> Any:
+def _restored(data: Any, note: str | None) -> Any:
     if note is None:
         return data
     if note == _WEAK:  # an update keeps the weak type, which no public function sets

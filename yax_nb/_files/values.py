@@ -48,7 +48,7 @@ class Writer:
         return [entry["function"] for entry in entries]
 
     def fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """By name, as the reader goes: shared objects are numbered in that order, and an editor may sort keys."""
+        """In sorted order, as the reader goes: shared objects are numbered, and an editor may move keys."""
         written = {name: self.value(fields[name]) for name in sorted(fields)}
         return {name: written[name] for name in fields}
 

@@ -96,13 +96,13 @@ class _Linen(Framework):
         return lifted_class(type(module)), {name: x for name, x in fields.items() if x is not defaults[name]}
 
     def can_assemble(self, cls: type) -> bool:
-        return issubclass(cls, nn.Module)
+        return issubclass(cls, nn.Module | nn.FrozenDict)
 
     def parts(self, value: Any) -> dict[str, Any]:
-        return self.settings(self.adopt(value)[0])[1]
+        return self.settings(self.adopt(value)[0])[1] if self.is_module(value) else {"items": value.unfreeze()}
 
     def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
-        return cls(**parts, parent=None)
+        return cls(**parts, parent=None) if issubclass(cls, nn.Module) else cls(parts["items"])
 
     def is_box(self, value: Any) -> bool:
         return isinstance(value, meta.AxisMetadata)
