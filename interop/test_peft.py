@@ -9,7 +9,6 @@ import warnings
 import jax
 import numpy as np
 import optax
-import peft
 import pytest
 import torch
 import transformers
@@ -17,6 +16,9 @@ from safetensors.numpy import load_file
 from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
 
 import yax_nb as yax
+
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it asks for Transformers 5, without Flax
+    import peft
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::yax_nb.YaxWarning")
 TOLERANCE = 1e-4  # absolute, in each logit
@@ -254,3 +256,13 @@ def test_a_class_with_another_prefix_fails_loudly_on_both_sides(tmp_path):
     yax.save(tmp_path / "ours", edited, yax.migrate(edited, model.params), format="peft")
     with pytest.raises(ValueError, match="not found in the base model"):
         peft.PeftModel.from_pretrained(model.torch().model, tmp_path / "ours")
+
+
+def test_load_adapter_lists_the_names_that_pytorch_lacks(tmp_path):
+    model = pair("llama")
+    edited = yax.sub("//Dense[@name='q_proj']", yax.lora(2), model.mox)
+    yax.save(tmp_path, edited, yax.migrate(edited, model.params), format="peft")
+    shorter = model.torch()
+    del shorter.model.layers[1]
+    result = peft.PeftModel.from_pretrained(shorter, tmp_path).load_adapter(tmp_path, "again")
+    assert [".layers.1." in key for key in result.unexpected_keys] == [True, True]

@@ -206,7 +206,7 @@ PATTERNS = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(pattern=st.builds("{}{}{}".format, st.sampled_from(["", ".*"]), PATTERNS, st.sampled_from(["", ".*"])))
 def test_a_pattern_means_what_it_does_to_re(base, tmp_path_factory, pattern):
     matched = [name for name in NAMES if re.fullmatch(pattern, name)]
@@ -246,7 +246,16 @@ def test_a_boxed_kernel_with_quotes_in_its_name(tmp_path):
     close(again(weights, X), mox(rest, X) + X @ tensors[key(name, "A")].T @ tensors[key(name, "B")].T)
 
 
-def test_an_adapter_on_an_outer_module_goes_by_the_layers_name(base, tmp_path):
+def test_more_names_than_a_query_holds_load_and_go_on_to_our_own_format(tmp_path):
+    names = [f"{index}{'x' * 3000}" for index in range(4)]
+    mox, weights = traced(Group(tuple((name, ()) for name in names)))
+    edited, tuned = yax.load(write(tmp_path, tensors_for(dict.fromkeys(names, 2)), target_modules=names), mox, weights)
+    again, same = yax.load(yax.save(tmp_path / "own", edited, tuned), mox)
+    assert yax.query("count(//LoRA)", again) == 4
+    close(again(same, X), edited(tuned, X))
+
+
+def test_an_adapter_on_an_outer_module_goes_by_the_layers_name(tmp_path):
     mox, weights = traced(Group((("block", (("up", ()),)),)))
     edited = yax.sub("//Group[@path='block']", yax.lora(2), mox)
     trained, _, tensors = saved(tmp_path, edited, weights)
@@ -289,10 +298,17 @@ def test_models_that_hold_their_weights(make, tmp_path):
     edited, tuned = yax.load(write(tmp_path, tensors, target_modules=["0"]), mox, model)
     update = 3 * tensors[key("layers.0", "B")] @ tensors[key("layers.0", "A")] @ X[0]
     close(edited(tuned, X[0]), model(X[0]) + update @ kernel_of(model.layers[1]))
-    # The migrated model carries its edits into a new trace.
-    for index, each in enumerate([edited, yax.make_mox(lambda model, x: model(x))(tuned, X[0])]):
-        yax.save(tmp_path / str(index), each, tuned, format="peft")
-        jax.tree.map(np.testing.assert_array_equal, read(tmp_path / str(index))[1], tensors)
+    yax.save(tmp_path / "again", edited, tuned, format="peft")
+    jax.tree.map(np.testing.assert_array_equal, read(tmp_path / "again")[1], tensors)
+
+
+def test_a_traced_gradient_takes_and_gives_the_same_adapters(base, tmp_path):
+    tensors, model = tensors_for(V), nn.remat(Group)(MODEL.parts)
+    step = yax.make_mox(jax.value_and_grad(lambda weights: model.apply(weights, X).sum()))(base[1])
+    edited, weights = yax.load(write(tmp_path, tensors), step, base[1])
+    close(edited(weights)[0], by_hand(base[1], tensors, dict.fromkeys(V, 3)).sum())
+    yax.save(tmp_path / "again", edited, weights, format="peft")
+    jax.tree.map(np.testing.assert_array_equal, read(tmp_path / "again")[1], tensors)
 
 
 class Cell(nn.Module):

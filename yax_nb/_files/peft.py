@@ -14,6 +14,7 @@ from yax_nb._errors import EditError
 from yax_nb._files import peft_config
 from yax_nb._files.peft_config import MERGE_THERE, Config, Scaling
 from yax_nb._files.peft_layers import Layer, layers_of
+from yax_nb._query.xpath import XPath
 from yax_nb._recipes.lora import NAME, lora
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.naming import quote
@@ -58,8 +59,8 @@ def from_peft(
             _require_fit(_key(layer.name, which), tensors, shape)
         groups[scaling].append(layer)
     for scaling, group in groups.items():
-        paths = " or ".join(f"@path={quote(path_text(layer.path))}" for layer in group)
-        mox = sub(f"//module_call[{paths}][not(@helper)]", lora(*scaling), mox)
+        paths = tuple(path_text(layer.path) for layer in group)
+        mox = sub(XPath("//module_call[@path=$paths][not(@helper)]", paths=paths), lora(*scaling), mox)
     arrays = {}
     for layer in (layer for layer in layers_of(mox).values() if layer.name in names):
         for which, weight in _pair(layer).items():
