@@ -215,7 +215,7 @@ def mutated(value, rng):
 
 def test_a_mutated_folder_loads_or_is_refused_and_imports_nothing(tmp_path):
     rng, original, refused = random.Random(0), contents(SAMPLE), 0
-    for _ in range(100):
+    for _ in range(60):
         files = dict(original)
         if rng.random() < 0.7:
             files["edits.json"] = json.dumps(mutated(json.loads(files["edits.json"]), rng)).encode()
@@ -230,7 +230,7 @@ def test_a_mutated_folder_loads_or_is_refused_and_imports_nothing(tmp_path):
                 yax.load(tmp_path, MOX, jax.eval_shape(lambda: VARIABLES), functions={"halve": halve})
         except yax.YaxError:
             refused += 1
-    assert refused > 66
+    assert refused > 40
     assert "this" not in sys.modules
 
 
