@@ -8,7 +8,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax.training.train_state import TrainState
 from safetensors.numpy import load_file
 from support.checks import KEY, assert_near, assert_tight, normal, randomised
 from support.kits import WIDTH, Layer, kit_of
@@ -91,6 +93,7 @@ def test_nnx_layers_keep_their_streams_statistics_and_sharing(tmp_path):
     net, rngs = kit_of("nnx").model("normed"), nnx.Rngs(4)
     shared = nnx.Linear(WIDTH, WIDTH, precision=jax.lax.Precision.HIGHEST, rngs=rngs)
     new = nnx.Sequential(shared, nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(WIDTH, rngs=rngs), nnx.tanh, shared)
+    new.attention = nnx.MultiHeadAttention(2, WIDTH, rngs=rngs)  # has many settings
     new.eval()
     edited = yax.sub("//*[@name='dense']", new, net.mox)
     trained = net.migrated(edited).shaken()
@@ -128,7 +131,22 @@ def test_arguments_keep_their_types(tmp_path):
         seen.append(kept)
         return x
 
-    plain = [None, True, 1, 1.0, -0.0, float("inf"), 2j, "é", (1, [2]), {2: "b", 1: "a"}, {3}, slice(1, None), ..., range(3)]
+    plain = [
+        None,
+        True,
+        1,
+        1.0,
+        -0.0,
+        float("inf"),
+        2j,
+        "é",
+        (1, [2]),
+        {2: "b", 1: "a"},
+        {3},
+        slice(1, None),
+        ...,
+        range(3),
+    ]
     plain += [jnp.bfloat16, np.float16, np.dtype("int8"), float, jax.P("x", None), Settings(0.5), Pair(1, 2)]
     arrays = [np.arange(6.0).reshape(2, 3).T, np.float32(2), jnp.full(2, 0.5), jnp.zeros((0, 2)), np.ones(2, ">f4")]
     arrays += [jnp.arange(3).astype(dtype) for dtype in (jnp.int4, jnp.float8_e4m3fn, bool, jnp.complex64)]
@@ -148,6 +166,17 @@ def test_names_do_not_depend_on_where_a_trace_takes_the_weights(tmp_path):
     assert params["layers_0"]["kernel"] is VARIABLES["params"]["layers_0"]["kernel"]
     edited, variables = yax.load(yax.save(tmp_path, edited, params), MOX)
     assert_near(edited(variables, X), by_hand(TRAINED))
+
+
+def test_a_training_step_takes_the_params_and_not_the_optimisers_state(tmp_path):
+    def step(state):
+        return state.apply_gradients(grads=jax.grad(lambda p: MODEL.apply({"params": p}, X).sum())(state.params))
+
+    state = TrainState.create(apply_fn=None, params=VARIABLES["params"], tx=optax.sgd(0.1, momentum=0.9))
+    edited, params = yax.load(yax.save(tmp_path, TUNED, ADAPTERS), yax.make_mox(step)(state), state.params)
+    assert_identical(params, TRAINED["params"])
+    with pytest.raises(yax.EditError, match="Pass the params alone"):
+        yax.save(tmp_path, edited, TrainState.create(apply_fn=None, params=params, tx=state.tx))
 
 
 def test_of_two_models_in_a_call_the_edited_one_gets_the_weights(tmp_path):
@@ -196,7 +225,9 @@ def test_boxed_bfloat16_loads_onto_the_shardings_of_what_it_replaces(tmp_path):
     for given in (weights, None):
         _, loaded = yax.load(tmp_path, mox, given)
         assert_identical(loaded, trained)
-        for array, sharding in zip(jax.tree.leaves(loaded), jax.tree.leaves(nn.get_sharding(loaded, mesh)), strict=True):
+        for array, sharding in zip(
+            jax.tree.leaves(loaded), jax.tree.leaves(nn.get_sharding(loaded, mesh)), strict=True
+        ):
             assert array.sharding.is_equivalent_to(sharding, array.ndim)
 
 
