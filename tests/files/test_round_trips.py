@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from support.checks import KEY, assert_near, assert_tight, normal, randomised
 from support.kits import WIDTH, Layer, kit_of
 from support.saved_models import ADAPTERS, MODEL, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand
+from support.uncompiled import uncompiled
 
 import yax_nb as yax
 
@@ -29,6 +30,11 @@ def shifted(x, by):
 
 def only_heads(path, node):
     return yax.freeze() if path[-1] == "head" else node
+
+
+def run(model):
+    """In training mode: the output and the state."""
+    return uncompiled(lambda: model.run(train=True))
 
 
 def reloaded(folder, edited, mox=MOX, weights=VARIABLES, **functions):
@@ -47,7 +53,7 @@ def test_adapters_alone_are_written_and_give_the_model_by_hand(kit, tmp_path):
     assert_identical(loaded.params, trained.params)
     twin = kit.net(Layer("scan", lora=3.0)).with_params(trained.params)
     for model in loaded.ways(net):
-        assert_near(model(), twin())
+        assert_near(uncompiled(model), uncompiled(twin))
 
 
 def test_new_modules_come_back_from_the_folder_alone(kit, tmp_path):
@@ -60,7 +66,7 @@ def test_new_modules_come_back_from_the_folder_alone(kit, tmp_path):
     loaded = net.using(*yax.load(tmp_path, net.mox, functions={"PReLU": type(prelu)}))
     assert_identical(loaded.params, trained.params)
     for model in loaded.ways(net):
-        assert_tight(model.run(train=True), trained.run(train=True))  # with the same dropout
+        assert_tight(run(model), run(trained))  # with the same dropout
     assert_identical(net.migrated(loaded.function).params, net.migrated(edited).params)
     assert repr(loaded.function.edits) == repr(edited.edits)
 
@@ -83,7 +89,7 @@ def test_every_recipe(kit, tmp_path):
         edited = yax.sub(query, recipe, edited)
     functions = {each.__name__: each for each in (shifted, doubled, only_heads)}
     loaded = net.using(*reloaded(tmp_path, edited, net.mox, net.weights, **functions))
-    assert_tight(loaded(train=True), net.migrated(edited)(train=True))
+    assert_tight(run(loaded), run(net.migrated(edited)))
     assert repr(loaded.function.edits) == repr(edited.edits)
 
 
@@ -101,7 +107,7 @@ def test_nnx_layers_keep_their_streams_statistics_and_sharing(tmp_path):
     trained.weights(net.x)
     trained.weights.eval()
     loaded = net.using(*yax.load(yax.save(tmp_path, edited, trained.weights), net.mox))
-    assert_tight(loaded.run(train=True), trained.run(train=True))
+    assert_tight(run(loaded), run(trained))
     assert loaded.weights.dense.layers[0] is loaded.weights.dense.layers[-1]
     assert len(nnx.state(loaded.weights.dense)["layers"]) == 3
 

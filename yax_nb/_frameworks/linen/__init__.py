@@ -101,7 +101,7 @@ class _Linen(Framework):
     def parts(self, value: Any) -> dict[str, Any]:
         return self.settings(self.adopt(value)[0])[1] if self.is_module(value) else {"items": value.unfreeze()}
 
-    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+    def assemble(self, cls: Any, parts: dict[str, Any]) -> Any:
         return cls(**parts, parent=None) if issubclass(cls, nn.Module) else cls(parts["items"])
 
     def is_box(self, value: Any) -> bool:
