@@ -22,7 +22,7 @@ def at_depth(layers):
         lambda: yax.make_mox(model.apply)(variables, x),
         rounds=rounds,
     )
-    report(f"{layers} layers: make_mox / make_jaxpr", ours / plain, 1.25, detail=f"{ours:.2f} s")
+    report(f"{layers} layers: make_mox / make_jaxpr", ours / plain, 1.0, detail=f"{ours:.2f} s")
     mox = yax.make_mox(model.apply)(variables, x)
     (staged,) = in_turn(lambda: jax.make_jaxpr(fresh(mox))(variables, x), rounds=rounds + 1)
     report(f"{layers} layers: staging the Mox / apply", staged / plain, 0.25)
@@ -34,7 +34,7 @@ def at_depth(layers):
         lambda: yax.make_mox(network)(x),
         rounds=rounds,
     )
-    report(f"{layers} layers, NNX: make_mox / make_jaxpr", ours / plain, 1.5, detail=f"{ours:.2f} s")
+    report(f"{layers} layers, NNX: make_mox / make_jaxpr", ours / plain, 1.3, detail=f"{ours:.2f} s")
 
 
 def compiled():
@@ -59,10 +59,10 @@ def imported():
     """From bytecode, as pip installs it: the first round writes it."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        rivals = [[sys.executable, "-c", f"import {name}"] for name in ("flax.linen", "yax_nb")]
+        rivals = [[sys.executable, "-c", f"import {name}"] for name in ("flax.linen", "flax.linen, yax_nb")]
         runs = (lambda command=command: subprocess.run(command, env=environment, check=True) for command in rivals)
         theirs, ours = in_turn(*runs, rounds=12, clock=time.perf_counter)
-    report("import yax_nb / import flax.linen", ours / theirs, 1.2)
+    report("importing flax.linen with yax_nb / without", ours / theirs, 1.2)
 
 
 if __name__ == "__main__":
