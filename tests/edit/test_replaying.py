@@ -122,3 +122,14 @@ def test_a_train_state_is_pickled():
     weights = randomised(yax.migrate(edited, VARIABLES))
     state = pickle.loads(cloudpickle.dumps(TrainState.create(apply_fn=edited, params=weights, tx=optax.sgd(0.1))))
     assert_close(state.apply_fn(state.params, X), MODEL.apply(yax.merge(edited, weights), X))
+
+
+def test_a_list_of_nodes_too_long_for_a_query():
+    def chain(x):
+        for _ in range(700):
+            x = jnp.tanh(x)
+        return x
+
+    mox = yax.make_mox(chain)(X)
+    edited = yax.sub(yax.query("//tanh", mox)[1:], yax.skip(), mox)
+    assert_close(yax.replay(edited, yax.make_mox(chain)(X[0]))(X[0]), jnp.tanh(X[0]))

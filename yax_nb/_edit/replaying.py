@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from yax_nb._edit.matches import Match, Site, find, sites_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.substitute import make_edit
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError, QueryError, warn
 from yax_nb._query.selection import select
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.naming import kind_of
@@ -56,7 +56,10 @@ def _edits_of(edited: object) -> tuple[Edit, ...]:
 def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[tuple[Expr, ...], tuple[Match, ...]]:
     """The nodes to edit, and those of the edit's matches that they are."""
     forward = [node for node in walk(mox) if node._setting.phase == "forward"]
-    selected = set(select(edit.query, mox))
+    try:
+        selected = set(select(edit.query, mox))
+    except QueryError:  # it stands for a long list of nodes, or names nodes of the first trace
+        selected = set()
     sites = sites_of(forward, {match.kind for match in edit.matches})
     # A module that the query selects is edited in a method too that the first trace did not show.
     any_method: dict[Site, list[Expr]] = defaultdict(list)
