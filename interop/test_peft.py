@@ -81,12 +81,12 @@ class Pair:
         with torch.no_grad():
             return model.eval()(**inputs).logits.numpy()
 
-    def require_same(self, ours, model, tolerance=TOLERANCE):
+    def require_same(self, ours, model):
         theirs = self.logits(model)
         error, effect = np.abs(ours - theirs).max(), np.abs(theirs - self.plain).max()
         print(f"\nerror {error:.2g}, without adapters {self.rounding:.2g}, their effect {effect:.2g}")
-        assert effect > 100 * tolerance
-        assert error <= tolerance
+        assert effect > 100 * TOLERANCE
+        assert error <= TOLERANCE
 
 
 pair = functools.cache(Pair)
@@ -170,9 +170,7 @@ def test_pefts_adapters_run_here(name, fields, tmp_path):
     model = pair(name)
     made_by_peft(model.torch(), tmp_path, **fields)
     edited, weights = yax.load(tmp_path, model.mox, model.params)
-    # These leave GPT-2's logits near 100, where the unedited models already differ by about the tolerance.
-    tolerance = max(TOLERANCE, 2 * model.rounding)
-    model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path), tolerance)
+    model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path))
 
 
 def test_an_adapter_on_an_untied_head_loads_without_the_heads_copy(tmp_path):

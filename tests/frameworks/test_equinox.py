@@ -326,3 +326,9 @@ def test_a_module_without_arrays_is_replaced_and_follows_the_mode():
 def test_a_field_that_only_the_constructor_reads_is_refused(fields):
     with pytest.raises(yax.EditError, match="when it is built"):
         edited(mlp(), "//MLP", yax.configure(**fields))
+
+
+def test_adapters_under_vmap_give_no_warning():
+    model, state = stateful()
+    mox = yax.sub("//Linear", yax.lora(2), yax.make_mox(batched)(model, state, BATCH))
+    assert_close(mox(yax.migrate(mox, model), state, BATCH)[0], batched(*stateful(), BATCH)[0])

@@ -15,7 +15,7 @@ from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._trace import drift
 from yax_nb._trace.folding.places import hits_at, place_of
-from yax_nb._trace.frames import Action, Anchor, ModuleFrame, Plan
+from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew
 from yax_nb._tree.nodes import Expr, walk
@@ -81,18 +81,23 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
         return (node for node in own if node.tag != "convert_element_type")
 
     gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)}
-    old, new = drift.primitives(draft.recording.mox, gone), drift.primitives(edited.mox)
-    if not drift.alike(kept(old), kept(new), draft.recording.consts, edited.consts):
+    old, new = list(kept(drift.primitives(draft.recording.mox, gone))), list(kept(drift.primitives(edited.mox)))
+    if not drift.alike(iter(old), iter(new), draft.recording.consts, edited.consts):
         draft.recording.require_unchanged()
-        # These leave the rest of the forward pass as it is, unless the model looks at the class that holds them.
-        adding = [node for node, action in planned.items() if isinstance(action, Mergeable | ModuleInstead)]
-        owner = next(place_of(adding[0]).context.owner.modules(), place_of(adding[0]).frame) if adding else None
-        is_only_added = len(adding) == len(planned) and not (draft.plan.resize or draft.is_differentiated)
-        if is_only_added and isinstance(owner, ModuleFrame) and owner.model.framework.adds_by_subclass:
+        if _only_subclasses(draft, planned) and drift.arithmetic(old) != drift.arithmetic(new):
             warn(
                 "With the new weights, the rest of the function computes something else too. A layer that gains "
                 "weights is of a subclass: if the model tests its exact type, use `isinstance`."
             )
+
+
+def _only_subclasses(draft: Draft, planned: dict[Expr, Action]) -> bool:
+    """Whether the edit leaves the rest of the function as it is, unless that looks at the classes of its modules."""
+    if draft.plan.resize or not all(isinstance(action, Mergeable | ModuleInstead) for action in planned.values()):
+        return False
+    return any(frame.model.framework.adds_by_subclass for frame in draft.recording.module_frames) and (
+        not draft.is_differentiated
+    )
 
 
 def _require_all_reached(

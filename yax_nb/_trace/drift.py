@@ -1,6 +1,6 @@
 """Noticing that a function no longer computes what it did when it was traced."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from yax_nb._frameworks.pytrees import is_tracer
+from yax_nb._tree.costs import FREE
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Literal, Symbol, shape_of
 
@@ -42,6 +43,12 @@ def alike(
         and (a._params == b._params or _settings(a) == _settings(b))
         for a, b in zip_longest(old, new)
     )
+
+
+def arithmetic(nodes: Sequence[Expr]) -> list[tuple[str, ...]]:
+    """Coarser than `alike`: without shapes, or the steps that only move values, which `vmap` places as it likes."""
+    steps = (node for node in nodes if node.tag not in FREE)
+    return [(node.tag, *(str(each.const) for each in node.arguments if isinstance(each, Literal))) for node in steps]
 
 
 def _settings(node: Expr) -> dict[str, Any]:
