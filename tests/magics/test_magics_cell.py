@@ -306,8 +306,8 @@ def test_times_wait_for_the_device_and_leave_out_compilation(book, monkeypatch):
         return y
 
     monkeypatch.setattr(comparison, "perf_counter", lambda: now[0])
-    lower = comparison.Run.start
-    monkeypatch.setattr(comparison.Run, "start", lambda run: (advance(100.0), lower(run)))
+    lower = comparison.Measured.start
+    monkeypatch.setattr(comparison.Measured, "start", lambda run: (advance(100.0), lower(run)))
     book.names["slow"] = lambda y: jax.pure_callback(work, jax.ShapeDtypeStruct(y.shape, y.dtype), y)
     report = book.run("%%yax\n//relu -> slow").report
     assert (report.before.time, report.after.time) == (0, 1)
