@@ -13,14 +13,20 @@ LAYERS = [int(count) for count in os.environ.get("YAX_BENCHMARK_LAYERS", "12,120
 def in_turn(*rivals, rounds=3, clock=time.process_time):
     """The typical time of each. The machine's speed drifts, so each is set against the first within a round."""
     times = np.zeros((rounds, len(rivals)))
-    for row in times:
+    for number, row in enumerate(times):
         for index, rival in enumerate(rivals):
             gc.collect()
             start = clock()
-            result = jax.block_until_ready(rival())
+            result = jax.block_until_ready(_deeper(rival, 37 * number % 150))
             row[index] = clock() - start
             del result
     return np.median(times / times[:, :1], axis=0) * np.median(times[:, 0])
+
+
+def _deeper(fn, frames):
+    """CPython maps and unmaps a piece of its stack whenever a call crosses its end. So the depth at which a trace
+    starts can change its time by half, and each round starts at another."""
+    return _deeper(fn, frames - 1) if frames else fn()
 
 
 def rounds_for(layers):

@@ -16,7 +16,8 @@ from jupyter_driver import Notebook, Server, chromium  # noqa: E402
 from viewer_page import Viewer  # noqa: E402
 
 SETUP = """
-import jax.numpy as jnp, viewer_models, yax_nb as yax
+import jax.numpy as jnp, yax_nb as yax
+from support import viewer_models
 from transformers import AutoTokenizer, FlaxGPT2LMHeadModel
 
 model = FlaxGPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
