@@ -1,5 +1,7 @@
 """`as_module`, against the same module written with the edits by hand."""
 
+import pickle
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -92,6 +94,12 @@ def test_as_a_submodule(lift):
         return jax.jit(jax.value_and_grad(loss, has_aux=True))(shaken(variables))
 
     assert_close(results(ours), results(twin), 1e-4)
+
+
+def test_it_is_pickled():
+    edited = yax.sub("//Dense", yax.lora(2), yax.make_mox(Block())(X))
+    variables = shaken(TWIN.init(KEY, X))
+    assert_close(pickle.loads(pickle.dumps(yax.as_module(edited))).apply(variables, X), edited(variables, X))
 
 
 def test_each_call_draws_another_mask():

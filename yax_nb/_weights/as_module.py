@@ -1,5 +1,6 @@
 """`as_module`: an edited Mox as a module of its framework."""
 
+import functools
 from typing import Any
 
 from yax_nb._edit.plan import plans_of
@@ -29,7 +30,7 @@ def as_module(edited: Mox) -> Any:
         )
     fn, kwargs = recording.program.fn, recording.signature.abstract()[1]
     for framework in frameworks():
-        module = framework.as_module(fn, kwargs, edited, lambda *given: migrate_initial(edited, *given))
+        module = framework.as_module(fn, kwargs, edited, functools.partial(migrate_initial, edited))
         if module is not None:
             return module
     raise EditError(

@@ -12,14 +12,16 @@ from yax_nb._frameworks.interface import Kwargs
 _OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
 
 
-def edited_module(fn: Any, traced: Kwargs, apply: Callable[..., Any], migrate: Callable[..., Any]) -> nn.Module | None:
+def edited_module(
+    fn: Any, traced: Kwargs, apply: Callable[..., Any], migrate: Callable[..., Any], name: str | None = None
+) -> nn.Module | None:
     preset: Kwargs = {}
     while isinstance(fn, functools.partial) and not fn.args:
         fn, preset = fn.func, fn.keywords | preset
     original: Any = getattr(fn, "__self__", None)
     if not isinstance(original, nn.Module) or fn.__name__ != "apply":
         return None
-    fixed = {name: value for name, value in preset.items() if name not in _OF_ONE_APPLY}
+    fixed = {key: value for key, value in preset.items() if key not in _OF_ONE_APPLY}
     fixed |= {"method": traced["method"]} if "method" in traced else {}
 
     class Edited(nn.Module):
@@ -39,8 +41,13 @@ def edited_module(fn: Any, traced: Kwargs, apply: Callable[..., Any], migrate: C
                 _put(self, out[1])
             return out[0]
 
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            if type(self) is not Edited or self.scope is not None:
+                return super().__reduce_ex__(protocol)
+            return edited_module, (functools.partial(fn, **fixed), {}, apply, migrate, self.name)
+
     Edited.__name__ = Edited.__qualname__ = f"Edited{type(original).__name__}"
-    return Edited()
+    return Edited(name=name)
 
 
 def _keys(module: Any) -> dict[str, Any]:
