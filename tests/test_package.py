@@ -10,7 +10,8 @@ from pathlib import Path
 import yax_nb as yax
 
 PACKAGE = Path(yax.__file__).parent
-LAYERS = "_errors _tree _query _jaxpr _frameworks _trace _edit _weights _recipes _files _analyse _views _magics".split()  # noqa: SIM905
+ORDER = "errors tree query jaxpr frameworks trace edit kernels weights recipes files analyse views magics"
+LAYERS = [f"_{name}" for name in ORDER.split()]
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

@@ -24,11 +24,18 @@ from yax_nb._query.xpath import XPath, query
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast import cast
 from yax_nb._recipes.configure import configure
+from yax_nb._recipes.dora import dora
+from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
+from yax_nb._recipes.fold_batchnorm import fold_batchnorm
 from yax_nb._recipes.freeze import freeze
+from yax_nb._recipes.inserting import after, before
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
+from yax_nb._recipes.prune import prune
+from yax_nb._recipes.quantize import quantize
 from yax_nb._recipes.remat import remat
+from yax_nb._recipes.reparametrize import reparametrize
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 from yax_nb._trace.tracing import eval_mox, make_mox
@@ -60,19 +67,24 @@ __all__ = [
     "XPath",
     "YaxError",
     "YaxWarning",
+    "after",
     "announce_transform",
     "as_module",
+    "before",
     "call",
     "capture",
     "cast",
     "configure",
     "diff",
+    "dora",
     "dump_xml",
     "dump_yson",
     "eval_mox",
     "export",
+    "factorize",
     "fake_quantize",
     "find_nan",
+    "fold_batchnorm",
     "freeze",
     "join",
     "load",
@@ -85,8 +97,11 @@ __all__ = [
     "migrate",
     "patch",
     "profile",
+    "prune",
+    "quantize",
     "query",
     "remat",
+    "reparametrize",
     "replay",
     "rule",
     "save",

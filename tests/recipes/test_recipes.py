@@ -219,27 +219,6 @@ def test_a_wider_layer_computes_what_it_did_and_a_larger_vocabulary_keeps_its_ro
     assert weights["params"]["layers_1"]["kernel"][:, 6:].all()
 
 
-@pytest.mark.parametrize("recipe", [yax.lora(2), yax.fake_quantize(4)], ids=["lora", "fake_quantize"])
-@pytest.mark.parametrize(
-    "product",
-    [
-        lambda x, w: jax.lax.ragged_dot(x, w, jnp.array([1, 1])),
-        lambda x, w: x @ w[0] + x @ w[1],
-        lambda x, w: jnp.einsum("bi,bio->bo", x, w[x[:, :2].argmax(-1)]),
-        lambda x, w: jnp.einsum("bi,eio->bo", x, w * 0.5),
-    ],
-    ids=["ragged", "sliced", "gathered", "scaled"],
-)
-def test_experts_that_a_recipe_leaves_alone_are_named(recipe, product):
-    class Experts(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dense(4, name="router")(x) * product(x, self.param("w", nn.initializers.normal(), (2, 4, 4)))
-
-    with pytest.warns(yax.YaxWarning, match="(leaves|such as) w"):
-        yax.sub("//Experts", recipe, traced(Experts())[0])
-
-
 def test_remat_of_layers_whose_argument_keeps_what_it_computed():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

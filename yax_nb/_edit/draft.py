@@ -1,7 +1,7 @@
 """An edit in the making."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ class Draft:
 
     def __init__(self, recording: Recording, plan: Substitution) -> None:
         self.recording, self.plan = recording, plan
+        self.matches: Sequence[Expr] = ()
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
@@ -90,6 +91,6 @@ def _model_of(node: Mox) -> Hashable:
     return module_frame(node).names[0].family, _weights_key(node)
 
 
-def instance_of(node: Mox) -> Hashable:
+def instance_of(node: Mox) -> tuple[Hashable, Hashable]:
     """Equal for the calls of one module on one set of weights."""
     return module_frame(node).names[0].instance, _weights_key(node)

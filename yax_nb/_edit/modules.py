@@ -1,8 +1,9 @@
 """A module as the replacement: in the place of another module, or of an equation."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.literals import python
+from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError, warn
@@ -79,6 +81,15 @@ class NewModule(Recipe):
         return python(self.module)
 
     def action(self, node: Expr, draft: Draft) -> Action:
+        if node is not (owner := self.owner_of(node)):
+            return self._for_equation(node, owner, draft)
+        action = draft.once((NewModule, instance_of(owner)), lambda: self._for_module(owner, draft))
+        if action.new.outline != self.outline:
+            raise conflict(node, self.outline[0], action.label)
+        return action
+
+    def owner_of(self, node: Expr) -> Mox:
+        """The module at or around a node, if ours can be a part of its model."""
         owner, kind = next((n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), None), self.outline[0]
         if owner is None or owner.is_ephemeral:
             raise EditError(
@@ -91,12 +102,7 @@ class NewModule(Recipe):
                 f"{node.xpath} is part of a model written in {framework.name}, and {kind} is written in "
                 f"{self.framework.name}. Use a module of the {framework.name} model's own kind{bridge}."
             )
-        if node is not owner:
-            return self._for_equation(node, owner, draft)
-        action = draft.once((NewModule, instance_of(owner)), lambda: self._for_module(owner, draft))
-        if action.new.outline != self.outline:
-            raise conflict(node, kind, action.label)
-        return action
+        return owner
 
     def _for_module(self, node: Mox, draft: Draft) -> "_InPlaceOfModule":
         storage, path = Storage.of(node, draft), node._setting.path
@@ -116,22 +122,30 @@ class NewModule(Recipe):
         return _InPlaceOfModule(self, name)
 
     def _for_equation(self, node: Expr, owner: Mox, draft: Draft) -> Action:
+        return draft.once(self.site(node, owner, draft), lambda: _InPlaceOfEquation(self, self.add(node, owner, draft)))
+
+    def site(self, node: Expr, owner: Mox, draft: Draft) -> Hashable:
+        """Equal for the nodes that share one new module."""
+        if node is owner:
+            return instance_of(owner), owner.entrypoint
         place = place_of(node)
         if place.frame or place.context.owner.kind == "edit" or place.address != place_of(owner).address:
             raise EditError(
                 f"{node.xpath} lies in a transform or an earlier edit within its module, where a {self.outline[0]} "
                 "cannot declare variables. Replace it with a function, or replace the module that holds it."
             )
+        return instance_of(owner), owner.entrypoint, draft.anchors[node][-1].position
 
-        def add() -> Action:
-            path = owner._setting.path
-            names = (f"{self.outline[0]}_{index}" for index in range(len(draft.taken) + 1))
-            name = next(name for name in (self.name, *names) if name and (*path, name) not in draft.taken)
-            draft.taken.add((*path, name))
-            self._add_weights(node, owner, (*Storage.of(owner, draft).own_path(path), name), draft)
-            return _InPlaceOfEquation(self, name)
-
-        return draft.once((instance_of(owner), owner.entrypoint, draft.anchors[node][-1].position), add)
+    def add(self, node: Expr, owner: Mox, draft: Draft, stem: str | None = None) -> str:
+        """Makes it a new part of `owner`, for use at `node`. Returns its name."""
+        path = owner._setting.path
+        names = (f"{stem or self.outline[0]}_{index}" for index in range(bool(stem), len(draft.taken) + 2))
+        name = next(
+            name for name in itertools.chain([self.name, stem], names) if name and (*path, name) not in draft.taken
+        )
+        draft.taken.add((*path, name))
+        self._add_weights(node, owner, (*Storage.of(owner, draft).own_path(path), name), draft)
+        return name
 
     def _add_weights(self, node: Expr, owner: Mox, path: KeyPath, draft: Draft) -> None:
         storage = Storage.of(owner, draft)
@@ -246,4 +260,11 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> None:
         if node._setting.path not in called and storage.can_change() and not any(w.symbol in used for w in weights):
             given = (w for w in weights if not storage.is_made(w.collection))
             draft.plan.dropped += (storage.place(w.collection, storage.own_path(w.path)) for w in given)
-            draft.plan.actions[Anchor(module_frame(node).names[0].local)] = Rebuild()  # it is no longer set up
+            draft.plan.actions[Anchor(module_frame(node).names[0].local)] = _NotSetUp()
+
+
+class _NotSetUp(Rebuild, Mergeable):
+    """For a module whose weights are gone. What stands in its place decides whether that can be merged."""
+
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        return {}

@@ -1,6 +1,6 @@
 """What an edit comes to for one function: a `Plan` of actions, which a trace runs, with its effect on the weights."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
@@ -23,7 +22,7 @@ from yax_nb._tree.symbols import KeyPath, starts_with
 
 
 class Fresh(Protocol):
-    """Weights that an edit adds."""
+    """Weights that an edit adds or converts."""
 
     @property
     def paths(self) -> list[KeyPath]:
@@ -34,13 +33,12 @@ class Fresh(Protocol):
 
 
 class Mergeable(Action):
-    """An action whose effect `merge` can put into a kernel."""
+    """An action whose effect `merge` can put into the weights."""
 
-    kernel: KeyPath  # among the arguments, of the box or variable if there is one
-    place: KeyPath  # of the weights that it added
-    stack: Stack
+    only_adds = False  # the rest of the function computes what it did
 
-    def merged(self, kernel: Any, added: Sequence[Any], iterations: tuple[int, ...] | None) -> Any:
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        """A value or `DROP` for paths among the arguments, with which the function does without this action."""
         raise NotImplementedError
 
 
@@ -51,6 +49,7 @@ class Substitution(Plan):
     dropped: list[KeyPath] = field(default_factory=list)
     kept_empty: set[KeyPath] = field(default_factory=set)  # the dicts that it empties, but the function reads
     fresh: list[Fresh] = field(default_factory=list)
+    converted: list[Fresh] = field(default_factory=list)  # made from the old weights alone, with nothing to train
     mirrors: dict[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
     # Of new modules and weights, in their model. By that model's family and outermost call.
     added_paths: dict[tuple[Hashable, Hashable], set[KeyPath]] = field(default_factory=dict)
@@ -59,7 +58,7 @@ class Substitution(Plan):
 
     @property
     def touched(self) -> list[KeyPath]:
-        return [*self.dropped, *(path for fresh in self.fresh for path in fresh.paths)]
+        return [*self.dropped, *(path for fresh in (*self.fresh, *self.converted) for path in fresh.paths)]
 
     def changes(self, tree: Any, prefix: KeyPath, key: Any, mirrored: bool) -> dict[KeyPath, Any]:
         """What it does to `tree`, which is the part of the call's arguments at `prefix`."""
@@ -70,7 +69,7 @@ class Substitution(Plan):
         mirrors = self.mirrors if mirrored else {}
         wanted = [prefix, *(root for mirror, root in mirrors.items() if starts_with(mirror, prefix))]
         found: dict[KeyPath, Any] = dict.fromkeys(self.dropped, DROP) | {path: {} for path in self.kept_empty}
-        for index, fresh in enumerate(self.fresh):
+        for index, fresh in enumerate((*self.fresh, *self.converted)):
             if any(starts_with(path, start) for path in fresh.paths for start in wanted):
                 own_key = key if key is None or not index else jax.random.fold_in(key, index)
                 found.update(zip(fresh.paths, fresh.make(read, own_key)))

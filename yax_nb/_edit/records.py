@@ -1,8 +1,9 @@
 """Edits as data: a recipe with its arguments, and the record of one `sub`."""
 
 import dataclasses
+import numbers
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
 
@@ -30,6 +31,10 @@ class Recipe:
     def choose(self, node: Expr) -> "Recipe | None":
         """The recipe for one match. None to leave it as it is."""
         return self
+
+    def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
+        """What one match comes to, if that is not one action at the match itself."""
+        return {node: self.action(node, draft)}
 
     def action(self, node: Expr, draft: Draft) -> Action:
         """What to do at one match. Matches that are to be treated alike get the same object.
@@ -61,6 +66,10 @@ def require_module(node: Expr, label: str) -> Mox:
             f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it."
         )
     return node
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 Iterations = int | slice | Sequence[int] | None

@@ -44,6 +44,11 @@ class Storage:
     def of(node: Mox, draft: Draft) -> "Storage":
         return draft.once(holdings_of(node).model, lambda: Storage(node, draft))
 
+    @staticmethod
+    def holder(weight: Weight, draft: Draft) -> KeyPath | None:
+        """The place of a weight's box or variable among the arguments, or its own."""
+        return weight.argument and paths.holder_path(draft.arguments, weight.argument)
+
     def own_path(self, path: KeyPath) -> KeyPath:
         """A node's path without the modules that the model runs in."""
         return path[len(self.model.prefix) :]
@@ -79,7 +84,13 @@ class Storage:
             empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
             if empty:
                 return (empty[0], collection, *path)
-        raise self._refusal()
+        raise self.refusal()
+
+    def has_place(self, weight: Weight) -> bool:
+        """Whether a weight is passed for this very path, and is not borrowed or computed."""
+        if weight.argument is None or not self.can_change():
+            return False
+        return not self.model.keeps_weights_apart or root_of(weight, self.model.prefix) is not None
 
     def _root(self, collection: str) -> KeyPath | None:
         """Where the collection is, or would go beside the others."""
@@ -90,7 +101,7 @@ class Storage:
     def _read(self, path: KeyPath) -> Any:
         return paths.read(self.draft.arguments, path)
 
-    def _refusal(self) -> EditError:
+    def refusal(self) -> EditError:
         start = f"The edit changes the weights of {self.node.xpath}, but"
         weights = [view.weight for view in self.carried.views]
         if not weights or any(weight.symbol in self.draft.recording.consts for weight in weights):

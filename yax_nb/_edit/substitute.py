@@ -89,7 +89,7 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox) -> Mox:
     recording, indices = recording_of(mox), {node: index for index, node in enumerate(nodes)}
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
-        if draft.plan.fresh or draft.extra_inputs[1:] or node not in indices:
+        if draft.plan.fresh or draft.plan.converted or draft.extra_inputs[1:] or node not in indices:
             raise EditError(
                 f"A sweep runs on the model's own weights and forward pass, so it cannot try `{action.label}` at "
                 f"{node.xpath}. Use `skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."
@@ -137,7 +137,8 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
     planned: dict[Expr, Action] = {}
     choices: Choices = {}
     gone: set[Expr] = set()
-    for node in anchors.forward_twins(nodes, draft):
+    draft.matches = anchors.forward_twins(nodes, draft)
+    for node in draft.matches:
         if node.parent is None:
             raise EditError(
                 "The selection includes the root, which stands for the traced function and is no call in it. "
@@ -146,11 +147,12 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
         if not gone.isdisjoint(node._ancestry):
             continue
         choices[node] = recipe = draft.plan.edit.recipe.choose(node)
-        if recipe:
-            action = recipe.action(node, draft)
-            planned[node] = action = gate(action, node, draft) if gate else action
+        for place, action in recipe.actions(node, draft).items() if recipe else ():
+            action = gate(action, place, draft) if gate else action
+            if planned.setdefault(place, action) is not action:
+                raise anchors.conflict(place, planned[place].label, action.label)
             if isinstance(action, Instead | Renew):
-                gone.add(node)
+                gone.add(place)
     return planned, choices
 
 

@@ -93,11 +93,15 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
 
 def _only_subclasses(draft: Draft, planned: dict[Expr, Action]) -> bool:
     """Whether the edit leaves the rest of the function as it is, unless that looks at the classes of its modules."""
-    if draft.plan.resize or not all(isinstance(action, Mergeable | ModuleInstead) for action in planned.values()):
+    if draft.plan.resize or not all(_only_adds(action) for action in planned.values()):
         return False
     return any(frame.model.framework.adds_by_subclass for frame in draft.recording.module_frames) and (
         not draft.is_differentiated
     )
+
+
+def _only_adds(action: Action) -> bool:
+    return isinstance(action, ModuleInstead) or (isinstance(action, Mergeable) and action.only_adds)
 
 
 def _require_all_reached(

@@ -9,16 +9,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError
 from yax_nb._files import peft_config
 from yax_nb._files.peft_config import MERGE_THERE, Config, Scaling
 from yax_nb._files.peft_layers import Layer, layers_of
 from yax_nb._query.xpath import XPath
-from yax_nb._recipes.lora import NAME, lora
+from yax_nb._recipes.lora import lora
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.naming import quote
-from yax_nb._tree.nodes import Mox, is_module
+from yax_nb._tree.nodes import Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, Weight, path_text
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
@@ -31,6 +32,10 @@ def to_peft(edited: Mox, arrays: Mapping[KeyPath, Any]) -> tuple[dict[str, Any],
     layers = [layer for layer in layers_of(edited).values() if layer.adapters]
     if not layers:
         raise EditError("PEFT's format holds LoRA, and this Mox has none. Pass the result of `sub(..., lora(8), mox)`.")
+    known = {adapter for layer in layers for adapter in layer.adapters}
+    for node in walk(edited):
+        if is_module(node) and is_adapter(node) and node._setting.phase == "forward" and node not in known:
+            raise EditError(f"{node.xpath} adapts no plain linear layer, so PEFT cannot take it. {_OWN_FORMAT}")
     scalings, tensors, used = {}, {}, set()
     for layer in layers:
         layer.require_plain(_OWN_FORMAT)
@@ -94,8 +99,8 @@ def _require_only_lora(edited: Mox) -> None:
     recording = recording_of(edited)
     for plan in (*recording.foreign_plans, *recording.program.plans):
         for action in plan.actions.values():
-            if action.label != NAME or action.iterations is not None:
-                what = f"a `{action.label}` edit" if action.label != NAME else "`lora` with `iterations`"
+            if action.label != lora.__name__ or action.iterations is not None:
+                what = f"a `{action.label}` edit" if action.iterations is None else "`lora` with `iterations`"
                 raise EditError(
                     f"PEFT's format holds plain LoRA alone, and this Mox has {what}: {plan.edit!r}. "
                     f"Make only the `lora` edits on the original Mox. Or: {_OWN_FORMAT}"

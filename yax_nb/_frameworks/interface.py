@@ -128,6 +128,14 @@ class Host:
         """Calls `then` on a twin whose params, its submodules' too, went through `fn`."""
         raise NotImplementedError
 
+    def read(self, path: KeyPath) -> Any:
+        """What it stores there among its params: an array, a box or variable, a `bundle`, or None."""
+        raise NotImplementedError
+
+    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
+        """Calls `then` on a twin that has an array, or None, in place of what it stores at each of these paths."""
+        raise NotImplementedError
+
     def replaced(self, module: Any, name: str | None, method: str) -> "Host":
         """`module`, in this one's place or under another name beside it."""
         raise NotImplementedError
@@ -187,7 +195,7 @@ class Objects(Protocol):
 class Framework:
     """One library of modules. A framework implements what concerns it, and the defaults say that it has none.
 
-    All write "Modules and calls", `settings` and `adapter`. One with mutable objects writes "State". Then each
+    All write "Modules and calls", `settings` and `bundle`. One with mutable objects writes "State". Then each
     writes one of the last two sections.
     """
 
@@ -316,9 +324,13 @@ class Framework:
         """Of an array, or of its box or variable."""
         return None
 
-    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        """New trainable arrays with these axis names, as they are stored beside `kernel`."""
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+        """Params with these axis names, as one value that can be stored in the place of `kernel`."""
         raise NotImplementedError
+
+    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+        """The same for new weights beside `kernel`, which the library may tell from the others by their type."""
+        return self.bundle(arrays, names, kernel)
 
     def stored(self, value: Any, old: Any, is_new: bool, near: Any, stack: Stack) -> Any:
         """An abstract value from `Host.initialize`, stacked and sharded for the place of `old`."""

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from yax_nb._errors import EditError, TraceError, warn
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Framework, Home, Host, Kwargs, Model, listener, listening
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.statics import Detached
@@ -246,6 +247,9 @@ class ObjectHost(Host):
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         return self.function.__get__(self.module, type(self.module))(*args, **kwargs)
+
+    def read(self, path: KeyPath) -> Any:
+        return paths.read(self.module, path)
 
     def replaced(self, module: Any, name: str | None, method: str) -> Host:
         """A module is its weights, so `migrate` has put the replacement in already."""

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from yax_nb._frameworks.interface import DROP, Args, Kwargs
-from yax_nb._frameworks.registry import framework_of, is_box, is_object
+from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object
 from yax_nb._tree.symbols import KeyPath
 
 
@@ -21,6 +23,20 @@ def read(tree: Any, path: KeyPath) -> Any:
         else:
             tree = getattr(tree, key, None)
     return tree
+
+
+def contents(holder: Any) -> Any:
+    """The array in a box or variable, or those of a bundle as a dict. None for anything else."""
+    if isinstance(holder, Mapping) or is_module(holder):
+        items = (holder if isinstance(holder, Mapping) else vars(holder)).items()
+        return {name: contents(part) for name, part in items if not str(name).startswith("_")}
+    leaves = jax.tree.leaves(holder)
+    return leaves[0] if len(leaves) == 1 else None
+
+
+def refilled(holder: Any, array: Any) -> Any:
+    """`array` in a box or variable like `holder`."""
+    return jax.tree.unflatten(jax.tree.structure(holder), [array])
 
 
 def holder_path(tree: Any, path: KeyPath) -> KeyPath:

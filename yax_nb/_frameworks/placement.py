@@ -22,9 +22,25 @@ class Stack(NamedTuple):
 
     def arrange(self, x: Any) -> Any:
         """Moves the stack's axes from the front of an array to their places."""
-        rank = x.ndim - len(self.axes)
-        places = [min(axis, rank + index) for index, axis in enumerate(self.axes)]
-        return jnp.moveaxis(x, range(len(places)), places)
+        return jnp.moveaxis(x, range(len(self.axes)), self._places(x))
+
+    def lift(self, x: Any) -> Any:
+        """Undoes `arrange`."""
+        return jnp.moveaxis(x, self._places(x), range(len(self.axes)))
+
+    def _places(self, x: Any) -> list[int]:
+        return [min(axis, x.ndim - len(self.axes) + index) for index, axis in enumerate(self.axes)]
+
+    def remove(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        """Undoes `insert`."""
+        return tuple(item for axis, item in enumerate(items) if axis not in self.axes)
+
+    def select(self, iterations: tuple[int, ...] | None, on: Any, off: Any) -> Any:
+        """`on` for these layers of a scan, and `off` for the others."""
+        if iterations is None:
+            return on
+        layer = jax.lax.broadcasted_iota(jnp.int32, on.shape, self.axes[0])
+        return jnp.where(jnp.isin(layer, jnp.array(iterations)), on, off)
 
 
 def named_sharding(value: Any) -> jax.NamedSharding | None:

@@ -11,21 +11,9 @@ from yax_nb._frameworks.registry import LIBRARIES, framework_of
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._recipes.call import call
-from yax_nb._recipes.cast import cast
-from yax_nb._recipes.configure import configure
-from yax_nb._recipes.fake_quantize import fake_quantize
-from yax_nb._recipes.freeze import freeze
-from yax_nb._recipes.lora import lora
-from yax_nb._recipes.patch import patch
-from yax_nb._recipes.remat import remat
-from yax_nb._recipes.skip import skip
-from yax_nb._recipes.wrap import wrap
+from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._tree.nodes import Expr
 
-RECIPES: dict[str, Any] = {
-    recipe.__name__: recipe
-    for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
-}
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 
 

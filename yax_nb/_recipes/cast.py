@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from yax_nb._edit.contractions import contractions, params_of, unreached
+from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
 from yax_nb._frameworks.registry import frameworks
+from yax_nb._kernels.finding import uses_of
 from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
 from yax_nb._trace.running.actions import Descending, Visit
@@ -48,9 +49,8 @@ def _map_floats(fn: Any, tree: Any) -> Any:
 
 def _kernels(draft: Draft) -> set[KeyPath]:
     """The paths of the params that go into a product: as they are, sliced, scaled or as experts."""
-    root = draft.recording.mox
-    found = list(contractions(draft.nodes, params_of(root)))
-    stored = {*(each.origin.stored for each in found), *(weight.symbol for weight in unreached(root, found))}
+    stored = uses_of(draft.recording.mox, draft).by_kernel
+    stored = {symbol: uses for symbol, uses in stored.items() if not all(use.is_lookup for use in uses)}
     return {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
 
 

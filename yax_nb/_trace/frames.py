@@ -55,6 +55,7 @@ class Action:
     """What an edit does at its matches. Its kinds are in `running/actions.py`."""
 
     label = "edit"
+    rank = 0  # at one call a higher rank runs around a lower one, and otherwise a later edit around an earlier
     iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
 
     @property

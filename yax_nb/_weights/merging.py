@@ -1,19 +1,21 @@
-"""`merge`: folds adapters into their kernels."""
+"""`merge`: puts the effect of edits into the weights, in the model's own layout."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import typing
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-
-from yax_nb._edit.plan import Mergeable, Substitution
+from yax_nb._edit.plan import Mergeable, Substitution, plans_of
 from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
+from yax_nb._kernels.finding import Kernel, OnKernels
 from yax_nb._trace.attached import detach
 from yax_nb._trace.folding.places import hits_around, place_of
+from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -22,89 +24,118 @@ from yax_nb._weights.migration import carry_edits
 
 
 def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
-    """Folds LoRA into the kernels, and returns weights for the original model, or for the Mox `since`.
+    """Weights with which the original model, or the Mox `since`, computes what `edited` does with `weights`.
 
-    >>> tuned = yax.sub("//Dense", yax.lora(2), mox)
+    It folds adapters into their kernels, and restores the kernels that a recipe stores in another form.
+
+    >>> tuned = yax.sub("//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(8), mox))
     >>> merged = yax.merge(tuned, yax.migrate(tuned, variables))
     >>> model.apply(merged, x).shape
     (3, 2)
     """
-    recording = recording_of(edited)
-    adapted = _adapters(plans_since(edited, since))
-    _require_sole_use(edited, adapted)
-    prefix = prefix_of(weights, recording.signature, recording, [action.place for action in adapted])
+    recording, plans = recording_of(edited), plans_since(edited, since)
+    steps = list(_steps(plans))
+    _require_sole_use(edited, steps)
+    places = [kernel.place for step in steps for action in step for kernel in _kernels(action) if kernel.place]
+    touched = [path for plan in plans for path in plan.touched]
+    prefix = prefix_of(weights, recording.signature, recording, [*places, *touched])
     for path in shapes_in(weights).keys() - {path[len(prefix) :] for path in recording.signature.paths}:
-        if path[-2:-1] in {action.place[-1:] for action in adapted}:
+        if path[-2:-1] in {place[-1:] for place in touched}:
             raise EditError(
                 f"These weights have {path_text(path)}, an adapter that this Mox does not, and the result would "
                 "ignore it. Merge with the Mox that the weights were trained with."
             )
-    changes: dict[KeyPath, Any] = {}
-    for action, iterations in adapted.items():
-        if not starts_with(action.place, prefix):
-            continue
-        place, kernel = action.place[len(prefix) :], action.kernel[len(prefix) :]
-        holder, pair = paths.read(weights, kernel), jax.tree.leaves(paths.read(weights, place))
-        if len(pair) != 2 or holder is None:
-            raise EditError(
-                f"These weights lack {path_text(place if holder is not None else kernel)}. Pass all that the "
-                "edited Mox takes: what `migrate` returned, or `join(adapters, rest)`."
-            )
-        (old,) = jax.tree.leaves(holder)
-        new = action.merged(old, pair, iterations)
-        changes[kernel] = jax.tree.unflatten(jax.tree.structure(holder), [new])
-        changes[place] = DROP
-    merged = paths.rewrite(weights, changes)
-    if framework := framework_of(merged):
-        merged = detach(merged, framework, recording)
+
+    def read(path: KeyPath) -> Any:
+        return paths.read(weights, path[len(prefix) :]) if starts_with(path, prefix) else None
+
+    for step in steps:
+        changes: dict[KeyPath, Any] = {}
+        for action in step:
+            if all(starts_with(kernel.place or (), prefix) for kernel in _kernels(action)):  # else another model's
+                changes |= typing.cast(Mergeable, action.ungated).merged(read, action.iterations)
+        weights = paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
+    if framework := framework_of(weights):
+        weights = detach(weights, framework, recording)
         if since is not None:
-            merged = carry_edits(merged, prefix, recording_of(since), {})
-    return merged
+            weights = carry_edits(weights, prefix, recording_of(since), {})
+    return weights
 
 
-def _adapters(plans: Sequence[Substitution]) -> dict[Mergeable, tuple[int, ...] | None]:
-    """Each with the scan iterations in which it is on, if not all."""
-    found = {}
-    for plan in plans:
-        for action in plan.actions.values():
-            inner = action.ungated
-            if not isinstance(inner, Mergeable):
-                raise EditError(
-                    f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
-                    "which weights cannot express. Make the other edits first and `lora` last, and pass the Mox "
-                    "before `lora` as `since=`: the result is then for that Mox."
-                )
-            found[inner] = action.iterations
-    if not found:
-        raise EditError("This Mox has no adapter to merge. Pass the result of `sub(..., lora(rank), mox)`.")
-    return found
+def _kernels(action: Action) -> Sequence[Kernel]:
+    return inner.kernels if isinstance(inner := action.ungated, OnKernels) else ()
 
 
-def _require_sole_use(edited: Mox, adapted: Mapping[Mergeable, Any]) -> None:
-    kernels = {}
-    for weight in edited._held():
-        assert weight.argument is not None
-        kernels[weight.argument] = kernels[weight.argument[:-1]] = weight.symbol
-    actions: dict[Any, list[Mergeable]] = {}
-    for action in adapted:
-        actions.setdefault(kernels[action.kernel], []).append(action)
-    nodes = list(walk(edited))
+def _is_by_call(action: Action) -> bool:
+    return isinstance(inner := action.ungated, OnKernels) and inner.is_by_call
+
+
+def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
+    """The actions, outermost first, in groups that touch different weights."""
+    by_plan = [list(dict.fromkeys(plan.actions.values())) for plan in reversed(plans)]
+    for action in (action for actions in reversed(by_plan) for action in actions):
+        if not isinstance(action.ungated, Mergeable):
+            raise EditError(
+                f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
+                "which weights cannot express. Make the other edits first and those on weights last, and pass the Mox "
+                "before these as `since=`: the result is then for that Mox."
+            )
+    if not by_plan:
+        raise EditError("This Mox has no adapter to merge, or other edit of its weights. Pass what `sub` returned.")
+    for _, run in itertools.groupby(by_plan, lambda actions: any(map(_kernels, actions))):
+        groups = defaultdict(list)
+        for index, actions in enumerate(run):
+            for action in actions:
+                groups[-action.ungated.rank, index].append(action)
+        yield from (groups[key] for key in sorted(groups))
+
+
+def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
+    """What works on a kernel in some calls only, or on top of an edit that stays, cannot be put into it."""
+    merging = {action for step in steps for action in step}
+    every = [action for plan in plans_of(recording_of(edited)) for action in dict.fromkeys(plan.actions.values())]
+    users: dict[KeyPath, dict[Action, Kernel]] = defaultdict(dict)
+    for action in every:
+        for kernel in _kernels(action):
+            users[kernel.place or ()][action] = kernel
+    for place, own in users.items():
+        below = [action for path in users if starts_with(path, place) for action in users[path]] if own else []
+        for action, kernel in ((action, kernel) for action, kernel in own.items() if action in merging):
+            _require_mergeable(action, kernel, [other for other in below if other is not action], merging)
+    by_call = {place: {a: k for a, k in own.items() if a in merging and _is_by_call(a)} for place, own in users.items()}
+    symbols = {
+        weight.symbol: by_call[weight.argument[:length]]
+        for weight in edited._held()
+        for length in range(len(weight.argument or ()) + 1)
+        if weight.argument and by_call.get(weight.argument[:length])
+    }
     is_step = has_backward_pass(edited)
-    for node in nodes:
-        frames = place_of(node).context.frames
-        if is_step and not any(frame.kind == "module" for frame in frames):
+    for node in walk(edited):
+        if is_step and not any(frame.kind == "module" for frame in place_of(node).context.frames):
             continue  # an optimiser's update
-        for users in filter(None, map(actions.get, stored_operands(node))):
-            hits = [hit.action.ungated for hit in hits_around(node)]
-            stack, iterations = users[0].stack, adapted[users[0]]
-            if iterations is not None and stack.sizes != (node._setting.repeat,):
+        for action, kernel in (item for symbol in stored_operands(node) for item in symbols.get(symbol, {}).items()):
+            if action.iterations is not None and kernel.stack.sizes != (node._setting.repeat,):
                 raise EditError(
-                    f"The adapter of {path_text(users[0].kernel[1:])} is on in some iterations only, and `merge` "
+                    f"The `{action.label}` of {kernel} is on in some iterations only, and `merge` "
                     "can express that only for a single scan with a kernel for each layer."
                 )
-            is_product = node.tag in ("dot_general", "conv_general_dilated") or node._setting.phase == "backward"
-            if len(users) > 1 or users[0] not in hits or not is_product:
-                raise EditError(
-                    f"The kernel {path_text(users[0].kernel[1:])} is also used without this adapter, at "
-                    f"{node.xpath}, and merging would change that use too. Keep running the edited Mox."
-                )
+            if all(hit.action is not action for hit in hits_around(node)):
+                raise _also_used(action, kernel, f"at {node.xpath}")
+
+
+def _require_mergeable(action: Action, kernel: Kernel, others: Sequence[Action], merging: set[Action]) -> None:
+    inner = typing.cast(OnKernels, action.ungated)
+    if kernel.place is None:
+        raise EditError(f"{kernel} is not among the weights: the traced function closes over it, or computes it.")
+    inner.require_mergeable(kernel)
+    for other in others if inner.is_by_call else ():
+        if other.ungated.rank == inner.rank or (other not in merging and other.ungated.rank > inner.rank):
+            raise _also_used(action, kernel, f"by a `{other.label}` that cannot be merged with it")
+
+
+def _also_used(action: Action, kernel: Kernel, where: str) -> EditError:
+    what = "this adapter" if action.ungated.rank < 0 else f"this `{action.label}`"
+    return EditError(
+        f"The kernel {kernel} is also used without {what}, {where}, and merging would change that use too. Keep "
+        "running the edited Mox, or merge all edits of that kernel at once."
+    )

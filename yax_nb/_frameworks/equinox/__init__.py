@@ -8,7 +8,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.equinox.calls import EquinoxCalls, is_index
+from yax_nb._frameworks.equinox.calls import Arrays, EquinoxCalls, is_index
 from yax_nb._frameworks.interface import Args, Held, Home, Host, Kwargs, Store, homes_below
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
@@ -38,7 +38,10 @@ class _Equinox(EquinoxCalls):
         return self.is_state(value) or is_atomic(value)
 
     def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        return LoRA(**arrays)
+        return self.copy(LoRA(arrays["a"], arrays["b"]), None, arrays)
+
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+        return self.copy(Arrays(), None, arrays)
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         fields = {

@@ -39,6 +39,10 @@ class _Docstring(str):
         return hash(self._key())
 
 
+class Arrays(eqx.Module):
+    """What is stored in the place of a kernel. Its fields are those of a subclass."""
+
+
 def is_index(value: Any) -> bool:
     return isinstance(value, eqx.nn.StateIndex)
 
@@ -159,11 +163,10 @@ class _EquinoxHost(ObjectHost):
         return {name: value for name, value in values if not name.startswith("_") and is_setting(value)}
 
     def _held(self, keys: Any, array: Any) -> Held:
-        """As for `eqx.filter_grad`, every float array is a param."""
+        """As for `eqx.filter_grad`, every float array is a param. So are the integers that a kernel is stored as."""
         path, is_float = plain_keys(keys), jnp.issubdtype(array.dtype, jnp.inexact)
-        return Held(
-            "params" if is_float else "buffers", (*self.path, *path), array, None, homes_below(self.homes, path)
-        )
+        collection = "params" if is_float or isinstance(self.read(path[:-1]), Arrays) else "buffers"
+        return Held(collection, (*self.path, *path), array, None, homes_below(self.homes, path))
 
     def _variables(self, is_leaf: Callable[[Any], bool]) -> list[Held]:
         found = jax.tree.leaves_with_path(self.module, is_leaf=is_leaf)
@@ -177,6 +180,9 @@ class _EquinoxHost(ObjectHost):
 
     def with_fields(self, fields: Mapping[str, Any]) -> Host:
         return self.framework.host(self.framework.copy(self.module, self.tag, fields), self.method, self.tag)
+
+    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
+        return then(self.framework.host(self.framework.rewrite(self.module, arrays), self.method, self.tag))
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
         def mapped(keys: Any, leaf: Any) -> Any:

@@ -110,7 +110,7 @@ class _Linen(Framework):
     def axis_names(self, holder: Any) -> Sequence[Any] | None:
         return holder.names if isinstance(holder, nn.Partitioned) else None
 
-    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
         if isinstance(kernel, nn.Partitioned):
             return {name: kernel.replace(value=array, names=names[name]) for name, array in arrays.items()}
         return dict(arrays)

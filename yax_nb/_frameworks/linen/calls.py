@@ -296,7 +296,27 @@ class _LinenHost(Host):
 
             return jax.tree.map_with_path(leaf, variables)
 
-        mutable = self.module.is_mutable_collection("params")
+        return self._mapped(mapped, then, self.module.is_mutable_collection("params"))
+
+    def read(self, path: KeyPath) -> Any:
+        return paths.read(self.module.variables.get("params", {}), path)
+
+    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Any], Any]) -> Any:
+        def identity(name: Any, value: Any) -> tuple[Any, ...]:
+            return name, *map(id, jax.tree.leaves(value))
+
+        # By identity, since a module among the fields is mapped too, under its own scope.
+        wanted = {identity(path[-1], self.read(path)): array for path, array in arrays.items()}
+        names = {path[-1] for path in arrays}
+
+        def mapped(value: Any, name: Any = None) -> Any:
+            if name in names and (key := identity(name, value)) in wanted:
+                return wanted[key]
+            return {key: mapped(part, key) for key, part in value.items()} if isinstance(value, Mapping) else value
+
+        return self._mapped(mapped, then, mutable=False)
+
+    def _mapped(self, mapped: Callable[[Any], Any], then: Callable[[Any], Any], mutable: bool) -> Any:
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
         with _running_twin():
             # A lifted call leaves its count of automatic names in the module, which may be called again.

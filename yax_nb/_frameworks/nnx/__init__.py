@@ -49,6 +49,9 @@ class _Nnx(NnxCalls):
     def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
         return weights.adapter(arrays, names, kernel)
 
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+        return weights.bundle(arrays, names, kernel)
+
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         return weights.rewrite_model(model, changes)
 

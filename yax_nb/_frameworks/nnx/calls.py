@@ -11,6 +11,7 @@ from flax import nnx
 
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, listening
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks.nnx.weights import holding
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
@@ -146,10 +147,18 @@ class _NnxHost(ObjectHost):
                 return value
             return jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
 
+        return self._swapped(lambda leaf: isinstance(leaf, nnx.Param), mapped, then)
+
+    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
+        olds = {path: self.read(path) for path in arrays}
+        news = {id(olds[path]): None if x is None else holding(x, olds[path]) for path, x in arrays.items()}
+        return self._swapped(lambda leaf: id(leaf) in news, lambda _, __, leaf: news.get(id(leaf), leaf), then)
+
+    def _swapped(self, is_due: Callable[[Any], bool], mapped: Callable[..., Any], then: Callable[[Host], Any]) -> Any:
         restore = []
         for _, module in nodes(self.module, nnx.Module):
             for name, value in attributes(module).items():
-                if any(isinstance(leaf, nnx.Param) for leaf in jax.tree.leaves(value, is_leaf=is_object)):
+                if any(map(is_due, jax.tree.leaves(value, is_leaf=is_object))):
                     restore.append((module, name, value))
                     swap = functools.partial(mapped, module, name)
                     vars(module)[name] = jax.tree.map(swap, value, is_leaf=is_object)

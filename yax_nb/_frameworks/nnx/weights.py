@@ -16,18 +16,35 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 
-class LoRA(nnx.Module):
-    """Holds an adapter beside the kernel that it adapts."""
+class Arrays(nnx.Module):
+    """What is stored in the place of a kernel."""
 
-    def __init__(self, a: Any, b: Any) -> None:
-        self.a, self.b = a, b
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        for name, variable in variables.items():
+            setattr(self, name, variable)
+
+
+class LoRA(Arrays):
+    """Holds an adapter beside the kernel that it adapts."""
 
 
 def adapter(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> LoRA:
-    variables = {name: nnx.LoRAParam(array) for name, array in arrays.items()}
+    return LoRA(_named({name: nnx.LoRAParam(array) for name, array in arrays.items()}, names, kernel))
+
+
+def bundle(arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Arrays:
+    return Arrays(_named({name: holding(array, kernel) for name, array in arrays.items()}, names, kernel))
+
+
+def holding(array: Any, like: Any) -> Any:
+    """A variable of the type and metadata of the first in `like`."""
+    return jax.tree.map(lambda _: array, nodes(like, nnx.Variable)[0][1])
+
+
+def _named(variables: dict[str, Any], names: Mapping[str, Any], kernel: Any) -> dict[str, Any]:
     for name, variable in variables.items() if (key := _names_key(kernel)) else ():
         variable.set_metadata(**{str(key): names[name]})
-    return LoRA(**variables)
+    return variables
 
 
 def _names_key(variable: Any) -> str | None:
@@ -50,8 +67,9 @@ def name_stack_axes(module: Any, near: Any, stack: Stack) -> None:
 def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
     model = clone(model)
     olds = {path: paths.read(model, path) for path, value in changes.items() if value is not DROP}
-    swaps = {id(old): changes[path] for path, old in olds.items() if isinstance(old, nnx.Module)}
-    # A module may stand under several paths, and is replaced under all.
+    shared = (path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays))
+    swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
+    # A module or a variable may stand under several paths, and is replaced under all.
     for _, holder in nodes(model, nnx.Pytree) if swaps else ():
         for name, item in attributes(holder).items():
             leaves, treedef = flatten(item)

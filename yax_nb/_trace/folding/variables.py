@@ -134,9 +134,9 @@ class Holdings:
         for weight, _ in self.own.views if self.own else ():
             # While initialising under scan, only the outermost call has seen the whole stack.
             weights.setdefault(weight[:2], weight)
-        return tuple(weights[key] for key in sorted(weights, key=repr) if self._owns(weights[key]))
+        return tuple(weights[key] for key in sorted(weights, key=repr) if self.owns(weights[key]))
 
-    def _owns(self, weight: Weight) -> bool:
+    def owns(self, weight: Weight) -> bool:
         model = self.model.frame.model
         if self.path not in model.declared:
             return True

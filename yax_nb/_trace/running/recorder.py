@@ -157,7 +157,7 @@ class Recorder:
         in_force = self.stack.open.frame.in_force
         hits = self.stack.due(self.stack.names(host, None, self.stack.top(host.model)), in_force, _OF_A_MODULE)
         actions = (hit.action for hit in hits if hit not in in_force.rebuilt)
-        return all(action.keeps_variables() for action in actions if isinstance(action, Rebuild))
+        return all(action.can_set_up(self.stack.open.frame) for action in actions if isinstance(action, Rebuild))
 
     def notes(self, kind: type[T]) -> T:
         if kind not in self._notes:
@@ -179,7 +179,8 @@ class Recorder:
         run: Inner = functools.partial(self._body, frame, base)
         for hit in [hit for hit in frame.hits if isinstance(hit.action, Renew)][-1:]:
             run = functools.partial(self._around, hit, frame, run)
-        for hit in self.stack.due(frame.names, frame.in_force, _OF_A_MODULE if frame.kind == "module" else _OF_A_CALL):
+        hits = self.stack.due(frame.names, frame.in_force, _OF_A_MODULE if frame.kind == "module" else _OF_A_CALL)
+        for hit in sorted(hits, key=lambda hit: hit.action.ungated.rank):
             if isinstance(hit.action, Instead):
                 frame.hits = (hit,)
                 return self._checked(frame, self.stand_in(hit, frame, host, run, args, kwargs))

@@ -45,6 +45,10 @@ class Region:
         self._tops, _ = folder.fold(Context(self.frame, Setting(path=self.frame.path), ()))
         self.consts = folder.consts
 
+    def swap(self, old: Any, new: Any) -> None:
+        """Gives the call another value for an array that it closes over."""
+        self.body = self.body._replace(consts=[new if const is old else const for const in self.body.consts])
+
     def nodes(self) -> Iterator[Expr]:
         for top in self._tops:
             yield from walk(top)

@@ -1,8 +1,6 @@
-"""A low-rank adapter: how its two arrays are laid out, made, applied and folded into the kernel."""
+"""The arrays of a low-rank adapter: their layout, and the narrow way to apply them."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from yax_nb._edit.contractions import Contraction, Roles
-from yax_nb._frameworks.interface import Framework
-from yax_nb._frameworks.placement import Stack, named_sharding, padded
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._frameworks.placement import Stack, padded
+from yax_nb._kernels.finding import Kernel
+from yax_nb._tree.nodes import Expr
 
 
 @dataclass(frozen=True)
@@ -34,69 +32,37 @@ class Layout:
             "b": self.stack.insert([*batch, for_rank, *free], outer),
         }
 
+    @classmethod
+    def of(cls, kernel: Kernel, rank: int) -> "Layout":
+        return cls(Roles(*(tuple(sorted(axes)) for axes in kernel.matrices.roles)), kernel.stack, rank)
+
+    @property
+    def layer(self) -> "Layout":
+        return Layout(self.roles, Stack(), self.rank)
+
+    def transposed(self, a: Any, b: Any) -> tuple["Layout", Any, Any]:
+        """The same adapter of one layer, for a product that takes the kernel's outputs as its inputs."""
+        batch, contracted, free = self.roles
+        layout = Layout(Roles(batch, free, contracted), self.stack, self.rank)
+        return layout, jnp.moveaxis(b, len(batch), -1), jnp.moveaxis(a, -1, len(batch))
+
     def product(self, a: Any, b: Any, rank: int) -> Any:
         """`A B` in the layout of the stored kernel, which has `rank` axes."""
         labels = self.spread(range(rank), rank)
         return jnp.einsum(a, labels["a"], b, labels["b"], list(range(rank)), precision=lax.Precision.HIGHEST)
 
 
-@dataclass
-class NewAdapter:
-    """A `Fresh`, boxed and sharded like its kernel."""
-
-    paths: list[KeyPath]
-    kernel: KeyPath  # of the box or variable, if there is one
-    layout: Layout
-    framework: Framework
-
-    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
-        holder, layout = read(self.kernel), self.layout
-        (kernel,) = jax.tree.leaves(holder)
-        shapes, shardings = layout.spread(kernel.shape, layout.rank), dict.fromkeys("ab")
-        if sharding := named_sharding(kernel):
-            specs = layout.spread(padded(sharding.spec, kernel.ndim), None)
-            shardings = {name: jax.NamedSharding(sharding.mesh, jax.P(*specs[name])) for name in specs}
-        dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
-        arrays = {name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=shardings[name]) for name in shapes}
-        if key is not None:
-            inner = [size for axis, size in enumerate(kernel.shape) if axis not in layout.stack.axes]
-            arrays = _initialiser(arrays["a"], arrays["b"], math.prod(inner[a] for a in layout.roles.contracted))(key)
-        names = layout.spread(padded(self.framework.axis_names(holder) or (), kernel.ndim), None)
-        return [self.framework.adapter(arrays, names, holder)]
+def stored_roles(found: Contraction) -> Roles:
+    axes = found.origin.axes
+    assert axes is not None
+    return Roles(*(tuple(sorted(axes[axis] for axis in group)) for group in found.roles))
 
 
-@functools.lru_cache(maxsize=64)
-def _initialiser(a: Any, b: Any, fan_in: int) -> Callable[[Any], dict[str, Any]]:
-    def initialise(key: Any) -> dict[str, Any]:
-        return {
-            "a": (jax.random.normal(key, a.shape) / math.sqrt(fan_in)).astype(a.dtype),
-            "b": jnp.zeros(b.shape, b.dtype),
-        }
-
-    return jax.jit(initialise, out_shardings={"a": a.sharding, "b": b.sharding})
-
-
-@functools.lru_cache(maxsize=64)
-def merger(layout: Layout, scale: float, iterations: tuple[int, ...] | None, sharding: Any) -> Callable[..., Any]:
-    def merged(kernel: Any, a: Any, b: Any) -> Any:
-        wide = jnp.promote_types(kernel.dtype, jnp.float32)
-        update = scale * layout.product(a.astype(wide), b.astype(wide), kernel.ndim)
-        if iterations is not None:
-            layer = jax.lax.broadcasted_iota(jnp.int32, kernel.shape, layout.stack.axes[0])
-            update = jnp.where(jnp.isin(layer, jnp.array(iterations)), update, 0)
-        return (kernel.astype(wide) + update).astype(kernel.dtype)
-
-    return jax.jit(merged, out_shardings=sharding)
-
-
-def stored_roles(found: Contraction, axes: Sequence[int], stack: Sequence[int] = ()) -> Roles:
-    """`axes` gives the stored axis of each of the operand's."""
-
-    def inner(group: tuple[int, ...]) -> tuple[int, ...]:
-        stored = sorted(axes[axis] for axis in group if axes[axis] not in stack)
-        return tuple(axis - sum(outer < axis for outer in stack) for axis in stored)
-
-    return Roles(*map(inner, found.roles))
+def looked_up(node: Expr, indices: Any, a: Any, b: Any, scale: float) -> Any:
+    """What a lookup of whole rows would give for the table `scale * A B`."""
+    (axis,), dtype = node.params["dimension_numbers"].offset_dims, node.outputs[0].value.dtype
+    rows = lax.gather_p.bind(a.astype(dtype), indices, **{**node.params, "slice_sizes": (1, a.shape[1])})
+    return jnp.moveaxis(jnp.tensordot(rows, b.astype(dtype), (axis, 0)) * scale, -1, axis)
 
 
 def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:

@@ -1,0 +1,167 @@
+"""Reads the equations from a product to the end of a norm as `gain * y + shift`, with one of each for a channel."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from yax_nb._edit.draft import Draft
+from yax_nb._errors import EditError
+from yax_nb._kernels.uses import PRODUCTS, axes_after
+from yax_nb._trace.folding.variables import VIEWS
+from yax_nb._tree.costs import ELEMENTWISE
+from yax_nb._tree.dataflow import consumers, dependents
+from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
+
+_MOVES = (VIEWS | {"broadcast_in_dim"}) - {"dynamic_slice", "rev", "stop_gradient"}
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+class Step(NamedTuple):
+    node: Expr
+    side: int  # which operand is the data
+
+    @property
+    def coefficient(self) -> Symbol | None:
+        return self.node.arguments[1 - self.side] if self.node.tag in _ARITHMETIC else None
+
+
+class Affine:
+    def __init__(self, norm: Mox, draft: Draft) -> None:
+        self.norm, self._consts, self._inputs = norm, draft.recording.consts, draft.recording.inputs.about
+        self._makers: Mapping[Symbol, Expr] = draft.once(
+            Affine, lambda: {symbol: node for node in draft.nodes if node._is_primitive for symbol in node.outputs}
+        )
+        self.steps: list[Step] = []
+        self.product = self._follow_back()
+        self._require_unbranched()
+
+    def refusal(self, why: str) -> EditError:
+        return EditError(f"{self.norm.xpath} cannot be folded: {why}")
+
+    def _made(self, symbol: Symbol) -> Symbol:
+        """The same value, before calls and loops handed it on."""
+        while isinstance(symbol, Var) and symbol not in self._makers and len(symbol._sources) == 1:
+            symbol = symbol._sources[0]
+        return symbol
+
+    def _follow_back(self) -> Expr:
+        if not (self.norm.arguments and self.norm.outputs):
+            raise self.refusal("it takes or gives no array. Select a BatchNorm.")
+        data = {self.norm.arguments[0], *dependents([self.norm], {self.norm.arguments[0]})}
+        node = self._makers.get(self._made(self.norm.outputs[0]))
+        while node is not None and (node.tag not in PRODUCTS or self.norm in node._ancestry):
+            if self.norm in node._ancestry:
+                sides = [side for side, symbol in enumerate(node.arguments) if symbol in data]
+                if len(sides) > 1:
+                    raise self.refusal(
+                        "it takes statistics from its input, as in training. Trace the model in the mode in which it "
+                        "uses its running statistics."
+                    )
+                if node.tag not in (*_MOVES, *_ARITHMETIC) or not sides or (node.tag, sides) == ("div", [1]):
+                    raise self.refusal(f"with its `{node.tag}` it does more than scale and shift. Select a BatchNorm.")
+            else:
+                sides = [side for side, symbol in enumerate(node.arguments) if not self._is_stored(symbol)]
+                if len(sides) != 1 or node.tag not in (*_MOVES, "add"):
+                    break
+            self.steps.insert(0, Step(node, sides[0]))
+            node = self._makers.get(self._made(node.arguments[sides[0]]))
+        if node is None or node.tag not in PRODUCTS:
+            source = f"a `{node.tag}`" if node else "an argument"
+            raise self.refusal(
+                f"its input comes from {source}, and not straight from a product and its bias. Leave it out of the "
+                "selection, and fold before other edits of that layer."
+            )
+        return node
+
+    def _is_stored(self, symbol: Symbol) -> bool:
+        maker = self._makers.get(symbol := self._made(symbol))
+        if maker is not None:
+            return maker.tag in _MOVES and self._is_stored(maker.arguments[0])
+        return any(weight.symbol is symbol for weight in self.norm._root.weights)
+
+    def _require_unbranched(self) -> None:
+        pending, returned = list(self.norm._root.outputs), set()
+        while pending:
+            if isinstance(symbol := pending.pop(), Var) and symbol not in returned:
+                returned.add(symbol)
+                pending += symbol._sources
+        nodes = [self.product, *(step.node for step in self.steps)]
+        for node, following in itertools.pairwise(nodes):
+            users = [each for each in consumers(node) if each._is_primitive and each._setting.phase == "forward"]
+            other = next((each.xpath for each in users if each is not following), None)
+            if other or node.outputs[0] in returned:
+                raise self.refusal(f"its input is also used by {other or 'the caller'}. Leave it out of the selection.")
+
+    def channels(self, axis: int) -> dict[Symbol, int]:
+        """Where that axis of the product's result is in each value on the way."""
+        axes: Any = tuple(frozenset([each]) for each in range(self.product.outputs[0].value.ndim))
+        found = {self.product.outputs[0]: axis}
+        for step in self.steps:
+            result = step.node.outputs[0]
+            axes = axes_after(step.node, axes, result.value.shape)
+            places = [at for at, each in enumerate(axes or ()) if axis in each]
+            sizes = enumerate(shape_of(step.coefficient.value) if step.coefficient else ())
+            is_same = not step.coefficient or result.value.shape == step.node.arguments[step.side].value.shape
+            if (
+                len(places) != 1
+                or axes[places[0]] != {axis}
+                or not is_same
+                or any(n > 1 and at != places[0] for at, n in sizes)
+            ):
+                raise self.refusal("it does not go by the product's output channels. Leave it out of the selection.")
+            found[result] = places[0]
+        return found
+
+    def channel_in(self, symbol: Symbol, axis: int) -> int | None:
+        return self.channels(axis).get(self._made(symbol))
+
+    def leaves(self, *tags: str) -> list[Symbol]:
+        """The stored arrays behind the coefficients of these kinds of step."""
+        steps = (step for step in self.steps if step.node.tag in (tags or _ARITHMETIC))
+        return list({leaf: None for step in steps if step.coefficient for leaf in self._leaves(step.coefficient)})
+
+    def _leaves(self, symbol: Symbol) -> Iterator[Symbol]:
+        maker = self._makers.get(symbol := self._made(symbol))
+        is_vector = sum(size > 1 for size in shape_of(symbol.value)) < 2
+        if maker and (maker.tag in _MOVES or (is_vector and maker.tag in (*ELEMENTWISE, "select_n", "stop_gradient"))):
+            yield from (leaf for operand in maker.arguments for leaf in self._leaves(operand))
+        elif symbol in self._inputs:
+            yield symbol
+        elif not isinstance(symbol, Literal):
+            raise self.refusal(
+                "its statistics are computed, or closed over by the traced function. Pass them with the other weights: "
+                "`make_mox(model.apply)(variables, x)`."
+            )
+
+    def evaluate(self, read: Callable[[Symbol], Any]) -> tuple[Any, Any]:
+        """The gain and the shift as vectors, from one layer's arrays."""
+
+        def value(symbol: Symbol) -> Any:
+            maker = self._makers.get(symbol := self._made(symbol))
+            if maker is None:
+                x = jnp.asarray(symbol.const if isinstance(symbol, Literal) else read(symbol)).reshape(-1)
+            elif maker.tag in _MOVES:
+                x = value(maker.arguments[0])
+            else:
+                x = maker.prim.bind(*jnp.broadcast_arrays(*map(value, maker.arguments)), **maker.params)  # type: ignore[attr-defined]
+            dtype = symbol.value.dtype
+            return x.astype(jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype)
+
+        gain, shift = jnp.ones(1), jnp.zeros(1)
+        for step in (step for step in self.steps if step.coefficient):
+            x = value(step.node.arguments[1 - step.side])
+            match step.node.tag, step.side:
+                case "add", _:
+                    shift = shift + x
+                case "sub", 0:
+                    shift = shift - x
+                case "sub", _:
+                    gain, shift = -gain, x - shift
+                case "mul", _:
+                    gain, shift = gain * x, shift * x
+                case _:
+                    gain, shift = gain / x, shift / x
+        return gain, shift

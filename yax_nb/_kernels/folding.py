@@ -1,0 +1,185 @@
+"""What folding a norm does to the weights of the layer before it, and how that is undone."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yax_nb._edit.contractions import params_of
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.storage import Storage
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP
+from yax_nb._frameworks.placement import named_sharding, padded
+from yax_nb._kernels.affine import Affine
+from yax_nb._kernels.converting import holder_in
+from yax_nb._kernels.finding import holder_of, kernel_of, readers_of, uses_of
+from yax_nb._kernels.matrices import each_layer, unsharded
+from yax_nb._kernels.uses import Use
+from yax_nb._tree.nodes import Mox
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, path_text, plain_keys
+
+Read = Callable[[KeyPath], Any]
+
+
+class Fold:
+    """A `Fresh` for the layer's kernel and bias. It takes all calls of the norm, since they share its weights."""
+
+    def __init__(self, norms: Sequence[Mox], draft: Draft) -> None:
+        calls = [Affine(norm, draft) for norm in norms]
+        self.affine = affine = calls[0]
+        use, layer = _product(affine, draft)
+        self.kernel = kernel_of(params_of(layer)[use.track.stored], [use], False, draft)
+        self.layers = [_product(call, draft)[1] for call in calls]
+        leaves, about = affine.leaves(), draft.recording.inputs.about
+        # Of all that the gain and the shift are made of, and the abstract boxes or variables of the norm's own.
+        self.places = {leaf: paths.holder_path(draft.arguments, about[leaf].path) for leaf in leaves}
+        own = [weight.symbol for weight in affine.norm._held() if weight.collection != "rngs"]
+        self.gone = {symbol: paths.read(draft.arguments, self.places[symbol]) for symbol in own if symbol in leaves}
+        biases = [leaf for leaf in leaves if leaf in params_of(layer) and leaf not in own]
+        self.old_bias = next(iter(biases), None)
+        shifts = [step for step in affine.steps if step.coefficient and affine.norm not in step.node._ancestry]
+        channel = affine.channel_in(layer.outputs[0], _channel_of(use)) if len(layer.outputs) == 1 else None
+        is_bias_whole = all(
+            math.prod(self.kernel.stack.remove(b.value.shape)) == self.kernel.matrices.fans[1] for b in biases
+        )
+        if channel is None or not (len(shifts) == len(biases) < 2 and is_bias_whole and 0 < len(own) == len(self.gone)):
+            raise affine.refusal("it or the layer before it is no ordinary one with weights of its own. Leave it out.")
+        self._require_sole_use(calls, [use.track.stored, *biases], draft)
+        self._require_stored_together()
+        self.bias, self.bias_shape = self._place_bias(layer, channel, draft)
+        self.no_bias = DROP if Storage.of(layer, draft).model.keeps_weights_apart else None
+
+    def _require_sole_use(self, calls: Sequence[Affine], weights: Sequence[Symbol], draft: Draft) -> None:
+        folded = {node for call in calls for node in (call.product, *(step.node for step in call.steps))}
+        for readers in (readers_of(draft)[symbol] for symbol in weights):
+            for reader in (reader for reader in readers if reader not in folded):
+                raise self.affine.refusal(f"the weights before it are also used at {reader.xpath}. Leave it out.")
+        if len(readers_of(draft)[weights[0]]) != len(calls) or any(c.leaves() != calls[0].leaves() for c in calls):
+            raise self.affine.refusal("its calls follow different layers. Leave it out of the selection.")
+
+    def _require_stored_together(self) -> None:
+        if {place[0] for place in self.places.values()} != {(self.kernel.place or ())[0]}:
+            raise self.affine.refusal(
+                "its statistics are another argument than the weights, and `migrate` takes one. Trace a function that "
+                "takes both in one, as in `make_mox(lambda both, x: apply(*both, x))((model, state), x)`, and migrate "
+                "that pair."
+            )
+        stack = self.kernel.stack
+        if any(stack.insert(stack.remove(leaf.value.shape), stack.sizes) != leaf.value.shape for leaf in self.places):
+            raise self.affine.refusal("its weights are not stacked like the kernel. Leave it out of the selection.")
+
+    def _place_bias(self, layer: Mox, channel: int, draft: Draft) -> tuple[KeyPath, tuple[int, ...]]:
+        """Its place, and its shape for one layer. A new one broadcasts against the layer's result."""
+        if self.old_bias:
+            return self.places[self.old_bias], self.kernel.stack.remove(self.old_bias.value.shape)
+        (result,), storage, path = layer.outputs, Storage.of(layer, draft), (*layer._setting.path, "bias")
+        if path in draft.taken:
+            raise self.affine.refusal(f"{layer.xpath} has a `bias` that it does not add. Leave it out.")
+        mapped = result._mapped if isinstance(result, Var) else ()
+        ones = [1 for axis in range(channel + 1, result.value.ndim) if axis not in mapped]
+        return storage.place("params", storage.own_path(path)), (self.kernel.matrices.fans[1], *ones)
+
+    @property
+    def paths(self) -> list[KeyPath]:
+        return [self.kernel.place or (), self.bias]
+
+    def make(self, read: Read, key: Any) -> list[Any]:
+        holder, stack = holder_in(read, self.kernel), self.kernel.stack
+        kernel, sharding = paths.contents(holder), named_sharding(holder)
+        arrays = [_array_at(read, place) for place in self.places.values()]
+        old = read(self.bias) if self.old_bias else None
+        beside = named_sharding(old) or (sharding and sharding.update(spec=jax.P()))
+
+        dtype = jax.dtypes.canonicalize_dtype((kernel if old is None else paths.contents(old)).dtype)
+
+        def layer(kernel: Any, arrays: list[Any]) -> Any:
+            gain, shift = self.affine.evaluate(dict(zip(self.places, arrays)).__getitem__)
+            bias = jnp.broadcast_to(shift, (math.prod(self.bias_shape),)).reshape(self.bias_shape)
+            return self._scaled(kernel, gain), bias.astype(dtype)
+
+        if key is None:
+            bias = jax.ShapeDtypeStruct(stack.insert(self.bias_shape, stack.sizes), dtype, sharding=beside)
+        else:
+            kernel, bias = _where(kernel, each_layer(layer, stack), (sharding, beside), kernel, arrays)
+        if old is not None:
+            return [paths.refilled(holder, kernel), paths.refilled(old, bias)]
+        names = padded(self.kernel.framework.axis_names(holder) or (), kernel.ndim)
+        names = stack.insert([None] * len(self.bias_shape), [names[axis] for axis in stack.axes])
+        made = self.kernel.framework.bundle({"bias": bias}, {"bias": names}, holder)
+        return [paths.refilled(holder, kernel), paths.read(made, ("bias",))]
+
+    def _scaled(self, kernel: Any, gain: Any) -> Any:
+        (free,) = self.kernel.matrices.roles.free
+        return (kernel * gain.reshape(-1, *[1] * (kernel.ndim - free - 1))).astype(kernel.dtype)
+
+    def undone(self, read: Read) -> dict[KeyPath, Any]:
+        """The norm gets neutral weights, and the bias goes where the model has a place for one."""
+        shifts = [
+            symbol for symbol in self.affine.leaves("add", "sub") if symbol not in self.affine.leaves("mul", "div")
+        ]
+        slot = self.old_bias or next((symbol for symbol in reversed(shifts) if symbol in self.gone), None)
+        if slot is None:
+            raise EditError(f"Neither {self.kernel} nor its norm has a bias that could take the folded one.")
+        holder, bias = holder_in(read, self.kernel), _array_at(read, self.bias)
+        neutral = {
+            symbol: np.full(symbol.value.shape, symbol not in shifts, symbol.value.dtype) for symbol in self.gone
+        }
+        arrays = [neutral[symbol] if symbol in neutral else _array_at(read, at) for symbol, at in self.places.items()]
+
+        def layer(kernel: Any, bias: Any, arrays: list[Any]) -> Any:
+            given = dict(zip(self.places, arrays))
+            with_slot = (given | {slot: jnp.full_like(given[slot], value)} for value in (0, 1))
+            (gain, start), (_, end) = (self.affine.evaluate(each.__getitem__) for each in with_slot)
+            solved = (bias.reshape(-1) - start) / (end - start)
+            return self._scaled(kernel, 1 / gain), solved.reshape(given[slot].shape).astype(given[slot].dtype)
+
+        kernel, shardings = paths.contents(holder), (named_sharding(holder), named_sharding(bias))
+        kernel, neutral[slot] = _where(kernel, each_layer(layer, self.kernel.stack), shardings, kernel, bias, arrays)
+        holders = {**self.gone, **({slot: read(self.bias)} if self.old_bias else {})}
+        changes = {self.bias: self.no_bias, self.kernel.place or (): paths.refilled(holder, kernel)}
+        return changes | {self.places[s]: paths.refilled(holders[s], jnp.asarray(x)) for s, x in neutral.items()}
+
+
+def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:
+    """The use of a kernel that a norm follows, and the layer that makes it."""
+    by_node = draft.once(
+        _product, lambda: {u.node: u for us in uses_of(draft.recording.mox, draft).by_kernel.values() for u in us}
+    )
+    use = by_node.get(affine.product)
+    is_plain = use and use.track.is_plain and use.contraction and len(use.contraction.roles.free) == 1
+    if not (use and is_plain and (layer := holder_of(use.node, use.track.stored, draft))):
+        raise affine.refusal("the product before it has no plain kernel of its own. Fold before other edits of that.")
+    return use, layer
+
+
+def _channel_of(use: Use) -> int:
+    """The axis of a product's result that is its kernel's outputs."""
+    numbers = use.node.params["dimension_numbers"]
+    if use.node.tag != "dot_general":
+        return numbers.out_spec[1]
+    return use.node.outputs[0].value.ndim - 1 if use.side else len(numbers[1][0])
+
+
+def _where(kernel: Any, fn: Callable[..., Any], shardings: tuple[Any, Any], *args: Any) -> Any:
+    """Computes a kernel and a bias with these shardings. What came from the host goes back there."""
+    results = jax.jit(unsharded(fn, args, shardings), out_shardings=shardings)(*args)
+    return jax.device_get(results) if isinstance(kernel, np.ndarray) else jax.block_until_ready(results)
+
+
+def _array_at(read: Read, place: KeyPath) -> Any:
+    """Statistics may lie in any kind of pytree."""
+    length = next((n for n in range(len(place), 0, -1) if read(place[:n]) is not None), 0)
+    if length == len(place):
+        return paths.contents(read(place))
+    for keys, leaf in jax.tree.leaves_with_path(read(place[:length])):
+        if plain_keys(keys) == place[length:]:
+            return leaf
+    raise EditError(
+        f"These weights lack {path_text(place[1:])}, which `fold_batchnorm` needs. Pass all the variables, with the "
+        "running statistics."
+    )

@@ -1,0 +1,167 @@
+"""The form in which a recipe stores a kernel: its arrays, their sharding, and the way there and back."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import partial_eval
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks.placement import Stack, padded
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._kernels.matrices import Matrices, each_layer, unsharded
+from yax_nb._tree.symbols import describe
+
+
+class Codec(Protocol):
+    """What a recipe does with one matrix."""
+
+    label: str
+
+    @property
+    def source(self) -> Any:
+        """The function that `yax.source` shows for its nodes."""
+
+    @property
+    def product(self) -> Callable[[Any, Any], Any] | None: ...
+
+    def encode(self, kernel: Any, key: Any) -> Any: ...
+
+    def decode(self, stored: Any, fans: tuple[int, int]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Form:
+    """Its arrays have the kernel's batch axes first. A codec that gives one array keeps the kernel's layout."""
+
+    codec: Codec
+    matrices: Matrices
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Any, Any]:
+        return self._trace(self.matrices.fans)
+
+    def _trace(self, fans: tuple[int, int]) -> tuple[Any, Any]:
+        matrix, key = jax.ShapeDtypeStruct(fans, self.matrices.dtype), jax.eval_shape(jax.random.key, 0)
+        return jax.make_jaxpr(lambda *args: self.codec.encode(*args), return_shape=True)(matrix, key)
+
+    @property
+    def keeps_layout(self) -> bool:
+        return is_array(self._traced[1])
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether what is stored depends on the key."""
+        jaxpr = self._traced[0].jaxpr
+        return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-1]
+
+    @functools.cached_property
+    def shapes(self) -> Any:
+        """Of one layer's arrays."""
+        if self.keeps_layout:
+            return jax.ShapeDtypeStruct(self.matrices.shape, self.matrices.dtype)
+        batch = self.matrices.batch
+        return {name: jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype) for name, x in self._traced[1].items()}
+
+    def check(self) -> None:
+        stored, fans = self._traced[1], self.matrices.fans
+        is_dict = isinstance(stored, Mapping) and stored and all(map(is_array, stored.values()))
+        if not (is_dict or (self.keeps_layout and (stored.shape, stored.dtype) == (fans, self.matrices.dtype))):
+            raise EditError(f"`store` must return a dict of arrays, or one array like the kernel. It gave {stored}.")
+        for name in stored if is_dict else ():
+            if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+                raise EditError(f"`store` names an array {name!r}. Use a Python name with no leading underscore.")
+        _require_shape("restore", jax.eval_shape(lambda stored: self.codec.decode(stored, fans), stored), fans)
+        if (product := self.codec.product) is not None:
+            x = jax.ShapeDtypeStruct((3, 5, fans[0]), self.matrices.dtype)
+            _require_shape("product", jax.eval_shape(lambda *args: product(*args), x, stored), (3, 5, fans[1]))
+
+    def stack_of(self, stored: Any, stacks: Sequence[Stack]) -> Stack | None:
+        """The first of these with which the arrays have this form."""
+        given = jax.tree.map(jnp.shape, stored)
+        return next((s for s in stacks if jax.tree.map(jnp.shape, self.stacked(s)) == given), None)
+
+    def stacked(self, stack: Stack) -> Any:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack.insert(x.shape, stack.sizes), x.dtype), self.shapes)
+
+    def store(self, kernel: Any, key: Any, stack: Stack) -> Any:
+        matrices = self.matrices
+
+        def layer(kernel: Any, seeds: Any) -> Any:
+            keys = jax.random.wrap_key_data(seeds, impl=jax.random.key_impl(key))
+            stored = matrices.each(self.codec.encode)(matrices.flatten(kernel), keys)
+            return matrices.unflatten(stored) if self.keeps_layout else dict(stored)
+
+        seeds = jax.random.key_data(jax.random.split(key, (*stack.sizes, *matrices.batch)))
+        return each_layer(layer, stack)(kernel, stack.arrange(seeds))
+
+    def restore(self, stored: Any, stack: Stack, spec: Sequence[Any] = ()) -> Any:
+        """`spec` is the kernel's, for a mesh with explicit axes."""
+        return _restore(stored, self, stack, tuple(spec))
+
+    def spread(self, per_axis: Sequence[Any], stack: Stack, merge: Callable[[list[Any], int], Any]) -> Any:
+        """From something that the kernel has for each axis, such as a mesh axis, the same for each of the arrays.
+
+        `merge` makes one entry of several, for an axis of that size.
+        """
+        if self.keeps_layout:
+            return tuple(per_axis)
+        inner, outer = stack.remove(per_axis), [per_axis[axis] for axis in stack.axes]
+        batch, *fans = ([inner[axis] for axis in axes] for axes in self.matrices.roles)
+
+        def entries(name: str) -> tuple[Any, ...]:
+            sizes = zip(self._fans_of[name], self._traced[1][name].shape)
+            return stack.insert([*batch, *(None if fan is None else merge(fans[fan], n) for fan, n in sizes)], outer)
+
+        return {name: entries(name) for name in self.shapes}
+
+    def shardings(self, sharding: jax.NamedSharding, stack: Stack) -> Any:
+        def merge(entries: list[Any], size: int) -> Any:
+            axes = tuple(axis for each in entries for axis in (each if isinstance(each, tuple) else (each,)) if axis)
+            return axes if axes and size % math.prod(sharding.mesh.shape[axis] for axis in axes) == 0 else None
+
+        specs = self.spread(padded(sharding.spec, len(self.matrices.shape) + len(stack.axes)), stack, merge)
+        return jax.tree.map(lambda _, spec: sharding.update(spec=jax.P(*spec)), self.shapes, specs)
+
+    @functools.cached_property
+    def _fans_of(self) -> dict[str, list[int | None]]:
+        """For each array, the first axis that grows with the inputs (0), and with the outputs (1)."""
+        stored, (fan_in, fan_out) = self._traced[1], self.matrices.fans
+        found: dict[str, list[int | None]] = {name: [None] * x.ndim for name, x in stored.items()}
+        for fan, larger in enumerate([(2 * fan_in, fan_out), (fan_in, 2 * fan_out)]):
+            try:
+                grown = self._trace(larger)[1]
+            except Exception:  # the user's `store` may take one size only, and its arrays are then replicated
+                continue
+            for name in found.keys() & grown.keys():
+                sizes = enumerate(zip(stored[name].shape, grown[name].shape))
+                for axis in [axis for axis, (old, new) in sizes if old != new and found[name][axis] is None][:1]:
+                    found[name][axis] = fan
+        return found
+
+
+def _require_shape(name: str, result: Any, shape: tuple[int, ...]) -> None:
+    if not is_array(result) or result.shape != shape:
+        got = describe(result) if is_array(result) else type(result).__name__
+        raise EditError(f"`{name}` must return an array of the shape {shape} here, and it gave {got}.")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)  # traced once for like kernels
+def _restore(stored: Any, form: Form, stack: Stack, spec: tuple[Any, ...]) -> Any:
+    matrices = form.matrices
+
+    def layer(stored: Any) -> Any:
+        stored = matrices.flatten(stored) if form.keeps_layout else stored
+        restored = matrices.each(lambda stored: form.codec.decode(stored, matrices.fans))(stored)
+        return matrices.unflatten(restored).astype(matrices.dtype)
+
+    return unsharded(each_layer(layer, stack), stored, _Spec(spec))(stored)
+
+
+@dataclass(frozen=True)
+class _Spec:
+    spec: tuple[Any, ...]

@@ -1,0 +1,71 @@
+"""A kernel of any layout as `(fan_in, fan_out)` matrices, one for each expert and each layer of a stack."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yax_nb._edit.contractions import Roles
+from yax_nb._frameworks.placement import Stack
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The layout of one layer's kernel."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    roles: Roles  # each in the order in which its axes are flattened
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.sizes(self.roles.batch)
+
+    @property
+    def fans(self) -> tuple[int, int]:
+        return math.prod(self.sizes(self.roles.contracted)), math.prod(self.sizes(self.roles.free))
+
+    def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def flatten(self, kernel: Any) -> Any:
+        return jnp.transpose(kernel, sum(self.roles, ())).reshape(*self.batch, *self.fans)
+
+    def unflatten(self, matrices: Any) -> Any:
+        order = sum(self.roles, ())
+        return jnp.transpose(matrices.reshape(self.sizes(order)), np.argsort(order).tolist())
+
+    def each(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """From a function of one matrix's arrays, one of all."""
+        return functools.reduce(lambda fn, _: jax.vmap(fn), self.batch, fn)
+
+
+def each_layer(fn: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
+    """From a function of one layer's arrays, one of the stacked arrays."""
+    mapped = functools.reduce(lambda fn, _: jax.vmap(fn), stack.axes, fn)
+    if not stack.axes:
+        return fn
+    return lambda *args: jax.tree.map(stack.arrange, mapped(*jax.tree.map(stack.lift, args)))
+
+
+def unsharded(fn: Callable[..., Any], like: Any, shardings: Any) -> Callable[..., Any]:
+    """`fn` need not know explicit sharding: the compiler places its values, and its results get `shardings`."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(like))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return fn
+
+    def run(*args: Any) -> Any:
+        specs = jax.tree.map(lambda each: jax.P(*map(explicit, each.spec)), shardings)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+    def explicit(entry: Any) -> Any:
+        return tuple(axis for axis in (entry if isinstance(entry, tuple) else (entry,)) if axis in mesh.explicit_axes)
+
+    return run

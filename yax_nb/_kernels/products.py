@@ -1,0 +1,91 @@
+"""A matrix product or a convolution, computed by a recipe's `product(x, stored)`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from yax_nb._kernels.forms import Form
+from yax_nb._kernels.matrices import Matrices, unsharded
+
+Product = Callable[[Any, Any], Any]
+
+
+def through_product(eqn: Any, side: int, axes: tuple[int, ...], form: Form) -> Product | None:
+    """The equation as a function of its other operand and the stored arrays. None if it uses the kernel another way.
+
+    `axes` are the kernel's, for each of the operand's at `side`.
+    """
+    product, matrices = form.codec.product, form.matrices
+    assert product is not None
+    build = {"dot_general": _dot, "conv_general_dilated": _conv}.get(eqn.primitive.name)
+    compute = build and build(eqn.params, side, axes, matrices, matrices.each(product))
+    if compute is None:
+        return None
+    dtype, result = eqn.invars[side].aval.dtype, eqn.outvars[0].aval
+
+    def lowered(x: Any) -> Any:
+        return x.astype(dtype) if x.dtype == matrices.dtype else x
+
+    def run(x: Any, stored: Any) -> Any:
+        stored = jax.tree.map(lowered, matrices.flatten(stored) if form.keeps_layout else stored)
+        with _precision(eqn.params["precision"]):
+            return compute(x, stored).astype(result.dtype)
+
+    return lambda x, stored: unsharded(run, (x, stored), result.sharding)(x, stored)
+
+
+def _precision(asked: Any) -> AbstractContextManager[Any]:
+    if asked is None or asked == (lax.Precision.DEFAULT,) * 2:
+        return nullcontext()
+    return jax.default_matmul_precision("highest")
+
+
+def _dot(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, product: Product) -> Product | None:
+    roles = matrices.roles
+    # By axis of the kernel, the axis of `x` that it is paired with.
+    contracted, batch = (
+        {axes[ours]: theirs for ours, theirs in zip(pair[side], pair[1 - side])} for pair in params["dimension_numbers"]
+    )
+    if contracted.keys() != set(roles.contracted) or batch.keys() != set(roles.batch):
+        return None
+
+    def compute(x: Any, stored: Any) -> Any:
+        rows = [axis for axis in range(x.ndim) if axis not in (*contracted.values(), *batch.values())]
+        x = jnp.transpose(
+            x, [*map(batch.__getitem__, roles.batch), *rows, *map(contracted.__getitem__, roles.contracted)]
+        )
+        leading = x.shape[: len(batch) + len(rows)]
+        result = product(x.reshape(*leading, matrices.fans[0]), stored).reshape(*leading, *matrices.sizes(roles.free))
+        of_x = list(range(len(batch), len(leading)))
+        of_kernel = [len(leading) + roles.free.index(axis) for axis in axes if axis in roles.free]
+        return jnp.transpose(
+            result, [*map(roles.batch.index, batch), *(of_x + of_kernel if side else of_kernel + of_x)]
+        )
+
+    return compute
+
+
+def _conv(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, product: Product) -> Product | None:
+    numbers = params["dimension_numbers"]
+    free, *contracted = (axes[axis] for axis in numbers.rhs_spec)
+    is_grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
+    if not side or is_grouped or matrices.roles.free != (free,) or matrices.roles.batch:
+        return None
+    layout = {name: params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
+    sizes, channel = matrices.sizes(contracted), numbers.out_spec[1]
+
+    def compute(x: Any, stored: Any) -> Any:
+        exact = lax.Precision.HIGHEST
+        patches = lax.conv_general_dilated_patches(x, sizes[1:], dimension_numbers=numbers, precision=exact, **layout)
+        patches = jnp.moveaxis(patches, channel, -1)
+        rows = patches.shape[:-1]
+        order = len(rows) + np.array([contracted.index(axis) for axis in matrices.roles.contracted])
+        patches = patches.reshape(*rows, *sizes).transpose(*range(len(rows)), *order.tolist())
+        return jnp.moveaxis(product(patches.reshape(*rows, matrices.fans[0]), stored), -1, channel)
+
+    return compute

@@ -1,0 +1,219 @@
+"""Follows params to the products that use them, and tells from those which axes are a kernel's inputs."""
+
+import itertools
+import math
+import operator
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from yax_nb._edit.contractions import Contraction, Roles, is_adapter
+from yax_nb._trace.folding.variables import VIEWS
+from yax_nb._tree.costs import ELEMENTWISE
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import KeyPath, Literal, Origin, Symbol, Var, origin_of, shape_of
+
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_SAME_AXES = (VIEWS | ELEMENTWISE | {"select_n", "slice", "pad"}) - {"reshape", "squeeze", "transpose"}
+
+Axes = tuple[frozenset[int], ...]  # for each axis of a value, the stored axes that it is made of
+
+
+class Track(NamedTuple):
+    """A value that is made of one stored array."""
+
+    stored: Symbol
+    axes: Axes | None  # None if it is computed from integers
+    is_plain: bool = False  # at most transposed, cast, or one layer of a stack
+
+
+class Use(NamedTuple):
+    """A product with a kernel, or a lookup in one."""
+
+    node: Expr
+    side: int
+    track: Track
+    roles: Roles  # by stored axes; for a kernel that the model computes from integers, by the operand's
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.node.tag == "gather"
+
+    @property
+    def contraction(self) -> Contraction | None:
+        """If the operand is the kernel itself, and not a part or a function of it."""
+        if self.node.tag not in PRODUCTS[:2]:
+            return None
+        operand = self.node.arguments[self.side]
+        if self.track.axes is None:
+            assert isinstance(operand, Var)
+            return Contraction(self.node, self.side, Origin(operand, tuple(range(operand.value.ndim))))
+        origin = origin_of(operand)
+        return Contraction(self.node, self.side, origin) if origin and self.track.is_plain else None
+
+
+class Uses(NamedTuple):
+    by_kernel: dict[Symbol, list[Use]]
+    also_read: set[Symbol]  # the params that go into anything else too
+
+
+def uses_in(nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol]) -> Uses:
+    """`nodes` are in document order. What they take from outside is data, but for `params` and `constants`."""
+    follower = _Follower(params, constants)
+    for node in nodes:
+        if node._setting.phase == "forward":
+            follower.visit(node)
+    for uses in follower.uses.values():  # experts are looked up to be multiplied
+        if any(not use.is_lookup for use in uses):
+            uses[:] = [use for use in uses if use.node not in follower.picks]
+    return Uses(follower.uses, follower.also_read)
+
+
+class _Follower:
+    def __init__(self, params: Mapping[Symbol, KeyPath], constants: Container[Symbol]) -> None:
+        self.params, self.constants = params, constants
+        self.uses: dict[Symbol, list[Use]] = {}
+        self.also_read: set[Symbol] = set()
+        self.picks: set[Expr] = set()  # the lookups that give whole matrices
+        self._tracks: dict[Symbol, Track] = {}
+        self._fixed: set[Symbol] = set()  # made of params and constants alone
+        self._updates: set[Symbol] = set()  # what adapters give
+
+    def track(self, symbol: Symbol) -> Track | None:
+        origin = origin_of(symbol)
+        if origin and origin.axes is not None and origin.stored in self.params:
+            is_matrix = origin.stored.value.ndim > 1
+            return Track(origin.stored, tuple(frozenset([a]) for a in origin.axes), True) if is_matrix else None
+        if symbol in self._tracks or not isinstance(symbol, Var) or not symbol._sources:
+            return self._tracks.get(symbol)
+        outer, rank = self.track(symbol._sources[0]), len(shape_of(symbol.value))
+        if outer is None or outer.axes is None:
+            return outer
+        return outer._replace(axes=outer.axes[len(outer.axes) - rank :]) if rank <= len(outer.axes) else None
+
+    def is_fixed(self, symbol: Symbol) -> bool:
+        if isinstance(symbol, Literal) or symbol in self._fixed or symbol in self.params or symbol in self.constants:
+            return True
+        assert isinstance(symbol, Var)
+        is_param = symbol._origin is not None and symbol._origin.stored in self.params
+        return is_param or (len(symbol._sources) == 1 and self.is_fixed(symbol._sources[0]))
+
+    def visit(self, node: Expr) -> None:
+        if is_adapter(node):
+            self._updates.update(node.outputs)
+            return
+        if not node._is_primitive:
+            return
+        tracks = list(map(self.track, node.arguments))
+        is_fixed = all(symbol in self._updates or self.is_fixed(symbol) for symbol in node.arguments)
+        self._fixed.update(node.outputs if is_fixed else ())
+        if not any(tracks):
+            return
+        use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
+        if use:
+            self.uses.setdefault(use.track.stored, []).append(use)
+        if node.tag not in VIEWS:
+            self.also_read.update(track.stored for track in tracks if track and not (use and track is use.track))
+        if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
+            self._tracks.update(dict.fromkeys(node.outputs, track))
+
+    def _product(self, node: Expr, tracks: list[Track | None]) -> Use | None:
+        """Of two weights, the kernel is the module's own, or else the one that is used as it is."""
+
+        def claim(side: int) -> tuple[bool, ...]:
+            track = tracks[side]
+            return (True, self.params[track.stored][:-1] == node._setting.path, track.is_plain) if track else ()
+
+        side = int(claim(1) > claim(0))
+        if claim(0) == claim(1) or (track := tracks[side]) is None or not (side or node.tag == "dot_general"):
+            return None
+        roles = _operand_roles(node, side)
+        stored = roles if track.axes is None else _stored_roles(track, roles)
+        return stored and Use(node, side, track, stored)
+
+    def _lookup(self, node: Expr, track: Track | None) -> Use | None:
+        if node.tag != "gather" or track is None or track.axes is None:
+            return None
+        numbers = node.params["dimension_numbers"]
+        free = _gathered_axes(node)
+        roles = _stored_roles(track, Roles((), tuple(numbers.collapsed_slice_dims), free))
+        self.picks.update([node] if len(free) > 1 else [])
+        return roles and Use(node, 0, track, roles)
+
+
+def _operand_roles(node: Expr, side: int) -> Roles:
+    if node.tag == "ragged_dot_general":
+        numbers = node.params["ragged_dot_dimension_numbers"]
+        (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+        batch = (*batch, *numbers.rhs_group_dimensions)
+        rest = (axis for axis in range(node.arguments[1].value.ndim) if axis not in (*batch, *contracted))
+        return Roles(batch, tuple(contracted), tuple(rest))
+    return Contraction(node, side, Origin(Var(None), None)).roles
+
+
+def _stored_roles(track: Track, roles: Roles) -> Roles | None:
+    """An axis that was indexed away has a matrix for each index, as a batch axis has."""
+    axes = track.axes or ()
+    contracted, free = (sorted({a for axis in group for a in axes[axis]}) for group in (roles.contracted, roles.free))
+    if not contracted or set(contracted) & set(free) or (not free and not track.is_plain):
+        return None
+    batch = (axis for axis in range(track.stored.value.ndim) if axis not in (*contracted, *free))
+    return Roles(tuple(batch), tuple(contracted), tuple(free))
+
+
+def _gathered_axes(node: Expr) -> tuple[int, ...]:
+    numbers = node.params["dimension_numbers"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    return tuple(axis for axis in range(node.arguments[0].value.ndim) if axis not in gone)
+
+
+def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | None:
+    """The track of an equation's result. Data may pick from a kernel, but not be mixed into it."""
+    integers = [track for track in tracks if track and not jnp.issubdtype(track.stored.value.dtype, jnp.inexact)]
+    if integers:
+        is_mask = integers[0].stored.value.dtype == bool
+        return Track(integers[0].stored, None) if is_fixed and not is_mask and node.tag not in VIEWS else _kept(tracks)
+    shape = shape_of(node.outputs[0].value) if node.outputs else ()
+    if node.tag in ("gather", "dynamic_slice") or node.tag not in _SAME_AXES:
+        track = tracks[0]
+    else:
+        whole = {track for track, symbol in zip(tracks, node.arguments) if track and symbol.value.shape == shape}
+        whole = whole if node.tag not in ("slice", "pad") else set(filter(None, tracks[:1]))
+        track = next(iter(whole)) if is_fixed and len({each[:2] for each in whole}) == 1 else None
+    axes = track and track.axes is not None and axes_after(node, track.axes, shape)
+    return Track(track.stored, axes) if track and axes else None
+
+
+def _kept(tracks: list[Track | None]) -> Track | None:
+    """A view of what was computed from integers."""
+    return tracks[0] if tracks[0] and tracks[0].axes is None and not any(tracks[1:]) else None
+
+
+def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """A reshape mixes the axes whose spans overlap."""
+    return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
+
+
+def axes_after(node: Expr, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
+    before, params, nothing = shape_of(node.arguments[0].value), node.params, frozenset[int]()
+    match node.tag:
+        case "transpose":
+            return tuple(axes[axis] for axis in params["permutation"])
+        case "squeeze":
+            return tuple(each for axis, each in enumerate(axes) if axis not in params["dimensions"])
+        case "split":
+            return axes
+        case "unstack":
+            return tuple(each for axis, each in enumerate(axes) if axis != params["axis"])
+        case "reshape" | "broadcast_in_dim" if math.prod(before) == math.prod(shape):
+            order = params.get("dimensions") or range(len(before))
+            axes, spans = tuple(axes[axis] for axis in order), (_spans([before[axis] for axis in order]), _spans(shape))
+            return tuple(
+                nothing.union(*(each for each, old in zip(axes, spans[0]) if max(old[0], new[0]) < min(old[1], new[1])))
+                for new in spans[1]
+            )
+        case "gather" if len(kept := _gathered_axes(node)) > 1:
+            places = dict(zip(params["dimension_numbers"].offset_dims, kept))
+            return tuple(axes[places[axis]] if axis in places else nothing for axis in range(len(shape)))
+    return axes if node.tag in _SAME_AXES else None

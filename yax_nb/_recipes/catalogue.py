@@ -1,0 +1,46 @@
+"""The recipes by name, as `%%yax` and saved files know them."""
+
+from collections.abc import Callable
+
+from yax_nb._edit.records import Recipe
+from yax_nb._edit.rules import rule
+from yax_nb._recipes.call import call
+from yax_nb._recipes.cast import cast
+from yax_nb._recipes.configure import configure
+from yax_nb._recipes.dora import dora
+from yax_nb._recipes.factorize import factorize
+from yax_nb._recipes.fake_quantize import fake_quantize
+from yax_nb._recipes.fold_batchnorm import fold_batchnorm
+from yax_nb._recipes.freeze import freeze
+from yax_nb._recipes.inserting import after, before
+from yax_nb._recipes.lora import lora
+from yax_nb._recipes.patch import patch
+from yax_nb._recipes.prune import prune
+from yax_nb._recipes.quantize import quantize
+from yax_nb._recipes.remat import remat
+from yax_nb._recipes.reparametrize import reparametrize
+from yax_nb._recipes.skip import skip
+from yax_nb._recipes.wrap import wrap
+
+_FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
+    after,
+    before,
+    call,
+    cast,
+    configure,
+    dora,
+    factorize,
+    fake_quantize,
+    fold_batchnorm,
+    freeze,
+    lora,
+    patch,
+    prune,
+    quantize,
+    remat,
+    reparametrize,
+    rule,
+    skip,
+    wrap,
+)
+RECIPES = {function.__name__: function for function in _FUNCTIONS}

@@ -1,0 +1,61 @@
+"""`dora`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from yax_nb._edit.records import Recipe
+from yax_nb._kernels.adapted import LoRA
+from yax_nb._kernels.adapters import Layout
+from yax_nb._kernels.adapting import Adapting, checked
+
+
+class DoRA(LoRA):
+    """The type of its node, which takes the kernel and gives what is added to that."""
+
+    is_linear = False
+
+    @staticmethod
+    def change(kernel: Any, arrays: Mapping[str, Any], layout: Layout, scale: float) -> Any:
+        update = LoRA.change(kernel, arrays, layout, scale)
+        axes = list(range(kernel.ndim))
+        squares = _squares(kernel + update, layout)
+        ratio = arrays["magnitude"] / jnp.sqrt(jnp.where(squares == 0, 1, squares))
+        kept = DoRA.entries(layout, axes, None)["magnitude"]
+        ratio = jnp.expand_dims(jnp.einsum(ratio, kept, sorted(kept)), [axis for axis in axes if axis not in kept])
+        return (ratio - 1) * kernel + ratio * update
+
+    __call__ = change  # type: ignore[assignment]
+
+    @staticmethod
+    def entries(layout: Layout, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
+        inner, outer = layout.stack.remove(per_axis), [per_axis[axis] for axis in layout.stack.axes]
+        columns = [inner[axis] for axis in (*layout.roles.batch, *layout.roles.free)]
+        return layout.spread(per_axis, for_rank) | {"magnitude": layout.stack.insert(columns, outer)}
+
+    @staticmethod
+    def initial(kernel: Any, layout: Layout) -> dict[str, Any]:
+        return {"magnitude": jnp.sqrt(_squares(jnp.asarray(kernel, jnp.promote_types(kernel.dtype, "f4")), layout))}
+
+
+def _squares(kernel: Any, layout: Layout) -> Any:
+    """Of the length of each output column."""
+    axes = list(range(kernel.ndim))
+    return jnp.einsum(kernel * kernel, axes, DoRA.entries(layout, axes, None)["magnitude"])
+
+
+class _Dora(Adapting):
+    label, kind = "dora", DoRA
+
+
+def dora(rank: int, alpha: float | None = None, *, kernels: str | Sequence[str] | None = None) -> Recipe:
+    """As `lora`, but each output column of the adapted kernel is scaled to a learned length, `<path>/lora/magnitude`.
+
+    That starts as the column's own, so nothing changes at first.
+
+    >>> tuned = yax.sub("//Dense", yax.dora(2), mox)
+    >>> jax.tree.map(jnp.shape, yax.migrate(tuned, variables)["params"]["layers_0"]["lora"])
+    {'a': (4, 2), 'b': (2, 8), 'magnitude': (8,)}
+    """
+    return _Dora(*checked(rank, alpha, kernels))

@@ -1,0 +1,107 @@
+"""`fold_batchnorm`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from yax_nb._edit.draft import Draft, instance_of
+from yax_nb._edit.modules import MODE_KEYWORDS
+from yax_nb._edit.records import Recipe, require_module
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._kernels.finding import OnKernels, applied, with_initialising
+from yax_nb._kernels.folding import Fold
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.frames import Action
+from yax_nb._trace.running.actions import Around, Instead, Visit
+from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
+
+_LABEL = "fold_batchnorm"
+
+
+class _FoldBatchNorm(Recipe):
+    label = _LABEL
+
+    def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
+        norm = applied(require_module(node, self.label), draft)
+        if draft.plan.edit.iterations is not None:
+            raise EditError(f"`{self.label}` changes the weights of all layers of a scan. Leave out `iterations`.")
+        return draft.once((self, instance_of(norm)), lambda: with_initialising(_fold(norm, draft), draft))
+
+
+def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
+    like = (call for call in draft.modules if call._setting.path == norm._setting.path and not call._helper)
+    norms = [call for call in like if call.arguments and call.outputs and instance_of(call) == instance_of(norm)]
+    fold = Fold(norms or [norm], draft)
+    draft.plan.converted.append(fold)
+    draft.plan.dropped += [fold.places[symbol] for symbol in fold.gone]
+    return {
+        **dict.fromkeys(norms, _Folded(fold, norms[0])),
+        **dict.fromkeys(() if fold.old_bias else fold.layers, _Biased()),
+    }
+
+
+def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
+    modes = [value for name, value in fields.items() if name in MODE_KEYWORDS]
+    return [*modes, *(value for value in statics if isinstance(value, bool))]
+
+
+class _Folded(Instead, OnKernels):
+    label, rank = _LABEL, -2  # so `merge` undoes it last, when the kernel has taken up the later edits
+
+    def __init__(self, fold: Fold, norm: Mox) -> None:
+        self.fold, self.kernels, self.dtype = fold, [fold.kernel], norm.outputs[0].value.dtype
+        self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
+
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        return self.fold.undone(read)
+
+    def run(self, visit: Visit) -> Any:
+        host, given = visit.host, (*visit.args, *visit.kwargs.values())
+        if host.is_initializing():
+            return visit.original(*visit.args, **visit.kwargs)
+        if _mode(host.fields(), flatten((visit.args, visit.kwargs))[0]) != self.mode:
+            raise EditError(
+                f"The norm at {path_text(host.path)} was folded with its running statistics, and cannot run in another "
+                "mode. Keep it evaluating, or `merge` to get it back."
+            )
+        if any(starts_with(held.path, host.path) for held in host.all_variables() if held.collection != "rngs"):
+            raise EditError(
+                f"These weights still have the norm {path_text(host.path)}. Pass `migrate(edited, weights)`."
+            )
+        x = next(filter(is_array, given))
+        x, states = (
+            x.astype(self.dtype) if x.dtype == self.takes else x,
+            [*filter(host.model.framework.is_state, given)],
+        )
+        return (x, *states) if states else x
+
+
+class _Biased(Around, OnKernels):
+    """Adds the new bias. The layer itself does not see it, or some would add it too."""
+
+    label, kernels = _LABEL, ()
+
+    def concerns(self, below: KeyPath) -> bool:
+        return False
+
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        return {}
+
+    def run(self, visit: Visit) -> Any:
+        if visit.host.is_initializing():
+            return visit.original(*visit.args, **visit.kwargs)
+        if (bias := paths.contents(visit.host.read(("bias",)))) is None:
+            raise EditError(f"These weights have no folded bias at {visit.where}. Pass `migrate(edited, weights)`.")
+        y = visit.host.with_arrays({("bias",): None}, lambda twin: visit.inner(twin, visit.args, visit.kwargs))
+        return y + bias.astype(y.dtype).reshape(*[1] * (y.ndim - bias.ndim), *bias.shape)
+
+
+def fold_batchnorm() -> Recipe:
+    """Folds a BatchNorm that uses its running statistics into the product before it, which gets a bias if it has none.
+
+    >>> yax.fold_batchnorm()
+    yax.fold_batchnorm()
+    """
+    return _FoldBatchNorm()
