@@ -64,6 +64,13 @@ def take(notebook):
     expect(viewer.panel).to_contain_text("kernel")
     save(notebook, "widget")
 
+    notebook.run("%yax tree //softmax")
+    viewer = Viewer(notebook)
+    viewer.row("softmax").click()
+    viewer.button("Output").last.click()
+    expect(viewer.root.frame_locator("iframe").locator("canvas").first).to_be_visible()
+    save(notebook, "viewer-values", viewer.root)
+
     notebook.page.set_viewport_size({"width": 1440, "height": 1000})
     notebook.run("yax.show(decoder, '//softmax')")
     viewer = Viewer(notebook)

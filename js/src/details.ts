@@ -4,6 +4,7 @@ import { shape, swatch } from "./cells";
 import { button, el, fill, icon } from "./dom";
 import type { Details, Link, Some } from "./protocol";
 import type { Store } from "./store";
+import { tensorView } from "./tensor";
 
 export function detailsPanel(store: Store, onLeave: () => void): HTMLElement {
   const content = el("div", "panel-content");
@@ -39,6 +40,7 @@ function sections(store: Store, details: Details): (HTMLElement | null)[] {
   const pairs = (entries: [string, string][]) => entries.map(([name, value]) => pair(name, [el("span", "value", [value])]));
   return [
     heading(store, details),
+    section("Values", details.drawable.length ? [tensorView(store, details.key, details.drawable)] : []),
     section("Measured", details.measured ? [measured(details.measured)] : []),
     section("Dataflow", flow),
     section("Weights", weights),

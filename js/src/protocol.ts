@@ -1,4 +1,4 @@
-// What the page and the kernel say to each other. The other half is yax_nb/_views/widget_session.py.
+// What the page and the kernel say to each other. The other half is yax_nb/_views/widget/session.py.
 
 /** Names a row: a node by its number in document order, or a group of siblings. */
 export type Key = string;
@@ -81,8 +81,23 @@ export interface Details {
   weights: Some<{ name: string; shape: Shape; notes: string[] }>;
   producers: Some<Link>;
   consumers: Some<Link>;
+  /** What the kernel can compute and draw. Nothing unless it has the arguments of the call. */
+  drawable: string[];
   measured: { columns: string[]; rows: Some<string[]> } | null;
   source: { place: string; lines: [kind: string, text: string][][]; marked: number | null } | null;
+}
+
+/** One array: a window of it, and figures of the whole. */
+export interface Tensor {
+  choices: string[];
+  index: number;
+  note: string;
+  axes: { name: string; size: number; start: number; length: number }[];
+  figures: [value: string, name: string][];
+  /** Of the finite elements, if there are any. */
+  histogram: { low: string; high: string; counts: number[] } | null;
+  /** Treescope's HTML. */
+  page: string;
 }
 
 /** Sent with the widget, so that it draws and unfolds while the kernel runs later cells. */
@@ -105,6 +120,8 @@ export interface Calls {
   page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean; keep?: Key[] }, Page];
   children: [{ view: View; key: Key }, Record<Key, Row[]>];
   details: [{ key: Key; column: string | null }, Details];
+  /** With no `index` the model runs anew. */
+  tensor: [{ key: Key; kind: string; index: number | null; starts: number[] | null }, Tensor];
   graph: [{ query: string; key: Key; depth: number | null }, Picture];
   locate: [{ xpath: string }, Key | null];
 }

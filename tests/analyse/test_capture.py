@@ -241,7 +241,7 @@ def test_mistakes_are_refused_with_the_fix():
         "`grads` is False, True": lambda: yax.stats("//Dense", mox, grads="yes"),
         r"returns float32\[2,2\]": lambda: yax.capture("//Dense", mox, grads=True)(variables, X),
         "must return one real scalar": lambda: yax.stats("//Dense", mox, grads=abs)(variables, X),
-        "inside a `while` loop": lambda: yax.capture("//exp", looped)(X),
+        "inside a `while` loop": lambda: yax.capture("//exp", looped, grads=jnp.sum)(X),
         "24,576.0 GiB.*`reduce`": lambda: yax.capture("//sin", huge)(X),
         "needs real arrays": lambda: yax.stats("//Dense", mox)(jax.eval_shape(lambda: variables), X),
     }.items():

@@ -68,8 +68,8 @@ def test_an_edit_that_gives_nan_spoils_only_its_row_and_comes_first():
 
 def test_mistakes_are_refused_with_the_fix():
     mox = yax.make_mox(jnp.sin)(X)
-    with pytest.raises(yax.YaxError, match=r"one real number, but it returns float32\[2,3\]"):
-        yax.sweep("//sin", yax.skip(), mox, abs)(X)
+    with pytest.raises(yax.YaxError, match=r"a real number.*but it returns \[float32\[2,3\]\]"):
+        yax.sweep("//sin", yax.skip(), mox, lambda out: [out])(X)
     with pytest.raises(yax.YaxError, match="`metric` is a function"):
         yax.sweep("//sin", yax.skip(), mox, "loss")
     with pytest.raises(yax.QueryError, match="matches nothing"):

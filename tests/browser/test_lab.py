@@ -334,3 +334,23 @@ def test_the_magics_from_trace_to_edit(lab):
     lab.run("model = nn.Sequential([nn.Dense(3)]); variables = model.init(jax.random.key(0), x)", "%yax tree")
     expect(lab.page.get_by_text("Traced again: `model` and `variables` changed.")).to_be_visible()
     expect(Viewer(lab).names()).to_have_text(["apply", "Sequential", "layers_0"])
+
+
+def test_a_button_draws_an_output_and_another_window_of_it(lab):
+    lab.run(
+        "import jax.numpy as jnp; ramp = jnp.arange(600.0).reshape(2, 300); ramps = yax.make_mox(jnp.negative)(ramp)",
+        "yax.show(ramps, yax.query('//neg', ramps)[0], args=(ramp,))",
+    )
+    viewer = Viewer(lab)
+    expect(viewer.part("tensor")).to_be_empty()
+    viewer.button("Output").click()
+    expect(viewer.part("tensor-summary")).to_contain_text("min -599")
+    expect(viewer.part("histogram").locator("span")).to_have_count(40)
+    picture = viewer.root.frame_locator("iframe")
+    expect(picture.locator("canvas").first).to_be_visible()
+    start = viewer.root.get_by_label("Start of axis 1")
+    start.fill("250")
+    start.press("Enter")
+    expect(start).to_have_value("172")
+    expect(start).to_be_focused()
+    expect(picture.locator("body")).to_contain_text("axis 1 [172:300]")

@@ -93,3 +93,48 @@ def test_diff(kit, stack):
     assert {("removed", "relu", 0), ("added", "gelu", 0)} <= rows
     assert table.flops_change.sum() == edited.attrs["flops"] - stack.mox.attrs["flops"]
     assert yax.diff(stack.mox, kit.trace(stack)).empty
+
+
+@pytest.mark.parametrize("estimate", [False, True])
+def test_sweep_over_each_feature_of_each_layer(kit, stack, estimate):
+    shift = yax.wrap(lambda dense, x: dense(x) + 1)
+    table = yax.sweep(f"//Block/{kit.DENSE}", shift, stack.mox, square, over=0, estimate=estimate)(*stack.args)
+    table, zeros = table.sort_values(["iteration", "position"]), np.zeros((DEPTH, 4), np.float32)
+
+    def loss(nudges):
+        return square(unrolled(stack, nudges)[0])
+
+    exact = np.array([loss(one.reshape(DEPTH, 4)) - loss(zeros) for one in np.eye(DEPTH * 4, dtype=np.float32)])
+    assert_near(table.change.to_numpy(), jax.grad(loss)(zeros).ravel() if estimate else exact, 1e-4)
+
+
+def test_capture_of_inputs_and_a_patch_of_one_feature(kit, stack):
+    query, (_, seen) = f"//Block/{kit.DENSE}", unrolled(stack)
+    _, values = yax.capture("//relu", stack.mox, inputs=True)(*stack.args)
+    assert_close(*values.values(), (seen,))
+    _, values = yax.capture(query, stack.mox, inputs=True)(*stack.args)
+    assert_close(*values.values(), (X + jnp.cumsum(jax.nn.relu(seen), 0) - jax.nn.relu(seen),))
+    raised = dict.fromkeys(values, seen + 1)
+    edited = yax.sub(query, yax.patch(raised, at=2), stack.mox, iterations=1)
+    assert_close(stack.migrated(edited)(), unrolled(stack, np.outer([0, 1, 0], [0, 0, 1, 0]))[0])
+
+
+def test_weight_table_and_leaf(kit, stack):
+    table = yax.weight_table("/*", stack.mox, stack.weights).query("collection == 'params'")
+    assert sorted(table.path) == sorted(stack.params)
+    for row in table.itertuples():
+        array = np.asarray(stack.params[row.path])
+        assert (row.shape, row.dtype, row.bytes, row.nans) == (array.shape, "float32", array.nbytes, 0)
+        assert_near([row.norm, row.min, row.max], [np.linalg.norm(array), array.min(), array.max()])
+        assert yax.query(row.xpath, stack.mox)[0].attrs["path"] == row.path.rpartition("/")[0]
+    biases = {"block_0/dense/bias", "head/bias"}
+    for selection, leaf in (("/*", "bias"), (f"//{kit.DENSE}", ["bias"]), (table[table.path.isin(biases)], None)):
+        picked, rest = yax.split(selection, stack.mox, stack.weights, leaf=leaf)
+        assert set(kit.rest(rest)) == set(stack.params) - biases
+        assert_close(stack.using(weights=yax.join(picked, rest))(), stack())
+        assert (
+            sum(flag is True for flag in jax.tree.leaves(yax.mask(selection, stack.mox, stack.weights, leaf=leaf))) == 2
+        )
+    assert set(yax.weight_table("/*", stack.mox, leaf="bias").path) == biases
+    with pytest.raises(yax.EditError, match=r"no array named 'bais'\. Did you mean `?'?bias"):
+        yax.split("/*", stack.mox, stack.weights, leaf="bais")

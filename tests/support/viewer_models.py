@@ -1,5 +1,7 @@
 """Models for the tests of the viewer, and for its screenshots."""
 
+import json
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -134,3 +136,12 @@ def wide(size):
         return x
 
     return yax.make_mox(outer)(jnp.ones(2))
+
+
+def ask(widget, name, **args):
+    """As the page asks the kernel."""
+    replies = []
+    widget.send = replies.append
+    widget._handle_custom_msg({"id": "1", "name": name, "args": args}, [])
+    (reply,) = json.loads(json.dumps(replies, allow_nan=False))
+    return reply.get("result", reply)

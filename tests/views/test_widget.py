@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import viewer_models as models
+from support.viewer_models import ask
 
 import yax_nb as yax
 from yax_nb._query.table import frame
@@ -24,14 +25,6 @@ from yax_nb._views.widget.heat import format_value
 @pytest.fixture(scope="module")
 def decoder():
     return models.decoder(32)
-
-
-def ask(widget, name, **args):
-    replies = []
-    widget.send = replies.append
-    widget._handle_custom_msg({"id": "1", "name": name, "args": args}, [])
-    (reply,) = json.loads(json.dumps(replies, allow_nan=False))
-    return reply.get("result", reply)
 
 
 def page(widget, aim=None, **view):

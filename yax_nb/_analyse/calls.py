@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from yax_nb._errors import QueryError, YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_tracer
-from yax_nb._jaxpr import compat
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
-from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.folding.places import counterparts
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import require_values, traces_of
 from yax_nb._tree.nodes import Expr, Mox
@@ -61,9 +60,18 @@ def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Ex
     return [twin for twin in twins if twin]
 
 
-def scan_lengths(node: Expr) -> tuple[int, ...]:
-    around, _ = compat.locate(recording_of(node._root).body, place_of(node).address)
-    return tuple(eqn.params["length"] for eqn in around if compat.tag_of(eqn) == "scan")
+def devices_of(arrays: Sequence[Any]) -> frozenset[Any]:
+    placed = (array for array in arrays if isinstance(array, jax.Array) and not is_tracer(array))
+    return frozenset(device for array in placed for device in array.devices()) or frozenset(jax.local_devices()[:1])
+
+
+def free_bytes(devices: frozenset[Any]) -> int:
+    import psutil
+
+    local = [device.memory_stats() for device in devices if device.process_index == jax.process_index()]
+    if not local or not all(usage and "bytes_limit" in usage for usage in local):  # as on the CPU
+        return psutil.virtual_memory().available * len({device.process_index for device in devices})
+    return min(usage["bytes_limit"] - usage["bytes_in_use"] for usage in local) * len(devices)
 
 
 def is_inexact(value: Any) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, matches, prepare
-from yax_nb._analyse.taps import Site, Tapped
+from yax_nb._analyse.steps import Room
+from yax_nb._analyse.taps import Site, Tapped, Taps
 from yax_nb._query.selection import Selection
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 MOMENTS = ("mean", "std", "min", "max")
 COUNTS = ("zeros", "nans", "infs", "size")
+_ORDER = ("while", "scan", "shard_map")  # of the leading axes, as rows are made of them
 _PART, _ROW = 2**12, 2**16  # the most elements that one loop adds up: of several axes, and of the last alone
 
 
@@ -32,11 +34,14 @@ class Summary(NamedTuple):
     counts: Any  # zeros, NaNs, infs and 1, for each of a few parts of the array. All 0 in an untaken branch.
 
 
-def stats(selection: Selection, mox: Mox, *, grads: Grads = False) -> Callable[..., "pd.DataFrame"]:
+def stats(
+    selection: Selection, mox: Mox, *, grads: Grads = False, max_steps: int | None = None
+) -> Callable[..., "pd.DataFrame"]:
     """As `DataFrame.describe`, but of the outputs of chosen nodes, or of their gradients (see `capture`).
 
     Returns a function that takes the model's arguments and gives a row for each node and scan iteration that
     ran: `mean`, `std`, `min`, `max`, and how many of its `size` elements are `zeros`, `nans` and `infs`.
+    Inside `while` each `step` has a row, or the first `max_steps` do.
     No activation is kept, and a mutable model's state stays as it was.
 
     >>> table = yax.stats("//relu", mox)(variables, x)
@@ -45,17 +50,22 @@ def stats(selection: Selection, mox: Mox, *, grads: Grads = False) -> Callable[.
     """
     nodes = matches(selection, mox)
     check_grads(grads)
+    room = Room(max_steps, first_guess=256)
 
     @functools.lru_cache(CACHE_SIZE)
-    def build(recording: Recording) -> tuple[Tapped, Any]:
-        tapped = Tapped(recording, find_again(nodes, mox, recording), summarise, grads)
-        return tapped, jax.jit(lambda consts, arrays: tapped(consts, arrays)[1])
+    def build(recording: Recording, steps: int) -> tuple[Tapped, Any]:
+        tapped = Tapped(recording, find_again(nodes, mox, recording), summarise, grads, steps)
+        return tapped, jax.jit(lambda consts, arrays: tapped(consts, arrays)._replace(results=[]))
 
     def described(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         recording, arrays, _ = prepare(mox, args, kwargs)
-        tapped, run = build(recording)
-        found = jax.device_get(run(recording.body.consts, arrays))
-        return _table(nodes, tapped.sites, list(map(_pool, tapped.sites, found)), mox)
+
+        def attempt(steps: int) -> tuple[Tapped, Taps]:
+            tapped, run = build(recording, steps)
+            return tapped, run(recording.body.consts, arrays)
+
+        tapped, taps = room.run(nodes, recording, attempt)
+        return _table(nodes, tapped.sites, list(map(_pool, tapped.sites, jax.device_get(taps.values))), mox)
 
     return described
 
@@ -85,6 +95,15 @@ def summarise(x: Any) -> Summary | None:
     return Summary(jnp.stack([mean, std, low, high]), jnp.stack([*counts, jnp.ones_like(counts[0])]))
 
 
+def figures(x: Any) -> dict[str, Any]:
+    """The columns of `stats` for one array. Empty if it holds no numbers."""
+    summary = jax.device_get(summarise(x))
+    if summary is None:
+        return {}
+    counts = summary.counts.reshape(len(COUNTS), -1).sum(1, dtype=np.int64)
+    return dict(zip((*MOMENTS, *COUNTS), (*summary.moments.tolist(), *counts[:-1].tolist(), x.size)))
+
+
 def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
     """Reduces the last axes of each array with its operation, all in one loop.
 
@@ -102,14 +121,14 @@ def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
 
 
 def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
-    """The columns, by iteration, over all of a node's arrays and devices. Floats, if any, count alone."""
+    """The columns, by step and iteration, over all of a node's arrays and devices. Floats, if any, count alone."""
     pairs = [(atom.aval, summary) for atom, summary in zip(site.atoms, found) if summary is not None]
     pairs = [pair for pair in pairs if is_inexact(pair[0])] or pairs
     if not pairs:
         return {name: np.zeros(0, int if name in COUNTS else float) for name in (*MOMENTS, *COUNTS)}
-    order = sorted(range(len(site.axes)), key=lambda at: not site.axes[at].is_scan)
-    iterations = math.prod(axis.size for axis in site.axes if axis.is_scan)
-    devices = math.prod(axis.size for axis in site.axes if not axis.is_scan)
+    order = sorted(range(len(site.axes)), key=lambda at: _ORDER.index(site.axes[at].tag))
+    iterations = math.prod(axis.size for axis in site.axes if axis.tag != "shard_map")
+    devices = math.prod(axis.size for axis in site.axes if axis.tag == "shard_map")
 
     def arrange(values: Any) -> Any:
         return np.moveaxis(values, order, range(len(order))).reshape(iterations, devices, 4)
@@ -130,17 +149,25 @@ def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
     return dict(zip((*MOMENTS, *COUNTS), (mean, std, low, high, *counts.sum(1).T)))
 
 
+def _turn(site: Site, row: int) -> tuple[Any, int | None]:
+    """A row's step, which is a tuple in nested `while` loops, and its scan iteration."""
+    loops, scans = ([axis.size for axis in site.axes if axis.tag == tag] for tag in ("while", "scan"))
+    *steps, iteration = map(int, np.unravel_index(row, (*loops, math.prod(scans))))
+    return tuple(steps) if steps[1:] else steps[0] if steps else None, iteration if scans else None
+
+
 def _table(nodes: Sequence[Expr], sites: Sequence[Site], pooled: Sequence[dict[str, Any]], mox: Mox) -> "pd.DataFrame":
     import pandas as pd
 
     ran = [np.flatnonzero(columns["size"]) for columns in pooled]
-    is_scanned = [any(axis.is_scan for axis in site.axes) for site in sites]
     has_phases = any(node._setting.phase == "backward" for node in nodes)
     labels = ("path", "primitive", "type", "name", *(["phase"] if has_phases else []))
     table = frame([node for node, rows in zip(nodes, ran) for _ in rows], mox, columns=labels)
     xpaths = table.pop("xpath")
-    iterations = [int(row) if scanned else None for rows, scanned in zip(ran, is_scanned) for row in rows]
-    table["iteration"] = pd.Series(iterations, dtype="Int64")
+    turns = [_turn(site, int(row)) for site, rows in zip(sites, ran) for row in rows]
+    if depth := max(sum(axis.tag == "while" for axis in site.axes) for site in sites):
+        table["step"] = pd.Series([step for step, _ in turns], dtype="Int64" if depth == 1 else object)
+    table["iteration"] = pd.Series([iteration for _, iteration in turns], dtype="Int64")
     for name in (*MOMENTS, *COUNTS):
         table[name] = np.concatenate([columns[name][rows] for columns, rows in zip(pooled, ran)])
     table["xpath"] = xpaths

@@ -18,7 +18,9 @@ from yax_nb._analyse.stepping import OPENED
 from yax_nb._errors import YaxError, warn
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.walker import BodyRun, Channel, Walker, last_uses
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.walker import STEPS, BodyRun, Channel, Walker, last_uses
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr
@@ -30,21 +32,21 @@ Reduce = Callable[[Any], Any]
 class Axis(NamedTuple):
     """A leading axis that control flow puts on a tapped value."""
 
-    is_scan: bool  # otherwise it runs over the devices of a shard_map
+    tag: str  # `scan`, `while`, or `shard_map`, whose axis runs over the devices
     size: int
+    body: Address
 
 
 class Site:
-    """Where a node's outputs are in the jaxpr, and how they make up what it returned."""
+    """Where a node's outputs, or its `inputs`, are in the jaxpr, and how they make up what it returned or took."""
 
-    def __init__(self, node: Expr, recording: Recording) -> None:
-        self.node, self.place, self._recording = node, place_of(node), recording
+    def __init__(self, node: Expr, recording: Recording, max_steps: int, inputs: bool) -> None:
+        self.node, self.place, self._recording, self._inputs = node, place_of(node), recording, inputs
         around, self.jaxpr = compat.locate(recording.body, self.place.address)
-        if any(compat.tag_of(eqn) == "while" for eqn in around):
+        if any(compat.tag_of(eqn) == "while" and compat.bodies(eqn)[0].jaxpr.outvars[0].aval.shape for eqn in around):
             raise YaxError(
-                f"{node.xpath} is inside a `while` loop, whose number of steps is not known beforehand, so "
-                "its values cannot be collected. Select the loop itself, leave out what is inside it with "
-                "`[not(ancestor::while)]`, or write it as a scan."
+                f"{node.xpath} is inside a `while` loop under `vmap`, where each example ends at a step of its own. "
+                "Trace one example, and apply `jax.vmap` to what `capture` returns, with `max_steps`."
             )
         if closed := [tag for tag in map(compat.tag_of, around) if tag not in (*OPENED, "shard_map")]:
             raise YaxError(
@@ -52,15 +54,36 @@ class Site:
                 f"collected. Select `//{closed[0]}` itself, or leave out what is inside it with "
                 f"`[not(ancestor::{closed[0]})]`."
             )
-        self.axes = [axis for eqn in around if (axis := _axis(eqn))]
-        self.atoms = list(self.place.results)
+        bodies = (self.place.address[: depth + 1] for depth in range(len(around)))
+        self.axes = [axis for eqn, body in zip(around, bodies) if (axis := _axis(eqn, body, max_steps))]
+        self.atoms = list(self.place.operands if inputs else self.place.results)
         span = self.jaxpr.eqns[self.place.start : self.place.stop]
         self._made = {var: eqn for eqn in span for var in eqn.outvars}
         self._gives = self.place.frame.gives if self.place.frame else Skeleton.of(())
         self._is_call = bool(node.parent and self.place.frame and node._setting.phase == "forward")
+        if inputs:
+            self._require_arguments(span)
+
+    def _require_arguments(self, span: Sequence[Any]) -> None:
+        if self.node.parent is None:
+            raise YaxError(
+                "The selection includes the root, whose inputs are the arguments that you pass. Leave it out: add "
+                "[@ephemeral=false()] to the query."
+            )
+        if self._is_call and self.place.frame:
+            marks = [eqn for eqn in span if eqn.primitive is marker_p and eqn.params["role"] == "in"]
+            marked = {(eqn.params["index"], id(eqn.invars[0])) for eqn in marks}
+            count = sum(value is not None for value in self.place.frame.takes.values)
+            if len(self.atoms) != count or not marked.issuperset(enumerate(map(id, self.atoms))):
+                raise YaxError(
+                    f"Differentiation has dropped the notes that tell the arguments of {self.node.xpath}. Trace the "
+                    "function that is differentiated, and capture in that."
+                )
 
     def assemble(self, values: Sequence[Any]) -> Any:
         """One value for each atom, in the structure of the node's result. None stands for a static leaf."""
+        if self._inputs:
+            return self._arguments(values)
         if self.node.parent is None:
             return self._recording.finish([*values, *[None] * (len(self.jaxpr.outvars) - len(values))])
         if not self._is_call:
@@ -69,6 +92,15 @@ class Site:
         for atom, value in zip(self.atoms, values):
             leaves[self._slot(atom)] = value
         return self._gives.treedef.unflatten(leaves)
+
+    def _arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The positional ones, and then a dict of the keywords that hold arrays, if any do."""
+        if not (self._is_call and self.place.frame):
+            return tuple(values)
+        takes, found = self.place.frame.takes, iter(values)
+        args, kwargs = takes.treedef.unflatten([None if value is None else next(found) for value in takes.values])
+        kwargs = {name: value for name, value in kwargs.items() if jax.tree.leaves(value)}
+        return (*args, kwargs) if kwargs else tuple(args)
 
     def _slot(self, atom: Any) -> int:
         slots = [slot for slot, value in enumerate(self._gives.values) if value is not None]
@@ -119,34 +151,55 @@ class Site:
         warn(f"One result of {self.node.xpath} {problem}.")
 
 
-def _axis(eqn: Any) -> Axis | None:
-    if compat.tag_of(eqn) == "shard_map":
-        return Axis(False, math.prod(eqn.params["mesh"].shape[name] for name in eqn.params["newly_manual_axes"]))
-    return Axis(True, eqn.params["length"]) if compat.tag_of(eqn) == "scan" else None
+def _axis(eqn: Any, body: Address, max_steps: int) -> Axis | None:
+    match tag := compat.tag_of(eqn):
+        case "shard_map":
+            return Axis(tag, math.prod(eqn.params["mesh"].shape[n] for n in eqn.params["newly_manual_axes"]), body)
+        case "scan":
+            return Axis(tag, eqn.params["length"], body)
+        case "while":
+            return Axis(tag, max_steps, body)
+    return None
+
+
+class Taps(NamedTuple):
+    results: list[Any]  # the recording's own, flat
+    values: list[list[Any]]  # for each atom of each site
+    steps: dict[Address, Any]  # how often each body of a `while` around a site ran, for each index of the axes outside
 
 
 class Tapped:
-    """A recording as a function that gives its flat results, and a value for each atom of each site."""
+    """A recording as a function that gives its `Taps`. Those in a `while` have room for `max_steps`."""
 
-    def __init__(self, recording: Recording, nodes: Sequence[Expr], reduce: Reduce, grads: Grads) -> None:
-        self.recording, self.reduce, self.grads = recording, reduce, grads
-        self.sites = [Site(node, recording) for node in nodes]
+    def __init__(
+        self,
+        recording: Recording,
+        nodes: Sequence[Expr],
+        reduce: Reduce,
+        grads: Grads,
+        max_steps: int,
+        inputs: bool = False,
+    ) -> None:
+        self.recording, self.reduce, self.grads, self.max_steps = recording, reduce, grads, max_steps
+        self.sites = [Site(node, recording, max_steps, inputs) for node in nodes]
+        self.loops = {axis.body: site.node for site in self.sites for axis in site.axes if axis.tag == "while"}
 
-    def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+    def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> Taps:
         """Constants are arguments, so that `jit` does not copy closed-over weights into the program."""
         body = compat.Body(self.recording.body.jaxpr, consts)
         return self._gradients(body, arrays) if self.grads else self._values(body, arrays)
 
-    def _values(self, body: compat.Body, arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+    def _values(self, body: compat.Body, arrays: Sequence[Any]) -> Taps:
         def watch(number: int, run: BodyRun) -> None:
             values = [jnp.asarray(run.read(atom)) for atom in self.sites[number].atoms]
             run.taps[run.address, number] = list(map(self.reduce, values))
 
         run = BodyRun(())
         results = self._walk(body, arrays, run, watch)
-        return results, [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
+        values = [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
+        return Taps(results, values, {loop: run.taps[loop, STEPS] for loop in self.loops})
 
-    def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+    def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> Taps:
         """Each value gets a small extra input, whose cotangent is made to be the reduced gradient."""
         shapes: Channel = {}
         aliases: list[dict[int, list[Any]]] = []
@@ -182,7 +235,7 @@ class Tapped:
         scalars, pull_back, results = jax.vjp(loss, {key: feed(key) for key in shapes}, has_aux=True)
         (packed,) = pull_back(jax.tree.map(jnp.ones_like, scalars))
         found = {key: jax.tree.map(_unpack, packed[key], shapes[key]) for key in shapes}
-        return results, [[found.get(key) for key in row] for row in keys]
+        return Taps(results, [[found.get(key) for key in row] for row in keys], {})
 
     def _walk(
         self, body: compat.Body, arrays: Sequence[Any], run: BodyRun, watch: Callable[[int, BodyRun], None]
@@ -191,7 +244,7 @@ class Tapped:
         for number, site in reversed(list(enumerate(self.sites))):
             if site.node.parent is not None:
                 watchers[site.place.address, site.place.stop - 1].append(partial(watch, number))
-        Walker(watchers=watchers).run(body, arrays, run)
+        Walker(watchers=watchers, max_steps=self.max_steps).run(body, arrays, run)
         for number, site in enumerate(self.sites):
             if site.node.parent is None:  # it may have no equation to watch
                 watch(number, run)
@@ -199,6 +252,11 @@ class Tapped:
 
 
 def _require_differentiable(site: Site) -> None:
+    if any(axis.tag == "while" for axis in site.axes):
+        raise YaxError(
+            f"{site.node.xpath} is inside a `while` loop, which has no backward pass. Leave out what is inside it "
+            "with `[not(ancestor::while)]`, or trace a plain call on the tokens that the loop made."
+        )
     if rule := site.place.context.custom_rule:
         raise YaxError(
             f"{site.node.xpath} is inside `{rule}`, which has a derivative rule of its own, so no gradient "

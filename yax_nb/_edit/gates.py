@@ -1,4 +1,4 @@
-"""Edits that are on in some scan iterations only, or behind a switch."""
+"""Edits that are on in some scan iterations only, or when a condition holds."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
-from yax_nb._trace.running.isolation import either
+from yax_nb._trace.running.isolation import Inner, either
 from yax_nb._trace.running.regions import iteration_p
 from yax_nb._tree.nodes import Expr
 
@@ -84,10 +84,18 @@ class Gated(Around):
         return self._running.takes_scalars(arrays)
 
     def run(self, visit: Visit) -> Any:
-        action, recorder = self.action, visit.recorder
-        hit = visit.hit._replace(action=action)
         if visit.host is not None and visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
+        return self.choose(visit)
+
+    def choose(self, visit: Visit) -> Any:
+        edited = self.edited(visit)
+        return either(self.is_on(visit), edited, visit.inner, visit.host, visit.args, visit.kwargs, self.label)
+
+    def edited(self, visit: Visit) -> Inner:
+        """The call with the action in force."""
+        action, recorder = self.action, visit.recorder
+        hit = visit.hit._replace(action=action)
 
         def edited(host: Any, args: Args, kwargs: Kwargs) -> Any:
             if isinstance(action, Rebuild):
@@ -98,20 +106,10 @@ class Gated(Around):
             with recorder.adding("on", action):
                 return self._running.run(visit._replace(host=host, args=args, kwargs=kwargs, hit=hit))
 
-        return either(self.is_on(visit), edited, visit.inner, visit.host, visit.args, visit.kwargs, self.label)
+        return edited
 
 
 def in_iterations(action: Action, iterations: tuple[int, ...], node: Expr) -> Gated:
     gated = Gated(action, lambda visit: jnp.isin(iteration(visit), jnp.array(iterations)), node)
     gated.iterations = iterations
     return gated
-
-
-def behind_switch(action: Action, index: int, node: Expr) -> Gated:
-    scanned = is_scanned(node)
-
-    def is_on(visit: Visit) -> Any:
-        switch = visit.recorder.extra_inputs[visit.hit.plan][-1]
-        return (switch[0] == index) & (switch[1] == iteration(visit) if scanned else True)
-
-    return Gated(action, is_on, node)

@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from yax_nb._edit import anchors, discovery, gates, modules, notices, verification
 from yax_nb._edit.choices import Choices, checked_matches
 from yax_nb._edit.draft import Draft
@@ -63,7 +60,7 @@ def sub(
             return mox
         subject = "The selection is empty" if query is None else f"{query} matches nothing"
         raise EditError(f"{subject}. {no_match_hint(expr, mox) or 'Pass `missing_ok=True` if that is fine.'}")
-    edit = Edit(query or _query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
+    edit = Edit(query or query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
     edited = make_edit(edit, nodes, mox, query)
     notices.of_uncalled(expr, nodes, mox)
     notices.of_activations(expr, nodes)
@@ -81,32 +78,14 @@ def make_edit(edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath 
 
     recording = recording_of(mox)
     draft = Draft(recording, Substitution(edit, edit.resize, before=recording.signature, query=query))
-    return _apply(draft, nodes, None if edit.iterations is None else gate)
+    return apply_draft(draft, nodes, None if edit.iterations is None else gate)
 
 
-def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox) -> Mox:
-    """`repl` on each node behind a switch: a new last argument, `[index of the node, scan iteration]`."""
-    recording, indices = recording_of(mox), {node: index for index, node in enumerate(nodes)}
-
-    def gate(action: Action, node: Expr, draft: Draft) -> Action:
-        if draft.plan.fresh or draft.extra_inputs[1:] or node not in indices:
-            raise EditError(
-                f"A sweep runs on the model's own weights and forward pass, so it cannot try `{action.label}` at "
-                f"{node.xpath}. Use `skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."
-            )
-        draft.plan.needs_root_pass |= gates.is_scanned(node)
-        return gates.behind_switch(action, indices[node], node)
-
-    draft = Draft(recording, Substitution(Edit(_query_for(nodes), as_recipe(repl)), before=recording.signature))
-    draft.extra_inputs.append(jax.ShapeDtypeStruct((2,), jnp.int32))
-    return _apply(draft, tuple(nodes), gate)
-
-
-def _query_for(nodes: Sequence[Expr]) -> str:
+def query_for(nodes: Sequence[Expr]) -> str:
     return " | ".join(node.xpath for node in nodes)
 
 
-def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
+def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     plan, old = draft.plan, draft.recording.program
     # Step 2: an action for each match.
     actions, choices = _actions(draft, nodes, gate)

@@ -16,6 +16,7 @@ from yax_nb._jaxpr.compat import Address
 
 # Values that enter or leave a body on the side. A key is the body's address and anything else.
 Channel = dict[tuple[Address, Hashable], Any]
+STEPS = -1  # a number, as the keys beside it are: JAX sorts them
 
 
 @dataclass
@@ -43,23 +44,32 @@ class Splice(NamedTuple):
 
 
 class Walker:
-    """Keys are a body's address and the index of an equation in it. Watchers run after their equation."""
+    """Keys are a body's address and the index of an equation in it. Watchers run after their equation.
+
+    Of what is tapped in a body of a `while`, the first `max_steps` steps come out along a leading axis, with zeros
+    for those that did not run. How many ran is tapped too, as that body's `STEPS`.
+    """
 
     def __init__(
         self,
         splices: Mapping[tuple[Address, int], Splice] | None = None,
         watchers: Mapping[tuple[Address, int], Sequence[Callable[[BodyRun], None]]] | None = None,
         rewritten: Sequence[Address] = (),
+        max_steps: int = 1,
     ) -> None:
-        self.splices, self.watchers = splices or {}, watchers or {}
+        self.splices, self.watchers, self.max_steps = splices or {}, watchers or {}, max_steps
+        self.watched = _enclosing([address for address, _ in self.watchers])
         self.rewritten = _enclosing([*(address for address, _ in self.splices), *rewritten])
-        self.opened = self.rewritten | _enclosing([address for address, _ in self.watchers])
+        self.opened = self.rewritten | self.watched
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         run.env.update(zip(body.jaxpr.constvars, body.consts))
         run.env.update(zip(body.jaxpr.invars, args, strict=True))
-        self._walk(body.jaxpr.eqns, 0, len(body.jaxpr.eqns), run, source_info_util.current_name_stack())
+        self.evaluate(body.jaxpr.eqns, run)
         return [run.read(atom) for atom in body.jaxpr.outvars]
+
+    def evaluate(self, eqns: Sequence[Any], run: BodyRun) -> None:
+        self._walk(eqns, 0, len(eqns), run, source_info_util.current_name_stack())
 
     def _walk(self, eqns: Any, index: int, stop: int, run: BodyRun, names: Any, spliced: int = -1) -> None:
         while index < stop:
@@ -216,14 +226,11 @@ def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
 def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     tested, used = nested.params["cond_nconsts"], nested.params["body_nconsts"]
 
+    if (nested.outer.address, nested.index) in nested.walker.watched:
+        return _watched_while(nested, [args[:tested], args[tested : tested + used]], args[tested + used :])
+
     def run(branch: int, operands: list[Any]) -> list[Any]:
-        outputs, taps = nested.body(operands, branch)
-        if taps or nested.feeds:
-            raise YaxError(
-                "Values inside a `while` loop cannot be collected: its number of steps is not known "
-                "beforehand. Select the loop itself, or write it as a scan."
-            )
-        return outputs
+        return nested.body(operands, branch)[0]
 
     def test(carry: list[Any]) -> Any:
         return run(0, [*args[:tested], *carry])[0]
@@ -238,6 +245,41 @@ def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         return [lax.select(lax.broadcast_in_dim(live, n.shape, axes), n, o) for n, o in zip(stepped, carry)]
 
     return lax.while_loop(lambda carry: jnp.any(test(carry)), step, args[tested + used :]), {}
+
+
+def _watched_while(nested: _Nested, consts: list[list[Any]], first: list[Any]) -> tuple[list[Any], Channel]:
+    """The test moves to the end of a step, so that its taps can be carried too. Its predicate is a scalar."""
+    room = nested.walker.max_steps
+
+    def staged(branch: int) -> tuple[Callable[[list[Any], Any, Channel], tuple[list[Any], Channel]], Channel]:
+        closed, shape = jax.make_jaxpr(lambda c: nested.body([*consts[branch], *c], branch), return_shape=True)(first)
+        structure: Any = jax.tree.structure(shape)
+
+        def run(carry: list[Any], count: Any, buffers: Channel) -> tuple[list[Any], Channel]:
+            outputs, taps = structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *carry))
+            return outputs, jax.tree.map(lambda buffer, value: _written(buffer, value, count), buffers, taps)
+
+        blanks = jax.tree.map(ad.zeros_like_aval, structure.unflatten(closed.out_avals)[1])
+        return run, jax.tree.map(lambda blank: lax.broadcast(blank, (room,)), blanks)
+
+    (test, tests), (body, steps) = staged(0), staged(1)
+
+    def step(state: Any) -> Any:
+        _, count, carry, tests, steps = state
+        carry, steps = body(carry, count, steps)
+        (live,), tests = test(carry, count + 1, tests)
+        return live, count + 1, carry, tests, steps
+
+    (live,), tests = test(first, zero := jnp.int32(0), tests)
+    _, count, carry, tests, steps = lax.while_loop(lambda state: state[0], step, (live, zero, first, tests, steps))
+    addresses = [(*nested.outer.address, (nested.index, branch)) for branch in (0, 1)]
+    return carry, {**tests, **steps, (addresses[0], STEPS): count + 1, (addresses[1], STEPS): count}
+
+
+def _written(buffer: Any, value: Any, index: Any) -> Any:
+    """Past the end nothing changes, where `dynamic_update_slice` alone would overwrite the last row."""
+    old = lax.dynamic_index_in_dim(buffer, index, keepdims=False)
+    return lax.dynamic_update_index_in_dim(buffer, jnp.where(index < len(buffer), value, old), index, 0)
 
 
 def _shard_map(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:

@@ -10,15 +10,19 @@ from IPython.display import SVG, Image, display
 from IPython.utils.text import FullEvalFormatter
 
 from yax_nb._analyse.calls import matches
+from yax_nb._analyse.capture import capture
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
+from yax_nb._analyse.sweep import sweep
+from yax_nb._analyse.weights import tabulate
 from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
-from yax_nb._magics.lines import Line, Option, unquote
-from yax_nb._magics.scope import Scope
+from yax_nb._magics.lines import Line, Option, unquote, unquoted
+from yax_nb._magics.replacements import RuleValue
+from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Subject
 from yax_nb._magics.trace import trace
@@ -28,11 +32,12 @@ from yax_nb._query.selection import select
 from yax_nb._query.table import table
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath, query
+from yax_nb._recipes.patch import patch
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
 from yax_nb._views.export.files import export
 from yax_nb._views.graph.convert import to_graphviz
-from yax_nb._views.widget.show import show
+from yax_nb._weights.choosing import chosen_weights
 
 OPTIONS = {
     "-m": Option("NAME"),
@@ -41,6 +46,13 @@ OPTIONS = {
     "--no-fold": Option(),
     "--grads": Option("FUNCTION", may_be_bare=True),
     "--functions": Option("DICT"),
+    "--inputs": Option(),
+    "--reduce": Option("FUNCTION"),
+    "--max-steps": Option("N"),
+    "--metric": Option("FUNCTION"),
+    "--over": Option("AXES"),
+    "--estimate": Option(),
+    "--leaf": Option("NAMES"),
 }
 
 
@@ -87,8 +99,23 @@ class Request:
         }
 
     def grads(self) -> Any:
+        if self.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", self.line.rest):
+            raise self.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
         function = self.line.options.get("--grads")
         return self.scope.value_of(function) if function else "--grads" in self.line.options
+
+    def python(self, option: str) -> Any:
+        text = self.line.options.get(option)
+        return None if text is None else self.scope.value_of(text.removeprefix("$"))
+
+    def max_steps(self) -> int | None:
+        text = self.line.options.get("--max-steps")
+        return None if text is None else whole_number("--max-steps", text, self.scope)
+
+    def viewer(self, mox: Mox, selection: Any) -> Any:
+        from yax_nb._views.widget.viewer import Viewer
+
+        return Viewer(mox, selection, arguments=self.session.arguments_later(mox, self.scope))
 
 
 def whole_number(option: str, text: str, scope: Scope) -> int:
@@ -131,7 +158,7 @@ def _query(request: Request) -> Any:
 
 def _tree(request: Request) -> Any:
     mox, text = request.mox(), unquote(request.line.rest)
-    return show(mox, text if text.isidentifier() else request.highlight(mox))
+    return request.viewer(mox, text if text.isidentifier() else request.highlight(mox))
 
 
 def _graph(request: Request) -> Any:
@@ -170,10 +197,45 @@ def _source(request: Request) -> Any:
 
 
 def _stats(request: Request) -> Any:
-    if request.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", request.line.rest):
-        raise request.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
-    xpath, (mox, call) = request.xpath(), request.runnable()
-    return stats(xpath, mox, grads=request.grads())(*call.args, **call.kwargs)
+    grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
+    return stats(xpath, mox, grads=grads, max_steps=request.max_steps())(*call.args, **call.kwargs)
+
+
+def _capture(request: Request) -> Any:
+    grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
+    reduce, inputs = request.python("--reduce"), "--inputs" in request.line.options
+    run = capture(xpath, mox, reduce=reduce, grads=grads, inputs=inputs, max_steps=request.max_steps())
+    return run(*call.args, **call.kwargs)[1]
+
+
+def _sweep(request: Request) -> Any:
+    line, scope = request.line, request.scope
+    arrow = next((at for at, _ in unquoted(line.rest) if line.rest.startswith("->", at)), len(line.rest))
+    xpath, python = scope.xpath(unquote(line.rest[:arrow].strip())), line.rest[arrow + 2 :].strip()
+    if line.rest[arrow:] and not python:
+        raise line.mistake("The replacement is missing, as in `-> patch(0)`.", len(line.text))
+    mox, call = request.runnable()
+    metric = request.python("--metric")
+    if "--metric" not in line.options:
+        if any(output.value.shape for output in mox.outputs):
+            raise line.mistake(
+                "The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`."
+            )
+        metric = _as_it_is
+    repl = RuleValue(Expression(python), scope).value() if python else patch(0)
+    run = sweep(xpath, repl, mox, metric, over=request.python("--over"), estimate="--estimate" in line.options)
+    return run(*call.args, **call.kwargs)
+
+
+def _as_it_is(output: Any) -> Any:
+    return output
+
+
+def _weights(request: Request) -> Any:
+    subject, names = request.subject(runs=True), request.line.options.get("--leaf")
+    selection = request.xpath() if request.line.rest else "//module_call"
+    chosen = chosen_weights(selection, subject.mox, None if names is None else names.split(","))
+    return tabulate(chosen, subject.mox, None if subject.obstacle() else subject.arguments().arrays())
 
 
 def _nan(request: Request) -> Any:
@@ -183,7 +245,7 @@ def _nan(request: Request) -> Any:
     if found is None:
         print(f"No NaN or inf reaches the {'result or its gradient' if grads else 'result'}.")
     elif not request.line.is_quiet:
-        display(show(mox, found.node))
+        display(request.viewer(mox, found.node))
     return found
 
 
@@ -191,7 +253,7 @@ def _profile(request: Request) -> Any:
     mox, call = request.runnable()
     times = profile(mox)(*call.args, **call.kwargs)
     if not request.line.is_quiet:
-        display(show(mox, times))
+        display(request.viewer(mox, times))
     return times
 
 
@@ -245,7 +307,20 @@ COMMANDS = {
     "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
     "export": Command(_export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"),
     "source": Command(_source, "XPATH", "-m", "the code behind a node", "//relu"),
-    "stats": Command(_stats, "XPATH", "-m --grads", "run it: mean, std, zeros and NaNs of outputs", "//Dense"),
+    "stats": Command(
+        _stats, "XPATH", "-m --grads --max-steps", "run it: mean, std, zeros and NaNs of outputs", "//Dense"
+    ),
+    "capture": Command(
+        _capture, "XPATH", "-m --grads --inputs --reduce --max-steps", "run it: the outputs themselves", "//Dense"
+    ),
+    "sweep": Command(
+        _sweep,
+        "XPATH [-> REPL]",
+        "-m --metric --over --estimate",
+        "run it: what each match's edit does to a metric",
+        "--metric=jnp.sum //Dense -> patch(0)",
+    ),
+    "weights": Command(_weights, "[XPATH]", "-m --leaf", "a row for each array: shape, norm, range and NaNs"),
     "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m", "run it: device time by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
@@ -258,7 +333,13 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
-  --grads[=FUNCTION]        stats, nan: gradients of the output, or of FUNCTION(output)
+  --grads[=FUNCTION]        stats, capture, nan: gradients of the output, or of FUNCTION(output)
+  --max-steps N             stats, capture: the steps of a `while` loop to keep
+  --inputs                  capture: the arguments in place of the output
+  --reduce FUNCTION         capture: keep only FUNCTION(array)
+  --metric FUNCTION         sweep: what to measure, if the output is no scalar
+  --over AXES, --estimate   sweep: edit each index of these axes alone; use a backward pass
+  --leaf NAMES              weights: only the arrays of these names, as in bias,scale
   --functions DICT          load: your own functions and classes, by name
 
 %%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]
@@ -268,7 +349,7 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
 
 
 def help_text() -> str:
-    rows = (f"{f'%yax {name} {command.takes}':28}{command.summary}" for name, command in COMMANDS.items())
+    rows = (f"{f'%yax {name} {command.takes}':29}{command.summary}" for name, command in COMMANDS.items())
     return "\n".join([*rows, _HELP])
 
 
@@ -290,8 +371,8 @@ def run_line(line: Line, scope: Scope, session: Session) -> Any:
     for option in line.options.keys() - command.known:
         raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
     line.take_options(command.known, usage)
-    if line.options.get("--grads") == "lambda":
-        raise line.mistake("Put a lambda in brackets: `--grads=(lambda out: out.sum())`.")
+    for option in (option for option, value in line.options.items() if value == "lambda"):
+        raise line.mistake(f"Put a lambda in brackets: `{option}=(lambda out: out.sum())`.")
     if command.example and not line.rest:
         needed = command.takes.split()[0]
         raise line.mistake(f"The {needed} is missing, as in `%yax {name} {command.example}`.")

@@ -30,9 +30,12 @@ class Call(NamedTuple):
     def by_key(self) -> dict[int | str, Any]:
         return dict(enumerate(self.args)) | self.kwargs
 
-    def identities(self) -> dict[KeyPath, int]:
+    def arrays(self) -> dict[KeyPath, Any]:
         signature, arrays, _ = take_call(*self)
-        return dict(zip(signature.paths, map(id, arrays)))
+        return dict(zip(signature.paths, arrays))
+
+    def identities(self) -> dict[KeyPath, int]:
+        return {path: id(array) for path, array in self.arrays().items()}
 
     def obstacle(self) -> str | None:
         """Why this call cannot be run, if it cannot."""

@@ -27,7 +27,10 @@ _SPELLINGS = {
     r"Call `make_mox` again": "Run `%yax trace` again",
     r"`functions=(\{.*\})`": r"`--functions \1`",
     r"`fold=True`": "no `--no-fold`",
-    r"`(grads|depth|root)=?`": r"`--\1`",
+    r"`max_steps=(\d+)`": r"`--max-steps \1`",
+    r"`over=(-?\d+)`": r"`--over \1`",
+    r"`reduce=(lambda[^`]*)`": r"`--reduce=(\1)`",
+    r"`(grads|depth|root|over|estimate|inputs|metric|reduce)=?`": r"`--\1`",
 }
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from yax_nb._errors import YaxError
@@ -67,6 +68,21 @@ class Session:
         """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""
         chosen = self._choose(name, scope)
         return None if isinstance(chosen, Trace) and chosen.is_outdated() else chosen.mox
+
+    def arguments_later(self, mox: Mox, scope: Scope) -> Callable[[], tuple[Any, Any, str]] | None:
+        """For a widget, which outlives its cell: it finds the arguments anew each time, and keeps none alive."""
+        source = self._source_of(mox, scope)
+        if source is None or source.subject.obstacle():
+            return None
+        notebook = Scope(scope.shell)
+
+        def arguments() -> tuple[Any, Any, str]:
+            if (source := self._source_of(mox, notebook)) is None:
+                raise YaxError("The call that this tree shows has been traced again or replaced. Run its cell again.")
+            look = Pinned("this tree", mox, mox, source).look(runs=True)
+            return *look.subject.arguments(), f"On {look.about.partition(', on ')[2]}. {look.caveat}".strip()
+
+        return arguments
 
     def _choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
         """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""

@@ -1,6 +1,7 @@
 """`patch`."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._edit import gates
+from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_tracer, take_arrays
 from yax_nb._query.document import document_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
@@ -22,15 +23,23 @@ from yax_nb._tree.nodes import Expr
 class _Patch(Recipe):
     label = "patch"
     value: Any
+    at: Any = None
 
     def action(self, node: Expr, draft: Draft) -> Action:
+        if self.at is not None and _entries(self.at)[0] is not ...:
+            parts.require_unmapped(node, "at", "np.s_[..., -1, :]")
         keys = list(self.value) if isinstance(self.value, Mapping) else []
         if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
-            return draft.once(self, lambda: _Patching(self.value, ()))
+            return draft.once(self, lambda: _Patching(self.value, self.at))
         if node.xpath not in self.value:
             raise EditError(
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
                 "or select only what was captured."
+            )
+        if "while" in node._setting.transforms:
+            raise EditError(
+                f"{node.xpath} is inside a `while` loop, and `patch` cannot hand out captured values by step. "
+                "Pass one array for all steps, such as `values[xpath][0]`."
             )
         group = node.xpath.rpartition("[")[0] if node.xpath.startswith("(") else None
         for key in draft.once((self, "gone"), lambda: set(keys) - document_of(node._root).by_xpath.keys()):
@@ -42,14 +51,14 @@ class _Patch(Recipe):
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.plan.needs_root_pass |= bool(trips)
         draft.plan.needs_same_trips |= bool(trips)
-        return _Patching(self.value[node.xpath], trips, "vmap" in node._setting.transforms)
+        return _Patching(self.value[node.xpath], self.at, trips, "vmap" in node._setting.transforms)
 
 
 class _Patching(Around):
     label = "patch"
 
-    def __init__(self, value: Any, trips: tuple[int, ...], is_mapped: bool = False) -> None:
-        self.value, self.trips, self.is_mapped = value, trips, is_mapped
+    def __init__(self, value: Any, at: Any, trips: tuple[int, ...] = (), is_mapped: bool = False) -> None:
+        self.value, self.at, self.trips, self.is_mapped = value, at, trips, is_mapped
 
     def run(self, visit: Visit) -> Any:
         # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
@@ -58,6 +67,10 @@ class _Patching(Around):
         values = [leaf for leaf in flatten(self.value)[0] if is_array(leaf) or isinstance(leaf, int | float | complex)]
         if isinstance(self.value, list) and len(results) == 1:
             values = [jnp.asarray(self.value)]
+        target = f"the result {Skeleton.of(out)}"
+        if self.at is not None:
+            part = _part_shape(self.at, parts.common_shape(results, "at", visit.where), visit.where)
+            target = f"the part {part} of {target}, nor, with all its axes, to the whole"
         try:
             pairs = zip(values * len(results) if len(values) == 1 else values, results, strict=True)
             return template.fill([self._fit(value, result, visit) for value, result in pairs])
@@ -66,8 +79,7 @@ class _Patching(Around):
             if self.is_mapped:
                 fix = "Under `vmap` a capture has the mapped axis, and the node does not. Patch a node around the map."
             raise EditError(
-                f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to the "
-                f"result {Skeleton.of(out)}. {fix}"
+                f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to {target}. {fix}"
             ) from error
 
     def _fit(self, value: Any, result: Any, visit: Visit) -> Any:
@@ -76,19 +88,62 @@ class _Patching(Around):
             if value.shape[: len(self.trips)] != self.trips:
                 raise ValueError(f"expected leading axes {self.trips}")
             value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[gates.iteration(visit)]
-        sharding = jax.typeof(result).sharding
-        value = jnp.broadcast_to(value.astype(result.dtype), result.shape)
-        return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value
+        value = value.astype(result.dtype)
+        if self.at is not None and not _is_whole(value, result):
+            # Apart from the result, whose explicit sharding a scatter could not follow.
+            value = jnp.zeros(result.shape, result.dtype).at[self.at].set(parts.replicated(value))
+        if self.at is None:
+            return parts.broadcast_like(value, result)
+        return parts.where(jnp.zeros(result.shape, bool).at[self.at].set(True), value, result)
 
 
-def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any]) -> Recipe:
+def _is_whole(value: Any, result: Any) -> bool:
+    return value.ndim == result.ndim and all(size in (1, whole) for size, whole in zip(value.shape, result.shape))
+
+
+def _entries(at: Any) -> tuple[Any, ...]:
+    return at if isinstance(at, tuple) else (at,)
+
+
+def _part_shape(at: Any, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
+    """NumPy checks the index, since JAX would drop what is out of bounds."""
+    known = tuple(np.zeros(each.shape, each.dtype) if is_tracer(each) else each for each in _entries(at))
+    try:
+        part = np.broadcast_to(False, shape)[known].shape
+    except (IndexError, TypeError, ValueError) as error:
+        raise EditError(f"At {where}, `at` does not fit the result of shape {shape}: {error}.") from None
+    if 0 in part and 0 not in shape:
+        raise EditError(f"At {where}, `at` picks nothing of the result of shape {shape}. Pass indices that it has.")
+    return part
+
+
+def _own_index(entry: Any) -> Any:
+    """One entry of `at`, in a copy that the caller cannot change."""
+    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
+        return entry
+    index = np.array(entry) if isinstance(entry, list | tuple | range | np.ndarray | np.generic) else entry
+    if not is_array(index) or not (jnp.issubdtype(index.dtype, jnp.integer) or (index.dtype == bool and index.ndim)):
+        raise EditError(f"`at` is an index, as in `at=np.s_[:, -1]`, and {entry!r} cannot be part of one.")
+    return index
+
+
+def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at: Any = None) -> Recipe:
     """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry.
+
+    With `at`, as `output.at[at].set(value)`: only that part changes. A `value` that has all the axes of the output
+    and broadcasts to it stands for the whole, of which that part is taken.
 
     >>> _, values = yax.capture("//relu", mox)(variables, x)
     >>> patched = yax.sub("//relu", yax.patch(values), mox)
     >>> bool(jnp.allclose(patched(variables, -x), mox(variables, x)))
     True
+    >>> first_row = yax.sub("//relu", yax.patch(values, at=jnp.s_[0, :]), mox)
+    >>> bool(jnp.allclose(first_row(variables, -x)[0], mox(variables, x)[0]))
+    True
     """
     if value is None or isinstance(value, str) or callable(value):
         raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
-    return _Patch(jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value))
+    if at is not None:
+        at = tuple(map(_own_index, at)) or ... if isinstance(at, tuple) else _own_index(at)
+    value = OrderedDict(value) if isinstance(value, OrderedDict) else value  # without a capture's `steps`
+    return _Patch(jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value), at)

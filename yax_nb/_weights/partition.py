@@ -5,26 +5,19 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit import notices
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of, frameworks
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import Selection, select
+from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
+from yax_nb._weights.choosing import Leaf, chosen_weights
 from yax_nb._weights.locating import prefix_of, shapes_in
 
 
-def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
-    recording, nodes = recording_of(mox), select(selection, mox)
-    if not nodes:
-        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
-    held = [weight for node in nodes for weight in node.weights]
-    if not held:
-        warn(f"What is selected, such as {nodes[0].xpath}, holds no weights, so nothing is picked.")
-    notices.of_uncalled(selection, nodes, mox)
+def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
+    recording, held = recording_of(mox), chosen_weights(selection, mox, leaf)
     for weight in (weight for weight in held if weight.argument is None):
         raise EditError(
             f"{path_text(weight.path)} is not an argument of the traced function, which closes over it or "
@@ -42,13 +35,15 @@ def _picked(selection: Any, mox: Mox, weights: Any) -> set[KeyPath]:
     return picked
 
 
-def mask(selection: Selection, mox: Mox, weights: PyTree) -> Any:
+def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> Any:
     """`weights` with True in place of each array that the selected nodes hold, and False elsewhere.
+
+    With `leaf`, only the arrays of that name, or those names, count.
 
     >>> yax.mask("(//Dense)[1]", mox, variables)["params"]
     {'layers_0': {'bias': True, 'kernel': True}, 'layers_2': {'bias': False, 'kernel': False}}
     """
-    picked = _picked(selection, mox, weights)
+    picked = _picked(selection, mox, weights, leaf)
     if framework := framework_of(weights):
         return framework.mask(weights, picked)
 
@@ -59,14 +54,18 @@ def mask(selection: Selection, mox: Mox, weights: PyTree) -> Any:
     return jax.tree.map_with_path(is_picked, weights)
 
 
-def split(selection: Selection, mox: Mox, weights: PyTree) -> tuple[Any, Any]:
+def split(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> tuple[Any, Any]:
     """The selected nodes' weights, and the rest. Each half has only its own keys.
+
+    With `leaf`, only the arrays of that name, or those names, are picked.
 
     >>> picked, rest = yax.split("(//Dense)[1]", mox, variables)
     >>> list(picked["params"]), list(rest["params"])
     (['layers_0'], ['layers_2'])
+    >>> list(yax.split("//Dense", mox, variables, leaf="bias")[0]["params"]["layers_0"])
+    ['bias']
     """
-    picked = _picked(selection, mox, weights)
+    picked = _picked(selection, mox, weights, leaf)
     if framework := framework_of(weights):
         return framework.split(weights, picked)
     if not isinstance(weights, Mapping):

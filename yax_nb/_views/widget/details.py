@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-import jax
-
+from yax_nb._analyse.weights import placement
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, naming, text
 from yax_nb._tree.dataflow import consumers, producers
@@ -60,6 +59,7 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
         "weights": _some(node.weights, lambda weight: _weight(weight, node, index), 24),
         "producers": _some(_outermost(producers(node), index), link),
         "consumers": _some(_outermost(consumers(node), index), link),
+        "drawable": [],
         "measured": None,
         "source": _source(node),
     }
@@ -94,23 +94,12 @@ def _weight(weight: Weight, node: Expr, index: Index) -> dict[str, Any]:
     if weight.identity in index.shared.get(node, ()):
         notes.append("shared")
     if weight.sharding is not None:
-        notes.append(_placement(weight.sharding))
+        notes.append(placement(weight.sharding))
     return {
         "name": legible(path_text(path), MAX_VALUE),
         "shape": short_shape(weight.symbol),
         "notes": list(map(legible, notes)),
     }
-
-
-def _placement(sharding: Any) -> str:
-    """`cpu:0`, or the axes that it is split over: `P('data', None)`."""
-    spec = getattr(sharding, "spec", sharding)
-    if isinstance(spec, tuple | jax.P):
-        return f"P({', '.join(map(repr, spec))})"
-    if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
-        device: Any = next(iter(sharding.device_set))
-        return f"{device.platform}:{device.id}"
-    return str(sharding)
 
 
 def _source(node: Expr) -> dict[str, Any] | None:

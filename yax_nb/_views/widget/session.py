@@ -17,6 +17,7 @@ from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
 from yax_nb._views.widget.details import MAX_ITEMS, details
 from yax_nb._views.widget.heat import Heat, heat_columns
 from yax_nb._views.widget.search import Found, search
+from yax_nb._views.widget.tensors import Arguments, Tensors
 
 Json = dict[str, Any]
 
@@ -34,10 +35,18 @@ class _Scene(NamedTuple):
 
 
 class ViewerSession:
-    def __init__(self, root: Expr, given: tuple[Expr, ...] | None, frame: Any, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        root: Expr,
+        given: tuple[Expr, ...] | None,
+        frame: Any,
+        variables: Mapping[str, Any],
+        arguments: Arguments | None,
+    ) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
         self.index = Index(root)
         self._given, self._frame, self._variables = given, frame, variables
+        self._tensors = arguments and Tensors(arguments)
         self._heats: dict[str, Heat] = {}
         self._searched: tuple[str, Found] | None = None
         self._scene: _Scene | None = None
@@ -136,7 +145,14 @@ class ViewerSession:
             answer["note"] = f"The first of the {len(others) + 1:,} nodes in this row."
         if heat := self.heat(column):
             answer["measured"] = heat.table(node, MAX_ITEMS)
+        if self._tensors:
+            answer["drawable"] = self._tensors.kinds(node)
         return answer
+
+    def tensor(self, key: str, kind: str, index: int | None, starts: list[int] | None) -> Json:
+        if self._tensors is None:
+            raise YaxError("This widget has no arguments to run the model with. Pass them: `show(mox, args=...)`.")
+        return self._tensors.draw(self.nodes_of(key)[0], kind, index, starts)
 
     def graph(self, query: str, key: str, depth: int | None) -> Json:
 

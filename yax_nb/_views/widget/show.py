@@ -1,7 +1,9 @@
 """`show`. The widget's libraries load on first use."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from yax_nb._errors import YaxError
 from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr, require_node
 
@@ -9,7 +11,14 @@ if TYPE_CHECKING:
     from yax_nb._views.widget.viewer import Viewer
 
 
-def show(mox: Expr, selection: Selection | None = None, *, column: str | None = None) -> "Viewer":
+def show(
+    mox: Expr,
+    selection: Selection | None = None,
+    *,
+    column: str | None = None,
+    args: tuple[Any, ...] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> "Viewer":
     """As `repr(mox)`, but a live tree of calls with shapes, costs, a query box and a graph.
 
     Args:
@@ -18,6 +27,8 @@ def show(mox: Expr, selection: Selection | None = None, *, column: str | None = 
             or rows of a `table`, to highlight; or the DataFrame of `stats`, `profile` or `sweep`, to draw
             as a heat column that opens at the hottest node.
         column: the column to draw. By default `time`, `change` or `std`, whichever is there.
+        args, kwargs: arguments to call the Mox with. The details then have buttons that compute and draw a node's
+            output or weights.
 
     Returns:
         A widget whose `query` and `selected` follow the page and can be set. `matches` is what it found.
@@ -27,4 +38,7 @@ def show(mox: Expr, selection: Selection | None = None, *, column: str | None = 
     """
     from yax_nb._views.widget.viewer import Viewer
 
-    return Viewer(require_node(mox), selection, column)
+    if not isinstance(args, tuple | None) or not isinstance(kwargs, Mapping | None):
+        raise YaxError("`args` is a tuple and `kwargs` a dict, as in `show(mox, args=(variables, x))`.")
+    call = args or (), dict(kwargs or {}), ""
+    return Viewer(require_node(mox), selection, column, None if args is None and kwargs is None else lambda: call)

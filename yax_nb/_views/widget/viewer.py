@@ -6,6 +6,7 @@ import anywidget
 import pandas as pd
 import traitlets
 
+from yax_nb._analyse.ranking import as_numbers
 from yax_nb._errors import YaxError
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
@@ -13,8 +14,9 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._views.html import asset, to_html
 from yax_nb._views.widget.heat import choose_column
 from yax_nb._views.widget.session import ViewerSession
+from yax_nb._views.widget.tensors import Arguments
 
-_CALLS = frozenset({"page", "children", "details", "graph", "locate"})
+_CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate"})
 
 
 class _Selection(traitlets.TraitType[tuple[Expr, ...], Any]):
@@ -47,19 +49,24 @@ class Viewer(anywidget.AnyWidget):
 
     _session: ViewerSession | None = None
 
-    def __init__(self, mox: Expr, selection: Any = None, column: str | None = None) -> None:
+    def __init__(
+        self, mox: Expr, selection: Any = None, column: str | None = None, arguments: Arguments | None = None
+    ) -> None:
         is_frame = isinstance(selection, pd.DataFrame)
         if column is not None and not is_frame:
             raise YaxError("`column` names a column of a DataFrame: `show(mox, stats(...)(*args), column=...)`.")
         is_query = isinstance(selection, str | XPath)
         nodes = None if selection is None or is_query else select(selection, mox)
-        column = choose_column(selection, column) if is_frame else None
+        if is_frame:
+            selection, changes = as_numbers(selection)
+            column = choose_column(selection, next(iter(changes), None) if column is None else column)
         is_node = isinstance(selection, Expr)
         session = ViewerSession(
             mox,
             given=None if column or is_node else nodes,
-            frame=selection.copy() if column else None,
+            frame=selection if column else None,
             variables=selection.variables if isinstance(selection, XPath) else {},
+            arguments=arguments,
         )
         query = str(selection) if is_query else ""
         heat = session.heat(column)

@@ -1,0 +1,125 @@
+"""What the widget's buttons compute and draw. tests/browser has the page."""
+
+import json
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType
+from support.checks import assert_near, normal, numpy_normal
+from support.inside_models import MLP, Stack, weights
+from support.viewer_models import ask
+
+import yax_nb as yax
+from yax_nb._views.widget import pictures
+
+X = normal(2, 3)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The arrays that Treescope was given."""
+    arrays = []
+    monkeypatch.setattr(pictures, "page", lambda part, *_: arrays.append(part) or "")
+    return arrays
+
+
+def draw(widget, kind="Output", index=None, starts=None):
+    return ask(widget, "tensor", key=widget._picked[-1], kind=kind, index=index, starts=starts)
+
+
+def viewer(query, fn, *args):
+    mox = yax.make_mox(fn)(*args)
+    return yax.show(mox, yax.query(query, mox)[0], args=args)
+
+
+def test_an_output_by_layer_and_the_weights(drawn, caplog):
+    variables = weights(Stack(), X)
+    dense, h, expected = jax.device_get(variables["params"]["layers"]["dense"]), np.asarray(X), []
+    for kernel, bias in zip(dense["kernel"], dense["bias"]):
+        expected.append(h @ kernel + bias)
+        h = h + np.tanh(expected[-1])
+    with jax.log_compiles():
+        widget = viewer("//Dense", Stack().apply, variables, X)
+    assert widget._opening["details"]["drawable"] == ["Output", "Weights"]
+    assert not any(message.startswith("Compiling") for message in caplog.messages)
+    answer = draw(widget)
+    assert [axis["name"] for axis in answer["axes"]] == ["iteration", "axis 0", "axis 1"]
+    assert answer["histogram"]["counts"] == np.histogram(expected, 40)[0].tolist()
+    assert answer["figures"][0] == [f"{np.mean(expected):.4g}", "mean"]
+    assert draw(widget, "Weights")["choices"] == [
+        "layers/dense/bias float32[3,3]",
+        "layers/dense/kernel float32[3,3,3]",
+    ]
+    draw(widget, "Weights", 0)
+    assert_near(drawn, [np.stack(expected), dense["kernel"], dense["bias"]])
+
+
+def test_without_real_arguments_nothing_is_offered_or_run():
+    variables = weights(MLP(), X)
+    mox = yax.make_mox(MLP().apply)(variables, X)
+    node = yax.query("//Dense", mox)[0]
+    assert yax.show(mox, node)._opening["details"]["drawable"] == []
+    assert "real arrays" in draw(yax.show(mox, node, args=(jax.eval_shape(lambda: variables), X)), "Weights")["error"]
+    with pytest.raises(yax.YaxError, match="`args` is a tuple"):
+        yax.show(mox, args=variables)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_window_of_a_large_sharded_array(drawn, kind):
+    whole = numpy_normal(3, 4, 100, 200)
+    whole[0, 0, 0, :3] = np.nan, np.inf, 0
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"), (kind, kind))):
+        widget = viewer("//neg", jnp.negative, jax.device_put(-whole, P(None, None, "a", "b")))
+        first, moved = draw(widget), draw(widget, index=0, starts=[2, 1, 30, 999])
+    assert_near(drawn, [whole[:1, :2, :64, :128], whole[2:, 1:3, 30:94, 72:]])
+    assert [axis["start"] for axis in moved["axes"]] == [2, 1, 30, 72]
+    assert first["figures"][4:] == [["1", "zeros"], ["1", "nans"], ["1", "infs"]]
+    assert sum(first["histogram"]["counts"]) == whole.size - 2
+
+
+@pytest.mark.parametrize(
+    "array",
+    [numpy_normal(2, 16, 70, 130), np.arange(5000), np.eye(3) > 0, np.float32(np.nan), np.ones(3, jnp.bfloat16)],
+    ids=["large", "integers", "bools", "a NaN", "bfloat16"],
+)
+@pytest.mark.filterwarnings("ignore:The chararray class:DeprecationWarning")  # Treescope's own, on NumPy
+def test_a_message_stays_small(array):
+    answer = draw(viewer("//copy", jnp.copy, array))
+    assert "treescope" in answer["page"] and len(json.dumps(answer)) < 2**19
+
+
+def grouped(scores, mixing, shape):
+    """With 2 examples, 4 heads, and 4 queries and keys, so that no size tells an axis."""
+
+    @jax.jit
+    def attention(logits, values):
+        laid_out = jnp.einsum(scores, logits.reshape(2, 2, 2, 4, 4)).reshape(shape)
+        weights = jax.nn.softmax(laid_out, axis=-1 if scores.endswith("k") else -2).reshape(
+            [4 if name in "qk" else 2 for name in scores.partition("->")[2]]
+        )
+        weights = nn.Dropout(0.5, deterministic=True).apply({}, weights).astype(jnp.bfloat16)
+        return jnp.einsum(mixing, weights, values).reshape(2, 4, 4, 4)
+
+    return attention
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        grouped("bngqk->bngqk", "bngqk,bknd->bqngd", (2, 4, 4, 4)),
+        grouped("bngqk->bqngk", "bqngk,bknd->bqngd", (2, 4, 4, 4)),
+        grouped("bngqk->gbnkq", "gbnkq,bknd->bqngd", (8, 4, 4)),
+    ],
+    ids=["heads first", "queries first", "merged and mixed up"],
+)
+def test_an_attention_shows_its_weights_by_head(drawn, attention):
+    logits = normal(2, 4, 4, 4)
+    widget = viewer("//attention", attention, logits, normal(2, 4, 2, 4))
+    assert widget._opening["details"]["drawable"] == ["Output", "Attention"]
+    answer = draw(widget, "Attention", 0, [1, 0, 0, 0])
+    assert [axis["name"] for axis in answer["axes"]] == ["batch", "head", "query", "key"]
+    assert_near(drawn, [jax.nn.softmax(logits)[1:]])

@@ -1,0 +1,81 @@
+"""The table that `sweep` returns."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from yax_nb._analyse.heat_map import heat_maps
+from yax_nb._analyse.metrics import Measured
+from yax_nb._errors import YaxError
+from yax_nb._query.stamps import stamp
+from yax_nb._query.table import NAMES, frame
+from yax_nb._tree.nodes import Expr, Mox
+
+_ORDER = "yax_nb.order"
+
+
+class Row(NamedTuple):
+    node: Expr
+    iteration: int | None
+    position: tuple[int, ...]
+
+
+class Ranking(pd.DataFrame):
+    """A DataFrame that shows as a heat map. Whatever is made from it is a plain one."""
+
+    def _repr_html_(self) -> str | None:
+        columns = _columns(self, 1)
+        is_whole = {*NAMES, "iteration", "position", "xpath"} <= set(self) and _ORDER in self.attrs
+        return (is_whole and heat_maps(self, columns, self.attrs[_ORDER])) or super()._repr_html_()
+
+
+def _names(key: str | None) -> tuple[str, str]:
+    return ("metric", "change") if key is None else (key, f"{key}_change")
+
+
+def _columns(table: pd.DataFrame, side: int) -> list[str]:
+    """Those with the metrics, or with their changes, if it is a sweep's table or is cut from one."""
+    baseline = table.attrs.get("baseline")
+    keys = () if baseline is None else baseline if isinstance(baseline, dict) else [None]
+    return [name for key in keys if (name := _names(key)[side]) in table]
+
+
+def as_numbers(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """A copy in which a sweep's arrays stand by their means, and its columns of changes."""
+    copy, changes = table.copy(), _columns(table, 1)
+    for name in (name for name in (*_columns(table, 0), *changes) if table[name].dtype == object):
+        with np.errstate(invalid="ignore"):
+            copy[name] = np.array(list(map(np.mean, table[name])), float)
+    return copy, changes
+
+
+def ranking(
+    rows: Sequence[Row], baseline: Measured, values: Measured, mox: Mox, over: Any, estimate: bool
+) -> pd.DataFrame:
+    """`over` is an axis, or a tuple of them."""
+    columns: dict[str, Any] = {"iteration": pd.Series([row.iteration for row in rows], dtype="Int64")}
+    if over != ():
+        positions = [row.position if isinstance(over, tuple) else row.position[0] for row in rows]
+        columns["position"] = pd.Series(positions, dtype=object if isinstance(over, tuple) else "int64")
+    sizes = []
+    for key, value in values.items():
+        with np.errstate(invalid="ignore"):
+            change = value - baseline[key]
+        sizes.append(np.abs(change).max(tuple(range(1, change.ndim))))
+        for name, cells in zip(_names(key), (value, change)):
+            if name in (*NAMES, "position", "xpath", *columns):
+                raise YaxError(f"`metric` returns the key {key!r}, and the table has a column `{name}`. Rename it.")
+            columns[name] = pd.Series(list(cells), dtype="float64" if cells.ndim == 1 else object)
+    table = frame([row.node for row in rows], mox, columns=NAMES)
+    for at, (name, column) in enumerate(columns.items(), len(NAMES)):
+        table.insert(at, name, column)
+    order = np.argsort(-np.nan_to_num(sizes[0], nan=np.inf), kind="stable")
+    table = table.iloc[order].reset_index(drop=True)
+    if over != ():
+        table = Ranking(table)
+        table.attrs[_ORDER] = list(dict.fromkeys(row.node.xpath for row in rows))
+    plain = {key: value.tolist() for key, value in baseline.items()}
+    table.attrs.update(baseline=plain.get(None, plain), estimate=estimate)
+    return stamp(table, mox)

@@ -1,0 +1,117 @@
+"""The weights of a grouped attention as (batch, head, query, key), whatever the model's own layout.
+
+The group's result is (batch, query, head, size). So the axes of its softmax are followed to that.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Symbol, Var, shape_of
+
+AXES = ("batch", "head", "query", "key")
+
+
+class _Factor(NamedTuple):
+    """An axis of the softmax, or a part of one. A stride of 0 stands for an axis from elsewhere."""
+
+    stride: int
+    size: int
+
+
+Axis = tuple[_Factor, ...]  # none if its size is 1, and several after a reshape has merged them
+
+
+def softmax_of(node: Expr) -> Expr | None:
+    """If `node` is a grouped attention."""
+    if (node.tag, node.name) != ("function_call", "attention"):
+        return None
+    return next((each for each in walk(node) if (each.tag, each.name) == ("function_call", "softmax")), None)
+
+
+def by_head(weights: Any, attention: Expr, softmax: Expr) -> Any | None:
+    """Axes that loops have put in front stay there. None if the axes cannot be followed."""
+    shape, result = shape_of(softmax.outputs[0].value), _followed(attention, softmax)
+    if result is None or len(result) < 3 or weights.shape[weights.ndim - len(shape) :] != shape:
+        return None
+    *batch, query, head, _ = result
+    groups = [sum(batch, ()), head, query]
+    rows = [factor for group in groups for factor in group]
+    spans = {factor.stride: factor.size for factor in rows}
+    stored, stride = list[_Factor](), 1
+    while stride < math.prod(shape):  # the keys are what lies between the others
+        above = min([each for each in spans if each > stride], default=math.prod(shape))
+        stored.insert(0, _Factor(stride, spans.get(stride, above // stride)))
+        stride *= stored[0].size
+    keys = [factor for factor in stored if factor not in rows]
+    if len(keys) > 1 or sorted([*rows, *keys]) != sorted(stored):
+        return None
+    leading = weights.shape[: weights.ndim - len(shape)]
+    order = [*range(len(leading)), *(len(leading) + stored.index(factor) for factor in (*rows, *keys))]
+    split = weights.reshape(*leading, *(factor.size for factor in stored))
+    return split.transpose(order).reshape(*leading, *(_size(group) for group in (*groups, keys)))
+
+
+def _size(factors: Sequence[_Factor]) -> int:
+    return math.prod(factor.size for factor in factors)
+
+
+def _foreign(size: int) -> Axis:
+    return (_Factor(0, size),) if size != 1 else ()
+
+
+def _followed(attention: Expr, softmax: Expr) -> list[Axis] | None:
+    shape = shape_of(softmax.outputs[0].value)
+    first = [(_Factor(math.prod(shape[at + 1 :]), size),) if size > 1 else () for at, size in enumerate(shape)]
+    known: dict[Symbol, list[Axis] | None] = {softmax.outputs[0]: list(first)}
+
+    def axes_of(symbol: Symbol) -> list[Axis] | None:
+        while symbol not in known and isinstance(symbol, Var) and len(symbol._sources) == 1:
+            symbol = symbol._sources[0]
+        return known.get(symbol)
+
+    for node in (node for node in walk(attention) if node._is_primitive and len(node.outputs) == 1):
+        for operand, axes in enumerate(map(axes_of, node.arguments)):
+            if axes is not None and node.outputs[0] not in known:
+                known[node.outputs[0]] = _through(node, operand, axes)
+    return axes_of(attention.outputs[0])
+
+
+def _through(node: Expr, operand: int, axes: list[Axis]) -> list[Axis] | None:
+    """The axes of a primitive's result, from those of one operand."""
+    shape, params = shape_of(node.outputs[0].value), node.params
+    placed: dict[int, Axis]
+    match node.tag:
+        case "transpose":
+            return [axes[at] for at in params["permutation"]]
+        case "reshape" | "squeeze" if params.get("dimensions") is None or node.tag == "squeeze":
+            return _regrouped([factor for axis in axes for factor in axis], shape)
+        case "broadcast_in_dim":
+            placed = dict(zip(params["broadcast_dimensions"], axes))
+        case "dot_general":
+            summed, shared = (pair[operand] for pair in params["dimension_numbers"])
+            free = [axis for at, axis in enumerate(axes) if at not in (*summed, *shared)]
+            placed = dict(enumerate(axes[at] for at in shared))
+            placed |= dict(enumerate(free, len(shape) - len(free) if operand else len(shared)))
+        case _ if len(axes) == len(shape) and all(_size(axis) in (1, size) for axis, size in zip(axes, shape)):
+            placed = dict(enumerate(axes))
+        case _:
+            return None
+    return [placed.get(at) or _foreign(size) for at, size in enumerate(shape)]
+
+
+def _regrouped(factors: list[_Factor], shape: Sequence[int]) -> list[Axis] | None:
+    axes = []
+    for size in shape:
+        axis: Axis = ()
+        while (rest := size // _size(axis)) > 1:
+            stride, length = factors.pop(0)
+            if max(length, rest) % min(length, rest):
+                return None
+            if length > rest:
+                factors.insert(0, _Factor(stride, length // rest))
+                stride, length = stride * (length // rest), rest
+            axis += (_Factor(stride, length),)
+        axes.append(axis)
+    return axes

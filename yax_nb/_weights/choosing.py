@@ -1,0 +1,79 @@
+"""Which arrays a selection of nodes, and `leaf=`, stand for."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from yax_nb._edit import notices
+from yax_nb._errors import EditError, warn
+from yax_nb._query.hints import no_match_hint
+from yax_nb._query.selection import select
+from yax_nb._query.stamps import is_frame
+from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.symbols import KeyPath, Weight, path_text
+
+Leaf = str | Iterable[str] | None
+ROWS_ARE_WEIGHTS = "yax_nb.weights"  # in the `attrs` of a `weight_table`
+
+
+def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
+    """In document order. One that several of the nodes hold is there several times."""
+    names = _names(leaf)
+    nodes = select(selection, mox)
+    if not nodes:
+        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
+    held = _held(selection, nodes, mox)
+    if not held:
+        warn(f"What is selected, such as {nodes[0].xpath}, holds no weights, so nothing is picked.")
+    notices.of_uncalled(selection, nodes, mox)
+    if names is None or not held:
+        return held
+    holders = modules_by_path(mox)
+    known = [set(map(str, weight.path[len(home_of(weight, holders)) :])) for weight in held]
+    there = sorted(set[str]().union(*known))
+    for name in (name for name in names if name not in there):
+        raise EditError(
+            f"The selected nodes hold no array named {name!r}.{did_you_mean(nearest(name, there))} "
+            f"Their names are: {', '.join(there[:20])}."
+        )
+    return [weight for weight, own in zip(held, known) if not own.isdisjoint(names)]
+
+
+def _names(leaf: Any) -> list[str] | None:
+    if leaf is None:
+        return None
+    names = list(leaf) if isinstance(leaf, Iterable) and not isinstance(leaf, str) else [leaf]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise EditError(f'`leaf` is the name of an array, or several, as in `leaf="bias"`. Got {leaf!r}.')
+    return names
+
+
+def _held(selection: Any, nodes: Iterable[Expr], mox: Mox) -> list[Weight]:
+    """Rows of a `weight_table` stand for their own arrays, and not for all that their nodes hold."""
+    if isinstance(selection, list | tuple) and any(map(_are_weights, selection)):
+        return [weight for each in selection for weight in _held(each, select(each, mox), mox)]
+    held = [weight for node in nodes for weight in node.weights]
+    if not _are_weights(selection):
+        return held
+    if "path" not in selection or "collection" not in selection:
+        raise EditError("Keep the columns `path` and `collection` in these rows: they name the arrays.")
+    columns = selection["collection"], selection["path"]
+    wanted = set(zip(*columns)) if selection.ndim == 2 else {columns}
+    return [weight for weight in held if (weight.collection, path_text(weight.path)) in wanted]
+
+
+def _are_weights(selection: Any) -> bool:
+    return is_frame(selection) and ROWS_ARE_WEIGHTS in selection.attrs
+
+
+def modules_by_path(mox: Mox) -> dict[KeyPath, list[Expr]]:
+    found: dict[KeyPath, list[Expr]] = {(): []}
+    for node in walk(mox):
+        if node._module_ty:
+            found.setdefault(node._setting.path, []).append(node)
+    return found
+
+
+def home_of(weight: Weight, modules: Mapping[KeyPath, Any]) -> KeyPath:
+    """The path of the innermost module that is called and holds it."""
+    return next(path for length in reversed(range(len(weight.path))) if (path := weight.path[:length]) in modules)
