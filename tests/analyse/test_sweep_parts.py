@@ -114,15 +114,50 @@ def test_an_estimate_with_no_gradient_warns():
         yax.sweep("//sin", yax.patch(0), mox, lambda out: (out.argmax(1) == 0).mean(), estimate=True)(X)
 
 
-def test_under_vmap_axes_count_from_the_end():
-    mox = yax.make_mox(jax.vmap(lambda x: nn.Sequential([jax.nn.softmax]).apply({}, x)))(X)
-    table = yax.sweep("//softmax", yax.patch(0), mox, jnp.sum, over=-1)(X)
-    assert_near(table.sort_values("position").change.to_numpy(), -jax.nn.softmax(X).sum(0))
-    assert_near(yax.sub("//softmax", yax.patch(0, at=np.s_[..., 1]), mox)(X), jax.nn.softmax(X).at[:, 1].set(0))
-    with pytest.raises(yax.EditError, match="from the end, as in `over=-1`"):
-        yax.sweep("//softmax", yax.patch(0), mox, jnp.sum, over=0)
-    with pytest.raises(yax.EditError, match=r"the shape \(4,\) as its own"):
-        yax.sweep("//softmax", yax.patch(0), mox, jnp.sum, over=-2)
+def halving_module(x):
+    return nn.Sequential([lambda x: x / 2]).apply({}, x)
+
+
+@pytest.mark.parametrize("query", ["//Sequential", "//div"])
+@pytest.mark.parametrize("mapped", [0, 1])
+def test_under_vmap_axes_count_as_the_tree_shows_them(query, mapped):
+    def model(x):
+        return jax.vmap(halving_module, mapped, mapped)(x)
+
+    mox, own = yax.make_mox(model)(X), 1 - mapped
+    assert yax.query(query, mox)[0].attrs["out_shape"] == X.shape
+    run = yax.sweep(query, yax.patch(0), mox, jnp.sum, over=own)
+    at = (slice(None),) * own + (1,)
+    edited = yax.sub(query, yax.patch(7, at=at), mox)
+    for x in (X, normal(3, 3)):
+        assert_near(run(x).sort_values("position").change.to_numpy(), -x.sum(mapped) / 2)
+        assert_near(edited(x), (x / 2).at[at].set(7))
+    with pytest.raises(yax.EditError, match="`over` picks along an axis that `vmap` maps"):
+        yax.sweep(query, yax.patch(0), mox, jnp.sum, over=mapped)
+    with pytest.raises(yax.EditError, match="`at` picks along an axis that `vmap` maps"):
+        yax.sub(query, yax.patch(0, at=np.s_[..., 0] if mapped else 0), mox)
+
+
+def test_under_vmap_what_could_mean_two_things_is_refused():
+    x = normal(3, 3, 2)
+    mox, out = yax.make_mox(jax.vmap(halving_module))(x), x / 2
+    assert_near(yax.sub("//div", yax.patch(0, at=np.s_[..., 1]), mox)(x), out.at[..., 1].set(0))
+    assert_near(yax.sub("//Sequential", yax.patch(x[0, 0], at=np.s_[:, 1]), mox)(x), out.at[:, 1].set(x[0, 0]))
+    with pytest.raises(yax.EditError, match="does not tell which axes are mapped"):
+        yax.sub("//div", yax.patch(0, at=np.s_[:, 1]), mox)
+    with pytest.raises(yax.EditError, match="Patch a node around the map"):
+        yax.sub("//Sequential", yax.patch(x[:, 1], at=np.s_[:, 1]), mox)
+
+
+def test_each_row_gets_a_ref_as_it_was():
+    def counting(x):
+        y = jnp.sin(x).sum()
+        count[...] += 1
+        return y + count[...]
+
+    count = jax.new_ref(jnp.zeros(()))
+    table = yax.sweep("//sin", yax.patch(0), yax.make_mox(counting)(X), float, over=0)(X)
+    assert_near((table.sort_values("position").change.to_numpy(), count[...]), (-np.sin(X).sum(1), 0))
 
 
 def test_mistakes_are_refused_with_the_fix():
@@ -136,6 +171,7 @@ def test_mistakes_are_refused_with_the_fix():
         "each once": run(over=(1, -1)),
         "result of one shape": run(lambda x: jnp.split(x, [1], 1), "//split", over=0),
         r"float32\[1,4\] in place of": run(repl=yax.call(lambda x: x[:1]), over=0),
+        "nothing to sweep": run(repl=yax.rule(lambda _, node: node)),
         "same keys and shapes": run(metric=lambda _: np.zeros(next(shapes))),
         "has a column `path`": run(metric=lambda out: {"path": 0}),
         "`estimate` is True or False": run(estimate="yes"),

@@ -31,7 +31,7 @@ def test_sweep(book):
     effects = np.maximum(hidden(book), 0).sum(0) * book["variables"]["params"]["head"]["kernel"].sum(1)
     table = book.run("%yax sweep --metric jnp.sum --over -1 //relu").sort_values("position")
     assert_near(table.change.to_numpy(), -effects)
-    book.run("%yax trace model.apply(variables, x).sum()")
+    book.run("%yax trace (lambda v, x: model.apply(v, x).sum())(variables, x)")
     table = book.run('%yax sweep --over 1 --estimate //relu[@primitive != "->"] -> lambda h: 3 * nn.relu(h)  # tripled')
     assert_near(table.sort_values("position").change.to_numpy(), 2 * effects)
 

@@ -57,6 +57,15 @@ def test_the_index_is_kept_as_data_and_follows_other_shapes(mox, tmp_path):
         edited(X[:2])
 
 
+def test_parts_add_up_and_one_that_an_earlier_patch_overrules_is_told(mox):
+    twice = yax.sub("//sin", yax.patch(7, at=0), yax.sub("//sin", yax.patch(7, at=2), mox))
+    assert_near(twice(X), assigned([0, 2], 7))
+    zeroed = yax.sub("//sin", yax.patch(0), mox)
+    with pytest.warns(yax.YaxWarning, match="an earlier `patch` replaces"):
+        yax.sub("//sin", yax.patch(7, at=0), zeroed)
+    assert_near(yax.sub("//patch", yax.patch(7, at=0), zeroed)(X).sum((1, 2)), np.array([63, 0, 0]))
+
+
 def test_the_result_keeps_its_sharding():
     with jax.set_mesh(jax.make_mesh((3,), ("data",), (AxisType.Explicit,))):
         x = jax.device_put(X, P("data"))
@@ -67,7 +76,7 @@ def test_the_result_keeps_its_sharding():
 
 
 def test_mistakes_are_refused_with_the_fix(mox):
-    mapped, uneven = yax.make_mox(jax.vmap(jax.nn.softmax))(X), yax.make_mox(lambda x: jnp.split(x, [1]))(X)
+    uneven = yax.make_mox(lambda x: jnp.split(x, [1]))(X)
     for message, mistake in {
         "`at` is an index": lambda: yax.patch(0, at="last"),
         "1.5 cannot be part": lambda: yax.patch(0, at=np.s_[:, 1.5]),
@@ -76,7 +85,6 @@ def test_mistakes_are_refused_with_the_fix(mox):
         "picks nothing": lambda: yax.sub("//sin", yax.patch(0, at=np.s_[5:]), mox),
         r"the part \(3, 3\)": lambda: yax.sub("//sin", yax.patch(np.ones(2), at=0), mox),
         "result of one shape": lambda: yax.sub("//split", yax.patch(0, at=0), uneven),
-        "from the end": lambda: yax.sub("//softmax", yax.patch(0, at=np.s_[:, -1]), mapped),
     }.items():
         with pytest.raises(yax.EditError, match=message):
             mistake()

@@ -82,6 +82,11 @@ def is_ref(value: Any) -> bool:
     return isinstance(value, jax.Ref)
 
 
+def with_new_refs(arrays: Sequence[Any]) -> list[Any]:
+    """So that a run leaves the user's as they are."""
+    return [jax.new_ref(array[...]) if is_ref(array) else array for array in arrays]
+
+
 def check_grads(grads: Any) -> None:
     if not isinstance(grads, bool) and not callable(grads):
         raise YaxError(

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,12 @@ from yax_nb._frameworks.pytrees import Skeleton, is_array
 
 # Arrays by their key, which is None unless the metric returns a dict. One element alone has no axes.
 Measured = dict[str | None, Any]
+
+
+class Found(NamedTuple):
+    baseline: Measured
+    values: Measured  # with a first axis over the rows
+    changes: Measured  # likewise
 
 
 def parts_of(value: Any) -> Measured:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from yax_nb._analyse.heat_map import heat_maps
-from yax_nb._analyse.metrics import Measured
+from yax_nb._analyse.metrics import Found
 from yax_nb._errors import YaxError
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import NAMES, frame
@@ -51,18 +51,15 @@ def as_numbers(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     return copy, changes
 
 
-def ranking(
-    rows: Sequence[Row], baseline: Measured, values: Measured, mox: Mox, over: Any, estimate: bool
-) -> pd.DataFrame:
+def ranking(rows: Sequence[Row], found: Found, mox: Mox, over: Any, estimate: bool) -> pd.DataFrame:
     """`over` is an axis, or a tuple of them."""
     columns: dict[str, Any] = {"iteration": pd.Series([row.iteration for row in rows], dtype="Int64")}
     if over != ():
         positions = [row.position if isinstance(over, tuple) else row.position[0] for row in rows]
         columns["position"] = pd.Series(positions, dtype=object if isinstance(over, tuple) else "int64")
     sizes = []
-    for key, value in values.items():
-        with np.errstate(invalid="ignore"):
-            change = value - baseline[key]
+    for key, value in found.values.items():
+        change = found.changes[key]
         sizes.append(np.abs(change).max(tuple(range(1, change.ndim))))
         for name, cells in zip(_names(key), (value, change)):
             if name in (*NAMES, "position", "xpath", *columns):
@@ -76,6 +73,6 @@ def ranking(
     if over != ():
         table = Ranking(table)
         table.attrs[_ORDER] = list(dict.fromkeys(row.node.xpath for row in rows))
-    plain = {key: value.tolist() for key, value in baseline.items()}
+    plain = {key: value.tolist() for key, value in found.baseline.items()}
     table.attrs.update(baseline=plain.get(None, plain), estimate=estimate)
     return stamp(table, mox)

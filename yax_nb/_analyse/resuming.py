@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from yax_nb._analyse.calls import with_new_refs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
 
@@ -42,10 +43,14 @@ class Resumable:
         # Ahead of time, since `jit` would compile again once what is kept lies on a device.
         key = tuple(getattr(array, "sharding", None) for array in (*consts, *args))
         if key not in self._compiled:
-            self._compiled = {key: jax.jit(self._run).lower(consts, args, blank, np.int32(0)).compile()}
+            self._compiled = {key: jax.jit(self._run).lower(list(consts), list(args), blank, np.int32(0)).compile()}
         compiled = self._compiled[key]
-        results, kept = compiled(consts, args, blank, np.int32(0))
-        return results, lambda args, stage: compiled(consts, args, kept, stage)[0]
+
+        def run(args: Sequence[Any], kept: Any, stage: Any) -> Any:
+            return compiled(with_new_refs(consts), with_new_refs(args), kept, stage)
+
+        results, kept = run(args, blank, np.int32(0))
+        return results, lambda args, stage: run(args, kept, stage)[0]
 
     def _kept(self, cuts: Sequence[int]) -> list[list[Any]]:
         """For each stage but the last, what it makes for later ones."""

@@ -1,5 +1,6 @@
 """Taps inside `while`, whose number of steps is known only once the loop has run."""
 
+import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -113,6 +114,9 @@ class Stepped(OrderedDict[str, Any]):
         stepped = cls(values)
         stepped.steps = {key: counts[loop] for key, loop in inner.items()} if others else counts[first]
         return stepped
+
+    def copy(self) -> "Stepped":
+        return copy.copy(self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         """Counts that are Python's numbers are no leaves, so that a map over the values leaves them alone."""

@@ -12,8 +12,17 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from yax_nb._analyse.calls import devices_of, find_again, free_bytes, matches, prepare, prepare_concrete
-from yax_nb._analyse.metrics import Measured, measured, parts_of
+from yax_nb._analyse.calls import (
+    devices_of,
+    find_again,
+    free_bytes,
+    is_ref,
+    matches,
+    prepare,
+    prepare_concrete,
+    with_new_refs,
+)
+from yax_nb._analyse.metrics import Found, Measured, measured, parts_of
 from yax_nb._analyse.resuming import Resumable
 from yax_nb._edit import gates
 from yax_nb._edit.records import Recipe
@@ -95,15 +104,19 @@ def sweep(
         recording, arrays, _ = prepare_concrete("sweep", board, (*args, dials), kwargs)
         places = {id(array): slot for slot, array in enumerate(arrays)}
         slots = tuple(places[id(dial)] for dial in dials)
-        call = _Call(recording, jax.device_put(list(recording.body.consts)), jax.device_put(arrays), slots)
-        baseline, changed = run(call)
+        call = _Call(recording, _placed(recording.body.consts), _placed(arrays), slots)
+        found = run(call)
         rows = [
             Row(nodes[match], iteration if gates.is_scanned(nodes[match]) else None, tuple(position))
             for match, (iteration, *position) in call.edits
         ]
-        return ranking(rows, baseline, changed, mox, over if isinstance(over, int | np.integer) else axes, estimate)
+        return ranking(rows, found, mox, over if isinstance(over, int | np.integer) else axes, estimate)
 
     return swept
+
+
+def _placed(arrays: Sequence[Any]) -> list[Any]:
+    return [array if is_ref(array) else jax.device_put(array) for array in arrays]
 
 
 def _axes(over: Any) -> tuple[int, ...]:
@@ -123,8 +136,7 @@ def _require_differentiable(nodes: Sequence[Expr], mox: Mox) -> None:
         raise YaxError(f"{node.xpath} is inside a `while` loop, which has no backward pass. Leave out `estimate`.")
 
 
-# Each of these two gives the baseline, and for each part of it the values of all rows along a first axis.
-Run = Callable[[_Call], tuple[Measured, Measured]]
+Run = Callable[[_Call], Found]
 
 
 def _runner(metric: Callable[[Any], Any]) -> Run:
@@ -133,7 +145,7 @@ def _runner(metric: Callable[[Any], Any]) -> Run:
         # On several devices, what is kept would be sharded as the compiler sees fit, which is not known beforehand.
         return Resumable(recording.plain, slots, -1 if len(devices) > 1 else free_bytes(devices) // _KEPT_SHARE)
 
-    def run(call: _Call) -> tuple[Measured, Measured]:
+    def run(call: _Call) -> Found:
         from tqdm.auto import tqdm
 
         program, values = build(call.recording, call.slots, devices_of([*call.consts, *call.arrays])), []
@@ -147,7 +159,9 @@ def _runner(metric: Callable[[Any], Any]) -> Run:
                 results = resume(arrays, program.stages[match])
                 values.append(measured(metric(call.recording.finish(results)), like=baseline))
         shapes = {key: (len(values), *value.shape) for key, value in baseline.items()}
-        return baseline, {key: np.reshape([each[key] for each in values], shape) for key, shape in shapes.items()}
+        rows = {key: np.reshape([each[key] for each in values], shape) for key, shape in shapes.items()}
+        with np.errstate(invalid="ignore"):
+            return Found(baseline, rows, {key: rows[key] - baseline[key] for key in rows})
 
     return run
 
@@ -157,15 +171,15 @@ def _estimator(metric: Callable[[Any], Any]) -> Run:
     def build(recording: Recording, slots: tuple[int, ...]) -> Any:
         return jax.jit(functools.partial(_first_order, metric, recording, slots))
 
-    def run(call: _Call) -> tuple[Measured, Measured]:
-        found = jax.device_get(build(call.recording, call.slots)(call.consts, call.arrays))
+    def run(call: _Call) -> Found:
+        found = jax.device_get(build(call.recording, call.slots)(*map(with_new_refs, (call.consts, call.arrays))))
         baseline, changes = ({key: np.array(part, np.float64) for key, part in each.items()} for each in found)
         if not any(change.any() for change in changes.values()):
             warn(
                 "Every estimate is 0. Unless the edits change nothing, no gradient leads from `metric` to these "
                 "nodes, as after `argmax` or at a minimum. Leave out `estimate`."
             )
-        return baseline, {key: baseline[key] + change for key, change in changes.items()}
+        return Found(baseline, {key: baseline[key] + change for key, change in changes.items()}, changes)
 
     return run
 

@@ -1,7 +1,8 @@
 """What holds for every edit of a part of a node's output: `patch(at=)` and `sweep(over=)`."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ import jax.numpy as jnp
 from yax_nb._errors import EditError
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe, shape_of
+
+T = TypeVar("T")
+Axes = tuple[int, ...]
 
 
 def common_shape(arrays: Sequence[Any], option: str, where: str) -> tuple[int, ...]:
@@ -22,14 +26,49 @@ def common_shape(arrays: Sequence[Any], option: str, where: str) -> tuple[int, .
     return shapes.pop()
 
 
-def require_unmapped(node: Expr, option: str, example: str) -> None:
-    """For axes that are counted from the front, where the tree shows axes that an edit does not see."""
-    if "vmap" in node._setting.transforms:
-        raise EditError(
-            f"{node.xpath} runs under `vmap`, and an edit does not see the mapped axes that its `out_shape` shows. "
-            f"Count the axes of `{option}` from the end, as in `{option}={example}`. For a mapped axis, select a "
-            "node around the map."
-        )
+class Unmapped(Generic[T]):
+    """Users count a node's axes as its `out_shape` shows them, and under `vmap` an edit does not see the mapped ones.
+
+    `translate` says what the user's option comes to without those axes, or None if it picks along one of them.
+    """
+
+    def __init__(self, node: Expr, option: str, translate: Callable[[Axes], T | None]) -> None:
+        self._option, self._translate, self._where = option, translate, node.xpath
+        self._shape = common_shape([output.value for output in node.outputs], option, node.xpath)
+        self._noted = getattr(node.outputs[0], "_mapped", ()) if node._is_call else None
+        self._known: dict[int, tuple[T, bool]] = {}
+
+    def for_shape(self, seen: tuple[int, ...]) -> tuple[T, bool]:
+        """The translation, and whether the mapped axes surely come first.
+
+        It is worked out in the trace that `sub` makes. Later ones have other sizes, and the same axes.
+        """
+        if len(seen) not in self._known:
+            self._known[len(seen)] = self._worked_out(seen)
+        return self._known[len(seen)]
+
+    def _worked_out(self, seen: tuple[int, ...]) -> tuple[T, bool]:
+        shape = self._shape
+        choices = itertools.combinations(range(len(shape)), max(0, len(shape) - len(seen)))
+        fitting = [axes for axes in choices if tuple(n for at, n in enumerate(shape) if at not in axes) == seen]
+        if self._noted is not None and tuple(sorted(self._noted)) in fitting:
+            fitting = [tuple(sorted(self._noted))]
+        readings = list(map(self._translate, fitting))
+        if len(set(map(repr, readings))) != 1:
+            raise EditError(
+                f"{self._where} runs under `vmap`, and its shape {shape} does not tell which axes are mapped, so "
+                f"`{self._option}` could mean several things. Trace it with sizes that differ, or select a module."
+            )
+        if readings[0] is None:
+            raise EditError(
+                f"`{self._option}` picks along an axis that `vmap` maps at {self._where}: of its shape {shape}, an "
+                f"edit sees only {seen}. Select a node around the map."
+            )
+        return readings[0], fitting == [tuple(range(len(fitting[0])))]
+
+
+def is_mapped(node: Expr) -> bool:
+    return "vmap" in node._setting.transforms
 
 
 def where(is_edited: Any, new: Any, old: Any) -> Any:

@@ -5,6 +5,7 @@ the edit in force where it is True. With floats it must be zero and changes noth
 to an element is the first-order effect of that edit.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,20 +16,18 @@ from jax import lax
 
 from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.parts import Axes
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit
 from yax_nb._edit.rules import as_recipe
 from yax_nb._edit.substitute import apply_draft, query_for
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Skeleton, take_arrays
-from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.running.actions import Visit
 from yax_nb._tree.nodes import Expr, Mox
-from yax_nb._tree.symbols import describe
-
-Axes = tuple[int, ...]
+from yax_nb._tree.symbols import describe, shape_of
 
 
 def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: Any) -> Mox:
@@ -45,16 +44,16 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: A
 
     draft = Draft(recording, Substitution(Edit(query_for(nodes), as_recipe(repl)), before=recording.signature))
     draft.extra_inputs.append([jax.ShapeDtypeStruct(dial_shape(node, over), dtype) for node in nodes])
-    return apply_draft(draft, tuple(nodes), gate)
+    if (board := apply_draft(draft, tuple(nodes), gate)) is mox:
+        raise EditError("The rule leaves every match as it is, so there is nothing to sweep. Return a replacement.")
+    return board
 
 
 def dial_shape(node: Expr, over: Axes) -> tuple[int, ...]:
     iterations = math.prod(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
     if not over:
         return (iterations,)
-    if max(over) >= 0:
-        parts.require_unmapped(node, "over", "-1")
-    shape = parts.common_shape([atom.aval for atom in place_of(node).results], "over", node.xpath)
+    shape = parts.common_shape([output.value for output in node.outputs], "over", node.xpath)
     return (iterations, *(shape[axis] for axis in _from_the_front(over, shape, node.xpath)))
 
 
@@ -62,16 +61,24 @@ def _from_the_front(over: Axes, shape: tuple[int, ...], where: str) -> list[int]
     axes = [axis % len(shape) for axis in over if -len(shape) <= axis < len(shape)]
     if len(set(axes)) != len(over):
         raise EditError(
-            f"`over={over if over[1:] else over[0]}` does not fit {where}, whose result has the shape {shape} as its "
-            "own code sees it. Name axes of that, each once."
+            f"`over={over if over[1:] else over[0]}` does not fit {where}, whose result has the shape {shape}. "
+            "Name axes of that, each once."
         )
     return axes
+
+
+def _without(axes: Sequence[int], mapped: Axes) -> Axes | None:
+    return None if set(axes) & set(mapped) else tuple(axis - sum(each < axis for each in mapped) for axis in axes)
 
 
 class _Dialled(gates.Gated):
     def __init__(self, action: Action, node: Expr, index: int, over: Axes) -> None:
         super().__init__(action, lambda visit: self._setting(visit).any(), node)
         self._index, self._over, self._where, self._is_scanned = index, over, node.xpath, gates.is_scanned(node)
+        self._unmapped = None
+        if over and parts.is_mapped(node):
+            axes = _from_the_front(over, shape_of(node.outputs[0].value), node.xpath)
+            self._unmapped = parts.Unmapped(node, "over", functools.partial(_without, axes))
 
     def _setting(self, visit: Visit) -> Any:
         dial = visit.recorder.extra_inputs[visit.hit.plan][-1][self._index]
@@ -120,12 +127,8 @@ class _Dialled(gates.Gated):
         if not self._over:
             return setting
         shape = parts.common_shape(arrays, "over", self._where)
-        axes = _from_the_front(self._over, shape, self._where)
-        if tuple(shape[axis] for axis in axes) != setting.shape:
-            raise EditError(
-                f"`over` names an axis that `vmap` maps at {self._where}, or one before it. Its own code sees the "
-                f"shape {shape}. Select a node around the map."
-            )
+        over = self._unmapped.for_shape(shape)[0] if self._unmapped else self._over
+        axes = _from_the_front(over, shape, self._where)
         spread = setting.reshape(*setting.shape, *[1] * (len(shape) - len(axes)))
         return jnp.moveaxis(spread, range(len(axes)), axes)
 

@@ -12,9 +12,11 @@ import numpy as np
 from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
-from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_tracer, take_arrays
+from yax_nb._errors import EditError, warn
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._query.document import document_of
+from yax_nb._recipes.indices import Index, Part, own_index
+from yax_nb._trace.folding.places import hits_at
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.nodes import Expr
@@ -26,11 +28,13 @@ class _Patch(Recipe):
     at: Any = None
 
     def action(self, node: Expr, draft: Draft) -> Action:
-        if self.at is not None and _entries(self.at)[0] is not ...:
-            parts.require_unmapped(node, "at", "np.s_[..., -1, :]")
+        outer = node.parent
+        if outer and any(isinstance(hit.action, _Patching) and not hit.action.index for hit in hits_at(outer)):
+            draft.once((self, "overruled"), lambda: _warn_overruled(node, outer))
+        index = self.at if self.at is None else Index(self.at, node)
         keys = list(self.value) if isinstance(self.value, Mapping) else []
         if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
-            return draft.once(self, lambda: _Patching(self.value, self.at))
+            return draft.once((self, index and index.kind), lambda: _Patching(self.value, index))
         if node.xpath not in self.value:
             raise EditError(
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
@@ -51,14 +55,21 @@ class _Patch(Recipe):
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.plan.needs_root_pass |= bool(trips)
         draft.plan.needs_same_trips |= bool(trips)
-        return _Patching(self.value[node.xpath], self.at, trips, "vmap" in node._setting.transforms)
+        return _Patching(self.value[node.xpath], index, trips, parts.is_mapped(node))
+
+
+def _warn_overruled(node: Expr, outer: Expr) -> None:
+    warn(
+        f"{node.xpath} lies inside {outer.xpath}, whose result an earlier `patch` replaces, so this one does not "
+        "change that. Patch each node once, or select the outer one and pass the value itself."
+    )
 
 
 class _Patching(Around):
     label = "patch"
 
-    def __init__(self, value: Any, at: Any, trips: tuple[int, ...] = (), is_mapped: bool = False) -> None:
-        self.value, self.at, self.trips, self.is_mapped = value, at, trips, is_mapped
+    def __init__(self, value: Any, index: Index | None, trips: tuple[int, ...] = (), is_mapped: bool = False) -> None:
+        self.value, self.index, self.trips, self.is_mapped = value, index, trips, is_mapped
 
     def run(self, visit: Visit) -> Any:
         # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
@@ -68,63 +79,40 @@ class _Patching(Around):
         if isinstance(self.value, list) and len(results) == 1:
             values = [jnp.asarray(self.value)]
         target = f"the result {Skeleton.of(out)}"
-        if self.at is not None:
-            part = _part_shape(self.at, parts.common_shape(results, "at", visit.where), visit.where)
-            target = f"the part {part} of {target}, nor, with all its axes, to the whole"
+        part = None
+        if self.index:
+            part = self.index.part(parts.common_shape(results, "at", visit.where), visit.where)
+            target = f"the part {part.shape} of {target}, nor, with all its axes, to the whole"
         try:
             pairs = zip(values * len(results) if len(values) == 1 else values, results, strict=True)
-            return template.fill([self._fit(value, result, visit) for value, result in pairs])
+            return template.fill([self._fit(value, result, part, visit) for value, result in pairs])
         except (TypeError, ValueError) as error:
             fix = "Pass a scalar, or values captured at this batch size."
-            if self.is_mapped:
+            if self.is_mapped or (part and part.most_axes is not None):
                 fix = "Under `vmap` a capture has the mapped axis, and the node does not. Patch a node around the map."
             raise EditError(
                 f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to {target}. {fix}"
             ) from error
 
-    def _fit(self, value: Any, result: Any, visit: Visit) -> Any:
+    def _fit(self, value: Any, result: Any, part: Part | None, visit: Visit) -> Any:
         value = jnp.asarray(value)
         if self.trips:
             if value.shape[: len(self.trips)] != self.trips:
                 raise ValueError(f"expected leading axes {self.trips}")
             value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[gates.iteration(visit)]
         value = value.astype(result.dtype)
-        if self.at is not None and not _is_whole(value, result):
-            # Apart from the result, whose explicit sharding a scatter could not follow.
-            value = jnp.zeros(result.shape, result.dtype).at[self.at].set(parts.replicated(value))
-        if self.at is None:
+        if part is None:
             return parts.broadcast_like(value, result)
-        return parts.where(jnp.zeros(result.shape, bool).at[self.at].set(True), value, result)
+        if part.most_axes is not None and value.ndim > part.most_axes:
+            raise ValueError("it may have a mapped axis")
+        if part.most_axes is not None or not _is_whole(value, result):
+            # Apart from the result, whose explicit sharding a scatter could not follow.
+            value = jnp.zeros(result.shape, result.dtype).at[part.at].set(parts.replicated(value))
+        return parts.where(jnp.zeros(result.shape, bool).at[part.at].set(True), value, result)
 
 
 def _is_whole(value: Any, result: Any) -> bool:
     return value.ndim == result.ndim and all(size in (1, whole) for size, whole in zip(value.shape, result.shape))
-
-
-def _entries(at: Any) -> tuple[Any, ...]:
-    return at if isinstance(at, tuple) else (at,)
-
-
-def _part_shape(at: Any, shape: tuple[int, ...], where: str) -> tuple[int, ...]:
-    """NumPy checks the index, since JAX would drop what is out of bounds."""
-    known = tuple(np.zeros(each.shape, each.dtype) if is_tracer(each) else each for each in _entries(at))
-    try:
-        part = np.broadcast_to(False, shape)[known].shape
-    except (IndexError, TypeError, ValueError) as error:
-        raise EditError(f"At {where}, `at` does not fit the result of shape {shape}: {error}.") from None
-    if 0 in part and 0 not in shape:
-        raise EditError(f"At {where}, `at` picks nothing of the result of shape {shape}. Pass indices that it has.")
-    return part
-
-
-def _own_index(entry: Any) -> Any:
-    """One entry of `at`, in a copy that the caller cannot change."""
-    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
-        return entry
-    index = np.array(entry) if isinstance(entry, list | tuple | range | np.ndarray | np.generic) else entry
-    if not is_array(index) or not (jnp.issubdtype(index.dtype, jnp.integer) or (index.dtype == bool and index.ndim)):
-        raise EditError(f"`at` is an index, as in `at=np.s_[:, -1]`, and {entry!r} cannot be part of one.")
-    return index
 
 
 def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at: Any = None) -> Recipe:
@@ -143,7 +131,8 @@ def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at
     """
     if value is None or isinstance(value, str) or callable(value):
         raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
-    if at is not None:
-        at = tuple(map(_own_index, at)) or ... if isinstance(at, tuple) else _own_index(at)
     value = OrderedDict(value) if isinstance(value, OrderedDict) else value  # without a capture's `steps`
-    return _Patch(jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value), at)
+    return _Patch(
+        jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value),
+        None if at is None else own_index(at),
+    )

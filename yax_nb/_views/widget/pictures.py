@@ -14,7 +14,7 @@ from yax_nb._analyse.stats import figures
 MAX_ELEMENTS = 2**14  # in a window, which keeps a message far below 1 MB
 _MAX_COLUMNS, _MAX_ROWS, _MAX_FACETS = 128, 64, 16
 _BINS = 40
-_WIDTH, _HEIGHT = 400, 300  # pixels that a picture may take, if its cells can be small enough
+_WIDTH, _HEIGHT = 440, 320  # pixels that a picture may take, if its cells can be small enough
 # In a frame with no origin of its own, the page can tell its height only by a message.
 _PAGE = """<!doctype html><body style="margin:0"><div id="all" style="width:max-content;padding:4px">{}</div><script>
 new ResizeObserver(() => parent.postMessage({{height: all.offsetHeight}}, "*")).observe(all)</script>"""
@@ -73,16 +73,21 @@ def page(part: np.ndarray, spans: Sequence[range], names: Sequence[str]) -> str:
     part = np.abs(part) if np.iscomplexobj(part) else part
     is_discrete = part.dtype == bool or np.issubdtype(part.dtype, np.integer)
     axes = list(range(part.ndim))
-    columns, rows = axes[-1:] + axes[-3:-2], axes[-2:-1]
-    across, down = (math.prod(part.shape[at] for at in each) for each in (columns, rows))
+    # A third axis goes across or down, whichever leaves the cells larger.
+    layouts = [(axes[-1:] + axes[-3:-2], axes[-2:-1]), (axes[-1:], axes[-2:-1] + axes[-3:-2])]
+
+    def cell_size(layout: tuple[list[int], list[int]]) -> float:
+        return min(room / math.prod(part.shape[at] for at in each) for room, each in zip((_WIDTH, _HEIGHT), layout))
+
+    columns, rows = max(layouts, key=cell_size)
     figure = treescope.render_array(
         part if is_discrete else part.astype(np.float32),
         rows=rows,
         columns=columns,
-        trim_outliers=False,
+        trim_outliers=not ((part >= 0) & (part <= 1)).all(),  # among probabilities, those are what one looks for
         axis_labels={axis: f"{names[at]} [{spans[at].start}:{spans[at].stop}]" for axis, at in enumerate(drawn)},
         axis_item_labels={axis: list(map(str, spans[at])) for axis, at in enumerate(drawn)},
-        pixels_per_cell=max(3, min(14, _WIDTH // across, _HEIGHT // down)),
+        pixels_per_cell=max(3, min(14, int(cell_size((columns, rows))))),
     )
     with treescope.theme.set_scoped("light"):  # the page darkens it, and so follows a change of theme
         return _PAGE.format(figure._repr_html_())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from yax_nb._analyse.calls import with_new_refs
 from yax_nb._analyse.capture import capture
 from yax_nb._analyse.weights import stored_array
 from yax_nb._errors import YaxError
@@ -76,7 +77,7 @@ class Tensors:
             tensors = [_Tensor(path_text(each.path), stored_array(each, mox, given)) for each in node.weights]
         else:
             # In new objects and refs, so that the run updates nothing of the user's.
-            args, kwargs, _ = signature.fill([jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in arrays])
+            args, kwargs, _ = signature.fill(with_new_refs(arrays))
             tensors, remark = (_attention if kind == "Attention" else _outputs)(node, args, kwargs)
             note = f"{note} {remark}".strip()
         tensors = [each for each in tensors if _has_numbers(each.array)][:MAX_ITEMS]
