@@ -10,6 +10,7 @@ from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
+from yax_nb._analyse.weights import weight_table
 from yax_nb._edit import pickling as _pickling
 from yax_nb._edit.replaying import replay
 from yax_nb._edit.rules import rule
@@ -101,5 +102,6 @@ __all__ = [
     "to_graphviz",
     "traverse",
     "unload_ipython_extension",
+    "weight_table",
     "wrap",
 ]

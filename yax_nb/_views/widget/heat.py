@@ -16,7 +16,7 @@ from yax_nb._views.rows import legible
 
 DEFAULT_COLUMNS = ("time", "change", "std")
 _ADDITIVE = frozenset({"time", "share"})  # a row of `profile` leaves out the modules inside
-_LABELS = ("iteration", "phase")
+_LABELS = ("step", "iteration", "position", "phase")
 
 
 def heat_columns(frame: pd.DataFrame) -> list[str]:
