@@ -1,6 +1,7 @@
 """`patch`."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._edit import gates
+from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._query.document import document_of
+from yax_nb._recipes.indices import Index, Part, own_index
+from yax_nb._trace.folding.places import hits_at
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.nodes import Expr
@@ -22,15 +25,25 @@ from yax_nb._tree.nodes import Expr
 class _Patch(Recipe):
     label = "patch"
     value: Any
+    at: Any = None
 
     def action(self, node: Expr, draft: Draft) -> Action:
+        outer = node.parent
+        if outer and any(isinstance(hit.action, _Patching) and not hit.action.index for hit in hits_at(outer)):
+            draft.once((self, "overruled"), lambda: _warn_overruled(node, outer))
+        index = self.at if self.at is None else Index(self.at, node)
         keys = list(self.value) if isinstance(self.value, Mapping) else []
         if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
-            return draft.once(self, lambda: _Patching(self.value, ()))
+            return draft.once((self, index and index.kind), lambda: _Patching(self.value, index))
         if node.xpath not in self.value:
             raise EditError(
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
                 "or select only what was captured."
+            )
+        if "while" in node._setting.transforms:
+            raise EditError(
+                f"{node.xpath} is inside a `while` loop, and `patch` cannot hand out captured values by step. "
+                "Pass one array for all steps, such as `values[xpath][0]`."
             )
         group = node.xpath.rpartition("[")[0] if node.xpath.startswith("(") else None
         for key in draft.once((self, "gone"), lambda: set(keys) - document_of(node._root).by_xpath.keys()):
@@ -42,14 +55,21 @@ class _Patch(Recipe):
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.plan.needs_root_pass |= bool(trips)
         draft.plan.needs_same_trips |= bool(trips)
-        return _Patching(self.value[node.xpath], trips, "vmap" in node._setting.transforms)
+        return _Patching(self.value[node.xpath], index, trips, parts.is_mapped(node))
+
+
+def _warn_overruled(node: Expr, outer: Expr) -> None:
+    warn(
+        f"{node.xpath} lies inside {outer.xpath}, whose result an earlier `patch` replaces, so this one does not "
+        "change that. Patch each node once, or select the outer one and pass the value itself."
+    )
 
 
 class _Patching(Around):
     label = "patch"
 
-    def __init__(self, value: Any, trips: tuple[int, ...], is_mapped: bool = False) -> None:
-        self.value, self.trips, self.is_mapped = value, trips, is_mapped
+    def __init__(self, value: Any, index: Index | None, trips: tuple[int, ...] = (), is_mapped: bool = False) -> None:
+        self.value, self.index, self.trips, self.is_mapped = value, index, trips, is_mapped
 
     def run(self, visit: Visit) -> Any:
         # The original tells the shapes of this call. Under `jit` nothing of it is left but its state updates.
@@ -58,37 +78,61 @@ class _Patching(Around):
         values = [leaf for leaf in flatten(self.value)[0] if is_array(leaf) or isinstance(leaf, int | float | complex)]
         if isinstance(self.value, list) and len(results) == 1:
             values = [jnp.asarray(self.value)]
+        target = f"the result {Skeleton.of(out)}"
+        part = None
+        if self.index:
+            part = self.index.part(parts.common_shape(results, "at", visit.where), visit.where)
+            target = f"the part {part.shape} of {target}, nor, with all its axes, to the whole"
         try:
             pairs = zip(values * len(results) if len(values) == 1 else values, results, strict=True)
-            return template.fill([self._fit(value, result, visit) for value, result in pairs])
+            return template.fill([self._fit(value, result, part, visit) for value, result in pairs])
         except (TypeError, ValueError) as error:
             fix = "Pass a scalar, or values captured at this batch size."
-            if self.is_mapped:
+            if self.is_mapped or (part and part.most_axes is not None):
                 fix = "Under `vmap` a capture has the mapped axis, and the node does not. Patch a node around the map."
             raise EditError(
-                f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to the "
-                f"result {Skeleton.of(out)}. {fix}"
+                f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to {target}. {fix}"
             ) from error
 
-    def _fit(self, value: Any, result: Any, visit: Visit) -> Any:
+    def _fit(self, value: Any, result: Any, part: Part | None, visit: Visit) -> Any:
         value = jnp.asarray(value)
         if self.trips:
             if value.shape[: len(self.trips)] != self.trips:
                 raise ValueError(f"expected leading axes {self.trips}")
             value = value.reshape(math.prod(self.trips), *value.shape[len(self.trips) :])[gates.iteration(visit)]
-        sharding = jax.typeof(result).sharding
-        value = jnp.broadcast_to(value.astype(result.dtype), result.shape)
-        return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value
+        value = value.astype(result.dtype)
+        if part is None:
+            return parts.broadcast_like(value, result)
+        if part.most_axes is not None and value.ndim > part.most_axes:
+            raise ValueError("it may have a mapped axis")
+        if part.most_axes is not None or not _is_whole(value, result):
+            # Apart from the result, whose explicit sharding a scatter could not follow.
+            value = jnp.zeros(result.shape, result.dtype).at[part.at].set(parts.replicated(value))
+        return parts.where(jnp.zeros(result.shape, bool).at[part.at].set(True), value, result)
 
 
-def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any]) -> Recipe:
+def _is_whole(value: Any, result: Any) -> bool:
+    return value.ndim == result.ndim and all(size in (1, whole) for size, whole in zip(value.shape, result.shape))
+
+
+def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at: Any = None) -> Recipe:
     """Returns `value`, broadcast, so `patch(0)` ablates. Given the values of a `capture`, the node's entry.
+
+    With `at`, as `output.at[at].set(value)`: only that part changes. A `value` that has all the axes of the output
+    and broadcasts to it stands for the whole, of which that part is taken.
 
     >>> _, values = yax.capture("//relu", mox)(variables, x)
     >>> patched = yax.sub("//relu", yax.patch(values), mox)
     >>> bool(jnp.allclose(patched(variables, -x), mox(variables, x)))
     True
+    >>> first_row = yax.sub("//relu", yax.patch(values, at=jnp.s_[0, :]), mox)
+    >>> bool(jnp.allclose(first_row(variables, -x)[0], mox(variables, x)[0]))
+    True
     """
     if value is None or isinstance(value, str) or callable(value):
         raise EditError(f"`patch` takes a number, an array or the values of a `capture`, not {type(value).__name__}.")
-    return _Patch(jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value))
+    value = OrderedDict(value) if isinstance(value, OrderedDict) else value  # without a capture's `steps`
+    return _Patch(
+        jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value),
+        None if at is None else own_index(at),
+    )
