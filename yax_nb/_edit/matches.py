@@ -24,6 +24,8 @@ class Site(NamedTuple):
 
     def __str__(self) -> str:
         where = f"`{self.method}` of {self.path or self.model}" if self.model else "the traced function"
+        if self.is_module and not self.model:
+            return where
         return f"{self.kind} ({where})" if self.is_module else f"{self.kind} in {where}"
 
 
@@ -53,7 +55,7 @@ def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[Site, Rounds]
     """The nodes of these kinds, by the call around them: an equation's module, and a module's model."""
     found: dict[Site, dict[object, list[Expr]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
-        if node.parent and (kind := kind_of(node)) in kinds:
+        if (kind := kind_of(node)) in kinds:
             owner = next(each for each in (node, *reversed(node._ancestry)) if isinstance(each, Mox))
             top = None if owner.is_ephemeral else module_frame(owner).top
             model, method = (top.module_ty.__name__, owner.entrypoint) if top else ("", "")

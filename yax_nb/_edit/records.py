@@ -54,6 +54,24 @@ class Recipe:
         keywords = dict(self.arguments)
         return python_call(f"yax.{self.label}", [keywords.pop(name) for name in required if name in keywords], keywords)
 
+    def as_edit(self, edit: "Edit") -> str:
+        """The Python that makes an edit with it."""
+        options = {name: getattr(edit, name) for name in ("resize", "missing_ok", "iterations")}
+        options = {name: value for name, value in options.items() if value is not None and value is not False}
+        return python_call("yax.sub", (edit.query, self, Verbatim("mox")), options)
+
+
+class Equivalent(Recipe):
+    """It leaves the function and its weights as they are, and changes only how that is computed or shown.
+
+    It looks for its occurrences while the function is traced, in any node, the root too. `action` files a `Rewrite`
+    for each call that is to be searched, and returns one if there is nothing else to do at the node.
+    """
+
+    def absence(self, nearest: str | None) -> str:
+        """The error for a trace with no occurrence."""
+        raise NotImplementedError
+
 
 def require_module(node: Expr, label: str) -> Mox:
     if not isinstance(node, Mox):
@@ -79,9 +97,7 @@ class Edit:
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # tells it from an equal `sub`
 
     def __repr__(self) -> str:
-        options = {name: getattr(self, name) for name in ("resize", "missing_ok", "iterations")}
-        options = {name: value for name, value in options.items() if value is not None and value is not False}
-        return python_call("yax.sub", (self.query, self.recipe, Verbatim("mox")), options)
+        return self.recipe.as_edit(self)
 
     def __hash__(self) -> int:
         return hash((str(self.query), self.recipe.label))

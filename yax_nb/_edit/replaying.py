@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from yax_nb._edit.matches import Match, Site, find, sites_of
 from yax_nb._edit.records import Edit
+from yax_nb._edit.rewrites import NoOccurrence
 from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError, QueryError, warn
 from yax_nb._query.selection import select
@@ -40,7 +41,11 @@ def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) 
         )
     for edit in edits:
         nodes, matches = _find(edit, mox, missing_ok)
-        mox = make_edit(dataclasses.replace(edit, matches=matches), nodes, mox) if nodes else mox
+        try:
+            mox = make_edit(dataclasses.replace(edit, matches=matches), nodes, mox) if nodes else mox
+        except NoOccurrence:
+            if not missing_ok:
+                raise
     return mox
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit import anchors, discovery, gates, modules, notices, verification
+from yax_nb._edit import anchors, discovery, gates, modules, notices, rewrites, verification
 from yax_nb._edit.choices import Choices, checked_matches
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
-from yax_nb._edit.records import Edit, Recipe
+from yax_nb._edit.records import Edit, Equivalent, Recipe
 from yax_nb._edit.rules import as_recipe
 from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError
@@ -28,6 +28,7 @@ from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.running.actions import Instead, Renew
+from yax_nb._trace.running.rewriting import Rewrite
 from yax_nb._trace.traces import Traces
 from yax_nb._tree.nodes import Expr, Mox, require_root
 
@@ -111,7 +112,7 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     # Step 2: an action for each match.
     actions, choices = _actions(draft, nodes, gate)
     plan.edit = dataclasses.replace(plan.edit, matches=checked_matches(plan.edit, choices, draft.nodes))
-    if not actions:
+    if not actions and not isinstance(plan.edit.recipe, Equivalent):
         return draft.recording.mox
     planned = anchors.spread(actions, draft)
     modules.require_unshared(planned, draft)
@@ -119,6 +120,7 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
     chosen = anchors.choose(planned, draft)
     for node, action in planned.items():
         _register(plan, node, chosen[node], action)
+    rewrites.require_in_place(planned, draft)
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)
     # Step 4: trace the function with the plan, on the weights that it takes now.
@@ -129,8 +131,9 @@ def _apply(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
         if discovery.drop_undeclared(draft, edited):
             edited = _record(draft, program)
     # Step 5: every match was reached, and nothing else has changed.
-    verification.verify(draft, planned, chosen, edited)
-    return edited.mox
+    if planned:
+        verification.verify(draft, planned, chosen, edited)
+    return edited.mox if rewrites.verify(draft, planned, edited) else draft.recording.mox
 
 
 def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[dict[Expr, Action], Choices]:
@@ -138,7 +141,7 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
     choices: Choices = {}
     gone: set[Expr] = set()
     for node in anchors.forward_twins(nodes, draft):
-        if node.parent is None:
+        if node.parent is None and not isinstance(draft.plan.edit.recipe, Equivalent):
             raise EditError(
                 "The selection includes the root, which stands for the traced function and is no call in it. "
                 'Leave it out: add [@ephemeral=false()] to the query, or select the top module with "/*/*".'
@@ -148,7 +151,9 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
         choices[node] = recipe = draft.plan.edit.recipe.choose(node)
         if recipe:
             action = recipe.action(node, draft)
-            planned[node] = action = gate(action, node, draft) if gate else action
+            action = gate(action, node, draft) if gate else action
+            if not isinstance(action, Rewrite):
+                planned[node] = action
             if isinstance(action, Instead | Renew):
                 gone.add(node)
     return planned, choices

@@ -46,6 +46,10 @@ class InlineCall(NamedTuple):
 SIGMOID = InlineCall(jax.nn.sigmoid, None, 0, ())
 
 
+def is_inlined(code: CodeType) -> bool:
+    return id(code) in _INLINED
+
+
 def spot_of(code: CodeType, offset: int) -> Spot:
     return code.co_filename, code.co_firstlineno, code.co_linetable, offset
 

@@ -28,7 +28,8 @@ def require_seen(root: Expr) -> None:
             framework, classes = owners[place.spot[:-1]]
             frames = (frame for frame in place.context.frames if isinstance(frame, ModuleFrame))
             callers = [frame for frame in frames if frame.model.framework is framework]
-            if not callers or place.context.owner.kind in ("edit", "function"):
+            own = (frame for frame in place.context.owner.lineage() if not getattr(frame, "is_group", False))
+            if not callers or next(own).kind in ("edit", "function"):
                 raise framework.unseen(classes[0].__name__)
             if not any(issubclass(frame.module_ty, classes) for frame in callers):
                 warn(f"A {classes[0].__name__} that is not an attribute of the model shows as bare equations.")

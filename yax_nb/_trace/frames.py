@@ -165,6 +165,8 @@ class CallFrame(Frame):
 
     label: str | None = None
     function: Any = None
+    is_group: bool = False  # of its caller's own equations
+    signature: Any = None  # a function with that group's parameters, if it has any
     takes: Skeleton = _NOTHING
     statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
     gives: Skeleton = _NOTHING

@@ -30,7 +30,7 @@ class Recording:
         self._settings = _settings()
         recorder = Recorder()
         self.body, self._results, census = program.trace(signature, recorder)
-        self.hits, self.frames = recorder.hits, recorder.stack.frames
+        self.hits, self.frames, self.reports = recorder.hits, recorder.stack.frames, recorder.reports
         self.foreign_plans = recorder.plans - set(program.plans)  # of a Mox or a migrated model that it calls
         self.inputs = Inputs([Var(var.aval) for var in self.body.jaxpr.invars], signature.paths, signature.shardings)
         folder = Folder(self.body, self.frames, self.inputs, census)

@@ -15,6 +15,7 @@ from yax_nb._trace.arguments import Signature, jax_context, take_call
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.recorder import running_recorder
+from yax_nb._trace.running.rewriting import review
 from yax_nb._tree.nodes import Mox, require_root
 from yax_nb._tree.symbols import path_text
 
@@ -76,6 +77,8 @@ class Traces:
         for plan in self.program.plans:
             if first := base.mox if base else self._like:
                 plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode
+        if base:
+            review(base.reports, recording.reports, self.program.plans)
         return recording
 
     def _remember(self, key: Hashable, recording: Recording) -> None:

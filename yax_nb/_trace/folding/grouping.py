@@ -77,7 +77,7 @@ class _Scope(NamedTuple):
                 return _Scope(context, calls)
             inside = context if setting.branch is None else _with(context, branch=None)
             return _Scope(inside, (*calls, (frame, context)))
-        if _is_transform(entry):
+        if is_transform(entry):
             if entry.name == "vmap":
                 context = _with(context, transforms=(*setting.transforms, "vmap"))
             return _Scope(context._replace(between=(*context.between, entry.name)), calls)
@@ -96,8 +96,22 @@ def _with(context: Context, **changes: Any) -> Context:
     return context._replace(setting=context.setting._replace(**changes))
 
 
-def _is_transform(entry: Any) -> bool:
+def is_transform(entry: Any) -> bool:
     return type(entry).__name__ == "Transform"
+
+
+def users_scopes(eqn: Any, frames: Mapping[str, Frame]) -> list[int]:
+    """Where the user's own scopes are in an equation's name stack, up to the first frame."""
+    entries, found = eqn.source_info.name_stack.stack, list[int]()
+    for at, entry in enumerate(entries):
+        if entry.name in frames:
+            break
+        is_einsums = at == len(entries) - 1 and callsites.is_einsum_scope(entry.name, eqn.source_info.traceback)
+        if entry.name == NOT_THE_USERS:
+            del found[-1:]
+        elif not (is_transform(entry) or is_einsums or entry.name.startswith(SCOPE_PREFIX)):
+            found += [] if _is_a_librarys(entry.name) else [at]
+    return found
 
 
 class _ScopeReader:
@@ -141,7 +155,7 @@ def _without_echo(entries: Sequence[Any]) -> Sequence[Any]:
 
 
 def _is_transposed(entry: Any) -> bool:
-    return entry.name == "transpose" and _is_transform(entry)
+    return entry.name == "transpose" and is_transform(entry)
 
 
 def is_backward(eqn: Any) -> bool:
@@ -192,6 +206,8 @@ def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
     previous = None
     for index, (eqn, scope) in enumerate(zip(eqns, _scopes(eqns, base, frames))):
         if is_call_note(eqn):
+            if not callsites.is_inlined(eqn.params["index"].code):  # so it is no part of what came before it
+                close(next((depth for depth, each in enumerate(stack) if each.inline), len(stack)), index)
             continue
         context, calls = scope
         role = eqn.params["role"] if eqn.primitive is marker_p else None

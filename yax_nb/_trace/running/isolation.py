@@ -1,6 +1,8 @@
 """Running a call inside a JAX transform although it changes state: variables, or a list that it was given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -11,6 +13,19 @@ from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, is
 from yax_nb._frameworks.registry import frameworks, is_object
 
 Inner = Callable[[Any, Args, Kwargs], Any]  # makes a call on a host, or on None if it is no module's
+
+
+_filled: ContextVar[tuple[dict[Any, Any], ...]] = ContextVar("yax_filled", default=())
+
+
+@contextmanager
+def filling(values: dict[Any, Any]) -> Iterator[None]:
+    """What a call puts into this dict comes out of the transforms that edits put around it, as its state does."""
+    token = _filled.set((*_filled.get(), values))
+    try:
+        yield
+    finally:
+        _filled.reset(token)
 
 
 class _Containers(Store):
@@ -55,7 +70,7 @@ class Isolated:
     def __init__(self, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> None:
         self.inner, self.call = inner, (host, args, kwargs)
         stores = (framework.store(host, args, kwargs) for framework in frameworks())
-        self.stores: list[Store] = [*filter(None, stores), _Containers([*args, *kwargs.values()])]
+        self.stores: list[Store] = [*filter(None, stores), _Containers([*args, *kwargs.values(), *_filled.get()])]
 
     def rewinder(self) -> Callable[[], Any]:
         """Winds the call's random streams back to where they are now."""

@@ -1,7 +1,7 @@
 """The call of a named function as its user wrote it, read from the marker that `watching` left."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.running.watching import CallNote
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe
+
+Mapped = Sequence[tuple[int, ...]]  # for each array, the axes that `vmap`s have added
 
 
 def code_of(node: Expr, eqns: Sequence[Any]) -> CodeType | None:
@@ -38,13 +40,13 @@ class _Noted(NamedTuple):
     note: CallNote
     atoms: list[Any]  # of its arguments' arrays, then of its results
     slots: list[int]  # through a `jit`: which operand each of the first is
-    mapped: Sequence[tuple[int, ...]] | None  # for each atom, the axes that `vmap`s have added, if that is known
+    mapped: Mapped | None  # if that is known
 
 
 def _notes(eqns: Sequence[Any], code: CodeType) -> Iterator[_Noted]:
     for eqn in reversed(eqns):
-        if is_call_note(eqn) and eqn.params["index"].code == code:
-            yield _Noted(eqn.params["index"], list(eqn.invars[1:]), [], eqn.params["mapped"][1:])
+        if is_call_note(eqn) and isinstance(note := eqn.params["index"], CallNote) and note.code == code:
+            yield _Noted(note, list(eqn.invars[1:]), [], eqn.params["mapped"][1:])
     if len(eqns) == 1 and compat.tag_of(eqns[0]) == "function_call":
         body = compat.bodies(eqns[0])[0].jaxpr
         indices = {id(var): index for index, var in enumerate(body.invars)}
@@ -79,44 +81,19 @@ class NamedCall:
         )
 
     def is_mapped_whole(self, levels: int) -> bool:
-        """Whether each of its arrays is known to be mapped by all those `vmap`s or, if an argument, by none."""
-        counts = [len(axes) for axes in self._mapped or [(), ()]]
-        return set(counts[: len(self.atoms)]) <= {0, levels} and set(counts[len(self.atoms) :]) == {levels}
+        return is_mapped_whole(self._mapped or [(), ()], len(self.atoms), levels)
 
     def unmapped_results(self) -> list[Any]:
         pairs = zip((atom.aval for atom in self.results), (self._mapped or ())[len(self.atoms) :])
         return [jax.ShapeDtypeStruct(np.delete(aval.shape, axes).tolist(), aval.dtype) for aval, axes in pairs]
 
     def map(self, fn: Callable[[list[Any]], list[Any]], values: Sequence[Any], levels: int) -> list[Any]:
-        """Applies a function of one example's `values` under the `vmap`s that the call was under."""
         assert self._mapped is not None
-        front, given, returned = range(levels), self._mapped[: len(values)], self._mapped[len(values) :]
-        for _ in front:
-            fn = jax.vmap(fn, ([0 if axes else None for axes in given],))
-        results = fn([jnp.moveaxis(x, axes[::-1], front) if axes else x for x, axes in zip(values, given)])
-        return [jnp.moveaxis(x, front, axes[::-1]) for x, axes in zip(results, returned)]
+        return map_again(fn, values, self._mapped, levels)
 
     def arguments(self, values: Sequence[Any]) -> tuple[Args, Kwargs]:
-        """The leading arrays by position, and by keyword the rest but for known defaults."""
-        given = self._note.arguments.fill(values)
         literals = {id(value) for value, atom in zip(values, self.atoms) if isinstance(atom, core.Literal)}
-
-        def is_leading(index: int, name: Any, value: Any) -> bool:
-            if self._parameters and self._parameters[name].default is not inspect.Parameter.empty:
-                return False
-            holds_array = any(is_array(leaf) and id(leaf) not in literals for leaf in flatten(value)[0])
-            return holds_array or isinstance(name, int) or (not index and bool(self._parameters or literals))
-
-        count = next((index for index, item in enumerate(given) if not is_leading(index, *item)), len(given))
-        count = max([count, *(index + 1 for index, (name, _) in enumerate(given) if isinstance(name, int))])
-        args = tuple(value for _, value in given[:count])
-        return args, {name: value for name, value in given[count:] if not self._is_default(name, value)}
-
-    def _is_default(self, name: str, value: Any) -> bool:
-        if name not in self._parameters or isinstance(value, jax.Array):
-            return False
-        default = self._parameters[name].default
-        return value is default or (isinstance(value, int | float | str) and value == default)
+        return as_written(self._note.arguments.fill(values), self._parameters, literals)
 
     def operands(self, values: Sequence[Any], old: Sequence[Any], args: Args, kwargs: Kwargs) -> list[Any] | None:
         """With which operands the traced equations make this other call. None if they cannot."""
@@ -132,7 +109,7 @@ class NamedCall:
             if (slot := slots.get(at)) is None:
                 if now is not was and (is_array(now) or is_array(was) or now != was):
                     return None
-            elif given.setdefault(slot, now) is not now or not _is_typed_like(now, was):
+            elif given.setdefault(slot, now) is not now or not is_typed_like(now, was):
                 return None  # as when one array was both query and key
         return [given.get(index, value) for index, value in enumerate(old)]
 
@@ -140,6 +117,48 @@ class NamedCall:
         return self._note.result.fill(arrays)
 
 
-def _is_typed_like(now: Any, was: Any) -> bool:
+def is_mapped_whole(mapped: Mapped, arguments: int, levels: int) -> bool:
+    """Whether each array of a call is known to be mapped by all those `vmap`s or, if an argument, by none."""
+    counts = [len(axes) for axes in mapped]
+    return set(counts[:arguments]) <= {0, levels} and set(counts[arguments:]) == {levels}
+
+
+def map_again(fn: Callable[[list[Any]], list[Any]], values: Sequence[Any], mapped: Mapped, levels: int) -> list[Any]:
+    """Applies a function of one example's `values` under the `vmap`s that the call was under."""
+    front, given, returned = range(levels), mapped[: len(values)], mapped[len(values) :]
+    for _ in front:
+        fn = jax.vmap(fn, ([0 if axes else None for axes in given],))
+    results = fn([jnp.moveaxis(x, axes[::-1], front) if axes else x for x, axes in zip(values, given)])
+    return [jnp.moveaxis(x, front, axes[::-1]) for x, axes in zip(results, returned)]
+
+
+def as_written(
+    given: Sequence[tuple[Any, Any]], parameters: Mapping[str, inspect.Parameter], literals: Collection[int]
+) -> tuple[Args, Kwargs]:
+    """The leading arrays by position, and by keyword the rest but for known defaults. `literals` are ids."""
+
+    def is_leading(index: int, name: Any, value: Any) -> bool:
+        parameter = parameters.get(name)
+        if parameter and (parameter.default is not parameter.empty or parameter.kind is parameter.KEYWORD_ONLY):
+            return False
+        if parameters and not parameter and not isinstance(name, int):  # one of `**kwargs`
+            return False
+        holds_array = any(is_array(leaf) and id(leaf) not in literals for leaf in flatten(value)[0])
+        return holds_array or isinstance(name, int) or (not index and bool(parameters or literals))
+
+    def is_default(name: str, value: Any) -> bool:
+        if name not in parameters or isinstance(value, jax.Array):
+            return False
+        default = parameters[name].default
+        return value is default or (isinstance(value, int | float | str) and value == default)
+
+    count = next((index for index, item in enumerate(given) if not is_leading(index, *item)), len(given))
+    by_position = (name for name, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
+    count = max([count, len([*by_position]), *(at + 1 for at, (name, _) in enumerate(given) if isinstance(name, int))])
+    args = tuple(value for _, value in given[:count])
+    return args, {name: value for name, value in given[count:] if not is_default(name, value)}
+
+
+def is_typed_like(now: Any, was: Any) -> bool:
     is_value = is_array(now) or isinstance(now, int | float)
     return now is was or (is_value and describe(jax.typeof(now)) == describe(jax.typeof(was)))

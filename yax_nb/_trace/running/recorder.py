@@ -1,6 +1,7 @@
 """Runs each call of a trace with the edits that are due at it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleIns
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.marking import Marking
 from yax_nb._trace.running.regions import root_pass
+from yax_nb._trace.running.rewriting import Report, Rewrite, rewrite_call
 from yax_nb._trace.running.splicing import edit_equations
 from yax_nb._trace.running.stack import CallStack, Layer
 from yax_nb._tree.symbols import KeyPath
@@ -31,6 +33,7 @@ class Recorder:
         self.stack, self.marking, self._hook = CallStack(), Marking(), hook
         self.hits: set[tuple[Plan, Anchor]] = set()
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
+        self.reports: list[Report] = []
         self.plans: set[Plan] = set()  # of every program that ran
         self.checked: set[Hashable] = set()  # the other Moxes that it has called
         self.extra_inputs: dict[Plan, Args] = {}
@@ -108,7 +111,7 @@ class Recorder:
     def function(
         self, label: str, step: Hashable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, **notes: Any
     ) -> Any:
-        names = self.stack.names_below(step, self.stack.open.occurrence(step, None))
+        names = notes.pop("names", None) or self.stack.names_below(step, self.stack.open.occurrence(step, None))
         frame = self.stack.new(CallFrame, notes.pop("kind", "function"), names, label=label, **notes)
         return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
 
@@ -215,10 +218,14 @@ class Recorder:
     def _body(self, frame: Frame, base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
         """Runs a frame's own code, with the edits of its equations."""
         hits = self.stack.due(frame.names, frame.in_force, _OF_A_CALL, equations=True)
-        if not hits:
-            return base(host, args, kwargs)
-        self.sought.update((hit.plan, hit.anchor) for hit in hits)
-        return edit_equations(self, hits, base, host, args, kwargs)
+        # Each edit goes by the equations as they were when it was made, and a `Rewrite` changes those.
+        for is_rewrite, stage in itertools.groupby(hits, lambda hit: isinstance(hit.action, Rewrite)):
+            due = list(stage)
+            (self.hits if is_rewrite else self.sought).update((hit.plan, hit.anchor) for hit in due)
+            for hit in due if is_rewrite else ():
+                base = functools.partial(rewrite_call, self, self.reports, hit, base)
+            base = base if is_rewrite else functools.partial(edit_equations, self, due, base)
+        return base(host, args, kwargs)
 
     def _checked(self, frame: CallFrame, out: Any) -> Any:
         for hit in frame.hits:

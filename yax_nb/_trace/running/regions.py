@@ -6,6 +6,7 @@ the module's own code sees, and enclosing transforms, differentiation included, 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -27,6 +28,7 @@ from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import Var
 
 
 class Region:
@@ -41,12 +43,19 @@ class Region:
                 return isolated.run()
 
         self.body = compat.body_of(jax.make_jaxpr(run)())
-        folder = Folder(self.body, stack.frames, Inputs((), (), ()))
-        self._tops, _ = folder.fold(Context(self.frame, Setting(path=self.frame.path), ()))
-        self.consts = folder.consts
+        self.context, self.frames = Context(self.frame, Setting(path=self.frame.path), ()), stack.frames
+
+    @cached_property
+    def _folded(self) -> tuple[list[Expr], dict[Var, Any]]:
+        folder = Folder(self.body, self.frames, Inputs((), (), ()))
+        return folder.fold(self.context)[0], folder.consts
+
+    @property
+    def consts(self) -> dict[Var, Any]:
+        return self._folded[1]
 
     def nodes(self) -> Iterator[Expr]:
-        for top in self._tops:
+        for top in self._folded[0]:
             yield from walk(top)
 
     def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[Address] = ()) -> Any:
@@ -59,7 +68,10 @@ class Region:
                     f"`{kind_of(node)}` is the first step of a function that is edited too. "
                     "Edit the function or its steps, not both."
                 )
-        return self._isolated.finish(Walker(placed, rewritten=rewritten).run(self.body, (), BodyRun(())))
+        return self.evaluate(Walker(placed, rewritten=rewritten))
+
+    def evaluate(self, walker: Walker) -> Any:
+        return self._isolated.finish(walker.run(self.body, (), BodyRun(())))
 
 
 def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:

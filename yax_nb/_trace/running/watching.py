@@ -19,10 +19,18 @@ import jax
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
 from yax_nb._jaxpr import markers
+from yax_nb._trace.callsites import is_inlined
 
 # Part of the key of `jit`'s cache, which would otherwise hand back a jaxpr without the marker.
 _watched = jax.make_user_context(frozenset())
 _running: ContextVar[dict[int, Any]] = ContextVar("yax_running")  # arguments, by the id of the frame
+
+
+@dataclass(frozen=True, eq=False)
+class CallStart:
+    """In a marker before the equations of a call. Those of `jax.nn` need none."""
+
+    code: CodeType
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +40,7 @@ class CallNote:
     code: CodeType
     arguments: Template  # a dict by parameter; the items of `*args` go by their index
     result: Template
+    start: CallStart
 
 
 def _on_call(frame: FrameType) -> None:
@@ -41,13 +50,15 @@ def _on_call(frame: FrameType) -> None:
         given: list[tuple[Any, Any]] = [(name, values[name]) for name in names]
         given[count:count] = enumerate(values[rest] if rest else ())
         given += values[keywords].items() if keywords else ()
-        _running.get()[id(frame)] = take_arrays(given, is_tracer)
+        _running.get()[id(frame)] = *take_arrays(given, is_tracer), (start := CallStart(frame.f_code))
+        if not is_inlined(frame.f_code):
+            markers.mark(0, "call", start)
 
 
 def _on_return(frame: FrameType, value: Any) -> None:
     if frame.f_code in _watched.value and id(frame) in _running.get():
-        (operands, arguments), (results, result) = _running.get().pop(id(frame)), take_arrays(value, is_tracer)
-        markers.mark(0, "call", CallNote(frame.f_code, arguments, result), [*operands, *results])
+        (operands, arguments, start), (results, result) = _running.get().pop(id(frame)), take_arrays(value, is_tracer)
+        markers.mark(0, "call", CallNote(frame.f_code, arguments, result, start), [*operands, *results])
 
 
 @contextmanager

@@ -1,0 +1,276 @@
+"""`flash_attention` against the function as it was written."""
+
+import functools
+import pickle
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from support import attentions
+from support.attentions import VARIANTS, arrays, assert_alike, causal, largest, masked, plain, scoring
+from support.checks import KEY, assert_close, normal
+from support.uncompiled import uncompiled
+
+import yax_nb as yax
+
+LONG = 512
+
+
+def flashed(fn, *args, query="/*", block=3, **options):
+    return yax.sub(query, yax.flash_attention(block, **options), yax.make_mox(fn)(*args))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_it_computes_the_same_in_linear_memory(name):
+    fn, shared = VARIANTS[name]
+    args = arrays(keys=5, shared=shared)
+    edited = flashed(fn, *args)
+    assert yax.query("//flash_attention/scan/@length", edited) == (2,)
+    assert_alike(edited, fn, *args)
+    long = arrays(1, LONG, shared=shared)
+    assert largest(edited, *long) < LONG**2 / 8 < LONG**2 <= largest(fn, *long)
+
+
+@pytest.mark.parametrize(("length", "keys"), [(1, 5), (2, 1), (6, 5)])
+def test_other_lengths(length, keys):
+    fn, shared = VARIANTS["grouped and capped"]
+    args = arrays(2, length, keys, shared)
+    assert_close(uncompiled(flashed(fn, *arrays(shared=shared)), *args), uncompiled(fn, *args))
+
+
+def test_bfloat16():
+    args = arrays(keys=5, dtype=jnp.bfloat16)
+    assert_close(uncompiled(flashed(masked, *args), *args), uncompiled(masked, *args), 2e-2)
+
+
+def by_mask(q, k, v, mask):
+    return scoring(lambda scores, q, k: jnp.where(mask, scores, -1e9))(q, k, v)
+
+
+ENCLOSED = {
+    "scan": lambda q, k, v, mask: jax.lax.scan(lambda q, _: (by_mask(q, k, v, mask), None), q, length=2)[0],
+    "remat": lambda q, k, v, mask: jax.checkpoint(by_mask)(jax.checkpoint(by_mask)(q, k, v, mask), k, v, mask),
+    "jit": lambda *args: jax.jit(by_mask)(*args),
+    "cond": lambda q, *rest: jax.lax.cond(q.sum() > 0, by_mask, lambda q, *rest: by_mask(-q, *rest), q, *rest),
+    "vmap": lambda q, k, v, mask: jax.vmap(by_mask, (0, None, None, None))(jnp.stack([q, -q]), k, v, mask)[1],
+}
+
+
+@pytest.mark.parametrize("name", ENCLOSED)
+def test_a_mask_from_outside_a_transform_moves_into_the_blocks(name):
+    def fn(q, k, v):
+        return ENCLOSED[name](q, k, v, (jax.checkpoint(causal) if name == "remat" else causal)(q, k))
+
+    edited = flashed(fn, *arrays(keys=5))
+    assert_alike(edited, fn, *arrays(keys=5))
+    assert largest(edited, *arrays(1, LONG)) < LONG**2 / 8
+
+
+def returns_weights(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v), weights
+
+
+MASK = causal(*arrays(keys=5)[:2])
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (attentions.with_dropout, "dropout"),
+        (returns_weights, "weights are returned"),
+        (functools.partial(by_mask, mask=MASK), "an argument, a constant"),
+        (scoring(lambda scores, q, k: scores + jnp.cumsum(causal(q, k), 0)), "a few rows at a time"),
+        (lambda q, k, v: (by_mask(q, k, v, mask := causal(q, k)), 1.0 * mask), "mask or bias is returned"),
+    ],
+)
+def test_it_says_what_stays_quadratic(fn, cause):
+    with pytest.warns(yax.YaxWarning, match=f"stays quadratic.*{cause}"):
+        edited = flashed(fn, *arrays(keys=5))
+    assert_alike(edited, fn, *arrays(keys=5))
+
+
+@jax.custom_vjp
+def straight(x):
+    return jnp.round(x)
+
+
+straight.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda q, k, v: q + k, "no softmax"),
+        (lambda q, k, v: jax.nn.softmax(q) * v, "its scores come from an argument"),
+        (scoring(lambda s, q, k: s, functools.partial(jax.nn.softmax, axis=-2)), "weights go to `dot_general`"),
+        (scoring(lambda s, q, k: s - s.mean(-2, keepdims=True)), "mixes the queries"),
+        (scoring(lambda s, q, k: jnp.cumsum(s, -2)), "`cumsum` between its products"),
+        (scoring(lambda s, q, k: straight(s)), "come from `straight`"),
+        (jax.grad(lambda q, k, v: plain(q, k, v).sum()), "differentiated already"),
+    ],
+)
+def test_what_is_no_attention_is_refused(fn, cause):
+    with pytest.raises(yax.EditError, match=f"finds no attention.*{cause}"):
+        flashed(fn, *arrays())
+
+
+def test_two_dense_layers_are_no_attention():
+    model, x = nn.Sequential([nn.Dense(5), nn.softmax, nn.Dense(2)]), normal(6, 3)
+    mox = yax.make_mox(model)(x)
+    with pytest.raises(yax.EditError, match="both of its products take a weight"):
+        yax.sub("/*", yax.flash_attention(), mox)
+    assert yax.sub("/*", yax.flash_attention(), mox, missing_ok=True) is mox
+
+
+def test_it_says_which_attention_it_leaves():
+    def fn(q, k, v):
+        return plain(scoring(lambda s, q, k: jnp.cumsum(s, -2))(q, k, v), k, v)
+
+    with pytest.warns(yax.YaxWarning, match="leaves an attention as it is.*cumsum"):
+        assert len(yax.query("//flash_attention", flashed(fn, *arrays()))) == 1
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, bias):
+        return x + nn.MultiHeadAttention(2, attention_fn=functools.partial(nn.dot_product_attention, bias=bias))(
+            x
+        ), None
+
+
+class Biased(nn.Module):
+    """As T5, its layers share one bias."""
+
+    scan: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        at = jnp.arange(x.shape[1])
+        bias = nn.Embed(3, 2, name="distances")(jnp.clip(at[:, None] - at, 0, 2)).transpose(2, 0, 1)[None]
+        if self.scan:
+            lifts = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "in_axes": nn.broadcast}
+            return nn.scan(nn.remat(Layer), **lifts, length=2)(name="layers")(x, bias)[0]
+        return Layer(name="second")(Layer(name="first")(x, bias)[0], bias)[0]
+
+
+X = normal(2, 7, 4)
+
+
+@functools.cache
+def biased(scan=False):
+    model = Biased(scan)
+    variables = uncompiled(model.init, KEY, X)
+    return model, variables, yax.make_mox(model.apply)(variables, X)
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_shared_bias_moves_into_each_layer_with_its_module(scan):
+    model, variables, mox = biased(scan)
+    edited = yax.sub("//MultiHeadAttention", yax.flash_attention(3), mox)
+    assert_alike(edited, model.apply, variables, X)
+    assert largest(edited, variables, normal(1, LONG, 4)) < LONG**2 / 8
+    assert list(yax.split("//flash_attention//Embed", edited, variables)[0]["params"]) == ["distances"]
+    assert edited.attrs["num_params"] == mox.attrs["num_params"]
+
+
+def test_only_the_selection_is_edited():
+    model, variables, mox = biased()
+    with pytest.warns(yax.YaxWarning, match="bias is returned or used elsewhere"):
+        edited = yax.sub("//Layer[@name='second']", yax.flash_attention(3), mox)
+    assert yax.query("//flash_attention/@path", edited) == ("second/MultiHeadAttention_0",)
+    assert_alike(edited, model.apply, variables, X)
+
+
+def test_it_is_replayed_on_a_gradient_and_pickled():
+    model, variables, mox = biased()
+    edited = pickle.loads(pickle.dumps(yax.sub("/*", yax.flash_attention(3), mox)))
+    assert repr(edited.edits) == "(yax.sub('/*', yax.flash_attention(block=3), mox),)"
+    gradient = jax.grad(lambda variables, x: jnp.sin(model.apply(variables, x)).sum())
+    step = yax.replay(edited, yax.make_mox(gradient)(variables, X))
+    assert_close(uncompiled(step, variables, X), uncompiled(gradient, variables, X), 1e-4)
+    assert yax.query("//flash_attention", step) and not yax.query("//softmax", step)
+
+
+def test_edits_of_what_it_has_moved_come_first():
+    _, variables, mox = biased()
+    sharper = yax.wrap(lambda f, x, **options: f(2 * x, **options))
+    first = yax.sub("//softmax", sharper, mox)
+    edited = yax.sub("/*", yax.flash_attention(3), first)
+    assert_close(uncompiled(edited, variables, X), uncompiled(first, variables, X))
+    with pytest.raises(yax.EditError, match="Make this edit first"):
+        yax.sub("//exp", yax.call(jnp.exp2), edited)
+    doubled = yax.wrap(lambda f, x: 2 * f(x))
+    later, expected = (yax.sub("//Embed", doubled, each) for each in (edited, first))
+    assert_close(uncompiled(later, variables, X), uncompiled(expected, variables, X))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_shardings_are_kept_but_for_that_of_the_queries(kind):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2)
+    q, k, v = arrays(length=6, keys=5)
+    expected = uncompiled(masked, q, k, v)
+    with jax.set_mesh(mesh):
+        args = jax.device_put((q, k, v), jax.P("a", None, "b"))
+        out = jax.jit(flashed(masked, *args))(*args)
+        assert out.sharding.is_equivalent_to(args[0].sharding, 4)
+        args = jax.device_put((q, k, v), (jax.P("a", "b"), jax.P("a"), jax.P("a")))
+        with pytest.warns(yax.YaxWarning, match="does not keep them split"):
+            edited = flashed(masked, *args)
+        assert_close([out, jax.jit(edited)(*args)], [expected] * 2)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Stands in for cuDNN with XLA's form of the same call, and notes what it is asked."""
+    calls, real = [], jax.nn.dot_product_attention
+
+    def attend(*args, implementation, **options):
+        calls.append((implementation, options["is_causal"]))
+        return real(*args, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attend)
+    return calls
+
+
+def grouped(q, k, v, order="kg"):
+    q = q.reshape(*q.shape[:2], 2, 2, -1)
+    weights = jax.nn.softmax(jnp.einsum(f"bt{order}d,bskd->bkgts", q, k))
+    return jnp.einsum(f"bkgts,bskd->bt{order}d", weights, v).reshape(*q.shape[:2], -1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shared", "is_causal"), [(masked, 1, True), (attentions.keys_first, 1, False), (grouped, 2, False)]
+)
+def test_cudnn_is_handed_the_standard_call(kernel, fn, shared, is_causal):
+    args = arrays(keys=5, shared=shared)
+    assert_alike(flashed(fn, *args, implementation="cudnn"), fn, *args)
+    assert set(kernel) == {("cudnn", is_causal)}
+
+
+@pytest.mark.parametrize(
+    ("fn", "shared", "cause"),
+    [
+        (attentions.grouped_and_capped, 2, "no `tanh`"),
+        (attentions.linens, 1, "more than causal"),
+        (attentions.with_dropout, 1, "between the products"),
+        (VARIANTS["relative bias"][0], 1, "depends on arguments"),
+        (functools.partial(grouped, order="gk"), 2, "heads are not laid out"),
+    ],
+)
+def test_cudnn_is_refused_where_it_is_not_exact(kernel, fn, shared, cause):
+    with pytest.raises(yax.EditError, match=f"cuDNN cannot.*{cause}"):
+        flashed(fn, *arrays(keys=5, shared=shared), implementation="cudnn")
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="cuDNN may be there")
+def test_cudnn_is_refused_where_it_is_absent():
+    with pytest.raises(yax.EditError, match="cuDNN cannot.*Leave out `implementation`"):
+        flashed(plain, *arrays(dtype=jnp.bfloat16), implementation="cudnn")
+
+
+@pytest.mark.parametrize("options", [{"block": 0}, {"block": 2.0}, {"implementation": "triton"}])
+def test_bad_arguments(options):
+    with pytest.raises(yax.EditError, match=f"`{min(options)}` is"):
+        yax.flash_attention(**options)

@@ -1,0 +1,165 @@
+"""Finds attention in a graph by its shape: a product, a function of the scores, a softmax and a second product."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from yax_nb._jaxpr import axes, compat
+from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached
+
+FLASH = "flash_attention"  # the `jit` that holds an attention in blocks
+_MOST_STEPS = 24  # between two steps of a softmax
+_BETWEEN = axes.LAYOUT | {"convert_element_type", "select_n", "add", "max"}
+
+Step = tuple[Op, int]  # an op, and the input by which the scores enter it
+
+
+class Attention(NamedTuple):
+    first: Op
+    key_side: int  # which operand of `first` holds the keys
+    keys: int  # the axis of that operand
+    softmax: Op  # its division
+    second: Op
+    weights_side: int
+    path: Sequence[Step]  # one way from `first` to `second`, without these
+    between: frozenset[Op]  # all ways
+    queries: Sequence[int]  # the axes of the result along which each row is computed alone; heads may be among them
+
+    @property
+    def result(self) -> Value:
+        return self.second.results[0]
+
+    @property
+    def key_axis(self) -> int:
+        """Of the weights, where they enter the second product."""
+        return int(self.second.params["dimension_numbers"][0][self.weights_side][0])
+
+
+class NoAttention(NamedTuple):
+    softmax: Op
+    progress: int  # 2 if it lies between two products
+    reason: str
+
+
+def is_softmax(eqn: Any) -> bool:
+    return is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
+
+
+def opens(eqn: Any) -> bool:
+    """For the `Graph`. Another function with a derivative rule has to stay whole."""
+    return is_softmax(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
+
+
+def find(graph: Graph) -> Iterator[Attention | NoAttention]:
+    """One for each softmax."""
+    for op in graph.ops:
+        if op.name == "div" and (total := _behind(op.operands[1], "reduce_sum")):
+            exp = _behind(op.operands[0], "exp")
+            if exp and exp is _behind(total.operands[0], "exp") and len(total.params["axes"]) == 1:
+                yield _around(graph, op, int(total.params["axes"][0]))
+
+
+def _behind(value: Value, name: str) -> Op | None:
+    pending = [value]
+    for _ in range(_MOST_STEPS):
+        if op := pending and pending.pop(0).maker:
+            if op.name == name:
+                return op
+            if op.is_identity or op.name in _BETWEEN:
+                inputs = op.inputs[1:] if op.name == "select_n" else op.inputs
+                pending += (each for each in inputs if each.shape and not each.is_literal)
+    return None
+
+
+def _around(graph: Graph, softmax: Op, axis: int) -> Attention | NoAttention:
+    weights = softmax.results[0]
+    if isinstance(before := _first_product(weights, axis), str):
+        return NoAttention(softmax, 0, f"its scores come from {before}, and not from a product along its axis")
+    if isinstance(after := _second_product(weights, axis), str):
+        return NoAttention(softmax, 1, f"its weights go to {after}, and not to a product that sums along its axis")
+    keys, ((first, key_side), *rising) = before
+    *falling, (second, side) = after
+    scored = set(first.results)
+    for op in graph.ops[first.number + 1 : second.number]:
+        if not scored.isdisjoint(op.inputs):
+            scored.update(op.results)
+    if second.operands[1 - side] in scored:
+        return NoAttention(softmax, 1, "its values are computed from its scores")
+    inner = reached([second.operands[side]], lambda v: scored & {*v.maker.inputs} if v.maker else ())
+    between = frozenset(value.maker for value in inner if value.maker and value.maker is not first)
+    found = Attention(first, key_side, keys, softmax, second, side, [*rising, *falling], between, ())
+    own = [at for at in range(len(found.result.shape)) if (axes.carried(second, at) or [])[1 - side] is None]
+    obstacles = {at: _obstacle(found, at) for at in own}
+    queries = [at for at, obstacle in obstacles.items() if obstacle is None]
+    asking = [first.operands[1 - key_side].shape[at] for at in axes.free_axes(first, 1 - key_side)]
+    if not queries and math.prod(asking) > 1:
+        reason = next(filter(None, obstacles.values()), "each query has values of its own")
+        return NoAttention(softmax, 2 if own else 1, reason)
+    return found._replace(queries=queries)
+
+
+def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
+    """The keys' axis, and the way from the product. A bias may come from a product too, but not from a larger one."""
+    ways: dict[Value, list[Step]] = {weights: []}
+    pending, products, ends = [(weights, axis)], [], []
+    for value, at in pending:
+        op = value.maker
+        along = op and not op.is_control and axes.carried(op, at)
+        if not op or not along:
+            ends += [f"`{_name(op)}`"] if op else []
+        elif op.name == "dot_general" and op.params["dimension_numbers"][0][0]:
+            sides = [(side, inner) for side, inner in enumerate(along) if inner is not None and None in along]
+            products += ((inner, [(op, side), *ways[value]]) for side, inner in sides)
+        else:
+            for slot, (operand, inner) in enumerate(zip(op.inputs, along)):
+                if inner is not None and operand not in ways and jnp.issubdtype(operand.aval.dtype, jnp.floating):
+                    ways[operand] = [(op, slot), *ways[value]]
+                    pending.append((operand, inner))
+    if not products:
+        return ends[0] if ends else "an argument"
+    return max(products, key=lambda each: (math.prod((op := each[1][0][0]).results[0].shape), -op.number))
+
+
+def _second_product(weights: Value, axis: int) -> list[Step] | str:
+    ways: dict[Value, list[Step]] = {weights: []}
+    pending, ends = [(weights, axis)], []
+    for value, at in pending:
+        for op in (op for op in value.users if value in op.inputs):
+            slot = list(op.inputs).index(value)
+            way = [*ways[value], (op, slot)]
+            if op.name == "dot_general" and tuple(op.params["dimension_numbers"][0][slot]) == (at,):
+                return way
+            for result in op.results:
+                every = () if op.is_control else range(len(result.shape))
+                along = [each for each in every if (found := axes.carried(op, each)) and found[slot] == at]
+                if not along or (op.name == "dot_general" and op.params["dimension_numbers"][0][0]):
+                    ends.append(f"`{_name(op)}`")
+                elif result not in ways:
+                    ways[result] = way
+                    pending.append((result, along[-1]))
+    return ends[0] if ends else "the result"
+
+
+def _obstacle(attention: Attention, axis: int) -> str | None:
+    """Why this axis of the result is not one of queries that are each treated alone."""
+    known = {attention.result: axis}
+    for op in (attention.second, *sorted(attention.between, key=lambda op: -op.number)):
+        at = next(known[result] for result in op.results if result in known)
+        if not axes.is_rowwise(op, at) or (op.name in ("slice", "dynamic_slice") and _is_cut(op, at)):
+            return f"`{_name(op)}` between its products is not known to treat each query alone"
+        for operand, inner in zip(op.inputs, axes.carried(op, at) or ()):
+            is_scored = operand.maker is attention.first or operand.maker in attention.between
+            if is_scored and (inner is None or known.setdefault(operand, inner) != inner):
+                return f"`{_name(op)}` between its products mixes the queries"
+    along = axes.carried(attention.first, known[attention.first.results[0]]) or ()
+    return None if along[attention.key_side] is None else "each query has keys of its own"
+
+
+def _is_cut(op: Op, axis: int) -> bool:
+    return op.operands[0].shape[axis] != op.results[0].shape[axis]
+
+
+def _name(op: Op) -> str:
+    return compat.function_name(op.eqn) if compat.tag_of(op.eqn) == "function_call" else op.name

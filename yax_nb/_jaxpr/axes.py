@@ -1,0 +1,120 @@
+"""Following an axis from the result of a primitive back to its operands."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from yax_nb._jaxpr.graph import Op, Value
+from yax_nb._tree import costs
+
+ELEMENTWISE = costs.ELEMENTWISE | {
+    *("convert_element_type", "select_n", "stop_gradient", "copy", "name", "real", "imag", "stage"),
+    *("sharding_constraint", "reshard", "pvary", "yax_guard"),
+}
+LAYOUT = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
+_REDUCTIONS = frozenset({"argmax", "argmin", *(name for name in costs.REDUCTIONS if name.startswith("reduce_"))})
+# These keep the rank, and work along the axes in this parameter.
+_ALONG = {
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"), "axis"),
+    **dict.fromkeys(("concatenate", "sort"), "dimension"),
+    "rev": "dimensions",
+}
+_WINDOWS = frozenset({"slice", "dynamic_slice", "pad", "tile"})
+
+Axes = list[int | None]
+
+
+def free_axes(product: Op, side: int) -> list[int]:
+    """Those of one operand of a `dot_general` that the other lacks."""
+    contracted, batch = (each[side] for each in product.params["dimension_numbers"])
+    return [axis for axis in range(len(product.operands[side].shape)) if axis not in (*contracted, *batch)]
+
+
+def carried(op: Op, axis: int) -> Axes | None:
+    """For each input, the axis that runs along this one of the result, if it has one. None if that is not known."""
+    shape, inputs, params = op.results[0].shape, op.inputs, op.params
+    if op.is_identity or op.name in ELEMENTWISE:
+        return [axis if value.shape and value.shape[axis] == shape[axis] else None for value in inputs]
+    if op.name in _ALONG or op.name in _WINDOWS:
+        return [axis if value.shape else None for value in inputs]
+    if op.name in _REDUCTIONS or op.name == "squeeze":
+        gone = params["dimensions" if op.name == "squeeze" else "axes"]
+        return [[each for each in range(len(inputs[0].shape)) if each not in gone][axis]]
+    match op.name:
+        case "iota":
+            return []
+        case "transpose":
+            return [int(params["permutation"][axis])]
+        case "broadcast_in_dim":
+            kept = (at for at, to in enumerate(params["broadcast_dimensions"]) if to == axis)
+            return [next((at for at in kept if inputs[0].shape[at] == shape[axis]), None)]
+        case "reshape" if params["dimensions"] is None:
+            return _reshaped(inputs[0].shape, shape, axis)
+        case "dot_general":
+            table: list[Axes] = [[int(a), int(b)] for a, b in zip(*params["dimension_numbers"][1])]
+            table += ([each, None] for each in free_axes(op, 0))
+            table += ([None, each] for each in free_axes(op, 1))
+            return table[axis]
+        case "gather" if axis not in (numbers := params["dimension_numbers"]).offset_dims:
+            at = axis - sum(each < axis for each in numbers.offset_dims)
+            return [dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims)).get(at), at]
+    return None
+
+
+def _reshaped(old: Sequence[int], new: Sequence[int], axis: int) -> Axes | None:
+    def like(shape: Sequence[int]) -> list[int]:
+        wanted = math.prod(new[:axis]), new[axis]
+        return [at for at, size in enumerate(shape) if (math.prod(shape[:at]), size) == wanted]
+
+    if not (before := like(old)):
+        return [None] if new[axis] == 1 else None
+    after = like(new)  # several only if they have size 1
+    return [before[max(after.index(axis) - len(after), -len(before))]]
+
+
+def is_rowwise(op: Op, axis: int) -> bool:
+    """Whether some rows of the result along this axis come from as many rows of the inputs, by the same primitive."""
+    if op.has_effects or op.is_control or carried(op, axis) is None:
+        return False
+    if op.name in _ALONG:
+        along = op.params.get(_ALONG[op.name], -1)
+        rank = len(op.results[0].shape)
+        return axis not in [each % rank for each in (along if isinstance(along, tuple) else (along,))]
+    match op.name:
+        case "slice":
+            return not op.params["strides"] or op.params["strides"][axis] == 1
+        case "pad":
+            return not any(op.params["padding_config"][axis])
+        case "tile":
+            return op.params["reps"][axis] == 1
+        case "gather":
+            return (carried(op, axis) or [None])[0] is None
+    return True
+
+
+class Part(NamedTuple):
+    """An axis, or one of several that a reshape has merged."""
+
+    axis: int
+    stride: int
+    size: int
+
+    @classmethod
+    def whole(cls, value: Value, axis: int) -> "Part":
+        return cls(axis, 1, value.shape[axis])
+
+
+def part_in(op: Op, slot: int, part: Part) -> Part | None:
+    """Where a part of the result is in one input."""
+    old, new = op.inputs[slot].shape, op.results[0].shape
+    if op.name == "reshape" and op.params["dimensions"] is None and part.size > 1:
+        stride = part.stride * math.prod(new[part.axis + 1 :])
+        for axis, size in enumerate(old):
+            own, rest = divmod(stride, math.prod(old[axis + 1 :]))
+            if own and not rest and size % (own * part.size) == 0:
+                return Part(axis, own, part.size)
+        return None
+    at = (carried(op, part.axis) or [None] * (slot + 1))[slot]
+    return (
+        None if at is None else Part.whole(op.inputs[slot], at) if part.size == new[part.axis] else Part(at, *part[1:])
+    )

@@ -1,0 +1,177 @@
+"""The dataflow of a jaxpr as one graph, which runs through `jit`, `remat` and the constants of loops."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax.extend import core
+
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.markers import is_call_note
+from yax_nb._tree import costs
+
+LINK = "link"  # hands a value into a body, or out of it
+_IDENTITIES = frozenset({LINK, compat.MARKER})
+_KEEPS_UNIFORM = _IDENTITIES | costs.ELEMENTWISE | {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
+_CONTROL = frozenset({"scan", "cond", "while", "shard_map"})
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    atom: Any
+    address: Address
+    maker: "Op | None" = None
+    const: Any = None  # if it is a literal or a constant of its body
+    is_uniform: bool = False  # it is one number that is written in the code
+    users: "list[Op]" = field(default_factory=list)
+
+    @property
+    def aval(self) -> Any:
+        return self.atom.aval
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.atom.aval, "shape", ())
+
+    @property
+    def is_literal(self) -> bool:
+        return isinstance(self.atom, core.Literal)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    eqn: Any  # for a link, the equation that has the body
+    address: Address
+    index: int  # of `eqn` in its body
+    number: int  # makers come before users
+    around: tuple[Any, ...]  # the equations that hold its body, outermost first
+    operands: Sequence[Value]
+    results: Sequence[Value]
+    slot: int | None = None  # for a link into a body, which operand of `eqn` it hands on
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def is_identity(self) -> bool:
+        return self.name in _IDENTITIES
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """The operands that its results are computed from."""
+        return self.operands[:1] if self.is_identity else self.operands
+
+    @property
+    def has_effects(self) -> bool:
+        return self.name != LINK and bool(self.eqn.effects)
+
+    @property
+    def is_control(self) -> bool:
+        """Then its operands are those that change in its bodies, and the results of these."""
+        return self.name != LINK and compat.tag_of(self.eqn) in _CONTROL
+
+    def index_in(self, address: Address) -> int:
+        """Which equation of an enclosing body holds it."""
+        return self.index if len(self.address) == len(address) else self.address[len(address)][0]
+
+    def scopes(self) -> Iterator[Any]:
+        """Its whole name stack."""
+        return (entry for eqn in (*self.around, self.eqn) for entry in eqn.source_info.name_stack.stack)
+
+
+class Graph:
+    """A function or `remat` that `opens` turns down is one op."""
+
+    def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
+        self.ops: list[Op] = []
+        self.values: dict[Address, dict[Any, Value]] = {}
+        self._opens = opens
+        self.results = self._add(body, (), (), [Value(var, ()) for var in body.jaxpr.invars])
+
+    def _add(self, body: compat.Body, address: Address, around: tuple[Any, ...], given: list[Value]) -> list[Value]:
+        env = self.values[address] = {value.atom: value for value in given}
+        env.update((var, Value(var, address, None, const)) for var, const in zip(body.jaxpr.constvars, body.consts))
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [
+                Value(a, address, None, a.val, not a.aval.shape) if isinstance(a, core.Literal) else env[a]
+                for a in atoms
+            ]
+
+        for index, eqn in enumerate(body.jaxpr.eqns):
+            if not is_call_note(eqn):
+                results = [Value(var, address) for var in eqn.outvars]
+                self._equation(eqn, address, index, around, read(eqn.invars), results)
+                env.update(zip(eqn.outvars, results))
+        return read(body.jaxpr.outvars)
+
+    def _equation(
+        self, eqn: Any, address: Address, index: int, around: tuple[Any, ...], given: list[Value], made: list[Value]
+    ) -> None:
+        def add(name: str, operands: list[Value], results: list[Value], slot: int | None = None) -> None:
+            self.ops.append(op := Op(name, eqn, address, index, len(self.ops), around, operands, results, slot))
+            for value in operands:
+                value.users.append(op)
+            is_uniform = name in _KEEPS_UNIFORM and all(value.is_uniform for value in op.inputs)
+            for value in results:
+                value.maker, value.is_uniform = op, is_uniform
+
+        tag = compat.tag_of(eqn)
+        if tag not in _CONTROL and not (tag in ("function_call", "remat") and self._opens(eqn)):
+            return add(eqn.primitive.name, given, made)
+        fixed, returned = _fixed_operands(eqn), []
+        for branch, (body, slots) in enumerate(zip(compat.bodies(eqn), compat.body_operands(eqn))):
+            inside = (*address, (index, branch))
+            entered = [Value(var, inside) for var in body.jaxpr.invars]
+            for value, slot in zip(entered, slots or ()):
+                if slot in fixed:
+                    add(LINK, [given[slot]], [value], slot)
+            returned += self._add(body, inside, (*around, eqn), entered)
+        if tag in _CONTROL:
+            return add(tag, [*(value for slot, value in enumerate(given) if slot not in fixed), *returned], made)
+        for inner, outer in zip(returned, made):
+            add(LINK, [inner], [outer])
+
+
+def _fixed_operands(eqn: Any) -> range:
+    """Those that each run of a body sees as they are."""
+    match compat.tag_of(eqn):
+        case "scan":
+            return range(compat.scan_layout(eqn)[0])
+        case "while":
+            return range(eqn.params["cond_nconsts"] + eqn.params["body_nconsts"])
+        case "cond":
+            return range(1, len(eqn.invars))
+        case "shard_map":
+            return range(0)
+    return range(len(eqn.invars))
+
+
+def is_jaxs(eqn: Any) -> bool:
+    """Whether it calls a function of JAX's own."""
+    is_call = compat.tag_of(eqn) == "function_call"
+    return is_call and compat.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
+
+
+def source(value: Value) -> Value:
+    """The same array, where it was made."""
+    while value.maker and value.maker.is_identity:
+        value = value.maker.operands[0]
+    return value
+
+
+def reached(starts: Iterable[Value], following: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(following(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def upstream(value: Value) -> Sequence[Value]:
+    return value.maker.operands if value.maker else ()

@@ -1,0 +1,73 @@
+"""`%yax group`: the current trace with groups, which go along when it follows the notebook."""
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+from yax_nb._magics.pinned import Pinned
+from yax_nb._magics.scope import Scope
+from yax_nb._magics.script import new_name
+from yax_nb._magics.session import Session
+from yax_nb._magics.subject import Look, Subject
+from yax_nb._magics.trace import Trace
+from yax_nb._recipes.grouping.group import group
+from yax_nb._tree.nodes import Mox
+
+
+class _Pattern:
+    """The line's text: what `group` takes, without the Mox."""
+
+    def __init__(self, text: str, scope: Scope) -> None:
+        self.text = repr(text) if text in ("attention", "scopes") else text
+        self._args, self._options = scope.value_of(f"(lambda *args, **options: (args, options))({self.text}\n)")
+
+    def apply(self, mox: Mox) -> Mox:
+        pattern, *examples = self._args or [None]
+        return group(pattern, mox, *examples, **self._options)
+
+    def python(self, mox: str) -> str:
+        source = f"f({self.text}\n)"
+        call: Any = ast.parse(source, mode="eval").body
+        first, *others = (ast.get_source_segment(source, each) or "" for each in (*call.args, *call.keywords))
+        return f"yax.group({', '.join([first, mox, *others])})"
+
+
+class _Grouped(Trace):
+    def __init__(self, inner: Trace, pattern: _Pattern) -> None:
+        self._inner, self._pattern, self._name = inner, pattern, new_name("grouped")
+        self.typed, self.mox = inner.typed, pattern.apply(inner.mox)
+        self._adapt(inner.subject)
+
+    def follow(self) -> tuple[Trace, Look]:
+        inner, look = self._inner.follow()
+        trace = self if inner is self._inner else _Grouped(inner, self._pattern)
+        return trace, trace._look(look)
+
+    def stay(self) -> Look:
+        return self._look(self._inner.stay())
+
+    def is_outdated(self) -> bool:
+        return self._inner.is_outdated()
+
+    def _look(self, look: Look) -> Look:
+        self._adapt(look.subject)
+        return look._replace(subject=self.subject, about=f"{look.about}, grouped by `{self._pattern.text}`")
+
+    def _adapt(self, subject: Subject) -> None:
+        script = subject.script.then(f"{self._name} = {self._pattern.python(subject.script.mox)}")
+        self.subject = replace(subject, mox=self.mox, script=replace(script, mox=self._name))
+
+
+def group_current(text: str, name: str | None, scope: Scope, session: Session) -> Mox:
+    """Of the trace or Mox that the session has just looked at. The result is the current one from now on."""
+    pattern, chosen = _Pattern(text, scope), session.look_up(name, scope) if name else session.current
+    if isinstance(chosen, Trace):
+        session.make_current(grouped := _Grouped(chosen, pattern), scope)
+        return grouped.mox
+    look = session.look(name, scope, runs=False)
+    mox = pattern.apply(look.subject.mox)
+    source = chosen.source if chosen else None
+    session.make_current(
+        Pinned(pattern.python(chosen.name if chosen else look.subject.script.mox), mox, mox, source), scope
+    )
+    return mox

@@ -1,0 +1,183 @@
+"""An attention's queries, keys, values and result as `(batch, length, head, size)`, whatever the model's layout."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from yax_nb._jaxpr import axes
+from yax_nb._jaxpr.attention import Attention, Step
+from yax_nb._jaxpr.axes import Part
+from yax_nb._jaxpr.graph import Op, Value
+
+
+class Layout:
+    """All of `shape` that is not batch, length or size is the heads, in the model's order."""
+
+    def __init__(self, shape: Sequence[int], *roles: Iterable[Part | None]) -> None:
+        batch, length, size = ([part for part in role if part and part.size > 1] for role in roles)
+        known, pieces = [*batch, *length, *size], list[Part]()
+        for axis, whole in enumerate(shape):
+            cuts = {cut for part in known if part.axis == axis for cut in (part.stride, part.stride * part.size)}
+            pieces += (
+                Part(axis, low, high // low) for high, low in itertools.pairwise(sorted({1, whole, *cuts})[::-1])
+            )
+        heads = [part for part in pieces if part not in known]
+        self._shape, self._pieces = tuple(shape), [part.size for part in pieces]
+        self._order = [pieces.index(part) for part in (*batch, *length, *heads, *size)]
+        self.shape = tuple(math.prod(part.size for part in role) for role in (batch, length, heads, size))
+
+    def outward(self, array: Any) -> Any:
+        if self._order != sorted(self._order):
+            array = lax.transpose(lax.reshape(array, self._pieces), self._order)
+        return lax.reshape(array, self.shape)
+
+    def inward(self, array: Any) -> Any:
+        if self._order != sorted(self._order):
+            array = lax.reshape(array, [self._pieces[at] for at in self._order])
+            array = lax.transpose(array, np.argsort(self._order).tolist())
+        return lax.reshape(array, self._shape)
+
+
+class Outline(NamedTuple):
+    """An attention with the steps next to it. Each way runs from an operand to its product."""
+
+    ways: Sequence[Sequence[Step]]  # of the queries, the keys and the values
+    tail: Sequence[Step]  # after the second product
+    result: Value
+    layouts: Sequence[Layout]  # of those three and the result
+
+
+def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callable[[Op], bool]) -> Outline | None:
+    """It has the steps that `takes` asks for and, if it may, a scale before it and the transposes after it."""
+    first, second = attention.first, attention.second
+    entries = [(first, 1 - attention.key_side), (first, attention.key_side), (second, 1 - attention.weights_side)]
+    ways = [_way_in(entry, takes, may_take) for entry in entries]
+    size = axes.free_axes(second, entries[2][1])[-1:]
+    sizes = [at for at in range(len(attention.result.shape)) if (axes.carried(second, at) or ())[entries[2][1]] in size]
+    if None in ways or (tail := _way_out(attention, sizes, takes, may_take)) is None:
+        return None
+    result = tail[-1][0].results[0] if tail else attention.result
+    batch, length, size_parts = _roles(attention, tail, result, sizes)
+    scores = [*attention.path, (second, attention.weights_side), *tail]
+    q, k, v = (way or [] for way in ways)
+
+    def layout(way: Sequence[Step], after: Sequence[Step], *roles: Iterable[Part | None]) -> Layout:
+        op, slot = way[0]
+        return Layout(op.inputs[slot].shape, (_back([*way, *after], part) for part in batch), *roles)
+
+    def along(way: Sequence[Step], chosen: Iterable[int]) -> list[Part | None]:
+        op, slot = way[-1]
+        return [_back(way[:-1], Part.whole(op.operands[slot], at)) for at in chosen]
+
+    def summed(way: Sequence[Step]) -> list[Part | None]:
+        return along(way, way[-1][0].params["dimension_numbers"][0][way[-1][1]])
+
+    layouts = [
+        layout(q, scores, (_back([*q, *scores], part) for part in length), summed(q)),
+        layout(k, scores, along(k, [attention.keys]), summed(k)),
+        layout(v, tail, summed(v), along(v, size)),
+        Layout(result.shape, batch, length, size_parts),
+    ]
+    return Outline((q, k, v), tail, result, layouts)
+
+
+def _back(way: Sequence[Step], part: Part | None) -> Part | None:
+    for op, slot in reversed(way):
+        part = part and axes.part_in(op, slot, part)
+    return part
+
+
+def is_scale(op: Op) -> bool:
+    return op.name in ("mul", "div") and bool(op.operands[0].shape) != bool(op.operands[1].shape)
+
+
+def _data_slot(op: Op) -> int | None:
+    """Of an op that only moves, converts or scales one array."""
+    if op.is_identity or op.name in axes.LAYOUT or op.name == "convert_element_type":
+        return 0
+    return None if not is_scale(op) else 0 if op.operands[0].shape else 1 if op.name == "mul" else None
+
+
+def _way_in(entry: Step, takes: Callable[[Op], bool], may_take: Callable[[Op], bool]) -> list[Step] | None:
+    way, kept = [entry], 1
+    while op := (value := way[-1][0].inputs[way[-1][1]]).maker:
+        slot, is_optional = _data_slot(op), may_take(op) and len(value.users) == 1
+        if not takes(op) and (slot is None or not is_optional):
+            break
+        if slot is None:
+            return None
+        way.append((op, slot))
+        kept = len(way) if takes(op) or is_scale(op) else kept
+    return way[:kept][::-1]
+
+
+def _way_out(
+    attention: Attention, sizes: Sequence[int], takes: Callable[[Op], bool], may_take: Callable[[Op], bool]
+) -> list[Step] | None:
+    tail, value = list[Step](), attention.result
+    while op := next(filter(takes, value.users), None) or (len(value.users) == 1 and value.users[0]):
+        if takes(op) and _data_slot(op) != 0 and op.name not in axes.ELEMENTWISE:
+            return None
+        if not takes(op):
+            if not (may_take(op) and op.name in axes.LAYOUT and op.results[0].aval.size == value.aval.size):
+                break
+            kept = set(_origins(attention, [*tail, (op, 0)]).values())
+            if not kept.issuperset(sizes) or not kept.issuperset(_long(attention)):
+                break
+        tail.append((op, list(op.operands).index(value)))
+        value = op.results[0]
+    return tail
+
+
+def _long(attention: Attention) -> list[int]:
+    """The axis that is the queries, if only one can be."""
+    long = [at for at in attention.queries if attention.result.shape[at] > 1]
+    return [] if long[1:] else long
+
+
+def _origins(attention: Attention, tail: Sequence[Step]) -> dict[int, int]:
+    """Which axis of the second product each one at the end of the tail is, if it is one."""
+    result = tail[-1][0].results[0] if tail else attention.result
+    parts = {at: _back(tail, Part.whole(result, at)) for at in range(len(result.shape))}
+    return {at: part.axis for at, part in parts.items() if part and part.size == attention.result.shape[part.axis]}
+
+
+def _roles(attention: Attention, tail: Sequence[Step], result: Value, sizes: Sequence[int]) -> list[list[Part]]:
+    """The batch, length and size of the result. Shapes alone cannot tell heads from batch, but their next use can."""
+    origins = _origins(attention, tail)
+    size = [at for at, origin in origins.items() if origin in sizes]
+    heads = _joined_with(result, size[0]) if size else set()
+    others = [at for at in range(len(result.shape)) if at not in size and at not in heads]
+    asking = [at for at in others if origins.get(at) in attention.queries]
+    length = asking[-1:]
+    if not heads:
+        keys = attention.second.operands[attention.weights_side].shape[attention.key_axis]
+        alike = [at for at in asking if result.shape[at] == keys]
+        is_early = asking and ((asking[0] < 2 and asking[0] != others[0]) or others[-1] not in asking)
+        length = alike if len(alike) == 1 else asking[:1] if is_early else length
+        before = [at for at in others if not length or at < length[0]]
+        is_last = not length or length[0] == others[-1]
+        others = before[:-1] if is_last and before[1:] else before
+    return [
+        [Part.whole(result, at) for at in role] for role in ([at for at in others if at not in length], length, size)
+    ]
+
+
+def _joined_with(value: Value, axis: int) -> set[int]:
+    """The axes that the next reshape merges with this one, or that the next product sums along with it."""
+    pending = [value]
+    for each in pending:
+        for op in each.users:
+            if op.is_identity or op.name in ("convert_element_type", "sharding_constraint", "name"):
+                pending += op.results if op.operands[0] is each else ()
+            elif op.name == "dot_general":
+                summed = set(map(int, op.params["dimension_numbers"][0][list(op.operands).index(each)]))
+                return summed - {axis} if axis in summed else set()
+            elif op.name == "reshape" and axis == len(value.shape) - 1 and (new := op.results[0].shape):
+                merged = (at for at in range(axis + 1) if math.prod(value.shape[at:]) == new[-1])
+                return set(range(max(merged, default=axis), axis))
+    return set()

@@ -1,0 +1,76 @@
+"""Where a trace may have attention, and what is there when such a call is traced on its own."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from yax_nb._edit.draft import Draft
+from yax_nb._jaxpr import attention
+from yax_nb._jaxpr.attention import Attention
+from yax_nb._jaxpr.graph import Graph, Op
+from yax_nb._trace.callsites import Spot
+from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.running.ops import frames_of, is_differentiated, spot_of, where
+from yax_nb._trace.running.regions import Region
+from yax_nb._trace.running.rewriting import Miss
+from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import origin_of
+
+WHAT = "a product of queries and keys, a softmax along the keys, and a product with values"
+
+
+class Survey(NamedTuple):
+    owners: dict[Expr, Frame]  # for each exponential, the innermost call that has a product before and after it
+    layers: frozenset[Spot | None]  # of the products that always take a weight
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Survey":
+        return draft.once(cls, lambda: cls._make(_survey(draft)))
+
+
+def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:
+    weights = {weight.symbol for weight in draft.recording.mox.weights if weight.collection == "params"}
+    first: dict[Frame, int] = {}
+    last: dict[Frame, int] = {}
+    spots: dict[bool, set[Spot | None]] = {False: set(), True: set()}
+    exponentials = []
+    for number, node in enumerate(draft.nodes):
+        if node.tag == "dot_general":
+            place, origins = place_of(node), filter(None, map(origin_of, node.arguments))
+            spots[any(origin.stored in weights for origin in origins)].add(place.spot)
+            for frame in place.context.frames:
+                first.setdefault(frame, number)
+                last[frame] = number
+        elif node.tag == "exp":
+            exponentials.append((number, node))
+    owners = {}
+    for number, node in exponentials:
+        frames = place_of(node).context.frames
+        spanning = (frame for frame in reversed(frames) if first.get(frame, number) < number < last.get(frame, 0))
+        owners[node] = next(spanning, frames[-1])
+    return owners, frozenset(spots[True] - spots[False])
+
+
+def search(region: Region, graph: Graph, layers: frozenset[Spot | None]) -> Iterator[tuple[Op, Attention | Miss]]:
+    """For each softmax."""
+    for found in attention.find(graph):
+        if not isinstance(found, Attention):
+            result: Attention | Miss = miss(region, found.softmax, found.reason, found.progress / 2)
+        elif is_differentiated(found.softmax):
+            reason = "it has been differentiated already. Edit the model, and take `jax.grad` of the edited Mox"
+            result = miss(region, found.softmax, reason)
+        elif {spot_of(found.first), spot_of(found.second)} <= layers:
+            result = miss(region, found.softmax, "both of its products take a weight, as two dense layers do", 0.5)
+        else:
+            result = found
+        yield found.softmax, result
+
+
+def miss(region: Region, softmax: Op, reason: str, closeness: float = 1) -> Miss:
+    return Miss(closeness, f"at the softmax {where([region.frame, *frames_of(softmax, region)], softmax)}, {reason}")
+
+
+def absence(subject: str, nearest: str | None) -> str:
+    hidden = "There is no softmax, unless within `flash_attention` or a function with a derivative rule of its own."
+    cause = f"The nearest miss: {nearest}." if nearest else hidden
+    return f"{subject} finds no attention: {WHAT}. {cause}"

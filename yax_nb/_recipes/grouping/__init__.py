@@ -1,0 +1,1 @@
+"""`group`, with a file for each kind of pattern."""

@@ -1,0 +1,83 @@
+"""A function alone as the pattern: its calls."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from yax_nb._edit.draft import Draft
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.compat import Address
+from yax_nb._recipes.grouping.patterns import Pattern, callers
+from yax_nb._recipes.grouping.scopes import refuse_functions
+from yax_nb._trace.callsites import NN_FUNCTIONS
+from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.running.named_calls import as_written, is_mapped_whole
+from yax_nb._trace.running.regions import Region
+from yax_nb._trace.running.regrouping import Occurrence, Port
+from yax_nb._trace.running.units import Units
+from yax_nb._tree.nodes import Expr
+
+
+class Calls(Pattern):
+    def __init__(self, label: str, fn: Callable[..., Any]) -> None:
+        super().__init__(label)
+        self.fn = inspect.unwrap(getattr(fn, "__func__", fn))
+        if hasattr(fn, "lower") or hasattr(fn, "defjvp") or hasattr(fn, "defvjp") or fn in NN_FUNCTIONS.values():
+            raise EditError(
+                f"The calls of `{fn.__name__}` are nodes already, or else JAX leaves no trace of them. Select "
+                f"`//{fn.__name__}`, or pass example arguments to group all that computes the same."
+            )
+        if not inspect.isfunction(self.fn):
+            raise EditError(
+                f"Without example arguments `group` looks for the calls of a Python function, and got "
+                f"{type(fn).__name__}. Pass the function itself, or pass example arguments."
+            )
+        self.watched = self.fn.__code__
+
+    def owners(self, draft: Draft) -> set[Frame]:
+        @functools.cache
+        def equations(address: Address) -> Any:
+            return compat.locate(draft.recording.body, address)[1].eqns
+
+        def is_in_it(node: Expr) -> bool:
+            traceback = equations(place_of(node).address)[place_of(node).start].source_info.traceback
+            return bool(traceback) and any(code is self.watched for code in traceback.raw_frames()[0])
+
+        return {frame for node in filter(is_in_it, draft.nodes[1:]) for frame in callers(node)}
+
+    def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence]:
+        for body in bodies.values():
+            for span, marker in sorted(body.calls, key=lambda call: call[0].start):
+                if marker.params["index"].code is self.watched and span[2:]:
+                    yield self._occurrence(body, set(span), marker)
+
+    def _occurrence(self, body: Units, units: set[int], marker: Any) -> Occurrence:
+        note, parameters = marker.params["index"], inspect.signature(self.fn).parameters
+        atoms, count = marker.invars[1:], len(note.arguments.slots)
+
+        def call(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
+            return as_written(note.arguments.fill(arrays), parameters, ())
+
+        ports = [Port([atom]) for atom in atoms]
+        found = Occurrence(body, units, self.label, ports[:count], call, ports[count:], note.result, self.fn, self.fn)
+        is_closed = {*map(id, body.reads(units))} <= {*map(id, atoms[:count])} and not self.fn.__closure__
+        if is_closed and not found.extras and all(body.units[unit].is_own for unit in units):
+            found.anew = self.fn
+        made = {atom for atom in atoms[count:] if isinstance(atom, core.Var) and body.makers.get(atom) in units}
+        mapped = marker.params["mapped"][1:]
+        if any(mapped) and found.anew and is_mapped_whole(mapped, count, len(body.transforms(max(units)))):
+            found.mapped = mapped
+        elif any(mapped):
+            found.refusal = refuse_functions
+        if len(made) < len(atoms) - count:
+            reason = (
+                "it returns an argument, or one array twice, and later code cannot tell them apart. Edit its caller"
+            )
+            found.refusal = lambda _: reason
+        return found

@@ -1,0 +1,195 @@
+"""A function with example arguments as the pattern: all that computes what it does.
+
+Where the model resembles it, the function is traced again for the arrays that are there. Only if the two then have
+one normal form is that an occurrence. So a `mean` is found at any width, and never along another axis.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from yax_nb._edit.draft import Draft
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import listening
+from yax_nb._frameworks.pytrees import Template, take_arrays
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.attention import FLASH
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached, source, upstream
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.normal_forms import Normaliser, Terms, TooLarge
+from yax_nb._jaxpr.resemblance import Resemblance, Resembler
+from yax_nb._recipes.grouping.patterns import Pattern
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.running.ops import frames_of, where
+from yax_nb._trace.running.regions import Region
+from yax_nb._trace.running.regrouping import Occurrence, Port
+from yax_nb._trace.running.rewriting import Miss
+from yax_nb._trace.running.units import RESULT, Units, innermost
+
+_MOST_CHOICES = 64  # of arguments, at one resemblance
+
+
+class _Traced(NamedTuple):
+    graph: Graph
+    arguments: list[Value]
+    result: Template
+
+
+class Examples(Pattern):
+    def __init__(self, label: str, fn: Callable[..., Any], examples: Template, types: Sequence[Any]) -> None:
+        super().__init__(label)
+        self.fn, self.examples, self.types = fn, examples, types
+        self._traces: dict[Hashable, _Traced | None] = {}
+        self._pattern = pattern = self._trace(types)
+        used = reached(pattern.graph.results, upstream)
+        for at in (at for at, value in enumerate(pattern.arguments) if value not in used):
+            raise EditError(
+                f"`{label}` does not use its array number {at + 1}, so nothing could stand for it. Drop it."
+            )
+        if not pattern.graph.results or any(not source(value).maker for value in pattern.graph.results):
+            raise EditError(f"`{label}` must return arrays that it computes, and nothing that it was given.")
+        for op in (op for op in pattern.graph.ops if op.is_control or op.has_effects):
+            raise EditError(
+                f"`{label}` has a `{op.name}`, which cannot be compared. Leave out the examples, to group its calls."
+            )
+
+    def _trace(self, types: Sequence[Any]) -> _Traced:
+        results = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            made, template = take_arrays(self.fn(*self.examples.fill(arrays)))
+            results.append(template)
+            return made
+
+        token = listening.set(None)
+        try:
+            body = compat.body_of(jax.make_jaxpr(flat)(*types))
+        finally:
+            listening.reset(token)
+        graph = Graph(body, _opens)
+        return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])
+
+    def _traced_for(self, arguments: Sequence[Value]) -> _Traced | None:
+        key = tuple(value.aval for value in arguments)
+        if key not in self._traces:
+            try:
+                self._traces[key] = self._trace(key)
+            except Exception:  # whatever the user's function raises for arrays that it was not written for
+                self._traces[key] = None
+        return self._traces[key]
+
+    def owners(self, draft: Draft) -> set[Frame]:
+        resembler, found = Resembler(self._pattern.graph, self._pattern.arguments), set[Frame]()
+        for results, resemblance in resembler.find(Graph(draft.recording.body, _opens)):
+            ops = (*resemblance.ops, *filter(None, (value.maker for value in results)))
+            for last in (len(resemblance.ops), None):
+                stacks = [frames_of(op, draft.recording) for op in ops[:last]]
+                shared = itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks))
+                found.update(frames[0] for frames in [*shared][-1:])
+        if failure := resembler.furthest:
+            place = where(frames_of(failure.ops[0], draft.recording), failure.ops[0])
+            has = f"`{failure.found.maker.name}`" if failure.found.maker else "an argument"
+            text = f"{place}, the last {len(failure.ops)} of its steps match, and before those the pattern has"
+            self.misses.append(Miss(0.5, f"{text} `{failure.wanted}` where the model has {has}"))
+        return found
+
+    def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
+        graph, done = Graph(region.body, _opens), set[Value]()
+        for results, resemblance in Resembler(self._pattern.graph, self._pattern.arguments).find(graph):
+            for arguments in self._choices(resemblance) if done.isdisjoint(results) else ():
+                found = self._compare(results, arguments, bodies, graph)
+                if isinstance(found, Occurrence):
+                    done.update(results)
+                    yield found
+                    break
+                if found and results[0].maker:
+                    place = where([region.frame, *frames_of(results[0].maker, region)], results[0].maker)
+                    yield Miss(found.closeness, f"{place}, {found.text}")
+
+    def _choices(self, resemblance: Resemblance) -> Iterator[Sequence[Value]]:
+        """First those that are most like the examples, and of these the ones that take in most."""
+        options = [
+            sorted(resemblance.options[value], key=lambda each: len(each.shape) == len(value.shape))[::-1]
+            for value in self._pattern.arguments
+        ]
+        return itertools.islice(itertools.product(*options), _MOST_CHOICES)
+
+    def _compare(
+        self, results: Sequence[Value], arguments: Sequence[Value], bodies: Mapping[Address, Units], graph: Graph
+    ) -> Occurrence | Miss | None:
+        if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
+            return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")
+        terms, firsts = Terms(), [pattern.arguments[list(arguments).index(value)] for value in arguments]
+        ours, theirs = (
+            Normaliser(terms, pattern.arguments),
+            Normaliser(terms, arguments, 8 * len(pattern.graph.ops) + 32),
+        )
+        ours.arguments = {value: pattern.arguments.index(first) for value, first in zip(pattern.arguments, firsts)}
+        try:
+            is_same = [*map(ours.whole, pattern.graph.results)] == [*map(theirs.whole, results)]
+        except TooLarge:
+            is_same = False
+        if not is_same:
+            return _difference(ours, theirs)
+        aliases = reached(arguments, lambda value: (op.results[0] for op in value.users if _renames(op, value)))
+        varying = reached(aliases, lambda value: (x for op in value.users if op in theirs.ops for x in op.results))
+        ops = [op for op in theirs.ops if op.results[0] in varying]
+        found = innermost(bodies, [op for op in ops if op.slot is None]) if ops else None
+        return found and self._occurrence(*found, results, arguments, varying, pattern.result, graph)
+
+    def _occurrence(
+        self,
+        body: Units,
+        units: set[int],
+        results: Sequence[Value],
+        arguments: Sequence[Value],
+        varying: set[Value],
+        result: Template,
+        graph: Graph,
+    ) -> Occurrence | Miss:
+        values = graph.values[body.address]
+        reads = body.reads(units)
+        made = [var for eqn in body.eqns(units) for var in eqn.outvars]
+        taken = [Port([var for var in reads if source(values[var]) is value]) for value in arguments]
+        given = [
+            Port([var for var in made[::-1] if var in values and source(values[var]) is value]) for value in results
+        ]
+        if not all(port.atoms for port in (*taken, *given)) or any(eqn.effects for eqn in body.eqns(units)):
+            return Miss(2, "it is there, but begins or ends inside a function or a module")
+        found = Occurrence(body, units, self.label, taken, self._call, given, result, self.fn, self.fn)
+        for var in (var for var in found.extras if values[var] in varying or source(values[var]) in varying):
+            reader = max(body.readers[var] - units)
+            user = "is returned" if reader == RESULT else f"also goes to a `{_name(body.first(reader))}`"
+            return Miss(3, f"it is there, but the result of its `{_name(source(values[var]).maker.eqn)}` {user}")
+        if not body.is_convex(units):
+            return Miss(2, "it is there, but one of its arguments is computed from one of its results")
+        if not found.extras and all(body.units[unit].is_own for unit in units):
+            found.anew = self.fn
+        return found
+
+    def _call(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.examples.fill(arrays), {}
+
+
+def _opens(eqn: Any) -> bool:
+    """A derivative rule of the user's is a part of what a function computes."""
+    return is_jaxs(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
+
+
+def _renames(op: Op, value: Value) -> bool:
+    return op.is_identity and op.operands[0] is value
+
+
+def _name(eqn: Any) -> str:
+    return "module" if eqn.primitive is marker_p else eqn.params.get("name") or eqn.primitive.name
+
+
+def _difference(ours: Normaliser, theirs: Normaliser) -> Miss:
+    only = [[note for note in one.notes if note not in other.notes] for one, other in ((ours, theirs), (theirs, ours))]
+    wanted, found = (" and ".join(notes[:3]) or "nothing" for notes in only)
+    if not any(only):
+        return Miss(1, "its steps are there, but with other signs, factors or axes")
+    return Miss(1 + 1 / (2 + sum(map(len, only))), f"the pattern has {wanted} where the model has {found}")

@@ -1,0 +1,273 @@
+"""Evaluates a region with chosen equations as calls of functions, each of which gets a node."""
+
+import contextlib
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core, source_info_util
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, take_arrays
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import is_call_note
+from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._trace import callsites
+from yax_nb._trace.folding.grouping import is_transform
+from yax_nb._trace.frames import Hit, Plan
+from yax_nb._trace.running.actions import Runner
+from yax_nb._trace.running.isolation import filling
+from yax_nb._trace.running.named_calls import Mapped, is_typed_like, map_again
+from yax_nb._trace.running.units import Units
+from yax_nb._tree.symbols import path_text
+
+_OF_A_CALL = slice(2, 4)
+
+
+def _same(array: Any) -> Any:
+    return array
+
+
+class Port(NamedTuple):
+    """An array that a group takes or gives."""
+
+    atoms: Sequence[Any]  # the equations know it by all of these
+    use: tuple[int, int] | None = None  # the equation and operand, if the array is an argument in that use only
+    outward: Callable[[Any], Any] = _same  # from the layout of the equations to that of the node
+    inward: Callable[[Any], Any] = _same
+
+
+@dataclass(eq=False)
+class Occurrence:
+    body: Units
+    units: set[int]
+    label: str
+    arguments: Sequence[Port]
+    call: Callable[[Sequence[Any]], tuple[Args, Kwargs]]  # from an array for each argument
+    results: Sequence[Port]
+    result: Template
+    function: Any = None  # what the user sees as its source
+    signature: Any = None
+    anew: Callable[..., Any] | None = None  # computes the same from the call alone, for any shapes
+    mapped: Mapped | None = None  # if it is to be made with `anew`, an example at a time
+    refusal: Callable[[Hit], str | None] = lambda _: None  # why an edit of the node cannot be right
+    inner: "list[Occurrence]" = field(default_factory=list)
+
+    @functools.cached_property
+    def extras(self) -> list[Any]:
+        """Inner values that are used outside: state that a module in it updates, weights that the model returns."""
+        results = {id(atom) for port in self.results for atom in port.atoms}
+        return [var for var in self.body.gives(self.units) if id(var) not in results]
+
+
+Step = int | Occurrence  # a unit, or a group of them
+
+
+def schedule(body: Units, units: Sequence[int], groups: Sequence[Occurrence]) -> list[Step] | None:
+    """The order that is nearest to the old one. None if groups wait for each other."""
+    leader = {unit: max(each.units) for each in groups for unit in each.units}
+    led: dict[int, Step] = {max(each.units): each for each in groups}
+    needs: dict[int, set[int]] = {leader.get(unit, unit): set() for unit in units}
+    followers = defaultdict(set)
+    for unit in units:
+        own = leader.get(unit, unit)
+        for other in {leader.get(each, each) for each in body.needs(unit)} & needs.keys() - {own}:
+            needs[own].add(other)
+            followers[other].add(own)
+    ready, order = sorted(unit for unit, others in needs.items() if not others), list[Step]()
+    while ready:
+        order.append(led.get(unit := heapq.heappop(ready), unit))
+        for follower in followers[unit]:
+            needs[follower].remove(unit)
+            if not needs[follower]:
+                heapq.heappush(ready, follower)
+    return order if len(order) == len(needs) else None
+
+
+class Regrouper(Walker):
+    """`groups` are the outermost, and share no unit."""
+
+    def __init__(self, recorder: Runner, plan: Plan, groups: Sequence[Occurrence]) -> None:
+        self._recorder, self._plan, self._groups = recorder, plan, defaultdict(list)
+        for each in groups:
+            self._groups[each.body.address].append(each)
+        super().__init__(rewritten=list(self._groups))
+        ordered = sorted(_with_inner(groups), key=lambda each: (*each.body.address, (_first_equation(each), -1)))
+        counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._numbers = {each: next(counts[each.label]) for each in ordered}
+
+    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        if not (groups := self._groups.get(run.address)):
+            return super().run(body, args, run)
+        run.env.update(zip(body.jaxpr.constvars, body.consts))
+        run.env.update(zip(body.jaxpr.invars, args, strict=True))
+        self._steps(groups[0].body, range(len(groups[0].body)), groups, run, 0, {})
+        return [run.read(atom) for atom in body.jaxpr.outvars]
+
+    def _steps(
+        self, body: Units, units: Sequence[int], groups: Sequence[Occurrence], run: BodyRun, cut: int, uses: Any
+    ) -> None:
+        """The first `cut` entries of the name stacks are open already. `uses` are operands that are given."""
+        base = source_info_util.current_name_stack()
+        if (steps := schedule(body, units, groups)) is None:
+            raise EditError(f"Two occurrences of `{groups[0].label}` need each other's results. Group a smaller part.")
+        for step in steps:
+            if isinstance(step, Occurrence):
+                outside = _outer_scopes(step, cut)
+                with source_info_util.set_name_stack(dataclasses.replace(base, stack=(*base.stack, *outside))):
+                    self._group(step, run, cut + len(outside))
+                continue
+            for index in body.units[step].eqns:
+                eqn = body.jaxpr.eqns[index]
+                if is_call_note(eqn) and any(isinstance(a, core.Var) and a not in run.env for a in eqn.invars):
+                    continue
+                names = dataclasses.replace(base, stack=(*base.stack, *eqn.source_info.name_stack.stack[cut:]))
+                args = [uses.get((index, slot), run.read(atom)) for slot, atom in enumerate(eqn.invars)]
+                with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+                    run.env.update(zip(eqn.outvars, self.bind(eqn, index, args, run)))
+
+    def _group(self, group: Occurrence, run: BodyRun, cut: int) -> None:
+        values = [port.outward(run.read(port.atoms[0])) for port in group.arguments]
+        extras: dict[int, Any] = {}
+
+        def call(values: list[Any]) -> list[Any]:
+            stack, step = self._recorder.stack, (self._plan, group.label)
+            names, in_force = stack.names_below(step, self._numbers[group]), stack.open.frame.in_force
+            hits = stack.due(names, in_force, _OF_A_CALL)
+            for hit in hits:
+                if reason := group.refusal(hit):
+                    raise EditError(f"`{hit.action.label}` cannot stand at {self._where(group)}: {reason}.")
+                if group.extras and not extras and hit.action is not hit.action.ungated:  # both branches must have them
+                    extras.update(self._extras(group, run, cut))
+            anew = None if stack.due(names, in_force, _OF_A_CALL, equations=True) else group.anew
+            original = functools.partial(self._original_call, group, values, run, cut, extras, anew)
+            fn = group.anew if group.mapped and group.anew else original
+            line = callsites.line_in(group.body.first(min(group.units)).source_info.traceback)
+            notes = {"names": names, "function": group.function, "signature": group.signature, "line": line}
+            with filling(extras) if group.extras else contextlib.nullcontext():
+                out = self._recorder.function(group.label, step, fn, *group.call(values), is_group=True, **notes)
+            leaves = flatten(out)[0]
+            if len(leaves) != len(group.result.statics):
+                raise self._misfit(group, out)
+            return [leaves[slot] for slot in group.result.slots]
+
+        levels = max(map(len, group.mapped or [()]))
+        results = map_again(call, values, group.mapped, levels) if group.mapped else call(values)
+        if group.extras and not extras:  # the replacement has not called it
+            extras.update(self._extras(group, run, cut))
+        run.env.update((var, extras[at]) for at, var in enumerate(group.extras))
+        for port, result in zip(group.results, results):
+            for atom in (atom for atom in port.atoms if isinstance(atom, core.Var)):
+                like = jax.eval_shape(port.outward, atom.aval) if port.outward is not _same else atom.aval
+                if not is_array(result) or (result.shape, result.dtype) != (like.shape, like.dtype):
+                    raise self._misfit(group, group.result.fill(results))
+                if group.body.makers.get(atom) in group.units:
+                    run.env[atom] = port.inward(result)
+
+    def _original_call(
+        self,
+        group: Occurrence,
+        values: Sequence[Any],
+        outer: BodyRun,
+        cut: int,
+        extras: dict[int, Any],
+        anew: Callable[..., Any] | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if (given := _bindings(group, values, args, kwargs)) is None:
+            if anew is None:
+                raise EditError(
+                    f"The original {self._where(group)} was traced for its shapes, dtypes and settings, and cannot "
+                    "be given others. Edit the module that holds it, or use `call`."
+                )
+            return anew(*args, **kwargs)
+        run = _inside(outer)
+        run.env.update((key, value) for key, value in given.items() if not isinstance(key, tuple))
+        self._steps(group.body, sorted(group.units), group.inner, run, cut, given)
+        extras.update(enumerate(map(run.read, group.extras)))
+        return group.result.fill(port.outward(run.read(port.atoms[0])) for port in group.results)
+
+    def _extras(self, group: Occurrence, outer: BodyRun, cut: int) -> dict[int, Any]:
+        """As the unedited equations give them."""
+        needed, run = {group.body.makers[var] for var in group.extras}, _inside(outer)
+        for unit in sorted(group.units, reverse=True):
+            needed |= group.body.needs(unit) & group.units if unit in needed else set()
+        self._steps(group.body, sorted(needed), (), run, cut, {})
+        return dict(enumerate(map(run.read, group.extras)))
+
+    def _where(self, group: Occurrence) -> str:
+        return f"`{group.label}` in {path_text(self._recorder.stack.open.frame.path) or 'the top level'}"
+
+    def _misfit(self, group: Occurrence, out: Any) -> EditError:
+        return EditError(
+            f"The replacement of {self._where(group)} returns {Skeleton.of(out)}, but the equations after it were "
+            "traced for the old type. Return that, or edit the module that holds it."
+        )
+
+
+def _inside(outer: BodyRun) -> BodyRun:
+    env: Any = ChainMap({}, outer.env)
+    return BodyRun(outer.address, outer.iteration, outer.feeds, env=env)
+
+
+def _bindings(group: Occurrence, values: Sequence[Any], args: Args, kwargs: Kwargs) -> dict[Any, Any] | None:
+    """With which values the equations make this call, by variable or use. None if they cannot."""
+    places = [jax.ShapeDtypeStruct((), bool) for _ in values]  # only to see where each goes
+    (old, structure), (new, now) = flatten(group.call(places)), flatten((args, kwargs))
+    ports, bound = {id(place): at for at, place in enumerate(places)}, dict[Any, Any]()
+    if structure != now:
+        return None
+    for was, leaf in zip(old, new):
+        if (at := ports.get(id(was))) is None:
+            if leaf is not was and (is_array(leaf) or is_array(was) or leaf != was):
+                return None
+        elif leaf is not values[at]:
+            port = group.arguments[at]
+            if not is_typed_like(leaf, values[at]) or isinstance(port.atoms[0], core.Literal):
+                return None
+            bound[at] = leaf
+    given: dict[Any, Any] = {}
+    for at, port in enumerate(group.arguments):
+        leaf = bound.get(at, values[at])
+        for key in [port.use] if port.use else [atom for atom in port.atoms if isinstance(atom, core.Var)]:
+            if given.setdefault(key, (port, leaf))[1] is not leaf:
+                return None  # one array was two of its arguments
+    return {key: port.inward(leaf) for key, (port, leaf) in given.items()}
+
+
+def _outer_scopes(group: Occurrence, cut: int) -> tuple[Any, ...]:
+    """The user's scopes around all of it, which stay around its node. Those within a transform stay in the node."""
+    body = group.body
+    stack = body.first(min(group.units)).source_info.name_stack.stack
+    scopes = [body.scopes(unit) for unit in group.units]
+    shared = [entries[0] for entries in itertools.takewhile(lambda each: len(set(each)) == 1, zip(*scopes))]
+    plain = tuple(itertools.takewhile(lambda entry: not is_transform(entry), stack))
+    stop = max((at + 1 for at, entry in enumerate(plain) if entry in shared), default=0)
+    stacks = (eqn.source_info.name_stack.stack for eqn in body.eqns(group.units))
+    return plain[cut:stop] if all(each[:stop] == plain[:stop] for each in stacks) else ()
+
+
+def _with_inner(groups: Sequence[Occurrence]) -> list[Occurrence]:
+    return [each for group in groups for each in (group, *_with_inner(group.inner))]
+
+
+def _first_equation(group: Occurrence) -> int:
+    return group.body.units[min(group.units)].eqns[0]
+
+
+def positional(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
+    return tuple(arrays), {}
+
+
+def bare(count: int) -> Template:
+    """A result of one array, or a tuple of them."""
+    return take_arrays(0 if count == 1 else (0,) * count, lambda _: True)[1]

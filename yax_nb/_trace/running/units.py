@@ -1,0 +1,162 @@
+"""The code of one call as units that a group takes whole or not at all, and how values flow between them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.attention import FLASH
+from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.graph import Op, is_jaxs
+from yax_nb._jaxpr.markers import is_call_note
+from yax_nb._trace.folding.grouping import Group, group, is_transform, users_scopes
+from yax_nb._trace.running.ops import differentiates
+from yax_nb._trace.running.regions import Region
+from yax_nb._trace.running.watching import CallNote
+
+RESULT = -1  # in place of a unit, as the reader of the body's results
+
+
+class Unit(NamedTuple):
+    """An equation, an inlined function of `jax.nn`, or a call."""
+
+    eqns: range
+    is_own: bool  # it is no call
+    is_note: bool  # from `watching`
+
+
+class Units:
+    """Of one body. `transforms` are the owner's own, around that body."""
+
+    def __init__(self, region: Region, jaxpr: Any, address: Address, transforms: tuple[Any, ...]) -> None:
+        self.jaxpr, self.address, self._frames, self._transforms = jaxpr, address, region.frames, transforms
+        inlined = (each for each in group(jaxpr, region.context, self._frames).members if isinstance(each, Group))
+        starts = {at: each.start for each in inlined if each.inline for at in range(each.start, each.stop)}
+        calls = [next(filter(None, map(self._frames.get, self._names(eqn))), None) for eqn in jaxpr.eqns]
+        runs = itertools.groupby(range(len(calls)), lambda at: calls[at] or starts.get(at, at))
+        spans = [range(span[0], span[-1] + 1) for span in (list(run) for _, run in runs)]
+        self.units = [
+            Unit(span, calls[span[0]] is None, is_call_note(jaxpr.eqns[span[0]]) and len(span) == 1) for span in spans
+        ]
+        self.unit_at = [number for number, unit in enumerate(self.units) for _ in unit.eqns]
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    @staticmethod
+    def _names(eqn: Any) -> Iterator[str]:
+        return (entry.name for entry in eqn.source_info.name_stack.stack)
+
+    def first(self, unit: int) -> Any:
+        return self.jaxpr.eqns[self.units[unit].eqns[0]]
+
+    def eqns(self, units: Iterable[int]) -> Iterator[Any]:
+        return (self.jaxpr.eqns[index] for unit in sorted(units) for index in self.units[unit].eqns)
+
+    def holding(self, ops: Iterable[Op]) -> set[int]:
+        return {self.unit_at[op.index_in(self.address)] for op in ops}
+
+    def scopes(self, unit: int) -> list[Any]:
+        """The user's named scopes around it."""
+        eqn = self.first(unit)
+        return [eqn.source_info.name_stack.stack[at] for at in users_scopes(eqn, self._frames)]
+
+    def transforms(self, unit: int) -> tuple[Any, ...]:
+        """Those that the owner applies to it."""
+        own = itertools.takewhile(lambda e: e.name not in self._frames, self.first(unit).source_info.name_stack.stack)
+        return (*self._transforms, *filter(is_transform, own))
+
+    def is_differentiated(self, units: Iterable[int]) -> bool:
+        return any(differentiates(entry) for unit in units for entry in self.transforms(unit))
+
+    @cached_property
+    def makers(self) -> dict[Any, int]:
+        return {var: unit for unit, eqn in zip(self.unit_at, self.jaxpr.eqns) for var in eqn.outvars}
+
+    @cached_property
+    def readers(self) -> Mapping[Any, set[int]]:
+        """A note is none: it is left out where its values are not at hand."""
+        readers = defaultdict(set)
+        for unit, eqn in zip(self.unit_at, self.jaxpr.eqns):
+            for var in () if is_call_note(eqn) else _variables(eqn.invars):
+                readers[var].add(unit)
+        for var in _variables(self.jaxpr.outvars):
+            readers[var].add(RESULT)
+        return readers
+
+    def reads(self, units: Collection[int]) -> list[Any]:
+        """The variables that these take from others."""
+        read = (var for eqn in self.eqns(units) if not is_call_note(eqn) for var in _variables(eqn.invars))
+        return list({var: None for var in read if self.makers.get(var) not in units})
+
+    def gives(self, units: Collection[int]) -> list[Any]:
+        """The variables that others take from these."""
+        made = (var for eqn in self.eqns(units) for var in eqn.outvars)
+        return [var for var in made if any(reader not in units for reader in self.readers.get(var, ()))]
+
+    def is_convex(self, units: Collection[int]) -> bool:
+        """Whether they can run in one go: nothing else that they need has to wait for one of them."""
+        waiting = set[int]()
+        for unit in range(min(units), max(units) + 1):
+            needs = self.needs(unit)
+            if unit in units and not waiting.isdisjoint(needs):
+                return False
+            if unit not in units and any(each in waiting or each in units for each in needs):
+                waiting.add(unit)
+        return True
+
+    def needs(self, unit: int) -> set[int]:
+        """The units that must run before it."""
+        read = (var for eqn in self.eqns([unit]) for var in _variables(eqn.invars))
+        return {self.makers.get(var, unit) for var in read} - {unit} | self._effects_before.get(unit, set())
+
+    @cached_property
+    def _effects_before(self) -> dict[int, set[int]]:
+        ordered = {unit: None for unit, eqn in zip(self.unit_at, self.jaxpr.eqns) if eqn.effects}
+        return {later: {earlier} for earlier, later in itertools.pairwise(ordered)}
+
+    @cached_property
+    def calls(self) -> list[tuple[range, Any]]:
+        """The watched calls that are its owner's own: each one's units, notes included, and its last marker."""
+        notes = {
+            self.first(at).params["index"]: at for at, unit in enumerate(self.units) if unit.is_note and unit.is_own
+        }
+        ends = ((note, at) for note, at in notes.items() if isinstance(note, CallNote) and note.start in notes)
+        return [(range(notes[note.start], at + 1), self.first(at)) for note, at in ends]
+
+
+def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
+    return (atom for atom in atoms if isinstance(atom, core.Var))
+
+
+def own_bodies(region: Region) -> dict[Address, Units]:
+    """The region's body, and those of the loops, branches and `jit`s that its own code makes."""
+    found, pending = {}, [Units(region, region.body.jaxpr, (), ())]
+    for units in pending:
+        found[units.address] = units
+        for number, unit in enumerate(units.units):
+            eqn = units.first(number)
+            if unit.is_own and len(unit.eqns) == 1 and compat.bodies(eqn) and _can_hold_groups(eqn):
+                for branch, body in enumerate(compat.bodies(eqn)):
+                    address = (*units.address, (unit.eqns[0], branch))
+                    pending.append(Units(region, body.jaxpr, address, units.transforms(number)))
+    return found
+
+
+def _can_hold_groups(eqn: Any) -> bool:
+    is_closed = is_jaxs(eqn) or compat.has_custom_rule(eqn) or compat.is_opaque(eqn)
+    return not is_closed and eqn.params.get("name") != FLASH
+
+
+def innermost(bodies: Mapping[Address, Units], ops: Collection[Op]) -> tuple[Units, set[int]] | None:
+    """The innermost body that holds all of these, and their units there. None if they are in a single call."""
+    addresses = {op.address for op in ops}
+    address = min(addresses, key=len)
+    while address not in bodies or any(each[: len(address)] != address for each in addresses):
+        address = address[:-1]
+    units = bodies[address].holding(ops)
+    return None if len(units) == 1 and not bodies[address].units[min(units)].is_own else (bodies[address], units)
