@@ -21,11 +21,13 @@ from yax_nb._jaxpr.announce import announce_transform
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
 from yax_nb._query.table import table
 from yax_nb._query.xpath import XPath, query
+from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast import cast
 from yax_nb._recipes.configure import configure
 from yax_nb._recipes.fake_quantize import fake_quantize
 from yax_nb._recipes.freeze import freeze
+from yax_nb._recipes.grouping.group import group
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.remat import remat
@@ -73,7 +75,9 @@ __all__ = [
     "export",
     "fake_quantize",
     "find_nan",
+    "flash_attention",
     "freeze",
+    "group",
     "join",
     "load",
     "load_ipython_extension",

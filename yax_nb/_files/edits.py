@@ -16,20 +16,23 @@ from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
 from yax_nb._files.values import Reader, Writer
 from yax_nb._query.xpath import XPath
+from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast import cast
 from yax_nb._recipes.configure import configure
 from yax_nb._recipes.fake_quantize import fake_quantize
 from yax_nb._recipes.freeze import freeze
+from yax_nb._recipes.grouping.group import Group
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.remat import remat
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 
-_FUNCTIONS = (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
+_FUNCTIONS = (call, cast, configure, fake_quantize, flash_attention, freeze, lora, patch, remat, rule, skip, wrap)
 _RECIPES: dict[str, Callable[..., Recipe]] = {each.__name__: each for each in _FUNCTIONS}  # type: ignore[misc]
 _RECIPES["replace"] = lambda by: as_recipe(by)
+_RECIPES["group"] = Group
 _NO_NODE = "/*[false()]"
 _OPTIONS = ("resize", "missing_ok", "iterations")
 _MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}

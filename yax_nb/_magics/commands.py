@@ -17,6 +17,7 @@ from yax_nb._analyse.stats import stats
 from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
+from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
@@ -117,6 +118,11 @@ def _use(request: Request) -> Mox:
     pinned = request.session.look_up(request.line.rest, request.scope)
     request.session.make_current(pinned, request.scope)
     return pinned.mox
+
+
+def _group(request: Request) -> Mox:
+    request.look()
+    return group_current(request.line.rest, request.line.options.get("-m"), request.scope, request.session)
 
 
 def _query(request: Request) -> Any:
@@ -240,6 +246,7 @@ COMMANDS = {
         _trace, "CALL", "", "trace a call, and follow it as the notebook changes", "model.apply(variables, x)"
     ),
     "use": Command(_use, "EXPR", "", "work on a Mox or a %%yax result", "mox"),
+    "group": Command(_group, "EXPR", "-m", "make nodes of a pattern, in the current trace", "attention"),
     "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
     "tree": Command(_tree, "[XPATH]", "-m", "the live tree"),
     "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
@@ -274,7 +281,7 @@ def help_text() -> str:
 
 def run_line(line: Line, scope: Scope, session: Session) -> Any:
     words = line.rest.split()
-    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "diff", "save", "load"))
+    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "group", "diff", "save", "load"))
     if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
         print(help_text())
         return None

@@ -10,6 +10,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.registry import LIBRARIES, framework_of
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
+from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast import cast
 from yax_nb._recipes.configure import configure
@@ -24,7 +25,7 @@ from yax_nb._tree.nodes import Expr
 
 RECIPES: dict[str, Any] = {
     recipe.__name__: recipe
-    for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
+    for recipe in (call, cast, configure, fake_quantize, flash_attention, freeze, lora, patch, remat, rule, skip, wrap)
 }
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 

@@ -120,6 +120,8 @@ class UserFunction(Running):
         if node.tag == "function_call" and not node._is_call:
             code = code_of(node, compat.locate(draft.recording.body, place.address)[1].eqns)
         replaced = name if code or (function and node._is_call) else None
+        if place.frame and place.frame.signature:
+            function, replaced = place.frame.signature, name
         return draft.once((recipe, replaced, code), lambda: cls(fn, replaced, function, code))
 
     def hand(self, args: Args, kwargs: Kwargs) -> Handed:
