@@ -17,8 +17,9 @@ from yax_nb._files.documents import damaged
 from yax_nb._files.values import Reader, Writer
 from yax_nb._query.xpath import XPath
 from yax_nb._recipes.catalogue import RECIPES
+from yax_nb._recipes.grouping.group import Group
 
-_RECIPES: dict[str, Callable[..., Recipe]] = {**RECIPES, "replace": lambda by: as_recipe(by)}
+_RECIPES: dict[str, Callable[..., Recipe]] = {**RECIPES, "group": Group, "replace": lambda by: as_recipe(by)}
 _NO_NODE = "/*[false()]"
 _OPTIONS = ("resize", "missing_ok", "iterations")
 _MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}

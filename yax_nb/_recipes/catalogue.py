@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.rules import rule
+from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast import cast
 from yax_nb._recipes.configure import configure
@@ -31,6 +32,7 @@ _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
     dora,
     factorize,
     fake_quantize,
+    flash_attention,
     fold_batchnorm,
     freeze,
     lora,
