@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from yax_nb._analyse.calls import matches
+from yax_nb._analyse.calls import Grads, check_grads, matches
 from yax_nb._analyse.diff import diff
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
 from yax_nb._magics.commands import whole_number
+from yax_nb._magics.core import flat
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import RuleValue
@@ -26,17 +27,19 @@ from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
-USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]`"
+USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--grads] [--no-run] [CALL]`"
 
 
 def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     _read_header(line)
     options, should_run = line.options, "--no-run" not in line.options
     seed = whole_number("--seed", options.get("--seed") or "0", scope)
+    grads = scope.value_of(function) if (function := options.get("--grads")) else "--grads" in options
+    check_grads(grads)
     rules, ends_quietly = parse_rules(cell)
     line.is_quiet |= ends_quietly
 
-    with stages(len(rules) + 3 + comparison.STAGES * should_run) as begin:
+    with stages(len(rules) + 3 + comparison.STAGES * should_run * (1 + bool(grads))) as begin:
         begin("tracing")
         if line.rest:
             look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
@@ -55,7 +58,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         report = replace(report, about=look.about, name=options.get("-o"))
         output = baseline = None
         if why_not_run is None:
-            output, baseline, report = _run(before, after, report, begin)
+            output, baseline, report = _run(before, after, report, grads, begin)
 
     taken = [str(name) for name, value in scope.names.items() if value is not before.mox]
     code = after.script.code(taken, run=why_not_run is None)
@@ -69,11 +72,17 @@ def _read_header(line: Line) -> None:
     line.drop_ending(python=True)
     line.take_options(CELL_OPTIONS, USAGE)
     line.refuse_late_options(CELL_OPTIONS, "call")
+    if line.options.get("--grads") == "lambda":
+        raise line.mistake("Put a lambda in brackets: `--grads=(lambda out: out.sum())`.")
+    if "--grads" in line.options and "--no-run" in line.options:
+        raise line.mistake("`--grads` runs the gradient. For what shapes can tell of it, use `%yax memory -m NAME`.")
     name = line.options.get("-o")
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise YaxError(f"`-o` takes the name of a variable for the result, such as `-o tuned`. Got `{name}`.")
     if line.rest.lstrip("\"'").startswith("/"):
         raise line.mistake("Rules go on the lines below `%%yax`.")
+    if line.rest.isidentifier() and line.options.get("--grads", "") is None:
+        raise line.mistake(f"A function is joined to its option, as in `--grads={line.rest}`.")
     if line.rest.isidentifier():
         raise line.mistake(f"A call is needed here, with its arguments. For a Mox or a result write `-m {line.rest}`.")
     if line.rest and "-m" in line.options:
@@ -118,18 +127,30 @@ def _obstacle(before: Subject, after: Subject) -> str | None:
     return before.obstacle()
 
 
-def _run(before: Subject, after: Subject, report: Report, begin: Callable[[str], None]) -> tuple[Any, Any, Report]:
+def _run(
+    before: Subject, after: Subject, report: Report, grads: Grads, begin: Callable[[str], None]
+) -> tuple[Any, Any, Report]:
     """The edited model's output, the original's, and the report with what was measured."""
-    old, new = (comparison.Measured(subject.mox, subject.arguments()) for subject in (before, after))
+    gradients: list[Figures | None] = [None, None]
+    if grads:  # first, so that its memory is free again when the outputs come
+        gradients = [*_gradients(before, after, grads, begin)]
+    old, new = (comparison.Measured(flat(subject.mox, subject.arguments())) for subject in (before, after))
     comparison.run_both(old, new, begin)
     report = replace(
         report,
         device=comparison.describe_devices(new.devices or old.devices),
-        before=_figures(before.mox, old),
-        after=_figures(after.mox, new),
+        before=_figures(before.mox, old)._replace(gradient=gradients[0]),
+        after=_figures(after.mox, new)._replace(gradient=gradients[1]),
         difference=comparison.difference_of(old, new),
     )
     return new.output, old.output, report
+
+
+def _gradients(before: Subject, after: Subject, grads: Grads, begin: Callable[[str], None]) -> list[Figures]:
+    old, new = (comparison.Measured(comparison.flat_gradient(s.mox, s.arguments(), grads)) for s in (before, after))
+    comparison.run_both(old, new, begin, "gradient")
+    pairs = (before.mox, old), (after.mox, new)
+    return [_figures(*pair)._replace(flops=None, flops_at_least=None) for pair in pairs]
 
 
 def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: bool) -> Script:
@@ -150,8 +171,13 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str) -> str:
 
 def _figures(mox: Mox, run: comparison.Measured | None = None) -> Figures:
     figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"), flops_at_least=mox.attrs.get("flops_at_least"))
+    figures = figures._replace(weight_bytes=sum(w.size * w.symbol.value.dtype.itemsize for w in mox.weights))
     if run is None:
         return figures
     return figures._replace(
-        time=run.time, time_noise=run.time_noise, peak_memory=run.peak_memory, out_of_memory=run.is_out_of_memory
+        time=run.time,
+        time_noise=run.time_noise,
+        peak_memory=run.peak_memory,
+        out_of_memory=run.is_out_of_memory,
+        compile_time=run.compile_time,
     )

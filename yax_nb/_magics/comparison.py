@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from yax_nb._magics.core import Call, flat, is_array
-from yax_nb._tree.nodes import Mox
+from yax_nb._analyse.calls import Grads
+from yax_nb._analyse.gradients import pullback, trained
+from yax_nb._errors import YaxError
+from yax_nb._magics.core import Call, Flat, flat, is_array, traced_for
+from yax_nb._trace.recording import recording_of
+from yax_nb._tree.nodes import Mox, has_backward_pass
 from yax_nb._tree.symbols import describe
 
 STAGES = 3
@@ -27,11 +31,33 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()
 
 
-class Measured:
-    """One model, compiled and timed."""
+def flat_gradient(mox: Mox, call: Call, grads: Grads) -> Flat:
+    """By the params. Of an output that is no scalar, the gradient of half its squared norm."""
+    recording = recording_of(traced_for(mox, call))
+    if has_backward_pass(recording.mox):
+        raise YaxError("This call has a backward pass of its own, which the report measures. Leave out `--grads`.")
 
-    def __init__(self, mox: Mox, call: Call) -> None:
-        self.function = flat(mox, call)
+    def gradient(consts: list[Any], *arrays: Any) -> list[Any]:
+        results, pull = pullback(recording, recording.plain, grads, [*consts, *arrays])
+        if not results or not trained(recording):
+            raise YaxError(
+                "`--grads` needs a call with float weights and a float result. Trace the loss or the logits."
+            )
+        # With constant cotangents, XLA would leave out a part of the forward pass.
+        return [
+            pull([jnp.conj(x) if x.shape else jnp.ones_like(x) for x in results]),
+            [x for x in results if not x.shape],
+        ]
+
+    return flat(mox, call)._replace(jitted=jax.jit(gradient), finish=lambda _: None)
+
+
+class Measured:
+    """One program, compiled and timed."""
+
+    def __init__(self, function: Flat) -> None:
+        self.function = function
+        self.compile_time: float | None = None
         self.output: Any = None
         self.peak_memory: int | None = None
         self.devices: set[Any] = set()
@@ -42,12 +68,16 @@ class Measured:
         with self._noting_out_of_memory():
             # Moved once, so that no time goes to transfers. What is on a device stays where it is.
             self.inputs = jax.tree.map(_on_device, self.function.inputs)
+            start = perf_counter()
             self.compiled = self.function.jitted.lower(*self.inputs).compile()
+            self.compile_time = perf_counter() - start
             if (sizes := self.compiled.memory_analysis()) is not None:
                 held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
                 self.peak_memory = held - sizes.alias_size_in_bytes
             results = jax.block_until_ready(self.compiled(*self.inputs))
-            self.devices = {d for result in results if isinstance(result, jax.Array) for d in result.devices()}
+            self.devices = {
+                d for result in jax.tree.leaves(results) if isinstance(result, jax.Array) for d in result.devices()
+            }
             self.output, self.has_run = self.function.finish(results), True
 
     def time_once(self) -> None:
@@ -81,10 +111,10 @@ def _on_device(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-def run_both(before: Measured, after: Measured, begin: Callable[[str], None]) -> None:
-    begin("compiling the edited model")
+def run_both(before: Measured, after: Measured, begin: Callable[[str], None], what: str = "model") -> None:
+    begin(f"compiling the edited {what}")
     after.start()
-    begin("compiling the original")
+    begin(f"compiling the original {what}")
     before.start()
     begin("timing")
     start = perf_counter()
@@ -118,6 +148,7 @@ class Difference(NamedTuple):
     mismatches: tuple[str, ...]  # what changed shape or dtype, came or went
     largest_finite: float | None = None  # as `largest`, over the elements that are finite in both
     not_finite: tuple[int, int] = (0, 0)  # elements of the whole original output, and of the edited one
+    relative: float | None = None  # the norm of the difference over the original's, of the floats finite in both
 
 
 def difference_of(before: Measured, after: Measured) -> Difference | None:
@@ -133,12 +164,16 @@ def difference_of(before: Measured, after: Measured) -> Difference | None:
 def compare(baseline: Any, output: Any) -> Difference:
     old, new = _by_place(baseline), _by_place(output)
     worst, gaps, spoiled, mismatches = Difference(None, 0.0, "", 0, ()), [], 0, []
+    errors, norms = [], []
     for place in {**old, **new}:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
             mismatches.append(f"{place} {_describe(one)} → {_describe(other)}".strip())
         if _has_values(one) and _has_values(other) and one.shape == other.shape and _is_key(one) == _is_key(other):
-            gap, finite_gap, scale, count = jax.device_get(_gap(one, other))
+            gap, finite_gap, scale, count, error, norm = jax.device_get(_gap(one, other))
+            if not _is_key(one) and jnp.issubdtype(one.dtype, jnp.inexact):
+                errors.append(float(error) * float(max(finite_gap, 0)))
+                norms.append(float(norm) * float(scale))
             gaps.append(float(gap))
             spoiled += int(count)
             if finite_gap >= 0 and (worst.largest_finite is None or finite_gap > worst.largest_finite):
@@ -149,6 +184,7 @@ def compare(baseline: Any, output: Any) -> Difference:
     largest = max(gaps, default=None)
     if largest == 0 and now and worst.largest_finite is None:
         largest = math.nan
+    worst = worst._replace(relative=math.hypot(*errors) / math.hypot(*norms) if any(norms) else None)
     return worst._replace(largest=largest, spoiled=spoiled, mismatches=tuple(mismatches), not_finite=(was, now))
 
 
@@ -191,5 +227,12 @@ def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, ...]:
             gap = jnp.maximum(gap, one != other)  # large integers that round to the same float
     finite = jnp.isfinite(a)
     largest = jnp.max(jnp.where(jnp.isnan(gap), jnp.inf, gap), initial=0)
-    finite_gap = jnp.max(jnp.where(finite & jnp.isfinite(b), gap, -1), initial=-1)  # -1 if there is no such pair
-    return largest, finite_gap, jnp.max(jnp.where(finite, jnp.abs(a), 0), initial=0), jnp.sum(finite & ~jnp.isfinite(b))
+    both = finite & jnp.isfinite(b)
+    finite_gap = jnp.max(jnp.where(both, gap, -1), initial=-1)  # -1 if there is no such pair
+    scale = jnp.max(jnp.where(finite, jnp.abs(a), 0), initial=0)
+    # Each in units of its largest element, or the squares might overflow.
+    error, norm = (
+        jnp.sqrt(jnp.sum(jnp.where(both & (x > 0), x / unit, 0) ** 2))
+        for x, unit in ((gap, finite_gap), (jnp.abs(a), scale))
+    )
+    return largest, finite_gap, scale, jnp.sum(finite & ~jnp.isfinite(b)), error, norm

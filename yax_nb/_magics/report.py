@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 MAX_CHANGES = 8  # rows of the diff
 MAX_MISMATCHES = 3
 NOTABLE = 0.02  # a smaller share of a cost gets no colour
+# A program is compiled once, so its noise is not measured: so many seconds, and this share of the shorter time.
+COMPILE_NOISE, COMPILE_SPREAD = 0.1, 0.25
 
 
 class Applied(NamedTuple):
@@ -38,6 +40,9 @@ class Figures(NamedTuple):
     peak_memory: int | None = None  # bytes on each device
     out_of_memory: bool = False
     flops_at_least: int | None = None  # where `flops` is not known
+    compile_time: float | None = None  # seconds, to lower and compile
+    weight_bytes: int = 0  # of all its variables as they are stored, each array once
+    gradient: "Figures | None" = None  # with `--grads`: its time, peak memory and compile time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,17 +86,16 @@ class Report:
         old, new = self.before, self.after
         rows = [
             _compared("parameters", old.num_params, new.num_params, "{:,}".format, is_cost=False),
+            _compared("weight bytes", old.weight_bytes, new.weight_bytes, size),
             _compared("FLOPs", old.flops, new.flops, count),
         ]
         for column, figures in enumerate((old, new), 1):
             if figures.flops_at_least:
-                rows[1][column] = Cell(f"≥{count(figures.flops_at_least)}")
+                rows[-1][column] = Cell(f"≥{count(figures.flops_at_least)}")
         if not self.why_not_run:
-            times = _compared("time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise))
-            for column, figures in enumerate((old, new), 1):
-                if figures.out_of_memory:
-                    times[column] = Cell("out of memory", "bad")
-            rows += [times, _compared("peak memory", old.peak_memory, new.peak_memory, size)]
+            rows += _measured("", old, new)
+        if old.gradient and new.gradient:
+            rows += _measured("gradient's ", old.gradient, new.gradient)
         return Grid(("", "original", "edited", "change"), "<>>>", rows)
 
     def _summary(self) -> Grid:
@@ -106,7 +110,7 @@ class Report:
     def _output(self) -> list[Cell]:
         if self.difference is None:
             return [] if self.why_not_run else [self._not_compared()]
-        largest, scale, place, _, mismatches, finite_gap, not_finite = self.difference
+        largest, scale, place, _, mismatches, finite_gap, not_finite, relative = self.difference
         cells = self._not_finite(self.difference)
         cells += [Cell(legible(text, 120), "code") for text in mismatches[:MAX_MISMATCHES]]
         if len(mismatches) > MAX_MISMATCHES:
@@ -116,6 +120,7 @@ class Report:
             return cells if mismatches else [Cell("not compared: the function returns no array")]
         if finite_gap:
             cells.append(Cell(f"differs by up to {finite_gap:.3g}{where}, where values reach {scale:.3g}"))
+            cells += [Cell(f"relative error {relative:.2g}")] if relative else []
         elif any(not_finite):
             cells.append(Cell("equal where both are finite" if finite_gap == 0 else "no value is finite in both"))
         else:
@@ -154,6 +159,19 @@ class Report:
 
 def _one_line(text: str) -> str:
     return legible(" ".join(line.strip() for line in text.split("\n")), 90)
+
+
+def _measured(what: str, old: Figures, new: Figures) -> list[list[Cell]]:
+    times = _compared(f"{what}time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise))
+    for column, figures in enumerate((old, new), 1):
+        if figures.out_of_memory:
+            times[column] = Cell("out of memory", "bad")
+    noise = COMPILE_NOISE + COMPILE_SPREAD * min(old.compile_time or 0, new.compile_time or 0)
+    return [
+        times,
+        _compared(f"{what}peak memory", old.peak_memory, new.peak_memory, size),
+        _compared(f"{what}compile time", old.compile_time, new.compile_time, _duration, noise=noise),
+    ]
 
 
 def _compared(

@@ -1,4 +1,4 @@
-"""A column of `stats`, `profile` or `sweep`, spread over the rows of the tree."""
+"""A column of `stats`, `profile`, `memory` or `sweep`, spread over the rows of the tree."""
 
 import math
 from bisect import bisect_left
@@ -7,15 +7,16 @@ from typing import Any
 
 import pandas as pd
 
+from yax_nb._analyse.memory import OWN_PARAM_BYTES
 from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
 from yax_nb._tree import text
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.outline import Entry, Index
-from yax_nb._views.rows import legible
+from yax_nb._views.rows import legible, size
 
-DEFAULT_COLUMNS = ("time", "change", "std")
-_ADDITIVE = frozenset({"time", "share"})  # a row of `profile` leaves out the modules inside
+DEFAULT_COLUMNS = ("time", "saved_bytes", "change", "std")
+_ADDITIVE = frozenset({"time", "share", "saved_bytes"})  # a row of `profile` or `memory` leaves out the modules inside
 _LABELS = ("iteration", "phase")
 
 
@@ -38,6 +39,8 @@ def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
 def format_value(value: Any, column: str) -> str:
     if value is None or value is pd.NA:
         return ""
+    if column in ("saved_bytes", "param_bytes") and isinstance(value, int | float) and 0 <= value < math.inf:
+        return size(round(value))
     if not isinstance(value, float) or not math.isfinite(value):
         return legible(value, 24)
     if column == "time":
@@ -54,11 +57,12 @@ def _severity(value: float) -> float:
 
 
 class Heat:
-    """Times add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
+    """Times and bytes add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
 
     def __init__(self, frame: pd.DataFrame, column: str, index: Index) -> None:
         self._frame, self._column, self._index = frame, column, index
-        self._adds = column in _ADDITIVE
+        # In a `table`, a module's `param_bytes` has those of the modules inside already.
+        self._adds = column in _ADDITIVE or (column == "param_bytes" and frame.attrs.get(OWN_PARAM_BYTES, False))
         self._positions: dict[Expr | None, list[int]] = defaultdict(list)
         known = document_of(index.root._root).by_xpath
         for position, xpath in enumerate(frame["xpath"]):

@@ -1,0 +1,157 @@
+"""`memory`: the bytes of weights, and of values that are kept for the backward pass, by module."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from yax_nb._analyse.calls import Grads, check_grads
+from yax_nb._analyse.gradients import pullback
+from yax_nb._errors import YaxError
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._query.stamps import stamp
+from yax_nb._trace.folding.grouping import is_backward
+from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.frames import Frame
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
+from yax_nb._tree.symbols import describe, path_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+OWN_PARAM_BYTES = "yax_nb.own_param_bytes"  # among a table's `attrs`, if that column leaves out the modules inside
+
+
+def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
+    """As `jax.ad_checkpoint.print_saved_residuals`, but a table by module. It needs no weights and runs nothing.
+
+    Gives a row for each module call, largest first. `saved_bytes` is what the forward pass keeps because that
+    module's backward pass reads it, and `largest` is the largest such value. Like `param_bytes` it leaves out the
+    modules inside, so each column adds up to the whole. It is not the peak: XLA fuses some of these values away.
+
+    The gradient is that of the output by the params, or of `grads(output)` if that is a function. A traced training
+    step has its own. With `grads=False` only the weights are counted.
+
+    >>> table = yax.memory(mox).set_index("path")
+    >>> table.loc["layers_2", ["param_bytes", "saved_bytes", "largest"]].tolist()
+    [72, 96, 'float32[3,8]']
+    """
+    import pandas as pd
+
+    recording = recording_of(mox)
+    check_grads(grads)
+    calls = [node for node in walk(mox) if node.tag == "module_call" and node._setting.phase == "forward"]
+    owners = {place_of(node).frame: node for node in reversed(calls)}
+    saved: dict[Expr, list[Any]] = defaultdict(list)
+    for aval, reader in _saved(_with_backward_pass(recording, grads), recording.frames) if grads else ():
+        lineage = reader.lineage() if reader else ()
+        saved[next((owners[frame] for frame in lineage if frame in owners), mox)].append(aval)
+
+    weights = _own_param_bytes(calls)
+    totals = {node: sum(map(_bytes, saved[node])) for node in calls}
+    rows = sorted(calls, key=lambda node: (-totals[node], -weights[node]))
+    table = pd.DataFrame(
+        {
+            "path": [path_text(node._setting.path) for node in rows],
+            "type": [kind_of(node) if node.parent else None for node in rows],
+            "name": [node.name for node in rows],
+            "param_bytes": [weights[node] for node in rows],
+            "saved_bytes": [totals[node] for node in rows],
+            "share": [totals[node] / whole for whole in [sum(totals.values()) or 1] for node in rows],
+            "largest": [describe(max(saved[node], key=_bytes)) if saved[node] else None for node in rows],
+            "xpath": [node.xpath for node in rows],
+        }
+    )
+    table.attrs[OWN_PARAM_BYTES] = True
+    return stamp(table if grads else table.drop(columns=["saved_bytes", "share", "largest"]), mox)
+
+
+def _bytes(aval: Any) -> int:
+    return math.prod(aval.shape) * aval.dtype.itemsize
+
+
+def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
+    """Each weight counts once: for the first call of the innermost module that holds it."""
+    sizes, seen = dict.fromkeys(calls, 0), set()
+    for node in sorted(calls, key=lambda node: (-len(node._setting.path), node._helper, node.parent is None)):
+        for weight in node._held():
+            if weight.is_counted and weight.identity not in seen:
+                seen.add(weight.identity)
+                sizes[node] += _bytes(weight.symbol.value)
+    return sizes
+
+
+def _with_backward_pass(recording: Recording, grads: Grads) -> Any:
+    """A jaxpr whose equations have the scopes of the recording's frames."""
+    jaxpr = recording.body.jaxpr
+    if has_backward_pass(recording.mox):
+        if callable(grads):
+            raise YaxError("This trace has a backward pass of its own, which `memory` describes. Leave out `grads`.")
+        return jaxpr
+
+    def gradient(inputs: list[Any]) -> Any:
+        results, pull = pullback(recording, jaxpr, grads, inputs)
+        return pull([cotangent_p.bind(aval=jax.typeof(x).to_ct_aval()) for x in results])
+
+    try:
+        return compat.body_of(jax.make_jaxpr(gradient)([var.aval for var in (*jaxpr.constvars, *jaxpr.invars)])).jaxpr
+    except Exception as error:
+        error.add_note("`memory` differentiates the traced call. To count its weights alone, pass `grads=False`.")
+        raise
+
+
+# Stands for the cotangent of a result, which comes from outside and is not saved.
+cotangent_p = core.Primitive("yax_cotangent")
+cotangent_p.def_abstract_eval(lambda *, aval: aval)
+
+
+class _Saved(NamedTuple):
+    aval: Any
+    reader: Frame | None
+
+
+def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None) -> Iterator[_Saved]:
+    """The values that the forward pass makes and the backward pass reads, each with its last reader."""
+    made: dict[Any, Any] = {}  # a value, or a marker's alias of it -> that value
+    readers: dict[Any, tuple[Any, int]] = {}
+    for eqn in jaxpr.eqns:
+        operands = [(made.get(atom), at) for at, atom in enumerate(eqn.invars) if isinstance(atom, core.Var)]
+        if eqn.primitive is marker_p:
+            made.update((eqn.outvars[0], value) for value, at in operands[:1] if not at)
+        elif is_backward(eqn):
+            readers.update((value, (eqn, at)) for value, at in operands if value is not None)
+        elif eqn.primitive is not cotangent_p:
+            made.update(zip(eqn.outvars, eqn.outvars))
+            # A traced step may differentiate inside a `jit` or a loop. Of a `cond` only one branch runs.
+            inside = [list(_saved(body.jaxpr, frames, _frame(eqn, frames) or around)) for body in compat.bodies(eqn)]
+            yield from max(inside, key=lambda found: sum(_bytes(each.aval) for each in found), default=())
+    for value, (eqn, at) in readers.items():
+        yield _Saved(value.aval, _reader(eqn, at, frames) or around)
+
+
+def _frame(eqn: Any, frames: Mapping[str, Frame]) -> Frame | None:
+    return next(
+        (frames[entry.name] for entry in reversed(eqn.source_info.name_stack.stack) if entry.name in frames), None
+    )
+
+
+def _reader(eqn: Any, operand: int, frames: Mapping[str, Frame]) -> Frame | None:
+    """The innermost frame in which the equation uses that operand."""
+    for body, given in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
+        if compat.tag_of(eqn) == "remat":
+            # What it keeps is for computing all of it again, and not for whichever step comes first.
+            lineages = [list(frame.lineage()) for each in body.jaxpr.eqns if (frame := _frame(each, frames))]
+            common = [frame for frame in lineages[0] if all(frame in each for each in lineages)] if lineages else []
+            return next(iter(common), _frame(eqn, frames))
+        if given is not None and operand in given:
+            var = body.jaxpr.invars[given.index(operand)]
+            uses = ((each, at) for each in reversed(body.jaxpr.eqns) for at, x in enumerate(each.invars) if x is var)
+            if (use := next(uses, None)) and (frame := _reader(*use, frames)):
+                return frame
+    return _frame(eqn, frames)
