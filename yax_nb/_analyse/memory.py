@@ -38,9 +38,8 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
     The gradient is that of the output by the params, or of `grads(output)` if that is a function. A traced training
     step has its own. With `grads=False` only the weights are counted.
 
-    >>> table = yax.memory(mox).set_index("path")
-    >>> table.loc["layers_2", ["param_bytes", "saved_bytes", "largest"]].tolist()
-    [72, 96, 'float32[3,8]']
+    >>> yax.memory(mox).head(1)[["path", "param_bytes", "saved_bytes", "largest"]].values.tolist()
+    [['layers_2', 72, 96, 'float32[3,8]']]
     """
     import pandas as pd
 

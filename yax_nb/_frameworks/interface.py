@@ -68,6 +68,14 @@ class Model:
         return self.location is None
 
 
+class Stacker(Protocol):
+    """Takes the arrays of a stack of layers apart, and puts them together."""
+
+    def unstack(self, stack: Any) -> Sequence[Any]: ...
+
+    def stack(self, layers: Sequence[Any]) -> Any: ...
+
+
 class Host:
     """A method of a live module, about to be called."""
 
@@ -126,6 +134,10 @@ class Host:
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[["Host"], Any]) -> Any:
         """Calls `then` on a twin whose params, its submodules' too, went through `fn`."""
+        raise NotImplementedError
+
+    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[["Host"], Any]) -> Any:
+        """Calls `then` on a twin in which each of these parts has its layer of what the first holds for all."""
         raise NotImplementedError
 
     def replaced(self, module: Any, name: str | None, method: str) -> "Host":
@@ -187,8 +199,8 @@ class Objects(Protocol):
 class Framework:
     """One library of modules. A framework implements what concerns it, and the defaults say that it has none.
 
-    All write "Modules and calls", `settings` and `adapter`. One with mutable objects writes "State". Then each
-    writes one of the last two sections.
+    All write "Modules and calls", "Stacks of layers", `settings` and `adapter`. One with mutable objects writes
+    "State". Then each writes one of the last two sections.
     """
 
     name: str
@@ -305,6 +317,24 @@ class Framework:
     def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
         """Undoes `parts`."""
         raise NotImplementedError
+
+    # Stacks of layers
+
+    def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        """Of a module or a container of weights, each with its key. None for an array, a box or a variable."""
+        raise NotImplementedError
+
+    def is_added(self, value: Any) -> bool:
+        """Whether it is a module that an edit has put into a model."""
+        return False
+
+    def with_axis(self, holder: Any, axis: int) -> Any:
+        """A box or variable whose array has gained this axis, with its axis names to match."""
+        return holder
+
+    def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
+        """Copies of stacked weights or modules, whose leaves went through `take` and so lost this axis."""
+        return jax.tree.map(take, parts)
 
     # Weights in dicts
 

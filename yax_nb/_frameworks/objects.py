@@ -9,13 +9,26 @@ import inspect
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from yax_nb._errors import EditError, TraceError, warn
-from yax_nb._frameworks.interface import Args, Framework, Home, Host, Kwargs, Model, listener, listening
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import (
+    Args,
+    Framework,
+    Home,
+    Host,
+    Kwargs,
+    Model,
+    Stacker,
+    homes_below,
+    listener,
+    listening,
+)
 from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.stacks import layers_of
 from yax_nb._frameworks.statics import Detached
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -215,6 +228,9 @@ class ObjectFramework(Framework):
     def is_fixed(self, name: str, has_parts: bool) -> bool:
         return name.endswith((*self.built_from, "param_dtype")) or (has_parts and name in ("dtype", "precision"))
 
+    def is_added(self, value: Any) -> bool:
+        return self.is_module(value) and (self.tag_of(value) or Tag()).is_added
+
     def homes(self, model: Any) -> Iterator[Home]:
         return (home for module in self.modules(model) for home in (self.tag_of(module) or Tag()).homes)
 
@@ -246,6 +262,18 @@ class ObjectHost(Host):
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         return self.function.__get__(self.module, type(self.module))(*args, **kwargs)
+
+    def layers(self, run: Sequence[KeyPath], stacker: Stacker) -> list[dict[KeyPath, Any]]:
+        """What each of these parts lacks, by the path in it. A module that only the first has is copied for all."""
+
+        def own(path: KeyPath, part: Any) -> Any:
+            if not self.framework.is_module(part):
+                return part
+            moved = self.framework.rehome(part, lambda below, _: homes_below(self.homes, (*path, *below)))
+            return self.followed(moved, (*self.path, *path))
+
+        layers = layers_of(self.framework, [paths.read(self.module, block) for block in run], stacker.unstack)
+        return [{path: own((*block, *path), x) for path, x in layer.items()} for block, layer in zip(run, layers)]
 
     def replaced(self, module: Any, name: str | None, method: str) -> Host:
         """A module is its weights, so `migrate` has put the replacement in already."""

@@ -1,6 +1,6 @@
 """Equinox: a model is an immutable pytree, and its state is passed in and out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -39,6 +39,12 @@ class _Equinox(EquinoxCalls):
 
     def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
         return LoRA(**arrays)
+
+    def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        if jax.tree_util.all_leaves([value]):
+            return None
+        keyed = () if is_index(value) else jax.tree.leaves_with_path(value, is_leaf=lambda part: part is not value)
+        return [(plain_keys(keys)[0], part) for keys, part in keyed]
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         fields = {

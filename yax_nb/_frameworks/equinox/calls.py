@@ -1,7 +1,7 @@
 """Following the calls of Equinox modules, on copies whose pytree structure holds their tags."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._errors import YaxError
-from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, homes_below, listener
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, Stacker, homes_below, listener
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
@@ -177,6 +178,11 @@ class _EquinoxHost(ObjectHost):
 
     def with_fields(self, fields: Mapping[str, Any]) -> Host:
         return self.framework.host(self.framework.copy(self.module, self.tag, fields), self.method, self.tag)
+
+    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
+        layers = zip(run, self.layers(run, stacker))
+        twin = paths.rewrite(self.module, {(*block, *path): x for block, layer in layers for path, x in layer.items()})
+        return then(self.framework.host(twin, self.method, self.tag))
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
         def mapped(keys: Any, leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -103,6 +103,15 @@ class _Linen(Framework):
 
     def assemble(self, cls: Any, parts: dict[str, Any]) -> Any:
         return cls(**parts, parent=None) if issubclass(cls, nn.Module) else cls(parts["items"])
+
+    def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        return value.items() if isinstance(value, Mapping) else None
+
+    def with_axis(self, holder: Any, axis: int) -> Any:
+        return meta.add_axis(holder, axis, {meta.PARTITION_NAME: None})
+
+    def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
+        return meta.remove_axis(jax.tree.map(take, parts), axis, {meta.PARTITION_NAME: None})
 
     def is_box(self, value: Any) -> bool:
         return isinstance(value, meta.AxisMetadata)

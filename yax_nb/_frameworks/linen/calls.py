@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +15,21 @@ from jax.extend import source_info_util
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import DROP, Args, Framework, Held, Host, Kwargs, Listener, Model, listener, listening
+from yax_nb._frameworks.interface import (
+    DROP,
+    Args,
+    Framework,
+    Held,
+    Host,
+    Kwargs,
+    Listener,
+    Model,
+    Stacker,
+    listener,
+    listening,
+)
 from yax_nb._frameworks.linen.params import ShapeChecks
+from yax_nb._frameworks.linen.stacks import unstacking
 from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, rebound
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import frameworks
@@ -301,6 +314,14 @@ class _LinenHost(Host):
         with _running_twin():
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             return lifted(self.module if self._is_helper() else rebound(self.module))
+
+    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
+        def call(module: Any) -> Any:
+            with unstacking(self.model.framework, module, run, stacker):
+                return then(self._twin(module))
+
+        with _running_twin():
+            return nn.map_variables(call, True, mutable=True)(rebound(self.module))
 
     def replaced(self, module: Any, name: str | None, method: str) -> "_LinenHost":
         scope = self.module.scope

@@ -1,6 +1,6 @@
 """Flax NNX: a model is a graph of mutable objects, and calls change their variables in place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import flax
@@ -11,7 +11,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Home, Host, Kwargs, Objects, Store, listener
 from yax_nb._frameworks.nnx import weights
 from yax_nb._frameworks.nnx.calls import NnxCalls, NnxNotes
-from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, nodes
+from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, nodes, parts_of
 from yax_nb._frameworks.nnx.state import Copies, Watch
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
@@ -48,6 +48,18 @@ class _Nnx(NnxCalls):
 
     def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
         return weights.adapter(arrays, names, kernel)
+
+    def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        is_leaf = isinstance(value, nnx.Variable) or (not is_object(value) and jax.tree_util.all_leaves([value]))
+        return None if is_leaf else parts_of(value)
+
+    def with_axis(self, holder: Any, axis: int) -> Any:
+        return weights.rename_axes(holder, lambda names: (*names[:axis], None, *names[axis:]))
+
+    def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
+        graphdef, state = nnx.split(parts, graph=True)
+        layer = nnx.merge(graphdef, jax.tree.map(take, state), copy=True)
+        return weights.rename_axes(layer, lambda names: (*names[:axis], *names[axis + 1 :]))
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         return weights.rewrite_model(model, changes)

@@ -2,15 +2,16 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, listening
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
@@ -139,6 +140,10 @@ class _NnxHost(ObjectHost):
         twin = copy.copy(self)
         twin.overrides = {**self.overrides, **fields}
         return twin
+
+    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
+        with unstacking(self, run, stacker):
+            return then(self)
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
         def mapped(holder: Any, name: str, value: Any) -> Any:

@@ -125,7 +125,7 @@ def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
 
     def visit(path: KeyPath, node: Any) -> None:
         seen.add(id(node))
-        for key, part in _parts(node):
+        for key, part in parts_of(node):
             if type(part) not in _SETTINGS and id(part) not in seen:
                 visit((*path, key), part)
         if isinstance(node, kind):
@@ -135,7 +135,7 @@ def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
     return found
 
 
-def _parts(node: Any) -> list[tuple[Any, Any]]:
+def parts_of(node: Any) -> list[tuple[Any, Any]]:
     if is_object(node):
         parts = (
             [item for item in attributes(node).items() if type(item[1]) not in _SETTINGS]

@@ -1,6 +1,6 @@
 """The weights of NNX models, which are the model objects themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -42,9 +42,15 @@ def name_stack_axes(module: Any, near: Any, stack: Stack) -> None:
     """As `transform_metadata` would have, with the names that the old weights have there."""
     named = filter(None, (axis_names(param) for _, param in nodes(near, nnx.Param)))
     names = padded(next(named, ()), max(stack.axes) + 1)
-    for _, variable in nodes(module, nnx.Variable):
+    rename_axes(module, lambda own: stack.insert(own, [names[axis] for axis in stack.axes]))
+
+
+def rename_axes(tree: Any, fn: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Any:
+    """In place, for each variable that has axis names."""
+    for _, variable in nodes(tree, nnx.Variable):
         if key := _names_key(variable):
-            variable.set_metadata(**{key: stack.insert(axis_names(variable), [names[axis] for axis in stack.axes])})
+            variable.set_metadata(**{key: fn(tuple(axis_names(variable)))})
+    return tree
 
 
 def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
@@ -61,12 +67,14 @@ def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         old = olds.get(path)
         if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
             old.set_raw_value(value.get_raw_value())
+            if key := _names_key(value):
+                old.set_metadata(**{key: axis_names(value)})
         elif id(old) not in swaps:
-            _set(model, path, value)
+            set_at(model, path, value)
     return model
 
 
-def _set(model: Any, path: KeyPath, value: Any) -> None:
+def set_at(model: Any, path: KeyPath, value: Any) -> None:
     depth = max(n for n in range(len(path)) if is_object(paths.read(model, path[:n])))
     holder, name, below = paths.read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
     if below:

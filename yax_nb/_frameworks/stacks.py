@@ -1,0 +1,53 @@
+"""Like modules whose weights are stacked in the first of them. The others keep their settings, and no weight."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Framework
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._tree.symbols import KeyPath
+
+
+def holders(framework: Framework, tree: Any, other: Any = None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The arrays in `tree`, or their boxes or variables, under each of their paths. Not those that `other` shares."""
+    parts = framework.children(tree)
+    if tree is other and not is_array(tree) and not isinstance(tree, dict) and not framework.is_box(tree):
+        return
+    if parts is None and any(map(is_array, jax.tree.leaves(tree))):
+        yield path, tree
+    for key, part in parts or ():
+        yield from holders(framework, part, paths.read(other, (key,)), (*path, key))
+
+
+def stacked_parts(framework: Framework, first: Any, other: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """What `first` holds for both: the weights that `other` lacks, and the modules that edits have put in since."""
+    parts = framework.children(first)
+    if first is other:
+        return {}
+    if framework.is_added(first) and not (framework.is_added(other) and type(first).__name__ == type(other).__name__):
+        return {path: first}
+    if other is None and (parts is None or not isinstance(first, dict)):
+        return {path: first} if any(holders(framework, first)) else {}
+    below = (stacked_parts(framework, part, paths.read(other, (key,)), (*path, key)) for key, part in parts or ())
+    return {at: part for each in below for at, part in each.items()}
+
+
+def layers_of(
+    framework: Framework, blocks: Sequence[Any], unstack: Callable[[Any], Sequence[Any]], axis: int = 0
+) -> list[dict[KeyPath, Any]]:
+    """For each block, its own layer of each stacked part."""
+    parts = stacked_parts(framework, blocks[0], blocks[1])
+    slices: dict[int, Sequence[Any]] = {}
+
+    def take(index: int, array: Any) -> Any:
+        if is_array(array) and id(array) not in slices:
+            slices[id(array)] = unstack(array)
+        return slices[id(array)][index] if is_array(array) else array
+
+    values = list(parts.values())
+    layers = (framework.one_layer(values, functools.partial(take, index), axis) for index in range(len(blocks)))
+    return [dict(zip(parts, layer)) for layer in layers]

@@ -1,0 +1,208 @@
+"""`roll`: finds the runs of blocks in a selection, and plans the stacking of their weights."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+from yax_nb._edit.draft import Draft, instance_of
+from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.storage import Storage, stored_operands, views_of
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.stacks import holders
+from yax_nb._recipes.rolling import LABEL, Rolled, Rolling, Run
+from yax_nb._recipes.stacking import Stacked
+from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.frames import Action, Anchor
+from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
+
+
+def roll() -> Recipe:
+    """As writing the loop with `lax.scan`: the selected run of like blocks is compiled once, however long it is.
+
+    `migrate` stacks their weights under the first block's name, and `merge` takes them apart again. Values,
+    gradients, random numbers and state stay as they were. Blocks that differ are refused, with the difference.
+
+    >>> import flax.linen as nn
+    >>> deep = nn.Sequential([nn.Dense(4) for _ in range(3)])
+    >>> weights = deep.init(jax.random.key(0), x)
+    >>> rolled = yax.sub("//Dense", yax.roll(), yax.make_mox(deep.apply)(weights, x))
+    >>> jax.tree.map(jnp.shape, yax.migrate(rolled, weights))
+    {'params': {'layers_0': {'bias': (3, 4), 'kernel': (3, 4, 4)}}}
+    """
+    return _Roll()
+
+
+class _Roll(Recipe):
+    label = LABEL
+
+    def action(self, node: Expr, draft: Draft) -> Action:
+        if draft.plan.edit.iterations is not None:
+            raise EditError(
+                "`roll` stacks the weights for all iterations, so it takes no `iterations`. Leave that out."
+            )
+        runs = draft.once(_Roll, lambda: _Runs(draft))
+        runs.add(require_module(node, LABEL))
+        return runs.action
+
+
+class _Runs:
+    """Sorts the matches, which come in the order of their calls, into runs."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.action = draft, Rolled()
+        self._blocks: dict[Hashable, Mox] = {}  # the first call of each
+        self._latest: dict[Mox, tuple[Mox, Run, list[Stacked]]] = {}  # by the call that holds the run
+        self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)
+        for module in draft.modules:
+            self._instances[module_frame(module).names[0].general].add(instance_of(module))
+        self._users: dict[Any, list[Expr]] = defaultdict(list)
+        for node in draft.nodes:
+            for symbol in stored_operands(node):
+                self._users[symbol].append(node)
+
+    def add(self, node: Mox) -> None:
+        holder = _holder(node)
+        for outer in (each for each in node._ancestry[1:] if is_module(each) and instance_of(each) in self._blocks):
+            if outer._setting.path != node._setting.path:
+                raise EditError(f"{node.xpath} lies in {outer.xpath}, which is selected too. Roll one, then the other.")
+        path = node._setting.path[len(holder._setting.path) :]
+        rolling = self._rolling(holder)
+        is_known = instance_of(node) in self._blocks
+        self._blocks.setdefault(instance_of(node), node)
+        previous, run, stacks = self._latest.get(holder) or (None, Run([]), [])
+        if path in run.blocks:  # called again
+            self._latest[holder] = previous if previous in node._ancestry else node, run, stacks
+            return
+        gap = _gap(previous, node) if previous else None
+        if previous is None or gap:
+            run.alone = run.alone or gap
+            run, stacks = Run([], gap), [] if is_known else self._stacks(node, holder)
+            self.draft.plan.fresh += stacks
+            self.action.stacks += stacks
+            rolling.add(run)
+        run.blocks.append(path)
+        self._latest[holder] = node, run, stacks
+        if not is_known:
+            self._add_weights(node, holder, stacks)
+
+    def _rolling(self, holder: Mox) -> Rolling:
+        """The action at the call that holds a run: at all such calls, unless some are on other weights."""
+        name, plan = module_frame(holder).names[0], self.draft.plan
+        is_shared = len(self._instances[name.general]) > 1
+        plan.by_call |= is_shared
+        action = plan.actions.setdefault(Anchor(name.exact if is_shared else name.general), Rolling())
+        assert isinstance(action, Rolling)
+        return action
+
+    def _places(self, node: Mox) -> dict[KeyPath, KeyPath]:
+        """Where each collection of its weights is among the arguments, by where that collection starts."""
+        storage = Storage.of(node, self.draft)
+        own = storage.own_path(node._setting.path)
+        given = {w.collection for w in node._held() if w.argument or w.collection == "params"}
+        places = () if module_frame(node).top.initializes else (storage.place(name, own) for name in sorted(given))
+        return {place[: -len(own)]: place for place in places}
+
+    def _stacks(self, node: Mox, holder: Mox) -> list[Stacked]:
+        framework = module_frame(node).model.framework
+        return [Stacked(framework, _stack_axis(node, holder), []) for _ in self._places(node)]
+
+    def _add_weights(self, node: Mox, holder: Mox, stacks: list[Stacked]) -> None:
+        self._require_unused_outside(node, holder)
+        places, arguments = list(self._places(node).values()), self.draft.arguments
+        if len(places) != len(stacks):
+            raise _unlike(node, "It has other collections of variables than the block before")
+        for place, stack in zip(places, stacks):
+            stack.blocks.append(place)
+            if len(stack.blocks) == 1:
+                continue
+            pair = paths.read(arguments, stack.blocks[0]), paths.read(arguments, place)
+            ours, theirs = (dict(holders(stack.framework, *each)) for each in (pair, pair[::-1]))
+            for path in (*ours, *theirs, *stack.below):
+                forms = [jax.tree.map(describe, each.get(path)) for each in (ours, theirs)]
+                if path not in ours or jax.tree.flatten(forms[0]) != jax.tree.flatten(forms[1]):
+                    first, own = (", ".join(jax.tree.leaves(form)) or "missing" for form in forms)
+                    own = "boxed otherwise" if own == first else own
+                    raise _unlike(node, f"Its {path_text(path)} is {own}, and that of the first block is {first}")
+            stack.below = list(ours)
+            self.draft.plan.dropped += [(*place, *path) for path in ours]
+
+    def _require_unused_outside(self, node: Mox, holder: Mox) -> None:
+        """Only the call that holds the blocks sees their weights apart."""
+        general = module_frame(holder).names[0].general
+        for weight in node._held() if not module_frame(node).top.initializes else ():
+            for user in self._users[weight.symbol] if weight.collection != "rngs" else ():
+                context = place_of(user).context
+                modules = [frame for frame in context.frames if frame.kind == "module"]
+                is_update = self.draft.is_differentiated and not modules and "jvp" not in context.between
+                if not is_update and all(frame.names[0].general != general for frame in modules):
+                    raise EditError(
+                        f"{path_text(weight.path)} is also used outside the module that runs the blocks, at "
+                        f"{user.xpath}, which would get the whole stack. Leave that block out, or roll a trace of "
+                        "the model alone and write that use for the stacked weights."
+                    )
+
+
+def _stack_axis(node: Mox, holder: Mox) -> int:
+    """The stored axis that is the first to the holder's code: scans and vmaps around that take theirs away."""
+    if not _lifts(holder):
+        return 0
+    seen: dict[Hashable, tuple[int, ...] | None] = {}
+    for each in (each for each in walk(node) if isinstance(each, Mox) and _lifts(each) == _lifts(holder)):
+        for view in (view for view in views_of(each) if view.weight.path[:-1] == each._setting.path):
+            seen.setdefault(view.weight[:2], view.stack_axes)
+    axes = next(iter(seen.values()), None if node._held() else ())
+    if axes is None or set(seen.values()) - {tuple(range(len(axes)))}:
+        raise EditError(
+            f"{node.xpath} runs inside a `scan` or `vmap`, and its variables are not all stacked for that along their "
+            "first axes, so there is no place for another. Roll a trace of the module that holds it."
+        )
+    return len(axes)
+
+
+def _lifts(node: Expr) -> int:
+    return sum(name in ("scan", "vmap") for name in node._setting.transforms)
+
+
+def _holder(node: Mox) -> Mox:
+    """The innermost call of a module that has the block among its parts."""
+    frame = module_frame(node)
+    for outer in reversed(node._ancestry):
+        if isinstance(outer, Mox) and is_module(outer) and module_frame(outer).model is frame.model:
+            path = outer._setting.path
+            if path != frame.path and starts_with(frame.path, path):
+                return outer
+    raise EditError(
+        f"`roll` works on blocks that one module holds and calls in turn, and no module calls {node.xpath}. Select "
+        "the blocks themselves, and trace the model that has the loop."
+    )
+
+
+def _gap(previous: Mox, node: Mox) -> str | None:
+    """Why `node` starts a new run, if it does. A module that stands between two blocks is no part of either."""
+    if previous.module_ty is not node.module_ty:
+        return f"{previous.xpath} and {node.xpath} are of different types"
+    shared = [a for a, b in zip(previous._ancestry, node._ancestry) if a is b]
+    ours, theirs = ((*each._ancestry, each)[len(shared)] for each in (previous, node))
+    siblings = shared[-1].children
+    reached: dict[Any, Expr | None] = dict.fromkeys(ours.outputs)  # each with a module that it has come through
+    for between in siblings[siblings.index(ours) + 1 : siblings.index(theirs)]:
+        if sources := [reached[symbol] for symbol in between.arguments if symbol in reached]:
+            module = next(filter(None, (*sources, *filter(is_module, walk(between)))), None)
+            reached.update(dict.fromkeys(between.outputs, module))
+    for module in filter(None, map(reached.get, theirs.arguments)):
+        return f"{module.xpath} stands between {previous.xpath} and {node.xpath}"
+    takes = [[describe(symbol.value) for symbol in each.arguments[:1]] for each in (previous, node)]
+    if takes[0] != takes[1]:
+        return f"{previous.xpath} takes {''.join(takes[0])} and {node.xpath} takes {''.join(takes[1])}"
+    return None
+
+
+def _unlike(node: Mox, cause: str) -> EditError:
+    return EditError(
+        f"{node.xpath} cannot be rolled with the blocks before it. {cause}. Select only blocks that are alike: "
+        "`[position() > 1]` leaves out the first."
+    )

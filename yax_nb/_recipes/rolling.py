@@ -1,0 +1,191 @@
+"""What `roll` does in a trace.
+
+The module that holds the blocks is traced as it was written, on their weights taken apart. So each block has its own
+settings, random keys, state and earlier edits. Their equations are then compared, and those of the first become the
+body of a `scan`. This happens in every trace, since blocks may differ in one mode and not in another.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from yax_nb._edit.plan import Mergeable
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Args, Host, Kwargs
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.likeness import Unlike
+from yax_nb._jaxpr.loops import Evaluation, Stretches
+from yax_nb._recipes.stacking import Stacked, TracedStacks
+from yax_nb._trace import callsites
+from yax_nb._trace.frames import Frame, ModuleFrame
+from yax_nb._trace.running.actions import Around, Visit
+from yax_nb._trace.running.isolation import Inner
+from yax_nb._trace.running.spreading import spread_layers
+from yax_nb._tree.attributes import plain
+from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
+
+LABEL = "roll"
+_MOST_FIELDS = 3
+
+
+@dataclass
+class Run:
+    blocks: list[KeyPath]  # below the module that holds them
+    alone: str | None = None  # why it stops or starts where it does
+
+
+class Rolled(Around, Mergeable):
+    """At each block."""
+
+    label = LABEL
+
+    def __init__(self) -> None:
+        self.stacks: list[Stacked] = []
+
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        return {path: value for stack in self.stacks for path, value in stack.unstacked(read).items()}
+
+    def run(self, visit: Visit) -> Any:
+        hits = (hit for frame in visit.frame.lineage() for hit in frame.hits)
+        if not any(isinstance(hit.action, Rolling) and hit.plan is visit.hit.plan for hit in hits):
+            raise EditError(
+                f"{visit.where} is one of a rolled run of blocks, and is called here without the rest. Roll a trace "
+                "that makes this call too, or use the unrolled model with the weights from `merge`."
+            )
+        return visit.original(*visit.args, **visit.kwargs)
+
+
+class Rolling(Around, Mergeable):
+    """At the module that holds the blocks."""
+
+    label = LABEL
+
+    def __init__(self) -> None:
+        self._runs: list[Run] = []
+
+    def add(self, run: Run) -> None:
+        self._runs.append(run)
+
+    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+        return {}
+
+    def run(self, visit: Visit) -> Any:
+        stack, start = visit.recorder.stack, visit.frame.path
+        for run in (run for run in self._runs if len(run.blocks) == 1):
+            raise EditError(
+                f"`roll` needs two or more like blocks in a row, and {path_text((*start, *run.blocks[0]))} stands alone"
+                f"{f': {run.alone}' if run.alone else ''}. Select the whole run, and leave out a block that differs."
+            )
+        runs = list(dict.fromkeys(tuple(run.blocks) for run in self._runs))  # the module may be called again
+        inner = visit.inner
+        for blocks in runs:
+            stack.open.layers = spread_layers(stack, visit.hit, visit.frame.names, blocks)
+            inner = functools.partial(_unstacked, inner, blocks, start)
+        isolated, count = visit.isolated(inner), len(stack.frames)
+
+        def trace() -> list[Any]:
+            stack.open.restart()
+            return isolated.run()
+
+        body = compat.body_of(jax.make_jaxpr(trace)())
+        frames = dict(itertools.islice(stack.frames.items(), count, None))
+        calls = _Calls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
+        evaluation = Evaluation(body)
+        for blocks, stretches in calls.rounds(body.jaxpr):
+            try:
+                evaluation.loop(stretches)
+            except Unlike as error:
+                raise calls.difference(blocks, error) from None
+        if evaluation.has_joined:
+            calls.require_uncounted()
+        return isolated.finish(evaluation.finish())
+
+
+def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
+    def refusal(array: Any) -> EditError:
+        return EditError(
+            f"{path_text((*start, *blocks[0]))} has a {describe(array)} that the next block lacks, and that is no stack "
+            f"of {len(blocks)} layers. Pass `migrate(edited, weights)`, and give all blocks the same variables."
+        )
+
+    return host.unstacked(blocks, TracedStacks(len(blocks), refusal), lambda twin: inner(twin, args, kwargs))
+
+
+class _Calls:
+    """The calls of the blocks, among the frames of one call of their holder."""
+
+    def __init__(self, visit: Visit, frames: Mapping[str, Frame], runs: Sequence[Sequence[KeyPath]]) -> None:
+        self.visit, self.frames = visit, frames
+        self.runs = {block: blocks for blocks in runs for block in blocks}
+        self.modules = [x for x in frames.values() if isinstance(x, ModuleFrame) and x.model is visit.host.model]
+        ours = {frame for frame in self.modules if frame.path in self.runs}
+        self.tags = {tag: frame.path for tag, frame in frames.items() if frame in ours}
+
+    def _blocks_in(self, eqn: Any) -> set[KeyPath]:
+        """A block that is lifted by `remat` or `jit` has its scope inside the equation."""
+        for entry in eqn.source_info.name_stack.stack:
+            if entry.name in self.tags:
+                return {self.tags[entry.name]}
+        return {block for body in compat.bodies(eqn) for each in body.jaxpr.eqns for block in self._blocks_in(each)}
+
+    def rounds(self, jaxpr: Any) -> Iterator[tuple[Sequence[KeyPath], Stretches]]:
+        """Each pass through a run: its blocks, and their equations."""
+        owned = []
+        for index, eqn in enumerate(jaxpr.eqns):
+            if len(blocks := self._blocks_in(eqn)) > 1:
+                raise EditError(
+                    f"The blocks of {self.visit.where} run together inside a `{compat.tag_of(eqn)}`, where `roll` "
+                    "cannot reach them. If an edit has put that there, roll first."
+                )
+            owned += [(block, index) for block in blocks]
+        calls = [(block, [index for _, index in group]) for block, group in itertools.groupby(owned, lambda x: x[0])]
+        while calls:
+            run = self.runs[calls[0][0]]
+            taken, calls = calls[: len(run)], calls[len(run) :]
+            if [block for block, _ in taken] != list(run):
+                raise EditError(
+                    f"The {len(run)} blocks from {path_text(run[0])} on are rolled, so they must all run, in order. "
+                    f"This call runs {', '.join(path_text(block) for block, _ in taken)}. Use the unrolled model for "
+                    "it, with the weights from `merge`."
+                )
+            yield run, [indices for _, indices in taken]
+
+    def require_uncounted(self) -> None:
+        """The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly."""
+        later = {plan for _, plan in self.visit.recorder.stack.after(self.visit.hit)}
+        for frame in self.frames.values():
+            if frame.kind != "module" and not any(each.path in self.runs for each in frame.modules()):
+                for hit in (hit for hit in frame.hits if hit.plan in later):
+                    if hit.plan.by_call or (hit.anchor.position and hit.anchor.position.occurrence):
+                        raise EditError(
+                            f"`{hit.action.label}` singles out one of several like steps around the rolled blocks of "
+                            f"{self.visit.where}. Select them all, or make this edit before `roll`."
+                        )
+
+    def difference(self, blocks: Sequence[KeyPath], error: Unlike) -> EditError:
+        first, other = path_text(blocks[0]), path_text(blocks[error.row])
+        lines = (callsites.line_in(eqn.source_info.traceback) for eqn in error.eqns)
+        line = next((f" (at {file}:{number})" for file, number in filter(None, lines)), "")
+        fields = "; ".join(itertools.islice(self._other_fields(blocks[0], blocks[error.row]), _MOST_FIELDS))
+        return EditError(
+            f"The blocks {first} and {other} do not compute the same, so they cannot be one loop. {first} has "
+            f"{error.first}{line}, and {other} has {error.other}.{fields and f' These fields differ: {fields}.'} "
+            "Select only blocks that are alike, or pass what differs to each block as an array."
+        )
+
+    def _other_fields(self, first: KeyPath, other: KeyPath) -> Iterator[str]:
+        ours, theirs = (
+            {frame.path[len(block) :]: frame for frame in self.modules if starts_with(frame.path, block)}
+            for block in (first, other)
+        )
+        seen = set()
+        for path in (path for path in ours if path in theirs):
+            for name in (name for name in ours[path].fields if name not in seen):
+                a, b = (plain(frames[path].fields.get(name)) for frames in (ours, theirs))
+                if a != b:
+                    seen.add(name)
+                    yield f"{path_text((*path, name))} is {a} and {b}"

@@ -1,0 +1,98 @@
+"""The weights of a run of blocks: how `migrate` stacks them, and how `merge` takes them apart."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from yax_nb._frameworks.interface import Framework
+from yax_nb._frameworks.placement import named_sharding, padded
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.stacks import layers_of
+from yax_nb._jaxpr.loops import yax_stack, yax_unstack
+from yax_nb._tree.symbols import KeyPath
+
+
+@dataclass
+class Stacked:
+    """A `Fresh`: one collection of the blocks' weights, in the first block's place."""
+
+    framework: Framework
+    axis: int  # after those of the scans and vmaps around the blocks
+    below: list[KeyPath]  # within a block, of each array or its box or variable
+    blocks: list[KeyPath] = field(default_factory=list)  # among the arguments
+
+    @property
+    def paths(self) -> list[KeyPath]:
+        return [(*self.blocks[0], *path) for path in self.below]
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        stack = functools.partial(_abstract_stack if key is None else _stack, self.axis)
+        columns = ([read((*block, *path)) for block in self.blocks] for path in self.below)
+        stacks = (jax.tree.map(lambda *xs: stack(xs) if is_array(xs[0]) else xs[0], *each) for each in columns)
+        return [self.framework.with_axis(each, self.axis) for each in stacks]
+
+    def unstacked(self, read: Callable[[KeyPath], Any]) -> dict[KeyPath, Any]:
+        blocks = list(map(read, self.blocks))
+        layers = layers_of(self.framework, blocks, functools.partial(_unstack, self.axis), self.axis)
+        return {(*block, *path): x for block, layer in zip(self.blocks, layers) for path, x in layer.items()}
+
+
+def _abstract_stack(axis: int, layers: Sequence[Any]) -> jax.ShapeDtypeStruct:
+    first, sharding = layers[0], named_sharding(layers[0])
+    if sharding:
+        spec = padded(sharding.spec, first.ndim)
+        sharding = sharding.update(spec=jax.P(*spec[:axis], None, *spec[axis:]))
+    return jax.ShapeDtypeStruct((*first.shape[:axis], len(layers), *first.shape[axis:]), first.dtype, sharding=sharding)
+
+
+def _stack(axis: int, layers: Sequence[Any]) -> Any:
+    """Host arrays stay on the host, and sharded ones on their devices."""
+    if all(isinstance(layer, np.ndarray) for layer in layers):
+        return np.stack(layers, axis)
+    return _stacker(axis, _abstract_stack(axis, layers).sharding)(layers)
+
+
+@functools.lru_cache(maxsize=64)
+def _stacker(axis: int, sharding: Any) -> Callable[[Sequence[Any]], Any]:
+    return jax.jit(lambda layers: jnp.stack(layers, axis), out_shardings=sharding)
+
+
+def _unstack(axis: int, stack: Any) -> Sequence[Any]:
+    if isinstance(stack, np.ndarray):
+        return list(np.moveaxis(stack, axis, 0))
+    if sharding := named_sharding(stack):
+        spec = padded(sharding.spec, stack.ndim)
+        sharding = sharding.update(spec=jax.P(*spec[:axis], *spec[axis + 1 :]))
+    if isinstance(stack, jax.ShapeDtypeStruct):
+        shape = (*stack.shape[:axis], *stack.shape[axis + 1 :])
+        return [jax.ShapeDtypeStruct(shape, stack.dtype, sharding=sharding)] * stack.shape[axis]
+    return [_slicer(axis, sharding)(stack, index) for index in range(stack.shape[axis])]
+
+
+@functools.lru_cache(maxsize=64)
+def _slicer(axis: int, sharding: Any) -> Callable[[Any, int], Any]:
+    return jax.jit(functools.partial(jax.lax.dynamic_index_in_dim, axis=axis, keepdims=False), out_shardings=sharding)
+
+
+class TracedStacks:
+    """The `Stacker` of one call. Layers that it has not changed go back as the stack that they came from."""
+
+    def __init__(self, count: int, refusal: Callable[[Any], Exception]) -> None:
+        self._count, self._refusal = count, refusal
+        self._taken: dict[tuple[int, ...], tuple[Any, Sequence[Any]]] = {}
+
+    def unstack(self, stack: Any) -> Sequence[Any]:
+        if stack.shape[:1] != (self._count,):
+            raise self._refusal(stack)
+        layers = yax_unstack(stack)
+        self._taken[tuple(map(id, layers))] = stack, layers
+        return layers
+
+    def stack(self, layers: Sequence[Any]) -> Any:
+        known = self._taken.get(tuple(map(id, layers)))
+        return yax_stack(list(layers)) if known is None else known[0]
