@@ -81,7 +81,9 @@ def case_of(name):
     )
     inputs = {"input_features": normal(2, 6, 8), "decoder_input_ids": tokens(2, 4)}
     blocks = "//FlaxWhisperEncoderLayer | //FlaxWhisperDecoderLayer"
-    return Case(built("FlaxWhisperForConditionalGeneration", config), blocks, "//Dense[@name='fc1']", inputs, (LAYERS,) * 2)
+    return Case(
+        built("FlaxWhisperForConditionalGeneration", config), blocks, "//Dense[@name='fc1']", inputs, (LAYERS,) * 2
+    )
 
 
 @pytest.fixture(params=["gpt2", "bert", "bert_checkpointed", "vit", "llama", "t5", "whisper"])
@@ -122,26 +124,34 @@ def test_remat_and_lora_go_on_top_and_merge_undoes_them(case):
 
 
 def test_memory_adds_up_to_jaxs_own_residuals(case):
+    read = []
+
     def residuals(params, inputs):
-        return jax.vjp(lambda params: case.run(params, inputs), params)[1]
+        out, pull = jax.vjp(lambda params: case.run(params, inputs), params)
+        backward = jax.make_jaxpr(lambda pull, out: pull(out))(pull, out).jaxpr
+        operands = {id(atom) for eqn in backward.eqns for atom in eqn.invars}
+        read.extend(id(var) in operands for var in backward.invars)  # JAX also keeps the zeros of a `relu`
+        return pull
 
     jaxpr = jax.make_jaxpr(residuals)(case.params, case.inputs).jaxpr
-    made = {var for eqn in jaxpr.eqns for var in eqn.outvars}
-    kept = {var for var in jaxpr.outvars if isinstance(var, jax.extend.core.Var)} & made
+    made = {id(var) for eqn in jaxpr.eqns for var in eqn.outvars}
+    kept = {var for var, is_read in zip(jaxpr.outvars, read) if is_read and id(var) in made}
     table = yax.memory(case.mox)
     assert table.saved_bytes.sum() == sum(var.aval.size * var.aval.dtype.itemsize for var in kept)
     assert table.param_bytes.sum() == sum(w.nbytes for w in jax.tree.leaves(case.params))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "whisper"])
-def test_replayed_on_generate_it_gives_the_same_tokens(name):
+def test_generate_gives_the_same_tokens(name):
     case = case_of(name)
     source = next(iter(case.inputs.values()))
 
     def generate(params, source):
         return case.model.generate(source, params=params, max_length=8, eos_token_id=VOCABULARY).sequences
 
-    rolled = yax.replay(case.rolled, yax.make_mox(generate)(case.params, source))
+    mox = yax.make_mox(generate)(case.params, source)
+    # An encoder-decoder's halves are models of their own in `generate`, where `replay` does not look for them.
+    rolled = yax.sub(case.blocks, yax.roll(), mox) if case.loops[1:] else yax.replay(case.rolled, mox)
     assert yax.query("count(//while//scan)", rolled) == 1
     np.testing.assert_array_equal(rolled(yax.migrate(case.rolled, case.params), source), generate(case.params, source))
 
@@ -174,10 +184,15 @@ def test_gemma_rolls_its_local_layers_and_refuses_the_global_one():
     rolled = yax.sub("//Block[@attn_type='LOCAL_SLIDING']", yax.roll(), gemma.mox)
     assert yax.query("//scan/@length", rolled) == (2, 2)
     stacked = yax.migrate(rolled, gemma.params)
-    (grads, out), (expected_grads, expected) = (differentiated(*each, ids) for each in ((rolled, stacked), (gemma.run, gemma.params)))
+    (grads, out), (expected_grads, expected) = (
+        differentiated(*each, ids) for each in ((rolled, stacked), (gemma.run, gemma.params))
+    )
     assert_close((out, yax.merge(rolled, grads)), (expected, expected_grads))
 
     # Each block is handed a cache of its own, and returns the next.
     options = {"cache": gemma.module.init_cache(batch_size=2, dtype=jnp.float32, cache_length=8)}
-    options |= {"positions": jnp.tile(jnp.arange(5), (2, 1)), "attention_mask": jnp.tile(jnp.tri(5, 8, dtype=bool), (2, 1, 1))}
+    options |= {
+        "positions": jnp.tile(jnp.arange(5), (2, 1)),
+        "attention_mask": jnp.tile(jnp.tri(5, 8, dtype=bool), (2, 1, 1)),
+    }
     assert_close(rolled(stacked, ids, **options), gemma.run(gemma.params, ids, **options))

@@ -6,6 +6,7 @@ In the examples `model` is a `Sequential` of `Dense(8)`, `relu` and `Dense(2)`, 
 
 from yax_nb._analyse.capture import capture
 from yax_nb._analyse.diff import diff
+from yax_nb._analyse.memory import memory
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
@@ -29,6 +30,7 @@ from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.remat import remat
+from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 from yax_nb._trace.tracing import eval_mox, make_mox
@@ -81,6 +83,7 @@ __all__ = [
     "make_mox",
     "map_mox",
     "mask",
+    "memory",
     "merge",
     "migrate",
     "patch",
@@ -88,6 +91,7 @@ __all__ = [
     "query",
     "remat",
     "replay",
+    "roll",
     "rule",
     "save",
     "show",

@@ -95,7 +95,7 @@ def _with_backward_pass(recording: Recording, grads: Grads) -> Any:
         return jaxpr
 
     def gradient(inputs: list[Any]) -> Any:
-        results, pull = pullback(recording, jaxpr, grads, inputs)
+        results, pull = pullback(recording, _unmarked(jaxpr), grads, inputs)
         return pull([cotangent_p.bind(aval=jax.typeof(x).to_ct_aval()) for x in results])
 
     try:
@@ -103,6 +103,19 @@ def _with_backward_pass(recording: Recording, grads: Grads) -> Any:
     except Exception as error:
         error.add_note("`memory` differentiates the traced call. To count its weights alone, pass `grads=False`.")
         raise
+
+
+def _unmarked(jaxpr: Any) -> Any:
+    """Less the markers at its top level, which are slow to differentiate. Unlike `strip`, it keeps our scopes."""
+    aliases: dict[int, Any] = {}
+    eqns = []
+    for eqn in jaxpr.eqns:
+        operands = [aliases.get(id(atom), atom) for atom in eqn.invars]
+        if eqn.primitive is marker_p:
+            aliases[id(eqn.outvars[0])] = operands[0]
+        else:
+            eqns.append(eqn.replace(invars=operands))
+    return jaxpr.replace(eqns=eqns, outvars=[aliases.get(id(atom), atom) for atom in jaxpr.outvars])
 
 
 # Stands for the cotangent of a result, which comes from outside and is not saved.

@@ -80,7 +80,7 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
         own = (node for node in nodes if place_of(node).context.owner.added is not draft.plan)
         return (node for node in own if node.tag != "convert_element_type")
 
-    gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)}
+    gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)} | draft.folded
     old, new = list(kept(drift.primitives(draft.recording.mox, gone))), list(kept(drift.primitives(edited.mox)))
     if not drift.alike(iter(old), iter(new), draft.recording.consts, edited.consts):
         draft.recording.require_unchanged()
@@ -93,6 +93,8 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
 
 def _only_subclasses(draft: Draft, planned: dict[Expr, Action]) -> bool:
     """Whether the edit leaves the rest of the function as it is, unless that looks at the classes of its modules."""
+    if draft.plan.dropped:
+        return False
     if draft.plan.resize or not all(isinstance(action, Mergeable | ModuleInstead) for action in planned.values()):
         return False
     return any(frame.model.framework.adds_by_subclass for frame in draft.recording.module_frames) and (

@@ -24,10 +24,11 @@ from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.remat import remat
+from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 
-_FUNCTIONS = (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
+_FUNCTIONS = (call, cast, configure, fake_quantize, freeze, lora, patch, remat, roll, rule, skip, wrap)
 _RECIPES: dict[str, Callable[..., Recipe]] = {each.__name__: each for each in _FUNCTIONS}  # type: ignore[misc]
 _RECIPES["replace"] = lambda by: as_recipe(by)
 _NO_NODE = "/*[false()]"

@@ -5,7 +5,7 @@ the body closes over; or what the stretch before has made, a carry; or values fr
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -44,12 +44,15 @@ class _Layer(NamedTuple):
 
 
 class Evaluation:
-    """Of a jaxpr with no arguments: `loop` for each run of stretches in turn, and then `finish`."""
+    """Of one body: `loop` for each run of stretches in turn, and then `finish`."""
 
-    def __init__(self, body: compat.Body) -> None:
+    def __init__(self, body: compat.Body, args: Sequence[Any] = ()) -> None:
         self.jaxpr, self.eqns = body.jaxpr, body.jaxpr.eqns
         self.env: dict[Any, Any] = dict(zip(body.jaxpr.constvars, body.consts))
-        self.constants = {var for var, value in self.env.items() if not isinstance(value, jax.core.Tracer)}
+        self.env.update(zip(body.jaxpr.invars, args))
+        self.constants = {var for var, value in self.env.items() if not isinstance(value, jax.core.Tracer | _Layer)}
+        # For each `jit` or `remat` with loops in its body, what evaluates that.
+        self.nested: dict[int, Callable[[Evaluation], list[Any]]] = {}
         self.aliases: dict[Any, Any] = {}  # the results of the markers in loops -> what they mark
         self.pending = dict.fromkeys(range(len(self.eqns)))
         self.names = source_info_util.current_name_stack()
@@ -106,6 +109,10 @@ class Evaluation:
                 values: Sequence[Any] = [_Layer(self.read(eqn.invars[0]), at) for at in range(len(eqn.outvars))]
             elif name == yax_stack.__name__:
                 values = [self.stacked(eqn.invars)]
+            elif index in self.nested:
+                args = [self.env[x] if isinstance(x, core.Var) else x.val for x in map(self.resolve, eqn.invars)]
+                descent = _Descent(index, lambda body: self.nested[index](Evaluation(body, args)))
+                values = descent.bind(eqn, index, [], BodyRun(()))
             else:
                 values = Walker().bind(eqn, index, list(map(self.read, eqn.invars)), BodyRun(()))
         self.env.update(zip(eqn.outvars, values))
@@ -135,6 +142,17 @@ class Evaluation:
         joints = [[index for index in dependent if start < index < stop] for start, stop in bounds]
         joints[-1] = joints[-1][: len(joints[0])]
         return [sorted([*stretch, *joint]) for stretch, joint in zip(stretches, joints)]
+
+
+class _Descent(Walker):
+    """Issues one equation anew, with a body that closes over its operands."""
+
+    def __init__(self, index: int, evaluate: Callable[[compat.Body], list[Any]]) -> None:
+        super().__init__()
+        self.opened, self._evaluate = {((), index)}, evaluate
+
+    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        return self._evaluate(body)
 
 
 @contextmanager
@@ -170,15 +188,17 @@ class _Loop:
             for index in itertools.chain(*marks)
             if eqns[index].params["role"] == "in" and isinstance(atom := outer.resolve(eqns[index].invars[0]), core.Var)
         }
+        # First what they compute: once one has a step more, its results seem to be wired otherwise too.
         for indices in itertools.zip_longest(*self.steps):
-            self._compare(indices)
+            require_alike([None if index is None else eqns[index] for index in indices], ((), indices[0]), self.seeds)
+        for indices in zip(*self.steps):
+            self._wire(indices)
         for number, index in enumerate(marks[0]):
             self._place_marker(index, [each[number] for each in marks if len(each) == len(marks[0])])
 
-    def _compare(self, indices: Sequence[Any]) -> None:
-        eqns = [None if index is None else self.outer.eqns[index] for index in indices]
-        require_alike(eqns, ((), indices[0]), self.seeds)
-        for operand, atoms in enumerate(zip(*(eqn.invars for eqn in eqns if eqn))):
+    def _wire(self, indices: Sequence[int]) -> None:
+        eqns = [self.outer.eqns[index] for index in indices]
+        for operand, atoms in enumerate(zip(*(eqn.invars for eqn in eqns))):
             if found := self._input(eqns[0], operand, list(map(self.outer.resolve, atoms))):
                 self.inputs[indices[0], operand] = found
 

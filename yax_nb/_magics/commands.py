@@ -18,6 +18,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.lines import Line, Option, unquote
+from yax_nb._magics.memory import show_memory
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Subject
@@ -195,6 +196,12 @@ def _profile(request: Request) -> Any:
     return times
 
 
+def _memory(request: Request) -> Any:
+    return show_memory(
+        request.mox(), request.grads() if "--grads" in request.line.options else True, request.line.is_quiet
+    )
+
+
 def _diff(request: Request) -> Any:
     return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
 
@@ -248,6 +255,7 @@ COMMANDS = {
     "stats": Command(_stats, "XPATH", "-m --grads", "run it: mean, std, zeros and NaNs of outputs", "//Dense"),
     "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m", "run it: device time by module"),
+    "memory": Command(_memory, "", "-m --grads", "bytes of weights and of saved activations by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
     "save": Command(_save, "FOLDER [WEIGHTS]", "-m", "write the edits and weights", "-m tuned my_folder"),
     "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions", "the saved (edited, weights)", "my_folder"),
@@ -258,10 +266,10 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
-  --grads[=FUNCTION]        stats, nan: gradients of the output, or of FUNCTION(output)
+  --grads[=FUNCTION]        stats, nan, memory: gradients of the output, or of FUNCTION(output)
   --functions DICT          load: your own functions and classes, by name
 
-%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]
+%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
 //relu -> jax.nn.gelu
 //Dense[@features > 64] -> lora(rank=8)
   edits the model, one rule a line, then runs it and compares it with the original."""

@@ -40,7 +40,7 @@ def stages(total: int) -> Iterator[Callable[[str], None]]:
         delay=DELAY,
         leave=False,
         miniters=0,
-        bar_format="{desc:26} |{bar:20}| {n}/{total} [{elapsed}]",
+        bar_format="{desc:31} |{bar:20}| {n}/{total} [{elapsed}]",
     )
     done = threading.Event()
 

@@ -18,13 +18,14 @@ from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.remat import remat
+from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 from yax_nb._tree.nodes import Expr
 
 RECIPES: dict[str, Any] = {
     recipe.__name__: recipe
-    for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, rule, skip, wrap)
+    for recipe in (call, cast, configure, fake_quantize, freeze, lora, patch, remat, roll, rule, skip, wrap)
 }
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
 

@@ -16,6 +16,7 @@ CELL_OPTIONS = {
     "-o": Option("NAME"),
     "--resize": Option(),
     "--seed": Option("N"),
+    "--grads": Option("FUNCTION", may_be_bare=True),
     "--no-run": Option(),
 }
 EXAMPLE = "`//relu -> jax.nn.gelu`"

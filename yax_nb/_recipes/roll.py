@@ -12,7 +12,7 @@ from yax_nb._edit.storage import Storage, stored_operands, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.stacks import holders
-from yax_nb._recipes.rolling import LABEL, Rolled, Rolling, Run
+from yax_nb._recipes.rolling import LABEL, Rolled, Rolling, Run, has_arrays
 from yax_nb._recipes.stacking import Stacked
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
@@ -45,7 +45,8 @@ class _Roll(Recipe):
                 "`roll` stacks the weights for all iterations, so it takes no `iterations`. Leave that out."
             )
         runs = draft.once(_Roll, lambda: _Runs(draft))
-        runs.add(require_module(node, LABEL))
+        if has_arrays(module_frame(module := require_module(node, LABEL))):
+            runs.add(module)
         return runs.action
 
 
@@ -84,6 +85,7 @@ class _Runs:
             self.draft.plan.fresh += stacks
             self.action.stacks += stacks
             rolling.add(run)
+        self.draft.folded.update([node] if run.blocks else [])
         run.blocks.append(path)
         self._latest[holder] = node, run, stacks
         if not is_known:

@@ -16,12 +16,13 @@ import jax
 from yax_nb._edit.plan import Mergeable
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
+from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.likeness import Unlike
 from yax_nb._jaxpr.loops import Evaluation, Stretches
 from yax_nb._recipes.stacking import Stacked, TracedStacks
 from yax_nb._trace import callsites
-from yax_nb._trace.frames import Frame, ModuleFrame
+from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.spreading import spread_layers
@@ -38,6 +39,11 @@ class Run:
     alone: str | None = None  # why it stops or starts where it does
 
 
+def has_arrays(frame: CallFrame) -> bool:
+    """Not so a method that only tells something about the block, as whether it keeps state."""
+    return any(frame.takes.values) or any(frame.gives.values)
+
+
 class Rolled(Around, Mergeable):
     """At each block."""
 
@@ -49,14 +55,20 @@ class Rolled(Around, Mergeable):
     def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
         return {path: value for stack in self.stacks for path, value in stack.unstacked(read).items()}
 
+    def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
+        """The block returns what it always did, which a flag such as `output_attentions` may change."""
+
     def run(self, visit: Visit) -> Any:
         hits = (hit for frame in visit.frame.lineage() for hit in frame.hits)
-        if not any(isinstance(hit.action, Rolling) and hit.plan is visit.hit.plan for hit in hits):
-            raise EditError(
-                f"{visit.where} is one of a rolled run of blocks, and is called here without the rest. Roll a trace "
-                "that makes this call too, or use the unrolled model with the weights from `merge`."
-            )
-        return visit.original(*visit.args, **visit.kwargs)
+        is_held = any(isinstance(hit.action, Rolling) and hit.plan is visit.hit.plan for hit in hits)
+        if is_held or not any(Skeleton.of((visit.args, visit.kwargs)).values):
+            out = visit.original(*visit.args, **visit.kwargs)
+            if is_held or not any(Skeleton.of(out).values):
+                return out
+        raise EditError(
+            f"{visit.where} is one of a rolled run of blocks, and is called here without the rest. Roll a trace "
+            "that makes this call too, or use the unrolled model with the weights from `merge`."
+        )
 
 
 class Rolling(Around, Mergeable):
@@ -94,15 +106,7 @@ class Rolling(Around, Mergeable):
         body = compat.body_of(jax.make_jaxpr(trace)())
         frames = dict(itertools.islice(stack.frames.items(), count, None))
         calls = _Calls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
-        evaluation = Evaluation(body)
-        for blocks, stretches in calls.rounds(body.jaxpr):
-            try:
-                evaluation.loop(stretches)
-            except Unlike as error:
-                raise calls.difference(blocks, error) from None
-        if evaluation.has_joined:
-            calls.require_uncounted()
-        return isolated.finish(evaluation.finish())
+        return isolated.finish(calls.evaluate(Evaluation(body)))
 
 
 def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
@@ -122,7 +126,7 @@ class _Calls:
         self.visit, self.frames = visit, frames
         self.runs = {block: blocks for blocks in runs for block in blocks}
         self.modules = [x for x in frames.values() if isinstance(x, ModuleFrame) and x.model is visit.host.model]
-        ours = {frame for frame in self.modules if frame.path in self.runs}
+        ours = {frame for frame in self.modules if frame.path in self.runs and has_arrays(frame)}
         self.tags = {tag: frame.path for tag, frame in frames.items() if frame in ours}
 
     def _blocks_in(self, eqn: Any) -> set[KeyPath]:
@@ -132,16 +136,29 @@ class _Calls:
                 return {self.tags[entry.name]}
         return {block for body in compat.bodies(eqn) for each in body.jaxpr.eqns for block in self._blocks_in(each)}
 
-    def rounds(self, jaxpr: Any) -> Iterator[tuple[Sequence[KeyPath], Stretches]]:
-        """Each pass through a run: its blocks, and their equations."""
+    def evaluate(self, evaluation: Evaluation) -> list[Any]:
         owned = []
-        for index, eqn in enumerate(jaxpr.eqns):
-            if len(blocks := self._blocks_in(eqn)) > 1:
+        for index, eqn in enumerate(evaluation.eqns):
+            if len(blocks := self._blocks_in(eqn)) <= 1:
+                owned += [(block, index) for block in blocks]
+            elif compat.tag_of(eqn) in ("function_call", "remat") and not compat.has_custom_rule(eqn):
+                evaluation.nested[index] = self.evaluate
+            else:
                 raise EditError(
-                    f"The blocks of {self.visit.where} run together inside a `{compat.tag_of(eqn)}`, where `roll` "
-                    "cannot reach them. If an edit has put that there, roll first."
+                    f"The blocks of {self.visit.where} run together inside a `{eqn.primitive.name}`, where `roll` "
+                    "cannot reach them. Leave them unrolled, or move their loop into a module of its own."
                 )
-            owned += [(block, index) for block in blocks]
+        for run, stretches in self._rounds(owned):
+            try:
+                evaluation.loop(stretches)
+            except Unlike as error:
+                raise self._difference(run, error) from None
+        if evaluation.has_joined:
+            self._require_uncounted()
+        return evaluation.finish()
+
+    def _rounds(self, owned: Sequence[tuple[KeyPath, int]]) -> Iterator[tuple[Sequence[KeyPath], Stretches]]:
+        """Each pass through a run: its blocks, and their equations."""
         calls = [(block, [index for _, index in group]) for block, group in itertools.groupby(owned, lambda x: x[0])]
         while calls:
             run = self.runs[calls[0][0]]
@@ -154,7 +171,7 @@ class _Calls:
                 )
             yield run, [indices for _, indices in taken]
 
-    def require_uncounted(self) -> None:
+    def _require_uncounted(self) -> None:
         """The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly."""
         later = {plan for _, plan in self.visit.recorder.stack.after(self.visit.hit)}
         for frame in self.frames.values():
@@ -166,7 +183,7 @@ class _Calls:
                             f"{self.visit.where}. Select them all, or make this edit before `roll`."
                         )
 
-    def difference(self, blocks: Sequence[KeyPath], error: Unlike) -> EditError:
+    def _difference(self, blocks: Sequence[KeyPath], error: Unlike) -> EditError:
         first, other = path_text(blocks[0]), path_text(blocks[error.row])
         lines = (callsites.line_in(eqn.source_info.traceback) for eqn in error.eqns)
         line = next((f" (at {file}:{number})" for file, number in filter(None, lines)), "")
