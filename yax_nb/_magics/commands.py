@@ -22,6 +22,7 @@ from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
+from yax_nb._magics.memory import show_memory
 from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
@@ -263,6 +264,12 @@ def _profile(request: Request) -> Any:
     return times
 
 
+def _memory(request: Request) -> Any:
+    return show_memory(
+        request.mox(), request.grads() if "--grads" in request.line.options else True, request.line.is_quiet
+    )
+
+
 def _diff(request: Request) -> Any:
     return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
 
@@ -330,6 +337,7 @@ COMMANDS = {
     "weights": Command(_weights, "[XPATH]", "-m --leaf", "a row for each array: shape, norm, range and NaNs"),
     "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m", "run it: device time by module"),
+    "memory": Command(_memory, "", "-m --grads", "bytes of weights and of saved activations by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
     "save": Command(_save, "FOLDER [WEIGHTS]", "-m", "write the edits and weights", "-m tuned my_folder"),
     "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions", "the saved (edited, weights)", "my_folder"),
@@ -340,7 +348,7 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
-  --grads[=FUNCTION]        stats, capture, nan: gradients of the output, or of FUNCTION(output)
+  --grads[=FUNCTION]        stats, capture, nan, memory: gradients of the output, or of FUNCTION(output)
   --max-steps N             stats, capture: the steps of a `while` loop to keep
   --inputs                  capture: the arguments in place of the output
   --reduce FUNCTION         capture: keep only FUNCTION(array)
@@ -349,7 +357,7 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
   --leaf NAMES              weights: only the arrays of these names, as in bias,scale
   --functions DICT          load: your own functions and classes, by name
 
-%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--no-run] [CALL]
+%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
 //relu -> jax.nn.gelu
 //Dense[@features > 64] -> lora(rank=8)
   edits the model, one rule a line, then runs it and compares it with the original."""

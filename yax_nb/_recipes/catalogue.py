@@ -20,6 +20,7 @@ from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize
 from yax_nb._recipes.remat import remat
 from yax_nb._recipes.reparametrize import reparametrize
+from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 
@@ -41,6 +42,7 @@ _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
     quantize,
     remat,
     reparametrize,
+    roll,
     rule,
     skip,
     wrap,
