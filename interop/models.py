@@ -146,8 +146,8 @@ def gemma4(**variant):
 
 def gemma4_experts(**variant):
     module = small_gemma4("Gemma4_26B_A4B", num_experts=4, top_k_experts=2, expert_dim=12, moe_dense_hidden_dim=24)
-    # `lora` adapts the router alone, and must warn of that.
-    return gemma(module, Kernels("//MoERagged", {"*/router_logits/w": (0,)}), **variant)
+    axes = {"*/router_logits/w": (0,), "*/mlp/gating_einsum/w": (3,), "*/mlp/linear/w": (1,)}
+    return gemma(module, Kernels("//MoERagged", axes), **variant)
 
 
 # Transformers' encoder-decoders.

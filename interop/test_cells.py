@@ -14,12 +14,7 @@ from interop.operations import OPERATIONS, NotApplicable, Subject
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 
 # For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
-NO_PRODUCT = "`lora` needs a module with one product"
-MESSAGES = {
-    **{(model, "lora_other"): [NO_PRODUCT] for model in MODELS if model not in ("gemma4_experts", "unet")},
-    **{(model, "lora_shared"): ["shares its scope"] for model in MODELS if model.startswith("gemma")},
-    ("gemma4_experts", "lora_other"): ["gating_einsum/w as it is", "linear/w as it is"],
-}
+MESSAGES = {}
 
 
 def documented():

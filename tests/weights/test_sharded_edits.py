@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from support import sharded_step
+from support import matrices, sharded_step
 from support.checks import KEY, assert_close, normal, randomised
 from support.sharded_step import Mlp, X, initial, mesh_of, place, step
 
@@ -66,6 +66,47 @@ def test_recipes_and_new_modules_on_a_mesh(kind):
         weights = yax.migrate(edited, variables)
         assert {len(w.sharding.device_set) for w in jax.tree.leaves(weights)} == {8}
         assert_close(jax.jit(edited)(weights, x), expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("recipe", "by_hand", "specs"),
+    [
+        (yax.quantize(4, 2), lambda k: matrices.rounded(k, 4, 2), {"q": (None, "model"), "scale": (None, "model")}),
+        (yax.factorize(2), lambda k: matrices.truncated(k, 2), {"u": (), "v": (None, "model")}),
+        (yax.prune(0.5), lambda k: matrices.pruned(k, 0.5), (None, "model")),
+    ],
+    ids=["quantize", "factorize", "prune"],
+)
+def test_stored_kernels_are_sharded_like_the_old(recipe, by_hand, specs, kind):
+    mesh, expected = mesh_of(kind), initial()
+    for layer in (expected["params"][name] for name in ("up", "down")):
+        layer["kernel"] = by_hand(layer["kernel"])
+    with jax.set_mesh(mesh):
+        variables, x = place(initial(), X, mesh)
+        mox = yax.make_mox(Mlp(explicit=kind is AxisType.Explicit).apply)(variables, x)
+        edited = yax.sub("//Dense", yax.dora(2), yax.sub("//Dense", recipe, mox))
+        weights, from_host = yax.migrate(edited, variables), yax.migrate(edited, initial())
+        out, merged = jax.jit(edited)(weights, x), yax.merge(edited, weights)
+    assert_close((out, merged), (Mlp().apply(expected, X), expected), 1e-4)
+    pairs = [*zip(jax.tree.leaves(merged), (w.sharding for w in jax.tree.leaves(variables)), strict=True)]
+    for each in [weights, from_host][: 1 + isinstance(specs, dict)]:
+        wanted = jax.tree.leaves(specs, is_leaf=lambda spec: isinstance(spec, tuple))
+        stored = jax.tree.leaves(each["params"]["up"]["kernel"])
+        pairs += zip(stored, (NamedSharding(mesh, jax.P(*spec)) for spec in wanted), strict=True)
+    assert all(array.sharding.is_equivalent_to(sharding, array.ndim) for array, sharding in pairs)
+
+
+def test_stored_kernels_have_boxes_with_the_kernels_names():
+    model = nn.Sequential([nn.Dense(4, kernel_init=nn.with_partitioning(nn.initializers.normal(1), ("in", "out")))])
+    variables = model.init(KEY, X)
+    small = yax.sub("//Dense", yax.quantize(), yax.make_mox(model.apply)(variables, X))
+    weights = yax.migrate(small, variables)
+    specs = nn.get_partition_spec(weights)["params"]["layers_0"]["kernel"]
+    assert specs == {"q": jax.P("in", "out"), "scale": jax.P("out")}
+    merged = yax.merge(small, weights)
+    assert jax.tree.structure(merged) == jax.tree.structure(variables)
+    assert_close((small(weights, X), small(nn.unbox(weights), X)), (model.apply(merged, X),) * 2)
 
 
 @pytest.mark.parametrize("is_set", [True, False], ids=["set_mesh", "no set_mesh"])

@@ -55,11 +55,10 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
             if all(starts_with(kernel.place or (), prefix) for kernel in _kernels(action)):  # else another model's
                 changes |= typing.cast(Mergeable, action.ungated).merged(read, action.iterations)
         weights = paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
-    if framework := framework_of(weights):
-        weights = detach(weights, framework, recording)
-        if since is not None:
-            weights = carry_edits(weights, prefix, recording_of(since), {})
-    return weights
+    for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
+        if starts_with(location := model.location or (), prefix) and framework_of(root := read(location)):
+            weights = paths.rewrite(weights, {location[len(prefix) :]: detach(root, model.framework, recording)})
+    return weights if since is None else carry_edits(weights, prefix, recording_of(since), {})
 
 
 def _kernels(action: Action) -> Sequence[Kernel]:
