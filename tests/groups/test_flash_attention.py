@@ -128,7 +128,7 @@ def test_it_says_which_attention_it_leaves():
     def fn(q, k, v):
         return plain(scoring(lambda s, q, k: jnp.cumsum(s, -2))(q, k, v), k, v)
 
-    with pytest.warns(yax.YaxWarning, match="leaves an attention as it is.*cumsum"):
+    with pytest.warns(yax.YaxWarning, match=r"leaves an attention as it is.*cumsum"):
         assert len(yax.query("//flash_attention", flashed(fn, *arrays()))) == 1
 
 
@@ -266,7 +266,7 @@ def test_cudnn_is_refused_where_it_is_not_exact(kernel, fn, shared, cause):
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="cuDNN may be there")
 def test_cudnn_is_refused_where_it_is_absent():
-    with pytest.raises(yax.EditError, match="cuDNN cannot.*Leave out `implementation`"):
+    with pytest.raises(yax.EditError, match=r"cuDNN cannot.*Leave out `implementation`"):
         flashed(plain, *arrays(dtype=jnp.bfloat16), implementation="cudnn")
 
 

@@ -51,7 +51,7 @@ def test_scaled_attention_can_be_replaced_by_jaxs(name):
 
 @pytest.mark.parametrize("fn", [masked, scoring(lambda scores, q, k: jnp.tanh(scores)), VARIANTS["jax"][0]])
 def test_a_replacement_that_would_lose_the_mask_or_cap_is_refused(fn):
-    with pytest.raises(yax.EditError, match="score_inputs.*would not be told"):
+    with pytest.raises(yax.EditError, match=r"score_inputs.*would not be told"):
         yax.sub("//attention", yax.call(lambda q, k, v: q), grouped(fn, *arrays(keys=5)))
 
 

@@ -106,7 +106,7 @@ def test_an_edit_is_not_lost_where_other_shapes_miss():
 
     mox, wide = grouped(rms, fixed, *EXAMPLES), (normal(2, 5), normal(5))
     assert_close(uncompiled(mox, *wide), fixed(*wide))
-    with pytest.raises(yax.EditError, match="would be lost|matches nothing"):
+    with pytest.raises(yax.EditError, match=r"would be lost|matches nothing"):
         yax.sub("//rms", yax.call(other), mox)(*wide)
 
 
@@ -148,7 +148,7 @@ def test_a_replacement_gets_a_functions_call():
     assert_close(yax.sub("//max_pool", yax.call(nn.avg_pool), mox)({}, X), Pooled(nn.avg_pool).apply({}, X))
     wider = yax.sub("//max_pool", yax.wrap(lambda f, x: f(x, window_shape=(3,), padding="SAME")), mox)
     assert_close(wider({}, X), nn.max_pool(nn.relu(X), (3,), (2,), "SAME"))
-    with pytest.raises(yax.EditError, match="window_shape=.*would not be told"):
+    with pytest.raises(yax.EditError, match=r"window_shape=.*would not be told"):
         yax.sub("//max_pool", yax.call(lambda x: x[:, ::2]), mox)
     assert "def max_pool" in str(yax.source(yax.query("//max_pool", mox)[0]))
 

@@ -81,11 +81,15 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
 class _Comparison:
     def __init__(self, before: Expr, after: Expr) -> None:
         self.children: dict[Expr, list[Pair]] = {}
+        # These stand before their own children, so that adding one does not seem to replace those.
+        known = {node.name for node in walk(before) if node._is_group}
+        nodes = (*walk(before), *walk(after))
+        self.enclosing = {node for node in nodes if node.tag == "remat" or (node._is_group and node.name not in known)}
         paired, stack = set(), [(before, after)]
         while stack:
             old, new = stack.pop()
             paired |= {old, new}
-            self.children[old] = list(_align(list(_members(old)), list(_members(new))))
+            self.children[old] = list(_align(list(self._members(old)), list(self._members(new))))
             stack += [(a, b) for a, b in self.children[old] if a and b]
         self.owned = _owned_weights(before, paired) | _owned_weights(after, paired)
 
@@ -93,14 +97,14 @@ class _Comparison:
         if old is None or new is None:
             node, sign = (new, 1) if new else (old, -1)
             assert node is not None
-            inside = [node] if node.tag == "remat" else walk(node)
+            inside = [node] if node in self.enclosing else walk(node)
             params = sum(map(self._params, inside))
-            flops, uncounted = Work(0) if node.tag == "remat" else node._costs.work
+            flops, uncounted = Work(0) if node in self.enclosing else node._costs.work
             return [_Row(old, new, sign * params, Work(sign * flops, uncounted))]
         inner = [row for pair in self.children[old] for row in self.rows(*pair)]
         details = _differences(self._facts(old, new), self._facts(new, old))
         (flops, uncounted), was, now = Work(0), old._costs.work, new._costs.work
-        if old.tag != "remat":
+        if new not in self.enclosing:
             flops = now.counted - was.counted - sum(row.work.counted for row in inner)
         if not is_container(old) and (details or was != now):
             uncounted = was.uncounted | now.uncounted
@@ -115,6 +119,13 @@ class _Comparison:
             uncounted = uncounted.union(*(row.work.uncounted for row in own))
             details += _summary(own)
         return [_Row(old, new, params, Work(flops, uncounted), details), *inner]
+
+    def _members(self, node: Expr) -> Iterator[Expr]:
+        stack = [] if node in self.enclosing else list(reversed(node.children))
+        while stack:
+            yield (member := stack.pop())
+            if member in self.enclosing:
+                stack += reversed(member.children)
 
     def _params(self, node: Expr) -> int:
         return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")
@@ -140,21 +151,20 @@ def _listed(symbols: Sequence[Symbol]) -> str:
     return ", ".join(str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value) for symbol in symbols)
 
 
-def _members(node: Expr) -> Iterator[Expr]:
-    """The children. A `remat` stands before its own, so that adding one does not seem to replace them."""
-    stack = [] if node.tag == "remat" else list(reversed(node.children))
-    while stack:
-        yield (member := stack.pop())
-        if member.tag == "remat":
-            stack += reversed(member.children)
-
-
 def _is_primitive(node: Expr) -> bool:
     return not node.children and node.tag not in ("module_call", "function_call")
 
 
 def _key(node: Expr) -> Hashable:
-    return node.tag, kind_of(node), node.name, node._entrypoint, node._setting.phase, node._setting.branch
+    return (
+        node.tag,
+        node._is_group,
+        kind_of(node),
+        node.name,
+        node._entrypoint,
+        node._setting.phase,
+        node._setting.branch,
+    )
 
 
 def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pair]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yax_nb._edit.contractions import is_adapter
+from yax_nb._edit.records import Equivalent
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError
 from yax_nb._files import peft_config
@@ -98,7 +99,7 @@ def _pair(layer: Layer) -> dict[str, Weight]:
 def _require_only_lora(edited: Mox) -> None:
     recording = recording_of(edited)
     for plan in (*recording.foreign_plans, *recording.program.plans):
-        for action in plan.actions.values():
+        for action in () if isinstance(plan.edit.recipe, Equivalent) else plan.actions.values():
             if action.label != lora.__name__ or action.iterations is not None:
                 what = f"a `{action.label}` edit" if action.iterations is None else "`lora` with `iterations`"
                 raise EditError(

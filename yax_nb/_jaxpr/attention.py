@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from yax_nb._jaxpr import axes, compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached
+from yax_nb._tree.naming import FLASH
 
-FLASH = "flash_attention"  # the `jit` that holds an attention in blocks
 _MOST_STEPS = 24  # between two steps of a softmax
 _BETWEEN = axes.LAYOUT | {"convert_element_type", "select_n", "add", "max"}
 

@@ -121,10 +121,14 @@ class Blocks:
         assert axis is not None
         given = dict(zip(self.leaves, arrays))
         parts = [jnp.moveaxis(_gathered(given[rows], rows.axis), rows.axis or 0, 0) for rows in cut]
+        # The gradient of what all blocks read is a sum over them, which would stall in half precision.
+        wide = {rows: given[rows].astype(jnp.float32) for rows in self.leaves if _is_shared_and_coarse(rows)}
+        given |= {rows: lax.stop_gradient(given[rows]) for rows in wide}
 
         def attend(start: Any, *parts: Any) -> Any:
-            moved = {rows: jnp.moveaxis(part, 0, rows.axis or 0) for rows, part in zip(cut, parts)}
-            return jnp.moveaxis(self._block(given | moved, start, len(parts[0]), scopes), axis, 0)
+            own = {rows: jnp.moveaxis(part, 0, rows.axis or 0) for rows, part in zip(cut, parts)}
+            own |= {rows: _with_gradient_to(given[rows], wide[rows]) for rows in wide}
+            return jnp.moveaxis(self._block(given | own, start, len(parts[0]), scopes), axis, 0)
 
         count, results = self.length // block, []
         whole = [given[rows] for rows in self.leaves if rows.axis is None]
@@ -167,13 +171,26 @@ class Blocks:
         return any(_without(sharding, axis) is not sharding for sharding, axis in (*constraints, *types))
 
 
+def _is_shared_and_coarse(rows: Rows) -> bool:
+    dtype = rows.value.aval.dtype
+    is_coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return is_coarse and rows.axis is None and not rows.value.is_uniform
+
+
+@jax.custom_jvp
+def _with_gradient_to(array: Any, wide: Any) -> Any:
+    """As `wide.astype(array.dtype)`, but `wide` is never read, and so takes no memory."""
+    return array
+
+
+_with_gradient_to.defjvp(lambda xs, tangents: (_with_gradient_to(*xs), tangents[1].astype(xs[0].dtype)))
+
+
 def _key_axes(attention: Attention) -> dict[Value, int]:
     """Of the scores at each step. Going back from the weights loses it behind a sum along the keys."""
     first = attention.first
-    every = range(len(first.results[0].shape))
-    found = {
-        first.results[0]: at for at in every if (axes.carried(first, at) or ())[attention.key_side] == attention.keys
-    }
+    along = [(axes.carried(first, at) or ())[attention.key_side] for at in range(len(first.results[0].shape))]
+    found = {first.results[0]: along.index(attention.keys)}
     for op in sorted(attention.between, key=lambda op: op.number):
         for at in range(len(op.results[0].shape)):
             pairs = zip(op.inputs, axes.carried(op, at) or ())

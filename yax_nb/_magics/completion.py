@@ -13,6 +13,7 @@ from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
 from yax_nb._query.hints import completions
+from yax_nb._recipes.grouping.group import NAMED_PATTERNS
 from yax_nb._tree.nodes import Mox
 
 _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")
@@ -63,6 +64,8 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
     command = COMMANDS.get(name.lower())
     if command is None:
         return _NOTHING
+    if name.lower() == "group" and (word := re.fullmatch(r"\s*(?:-m[\s=]+\w+\s+)?(\w*)", rest)):
+        return _starting(word[1], NAMED_PATTERNS, "function")
     if (offer := _option(" " + rest, command.known))[1] or not command.takes_xpath:
         return offer
     # The mark stands for the cursor: whichever word swallows it is the one being typed.

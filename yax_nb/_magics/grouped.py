@@ -10,7 +10,7 @@ from yax_nb._magics.script import new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Subject
 from yax_nb._magics.trace import Trace
-from yax_nb._recipes.grouping.group import group
+from yax_nb._recipes.grouping.group import NAMED_PATTERNS, group
 from yax_nb._tree.nodes import Mox
 
 
@@ -18,7 +18,7 @@ class _Pattern:
     """The line's text: what `group` takes, without the Mox."""
 
     def __init__(self, text: str, scope: Scope) -> None:
-        self.text = repr(text) if text in ("attention", "scopes") else text
+        self.text = repr(text) if text in NAMED_PATTERNS else text
         self._args, self._options = scope.value_of(f"(lambda *args, **options: (args, options))({self.text}\n)")
 
     def apply(self, mox: Mox) -> Mox:

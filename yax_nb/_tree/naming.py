@@ -11,6 +11,7 @@ from yax_nb._tree.symbols import path_text
 N = TypeVar("N", bound=Node)
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
+FLASH = "flash_attention"  # the `jit` that holds an attention in blocks
 OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two for these functions
 
 
@@ -29,6 +30,11 @@ def kind_of(node: Node) -> str:
     if module_ty is not None:
         return module_ty.__name__
     return (node.tag == "function_call" and node.name) or node.tag
+
+
+def is_named_part(node: Node) -> bool:
+    """A function that the user asked for, which the views show as they do a module."""
+    return node._is_group or (node.tag, node.name) == ("function_call", FLASH)
 
 
 def xpaths(nodes: Sequence[N]) -> dict[N, str]:

@@ -56,6 +56,7 @@ class Node:
     _locate: Callable[[], tuple[str, int] | None]  # the line of user code that made it
     _place: object  # `place_of` reads it
     _is_call = False  # its values were marked, so it may have no equation at all
+    _is_group = False  # `group` has made it of its parent's own equations
     # These concern a Mox, and stand here so that any node can be asked.
     _module_ty: type | None = None
     _entrypoint = ""

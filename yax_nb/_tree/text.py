@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from yax_nb._tree.attributes import data_arguments
-from yax_nb._tree.naming import kind_of
+from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import Symbol, describe
 
@@ -60,12 +60,12 @@ def render(node: Node) -> str:
 
 
 def _shown_children(node: Node, top: bool = False) -> Sequence[Node]:
-    is_leaf_function = node.tag == "function_call" and not top and not _holds_module(node)
+    is_leaf_function = node.tag == "function_call" and not top and not _holds_parts(node)
     return () if is_leaf_function else node.children
 
 
-def _holds_module(node: Node) -> bool:
-    return any(child.tag == "module_call" or _holds_module(child) for child in node.children)
+def _holds_parts(node: Node) -> bool:
+    return any(child.tag == "module_call" or is_named_part(child) or _holds_parts(child) for child in node.children)
 
 
 def _line(node: Node) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from yax_nb._tree.naming import kind_of
+from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._tree.symbols import Weight
 from yax_nb._views.runs import Run, fold_runs
@@ -180,7 +180,7 @@ class Outline:
                 stack.append(iter(node.children))
 
     def _shows(self, node: Expr) -> bool:
-        if self._primitives or node in self._pinned or is_module(node):
+        if self._primitives or node in self._pinned or is_module(node) or is_named_part(node):
             return True
         parent = node.parent or node
         if node._setting.added and not parent._setting.added:

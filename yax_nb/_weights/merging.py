@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from yax_nb._edit.plan import Mergeable, Substitution, plans_of
+from yax_nb._edit.records import Equivalent
 from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -71,7 +72,8 @@ def _is_by_call(action: Action) -> bool:
 
 def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
     """The actions, outermost first, in groups that touch different weights."""
-    by_plan = [list(dict.fromkeys(plan.actions.values())) for plan in reversed(plans)]
+    changing = [plan for plan in reversed(plans) if not isinstance(plan.edit.recipe, Equivalent)]
+    by_plan = [list(dict.fromkeys(plan.actions.values())) for plan in changing]
     for action in (action for actions in reversed(by_plan) for action in actions):
         if not isinstance(action.ungated, Mergeable):
             raise EditError(

@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 
 from yax_nb._edit import rewrites
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.records import Equivalent, Recipe
+from yax_nb._edit.records import Equivalent, Recipe, is_count
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Host
 from yax_nb._jaxpr import attention, compat
@@ -29,6 +29,7 @@ from yax_nb._trace.running.ops import frames_of, outermost_undifferentiated, spo
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
 from yax_nb._trace.running.stack import CallStack
+from yax_nb._tree.naming import FLASH, kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import shape_of
 
@@ -36,17 +37,20 @@ _RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator")
 
 
 class _FlashAttention(Equivalent):
-    label = attention.FLASH
+    label = FLASH
     block: int = 128
     implementation: str | None = None
 
     def action(self, node: Expr, draft: Draft) -> Action:
-        survey = Survey.of(draft)
-        flash = draft.once(self, lambda: _Flash(self, survey.layers, _split_lengths(draft)))
+        if draft.plan.edit.iterations is not None:
+            raise EditError("`flash_attention` computes the same in all iterations. Leave out `iterations`.")
+        flash = draft.once(self, lambda: _Flash(self, Survey.of(draft).layers, _split_lengths(draft)))
         rewrites.file(flash, draft.once((self, Frame), lambda: _widest_calls(draft)).get(node, ()), draft)
         if node.parent is None:
-            flash.selected = None
-        return flash.selected or flash
+            flash.is_everywhere = True
+            return flash
+        label = self.label if node._is_call else kind_of(node)  # an equation's place gets a node of this name
+        return draft.once((self, label), lambda: _Selected(flash, label))
 
     def absence(self, nearest: str | None) -> str:
         return absence("In the selection, `flash_attention`", nearest)
@@ -74,7 +78,8 @@ def _split_lengths(draft: Draft) -> frozenset[int]:
 class _Selected(Descending):
     """Only notes, in the frames of a match, that they are selected."""
 
-    label = attention.FLASH
+    def __init__(self, flash: "_Flash", label: str) -> None:
+        self.flash, self.label = flash, label
 
     def run(self, visit: Visit) -> Any:
         with visit.recorder.adding("selected", self):
@@ -85,18 +90,21 @@ class _Selected(Descending):
 
 
 class _Flash(Rewrite):
-    label = attention.FLASH
+    label = FLASH
 
     def __init__(self, recipe: _FlashAttention, layers: frozenset[Any], split_lengths: frozenset[int]) -> None:
         self.recipe, self.layers, self.split_lengths = recipe, layers, split_lengths
-        self.selected: _Selected | None = _Selected()  # None if the root is
+        self.is_everywhere = False
+
+    def _is_selected(self, softmax: Op, region: Region) -> bool:
+        actions = (each for frame in (region.frame, *frames_of(softmax, region)) for each in frame.in_force.descending)
+        return self.is_everywhere or any(isinstance(each, _Selected) and each.flash is self for each in actions)
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
         graph = Graph(region.body, attention.opens)
         found, misses = list[Attention](), list[Miss]()
         for softmax, result in search(region, graph, self.layers):
-            frames = (region.frame, *frames_of(softmax, region))
-            if not self.selected or any(self.selected in frame.in_force.descending for frame in frames):
+            if self._is_selected(softmax, region):
                 found.append(result) if isinstance(result, Attention) else misses.append(result)
         # A single query, as in decoding, is linear as it is.
         long = {each.result: each for each in found if any(each.result.shape[at] > 1 for at in each.queries)}
@@ -204,8 +212,8 @@ def flash_attention(block: int = 128, implementation: Literal["xla", "cudnn"] | 
     >>> yax.query("//flash_attention/scan/@length", yax.sub("/*", yax.flash_attention(), attend))
     (4,)
     """
-    if type(block) is not int or block < 1:
+    if not is_count(block):
         raise EditError(f"`block` is how many queries are computed at a time, such as 128, not {block!r}.")
     if implementation not in (None, "xla", "cudnn"):
         raise EditError(f'`implementation` is "xla", "cudnn" or None, not {implementation!r}.')
-    return _FlashAttention(block, implementation)
+    return _FlashAttention(int(block), implementation)

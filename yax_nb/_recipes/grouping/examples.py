@@ -15,7 +15,6 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import listening
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.attention import FLASH
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached, source, upstream
 from yax_nb._jaxpr.markers import marker_p
@@ -28,6 +27,7 @@ from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.regrouping import Occurrence, Port
 from yax_nb._trace.running.rewriting import Miss
 from yax_nb._trace.running.units import RESULT, Units, innermost
+from yax_nb._tree.naming import FLASH
 
 _MOST_CHOICES = 64  # of arguments, at one resemblance
 

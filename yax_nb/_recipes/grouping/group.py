@@ -24,6 +24,8 @@ from yax_nb._recipes.grouping.scopes import Scopes
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, require_root
 
+NAMED_PATTERNS = ("attention", "scopes")
+
 
 class Group(Equivalent):
     label = "group"
@@ -34,7 +36,7 @@ class Group(Equivalent):
 
     def __post_init__(self) -> None:
         pattern, name = self.pattern, self.name
-        if isinstance(pattern, Expr) or framework_of(pattern) or not (callable(pattern) or pattern in _NAMED):
+        if isinstance(pattern, Expr) or framework_of(pattern) or not (callable(pattern) or pattern in NAMED_PATTERNS):
             shown = repr(pattern) if isinstance(pattern, str) else type(pattern).__name__
             raise EditError(f'`group(pattern, mox)` takes "attention", "scopes" or a function first, not {shown}.')
         if isinstance(pattern, str) and self.examples:
@@ -81,9 +83,6 @@ class Group(Equivalent):
         texts = (Verbatim(f"jax.ShapeDtypeStruct({each.shape}, {python(each.dtype)})") for each in types)
         arguments = (self.pattern, Verbatim("mox"), *template.fill(texts))
         return python_call("yax.group", arguments, {"name": self.name} if self.name else {})
-
-
-_NAMED = ("attention", "scopes")
 
 
 def group(

@@ -132,6 +132,7 @@ class Folder:
             common["outputs"][0]._origin = origin_of(common["arguments"][0])
         if len(children) == 1 and children[0].tag == "function_call" and children[0].name == frame.label:
             children = list(children[0].children)  # `call(gelu)` is one gelu, not two
+        common["_is_group"] = frame.is_group
         return [Equation(tag="function_call", prim=None, children=tuple(children), _params={}, **common)]
 
     def _carried(self, frame: ModuleFrame, afresh: bool = False) -> Carried:

@@ -220,6 +220,8 @@ class Recorder:
         """Runs a frame's own code, with the edits of its equations."""
         hits = self.stack.due(frame.names, frame.in_force, _OF_A_CALL, equations=True)
         # Each edit goes by the equations as they were when it was made, and a `Rewrite` changes those.
+        if hits[1:]:
+            hits.sort(key=lambda hit: (hit.order, isinstance(hit.action, Rewrite)))
         for is_rewrite, stage in itertools.groupby(hits, lambda hit: isinstance(hit.action, Rewrite)):
             due = list(stage)
             (self.hits if is_rewrite else self.sought).update((hit.plan, hit.anchor) for hit in due)

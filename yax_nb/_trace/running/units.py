@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.attention import FLASH
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Op, is_jaxs
 from yax_nb._jaxpr.markers import is_call_note
@@ -17,6 +16,7 @@ from yax_nb._trace.folding.grouping import Group, group, is_transform, users_sco
 from yax_nb._trace.running.ops import differentiates
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import CallNote
+from yax_nb._tree.naming import FLASH
 
 RESULT = -1  # in place of a unit, as the reader of the body's results
 

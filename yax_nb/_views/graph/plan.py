@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
-from yax_nb._tree.naming import kind_of
+from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.runs import Run, fold_runs
@@ -59,7 +59,7 @@ class DrawingPlan:
     def __init__(self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool) -> None:
         self.matches, self.fold = frozenset(matches), fold
         self.above_matches = _ancestors(self.matches)
-        modules = [node for node in walk(root) if is_module(node)]
+        modules = [node for node in walk(root) if is_module(node) or is_named_part(node)]
         self.above_modules = _ancestors(modules)
         module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
         # With at most one module there are no layers to tell the story, so the primitives do.
@@ -156,6 +156,7 @@ class DrawingPlan:
             return (
                 not self.detailed
                 and (_is_small(node) or (crowded and node.tag == "function_call"))
+                and not is_named_part(node)
                 and node not in self.above_modules
                 and not any(twin in self.matches or twin in self.above_matches for twin in twins)
             )
