@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -158,8 +159,8 @@ every_model = pytest.mark.parametrize("name", NAMES)
 
 def largest(fn, params, inputs):
     """The most elements of any array in the program of the gradient, as JAX hands it to XLA."""
-    equations = oracles.equations(jax.grad(lambda params, inputs: fn(params, inputs).sum()), params, inputs)
-    return max(math.prod(var.aval.shape) for equation in equations for var in equation.outvars)
+    text = jax.jit(jax.grad(lambda params, inputs: fn(params, inputs).sum())).lower(params, inputs).as_text()
+    return max(math.prod(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<([\dx]+)x[a-z]", text)))
 
 
 @every_model

@@ -48,9 +48,16 @@ def by_mask(q, k, v, mask):
     return scoring(lambda scores, q, k: jnp.where(mask, scores, -1e9))(q, k, v)
 
 
+def carrying(q, k, v, mask):
+    """As the blocks of T5, each step returns the mask that it was given."""
+    step = jax.checkpoint(lambda carry, _: ((by_mask(carry[0], k, v, carry[1]), carry[1]), None))
+    return jax.lax.scan(step, (q, mask), length=2)[0][0]
+
+
 ENCLOSED = {
     "scan": lambda q, k, v, mask: jax.lax.scan(lambda q, _: (by_mask(q, k, v, mask), None), q, length=2)[0],
     "remat": lambda q, k, v, mask: jax.checkpoint(by_mask)(jax.checkpoint(by_mask)(q, k, v, mask), k, v, mask),
+    "carry": carrying,
     "jit": lambda *args: jax.jit(by_mask)(*args),
     "cond": lambda q, *rest: jax.lax.cond(q.sum() > 0, by_mask, lambda q, *rest: by_mask(-q, *rest), q, *rest),
     "vmap": lambda q, k, v, mask: jax.vmap(by_mask, (0, None, None, None))(jnp.stack([q, -q]), k, v, mask)[1],

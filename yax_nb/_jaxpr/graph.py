@@ -1,6 +1,6 @@
 """The dataflow of a jaxpr as one graph, which runs through `jit`, `remat` and the constants of loops."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +88,9 @@ class Graph:
     def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
         self.ops: list[Op] = []
         self.values: dict[Address, dict[Any, Value]] = {}
+        self.handed_on: dict[
+            Address, dict[int, int]
+        ] = {}  # by the body of a loop: a result, and the argument that it is
         self._opens = opens
         self.results = self._add(body, (), (), [Value(var, ()) for var in body.jaxpr.invars])
 
@@ -120,9 +123,10 @@ class Graph:
                 value.maker, value.is_uniform = op, is_uniform
 
         tag = compat.tag_of(eqn)
-        if tag not in _CONTROL and not (tag in ("function_call", "remat") and self._opens(eqn)):
+        if tag not in _CONTROL and not self._is_open(eqn):
             return add(eqn.primitive.name, given, made)
-        fixed, returned = _fixed_operands(eqn), []
+        handed = self._handed_on(eqn) if tag == "scan" else {}
+        fixed, returned = {*_fixed_operands(eqn), *handed.values()}, []
         for branch, (body, slots) in enumerate(zip(compat.bodies(eqn), compat.body_operands(eqn))):
             inside = (*address, (index, branch))
             entered = [Value(var, inside) for var in body.jaxpr.invars]
@@ -130,10 +134,49 @@ class Graph:
                 if slot in fixed:
                     add(LINK, [given[slot]], [value], slot)
             returned += self._add(body, inside, (*around, eqn), entered)
-        if tag in _CONTROL:
-            return add(tag, [*(value for slot, value in enumerate(given) if slot not in fixed), *returned], made)
-        for inner, outer in zip(returned, made):
-            add(LINK, [inner], [outer])
+        if tag not in _CONTROL:
+            for inner, outer in zip(returned, made):
+                add(LINK, [inner], [outer])
+            return None
+        self.handed_on[(*address, (index, 0))] = handed
+        changing = [*_without(given, fixed), *_without(returned, handed)]
+        add(tag, changing, _without(made, handed))
+        for at, slot in handed.items():
+            add(LINK, [given[slot]], [made[at]])
+
+    def _handed_on(self, scan: Any) -> dict[int, int]:
+        """The results that are carried round unchanged, as T5's position bias is, each with its operand."""
+        consts, carries = compat.scan_layout(scan)
+        return {at: consts + at for at in range(carries) if self._returns(scan, at) == consts + at}
+
+    def _returns(self, eqn: Any, at: int) -> int | None:
+        """Which of its arguments the body gives as this result, if it does."""
+        jaxpr = compat.bodies(eqn)[0].jaxpr
+        atom = jaxpr.outvars[at]
+        for each in reversed(jaxpr.eqns):
+            if (own := _place(atom, each.outvars)) is not None:
+                slot = (
+                    0
+                    if each.primitive.name == compat.MARKER
+                    else self._returns(each, own)
+                    if self._is_open(each)
+                    else None
+                )
+                if slot is None:
+                    return None
+                atom = each.invars[slot]
+        return _place(atom, jaxpr.invars)
+
+    def _is_open(self, eqn: Any) -> bool:
+        return compat.tag_of(eqn) in ("function_call", "remat") and self._opens(eqn)
+
+
+def _place(atom: Any, variables: Sequence[Any]) -> int | None:
+    return next((at for at, var in enumerate(variables) if var is atom), None)
+
+
+def _without(values: Sequence[Value], places: Container[int]) -> list[Value]:
+    return [value for at, value in enumerate(values) if at not in places]
 
 
 def _fixed_operands(eqn: Any) -> range:

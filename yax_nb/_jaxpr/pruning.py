@@ -49,11 +49,13 @@ class Pruner(Walker):
         self._skipped = changed - kept
         opened = [(*address, (index, 0)) for address, index in changed & kept]
         super().__init__(rewritten=[*opened, *(op.address for op in shortcuts)])
+        self._handed_on = graph.handed_on
         self._runs: dict[Address, BodyRun] = {}
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         self._runs[run.address] = run
-        return super().run(body, args, run)
+        results, handed = super().run(body, args, run), self._handed_on.get(run.address, {})
+        return [args[handed[at]] if at in handed else result for at, result in enumerate(results)]
 
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if shortcut := self._shortcuts.get((run.address, index)):
