@@ -25,6 +25,7 @@ class Kernels:
 
     query: str
     axes: dict[str, tuple[int, ...] | None]
+    experts: tuple[str, ...] = ()  # the patterns of those that have a matrix for each index of their first axis
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Model:
     projections: Kernels
     others: Kernels | None = None  # an embedding, a scaled kernel or experts
     shared: Kernels | None = None  # projections that share a scope
+    tied: Kernels | None = None  # an embedding that is the head too
     poisoned: str  # the weight that gets a NaN
     scores: Callable | None = None  # if `run` decodes: (params, inputs, tokens) -> the logits behind tokens[:, 1:]
 
@@ -122,7 +124,7 @@ def gemma3(**variant):
     # As Gemma3_1B, a class that cannot be imported without all of Kauldron's trainer.
     options = {"final_logit_softcap": None, "use_qk_norm": True, "transpose_gating_einsum": True}
     config = gm.nn.config.TransformerConfig(**GEMMA, **options, attention_types=kinds, global_base_frequency=10**6)
-    embedding = Kernels("//Embedder", {"embedder/input_embedding": (1,)})
+    embedding = Kernels("//Embedder", {"embedder/input_embedding": (0,)})
     return gemma(gm.nn.Transformer(config=config, dtype=jnp.float32), embedding, **variant)
 
 
@@ -147,7 +149,7 @@ def gemma4(**variant):
 def gemma4_experts(**variant):
     module = small_gemma4("Gemma4_26B_A4B", num_experts=4, top_k_experts=2, expert_dim=12, moe_dense_hidden_dim=24)
     axes = {"*/router_logits/w": (0,), "*/mlp/gating_einsum/w": (3,), "*/mlp/linear/w": (1,)}
-    return gemma(module, Kernels("//MoERagged", axes), **variant)
+    return gemma(module, Kernels("//MoERagged", axes, ("*/mlp/gating_einsum/w", "*/mlp/linear/w")), **variant)
 
 
 # Transformers' encoder-decoders.
@@ -215,7 +217,8 @@ def whisper(generate=False, tanh=False, dtype=jnp.float32):
         blocks={"FlaxWhisperEncoderLayer": config.encoder_layers, "FlaxWhisperDecoderLayer": config.decoder_layers},
         activation="//FlaxWhisperEncoderLayer//gelu | //FlaxWhisperDecoderLayer//gelu",
         projections=Kernels("//Dense[@name!='lm_head'] | //Conv", {"*/kernel": None}),
-        others=Kernels("//Embed[@name='embed_tokens']", {"*/embed_tokens/embedding": (0,)}),
+        others=Kernels("//FlaxWhisperDecoder/Embed[@name='embed_positions']", {"*/decoder/embed_positions/*": (0,)}),
+        tied=Kernels("//Embed[@name='embed_tokens']", {"*/embed_tokens/embedding": (0,)}),
         poisoned="model/decoder/layers/1/fc1/kernel",
     )
 
@@ -257,7 +260,8 @@ def bart(generate=False, tanh=False, dtype=jnp.float32):
         blocks={"FlaxBartEncoderLayer": config.encoder_layers, "FlaxBartDecoderLayer": config.decoder_layers},
         activation="//gelu",
         projections=Kernels("//Dense[@name!='lm_head']", {"*/kernel": None}),
-        others=Kernels("//Embed[@name='shared']", {"model/shared/embedding": (0,)}),
+        others=Kernels("//Embed[@name='embed_positions']", {"*/embed_positions/embedding": (0,)}),
+        tied=Kernels("//Embed[@name='shared']", {"model/shared/embedding": (0,)}),
         poisoned="model/decoder/layers/1/fc1/kernel",
     )
 

@@ -100,35 +100,81 @@ def swap(s):
     s.assert_edited(s.results(edited), s.results(s.build(tanh=True).run))
 
 
-def check_lora(s, kernels):
+def check_adapters(s, kernels, recipe=yax.lora, base=None, by_hand=None):
+    """`base` is an earlier recipe on those kernels, which does what `by_hand` does to each matrix."""
     if kernels is None:
         raise NotApplicable
-    edited = yax.sub(kernels.query, yax.lora(rank=2, alpha=3), s.mox)
-    weights, rng = flat(yax.migrate(edited, s.params, jax.random.key(0))), np.random.default_rng(1)
-    for path in sorted(weights.keys() - flat(s.params).keys()):
-        if path.endswith("/b"):
-            assert not weights[path].any()
-            weights[path] = rng.normal(0, 0.3, weights[path].shape).astype(np.float32)
-    weights = nested(weights)
-    adapters = oracles.Adapters(kernels, s.params, weights, scale=3 / 2)
-    result, of_merged = s.reference(adapters.merged(), s.inputs)
-    s.assert_edited(s.results(edited, weights), (result, None if s.decodes else adapters.gradients(of_merged)))
-    assert_same(yax.merge(edited, weights), adapters.merged())
+    edited, params = s.mox, s.params
+    if base:
+        edited, params = yax.sub(kernels.query, base, edited), oracles.changed(kernels, params, by_hand)
+    edited = yax.sub(kernels.query, recipe(rank=2, alpha=3), edited)
+    adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, s.params, jax.random.key(0)))
+    adapters, rng = flat(adapters), np.random.default_rng(1)
+    for path in sorted(path for path in adapters if path.endswith("/b")):
+        assert not adapters[path].any()
+        adapters[path] = rng.normal(0, 0.3, adapters[path].shape).astype(np.float32)
+    adapters = nested(adapters)
+    merged, pull = jax.vjp(jax.jit(oracles.Adapters(kernels, params, adapters, scale=3 / 2).merged), adapters)
+    result, of_merged = s.reference(merged, s.inputs)
+    if base:  # integers have no gradients
+        actual = s.results(lambda adapters, inputs: edited(yax.join(adapters, rest), inputs), adapters)
+        s.assert_edited(actual, (result, None if s.decodes else pull(of_merged)[0]))
+    else:
+        actual = s.results(edited, yax.join(adapters, rest))
+        own = None if s.decodes else pull(of_merged)[0]
+        s.assert_edited((actual[0], own and yax.split("//*[@added]", edited, actual[1])[0]), (result, own))
+        if recipe is yax.lora and own:
+            assert_same(yax.split("//*[@added]", edited, actual[1])[1], of_merged)
+    assert_same(yax.merge(edited, yax.join(adapters, rest)), merged)
 
 
 @operation
 def lora(s):
-    check_lora(s, s.model.projections)
+    check_adapters(s, s.model.projections)
 
 
 @operation
 def lora_other(s):
-    check_lora(s, s.model.others)
+    check_adapters(s, s.model.others)
 
 
 @operation
 def lora_shared(s):
-    check_lora(s, s.model.shared)
+    check_adapters(s, s.model.shared)
+
+
+@operation
+def qlora(s):
+    check_adapters(s, s.model.projections, yax.lora, yax.quantize(4), oracles.rounded)
+
+
+@operation
+def qlora_other(s):
+    check_adapters(s, s.model.others, yax.lora, yax.quantize(4), oracles.rounded)
+
+
+@operation
+def prune_dora(s):
+    check_adapters(s, s.model.projections, yax.dora, yax.prune(0.5), oracles.halved)
+
+
+def check_stored(s, kernels, recipe, by_hand):
+    if kernels is None:
+        raise NotApplicable
+    edited, params = yax.sub(kernels.query, recipe, s.mox), oracles.changed(kernels, s.params, by_hand)
+    weights = yax.migrate(edited, s.params)
+    assert_same(yax.merge(edited, weights), params)
+    assert_same(jax.jit(edited)(weights, s.inputs), s.reference(params, s.inputs)[0])
+
+
+@operation
+def factorize(s):
+    check_stored(s, s.model.projections, yax.factorize(2), oracles.truncated)
+
+
+@operation
+def tied(s):
+    check_stored(s, s.model.tied, yax.quantize(4), oracles.rounded)
 
 
 @operation

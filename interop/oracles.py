@@ -112,45 +112,79 @@ def intermediates(model, params):
     return {path.removesuffix("/__call__"): value for path, (value,) in flat(state["intermediates"]).items()}
 
 
+class Layout:
+    """A kernel as `(experts, inputs, outputs)`."""
+
+    def __init__(self, shape, inputs, has_experts):
+        experts, inputs = (0,) * has_experts, inputs or tuple(range(len(shape) - 1))
+        groups = experts, inputs, tuple(axis for axis in range(len(shape)) if axis not in (*experts, *inputs))
+        self.order, self.sizes = sum(groups, ()), [tuple(shape[axis] for axis in axes) for axes in groups]
+
+    def matrices(self, kernel):
+        return np.transpose(kernel, self.order).reshape([math.prod(each) for each in self.sizes])
+
+    def kernel(self, matrices):
+        return matrices.reshape(sum(self.sizes, ())).transpose(np.argsort(self.order).tolist())
+
+
+def layouts(kernels, params):
+    return {
+        path: Layout(kernel.shape, axes, pattern in kernels.experts)
+        for path, kernel in flat(params).items()
+        for pattern, axes in kernels.axes.items()
+        if fnmatch.fnmatch(path, pattern)
+    }
+
+
+def changed(kernels, params, fn):
+    """With `fn` of each `(inputs, outputs)` matrix."""
+    leaves = flat(params)
+    for path, layout in layouts(kernels, params).items():
+        leaves[path] = layout.kernel(np.float32([fn(matrix) for matrix in layout.matrices(leaves[path])]))
+    return nested(leaves)
+
+
+def rounded(matrix):
+    step = np.abs(matrix).max(0) / np.float32(7)
+    return np.rint(matrix / step) * step
+
+
+def truncated(matrix):
+    u, values, v = np.linalg.svd(np.float64(matrix))
+    return (u[:, :2] * values[:2]) @ v[:2]
+
+
+def halved(matrix):
+    return np.where(np.abs(matrix) > np.median(np.abs(matrix)), matrix, 0)
+
+
 class Adapters:
-    """The LoRA factors among `weights`, matched to the kernels that should have them."""
+    """The factors of LoRA or DoRA, matched to the kernels that should have them."""
 
-    def __init__(self, kernels, params, weights, scale):
-        self.params, self.weights, self.scale = flat(params), flat(weights), scale
-        added = self.weights.keys() - self.params.keys()
-        self.pairs = {}
-        for path, kernel in self.params.items():
-            for pattern, axes in kernels.axes.items():
-                if fnmatch.fnmatch(path, pattern):
-                    axes = axes or tuple(range(kernel.ndim - 1))
-                    fan_in = tuple(kernel.shape[axis] for axis in axes)
-                    # Modules that share a scope have their adapters under one path, and differ in their inputs.
-                    found = [
-                        name.removesuffix("/a")
-                        for name in added
-                        if name.endswith("/a")
-                        and path.startswith(name.partition("/lora")[0] + "/")
-                        and self.weights[name].shape[:-1] == fan_in
-                    ]
-                    assert len(found) == 1, f"{path} should have one adapter"
-                    self.pairs[path] = (f"{found[0]}/a", f"{found[0]}/b", axes)
-        assert self.pairs and {name for a, b, _ in self.pairs.values() for name in (a, b)} == added
+    def __init__(self, kernels, params, adapters, scale):
+        self.params, self.scale, self.layouts = params, scale, layouts(kernels, params)
+        self.places = {}
+        for path, layout in self.layouts.items():
+            # Modules that share a scope have their adapters under one path, and differ in their inputs.
+            found = [
+                name.removesuffix("/a")
+                for name, a in flat(adapters).items()
+                if name.endswith("/a")
+                and path.startswith(name.partition("/lora")[0] + "/")
+                and a.shape[:-1] == layout.sizes[0] + layout.sizes[1]
+            ]
+            assert len(found) == 1, f"{path} should have one adapter"
+            self.places[path] = found[0]
+        assert sorted(self.places.values()) == sorted({name.rpartition("/")[0] for name in flat(adapters)})
 
-    def merged(self):
-        params = dict(self.params)
-        for path, (a, b, axes) in self.pairs.items():
-            change = self.scale * np.tensordot(self.weights[a], self.weights[b], 1)
-            params[path] = params[path] + np.moveaxis(change, range(len(axes)), axes)
+    def merged(self, adapters):
+        params, adapters = flat(self.params), flat(adapters)
+        for path, layout in self.layouts.items():
+            matrices = layout.matrices(params[path])
+            a, b, magnitude = (adapters.get(f"{self.places[path]}/{name}") for name in ("a", "b", "magnitude"))
+            experts, inputs, outputs = matrices.shape
+            matrices = matrices + self.scale * a.reshape(experts, inputs, -1) @ b.reshape(experts, -1, outputs)
+            if magnitude is not None:
+                matrices *= magnitude.reshape(experts, 1, outputs) / (matrices**2).sum(1, keepdims=True) ** 0.5
+            params[path] = layout.kernel(matrices)
         return nested(params)
-
-    def gradients(self, of_merged):
-        """The chain rule, from the gradients of the merged model."""
-        gradients = flat(of_merged)
-        for path, (a, b, axes) in self.pairs.items():
-            left, right = np.asarray(self.weights[a]), np.asarray(self.weights[b])
-            rank = len(right)
-            whole = self.scale * np.moveaxis(np.asarray(gradients[path]), axes, range(len(axes)))
-            whole = whole.reshape(left.size // rank, -1)
-            gradients[a] = (whole @ right.reshape(rank, -1).T).reshape(left.shape)
-            gradients[b] = (left.reshape(-1, rank).T @ whole).reshape(right.shape)
-        return nested(gradients)

@@ -116,6 +116,28 @@ def test_a_tied_table_is_one_weight(how):
     assert_close(model.apply(yax.merge(tuned, yax.join(adapters, rest)), IDS), expected)
 
 
+def test_an_adapter_on_one_use_of_a_tied_table_is_warned_of():
+    mox, variables = traced(TiedHead("attribute"), IDS)
+    with pytest.warns(yax.YaxWarning, match='does not adapt.*`kernels="embedding"`'):
+        yax.sub("//Embed", yax.lora(2), mox)
+    both = yax.sub("//TiedHead", yax.lora(2, kernels="embedding"), mox)
+    assert_close(yax.merge(both, yax.migrate(both, variables)), variables)
+
+
+def test_integers_survive_a_cast_of_all_params_or_are_refused():
+    def apply(variables, x):
+        return nn.Dense(3).apply(jax.tree.map(lambda w: w.astype(jnp.bfloat16), variables), x)
+
+    variables = traced(nn.Dense(3))[1]
+    mox = yax.make_mox(apply)(variables, X)
+    small = yax.sub("//Dense", yax.quantize(4), mox)
+    weights = yax.migrate(small, variables)
+    assert_close(small(weights, X), apply(yax.merge(small, weights), X), 0.02)
+    fixed_point = yax.reparametrize(lambda k, _: {"n": (k * 4096).astype(jnp.int16)}, lambda s: s["n"] / 4096)
+    with pytest.raises(yax.EditError, match="as int16, and it has been cast to bfloat16"):
+        yax.sub("//Dense", fixed_point, mox)
+
+
 def test_a_kernel_that_is_read_outside_the_model_is_refused():
     variables = traced(Net())[1]
     mox = yax.make_mox(lambda v, x: Net().apply(v, x) @ v["params"]["head"]["kernel"].T)(variables, X)

@@ -8,13 +8,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from yax_nb._edit.anchors import conflict
+from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, is_count, require_module
 from yax_nb._edit.storage import Storage
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._kernels.adapted import Adapted, KernelAdapter, LoRA
 from yax_nb._kernels.adapters import Layout
-from yax_nb._kernels.finding import Found, Kernel, applied, but_tables, kernels_in, notice_others, with_initialising
+from yax_nb._kernels.finding import (
+    Found,
+    Kernel,
+    applied,
+    but_tables,
+    kernels_in,
+    notice_others,
+    readers_of,
+    with_initialising,
+)
 from yax_nb._kernels.rounding import Rounding
 from yax_nb._trace.folding.places import hits_around, hits_at
 from yax_nb._trace.frames import Action
@@ -56,6 +66,7 @@ class Adapting(Recipe):
             raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {_WHICH}")
         taken = [each.kernel for each in found] if self.kernels else [kernel for kernel, _ in targets]
         notice_others(self.label, module, taken, _WHICH, draft)
+        _notice_tied(self.label, module, [kernel for kernel, _ in targets if kernel.is_table], draft)
         return with_initialising({at: self._adapt(at, kernel, draft) for kernel, at in targets}, draft)
 
     def _chosen(self, module: Mox, found: list[Found]) -> list[Found]:
@@ -120,6 +131,18 @@ class Adapting(Recipe):
                 for at in self._targets(module, found, draft):
                     rivals[at._setting.path, instance_of(at)[1]].add(found.kernel.path)
         return rivals
+
+
+def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) -> None:
+    selected = draft.once(_notice_tied, lambda: set(draft.matches))
+    for table in tables if not draft.is_differentiated else ():
+        stored = (symbol for symbol, weight in params_of(module).items() if starts_with(weight.path, table.path))
+        readers = (reader for symbol in stored for reader in readers_of(draft)[symbol])
+        if outside := next((reader for reader in readers if selected.isdisjoint(reader._ancestry)), None):
+            warn(
+                f"{table} is also used outside the selection, at {outside.xpath}, which `{label}` does not adapt, so "
+                f'`merge` will refuse. To adapt both, select a module around them, with `kernels="{table.path[-1]}"`.'
+            )
 
 
 def _below(node: Mox, kernel: Kernel) -> KeyPath | None:

@@ -98,7 +98,7 @@ def restored(kernel: Kernel, form: Form, read: Callable[[KeyPath], Any]) -> Any:
         raise EditError(f"{kernel} is not stored as this `{form.codec.label}` stores it. Pass what `migrate` returned.")
     placed, traced = named_sharding(stored), named_sharding(stored if is_array(stored) else abstract(kernel))
     spec = traced.spec if placed and traced and traced.mesh.axis_names == placed.mesh.axis_names else jax.P()
-    array = _restorer(form, kernel.stack, placed and placed.update(spec=spec))(stored)
+    array = _restorer(form, kernel.stack, placed and placed.update(spec=spec))(form.as_stored(stored, str(kernel)))
     return paths.refilled(holder if form.keeps_layout else abstract(kernel), array)
 
 

@@ -85,6 +85,21 @@ class Form:
         given = jax.tree.map(jnp.shape, stored)
         return next((s for s in stacks if jax.tree.map(jnp.shape, self.stacked(s)) == given), None)
 
+    def as_stored(self, stored: Any, where: str) -> Any:
+        """Code for mixed precision casts all params to one float dtype, the integers too."""
+
+        def undone(array: Any, like: Any) -> Any:
+            if jnp.issubdtype(like.dtype, jnp.inexact) or not jnp.issubdtype(array.dtype, jnp.inexact):
+                return array
+            if 8 * like.dtype.itemsize > jnp.finfo(array.dtype).nmant + 1:
+                raise EditError(
+                    f"`{self.codec.label}` stores {where} as {like.dtype}, and it has been cast to {array.dtype}, "
+                    "which cannot hold that. Cast only the floats among the weights."
+                )
+            return array.astype(like.dtype)
+
+        return jax.tree.map(undone, stored, self.shapes)
+
     def stacked(self, stack: Stack) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack.insert(x.shape, stack.sizes), x.dtype), self.shapes)
 

@@ -75,15 +75,15 @@ class Serving(Around, OnKernels):
         (kernel, form), stored = self.served[path], paths.contents(visit.host.read(path))
         if not isinstance(stored, dict) and self._is_served_around(visit.frame.parent, kernel):
             return None
+        where = path_text((*visit.frame.path, *path))
         if (stack := form.stack_of(stored, [Stack(), kernel.stack])) is None:
-            where = path_text((*visit.frame.path, *path))
             raise EditError(
                 f"{where} is not stored as `{self.label}` stores it. Pass `migrate(edited, weights)`."
                 if is_array(stored) or stored is None
                 else f"{where} does not have the arrays and shapes that this `{self.label}` stores. Pass weights that "
                 "were migrated for this very edit, and make edits that reshape or map a kernel before it."
             )
-        sharding = named_sharding(kernel.like)
+        stored, sharding = form.as_stored(stored, where), named_sharding(kernel.like)
         spec = padded(sharding.spec, len(kernel.shape)) if sharding else ()
         restore = functools.partial(form.restore, stack=stack, spec=spec if stack.axes else kernel.stack.remove(spec))
 
