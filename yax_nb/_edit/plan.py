@@ -42,6 +42,27 @@ class Mergeable(Action):
         raise NotImplementedError
 
 
+class Move(Protocol):
+    """Weights that an edit has moved, on their way back."""
+
+    @property
+    def back(self) -> dict[KeyPath, Any]:
+        """A value for each of the paths that they had before the edit."""
+
+    def read(self, read: Callable[[KeyPath], Any], path: KeyPath) -> Any:
+        """What a later edit expects at `path`, from weights that are back."""
+
+    def carried(self, changes: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
+        """A later edit's changes, for weights that are back."""
+
+
+class Moving(Action):
+    """An action that moves weights and changes none. `merge` moves them back before all else."""
+
+    def moves(self, read: Callable[[KeyPath], Any]) -> list[Move]:
+        return []
+
+
 @dataclass(eq=False, kw_only=True)
 class Substitution(Plan):
     before: Signature  # of the trace that it was made on

@@ -28,7 +28,7 @@ from yax_nb._frameworks.interface import (
     listening,
 )
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._frameworks.stacks import layers_of
+from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -275,7 +275,8 @@ class ObjectHost(Host):
             moved = self.framework.rehome(part, lambda below, _: homes_below(self.homes, (*path, *below)))
             return self.followed(moved, (*self.path, *path))
 
-        layers = layers_of(self.framework, [paths.read(self.module, block) for block in run], stacker.unstack)
+        parts = stacked_parts(self.framework, paths.read(self.module, run[0]), paths.read(self.module, run[1]))
+        layers = layers_of(self.framework, parts, len(run), stacker.unstack)
         return [{path: own((*block, *path), x) for path, x in layer.items()} for block, layer in zip(run, layers)]
 
     def replaced(self, module: Any, name: str | None, method: str) -> Host:

@@ -37,10 +37,9 @@ def stacked_parts(framework: Framework, first: Any, other: Any, path: KeyPath = 
 
 
 def layers_of(
-    framework: Framework, blocks: Sequence[Any], unstack: Callable[[Any], Sequence[Any]], axis: int = 0
+    framework: Framework, parts: dict[KeyPath, Any], count: int, unstack: Callable[[Any], Sequence[Any]], axis: int = 0
 ) -> list[dict[KeyPath, Any]]:
-    """For each block, its own layer of each stacked part."""
-    parts = stacked_parts(framework, blocks[0], blocks[1])
+    """For each of `count` blocks, its own layer of each stacked part."""
     slices: dict[int, Sequence[Any]] = {}
 
     def take(index: int, array: Any) -> Any:
@@ -49,5 +48,5 @@ def layers_of(
         return slices[id(array)][index] if is_array(array) else array
 
     values = list(parts.values())
-    layers = (framework.one_layer(values, functools.partial(take, index), axis) for index in range(len(blocks)))
+    layers = (framework.one_layer(values, functools.partial(take, index), axis) for index in range(count))
     return [dict(zip(parts, layer)) for layer in layers]

@@ -82,7 +82,7 @@ class _Runs:
         if previous is None or gap:
             run.alone = run.alone or gap
             run, stacks = Run([], gap), [] if is_known else self._stacks(node, holder)
-            self.draft.plan.fresh += stacks
+            self.draft.plan.converted += stacks
             self.action.stacks += stacks
             rolling.add(run)
         self.draft.folded.update([node] if run.blocks else [])

@@ -13,14 +13,14 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.plan import Mergeable
+from yax_nb._edit.plan import Move, Moving
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.likeness import Unlike
 from yax_nb._jaxpr.loops import Evaluation, Stretches
-from yax_nb._recipes.stacking import Stacked, TracedStacks
+from yax_nb._recipes.stacking import Stacked, TracedStacks, Unstacked
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._trace.running.actions import Around, Visit
@@ -44,7 +44,7 @@ def has_arrays(frame: CallFrame) -> bool:
     return any(frame.takes.values) or any(frame.gives.values)
 
 
-class Rolled(Around, Mergeable):
+class Rolled(Around, Moving):
     """At each block."""
 
     label = LABEL
@@ -52,8 +52,8 @@ class Rolled(Around, Mergeable):
     def __init__(self) -> None:
         self.stacks: list[Stacked] = []
 
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
-        return {path: value for stack in self.stacks for path, value in stack.unstacked(read).items()}
+    def moves(self, read: Callable[[KeyPath], Any]) -> list[Move]:
+        return [Unstacked(stack, read) for stack in self.stacks]
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
         """The block returns what it always did, which a flag such as `output_attentions` may change."""
@@ -71,7 +71,7 @@ class Rolled(Around, Mergeable):
         )
 
 
-class Rolling(Around, Mergeable):
+class Rolling(Around, Moving):
     """At the module that holds the blocks."""
 
     label = LABEL
@@ -81,9 +81,6 @@ class Rolling(Around, Mergeable):
 
     def add(self, run: Run) -> None:
         self._runs.append(run)
-
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
-        return {}
 
     def run(self, visit: Visit) -> Any:
         stack, start = visit.recorder.stack, visit.frame.path

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._frameworks.interface import Framework
+from yax_nb._frameworks.interface import DROP, Framework
 from yax_nb._frameworks.placement import named_sharding, padded
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._frameworks.stacks import layers_of
+from yax_nb._frameworks.stacks import holders, layers_of, stacked_parts
 from yax_nb._jaxpr.loops import yax_stack, yax_unstack
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, starts_with
 
 
 @dataclass
@@ -31,15 +31,46 @@ class Stacked:
         return [(*self.blocks[0], *path) for path in self.below]
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
-        stack = functools.partial(_abstract_stack if key is None else _stack, self.axis)
-        columns = ([read((*block, *path)) for block in self.blocks] for path in self.below)
-        stacks = (jax.tree.map(lambda *xs: stack(xs) if is_array(xs[0]) else xs[0], *each) for each in columns)
-        return [self.framework.with_axis(each, self.axis) for each in stacks]
+        return [self.stack_at(read, path, is_abstract=key is None) for path in self.below]
 
-    def unstacked(self, read: Callable[[KeyPath], Any]) -> dict[KeyPath, Any]:
-        blocks = list(map(read, self.blocks))
-        layers = layers_of(self.framework, blocks, functools.partial(_unstack, self.axis), self.axis)
-        return {(*block, *path): x for block, layer in zip(self.blocks, layers) for path, x in layer.items()}
+    def stack_at(self, read: Callable[[KeyPath], Any], below: KeyPath, is_abstract: bool = False) -> Any:
+        stack = functools.partial(_abstract_stack if is_abstract else _stack, self.axis)
+        layers = [read((*block, *below)) for block in self.blocks]
+        stacked = jax.tree.map(lambda *xs: stack(xs) if is_array(xs[0]) else xs[0], *layers)
+        return self.framework.with_axis(stacked, self.axis)
+
+
+class Unstacked:
+    """A `Move`: the layers of a stack, with all that later edits have put into it, each in its own block again."""
+
+    def __init__(self, stack: Stacked, read: Callable[[KeyPath], Any]) -> None:
+        self._stack, self._unstack = stack, functools.partial(_unstack, stack.axis)
+        first, second = map(read, stack.blocks[:2])
+        parts = stacked_parts(stack.framework, first, second)
+        self.back = self._spread(parts)
+        held = (path for path, _ in holders(stack.framework, first))
+        self._shared = [path for path in held if not any(starts_with(path, part) for part in parts)]
+
+    def read(self, read: Callable[[KeyPath], Any], path: KeyPath) -> Any:
+        below = self._below(path)
+        return read(path) if below is None or read(path) is None else self._stack.stack_at(read, below)
+
+    def carried(self, changes: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
+        ours = {below: value for path, value in changes.items() if (below := self._below(path)) is not None}
+        dropped = {(*block, *below): DROP for below in ours if ours[below] is DROP for block in self._stack.blocks}
+        return changes | dropped | self._spread({below: x for below, x in ours.items() if x is not DROP})
+
+    def _spread(self, parts: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
+        stack = self._stack
+        layers = layers_of(stack.framework, parts, len(stack.blocks), self._unstack, stack.axis)
+        return {(*block, *path): x for block, layer in zip(stack.blocks, layers) for path, x in layer.items()}
+
+    def _below(self, path: KeyPath) -> KeyPath | None:
+        """None for what is outside the first block, or is shared by all."""
+        first = self._stack.blocks[0]
+        below = path[len(first) :]
+        is_ours = starts_with(path, first) and not any(starts_with(below, shared) for shared in self._shared)
+        return below if is_ours else None
 
 
 def _abstract_stack(axis: int, layers: Sequence[Any]) -> jax.ShapeDtypeStruct:
@@ -54,6 +85,8 @@ def _stack(axis: int, layers: Sequence[Any]) -> Any:
     """Host arrays stay on the host, and sharded ones on their devices."""
     if all(isinstance(layer, np.ndarray) for layer in layers):
         return np.stack(layers, axis)
+    if isinstance(layers[0], jax.ShapeDtypeStruct):
+        return _abstract_stack(axis, layers)
     return _stacker(axis, _abstract_stack(axis, layers).sharding)(layers)
 
 

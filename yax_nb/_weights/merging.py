@@ -1,12 +1,13 @@
 """`merge`: puts the effect of edits into the weights, in the model's own layout."""
 
+import functools
 import itertools
 import typing
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from yax_nb._edit.plan import Mergeable, Substitution, plans_of
+from yax_nb._edit.plan import Mergeable, Move, Moving, Substitution, plans_of
 from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -26,7 +27,8 @@ from yax_nb._weights.migration import carry_edits
 def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
     """Weights with which the original model, or the Mox `since`, computes what `edited` does with `weights`.
 
-    It folds adapters into their kernels, and restores the kernels that a recipe stores in another form.
+    It folds adapters into their kernels, restores the kernels that a recipe stores in another form, and unstacks
+    rolled blocks.
 
     >>> tuned = yax.sub("//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(8), mox))
     >>> merged = yax.merge(tuned, yax.migrate(tuned, variables))
@@ -49,16 +51,38 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
     def read(path: KeyPath) -> Any:
         return paths.read(weights, path[len(prefix) :]) if starts_with(path, prefix) else None
 
+    def changed(changes: dict[KeyPath, Any]) -> Any:
+        return paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
+
+    # Edits of one kernel merge by their rank, on whichever side of a `roll` they were made. So all weights go back to
+    # their places first, and each edit is shown them as it found them.
+    moves: dict[Action, list[Move]] = {}  # those made before it, latest first
+    for plan in reversed(plans):
+        actions = dict.fromkeys(plan.actions.values())
+        for move in [move for action in actions if isinstance(action, Moving) for move in action.moves(read)]:
+            weights = changed(move.back)
+            for earlier in moves.values():
+                earlier.append(move)
+        moves |= {action: [] for action in actions}
     for step in steps:
         changes: dict[KeyPath, Any] = {}
         for action in step:
             if all(starts_with(kernel.place or (), prefix) for kernel in _kernels(action)):  # else another model's
-                changes |= typing.cast(Mergeable, action.ungated).merged(read, action.iterations)
-        weights = paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
+                changes |= _merged(action, read, moves[action])
+        weights = changed(changes)
     for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
         if starts_with(location := model.location or (), prefix) and framework_of(root := read(location)):
             weights = paths.rewrite(weights, {location[len(prefix) :]: detach(root, model.framework, recording)})
     return weights if since is None else carry_edits(weights, prefix, recording_of(since), {})
+
+
+def _merged(action: Action, read: Callable[[KeyPath], Any], moves: Sequence[Move]) -> dict[KeyPath, Any]:
+    for move in reversed(moves):
+        read = functools.partial(move.read, read)
+    changes = typing.cast(Mergeable, action.ungated).merged(read, action.iterations)
+    for move in moves:
+        changes = move.carried(changes)
+    return changes
 
 
 def _kernels(action: Action) -> Sequence[Kernel]:
@@ -73,7 +97,7 @@ def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
     """The actions, outermost first, in groups that touch different weights."""
     by_plan = [list(dict.fromkeys(plan.actions.values())) for plan in reversed(plans)]
     for action in (action for actions in reversed(by_plan) for action in actions):
-        if not isinstance(action.ungated, Mergeable):
+        if not isinstance(action.ungated, Mergeable | Moving):
             raise EditError(
                 f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
                 "which weights cannot express. Make the other edits first and those on weights last, and pass the Mox "
@@ -81,6 +105,7 @@ def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
             )
     if not by_plan:
         raise EditError("This Mox has no adapter to merge, or other edit of its weights. Pass what `sub` returned.")
+    by_plan = [own for actions in by_plan if (own := [each for each in actions if not isinstance(each, Moving)])]
     for _, run in itertools.groupby(by_plan, lambda actions: any(map(_kernels, actions))):
         groups = defaultdict(list)
         for index, actions in enumerate(run):

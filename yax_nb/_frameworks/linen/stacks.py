@@ -10,7 +10,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework, Stacker
 from yax_nb._frameworks.linen.state import entries
-from yax_nb._frameworks.stacks import layers_of
+from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
@@ -19,7 +19,8 @@ def unstacking(linen: Framework, module: Any, run: Sequence[KeyPath], stacker: S
     """`module` is lifted, so its dicts of variables are its own to change. What `init` makes is stacked too."""
     stacked: dict[str, list[KeyPath]] = {}
     for collection, tree in module.scope.variables().items():
-        layers = layers_of(linen, [paths.read(tree, block) for block in run], stacker.unstack)
+        parts = stacked_parts(linen, paths.read(tree, run[0]), paths.read(tree, run[1]))
+        layers = layers_of(linen, parts, len(run), stacker.unstack)
         stacked[collection] = list(layers[0])
         for block, layer in zip(run, layers):
             for path, value in layer.items():
