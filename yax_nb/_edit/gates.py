@@ -18,7 +18,7 @@ from yax_nb._tree.nodes import Expr
 
 
 def iteration(visit: Visit) -> Any:
-    return iteration_p.bind(*filter(is_tracer, flatten((visit.args, visit.kwargs))[0]))
+    return iteration_p.bind(*filter(is_tracer, flatten((visit.args, visit.kwargs))[0]), edit=visit.hit.plan.token)
 
 
 def is_scanned(node: Expr) -> bool:

@@ -56,8 +56,8 @@ class Move(Protocol):
         """A later edit's changes, for weights that are back."""
 
 
-class Moving(Action):
-    """An action that moves weights and changes none. `merge` moves them back before all else."""
+class Neutral(Action):
+    """The function computes what it did. The action may move weights, which `merge` moves back before all else."""
 
     def moves(self, read: Callable[[KeyPath], Any]) -> list[Move]:
         return []

@@ -57,3 +57,11 @@ def named_sharding(value: Any) -> jax.NamedSharding | None:
 
 def padded(spec: Any, rank: int) -> tuple[Any, ...]:
     return (*spec, *[None] * (rank - len(spec)))
+
+
+def abstract_stack(layer: Any, axis: int, count: int) -> jax.ShapeDtypeStruct:
+    """Of so many arrays like `layer`. The new axis is not sharded."""
+    if sharding := named_sharding(layer):
+        spec = padded(sharding.spec, layer.ndim)
+        sharding = sharding.update(spec=jax.P(*spec[:axis], None, *spec[axis:]))
+    return jax.ShapeDtypeStruct((*layer.shape[:axis], count, *layer.shape[axis:]), layer.dtype, sharding=sharding)

@@ -59,8 +59,8 @@ class Evaluation:
         self.has_joined = False  # equations between the stretches went into a loop
         self._slices: dict[Any, Any] = {}
 
-    def loop(self, stretches: Stretches) -> None:
-        """Runs all up to the last stretch, but for what has to wait for the loop's results."""
+    def loop(self, stretches: Stretches) -> Sequence[int]:
+        """Runs all up to the last stretch, but for what has to wait for the loop's results. Returns the loop's body."""
         stretches = self._with_joints(stretches)
         inside = {index for stretch in stretches for index in stretch}
         waiting = set(self._dependent(inside, stop=max(inside)))
@@ -72,6 +72,7 @@ class Evaluation:
         for index in inside:
             del self.pending[index]
         _Loop(self, stretches).run()
+        return stretches[0]
 
     def finish(self) -> list[Any]:
         for index in list(self.pending):

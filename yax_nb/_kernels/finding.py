@@ -15,7 +15,7 @@ from yax_nb._edit.storage import Storage, stack_around, stack_of, stored_operand
 from yax_nb._errors import warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework, Host
-from yax_nb._frameworks.placement import Stack
+from yax_nb._frameworks.placement import Stack, abstract_stack
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._kernels.forms import Form
 from yax_nb._kernels.matrices import Matrices
@@ -208,12 +208,19 @@ def _as_traced(kernel: Kernel, node: Mox, below: KeyPath, draft: Draft) -> Kerne
     place = place[: len(place) - len(weight.path) + len(path)]
     inner = next(form for at, form in reversed(kernel.steps) if starts_with(weight.path[len(path) :], at))
     shapes = inner.stacked(kernel.stack)
-    extra = weight.symbol.value.ndim - (shapes if inner.keeps_layout else shapes[weight.path[-1]]).ndim
-    if extra <= 0:
-        return replace(kernel, path=path, place=place)
-    axes = (*range(extra), *(axis + extra for axis in kernel.stack.axes))
-    stack = Stack(axes, (*weight.symbol.value.shape[:extra], *kernel.stack.sizes))
-    return replace(kernel, path=path, place=place, stack=stack, like=None)
+    old, shape = (shapes if inner.keeps_layout else shapes[weight.path[-1]]).shape, weight.symbol.value.shape
+    kernel, extra = replace(kernel, path=path, place=place), len(shape) - len(old)
+    # The new axes come after those of the scans around the blocks, and before those of the scans inside them.
+    start = next((at for at in range(len(kernel.stack.axes) + 1) if shape[:at] + shape[at + extra :] == old), 0)
+    for axis in range(start, start + extra):
+        kernel = _with_axis(kernel, axis, shape[axis])
+    return kernel
+
+
+def _with_axis(kernel: Kernel, axis: int, size: int) -> Kernel:
+    pairs = sorted([(axis, size), *((at + (at >= axis), length) for at, length in zip(*kernel.stack))])
+    like = jax.tree.map(lambda layer: abstract_stack(layer, axis, size), kernel.like)
+    return replace(kernel, stack=Stack(*zip(*pairs)), like=kernel.framework.with_axis(like, axis))
 
 
 def kernels_in(node: Mox, draft: Draft) -> list[Found]:

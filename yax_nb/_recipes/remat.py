@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 
+from yax_nb._edit.plan import Neutral
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
 from yax_nb._trace.running.actions import Around, Visit
 
 
-class _Remat(Recipe, Around):
+class _Remat(Recipe, Around, Neutral):
     label = "remat"
     policy: Callable[..., bool] | None = None
 

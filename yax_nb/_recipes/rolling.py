@@ -7,13 +7,13 @@ body of a `scan`. This happens in every trace, since blocks may differ in one mo
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from yax_nb._edit.plan import Move, Moving
+from yax_nb._edit.plan import Move, Neutral
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
@@ -22,9 +22,10 @@ from yax_nb._jaxpr.likeness import Unlike
 from yax_nb._jaxpr.loops import Evaluation, Stretches
 from yax_nb._recipes.stacking import Stacked, TracedStacks, Unstacked
 from yax_nb._trace import callsites
-from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
+from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
+from yax_nb._trace.running.regions import iteration_p
 from yax_nb._trace.running.spreading import spread_layers
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
@@ -44,7 +45,7 @@ def has_arrays(frame: CallFrame) -> bool:
     return any(frame.takes.values) or any(frame.gives.values)
 
 
-class Rolled(Around, Moving):
+class Rolled(Around, Neutral):
     """At each block."""
 
     label = LABEL
@@ -71,7 +72,7 @@ class Rolled(Around, Moving):
         )
 
 
-class Rolling(Around, Moving):
+class Rolling(Around, Neutral):
     """At the module that holds the blocks."""
 
     label = LABEL
@@ -121,6 +122,7 @@ class _Calls:
 
     def __init__(self, visit: Visit, frames: Mapping[str, Frame], runs: Sequence[Sequence[KeyPath]]) -> None:
         self.visit, self.frames = visit, frames
+        self.later = {plan for _, plan in visit.recorder.stack.after(visit.hit)}
         self.runs = {block: blocks for blocks in runs for block in blocks}
         self.modules = [x for x in frames.values() if isinstance(x, ModuleFrame) and x.model is visit.host.model]
         ours = {frame for frame in self.modules if frame.path in self.runs and has_arrays(frame)}
@@ -147,7 +149,7 @@ class _Calls:
                 )
         for run, stretches in self._rounds(owned):
             try:
-                evaluation.loop(stretches)
+                self._require_no_earlier_count(evaluation.eqns[index] for index in evaluation.loop(stretches))
             except Unlike as error:
                 raise self._difference(run, error) from None
         if evaluation.has_joined:
@@ -168,12 +170,21 @@ class _Calls:
                 )
             yield run, [indices for _, indices in taken]
 
+    def _require_no_earlier_count(self, eqns: Iterable[Any]) -> None:
+        """Iterations count through all scans, so one more would give an earlier edit other layers."""
+        for eqn in eqns:
+            if eqn.primitive is iteration_p and eqn.params["edit"] not in tokens(self.later):
+                raise EditError(
+                    f"An earlier edit in the blocks of {self.visit.where} goes by scan iteration, and `roll` adds a "
+                    "scan. Make that edit after `roll`: its iterations then count through both scans, the outer first."
+                )
+            self._require_no_earlier_count(each for body in compat.bodies(eqn) for each in body.jaxpr.eqns)
+
     def _require_uncounted(self) -> None:
         """The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly."""
-        later = {plan for _, plan in self.visit.recorder.stack.after(self.visit.hit)}
         for frame in self.frames.values():
             if frame.kind != "module" and not any(each.path in self.runs for each in frame.modules()):
-                for hit in (hit for hit in frame.hits if hit.plan in later):
+                for hit in (hit for hit in frame.hits if hit.plan in self.later):
                     if hit.plan.by_call or (hit.anchor.position and hit.anchor.position.occurrence):
                         raise EditError(
                             f"`{hit.action.label}` singles out one of several like steps around the rolled blocks of "

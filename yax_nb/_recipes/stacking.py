@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yax_nb._frameworks.interface import DROP, Framework
-from yax_nb._frameworks.placement import named_sharding, padded
+from yax_nb._frameworks.placement import abstract_stack, named_sharding, padded
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders, layers_of, stacked_parts
 from yax_nb._jaxpr.loops import yax_stack, yax_unstack
@@ -34,7 +34,7 @@ class Stacked:
         return [self.stack_at(read, path, is_abstract=key is None) for path in self.below]
 
     def stack_at(self, read: Callable[[KeyPath], Any], below: KeyPath, is_abstract: bool = False) -> Any:
-        stack = functools.partial(_abstract_stack if is_abstract else _stack, self.axis)
+        stack = functools.partial(_stack, self.axis, is_abstract)
         layers = [read((*block, *below)) for block in self.blocks]
         stacked = jax.tree.map(lambda *xs: stack(xs) if is_array(xs[0]) else xs[0], *layers)
         return self.framework.with_axis(stacked, self.axis)
@@ -73,21 +73,14 @@ class Unstacked:
         return below if is_ours else None
 
 
-def _abstract_stack(axis: int, layers: Sequence[Any]) -> jax.ShapeDtypeStruct:
-    first, sharding = layers[0], named_sharding(layers[0])
-    if sharding:
-        spec = padded(sharding.spec, first.ndim)
-        sharding = sharding.update(spec=jax.P(*spec[:axis], None, *spec[axis:]))
-    return jax.ShapeDtypeStruct((*first.shape[:axis], len(layers), *first.shape[axis:]), first.dtype, sharding=sharding)
-
-
-def _stack(axis: int, layers: Sequence[Any]) -> Any:
+def _stack(axis: int, is_abstract: bool, layers: Sequence[Any]) -> Any:
     """Host arrays stay on the host, and sharded ones on their devices."""
+    stack = abstract_stack(layers[0], axis, len(layers))
+    if is_abstract or isinstance(layers[0], jax.ShapeDtypeStruct):
+        return stack
     if all(isinstance(layer, np.ndarray) for layer in layers):
         return np.stack(layers, axis)
-    if isinstance(layers[0], jax.ShapeDtypeStruct):
-        return _abstract_stack(axis, layers)
-    return _stacker(axis, _abstract_stack(axis, layers).sharding)(layers)
+    return _stacker(axis, stack.sharding)(layers)
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from yax_nb._edit.plan import Mergeable, Move, Moving, Substitution, plans_of
+from yax_nb._edit.plan import Mergeable, Move, Neutral, Substitution, plans_of
+from yax_nb._edit.records import Equivalent
 from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -28,7 +29,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
     """Weights with which the original model, or the Mox `since`, computes what `edited` does with `weights`.
 
     It folds adapters into their kernels, restores the kernels that a recipe stores in another form, and unstacks
-    rolled blocks.
+    rolled blocks. It passes over `remat`, `flash_attention` and `group`, which change no value.
 
     >>> tuned = yax.sub("//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(8), mox))
     >>> merged = yax.merge(tuned, yax.migrate(tuned, variables))
@@ -59,7 +60,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
     moves: dict[Action, list[Move]] = {}  # those made before it, latest first
     for plan in reversed(plans):
         actions = dict.fromkeys(plan.actions.values())
-        for move in [move for action in actions if isinstance(action, Moving) for move in action.moves(read)]:
+        for move in [move for action in actions if isinstance(action, Neutral) for move in action.moves(read)]:
             weights = changed(move.back)
             for earlier in moves.values():
                 earlier.append(move)
@@ -95,18 +96,20 @@ def _is_by_call(action: Action) -> bool:
 
 def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
     """The actions, outermost first, in groups that touch different weights."""
-    by_plan = [list(dict.fromkeys(plan.actions.values())) for plan in reversed(plans)]
+    own = (plan.actions.values() for plan in reversed(plans) if not isinstance(plan.edit.recipe, Equivalent))
+    by_plan = [
+        list(dict.fromkeys(each for each in actions if not isinstance(each.ungated, Neutral))) for actions in own
+    ]
     for action in (action for actions in reversed(by_plan) for action in actions):
-        if not isinstance(action.ungated, Mergeable | Moving):
+        if not isinstance(action.ungated, Mergeable):
             raise EditError(
                 f"`merge` gives weights for the original model, but this Mox also has a `{action.label}` edit, "
                 "which weights cannot express. Make the other edits first and those on weights last, and pass the Mox "
                 "before these as `since=`: the result is then for that Mox."
             )
-    if not by_plan:
+    if not any(by_plan) and not any(plan.touched for plan in plans):
         raise EditError("This Mox has no adapter to merge, or other edit of its weights. Pass what `sub` returned.")
-    by_plan = [own for actions in by_plan if (own := [each for each in actions if not isinstance(each, Moving)])]
-    for _, run in itertools.groupby(by_plan, lambda actions: any(map(_kernels, actions))):
+    for _, run in itertools.groupby(filter(None, by_plan), lambda actions: any(map(_kernels, actions))):
         groups = defaultdict(list)
         for index, actions in enumerate(run):
             for action in actions:

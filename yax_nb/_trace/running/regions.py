@@ -84,13 +84,14 @@ def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], lis
 
 
 # The index of the running iteration of the enclosing scans. Its operand only keeps it inside the loop.
+# Its parameter `edit` is the token of the plan that asks.
 iteration_p = core.Primitive("yax_iteration")
-iteration_p.def_abstract_eval(lambda *_: jax.core.ShapedArray((), jnp.int32))
-batching.primitive_batchers[iteration_p] = lambda args, _: (iteration_p.bind(*args), None)
+iteration_p.def_abstract_eval(lambda *_, edit: jax.core.ShapedArray((), jnp.int32))
+batching.primitive_batchers[iteration_p] = lambda args, _, edit: (iteration_p.bind(*args, edit=edit), None)
 
 
-def _iteration_jvp(primals: Any, _: Any) -> tuple[Any, Any]:
-    index = iteration_p.bind(*primals)
+def _iteration_jvp(primals: Any, _: Any, edit: Any) -> tuple[Any, Any]:
+    index = iteration_p.bind(*primals, edit=edit)
     return index, ad.Zero(jax.typeof(index).to_tangent_aval())
 
 
