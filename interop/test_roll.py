@@ -179,7 +179,7 @@ def gemma3(*kinds):
 @pytest.mark.gemma
 def test_gemma_rolls_its_local_layers_and_refuses_the_global_one():
     gemma, ids = gemma3("LOCAL_SLIDING", "LOCAL_SLIDING", "GLOBAL", "LOCAL_SLIDING", "LOCAL_SLIDING"), tokens(2, 5)
-    with pytest.raises(yax.EditError, match="layer_0 and layer_2 .*attn_type is LOCAL_SLIDING and GLOBAL"):
+    with pytest.raises(yax.EditError, match=r"layer_0 and layer_2 .*attn_type is LOCAL_SLIDING and GLOBAL"):
         yax.sub("//Block", yax.roll(), gemma.mox)
     rolled = yax.sub("//Block[@attn_type='LOCAL_SLIDING']", yax.roll(), gemma.mox)
     assert yax.query("//scan/@length", rolled) == (2, 2)

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from support.magic_shell import bare, book, notebook  # noqa: F401
 
 from yax_nb._magics import comparison
 

@@ -12,15 +12,20 @@ from yax_nb._frameworks.pytrees import is_array
 from yax_nb._tree.symbols import KeyPath
 
 
-def holders(framework: Framework, tree: Any, other: Any = None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+def holders(framework: Framework, tree: Any, other: Any = None) -> Iterator[tuple[KeyPath, Any]]:
     """The arrays in `tree`, or their boxes or variables, under each of their paths. Not those that `other` shares."""
-    parts = framework.children(tree)
-    if tree is other and not is_array(tree) and not isinstance(tree, dict) and not framework.is_box(tree):
-        return
-    if parts is None and any(map(is_array, jax.tree.leaves(tree))):
-        yield path, tree
-    for key, part in parts or ():
-        yield from holders(framework, part, paths.read(other, (key,)), (*path, key))
+
+    def below(tree: Any, other: Any, path: KeyPath, around: tuple[int, ...]) -> Iterator[tuple[KeyPath, Any]]:
+        is_shared = tree is other and not is_array(tree) and not isinstance(tree, dict) and not framework.is_box(tree)
+        if is_shared or id(tree) in around:  # an object may hold its own parent
+            return
+        parts = framework.children(tree)
+        if parts is None and any(map(is_array, jax.tree.leaves(tree))):
+            yield path, tree
+        for key, part in parts or ():
+            yield from below(part, paths.read(other, (key,)), (*path, key), (*around, id(tree)))
+
+    return below(tree, other, (), ())
 
 
 def stacked_parts(framework: Framework, first: Any, other: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:

@@ -28,11 +28,10 @@ class Unlike(Exception):
 
 def require_alike(eqns: Sequence[Any], place: tuple[Address, int], seeds: Seeds | None, rules: bool = True) -> None:
     """Of one equation from each row, or None where that has ended: all but where their operands come from."""
-    first = eqns[0]
+    first, form = eqns[0], _form(eqns[0])
     for row, eqn in enumerate(eqns[1:], 1):
-        if first is None or eqn is None or eqn.primitive is not first.primitive or _types(eqn) != _types(first):
-            if (first or eqn) is not None:
-                raise Unlike(first or eqn, row, _text(first), _text(eqn))
+        if _form(eqn) != form:
+            raise Unlike(first or eqn, row, _text(first), _text(eqn))
     settings = list(map(_settings, eqns))
     for row, own in enumerate(settings[1:], 1):
         for name in own.keys() | settings[0].keys():
@@ -143,9 +142,12 @@ def _require_same_rules(eqns: Sequence[Any]) -> None:
         raise
 
 
-def _types(eqn: Any) -> list[Any]:
+def _form(eqn: Any) -> list[Any]:
+    """Its primitive, and the types of its operands and results."""
+    if eqn is None:
+        return []
     operands = [(atom.aval.shape, atom.aval.dtype) if hasattr(atom.aval, "shape") else atom.aval for atom in eqn.invars]
-    return [*operands, *(var.aval for var in eqn.outvars)]
+    return [eqn.primitive, *operands, *(var.aval for var in eqn.outvars)]
 
 
 def _settings(eqn: Any) -> dict[str, Any]:

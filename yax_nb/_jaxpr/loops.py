@@ -106,9 +106,9 @@ class Evaluation:
         eqn = self.eqns[index]
         name = eqn.params["name"] if eqn.primitive.name == "jit" else None
         with scope_of(eqn, self.names + eqn.source_info.name_stack):
-            if name == yax_unstack.__name__:
+            if name == "yax_unstack":
                 values: Sequence[Any] = [_Layer(self.read(eqn.invars[0]), at) for at in range(len(eqn.outvars))]
-            elif name == yax_stack.__name__:
+            elif name == "yax_stack":
                 values = [self.stacked(eqn.invars)]
             elif index in self.nested:
                 args = [self.env[x] if isinstance(x, core.Var) else x.val for x in map(self.resolve, eqn.invars)]
@@ -227,6 +227,8 @@ class _Loop:
                 return None if isinstance(column[0], core.Literal) else self._add("shared", column[:1])
         if all(atom is column[0] for atom in column):
             return self._add("shared", column[:1])
+        if isinstance(column[0].aval, jax.ref.AbstractRef):
+            raise Unlike(eqn, 1, "a `jax.Ref`", "another, and refs cannot be stacked")
         return self._add("stacked", column)
 
     def _add(self, kind: str, column: Sequence[Any]) -> _Input:
@@ -246,8 +248,8 @@ class _Loop:
             found = None
             if isinstance(layer := outer.env[atom], _Layer) and layer.position == 0 and len(layer.stack) == self.length:
                 layers = (var for var, x in outer.env.items() if isinstance(x, _Layer) and x.stack is layer.stack)
-                known = (each for each in self.columns["stacked"] if each[0] is atom)
-                found = self._add("stacked", next(known, None) or list(layers))
+                known = [each for each in self.columns["stacked"] if each[0] is atom]
+                found = self._add("stacked", known[0] if known else list(layers))
             elif len(column) == self.length and all(each.aval == atom.aval for each in column):
                 with suppress(Unlike):
                     found = self._input(eqn, operand, column)
@@ -285,7 +287,7 @@ class _Loop:
     def _iterate(self, given: dict[str, Sequence[Any]], seeds: Sequence[Any], depth: int) -> dict[Slot, Any]:
         """Runs the first stretch on these inputs."""
         walker = Walker({place: _seeded(place[1], eqn, x) for (place, (eqn, _)), x in zip(self.seeds.items(), seeds)})
-        run, names, made = BodyRun(()), source_info_util.current_name_stack(), {}
+        run, names, made = BodyRun(()), source_info_util.current_name_stack(), dict[Slot, Any]()
         passed: dict[Any, _Input | None] = {}  # what the result of a marker is, if that is an input
 
         def read(index: int, operand: int, atom: Any) -> Any:

@@ -34,7 +34,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     _read_header(line)
     options, should_run = line.options, "--no-run" not in line.options
     seed = whole_number("--seed", options.get("--seed") or "0", scope)
-    grads = scope.value_of(function) if (function := options.get("--grads")) else "--grads" in options
+    grads = scope.value_of(typed) if (typed := options.get("--grads")) else "--grads" in options
     check_grads(grads)
     rules, ends_quietly = parse_rules(cell)
     line.is_quiet |= ends_quietly

@@ -1,5 +1,6 @@
 """`roll`: finds the runs of blocks in a selection, and plans the stacking of their weights."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -11,6 +12,8 @@ from yax_nb._edit.records import Recipe, require_module
 from yax_nb._edit.storage import Storage, stored_operands, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Framework
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
 from yax_nb._recipes.rolling import LABEL, Rolled, Rolling, Run, has_arrays
 from yax_nb._recipes.stacking import Stacked
@@ -67,8 +70,8 @@ class _Runs:
 
     def add(self, node: Mox) -> None:
         holder = _holder(node)
-        for outer in (each for each in node._ancestry[1:] if is_module(each) and instance_of(each) in self._blocks):
-            if outer._setting.path != node._setting.path:
+        for outer in (each for each in node._ancestry[1:] if isinstance(each, Mox) and is_module(each)):
+            if instance_of(outer) in self._blocks and outer._setting.path != node._setting.path:
                 raise EditError(f"{node.xpath} lies in {outer.xpath}, which is selected too. Roll one, then the other.")
         path = node._setting.path[len(holder._setting.path) :]
         rolling = self._rolling(holder)
@@ -130,7 +133,33 @@ class _Runs:
                     own = "boxed otherwise" if own == first else own
                     raise _unlike(node, f"Its {path_text(path)} is {own}, and that of the first block is {first}")
             stack.below = list(ours)
+            self._require_untied(node, stack)
             self.draft.plan.dropped += [(*place, *path) for path in ours]
+
+    def _require_untied(self, node: Mox, stack: Stacked) -> None:
+        """A layer of a stack is no variable of its own, so it can be tied only as the other layers are."""
+        arguments, root = self.draft.arguments, module_frame(node).model.location
+        if root is None:
+            return
+        ends = stack.blocks[0], stack.blocks[-1]
+        aliases = self.draft.once((_Runs, root), lambda: _aliases(stack.framework, paths.read(arguments, root), root))
+
+        def owner(path: KeyPath) -> int:
+            return id(paths.read(arguments, path[:-1]))
+
+        for below, (block, other) in itertools.product(stack.below, [ends, ends[::-1]]):
+            found, twins = (aliases.get(id(paths.read(arguments, (*each, *below))), []) for each in (block, other))
+            owners = {owner(path) for path in found if starts_with(path, block)}
+            for path in found:
+                if starts_with(path, block):
+                    is_kept = (*other, *path[len(block) :]) in twins
+                else:  # through another name for one of the block's modules
+                    is_kept = owner(path) in owners and not any(starts_with(path, each) for each in stack.blocks)
+                if not is_kept:
+                    raise EditError(
+                        f"{path_text((*block, *below)[len(root) :])} and {path_text(path[len(root) :])} are one "
+                        "variable, and stacking would untie them. Leave that block out, or tie all blocks alike."
+                    )
 
     def _require_unused_outside(self, node: Mox, holder: Mox) -> None:
         """Only the call that holds the blocks sees their weights apart."""
@@ -146,6 +175,15 @@ class _Runs:
                         f"{user.xpath}, which would get the whole stack. Leave that block out, or roll a trace of "
                         "the model alone and write that use for the stacked weights."
                     )
+
+
+def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[KeyPath]]:
+    """All paths of each variable object. Bare arrays are values, and tie nothing."""
+    found = defaultdict(list)
+    for path, holder in holders(framework, model):
+        if not is_array(holder):
+            found[id(holder)].append((*root, *path))
+    return found
 
 
 def _stack_axis(node: Mox, holder: Mox) -> int:

@@ -110,8 +110,8 @@ class Rolling(Around, Neutral):
 def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
     def refusal(array: Any) -> EditError:
         return EditError(
-            f"{path_text((*start, *blocks[0]))} has a {describe(array)} that the next block lacks, and that is no stack "
-            f"of {len(blocks)} layers. Pass `migrate(edited, weights)`, and give all blocks the same variables."
+            f"{path_text((*start, *blocks[0]))} has a {describe(array)} that the next block lacks, and that is no "
+            f"stack of {len(blocks)} layers. Pass `migrate(edited, weights)`, and give all blocks the same variables."
         )
 
     return host.unstacked(blocks, TracedStacks(len(blocks), refusal), lambda twin: inner(twin, args, kwargs))

@@ -69,8 +69,8 @@ class Unstacked:
         """None for what is outside the first block, or is shared by all."""
         first = self._stack.blocks[0]
         below = path[len(first) :]
-        is_ours = starts_with(path, first) and not any(starts_with(below, shared) for shared in self._shared)
-        return below if is_ours else None
+        is_shared = any(starts_with(shared, below) for shared in self._shared)
+        return below if starts_with(path, first) and not is_shared else None
 
 
 def _stack(axis: int, is_abstract: bool, layers: Sequence[Any]) -> Any:
