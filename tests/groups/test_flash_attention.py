@@ -1,16 +1,18 @@
 """`flash_attention` against the function as it was written."""
 
 import functools
+import itertools
 import pickle
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from support import attentions
-from support.attentions import VARIANTS, arrays, assert_alike, causal, largest, masked, plain, scoring
-from support.checks import KEY, assert_close, normal
-from support.uncompiled import uncompiled
+from support.attentions import VARIANTS, arrays, assert_alike, causal, largest, masked, plain, scoring, with_gradients
+from support.checks import KEY, assert_close, normal, randomised
+from support.on_host import on_host
 
 import yax_nb as yax
 
@@ -36,12 +38,20 @@ def test_it_computes_the_same_in_linear_memory(name):
 def test_other_lengths(length, keys):
     fn, shared = VARIANTS["grouped and capped"]
     args = arrays(2, length, keys, shared)
-    assert_close(uncompiled(flashed(fn, *arrays(shared=shared)), *args), uncompiled(fn, *args))
+    assert_close(on_host(flashed(fn, *arrays(shared=shared)), *args), on_host(fn, *args))
 
 
-def test_bfloat16():
-    args = arrays(keys=5, dtype=jnp.bfloat16)
-    assert_close(uncompiled(flashed(masked, *args), *args), uncompiled(masked, *args), 2e-2)
+def test_in_bfloat16_the_sum_over_many_blocks_does_not_stall():
+    def results(fn, *args):
+        out, pull = jax.vjp(fn, *args)
+        return out, *pull(jnp.ones_like(out))
+
+    args = arrays(1, 1024, 4, dtype=jnp.bfloat16)
+    ours = jax.jit(functools.partial(results, flashed(plain, *args, block=1)))(*args)
+    exact = on_host(functools.partial(results, plain), *map(np.float32, args))
+    for got, expected in zip(ours, exact, strict=True):
+        assert got.dtype == jnp.bfloat16
+        assert np.linalg.norm(np.float32(got) - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def by_mask(q, k, v, mask):
@@ -168,7 +178,7 @@ X = normal(2, 7, 4)
 @functools.cache
 def biased(scan=False):
     model = Biased(scan)
-    variables = uncompiled(model.init, KEY, X)
+    variables = on_host(model.init, KEY, X)
     return model, variables, yax.make_mox(model.apply)(variables, X)
 
 
@@ -190,13 +200,54 @@ def test_only_the_selection_is_edited():
     assert_alike(edited, model.apply, variables, X)
 
 
+def test_one_call_of_a_function_is_selected():
+    def fn(q, k, v):
+        return jax.nn.dot_product_attention(jax.nn.dot_product_attention(q, k, v), k, v)
+
+    args = arrays(keys=5)
+    edited = flashed(fn, *args, query="(//dot_product_attention)[2]")
+    assert yax.query("//flash_attention", edited) == yax.query("(//dot_product_attention)[2]/flash_attention", edited)
+    assert len(yax.query("//flash_attention", edited)) == len(yax.query("//softmax", edited)) == 1
+    assert_close(on_host(edited, *args), on_host(fn, *args))
+
+
+def test_quantize_and_lora_on_top_are_saved_replayed_and_merged(tmp_path):
+    model, variables, mox = biased()
+    small = yax.sub("/*", yax.flash_attention(3), mox)
+    small = yax.sub("//*[@name='value'] | //Embed", yax.quantize(8), small)
+    small = yax.sub("//*[@name='value']", yax.lora(2), small)
+    adapters = randomised(yax.split("//*[@added]", small, on_host(lambda w: yax.migrate(small, w), variables))[0])
+    yax.save(tmp_path / "tuned", small, adapters)
+    loaded, weights = yax.load(tmp_path / "tuned", mox, variables)
+    again = yax.replay(loaded, yax.make_mox(lambda *args: -model.apply(*args))(variables, X))
+    assert len(yax.query("//flash_attention", again)) == 2
+    merged = on_host(lambda w: yax.merge(loaded, w), weights)
+    assert not np.allclose(on_host(model.apply, merged, X), on_host(model.apply, variables, X), atol=0.05)
+    assert_close(-on_host(again, weights, X), on_host(model.apply, merged, X), 1e-4)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+def test_it_goes_with_roll_remat_and_cast(order):
+    model, variables, edited = biased()
+    others = [("//Layer", yax.roll()), ("//Layer", yax.remat())]
+    for query, recipe in itertools.chain(*[[("/*", yax.flash_attention(3))], others][::order]):
+        edited = yax.sub(query, recipe, edited)
+    stacked = on_host(lambda w: yax.migrate(edited, w), variables)
+    (grads, x_grad), out = with_gradients(edited, stacked, X)
+    unstacked = on_host(lambda w: yax.merge(edited, w), grads)
+    assert_close(((unstacked, x_grad), out), with_gradients(model.apply, variables, X), 1e-4)
+    low = yax.sub("//Biased", yax.cast(jnp.bfloat16), edited)
+    assert set(yax.query("//scan//flash_attention//dot_general/@out_dtype", low)) == {"bfloat16"}
+    assert largest(low, stacked, normal(1, LONG, 4)) < LONG**2 / 8
+
+
 def test_it_is_replayed_on_a_gradient_and_pickled():
     model, variables, mox = biased()
     edited = pickle.loads(pickle.dumps(yax.sub("/*", yax.flash_attention(3), mox)))
     assert repr(edited.edits) == "(yax.sub('/*', yax.flash_attention(block=3), mox),)"
     gradient = jax.grad(lambda variables, x: jnp.sin(model.apply(variables, x)).sum())
     step = yax.replay(edited, yax.make_mox(gradient)(variables, X))
-    assert_close(uncompiled(step, variables, X), uncompiled(gradient, variables, X), 1e-4)
+    assert_close(on_host(step, variables, X), on_host(gradient, variables, X), 1e-4)
     assert yax.query("//flash_attention", step) and not yax.query("//softmax", step)
 
 
@@ -205,19 +256,19 @@ def test_edits_of_what_it_has_moved_come_first():
     sharper = yax.wrap(lambda f, x, **options: f(2 * x, **options))
     first = yax.sub("//softmax", sharper, mox)
     edited = yax.sub("/*", yax.flash_attention(3), first)
-    assert_close(uncompiled(edited, variables, X), uncompiled(first, variables, X))
+    assert_close(on_host(edited, variables, X), on_host(first, variables, X))
     with pytest.raises(yax.EditError, match="Make this edit first"):
         yax.sub("//exp", yax.call(jnp.exp2), edited)
     doubled = yax.wrap(lambda f, x: 2 * f(x))
     later, expected = (yax.sub("//Embed", doubled, each) for each in (edited, first))
-    assert_close(uncompiled(later, variables, X), uncompiled(expected, variables, X))
+    assert_close(on_host(later, variables, X), on_host(expected, variables, X))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
 def test_shardings_are_kept_but_for_that_of_the_queries(kind):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2)
     q, k, v = arrays(length=6, keys=5)
-    expected = uncompiled(masked, q, k, v)
+    expected = on_host(masked, q, k, v)
     with jax.set_mesh(mesh):
         args = jax.device_put((q, k, v), jax.P("a", None, "b"))
         out = jax.jit(flashed(masked, *args))(*args)
@@ -281,3 +332,8 @@ def test_cudnn_is_refused_where_it_is_absent():
 def test_bad_arguments(options):
     with pytest.raises(yax.EditError, match=f"`{min(options)}` is"):
         yax.flash_attention(**options)
+
+
+def test_it_takes_no_iterations():
+    with pytest.raises(yax.EditError, match="Leave out `iterations`"):
+        yax.sub("//Layer", yax.flash_attention(), biased(True)[2], iterations=0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.attentions import HEADS, SIZE, STANDARD, VARIANTS, arrays, assert_alike, masked, merged, plain, scoring
 from support.checks import KEY, assert_close, normal
-from support.uncompiled import uncompiled
+from support.on_host import on_host
 
 import yax_nb as yax
 
@@ -35,7 +35,7 @@ def test_the_node_has_one_layout(name):
     assert len(yax.query("//attention//softmax", mox)) == (name != "softmax by hand")
     edited = yax.sub("//attention", yax.wrap(spy), mox)
     by_hand = merged(lambda q, k, v: without_head(fn, q, k, 2 * v))
-    assert_close(uncompiled(edited, *args), uncompiled(by_hand, *args))
+    assert_close(on_host(edited, *args), on_host(by_hand, *args))
     for sizes in [(1, 4, 4), (3, 1, 5), (1, 1, 1)]:
         args = arrays(*sizes, shared=shared)
         assert jax.eval_shape(edited, *args).shape == jax.eval_shape(by_hand, *args).shape
@@ -46,7 +46,7 @@ def test_the_node_has_one_layout(name):
 def test_scaled_attention_can_be_replaced_by_jaxs(name):
     args = arrays(keys=5)
     edited = yax.sub("//attention", yax.call(jax.nn.dot_product_attention), grouped(merged(STANDARD[name]), *args))
-    assert_close(uncompiled(edited, *args), uncompiled(merged(plain), *args))
+    assert_close(on_host(edited, *args), on_host(merged(plain), *args))
 
 
 @pytest.mark.parametrize("fn", [masked, scoring(lambda scores, q, k: jnp.tanh(scores)), VARIANTS["jax"][0]])
@@ -85,14 +85,14 @@ def test_some_iterations_of_a_scan_are_edited():
         return jax.lax.scan(lambda q, _: with_weights(q, k, v), q, length=2)
 
     args = arrays(keys=5)
-    out, entropies = uncompiled(yax.sub("//attention", yax.skip(), grouped(fn, *args), iterations=0), *args)
-    assert_close((out, entropies[1]), uncompiled(with_weights, *args), 1e-4)
+    out, entropies = on_host(yax.sub("//attention", yax.skip(), grouped(fn, *args), iterations=0), *args)
+    assert_close((out, entropies[1]), on_host(with_weights, *args), 1e-4)
 
 
 def test_a_later_edit_of_the_softmax_is_told_its_axis():
     fn, args = STANDARD["keys first"], arrays(keys=5)
     edited = yax.sub("//attention//softmax", yax.call(lambda x, axis: jax.nn.softmax(2 * x, axis)), grouped(fn, *args))
-    assert_close(uncompiled(edited, *args), uncompiled(lambda q, k, v: fn(2 * q, k, v), *args))
+    assert_close(on_host(edited, *args), on_host(lambda q, k, v: fn(2 * q, k, v), *args))
 
 
 def test_the_weights_are_captured():
@@ -112,7 +112,7 @@ class Dropping(nn.Module):
 
 def test_a_module_between_the_products_is_inside_and_one_beside_them_is_not():
     x = normal(2, 5, 3)
-    variables = uncompiled(lambda: {"params": Dropping().init(KEY, x)["params"]})
+    variables = on_host(lambda: {"params": Dropping().init(KEY, x)["params"]})
 
     def apply(variables, x):
         return Dropping().apply(variables, x, rngs={"dropout": KEY}, mutable="intermediates")
@@ -121,7 +121,7 @@ def test_a_module_between_the_products_is_inside_and_one_beside_them_is_not():
     assert yax.query("//attention/module_call/@type", mox) == ("Dropout",)
     assert yax.query("//attention/@out_shape", mox) == ((2, 5, 1, 3),)
     edited = yax.sub("//attention", yax.remat(), mox)
-    assert_close(uncompiled(edited, variables, x), uncompiled(apply, variables, x))
+    assert_close(on_host(edited, variables, x), on_host(apply, variables, x))
     with pytest.raises(yax.EditError, match="would be lost"):
         yax.sub("//Dropout", yax.call(lambda x: jnp.cumsum(x, 1)), edited)
 
@@ -139,6 +139,6 @@ def test_it_goes_with_flash_attention():
     first = yax.sub("//attention", flash, yax.group("attention", mox))
     edited = yax.sub("//attention", halved, first)
     assert yax.query("//attention/flash_attention", edited) and not yax.query("//softmax", edited)
-    assert_close(uncompiled(edited, *args), uncompiled(masked, *args) / 2)
+    assert_close(on_host(edited, *args), on_host(masked, *args) / 2)
     with pytest.raises(yax.EditError, match="within `flash_attention`"):
         yax.sub("/*", flash, first)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from support.attentions import assert_alike
 from support.checks import KEY, assert_close, normal
-from support.uncompiled import uncompiled
+from support.on_host import on_host
 
 import yax_nb as yax
 
@@ -56,7 +56,7 @@ SPELLINGS = {
 def test_examples_find_what_computes_the_same(name):
     fn, by_hand = SPELLINGS[name]
     edited = yax.sub("//rms", yax.call(other), grouped(rms, fn, *EXAMPLES))
-    assert_close(uncompiled(edited, X, W), uncompiled(functools.partial(by_hand, other) if by_hand else other, X, W))
+    assert_close(on_host(edited, X, W), on_host(functools.partial(by_hand, other) if by_hand else other, X, W))
 
 
 def test_an_occurrence_is_found_at_other_shapes_and_dtypes():
@@ -64,7 +64,7 @@ def test_an_occurrence_is_found_at_other_shapes_and_dtypes():
     assert_alike(mox, interleaved, X, W)
     x, w = normal(1, 5).astype(jnp.float16), normal(5).astype(jnp.float16)
     mox = yax.sub("//rms", yax.call(other), grouped(rms, rms, *EXAMPLES))
-    assert_close(uncompiled(mox, x, w), other(x, w), 1e-2)
+    assert_close(on_host(mox, x, w), other(x, w), 1e-2)
 
 
 @jax.custom_jvp
@@ -105,7 +105,7 @@ def test_an_edit_is_not_lost_where_other_shapes_miss():
         return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True) / 4 + 1e-6) * w
 
     mox, wide = grouped(rms, fixed, *EXAMPLES), (normal(2, 5), normal(5))
-    assert_close(uncompiled(mox, *wide), fixed(*wide))
+    assert_close(on_host(mox, *wide), fixed(*wide))
     with pytest.raises(yax.EditError, match=r"would be lost|matches nothing"):
         yax.sub("//rms", yax.call(other), mox)(*wide)
 
@@ -209,6 +209,20 @@ def test_scopes_make_a_tree():
     assert_close(*values.values(), jnp.tanh(X))
 
 
+def test_the_views_show_groups():
+    plain = yax.make_mox(scoped)(X, W)
+    mox = yax.group("scopes", plain)
+    assert [line.split()[0] for line in repr(mox).splitlines()].count("act") == 3
+    assert ">act<" in mox._repr_html_()
+    changes = yax.diff(plain, mox)
+    assert sorted(zip(changes.status, changes.name)) == [
+        ("added", n) for n in sorted(yax.query("//function_call/@name", mox))
+    ]
+    assert not changes.flops_change.any()
+    changes = yax.diff(mox, yax.sub("(//block)[1]", yax.call(lambda x, w: x), mox))
+    assert list(changes[changes.status == "removed"].name) == ["block"]
+
+
 def test_a_function_is_not_shown_whole_batches_of_a_scope():
     mox = grouped("scopes", jax.vmap(lambda x, w: jax.named_scope("part")(centred)(x), (0, None)))
     assert_close(yax.sub("//part", yax.skip(), mox)(X, W), X)
@@ -224,11 +238,11 @@ class Scoped(nn.Module):
 
 
 def test_a_scope_holds_its_modules_and_their_state():
-    variables, apply = uncompiled(Scoped().init, KEY, X), functools.partial(Scoped().apply, mutable=True)
+    variables, apply = on_host(Scoped().init, KEY, X), functools.partial(Scoped().apply, mutable=True)
     mox = yax.group("scopes", yax.make_mox(apply)(variables, X))
     assert yax.query("//function_call/@name", mox) == ("stem",)
     assert yax.split("//stem", mox, variables)[1] == {} and not yax.query("//*[@added]", mox)
-    assert_close(uncompiled(yax.sub("//stem", yax.remat(), mox), variables, X), uncompiled(apply, variables, X))
+    assert_close(on_host(yax.sub("//stem", yax.remat(), mox), variables, X), on_host(apply, variables, X))
 
 
 def test_effects_keep_their_order():
@@ -265,7 +279,7 @@ def test_groups_are_edits(pattern, examples, fn, text, tmp_path):
     loaded, _ = yax.load(tmp_path / "saved", mox, functions=globals())
     for again in (loaded, pickle.loads(pickle.dumps(edited)), yax.replay(edited, yax.make_mox(fn)(X[:2], W))):
         assert again.edits == edited.edits
-        assert_close(uncompiled(again, X, W), uncompiled(edited, X, W))
+        assert_close(on_host(again, X, W), on_host(edited, X, W))
 
 
 def test_replay_may_miss_a_group():

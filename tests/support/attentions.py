@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from support.checks import KEY, assert_close, normal
-from support.uncompiled import uncompiled
+from support.on_host import on_host
 
 HEADS, SIZE = 4, 3
 
@@ -122,7 +122,7 @@ def with_gradients(fn, *args):
         out = fn(*args)
         return sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(out)), out
 
-    return uncompiled(jax.grad(loss, range(len(args)), has_aux=True), *args)
+    return on_host(jax.grad(loss, range(len(args)), has_aux=True), *args)
 
 
 def assert_alike(got, expected, *args, tolerance=1e-4):

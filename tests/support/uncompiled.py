@@ -11,13 +11,18 @@ from jax.extend.core import Literal
 CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call"}
 
 
-def uncompiled(fn, *args):
+def bound(eqn, args):
+    results = eqn.primitive.bind(*args, **eqn.params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def uncompiled(fn, *args, bind=bound):
     """As `jax.jit(fn)(*args)`."""
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return jax.tree.structure(shapes).unflatten(evaluated(program, jax.tree.leaves(args)))
+    return jax.tree.structure(shapes).unflatten(evaluated(program, jax.tree.leaves(args), bind))
 
 
-def evaluated(program, args):
+def evaluated(program, args, bind):
     jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -25,30 +30,29 @@ def evaluated(program, args):
         return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, applied(eqn, read(eqn.invars)), strict=True))
+        values.update(zip(eqn.outvars, applied(eqn, read(eqn.invars), bind), strict=True))
     return read(jaxpr.outvars)
 
 
-def applied(eqn, args):
+def applied(eqn, args, bind):
     primitive, params = eqn.primitive, eqn.params
     if primitive.name in CALLS:
-        return evaluated(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args)
+        return evaluated(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args, bind)
     if primitive.name == "cond":
-        return evaluated(params["branches"][int(args[0])], args[1:])
+        return evaluated(params["branches"][int(args[0])], args[1:], bind)
     if primitive.name == "scan":
-        return scanned(eqn, args)
-    results = primitive.bind(*args, **params)
-    return results if primitive.multiple_results else [results]
+        return scanned(eqn, args, bind)
+    return bind(eqn, args)
 
 
-def scanned(eqn, args):
+def scanned(eqn, args, bind):
     """What is scanned over is told by its extra axis, since the parameters for it differ between versions of JAX."""
     body, order = eqn.params["jaxpr"], -1 if eqn.params["reverse"] else 1
     whole = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(eqn.invars, body.in_avals))
     carried = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(eqn.outvars, body.out_avals))
     consts, carry, rows = args[: whole - carried], args[whole - carried : whole], []
     for xs in [[row(x, index) for x in args[whole:]] for index in range(eqn.params["length"])][::order]:
-        results = evaluated(body, [*consts, *carry, *xs])
+        results = evaluated(body, [*consts, *carry, *xs], bind)
         carry = results[:carried]
         rows.append(results[carried:])
     return [*carry, *map(stacked, zip(*rows[::order]))]
