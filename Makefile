@@ -67,7 +67,7 @@ notebook-%: $(VENV)/.has-examples
 bundle: js/node_modules ## rebuild the widget from js/; needs Node
 	cd js && npm run --silent build
 
-benchmarks: $(VENV)/.has-examples ## measure speed and memory
+benchmarks: $(VENV)/.has-benchmarks ## measure speed and memory
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
 
 clean: ## remove build/ and the caches; keeps the virtual environment

@@ -36,7 +36,7 @@ def rounds_for(layers):
 def report(what, ratio, at_most=None, at_least=None, detail=""):
     met = (at_most is None or ratio <= at_most) and (at_least is None or ratio >= at_least)
     target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
-    print(f"{what:58} {ratio:6.2f}x  {target:8} {'' if met else 'MISSED':6} {detail}", flush=True)
+    print(f"{what:58} {ratio:7.3g}x  {target:8} {'' if met else 'MISSED':6} {detail}", flush=True)
 
 
 def fresh(fn):

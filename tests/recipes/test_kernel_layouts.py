@@ -144,6 +144,53 @@ def test_a_kernel_that_is_read_outside_the_model_is_refused():
     with pytest.raises(yax.EditError, match=r"head/kernel is also read at .* outside any module"):
         yax.sub("//Dense", yax.quantize(), mox)
 
+    def decayed(variables, x):
+        return Net().apply(variables, x).sum() + sum((w**2).sum() for w in jax.tree.leaves(variables))
+
+    with pytest.raises(yax.EditError, match="outside any module"):
+        yax.sub("//Dense", yax.factorize(2), yax.make_mox(jax.grad(decayed))(variables, X))
+    mox = yax.make_mox(lambda v, x: Net().apply(v, x.astype(v["params"]["head"]["kernel"].dtype)))(variables, X)
+    with pytest.raises(yax.EditError, match="reads the `dtype` of a kernel from outside"):
+        yax.sub("//Dense", yax.quantize(), mox)
+
+
+def test_nnx_layers_that_share_a_kernel_keep_sharing_it():
+    from flax import nnx
+
+    model = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1)))
+    model.layers[1].kernel = model.layers[0].kernel
+    small = yax.sub("//Linear", yax.quantize(4), yax.make_mox(model)(X))
+    stored, kernel = yax.migrate(small, model), matrices.rounded(model.layers[0].kernel[...], 4)
+    first, second = yax.merge(small, stored).layers
+    assert first.kernel is second.kernel and small.attrs["param_bytes"] == 8 + 3 * 16
+    assert_close((stored(X), first.kernel[...]), (X @ kernel @ kernel, kernel))
+
+
+@pytest.mark.parametrize("ids", [IDS[0], IDS[0, 0]], ids=["mapped", "one"])
+def test_an_equinox_table_and_the_head_that_is_tied_to_it(ids):
+    import equinox as eqx
+
+    def run(shared, token):
+        embed, head = shared()
+        return head(embed(token))
+
+    def apply(shared, ids):
+        return jax.vmap(run, (None, 0))(shared, ids) if ids.ndim else run(shared, ids)
+
+    pair = eqx.nn.Embedding(6, 4, key=KEY), eqx.nn.Linear(4, 6, use_bias=False, key=KEY)
+    model = eqx.nn.Shared(pair, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+    small = yax.sub("//Embedding | //Linear", yax.quantize(4), yax.make_mox(apply)(model, ids))
+    table = matrices.rounded(pair[0].weight, 4)
+    assert_close(small(yax.migrate(small, model), ids), table[ids] @ table.T)
+
+    def embed(table, ids):
+        return jax.vmap(table)(ids) if ids.ndim else table(ids)
+
+    tuned = yax.sub("//Embedding", yax.lora(2), yax.make_mox(embed)(pair[0], ids))
+    trained = randomised(yax.migrate(tuned, pair[0]))
+    table = trained.weight + trained.lora.a @ trained.lora.b
+    assert_close((embed(trained, ids), yax.merge(tuned, trained).weight), (table[ids], table))
+
 
 def test_kernels_that_share_a_path_get_adapters_by_name():
     model = nn.Sequential([Shared()])

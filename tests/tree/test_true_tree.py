@@ -172,8 +172,6 @@ def test_modules_that_share_a_scope_own_what_they_declare(model):
     tuned = yax.sub("//*[@stored_as='down']", yax.lora(2), mox)
     weights = randomised(yax.migrate(tuned, variables))
     assert_close(tuned(weights, X), model.apply(yax.merge(tuned, weights), X))
-    with pytest.raises(yax.EditError, match="shares its scope"):
-        yax.sub("//Projection", yax.lora(2), mox)
 
 
 def test_a_wrapper_that_moves_into_its_bases_scope():

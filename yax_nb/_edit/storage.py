@@ -180,8 +180,13 @@ def _mirrors(recording: Recording, root: KeyPath) -> list[KeyPath]:
     return [start for start in starts if all(shapes.get(start + path) == shape for path, shape in below.items())]
 
 
+def is_view(node: Expr) -> bool:
+    """Whether a primitive gives its operand in another layout or dtype, or a layer of it."""
+    return node.tag in VIEWS and (node.tag != "dynamic_slice" or getattr(node.outputs[0], "_origin", None) is not None)
+
+
 def stored_operands(node: Expr) -> list[Any]:
     """The stored arrays that a primitive computes with, through any views of them."""
-    if not node._is_primitive or node.tag in VIEWS:
+    if not node._is_primitive or is_view(node):
         return []
     return [origin.stored for origin in map(origin_of, node.arguments) if origin]

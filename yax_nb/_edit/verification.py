@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Mergeable
 from yax_nb._errors import EditError, YaxError, warn
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._trace import drift
@@ -33,6 +34,11 @@ def explaining(draft: Draft) -> Iterator[None]:
         for message in filter(None, (framework.explain_edit(error) for framework in frameworks())):
             draft.recording.require_unchanged()
             raise EditError(message) from error
+        if isinstance(error, AttributeError) and plan.converted and isinstance(paths.contents(error.obj), dict):
+            raise EditError(
+                f"The model reads the `{error.name}` of a kernel from outside its layer, where it is stored in another "
+                "form. Leave that layer out of the selection, or read a field of the layer in its place."
+            ) from error
         is_renewed = any(isinstance(each, Rebuild) and not each.keeps_variables() for each in plan.actions.values())
         if isinstance(error, AttributeError) and is_renewed and framework_of(error.obj):
             raise EditError(
@@ -84,11 +90,17 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
     old, new = list(kept(drift.primitives(draft.recording.mox, gone))), list(kept(drift.primitives(edited.mox)))
     if not drift.alike(iter(old), iter(new), draft.recording.consts, edited.consts):
         draft.recording.require_unchanged()
-        if _only_subclasses(draft, planned) and drift.arithmetic(old) != drift.arithmetic(new):
+        if _only_subclasses(draft, planned) and _own_arithmetic(old) != _own_arithmetic(new):
             warn(
                 "With the new weights, the rest of the function computes something else too. A layer that gains "
                 "weights is of a subclass: if the model tests its exact type, use `isinstance`."
             )
+
+
+def _own_arithmetic(nodes: list[Expr]) -> list[tuple[str, ...]]:
+    """Without that of earlier edits: a stored kernel is restored once for each use."""
+    own = (node for node in nodes if place_of(node).context.owner.added is None)
+    return drift.arithmetic([node for node in own if node.tag != "optimization_barrier"])
 
 
 def _only_subclasses(draft: Draft, planned: dict[Expr, Action]) -> bool:

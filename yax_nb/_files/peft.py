@@ -30,12 +30,12 @@ def to_peft(edited: Mox, arrays: Mapping[KeyPath, Any]) -> tuple[dict[str, Any],
     """The config and the tensors. `arrays` are all weights or the adapters, by path among the call's arguments."""
     _require_only_lora(edited)
     layers = [layer for layer in layers_of(edited).values() if layer.adapters]
-    if not layers:
-        raise EditError("PEFT's format holds LoRA, and this Mox has none. Pass the result of `sub(..., lora(8), mox)`.")
     known = {adapter for layer in layers for adapter in layer.adapters}
     for node in walk(edited):
         if is_module(node) and is_adapter(node) and node._setting.phase == "forward" and node not in known:
             raise EditError(f"{node.xpath} adapts no plain linear layer, so PEFT cannot take it. {_OWN_FORMAT}")
+    if not layers:
+        raise EditError("PEFT's format holds LoRA, and this Mox has none. Pass the result of `sub(..., lora(8), mox)`.")
     scalings, tensors, used = {}, {}, set()
     for layer in layers:
         layer.require_plain(_OWN_FORMAT)

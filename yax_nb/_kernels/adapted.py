@@ -237,6 +237,7 @@ def _narrow(use: Use, layout: Layout) -> Callable[..., Any] | None:
     if use.is_lookup:
         table, is_rows = use.node.arguments[0].value, use.roles == layout.roles == Roles((), (0,), (1,))
         is_whole = use.track.is_plain and use.node.params["slice_sizes"] == (1, table.shape[-1])
+        is_whole = is_whole and use.node.tag == "gather" and use.node.params["dimension_numbers"].collapsed_slice_dims
         if is_rows and is_whole and use.track.axes == ({0}, {1}) and not table.sharding.mesh.explicit_axes:
             return lambda indices, arrays, scale: adapters.looked_up(use.node, indices, arrays["a"], arrays["b"], scale)
     if (found := use.contraction) is None:

@@ -272,12 +272,14 @@ def _calls(draft: Draft) -> Mapping[Hashable, list[Mox]]:
     return draft.once(_calls, grouped)
 
 
-def notice_others(label: str, node: Mox, taken: Iterable[Kernel], why: str, draft: Draft) -> None:
+def notice_others(label: str, node: Mox, taken: Sequence[Kernel], why: str, draft: Draft) -> None:
     """Names the weight matrices of a selected module that a recipe leaves alone."""
     done = {kernel.path for kernel in taken} | {each._setting.path for each in walk(node) if is_adapter(each)}
+    places = {kernel.place for kernel in taken}  # a tied weight has several paths
     left: dict[str, None] = {}
     for weight in params_of(node).values():
         is_done = any(weight.path[:length] in done for length in range(len(weight.path) + 1))
+        is_done = is_done or (weight.argument is not None and Storage.holder(weight, draft) in places)
         if weight.is_counted and not is_done and weight.path[-1] not in _VECTORS and _is_matrix(weight, node, draft):
             left[path_text(weight.path)] = None
     if left:

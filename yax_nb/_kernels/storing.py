@@ -30,7 +30,7 @@ from yax_nb._kernels.finding import (
 )
 from yax_nb._kernels.forms import Form
 from yax_nb._kernels.serving import Owning, Serving
-from yax_nb._trace.folding.places import hits_at, holdings_of, place_of
+from yax_nb._trace.folding.places import hits_at, holdings_of
 from yax_nb._trace.frames import Action
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
@@ -136,8 +136,7 @@ def _servers(weight: Weight, kernel: Kernel, node: Mox, label: str, draft: Draft
             around = (outer for outer in holder._ancestry[1:] if isinstance(outer, Mox))
             servers |= dict.fromkeys([holder, *(outer for outer in around if _needs(outer, weight, label, draft))])
             outside += [reader] if selected.isdisjoint(reader._ancestry) else []
-        # In a training step it is the optimiser, which takes any arrays.
-        elif not draft.is_differentiated or any(frame.kind == "module" for frame in place_of(reader).context.frames):
+        elif not draft.is_update(reader):  # an optimiser takes any arrays
             raise _borrowed(kernel, reader, label, node, draft)
     if outside:
         warn(f"{kernel} is also used outside the selection, at {outside[0].xpath}. `{label}` changes it there too.")

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from yax_nb._edit.contractions import Contraction, Roles, is_adapter
+from yax_nb._edit.storage import is_view
 from yax_nb._trace.folding.variables import VIEWS
 from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath, Literal, Origin, Symbol, Var, origin_of, shape_of
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+_LOOKUPS = ("gather", "dynamic_slice")
 _SAME_AXES = (VIEWS | ELEMENTWISE | {"select_n", "slice", "pad"}) - {"reshape", "squeeze", "transpose"}
 
 Axes = tuple[frozenset[int], ...]  # for each axis of a value, the stored axes that it is made of
@@ -38,7 +40,7 @@ class Use(NamedTuple):
 
     @property
     def is_lookup(self) -> bool:
-        return self.node.tag == "gather"
+        return self.node.tag in _LOOKUPS
 
     @property
     def contraction(self) -> Contraction | None:
@@ -113,7 +115,7 @@ class _Follower:
         use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
         if use:
             self.uses.setdefault(use.track.stored, []).append(use)
-        if node.tag not in VIEWS:
+        if not is_view(node):
             self.also_read.update(track.stored for track in tracks if track and not (use and track is use.track))
         if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
             self._tracks.update(dict.fromkeys(node.outputs, track))
@@ -133,11 +135,13 @@ class _Follower:
         return stored and Use(node, side, track, stored)
 
     def _lookup(self, node: Expr, track: Track | None) -> Use | None:
-        if node.tag != "gather" or track is None or track.axes is None:
+        if node.tag not in _LOOKUPS or track is None or track.axes is None or is_view(node):
             return None
-        numbers = node.params["dimension_numbers"]
-        free = _gathered_axes(node)
-        roles = _stored_roles(track, Roles((), tuple(numbers.collapsed_slice_dims), free))
+        sizes = list(enumerate(zip(node.params["slice_sizes"], node.arguments[0].value.shape)))
+        kept = _gathered_axes(node) if node.tag == "gather" else range(len(sizes))
+        free = tuple(axis for axis, (size, whole) in sizes if axis in kept and (size > 1 or whole == 1))
+        batch = node.params["dimension_numbers"].operand_batching_dims if node.tag == "gather" else ()
+        roles = _stored_roles(track, Roles((), tuple(axis for axis, _ in sizes if axis not in (*free, *batch)), free))
         self.picks.update([node] if len(free) > 1 else [])
         return roles and Use(node, 0, track, roles)
 
@@ -175,8 +179,10 @@ def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | N
         is_mask = integers[0].stored.value.dtype == bool
         return Track(integers[0].stored, None) if is_fixed and not is_mask and node.tag not in VIEWS else _kept(tracks)
     shape = shape_of(node.outputs[0].value) if node.outputs else ()
-    if node.tag in ("gather", "dynamic_slice") or node.tag not in _SAME_AXES:
-        track = tracks[0]
+    if node.tag in _LOOKUPS or node.tag not in _SAME_AXES:
+        track = (
+            tracks[0] if node.tag not in _LOOKUPS or sum(size > 1 for size in node.params["slice_sizes"]) > 1 else None
+        )
     else:
         whole = {track for track, symbol in zip(tracks, node.arguments) if track and symbol.value.shape == shape}
         whole = whole if node.tag not in ("slice", "pad") else set(filter(None, tracks[:1]))

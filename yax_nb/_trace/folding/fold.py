@@ -215,6 +215,9 @@ class Folder:
             children, outputs = self._control_flow(item, tag, arguments, body, depth)
         else:
             is_view = tag in variables.VIEWS and len(eqn.outvars) == 1
+            if tag == "dynamic_slice" and eqn.invars[0].aval.ndim == 2 and any(context.owner.modules()):
+                # Unless a loop indexes a stack, a module looks a row up in a table, as Equinox's embedding does.
+                is_view = context.is_looped
             origin = variables.view_origin(eqn, arguments[0]) if is_view else None
             outputs = [self._new(var.aval, (), origin) for var in eqn.outvars]
         body.env.update(zip(eqn.outvars, outputs))
@@ -270,7 +273,7 @@ class Folder:
             if len(bodies) > 1:
                 setting = setting._replace(branch=branch)
             context, address = (
-                item.context._replace(setting=setting),
+                item.context._replace(setting=setting, is_looped=item.context.is_looped or tag in ("scan", "while")),
                 (*body.address, (item.position, branch)),
             )
             nodes, outputs = self._fold(inner, given, context, address, depth + 1, body)

@@ -28,6 +28,7 @@ class Context(NamedTuple):
     custom_rule: str | None = None  # the enclosing function with a derivative rule of its own
     opaque: str | None = None  # the enclosing primitive that `compat.is_opaque`
     spot: Spot | None = None  # of the call of the JAX function that it is in, whose body may come from a cache
+    is_looped: bool = False  # by the owner's own code
 
 
 class Item(NamedTuple):
@@ -71,7 +72,7 @@ class _Scope(NamedTuple):
         if frame is not None and frame not in context.frames:
             setting = setting._replace(path=frame.path, added=frame.added is not None)
             context = context._replace(
-                owner=frame, setting=setting, frames=(*context.frames, frame), between=(), spot=None
+                owner=frame, setting=setting, frames=(*context.frames, frame), between=(), spot=None, is_looped=False
             )
             if frame.kind not in _VISIBLE or not isinstance(frame, CallFrame):
                 return _Scope(context, calls)
