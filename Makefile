@@ -7,6 +7,8 @@ INTEROP_PYTHON ?= python3.12
 INTEROP_VENV ?= .venv-interop
 # So has its check against PEFT, which brings PyTorch.
 PEFT_VENV ?= .venv-peft
+# And the benchmark against TransformerLens.
+LENS_VENV ?= .venv-lens
 # `make random-edits` goes on where it stopped. The log is named after the code that is checked, so a change starts anew.
 SEEDS ?= 0:2000
 JOBS ?= 2
@@ -16,7 +18,8 @@ RANDOM_LOG ?= build/random-edits-$(firstword $(shell find yax_nb tests/support -
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
-NOTEBOOKS := $(basename $(notdir $(wildcard notebooks/*.ipynb)))
+# circuits.ipynb takes minutes on the real GPT-2. Run it with `make notebook-circuits`.
+NOTEBOOKS := $(filter-out circuits,$(basename $(notdir $(wildcard notebooks/*.ipynb))))
 
 # Runs a copy in build/, so that what it writes lands there. With no widget state
 # stored, the page shows each widget's static fallback.
@@ -27,11 +30,11 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test random-edits interop interop-peft lint notebooks bundle benchmarks clean
+.PHONY: help quickstart lab test random-edits interop interop-peft lint notebooks bundle benchmarks benchmark-lens clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name job; do printf 'make %-13s %s\n' "$$name" "$$job"; done
+	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name job; do printf 'make %-14s %s\n' "$$name" "$$job"; done
 
 quickstart: $(VENV)/.has-notebook ## run notebooks/quickstart.ipynb; leave its page and picture in build/
 	$(call execute,quickstart)
@@ -59,7 +62,7 @@ lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/mypy
 	cd js && npm run --silent check
 
-notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook into build/; downloads distilgpt2
+notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook but circuits into build/; downloads distilgpt2
 
 notebook-%: $(VENV)/.has-examples
 	$(call execute,$*)
@@ -69,6 +72,9 @@ bundle: js/node_modules ## rebuild the widget from js/; needs Node
 
 benchmarks: $(VENV)/.has-examples ## measure speed and memory
 	$(BIN)/python -m benchmarks $(BENCHMARK_ARGS)
+
+benchmark-lens: $(VENV)/.has-examples $(LENS_VENV)/.has-lens ## sweep GPT-2's heads beside TransformerLens
+	YAX_LENS_PYTHON=$(LENS_VENV)/bin/python $(BIN)/python -m benchmarks circuits
 
 clean: ## remove build/ and the caches; keeps the virtual environment
 	rm -rf build dist js/node_modules .hypothesis .mypy_cache .pytest_cache .ruff_cache
@@ -86,6 +92,11 @@ $(VENV)/.has-interop: pyproject.toml interop/excludes.txt | $(BIN)/uv
 $(PEFT_VENV)/.has-peft: pyproject.toml interop/peft-requirements.txt
 	test -x $(PEFT_VENV)/bin/pip || $(PYTHON) -m venv $(PEFT_VENV)
 	$(PEFT_VENV)/bin/python -m pip install --quiet --editable . --requirement interop/peft-requirements.txt
+	@touch $@
+
+$(LENS_VENV)/.has-lens: benchmarks/lens-requirements.txt
+	test -x $(LENS_VENV)/bin/pip || $(PYTHON) -m venv $(LENS_VENV)
+	$(LENS_VENV)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 $(BIN)/uv:

@@ -9,7 +9,7 @@ import sys
 import flax
 import jax
 
-PARTS = ("tracing", "edits", "scaling", "sessions", "queries", "widget", "inside")
+PARTS = ("tracing", "edits", "scaling", "sessions", "queries", "widget", "inside", "circuits")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")

@@ -1,14 +1,14 @@
 """The sweep of all 144 heads of GPT-2 small beside TransformerLens's, and what an estimate of it costs.
 
-TransformerLens runs in an environment of its own (benchmarks/lens-requirements.txt):
-
-    python -m benchmarks.circuits --lens .venv-lens/bin/python
+TransformerLens runs in an environment of its own (benchmarks/lens-requirements.txt), which `make benchmark-lens` sets
+up. Without one, only our half is run.
 
 Both patch each head's output from a clean run into a corrupted one, on the same tokens, and compute all logits.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -52,7 +52,7 @@ def timed(fn):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.circuits", description=__doc__)
-    parser.add_argument("--lens", metavar="PYTHON", help="one that has TransformerLens; without it only ours is run")
+    parser.add_argument("--lens", metavar="PYTHON", default=os.environ.get("YAX_LENS_PYTHON"), help="one that has it")
     parser.add_argument("--prompts", type=int, default=8, choices=range(1, 9))
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()

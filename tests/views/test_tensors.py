@@ -2,13 +2,13 @@
 
 import json
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType
+from support import attentions
 from support.checks import assert_near, normal, numpy_normal
 from support.inside_models import MLP, Stack, weights
 from support.viewer_models import ask
@@ -92,34 +92,15 @@ def test_a_message_stays_small(array):
     assert "treescope" in answer["page"] and len(json.dumps(answer)) < 2**19
 
 
-def grouped(scores, mixing, shape):
-    """With 2 examples, 4 heads, and 4 queries and keys, so that no size tells an axis."""
-
-    @jax.jit
-    def attention(logits, values):
-        laid_out = jnp.einsum(scores, logits.reshape(2, 2, 2, 4, 4)).reshape(shape)
-        weights = jax.nn.softmax(laid_out, axis=-1 if scores.endswith("k") else -2).reshape(
-            [4 if name in "qk" else 2 for name in scores.partition("->")[2]]
-        )
-        weights = nn.Dropout(0.5, deterministic=True).apply({}, weights).astype(jnp.bfloat16)
-        return jnp.einsum(mixing, weights, values).reshape(2, 4, 4, 4)
-
-    return attention
-
-
-@pytest.mark.parametrize(
-    "attention",
-    [
-        grouped("bngqk->bngqk", "bngqk,bknd->bqngd", (2, 4, 4, 4)),
-        grouped("bngqk->bqngk", "bqngk,bknd->bqngd", (2, 4, 4, 4)),
-        grouped("bngqk->gbnkq", "gbnkq,bknd->bqngd", (8, 4, 4)),
-    ],
-    ids=["heads first", "queries first", "merged and mixed up"],
-)
-def test_an_attention_shows_its_weights_by_head(drawn, attention):
-    logits = normal(2, 4, 4, 4)
-    widget = viewer("//attention", attention, logits, normal(2, 4, 2, 4))
+@pytest.mark.parametrize("name", ["heads in batch", "keys first", "grouped and capped", "softmax by hand", "jax"])
+def test_a_grouped_attention_shows_its_weights_by_head(drawn, name):
+    """With as many queries as heads, so that no size tells an axis. Values that are one-hot give the weights."""
+    attend, shared = attentions.VARIANTS[name]
+    q, k, v = attentions.arrays(2, attentions.HEADS, attentions.SIZE, shared)
+    args = q, k, np.broadcast_to(np.eye(attentions.SIZE, dtype="float32")[:, None], v.shape)
+    mox = yax.group("attention", yax.make_mox(attentions.merged(attend))(*args))
+    widget = yax.show(mox, yax.query("//attention", mox)[0], args=args)
     assert widget._opening["details"]["drawable"] == ["Output", "Attention"]
     answer = draw(widget, "Attention", 0, [1, 0, 0, 0])
     assert [axis["name"] for axis in answer["axes"]] == ["batch", "head", "query", "key"]
-    assert_near(drawn, [jax.nn.softmax(logits)[1:]])
+    assert_near(drawn, [np.asarray(jax.jit(attend)(*args)).swapaxes(1, 2)[1:]])

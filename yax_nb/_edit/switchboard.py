@@ -34,7 +34,8 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: A
     recording, indices = recording_of(mox), {node: index for index, node in enumerate(nodes)}
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
-        if draft.plan.fresh or draft.plan.converted or draft.extra_inputs[1:] or node not in indices:
+        has_other_weights = draft.plan.fresh or draft.plan.converted or draft.new_modules
+        if has_other_weights or draft.extra_inputs[1:] or node not in indices:
             raise EditError(
                 f"A sweep runs on the model's own weights and forward pass, so it cannot try `{action.label}` at "
                 f"{node.xpath}. Use `skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."

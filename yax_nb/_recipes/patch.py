@@ -16,10 +16,12 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._query.document import document_of
 from yax_nb._recipes.indices import Index, Part, own_index
+from yax_nb._recipes.rolling import LABEL as ROLL
 from yax_nb._trace.folding.places import hits_at
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, require_root
+from yax_nb._tree.symbols import shape_of
 
 
 class _Patch(Recipe):
@@ -55,7 +57,22 @@ class _Patch(Recipe):
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         draft.plan.needs_root_pass |= bool(trips)
         draft.plan.needs_same_trips |= bool(trips)
+        if trips:
+            _require_each_iteration(self.value[node.xpath], node, trips)
         return _Patching(self.value[node.xpath], index, trips, parts.is_mapped(node))
+
+
+def _require_each_iteration(value: Any, node: Expr, trips: tuple[int, ...]) -> None:
+    """A rolled block has the xpaths of the first one, whose batch may by chance be as long as the loop."""
+    is_rolled = any(edit.recipe.label == ROLL for edit in require_root(node._root).edits)
+    of_one = {shape_of(output.value) for output in node.outputs} if is_rolled else set()
+    for shape in map(np.shape, jax.tree.leaves(value)):
+        if shape[: len(trips)] != trips or shape in of_one:
+            raise EditError(
+                f"{node.xpath} is in a scan, so its value needs the leading axes {trips} and then those of its "
+                f"result, but has the shape {shape}. Capture from this Mox (and `reduce` with `keepdims=True`), or "
+                "pass the one value for all iterations itself."
+            )
 
 
 def _warn_overruled(node: Expr, outer: Expr) -> None:

@@ -24,10 +24,13 @@ Axis = tuple[_Factor, ...]  # none if its size is 1, and several after a reshape
 
 
 def softmax_of(node: Expr) -> Expr | None:
-    """If `node` is a grouped attention."""
+    """If `node` is a grouped attention. Of a softmax that is written out, its division."""
     if (node.tag, node.name) != ("function_call", "attention"):
         return None
-    return next((each for each in walk(node) if (each.tag, each.name) == ("function_call", "softmax")), None)
+    inside = list(walk(node))
+    named = (each for each in inside if (each.tag, each.name) == ("function_call", "softmax"))
+    last_sum = max((at for at, each in enumerate(inside) if each.tag == "reduce_sum"), default=len(inside))
+    return next(named, None) or next((each for each in inside[last_sum:] if each.tag == "div"), None)
 
 
 def by_head(weights: Any, attention: Expr, softmax: Expr) -> Any | None:
