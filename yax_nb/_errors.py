@@ -26,6 +26,8 @@ class QueryError(YaxError):
     `==` is not XPath. Write `=` to compare.
     """
 
+    _at = 0  # where in the query the caret stands
+
 
 class TraceError(YaxError):
     """A function that cannot be traced into a true tree.

@@ -3,7 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from support.checks import assert_close
+
+import yax_nb as yax
 
 NNX_MODEL = """
 from flax import nnx
@@ -101,3 +104,12 @@ def test_a_key_is_drawn_once(bare):
 def test_a_step_that_returns_nothing_is_not_called_identical(bare):
     out = bare.run(NNX_MODEL, "def step(net): net(x)", "%%yax step(net)\n//relu -> jnp.tanh")
     assert "not compared: the function returns no array" in repr(out)
+
+
+@pytest.mark.parametrize("resize", [False, True])
+@pytest.mark.parametrize("place", [lambda head: head, yax.before], ids=["in place", "before"])
+def test_a_head_with_the_wrong_input_size_is_named(resize, place):
+    model = nnx.Sequential(nnx.Linear(3, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(1)))
+    mox = yax.make_mox(model)(np.ones((1, 3), "float32"))
+    with pytest.raises(yax.EditError, match=r"At layers/1, the new Linear\(in_features=7.*given, float32\[1,4\]"):
+        yax.sub("(//Linear)[2]", place(nnx.Linear(7, 5, rngs=nnx.Rngs(2))), mox, resize=resize)

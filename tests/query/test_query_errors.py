@@ -1,10 +1,10 @@
-"""Malformed queries, hints for those that match nothing, and completion."""
+"""Malformed queries, and completion."""
 
 import pytest
 from support.query_models import net, resblock
 
 import yax_nb as yax
-from yax_nb._query.hints import completions, no_match_hint
+from yax_nb._query.completions import completions
 
 MAX_LENGTH, MAX_NESTING = 10_000, 32  # as in docs/limits.md
 
@@ -22,6 +22,7 @@ MAX_LENGTH, MAX_NESTING = 10_000, 32  # as in docs/limits.md
         ("//Dense[1 < @a ‸< 5]", "do not chain"),
         ("//Dense[@a=1 or ‸2]", "a whole condition"),
         ("//Dense[not(‸@name=head)]", '`@name="head"`'),
+        ("//Dense[not(‸@features>n)]", "`@features>$n`"),
         ("//Dense[not(‸features=1)]", "`@features`"),
         ("//Dense[@a=1 or ‸features=10]", "`@features`"),
         ("//*[@type=‸“Dense”]", "straight quotes"),
@@ -113,37 +114,6 @@ def test_length_works_up_to_its_limit():
     assert len(yax.query("//*[" + " or ".join(f"@features={n}" for n in range(550)) + "]", mox)) == 1
     with pytest.raises(yax.QueryError, match="limit is 10,000"):
         yax.XPath("/." * (MAX_LENGTH // 2) + " ")
-
-
-@pytest.mark.parametrize(
-    ("text", "hint"),
-    [
-        ("//dense", "Did you mean `Dense`?"),
-        ("//Dense[@feature=10]", "Did you mean `@features`"),
-        ("//Dense[features=10]", "Did you mean `@features`?"),
-        ("//ReLU", "Did you mean `relu`?"),
-        ("//nn.relu", "Did you mean `relu`?"),
-        ("//Norm", "Did you mean `LayerNorm`?"),
-        ("//up", 'Did you mean `*[@name="up"]`?'),
-        ("Dense", "Did you mean `//Dense`?"),
-        ("//*[@type=Dense]", 'Text needs quotes: `@type="Dense"`.'),
-        ("//*[is-a(Dense)]", '`is-a("Dense")`'),
-        ("//Dense[0]", "start at `[1]`"),
-        ("(//Dense)[-1]", "`[last()]`"),
-        ("//Dense[@features=(16, 32)]", "`@features=[16, 32]`"),
-        ('//*[@type="dense"]', "Did you mean `Dense`?"),
-        ('//*[is-a("Dens")]', "Did you mean `Dense`?"),
-        ("//Dense[@features=11]", "It takes: 16, 10, 32, 3."),
-    ],
-)
-def test_hints(text, hint):
-    assert yax.query(text, net()) == ()
-    assert hint in no_match_hint(text, net())
-
-
-@pytest.mark.parametrize("selection", ["//Zzzzz", "//Dense/Block", "//Dense[@features > 99]", []])
-def test_no_hint_where_no_name_is_near(selection):
-    assert no_match_hint(selection, net()) == ""
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import jax
 from yax_nb._analyse.stats import summarise
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
-from yax_nb._tree.snippets import Source, highlighted
+from yax_nb._tree.snippets import Source, highlighted, place
 from yax_nb._tree.symbols import describe, path_text
 
 _CONTEXT = 2  # lines of source before and after
@@ -40,7 +40,7 @@ class Finding:
     def __repr__(self) -> str:
         code = []
         if self.source:
-            code = [f"{self.source[0]}:{self.source[1]}", f"  {linecache.getline(*self.source).strip()}"]
+            code = [place(*self.source), f"  {linecache.getline(*self.source).strip()}"]
         return "\n".join(filter(str.strip, [self._headline(), *code, *self._operands(), self.node.xpath]))
 
     def _repr_html_(self) -> str:
@@ -50,7 +50,7 @@ class Finding:
             file, line = self.source
             first = max(1, line - _CONTEXT)
             text = textwrap.dedent("".join(linecache.getlines(file)[first - 1 : line + _CONTEXT])).rstrip()
-            parts.append(f'<div style="opacity:.7;font-size:.9em">{html.escape(file)}:{line}</div>')
+            parts.append(f'<div style="opacity:.7;font-size:.9em">{html.escape(place(file, line))}</div>')
             parts += [highlighted(Source(text, file, first, ast.Pass(), line))] if text else []
         notes = html.escape("\n".join([*self._operands(), self.node.xpath]))
         return f'<div>{"".join(parts)}<pre style="margin:.5em 0 0;background:none">{notes}</pre></div>'

@@ -1,9 +1,11 @@
 """A module as the replacement: in the place of another module, or of an equation."""
 
+import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Hashable
+import re
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,21 +16,21 @@ import jax.numpy as jnp
 from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, instance_of
-from yax_nb._edit.literals import python
+from yax_nb._edit.literals import python, python_call
 from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.pytrees import is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew, Visit
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath, path_text, shape_of
+from yax_nb._tree.symbols import KeyPath, describe, path_text, shape_of
 
 # A replacement that has no such modes is not told which one the model is in.
 MODE_KEYWORDS = frozenset({"deterministic", "inference", "train", "training", "use_running_average"})
@@ -163,6 +165,22 @@ class NewModule(Recipe):
                 f"Call {self.framework.evaluation} on it first, or on what `migrate` returns."
             )
 
+    @contextlib.contextmanager
+    def taking(self, visit: Visit, inputs: Any) -> Iterator[None]:
+        """Around its call, so that a size of its own is not blamed on the rest of the model."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            is_other = isinstance(error, YaxError | jax.errors.JAXTypeError)
+            if is_other or not re.search("shape|dimension", str(error)):
+                raise
+            given = ", ".join(map(describe, take_arrays(inputs)[0]))
+            sizes = {name: x for name, x in self.framework.settings(self.module)[1].items() if type(x) is int}
+            raise EditError(
+                f"At {visit.where}, the new {python_call(self.outline[0], (), sizes)} does not fit what it is given, "
+                f"{given}. Make it for an input of that size.\n{error}"
+            ) from error
+
     def call_of(self, visit: Visit, method: str) -> tuple[Args, Kwargs]:
         args, kwargs = self.adapt(visit) if self.adapt else (visit.args, visit.kwargs)
         return args, fitted(getattr(self.module, method), visit, args, kwargs)
@@ -220,7 +238,8 @@ class _InPlaceOfModule(Renew):
 
     def run(self, visit: Visit) -> Any:
         args, kwargs = self.new.call_of(visit, visit.host.method)
-        return visit.original(*args, **kwargs)
+        with self.new.taking(visit, (args, kwargs)):
+            return visit.original(*args, **kwargs)
 
 
 class _InPlaceOfEquation(ModuleInstead):
@@ -230,7 +249,8 @@ class _InPlaceOfEquation(ModuleInstead):
     def run(self, visit: Visit) -> Any:
         method = self.new.method or "__call__"
         args, kwargs = self.new.call_of(visit, method)
-        return getattr(visit.host.child(self.new.module, self.name), method)(*args, **kwargs)
+        with self.new.taking(visit, (args, kwargs)):
+            return getattr(visit.host.child(self.new.module, self.name), method)(*args, **kwargs)
 
 
 def require_unshared(planned: dict[Expr, Action], draft: Draft) -> None:

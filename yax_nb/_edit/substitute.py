@@ -60,7 +60,8 @@ def sub(
         if missing_ok:
             return mox
         subject = "The selection is empty" if query is None else f"{query} matches nothing"
-        raise EditError(f"{subject}. {no_match_hint(expr, mox) or 'Pass `missing_ok=True` if that is fine.'}")
+        hint = f"{subject}. {no_match_hint(expr, mox)}".rstrip()
+        raise EditError(hint if hint.endswith("?") else f"{hint} Pass `missing_ok=True` if no match is fine.")
     edit = Edit(query or query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
     edited = make_edit(edit, nodes, mox, query)
     notices.of_uncalled(expr, nodes, mox)

@@ -7,6 +7,7 @@ from typing import Any
 
 from yax_nb._analyse.calls import Grads, check_grads, matches
 from yax_nb._analyse.diff import diff
+from yax_nb._edit.literals import python
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
@@ -55,7 +56,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         why_not_run = _obstacle(before, after) if should_run else "`--no-run` was given"
         figures = _figures(before.mox), _figures(mox)
         report = Report(applied, *figures, changes, diff(before.mox, mox), why_not_run=why_not_run)
-        report = replace(report, about=look.about, name=options.get("-o"))
+        report = replace(report, about=look.about, name=options.get("-o") or _out_name(scope))
         output = baseline = None
         if why_not_run is None:
             output, baseline, report = _run(before, after, report, grads, begin)
@@ -68,6 +69,11 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     return result
 
 
+def _out_name(scope: Scope) -> str:
+    """IPython's name for this cell's value. It leaves `_` alone once the user has assigned to that."""
+    return f"_{scope.shell.displayhook.prompt_count}"
+
+
 def _read_header(line: Line) -> None:
     line.drop_ending(python=True)
     line.take_options(CELL_OPTIONS, USAGE)
@@ -75,7 +81,8 @@ def _read_header(line: Line) -> None:
     if line.options.get("--grads") == "lambda":
         raise line.mistake("Put a lambda in brackets: `--grads=(lambda out: out.sum())`.")
     if "--grads" in line.options and "--no-run" in line.options:
-        raise line.mistake("`--grads` runs the gradient. For what shapes can tell of it, use `%yax memory -m NAME`.")
+        fix = f"leave it out, and then run `%yax memory -m {line.options.get('-o') or '_'}`"
+        raise line.mistake(f"`--grads` runs the gradient. For what shapes can tell of it, {fix}.")
     name = line.options.get("-o")
     if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
         raise YaxError(f"`-o` takes the name of a variable for the result, such as `-o tuned`. Got `{name}`.")
@@ -104,7 +111,7 @@ def _apply(
             count = len(matches(xpath, mox))
             mox = sub(xpath, replacement.value(), mox, resize=resize)
         old = name if applied else script.mox
-        script = _write(script, name, old, _query_text(xpath, before.mox, old), replacement, resize)
+        script = _write(script, name, old, _query_text(xpath, before.mox, old, scope), replacement, resize)
         applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
     return mox, script, tuple(applied)
 
@@ -154,17 +161,18 @@ def _gradients(before: Subject, after: Subject, grads: Grads, begin: Callable[[s
 
 
 def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: bool) -> Script:
-    script, python = replacement.write(script)
-    return script.then(f"{name} = yax.sub({query}, {python}, {old}{', resize=True' * resize})")
+    script, recipe = replacement.write(script)
+    return script.then(f"{name} = yax.sub({query}, {recipe}, {old}{', resize=True' * resize})")
 
 
-def _query_text(xpath: XPath, mox: Mox, mox_name: str) -> str:
+def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:
     """The script traces anew, so it must find again the nodes that a variable holds."""
     arguments = [repr(xpath.text)]
     for name, value in xpath.variables.items():
         places = [node.xpath for node in nodes_in(value, mox)]
+        written = name if scope.names.get(name) is value else python(value)  # an `XPath` brings its own
         arguments.append(
-            f"{name}=[yax.query(place, {mox_name})[0] for place in {places}]" if places else f"{name}={name}"
+            f"{name}=[yax.query(place, {mox_name})[0] for place in {places}]" if places else f"{name}={written}"
         )
     return f"yax.XPath({', '.join(arguments)})" if xpath.variables else arguments[0]
 

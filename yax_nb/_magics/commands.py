@@ -23,6 +23,7 @@ from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
 from yax_nb._magics.memory import show_memory
+from yax_nb._magics.progress import working
 from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
@@ -33,7 +34,7 @@ from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.table import table
 from yax_nb._query.tokens import did_you_mean, nearest
-from yax_nb._query.xpath import XPath, query
+from yax_nb._query.xpath import XPath, answer, value_hint
 from yax_nb._recipes.patch import patch
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
@@ -155,7 +156,9 @@ def _group(request: Request) -> Mox:
 
 def _query(request: Request) -> Any:
     xpath, mox = request.xpath(), request.mox()
-    found = query(xpath, mox)
+    found = answer(xpath, mox)
+    if hint := value_hint(xpath):
+        _note(hint)
     if not isinstance(found, tuple):
         return found
     if not found:
@@ -205,14 +208,16 @@ def _source(request: Request) -> Any:
 
 def _stats(request: Request) -> Any:
     grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
-    return stats(xpath, mox, grads=grads, max_steps=request.max_steps())(*call.args, **call.kwargs)
+    with working("compiling and running the model"):
+        return stats(xpath, mox, grads=grads, max_steps=request.max_steps())(*call.args, **call.kwargs)
 
 
 def _capture(request: Request) -> Any:
     grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
     reduce, inputs = request.python("--reduce"), "--inputs" in request.line.options
     run = capture(xpath, mox, reduce=reduce, grads=grads, inputs=inputs, max_steps=request.max_steps())
-    return run(*call.args, **call.kwargs)[1]
+    with working("compiling and running the model"):
+        return run(*call.args, **call.kwargs)[1]
 
 
 def _sweep(request: Request) -> Any:
@@ -248,17 +253,32 @@ def _weights(request: Request) -> Any:
 def _nan(request: Request) -> Any:
     mox, call = request.runnable()
     grads = request.grads()
-    found = find_nan(mox, grads=grads)(*call.args, **call.kwargs)
+    with working("looking for a NaN"):
+        found = find_nan(mox, grads=grads)(*call.args, **call.kwargs)
     if found is None:
         print(f"No NaN or inf reaches the {'result or its gradient' if grads else 'result'}.")
     elif not request.line.is_quiet:
-        display(request.viewer(mox, found.node))
+        _display_last(request.viewer(mox, found.node), request.scope.shell)
     return found
+
+
+def _display_last(view: Any, shell: Any) -> None:
+    """Below the cell's value, which IPython shows once the cell has run."""
+
+    def show(*_: Any) -> None:
+        shell.events.unregister("post_execute", show)
+        display(view)
+
+    if shell.displayhook.exec_result is None:  # no cell is running
+        display(view)
+    else:
+        shell.events.register("post_execute", show)
 
 
 def _profile(request: Request) -> Any:
     mox, call = request.runnable()
-    times = profile(mox)(*call.args, **call.kwargs)
+    with working("compiling and timing the model"):
+        times = profile(mox)(*call.args, **call.kwargs)
     if not request.line.is_quiet:
         display(request.viewer(mox, times))
     return times
@@ -344,7 +364,8 @@ COMMANDS = {
 }
 
 _HELP = """
-Options go before the XPATH, whose quotes are optional. `$n` in it is the notebook's variable.
+Options go before the XPATH, whose quotes are optional. `$n` in it is the notebook's variable,
+and `{q}` the query that `q` holds.
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks

@@ -1,18 +1,21 @@
 """Tab completion in `%yax` lines and `%%yax` cells."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 
 from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
-from yax_nb._magics.lines import Line
+from yax_nb._magics.core import is_root
+from yax_nb._magics.lines import Line, unquoted
 from yax_nb._magics.replacements import RECIPES
+from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._query.hints import completions
+from yax_nb._query.completions import completions
 from yax_nb._tree.nodes import Mox
 
 _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")
@@ -49,10 +52,10 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
 
     if header := _CELL_MAGIC.match(typed):
         if header.end() == len(typed):
-            return _option(header[1], CELL_OPTIONS)
+            return _option(header[1], CELL_OPTIONS, scope) or _in_python(header[1], scope)
         xpath, python = unfinished_rule(typed[header.end() :])
         if python is None:
-            return _in_xpath(xpath, mox(header[1]))
+            return _in_xpath(xpath, mox(header[1]), scope)
         word = re.search(r"(?<![\w.])\w*\Z", python)
         return _starting(word[0], [*RECIPES, "node"], "function") if word else _NOTHING
     if not (found := _LINE_MAGIC.fullmatch(typed.rpartition("\n")[2])):
@@ -63,28 +66,61 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
     command = COMMANDS.get(name.lower())
     if command is None:
         return _NOTHING
-    if (offer := _option(" " + rest, command.known))[1] or not command.takes_xpath:
+    if offer := _option(" " + rest, command.known, scope):
         return offer
+    if name.lower() in ("use", "diff") and (word := re.search(r"(?:^|\s)(\w*)\Z", rest)):
+        return _moxes(word[1], scope)
+    if "REPL" in command.takes and any(rest.startswith("->", at) for at, _ in unquoted(rest)):
+        return _in_python(rest, scope, RECIPES)
     # The mark stands for the cursor: whichever word swallows it is the one being typed.
     line = Line("%yax", rest + "\0")
     line.take_options(command.known, "")
-    if command.takes.startswith("FILE"):
+    if command.takes.startswith(("FILE", "FOLDER")):
         line.take_word()
         line.take_options(command.known, "")
+    if not command.takes_xpath:
+        return _in_python(rest, scope) if command.takes and line.rest else _NOTHING
     xpath = line.rest or line.options.get("--root") or ""
-    return _in_xpath(xpath[:-1], mox(rest)) if xpath.endswith("\0") else _NOTHING
+    return _in_xpath(xpath[:-1], mox(rest), scope) if xpath.endswith("\0") else _NOTHING
 
 
-def _option(text: str, known: Any) -> Offer:
-    word = re.search(r"(?<=\s)-[\w-]*\Z", text)
-    return _starting(word[0], known, "keyword") if word else _NOTHING
+def _option(text: str, known: Any, scope: Scope) -> Offer | None:
+    """For an option's name or value, if the text ends in one."""
+    if word := re.search(r"(?<=\s)-[\w-]*\Z", text):
+        return _starting(word[0], known, "keyword")
+    found = re.search(r"(?<=\s)(-[\w-]+)(=|\s+)([\w.]*)\Z", text)
+    option = found and known.get(found[1])
+    if not (found and option and option.value) or (option.may_be_bare and found[2] != "="):
+        return None
+    if found[1] == "-m":
+        return _moxes(found[3], scope)
+    return _in_python(found[3], scope) if option.value in ("FUNCTION", "DICT", "N", "AXES") else None
+
+
+def _moxes(word: str, scope: Scope) -> Offer:
+    names = (name for name, value in scope.own_items() if is_root(value) or type(value) is Result)
+    return word, sorted(name for name in names if name.startswith(word)), "instance"
+
+
+def _in_python(text: str, scope: Scope, more: Iterable[str] = ()) -> Offer:
+    """IPython completes no Python in a magic's line."""
+    found = re.search(r"(?<![\w.)\]\"'])(?:[^\W\d][\w.]*)?\Z", text)
+    if found is None:
+        return _NOTHING
+    if "." in (word := found[0]):
+        endings = [each.rpartition(".")[2] for each in scope.shell.Completer.attr_matches(word)]
+        return (last := word.rpartition(".")[2]), [each for each in endings if last or each[:1] != "_"], "property"
+    names = {*more, *(name for name, _ in scope.own_items() if name not in scope.shell.user_ns_hidden)}
+    return word, sorted(name for name in names if str(name).startswith(word)), "instance"
 
 
 def _starting(word: str, names: Any, kind: str) -> Offer:
     return word, [name for name in names if name.startswith(word.lower())], kind
 
 
-def _in_xpath(text: str, mox: Mox | None) -> Offer:
+def _in_xpath(text: str, mox: Mox | None, scope: Scope) -> Offer:
+    if re.search(r"[${]\w*\Z", text):
+        return _in_python(text, scope)
     if mox is None:
         return _NOTHING
     text = text.lstrip()

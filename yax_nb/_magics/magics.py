@@ -53,6 +53,10 @@ class YaxMagics(Magics):
                 result = run_cell(parsed, cell, scope, self.session)
         except YaxError as error:
             raise UsageError(_with_magic_options(str(error))) from None
+        except KeyboardInterrupt as interrupt:
+            # IPython shows this in place of the frames, which would be ours and JAX's.
+            interrupt._render_traceback_ = lambda: [f"KeyboardInterrupt: {parsed.text.split()[0]} was stopped."]  # type: ignore[attr-defined]
+            raise
         except Exception as error:
             error.__traceback__ = _from_users_code(error.__traceback__)
             raise

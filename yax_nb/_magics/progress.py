@@ -32,15 +32,28 @@ class _Output:
 
 
 @contextlib.contextmanager
-def stages(total: int) -> Iterator[Callable[[str], None]]:
+def working(what: str) -> Iterator[None]:
+    """For work that has no stages: a clock, where someone may be watching."""
+    is_watched = _is_in_kernel() or sys.stdout.isatty()
+    with stages(1, "{desc} [{elapsed}]") if is_watched else contextlib.nullcontext(str) as begin:
+        begin(what)
+        yield
+
+
+def _is_in_kernel() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
+@contextlib.contextmanager
+def stages(total: int, layout: str = "{desc:31} |{bar:20}| {n}/{total} [{elapsed}]") -> Iterator[Callable[[str], None]]:
     """Gives a function to call with the name of each stage as it begins."""
     bar = tqdm(
         total=total,
-        file=_Output() if hasattr(get_ipython(), "kernel") else sys.stdout,
+        file=_Output() if _is_in_kernel() else sys.stdout,
         delay=DELAY,
         leave=False,
         miniters=0,
-        bar_format="{desc:31} |{bar:20}| {n}/{total} [{elapsed}]",
+        bar_format=layout,
     )
     done = threading.Event()
 

@@ -57,7 +57,8 @@ def parse_rules(cell: str) -> tuple[list[Rule], bool]:
     for draft in _drafts(re.sub(r"\r\n?", "\n", cell)):
         with at_line(draft.line):
             xpath, python = unquote(draft.xpath.strip()), _python(draft)
-            XPath(xpath)
+            if not re.search(r"\{\w+\}", xpath):  # what that stands for is known only later
+                XPath(xpath)
             is_quiet = python.endswith(";")
             rules.append(Rule(draft.line, xpath, Expression(python.removesuffix(";").rstrip(), draft.python_line)))
     if not rules:

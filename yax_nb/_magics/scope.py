@@ -1,12 +1,16 @@
 """Evaluates what the user typed, with the names that a cell would see."""
 
 import ast
+import re
 import warnings
 from collections import ChainMap
 from typing import Any
 
+from yax_nb._query.rewriting import find, spliced
 from yax_nb._query.tokens import mistake
 from yax_nb._query.xpath import XPath
+
+HELD_QUERY = r"(?:^|(?<=[|(])|(?<=[|(] ))\{(\w+)\}"  # where a path may begin
 
 
 class Expression:
@@ -18,11 +22,13 @@ class Expression:
         try:
             with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # `compile` repeats them
                 self.tree = ast.parse(self.padded, mode="eval").body
+                compile(self.padded, "<rule>", "eval", dont_inherit=True)  # `await` and `yield` parse, too
         except SyntaxError as error:
             lines = self.padded.split("\n")
             shown = lines[min(max(error.lineno or line, line), len(lines)) - 1]
             at = error.offset - 1 if error.offset else len(shown)
-            raise mistake(shown, at, f"This is not a Python expression: {error.msg}.") from None
+            fix = " Await it in an earlier cell, and use the variable here." * ("'await'" in error.msg)
+            raise mistake(shown, at, f"This is not a Python expression: {error.msg}.{fix}") from None
 
     @property
     def free_names(self) -> list[ast.Name]:
@@ -69,8 +75,15 @@ class Scope:
         return self.evaluate(Expression(text))
 
     def xpath(self, text: str) -> XPath:
-        """The query, with the notebook's variables as its `$names`."""
-        return XPath(text, **{name: value for name, value in self.names.items() if isinstance(name, str)})
+        """The query, with the notebook's variables as its `$names`, and the queries that they hold written out."""
+        variables = {name: value for name, value in self.names.items() if isinstance(name, str)}
+        whole = re.fullmatch(r"\s*\$?\{?(\w+)\}?\s*", text)
+        for found in [whole] if whole else reversed(list(find(HELD_QUERY, text))):
+            held = self.names.get(found[1])
+            if type(held) is XPath or (type(held) is str and held.lstrip().startswith(("/", "(", "count(", "sum("))):
+                variables |= held.variables if type(held) is XPath else {}
+                text = spliced(text, found, str(held) if whole else f"({held})")
+        return XPath(text, **variables)
 
     def own_items(self) -> list[tuple[str, Any]]:
         """The user's variables, without IPython's `_`, `_3` and the like."""

@@ -1,7 +1,7 @@
 """A tree as XPath sees it: numbered nodes, and their attributes as texts."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -44,11 +44,30 @@ class Document:
 
     @cached_property
     def attribute_names(self) -> list[str]:
+        return self.attribute_names_of(self.nodes)
+
+    def attribute_names_of(self, nodes: Iterable[Expr]) -> list[str]:
         # The names that a node has depend on little else, and reading all of a big tree's takes seconds.
-        samples = {
-            (node.tag, *node._params, *node._setting[1:], node._helper, kind_of(node)): node for node in self.nodes
-        }
+        samples = {(node.tag, *node._params, *node._setting[1:], node._helper, kind_of(node)): node for node in nodes}
         return sorted({name for node in samples.values() for name in xml_attrs(node)})
+
+    @cached_property
+    def class_names(self) -> set[str]:
+        """What `is-a` may be asked."""
+        types = {node._module_ty for node in self.nodes}
+        return {base.__name__ for each in types if each for base in each.__mro__[:-1]}
+
+    def values(self, name: str, nodes: Iterable[Expr] | None = None) -> list[Any]:
+        """Those that an attribute takes in `nodes`, or in all, in order of first use."""
+        nodes = self.nodes if nodes is None else nodes
+        if name == "name":
+            values: Iterable[Any] = (node.name for node in nodes if node.name is not None)
+        elif name == "type":
+            values = (kind_of(node) for node in nodes if node._module_ty)
+        else:
+            holders = (node for node in nodes if self.may_have(self.numbers[node], [name]))
+            values = (attrs[name] for attrs in map(xml_attrs, holders) if name in attrs)
+        return list({text_of(value): value for value in values}.values())
 
     def texts(self, item: Item, names: Collection[str]) -> dict[str, str]:
         """Those of these attributes that `item` has."""

@@ -1,14 +1,17 @@
 """Parses XPath 1.0 and our short forms, and says where and why a query is wrong."""
 
+import itertools
 import re
 
 from yax_nb._errors import QueryError
 from yax_nb._query import syntax
+from yax_nb._query.rewriting import as_xpath
 from yax_nb._query.syntax import Chain, Compare, Const, Filter, FunctionTerm, Path, Step, Term, Union, Variable
 from yax_nb._query.tokens import Lexeme, did_you_mean, mistake, nearest, tokenize
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
+_MOST_REWRITES = 8
 
 _PRECEDENCE = (("or",), ("and",), ("=", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "div", "mod"))
 _ORDERINGS = _PRECEDENCE[3]
@@ -30,6 +33,29 @@ def parse(text: str) -> tuple[Term, list[Variable]]:
         )
     if not text.strip():
         raise QueryError("The query is empty. Try `//module_call` for every module, or `//Dense`.")
+    try:
+        return _parsed(text)
+    except QueryError as error:
+        if not (meant := _meant(text.strip())):
+            raise
+        raise mistake(text, error._at, f"{' '.join(dict.fromkeys(meant[1:]))} Write `{meant[0]}`.") from None
+
+
+def _meant(text: str) -> list[str]:
+    """The query that a few rewrites make of it, and then the reasons for those. Empty if there is none."""
+    pending = [[text]]
+    for before, *reasons in itertools.islice(pending, _MOST_REWRITES):
+        for reason, new in itertools.islice(as_xpath(before), _MOST_REWRITES):
+            try:
+                _parsed(new)
+            except QueryError:
+                pending.append([new, *reasons, reason])
+            else:
+                return [new, *reasons, reason]
+    return []
+
+
+def _parsed(text: str) -> tuple[Term, list[Variable]]:
     parser = _Parser(text)
     term = parser.expression()
     if parser.token.kind != "end":
@@ -129,7 +155,7 @@ class _Parser:
             self.check_alternatives(args, starts, slips)
         if not compares:
             return Chain(tuple(operators), tuple(args))
-        if slip := _slip(args[0], args[1]):
+        if slip := _slip(operators[0], args[0], args[1]):
             self.slips.append(self.fail(starts[0], slip))
         term = args[0]
         for operator, right in zip(operators, args[1:]):
@@ -338,11 +364,12 @@ class _Parser:
         return Const(name == "true") if name in ("true", "false") else FunctionTerm(name, tuple(args))
 
 
-def _slip(left: Term, right: Term) -> str | None:
+def _slip(operator: str, left: Term, right: Term) -> str | None:
     """A bare word stands for child nodes, which have no text to compare."""
     match left, right:
         case Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word, ()),)) if word.isidentifier():
-            return f'Text needs quotes: `@{name}="{word}"`.'
+            quotes = "" if operator in _ORDERINGS else f'Text needs quotes: `@{name}{operator}"{word}"`. '
+            return f"{quotes}A variable needs a `$`: `@{name}{operator}${word}`."
         case Path(None, (Step("child", word, ()),)), Const(value) if (
             word.isidentifier() and value != "" and not isinstance(value, bool)
         ):

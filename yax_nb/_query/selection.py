@@ -7,7 +7,7 @@ from yax_nb._errors import QueryError
 from yax_nb._query import syntax
 from yax_nb._query.document import document_of
 from yax_nb._query.stamps import is_frame, nodes_of_rows
-from yax_nb._query.xpath import XPath, checked, run
+from yax_nb._query.xpath import XPath, checked, run, value_hint
 from yax_nb._tree.nodes import Expr, require_node
 
 # A query, a node, rows of a table, or a list of those.
@@ -55,7 +55,8 @@ def _matches(xpath: XPath, mox: Expr) -> list[Expr]:
     document, result = run(xpath, mox)
     if not isinstance(result, list):
         raise QueryError(
-            f"`{xpath}` gives the value {result!r}, and nodes are needed here. "
+            value_hint(xpath)
+            or f"`{xpath}` gives the value {result!r}, and nodes are needed here. "
             "Write a path, with any condition in brackets: `//Dense[@features=10]`."
         )
     if syntax.gives_attributes(xpath._term) or any(isinstance(item, float) for item in result):

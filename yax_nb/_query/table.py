@@ -27,16 +27,24 @@ def table(xpath: Selection, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
     >>> yax.table("//Dense", mox)[["path", "num_params"]].values.tolist()
     [['layers_0', 40], ['layers_2', 18]]
     """
+    from yax_nb._query.rows import Rows
+
+    nodes, named = _nodes_and_names(xpath, mox, variables)
+    rows = frame(nodes, mox, named)
+    return Rows.of(rows, (name for name in rows if xml_name(name) in named))
+
+
+def _nodes_and_names(xpath: Selection, mox: Expr, variables: dict[str, Any]) -> tuple[Sequence[Expr], list[str]]:
     if not isinstance(xpath, str | XPath):
-        return frame(select(xpath, mox, **variables), mox)
+        return select(xpath, mox, **variables), []
     xpath = checked(xpath, variables)
     steps = (part for part in syntax.parts(xpath._term) if isinstance(part, syntax.Step))
     named = [step.test for step in steps if step.axis == "attribute"]
     if not syntax.gives_attributes(xpath._term):
-        return frame(select(xpath, mox), mox, named)
+        return select(xpath, mox), named
     document, items = run(xpath, mox)
     owners = [document.nodes[number] for number in dict.fromkeys(map(int, items))]
-    return frame(owners, mox, [*named, *map(document.name, items)])
+    return owners, list(dict.fromkeys([*named, *map(document.name, items)]))
 
 
 def frame(

@@ -36,7 +36,7 @@ _SLIPS = {
     "///": "Write `//` for any depth, or `/` for one level.",
     "$": "A variable's name follows it directly: `$n`.",
     ":": "An axis takes two colons, as in `ancestor::Block`, and names have no prefix.",
-    "{": "For a Python value write `$name`.",
+    "{": "For a Python value write `$name`. For a query that a variable holds, pass the variable itself.",
     "\\": "Steps are separated by `/`, and strings have no escapes.",
 }
 _WINDOW = 50  # characters shown on each side of a mistake
@@ -75,7 +75,9 @@ def mistake(text: str, at: int, message: str) -> QueryError:
     before = line[:at] if at <= _WINDOW else "…" + line[at - _WINDOW : at]
     after = line[at:] if len(line) <= at + _WINDOW else line[at : at + _WINDOW] + "…"
     width = sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in before)
-    return QueryError(f"{message}\n    {(before + after).rstrip()}\n    {' ' * width}^")
+    error = QueryError(f"{message}\n    {(before + after).rstrip()}\n    {' ' * width}^")
+    error._at = at
+    return error
 
 
 def nearest(word: str, names: Iterable[str]) -> list[str]:

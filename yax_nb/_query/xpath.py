@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
-from yax_nb._errors import QueryError
+from yax_nb._errors import QueryError, warn
 from yax_nb._query import syntax
 from yax_nb._query.document import Document, document_of
 from yax_nb._query.parser import parse
 from yax_nb._query.planning import plan
+from yax_nb._query.rewriting import find, is_outside_brackets, spliced
 from yax_nb._query.stamps import are_rows, nodes_of_rows
 from yax_nb._query.tokens import did_you_mean, mistake, nearest
 from yax_nb._tree.attributes import plain
@@ -67,7 +68,36 @@ def query(xpath: str | XPath, mox: Expr, /, **variables: Any) -> Any:
     """
     if isinstance(xpath, str) and (node := _look_up(xpath, require_node(mox))):
         return (node,)
-    document, result = run(checked(xpath, variables), mox)
+    result = answer(xpath := checked(xpath, variables), mox)
+    if hint := value_hint(xpath):
+        warn(hint)
+    return result
+
+
+def value_hint(xpath: XPath) -> str:
+    """For a query that gives True or False, and looks as if it were to give nodes."""
+    text = xpath.text.strip()
+    match xpath._term:
+        case syntax.Chain(("or" | "and", *_), paths) if all(map(_is_path_to_nodes, paths)):
+            joints, new = r"\s+(?:or|and)\s+", " | "
+        case syntax.Compare(">", left, right) if _is_path_to_nodes(left) and _is_path_to_nodes(right):
+            joints, new = r"\s*>\s*/*", "/"
+        case _:
+            return ""
+    for found in reversed(list(find(joints, text))):
+        if is_outside_brackets(text, found.start()):
+            is_relative = new != "/" and not text.startswith(("/", "(", "$"), found.end())
+            text = spliced(text, found, new + "//" * is_relative)
+    return f"`{xpath}` only gives True or False. For the nodes, write `{text}`."
+
+
+def _is_path_to_nodes(term: syntax.Term) -> bool:
+    return syntax.type_of(term) == "nodes" and not syntax.gives_attributes(term)
+
+
+def answer(xpath: XPath, mox: Expr) -> Any:
+    """As `query`, with no warning."""
+    document, result = run(xpath, mox)
     if isinstance(result, list):
         return tuple(map(document.value, result))
     is_whole = isinstance(result, float) and result.is_integer() and abs(result) <= 2**53

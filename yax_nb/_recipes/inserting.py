@@ -52,7 +52,8 @@ class _Inserted(Around):
             raise EditError(f"At {visit.where}, there is no array for the module of `{self.label}` to work on.")
         modes = {name: value for name, value in visit.kwargs.items() if name in MODE_KEYWORDS}
         modes = fitted(self.new.module.__call__, visit, (arrays[0],), modes)
-        return template.fill([visit.host.child(self.new.module, self.name)(arrays[0], **modes), *arrays[1:]])
+        with self.new.taking(visit, arrays[0]):
+            return template.fill([visit.host.child(self.new.module, self.name)(arrays[0], **modes), *arrays[1:]])
 
 
 def _adopted(module: Any, name: Any) -> tuple[Any, str | None]:

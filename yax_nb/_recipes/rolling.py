@@ -27,6 +27,7 @@ from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.spreading import spread_layers
 from yax_nb._tree.attributes import plain
+from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
 
 LABEL = "roll"
@@ -186,7 +187,7 @@ class _Calls:
     def _difference(self, blocks: Sequence[KeyPath], error: Unlike) -> EditError:
         first, other = path_text(blocks[0]), path_text(blocks[error.row])
         lines = (callsites.line_in(eqn.source_info.traceback) for eqn in error.eqns)
-        line = next((f" (at {file}:{number})" for file, number in filter(None, lines)), "")
+        line = next((f" (at {place(file, number)})" for file, number in filter(None, lines)), "")
         fields = "; ".join(itertools.islice(self._other_fields(blocks[0], blocks[error.row]), _MOST_FIELDS))
         return EditError(
             f"The blocks {first} and {other} do not compute the same, so they cannot be one loop. {first} has "

@@ -3,6 +3,9 @@
 import ast
 import functools
 import html
+import os
+import re
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,11 +55,22 @@ class Source:
     def __repr__(self) -> str:
         lines = enumerate(self.text.split("\n"), self.line)
         body = (f"{'>' if number == self.marked else ' '}{number:5} {line}".rstrip() for number, line in lines)
-        return "\n".join([f"{self.file}:{self.line}", *body])
+        return "\n".join([place(self.file, self.line), *body])
 
     def _repr_html_(self) -> str:
-        place = html.escape(f"{self.file}:{self.line}")
-        return f'<div><div style="opacity:.7;font-size:.9em">{place}</div>{highlighted(self)}</div>'
+        where = html.escape(place(self.file, self.line))
+        return f'<div><div style="opacity:.7;font-size:.9em">{where}</div>{highlighted(self)}</div>'
+
+
+def place(file: str, line: int, *, is_short: bool = False) -> str:
+    """`model.py:24`, or for a notebook, whose cells have made-up file names, as its tracebacks put it."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # not in IPython 7
+    if cell := name_of and name_of(file):
+        return f"{' '.join(cell)}, line {line}"
+    if re.search(r"<ipython-input-|ipykernel_\d+[/\\]\d+\.py$", file):
+        return f"a cell, line {line}"
+    return f"{os.path.basename(file) if is_short else file}:{line}"
 
 
 def highlighted(code: Source) -> str:

@@ -1,7 +1,6 @@
 """What the trace knows of an op in a `Graph`: the calls around it, and its place in the source."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +11,7 @@ from yax_nb._trace.folding.grouping import is_transform
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import path_text
 
 
@@ -63,4 +63,4 @@ def functions_of(op: Op) -> list[Any]:
 
 def where(frames: Sequence[Frame], op: Op) -> str:
     line, path = callsites.line_in(_traceback(op)), frames and path_text(frames[-1].path)
-    return f"in {path or 'the top level'}" + (f" ({os.path.basename(line[0])}:{line[1]})" if line else "")
+    return f"in {path or 'the top level'}" + (f" ({place(line[0], line[1], is_short=True)})" if line else "")

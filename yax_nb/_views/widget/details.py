@@ -1,7 +1,6 @@
 """All that the widget's panel says about one node."""
 
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
 from typing import Any, TypeVar
 
 from yax_nb._analyse.weights import placement
@@ -9,6 +8,7 @@ from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, naming, text
 from yax_nb._tree.dataflow import consumers, producers
 from yax_nb._tree.nodes import Expr, is_module
+from yax_nb._tree.snippets import place
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Weight, path_text
 from yax_nb._views.outline import Index
@@ -119,7 +119,7 @@ def _source(node: Expr) -> dict[str, Any] | None:
         lines[-1].append((style, first))
         lines += ([(style, piece)] for piece in rest)
     return {
-        "place": legible(f"{PurePath(code.file).name}:{code.marked or code.line}"),
+        "place": legible(place(code.file, code.marked or code.line, is_short=True)),
         "lines": lines,
         "marked": None if code.marked is None else code.marked - code.line,
     }

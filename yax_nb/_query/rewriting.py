@@ -1,0 +1,90 @@
+"""Rewrites of a query's text: forms from Python, CSS and the shell as the XPath that they stand for."""
+
+import re
+from collections.abc import Callable, Iterator
+
+_STRING = re.compile(r""""[^"]*"|'[^']*'""")
+_WORD = r"(?!(?:and|or|div|mod)\b)[^\W\d][\w.-]*"
+_INDEX = r"\s*(-?\d{1,9})?\s*"
+_VALUE = r"""(?:"_*"|'_*'|\([^()]*\)|\[[^\[\]]*\]|[-+$\w.]+)"""
+
+
+def masked(text: str) -> str:
+    """With underscores inside the quotes, so that a pattern finds nothing there."""
+    return _STRING.sub(lambda found: found[0][0] + "_" * (len(found[0]) - 2) + found[0][0], text)
+
+
+def find(pattern: str, text: str) -> Iterator[re.Match[str]]:
+    return re.finditer(pattern, masked(text))
+
+
+def spliced(text: str, found: re.Match[str], new: str) -> str:
+    return text[: found.start()] + new + text[found.end() :]
+
+
+def is_outside_brackets(text: str, at: int) -> bool:
+    before = masked(text)[:at]
+    return before.count("[") == before.count("]")
+
+
+def path_start(text: str, end: int) -> int:
+    """Where the path begins that leads up to `end`."""
+    bare, depth = masked(text), 0
+    for at in reversed(range(end)):
+        depth += (bare[at] in ")]") - (bare[at] in "([")
+        if depth < 0 or (depth == 0 and (bare[at] in "|,=<>" or bare[at].isspace())):
+            return at + 1
+    return 0
+
+
+def counted_over_all(text: str, found: re.Match[str], test: str) -> str:
+    """`(//a)[test]` for the brackets `found` after `//a`, where they count within each parent."""
+    start = path_start(text, found.start())
+    path = text[start : found.start()]
+    is_whole = path.startswith("(") and path.endswith((")", "]"))
+    return f"{text[:start]}{path if is_whole else f'({path})'}[{test}]{text[found.end() :]}"
+
+
+def _slice(text: str, found: re.Match[str]) -> str:
+    start, stop, step = (None if each is None else int(each) for each in found.groups())
+    before, last = (f"last() - {-bound}" if bound and bound < 0 else str(bound or 0) for bound in (start, stop))
+    tests = [f"position() > {before}"] * bool(start) + [f"position() <= {last}"] * (stop is not None)
+    if step is not None and step > 1:
+        tests.append(f"(position() - ({before})) mod {step} = 1" if start else f"position() mod {step} = 1")
+    return text if step is not None and step < 1 else counted_over_all(text, found, " and ".join(tests) or "true()")
+
+
+def _attribute(text: str, found: re.Match[str]) -> str:
+    written = text[found.start() : found.end()].strip()
+    return spliced(text, found, f"[{written}]" if found[1] else f"/{written}")
+
+
+def _wildcard(text: str, found: re.Match[str]) -> str:
+    regex = f"^{found[0].replace('.', '[.]')}$".removeprefix("^*").removesuffix("*$").replace("*", ".*")
+    is_type = not found[0].islower()
+    tests = (f'matches(@{name}, "{"" if is_type else "(?i)"}{regex}")' for name in ("type", "name", "primitive"))
+    return spliced(text, found, f"*[{' or '.join(list(tests)[: 3 - is_type])}]")
+
+
+_FORMS: tuple[tuple[str, str, Callable[[str, re.Match[str]], str]], ...] = (
+    (rf"\[{_INDEX}:{_INDEX}(?::{_INDEX})?\]", "XPath has no slices, and `position()` counts from 1.", _slice),
+    (
+        rf"(?<=[\w*\])])\s*(?<!\band )(?<!\bor )(?<!\bdiv )(?<!\bmod )(?<!\bnot )@{_WORD}(\s*[!<>]?[=<>]\s*{_VALUE})?",
+        "A condition goes in square brackets, and an attribute's value follows a slash.",
+        _attribute,
+    ),
+    (r"(?<=/)(?:\*\w[\w.*]*|\w[\w.]*\*[\w.*]*)", "`*` stands for a whole name, never a part.", _wildcard),
+    (
+        rf"(?<=[\w*\])])(?<!\band)(?<!\bor)(?<!\bnot) +(?=//|{_WORD})(?://)?",
+        "Steps are joined by `/` for a child, or `//` for any depth.",
+        lambda text, found: spliced(text, found, "//"),
+    ),
+)
+
+
+def as_xpath(text: str) -> Iterator[tuple[str, str]]:
+    """For a text that does not parse: each rewrite of it, with the reason."""
+    for pattern, reason, rewrite in _FORMS:
+        for found in find(pattern, text):
+            if is_outside_brackets(text, found.start()) and (new := rewrite(text, found)) != text:
+                yield reason, new
