@@ -30,7 +30,7 @@ export function cells({ row, level }: Line, layout: Layout, heat: boolean): HTML
   return [
     name,
     ...(layout.types ? [cell("type", [swatch(row.hue), el("span", "label", [row.type], { title: row.type })])] : []),
-    shapes("in", row.ins, layout.shapes),
+    ...(layout.inputs ? [shapes("in", row.ins, layout.shapes)] : []),
     shapes(row.outs[1] ? "out to" : "out", row.outs, layout.shapes),
     amount("params", row.params, layout.bars),
     amount("flops", row.flops, layout.bars),

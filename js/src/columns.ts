@@ -10,6 +10,7 @@ const NAME_LIMIT = 420;
 export interface Layout {
   /** How many shapes a row spells out on each side. */
   shapes: number;
+  inputs: boolean;
   types: boolean;
   /** Whether bars have room beside their numbers, or go under them. */
   bars: boolean;
@@ -19,11 +20,12 @@ export interface Layout {
 
 /** Richest first. No plan cuts a shape: if the last does not fit either, the table scrolls sideways. */
 const PLANS = [
-  { shapes: 2, typeLimit: 260, bars: true },
-  { shapes: 1, typeLimit: 260, bars: true },
-  { shapes: 1, typeLimit: 260, bars: false },
-  { shapes: 1, typeLimit: 90, bars: false },
-  { shapes: 1, typeLimit: 0, bars: false },
+  { shapes: 2, inputs: true, typeLimit: 260, bars: true },
+  { shapes: 1, inputs: true, typeLimit: 260, bars: true },
+  { shapes: 1, inputs: true, typeLimit: 260, bars: false },
+  { shapes: 1, inputs: true, typeLimit: 90, bars: false },
+  { shapes: 1, inputs: true, typeLimit: 0, bars: false },
+  { shapes: 1, inputs: false, typeLimit: 0, bars: false },
 ];
 
 export class Ruler {
@@ -58,11 +60,11 @@ export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler,
     const stretch = plan.bars ? 1 : 0.1;
     // Each column's least width, and its part of what is left over.
     const rest: [number, number][] = [
-      [widest(40, ({ row }) => side(row.ins)), 0.1],
       [widest(50, ({ row }) => side(row.outs)) + 20, 0.3],
       [amount, stretch],
       [amount, stretch],
     ];
+    if (plan.inputs) rest.unshift([widest(40, ({ row }) => side(row.ins)), 0.1]);
     if (plan.typeLimit) rest.unshift([Math.min(type, plan.typeLimit), type > plan.typeLimit ? 20 : 0.5]);
     if (heat) rest.push([72, stretch / 2]);
     // Leave room to scroll the other columns past the names, which stay put.

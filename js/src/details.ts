@@ -51,6 +51,13 @@ function sections(store: Store, details: Details): (HTMLElement | null)[] {
 }
 
 function heading(store: Store, details: Details): HTMLElement {
+  const remark = el("div", "note remark", [], { role: "status" });
+  // Asked for at the click, since what the notebook calls this model may have changed.
+  const starter = async () => {
+    const { text, note } = await store.kernel.call("starter", { keys: store.picked });
+    remark.textContent = note;
+    return text;
+  };
   return el("div", "panel-head", [
     el("div", "title", [
       swatch(details.hue),
@@ -61,22 +68,34 @@ function heading(store: Store, details: Details): HTMLElement {
     Boolean(details.note) && el("div", "note", [details.note]),
     el("div", "xpath", [details.xpath]),
     el("div", "copies", [
-      copier("XPath", details.xpath),
-      copier("All like it", details.like),
-      copier("%%yax cell", details.cell),
+      copier("XPath", `Copy: ${details.xpath}`, () => details.xpath, remark),
+      copier("All like it", `Copy: ${details.like}`, () => details.like, remark),
+      copier("%%yax cell", "Copy a cell that edits the selection", starter, remark),
     ]),
+    remark,
     el("div", "figures", details.figures.map(([value, unit]) => el("span", "", [el("span", "figure", [value]), ` ${unit}`]))),
   ]);
 }
 
-function copier(label: string, text: string): HTMLElement {
+/** What cannot be put on the clipboard is written to `remark`. */
+function copier(label: string, title: string, get: () => string | Promise<string>, remark: HTMLElement): HTMLElement {
   const caption = el("span", "", [label]);
-  const element = button(`Copy: ${text}`, [icon("copy"), caption], () => {
+  const element = button(title, [icon("copy"), caption], async () => {
+    remark.textContent = "";
+    let text: string;
+    try {
+      text = await get();
+    } catch (error) {
+      remark.textContent = (error as Error).message;
+      return;
+    }
     // navigator.clipboard is missing on a plain-HTTP server, and refused in Colab's frames.
     const area = el("textarea", "offstage", [text]);
     element.after(area);
     area.select();
-    caption.textContent = document.execCommand("copy") ? "Copied" : "Not allowed";
+    const copied = area.isConnected && document.execCommand("copy");
+    caption.textContent = copied ? "Copied" : "Not allowed";
+    if (!copied) remark.append(el("div", "xpath", [text]));
     area.remove();
     element.focus();
     window.setTimeout(() => (caption.textContent = label), 1200);

@@ -2,7 +2,7 @@
 
 import { button, el, icon } from "./dom";
 import { PanZoom } from "./panzoom";
-import { type Calls, type Picture, ROOT } from "./protocol";
+import { type Calls, type Key, type Picture, ROOT } from "./protocol";
 import type { Store } from "./store";
 
 const DEPTHS = [1, 2, 3, 4, 5, 6];
@@ -11,6 +11,8 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
   const view = new PanZoom();
   let picture: Picture | null = null;
   let asked = "";
+  let key: Key = ROOT;
+  let glue: Key | null = null; // set by a click on a box of several small operations
 
   const title = el("span", "graph-title");
   const problem = el("div", "answer error", [], { role: "alert" });
@@ -49,14 +51,20 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
 
   function update(): void {
     element.hidden = store.tab !== "graph";
-    const request = { query: store.page.view.query, key: store.picked.at(-1) ?? ROOT, depth: Number(depth.value) || null };
+    // Closing the details selects nothing, which is no wish to see another graph.
+    if (element.hidden) glue = null;
+    key = store.picked.at(-1) ?? (element.hidden ? ROOT : key);
+    const request = { query: store.page.view.query, key, depth: Number(depth.value) || null, around: key === glue };
     if (!element.hidden && JSON.stringify(request) !== asked) void draw(request);
   }
 
   view.element.addEventListener("click", async (event) => {
     const xpath = (event.target as Element).closest("a")?.getAttribute("xlink:title");
-    const key = xpath && (await store.kernel.call("locate", { xpath }));
-    if (key) store.jump([key]);
+    const isGlue = (event.target as Element).closest(".yax-glue") !== null;
+    const clicked = xpath && (await store.kernel.call("locate", { xpath }));
+    if (!clicked) return;
+    glue = isGlue ? clicked : null;
+    store.jump([clicked]);
   });
   depth.addEventListener("change", update);
   store.watch(update);
@@ -65,6 +73,7 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
 
 function parse(svg: string): Element {
   const root = new DOMParser().parseFromString(svg, "image/svg+xml").documentElement;
+  for (const box of root.querySelectorAll("g[id^=glue_]")) box.classList.add("yax-glue");
   // Graphviz numbers its elements from 1 in every picture.
   for (const named of root.querySelectorAll("g[id]")) named.removeAttribute("id");
   // Without a tooltip of its own, an edge would show the names that Graphviz gave its ends.

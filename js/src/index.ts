@@ -31,8 +31,15 @@ function render({ model, el: host }: RenderProps<Traits>): () => void {
   });
   const releaseKeys = keepKeys(root, top.input);
 
+  // Only once it is really drawn. Until then, and if it never is, the static tree stays.
+  const drawn = new ResizeObserver(() => {
+    for (const standIn of document.getElementsByClassName(model.get("_stand_in"))) standIn.setAttribute("hidden", "");
+  });
+  drawn.observe(root);
+
   host.append(root);
   return () => {
+    drawn.disconnect();
     releaseKeys();
     table.dispose();
     store.kernel.dispose();

@@ -54,6 +54,7 @@ export interface Page {
   target: Key | null;
   found: Found;
   heatNote: string;
+  hottest: Key | null;
 }
 
 export interface Link {
@@ -72,7 +73,6 @@ export interface Details {
   note: string;
   xpath: string;
   like: string;
-  cell: string;
   figures: [value: string, unit: string][];
   fields: [name: string, value: string][];
   attrs: [name: string, value: string][];
@@ -122,7 +122,9 @@ export interface Calls {
   details: [{ key: Key; column: string | null }, Details];
   /** With no `index` the model runs anew. */
   tensor: [{ key: Key; kind: string; index: number | null; starts: number[] | null }, Tensor];
-  graph: [{ query: string; key: Key; depth: number | null }, Picture];
+  starter: [{ keys: Key[] }, { text: string; note: string }];
+  /** `around` asks for the small operations that share a box with the node. */
+  graph: [{ query: string; key: Key; depth: number | null; around: boolean }, Picture];
   locate: [{ xpath: string }, Key | null];
 }
 
@@ -130,4 +132,6 @@ export interface Traits {
   query: string;
   _picked: Key[];
   _opening: Opening;
+  /** The class of the static trees that were displayed with this widget. */
+  _stand_in: string;
 }

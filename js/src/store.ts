@@ -32,6 +32,8 @@ export class Store {
   match = 0;
   tab: "tree" | "graph" = "tree";
   failure = "";
+  /** The query that `page.found` is about. */
+  answered: string;
 
   private readonly open: Set<Key>;
   /** Opened by the query and not by the user, so they close again when it changes. */
@@ -46,6 +48,7 @@ export class Store {
     this.opening = model.get("_opening");
     this.page = { ...this.opening.page, lists: { ...this.opening.page.lists } };
     this.view = this.page.view;
+    this.answered = this.view.query;
     this.open = new Set(this.opening.open);
     this.borrow(this.page.revealed);
     this.details = this.opening.details;
@@ -174,7 +177,9 @@ export class Store {
   }
 
   private adopt(page: Page, aim: Aim): void {
-    const { primitives, only, column } = this.page.view;
+    const { hottest, view } = this.page;
+    const { primitives, only, column } = view;
+    this.answered = page.view.query;
     if (page.found.error && page.view.primitives === primitives && page.view.only === only && page.view.column === column) {
       // Half a query should not make the tree jump.
       this.page.found = page.found;
@@ -190,6 +195,15 @@ export class Store {
     this.cursor = page.target ?? this.cursor;
     this.seeking ||= page.target !== null;
     this.unfold();
+    if (page.view.column !== column) this.followColumn(hottest);
+  }
+
+  /** A selection that was made for being the hottest moves to what is hottest now. The user's own stays. */
+  private followColumn(wasHottest: Key | null): void {
+    const { hottest } = this.page;
+    const key = this.picked.at(-1);
+    if (hottest !== null && hottest !== wasHottest && this.picked.join() === wasHottest) this.jump([hottest]);
+    else if (key !== undefined) void this.fetchDetails(key);
   }
 
   private borrow(keys: Key[]): void {

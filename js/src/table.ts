@@ -10,6 +10,7 @@ import type { Line, Store } from "./store";
 const ROW_HEIGHT = 24; // as in table.css
 const HEAD_HEIGHT = 28;
 const OVERSCAN = 12;
+const SLIDE = 80;
 
 export class Table {
   private readonly head = el("div", "head", [], { role: "row", "aria-rowindex": 1 });
@@ -32,7 +33,7 @@ export class Table {
     this.element.addEventListener("scroll", () => this.draw());
     this.element.addEventListener("keydown", (event) => {
       const pageSize = Math.floor((this.element.clientHeight - HEAD_HEIGHT) / ROW_HEIGHT) - 1;
-      if (event.target === this.element && press(store, event, pageSize)) event.preventDefault();
+      if (event.target === this.element && (this.slide(event) || press(store, event, pageSize))) event.preventDefault();
     });
     this.body.addEventListener("click", (event) => this.click(event));
     this.resizes.observe(this.element);
@@ -41,6 +42,12 @@ export class Table {
 
   dispose(): void {
     this.resizes.disconnect();
+  }
+
+  private slide(event: KeyboardEvent): boolean {
+    const direction = event.shiftKey && { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (direction) this.element.scrollLeft += direction * SLIDE;
+    return Boolean(direction);
   }
 
   private click(event: MouseEvent): void {
@@ -66,7 +73,8 @@ export class Table {
     const layout = this.layOut();
     const cursor = store.lines.findIndex((line) => line.row.key === store.cursor);
     this.holdSteady(cursor);
-    if (store.seeking) this.seek(cursor);
+    const { seeking } = store;
+    if (seeking) this.seek(cursor);
     const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - OVERSCAN);
     const lines = store.lines.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 2 * OVERSCAN);
     // Rows that stay keep their elements, or a redraw between press and release would lose the click.
@@ -81,6 +89,10 @@ export class Table {
       if (this.body.children[offset] !== row) this.body.insertBefore(row, this.body.children[offset] ?? null);
     });
     setAll(element, { "aria-rowcount": store.lines.length + 1, "aria-activedescendant": `${this.id}-${store.cursor}` });
+    // The table may be taller than the window, or half out of it. The page moves only for one who is using it.
+    if (seeking && element.closest(".yax-widget:focus-within")) {
+      this.body.querySelector(".yax-cursor > .yax-name")?.scrollIntoView({ block: "nearest" });
+    }
   }
 
   private drawRow(line: Line, index: number, layout: Layout): HTMLElement {
@@ -117,7 +129,10 @@ export class Table {
 
   private seek(index: number): void {
     const { element } = this;
-    const room = element.clientHeight - HEAD_HEIGHT;
+    // From the query box, prefer the rows that are in the window, so that the box need not scroll out of it.
+    const typing = element.closest(".yax-widget")?.querySelector(".yax-top:focus-within");
+    const inWindow = typing ? window.innerHeight - element.getBoundingClientRect().top - 2 * ROW_HEIGHT : Infinity;
+    const room = Math.min(element.clientHeight, Math.max(inWindow, 5 * ROW_HEIGHT)) - HEAD_HEIGHT;
     const top = index * ROW_HEIGHT;
     const nearest = Math.min(top, Math.max(element.scrollTop, top + ROW_HEIGHT - room));
     const isFar = Math.abs(nearest - element.scrollTop) > 2 * ROW_HEIGHT;
@@ -130,7 +145,7 @@ export class Table {
     const room = this.element.clientWidth;
     if (this.laidOut?.lines === lines && this.laidOut.room === room) return this.laidOut.layout;
     const layout = layOut(lines, page.view.column !== null, room, this.ruler, getComputedStyle(this.element));
-    const look = [layout.shapes, layout.types, layout.bars, page.view.column].join();
+    const look = [layout.shapes, layout.inputs, layout.types, layout.bars, page.view.column].join();
     if (look !== this.laidOut?.look) {
       this.drawn.clear();
       fill(this.body, []);
@@ -145,21 +160,23 @@ export class Table {
   private drawHead(layout: Layout): void {
     const title = (classes: string, content: string | Node) => el("div", `cell ${classes}`, [content], { role: "columnheader" });
     const amount = layout.bars ? "amount barred" : "amount";
+    const hadFocus = this.head.matches(":focus-within");
     fill(this.head, [
       title("name", "Name"),
       layout.types && title("type", "Type"),
-      title("in", "Input"),
+      layout.inputs && title("in", "Input"),
       title("out", "Output"),
       title(amount, "Params"),
       title(amount, "FLOPs"),
       this.store.page.view.column !== null && title("heat", this.columnChooser()),
     ]);
+    if (hadFocus) this.head.querySelector("select")?.focus({ preventScroll: true });
   }
 
   private columnChooser(): HTMLElement {
     const options = this.store.opening.columns.map((name) => new Option(name, name));
     const chooser = el("select", "chooser", options, { "aria-label": "Heat column" });
-    chooser.value = this.store.page.view.column ?? "";
+    chooser.value = this.store.view.column ?? "";
     chooser.addEventListener("change", () => this.store.look({ column: chooser.value }));
     return chooser;
   }

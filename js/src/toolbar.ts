@@ -38,7 +38,9 @@ export function toolbar(store: Store): { element: HTMLElement; input: HTMLInputE
   store.watch(() => {
     // Only a new query is written to the box, so a redraw cannot undo what is being typed.
     if (query !== store.view.query) input.value = query = store.view.query;
-    const { found } = store.page;
+    // While an answer is on its way the last one stays, lest it flicker. Not if the kernel is slow or gone.
+    const unanswered = store.answered !== store.view.query && store.kernel.health !== "ready";
+    const found = unanswered ? { count: null, note: HEALTH[store.kernel.health], error: "" } : store.page.found;
     const error = store.failure || found.error;
     const position = found.count ? `${(store.match + 1).toLocaleString("en")} of ${found.count.toLocaleString("en")}` : "No match";
     count.textContent = found.count === null ? "" : position;

@@ -188,15 +188,15 @@ def test_the_graph_pans_zooms_drills_down_and_downloads(lab):
     viewer.button("Fit").click()
     assert sheet.bounding_box()["height"] <= area["height"]
     sheet.get_by_text("down", exact=True).click()
-    expect(viewer.part("graph-title")).to_have_text("down: Dense")
+    expect(viewer.part("graph-title")).to_have_text("block_0/mlp/down: Dense")
     viewer.button("Draw what holds this").click()
-    expect(viewer.part("graph-title")).to_have_text("mlp: Mlp")
+    expect(viewer.part("graph-title")).to_have_text("block_0/mlp: Mlp")
     expect(sheet).not_to_contain_text("tanh")
     viewer.root.get_by_role("combobox", name="Depth").select_option("3")
     expect(sheet).to_contain_text("tanh")
     with lab.page.expect_download() as download:
         viewer.button("SVG").click()
-    assert download.value.suggested_filename == "mlp_Mlp.svg"
+    assert download.value.suggested_filename == "block_0_mlp_Mlp.svg"
     assert "tanh" in "".join(lxml.etree.parse(download.value.path()).getroot().itertext())
     viewer.button("Tree").click()
     viewer.expect_cursor("mlp")

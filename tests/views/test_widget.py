@@ -305,7 +305,7 @@ def test_the_graph_is_of_the_selected_subtree(decoder):
     mlp = one('//Mlp[@path="block_4/mlp"]', decoder)
     widget = yax.show(decoder, mlp)
     picture = ask(widget, "graph", query="", key=widget._picked[0], depth=None)
-    assert picture["title"] == "mlp: Mlp"
+    assert picture["title"] == "block_4/mlp: Mlp"
     assert ">gelu<" in picture["svg"] and "softmax" not in picture["svg"]
     assert picture["parent"] == ask(widget, "locate", xpath=mlp.parent.xpath)
     assert "error" in ask(widget, "graph", query="", key="0", depth=-1)

@@ -16,6 +16,8 @@ from yax_nb._magics.completion import make_matcher
 from yax_nb._magics.lines import Line
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
+from yax_nb._magics.starter import header_for
+from yax_nb._tree.nodes import Expr
 
 # The fixes that messages offer are keyword arguments in Python, and options here.
 _SPELLINGS = {
@@ -60,6 +62,10 @@ class YaxMagics(Magics):
         return None if parsed.is_quiet and not _is_assigning(sys._getframe(2)) else result
 
     yax.__doc__ = f"Trace, query, see and rewrite a JAX model.\n\n{help_text()}"
+
+    def header_for(self, mox: Expr) -> tuple[str, str]:
+        """The widget asks this for its starter cell."""
+        return header_for(mox, Scope(self.shell), self.session)
 
 
 def _with_magic_options(message: str) -> str:

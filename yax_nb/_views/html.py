@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from html import escape
 from pathlib import Path
+from typing import Protocol
 
 from yax_nb._tree.nodes import Expr
 from yax_nb._views import rows
@@ -16,9 +17,19 @@ _LIST = '<ul style="list-style:none">'  # an inline style outlives JupyterLab's 
 _CUT = '<div class="yax-cut">Left out to keep this small. yax.show has it.</div>'
 
 
-def to_html(node: Expr, highlighted: Collection[Expr] = ()) -> str:
+class HeatColumn(Protocol):
+    column: str
+    note: str
+
+    @property
+    def nodes(self) -> list[Expr]: ...
+
+    def cell(self, entry: Entry) -> tuple[str, float, bool] | None: ...
+
+
+def to_html(node: Expr, highlighted: Collection[Expr] = (), heat: HeatColumn | None = None) -> str:
     """A fragment for a cell's output."""
-    return _Writer(node, highlighted, CELL_ROWS).html()
+    return _Writer(node, highlighted, CELL_ROWS, heat).html()
 
 
 def to_page(node: Expr, highlighted: Collection[Expr] = ()) -> str:
@@ -40,10 +51,11 @@ def asset(name: str) -> str:
 
 
 class _Writer:
-    def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int) -> None:
-        self.index = Index(node)
+    def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int, heat: HeatColumn | None = None) -> None:
+        self.index, self.heat = Index(node), heat
         self.highlighted = self.index.numbers.keys() & highlighted
-        self.outline = Outline(self.index, primitives=not self.index.modules, pinned=self.highlighted)
+        pinned = [*self.highlighted, *(each for each in (heat.nodes if heat else ()) if not each._helper)]
+        self.outline = Outline(self.index, primitives=not self.index.modules, pinned=pinned)
         self.insides = Outline(self.index, primitives=True)
         self.budget = budget
         self.lists: dict[str, tuple[Entry, ...]] = {}
@@ -56,9 +68,13 @@ class _Writer:
         tree = "".join(self._items())
         widths = ";".join(f"--yax-{name}:{width}ch" for name, width in self.widths.items())
         notes = [rows.summary(self.index)]
-        if self.highlighted:
+        if self.heat and self.heat.note:
+            notes.append(escape(self.heat.note))
+        if len(self.highlighted) > bool(self.heat):  # the hottest node is marked, but is no match
             notes.append(f"{self.marked:,} of {len(self.highlighted):,} matches shown")
         heading = "<span></span><span></span><samp></samp><samp></samp><span></span><span></span>"
+        if self.heat:
+            heading += f'<span class="yax-warmth">{escape(rows.legible(self.heat.column))}</span>'
         return (
             f'<div class="yax-plain" style="{widths}"><style>{asset("plain.css")}</style>'
             f'<div class="yax-tree"><div class="yax-entry yax-heading">{heading}</div>{_LIST}{tree}</ul>'
@@ -126,7 +142,7 @@ class _Writer:
             _amount(*row["params"], "params"),
             _amount(*row["flops"], "FLOPs"),
         ]
-        return " ".join(cells)
+        return " ".join([*cells, _warmth(self.heat, entry)] if self.heat else cells)
 
 
 def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
@@ -141,6 +157,14 @@ def _amount(number: str, share: float, unit: str) -> str:
         return "<span></span>"
     bar = max(share, 0.02) if share else 0
     return f'<span class="yax-sum" style="--yax-share:{bar:.0%}">{number}<small> {unit}</small></span>'
+
+
+def _warmth(heat: HeatColumn, entry: Entry) -> str:
+    if (cell := heat.cell(entry)) is None:
+        return '<span class="yax-warmth"></span>'
+    value, strength, is_own = cell
+    look = f'class="yax-warmth yax-{"own" if is_own else "inner"}" style="--yax-share:{strength}"'
+    return f"<span {look}><small>{escape(rows.legible(heat.column))} </small>{escape(value)}</span>"
 
 
 # IPython looks for this on the object, and the tree knows nothing of its views.

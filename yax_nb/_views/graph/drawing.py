@@ -53,7 +53,7 @@ def draw(plan: DrawingPlan, fit_page: bool) -> Digraph:
 
 class _Drawing:
     def __init__(self, plan: DrawingPlan) -> None:
-        self.plan, self.flow = plan, Flow(plan.top)
+        self.plan, self.flow = plan, Flow(plan.top, plan.only)
         self.parts = list(walk_parts(plan.top))
         # A run of single nodes needs no frame of its own: the node wears the count.
         self.wearers = {part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1}
@@ -147,7 +147,9 @@ class _Drawing:
             look = FUNCTION
         else:
             look = LAYER if node._costs.num_params else PLAIN_LAYER
-        look = {**(ADDED if node._setting.added else look), "tooltip": _tooltip(node.xpath)}
+        look = {**(ADDED if node._setting.added else look), "tooltip": _tooltip(self._meant(part, node).xpath)}
+        if part.kind == "glue" and len(part.nodes) > 1:
+            look["id"] = f"glue_{self.names[part]}"  # a click on it in the widget opens the box, and not one operation
         inside = self._matches_inside(part)
         look |= MATCH if self._is_match(part) else ABOVE_MATCH if inside else {}
         if len(nodes) == 1 and node.tag in SIGNS and not self._notes(part):
@@ -167,7 +169,7 @@ class _Drawing:
     def _frame(self, part: Part, side: str) -> dict[str, str]:
         node = part.nodes[0]
         look = {"style": "rounded,filled", "fillcolor": CLUSTER_FILLS[part.level % 2], "color": "#c3cad4"}
-        look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(node.xpath)}
+        look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(self._meant(part, node).xpath)}
         if part.run or part in self.wearers or node.tag in CONTROL_FLOW:
             look |= {"style": "rounded,filled,dashed", "color": COUNT_INK}
         if part.run:
@@ -222,6 +224,12 @@ class _Drawing:
         assert part.run is not None
         count = _span(f"×{len(part.run.blocks):,}", COUNT_INK, bold=True)
         return [count] if part in self.flow.chained else [count, _span("in parallel", GREY)]
+
+    def _meant(self, part: Part, node: Expr) -> Expr:
+        """Of the twins of `node` that a folded part stands for, the first that is or holds a match."""
+        twins = [copy.nodes[part.nodes.index(node)] for copy in part.copies]
+        wanted = (twin for found in (self.plan.matches, self.plan.above_matches) for twin in twins if twin in found)
+        return next(wanted, node)
 
     def _is_match(self, part: Part) -> bool:
         return any(node in self.plan.matches for copy in part.copies for node in copy.nodes)

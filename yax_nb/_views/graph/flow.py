@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from yax_nb._tree.nodes import walk
+from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Symbol, Var, describe
 from yax_nb._views.graph.plan import Copy, Part, walk_parts
 
@@ -29,11 +29,13 @@ class _Maker(NamedTuple):
 class Flow:
     """Follows every value under `top`, so that closures and tied weights count like arguments."""
 
-    def __init__(self, top: Part) -> None:
+    def __init__(self, top: Part, only: Sequence[Expr] = ()) -> None:
+        """`only` are the children of `top` that are drawn, if not all are."""
         root = top.nodes[0]
+        arguments, outputs = _boundary(only) if only else (root.arguments, root.outputs)
         weights = {weight.symbol for weight in root._root.weights}
-        self.inputs = _ends("input", [s for s in root.arguments if isinstance(s, Var) and s not in weights])
-        self.outputs = _ends("output", root.outputs)
+        self.inputs = _ends("input", [s for s in arguments if isinstance(s, Var) and s not in weights])
+        self.outputs = _ends("output", outputs)
         self._edges: dict[tuple[Part, Part], dict[Symbol, None]] = {}  # with an ordered set of values each
         self.chained: set[Part] = set()  # runs in which a block feeds a later one
 
@@ -125,6 +127,16 @@ class Flow:
                 sources = self._originals.get(symbol, symbol._sources)
                 stack += (source for source in sources if source not in seen)
                 seen.update(sources)
+
+
+def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
+    """What they take from elsewhere, and what they make for elsewhere."""
+    parent, inside = siblings[0].parent, set(siblings)
+    assert parent is not None
+    made = dict.fromkeys(symbol for node in siblings for symbol in node.outputs)
+    taken = dict.fromkeys(symbol for node in siblings for symbol in node.arguments)
+    wanted = {*parent.outputs, *(s for node in parent.children if node not in inside for s in node.arguments)}
+    return [s for s in taken if s not in made], [s for s in made if s in wanted or s not in taken]
 
 
 def _common(paths: Sequence[Sequence[Part]]) -> list[Part]:

@@ -54,10 +54,12 @@ def count_boxes(part: Part) -> int:
 
 
 class DrawingPlan:
-    """Opens `root` to `depth` or, without one, as far as a page allows."""
+    """Opens `root` to `depth` or, without one, as far as a page allows. Or shows `only` some of its children."""
 
-    def __init__(self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool) -> None:
-        self.matches, self.fold = frozenset(matches), fold
+    def __init__(
+        self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool, only: tuple[Expr, ...] = ()
+    ) -> None:
+        self.matches, self.fold, self.only = frozenset(matches), fold, only
         self.above_matches = _ancestors(self.matches)
         modules = [node for node in walk(root) if is_module(node)]
         self.above_modules = _ancestors(modules)
@@ -65,7 +67,11 @@ class DrawingPlan:
         # With at most one module there are no layers to tell the story, so the primitives do.
         self.detailed = len(modules) < 2 or (depth is not None and depth > module_levels)
         self.top = Part("node", [Copy((root,))])
-        if depth is None:
+        if only:
+            self.detailed = True
+            self.top.parts = self._arrange([Copy(only)], 1)
+            self._check_size(len(list(walk_parts(self.top))), None)
+        elif depth is None:
             self._fill_page()
         else:
             self._open_to(depth)
@@ -181,6 +187,15 @@ class DrawingPlan:
             elif item:
                 parts.append(Part("node", copies_of(nodes), level=level))
         return parts
+
+
+def glue_around(node: Expr, matches: Collection[Expr]) -> tuple[Expr, ...]:
+    """The operations that are one box with `node` in a graph of the whole. Empty if it has a box of its own."""
+    assert node.parent is not None
+    plan = DrawingPlan(node._root, matches, 0, fold=True)
+    boxes = (box for part in plan._arrange([Copy(node.parent.children)], 1) for box in walk_parts(part))
+    groups = (copy.nodes for box in boxes if box.kind == "glue" for copy in box.copies)
+    return next((nodes for nodes in groups if node in nodes and len(nodes) > 1), ())
 
 
 def _is_small(node: Expr) -> bool:

@@ -50,7 +50,6 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
         "note": "",
         "xpath": node.xpath,
         "like": like(node),
-        "cell": starter_cell(node),
         "figures": figures,
         "fields": [pair for pair in shown if pair[0] not in attributes.RESERVED],
         "attrs": [pair for pair in shown if pair[0] in attributes.RESERVED],
@@ -68,12 +67,6 @@ def details(node: Expr, index: Index) -> dict[str, Any]:
 def like(node: Expr) -> str:
     """A query for every module of the same type, or every call of the same function, helper or primitive."""
     return node.xpath.removeprefix("(").partition("[@path=")[0]
-
-
-def starter_cell(node: Expr) -> str:
-    """A cell that runs as it is and changes nothing yet."""
-    unchanged = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"
-    return f"%%yax -o edited\n{node.xpath} -> {unchanged}\n"
 
 
 def _some(items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_ITEMS) -> tuple[list[Any], int]:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -60,7 +61,7 @@ class Heat:
     """Times and bytes add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
 
     def __init__(self, frame: pd.DataFrame, column: str, index: Index) -> None:
-        self._frame, self._column, self._index = frame, column, index
+        self._frame, self.column, self._index = frame, column, index
         # In a `table`, a module's `param_bytes` has those of the modules inside already.
         self._adds = column in _ADDITIVE or (column == "param_bytes" and frame.attrs.get(OWN_PARAM_BYTES, False))
         self._positions: dict[Expr | None, list[int]] = defaultdict(list)
@@ -86,7 +87,7 @@ class Heat:
     def nodes(self) -> list[Expr]:
         return [self._index.nodes[number] for number in self._numbers]
 
-    @property
+    @cached_property
     def hottest(self) -> Expr | None:
         number = max(self._numbers, key=lambda number: _severity(self._own[number]), default=None)
         return None if number is None else self._index.nodes[number]
@@ -102,7 +103,7 @@ class Heat:
         strength = min(1, _severity(value) / self._scale)
         # Shares of a whole are mostly small, and would all look cold.
         strength = math.sqrt(strength) if self._adds else strength
-        return format_value(value, self._column), round(strength, 3), is_own or self._adds
+        return format_value(value, self.column), round(strength, 3), is_own or self._adds
 
     def table(self, node: Expr, limit: int) -> dict[str, Any] | None:
         """The frame's rows about `node`."""
@@ -111,8 +112,8 @@ class Heat:
             return None
         part = self._frame.iloc[positions[:limit]]
         labels = [name for name in _LABELS if name in part and part[name].notna().any()]
-        others = [name for name in heat_columns(self._frame) if name not in (self._column, *node.attrs)]
-        columns = [*labels, self._column, *others]
+        others = [name for name in heat_columns(self._frame) if name not in (self.column, *node.attrs)]
+        columns = [*labels, self.column, *others]
         cells = [[format_value(value, name) for value in part[name].tolist()] for name in columns]
         return {"columns": columns, "rows": (list(zip(*cells)), len(positions) - len(part))}
 

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
 from yax_nb._tree.nodes import Expr, is_module
+from yax_nb._tree.symbols import path_text
 from yax_nb._views import rows
 from yax_nb._views.export.files import render
-from yax_nb._views.graph.convert import to_graphviz
+from yax_nb._views.graph.drawing import draw
+from yax_nb._views.graph.plan import DrawingPlan, glue_around
 from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
 from yax_nb._views.widget.details import MAX_ITEMS, details
 from yax_nb._views.widget.heat import Heat, heat_columns
 from yax_nb._views.widget.search import Found, search
+from yax_nb._views.widget.starter import starter_cell
 from yax_nb._views.widget.tensors import Arguments, Tensors
 
 Json = dict[str, Any]
@@ -32,6 +35,15 @@ class _Scene(NamedTuple):
     found: Found
     matches: list[int]
     heat: Heat | None
+
+
+def _title(node: Expr) -> str:
+    """With its path, since every block has an `attention`."""
+    name, type_name = rows.name_and_type(node)
+    path = rows.legible(path_text(node._setting.path))
+    if path and not is_module(node):
+        return f"{path}: {name}"
+    return ": ".join(dict.fromkeys(filter(None, (path or name, type_name))))
 
 
 class ViewerSession:
@@ -123,6 +135,7 @@ class ViewerSession:
         for entry in opened:
             opened += (child for child in outline.children(entry) if child.key in wanted)
         count = None if scene.found.nodes is None else len(scene.matches)
+        hottest = scene.heat and scene.heat.hottest
         return {
             "view": scene.view,
             "root": self._row(scene, outline.root, None),
@@ -131,6 +144,7 @@ class ViewerSession:
             "target": reveal and target.key,
             "found": {"count": count, "note": scene.found.note, "error": error},
             "heatNote": scene.heat.note if scene.heat else "",
+            "hottest": None if hottest is None else str(self.index.numbers[hottest]),
         }
 
     def children(self, view: Json, key: str) -> Json:
@@ -154,18 +168,23 @@ class ViewerSession:
             raise YaxError("This widget has no arguments to run the model with. Pass them: `show(mox, args=...)`.")
         return self._tensors.draw(self.nodes_of(key)[0], kind, index, starts)
 
-    def graph(self, query: str, key: str, depth: int | None) -> Json:
+    def starter(self, keys: list[str]) -> Json:
+        nodes = {node for key in keys for node in self.nodes_of(key)}
+        return starter_cell(sorted(nodes, key=self.index.numbers.__getitem__))
 
-        node = self.nodes_of(key)[0]
-        if not node.children and node is not self.index.root:
-            node = node.parent or node
-        picture = to_graphviz(node._root, self.find(query).nodes or None, root=node, depth=depth)
-        above = [each for each in node._ancestry if is_module(each) or each is self.index.root]
+    def graph(self, query: str, key: str, depth: int | None, around: bool = False) -> Json:
+        """With `around`, and for a leaf, the small operations that share a box with the node, or else its parent."""
+        node, matches = self.nodes_of(key)[0], self.find(query).nodes or ()
+        glue: tuple[Expr, ...] = ()
+        if (around or not node.children) and node is not self.index.root:
+            glue, node = glue_around(node, matches), node.parent or node
+        picture = draw(DrawingPlan(node, matches, depth, fold=True, only=glue), fit_page=depth is None)
+        around_it = (*node._ancestry, node) if glue else node._ancestry
+        above = [each for each in around_it if is_module(each) or each is self.index.root]
         parent = self.index.numbers.get(above[-1]) if above else None
-        name, type_name = rows.name_and_type(node)
         return {
             "svg": render(picture, "svg").decode(),
-            "title": ": ".join(dict.fromkeys(filter(None, (name, type_name)))),
+            "title": f"{rows.counted(len(glue), 'operation')} in {_title(node)}" if glue else _title(node),
             "parent": None if parent is None else str(parent),
         }
 

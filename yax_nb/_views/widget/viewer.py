@@ -1,10 +1,12 @@
 """The widget that `show` returns."""
 
+import secrets
 from typing import Any
 
 import anywidget
 import pandas as pd
 import traitlets
+from IPython.display import display
 
 from yax_nb._analyse.ranking import as_numbers
 from yax_nb._errors import YaxError
@@ -16,7 +18,7 @@ from yax_nb._views.widget.heat import choose_column
 from yax_nb._views.widget.session import ViewerSession
 from yax_nb._views.widget.tensors import Arguments
 
-_CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate"})
+_CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter"})
 
 
 class _Selection(traitlets.TraitType[tuple[Expr, ...], Any]):
@@ -46,6 +48,7 @@ class Viewer(anywidget.AnyWidget):
     selected = _Selection()
     _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)
     _opening = traitlets.Dict().tag(sync=True)
+    _stand_in = traitlets.Unicode().tag(sync=True)  # the class of the static trees that the page hides
 
     _session: ViewerSession | None = None
 
@@ -75,7 +78,8 @@ class Viewer(anywidget.AnyWidget):
         opening = session.opening(query, column, picked)
         # Nothing above has opened a comm, so a refusal leaves no widget behind.
         self._session = session
-        super().__init__(query=query, _opening=opening, _picked=picked, layout={"width": "100%"})
+        stand_in = f"yax-for-{secrets.token_hex(8)}"
+        super().__init__(query=query, _opening=opening, _picked=picked, _stand_in=stand_in, layout={"width": "100%"})
         self.on_msg(Viewer._answer)
 
     @property
@@ -98,11 +102,29 @@ class Viewer(anywidget.AnyWidget):
         if self._session is None:
             return {"text/plain": repr(self)}
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        return {**data, "text/html": self._static_tree()}, metadata
+
+    def _ipython_display_(self, **_: Any) -> None:
+        """Two outputs: a static tree, which the live one hides once it is drawn.
+
+        In one, a reopened notebook would prefer the widget, find it gone, and show an error in place of both.
+        """
+        if self._session is None:
+            display({"text/plain": repr(self)}, raw=True)
+            return
+        static = f'<div class="yax-stand-in {self._stand_in}">{self._static_tree()}</div>'
+        display({"text/plain": repr(self), "text/html": static}, raw=True)
+        data, metadata = super()._repr_mimebundle_() or ({}, {})
+        display({**data, "text/plain": ""}, metadata=metadata, raw=True)
+
+    def _static_tree(self) -> str:
+        session = self._live()
         try:
             marked = self.matches
         except YaxError:  # the widget itself shows the mistake
             marked = ()
-        return {**data, "text/html": to_html(self._session.index.root, (*marked, *self.selected))}, metadata
+        heat = session.heat(self._opening["page"]["view"]["column"])
+        return to_html(session.index.root, (*marked, *self.selected), heat)
 
     def _live(self) -> ViewerSession:
         if self._session is None:
