@@ -41,7 +41,6 @@ def server(browser, tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_lab(browser, server):
     notebook = Notebook(browser, server)
-    notebook.run(SETUP)
     yield notebook
     notebook.close()
 
@@ -49,6 +48,7 @@ def shared_lab(browser, server):
 @pytest.fixture
 def lab(shared_lab):
     """JupyterLab, with `yax`, `models` and `mox` (a 32-layer decoder) in its kernel."""
+    shared_lab.value(after=f"if 'models' not in dir(): {SETUP}")  # a test may have restarted the kernel
     shared_lab.errors.clear()
     yield shared_lab
     assert not shared_lab.errors

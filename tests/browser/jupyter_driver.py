@@ -77,14 +77,18 @@ class Server:
 
 
 class Notebook:
-    """An open notebook. `errors` gets uncaught errors and alerts, `strays` requests to other hosts."""
+    """An open notebook. `errors` gets uncaught errors and alerts, `strays` requests to other hosts.
+
+    With the `name` of one that is open elsewhere, it shares that one's file and kernel.
+    """
 
     def __init__(self, browser, server, app="lab", cells=(), size=(1280, 1000), scale=1, name=None):
         name = name or uuid.uuid4().hex
         kernel = {"name": "python3", "display_name": "Python 3"}
         cells = list(cells) or [nbformat.v4.new_code_cell()]
         self.path = server.folder / f"{name}.ipynb"
-        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.path)
+        if not self.path.exists():
+            nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.path)
         self.errors, self.strays = [], []
         self.context = browser.new_context(
             viewport={"width": size[0], "height": size[1]},
@@ -108,6 +112,20 @@ class Notebook:
     def wait_until_idle(self):
         idle = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         self.page.wait_for_function(f"() => {idle}", timeout=PATIENCE_S * 1000)
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def close_tab(self):
+        """In JupyterLab. The kernel lives on."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+
+    def open_tab(self, path, **options):
+        self.command("docmanager:open", path=path.name, **options)
+        self.page.wait_for_function("name => jupyterapp.shell.currentWidget?.context?.path === name", arg=path.name)
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
     def command(self, name, **args):
         self.page.evaluate("async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, args])

@@ -1,47 +1,12 @@
-"""Notebook 7, a kernel that has gone, and pages with no kernel at all."""
+"""Pages with no kernel at all."""
 
 import nbconvert
 import nbformat
-from jupyter_driver import Notebook
 from playwright.sync_api import expect
 from support import viewer_models as models
-from viewer_page import eventually, show
+from viewer_page import expect_plain_tree_folds
 
 import yax_nb as yax
-
-
-def expect_plain_tree_folds(tree):
-    dense = tree.locator("b", has_text="Dense_0")
-    expect(dense).to_be_visible()
-    layers = tree.locator("summary", has_text="layers")
-    assert dense.bounding_box()["x"] > layers.locator("b").bounding_box()["x"]
-    expect(layers).to_contain_text("f32[2,8] → f32[2,8] 288")
-    layers.click()
-    expect(dense).to_be_hidden()
-
-
-def test_notebook_7_until_its_kernel_goes(browser, server):
-    notebook = Notebook(browser, server, app="notebook")
-    notebook.run("import yax_nb as yax, support.viewer_models as models")
-    viewer = show(notebook, "models.scanned()")
-    viewer.expect_whole_shapes()
-    viewer.box.fill("//Dense")
-    expect(viewer.part("count")).to_have_text("1 of 2")
-    viewer.row("head").click()
-    expect(viewer.panel).to_contain_text("kernel")
-    notebook.page.keyboard.type("baxdd")
-    notebook.page.keyboard.press("ArrowUp")
-    viewer.expect_cursor("relu")
-    eventually(notebook, "[w.query, w.selected[0].name]", ["//Dense", "head"])
-    assert len(notebook.cells()) == 1
-
-    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    viewer.box.fill("relu")
-    expect(viewer.part("health")).to_contain_text("The kernel is gone")
-    viewer.toggle("layers")
-    expect(viewer.rows).to_have_count(4)
-    assert not notebook.strays
-    notebook.close()
 
 
 def saved_cells():
@@ -49,16 +14,6 @@ def saved_cells():
     bundles = [{"text/html": mox._repr_html_()}, yax.show(mox)._repr_mimebundle_()[0]]
     outputs = [nbformat.v4.new_output("display_data", bundle) for bundle in bundles]
     return [nbformat.v4.new_code_cell("mox", outputs=[output]) for output in outputs]
-
-
-def test_an_untrusted_notebook(browser, server):
-    notebook = Notebook(browser, server, cells=saved_cells())
-    trees = notebook.page.locator(".yax-plain")
-    expect(trees).to_have_count(2)
-    expect(trees.locator("style")).to_have_count(0)
-    for tree in trees.all():
-        expect_plain_tree_folds(tree)
-    notebook.close()
 
 
 def test_nbconvert_and_export_offline(browser, tmp_path):

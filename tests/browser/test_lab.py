@@ -1,12 +1,14 @@
-"""Each interaction with the widget, in JupyterLab."""
+"""Each interaction with the widget, in JupyterLab. Notebook 7 comes last, on the same server and kernel."""
 
 import re
 
 import lxml.etree
+import nbformat
 import pytest
+from jupyter_driver import Notebook
 from playwright.sync_api import expect
 from support.viewer_models import NASTY
-from viewer_page import Viewer, eventually, show
+from viewer_page import Viewer, eventually, expect_plain_tree_folds, show
 
 SELECTED = "[node.attrs['path'] for node in w.selected]"
 
@@ -125,13 +127,10 @@ def test_a_click_selects_and_links_lead_on(lab):
 def test_copy_buttons(lab):
     viewer = show(lab)
     viewer.row("up").click()
-    copied = []
-    for name in ("XPath", "All like it", "%%yax cell"):
-        viewer.button(name).click()
-        copied.append(lab.page.evaluate("navigator.clipboard.readText()"))
+    copied = [viewer.copy(name) for name in ("XPath", "All like it", "%%yax cell")]
     xpath = '//Dense[@path="block_0/mlp/up"]'
     assert copied[:2] == [xpath, "//Dense"]
-    assert copied[2].startswith(f"%%yax -o edited\n{xpath} -> ")
+    assert copied[2].startswith(f"%%yax -m mox -o edited\n{xpath} -> ")
 
 
 def test_the_keyboard_is_the_grid_s_and_not_the_notebook_s(lab):
@@ -202,14 +201,49 @@ def test_the_graph_pans_zooms_drills_down_and_downloads(lab):
     viewer.expect_cursor("mlp")
 
 
+def test_a_click_in_the_graph_goes_to_what_the_box_says(lab):
+    viewer = show(lab, "mox, '//Attention[@path=\"block_25/attn\"]'")
+    viewer.button("Graph").click()
+    sheet, title = viewer.part("sheet"), viewer.part("graph-title")
+    expect(sheet).to_contain_text("1 of 32 at block_25/attn")
+    viewer.button("Fit").click()
+    sheet.get_by_text("1 of 32 at block_25/attn").click()
+    expect(title).to_have_text("block_25/attn: Attention")
+    viewer.button("Zoom out").click()
+    placed = sheet.get_attribute("style")
+    viewer.button("Close").click()
+    eventually(lab, "len(w.selected)", 0)
+    expect(title).to_have_text("block_25/attn: Attention")
+    expect(sheet).to_have_attribute("style", placed)
+
+    viewer.button("Fit").click()
+    sheet.get_by_text(re.compile(r"\+\d+ more")).first.click()
+    expect(title).to_have_text(re.compile(r"\d+ operations in block_25/attn"))
+    expect(sheet).to_contain_text("div")
+    expect(sheet).not_to_contain_text(re.compile("more|query"))
+    viewer.button("Draw what holds this").click()
+    expect(title).to_have_text("block_25/attn: Attention")
+
+
 def test_a_heat_column_opens_at_the_hottest_node(lab):
-    lab.value(after="frame = yax.table('//Mlp', mox).assign(time=[1e-3] * 30 + [9e-3, 1e-3], std=2.5)")
+    lab.value(after="frame = yax.table('//Mlp', mox).assign(time=[1e-3] * 30 + [9e-3, 1e-3], std=[2.5] + [1.0] * 31)")
     viewer = show(lab, "mox, frame")
     viewer.expect_cursor("mlp")
     expect(viewer.part("cursor").locator(".yax-heat")).to_have_text("9 ms")
     expect(viewer.panel).to_contain_text("block_30/mlp")
-    viewer.root.get_by_role("combobox", name="Heat column").select_option("std")
+    chooser = viewer.root.get_by_role("combobox", name="Heat column")
+    chooser.press("ArrowDown")
+    expect(viewer.panel).to_contain_text("block_0/mlp")
     expect(viewer.part("cursor").locator(".yax-heat")).to_have_text("2.5")
+    expect(chooser).to_be_focused()
+
+    viewer.row("block_1").dblclick()  # a selection of the user's own stays, and its figures follow
+    viewer.rows.filter(has_text="Mlp").nth(1).click()
+    expect(viewer.panel).to_contain_text("block_1/mlp")
+    expect(viewer.part("measured")).to_have_text(re.compile("^std"))
+    chooser.press("ArrowUp")
+    expect(viewer.part("measured")).to_have_text(re.compile("^time"))
+    expect(viewer.panel).to_contain_text("block_1/mlp")
 
 
 def test_themes(lab):
@@ -227,10 +261,35 @@ def test_a_narrow_output_scrolls_and_cuts_no_shape(lab):
     viewer = Viewer(lab)
     expect(viewer.row("softmax")).to_contain_text("f32[128,128,32768,32768]")
     viewer.expect_whole_shapes()
+    flops = viewer.row("softmax").locator(".yax-flops")
+    expect(flops).not_to_be_in_viewport()
+    for _ in range(5):
+        viewer.table.press("Shift+ArrowRight")
+    expect(flops).to_be_in_viewport(ratio=0.9)
     viewer.row("down").locator(".yax-name").click()
     assert viewer.root.evaluate("root => [root.offsetWidth <= 380, root.scrollWidth <= 380]") == [True, True]
     expect(viewer.panel).to_be_visible()
     viewer.expect_cursor("down")
+
+
+def test_the_cursor_stays_in_a_small_window(lab):
+    size = lab.page.viewport_size
+    lab.page.set_viewport_size({"width": 700, "height": 700})
+    lab.run("yax.show(models.decoder(40, (128, 32768), width=16384, heads=128))")
+    viewer = Viewer(lab)
+    expect(viewer.row("softmax").locator(".yax-flops")).to_be_in_viewport(ratio=0.9)
+    viewer.expect_whole_shapes()
+    viewer.row("39 more like it").click()
+    for key in ("End", "PageUp", "Home", "PageDown", "ArrowDown"):
+        lab.page.keyboard.press(key)
+        expect(viewer.part("cursor")).to_be_in_viewport(ratio=0.9)
+    viewer.box.fill("block_2")
+    expect(viewer.part("count")).to_have_text("1 of 11")
+    for _ in range(4):
+        viewer.box.press("Enter")
+    viewer.expect_cursor("block_23")
+    expect(viewer.box).to_be_in_viewport()
+    lab.page.set_viewport_size(size)
 
 
 def test_widgets_keep_apart_and_a_closed_one_goes(lab):
@@ -241,6 +300,7 @@ def test_widgets_keep_apart_and_a_closed_one_goes(lab):
     expect(second.box).to_have_value("")
     lab.value(after="w.close()")
     expect(lab.page.locator(".yax-widget")).to_have_count(1)
+    expect(lab.page.locator(".yax-plain:visible")).to_have_count(0)
 
 
 def test_styles_and_requests_stay_inside(lab):
@@ -322,13 +382,11 @@ def test_the_magics_from_trace_to_edit(lab):
     lab.page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(3)")
     viewer = Viewer(lab)
     expect(viewer.names()).to_have_text(["apply", "Sequential", "layers_0", "relu", "layers_2"])
-    starters = []
-    for name in ("relu", "layers_2"):
-        viewer.row(name).click()
-        expect(viewer.part("title-name")).to_have_text(name)
-        viewer.button("%%yax cell").click()
-        starters.append(lab.page.evaluate("navigator.clipboard.readText()"))
-    lab.run(*starters)
+    viewer.row("relu").click()
+    viewer.row("layers_2").click(modifiers=["ControlOrMeta"])
+    expect(viewer.part("title-name")).to_have_text("layers_2")
+    lab.run(viewer.copy("%%yax cell"))
+    assert lab.value("len(edited.mox.edits)") == 2
     assert lab.value("bool((edited.output == edited.baseline).all())")
 
     lab.run("model = nn.Sequential([nn.Dense(3)]); variables = model.init(jax.random.key(0), x)", "%yax tree")
@@ -354,3 +412,76 @@ def test_a_button_draws_an_output_and_another_window_of_it(lab):
     expect(start).to_have_value("172")
     expect(start).to_be_focused()
     expect(picture.locator("body")).to_contain_text("axis 1 [172:300]")
+
+
+def expect_one_tree(notebook, kind=".yax-widget, .yax-plain"):
+    """With its heat column, and nothing else in the cell's output. Jupyter looks for a lost widget for 2 s."""
+    trees = notebook.page.locator(".yax-widget:visible, .yax-plain:visible")
+    for pause in (2500, 0):
+        expect(trees.and_(notebook.page.locator(kind))).to_have_count(1)
+        expect(trees).to_have_count(1)
+        expect(trees).to_contain_text("7 ms", use_inner_text=True)
+        expect(notebook.page.get_by_text(re.compile("displaying widget|Loading widget"))).to_be_hidden()
+        notebook.page.wait_for_timeout(pause)
+    return trees
+
+
+def test_a_saved_notebook_reopens_with_one_tree(lab, browser, server):
+    lab.run("small = models.scanned(); yax.show(small, yax.table('//Dense', small).assign(time=[7e-3, 1e-3]))")
+    expect_one_tree(lab, ".yax-widget")
+    lab.save()
+    saved = nbformat.read(lab.path, 4)
+    lab.close_tab()
+
+    # A notebook is trusted for its content, so a plain copy is as this one on a new server, with no kernel.
+    for name, source in (("trusted", saved.cells[0].source), ("untrusted", "# changed elsewhere")):
+        saved.cells[0].source = source
+        nbformat.write(saved, copy := lab.path.with_stem(name))
+        lab.open_tab(copy, kernelPreference={"shouldStart": False, "canStart": False})
+        tree = expect_one_tree(lab, ".yax-plain")
+        expect(tree.locator("style")).to_have_count(int(name == "trusted"))
+        expect_plain_tree_folds(tree)
+        lab.close_tab()
+
+    lab.open_tab(lab.path)
+    lab.wait_until_idle()
+    expect_one_tree(lab)
+
+
+def test_notebook_7_until_its_kernel_goes_and_after(lab, browser, server):
+    lab.run("small = models.scanned(); w = yax.show(small, yax.table('//Dense', small).assign(time=[7e-3, 1e-3])); w")
+    lab.save()
+    lab.close_tab()
+    notebook = Notebook(browser, server, app="notebook", name=lab.path.stem)
+    expect_one_tree(notebook)
+    notebook.command("notebook:run-all-cells")
+    expect_one_tree(notebook, ".yax-widget")
+    notebook.save()
+    viewer = Viewer(notebook)
+    viewer.expect_whole_shapes()
+    viewer.box.fill("//Dense")
+    expect(viewer.part("count")).to_have_text("1 of 2")
+    viewer.row("head").click()
+    expect(viewer.part("title-name")).to_have_text("head")
+    notebook.page.keyboard.type("baxdd")
+    notebook.page.keyboard.press("ArrowUp")
+    viewer.expect_cursor("relu")
+    eventually(notebook, "[w.query, w.selected[0].name]", ["//Dense", "head"])
+    assert len(notebook.cells()) == 1
+
+    notebook.restart()
+    viewer.box.fill("relu")
+    expect(viewer.part("top")).to_contain_text("The kernel is gone")
+    expect(viewer.part("count")).to_be_empty()
+    viewer.toggle("layers")
+    expect(viewer.rows).to_have_count(4)
+    notebook.save()
+    notebook.page.reload()
+    notebook.wait_until_idle()
+    expect_one_tree(notebook, ".yax-plain")
+    assert not notebook.strays
+    notebook.context.close()
+
+    lab.open_tab(lab.path)
+    lab.wait_until_idle()
+    expect_one_tree(lab, ".yax-plain")

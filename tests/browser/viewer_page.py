@@ -30,6 +30,13 @@ class Viewer:
     def names(self, which=""):
         return self.root.locator(f".yax-row{which} .yax-name .yax-label")
 
+    def copy(self, name):
+        self.button(name).click()
+        expect(self.button("Copied")).to_be_visible()
+        text = self.root.page.evaluate("navigator.clipboard.readText()")
+        expect(self.button("Copied")).to_have_count(0)
+        return text
+
     def expect_cursor(self, name):
         expect(self.names(".yax-cursor")).to_have_text(name)
         expect(self.part("cursor")).to_be_in_viewport()
@@ -45,6 +52,17 @@ class Viewer:
             }).map(cell => cell.textContent))"""
         )
         assert faults == []
+
+
+def expect_plain_tree_folds(tree):
+    """A static tree of `models.scanned()`."""
+    dense = tree.locator("b", has_text="Dense_0")
+    expect(dense).to_be_visible()
+    layers = tree.locator("summary", has_text="layers")
+    assert dense.bounding_box()["x"] > layers.locator("b").bounding_box()["x"]
+    expect(layers).to_contain_text("f32[2,8] → f32[2,8] 288")
+    layers.click()
+    expect(dense).to_be_hidden()
 
 
 def show(notebook, arguments="mox"):

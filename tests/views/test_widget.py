@@ -184,6 +184,12 @@ def test_every_outline_holds_its_nodes_once_and_in_order(decoder, primitives, on
         ("block_3", '//Block[starts-with(@name, "block_3")]'),
         ("gel", "//gelu"),
         ("dot_gen", "//dot_general"),
+        ("rms norm", "//RMSNorm"),
+        ("dense general", "//DenseGeneral"),
+        ("block.3", '//module_call[@path="block_3" or starts-with(@path, "block_3/")][not(@helper)]'),
+        ("block[3].attn.query", '//DenseGeneral[@path="block_3/attn/query"]'),
+        ("block_3 mlp up", '//Dense[@path="block_3/mlp/up"]'),
+        ("params/block_3/mlp/up/kernel", '//Dense[@path="block_3/mlp/up"]'),
         ("block_31/mlp/", '//Dense[starts-with(@path, "block_31/")]'),
     ],
 )
@@ -376,6 +382,12 @@ def test_the_bundle_has_a_static_fallback(decoder):
     assert "application/vnd.jupyter.widget-view+json" in data
     assert data["text/html"].count("<mark>") == 2
     assert data["text/plain"] == repr(decoder)
+
+
+def test_the_static_tree_has_the_heat_column_as_text(decoder):
+    table = yax.table("//Mlp", decoder).assign(**{"<b>": 0.25})
+    html = yax.show(decoder, table, column="<b>")._repr_mimebundle_()[0]["text/html"]
+    assert "<small>&lt;b&gt; </small>0.25" in html and "matches shown" not in html
 
 
 def test_closing_frees_the_widget_and_the_mox():

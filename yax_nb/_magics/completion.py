@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
-
 from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
 from yax_nb._magics.lines import Line
+from yax_nb._magics.matchers import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 from yax_nb._magics.replacements import RECIPES
 from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.scope import Scope

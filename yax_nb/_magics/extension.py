@@ -14,11 +14,12 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     True
     """
     from yax_nb._magics.magics import YaxMagics
+    from yax_nb._magics.matchers import add_matcher
 
     unload_ipython_extension(shell)
     magics = YaxMagics(shell)
     shell.register_magics(magics)
-    shell.Completer.custom_matchers.append(magics.matcher)
+    add_matcher(shell, magics.matcher)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
@@ -29,10 +30,12 @@ def unload_ipython_extension(shell: "InteractiveShell") -> None:
     >>> shell.find_line_magic("yax") is None
     True
     """
+    from yax_nb._magics.matchers import remove_matcher
+
     manager = shell.magics_manager
     if (magics := manager.registry.pop("YaxMagics", None)) is not None:
         for table in manager.magics.values():
             table.pop("yax", None)
-        shell.Completer.custom_matchers.remove(magics.matcher)
+        remove_matcher(shell, magics.matcher)
         shell.configurables.remove(magics)
         magics.session.forget()

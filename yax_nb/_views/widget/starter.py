@@ -8,7 +8,7 @@ from IPython.core.getipython import get_ipython
 from yax_nb._errors import YaxError
 from yax_nb._query.xpath import query
 from yax_nb._tree.naming import quote
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._views.widget.details import like
 
 UNCHANGED = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"
@@ -27,8 +27,14 @@ def starter_cell(nodes: Sequence[Expr]) -> dict[str, str]:
 
 
 def _editable(nodes: Sequence[Expr]) -> list[Expr]:
-    """The traced function is no call that a rule could replace, so what is directly in it stands for it."""
-    return list(dict.fromkeys(each for node in nodes for each in (node.children if node.parent is None else [node])))
+    """No rule can replace the traced function itself. Its outermost modules stand for it, or else its operations."""
+    root, *others = nodes
+    if root.parent is not None:
+        return list(nodes)
+    if not root.children:
+        raise YaxError("This function computes nothing that could be edited.")
+    outermost = [node for node in walk(root) if is_module(node) and not any(map(is_module, node._ancestry))]
+    return list(dict.fromkeys([*(outermost or root.children), *others]))
 
 
 def _queries(nodes: Sequence[Expr], mox: Expr) -> list[str]:

@@ -21,7 +21,7 @@ from yax_nb._views.widget.tensors import Arguments
 _CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter"})
 
 
-class _Selection(traitlets.TraitType[tuple[Expr, ...], Any]):
+class _Selection(traitlets.TraitType):
     """Takes any selection, and holds its nodes."""
 
     default_value = ()
