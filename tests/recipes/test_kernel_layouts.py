@@ -116,11 +116,80 @@ def test_a_tied_table_is_one_weight(how):
     assert_close(model.apply(yax.merge(tuned, yax.join(adapters, rest)), IDS), expected)
 
 
+def test_an_adapter_on_one_use_of_a_tied_table_is_warned_of():
+    mox, variables = traced(TiedHead("attribute"), IDS)
+    with pytest.warns(yax.YaxWarning, match='does not adapt.*`kernels="embedding"`'):
+        yax.sub("//Embed", yax.lora(2), mox)
+    both = yax.sub("//TiedHead", yax.lora(2, kernels="embedding"), mox)
+    assert_close(yax.merge(both, yax.migrate(both, variables)), variables)
+
+
+def test_integers_survive_a_cast_of_all_params_or_are_refused():
+    def apply(variables, x):
+        return nn.Dense(3).apply(jax.tree.map(lambda w: w.astype(jnp.bfloat16), variables), x)
+
+    variables = traced(nn.Dense(3))[1]
+    mox = yax.make_mox(apply)(variables, X)
+    small = yax.sub("//Dense", yax.quantize(4), mox)
+    weights = yax.migrate(small, variables)
+    assert_close(small(weights, X), apply(yax.merge(small, weights), X), 0.02)
+    fixed_point = yax.reparametrize(lambda k, _: {"n": (k * 4096).astype(jnp.int16)}, lambda s: s["n"] / 4096)
+    with pytest.raises(yax.EditError, match="as int16, and it has been cast to bfloat16"):
+        yax.sub("//Dense", fixed_point, mox)
+
+
 def test_a_kernel_that_is_read_outside_the_model_is_refused():
     variables = traced(Net())[1]
     mox = yax.make_mox(lambda v, x: Net().apply(v, x) @ v["params"]["head"]["kernel"].T)(variables, X)
     with pytest.raises(yax.EditError, match=r"head/kernel is also read at .* outside any module"):
         yax.sub("//Dense", yax.quantize(), mox)
+
+    def decayed(variables, x):
+        return Net().apply(variables, x).sum() + sum((w**2).sum() for w in jax.tree.leaves(variables))
+
+    with pytest.raises(yax.EditError, match="outside any module"):
+        yax.sub("//Dense", yax.factorize(2), yax.make_mox(jax.grad(decayed))(variables, X))
+    mox = yax.make_mox(lambda v, x: Net().apply(v, x.astype(v["params"]["head"]["kernel"].dtype)))(variables, X)
+    with pytest.raises(yax.EditError, match="reads the `dtype` of a kernel from outside"):
+        yax.sub("//Dense", yax.quantize(), mox)
+
+
+def test_nnx_layers_that_share_a_kernel_keep_sharing_it():
+    from flax import nnx
+
+    model = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1)))
+    model.layers[1].kernel = model.layers[0].kernel
+    small = yax.sub("//Linear", yax.quantize(4), yax.make_mox(model)(X))
+    stored, kernel = yax.migrate(small, model), matrices.rounded(model.layers[0].kernel[...], 4)
+    first, second = yax.merge(small, stored).layers
+    assert first.kernel is second.kernel and small.attrs["param_bytes"] == 8 + 3 * 16
+    assert_close((stored(X), first.kernel[...]), (X @ kernel @ kernel, kernel))
+
+
+@pytest.mark.parametrize("ids", [IDS[0], IDS[0, 0]], ids=["mapped", "one"])
+def test_an_equinox_table_and_the_head_that_is_tied_to_it(ids):
+    import equinox as eqx
+
+    def run(shared, token):
+        embed, head = shared()
+        return head(embed(token))
+
+    def apply(shared, ids):
+        return jax.vmap(run, (None, 0))(shared, ids) if ids.ndim else run(shared, ids)
+
+    pair = eqx.nn.Embedding(6, 4, key=KEY), eqx.nn.Linear(4, 6, use_bias=False, key=KEY)
+    model = eqx.nn.Shared(pair, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+    small = yax.sub("//Embedding | //Linear", yax.quantize(4), yax.make_mox(apply)(model, ids))
+    table = matrices.rounded(pair[0].weight, 4)
+    assert_close(small(yax.migrate(small, model), ids), table[ids] @ table.T)
+
+    def embed(table, ids):
+        return jax.vmap(table)(ids) if ids.ndim else table(ids)
+
+    tuned = yax.sub("//Embedding", yax.lora(2), yax.make_mox(embed)(pair[0], ids))
+    trained = randomised(yax.migrate(tuned, pair[0]))
+    table = trained.weight + trained.lora.a @ trained.lora.b
+    assert_close((embed(trained, ids), yax.merge(tuned, trained).weight), (table[ids], table))
 
 
 def test_kernels_that_share_a_path_get_adapters_by_name():
