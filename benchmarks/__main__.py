@@ -9,7 +9,19 @@ import sys
 import flax
 import jax
 
-PARTS = ("tracing", "edits", "weights", "scaling", "sessions", "queries", "widget", "inside", "circuits", "rolling", "attention")
+PARTS = (
+    "tracing",
+    "edits",
+    "weights",
+    "scaling",
+    "sessions",
+    "queries",
+    "widget",
+    "inside",
+    "circuits",
+    "rolling",
+    "attention",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
-
 from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
 from yax_nb._magics.core import is_root
 from yax_nb._magics.lines import Line, unquoted
+from yax_nb._magics.matchers import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 from yax_nb._magics.replacements import RECIPES
 from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
