@@ -1,4 +1,4 @@
-"""As `uncompiled`, with NumPy for the common primitives. For tests with many shapes, each of which XLA would compile."""
+"""As `uncompiled`, with NumPy for the common primitives. For tests of many shapes, which XLA compiles one by one."""
 
 import string
 
