@@ -19,7 +19,7 @@ def names():
     model, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), jnp.ones((3, 4))
     variables = model.init(jax.random.key(0), x)
     mox = yax.make_mox(model.apply)(variables, x)
-    return {"yax": yax, "jax": jax, "jnp": jnp, "model": model, "x": x, "variables": variables, "mox": mox}
+    return {"yax": yax, "jax": jax, "jnp": jnp, "nn": nn, "model": model, "x": x, "variables": variables, "mox": mox}
 
 
 @pytest.mark.parametrize("name", yax.__all__)

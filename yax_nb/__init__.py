@@ -1,7 +1,7 @@
 """Trace, query, see and rewrite unmodified JAX models. In a notebook: `%load_ext yax_nb`.
 
 In the examples `model` is a `Sequential` of `Dense(8)`, `relu` and `Dense(2)`, `x` has the shape `(3, 4)`,
-`variables` is `model.init(key, x)`, and `mox` is `yax.make_mox(model.apply)(variables, x)`.
+`variables` is `model.init(key, x)`, and `mox` is `yax.make_mox(model.apply)(variables, x)`. `nn` has its layers.
 """
 
 from yax_nb._analyse.capture import capture

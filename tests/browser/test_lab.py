@@ -442,6 +442,8 @@ def test_a_saved_notebook_reopens_with_one_tree(lab, browser, server):
         expect(tree.locator("style")).to_have_count(int(name == "trusted"))
         expect_plain_tree_folds(tree)
         lab.close_tab()
+    # ipywidgets' own manager throws in any notebook with a widget and no session.
+    lab.errors[:] = [error for error in lab.errors if not re.search(r"'kernel'\)\n.*/jupyterlab-manager/", error)]
 
     lab.open_tab(lab.path)
     lab.wait_until_idle()

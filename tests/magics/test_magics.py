@@ -64,7 +64,7 @@ def test_query_is_table(book):
 
 def test_an_empty_result_suggests_near_names(book):
     assert book.run("%yax query //dense").empty
-    assert "Did you mean `Dense`?" in book.printed.stderr
+    assert "Did you mean `//Dense`?" in book.printed.stderr
     assert book.run("%yax query //Dense[@feature=10]").empty
     assert "Did you mean `@features`?" in book.printed.stderr
 
@@ -121,7 +121,7 @@ def test_which_mox_is_meant(bare):
         ("export missing/model.svg", "does not exist"),
         ("export {nothing}.svg", "'nothing' is not defined"),
         ("source //gelu", "matches nothing"),
-        ("stats //dense", "Did you mean `Dense`?"),
+        ("stats //dense", "Did you mean `//Dense`?"),
         ("nan //Dense", "takes only options"),
         ("stats --grads //Dense", "`--grads=(lambda out: out.sum())`"),
         ("stats --grads jnp.sum //Dense", "`--grads=jnp.sum`"),

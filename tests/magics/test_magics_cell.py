@@ -219,7 +219,7 @@ def test_a_partial_of_a_recipe_is_the_users_own(book):
         ("\n//Dense[@features=4 -> skip()", "Line 2:"),
         ("\n//relu -> lora(rank=2\n//Dense -> skip()", "never closed"),
         ("\n//relu -> jnp.tanh\n# then\n//dense -> skip()", "Line 4:"),
-        ("\n//dense -> skip()", "Did you mean `Dense`?"),
+        ("\n//dense -> skip()", "Did you mean `//Dense`?"),
         ("\n//Dense[1] -> nn.Dense(5)", "float32[2,5]"),
         ("\n//Dense[2] -> nn.Dense(5)", "`--resize`"),
         ("\n//relu -> skip", "`skip(...)`"),

@@ -10,7 +10,8 @@ from support.query_models import net, resblock
 from support.tracing_checks import nodes
 
 import yax_nb as yax
-from yax_nb._query.hints import completions, no_match_hint
+from yax_nb._query.completions import completions
+from yax_nb._query.hints import no_match_hint
 from yax_nb._query.syntax import AXES, FUNCTIONS
 
 TESTS = ["*", "*", "*", "node()", "module_call", "module_call", "add", "dot_general", "mul", "text()", "none"]

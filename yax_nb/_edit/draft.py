@@ -84,8 +84,21 @@ class Draft:
     def taken(self) -> set[KeyPath]:
         """The paths of modules and variables, and those at which an earlier edit would catch a new module."""
         found = {*(node._setting.path for node in self.nodes), *(w.path for w in self.recording.mox.weights)}
-        found.update(*(plan.vacated for plan in self.earlier))
-        return {path[:length] for path in found for length in range(len(path) + 1)}
+        return self._with_parents(found)
+
+    def taken_in(self, node: Mox) -> set[KeyPath]:
+        """As `taken`, but only in the model of `node`. Another set of weights may have the same paths."""
+        key = _weights_key(node)
+
+        def paths() -> set[KeyPath]:
+            modules = {each._setting.path for each in self.modules if _weights_key(each) == key}
+            return self._with_parents(modules | {view.weight.path for view in holdings_of(node).model.views})
+
+        return self.once((Draft.taken_in, key), paths)
+
+    def _with_parents(self, paths: set[KeyPath]) -> set[KeyPath]:
+        paths = paths.union(*(plan.vacated for plan in self.earlier))
+        return {path[:length] for path in paths for length in range(len(path) + 1)}
 
 
 def _weights_key(node: Mox) -> Hashable:

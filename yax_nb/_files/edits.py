@@ -19,7 +19,8 @@ from yax_nb._query.xpath import XPath
 from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._recipes.grouping.group import Group
 
-_RECIPES: dict[str, Callable[..., Recipe]] = {**RECIPES, "group": Group, "replace": lambda by: as_recipe(by)}
+_RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by)}
+_RECIPES.update(RECIPES)
 _NO_NODE = "/*[false()]"
 _OPTIONS = ("resize", "missing_ok", "iterations")
 _MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}

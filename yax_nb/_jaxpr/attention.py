@@ -103,7 +103,8 @@ def _around(graph: Graph, softmax: Op, axis: int) -> Attention | NoAttention:
 def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
     """The keys' axis, and the way from the product. A bias may come from a product too, but not from a larger one."""
     ways: dict[Value, list[Step]] = {weights: []}
-    pending, products, ends = [(weights, axis)], [], []
+    products: list[tuple[Any, ...]] = []
+    pending, ends = [(weights, axis)], []
     for value, at in pending:
         op = value.maker
         along = op and not op.is_control and axes.carried(op, at)

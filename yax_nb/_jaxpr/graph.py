@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
@@ -100,7 +101,7 @@ class Graph:
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [
-                Value(a, address, None, a.val, not a.aval.shape) if isinstance(a, core.Literal) else env[a]
+                Value(a, address, None, a.val, not np.ndim(a.val)) if isinstance(a, core.Literal) else env[a]
                 for a in atoms
             ]
 

@@ -125,7 +125,7 @@ class Normaliser:
         return self._product(-1, [(term, 1)], dtype)
 
     def _product(self, scale: float, factors: list[tuple[Term, float]], dtype: Any) -> Term:
-        flat = []
+        flat: list[tuple[Term, float]] = []
         for term, power in factors:
             form = self.terms.forms[term]
             if form[0] == "constant" and (form[1] > 0 or power == 1 or (form[1] and power == -1)):

@@ -23,7 +23,7 @@ class Pruner(Walker):
 
     def __init__(self, graph: Graph, shortcuts: Mapping[Op, Shortcut]) -> None:
         def needs(value: Value) -> Iterable[Value]:
-            return shortcuts[value.maker].reads if value.maker in shortcuts else upstream(value)
+            return shortcuts[value.maker].reads if value.maker and value.maker in shortcuts else upstream(value)
 
         def feeds(value: Value) -> Iterable[Value]:
             return (result for op in value.users if op not in shortcuts for result in op.results)

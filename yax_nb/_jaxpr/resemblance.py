@@ -84,8 +84,8 @@ class Resembler:
         elif len(op.operands) == len(ours.operands):
             is_free = op.name in COMMUTATIVE or op.name == "dot_general"
             powers = [0] * len(op.operands) if is_free else range(len(op.operands))
-            pairs = ([*zip(each.operands, powers)] for each in (ours, op))
-            yield from self._in_any_order(*pairs, found._replace(ops=(*found.ops, op)))
+            expected, present = ([*zip(each.operands, powers)] for each in (ours, op))
+            yield from self._in_any_order(expected, present, found._replace(ops=(*found.ops, op)))
 
     def _in_any_order(
         self, wanted: Sequence[Factor], given: Sequence[Factor], found: Resemblance

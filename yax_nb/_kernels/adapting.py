@@ -107,7 +107,7 @@ class Adapting(Recipe):
             self.kind, kernel, Layout.of(kernel, self.rank), name, _below(node, kernel), place, earlier
         )
         draft.note_added(node, path)
-        draft.taken.add((*node._setting.path, name))
+        draft.taken_in(node).add((*node._setting.path, name))
         draft.plan.fresh.append(adapter)
         action.adapters.append(adapter)
         return action
@@ -119,7 +119,7 @@ class Adapting(Recipe):
         rivals = draft.once(Adapting, lambda: self._rivals(draft))[path, instance_of(node)[1]] | {kernel.path}
         own = f"{NAME}_" + re.sub(r"\W", "_", path_text(_below(node, kernel) or kernel.path))
         for name in () if is_adapted else (own,) if len(rivals) > 1 else (NAME, own):
-            if (*path, name) not in draft.taken:
+            if (*path, name) not in draft.taken_in(node):
                 return name
         raise EditError(f"{kernel} has an adapter already. `merge` the first adapter, then add another.")
 

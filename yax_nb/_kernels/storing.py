@@ -135,7 +135,8 @@ def _servers(weight: Weight, kernel: Kernel, node: Mox, label: str, draft: Draft
         if holder := holder_of(reader, weight.symbol, draft):
             around = (outer for outer in holder._ancestry[1:] if isinstance(outer, Mox))
             servers |= dict.fromkeys([holder, *(outer for outer in around if _needs(outer, weight, label, draft))])
-            outside += [reader] if selected.isdisjoint(reader._ancestry) else []
+            computes = reader.tag != "optimization_barrier"
+            outside += [reader] if computes and selected.isdisjoint(reader._ancestry) else []
         elif not draft.is_update(reader):  # an optimiser takes any arrays
             raise _borrowed(kernel, reader, label, node, draft)
     if outside:

@@ -101,7 +101,6 @@ class _Biased(Around, OnKernels):
 def fold_batchnorm() -> Recipe:
     """Folds a BatchNorm that uses its running statistics into the product before it, which gets a bias if it has none.
 
-    >>> import flax.linen as nn
     >>> normed = nn.Sequential([nn.Dense(8, use_bias=False), nn.BatchNorm(use_running_average=True)])
     >>> weights = normed.init(jax.random.key(0), x)
     >>> folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), yax.make_mox(normed.apply)(weights, x))

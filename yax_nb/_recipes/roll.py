@@ -29,7 +29,6 @@ def roll() -> Recipe:
     `migrate` stacks their weights under the first block's name, and `merge` takes them apart again. Values,
     gradients, random numbers and state stay as they were. Blocks that differ are refused, with the difference.
 
-    >>> import flax.linen as nn
     >>> deep = nn.Sequential([nn.Dense(4) for _ in range(3)])
     >>> weights = deep.init(jax.random.key(0), x)
     >>> rolled = yax.sub("//Dense", yax.roll(), yax.make_mox(deep.apply)(weights, x))

@@ -25,7 +25,7 @@ class Survey(NamedTuple):
 
     @classmethod
     def of(cls, draft: Draft) -> "Survey":
-        return draft.once(cls, lambda: cls._make(_survey(draft)))
+        return draft.once(_survey, lambda: cls._make(_survey(draft)))
 
 
 def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:

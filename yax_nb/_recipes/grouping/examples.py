@@ -163,7 +163,9 @@ class Examples(Pattern):
         for var in (var for var in found.extras if values[var] in varying or source(values[var]) in varying):
             reader = max(body.readers[var] - units)
             user = "is returned" if reader == RESULT else f"also goes to a `{_name(body.first(reader))}`"
-            return Miss(3, f"it is there, but the result of its `{_name(source(values[var]).maker.eqn)}` {user}")
+            maker = source(values[var]).maker
+            assert maker is not None
+            return Miss(3, f"it is there, but the result of its `{_name(maker.eqn)}` {user}")
         if not body.is_convex(units):
             return Miss(2, "it is there, but one of its arguments is computed from one of its results")
         if not found.extras and all(body.units[unit].is_own for unit in units):

@@ -217,7 +217,7 @@ class Folder:
         else:
             is_view = tag in variables.VIEWS and len(eqn.outvars) == 1
             if tag == "dynamic_slice" and eqn.invars[0].aval.ndim == 2 and any(context.owner.modules()):
-                # Unless a loop indexes a stack, a module looks a row up in a table, as Equinox's embedding does.
+                # Unless a loop indexes a stack, a module looks a row up in a table, as an embedding does.
                 is_view = context.is_looped
             origin = variables.view_origin(eqn, arguments[0]) if is_view else None
             outputs = [self._new(var.aval, (), origin) for var in eqn.outvars]

@@ -165,7 +165,7 @@ class Regrouper(Walker):
         run.env.update((var, extras[at]) for at, var in enumerate(group.extras))
         for port, result in zip(group.results, results):
             for atom in (atom for atom in port.atoms if isinstance(atom, core.Var)):
-                like = jax.eval_shape(port.outward, atom.aval) if port.outward is not _same else atom.aval
+                like: Any = jax.eval_shape(port.outward, atom.aval) if port.outward is not _same else atom.aval
                 if not is_array(result) or (result.shape, result.dtype) != (like.shape, like.dtype):
                     raise self._misfit(group, group.result.fill(results))
                 if group.body.makers.get(atom) in group.units:

@@ -1,9 +1,8 @@
 """The dataflow of a tree as a Graphviz graph."""
 
-import numbers
 from typing import TYPE_CHECKING, Any
 
-from yax_nb._errors import QueryError, YaxError, warn
+from yax_nb._errors import QueryError, warn
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import Selection, select
 from yax_nb._tree.nodes import Expr, require_node
@@ -31,8 +30,6 @@ def to_graphviz(
     """
     from yax_nb._views.graph.drawing import draw
 
-    if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
-        raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
     top, matches = focus(mox, selection, root)
     return draw(DrawingPlan(top, matches, depth, fold), fit_page=depth is None)
 

@@ -1,5 +1,6 @@
 """What a graph shows: which nodes are opened as clusters, which are boxes, and which are drawn once."""
 
+import numbers
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class DrawingPlan:
     def __init__(
         self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool, only: tuple[Expr, ...] = ()
     ) -> None:
+        if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
+            raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
         self.matches, self.fold, self.only = frozenset(matches), fold, only
         self.above_matches = _ancestors(self.matches)
         modules = [node for node in walk(root) if is_module(node) or is_named_part(node)]

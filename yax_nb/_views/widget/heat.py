@@ -112,6 +112,7 @@ class Heat:
             return None
         part = self._frame.iloc[positions[:limit]]
         labels = [name for name in _LABELS if name in part and part[name].notna().any()]
+        labels = [name for name in labels if (part[name] != node.attrs.get(name)).any()]  # shown already
         others = [name for name in heat_columns(self._frame) if name not in (self.column, *node.attrs)]
         columns = [*labels, self.column, *others]
         cells = [[format_value(value, name) for value in part[name].tolist()] for name in columns]

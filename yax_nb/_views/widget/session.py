@@ -135,7 +135,7 @@ class ViewerSession:
         for entry in opened:
             opened += (child for child in outline.children(entry) if child.key in wanted)
         count = None if scene.found.nodes is None else len(scene.matches)
-        hottest = scene.heat and scene.heat.hottest
+        hottest = scene.heat.hottest if scene.heat else None
         return {
             "view": scene.view,
             "root": self._row(scene, outline.root, None),

@@ -21,7 +21,7 @@ def starter_cell(nodes: Sequence[Expr]) -> dict[str, str]:
         raise YaxError("`%%yax` needs IPython. Here, copy the XPath and pass it to `yax.sub`.")
     rules = "".join(f"{xpath} -> {UNCHANGED}\n" for xpath in _queries(_editable(nodes), mox))
     if shell.find_cell_magic("yax") is None:
-        shell.extension_manager.load_extension("yax_nb")
+        shell.run_line_magic("load_ext", "yax_nb")
     header, note = shell.magics_manager.registry["YaxMagics"].header_for(mox)
     return {"text": f"{header}\n{rules}", "note": note}
 
