@@ -214,7 +214,9 @@ def test_one_call_of_a_function_is_selected():
 def test_quantize_and_lora_on_top_are_saved_replayed_and_merged(tmp_path):
     model, variables, mox = biased()
     small = yax.sub("/*", yax.flash_attention(3), mox)
-    small = yax.sub("//*[@name='value'] | //Embed", yax.quantize(8), small)
+    small = yax.sub("//*[@name='value']", yax.quantize(8), small)
+    with pytest.warns(yax.YaxWarning, match="stays quadratic"):
+        yax.sub("//Embed", yax.quantize(8), small)
     small = yax.sub("//*[@name='value']", yax.lora(2), small)
     adapters = randomised(yax.split("//*[@added]", small, on_host(lambda w: yax.migrate(small, w), variables))[0])
     yax.save(tmp_path / "tuned", small, adapters)

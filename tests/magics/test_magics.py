@@ -66,7 +66,7 @@ def test_an_empty_result_suggests_near_names(book):
     assert book.run("%yax query //dense").empty
     assert "Did you mean `//Dense`?" in book.printed.stderr
     assert book.run("%yax query //Dense[@feature=10]").empty
-    assert "Did you mean `@features`?" in book.printed.stderr
+    assert "Did you mean `//Dense[@features=10]`?" in book.printed.stderr
 
 
 def test_a_semicolon_hides_the_value_but_not_from_an_assignment(book):

@@ -99,6 +99,8 @@ def test_the_advice_for_a_field_gives_its_values(mox, typed):
 def test_a_truth_value_is_still_given_but_with_a_warning(mox):
     with pytest.warns(yax.YaxWarning, match=re.escape("`//Dense | //relu`")):
         assert yax.query("//Dense or //relu", mox) is True
+    with pytest.warns(yax.YaxWarning, match=re.escape("`//Dense[1] | //or`")):
+        assert yax.query("//Dense[1]or//or", mox) is True
     assert yax.query("boolean(//Dense or //relu)", mox) is True
 
 

@@ -14,6 +14,8 @@ from yax_nb._query.completions import completions
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.syntax import AXES, FUNCTIONS
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*only gives True or False:yax_nb.YaxWarning")
+
 TESTS = ["*", "*", "*", "node()", "module_call", "module_call", "add", "dot_general", "mul", "text()", "none"]
 ATTRIBUTES = ["features", "level", "name", "type", "flops", "path", "num_params", "width", "absent"]
 STRINGS = ['"up"', "'Dense'", '""', '"first/up"', '"10"', '" a  b "', '"s"', '"add"']

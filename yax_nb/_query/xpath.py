@@ -79,7 +79,7 @@ def value_hint(xpath: XPath) -> str:
     text = xpath.text.strip()
     match xpath._term:
         case syntax.Chain(("or" | "and", *_), paths) if all(map(_is_path_to_nodes, paths)):
-            joints, new = r"\s+(?:or|and)\s+", " | "
+            joints, new = r"\s*(?<![\w@$/:.-])(?:or|and)(?![\w.-])\s*", " | "
         case syntax.Compare(">", left, right) if _is_path_to_nodes(left) and _is_path_to_nodes(right):
             joints, new = r"\s*>\s*/*", "/"
         case _:
