@@ -19,6 +19,7 @@ EDITS = {
     "a module": ("//LayerNorm", nn.RMSNorm()),
     "cast": ("//Block", yax.cast(jnp.bfloat16)),
     "fake_quantize": ("//Dense", yax.fake_quantize()),
+    "quantize": ("//Dense", yax.quantize()),
     "remat": ("//Block", yax.remat()),
     "freeze": ("//Block", yax.freeze()),
     "skip": ("//LayerNorm", yax.skip()),
@@ -36,6 +37,19 @@ def editing(layers):
     )
     for (name, (query, _)), seconds in zip(EDITS.items(), times):
         report(f"{layers} layers: {name} on every {query[2:]} / make_jaxpr", seconds / plain, 1.5)
+
+
+def stacking():
+    model, variables, x = models.linen(2)
+    mox = yax.make_mox(model.apply)(variables, x)
+
+    def stacked(count):
+        edited = mox
+        for number in range(count):
+            edited = yax.sub(f"(//Dense)[{number % 12 + 1}]", EDITS["wrap"][1], edited)
+
+    few, many = in_turn(lambda: stacked(10), lambda: stacked(100))
+    report("100 stacked edits / 10", many / few, 12)
 
 
 def migrating():
@@ -76,5 +90,6 @@ def training():
 if __name__ == "__main__":
     for layers in LAYERS:
         editing(layers)
+    stacking()
     migrating()
     training()

@@ -73,6 +73,14 @@ def sweep_speed():
     report("24 edits, each compiled / one sweep", separate / swept, at_least=5)
 
 
+def many_stats():
+    model, variables, x = build(24, (2, 16, 32))
+    mox = yax.make_mox(model.apply)(variables, x)
+    plain, _ = seconds(lambda: jax.block_until_ready(jax.jit(model.apply)(variables, x)))
+    ours, _ = seconds(lambda: yax.stats("(//*[@out_shape])[position() <= 1000]", mox)(variables, x))
+    report("stats of 1,000 nodes / jit, both with compilation", ours / plain, detail=f"{ours:.0f} s")
+
+
 def nan_speed():
     """On a 2-layer GPT-2. JAX compiles each eager operation on its first use, so a first run and a second differ."""
     from transformers import FlaxGPT2LMHeadModel, GPT2Config
@@ -157,6 +165,7 @@ def attribution():
 
 def main():
     sweep_speed()
+    many_stats()
     nan_speed()
     attribution()
     sys.stdout.flush()

@@ -27,7 +27,11 @@ QUERIES = (
     '//Dense[consumers()[@primitive="tanh"]]',
     "//add/producers()",
 )
-FIRST_USES = {"first use of all attributes": "//*[@level < 0]", "first use of the dataflow": "/*/consumers()"}
+FIRST_USES = {
+    "first use of one attribute": "//*[@level < 0]",
+    "first use of all attributes": '//*[@level < 0 or @scope = "none"]',
+    "first use of the dataflow": "/*/consumers()",
+}
 NODES_PER_BLOCK = 7
 
 

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from yax_nb._query.texts import text_of, xml_attrs, xml_name
-from yax_nb._tree.attributes import RESERVED
+from yax_nb._tree.attributes import BUILT_IN, RESERVED, UNSHADOWED
 from yax_nb._tree.naming import ALIASES, OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 
@@ -74,6 +74,8 @@ class Document:
         if not self.may_have(item, names):
             return {}
         node = self.nodes[int(item)]
+        if UNSHADOWED.issuperset(names):  # working out the rest would take far longer
+            return {name: text_of(value) for name in names if (value := BUILT_IN[name](node)) is not None}
         attrs = node.attrs if all(name in node.attrs or name in RESERVED for name in names) else xml_attrs(node)
         return {name: text_of(attrs[name]) for name in names if name in attrs}
 

@@ -30,6 +30,7 @@ class Formula:
         self._numbers: dict[str, float] = {}
         self._sets: list[frozenset[str]] = []
         self._element = etree.Element("node")
+        self._known: dict[Any, Any] = {}  # a big tree has few distinct values
         text, sets = self._render(term), self._sets
         extensions = {**_EXTENSIONS, (None, "one-of"): lambda _, text, index: text in sets[int(index)]}
         used = {key: function for key, function in extensions.items() if f"{key[1]}(" in text}
@@ -39,6 +40,13 @@ class Formula:
             raise _too_much(error) from None
 
     def __call__(self, attributes: dict[str, str], fillings: Sequence[Any]) -> Any:
+        if fillings:
+            return self._evaluate(attributes, fillings)
+        if (key := tuple(attributes.items())) not in self._known:
+            self._known[key] = self._evaluate(attributes, ())
+        return self._known[key]
+
+    def _evaluate(self, attributes: dict[str, str], fillings: Sequence[Any]) -> Any:
         holes = {f"h{index}": value for index, value in enumerate(fillings)}
         self._element.clear()
         for name, text in attributes.items():

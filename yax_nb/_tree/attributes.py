@@ -6,7 +6,7 @@ import re
 import reprlib
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,37 @@ from yax_nb._tree.definitions import lambda_text
 from yax_nb._tree.node import Node
 from yax_nb._tree.symbols import Symbol, describe, dtype_of, origin_of, path_text, shape_of
 
-RESERVED = frozenset(
-    {"primitive", "type", "name", "entrypoint", "ephemeral", "path", "helper", "added", "xpath"}
-    | {"in_shape", "in_dtype", "out_shape", "out_dtype", "num_params", "param_bytes", "flops"}
-    | {"level", "repeat", "transforms", "source", "phase", "branch", "edited_in", "scope"}
-    | {"flops_at_least", "uncounted"}
-)
+# In the order of tables and exports. A node lacks those that give None.
+BUILT_IN: dict[str, Callable[[Node], Any]] = {
+    "primitive": lambda node: node.tag,
+    "type": lambda node: None if node._module_ty is None else node._module_ty.__name__,
+    "name": lambda node: node.name,
+    "entrypoint": lambda node: node._entrypoint if node.tag == "module_call" else None,
+    "ephemeral": lambda node: node._module_ty is None if node.tag == "module_call" else None,
+    "path": lambda node: path_text(node._setting.path),
+    "in_shape": lambda node: _of_first(shape_of, data_arguments(node)),
+    "in_dtype": lambda node: _of_first(dtype_of, data_arguments(node)),
+    "out_shape": lambda node: _of_first(shape_of, node.outputs),
+    "out_dtype": lambda node: _of_first(dtype_of, node.outputs),
+    "num_params": lambda node: node._costs.num_params,
+    "param_bytes": lambda node: node._costs.param_bytes,
+    "level": lambda node: len(node._ancestry),
+    "phase": lambda node: node._setting.phase,
+    "flops": lambda node: node._costs.flops,
+    "flops_at_least": lambda node: node._costs.work.counted if node._costs.work.uncounted else None,
+    "uncounted": lambda node: " ".join(sorted(node._costs.work.uncounted)) or None,
+    "repeat": lambda node: node._setting.repeat,
+    "transforms": lambda node: " ".join(node._setting.transforms) or None,
+    "branch": lambda node: node._setting.branch,
+    "source": lambda node: node._location and f"{node._location[0]}:{node._location[1]}",
+    "helper": lambda node: node._helper or None,
+    "added": lambda node: node._setting.added or None,
+    "edited_in": lambda node: node._setting.edited_in,
+    "scope": lambda node: "/".join(node._setting.scope) or None,
+}
+# A field of such a name is `field_<name>`. One named `scope` keeps its name, as released queries expect.
+RESERVED = frozenset({*BUILT_IN, "xpath"})
+UNSHADOWED = BUILT_IN.keys() - {"scope"}
 MAX_REPR = 200  # characters of a field that is shown by its repr
 MAX_PARTS = 200  # items of a config
 
@@ -29,43 +54,14 @@ _REPR.maxother = sys.maxsize
 
 
 def collect(node: Node) -> dict[str, Any]:
-    setting, totals = node._setting, node._costs
-    attrs: dict[str, Any] = {"primitive": node.tag}
-    module_ty = node._module_ty
-    if module_ty is not None:
-        attrs["type"] = module_ty.__name__
-    if node.name is not None:
-        attrs["name"] = node.name
-    if node.tag == "module_call":
-        attrs["entrypoint"] = node._entrypoint
-        attrs["ephemeral"] = module_ty is None
-    attrs["path"] = path_text(setting.path)
-    for side, symbols in (("in", data_arguments(node)), ("out", node.outputs)):
-        if symbols:
-            attrs[f"{side}_shape"] = shape_of(symbols[0].value)
-            attrs[f"{side}_dtype"] = dtype_of(symbols[0].value)
-    location = node._location
-    attrs["num_params"] = totals.num_params
-    attrs["param_bytes"] = totals.param_bytes
-    attrs["level"] = len(node._ancestry)
-    attrs["phase"] = setting.phase
-    optional = {
-        "flops": totals.flops,
-        "flops_at_least": totals.work.counted if totals.work.uncounted else None,
-        "uncounted": " ".join(sorted(totals.work.uncounted)) or None,
-        "repeat": setting.repeat,
-        "transforms": " ".join(setting.transforms) or None,
-        "branch": setting.branch,
-        "source": location and f"{location[0]}:{location[1]}",
-        "helper": node._helper or None,
-        "added": setting.added or None,
-        "edited_in": setting.edited_in,
-        "scope": "/".join(setting.scope) or None,
-    }
-    attrs.update((name, value) for name, value in optional.items() if value is not None)
+    attrs = {name: value for name, read in BUILT_IN.items() if (value := read(node)) is not None}
     for name, value in node._params.items():
         attrs[f"field_{name}" if name in RESERVED and name != "scope" else name] = plain(value)
     return attrs
+
+
+def _of_first(read: Callable[[Any], Any], symbols: tuple[Symbol, ...]) -> Any:
+    return read(symbols[0].value) if symbols else None
 
 
 def data_arguments(node: Node) -> tuple[Symbol, ...]:
