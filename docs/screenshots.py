@@ -1,4 +1,4 @@
-"""Makes the viewer's screenshots in docs/images: `python docs/screenshots.py`. Downloads distilgpt2."""
+"""Makes the screenshots in docs/images: `python docs/screenshots.py`. Downloads distilgpt2."""
 
 import io
 import sys
@@ -34,6 +34,15 @@ HERO = """\
 %load_ext yax_nb
 %yax trace distilgpt2(model.params, ids);
 %yax tree //FlaxConv1D[@features > 768]"""
+
+REPORT = """\
+%%yax -o tuned
+//FlaxConv1D -> quantize(8)
+//FlaxGPT2Attention/FlaxConv1D -> lora(rank=4)"""
+SWEEP = """\
+heads = yax.group("attention", mox)
+city = tokenizer.encode(" Paris")[0]
+yax.sweep("//attention", yax.patch(0), heads, lambda logits: logits[0, -1, city], over=2)(model.params, ids)"""
 
 
 def save(notebook, name, locator=None):
@@ -78,6 +87,12 @@ def take(notebook):
     viewer.button("Graph").click()
     expect(viewer.part("sheet")).to_contain_text("softmax")
     save(notebook, "viewer-graph", viewer.root)
+
+    notebook.run(REPORT)
+    save(notebook, "report", notebook.page.locator(".jp-Cell").first)
+
+    notebook.run(SWEEP)
+    save(notebook, "sweep-heads", notebook.page.locator(".jp-OutputArea-output").last.locator("table"))
 
     notebook.set_theme("Dark")
     notebook.run('yax.show(yax.sub(\'//*[@name="query" or @name="value"]\', yax.lora(8), decoder))')

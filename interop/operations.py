@@ -210,7 +210,7 @@ def remat(s):
 @operation
 def capture(s):
     blocks, expected = yax.query(s.blocks, s.mox), oracles.intermediates(s.model, s.params)
-    if s.decodes:  # `capture` does not reach into the loop
+    if s.decodes:  # the oracle does not reach into the loop
         blocks = [node for node in blocks if "encoder" in node.attrs["path"]]
         expected = {path: value for path, value in expected.items() if "encoder" in path}
     result, captured = jax.jit(yax.capture(blocks, s.mox))(s.params, s.inputs)
