@@ -69,3 +69,15 @@ def test_the_heat_adds_up_over_a_subtree(column, whole, last):
     page = viewer._opening["page"]
     heat = {row["name"]: row["heat"] and row["heat"][0] for rows in page["lists"].values() for row in rows}
     assert (page["root"]["heat"][0], heat["layers_2"]) == (whole, last)
+
+
+def test_what_flash_attention_keeps_is_not_put_down_to_a_dropout_in_its_blocks():
+    class Attention(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            q = nn.Dense(4)(x)
+            return nn.Dropout(0.0, deterministic=True)(jax.nn.softmax(q @ q.T)) @ q
+
+    mox = yax.make_mox(nn.Sequential([Attention()]))(jnp.ones((8, 4)))
+    saved = yax.memory(yax.sub("/*", yax.flash_attention(4), mox)).groupby("type").saved_bytes.sum()
+    assert saved["Dropout"] == 0 and saved["Attention"] >= 8 * 4 * 4

@@ -156,14 +156,17 @@ def _frame(eqn: Any, frames: Mapping[str, Frame]) -> Frame | None:
 def _reader(eqn: Any, operand: int, frames: Mapping[str, Frame]) -> Frame | None:
     """The innermost frame in which the equation uses that operand."""
     for body, given in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
-        if compat.tag_of(eqn) == "remat":
-            # What it keeps is for computing all of it again, and not for whichever step comes first.
-            lineages = [list(frame.lineage()) for each in body.jaxpr.eqns if (frame := _frame(each, frames))]
-            common = [frame for frame in lineages[0] if all(frame in each for each in lineages)] if lineages else []
-            return next(iter(common), _frame(eqn, frames))
-        if given is not None and operand in given:
-            var = body.jaxpr.invars[given.index(operand)]
-            uses = ((each, at) for each in reversed(body.jaxpr.eqns) for at, x in enumerate(each.invars) if x is var)
-            if (use := next(uses, None)) and (frame := _reader(*use, frames)):
-                return frame
+        if given is None or operand not in given:
+            continue
+        var = body.jaxpr.invars[given.index(operand)]
+        uses = [(each, at) for each in reversed(body.jaxpr.eqns) for at, x in enumerate(each.invars) if x is var]
+        if not (frame := _reader(*uses[0], frames) if uses else None):
+            continue
+        if compat.tag_of(eqn) != "remat":
+            return frame
+        # What it keeps is for computing all of it again, and not for whichever step comes first.
+        lineages = [set(inner.lineage()) for each in body.jaxpr.eqns if (inner := _frame(each, frames))]
+        return next(
+            (outer for outer in frame.lineage() if all(outer in each for each in lineages)), _frame(eqn, frames)
+        )
     return _frame(eqn, frames)
