@@ -1,5 +1,6 @@
 """What an edit comes to for one function: a `Plan` of actions, which a trace runs, with its effect on the weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.folding.places import anchors_of, hits_at, place_of
-from yax_nb._trace.frames import Action, Anchor, Name, Plan
+from yax_nb._trace.frames import Action, Anchor, Calls, Name, Plan
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath, starts_with
@@ -117,12 +118,22 @@ class Substitution(Plan):
                 f"{name} goes by scan iteration, and in this call the scan has another length. "
                 "Trace this call with `make_mox`, and edit that Mox."
             )
+        calls = self._calls(base), self._calls(other)
+        for action in list(calls[1]):
+            action.review(*calls)
         known = self._unedited(base)
         if more := [node for anchor, node in self._unedited(other).items() if anchor not in known]:
             warn(
                 f"{name} stays with the nodes that it first matched. In this call the query matches "
                 f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
             )
+
+    def _calls(self, root: Mox) -> Calls:
+        calls: dict[Action, list[Expr]] = defaultdict(list)
+        for node in (node for node in walk(root) if node._setting.phase == "forward"):
+            for hit in (hit for hit in hits_at(node) if hit.plan is self):
+                calls[hit.action.ungated].append(node)
+        return calls
 
     def _has_edited(self, node: Expr) -> bool:
         return any(hit.plan is self for hit in hits_at(node))

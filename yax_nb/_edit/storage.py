@@ -1,6 +1,7 @@
 """Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit.draft import Draft
@@ -11,8 +12,8 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._trace.folding.places import holdings_of, module_frame
 from yax_nb._trace.folding.variables import VIEWS, Carried, View
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import KeyPath, Weight, origin_of, shape_of, starts_with
+from yax_nb._tree.nodes import Expr, Mox, kept_on_node, walk
+from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, shape_of, starts_with
 
 
 def root_of(weight: Weight, prefix: KeyPath) -> KeyPath | None:
@@ -190,3 +191,26 @@ def stored_operands(node: Expr) -> list[Any]:
     if not node._is_primitive or is_view(node):
         return []
     return [origin.stored for origin in map(origin_of, node.arguments) if origin]
+
+
+@kept_on_node
+def readers_in(root: Expr) -> Mapping[Symbol, list[Expr]]:
+    """For each stored array, the primitives of the forward pass that compute with it."""
+    found = defaultdict(list)
+    for node in (node for node in walk(root) if node._setting.phase == "forward"):
+        for symbol in stored_operands(node):
+            found[symbol].append(node)
+    return found
+
+
+def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:
+    """The weights of the calls `other` that are read outside them, as those of `base` are not: each with a reader."""
+
+    def outside(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
+        inside = set(calls)
+        held = {weight.symbol: weight.path for call in calls for weight in call._held() if weight.collection != "rngs"}
+        readers = ((path, node) for symbol, path in held.items() for node in readers_in(calls[0]._root)[symbol])
+        return {path: node for path, node in readers if inside.isdisjoint(node._ancestry)}
+
+    known = outside(base)
+    return {path: node for path, node in outside(other).items() if path not in known}

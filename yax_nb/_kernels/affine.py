@@ -1,7 +1,7 @@
 """Reads the equations from a product to the end of a norm as `gain * y + shift`, with one of each for a channel."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from yax_nb._kernels.uses import PRODUCTS, axes_after
 from yax_nb._trace.folding.variables import VIEWS
 from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import consumers, dependents
-from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
 
 _MOVES = (VIEWS | {"broadcast_in_dim"}) - {"dynamic_slice", "rev", "stop_gradient"}
@@ -26,6 +26,40 @@ class Step(NamedTuple):
     @property
     def coefficient(self) -> Symbol | None:
         return self.node.arguments[1 - self.side] if self.node.tag in _ARITHMETIC else None
+
+
+def route(layer: Expr, norms: Sequence[Expr]) -> Hashable:
+    """What a layer computes, and what takes its result, but for changes of shape and dtype."""
+    returned = _returned(layer._root, {symbol for norm in norms for symbol in norm.outputs})
+    ends, seen, pending = set[Hashable](), {layer}, [layer]
+    while pending:
+        node = pending.pop()
+        ends.update(("caller", at) for at, symbol in enumerate(node.outputs) if symbol in returned)
+        for user in (user for user in consumers(node) if user._setting.phase == "forward" and user not in seen):
+            seen.add(user)
+            if user in norms:
+                ends.add(("norm", user._setting.path))
+            elif any(user in norm._ancestry or norm in user._ancestry for norm in norms):
+                continue
+            elif not _computes(user):
+                pending.append(user)
+            elif user._is_primitive:
+                ends.add((user.tag, user._setting.path))
+    return _computes(layer), frozenset(ends)
+
+
+def _computes(node: Expr) -> frozenset[str]:
+    return frozenset(each.tag for each in walk(node) if each._is_primitive) - _MOVES
+
+
+def _returned(root: Expr, stops: Collection[Symbol]) -> set[Symbol]:
+    """The values that the caller gets, by all their names."""
+    pending, returned = list(root.outputs), set[Symbol]()
+    while pending:
+        if isinstance(symbol := pending.pop(), Var) and symbol not in returned and symbol not in stops:
+            returned.add(symbol)
+            pending += symbol._sources
+    return returned
 
 
 class Affine:
@@ -83,11 +117,7 @@ class Affine:
         return any(weight.symbol is symbol for weight in self.norm._root.weights)
 
     def _require_unbranched(self) -> None:
-        pending, returned = list(self.norm._root.outputs), set()
-        while pending:
-            if isinstance(symbol := pending.pop(), Var) and symbol not in returned:
-                returned.add(symbol)
-                pending += symbol._sources
+        returned = _returned(self.norm._root, ())
         nodes = [self.product, *(step.node for step in self.steps)]
         for node, following in itertools.pairwise(nodes):
             users = [each for each in consumers(node) if each._is_primitive and each._setting.phase == "forward"]

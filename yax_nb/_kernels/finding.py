@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import Roles, is_adapter, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Mergeable
-from yax_nb._edit.storage import Storage, stack_around, stack_of, stored_operands, views_of
+from yax_nb._edit.storage import Storage, new_readers, readers_in, stack_around, stack_of, views_of
 from yax_nb._errors import warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework, Host
@@ -22,7 +22,7 @@ from yax_nb._kernels.matrices import Matrices
 from yax_nb._kernels.uses import Use, Uses, uses_in
 from yax_nb._trace.folding.places import hits_at, holdings_of, module_frame
 from yax_nb._trace.folding.variables import View
-from yax_nb._trace.frames import Action, Frame
+from yax_nb._trace.frames import Action, Calls, Frame
 from yax_nb._trace.running.regions import Region
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with
@@ -77,6 +77,15 @@ class OnKernels(Mergeable):
     kernels: Sequence[Kernel]
     is_by_call = False  # it leaves what is stored alone, so other calls see the kernel as it was
 
+    def review(self, base: Calls, other: Calls) -> None:
+        readers = new_readers(base[self], other[self]) if self.is_by_call else {}
+        for kernel in self.kernels if readers else ():
+            if reader := next((node for path, node in readers.items() if starts_with(path, kernel.path)), None):
+                warn(
+                    f"In this call {kernel} is also used at {reader.xpath}, without `{self.label}`. The weights from "
+                    "`merge` would change that use too, so keep running the edited Mox, or trace this call and edit that."
+                )
+
     def require_mergeable(self, kernel: Kernel) -> None:
         """Refuses a kernel in which `merged` cannot have the action's effect."""
 
@@ -104,16 +113,7 @@ def uses_of(node: Expr, draft: Draft) -> Uses:
 
 
 def readers_of(draft: Draft) -> Mapping[Symbol, list[Expr]]:
-    """For each stored array, the primitives that compute with it."""
-
-    def readers() -> Mapping[Symbol, list[Expr]]:
-        found = defaultdict(list)
-        for node in draft.nodes:
-            for symbol in stored_operands(node):
-                found[symbol].append(node)
-        return found
-
-    return draft.once(readers_of, readers)
+    return readers_in(draft.recording.mox)
 
 
 def view_in(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:

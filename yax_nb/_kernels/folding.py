@@ -153,7 +153,10 @@ def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:
     use = by_node.get(affine.product)
     is_plain = use and use.track.is_plain and use.contraction and len(use.contraction.roles.free) == 1
     if not (use and is_plain and (layer := holder_of(use.node, use.track.stored, draft))):
-        raise affine.refusal("the product before it has no plain kernel of its own. Fold before other edits of that.")
+        raise affine.refusal(
+            "the product before it has no plain kernel of its own with one axis of outputs. Leave it out of the "
+            "selection, or, if that layer has edits, fold before them."
+        )
     return use, layer
 
 

@@ -1,18 +1,20 @@
 """`fold_batchnorm`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.modules import MODE_KEYWORDS
 from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.storage import new_readers
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._kernels.affine import route
 from yax_nb._kernels.finding import OnKernels, applied, with_initialising
 from yax_nb._kernels.folding import Fold
 from yax_nb._trace.folding.places import module_frame
-from yax_nb._trace.frames import Action
+from yax_nb._trace.frames import Action, Calls
 from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -36,10 +38,8 @@ def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
     fold = Fold(norms or [norm], draft)
     draft.plan.converted.append(fold)
     draft.plan.dropped += [fold.places[symbol] for symbol in fold.gone]
-    return {
-        **dict.fromkeys(norms, _Folded(fold, norms[0])),
-        **dict.fromkeys(() if fold.old_bias else fold.layers, _Biased()),
-    }
+    folded = _Folded(fold, norms[0])
+    return {**dict.fromkeys(norms, folded), **dict.fromkeys(fold.layers, folded.layer)}
 
 
 def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
@@ -53,6 +53,21 @@ class _Folded(Instead, OnKernels):
     def __init__(self, fold: Fold, norm: Mox) -> None:
         self.fold, self.kernels, self.dtype = fold, [fold.kernel], norm.outputs[0].value.dtype
         self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
+        self.layer = _Scaled(self)
+
+    def review(self, base: Calls, other: Calls) -> None:
+        """The layer's result is normalised already, so it must go to the norm alone, and nothing else may."""
+        (layers, norms), (now, norms_now) = ([_run(calls[x]) for x in (self.layer, self)] for calls in (base, other))
+        if (
+            len(now) - len(norms_now) != len(layers) - len(norms)
+            or not {route(layer, norms_now) for layer in now} <= {route(layer, norms) for layer in layers}
+            or new_readers(layers, now)
+        ):
+            raise EditError(
+                f"A norm was folded into {self.fold.kernel}. In this call that layer's result does not go straight to "
+                "the norm alone, or its weights are used elsewhere. Leave that norm out of the selection: edit a trace "
+                "of this call to see why."
+            )
 
     def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
         return self.fold.undone(read)
@@ -78,10 +93,22 @@ class _Folded(Instead, OnKernels):
         return (x, *states) if states else x
 
 
-class _Biased(Around, OnKernels):
-    """Adds the new bias. The layer itself does not see it, or some would add it too."""
+def _run(calls: Sequence[Expr]) -> list[Expr]:
+    computing = (call for call in calls if call.arguments and call.outputs and not call._helper)
+    return [call for call in computing if not module_frame(call).top.initializes]
+
+
+class _Scaled(Around, OnKernels):
+    """At the layer. Adds the bias if that is new; the layer itself does not see it, or some would add it too."""
 
     label, kernels = _LABEL, ()
+
+    def __init__(self, norm: _Folded) -> None:
+        self.norm = norm
+
+    def review(self, base: Calls, other: Calls) -> None:
+        if not other[self.norm]:
+            self.norm.review(base, other)
 
     def concerns(self, below: KeyPath) -> bool:
         return False
@@ -90,7 +117,7 @@ class _Biased(Around, OnKernels):
         return {}
 
     def run(self, visit: Visit) -> Any:
-        if visit.host.is_initializing():
+        if self.norm.fold.old_bias or visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
         if (bias := paths.contents(visit.host.read(("bias",)))) is None:
             raise EditError(f"These weights have no folded bias at {visit.where}. Pass `migrate(edited, weights)`.")

@@ -9,11 +9,11 @@ from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import stored_operands
+from yax_nb._edit.storage import new_readers, stored_operands
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._trace.folding.places import hits_around, place_of
-from yax_nb._trace.frames import MADE, Action
+from yax_nb._trace.frames import MADE, Action, Calls
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, has_backward_pass
@@ -60,6 +60,10 @@ class _Freezing(Around):
             out, changed = store.hold(out, changed, lambda held: held.collection not in self.made and is_held(held))
             store.commit(changed)
         return out
+
+    def review(self, base: Calls, other: Calls) -> None:
+        if new_readers(base[self], other[self]):
+            self.confirm(other[self])
 
     def confirm(self, nodes: Sequence[Expr]) -> None:
         params = {symbol: weight for node in nodes for symbol, weight in params_of(node).items()}

@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage, stored_operands, views_of
+from yax_nb._edit.storage import Storage, readers_in, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
@@ -62,10 +62,6 @@ class _Runs:
         self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)
         for module in draft.modules:
             self._instances[module_frame(module).names[0].general].add(instance_of(module))
-        self._users: dict[Any, list[Expr]] = defaultdict(list)
-        for node in draft.nodes:
-            for symbol in stored_operands(node):
-                self._users[symbol].append(node)
 
     def add(self, node: Mox) -> None:
         holder = _holder(node)
@@ -164,7 +160,7 @@ class _Runs:
         """Only the call that holds the blocks sees their weights apart."""
         general = module_frame(holder).names[0].general
         for weight in node._held() if not module_frame(node).top.initializes else ():
-            for user in self._users[weight.symbol] if weight.collection != "rngs" else ():
+            for user in readers_in(node._root)[weight.symbol] if weight.collection != "rngs" else ():
                 context = place_of(user).context
                 modules = [frame for frame in context.frames if frame.kind == "module"]
                 is_update = self.draft.is_differentiated and not modules and "jvp" not in context.between

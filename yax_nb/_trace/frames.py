@@ -78,6 +78,12 @@ class Action:
     def confirm(self, nodes: Sequence[Expr]) -> None:
         """Sees the calls that it has edited, in the tree that `sub` returns."""
 
+    def review(self, base: "Calls", other: "Calls") -> None:
+        """Raises or warns if what `sub` has checked does not hold in the trace of another call."""
+
+
+Calls = Mapping[Action, Sequence[Expr]]  # where each action of one plan has run, in the forward pass of one trace
+
 
 @dataclass(eq=False)
 class Plan:
