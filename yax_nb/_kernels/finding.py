@@ -83,7 +83,7 @@ class OnKernels(Mergeable):
             if reader := next((node for path, node in readers.items() if starts_with(path, kernel.path)), None):
                 warn(
                     f"In this call {kernel} is also used at {reader.xpath}, without `{self.label}`. The weights from "
-                    "`merge` would change that use too, so keep running the edited Mox, or trace this call and edit that."
+                    "`merge` would change that use too: keep running the edited Mox, or edit a trace of this call."
                 )
 
     def require_mergeable(self, kernel: Kernel) -> None:

@@ -154,8 +154,8 @@ def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:
     is_plain = use and use.track.is_plain and use.contraction and len(use.contraction.roles.free) == 1
     if not (use and is_plain and (layer := holder_of(use.node, use.track.stored, draft))):
         raise affine.refusal(
-            "the product before it has no plain kernel of its own with one axis of outputs. Leave it out of the "
-            "selection, or, if that layer has edits, fold before them."
+            "the product before it has no plain kernel of its own with one axis of outputs. Fold before other edits "
+            "of that layer, or leave this norm out of the selection."
         )
     return use, layer
 

@@ -1,6 +1,6 @@
 """`fold_batchnorm`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit.draft import Draft, instance_of
@@ -13,8 +13,8 @@ from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._kernels.affine import route
 from yax_nb._kernels.finding import OnKernels, applied, with_initialising
 from yax_nb._kernels.folding import Fold
-from yax_nb._trace.folding.places import module_frame
-from yax_nb._trace.frames import Action, Calls
+from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.frames import Action, Calls, ModuleFrame
 from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -95,7 +95,11 @@ class _Folded(Instead, OnKernels):
 
 def _run(calls: Sequence[Expr]) -> list[Expr]:
     computing = (call for call in calls if call.arguments and call.outputs and not call._helper)
-    return [call for call in computing if not module_frame(call).top.initializes]
+    return [call for call in computing if not any(frame.top.initializes for frame in _modules_around(call))]
+
+
+def _modules_around(node: Expr) -> Iterator[ModuleFrame]:
+    return (frame for frame in place_of(node).context.frames if isinstance(frame, ModuleFrame))
 
 
 class _Scaled(Around, OnKernels):
