@@ -46,6 +46,7 @@ def run_page(page):
         config = Config(HistoryManager={"enabled": False})
         shell = Shell.instance(config=config, ipython_dir=folder, colors="nocolor")
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="ipywidgets")  # as in pyproject.toml
         for line, code in blocks:
             if not shell.run_cell(code, store_history=True).success or shell.showed_traceback:
                 sys.exit(f"{page.name}:{line}: this block failed:\n{code}")

@@ -257,8 +257,9 @@ def test_themes(lab):
 
 
 def test_a_narrow_output_scrolls_and_cuts_no_shape(lab):
-    lab.run("w = yax.show(models.decoder(3, (128, 32768), width=16384, heads=128)); w.layout.width = '380px'; w")
+    lab.run("w = yax.show(models.decoder(3, (128, 32768), width=16384, heads=128)); w")
     viewer = Viewer(lab)
+    viewer.root.evaluate("root => root.parentElement.style.width = '380px'")
     expect(viewer.row("softmax")).to_contain_text("f32[128,128,32768,32768]")
     viewer.expect_whole_shapes()
     flops = viewer.row("softmax").locator(".yax-flops")

@@ -263,12 +263,12 @@ def test_profile_leads_to_the_hot_node(book, shown):
 
 
 def test_reload_and_unload(book):
-    matchers = len(book.shell.Completer.custom_matchers)
     assert book.run("%reload_ext yax_nb", "%yax query count(//Dense)") == 2
-    assert len(book.shell.Completer.custom_matchers) == matchers
+    assert book.complete("%yax query //Dens") == ["%yax query //Dense"]
     book.run("%unload_ext yax_nb")
     assert "not found" in book.refusal("%yax")
-    assert len(book.shell.Completer.custom_matchers) == matchers - 1
+    assert "%yax query //Dense" not in book.complete("%yax query //Dens")
+    assert "%yax query" not in book.complete("%yax quer")
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,7 @@ def test_an_error_in_a_rule_keeps_its_traceback(book, python):
     error = book.execute(f"%%yax\n//Dense -> freeze()\n//relu -> {python}").error_in_exec
     assert type(error) is KeyError
     assert f"----> 3 {python}" in book.printed.stdout
-    assert "line 3 of the %%yax cell" in book.printed.stdout
+    assert "line 3 of the %%yax cell" in error.__notes__[-1]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's compiler may refuse it otherwise")

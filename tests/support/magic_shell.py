@@ -38,6 +38,7 @@ class Notebook:
     def session(self):
         """Loads the extension, and afterwards forgets all that was done with it. A new shell is slow."""
         names = dict(self.names)
+        self.names["x"] = names["x"].copy()  # a test may write to it
         self.shell.run_line_magic("load_ext", "yax_nb")
         try:
             yield self

@@ -62,8 +62,8 @@ class YaxMagics(Magics):
         except Exception as error:
             error.__traceback__ = _from_users_code(error.__traceback__)
             raise
-        # Past IPython's `run_line_magic`. As in Python, `;` hides a value but does not undo an assignment.
-        return None if parsed.is_quiet and not _is_assigning(sys._getframe(2)) else result
+        # As in Python, `;` hides a value but does not undo an assignment.
+        return None if parsed.is_quiet and not _is_assigning(sys._getframe(1)) else result
 
     yax.__doc__ = f"Trace, query, see and rewrite a JAX model.\n\n{help_text()}"
 
@@ -79,7 +79,9 @@ def _with_magic_options(message: str) -> str:
 
 
 def _is_assigning(frame: FrameType) -> bool:
-    """Whether the caller's next instruction stores our result."""
+    """Whether the next instruction of the code that called the magic stores our result."""
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("IPython.", "decorator")):
+        frame = frame.f_back
     following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
     return next(following).opname not in ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1", "RETURN_VALUE")
 

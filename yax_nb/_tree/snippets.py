@@ -68,7 +68,9 @@ def place(file: str, line: int, *, is_short: bool = False) -> str:
     name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # not in IPython 7
     if cell := name_of and name_of(file):
         return f"{' '.join(cell)}, line {line}"
-    if re.search(r"<ipython-input-|ipykernel_\d+[/\\]\d+\.py$", file):
+    if number := re.match(r"<ipython-input-(\d+)-", file):
+        return f"Cell In[{number[1]}], line {line}"
+    if re.search(r"ipykernel_\d+[/\\]\d+\.py$", file):
         return f"a cell, line {line}"
     return f"{os.path.basename(file) if is_short else file}:{line}"
 
