@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
+import os
 from types import CodeType
 from typing import Any
 
@@ -137,8 +138,9 @@ def _of_class(cls: type) -> Source:
         files = [inspect.getfile(cls)]
     except (OSError, TypeError):
         files = []
-    if cls.__module__ == "__main__":  # cells are in the line cache with no time of change, oldest first
-        files += [file for file, entry in reversed(linecache.cache.items()) if entry[1:2] == (None,)]
+    if cls.__module__ == "__main__":  # cells are in the line cache, oldest first, and have no time of change or no file
+        cached = reversed(list(linecache.cache.items()))
+        files += [file for file, entry in cached if entry[1:2] == (None,) or not os.path.exists(file)]
     for file in files:
         if f"class {cls.__name__}" in "".join(linecache.getlines(file)):
             text, tree = _parsed(file, None, cls.__name__)
