@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +47,7 @@ def address(tmp_path):
             server.kill()
 
 
+@pytest.mark.skipif(version("ipywidgets").startswith("7."), reason="marimo needs the comms of ipywidgets 8.")
 def test_the_widget_searches_and_selects_in_marimo_which_imports_nnx(browser, address):
     with browser.new_context() as context:
         page = context.new_page()
