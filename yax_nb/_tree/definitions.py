@@ -141,7 +141,7 @@ def _of_class(cls: type) -> Source:
     if cls.__module__ == "__main__":  # cells are in the line cache, oldest first. Only IPython 7 gives them times
         times = {file: entry[1] for file, entry in linecache.cache.items() if len(entry) > 1}
         cells = [file for file, time in times.items() if time is None or not os.path.exists(file)]
-        files += reversed(sorted(cells, key=lambda file: times[file] or 0))
+        files += sorted(cells, key=lambda file: times[file] or 0)[::-1]
     for file in files:
         if f"class {cls.__name__}" in "".join(linecache.getlines(file)):
             text, tree = _parsed(file, None, cls.__name__)
