@@ -110,9 +110,11 @@ def check_adapters(s, kernels, recipe=yax.lora, base=None, by_hand=None):
     edited = yax.sub(kernels.query, recipe(rank=2, alpha=3), edited)
     adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, s.params, jax.random.key(0)))
     adapters, rng = flat(adapters), np.random.default_rng(1)
+    # With larger ones, one ulp in the weights of the pruned `gemma4` moves its own gradient by 1e-3.
+    size = 0.1 if recipe is yax.dora else 0.3
     for path in sorted(path for path in adapters if path.endswith("/b")):
         assert not adapters[path].any()
-        adapters[path] = rng.normal(0, 0.3, adapters[path].shape).astype(np.float32)
+        adapters[path] = rng.normal(0, size, adapters[path].shape).astype(np.float32)
     adapters = nested(adapters)
     merged, pull = jax.vjp(jax.jit(oracles.Adapters(kernels, params, adapters, scale=3 / 2).merged), adapters)
     result, of_merged = s.reference(merged, s.inputs)

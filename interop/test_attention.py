@@ -33,7 +33,7 @@ class Case:
     blocks: str
     values: str  # the path of the kernels that make the values, if they make nothing else
     attentions: int = LAYERS
-    whole: str = "/*/*[@ephemeral='false'][self::module_call]"
+    whole: str = "//module_call[@ephemeral='false'][not(ancestor::module_call[@ephemeral='false'])]"
 
     def run(self, params, inputs):
         return self.call(params, inputs).logits
