@@ -1,5 +1,6 @@
 """`cast` on the modules and caches that people have."""
 
+import gc
 from functools import partial
 from typing import Any
 
@@ -128,3 +129,33 @@ def test_without_casting_back_an_inner_cast_protects_a_sum():
     assert np.isnan(half(variables, x)).all()
     assert_close(yax.sub("//Dense | //Norm", yax.cast(jnp.float32, back=False), half)(variables, x), mox(variables, x))
     assert yax.sub("//Around", yax.cast(LOW, back=False), mox)(variables, x).dtype == LOW
+
+
+def test_a_submodule_that_is_handed_out_keeps_its_shared_layer_after_a_collection():
+    class User(nn.Module):
+        dense: nn.Module
+        dtype: object
+
+        def __call__(self, x):
+            return self.dense(x)
+
+    class Owner(nn.Module):
+        dtype: object = jnp.float32
+
+        def setup(self):
+            self.shared = nn.Dense(4, dtype=self.dtype)
+            self.user = User(self.shared, self.dtype)
+
+        def part(self):
+            return self.user
+
+    def run(owner, x):
+        user = owner.part()
+        gc.collect()
+        return user(x)
+
+    x = jnp.ones((2, 4))
+    variables = Owner().init(jax.random.key(0), x, method=run)
+    mox = yax.make_mox(lambda variables, x: Owner().apply(variables, x, method=run))(variables, x)
+    edited = yax.sub("//Owner | //User", yax.cast(jnp.bfloat16), mox)
+    assert (edited(variables, x) == Owner(jnp.bfloat16).apply(variables, x, method=run)).all()

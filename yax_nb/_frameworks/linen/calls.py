@@ -209,9 +209,14 @@ class _LinenHost(Host):
         before, self.active = self.active, (id(module), function)
         try:
             with listener().notes(ShapeChecks).sparing(module), self.declaring(module):
-                return proceed(*args, **kwargs)
+                out = proceed(*args, **kwargs)
         finally:
             self.active = before
+        # A submodule knows its parent weakly. Once a twin is collected, Flax would move its shared modules elsewhere.
+        for part in out if type(out) in (tuple, list) else (out,):
+            if isinstance(part, nn.Module) and part.scope is not None and part is not module:
+                vars(part).setdefault("_yax_nb_holders", []).append(module)
+        return out
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         listener().running = self
