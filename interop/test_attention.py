@@ -195,7 +195,8 @@ def test_it_goes_with_roll_and_remat(name, is_first):
     out, grads = case.results(mox, yax.migrate(mox, case.params))
     assert_same((out, yax.merge(mox, grads)), case.expected)
     mox = edited(long)
-    assert largest(mox, yax.migrate(mox, long.params), long.inputs) < LONG**2 / 4
+    # The stacked hidden values are linear in the length, and 3/8 of this. One layer's mask would reach it.
+    assert largest(mox, yax.migrate(mox, long.params), long.inputs) < LONG**2
 
 
 @every_model
