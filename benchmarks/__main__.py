@@ -21,6 +21,7 @@ PARTS = (
     "circuits",
     "rolling",
     "attention",
+    "gpu",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,9 +1,14 @@
 import gc
+import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# On a GPU the workers share its memory, and products of float32 must not round to TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 # Virtual devices, so that the tests of sharding run on any machine.
 jax.config.update("jax_num_cpu_devices", 8)
 # The models are tiny, so nearly all of the time goes into compiling them.
