@@ -18,6 +18,8 @@ import numpy as np
 import yax_nb as yax
 from benchmarks.timing import fresh, in_turn, report
 
+EVERY_NODE = "//*[@out_shape][not(ancestor::function_call)]"
+
 
 class Block(nn.Module):
     @nn.compact
@@ -77,8 +79,9 @@ def many_stats():
     model, variables, x = build(24, (2, 16, 32))
     mox = yax.make_mox(model.apply)(variables, x)
     plain, _ = seconds(lambda: jax.block_until_ready(jax.jit(model.apply)(variables, x)))
-    ours, _ = seconds(lambda: yax.stats("(//*[@out_shape])[position() <= 1000]", mox)(variables, x))
-    report("stats of 1,000 nodes / jit, both with compilation", ours / plain, detail=f"{ours:.0f} s")
+    stats = yax.stats("(//*[@out_shape])[position() <= 1000]", mox)
+    ours, again = (seconds(lambda: stats(variables, x))[0] for _ in range(2))
+    report("stats of 1,000 nodes / jit, both with compilation", ours / plain, detail=f"{ours:.1f} s, then {again:.1f} s")
 
 
 def nan_speed():
@@ -145,6 +148,7 @@ def memory():
         search = yax.find_nan(mox, grads=grads)
         ratios = {
             "stats of every module": peak(yax.stats("//module_call", mox, grads=grads), (variables, x)),
+            "stats of every node": peak(yax.stats(EVERY_NODE, mox, grads=grads), (variables, x)),
             "find_nan, none there": peak(search, (variables, x)),
             "find_nan, one there": peak(yax.find_nan(mox, grads=kinked), (variables, x))
             if grads

@@ -77,9 +77,11 @@ class Pair:
         return copy.deepcopy(self._torch)
 
     def logits(self, model):
+        """In float64, so that the rounding is Flax's alone."""
         inputs = {name: torch.tensor(x) for name, x in self.inputs.items()}
+        inputs = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
         with torch.no_grad():
-            return model.eval()(**inputs).logits.numpy()
+            return copy.deepcopy(model).double().eval()(**inputs).logits.numpy()
 
     def require_same(self, ours, model):
         theirs = self.logits(model)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from yax_nb._analyse.calls import Grads, check_grads, find_again, is_inexact, matches, prepare
+from yax_nb._analyse.calls import Grads, check_grads, devices_of, find_again, is_inexact, matches, prepare
+from yax_nb._analyse.stepping import op_by_op
 from yax_nb._analyse.steps import Room
 from yax_nb._analyse.taps import Site, Tapped, Taps
 from yax_nb._query.selection import Selection
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 MOMENTS = ("mean", "std", "min", "max")
 COUNTS = ("zeros", "nans", "infs", "size")
 _ORDER = ("while", "scan", "shard_map")  # of the leading axes, as rows are made of them
+_MANY = 200  # nodes. In one program XLA compiles the reductions of each anew, which takes far longer than they run.
 _PART, _ROW = 2**12, 2**16  # the most elements that one loop adds up: of several axes, and of the last alone
 
 
@@ -53,15 +55,21 @@ def stats(
     room = Room(max_steps, first_guess=256)
 
     @functools.lru_cache(CACHE_SIZE)
-    def build(recording: Recording, steps: int) -> tuple[Tapped, Any]:
+    def build(recording: Recording, steps: int, is_sharded: bool) -> tuple[Tapped, Any]:
         tapped = Tapped(recording, find_again(nodes, mox, recording), summarise, grads, steps)
-        return tapped, jax.jit(lambda consts, arrays: tapped(consts, arrays)._replace(results=[]))
+
+        def run(consts: Any, arrays: Any) -> Taps:
+            return tapped(consts, arrays)._replace(results=[])
+
+        if len(nodes) <= _MANY or is_sharded:  # how to split the arrays between is XLA's choice, for a whole program
+            return tapped, jax.jit(run)
+        return tapped, op_by_op(recording.mox, run, recording.body.consts, [x.aval for x in recording.body.jaxpr.invars])
 
     def described(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         recording, arrays, _ = prepare(mox, args, kwargs)
 
         def attempt(steps: int) -> tuple[Tapped, Taps]:
-            tapped, run = build(recording, steps)
+            tapped, run = build(recording, steps, len(devices_of([*recording.body.consts, *arrays])) > 1)
             return tapped, run(recording.body.consts, arrays)
 
         tapped, taps = room.run(nodes, recording, attempt)

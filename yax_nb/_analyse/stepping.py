@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from yax_nb._analyse.calls import is_ref
 from yax_nb._jaxpr import compat
@@ -154,6 +155,21 @@ class Stepper(Walker):
             self.steps = {**self.steps, self.node: step}
             stepped, step = call([*args[tested : tested + used], *carry], 1), step + 1
             carry = call([live, *stepped, *carry], 2) if np.ndim(self.plain(live)) else stepped
+
+
+class _Dispatcher(Stepper):
+    def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        return self.primitive(eqn, index, args, run)
+
+
+def op_by_op(root: Expr, fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """As `jax.jit(fn)` for arguments like these, but like equations share one compilation, and nothing is fused."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    jaxpr, consts = compat.body_of(traced)
+    needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    dispatcher = _Dispatcher(root, lambda *_: None)
+    body, structure = compat.Body(needed, consts), jax.tree.structure(shapes)
+    return lambda *args: structure.unflatten(dispatcher.step_through(body, jax.tree.leaves(args), ()))
 
 
 class _Reached(Exception):
