@@ -81,7 +81,9 @@ def many_stats():
     plain, _ = seconds(lambda: jax.block_until_ready(jax.jit(model.apply)(variables, x)))
     stats = yax.stats("(//*[@out_shape])[position() <= 1000]", mox)
     ours, again = (seconds(lambda: stats(variables, x))[0] for _ in range(2))
-    report("stats of 1,000 nodes / jit, both with compilation", ours / plain, detail=f"{ours:.1f} s, then {again:.1f} s")
+    report(
+        "stats of 1,000 nodes / jit, both with compilation", ours / plain, detail=f"{ours:.1f} s, then {again:.1f} s"
+    )
 
 
 def nan_speed():

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from yax_nb._edit.plan import Substitution
-from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame, place_of
+from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame
 from yax_nb._trace.frames import Anchor
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
@@ -67,12 +67,6 @@ class Draft:
     @cached_property
     def is_differentiated(self) -> bool:
         return has_backward_pass(self.recording.mox)
-
-    def is_update(self, node: Expr) -> bool:
-        """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
-        context = place_of(node).context
-        is_modules = any(frame.kind == "module" for frame in context.frames)
-        return self.is_differentiated and not is_modules and "jvp" not in context.between
 
     @cached_property
     def earlier(self) -> list[Substitution]:

@@ -9,10 +9,10 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.registry import is_object
-from yax_nb._trace.folding.places import holdings_of, module_frame
+from yax_nb._trace.folding.places import holdings_of, module_frame, place_of
 from yax_nb._trace.folding.variables import VIEWS, Carried, View
-from yax_nb._trace.recording import Recording
-from yax_nb._tree.nodes import Expr, Mox, kept_on_node, walk
+from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, shape_of, starts_with
 
 
@@ -187,7 +187,9 @@ def is_view(node: Expr) -> bool:
 
 
 def stored_operands(node: Expr) -> list[Any]:
-    """The stored arrays that a primitive computes with, through any views of them."""
+    """The stored arrays that a primitive computes with, or the root returns, through any views of them."""
+    if node.parent is None and node._recording:
+        return recording_of(node).returned
     if not node._is_primitive or is_view(node):
         return []
     return [origin.stored for origin in map(origin_of, node.arguments) if origin]
@@ -195,12 +197,34 @@ def stored_operands(node: Expr) -> list[Any]:
 
 @kept_on_node
 def readers_in(root: Expr) -> Mapping[Symbol, list[Expr]]:
-    """For each stored array, the primitives of the forward pass that compute with it."""
+    """For each stored array, the nodes of the forward pass that have it among their `stored_operands`."""
     found = defaultdict(list)
     for node in (node for node in walk(root) if node._setting.phase == "forward"):
         for symbol in stored_operands(node):
             found[symbol].append(node)
     return found
+
+
+def use_text(reader: Expr) -> str:
+    return f"at {reader.xpath}" if reader.parent else "in what the function returns"
+
+
+@kept_on_node
+def is_training_step(root: Expr) -> bool:
+    """Whether it differentiates its modules. A gradient that a module takes, as of an energy, is that module's work."""
+    backward = (node for node in walk(root) if node._setting.phase == "backward")
+    return any(
+        not any(is_module(outer) for outer in node._ancestry if outer._setting.phase == "forward") for node in backward
+    )
+
+
+def is_outside_modules(node: Expr) -> bool:
+    return not any(frame.kind == "module" for frame in place_of(node).context.frames)
+
+
+def is_update(node: Expr) -> bool:
+    """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
+    return is_outside_modules(node) and "jvp" not in place_of(node).context.between and is_training_step(node._root)
 
 
 def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:

@@ -118,6 +118,10 @@ class Host:
     def is_initializing(self) -> bool:
         return False
 
+    def may_train(self, collections: Collection[str]) -> bool:
+        """Whether a norm might learn that it is training from this call's leave to write to these collections."""
+        return False
+
     def isolated(self) -> "Host":
         """The module as it is to be used inside a nested trace."""
         return self

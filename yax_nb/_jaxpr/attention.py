@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from yax_nb._jaxpr import axes, compat
-from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached
+from yax_nb._jaxpr.graph import Graph, Op, Value, reached
 from yax_nb._tree.naming import FLASH
 
 _MOST_STEPS = 24  # between two steps of a softmax
@@ -44,7 +44,7 @@ class NoAttention(NamedTuple):
 
 
 def is_softmax(eqn: Any) -> bool:
-    return is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
+    return compat.is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
 
 
 def opens(eqn: Any) -> bool:

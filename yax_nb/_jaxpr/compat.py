@@ -63,6 +63,17 @@ def has_custom_rule(eqn: Any) -> bool:
     return _kind(eqn) in _CUSTOM_RULES
 
 
+def is_jaxs(eqn: Any) -> bool:
+    """Whether it calls a function of JAX's own, and with no derivative rule of the user's."""
+    if tag_of(eqn) != "function_call":
+        return False
+    file = bodies(eqn)[0].jaxpr.debug_info.func_filename or ""
+    if "jvp_jaxpr_fun" in eqn.params:
+        rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename
+        return in_jax(file) and (rule == file or (function_name(eqn) in ("relu", "relu6") and in_jax(rule or "")))
+    return in_jax(file) and "Vjp" not in _kind(eqn).title()
+
+
 def is_opaque(eqn: Any) -> bool:
     """Whether it has bodies, but what it does with them is not known here: `custom_vmap`, a linear solve."""
     return bool(bodies(eqn)) and _kind(eqn) not in _TAGS

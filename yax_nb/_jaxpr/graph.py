@@ -194,12 +194,6 @@ def _fixed_operands(eqn: Any) -> range:
     return range(len(eqn.invars))
 
 
-def is_jaxs(eqn: Any) -> bool:
-    """Whether it calls a function of JAX's own."""
-    is_call = compat.tag_of(eqn) == "function_call"
-    return is_call and compat.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
-
-
 def source(value: Value) -> Value:
     """The same array, where it was made."""
     while value.maker and value.maker.is_identity:

@@ -41,7 +41,7 @@ def require_alike(eqns: Sequence[Any], place: tuple[Address, int], seeds: Seeds 
     try:
         for branch, bodies in enumerate(zip(*map(compat.bodies, eqns), strict=True)):
             _require_same_bodies(bodies, (*place[0], (place[1], branch)), seeds if is_open else None, rules)
-        if rules and compat.has_custom_rule(first) and not all(map(_is_jaxs_own, eqns)):
+        if rules and compat.has_custom_rule(first):
             _require_same_rules(eqns)
     except Unlike as error:
         error.eqns.append(first)
@@ -113,11 +113,6 @@ def _numbered(body: compat.Body) -> dict[Any, tuple[int | None, Any]]:
 
 def _named(atom: Any, known: dict[Any, tuple[int | None, Any]]) -> tuple[int | None, Any]:
     return (None, atom.val) if isinstance(atom, core.Literal) else known[atom]
-
-
-def _is_jaxs_own(eqn: Any) -> bool:
-    """The rules of `relu` and its kin have no settings that their bodies lack."""
-    return compat.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
 
 
 def _require_same_rules(eqns: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.contractions import Adapter, Roles
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, homes_below
 from yax_nb._frameworks.placement import named_sharding, padded
@@ -59,6 +59,7 @@ class KernelAdapter:
     below: KeyPath | None  # the kernel's path in the adapted module, if that holds it
     place: KeyPath
     earlier: Sequence[Callable[[Any], Any]] = ()  # what other recipes do to the kernel before the adapter sees it
+    is_frozen: bool = False  # by the model: all its products in the trace stop the gradient
 
     @property
     def paths(self) -> list[KeyPath]:
@@ -213,7 +214,13 @@ class Adapted(Around, OnKernels):
         def splice(use: Use, compute: Callable[..., Any]) -> Splice:
             return in_place_of(use.node, lambda _, original, xs: [added(original(*xs)[0], xs[1 - use.side], compute)])
 
-        narrow = [_narrow(use, layout) for use in uses] if adapter.kind.is_linear else [None]
+        # In a gradient that the call itself takes, the kernel has products that only the whole matrix reaches.
+        is_narrow = adapter.kind.is_linear and not any(node._setting.phase == "backward" for node in region.nodes())
+        narrow = [_narrow(use, layout) for use in uses] if is_narrow else [None]
+        if all(use.track.stops for use in uses) and adapter.is_frozen:
+            _tell_frozen(adapter.kernel, trains=all(narrow))
+        elif all(narrow):
+            narrow = [_stopped(compute) if use.track.stops else compute for use, compute in zip(uses, narrow)]
         if all(narrow):
             return {use.node: splice(use, compute) for use, compute in zip(uses, narrow) if compute}
         if adapter.kernel.is_computed:
@@ -230,6 +237,18 @@ class Adapted(Around, OnKernels):
             f"The adapter at {visit.where}/{adapter.name} does not fit the module's product in this call. "
             f"Trace this call, apply `{self.label}` after edits that change the module, and `migrate` again."
         )
+
+
+def _stopped(compute: Any) -> Callable[..., Any]:
+    return lambda x, arrays, scale: compute(x, jax.lax.stop_gradient(arrays), scale)
+
+
+def _tell_frozen(kernel: Kernel, trains: bool) -> None:
+    effect = "Its adapter gets one all the same" if trains else "Its adapter gets none either, and will not train"
+    warn(
+        f"The model stops the gradient of {kernel} in all its products. {effect}. To choose what trains, take that "
+        "`stop_gradient` out of the model, and use `freeze` or `split`."
+    )
 
 
 def _narrow(use: Use, layout: Layout) -> Callable[..., Any] | None:

@@ -11,7 +11,7 @@ from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, is_count, require_module
-from yax_nb._edit.storage import Storage
+from yax_nb._edit.storage import Storage, is_training_step, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._kernels.adapted import Adapted, KernelAdapter, LoRA
 from yax_nb._kernels.adapters import Layout
@@ -22,7 +22,7 @@ from yax_nb._kernels.finding import (
     but_tables,
     kernels_in,
     notice_others,
-    readers_of,
+    uses_of,
     with_initialising,
 )
 from yax_nb._kernels.rounding import Rounding
@@ -104,7 +104,14 @@ class Adapting(Recipe):
         place = storage.place("params", path)
         earlier = [each.rounded(kernel) for hit in hits_around(node) if isinstance(each := hit.action, Rounding)]
         adapter = KernelAdapter(
-            self.kind, kernel, Layout.of(kernel, self.rank), name, _below(node, kernel), place, earlier
+            self.kind,
+            kernel,
+            Layout.of(kernel, self.rank),
+            name,
+            _below(node, kernel),
+            place,
+            earlier,
+            _is_stopped_alike(node, kernel, draft),
         )
         draft.note_added(node, path)
         draft.taken_in(node).add((*node._setting.path, name))
@@ -135,14 +142,22 @@ class Adapting(Recipe):
 
 def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) -> None:
     selected = draft.once(_notice_tied, lambda: set(draft.matches))
-    for table in tables if not draft.is_differentiated else ():
+    for table in tables if not is_training_step(module._root) else ():
         stored = (symbol for symbol, weight in params_of(module).items() if starts_with(weight.path, table.path))
-        readers = (reader for symbol in stored for reader in readers_of(draft)[symbol])
+        readers = (reader for symbol in stored for reader in readers_in(module._root)[symbol])
         if outside := next((reader for reader in readers if selected.isdisjoint(reader._ancestry)), None):
             warn(
-                f"{table} is also used outside the selection, at {outside.xpath}, which `{label}` does not adapt, so "
+                f"{table} is also used outside the selection, {use_text(outside)}, which `{label}` does not adapt, so "
                 f'`merge` will refuse. To adapt both, select a module around them, with `kernels="{table.path[-1]}"`.'
             )
+
+
+def _is_stopped_alike(node: Mox, kernel: Kernel, draft: Draft) -> bool:
+    stored = [symbol for symbol, weight in params_of(node).items() if weight.path == kernel.path]
+    if not any(use.track.stops for symbol in stored for use in uses_of(node, draft).by_kernel.get(symbol, ())):
+        return False
+    uses = uses_of(node._root, draft).by_kernel
+    return len({use.track.stops for symbol in stored for use in uses.get(symbol, ())}) < 2
 
 
 def _below(node: Mox, kernel: Kernel) -> KeyPath | None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._kernels.uses import PRODUCTS, axes_after
+from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.folding.variables import VIEWS
 from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import consumers, dependents
@@ -62,6 +63,16 @@ def _returned(root: Expr, stops: Collection[Symbol]) -> set[Symbol]:
     return returned
 
 
+def _unmapped(symbol: Symbol) -> tuple[list[int], list[int]]:
+    """Its shape as the model's code sees it under `vmap`, and where those axes are."""
+    axes = [axis for axis in range(symbol.value.ndim) if axis not in getattr(symbol, "_mapped", ())]
+    return [symbol.value.shape[axis] for axis in axes], axes
+
+
+def _is_gradient_of(node: Expr, step: Expr) -> bool:
+    return node._setting.phase == "backward" and place_of(node).context.owner is place_of(step).context.owner
+
+
 class Affine:
     def __init__(self, norm: Mox, draft: Draft) -> None:
         self.norm, self._consts, self._inputs = norm, draft.recording.consts, draft.recording.inputs.about
@@ -71,6 +82,7 @@ class Affine:
         self.steps: list[Step] = []
         self.product = self._follow_back()
         self._require_unbranched()
+        self._require_same_layout()
 
     def refusal(self, why: str) -> EditError:
         return EditError(f"{self.norm.xpath} cannot be folded: {why}")
@@ -120,10 +132,24 @@ class Affine:
         returned = _returned(self.norm._root, ())
         nodes = [self.product, *(step.node for step in self.steps)]
         for node, following in itertools.pairwise(nodes):
-            users = [each for each in consumers(node) if each._is_primitive and each._setting.phase == "forward"]
+            users = [each for each in consumers(node) if each._is_primitive and not _is_gradient_of(each, following)]
             other = next((each.xpath for each in users if each is not following), None)
             if other or node.outputs[0] in returned:
                 raise self.refusal(f"its input is also used by {other or 'the caller'}. Leave it out of the selection.")
+
+    def _require_same_layout(self) -> None:
+        """The folded norm hands on its argument as it is."""
+        (x, *_), (y, *_) = self.norm.arguments, self.norm.outputs
+        axes: Any = tuple(frozenset([each]) for each in range(x.value.ndim))
+        inside = [step.node for step in self.steps if self.norm in step.node._ancestry]
+        for node in (node for node in inside if node.tag in _MOVES and axes):
+            axes = axes_after(node, axes, node.outputs[0].value.shape)
+        (shape, order), (found, places) = _unmapped(x), _unmapped(y)
+        is_moved = any(node.tag == "transpose" for node in inside) and (
+            not axes or any(axes[new] != {old} for old, new, size in zip(order, places, shape) if size > 1)
+        )
+        if shape != found or is_moved:
+            raise self.refusal("it also rearranges its input. Select a BatchNorm.")
 
     def channels(self, axis: int) -> dict[Symbol, int]:
         """Where that axis of the product's result is in each value on the way."""

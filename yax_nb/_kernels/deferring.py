@@ -87,7 +87,7 @@ def _is_transparent(eqn: Any) -> bool:
     """Whether it hands its operands to the user's own code as they are."""
     tag = compat.tag_of(eqn)
     if tag == "function_call" and not compat.has_custom_rule(eqn):
-        return not compat.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")
+        return not compat.is_jaxs(eqn)
     return tag in ("remat", "cond")
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import Roles, is_adapter, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Mergeable
-from yax_nb._edit.storage import Storage, new_readers, readers_in, stack_around, stack_of, views_of
+from yax_nb._edit.storage import Storage, new_readers, stack_around, stack_of, use_text, views_of
 from yax_nb._errors import warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework, Host
@@ -82,7 +82,7 @@ class OnKernels(Mergeable):
         for kernel in self.kernels if readers else ():
             if reader := next((node for path, node in readers.items() if starts_with(path, kernel.path)), None):
                 warn(
-                    f"In this call {kernel} is also used at {reader.xpath}, without `{self.label}`. The weights from "
+                    f"In this call {kernel} is also used {use_text(reader)}, without `{self.label}`. The weights from "
                     "`merge` would change that use too: keep running the edited Mox, or edit a trace of this call."
                 )
 
@@ -110,10 +110,6 @@ class Found:
 def uses_of(node: Expr, draft: Draft) -> Uses:
     params = {symbol: weight.path for symbol, weight in params_of(node).items()}
     return draft.once((Uses, node), lambda: uses_in(walk(node), params, draft.recording.consts))
-
-
-def readers_of(draft: Draft) -> Mapping[Symbol, list[Expr]]:
-    return readers_in(draft.recording.mox)
 
 
 def view_in(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:

@@ -10,14 +10,14 @@ import numpy as np
 
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.storage import Storage
+from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.placement import named_sharding, padded
 from yax_nb._kernels.affine import Affine
 from yax_nb._kernels.converting import holder_in
-from yax_nb._kernels.finding import holder_of, kernel_of, readers_of, uses_of
+from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
 from yax_nb._kernels.matrices import each_layer, unsharded
 from yax_nb._kernels.uses import Use
 from yax_nb._tree.nodes import Mox
@@ -56,10 +56,13 @@ class Fold:
 
     def _require_sole_use(self, calls: Sequence[Affine], weights: Sequence[Symbol], draft: Draft) -> None:
         folded = {node for call in calls for node in (call.product, *(step.node for step in call.steps))}
-        for readers in (readers_of(draft)[symbol] for symbol in weights):
-            for reader in (reader for reader in readers if reader not in folded):
-                raise self.affine.refusal(f"the weights before it are also used at {reader.xpath}. Leave it out.")
-        if len(readers_of(draft)[weights[0]]) != len(calls) or any(c.leaves() != calls[0].leaves() for c in calls):
+        readers, norms = readers_in(draft.recording.mox), {call.norm for call in calls}
+        for reader in (reader for symbol in weights for reader in readers[symbol] if reader not in folded):
+            raise self.affine.refusal(f"the weights before it are also used {use_text(reader)}. Leave it out.")
+        for reader in (reader for symbol in self.gone for reader in readers[symbol]):
+            if norms.isdisjoint(reader._ancestry):
+                raise self.affine.refusal(f"its weights are also used {use_text(reader)}. Leave it out.")
+        if len(readers[weights[0]]) != len(calls) or any(c.leaves() != calls[0].leaves() for c in calls):
             raise self.affine.refusal("its calls follow different layers. Leave it out of the selection.")
 
     def _require_stored_together(self) -> None:
@@ -157,6 +160,9 @@ def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:
             "the product before it has no plain kernel of its own with one axis of outputs. Fold before other edits "
             "of that layer, or leave this norm out of the selection."
         )
+    dtypes = use.track.stored.value.dtype, use.node.arguments[use.side].value.dtype
+    for dtype in (dtype for dtype in dtypes if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 2):
+        raise affine.refusal(f"the kernel before it is {dtype}, which cannot take up a scale. Leave it out.")
     return use, layer
 
 

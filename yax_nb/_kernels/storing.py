@@ -12,7 +12,7 @@ from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage
+from yax_nb._edit.storage import Storage, is_update, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._kernels.converting import Conversion
 from yax_nb._kernels.finding import (
@@ -22,7 +22,6 @@ from yax_nb._kernels.finding import (
     holder_of,
     kernel_of,
     notice_others,
-    readers_of,
     stored_in,
     uses_of,
     view_in,
@@ -60,7 +59,7 @@ class Storing(Recipe):
             raise EditError(f"`{self.label}` stores all layers of a scan in one form. Leave out `iterations`.")
         module = applied(module, draft)
         params, inside = params_of(module), set(walk(module))
-        uses, readers = uses_of(draft.recording.mox, draft).by_kernel, readers_of(draft)
+        uses, readers = uses_of(draft.recording.mox, draft).by_kernel, readers_in(draft.recording.mox)
         kept = {each.kernel.place: each.kernel for each in stored_in(walk(module), draft)}
         weights = [
             weight
@@ -131,13 +130,13 @@ def _servers(weight: Weight, kernel: Kernel, node: Mox, label: str, draft: Draft
     """The calls that must see the kernel as a plain array."""
     servers: dict[Mox, None] = {}
     selected, outside = draft.once(Storing, lambda: set(draft.matches)), []
-    for reader in readers_of(draft)[weight.symbol]:
+    for reader in readers_in(draft.recording.mox)[weight.symbol]:
         if holder := holder_of(reader, weight.symbol, draft):
             around = (outer for outer in holder._ancestry[1:] if isinstance(outer, Mox))
             servers |= dict.fromkeys([holder, *(outer for outer in around if _needs(outer, weight, label, draft))])
             computes = reader.tag != "optimization_barrier"
             outside += [reader] if computes and selected.isdisjoint(reader._ancestry) else []
-        elif not draft.is_update(reader):  # an optimiser takes any arrays
+        elif not is_update(reader):  # an optimiser takes any arrays
             raise _borrowed(kernel, reader, label, node, draft)
     if outside:
         warn(f"{kernel} is also used outside the selection, at {outside[0].xpath}. `{label}` changes it there too.")
@@ -181,6 +180,6 @@ def _borrowed(kernel: Kernel, reader: Expr, label: str, node: Mox, draft: Draft)
     if not (storage := Storage.of(node, draft)).can_change() and node in reader._ancestry:
         return storage.refusal()
     return EditError(
-        f"{kernel} is also read at {reader.xpath}, outside any module that holds it, where `{label}` cannot restore "
-        "it. Leave that weight out of the selection, or move that code into a method of the model."
+        f"{kernel} is also read {use_text(reader)}, outside any module that holds it, where `{label}` cannot restore "
+        "it. Leave that weight out of the selection, or make that use of it in a method of the model."
     )

@@ -28,6 +28,7 @@ class Track(NamedTuple):
     stored: Symbol
     axes: Axes | None  # None if it is computed from integers
     is_plain: bool = False  # at most transposed, cast, or one layer of a stack
+    stops: int = 0  # the fewest `stop_gradient` on any way from the stored array
 
 
 class Use(NamedTuple):
@@ -86,7 +87,11 @@ class _Follower:
         origin = origin_of(symbol)
         if origin and origin.axes is not None and origin.stored in self.params:
             is_matrix = origin.stored.value.ndim > 1
-            return Track(origin.stored, tuple(frozenset([a]) for a in origin.axes), True) if is_matrix else None
+            return (
+                Track(origin.stored, tuple(frozenset([a]) for a in origin.axes), True, origin.stops)
+                if is_matrix
+                else None
+            )
         if symbol in self._tracks or not isinstance(symbol, Var) or not symbol._sources:
             return self._tracks.get(symbol)
         outer, rank = self.track(symbol._sources[0]), len(shape_of(symbol.value))
@@ -188,7 +193,10 @@ def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | N
         whole = whole if node.tag not in ("slice", "pad") else set(filter(None, tracks[:1]))
         track = next(iter(whole)) if is_fixed and len({each[:2] for each in whole}) == 1 else None
     axes = track and track.axes is not None and axes_after(node, track.axes, shape)
-    return Track(track.stored, axes) if track and axes else None
+    if not (track and axes):
+        return None
+    stops = min(each.stops for each in tracks if each and each.stored is track.stored)
+    return Track(track.stored, axes, stops=stops + (node.tag == "stop_gradient"))
 
 
 def _kept(tracks: list[Track | None]) -> Track | None:

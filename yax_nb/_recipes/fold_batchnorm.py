@@ -44,7 +44,7 @@ def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
 
 def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
     modes = [value for name, value in fields.items() if name in MODE_KEYWORDS]
-    return [*modes, *(value for value in statics if isinstance(value, bool))]
+    return [*modes, *(value for value in statics if isinstance(value, bool | str))]
 
 
 class _Folded(Instead, OnKernels):
@@ -53,6 +53,7 @@ class _Folded(Instead, OnKernels):
     def __init__(self, fold: Fold, norm: Mox) -> None:
         self.fold, self.kernels, self.dtype = fold, [fold.kernel], norm.outputs[0].value.dtype
         self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
+        self.statistics = {weight.collection for weight in norm._held()} - {"params", "rngs"}
         self.layer = _Scaled(self)
 
     def review(self, base: Calls, other: Calls) -> None:
@@ -80,6 +81,11 @@ class _Folded(Instead, OnKernels):
             raise EditError(
                 f"The norm at {path_text(host.path)} was folded with its running statistics, and cannot run in another "
                 "mode. Keep it evaluating, or `merge` to get it back."
+            )
+        if host.may_train(self.statistics):
+            raise EditError(
+                f"The norm at {path_text(host.path)} is folded, but this call may change its statistics, and its class "
+                "may train then. Leave them out of `mutable`, or that norm out of the selection."
             )
         if any(starts_with(held.path, host.path) for held in host.all_variables() if held.collection != "rngs"):
             raise EditError(

@@ -9,14 +9,14 @@ from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import new_readers, stored_operands
+from yax_nb._edit.storage import is_outside_modules, is_training_step, new_readers, stored_operands, use_text
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
-from yax_nb._trace.folding.places import hits_around, place_of
+from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.frames import MADE, Action, Calls
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
-from yax_nb._tree.nodes import Expr, has_backward_pass
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import path_text
 
 
@@ -68,15 +68,13 @@ class _Freezing(Around):
     def confirm(self, nodes: Sequence[Expr]) -> None:
         params = {symbol: weight for node in nodes for symbol, weight in params_of(node).items()}
         root = nodes[0]._root
-        is_step = has_backward_pass(root)
         for node in differentiable(root):
             used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
-            frames = place_of(node).context.frames if used else ()
-            is_update = is_step and not any(frame.kind == "module" for frame in frames)  # an optimiser's
+            is_update = used and is_training_step(root) and is_outside_modules(node)  # an optimiser's
             is_frozen = used and any(isinstance(hit.action, _Freezing) for hit in hits_around(node))
             if used and not is_update and not is_frozen:
                 warn(
-                    f"{path_text(used[0].path)} is also used outside what is frozen, at {node.xpath}, and gets a "
+                    f"{path_text(used[0].path)} is also used outside what is frozen, {use_text(node)}, and gets a "
                     "gradient from there. Freeze that module too, or leave the weight out of training with `split`."
                 )
                 return

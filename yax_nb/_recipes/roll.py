@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage, readers_in, views_of
+from yax_nb._edit.storage import Storage, is_update, readers_in, use_text, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
@@ -161,13 +161,11 @@ class _Runs:
         general = module_frame(holder).names[0].general
         for weight in node._held() if not module_frame(node).top.initializes else ():
             for user in readers_in(node._root)[weight.symbol] if weight.collection != "rngs" else ():
-                context = place_of(user).context
-                modules = [frame for frame in context.frames if frame.kind == "module"]
-                is_update = self.draft.is_differentiated and not modules and "jvp" not in context.between
-                if not is_update and all(frame.names[0].general != general for frame in modules):
+                modules = [frame for frame in place_of(user).context.frames if frame.kind == "module"]
+                if not is_update(user) and all(frame.names[0].general != general for frame in modules):
                     raise EditError(
-                        f"{path_text(weight.path)} is also used outside the module that runs the blocks, at "
-                        f"{user.xpath}, which would get the whole stack. Leave that block out, or roll a trace of "
+                        f"{path_text(weight.path)} is also used outside the module that runs the blocks, "
+                        f"{use_text(user)}, which would get the whole stack. Leave that block out, or roll a trace of "
                         "the model alone and write that use for the stacked weights."
                     )
 

@@ -19,7 +19,7 @@ from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Mox, require_root
-from yax_nb._tree.symbols import KeyPath, Var, Weight
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
 
 class Recording:
@@ -66,6 +66,16 @@ class Recording:
             signature.objects.check(self.consts.values())
         checks.require_seen(self.mox)
         checks.require_applied(self.mox, program, recorder.sought - self.hits, self.hits)
+
+    @cached_property
+    def returned(self) -> list[Symbol]:
+        """The weights that the function returns as values, and not under their own paths in a tree of weights."""
+        origins = [origin and origin.stored for origin in map(origin_of, self.mox.outputs)]
+        if not any(stored in self.inputs.about for stored in origins):
+            return []
+        ends = {w.symbol: w.argument[-len(w.path) :] for w in self.mox._held() if w.argument and w.collection != "rngs"}
+        pairs = ((stored, path) for stored, path in zip(origins, self._results.paths()) if stored in ends)
+        return [stored for stored, path in pairs if stored and path[-len(ends[stored]) :] != ends[stored]]
 
     @cached_property
     def module_frames(self) -> list[ModuleFrame]:

@@ -10,6 +10,7 @@ from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import Objects
 from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_object, take_objects
+from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Results:
                     "dict or a NamedTuple, or use `jax.tree_util.register_dataclass`."
                 )
         return cls(template, graph, structure, list(changes)), arrays
+
+    def paths(self) -> list[KeyPath]:
+        """Of the result's own arrays."""
+        count = self.treedef.num_leaves
+        keyed = jax.tree.leaves_with_path(self.treedef.unflatten([_Object(None)] * count))
+        return [plain_keys(keyed[slot][0]) for slot in self._template.slots if slot < count]
 
     def fill(self, arrays: Sequence[Any], given: Sequence[Any]) -> Any:
         """The result. Updates the objects that the call was given."""

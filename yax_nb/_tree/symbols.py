@@ -15,6 +15,7 @@ class Origin(NamedTuple):
     stored: "Var"
     # For each axis of the view, the stored axis that it is. None once a reshape has mixed them.
     axes: tuple[int, ...] | None
+    stops: int = 0  # how many `stop_gradient` lie between
 
 
 class Symbol:

@@ -9,17 +9,17 @@ from typing import Any
 
 from yax_nb._edit.plan import Mergeable, Move, Neutral, Substitution, plans_of
 from yax_nb._edit.records import Equivalent
-from yax_nb._edit.storage import stored_operands
+from yax_nb._edit.storage import is_outside_modules, is_training_step, stored_operands, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._kernels.finding import Kernel, OnKernels
 from yax_nb._trace.attached import detach
-from yax_nb._trace.folding.places import hits_around, place_of
+from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
-from yax_nb._tree.nodes import Mox, has_backward_pass, walk
+from yax_nb._tree.nodes import Mox, walk
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 from yax_nb._weights.locating import plans_since, prefix_of, shapes_in
 from yax_nb._weights.migration import carry_edits
@@ -136,9 +136,8 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
         for length in range(len(weight.argument or ()) + 1)
         if weight.argument and by_call.get(weight.argument[:length])
     }
-    is_step = has_backward_pass(edited)
     for node in walk(edited):
-        if is_step and not any(frame.kind == "module" for frame in place_of(node).context.frames):
+        if is_training_step(edited) and is_outside_modules(node):
             continue  # an optimiser's update
         for action, kernel in (item for symbol in stored_operands(node) for item in symbols.get(symbol, {}).items()):
             if action.iterations is not None and kernel.stack.sizes != (node._setting.repeat,):
@@ -147,7 +146,7 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
                     "can express that only for a single scan with a kernel for each layer."
                 )
             if all(hit.action is not action for hit in hits_around(node)):
-                raise _also_used(action, kernel, f"at {node.xpath}")
+                raise _also_used(action, kernel, use_text(node))
 
 
 def _require_mergeable(action: Action, kernel: Kernel, others: Sequence[Action], merging: set[Action]) -> None:

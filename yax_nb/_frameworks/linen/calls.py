@@ -271,6 +271,9 @@ class _LinenHost(Host):
         modules = (self.module, *bound_in(self.fields()))
         return [item for m in modules for item in _held({"params": m.variables.get("params", {})}, m.path)]
 
+    def may_train(self, collections: Collection[str]) -> bool:
+        return self.module_ty is not nn.BatchNorm and any(map(self.module.is_mutable_collection, collections))
+
     def is_initializing(self) -> bool:
         return self.module.is_initializing()
 

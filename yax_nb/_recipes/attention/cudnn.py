@@ -100,7 +100,12 @@ def _scoring(found: Attention, shape: Outline) -> tuple[float, bool] | str:
     own = [at for at, (op, _) in enumerate(found.path) if jax.nn.softmax in functions_of(op)]
     if not own or any(found.path[at][0].name == "select_n" for at in own):
         return "its softmax is written by hand, or has `where`"
-    start = own[0]
+    start, steps = own[0], [op.name for op in found.between]
+    if steps.count("exp") > 1 or own != list(range(start, start + len(own))):
+        return "it has several softmaxes"
+    for dtype in {op.results[0].aval.dtype for op in found.between if op.name == "convert_element_type"}:
+        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+            return f"it rounds to {dtype} between the products"
     scores = found.path[start][0].operands[found.path[start][1]]
     for op, slot in (*found.path[:start], *found.path[own[-1] + 1 :]):
         is_before = op.number < found.softmax.number

@@ -16,7 +16,7 @@ from yax_nb._frameworks.interface import listening
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.graph import Graph, Op, Value, is_jaxs, reached, source, upstream
+from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source, upstream
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.normal_forms import Normaliser, Terms, TooLarge
 from yax_nb._jaxpr.resemblance import Resemblance, Resembler
@@ -178,7 +178,7 @@ class Examples(Pattern):
 
 def _opens(eqn: Any) -> bool:
     """A derivative rule of the user's is a part of what a function computes."""
-    return is_jaxs(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
+    return compat.is_jaxs(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
 
 
 def _renames(op: Op, value: Value) -> bool:

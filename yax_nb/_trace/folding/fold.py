@@ -208,7 +208,7 @@ class Folder:
         setting = context.setting
         if tag == "function_call":
             name = compat.function_name(eqn)
-            function = callsites.NN_FUNCTIONS.get(name) if _from_jax(eqn) else None
+            function = callsites.NN_FUNCTIONS.get(name) if compat.is_jaxs(eqn) else None
             children, outputs = self._function_body(item, name, arguments, body, depth)
         elif compat.is_opaque(eqn):
             children, outputs = self._opaque(item, arguments, body, depth)
@@ -246,10 +246,12 @@ class Folder:
     ) -> tuple[Sequence[Expr], list[Symbol]]:
         context, primitive = item.context, item.eqn.primitive.name
         setting = context.setting._replace(branch=None)
-        if primitive == "jit" and not _from_jax(item.eqn):
+        if primitive == "jit" and not compat.is_jaxs(item.eqn):
             setting = setting._replace(transforms=(*setting.transforms, "jit"))
         rule = name if compat.has_custom_rule(item.eqn) else context.custom_rule
-        inner = context._replace(setting=setting, custom_rule=rule, spot=item.spot if _from_jax(item.eqn) else None)
+        inner = context._replace(
+            setting=setting, custom_rule=rule, spot=item.spot if compat.is_jaxs(item.eqn) else None
+        )
         address = (*body.address, (item.position, 0))
         (given,) = _body_operands(item.eqn, arguments)
         children, outputs = self._fold(compat.bodies(item.eqn)[0], given, inner, address, depth + 1, body)
@@ -365,7 +367,3 @@ def _join_backward(nodes: list[Expr]) -> list[Expr]:
 
 def _call_line(frame: CallFrame) -> callsites.Line | None:
     return frame.line or callsites.definition(frame.function)
-
-
-def _from_jax(eqn: Any) -> bool:
-    return compat.in_jax(compat.bodies(eqn)[0].jaxpr.debug_info.func_filename or "")

@@ -81,6 +81,8 @@ class _Scope(NamedTuple):
         if is_transform(entry):
             if entry.name == "vmap":
                 context = _with(context, transforms=(*setting.transforms, "vmap"))
+            elif entry.name == "transpose":  # the calls around it take a gradient, and go on forward themselves
+                context = _with(context, phase="backward")
             return _Scope(context._replace(between=(*context.between, entry.name)), calls)
         if entry.name == NOT_THE_USERS:
             return _Scope(_with(context, scope=setting.scope[:-1]), calls)
@@ -119,7 +121,7 @@ class _ScopeReader:
     """Reads name stacks from one base. They share long prefixes, and each prefix is read once."""
 
     def __init__(self, base: _Scope, frames: Mapping[str, Frame]) -> None:
-        self._base, self._frames = base, frames
+        self._frames = frames
         self._entries: Sequence[Any] = ()
         self._trail = [base]  # the scope after each prefix of `_entries`
 
@@ -136,12 +138,6 @@ class _ScopeReader:
             if old is not new and (old != new or type(old) is not type(new)):
                 break
             shared += 1
-        # A transposed pass makes all the calls backward, also those opened before it.
-        changed = (*self._entries[shared:], *entries[shared:])
-        if any(map(_is_transposed, changed)):
-            context, calls = self._base
-            phase = "backward" if any(map(_is_transposed, entries)) else context.setting.phase
-            trail[0], shared = _Scope(_with(context, phase=phase), calls), 0
         del trail[shared + 1 :]
         for entry in entries[shared:]:
             trail.append(trail[-1].enter(entry, self._frames))

@@ -173,6 +173,8 @@ VIEWS = _SAME_LAYOUT | _REARRANGING | {"transpose"}
 def view_origin(eqn: Any, operand: Symbol) -> Origin | None:
     """The origin of the result of a primitive in `VIEWS`."""
     origin, name = origin_of(operand), eqn.primitive.name
+    if origin and name == "stop_gradient":
+        return origin._replace(stops=origin.stops + 1)
     if origin is None or origin.axes is None or name in _SAME_LAYOUT:
         return origin
     if name == "transpose":

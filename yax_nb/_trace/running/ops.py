@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.graph import Op, is_jaxs
+from yax_nb._jaxpr.graph import Op
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.grouping import is_transform
 from yax_nb._trace.folding.places import place_of
@@ -49,7 +49,7 @@ def outermost_undifferentiated(node: Expr, traced: Framed) -> Frame | None:
 
 def _traceback(op: Op) -> Any:
     """The body of a function of JAX's may come from a cache, with the traceback of another call."""
-    return next(filter(is_jaxs, op.around), op.eqn).source_info.traceback
+    return next(filter(compat.is_jaxs, op.around), op.eqn).source_info.traceback
 
 
 def spot_of(op: Op) -> callsites.Spot | None:

@@ -10,7 +10,7 @@ from jax.extend import core
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.graph import Op, is_jaxs
+from yax_nb._jaxpr.graph import Op
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._trace.folding.grouping import Group, group, is_transform, users_scopes
 from yax_nb._trace.running.ops import differentiates
@@ -148,7 +148,7 @@ def own_bodies(region: Region) -> dict[Address, Units]:
 
 
 def _can_hold_groups(eqn: Any) -> bool:
-    is_closed = is_jaxs(eqn) or compat.has_custom_rule(eqn) or compat.is_opaque(eqn)
+    is_closed = compat.is_jaxs(eqn) or compat.has_custom_rule(eqn) or compat.is_opaque(eqn)
     return not is_closed and eqn.params.get("name") != FLASH
 
 
