@@ -1,7 +1,7 @@
 """What an edit comes to for one function: a `Plan` of actions, which a trace runs, with its effect on the weights."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from yax_nb._trace.arguments import Signature
 from yax_nb._trace.folding.places import anchors_of, hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Calls, Name, Plan
 from yax_nb._trace.recording import Recording, recording_of
-from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.nodes import Expr, Mox, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, starts_with
 
 
@@ -118,9 +118,7 @@ class Substitution(Plan):
                 f"{name} goes by scan iteration, and in this call the scan has another length. "
                 "Trace this call with `make_mox`, and edit that Mox."
             )
-        calls = self._calls(base), self._calls(other)
-        for action in list(calls[1]):
-            action.review(*calls)
+        self.review_actions(base, other)
         known = self._unedited(base)
         if more := [node for anchor, node in self._unedited(other).items() if anchor not in known]:
             warn(
@@ -128,12 +126,19 @@ class Substitution(Plan):
                 f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
             )
 
-    def _calls(self, root: Mox) -> Calls:
-        calls: dict[Action, list[Expr]] = defaultdict(list)
-        for node in (node for node in walk(root) if node._setting.phase == "forward"):
-            for hit in (hit for hit in hits_at(node) if hit.plan is self):
-                calls[hit.action.ungated].append(node)
-        return calls
+    def review_actions(self, base: Mox, other: Mox) -> None:
+        calls = calls_in(base)[self], calls_in(other)[self]
+        for action in list(calls[1]):
+            action.review(*calls)
+
+    def explain(self, error: Exception) -> Exception | None:
+        if not (isinstance(error, AttributeError) and self.converted and isinstance(paths.contents(error.obj), dict)):
+            return None
+        return EditError(
+            f"The model reads the `{error.name}` of a kernel from outside its layer, where it is stored in another "
+            "form. Leave that layer out of the selection, or read a field of the layer in its place. If this call "
+            "was not the traced one, trace it and edit that."
+        )
 
     def _has_edited(self, node: Expr) -> bool:
         return any(hit.plan is self for hit in hits_at(node))
@@ -158,6 +163,15 @@ class Substitution(Plan):
         return {
             anchors[node][-1 if self.by_call else is_counted and not node._is_call]: node for node in reversed(nodes)
         }
+
+
+@kept_on_node
+def calls_in(root: Expr) -> Mapping[Plan, Calls]:
+    calls: dict[Plan, dict[Action, list[Expr]]] = defaultdict(lambda: defaultdict(list))
+    for node in (node for node in walk(root) if node._setting.phase == "forward"):
+        for hit in hits_at(node):
+            calls[hit.plan][hit.action.ungated].append(node)
+    return calls
 
 
 def _zeros(leaf: Any) -> Any:

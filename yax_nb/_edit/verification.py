@@ -1,6 +1,5 @@
 """Checking the trace that `sub` has made, and saying why it failed if it did."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Mergeable
+from yax_nb._edit.plan import Mergeable, calls_in
 from yax_nb._errors import EditError, YaxError, warn
-from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._trace import drift
@@ -19,7 +17,7 @@ from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr
 
 
 @contextmanager
@@ -34,11 +32,6 @@ def explaining(draft: Draft) -> Iterator[None]:
         for message in filter(None, (framework.explain_edit(error) for framework in frameworks())):
             draft.recording.require_unchanged()
             raise EditError(message) from error
-        if isinstance(error, AttributeError) and plan.converted and isinstance(paths.contents(error.obj), dict):
-            raise EditError(
-                f"The model reads the `{error.name}` of a kernel from outside its layer, where it is stored in another "
-                "form. Leave that layer out of the selection, or read a field of the layer in its place."
-            ) from error
         is_renewed = any(isinstance(each, Rebuild) and not each.keeps_variables() for each in plan.actions.values())
         if isinstance(error, AttributeError) and is_renewed and framework_of(error.obj):
             raise EditError(
@@ -61,12 +54,7 @@ def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor]
     _require_same_function(draft, planned, edited)
     _require_all_reached(draft.plan, planned, chosen, edited)
     _require_earlier_kept(draft, planned, edited)
-    calls: dict[Action, list[Expr]] = defaultdict(list)
-    for node in walk(edited.mox):
-        for hit in hits_at(node):
-            if hit.plan is draft.plan:
-                calls[hit.action].append(node)
-    for action, nodes in calls.items():
+    for action, nodes in list(calls_in(edited.mox)[draft.plan].items()):
         action.confirm(nodes)
 
 

@@ -68,10 +68,13 @@ def is_jaxs(eqn: Any) -> bool:
     if tag_of(eqn) != "function_call":
         return False
     file = bodies(eqn)[0].jaxpr.debug_info.func_filename or ""
-    if "jvp_jaxpr_fun" in eqn.params:
-        rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename
-        return in_jax(file) and (rule == file or (function_name(eqn) in ("relu", "relu6") and in_jax(rule or "")))
-    return in_jax(file) and "Vjp" not in _kind(eqn).title()
+    if not has_custom_rule(eqn) or not in_jax(file):
+        return in_jax(file)
+    if "jvp_jaxpr_fun" not in eqn.params:
+        return _kind(eqn) == "CustomJVPTraced"
+    # JAX keeps each rule beside its function, but for these two, whose rules go through `defjvps`.
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info.func_filename or ""
+    return rule == file or (in_jax(rule) and function_name(eqn) in ("relu", "relu6"))
 
 
 def is_opaque(eqn: Any) -> bool:

@@ -17,7 +17,7 @@ from yax_nb._frameworks.placement import named_sharding, padded
 from yax_nb._jaxpr.walker import Splice
 from yax_nb._kernels import adapters
 from yax_nb._kernels.adapters import Layout
-from yax_nb._kernels.converting import holder_in
+from yax_nb._kernels.converting import holder_in, notice_zero
 from yax_nb._kernels.finding import Kernel, OnKernels, abstract, live_uses
 from yax_nb._kernels.matrices import unsharded
 from yax_nb._kernels.uses import Use
@@ -83,6 +83,7 @@ class KernelAdapter:
             made = _initialiser(arrays["a"], arrays["b"], kernel.matrices.fans[0])(key)
             if others := {name: x.sharding for name, x in arrays.items() if name not in made}:
                 value = functools.reduce(lambda value, fn: fn(value), self.earlier, kernel.value(read))
+                notice_zero(self.kind.__name__.lower(), kernel, value)
                 initial = unsharded(lambda value: self.kind.initial(value, layout), value, others)
                 made |= jax.block_until_ready(jax.device_put(initial(value), others))
             arrays = made

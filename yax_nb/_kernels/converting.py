@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._kernels.finding import Kernel, abstract
 from yax_nb._kernels.forms import Form
 from yax_nb._kernels.matrices import unsharded
@@ -44,6 +44,8 @@ class Conversion:
         form, stack, holder = self.form, self.kernel.stack, holder_in(read, self.kernel)
         array = paths.contents(holder)
         is_host = isinstance(array, np.ndarray)
+        if not form.keeps_layout:
+            self._notice(array)
         sharding = named_sharding(abstract(self.kernel) if is_host else array)
         sharding = sharding if not is_host or isinstance(sharding and sharding.mesh, jax.sharding.Mesh) else None
         if key is None:
@@ -59,6 +61,22 @@ class Conversion:
         names = padded(self.kernel.framework.axis_names(holder) or (), array.ndim)
         names = form.spread(names, stack, lambda entries, _: next(filter(None, entries), None))
         return [self.kernel.framework.bundle(stored, names, holder)]
+
+    def _notice(self, array: Any) -> None:
+        label, traced = self.form.codec.label, self.form.matrices.dtype
+        if (given := jax.dtypes.canonicalize_dtype(array.dtype)) != traced:
+            warn(
+                f"These kernels are {given}, but `{label}` restores them as {traced}, as they were traced, also in "
+                f"`merge`. To keep {given}, trace with such weights."
+            )
+        if self.form.codec.product is not None:
+            notice_zero(label, self.kernel, array)
+
+
+def notice_zero(label: str, kernel: Kernel, array: Any) -> None:
+    """A product of factors that are all zero has no gradient."""
+    if isinstance(array, jax.Array | np.ndarray) and not is_tracer(array) and not array.any():
+        warn(f"{kernel} is all zeros, and after `{label}` may never get a gradient. Leave it out, or use `lora` there.")
 
 
 def _from_host(array: np.ndarray, key: Any, form: Form, stack: Stack, sharding: Any) -> Any:

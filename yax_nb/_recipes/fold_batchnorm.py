@@ -54,6 +54,7 @@ class _Folded(Instead, OnKernels):
         self.fold, self.kernels, self.dtype = fold, [fold.kernel], norm.outputs[0].value.dtype
         self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
         self.statistics = {weight.collection for weight in norm._held()} - {"params", "rngs"}
+        self.numbers = {name: x for name, x in norm.params.items() if type(x) is float and name != "momentum"}
         self.layer = _Scaled(self)
 
     def review(self, base: Calls, other: Calls) -> None:
@@ -81,6 +82,11 @@ class _Folded(Instead, OnKernels):
             raise EditError(
                 f"The norm at {path_text(host.path)} was folded with its running statistics, and cannot run in another "
                 "mode. Keep it evaluating, or `merge` to get it back."
+            )
+        for name in (name for name, value in self.numbers.items() if host.fields().get(name, value) != value):
+            raise EditError(
+                f"The norm at {path_text(host.path)} was folded with {name}={self.numbers[name]}, and has another now. "
+                "Trace the model as it is, and fold that."
             )
         if host.may_train(self.statistics):
             raise EditError(

@@ -13,7 +13,7 @@ from yax_nb._kernels.storing import Storing
 
 
 class _Prune(Storing):
-    label = "prune"
+    label, can_repeat = "prune", True
     amount: float | str
 
     def encode(self, kernel: Any, key: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from yax_nb._edit.plan import Move, Neutral
-from yax_nb._edit.storage import new_readers
+from yax_nb._edit.storage import new_readers, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
@@ -69,8 +69,9 @@ class Rolled(Around, Neutral):
             if is_held or not any(Skeleton.of(out).values):
                 return out
         raise EditError(
-            f"{visit.where} is one of a rolled run of blocks, and is called here without the rest. Roll a trace "
-            "that makes this call too, or use the unrolled model with the weights from `merge`."
+            f"{path_text(visit.frame.path) or 'This block'} is one of a rolled run of blocks, and is called here "
+            "without the rest. Roll a trace that makes this call too, or use the unrolled model with the weights from "
+            "`merge`."
         )
 
 
@@ -90,9 +91,9 @@ class Rolling(Around, Neutral):
         for path, reader in new_readers(base[self], other[self]).items():
             if any(starts_with(path, stack) for stack in stacks):
                 raise EditError(
-                    f"In this call {path_text(path)} is also used outside the module that runs the blocks, at "
-                    f"{reader.xpath}, which would get the whole stack. Use the unrolled model for it, with the weights "
-                    "from `merge`."
+                    f"In this call {path_text(path)} is also used outside the module that runs the blocks, "
+                    f"{use_text(reader)}, which would get the whole stack. Use the unrolled model for it, with the "
+                    "weights from `merge`."
                 )
 
     def run(self, visit: Visit) -> Any:

@@ -64,7 +64,8 @@ class AttachedEdits:
             )
         if (key := (method, pending, not path)) not in self._programs:
             like = self._recording.mox if is_entry else None
-            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like)
+            beside = None if path else self._recording.mox
+            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like, beside)
         return self._programs[key]
 
 

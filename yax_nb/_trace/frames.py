@@ -107,6 +107,12 @@ class Plan:
     def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
         """Raises or warns if it fares differently in the trace `other` than in `base`."""
 
+    def review_actions(self, base: Mox, other: Mox) -> None:
+        """The part of `review` that also holds for a trace of another method of the model."""
+
+    def explain(self, error: Exception) -> Exception | None:
+        """What it has to do with an error of the model's code, if anything."""
+
 
 def tokens(plans: Iterable[Plan]) -> set[Hashable]:
     return {plan.token for plan in plans}

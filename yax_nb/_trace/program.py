@@ -60,7 +60,7 @@ class Program(NamedTuple):
             epoch = _clean_epochs.pop()
         except IndexError:
             epoch = next(_epochs)
-        with _listening(recorder), _cache_epoch(epoch):
+        with _listening(recorder, self.plans), _cache_epoch(epoch):
             body = compat.body_of(jax.make_jaxpr(flat)(*signature.avals))
         census = Census(body.jaxpr, recorder.stack.frames)
         if not recorder.stack.may_be_cached and not census.has_users_body:
@@ -69,7 +69,7 @@ class Program(NamedTuple):
 
 
 @contextmanager
-def _listening(recorder: Recorder) -> Iterator[None]:
+def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
     token = listening.set(recorder)
     try:
         yield
@@ -78,7 +78,7 @@ def _listening(recorder: Recorder) -> Iterator[None]:
             "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
         ) from None
     except Exception as error:
-        for explained in filter(None, (framework.explain(error) for framework in frameworks())):
+        for explained in filter(None, (each.explain(error) for each in (*frameworks(), *plans))):
             raise explained from error
         raise
     finally:

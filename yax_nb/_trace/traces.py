@@ -25,9 +25,10 @@ CACHE_SIZE = 32
 class Traces:
     """The recordings of one program, one for each signature that it was called with."""
 
-    def __init__(self, program: Program, like: Mox | None = None) -> None:
+    def __init__(self, program: Program, like: Mox | None = None, beside: Mox | None = None) -> None:
         self.program = program
         self._like = like  # for a model that carries its edits: the user's trace of this method
+        self._beside = beside  # or else of another
         self._base: Recording | None = None  # the recording that the user holds; later ones answer to it
         self._base_key: Hashable = None
         self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
@@ -77,6 +78,8 @@ class Traces:
         for plan in self.program.plans:
             if first := base.mox if base else self._like:
                 plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode
+            elif self._beside:
+                plan.review_actions(self._beside, recording.mox)
         if base:
             review(base.reports, recording.reports, self.program.plans)
         return recording

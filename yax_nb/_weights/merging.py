@@ -108,7 +108,10 @@ def _steps(plans: Sequence[Substitution]) -> Iterator[list[Action]]:
                 "before these as `since=`: the result is then for that Mox."
             )
     if not any(by_plan) and not any(plan.touched for plan in plans):
-        raise EditError("This Mox has no adapter to merge, or other edit of its weights. Pass what `sub` returned.")
+        raise EditError(
+            "This Mox has no adapter to merge, or other edit of its weights, so they fit the original model as they "
+            "are. Pass the Mox that `lora` or the like gave."
+        )
     for _, run in itertools.groupby(filter(None, by_plan), lambda actions: any(map(_kernels, actions))):
         groups = defaultdict(list)
         for index, actions in enumerate(run):
@@ -155,7 +158,12 @@ def _require_mergeable(action: Action, kernel: Kernel, others: Sequence[Action],
         raise EditError(f"{kernel} is not among the weights: the traced function closes over it, or computes it.")
     inner.require_mergeable(kernel)
     for other in others if inner.is_by_call else ():
-        if other.ungated.rank == inner.rank or (other not in merging and other.ungated.rank > inner.rank):
+        if other not in merging and other.ungated.rank > inner.rank:
+            raise EditError(
+                f"{kernel} with this `{action.label}` in it cannot stay as `{other.label}` has it. Merge without "
+                f"`since`, and make the `{other.label}` edit again with the result."
+            )
+        if other.ungated.rank == inner.rank:
             raise _also_used(action, kernel, f"by a `{other.label}` that cannot be merged with it")
 
 

@@ -14,6 +14,7 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import PyTree, is_array
 from yax_nb._frameworks.registry import framework_of
+from yax_nb._kernels.storing import Storing
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.attached import attach
 from yax_nb._trace.recording import Recording, recording_of
@@ -145,7 +146,15 @@ def _notice_trained(weights: Any, prefix: KeyPath, plans: Sequence[Substitution]
     given = shapes_in(weights)
     afters = [*(plan.before for plan in plans[1:]), recording.signature]
     fitting = [count for count, after in enumerate(afters, 1) if shapes_at(after, prefix) == given]
-    fresh = (path for plan in plans[: max(fitting, default=0)] for each in plan.fresh for path in each.paths)
+    done = plans[: max(fitting, default=0)]
+    for recipe in (plan.edit.recipe for plan in done if plan.converted and plan is not plans[-1]):
+        if isinstance(recipe, Storing) and not recipe.can_repeat:
+            warn(
+                f"`{recipe.label}` keeps the shapes of these weights, and converts them now. If they are the original "
+                "model's, pass the unedited Mox as `since=`. If they were migrated for that edit, pass its Mox."
+            )
+            return
+    fresh = (path for plan in done for each in plan.fresh for path in each.paths)
     for path in (path[len(prefix) :] for path in fresh if starts_with(path, prefix)):
         leaves = filter(is_array, jax.tree.leaves(paths.read(weights, path)))
         if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from flax.errors import TraceContextError
 
-from yax_nb._errors import EditError
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.nnx.graph import attributes, clone, nodes
 from yax_nb._frameworks.placement import Stack, padded
-from yax_nb._frameworks.pytrees import flatten
+from yax_nb._frameworks.pytrees import flatten, is_tracer
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
@@ -130,4 +131,38 @@ def join_model(picked: Any, rest: Any) -> Any:
     for path, _ in flat:
         if paths.read(rest, path) is None:
             raise EditError(f"The model has no {path_text(path)}. Join into `migrate(edited, model)`.")
-    return nnx.merge(graphdef, nnx.merge_state(state, picked), copy=True)
+    state = nnx.merge_state(state, picked)
+    if not any(map(is_tracer, jax.tree.leaves(state))):
+        return nnx.merge(graphdef, state, copy=True)
+    # Inside a transform the model lasts for one step, and what it changes must reach `rest`.
+    variables = dict(nnx.to_flat_state(state))
+    changing = {
+        path: x for path, x in variables.items() if isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param)
+    }
+    shared = {path: x for path, x in changing.items() if _can_write(x)}
+    own = dict(nnx.to_flat_state(nnx.clone(state))) | shared
+    model = nnx.merge(graphdef, nnx.from_flat_state(own), copy=False)
+    for path in (path for path in changing if path not in shared and _is_written(model, path)):
+        warn(
+            f"This model changes {path_text(path)} when it runs, and here that cannot reach what was joined, so each "
+            "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
+        )
+        break
+    return model
+
+
+def _can_write(variable: Any) -> bool:
+    """One of an enclosing trace cannot be changed in this one."""
+    try:
+        variable.set_raw_value(variable.get_raw_value())
+    except TraceContextError:
+        return False
+    return True
+
+
+def _is_written(model: Any, path: KeyPath) -> bool:
+    """Whether the module that holds it is training or decoding."""
+    holders = (paths.read(model, path[:length]) for length in reversed(range(len(path))))
+    fields = vars(next(holder for holder in holders if isinstance(holder, nnx.Module)))
+    is_dropping = fields.get("deterministic") is False and fields.get("rate", fields.get("dropout_rate")) != 0
+    return is_dropping or fields.get("use_running_average") is False or fields.get("decode") is True
