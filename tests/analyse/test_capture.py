@@ -321,3 +321,20 @@ def test_stats_of_extreme_doubles(size):
         x = jnp.array([size, 3 * size])
         row = yax.stats("/", yax.make_mox(jnp.positive)(x))(x).iloc[0]
     np.testing.assert_allclose([row["mean"], row["std"]], [2 * size, size], rtol=1e-12)
+
+
+@pytest.mark.parametrize("grads", [False, True])
+def test_stats_of_hundreds_of_nodes(grads):
+    def chain(x, nudges):
+        outputs = []
+        for nudge in nudges:
+            outputs.append(x := jnp.sin(x) + nudge)
+        return jax.lax.scan(lambda x, _: (jnp.cos(x), None), x, length=2)[0].sum(), outputs
+
+    nudges = [jnp.zeros_like(X)] * 210
+    table = yax.stats("//sin | //cos", yax.make_mox(lambda x: chain(x, nudges)[0])(X), grads=grads)(X)
+    gradients, outputs = jax.grad(chain, 1, has_aux=True)(X, nudges)
+    expected = np.array(gradients if grads else outputs).reshape(210, -1)
+    assert table.iteration.tolist()[210:] == [0, 1]
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(table[name][:210], getattr(expected, name)(1), rtol=1e-4, atol=1e-7)

@@ -71,3 +71,31 @@ def test_another_use_of_an_edited_weight_is_warned_of(recipe):
     edited = yax.sub("//Dense", recipe, mox)
     with pytest.warns(yax.YaxWarning, match="layers_0/kernel is also used"):
         jax.eval_shape(lambda weights: edited(weights, X, True), yax.migrate(edited, variables))
+
+
+class Returning(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        first = nn.Dense(4)
+        return nn.Dense(4)(first(x)), first.variables["params"]["kernel"].T
+
+
+def test_a_weight_that_is_returned_counts_as_read():
+    variables = Returning().init(KEY, X)
+    mox = yax.make_mox(Returning().apply)(variables, X)
+    with pytest.raises(yax.EditError, match="Dense_0/kernel is also read in what the function returns"):
+        yax.sub("//Dense", yax.prune(0.5), mox)
+    tuned = yax.sub("//Dense", yax.lora(2), mox)
+    with pytest.raises(yax.EditError, match="without this adapter, in what the function returns"):
+        yax.merge(tuned, yax.migrate(tuned, variables))
+
+
+def test_weights_that_are_returned_as_a_tree_are_not_read():
+    model = nn.Sequential([nn.Dense(4), nn.Dense(4)])
+    variables = model.init(KEY, X)
+    small = yax.sub("//Dense", yax.quantize(8), yax.make_mox(model.apply)(variables, X, mutable=True))
+    weights = yax.migrate(small, variables)
+    assert_close(small(weights, X, mutable=True)[1], weights)
+    mox = yax.make_mox(lambda v: (model.apply(v, X), v["params"]["layers_0"]["bias"]))(variables)
+    with pytest.raises(yax.EditError, match="in what the function returns, which would get the whole stack"):
+        yax.sub("//Dense", yax.roll(), mox)

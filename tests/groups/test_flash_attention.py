@@ -281,6 +281,15 @@ def test_shardings_are_kept_but_for_that_of_the_queries(kind):
         assert_close([out, jax.jit(edited)(*args)], [expected] * 2)
 
 
+def test_a_softmax_with_the_users_own_rule_is_not_taken_for_jaxs():
+    @jax.custom_gradient
+    def softmax(scores):
+        return jax.nn.softmax(scores), lambda gradient: gradient
+
+    with pytest.raises(yax.EditError, match="finds no attention"):
+        flashed(scoring(lambda scores, q, k: scores, softmax), *arrays())
+
+
 @pytest.fixture
 def kernel(monkeypatch):
     """Stands in for cuDNN with XLA's form of the same call, and notes what it is asked."""
@@ -314,6 +323,8 @@ def test_cudnn_is_handed_the_standard_call(kernel, fn, shared, is_causal):
     [
         (attentions.grouped_and_capped, 2, "no `tanh`"),
         (attentions.linens, 1, "more than causal"),
+        (scoring(lambda scores, q, k: 2 * jnp.log(jax.nn.softmax(scores))), 1, "several softmaxes"),
+        (scoring(lambda scores, q, k: jnp.float32(scores.astype(jnp.float8_e5m2))), 1, "rounds to float8"),
         (attentions.with_dropout, 1, "between the products"),
         (VARIANTS["relative bias"][0], 1, "depends on arguments"),
         (functools.partial(grouped, order="gk"), 2, "heads are not laid out"),

@@ -118,3 +118,63 @@ def test_equinox_whose_statistics_come_with_the_model(mode):
     apart = yax.make_mox(lambda model, state, x: apply((model, state), x))(*both, X)
     with pytest.raises(yax.EditError, match="takes both in one"):
         yax.sub("//BatchNorm", yax.fold_batchnorm(), apart)
+
+
+class OwnNorm(nn.Module):
+    last: object = lambda y: y
+
+    @nn.compact
+    def __call__(self, x):
+        mean, var = (self.variable("batch_stats", name, jnp.ones, x.shape[-1:]).value for name in ("mean", "var"))
+        if self.is_mutable_collection("batch_stats"):
+            mean, var = x.mean((0, 1)), x.var((0, 1))
+        return self.last((x - mean) * jax.lax.rsqrt(var + 0.1))
+
+
+class Integers(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return x @ self.param("kernel", nn.initializers.ones, (3, 3), jnp.int8).astype(x.dtype)
+
+
+class Pulled(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        y = nn.Dense(3)(x)
+        return nn.BatchNorm(True)(y) + jax.vjp(jnp.tanh, x)[1](y)[0]
+
+
+def penalised(model, variables):
+    return model.apply(variables, X).sum() + jnp.abs(variables["params"]["layers_0"]["norm"]["scale"]).sum()
+
+
+NORMS = "//BatchNorm | //OwnNorm"
+UNFOLDABLE = {
+    "kernel before it is int8": nn.Sequential([Integers(), nn.BatchNorm(True)]),
+    "also rearranges": nn.Sequential([nn.Dense(5), OwnNorm(lambda y: y.swapaxes(1, 2))]),
+    "input is also used by": Pulled(),
+}
+
+
+@pytest.mark.parametrize("cause", UNFOLDABLE)
+def test_what_a_folded_kernel_cannot_express_is_refused(cause):
+    mox = yax.make_mox(UNFOLDABLE[cause].apply)(jax.eval_shape(UNFOLDABLE[cause].init, KEY, X), X)
+    with pytest.raises(yax.EditError, match=cause):
+        yax.sub(NORMS, yax.fold_batchnorm(), mox)
+
+
+def test_a_penalty_on_the_scales_is_not_dropped():
+    model = nn.Sequential([Stage(), lambda y, _: y])
+    mox = yax.make_mox(lambda v: penalised(model, v))(traced(model)[1])
+    with pytest.raises(yax.EditError, match="its weights are also used at //abs"):
+        yax.sub(NORMS, yax.fold_batchnorm(), mox)
+
+
+def test_a_norm_that_trains_when_it_may_write_is_refused_then():
+    model = nn.Sequential([nn.Dense(3), OwnNorm()])
+    mox, variables = traced(model)
+    folded = yax.sub(NORMS, yax.fold_batchnorm(), mox)
+    weights = yax.migrate(folded, variables)
+    assert_close(folded(weights, X), model.apply(variables, X), 1e-4)
+    with pytest.raises(yax.EditError, match="may change its statistics"):
+        folded(weights, X, mutable=["batch_stats"])

@@ -285,3 +285,28 @@ def test_boxes_and_shardings_gain_an_axis(kind):
         merged = yax.merge(edited, stacked)
     assert_close(merged, variables)
     assert merged["params"]["blocks_2"]["kernel"].value.sharding.spec == jax.P(None, "model")
+
+
+def through_custom_gradient(factor):
+    return jax.custom_gradient(lambda x: (x, lambda gradient: gradient * factor))
+
+
+def around_a_function_of_jaxs(factor):
+    sign = jax.custom_jvp(jnp.sign)
+    sign.defjvps(lambda tangent, *_: tangent * factor)
+    return sign
+
+
+@pytest.mark.parametrize("surrogate", [through_custom_gradient, around_a_function_of_jaxs])
+def test_rules_are_compared_whoever_wrote_the_function(surrogate):
+    class Surrogate(nn.Module):
+        factor: float
+
+        @nn.compact
+        def __call__(self, x):
+            return surrogate(self.factor)(nn.Dense(2)(x))
+
+    model, x = nn.Sequential([Surrogate(0.5), Surrogate(2.0)]), jnp.ones(2)
+    mox = yax.make_mox(model.apply)(jax.eval_shape(model.init, jax.random.key(0), x), x)
+    with pytest.raises(yax.EditError, match=r"constant 0\.5 in `mul`, in the derivative rule"):
+        yax.sub("//Surrogate", yax.roll(), mox)

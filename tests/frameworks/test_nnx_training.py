@@ -1,0 +1,79 @@
+"""Training and calling a model from `migrate` in other ways than it was traced."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from support.checks import assert_close, normal
+
+import yax_nb as yax
+
+X, IDS = normal(8, 4), jnp.arange(5)
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    edited = yax.sub("//Linear", yax.lora(2), yax.make_mox(model)(X))
+    return edited, yax.migrate(edited, model)
+
+
+def test_state_reaches_what_was_joined_in_a_step(tuned):
+    def three_steps(adapters, rest, join):
+        step = nnx.jit(nnx.value_and_grad(lambda adapters, rest: jnp.sin(join(adapters, rest)(X)).sum()))
+        return [step(adapters, rest)[0] for _ in range(3)], join(adapters, rest).layers[1].mean[...]
+
+    graphdef, *states = nnx.split(nnx.clone(tuned[1]), nnx.LoRAParam, ...)
+    expected = three_steps(*states, lambda *states: nnx.merge(graphdef, *states))
+    assert_close(three_steps(*yax.split("//*[@added]", *tuned), yax.join), expected)
+    assert not tuned[1].layers[1].mean[...].any()
+
+
+def test_state_that_cannot_reach_it_is_told_of(tuned):
+    model = nnx.clone(tuned[1])
+
+    def gradient():
+        adapters, rest = yax.split("//*[@added]", tuned[0], model)
+        return jax.eval_shape(jax.grad(lambda adapters: yax.join(adapters, rest)(X).sum()), adapters)
+
+    with pytest.warns(yax.YaxWarning, match="changes layers/1/mean when it runs"):
+        gradient()
+    model.eval()
+    assert len(jax.tree.leaves(gradient())) == 2
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(7, 4, rngs=nnx.Rngs(0))
+
+    def encode(self, ids):
+        return self.embed(ids)
+
+    def __call__(self, ids):
+        return self.encode(ids) @ self.embed.embedding.T
+
+
+def called_after_tracing_encode(recipe):
+    model = Tied()
+    return yax.migrate(yax.sub("//Embed", recipe, yax.make_mox(model.encode)(IDS)), model)(IDS)
+
+
+@pytest.mark.parametrize("recipe", [yax.lora(2), yax.fake_quantize(4), yax.freeze()], ids=repr)
+def test_an_untraced_call_that_reads_the_weight_elsewhere_warns(recipe):
+    with pytest.warns(yax.YaxWarning, match="embed/embedding is also used"):
+        called_after_tracing_encode(recipe)
+
+
+def test_or_is_refused_if_that_is_stored_in_another_form():
+    with pytest.raises(yax.EditError, match="reads the `T` of a kernel from outside its layer"):
+        called_after_tracing_encode(yax.quantize(8))
+
+
+def test_a_folded_norm_keeps_the_epsilon_that_was_traced():
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    model.eval()
+    folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), yax.make_mox(model)(X))
+    model.layers[1].epsilon = 0.1
+    with pytest.raises(yax.EditError, match="was folded with epsilon=1e-05"):
+        yax.migrate(folded, model)(X)

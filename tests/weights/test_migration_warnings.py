@@ -1,0 +1,33 @@
+"""Weights that `migrate` can convert, but not to what the user is likely to expect."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from support.checks import KEY, assert_close, normal
+
+import yax_nb as yax
+
+X, MODEL = normal(2, 4), nn.Sequential([nn.Dense(4)])
+VARIABLES = MODEL.init(KEY, X)
+MOX = yax.make_mox(MODEL.apply)(VARIABLES, X)
+
+
+@pytest.mark.parametrize("recipe", [yax.dora(2), yax.factorize(2)], ids=repr)
+def test_a_kernel_of_zeros_would_never_train(recipe):
+    with pytest.warns(yax.YaxWarning, match="layers_0/kernel is all zeros"):
+        yax.migrate(yax.sub("//Dense", recipe, MOX), jax.tree.map(jnp.zeros_like, VARIABLES))
+
+
+def test_a_kernel_is_restored_in_the_traced_dtype():
+    with pytest.warns(yax.YaxWarning, match="are bfloat16, but `quantize` restores them as float32"):
+        yax.migrate(yax.sub("//Dense", yax.quantize(8), MOX), jax.tree.map(jnp.bfloat16, VARIABLES))
+
+
+def test_a_conversion_that_keeps_the_shapes_might_be_the_second():
+    scaled = yax.sub("//Dense", yax.reparametrize(lambda kernel, _: kernel * 10, lambda stored: stored / 10), MOX)
+    weights, tuned = yax.migrate(scaled, VARIABLES), yax.sub("//Dense", yax.lora(2), scaled)
+    with pytest.warns(yax.YaxWarning, match="`reparametrize` keeps the shapes"):
+        yax.migrate(tuned, weights)
+    for migrated in (yax.migrate(tuned, weights, since=scaled), yax.migrate(tuned, VARIABLES, since=MOX)):
+        assert_close(tuned(migrated, X), MODEL.apply(VARIABLES, X))
