@@ -139,3 +139,12 @@ def test_an_edit_of_some_iterations_says_which(edit):
     assert "edited_in: (0,) -> (2,)" in "".join(yax.diff(first, last).detail)
     for picture in repr(last), last._repr_html_(), yax.to_graphviz(last).source:
         assert "edited in iteration 2" in picture
+
+
+def test_rolled_blocks_and_stored_kernels_read_as_what_they_are():
+    model, x = nn.Sequential([nn.Dense(3) for _ in range(3)]), jnp.ones((1, 3))
+    mox = yax.make_mox(model.apply)(jax.eval_shape(model.init, jax.random.key(0), x), x)
+    rolled = yax.diff(mox, yax.sub("//Dense[position() > 1]", yax.roll(), mox))
+    assert rolled.detail.tolist() == ["rolled into a scan", "rolled into a scan", "rolls 2 x Dense"]
+    small = yax.diff(mox, yax.sub("(//Dense)[1]", yax.quantize(8), mox))
+    assert list(zip(small.status, small.name)) == [("changed", "layers_0"), ("added", "quantize")]

@@ -101,7 +101,7 @@ class _Comparison:
             params = sum(map(self._params, inside))
             flops, uncounted = Work(0) if node in self.enclosing else node._costs.work
             return [_Row(old, new, sign * params, Work(sign * flops, uncounted))]
-        inner = [row for pair in self.children[old] for row in self.rows(*pair)]
+        inner = _told_of_rolls([row for pair in self.children[old] for row in self.rows(*pair)], old, new)
         details = _differences(self._facts(old, new), self._facts(new, old))
         (flops, uncounted), was, now = Work(0), old._costs.work, new._costs.work
         if new not in self.enclosing:
@@ -112,13 +112,16 @@ class _Comparison:
         if not (details or flops or uncounted):
             return inner
         if old.tag in ("module_call", "function_call"):
-            is_own = [row.node.parent in (old, new) and _is_primitive(row.node) for row in inner]
+            is_own = [self._owner(row.node) in (old, new) and _is_plumbing(row.node) for row in inner]
             own = [row for row, flag in zip(inner, is_own) if flag]
             inner = [row for row, flag in zip(inner, is_own) if not flag]
             flops += sum(row.work.counted for row in own)
             uncounted = uncounted.union(*(row.work.uncounted for row in own))
             details += _summary(own)
         return [_Row(old, new, params, Work(flops, uncounted), details), *inner]
+
+    def _owner(self, node: Expr) -> Expr | None:
+        return next((outer for outer in reversed(node._ancestry) if outer not in self.enclosing), None)
 
     def _members(self, node: Expr) -> Iterator[Expr]:
         stack = [] if node in self.enclosing else list(reversed(node.children))
@@ -151,8 +154,25 @@ def _listed(symbols: Sequence[Symbol]) -> str:
     return ", ".join(str(symbol.const) if isinstance(symbol, Literal) else describe(symbol.value) for symbol in symbols)
 
 
-def _is_primitive(node: Expr) -> bool:
+def _is_plumbing(node: Expr) -> bool:
+    """A primitive, or the `remat` in which a stored kernel is restored."""
+    if node.tag == "remat":
+        return any(child.tag == "optimization_barrier" for child in node.children)
     return not node.children and node.tag not in ("module_call", "function_call")
+
+
+def _told_of_rolls(rows: list[_Row], old: Expr, new: Expr) -> list[_Row]:
+    """Blocks that have gone into a new `scan` beside them, which has the first one's path, are not just removed."""
+    gone = {row.old: row for row in rows if row.old and not row.new and row.old.parent is old and row.old._module_ty}
+    notes: dict[Expr, str] = {}
+    for scan in (row.node for row in rows if not row.old and row.node.tag == "scan" and row.node.parent is new):
+        inside = {(node._module_ty, node._setting.path) for node in walk(scan) if node._module_ty}
+        for first in (node for node in gone if (node._module_ty, node._setting.path) in inside):
+            like = [node for node in gone if node._module_ty is first._module_ty]
+            run = like[like.index(first) :][: scan.params["length"]]
+            notes |= dict.fromkeys(run, "rolled into a scan")
+            notes.setdefault(scan, f"rolls {len(run)} x {kind_of(first)}")
+    return [row._replace(details=[notes[row.node]]) if row.node in notes else row for row in rows]
 
 
 def _key(node: Expr) -> Hashable:

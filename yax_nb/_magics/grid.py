@@ -1,5 +1,6 @@
 """Small tables, as aligned text and as HTML."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
@@ -60,12 +61,17 @@ def as_html(title: str, grids: Sequence[Grid]) -> str:
     )
 
 
+def _marked_up(cell: Cell) -> str:
+    text = escape(cell.text)
+    return text if cell.tone == "code" else re.sub("`([^`]+)`", rf'<span style="{_TONES["code"]}">\1</span>', text)
+
+
 def _html(grid: Grid) -> str:
     def row(tag: str, cells: Sequence[Cell]) -> str:
         styled = (
             f'<{tag} style="padding:2px 12px;border:0;max-width:none;font-weight:400;vertical-align:top;'
             f"text-align:{'left' if side == '<' else 'right;white-space:nowrap'};{_TONES[cell.tone]}"
-            f'">{escape(cell.text)}</{tag}>'
+            f'">{_marked_up(cell)}</{tag}>'
             for cell, side in zip(cells, grid.alignment)
         )
         return f'<tr style="background:none">{"".join(styled)}</tr>'

@@ -223,7 +223,7 @@ def _change(status: str, kind: str, rows: Sequence[dict[str, Any]]) -> list[Cell
         Cell(legible(_pattern([row["path"] or "" for row in rows]), 60), "code"),
         Cell(_signed(sum(row["params_change"] for row in rows))),
         Cell("unknown", "muted") if None in flops else Cell(_signed(sum(flops))),
-        Cell(legible(rows[0]["detail"] or "", 60) + (" …" if len(details) > 1 else ""), "muted"),
+        Cell(legible((rows[0]["detail"] or "") + (" …" if len(details) > 1 else ""), 60), "muted"),
     ]
 
 
