@@ -29,7 +29,8 @@ QUERIES = (
 )
 FIRST_USES = {
     "first use of one attribute": "//*[@level < 0]",
-    "first use of all attributes": '//*[@level < 0 or @scope = "none"]',
+    "first use of three more": '//*[@flops < 0 or @scope = "none" or @features < 0]',
+    "first use of all attributes": "//*[not(@*)]",
     "first use of the dataflow": "/*/consumers()",
 }
 NODES_PER_BLOCK = 7

@@ -21,7 +21,7 @@ from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError, YaxError, warn
-from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs
+from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, listener
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
 from yax_nb._frameworks.pytrees import is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
@@ -38,6 +38,17 @@ MODE_KEYWORDS = frozenset({"deterministic", "inference", "train", "training", "u
 
 def fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs) -> Kwargs:
     """The keywords with which `fn` can stand in for a call."""
+    fits, call = listener().notes(_Fits), (id(fn), len(args), *kwargs)
+    if call not in fits:
+        fits[call] = fn, list(_fitted(fn, visit, args, kwargs))
+    return {name: kwargs[name] for name in fits[call][1]}
+
+
+class _Fits(dict[tuple[Any, ...], tuple[Any, list[str]]]):
+    """What `fitted` has found in one trace. It holds each function, so that its id stays its own."""
+
+
+def _fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs) -> Kwargs:
     try:
         signature = inspect.signature(fn)
     except ValueError:  # a builtin

@@ -73,11 +73,14 @@ class Document:
         """Those of these attributes that `item` has."""
         if not self.may_have(item, names):
             return {}
-        node = self.nodes[int(item)]
-        if UNSHADOWED.issuperset(names):  # working out the rest would take far longer
-            return {name: text_of(value) for name in names if (value := BUILT_IN[name](node)) is not None}
-        attrs = node.attrs if all(name in node.attrs or name in RESERVED for name in names) else xml_attrs(node)
-        return {name: text_of(attrs[name]) for name in names if name in attrs}
+        node, texts = self.nodes[int(item)], {}
+        for name in names:  # each alone, since working out all that a node has takes far longer
+            if name in UNSHADOWED or (name in BUILT_IN and name not in node._params):
+                if (value := BUILT_IN[name](node)) is not None:
+                    texts[name] = text_of(value)
+            elif self.may_have(item, [name]) and name in (attrs := xml_attrs(node)):
+                texts[name] = text_of(attrs[name])
+        return texts
 
     def _names_at(self, number: int) -> tuple[str, ...]:
         if number not in self._attributes:

@@ -63,8 +63,8 @@ def _is_plain(value: Any) -> bool:
 def _equal(a: Any, b: Any) -> bool:
     if a is b or is_tracer(a) or is_tracer(b):
         return True
-    with jax.ensure_compile_time_eval():
-        if isinstance(a, jax.Array) and jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+    if isinstance(a, jax.Array) and jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+        with jax.ensure_compile_time_eval():
             a, b = jax.random.key_data(a), jax.random.key_data(b)
     a, b = np.asarray(a), np.asarray(b)
     return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()

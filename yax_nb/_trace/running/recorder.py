@@ -231,11 +231,13 @@ class Recorder:
         return base(host, args, kwargs)
 
     def _checked(self, frame: CallFrame, out: Any) -> Any:
+        got = Skeleton.of(out) if frame.hits else None
         for hit in frame.hits:
             known = hit.plan.expected.get(frame.names[hit.depth].exact)
-            plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
-            if known and known[0].matches(frame.takes) and not any(plan.resize for plan in plans):
-                hit.action.check(known[2], known[1], Skeleton.of(out))
+            if got and known and not known[1].matches(got) and known[0].matches(frame.takes):
+                plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
+                if not any(plan.resize for plan in plans):
+                    hit.action.check(known[2], known[1], got)
         return out
 
 
