@@ -41,6 +41,7 @@ BODIES = {
     "a gradient in a scan": lambda x, kernel: jax.lax.scan(lambda x, _: (force(x, kernel), None), x, length=2)[0],
     "a stopped target": lambda x, kernel: x @ kernel - jnp.tanh(x) @ stop_gradient(kernel),
     "a stopped lookup": lambda x, kernel: x @ kernel.T - stop_gradient(kernel)[jnp.array([0, 2, 2])],
+    "a lookup past the table": lambda x, kernel: x * jnp.take(kernel, jnp.array([0, 9, 2]), 0, fill_value=1),
     "straight through": lambda x, kernel: x @ (kernel + stop_gradient(jnp.sin(kernel) - kernel)),
 }
 
@@ -94,3 +95,47 @@ def test_its_gradient_does_not_make_the_function_a_training_step():
     mox = yax.make_mox(fn)(Descent().init(KEY, X), X)
     with pytest.raises(yax.EditError, match="after/kernel is also read at"):
         yax.sub("//Dense[@name='after']", yax.prune(0.5), mox)
+
+
+def rounded(kernel):
+    scale = jnp.abs(kernel).max(0) / 3
+    return kernel + stop_gradient(jnp.round(kernel / scale) * scale - kernel)
+
+
+def test_rounding_reaches_the_transposed_products():
+    edited, weights = adapted(Layer(force), yax.fake_quantize(3))
+    expected = with_gradient(lambda weights, x: force(x, rounded(weights["params"]["kernel"])), weights)
+    assert_close(with_gradient(edited, weights), expected, 1e-4)
+
+
+def test_adapters_go_on_its_quantised_layers():
+    variables = Descent().init(KEY, X)
+    small = yax.sub("//Descent", yax.quantize(8), yax.make_mox(Descent().apply)(variables, X))
+    tuned = yax.sub("//Descent", yax.lora(1), small)
+    adapters, rest = yax.split("//*[@added]", tuned, yax.migrate(tuned, variables))
+    weights = yax.join(randomised(adapters), rest)
+    assert_close(uncompiled(tuned, weights, X), Descent().apply(yax.merge(tuned, weights), X), 1e-4)
+
+
+def test_an_estimate_is_refused_under_a_jvp():
+    model = nn.Dense(4)
+    mox = yax.make_mox(lambda v: jax.jvp(lambda x: model.apply(v, x), (X,), (X,))[0])(model.init(KEY, X))
+    with pytest.raises(yax.YaxError, match=r"The model differentiates //Dense.*Leave out `estimate`"):
+        yax.sweep("//Dense", yax.patch(0), mox, jnp.sum, estimate=True)
+
+
+def test_a_tied_head_in_the_loss_of_a_step_is_no_update():
+    model, ids = nn.Sequential([nn.Embed(5, 4)]), jnp.arange(3)
+    variables = model.init(KEY, ids)
+
+    def step(variables):
+        grads = jax.grad(lambda v: jnp.sin(model.apply(v, ids) @ v["params"]["layers_0"]["embedding"].T).sum())
+        return jax.tree.map(jnp.subtract, variables, grads(variables))
+
+    mox = yax.make_mox(step)(variables)
+    with pytest.warns(yax.YaxWarning, match="also used outside what is frozen, at .*dot_general"):
+        yax.sub("//Embed", yax.freeze(), mox)
+    with pytest.warns(yax.YaxWarning, match="also used outside the selection"):
+        tuned = yax.sub("//Embed", yax.lora(2), mox)
+    with pytest.raises(yax.EditError, match="also used without this adapter"):
+        yax.merge(tuned, yax.migrate(tuned, variables))

@@ -37,7 +37,7 @@ def test_state_that_cannot_reach_it_is_told_of(tuned):
         adapters, rest = yax.split("//*[@added]", tuned[0], model)
         return jax.eval_shape(jax.grad(lambda adapters: yax.join(adapters, rest)(X).sum()), adapters)
 
-    with pytest.warns(yax.YaxWarning, match="changes layers/1/mean when it runs"):
+    with pytest.warns(yax.YaxWarning, match="joined model changes a (BatchStat|RngCount)"):
         gradient()
     model.eval()
     assert len(jax.tree.leaves(gradient())) == 2
@@ -77,3 +77,16 @@ def test_a_folded_norm_keeps_the_epsilon_that_was_traced():
     model.layers[1].epsilon = 0.1
     with pytest.raises(yax.EditError, match="was folded with epsilon=1e-05"):
         yax.migrate(folded, model)(X)
+
+
+def test_so_is_a_stream_that_the_model_draws_from_itself():
+    class Noisy(nnx.Module):
+        def __init__(self):
+            self.linear, self.rngs = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Rngs(1)
+
+        def __call__(self, x):
+            return self.linear(x) + jax.random.normal(self.rngs(), x.shape)
+
+    picked, rest = yax.split("//Linear", yax.make_mox(model := Noisy())(X), model)
+    with pytest.warns(yax.YaxWarning, match="joined model changes a RngCount"):
+        jax.eval_shape(jax.grad(lambda picked: yax.join(picked, rest)(X).sum()), picked)

@@ -341,7 +341,20 @@ def test_orders_that_have_no_meaning_are_refused():
     for make, message in [
         (lambda: yax.sub("//Dense", yax.prune(0.5), small), "is stored by `quantize`. Make this edit first"),
         (lambda: yax.sub("//Dense", yax.quantize(), mox, iterations=0), "Leave out `iterations`"),
-        (lambda: yax.merge(tuned, yax.migrate(tuned, variables), since=small), "by a `quantize`"),
+        (lambda: yax.merge(tuned, yax.migrate(tuned, variables), since=small), "cannot stay as `quantize` has it"),
     ]:
         with pytest.raises(yax.EditError, match=message):
             make()
+
+
+def test_a_convolution_whose_window_axes_are_swapped():
+    class Swapped(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            numbers = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 1, 0), (0, 3, 1, 2))
+            kernel = self.param("kernel", nn.initializers.normal(1.0), (3, 3, 2, 4))
+            return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=numbers)
+
+    variables = Swapped().init(KEY, x := normal(1, 4, 4, 2))
+    whole = yax.sub("//Swapped", yax.factorize(4), yax.make_mox(Swapped().apply)(variables, x))
+    assert_close(whole(yax.migrate(whole, variables), x), Swapped().apply(variables, x), 1e-4)

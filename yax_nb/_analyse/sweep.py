@@ -29,6 +29,7 @@ from yax_nb._edit.records import Recipe
 from yax_nb._edit.switchboard import dial_shape, switchboard
 from yax_nb._errors import YaxError, warn
 from yax_nb._query.selection import Selection
+from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass
@@ -129,8 +130,13 @@ def _axes(over: Any) -> tuple[int, ...]:
 def _require_differentiable(nodes: Sequence[Expr], mox: Mox) -> None:
     if has_backward_pass(mox):
         raise YaxError(
-            "This Mox holds a backward pass, and an estimate would miss what an edit does to that. Trace the "
-            "function that is differentiated, or leave out `estimate`."
+            "This Mox holds a backward pass, and an estimate would miss what an edit does to that. Leave "
+            "out `estimate`, or trace the function that is differentiated."
+        )
+    for node in (node for node in nodes if place_of(node).context.is_differentiated):
+        raise YaxError(
+            f"The model differentiates {node.xpath}, and an estimate would miss what an edit does to that. Leave out "
+            "`estimate`."
         )
     for node in (node for node in nodes if "while" in node._setting.transforms):
         raise YaxError(f"{node.xpath} is inside a `while` loop, which has no backward pass. Leave out `estimate`.")

@@ -210,7 +210,7 @@ def use_text(reader: Expr) -> str:
 
 
 @kept_on_node
-def is_training_step(root: Expr) -> bool:
+def _is_training_step(root: Expr) -> bool:
     """Whether it differentiates its modules. A gradient that a module takes, as of an energy, is that module's work."""
     backward = (node for node in walk(root) if node._setting.phase == "backward")
     return any(
@@ -218,13 +218,11 @@ def is_training_step(root: Expr) -> bool:
     )
 
 
-def is_outside_modules(node: Expr) -> bool:
-    return not any(frame.kind == "module" for frame in place_of(node).context.frames)
-
-
 def is_update(node: Expr) -> bool:
     """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
-    return is_outside_modules(node) and "jvp" not in place_of(node).context.between and is_training_step(node._root)
+    context = place_of(node).context
+    is_in_model = context.is_differentiated or any(frame.kind == "module" for frame in context.frames)
+    return not is_in_model and _is_training_step(node._root)
 
 
 def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:

@@ -54,8 +54,10 @@ def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor]
     _require_same_function(draft, planned, edited)
     _require_all_reached(draft.plan, planned, chosen, edited)
     _require_earlier_kept(draft, planned, edited)
+    ungated = set(draft.plan.actions.values())
     for action, nodes in list(calls_in(edited.mox)[draft.plan].items()):
-        action.confirm(nodes)
+        if action in ungated:
+            action.confirm(nodes)
 
 
 def _has_escaped(tracer: Any) -> bool:

@@ -18,7 +18,7 @@ from yax_nb._jaxpr.walker import Splice
 from yax_nb._kernels import adapters
 from yax_nb._kernels.adapters import Layout
 from yax_nb._kernels.converting import holder_in, notice_zero
-from yax_nb._kernels.finding import Kernel, OnKernels, abstract, live_uses
+from yax_nb._kernels.finding import Kernel, OnKernels, abstract, live_uses, takes_gradient
 from yax_nb._kernels.matrices import unsharded
 from yax_nb._kernels.uses import Use
 from yax_nb._trace.running.actions import Around, Visit
@@ -215,8 +215,7 @@ class Adapted(Around, OnKernels):
         def splice(use: Use, compute: Callable[..., Any]) -> Splice:
             return in_place_of(use.node, lambda _, original, xs: [added(original(*xs)[0], xs[1 - use.side], compute)])
 
-        # In a gradient that the call itself takes, the kernel has products that only the whole matrix reaches.
-        is_narrow = adapter.kind.is_linear and not any(node._setting.phase == "backward" for node in region.nodes())
+        is_narrow = adapter.kind.is_linear and not takes_gradient(region)
         narrow = [_narrow(use, layout) for use in uses] if is_narrow else [None]
         if all(use.track.stops for use in uses) and adapter.is_frozen:
             _tell_frozen(adapter.kernel, trains=all(narrow))

@@ -61,7 +61,8 @@ def stored_roles(found: Contraction) -> Roles:
 def looked_up(node: Expr, indices: Any, a: Any, b: Any, scale: float) -> Any:
     """What a lookup of whole rows would give for the table `scale * A B`."""
     (axis,), dtype = node.params["dimension_numbers"].offset_dims, node.outputs[0].value.dtype
-    rows = lax.gather_p.bind(a.astype(dtype), indices, **{**node.params, "slice_sizes": (1, a.shape[1])})
+    own = {"slice_sizes": (1, a.shape[1]), "fill_value": 0}  # an index past the table gets the table's filling alone
+    rows = lax.gather_p.bind(a.astype(dtype), indices, **{**node.params, **own})
     return jnp.moveaxis(jnp.tensordot(rows, b.astype(dtype), (axis, 0)) * scale, -1, axis)
 
 

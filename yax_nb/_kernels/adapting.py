@@ -11,7 +11,7 @@ from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, is_count, require_module
-from yax_nb._edit.storage import Storage, is_training_step, readers_in, use_text
+from yax_nb._edit.storage import Storage, is_update, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._kernels.adapted import Adapted, KernelAdapter, LoRA
 from yax_nb._kernels.adapters import Layout
@@ -142,9 +142,9 @@ class Adapting(Recipe):
 
 def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) -> None:
     selected = draft.once(_notice_tied, lambda: set(draft.matches))
-    for table in tables if not is_training_step(module._root) else ():
+    for table in tables:
         stored = (symbol for symbol, weight in params_of(module).items() if starts_with(weight.path, table.path))
-        readers = (reader for symbol in stored for reader in readers_in(module._root)[symbol])
+        readers = (reader for symbol in stored for reader in readers_in(module._root)[symbol] if not is_update(reader))
         if outside := next((reader for reader in readers if selected.isdisjoint(reader._ancestry)), None):
             warn(
                 f"{table} is also used outside the selection, {use_text(outside)}, which `{label}` does not adapt, so "

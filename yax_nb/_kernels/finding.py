@@ -181,7 +181,7 @@ def _stack(holder: Mox, weight: Weight, draft: Draft) -> Stack:
 def stored_in(nodes: Iterable[Expr], draft: Draft) -> list[Found]:
     """The kernels that these modules, in document order, restore."""
     found: dict[KeyPath, Found] = {}
-    for node in nodes:
+    for node in (node for node in nodes if node._setting.phase == "forward"):
         hits = sorted(set(hits_at(node)), key=lambda hit: hit.order)
         forms = [item for hit in hits if isinstance(hit.action, OnKernels) for item in hit.action.forms().items()]
         for below, (kernel, _) in forms:
@@ -249,6 +249,11 @@ def live_uses(region: Region, host: Host) -> tuple[dict[Symbol, list[Use]], dict
     params = {symbol: path for symbol, path in params.items() if not any(starts_with(path, each) for each in stored)}
     constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
     return uses_in(nodes, params, constants).by_kernel, {s: x for s, x in region.consts.items() if s in params}
+
+
+def takes_gradient(region: Region) -> bool:
+    """Then its kernels have transposed products too, which only a change of the whole matrix reaches."""
+    return any(node._setting.phase == "backward" for node in region.nodes())
 
 
 def applied(node: Mox, draft: Draft) -> Mox:

@@ -76,6 +76,8 @@ def _conv(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, pro
     is_grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
     if not side or is_grouped or matrices.roles.free != (free,) or matrices.roles.batch:
         return None
+    if list(numbers.rhs_spec[2:]) != sorted(numbers.rhs_spec[2:]):  # JAX's patches assume that order
+        return None
     layout = {name: params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")}
     sizes, channel = matrices.sizes(contracted), numbers.out_spec[1]
 

@@ -12,7 +12,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._jaxpr.walker import Splice
 from yax_nb._kernels.converting import holder_in
-from yax_nb._kernels.finding import Kernel, OnKernels, live_uses
+from yax_nb._kernels.finding import Kernel, OnKernels, live_uses, takes_gradient
 from yax_nb._kernels.uses import Use
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.regions import Region, in_place_of
@@ -49,11 +49,17 @@ class Rounding(Around, OnKernels):
         if not any(found.values()):
             raise EditError(f"{visit.host.module_ty.__name__} at {visit.where} has no kernel to quantize: {NO_KERNEL}")
         splices: dict[Expr, Splice] = {}
-        for symbol, uses in found.items():
-            if all(use.contraction for use in uses):
+        is_whole = takes_gradient(region)
+        for symbol, uses in (item for item in found.items() if item[1]):
+            if all(use.contraction for use in uses) and not is_whole:
                 splices |= {use.node: self._splice(visit, use) for use in uses}
             elif uses[0].track.axes is not None:
                 region.swap(values[symbol], self._round(visit, uses[0], values[symbol], uses[0].roles.contracted))
+            elif is_whole:
+                raise EditError(
+                    f"{visit.where} computes a kernel from integers and takes a gradient through it, which "
+                    "`fake_quantize` cannot reach. Select the layers inside it."
+                )
         return region.finish(splices)
 
     def _splice(self, visit: Visit, use: Use) -> Splice:

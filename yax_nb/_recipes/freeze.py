@@ -9,7 +9,7 @@ from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import is_outside_modules, is_training_step, new_readers, stored_operands, use_text
+from yax_nb._edit.storage import is_update, new_readers, stored_operands, use_text
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._trace.folding.places import hits_around
@@ -70,9 +70,8 @@ class _Freezing(Around):
         root = nodes[0]._root
         for node in differentiable(root):
             used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
-            is_update = used and is_training_step(root) and is_outside_modules(node)  # an optimiser's
             is_frozen = used and any(isinstance(hit.action, _Freezing) for hit in hits_around(node))
-            if used and not is_update and not is_frozen:
+            if used and not is_update(node) and not is_frozen:
                 warn(
                     f"{path_text(used[0].path)} is also used outside what is frozen, {use_text(node)}, and gets a "
                     "gradient from there. Freeze that module too, or leave the weight out of training with `split`."

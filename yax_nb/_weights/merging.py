@@ -9,7 +9,7 @@ from typing import Any
 
 from yax_nb._edit.plan import Mergeable, Move, Neutral, Substitution, plans_of
 from yax_nb._edit.records import Equivalent
-from yax_nb._edit.storage import is_outside_modules, is_training_step, stored_operands, use_text
+from yax_nb._edit.storage import is_update, stored_operands, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
@@ -140,8 +140,8 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
         if weight.argument and by_call.get(weight.argument[:length])
     }
     for node in walk(edited):
-        if is_training_step(edited) and is_outside_modules(node):
-            continue  # an optimiser's update
+        if is_update(node):
+            continue
         for action, kernel in (item for symbol in stored_operands(node) for item in symbols.get(symbol, {}).items()):
             if action.iterations is not None and kernel.stack.sizes != (node._setting.repeat,):
                 raise EditError(

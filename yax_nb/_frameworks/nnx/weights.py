@@ -135,20 +135,14 @@ def join_model(picked: Any, rest: Any) -> Any:
     if not any(map(is_tracer, jax.tree.leaves(state))):
         return nnx.merge(graphdef, state, copy=True)
     # Inside a transform the model lasts for one step, and what it changes must reach `rest`.
-    variables = dict(nnx.to_flat_state(state))
-    changing = {
-        path: x for path, x in variables.items() if isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param)
-    }
-    shared = {path: x for path, x in changing.items() if _can_write(x)}
-    own = dict(nnx.to_flat_state(nnx.clone(state))) | shared
-    model = nnx.merge(graphdef, nnx.from_flat_state(own), copy=False)
-    for path in (path for path in changing if path not in shared and _is_written(model, path)):
-        warn(
-            f"This model changes {path_text(path)} when it runs, and here that cannot reach what was joined, so each "
-            "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
-        )
-        break
-    return model
+    variables, copies = dict(nnx.to_flat_state(state)), dict(nnx.to_flat_state(nnx.clone(state)))
+    for path, variable in variables.items():
+        if isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.Param):
+            if _can_write(variable):
+                copies[path] = variable
+            elif not variable.has_metadata("on_set_value"):
+                copies[path].set_metadata(on_set_value=_tell_lost)
+    return nnx.merge(graphdef, nnx.from_flat_state(copies), copy=False)
 
 
 def _can_write(variable: Any) -> bool:
@@ -160,9 +154,9 @@ def _can_write(variable: Any) -> bool:
     return True
 
 
-def _is_written(model: Any, path: KeyPath) -> bool:
-    """Whether the module that holds it is training or decoding."""
-    holders = (paths.read(model, path[:length]) for length in reversed(range(len(path))))
-    fields = vars(next(holder for holder in holders if isinstance(holder, nnx.Module)))
-    is_dropping = fields.get("deterministic") is False and fields.get("rate", fields.get("dropout_rate")) != 0
-    return is_dropping or fields.get("use_running_average") is False or fields.get("decode") is True
+def _tell_lost(variable: Any, value: Any) -> Any:
+    warn(
+        f"The joined model changes a {type(variable).__name__}, and here that cannot reach what was joined, so each "
+        "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
+    )
+    return value

@@ -29,6 +29,7 @@ class Context(NamedTuple):
     opaque: str | None = None  # the enclosing primitive that `compat.is_opaque`
     spot: Spot | None = None  # of the call of the JAX function that it is in, whose body may come from a cache
     is_looped: bool = False  # by the owner's own code
+    is_differentiated: bool = False  # by any code around it
 
 
 class Item(NamedTuple):
@@ -81,6 +82,8 @@ class _Scope(NamedTuple):
         if is_transform(entry):
             if entry.name == "vmap":
                 context = _with(context, transforms=(*setting.transforms, "vmap"))
+            elif entry.name == "jvp":
+                context = context._replace(is_differentiated=True)
             elif entry.name == "transpose":  # the calls around it take a gradient, and go on forward themselves
                 context = _with(context, phase="backward")
             return _Scope(context._replace(between=(*context.between, entry.name)), calls)
