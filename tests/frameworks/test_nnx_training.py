@@ -37,8 +37,9 @@ def test_state_that_cannot_reach_it_is_told_of(tuned):
         adapters, rest = yax.split("//*[@added]", tuned[0], model)
         return jax.eval_shape(jax.grad(lambda adapters: yax.join(adapters, rest)(X).sum()), adapters)
 
-    with pytest.warns(yax.YaxWarning, match="joined model changes a (BatchStat|RngCount)"):
-        gradient()
+    for _ in ("traced", "from the cache"):
+        with pytest.warns(yax.YaxWarning, match="joined model changes a (BatchStat|RngCount)"):
+            gradient()
     model.eval()
     assert len(jax.tree.leaves(gradient())) == 2
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from yax_nb._errors import TraceError
+from yax_nb._errors import TraceError, warn
 from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
@@ -69,7 +69,9 @@ class Watch:
     def commit(self, changes: dict[Any, Any]) -> None:
         for (path, name), value in changes.items():
             if name is None:
-                self.variables[path][0].set_raw_value(value)
+                variable = self.variables[path][0]  # the user's hooks have run in the trace, which may be an old one
+                is_lost = variable.get_metadata().get("on_set_value") is tell_lost
+                variable.set_raw_value(tell_lost(variable, value) if is_lost else value)
             elif value is _DELETED:
                 delattr(self.holders[path][0], name)
             else:
@@ -176,3 +178,12 @@ class Copies(Store):
     def commit(self, changes: dict[Any, Any]) -> None:
         if changes:
             self.outside.commit(changes)
+
+
+def tell_lost(variable: Any, value: Any) -> Any:
+    """The hook on a variable that `join` has had to copy."""
+    warn(
+        f"The joined model changes a {type(variable).__name__}, and here that cannot reach what was joined, so each "
+        "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
+    )
+    return value

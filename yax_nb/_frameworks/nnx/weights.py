@@ -7,10 +7,11 @@ import jax
 from flax import nnx
 from flax.errors import TraceContextError
 
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.nnx.graph import attributes, clone, nodes
+from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten, is_tracer
 from yax_nb._frameworks.registry import is_object
@@ -141,7 +142,7 @@ def join_model(picked: Any, rest: Any) -> Any:
             if _can_write(variable):
                 copies[path] = variable
             elif not variable.has_metadata("on_set_value"):
-                copies[path].set_metadata(on_set_value=_tell_lost)
+                copies[path].set_metadata(on_set_value=tell_lost)
     return nnx.merge(graphdef, nnx.from_flat_state(copies), copy=False)
 
 
@@ -152,11 +153,3 @@ def _can_write(variable: Any) -> bool:
     except TraceContextError:
         return False
     return True
-
-
-def _tell_lost(variable: Any, value: Any) -> Any:
-    warn(
-        f"The joined model changes a {type(variable).__name__}, and here that cannot reach what was joined, so each "
-        "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
-    )
-    return value

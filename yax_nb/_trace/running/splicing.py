@@ -61,8 +61,8 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     if {"jvp", "transpose"} & set(place.context.between):
         raise EditError(
             f"{where} has been differentiated by the time it can be edited, so its gradient would stay the old "
-            "one. Trace and edit the function that is differentiated, and take `jax.grad` of the edited Mox. If a module "
-            "takes that gradient, make what it differentiates a submodule, or `configure` the field that holds this step."
+            "one. Trace and edit the function that is differentiated, and take `jax.grad` of the edited Mox. If a "
+            "module takes that gradient, make what it differentiates a submodule, or `configure` a field of it."
         )
     named = NamedCall.find(node, compat.locate(body, place.address)[1].eqns, action.watched)
     if named is None and action.watched is not None and node._function is not None:
