@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -11,8 +12,15 @@ os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 # Virtual devices, so that the tests of sharding run on any machine.
 jax.config.update("jax_num_cpu_devices", 8)
-# The models are tiny, so nearly all of the time goes into compiling them.
-jax.config.update("jax_disable_most_optimizations", True)
+# The models are tiny, so much of the time goes into compiling them. Workers and subprocesses share what they compile.
+COMPILING = {
+    "jax_disable_most_optimizations": True,
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache" / "xla"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}
+for name, value in COMPILING.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

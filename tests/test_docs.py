@@ -47,6 +47,7 @@ def run_page(page):
         shell = Shell.instance(config=config, ipython_dir=folder, colors="nocolor")
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="ipywidgets")  # as in pyproject.toml
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
         for line, code in blocks:
             if not shell.run_cell(code, store_history=True).success or shell.showed_traceback:
                 sys.exit(f"{page.name}:{line}: this block failed:\n{code}")
