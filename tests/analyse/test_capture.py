@@ -325,10 +325,12 @@ def test_stats_of_extreme_doubles(size):
 
 @pytest.mark.parametrize("grads", [False, True])
 def test_stats_of_hundreds_of_nodes(grads):
+    sine = jax.jit(jax.checkpoint(lambda x: jax.lax.sin(x)))
+
     def chain(x, nudges):
         outputs = []
         for nudge in nudges:
-            outputs.append(x := jnp.sin(x) + nudge)
+            outputs.append(x := sine(x) + nudge)
         return jax.lax.scan(lambda x, _: (jnp.cos(x), None), x, length=2)[0].sum(), outputs
 
     nudges = [jnp.zeros_like(X)] * 210

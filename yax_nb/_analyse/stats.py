@@ -64,7 +64,7 @@ def stats(
         if len(nodes) <= _MANY or is_sharded:  # how to split the arrays between is XLA's choice, for a whole program
             return tapped, jax.jit(run)
         return tapped, op_by_op(
-            recording.mox, run, recording.body.consts, [x.aval for x in recording.body.jaxpr.invars]
+            recording.mox, summarise, run, recording.body.consts, [x.aval for x in recording.body.jaxpr.invars]
         )
 
     def described(*args: Any, **kwargs: Any) -> "pd.DataFrame":

@@ -158,16 +158,31 @@ class Stepper(Walker):
 
 
 class _Dispatcher(Stepper):
+    def __init__(self, root: Expr, shared: str) -> None:
+        super().__init__(root, lambda *_: None)
+        self._shared = shared
+
+    def _holds_shared(self, eqn: Any) -> bool:
+        calls = (each for body in compat.bodies(eqn) for each in body.jaxpr.eqns if compat.bodies(each))
+        return any(each.params.get("name") == self._shared or self._holds_shared(each) for each in calls)
+
     def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
-        return self.primitive(eqn, index, args, run)
+        is_open = compat.tag_of(eqn) in ("function_call", "remat") and self._holds_shared(eqn)
+        return super().equation(eqn, index, args, run) if is_open else self.primitive(eqn, index, args, run)
+
+    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+        return self.step_through(body, args, address)
 
 
-def op_by_op(root: Expr, fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """As `jax.jit(fn)` for arguments like these, but like equations share one compilation, and nothing is fused."""
+def op_by_op(root: Expr, shared: Callable[..., Any], fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """As `jax.jit(fn)` for arguments like these, but like equations share one compilation, and nothing is fused.
+
+    Inner calls are compiled whole, unless they call the jitted function `shared`. Loops always are.
+    """
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     jaxpr, consts = compat.body_of(traced)
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    dispatcher = _Dispatcher(root, lambda *_: None)
+    dispatcher = _Dispatcher(root, shared.__name__)
     body, structure = compat.Body(needed, consts), jax.tree.structure(shapes)
     return lambda *args: structure.unflatten(dispatcher.step_through(body, jax.tree.leaves(args), ()))
 
