@@ -329,6 +329,7 @@ def scanned():
         (Holder(lambda: nn.DenseGeneral((2, 2))), "//DenseGeneral", "several axes"),
         (Holder(lambda: nn.Conv(4, 2, feature_group_count=2)), "//Conv", "grouped"),
         (Holder(lambda: nn.ConvTranspose(4, (2,), (2,))), "//ConvTranspose", "transposed"),
+        (Holder(lambda: nn.ConvTranspose(4, (2,))), "//ConvTranspose", "transposed"),
         (Holder(lambda: nn.Embed(5, 4), lambda layer, x: layer.attend(x)), "//Embed", "another method"),
         (Holder(lambda: nn.Dense(4), lambda layer, x: layer(layer(x))), "(//Dense)[1]", "all calls"),
     ],

@@ -122,3 +122,11 @@ def test_a_trace_of_another_function_is_refused_with_a_fix():
     with pytest.raises(yax.EditError, match=r"as_module\(replay"):
         yax.as_module(edited)
     assert shapes(yax.as_module(yax.replay(edited, yax.make_mox(Block())(X))).init(KEY, X)) == shapes(TWIN.init(KEY, X))
+
+
+def test_capturing_its_layers_warns_and_the_advice_works():
+    variables = shaken(MODULE.init(KEY, X))
+    with pytest.warns(UserWarning, match="none of its layers"):
+        MODULE.apply(variables, X, capture_intermediates=True)
+    ours, theirs = (apply(variables, X, capture_intermediates=True)[1] for apply in (EDITED, TWIN.apply))
+    assert_close(*(each["intermediates"]["dense"]["__call__"][-1] for each in (ours, theirs)))

@@ -184,7 +184,7 @@ def op_by_op(root: Expr, shared: Callable[..., Any], fn: Callable[..., Any], *ar
     needed, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     dispatcher = _Dispatcher(root, shared.__name__)
     body, structure = compat.Body(needed, consts), jax.tree.structure(shapes)
-    return lambda *args: structure.unflatten(dispatcher.step_through(body, jax.tree.leaves(args), ()))
+    return lambda *args: jax.tree.unflatten(structure, dispatcher.step_through(body, jax.tree.leaves(args), ()))
 
 
 class _Reached(Exception):

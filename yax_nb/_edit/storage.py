@@ -188,7 +188,7 @@ def is_view(node: Expr) -> bool:
 
 def stored_operands(node: Expr) -> list[Any]:
     """The stored arrays that a primitive computes with, or the root returns, through any views of them."""
-    if node.parent is None and node._recording:
+    if isinstance(node, Mox) and node.parent is None and node._recording:
         return recording_of(node).returned
     if not node._is_primitive or is_view(node):
         return []

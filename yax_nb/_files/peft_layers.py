@@ -56,7 +56,7 @@ class Layer:
             return f"its kernel {shape} is a stack, as under `scan` or `vmap`, and PEFT needs a name for each layer"
         if axes is None or len(roles.free) != 1 or (first.node.tag == "dot_general" and len(roles.contracted) != 1):
             return f"its kernel {shape} has several axes for inputs or outputs, whose order in PyTorch is not known"
-        return None if first.node.tag == "dot_general" else _convolution_fault(first.node.params)
+        return None if first.node.tag == "dot_general" else _convolution_fault(self.calls[0], first.node.params)
 
     @property
     def _order(self) -> list[int]:
@@ -78,13 +78,19 @@ class Layer:
         return array.T.reshape(self.peft_shapes(len(array))["b"])
 
     def from_peft(self, which: str, tensor: np.ndarray) -> np.ndarray:
-        return tensor.transpose(np.argsort(self._order)) if which == "a" else tensor.reshape(tensor.shape[:2]).T
+        return (
+            np.transpose(tensor, np.argsort(self._order).tolist())
+            if which == "a"
+            else tensor.reshape(tensor.shape[:2]).T
+        )
 
 
-def _convolution_fault(params: Mapping[str, Any]) -> str | None:
+def _convolution_fault(call: Mox, params: Mapping[str, Any]) -> str | None:
     if params["feature_group_count"] > 1 or params["batch_group_count"] > 1:
         return "the convolution is grouped"
-    return "the convolution is transposed" if set(params["lhs_dilation"]) != {1} else None
+    # At stride 1 only its class tells.
+    is_transposed = set(params["lhs_dilation"]) != {1} or "ConvTranspose" in kind_of(call)
+    return "the convolution is transposed" if is_transposed else None
 
 
 def _is_layer(node: Expr) -> bool:

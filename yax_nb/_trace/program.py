@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._errors import TraceError
-from yax_nb._frameworks.interface import Args, Attachment, Kwargs, listening
+from yax_nb._frameworks.interface import Args, Attachment, Framework, Kwargs, listening
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import Signature
@@ -78,7 +78,8 @@ def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
             "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
         ) from None
     except Exception as error:
-        for explained in filter(None, (each.explain(error) for each in (*frameworks(), *plans))):
+        explainers: tuple[Framework | Plan, ...] = (*frameworks(), *plans)
+        for explained in filter(None, (each.explain(error) for each in explainers)):
             raise explained from error
         raise
     finally:

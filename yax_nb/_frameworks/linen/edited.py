@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 from flax.core import unfreeze
 
+from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Kwargs
 
 _OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
@@ -40,6 +41,15 @@ def edited_module(
             if not self.is_initializing():  # which leaves statistics as they start
                 _put(self, out[1])
             return out[0]
+
+        @nn.nowrap
+        def sow(self, col: str, name: str, *args: Any, **kwargs: Any) -> bool:
+            if (col, name) == ("intermediates", "__call__"):  # the only public sign of the caller's filter
+                warn(
+                    f"`capture_intermediates` gets the result of {type(self).__name__}, but none of its layers'. "
+                    "For those, call the Mox: `edited(variables, x, capture_intermediates=True)`."
+                )
+            return super().sow(col, name, *args, **kwargs)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             if type(self) is not Edited or self.scope is not None:
