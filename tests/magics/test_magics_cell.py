@@ -321,7 +321,7 @@ def test_the_report_says_the_same_in_text_and_html(book):
     assert "2 kept (16 values), 2 added (15 values), 2 dropped (50 values)" in text
     assert "float32[2,10] → float32[2,3]" in text
     assert re.search(r"\nchanged +Dense +head +-35 ", text)
-    assert " ".join(lxml.html.fromstring(out._repr_html_()).itertext()).split() == text.split()
+    assert " ".join(lxml.html.fromstring(out._repr_html_()).itertext()).split() == text.replace("`", "").split()
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,6 @@ def test_weights_follow_the_notebook(book):
     assert list(table.path) == ["head/bias", "head/kernel"] and "norm" not in table
 
 
-@pytest.mark.filterwarnings("ignore:The chararray class:DeprecationWarning")  # Treescope's own, on NumPy
 def test_a_tree_draws_with_the_arguments_of_now_and_keeps_none_alive(bare):
     def largest():
         answer = ask(widget, "tensor", key=widget._picked[0], kind="Output", index=None, starts=None)

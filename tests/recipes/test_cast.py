@@ -159,3 +159,16 @@ def test_a_submodule_that_is_handed_out_keeps_its_shared_layer_after_a_collectio
     mox = yax.make_mox(lambda variables, x: Owner().apply(variables, x, method=run))(variables, x)
     edited = yax.sub("//Owner | //User", yax.cast(jnp.bfloat16), mox)
     assert (edited(variables, x) == Owner(jnp.bfloat16).apply(variables, x, method=run)).all()
+
+
+def test_a_counter_in_a_cache_goes_on_past_256():
+    class Mean(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            steps = self.variable("cache", "steps", jnp.float32, 255)
+            steps.value += 1
+            return nn.Dense(4)(x) / steps.value
+
+    variables = Mean().init(KEY, X)
+    low = yax.sub("//Mean", yax.cast(LOW), yax.make_mox(Mean().apply)(variables, X, mutable="cache"))
+    assert low(variables, X, mutable="cache")[1]["cache"]["steps"] == 257

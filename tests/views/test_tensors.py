@@ -86,7 +86,6 @@ def test_a_window_of_a_large_sharded_array(drawn, kind):
     [numpy_normal(2, 16, 70, 130), np.arange(5000), np.eye(3) > 0, np.float32(np.nan), np.ones(3, jnp.bfloat16)],
     ids=["large", "integers", "bools", "a NaN", "bfloat16"],
 )
-@pytest.mark.filterwarnings("ignore:The chararray class:DeprecationWarning")  # Treescope's own, on NumPy
 def test_a_message_stays_small(array):
     answer = draw(viewer("//copy", jnp.copy, array))
     assert "treescope" in answer["page"] and len(json.dumps(answer)) < 2**19

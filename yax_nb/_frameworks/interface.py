@@ -11,7 +11,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.placement import Stack
-from yax_nb._tree.symbols import KeyPath, plain_keys
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -159,6 +159,15 @@ class Host:
     def child(self, module: Any, name: str) -> Callable[..., Any]:
         """`module`, as a new submodule."""
         raise NotImplementedError
+
+
+def written_param(path: KeyPath) -> EditError:
+    """For a call that is handed another array than the stored one, and writes over it."""
+    return EditError(
+        f"The module at {path_text(path) or 'the root'} writes to a param in its call, as `nnx.WeightNorm` and "
+        "`nnx.SpectralNorm` do. This edit hands it a changed copy, so the write would be lost or spoil the stored "
+        "weight. Leave that module out of the selection, or edit it with `wrap`."
+    )
 
 
 class Store:

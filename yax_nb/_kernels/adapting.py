@@ -99,6 +99,11 @@ class Adapting(Recipe):
             return action
         if kernel.is_computed and not self.kind.is_linear:
             raise EditError(f"The model computes its kernel from the integers {kernel}. Use `lora` there.")
+        if not (self.kind.is_linear or kernel.is_plain or _reads(node, kernel)):
+            raise EditError(
+                f"The model changes {kernel} before {node.xpath} gets it, as `nn.WeightNorm` does, so the lengths of "
+                f"the stored columns are not those that `{self.label}` would scale. Use `lora` there."
+            )
         storage, name = Storage.of(node, draft), self._name(node, kernel, draft)
         path = (*storage.own_path(node._setting.path), name)
         place = storage.place("params", path)
@@ -150,6 +155,12 @@ def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) ->
                 f"{table} is also used outside the selection, {use_text(outside)}, which `{label}` does not adapt, so "
                 f'`merge` will refuse. To adapt both, select a module around them, with `kernels="{table.path[-1]}"`.'
             )
+
+
+def _reads(node: Mox, kernel: Kernel) -> bool:
+    """Whether the call computes with the kernel as it is stored."""
+    stored = (symbol for symbol, weight in params_of(node).items() if starts_with(weight.path, kernel.path))
+    return any(node in reader._ancestry for symbol in stored for reader in readers_in(node._root)[symbol])
 
 
 def _is_stopped_alike(node: Mox, kernel: Kernel, draft: Draft) -> bool:

@@ -70,6 +70,10 @@ def uses_in(nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: 
     for uses in follower.uses.values():  # experts are looked up to be multiplied
         if any(not use.is_lookup for use in uses):
             uses[:] = [use for use in uses if use.node not in follower.picks]
+    for stored, mixed in follower.mixed_uses.items():  # as under spectral norm, whose other products only measure it
+        if any(not use.is_lookup for use in follower.uses.get(stored, ())):
+            uses = [*mixed, *follower.uses[stored]]
+            follower.uses[stored] = [use._replace(track=use.track._replace(is_plain=False)) for use in uses]
     return Uses(follower.uses, follower.also_read)
 
 
@@ -79,7 +83,9 @@ class _Follower:
         self.uses: dict[Symbol, list[Use]] = {}
         self.also_read: set[Symbol] = set()
         self.picks: set[Expr] = set()  # the lookups that give whole matrices
+        self.mixed_uses: dict[Symbol, list[Use]] = {}  # of a matrix that data or other state have gone into
         self._tracks: dict[Symbol, Track] = {}
+        self._mixed: dict[Symbol, Track] = {}
         self._fixed: set[Symbol] = set()  # made of params and constants alone
         self._updates: set[Symbol] = set()  # what adapters give
 
@@ -115,6 +121,8 @@ class _Follower:
         tracks = list(map(self.track, node.arguments))
         is_fixed = all(symbol in self._updates or self.is_fixed(symbol) for symbol in node.arguments)
         self._fixed.update(node.outputs if is_fixed else ())
+        if not is_fixed and (self._mixed or any(tracks)):
+            self._visit_mixed(node, tracks)
         if not any(tracks):
             return
         use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
@@ -124,6 +132,14 @@ class _Follower:
             self.also_read.update(track.stored for track in tracks if track and not (use and track is use.track))
         if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
             self._tracks.update(dict.fromkeys(node.outputs, track))
+
+    def _visit_mixed(self, node: Expr, tracks: list[Track | None]) -> None:
+        either = [track or self._mixed.get(symbol) for track, symbol in zip(tracks, node.arguments)]
+        if node.tag in PRODUCTS:
+            if not any(tracks) and any(either) and (use := self._product(node, either)):
+                self.mixed_uses.setdefault(use.track.stored, []).append(use)
+        elif any(either) and node.tag not in _LOOKUPS and (track := _follow(node, either, True)) and track.axes:
+            self._mixed.update(dict.fromkeys(node.outputs, track))
 
     def _product(self, node: Expr, tracks: list[Track | None]) -> Use | None:
         """Of two weights, the kernel is the module's own, or else the one that is used as it is."""

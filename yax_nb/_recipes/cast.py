@@ -131,14 +131,17 @@ class _Casting(Descending):
 
     @contextmanager
     def _lowered(self, visit: Visit) -> Iterator[tuple[Args, Kwargs]]:
-        """The arguments in our dtype. Caches are in it meanwhile, and what the call puts into a dict gets back."""
+        """The arguments in our dtype. Caches are in it meanwhile, but for counters, which would stop at 256 in bfloat16.
+
+        What the call puts into a dict gets back.
+        """
 
         def lower(value: Any) -> Any:
             return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
 
         stores = visit.isolated().stores
         caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
-        caches = [{key: x for key, x in found.items() if x.dtype != self.dtype} for found in caches]
+        caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != self.dtype} for found in caches]
         for store, found in zip(stores, caches):
             store.commit({key: lower(x) for key, x in found.items()})
         args, kwargs = tuple(map(lower, visit.args)), {name: lower(x) for name, x in visit.kwargs.items()}

@@ -132,6 +132,13 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
         below = [action for path in users if starts_with(path, place) for action in users[path]] if own else []
         for action, kernel in ((action, kernel) for action, kernel in own.items() if action in merging):
             _require_mergeable(action, kernel, [other for other in below if other is not action], merging)
+        parts = (item for path in users if path != place and starts_with(path, place) for item in users[path].items())
+        for later, part in parts:
+            for action in (each for each in own if each in merging and each.ungated.rank > later.ungated.rank):
+                raise EditError(
+                    f"The `{later.label}` works on {part}, which the `{action.label}` has made. Merge in two steps, "
+                    "with the Mox between these edits: `merge(between, merge(edited, weights, since=between))`."
+                )
     by_call = {place: {a: k for a, k in own.items() if a in merging and _is_by_call(a)} for place, own in users.items()}
     symbols = {
         weight.symbol: by_call[weight.argument[:length]]

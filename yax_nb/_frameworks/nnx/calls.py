@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening, written_param
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.nnx.weights import holding
@@ -92,6 +92,14 @@ class _Static:
     tag: Tag
 
 
+@dataclass(frozen=True)
+class _Refusal:
+    path: KeyPath
+
+    def __call__(self, variable: Any, value: Any) -> Any:
+        raise written_param(self.path)
+
+
 def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Held]:
     found = []
     for path, variable in variables:
@@ -150,14 +158,25 @@ class _NnxHost(ObjectHost):
         def mapped(holder: Any, name: str, value: Any) -> Any:
             if not isinstance(value, nnx.Param):
                 return value
-            return jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
+            new = jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
+            pairs = list(zip(jax.tree.leaves(value), jax.tree.leaves(new)))
+            if all(old is now for old, now in pairs):
+                return value
+            return new if all(old is now or old.dtype == now.dtype for old, now in pairs) else self._read_only(new)
 
         return self._swapped(lambda leaf: isinstance(leaf, nnx.Param), mapped, then)
 
     def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
         olds = {path: self.read(path) for path in arrays}
-        news = {id(olds[path]): None if x is None else holding(x, olds[path]) for path, x in arrays.items()}
+        news = {
+            id(olds[path]): None if x is None else self._read_only(holding(x, olds[path])) for path, x in arrays.items()
+        }
         return self._swapped(lambda leaf: id(leaf) in news, lambda _, __, leaf: news.get(id(leaf), leaf), then)
+
+    def _read_only(self, variable: Any) -> Any:
+        """NNX's transforms hand variables back without running this hook."""
+        variable.set_metadata(on_set_value=_Refusal((*self.model.prefix, *self.path)))
+        return variable
 
     def _swapped(self, is_due: Callable[[Any], bool], mapped: Callable[..., Any], then: Callable[[Host], Any]) -> Any:
         restore = []

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs, Store
 from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import frameworks, is_object
@@ -71,6 +72,7 @@ class Isolated:
         self.inner, self.call = inner, (host, args, kwargs)
         stores = (framework.store(host, args, kwargs) for framework in frameworks())
         self.stores: list[Store] = [*filter(None, stores), _Containers([*args, *kwargs.values(), *_filled.get()])]
+        self._kept: set[tuple[Store, Any]] = set()
 
     def rewinder(self) -> Callable[[], Any]:
         """Winds the call's random streams back to where they are now."""
@@ -95,9 +97,19 @@ class Isolated:
         arrays, self.template = take_arrays((out, [list(changed.values()) for changed in changes]), is_tracer)
         return arrays
 
+    def keep(self, array: Any, results: Sequence[Any]) -> list[Any]:
+        """Has `finish` leave this stored array in its place. Returns the `results` of `run` that would replace it."""
+        dropped = []
+        for store, keys, values in zip(self.stores[:-1], self.keys, self.template.fill(results)[1]):
+            found = {key: value for key, value in zip(keys, values) if paths.contents(store.read(key)) is array}
+            self._kept.update((store, key) for key in found)
+            dropped += jax.tree.leaves(list(found.values()))
+        return dropped
+
     def finish(self, arrays: Sequence[Any]) -> Any:
         out, values = self.template.fill(arrays)
-        self.commit([dict(zip(*pair)) for pair in zip(self.keys, values)])
+        for store, keys, changed in zip(self.stores, self.keys, values):
+            store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
         return out
 
     def commit(self, changes: Sequence[dict[Any, Any]]) -> None:

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.interface import Args, Kwargs, written_param
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
@@ -28,7 +28,7 @@ from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Var
+from yax_nb._tree.symbols import Symbol, Var, origin_of
 
 
 class Region:
@@ -46,16 +46,20 @@ class Region:
         self.context, self.frames = Context(self.frame, Setting(path=self.frame.path), ()), stack.frames
 
     @cached_property
-    def _folded(self) -> tuple[list[Expr], dict[Var, Any]]:
+    def _folded(self) -> tuple[list[Expr], list[Symbol], dict[Var, Any]]:
         folder = Folder(self.body, self.frames, Inputs((), (), ()))
-        return folder.fold(self.context)[0], folder.consts
+        return *folder.fold(self.context), folder.consts
 
     @property
     def consts(self) -> dict[Var, Any]:
-        return self._folded[1]
+        return self._folded[2]
 
     def swap(self, old: Any, new: Any) -> None:
-        """Gives the call another value for an array that it closes over."""
+        """Gives the call another value for a param, which stays as it is stored."""
+        for result in self._isolated.keep(old, self._folded[1]):
+            origin = origin_of(result)  # a lifted transform hands all params back
+            if not origin or self.consts.get(origin.stored) is not old or origin.axes != tuple(range(jnp.ndim(old))):
+                raise written_param(self.frame.path)
         self.body = self.body._replace(consts=[new if const is old else const for const in self.body.consts])
 
     def nodes(self) -> Iterator[Expr]:
