@@ -131,9 +131,9 @@ class _Casting(Descending):
 
     @contextmanager
     def _lowered(self, visit: Visit) -> Iterator[tuple[Args, Kwargs]]:
-        """The arguments in our dtype. Caches are in it meanwhile, but for counters, which would stop at 256 in bfloat16.
+        """The arguments in our dtype. What the call puts into a dict gets back.
 
-        What the call puts into a dict gets back.
+        Caches are in it meanwhile, but for counters, which would stop at 256 in bfloat16.
         """
 
         def lower(value: Any) -> Any:

@@ -58,7 +58,7 @@ class Region:
         """Gives the call another value for a param, which stays as it is stored."""
         for result in self._isolated.keep(old, self._folded[1]):
             origin = origin_of(result)  # a lifted transform hands all params back
-            if not origin or self.consts.get(origin.stored) is not old or origin.axes != tuple(range(jnp.ndim(old))):
+            if not origin or origin.axes != tuple(range(old.ndim)) or self.consts.get(origin.stored) is not old:
                 raise written_param(self.frame.path)
         self.body = self.body._replace(consts=[new if const is old else const for const in self.body.consts])
 
