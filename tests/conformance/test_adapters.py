@@ -134,3 +134,10 @@ def test_an_adapter_is_switched_off_by_patch_and_not_by_skip(kit, net):
 def test_weights_that_lack_the_adapters_are_refused(kit, net):
     with pytest.raises(yax.EditError, match="migrate"):
         adapted(kit, net)(*net.args)
+
+
+def test_what_is_added_leaves_out_the_old_weights_in_a_new_remat(kit, net):
+    edited = yax.sub("//Block", yax.remat(), adapted(kit, net))
+    tuned = net.migrated(edited)
+    assert_close(kit.rest(yax.split("//*[@added]", edited, tuned.weights)[1]), net.params)
+    assert all(path.startswith("head") for path in kit.rest(yax.split("//remat", edited, tuned.weights)[1]))

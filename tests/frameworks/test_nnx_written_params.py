@@ -30,6 +30,11 @@ def clipped(module, x):
     return product(module, x)
 
 
+def rebound(module, x):
+    module.w = nnx.Param(module.w[...] / 2)
+    return product(module, x)
+
+
 def edit(model, recipe):
     return yax.migrate(yax.sub("/*/*", recipe, yax.make_mox(model)(X)), model)
 
@@ -45,7 +50,7 @@ def test_a_transform_in_the_call_leaves_the_stored_weights(lift, recipe):
 
 
 @pytest.mark.parametrize("recipe", [*COPYING, yax.lora(2)], ids=repr)
-@pytest.mark.parametrize("method", [clipped, nnx.remat(clipped)], ids=["plain", "remat"])
+@pytest.mark.parametrize("method", [clipped, nnx.remat(clipped), rebound], ids=["plain", "remat", "rebound"])
 def test_a_write_over_a_changed_copy_is_refused(method, recipe):
     with pytest.raises(yax.EditError, match="writes to a param"):
         edit(Own(method), recipe)
@@ -66,3 +71,10 @@ def test_cast_keeps_the_writes_to_params_that_it_leaves_alone():
     ours, theirs = edit(make(), yax.cast(jnp.bfloat16)), make()
     ours(X), theirs(X)
     assert_close(*(model.inner.layer_instance.kernel[...] for model in (ours, theirs)))
+
+
+def test_a_write_to_a_clone_is_no_write():
+    def fast(module, x):
+        return clipped(nnx.clone(module), x)
+
+    assert_close(edit(Own(fast), yax.prune(0.0))(X), Own(fast)(X))

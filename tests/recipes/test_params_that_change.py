@@ -18,8 +18,8 @@ class Own(nn.Module):
     @nn.compact
     def __call__(self, x):
         w = self.param("w", nn.initializers.normal(1), (8, 8))
-        if self.writes:
-            self.put_variable("params", "w", w / 2)
+        if self.writes and self.is_mutable_collection("params"):
+            self.put_variable("params", "w", w / jnp.linalg.norm(w.astype(jnp.float32)))
         return x @ w
 
 
@@ -50,19 +50,19 @@ def edit(model, recipe, **kwargs):
     return edited, yax.migrate(edited, variables)
 
 
-@pytest.mark.parametrize(("model", "recipe"), [(Own(), COPYING[0]), (Lifted(), COPYING[1])], ids=["cast", "dora"])
+@pytest.mark.parametrize(("model", "recipe"), [(Own(), COPYING[0]), (Lifted(), COPYING[1]), (Own(), COPYING[3])])
 def test_mutable_params_come_back_as_they_are_stored(model, recipe):
     edited, weights = edit(model, recipe, mutable=True)
-    weights = randomised(weights)
+    weights = jax.tree.map(lambda x: x + jnp.asarray(0.1, x.dtype), weights)
     same = jax.tree.map(
         lambda a, b: a.dtype == b.dtype and (a == b).all(), edited(weights, X, mutable=True)[1], weights
     )
     assert jax.tree.all(same)
 
 
-@pytest.mark.parametrize(("recipe", "message"), [(COPYING[0], "back as bfloat16"), (COPYING[1], "writes to a param")])
-def test_a_write_over_a_changed_copy_is_refused(recipe, message):
-    with pytest.raises(yax.EditError, match=message):
+@pytest.mark.parametrize("recipe", [COPYING[0], COPYING[1], COPYING[3], yax.prune(0.5)], ids=repr)
+def test_a_write_over_a_changed_copy_is_refused(recipe):
+    with pytest.raises(yax.EditError, match=r"writes to (a|the) param"):
         edit(Own(writes=True), recipe, mutable=True)
 
 
@@ -97,3 +97,40 @@ def test_a_norm_folded_into_a_factor_merges_as_the_refusal_says():
     with pytest.raises(yax.EditError, match="two steps"):
         yax.merge(edited, weights)
     assert_close(model.apply(yax.merge(between, yax.merge(edited, weights, since=between)), X), edited(weights, X))
+
+
+class WeightDrop(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        first, second = (self.param(name, nn.initializers.normal(0.3), (8, 8)) for name in ("first", "second"))
+        return jnp.tanh(x @ first) @ nn.Dropout(0.25, deterministic=not train)(second)
+
+
+@pytest.mark.parametrize("recipe", [yax.lora(2), yax.dora(2), yax.fake_quantize(3)], ids=repr)
+def test_a_kernel_keeps_its_edit_under_dropout_that_was_not_traced(recipe):
+    edited, weights = edit(WeightDrop(), recipe)
+    weights, rngs = randomised(weights), {"dropout": KEY}
+    assert_close(
+        edited(weights, X, True, rngs=rngs), WeightDrop().apply(yax.merge(edited, weights), X, True, rngs=rngs)
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_cast_from_outside_reaches_a_restored_kernel(order):
+    model = nn.Sequential([Own()])
+    edited = yax.make_mox(model)(X)
+    for query, recipe in [("//Own", yax.quantize(8)), ("//Sequential", yax.cast(jnp.bfloat16))][::order]:
+        edited = yax.sub(query, recipe, edited)
+    assert yax.query("//dot_general/@out_dtype", edited) == ("bfloat16",)
+
+
+def test_a_quantised_kernel_goes_into_a_shard_map():
+    class Sharded(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+            product = jax.shard_map(jnp.dot, mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+            return product(x, self.param("w", nn.initializers.normal(1), (8, 8)))
+
+    edited, weights = edit(Sharded(), yax.quantize(8))
+    assert_close(edited(weights, X), X @ yax.merge(edited, weights)["params"]["w"])

@@ -106,3 +106,12 @@ class Skeleton:
 
 class _Text(str):
     __repr__ = str.__str__
+
+
+def same_leaves(first: PyTree, second: PyTree) -> bool:
+    return list(map(id, jax.tree.leaves(first))) == list(map(id, jax.tree.leaves(second)))
+
+
+def differ_in_dtype(first: PyTree, second: PyTree) -> bool:
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
+    return any(a is not b and a.dtype != b.dtype for a, b in pairs)

@@ -183,16 +183,17 @@ class Adapted(Around, OnKernels):
                 f"The weights have no adapter at {visit.where}/{adapter.name}. Pass `migrate(edited, weights)`."
             )
         region = Region(visit.recorder.stack, visit.isolated())
-        uses, values = live_uses(region, host)
+        uses, values, only_read = live_uses(region, host)
         splices: dict[Expr, Splice] = {}
         is_used = False
         for adapter, own in owns.items():
             kernel = None if adapter.below is None else paths.contents(host.read(adapter.below))
             symbols = [s for s in uses if values[s] is kernel or (kernel is None and not uses[s][0].is_lookup)]
+            symbols += [symbol for symbol in only_read if values[symbol] is kernel and not adapter.kernel.is_computed]
             if symbols[1:]:
                 raise self._misfit(visit, adapter)
             for symbol in symbols:
-                splices |= self._apply(visit, adapter, own, uses[symbol], values[symbol], region)
+                splices |= self._apply(visit, adapter, own, uses.get(symbol, []), values[symbol], region)
                 is_used = True
         if not is_used:
             raise self._misfit(visit, self.adapters[0])
@@ -215,9 +216,9 @@ class Adapted(Around, OnKernels):
         def splice(use: Use, compute: Callable[..., Any]) -> Splice:
             return in_place_of(use.node, lambda _, original, xs: [added(original(*xs)[0], xs[1 - use.side], compute)])
 
-        is_narrow = adapter.kind.is_linear and not takes_gradient(region)
+        is_narrow = uses and adapter.kind.is_linear and not takes_gradient(region)
         narrow = [_narrow(use, layout) for use in uses] if is_narrow else [None]
-        if all(use.track.stops for use in uses) and adapter.is_frozen:
+        if uses and all(use.track.stops for use in uses) and adapter.is_frozen:
             _tell_frozen(adapter.kernel, trains=all(narrow))
         elif all(narrow):
             narrow = [_stopped(compute) if use.track.stops else compute for use, compute in zip(uses, narrow)]

@@ -35,7 +35,8 @@ from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 NAME = "lora"
 _WHICH = (
     "A kernel is a matrix that reaches a matrix product or a convolution before it meets the data. An embedding counts "
-    "where it is the only one, or is named in `kernels`. Write any other adapter with `wrap`."
+    "where it is the only one, or is named in `kernels`. Inside a weight norm, select the module around it. Write any "
+    "other adapter with `wrap`."
 )
 
 

@@ -78,7 +78,7 @@ class Deferring(Walker):
         def use(arrays: dict[int, Any], stored: Any) -> Sequence[Any]:
             arrays, stored = lax.optimization_barrier((arrays, stored))
             arrays[at] = kernel.view(kernel.as_node(kernel.restore, stored))
-            return bind(*(arrays.get(at, arg) for at, arg in enumerate(args)))
+            return list(bind(*(arrays.get(at, arg) for at, arg in enumerate(args))))
 
         return jax.checkpoint(use)(arrays, kernel.stored)
 

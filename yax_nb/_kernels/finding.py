@@ -237,8 +237,15 @@ def _kernels_in(node: Mox, draft: Draft) -> list[Found]:
     return found
 
 
-def live_uses(region: Region, host: Host) -> tuple[dict[Symbol, list[Use]], dict[Symbol, Any]]:
-    """In a running call: the uses of the kernels that no inner call restores, and the values of all its params."""
+class Live(NamedTuple):
+    """The params of a running call that no inner call restores."""
+
+    uses: dict[Symbol, list[Use]]
+    values: dict[Symbol, Any]
+    only_read: dict[Symbol, KeyPath]  # the matrices that meet something else before any product, as under dropout
+
+
+def live_uses(region: Region, host: Host) -> Live:
     nodes = list(region.nodes())
     hits = ((node, hit.action) for node in nodes for hit in hits_at(node) if isinstance(hit.action, OnKernels))
     stored = [(*node._setting.path, *below) for node, action in hits for below in action.forms(region.frame)]
@@ -248,7 +255,9 @@ def live_uses(region: Region, host: Host) -> tuple[dict[Symbol, list[Use]], dict
     }
     params = {symbol: path for symbol, path in params.items() if not any(starts_with(path, each) for each in stored)}
     constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
-    return uses_in(nodes, params, constants).by_kernel, {s: x for s, x in region.consts.items() if s in params}
+    uses, also_read = uses_in(nodes, params, constants)
+    only_read = {symbol: path for symbol, path in params.items() if symbol in also_read and symbol not in uses}
+    return Live(uses, {symbol: region.consts[symbol] for symbol in params if isinstance(symbol, Var)}, only_read)
 
 
 def takes_gradient(region: Region) -> bool:

@@ -31,6 +31,11 @@ def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
     return (jnp.round(wide / scale) * scale).astype(kernel.dtype) + (kernel - exact)
 
 
+def _stored_inputs(kernel: Kernel) -> tuple[int, ...]:
+    inner = kernel.stack.remove(range(len(kernel.shape)))
+    return tuple(inner[axis] for axis in kernel.matrices.roles.contracted)
+
+
 class Rounding(Around, OnKernels):
     label, is_by_call = "fake_quantize", True
 
@@ -42,11 +47,17 @@ class Rounding(Around, OnKernels):
         if visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
         region = Region(visit.recorder.stack, visit.isolated())
-        found, values = live_uses(region, visit.host)
+        found, values, only_read = live_uses(region, visit.host)
         found = {
             symbol: [use for use in uses if self.takes_tables or not use.is_lookup] for symbol, uses in found.items()
         }
-        if not any(found.values()):
+        known = {kernel.path: kernel for kernel in self.kernels if not kernel.is_computed} if only_read else {}
+        unmultiplied = {symbol: known[path] for symbol, path in only_read.items() if path in known}
+        for symbol, kernel in unmultiplied.items():
+            is_layer = values[symbol].ndim == len(kernel.matrices.shape)
+            axes = kernel.matrices.roles.contracted if is_layer else _stored_inputs(kernel)
+            region.swap(values[symbol], self._round(visit, kernel.path[:-1], values[symbol], axes))
+        if not any(found.values()) and not unmultiplied:
             raise EditError(f"{visit.host.module_ty.__name__} at {visit.where} has no kernel to quantize: {NO_KERNEL}")
         splices: dict[Expr, Splice] = {}
         is_whole = takes_gradient(region)
@@ -54,7 +65,8 @@ class Rounding(Around, OnKernels):
             if all(use.contraction for use in uses) and not is_whole:
                 splices |= {use.node: self._splice(visit, use) for use in uses}
             elif uses[0].track.axes is not None:
-                region.swap(values[symbol], self._round(visit, uses[0], values[symbol], uses[0].roles.contracted))
+                path, axes = uses[0].node._setting.path, uses[0].roles.contracted
+                region.swap(values[symbol], self._round(visit, path, values[symbol], axes))
             elif is_whole:
                 raise EditError(
                     f"{visit.where} computes a kernel from integers and takes a gradient through it, which "
@@ -65,21 +77,19 @@ class Rounding(Around, OnKernels):
     def _splice(self, visit: Visit, use: Use) -> Splice:
         def splice(_: Any, original: Callable[..., Any], operands: list[Any]) -> Any:
             assert use.contraction is not None
-            kernel = self._round(visit, use, operands[use.side], use.contraction.roles.contracted)
+            kernel = self._round(visit, use.node._setting.path, operands[use.side], use.contraction.roles.contracted)
             return original(*(kernel if side == use.side else operand for side, operand in enumerate(operands)))
 
         return in_place_of(use.node, splice)
 
-    def _round(self, visit: Visit, use: Use, kernel: Any, axes: tuple[int, ...]) -> Any:
+    def _round(self, visit: Visit, path: KeyPath, kernel: Any, axes: tuple[int, ...]) -> Any:
         rounded = functools.partial(_rounded, axes=axes, bits=self.bits)
-        notes = {"is_view": True, "function": _rounded, "path": use.node._setting.path}
+        notes = {"is_view": True, "function": _rounded, "path": path}
         return visit.recorder.function(self.label, self.label, rounded, (kernel,), {}, **notes)
 
     def rounded(self, kernel: Kernel) -> Callable[[Any], Any]:
         """The same as a function of the stored array."""
-        inner = kernel.stack.remove(range(len(kernel.shape)))
-        axes = tuple(inner[axis] for axis in kernel.matrices.roles.contracted)
-        is_cast_first = kernel.is_plain and not kernel.is_table
+        axes, is_cast_first = _stored_inputs(kernel), kernel.is_plain and not kernel.is_table
         return lambda x: _rounded(x.astype(kernel.used_as) if is_cast_first else x, axes, self.bits).astype(x.dtype)
 
     def require_mergeable(self, kernel: Kernel) -> None:

@@ -16,7 +16,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
 from yax_nb._frameworks.registry import frameworks
-from yax_nb._kernels.finding import uses_of
+from yax_nb._kernels.finding import stored_in, uses_of
 from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
 from yax_nb._trace.running.actions import Descending, Visit
@@ -51,7 +51,8 @@ def _kernels(draft: Draft) -> set[KeyPath]:
     """The paths of the params that go into a product: as they are, sliced, scaled or as experts."""
     stored = uses_of(draft.recording.mox, draft).by_kernel
     stored = {symbol: uses for symbol, uses in stored.items() if not all(use.is_lookup for use in uses)}
-    return {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
+    restored = {found.kernel.path for found in stored_in(draft.modules, draft)}
+    return restored | {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
 
 
 class _Cast(Recipe):
@@ -110,11 +111,11 @@ class _Casting(Descending):
             return held.value.astype(self.dtype) if is_own(held) else held.value
 
         def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
-            if self._is_overruled(stack):
+            if self._is_overruled(stack) or not any(map(is_own, host.params())):  # only now are kernels restored
                 return inner(host, args, kwargs)
             return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
 
-        return host, run if any(map(is_own, host.params())) else inner
+        return host, run
 
     def run(self, visit: Visit) -> Any:
         if self._is_overruled(visit.recorder.stack):

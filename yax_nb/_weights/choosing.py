@@ -1,6 +1,6 @@
 """Which arrays a selection of nodes, and `leaf=`, stand for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit import notices
@@ -48,18 +48,33 @@ def _names(leaf: Any) -> list[str] | None:
     return names
 
 
-def _held(selection: Any, nodes: Iterable[Expr], mox: Mox) -> list[Weight]:
+def _held(selection: Any, nodes: Sequence[Expr], mox: Mox) -> list[Weight]:
     """Rows of a `weight_table` stand for their own arrays, and not for all that their nodes hold."""
     if isinstance(selection, list | tuple) and any(map(_are_weights, selection)):
         return [weight for each in selection for weight in _held(each, select(each, mox), mox)]
-    held = [weight for node in nodes for weight in node.weights]
     if not _are_weights(selection):
-        return held
+        # `//*[@added]` also selects a `remat` around old layers, and does not mean their weights. `//remat` does.
+        is_by_age = any(map(_is_new, nodes))
+        return [w for node in nodes for w in (_added(node) if is_by_age and node._setting.added else node.weights)]
     if "path" not in selection or "collection" not in selection:
         raise EditError("Keep the columns `path` and `collection` in these rows: they name the arrays.")
     columns = selection["collection"], selection["path"]
     wanted = set(zip(*columns)) if selection.ndim == 2 else {columns}
+    held = (weight for node in nodes for weight in node.weights)
     return [weight for weight in held if (weight.collection, path_text(weight.path)) in wanted]
+
+
+def _is_new(node: Expr) -> bool:
+    return all(each._setting.added for each in walk(node))
+
+
+def _added(node: Expr) -> list[Weight]:
+    """The weights that edits have put in, at and below a node."""
+    if not node.weights or _is_new(node):
+        return list(node.weights)
+    old = {weight.identity for each in walk(node) if not each._setting.added for weight in each.weights}
+    own = [weight for weight in node.weights if weight.identity not in old]
+    return own + [weight for child in node.children for weight in _added(child)]
 
 
 def _are_weights(selection: Any) -> bool:

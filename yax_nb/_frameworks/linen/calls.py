@@ -30,8 +30,8 @@ from yax_nb._frameworks.interface import (
 )
 from yax_nb._frameworks.linen.params import ShapeChecks
 from yax_nb._frameworks.linen.stacks import unstacking
-from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, rebound
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.linen.state import Loan, bound_in, entries, fields_of, rebound
+from yax_nb._frameworks.pytrees import differ_in_dtype, is_array, same_leaves
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import markers
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
@@ -306,33 +306,18 @@ class _LinenHost(Host):
 
         # Modules among the fields have scopes of their own, and Flax does not say which one it is mapping.
         by_id: dict[int, list[KeyPath]] = defaultdict(list)
-        before, stored = self.params(), dict[int, tuple[Any, Any]]()
-        for held in before:
+        for held in self.params():
             by_id[id(held.value)].append(held.path)
 
         def mapped(variables: Any) -> Any:
             def leaf(keys: Any, value: Any) -> Any:
                 path = (*self.path, *(key.key for key in keys[1:] if hasattr(key, "key")))
                 path = next(iter(by_id[id(value)]), path) if path not in by_id[id(value)] else path
-                new = fn(Held("params", path, value)) if is_array(value) else value
-                stored[id(new)] = new, value
-                return new
+                return fn(Held("params", path, value)) if is_array(value) else value
 
             return jax.tree.map_with_path(leaf, variables)
 
-        def unmapped(variables: Any) -> Any:
-            return jax.tree.map(lambda leaf: stored[id(leaf)][1] if id(leaf) in stored else leaf, variables)
-
-        if not self.module.is_mutable_collection("params"):
-            return self._mapped(then, mapped)
-        out = self._mapped(then, mapped, trans_out_fn=unmapped, mutable=True)
-        dtypes = {held.path: held.value.dtype for held in before}
-        for held in (held for held in self.params() if dtypes.get(held.path, held.value.dtype) != held.value.dtype):
-            raise EditError(
-                f"The call hands {path_text(held.path)} back as {held.value.dtype}, which would replace the stored "
-                'weight. Leave "params" out of `mutable`, or that module out of the selection.'
-            )
-        return out
+        return self._mapped(mapped, then, differ_in_dtype)
 
     def read(self, path: KeyPath) -> Any:
         return paths.read(self.module.variables.get("params", {}), path)
@@ -350,10 +335,13 @@ class _LinenHost(Host):
                 return wanted[key]
             return {key: mapped(part, key) for key, part in value.items()} if isinstance(value, Mapping) else value
 
-        return self._mapped(then, mapped)
+        return self._mapped(mapped, then, lambda stored, handed: not same_leaves(stored, handed))
 
-    def _mapped(self, then: Callable[[Any], Any], inward: Any, **outward: Any) -> Any:
-        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", inward, **outward)
+    def _mapped(self, mapped: Callable[[Any], Any], then: Callable[[Any], Any], is_copy: Callable[..., bool]) -> Any:
+        loan, mutable = Loan(mapped, is_copy), self.module.is_mutable_collection("params")
+        lifted = nn.map_variables(
+            lambda module: then(self._twin(module)), "params", loan.out, loan.back, mutable=mutable
+        )
         with _running_twin():
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             return lifted(self.module if self._is_helper() else rebound(self.module))

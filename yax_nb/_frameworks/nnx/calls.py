@@ -14,7 +14,7 @@ from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, hel
 from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.nnx.weights import holding
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.pytrees import differ_in_dtype, is_array, same_leaves
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath
 
@@ -92,12 +92,30 @@ class _Static:
     tag: Tag
 
 
-@dataclass(frozen=True)
-class _Refusal:
-    path: KeyPath
+class _Copies:
+    """The variables that a call gets in place of its params.
+
+    A write changes one's value and runs its hook. A transform does only the first, a write to a clone only the second.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[int, tuple[Any, Any]] = {}
+        self._was_set = False
 
     def __call__(self, variable: Any, value: Any) -> Any:
-        raise written_param(self.path)
+        self._was_set = True
+        return value
+
+    def add(self, variable: Any) -> Any:
+        variable.set_metadata(on_set_value=self)
+        self._values[id(variable)] = variable, variable.get_raw_value()
+        return variable
+
+    def among(self, value: Any) -> list[int]:
+        return [id(leaf) for leaf in jax.tree.leaves(value, is_leaf=is_object) if id(leaf) in self._values]
+
+    def are_written(self) -> bool:
+        return self._was_set and not all(same_leaves(*pair) for pair in self._values.values())
 
 
 def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Held]:
@@ -155,39 +173,37 @@ class _NnxHost(ObjectHost):
             return then(self)
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
+        copies = _Copies()
+
         def mapped(holder: Any, name: str, value: Any) -> Any:
             if not isinstance(value, nnx.Param):
                 return value
             new = jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
-            pairs = list(zip(jax.tree.leaves(value), jax.tree.leaves(new)))
-            if all(old is now for old, now in pairs):
-                return value
-            return new if all(old is now or old.dtype == now.dtype for old, now in pairs) else self._read_only(new)
+            return value if same_leaves(value, new) else copies.add(new) if differ_in_dtype(value, new) else new
 
-        return self._swapped(lambda leaf: isinstance(leaf, nnx.Param), mapped, then)
+        return self._swapped(lambda leaf: isinstance(leaf, nnx.Param), mapped, copies, then)
 
     def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
-        olds = {path: self.read(path) for path in arrays}
-        news = {
-            id(olds[path]): None if x is None else self._read_only(holding(x, olds[path])) for path, x in arrays.items()
-        }
-        return self._swapped(lambda leaf: id(leaf) in news, lambda _, __, leaf: news.get(id(leaf), leaf), then)
+        olds, copies = {path: self.read(path) for path in arrays}, _Copies()
+        news = {id(olds[at]): None if x is None else copies.add(holding(x, olds[at])) for at, x in arrays.items()}
+        return self._swapped(lambda leaf: id(leaf) in news, lambda _, __, x: news.get(id(x), x), copies, then)
 
-    def _read_only(self, variable: Any) -> Any:
-        """NNX's transforms hand variables back without running this hook."""
-        variable.set_metadata(on_set_value=_Refusal((*self.model.prefix, *self.path)))
-        return variable
-
-    def _swapped(self, is_due: Callable[[Any], bool], mapped: Callable[..., Any], then: Callable[[Host], Any]) -> Any:
+    def _swapped(
+        self, is_due: Callable[[Any], bool], mapped: Callable[..., Any], copies: _Copies, then: Callable[[Host], Any]
+    ) -> Any:
         restore = []
         for _, module in nodes(self.module, nnx.Module):
             for name, value in attributes(module).items():
                 if any(map(is_due, jax.tree.leaves(value, is_leaf=is_object))):
-                    restore.append((module, name, value))
-                    swap = functools.partial(mapped, module, name)
-                    vars(module)[name] = jax.tree.map(swap, value, is_leaf=is_object)
+                    swapped = jax.tree.map(functools.partial(mapped, module, name), value, is_leaf=is_object)
+                    if not same_leaves(swapped, value):
+                        restore.append((module, name, value, copies.among(swapped)))
+                        vars(module)[name] = swapped
         try:
-            return then(self)
+            out = then(self)
+            if copies.are_written() or any(copies.among(vars(each).get(name)) != ids for each, name, _, ids in restore):
+                raise written_param((*self.model.prefix, *self.path))
+            return out
         finally:
-            for module, name, value in restore:
+            for module, name, value, _ in restore:
                 vars(module)[name] = value
