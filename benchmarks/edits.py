@@ -48,8 +48,10 @@ def stacking():
         for number in range(count):
             edited = yax.sub(f"(//Dense)[{number % 12 + 1}]", EDITS["wrap"][1], edited)
 
-    few, many = in_turn(lambda: stacked(10), lambda: stacked(100))
-    report("100 stacked edits / 10", many / few, 12)
+    # Python collects all its garbage about once in a dozen edits, which a single stack of 10 escapes.
+    tens, many, one = in_turn(lambda: [stacked(10) for _ in range(10)], lambda: stacked(100), lambda: stacked(10))
+    report("100 stacked edits / 10, as the mean of ten stacks", many / (tens / 10), 12)
+    report("100 stacked edits / 10, straight after a collection", many / one, 12)
 
 
 def migrating():
