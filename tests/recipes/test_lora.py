@@ -197,12 +197,16 @@ def test_without_weights_everything_stays_abstract():
     assert {type(leaf) for leaf in jax.tree.leaves(weights)} == {jax.ShapeDtypeStruct}
 
 
-def test_merge_since_refuses_a_kernel_that_an_earlier_edit_rounds():
+@pytest.mark.parametrize("adapter", [yax.lora(2), yax.dora(2)], ids=repr)
+@pytest.mark.parametrize("rounded", ["//Dense", "//Block"])
+def test_an_adapter_on_a_rounded_kernel_merges_with_the_rounding(rounded, adapter):
     variables = Net().init(KEY, X)
-    base = yax.sub("//Block", yax.fake_quantize(4), yax.make_mox(Net().apply)(variables, X))
-    tuned = yax.sub("//Block/Dense", yax.lora(2), base)
-    with pytest.raises(yax.EditError, match="also used without this adapter"):
-        yax.merge(tuned, yax.migrate(tuned, variables), since=base)
+    base = yax.sub(rounded, yax.fake_quantize(4), yax.make_mox(Net().apply)(variables, X))
+    tuned = yax.sub("//Block/Dense", adapter, base)
+    weights = randomised(yax.migrate(tuned, variables))
+    assert_close(Net().apply(yax.merge(tuned, weights), X), tuned(weights, X))
+    with pytest.raises(yax.EditError, match="Merge without `since`"):
+        yax.merge(tuned, weights, since=base)
 
 
 def test_merge_refuses_weights_with_adapters_that_it_does_not_know():

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 
 from yax_nb._edit.contractions import Contraction, Roles, is_adapter
 from yax_nb._edit.storage import is_view
+from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.folding.variables import VIEWS
+from yax_nb._trace.frames import CallFrame
 from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import KeyPath, Literal, Origin, Symbol, Var, origin_of, shape_of
@@ -128,7 +130,7 @@ class _Follower:
         use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
         if use:
             self.uses.setdefault(use.track.stored, []).append(use)
-        if not is_view(node):
+        if not is_view(node) and not is_rounding(node):
             self.also_read.update(track.stored for track in tracks if track and not (use and track is use.track))
         if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
             self._tracks.update(dict.fromkeys(node.outputs, track))
@@ -165,6 +167,10 @@ class _Follower:
         roles = _stored_roles(track, Roles((), tuple(axis for axis, _ in sizes if axis not in (*free, *batch)), free))
         self.picks.update([node] if len(free) > 1 else [])
         return roles and Use(node, 0, track, roles)
+
+
+def is_rounding(node: Expr) -> bool:
+    return any(isinstance(frame, CallFrame) and frame.is_view for frame in place_of(node).context.frames)
 
 
 def _operand_roles(node: Expr, side: int) -> Roles:

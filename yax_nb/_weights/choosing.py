@@ -1,5 +1,6 @@
 """Which arrays a selection of nodes, and `leaf=`, stand for."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.stamps import is_frame
 from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._query.xpath import XPath
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath, Weight, path_text
 
 Leaf = str | Iterable[str] | None
 ROWS_ARE_WEIGHTS = "yax_nb.weights"  # in the `attrs` of a `weight_table`
+_ADDED = re.compile(r"(@|attribute::)\s*added\b")
 
 
 def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
@@ -53,9 +56,8 @@ def _held(selection: Any, nodes: Sequence[Expr], mox: Mox) -> list[Weight]:
     if isinstance(selection, list | tuple) and any(map(_are_weights, selection)):
         return [weight for each in selection for weight in _held(each, select(each, mox), mox)]
     if not _are_weights(selection):
-        # `//*[@added]` also selects a `remat` around old layers, and does not mean their weights. `//remat` does.
-        is_by_age = any(map(_is_new, nodes))
-        return [w for node in nodes for w in (_added(node) if is_by_age and node._setting.added else node.weights)]
+        by_age = _by_age(selection, nodes, mox)
+        return [weight for node in nodes for weight in (_added(node) if node in by_age else node.weights)]
     if "path" not in selection or "collection" not in selection:
         raise EditError("Keep the columns `path` and `collection` in these rows: they name the arrays.")
     columns = selection["collection"], selection["path"]
@@ -64,17 +66,36 @@ def _held(selection: Any, nodes: Sequence[Expr], mox: Mox) -> list[Weight]:
     return [weight for weight in held if (weight.collection, path_text(weight.path)) in wanted]
 
 
-def _is_new(node: Expr) -> bool:
-    return all(each._setting.added for each in walk(node))
+def _by_age(selection: Any, nodes: Sequence[Expr], mox: Mox) -> set[Expr]:
+    """Those that are selected only for being `@added`. Among them a `remat` does not stand for its old weights."""
+    members = list(selection) if isinstance(selection, list | tuple) else [selection]
+    queries = {at: XPath(each) for at, each in enumerate(members) if isinstance(each, str | XPath)}
+    if not queries:
+        _notice_old(nodes)
+    if not any(_ADDED.search(query.text) for query in queries.values()):
+        return set()
+    for at, query in queries.items():
+        members[at] = XPath(_ADDED.sub("@name[false()]", query.text), **query.variables)
+    return {node for node in nodes if node._setting.added}.difference(select(members, mox))
 
 
 def _added(node: Expr) -> list[Weight]:
     """The weights that edits have put in, at and below a node."""
-    if not node.weights or _is_new(node):
-        return list(node.weights)
+    if not node.weights:
+        return []
     old = {weight.identity for each in walk(node) if not each._setting.added for weight in each.weights}
     own = [weight for weight in node.weights if weight.identity not in old]
-    return own + [weight for child in node.children for weight in _added(child)]
+    return own + [weight for child in node.children if old for weight in _added(child)]
+
+
+def _notice_old(nodes: Sequence[Expr]) -> None:
+    """Nodes do not tell which query found them."""
+    if all(node._setting.added for node in nodes):
+        for node in (node for node in nodes if len({w.identity for w in _added(node)}) < len(node.weights)):
+            return warn(
+                f"{node.xpath} is new, but holds old weights, which are picked too. Pass the query itself: "
+                '"//*[@added]" picks only new weights.'
+            )
 
 
 def _are_weights(selection: Any) -> bool:

@@ -15,6 +15,7 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._kernels.finding import Kernel, OnKernels
+from yax_nb._kernels.uses import is_rounding
 from yax_nb._trace.attached import detach
 from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.frames import Action
@@ -147,7 +148,7 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
         if weight.argument and by_call.get(weight.argument[:length])
     }
     for node in walk(edited):
-        if is_update(node):
+        if is_update(node) or is_rounding(node):
             continue
         for action, kernel in (item for symbol in stored_operands(node) for item in symbols.get(symbol, {}).items()):
             if action.iterations is not None and kernel.stack.sizes != (node._setting.repeat,):
