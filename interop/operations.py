@@ -160,18 +160,19 @@ def prune_dora(s):
     check_adapters(s, s.model.projections, yax.dora, yax.prune(0.5), oracles.halved)
 
 
-def check_stored(s, kernels, recipe, by_hand):
+def check_stored(s, kernels, recipe, by_hand, prepare=None):
     if kernels is None:
         raise NotApplicable
-    edited, params = yax.sub(kernels.query, recipe, s.mox), oracles.changed(kernels, s.params, by_hand)
-    weights = yax.migrate(edited, s.params)
+    given = oracles.changed(kernels, s.params, prepare) if prepare else s.params
+    edited, params = yax.sub(kernels.query, recipe, s.mox), oracles.changed(kernels, given, by_hand)
+    weights = yax.migrate(edited, given)
     assert_same(yax.merge(edited, weights), params)
     assert_same(jax.jit(edited)(weights, s.inputs), s.reference(params, s.inputs)[0])
 
 
 @operation
 def factorize(s):
-    check_stored(s, s.model.projections, yax.factorize(2), oracles.truncated)
+    check_stored(s, s.model.projections, yax.factorize(2), oracles.truncated, oracles.with_gap)
 
 
 @operation

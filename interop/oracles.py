@@ -154,6 +154,11 @@ def truncated(matrix):
     return (u[:, :2] * values[:2]) @ v[:2]
 
 
+def with_gap(matrix):
+    """A random matrix's second and third singular values may nearly tie, and then rounding decides its truncation."""
+    return (matrix + truncated(matrix)) / 2
+
+
 def halved(matrix):
     return np.where(np.abs(matrix) > np.median(np.abs(matrix)), matrix, 0)
 
