@@ -190,7 +190,8 @@ def test_two_processes_take_the_step_that_one_takes(tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script, saved = sharded_step.__file__, tmp_path / "step.npz"
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    # With compilations from an earlier run in the cache, the two hang.
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     workers = [subprocess.Popen([sys.executable, script, address, str(i), saved], env=environment) for i in (0, 1)]
     try:
         assert [worker.wait(240) for worker in workers] == [0, 0]
