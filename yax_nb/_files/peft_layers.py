@@ -78,11 +78,9 @@ class Layer:
         return array.T.reshape(self.peft_shapes(len(array))["b"])
 
     def from_peft(self, which: str, tensor: np.ndarray) -> np.ndarray:
-        return (
-            np.transpose(tensor, np.argsort(self._order).tolist())
-            if which == "a"
-            else tensor.reshape(tensor.shape[:2]).T
-        )
+        if which == "a":
+            return np.transpose(tensor, np.argsort(self._order).tolist())
+        return tensor.reshape(tensor.shape[:2]).T
 
 
 def _convolution_fault(call: Mox, params: Mapping[str, Any]) -> str | None:

@@ -100,7 +100,9 @@ class Adapting(Recipe):
             return action
         if kernel.is_computed and not self.kind.is_linear:
             raise EditError(f"The model computes its kernel from the integers {kernel}. Use `lora` there.")
-        if not (self.kind.is_linear or kernel.is_plain or _reads(node, kernel)):
+        if not (
+            self.kind.is_linear or kernel.is_plain or any(node in each._ancestry for each in _readers(node, kernel))
+        ):
             raise EditError(
                 f"The model changes {kernel} before {node.xpath} gets it, as `nn.WeightNorm` does, so the lengths of "
                 f"the stored columns are not those that `{self.label}` would scale. Use `lora` there."
@@ -149,8 +151,7 @@ class Adapting(Recipe):
 def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) -> None:
     selected = draft.once(_notice_tied, lambda: set(draft.matches))
     for table in tables:
-        stored = (symbol for symbol, weight in params_of(module).items() if starts_with(weight.path, table.path))
-        readers = (reader for symbol in stored for reader in readers_in(module._root)[symbol] if not is_update(reader))
+        readers = (reader for reader in _readers(module, table) if not is_update(reader))
         if outside := next((reader for reader in readers if selected.isdisjoint(reader._ancestry)), None):
             warn(
                 f"{table} is also used outside the selection, {use_text(outside)}, which `{label}` does not adapt, so "
@@ -158,10 +159,10 @@ def _notice_tied(label: str, module: Mox, tables: list[Kernel], draft: Draft) ->
             )
 
 
-def _reads(node: Mox, kernel: Kernel) -> bool:
-    """Whether the call computes with the kernel as it is stored."""
+def _readers(node: Mox, kernel: Kernel) -> Iterable[Expr]:
+    """In the whole trace, the nodes that compute with one of the module's kernels as it is stored."""
     stored = (symbol for symbol, weight in params_of(node).items() if starts_with(weight.path, kernel.path))
-    return any(node in reader._ancestry for symbol in stored for reader in readers_in(node._root)[symbol])
+    return (reader for symbol in stored for reader in readers_in(node._root)[symbol])
 
 
 def _is_stopped_alike(node: Mox, kernel: Kernel, draft: Draft) -> bool:

@@ -130,11 +130,11 @@ def _require_sole_use(edited: Mox, steps: Sequence[Sequence[Action]]) -> None:
         for kernel in _kernels(action):
             users[kernel.place or ()][action] = kernel
     for place, own in users.items():
-        below = [action for path in users if starts_with(path, place) for action in users[path]] if own else []
+        places = [path for path in users if starts_with(path, place)]
+        below = [action for path in places for action in users[path]]
         for action, kernel in ((action, kernel) for action, kernel in own.items() if action in merging):
             _require_mergeable(action, kernel, [other for other in below if other is not action], merging)
-        parts = (item for path in users if path != place and starts_with(path, place) for item in users[path].items())
-        for later, part in parts:
+        for later, part in (item for path in places if path != place for item in users[path].items()):
             for action in (each for each in own if each in merging and each.ungated.rank > later.ungated.rank):
                 raise EditError(
                     f"The `{later.label}` works on {part}, which the `{action.label}` has made. Merge in two steps, "

@@ -339,9 +339,8 @@ class _LinenHost(Host):
 
     def _mapped(self, mapped: Callable[[Any], Any], then: Callable[[Any], Any], is_copy: Callable[..., bool]) -> Any:
         loan, mutable = Loan(mapped, is_copy), self.module.is_mutable_collection("params")
-        lifted = nn.map_variables(
-            lambda module: then(self._twin(module)), "params", loan.out, loan.back, mutable=mutable
-        )
+        inward = loan.out if mutable else mapped  # otherwise nothing comes back
+        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", inward, loan.back, mutable=mutable)
         with _running_twin():
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             return lifted(self.module if self._is_helper() else rebound(self.module))
