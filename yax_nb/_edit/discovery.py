@@ -116,6 +116,10 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
             _note(draft, storage, wanted, set(paths), *initialised)
 
 
+def place_kept(draft: Draft, edited: Recording) -> None:
+    """Finds where the entries of each resized weight go."""
+
+
 def drop_undeclared(draft: Draft, edited: Recording) -> bool:
     """Drops the params that configured modules no longer declare, such as a bias. Says if there were any."""
     idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
@@ -205,6 +209,8 @@ def _note(
     groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
     for key in wanted:
         draft.note_added(storage.node, key[1:])
+        if not _is_below(key, new_paths):
+            draft.note_resized(storage.node, key[1:])
         if storage.place(str(key[0]), key[1:]) not in known:
             near = _nearest(storage, str(key[0]), key[1:])
             groups.setdefault(stack_of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]

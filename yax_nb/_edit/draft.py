@@ -37,6 +37,10 @@ class Draft:
         for call in self._model_calls[_model_of(node)]:
             self.plan.added_paths.setdefault(call, set()).add(path)
 
+    def note_resized(self, node: Mox, path: KeyPath) -> None:
+        """Notes a weight of an old module in the node's model that gets a new shape, or is new to that module."""
+        self.plan.resized.add((module_frame(node).names[0].family, path[:-1]))
+
     @cached_property
     def _model_calls(self) -> dict[Hashable, set[tuple[Hashable, Hashable]]]:
         calls = defaultdict(set)

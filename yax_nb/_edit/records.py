@@ -99,7 +99,7 @@ class Edit:
 
     query: str | XPath
     recipe: Recipe
-    resize: bool = False
+    resize: bool | str = False  # or "force", or "corner" for an edit from a folder of the first format
     missing_ok: bool = False
     iterations: Iterations = None
     matches: tuple[Match, ...] = ()

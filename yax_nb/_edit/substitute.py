@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from yax_nb._edit import anchors, discovery, gates, modules, notices, rewrites, verification
 from yax_nb._edit.choices import Choices, checked_matches
@@ -37,14 +37,15 @@ def sub(
     repl: Recipe | Expr | Callable[..., Any],
     mox: Mox,
     *,
-    resize: bool = False,
+    resize: bool | Literal["force"] = False,
     missing_ok: bool = False,
     iterations: int | slice | Iterable[int] | None = None,
 ) -> Mox:
     """As `re.sub`, but for a model: returns a new Mox with `repl` at every node that `expr` selects.
 
     `repl` is `call(fn)`, `wrap(fn)`, a module, a node of another trace, a `rule`, or a recipe such as `lora`.
-    Its results must have the old structure, shapes and dtypes, unless `resize` is set. `iterations` limits an
+    Its results must have the old structure, shapes and dtypes, unless `resize` is set. Later weights then
+    keep their meaning, or the edit is refused; `resize="force"` makes it all the same. `iterations` limits an
     edit under `scan` to those layers. No match is an error, unless `missing_ok` is set.
 
     If the edit adds or drops weights, `migrate` gives those that the new Mox takes.
@@ -54,6 +55,8 @@ def sub(
     >>> edited(yax.migrate(edited, variables), x).shape
     (3, 2)
     """
+    if isinstance(resize, str) and resize != "force":
+        raise EditError(f'`resize` is True, False or "force", not {resize!r}.')
     recipe, nodes = as_recipe(repl), select(expr, require_root(mox))
     query = expr if isinstance(expr, str | XPath) else None
     if not nodes:
@@ -79,7 +82,7 @@ def make_edit(edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath 
         return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
 
     recording = recording_of(mox)
-    draft = Draft(recording, Substitution(edit, edit.resize, before=recording.signature, query=query))
+    draft = Draft(recording, Substitution(edit, bool(edit.resize), before=recording.signature, query=query))
     return apply_draft(draft, nodes, None if edit.iterations is None else gate)
 
 
@@ -110,6 +113,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
         edited = _record(draft, program)
         if discovery.drop_undeclared(draft, edited):
             edited = _record(draft, program)
+    discovery.place_kept(draft, edited)
     # Step 5: every match was reached, and nothing else has changed.
     if planned:
         verification.verify(draft, planned, chosen, edited)

@@ -96,6 +96,7 @@ class Plan:
     needs_root_pass: bool = False  # it goes by scan iteration, or lies inside a custom derivative rule
     by_call: bool = False  # some anchor counts calls from the root of the trace
     renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of each module put in a model
+    resized: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # the same of each whose weights it reshapes
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
 
