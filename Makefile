@@ -30,7 +30,7 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test random-edits interop interop-peft lint notebooks bundle benchmarks benchmark-lens clean
+.PHONY: help quickstart lab test random-edits interop interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -49,12 +49,15 @@ test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 random-edits: $(VENV)/.has-test ## check random edits against models written by hand; SEEDS=0:2000 JOBS=2
 	PYTHONPATH=tests $(BIN)/python -m support.random_edits $(SEEDS) --jobs $(JOBS) --log $(RANDOM_LOG)
 
-interop: $(if $(ONLY),,interop-peft) ## check against Gemma, Transformers, Diffusers and PEFT; needs Python 3.12
+interop: $(if $(ONLY),,interop-peft interop-readme) ## check against Gemma, Transformers, Diffusers and PEFT; needs Python 3.12
 	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop
 	$(INTEROP_VENV)/bin/python -m interop $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
 interop-peft: $(PEFT_VENV)/.has-peft ## check only PEFT's format, with PyTorch; downloads distilgpt2 and a small BERT
 	HF_HUB_OFFLINE=$${HF_HUB_OFFLINE:-0} $(PEFT_VENV)/bin/python -m pytest interop/test_peft.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
+
+interop-readme: $(VENV)/.has-test ## check only the figures of the README's first table; downloads distilgpt2
+	HF_HUB_OFFLINE=$${HF_HUB_OFFLINE:-0} $(BIN)/python -m pytest interop/test_readme_figures.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/ruff check .

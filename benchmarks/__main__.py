@@ -10,6 +10,7 @@ import flax
 import jax
 
 PARTS = (
+    "readme",
     "tracing",
     "edits",
     "weights",

@@ -1,4 +1,4 @@
-"""What `roll` saves in compiling and costs in a step, and how long `memory` takes on a model of 405B parameters."""
+"""What `roll` costs in a step, and how long `memory` takes on a model of 405B parameters."""
 
 import json
 import time
@@ -30,32 +30,21 @@ def gpt2():
     return loss, params, jnp.asarray(rng.integers(0, 256, (4, 128)))
 
 
-def timed(fn, *args):
-    start = time.process_time()
-    return fn(*args), time.process_time() - start
-
-
 def rolling():
     loss, params, ids = gpt2()
 
     def compiled(fn, weights):
         return jax.jit(jax.value_and_grad(fn)).lower(weights, ids).compile()
 
-    mox, tracing = timed(yax.make_mox(fresh(loss)), params, ids)
-    rolled, editing = timed(yax.sub, "//FlaxGPT2Block", yax.roll(), mox)
+    mox = yax.make_mox(loss)(params, ids)
+    rolled = yax.sub("//FlaxGPT2Block", yax.roll(), mox)
     stacked = yax.migrate(rolled, params)
-    step, ours = timed(compiled, rolled, stacked)
-    plain, theirs = timed(compiled, loss, params)
-    what = f"{LAYERS} layers, tracing and compiling the gradient: rolled / plain"
-    report(what, ours / theirs, 0.2, detail=f"{ours:.1f} s against {theirs:.1f} s of CPU time")
-    whole = tracing + editing + ours
-    report("  with make_mox and sub", whole / theirs, 0.2, detail=f"{tracing:.1f} s and {editing:.1f} s more")
-
+    plain = compiled(loss, params)
     both = compiled(yax.sub("//FlaxGPT2Block", yax.remat(), rolled), stacked)
     remat = compiled(yax.sub("//FlaxGPT2Block", yax.remat(), mox), params)
     steps = {
         "plain": (plain, params),
-        "roll": (step, stacked),
+        "roll": (compiled(rolled, stacked), stacked),
         "roll and remat": (both, stacked),
         "remat": (remat, params),
     }

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-import qwix
 import transformers
 
 import yax_nb as yax
@@ -39,15 +38,23 @@ def ratio(ours, theirs, rounds=15):
     return ours / theirs
 
 
-def language_model():
+def distilgpt2():
+    """Its loss, its params and five texts of 512 tokens."""
     transformers.logging.set_verbosity_error()
     model = transformers.FlaxGPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    ids = jnp.array(tokenizer(TEXT.read_text(encoding="utf-8")).input_ids[:2560]).reshape(-1, 1, 512)
+    ids = jnp.array(tokenizer(TEXT.read_text(encoding="utf-8")).input_ids[:2560]).reshape(-1, 512)
 
     def loss(params, ids):
         logits = model(ids, params=params).logits
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:]).mean()
+
+    return loss, model.params, ids
+
+
+def language_model():
+    loss, floats, texts = distilgpt2()
+    ids = texts[:, None]
 
     def perplexity(loss, params):
         loss = jax.jit(loss)
@@ -57,15 +64,15 @@ def language_model():
         picked = jax.tree.leaves_with_path(yax.split("//FlaxConv1D", mox, params)[0])
         return size([leaf for path, leaf in picked if path[-1].key != "bias"])
 
-    mox, exact = yax.make_mox(loss)(model.params, ids[0]), perplexity(loss, model.params)
+    mox, exact = yax.make_mox(loss)(floats, ids[0]), perplexity(loss, floats)
     for (name, recipe), bytes_, worse in zip(QUANTIZE.items(), (0.26, 0.145), (1.01, None)):
         small = yax.sub("//FlaxConv1D", recipe, mox)
-        params = yax.migrate(small, model.params)
-        report(f"distilgpt2, {name}: kernels' bytes", kernels(small, params) / kernels(mox, model.params), bytes_)
+        params = yax.migrate(small, floats)
+        report(f"distilgpt2, {name}: kernels' bytes", kernels(small, params) / kernels(mox, floats), bytes_)
         found = perplexity(small, params)
         report(f"distilgpt2, {name}: perplexity", found / exact, worse, detail=f"{found:.2f}, from {exact:.2f}")
         for length in (8, 512):
-            plain = Compiled(loss, model.params, ids[0][:, :length])
+            plain = Compiled(loss, floats, ids[0][:, :length])
             ours = Compiled(small, params, ids[0][:, :length])
             report(f"distilgpt2, {name}: time at {length} tokens", ratio(ours, plain, 5))
 
@@ -80,13 +87,19 @@ class Wide(nn.Module):
         return x
 
 
-def lora_step(mox, variables, x):
-    tuned = yax.sub("//Dense", yax.lora(8), mox)
-    adapters, rest = yax.split("//*[@added]", tuned, yax.migrate(tuned, variables))
+def adapter_step(tuned, weights, x):
+    adapters, rest = yax.split("//*[@added]", tuned, weights)
     return Compiled(jax.grad(lambda adapters, rest, x: tuned(yax.join(adapters, rest), x).sum()), adapters, rest, x)
 
 
+def lora_step(mox, variables, x):
+    tuned = yax.sub("//Dense", yax.lora(8), mox)
+    return adapter_step(tuned, yax.migrate(tuned, variables), x)
+
+
 def qwix_rivals(model, variables, x, **how):
+    import qwix
+
     served = qwix.quantize_model(model, qwix.PtqProvider([qwix.QuantizationRule(**how)]))
     params = qwix.quantize_params(variables["params"], jax.eval_shape(served.init, KEY, x)["params"])
     tuned = qwix.apply_lora_to_model(model, qwix.LoraProvider(rank=8, alpha=8.0, **how))
@@ -118,16 +131,6 @@ def wide_layers():
             report(f"{name}, {what}: time / qwix's", ratio(own, rival), 1.05)
 
 
-def factorized():
-    model, x = Wide(4), jax.random.normal(KEY, (256, 2048))
-    variables = jax.jit(model.init)(KEY, x)
-    mox = yax.make_mox(model.apply)(variables, x)
-    thin = yax.sub("//Dense", yax.factorize(256), mox)
-    speed = 1 / ratio(Compiled(thin, yax.migrate(thin, variables), x), Compiled(model.apply, variables, x))
-    flops = thin.attrs["flops"] / mox.attrs["flops"]
-    report("wide MLP after factorize: speed", speed, at_least=2, detail=f"{flops:.2f} of the FLOPs")
-
-
 def folded():
     config = transformers.ResNetConfig()
     module, x = transformers.FlaxResNetModel(config, _do_init=False).module, jax.random.normal(KEY, (1, 224, 224, 3))
@@ -144,6 +147,5 @@ def folded():
 
 if __name__ == "__main__":
     wide_layers()
-    factorized()
     folded()
     language_model()
