@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 
 import equinox as eqx
 import jax
@@ -274,13 +273,9 @@ def test_layers_have_their_exact_type_while_traced_and_once_merged():
     assert [type(layer) for layer in yax.merge(mox, tuned).layers] == [eqx.nn.Linear] * 3
 
 
-@pytest.mark.parametrize("way", ["mox", "model"])
-def test_a_test_of_an_edited_layers_exact_type_is_right_or_warns(way):
-    model = Picky(eqx.nn.Linear(4, 4, key=KEY))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        mox, new = edited(model, "//Linear", yax.lora(2))
-        out = mox(new, X) if way == "mox" else new(X)
-    assert jnp.allclose(out, model(X)) or any("exact type" in str(each.message) for each in caught)
+def test_a_test_of_an_edited_layers_exact_type_is_refused():
+    with pytest.raises(yax.EditError, match="exact type, use `isinstance`"):
+        edited(Picky(eqx.nn.Linear(4, 4, key=KEY)), "//Linear", yax.lora(2))
 
 
 def test_a_model_that_is_no_argument_is_refused():

@@ -1,7 +1,7 @@
 """An edit in the making."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ class Draft:
     def __init__(self, recording: Recording, plan: Substitution) -> None:
         self.recording, self.plan = recording, plan
         self.matches: Sequence[Expr] = ()
+        self.picks: Mapping[Expr, Any] = {}  # the recipe for each match, where a file has said that
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
@@ -39,7 +40,7 @@ class Draft:
 
     def note_resized(self, node: Mox, path: KeyPath) -> None:
         """Notes a weight of an old module in the node's model that gets a new shape, or is new to that module."""
-        self.plan.resized.add((module_frame(node).names[0].family, path[:-1]))
+        self.plan.resized.setdefault((module_frame(node).names[0].family, path[:-1]), set()).add(path[-1])
 
     @cached_property
     def _model_calls(self) -> dict[Hashable, set[tuple[Hashable, Hashable]]]:

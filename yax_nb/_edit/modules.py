@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.anchors import conflict
-from yax_nb._edit.contractions import is_adapter
+from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.literals import python, python_call
 from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe
-from yax_nb._edit.storage import Storage, stack_around, stored_operands
+from yax_nb._edit.storage import Storage, readers_in, stack_around, stored_operands
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, listener
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
@@ -29,7 +29,7 @@ from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew, Visit
 from yax_nb._tree.attributes import plain
-from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, describe, path_text, shape_of
 
 # A replacement that has no such modes is not told which one the model is in.
@@ -125,6 +125,7 @@ class NewModule(Recipe):
                 f"{node.xpath} shares its scope with another module, so their variables cannot be told apart. "
                 "Replace the modules inside it."
             )
+        _require_no_other_model(node, draft)
         if self.name and own and (*path[:-1], self.name) not in draft.taken:
             name = self.name
             draft.taken.add((*path[:-1], name))
@@ -195,6 +196,22 @@ class NewModule(Recipe):
     def call_of(self, visit: Visit, method: str) -> tuple[Args, Kwargs]:
         args, kwargs = self.adapt(visit) if self.adapt else (visit.args, visit.kwargs)
         return args, fitted(getattr(self.module, method), visit, args, kwargs)
+
+
+def _require_no_other_model(node: Mox, draft: Draft) -> None:
+    """Refuses to initialise weights anew that the function also hands to a model of another kind."""
+
+    def family(inner: Expr) -> Hashable:
+        outermost = next(filter(is_module, (*inner._ancestry, inner)), None)
+        return outermost and module_frame(outermost).names[0].family
+
+    for symbol, weight in params_of(node).items():
+        for reader in readers_in(node._root)[symbol]:
+            if family(reader) not in (None, family(node)) and set(draft.matches).isdisjoint(reader._ancestry):
+                raise EditError(
+                    f"{path_text(weight.path)} is also read by another model, at {reader.xpath}, which would get the "
+                    "new module's weights. Pass that model its weights as an argument of their own."
+                )
 
 
 @dataclass

@@ -37,6 +37,7 @@ class Mergeable(Action):
     """An action whose effect `merge` can put into the weights."""
 
     only_adds = False  # the rest of the function computes what it did
+    is_for_evaluation = False  # the merged weights give that function only while the model is evaluating
 
     def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
         """A value or `DROP` for paths among the arguments, with which the function does without this action."""
@@ -68,6 +69,7 @@ class Neutral(Action):
 class Substitution(Plan):
     before: Signature  # of the trace that it was made on
     query: str | XPath | None = None
+    chosen: Any = None  # for a rule, the `Chosen` that stands for it in a file
     dropped: list[KeyPath] = field(default_factory=list)
     kept_empty: set[KeyPath] = field(default_factory=set)  # the dicts that it empties, but the function reads
     fresh: list[Fresh] = field(default_factory=list)

@@ -51,6 +51,13 @@ class Recipe:
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(self))  # type: ignore[arg-type]
         return {each.name: value for each, value in values if value is not each.default}
 
+    def is_same(self, other: "Recipe") -> bool:
+        """Functions and arrays are the same only if they are one object."""
+        if repr(self) != repr(other):
+            return False
+        ours, theirs = (jax.tree.leaves(each.arguments, is_leaf=callable) for each in (self, other))
+        return all(a is b or not (callable(a) or is_array(a)) for a, b in zip(ours, theirs))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, each.name) for each in dataclasses.fields(self))  # type: ignore[arg-type]
 
@@ -99,7 +106,7 @@ class Edit:
 
     query: str | XPath
     recipe: Recipe
-    resize: bool | str = False  # or "force", or "corner" for an edit from a folder of the first format
+    resize: bool | str = False  # or "force", or "corner" as `load` reads an older folder
     missing_ok: bool = False
     iterations: Iterations = None
     matches: tuple[Match, ...] = ()
@@ -112,8 +119,4 @@ class Edit:
         return hash((str(self.query), self.recipe.label))
 
     def __eq__(self, other: object) -> bool:
-        """Functions and arrays are the same only if they are one object."""
-        if not isinstance(other, Edit) or repr(self) != repr(other):
-            return False
-        ours, theirs = (jax.tree.leaves(each.recipe.arguments, is_leaf=callable) for each in (self, other))
-        return all(a is b or not (callable(a) or is_array(a)) for a, b in zip(ours, theirs))
+        return isinstance(other, Edit) and repr(self) == repr(other) and self.recipe.is_same(other.recipe)

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from yax_nb._edit.choices import Chosen
 from yax_nb._edit.matches import Match, Site, find, sites_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.rewrites import NoOccurrence
@@ -41,8 +42,12 @@ def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) 
         )
     for edit in edits:
         nodes, matches = _find(edit, mox, missing_ok)
+        picks = (
+            {node: edit.recipe.at(match) for node, match in nodes.items()} if isinstance(edit.recipe, Chosen) else {}
+        )
         try:
-            mox = make_edit(dataclasses.replace(edit, matches=matches), nodes, mox) if nodes else mox
+            if nodes:
+                mox = make_edit(dataclasses.replace(edit, matches=matches), tuple(nodes), mox, picks=picks)
         except NoOccurrence:
             if not missing_ok:
                 raise
@@ -58,8 +63,8 @@ def _edits_of(edited: object) -> tuple[Edit, ...]:
     return edits
 
 
-def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[tuple[Expr, ...], tuple[Match, ...]]:
-    """The nodes to edit, and those of the edit's matches that they are."""
+def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tuple[Match, ...]]:
+    """The nodes to edit, each with its match, and those of the edit's matches that this trace has."""
     forward = [node for node in walk(mox) if node._setting.phase == "forward"]
     try:
         selected = set(select(edit.query, mox))
@@ -70,7 +75,7 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[tuple[Expr, ...], tup
     any_method: dict[Site, list[Expr]] = defaultdict(list)
     for site, rounds in sites.items():
         any_method[site._replace(method="")] += (node for nodes in rounds for node in nodes if node in selected)
-    found: set[Expr] = set()
+    found: dict[Expr, Match] = {}
     missing: list[Site] = []
     for match in edit.matches:
         nodes = find(match, sites[match.site], selected) if match.site in sites else []
@@ -82,21 +87,22 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[tuple[Expr, ...], tup
             )
         if match.is_module and match.is_whole:
             nodes += any_method[match.site._replace(method="")]
-        found.update(nodes)
+        found |= dict.fromkeys(nodes, match)
         missing += [] if nodes else [match.site]
     if missing and not (missing_ok or edit.missing_ok):
         raise EditError(
             f"The edit of {edit.query} has matches that this trace lacks: {listed(missing)}. If this call does not "
             "run that part of the model, pass `missing_ok=True` to `replay`."
         )
-    more = [node for node in forward if node in selected and node not in found and found.isdisjoint(node._ancestry)]
+    more = [node for node in forward if node in selected and found.keys().isdisjoint((node, *node._ancestry))]
     if more := [node for node in more if node.parent and edit.recipe.choose(node)]:
         warn(
             f"The edit of {edit.query} stays with the nodes that it first matched. In this trace the query matches "
             f"{len(more)} more, such as the {kind_of(more[0])} at {more[0].xpath}. To edit those too, use `sub`."
         )
     lacking = set(missing)
-    return tuple(n for n in forward if n in found), tuple(each for each in edit.matches if each.site not in lacking)
+    in_order = {node: found[node] for node in forward if node in found}
+    return in_order, tuple(each for each in edit.matches if each.site not in lacking)
 
 
 def listed(items: Sequence[object]) -> str:

@@ -1,11 +1,11 @@
 """`sub`, in five steps: match, choose an action for each match, anchor them, trace again, and verify."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from yax_nb._edit import anchors, discovery, gates, modules, notices, rewrites, verification
-from yax_nb._edit.choices import Choices, checked_matches
+from yax_nb._edit.choices import Choices, checked_matches, chosen_by
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Equivalent, Recipe
@@ -65,6 +65,7 @@ def sub(
         subject = "The selection is empty" if query is None else f"{query} matches nothing"
         hint = f"{subject}. {no_match_hint(expr, mox)}".rstrip()
         raise EditError(hint if hint.endswith("?") else f"{hint} Pass `missing_ok=True` if no match is fine.")
+    resize = resize if isinstance(resize, str) else bool(resize)
     edit = Edit(query or query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
     edited = make_edit(edit, nodes, mox, query)
     notices.of_uncalled(expr, nodes, mox)
@@ -72,8 +73,10 @@ def sub(
     return edited
 
 
-def make_edit(edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath | None = None) -> Mox:
-    """`query` is given if later calls are to be warned of its other matches."""
+def make_edit(
+    edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath | None = None, picks: Mapping[Expr, Recipe] = {}
+) -> Mox:
+    """`query` is given if later calls are to be warned of its other matches. `picks` stand in for a rule."""
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         chosen = gates.chosen_iterations(edit.iterations, node)
@@ -83,6 +86,7 @@ def make_edit(edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath 
 
     recording = recording_of(mox)
     draft = Draft(recording, Substitution(edit, bool(edit.resize), before=recording.signature, query=query))
+    draft.picks = picks
     return apply_draft(draft, nodes, None if edit.iterations is None else gate)
 
 
@@ -95,6 +99,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
     # Step 2: an action for each match.
     actions, choices = _actions(draft, nodes, gate)
     plan.edit = dataclasses.replace(plan.edit, matches=checked_matches(plan.edit, choices, draft.nodes))
+    plan.chosen = chosen_by(plan.edit, choices)
     if not actions and not isinstance(plan.edit.recipe, Equivalent):
         return draft.recording.mox
     planned = anchors.spread(actions, draft)
@@ -107,7 +112,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)
     # Step 4: trace the function with the plan, on the weights that it takes now.
-    program = Program(old.fn, (*old.plans, plan))
+    program = dataclasses.replace(old, plans=(*old.plans, plan))
     with verification.explaining(draft):
         discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
         edited = _record(draft, program)
@@ -133,7 +138,7 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
             )
         if not gone.isdisjoint(node._ancestry):
             continue
-        choices[node] = recipe = draft.plan.edit.recipe.choose(node)
+        choices[node] = recipe = draft.picks.get(node) or draft.plan.edit.recipe.choose(node)
         for place, action in recipe.actions(node, draft).items() if recipe else ():
             action = gate(action, place, draft) if gate else action
             if not isinstance(action, Rewrite) and planned.setdefault(place, action) is not action:

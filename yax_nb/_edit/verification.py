@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Mergeable, calls_in
-from yax_nb._errors import EditError, YaxError, warn
+from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._trace import drift
@@ -81,7 +81,7 @@ def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Re
     if not drift.alike(iter(old), iter(new), draft.recording.consts, edited.consts):
         draft.recording.require_unchanged()
         if _only_subclasses(draft, planned) and _own_arithmetic(old) != _own_arithmetic(new):
-            warn(
+            raise EditError(
                 "With the new weights, the rest of the function computes something else too. A layer that gains "
                 "weights is of a subclass: if the model tests its exact type, use `isinstance`."
             )

@@ -397,6 +397,9 @@ class Framework:
         """A copy in which each module has the homes that `fn` makes of its path and its old ones."""
         raise NotImplementedError
 
+    def set_frozen(self, model: Any, frozen: set[KeyPath]) -> None:
+        """Hides just the params at these paths from the library's optimiser. The model is a copy of our own."""
+
     def require_resizable(self, arguments: Sequence[Any]) -> None:
         """Refuses a call with a value that is tied to the model's present weights."""
 

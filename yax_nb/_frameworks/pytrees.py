@@ -25,6 +25,19 @@ def is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, jax.core.Tracer)
 
 
+def on_host(array: Any) -> np.ndarray:
+    """The values as NumPy has them. `np.asarray` would leave a host copy with the array for as long as that lives."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    whole = np.empty(array.shape, array.dtype)
+    for shard in (shard for shard in array.addressable_shards if not shard.replica_id):
+        is_here = shard.device.platform == "cpu"
+        whole[shard.index] = np.asarray(shard.data if is_here else jax.device_put(shard.data, may_alias=False))
+    return whole
+
+
 def is_atomic(value: Any) -> bool:
     # JAX sorts keys, so a dict with keys of mixed types is opaque to it.
     return is_object(value) or (type(value) is dict and len(set(map(type, value))) > 1)

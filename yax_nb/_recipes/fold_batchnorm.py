@@ -14,7 +14,7 @@ from yax_nb._kernels.affine import route
 from yax_nb._kernels.finding import OnKernels, applied, with_initialising
 from yax_nb._kernels.folding import Fold
 from yax_nb._trace.folding.places import module_frame, place_of
-from yax_nb._trace.frames import Action, Calls, ModuleFrame
+from yax_nb._trace.frames import Action, Calls, Frame, ModuleFrame
 from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -36,10 +36,25 @@ def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
     like = (call for call in draft.modules if call._setting.path == norm._setting.path and not call._helper)
     norms = [call for call in like if call.arguments and call.outputs and instance_of(call) == instance_of(norm)]
     fold = Fold(norms or [norm], draft)
+    _require_frozen_alike(fold, norm)
     draft.plan.converted.append(fold)
     draft.plan.dropped += [fold.places[symbol] for symbol in fold.gone]
     folded = _Folded(fold, norms[0])
     return {**dict.fromkeys(norms, folded), **dict.fromkeys(fold.layers, folded.layer)}
+
+
+def _require_frozen_alike(fold: Fold, norm: Mox) -> None:
+    """The norm's weights go into the layer's, and a new bias lies outside a `freeze` of the layer."""
+
+    def freezes(node: Expr) -> set[Frame]:
+        return {frame for frame in place_of(node).context.frames if isinstance(frame, ModuleFrame) and frame.frozen}
+
+    of_layer, of_norm = freezes(fold.layers[0]), freezes(norm)
+    if (of_layer or of_norm) and of_layer.isdisjoint(of_norm) and not (of_norm and fold.old_bias):
+        raise fold.affine.refusal(
+            "it or the layer before it is frozen, and folding would change what trains. Fold first, and freeze the "
+            "layer then."
+        )
 
 
 def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
@@ -48,6 +63,7 @@ def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
 
 
 class _Folded(Instead, OnKernels):
+    is_for_evaluation = True
     label, rank = _LABEL, -2  # so `merge` undoes it last, when the kernel has taken up the later edits
 
     def __init__(self, fold: Fold, norm: Mox) -> None:
@@ -81,7 +97,7 @@ class _Folded(Instead, OnKernels):
         if _mode(host.fields(), flatten((visit.args, visit.kwargs))[0]) != self.mode:
             raise EditError(
                 f"The norm at {path_text(host.path)} was folded with its running statistics, and cannot run in another "
-                "mode. Keep it evaluating, or `merge` to get it back."
+                "mode. Keep it evaluating, or train the model from before this edit, and fold it afterwards."
             )
         for name in (name for name, value in self.numbers.items() if host.fields().get(name, value) != value):
             raise EditError(

@@ -7,28 +7,62 @@ import jax
 
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Substitution
+from yax_nb._edit.plan import Neutral, Substitution
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import is_update, new_readers, stored_operands, use_text
-from yax_nb._errors import warn
+from yax_nb._edit.storage import is_update, new_readers, readers_in, stored_operands, use_text
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._trace.folding.places import hits_around
-from yax_nb._trace.frames import MADE, Action, Calls
+from yax_nb._trace.frames import MADE, Action, Calls, ModuleFrame
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
-from yax_nb._tree.nodes import Expr
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import path_text, starts_with
 
 
 class _Freeze(Recipe):
     label = "freeze"
 
     def action(self, node: Expr, draft: Draft) -> Action:
-        require_module(node, self.label)
-        return draft.once(_Freeze, lambda: _Freezing(draft))
+        module = require_module(node, self.label)
+        _require_own_params(module, draft)
+        return draft.once(_Freeze, lambda: _freezing(draft))
 
 
-class _Freezing(Around):
+def _freezing(draft: Draft) -> "_Freezing":
+    """The one action of an edit. In a training step it asks for the pass that drops the updates of frozen weights."""
+    root = draft.recording.mox
+    readers = (reader for symbol in params_of(root) for reader in readers_in(root)[symbol])
+    has_updates = draft.is_differentiated and any(map(is_update, readers))
+    if has_updates and draft.plan.edit.iterations is not None:
+        raise EditError(
+            "This step updates all layers of the scan as one array, so weight decay would move the frozen ones. "
+            "Freeze a trace of the model alone, and use an optimiser without weight decay."
+        )
+    may_update_in_place = draft.is_differentiated and draft.recording.signature.objects is not None
+    draft.plan.needs_root_pass |= has_updates or may_update_in_place
+    return _Freezing(draft)
+
+
+def _require_own_params(module: Mox, draft: Draft) -> None:
+    """Refuses a module that is handed a weight made from params that are to train: they would get no gradient."""
+    if not set(draft.matches).isdisjoint(module._ancestry):
+        return
+    for symbol, weight in params_of(module).items():
+        readers = readers_in(module._root)[symbol]
+        if not readers or any(starts_with(reader._setting.path, module._setting.path) for reader in readers):
+            continue
+        for outer in module._ancestry[1:]:
+            others = [other for other in params_of(outer).values() if other.path[:-1] == outer._setting.path]
+            if others and outer._setting.path == readers[0]._setting.path:
+                raise EditError(
+                    f"{outer.xpath} changes {path_text(weight.path)} before its module gets it, as a weight norm does, "
+                    f"so {path_text(others[0].path)} would be frozen too. Freeze {outer.xpath}, or leave just those "
+                    "weights out of what `split` picks."
+                )
+
+
+class _Freezing(Around, Neutral):
     label = "freeze"
 
     def __init__(self, draft: Draft) -> None:
@@ -49,7 +83,11 @@ class _Freezing(Around):
             return not any(path[:length] in paths for path, paths in known for length in range(len(path) + 1))
 
         def stopped(held: Held) -> Any:
-            return jax.lax.stop_gradient(held.value) if is_held(held) else held.value
+            if not is_held(held):
+                return held.value
+            if isinstance(visit.frame, ModuleFrame) and any(hit.action is self for hit in visit.frame.hits):
+                visit.frame.frozen.add((*visit.frame.model.prefix, *held.path))  # not if it is on only at times
+            return jax.lax.stop_gradient(held.value)
 
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
             return host.with_params(stopped, lambda twin: visit.inner(twin, args, kwargs))
@@ -81,6 +119,8 @@ class _Freezing(Around):
 
 def freeze() -> Recipe:
     """No gradient reaches the module's weights through it, and its statistics are not updated.
+
+    `split` and `mask` leave those weights out, and a training step that is traced with its optimiser keeps them.
 
     >>> frozen = yax.sub("(//Dense)[1]", yax.freeze(), mox)
     >>> grads = jax.grad(lambda variables: frozen(variables, x).sum())(variables)

@@ -8,12 +8,13 @@ from yax_nb._frameworks.interface import Framework, Home, Model
 from yax_nb._frameworks.objects import MethodCaller
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._trace.frames import Plan, tokens
+from yax_nb._trace.frozen import frozen_weights
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.running.recorder import running_recorder
 from yax_nb._trace.traces import Traces
-from yax_nb._tree.nodes import Expr, Mox, kept_on_node
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, kept_on_node, walk
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 
 
 class AttachedEdits:
@@ -97,13 +98,20 @@ def attach(root: Any, model: Model, recording: Recording) -> Any:
     if not plans:
         return root
     attachment, family = _attachment(recording, model), ((), model.title)
-    return model.framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
+    root = model.framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
+    if not has_backward_pass(recording.mox):  # or an optimiser among the arguments expects the params as they are
+        location = model.location or ()
+        places = (weight.argument or () for weight in frozen_weights(walk(recording.mox)).values())
+        model.framework.set_frozen(root, {place[len(location) :] for place in places if starts_with(place, location)})
+    return root
 
 
 def detach(root: Any, framework: Framework, recording: Recording) -> Any:
     """Undoes `attach`."""
     recording.require_known(plan for home in framework.homes(root) for plan in home.attachment.plans)
-    return framework.rehome(root, lambda _, old: _others(old, recording.program.plans))
+    root = framework.rehome(root, lambda _, old: _others(old, recording.program.plans))
+    framework.set_frozen(root, set())
+    return root
 
 
 def _others(homes: tuple[Home, ...], plans: Sequence[Plan]) -> tuple[Home, ...]:

@@ -93,10 +93,11 @@ class Plan:
     resize: bool = False
     actions: dict[Anchor, Action] = field(default_factory=dict)
     extra_inputs: int = 0
-    needs_root_pass: bool = False  # it goes by scan iteration, or lies inside a custom derivative rule
+    needs_root_pass: bool = False  # see `root_pass`
     by_call: bool = False  # some anchor counts calls from the root of the trace
     renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of each module put in a model
-    resized: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # the same of each whose weights it reshapes
+    # By family and path of an old module: the names of its weights that the edit initialises, in whole or in part.
+    resized: dict[tuple[Hashable, KeyPath], set[Any]] = field(default_factory=dict)
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
 
@@ -158,6 +159,7 @@ class Frame:
     depth: int = 0  # how many module calls are open
     hits: tuple[Hit, ...] = ()
     line: Line | None = None
+    resized: tuple[Any, ...] = ()  # the names of its module's weights that an edit has reshaped
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
@@ -200,6 +202,7 @@ class ModuleFrame(CallFrame):
     is_helper: bool  # its own instance called it
     outermost: "ModuleFrame | None"  # the call of its model that it is in
     initializes: bool = False
+    frozen: set[KeyPath] = field(default_factory=set)  # the paths of the params that a `freeze` of this call holds
     # Each with its index among the traced call's arrays, or None if it is an operand of the result's marker.
     variables: Sequence[tuple[Held, int | None]] = ()
 

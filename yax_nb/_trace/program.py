@@ -4,7 +4,8 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -15,6 +16,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.folding.census import Census
 from yax_nb._trace.frames import Plan
+from yax_nb._trace.provenance import Provenance
 from yax_nb._trace.results import Results
 from yax_nb._trace.running.recorder import Recorder
 
@@ -25,10 +27,12 @@ _epochs = itertools.count()
 _clean_epochs: list[int] = []
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     fn: Callable[..., Any]
     plans: tuple[Plan, ...] = ()
     attachment: Attachment | None = None  # if a model carries the plans
+    provenance: Provenance = field(default_factory=Provenance)  # one for a trace and all its edits
 
     def run(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
         """Inside a running trace."""

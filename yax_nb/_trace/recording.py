@@ -18,7 +18,7 @@ from yax_nb._trace.frames import ModuleFrame, Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
-from yax_nb._tree.nodes import Mox, require_root
+from yax_nb._tree.nodes import Mox, require_root, walk
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
 
@@ -93,6 +93,25 @@ class Recording:
     def finish(self, results: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
         """The function's result from the jaxpr's. Updates the objects that the call was given."""
         return self._results.fill(results, objects)
+
+    def ignored_additions(self, base: "Recording | None" = None) -> list[KeyPath]:
+        """The weights that some other edit has added to a module that runs here, and that `base` did not have."""
+        if self.foreign_plans:
+            return []
+        known = {weight.path for weight in base.mox._held()} if base else set()
+        called = {frame.path for frame in self.module_frames}
+        added = [
+            weight
+            for weight in self.mox._held()
+            if weight.argument and weight.path not in known and weight.path[:-1] not in called
+            if weight.path[:-2] in called and self.program.provenance.is_added(weight.argument)
+        ]
+        if not added:
+            return []
+        in_modules = (node for node in walk(self.mox) if any(outer._module_ty for outer in node._ancestry))
+        origins = (origin_of(symbol) for node in in_modules if node._is_primitive for symbol in node.arguments)
+        read = {origin.stored for origin in origins if origin}
+        return [weight.path for weight in added if weight.symbol not in read]
 
     def require_known(self, carried: Iterable[Plan]) -> None:
         if not tokens(carried) <= tokens((*self.foreign_plans, *self.program.plans)):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yax_nb._errors import YaxError
+from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._trace.arguments import Signature, jax_context, take_call
@@ -75,6 +75,11 @@ class Traces:
         recording = Recording(self.program, signature, self)
         if base and self.program.plans and any(frame.model.location for frame in recording.module_frames):
             base.require_known(recording.foreign_plans)
+        if base and (ignored := recording.ignored_additions(base)):
+            raise EditError(
+                f"These weights have {path_text(ignored[0])}, from an edit that this Mox lacks, and the result would "
+                "ignore it. Call the Mox that they were trained with, or pass what `merge` makes of them."
+            )
         for plan in self.program.plans:
             if first := base.mox if base else self._like:
                 plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode

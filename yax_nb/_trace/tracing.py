@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from yax_nb._errors import TraceError
+from yax_nb._errors import TraceError, warn
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.program import Program
+from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.traces import Traces
 from yax_nb._tree.nodes import Mox, require_root
+from yax_nb._tree.symbols import path_text
 
 
 def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
@@ -33,7 +35,15 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
 
     def traced(*args: Any, **kwargs: Any) -> Mox:
         function, args = as_function(fn, args, kwargs)
-        return Traces(Program(function)).start(take_call(args, kwargs)[0]).mox
+        signature, arrays, _ = take_call(args, kwargs)
+        recording = Traces(Program(function)).start(signature)
+        recording.program.provenance.note(ORIGINAL, zip(signature.paths, arrays))
+        for path in recording.ignored_additions()[:1]:
+            warn(
+                f"These weights have {path_text(path)}, which the traced function does not read, so this is a trace "
+                "of the model without its adapters. For the edited model, trace a call of the edited Mox."
+            )
+        return recording.mox
 
     return traced
 

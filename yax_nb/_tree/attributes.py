@@ -39,7 +39,7 @@ BUILT_IN: dict[str, Callable[[Node], Any]] = {
     "branch": lambda node: node._setting.branch,
     "source": lambda node: node._location and f"{node._location[0]}:{node._location[1]}",
     "helper": lambda node: node._helper or None,
-    "added": lambda node: node._setting.added or None,
+    "added": lambda node: node._setting.added or bool(node._module_ty and node._setting.resized) or None,
     "edited_in": lambda node: node._setting.edited_in,
     "scope": lambda node: "/".join(node._setting.scope) or None,
 }

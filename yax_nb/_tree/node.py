@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from yax_nb._tree.symbols import KeyPath, Symbol, Weight
+from yax_nb._tree.symbols import Key, KeyPath, Symbol, Weight
 
 
 class Setting(NamedTuple):
@@ -16,6 +16,7 @@ class Setting(NamedTuple):
     transforms: tuple[str, ...] = ()
     phase: str = "forward"
     added: bool = False
+    resized: tuple[Key, ...] = ()  # the names of its module's weights that an edit has reshaped
     branch: int | None = None  # which body of its parent holds it, if that has several
     edited_in: tuple[int, ...] | None = None  # the iterations in which an edit of this very node is on
     scope: tuple[str, ...] = ()  # the user's own `jax.named_scope`s around it

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from yax_nb._edit import notices
 from yax_nb._errors import EditError, warn
 from yax_nb._query.hints import no_match_hint
@@ -11,6 +13,7 @@ from yax_nb._query.selection import select
 from yax_nb._query.stamps import is_frame
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath
+from yax_nb._trace.frozen import frozen_weights
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath, Weight, path_text
 
@@ -42,6 +45,27 @@ def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
     return [weight for weight, own in zip(held, known) if not own.isdisjoint(names)]
 
 
+def trainable_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
+    """As `chosen_weights`, less what cannot train, unless `leaf` or the rows of a `weight_table` name it."""
+    members = list(selection) if isinstance(selection, list | tuple) else [selection]
+    held = chosen_weights(selection, mox, leaf)
+    if any(map(_are_weights, members)):
+        return held
+    if not any(isinstance(each, str | XPath) for each in members):
+        _require_all_new(select(selection, mox))
+    if leaf is not None:
+        return held
+    frozen = frozen_weights(walk(mox))
+    params = (weight for weight in held if weight.collection == "params" and weight.symbol not in frozen)
+    picked = [weight for weight in params if jnp.issubdtype(weight.symbol.value.dtype, jnp.inexact)]
+    if held and not picked:
+        warn(
+            f"What is selected holds only weights that do not train, such as {path_text(held[0].path)}, so nothing is "
+            "picked. To pick frozen weights, statistics or integers, name them with `leaf=`."
+        )
+    return picked
+
+
 def _names(leaf: Any) -> list[str] | None:
     if leaf is None:
         return None
@@ -70,32 +94,32 @@ def _by_age(selection: Any, nodes: Sequence[Expr], mox: Mox) -> set[Expr]:
     """Those that are selected only for being `@added`. Among them a `remat` does not stand for its old weights."""
     members = list(selection) if isinstance(selection, list | tuple) else [selection]
     queries = {at: XPath(each) for at, each in enumerate(members) if isinstance(each, str | XPath)}
-    if not queries:
-        _notice_old(nodes)
     if not any(_ADDED.search(query.text) for query in queries.values()):
         return set()
     for at, query in queries.items():
         members[at] = XPath(_ADDED.sub("@name[false()]", query.text), **query.variables)
-    return {node for node in nodes if node._setting.added}.difference(select(members, mox))
+    return {node for node in nodes if node._setting.added or node._setting.resized}.difference(select(members, mox))
 
 
 def _added(node: Expr) -> list[Weight]:
-    """The weights that edits have put in, at and below a node."""
+    """The weights that edits have put in or reshaped, at and below a node."""
     if not node.weights:
         return []
     old = {weight.identity for each in walk(node) if not each._setting.added for weight in each.weights}
-    own = [weight for weight in node.weights if weight.identity not in old]
+    resized = {(*node._setting.path, name) for name in node._setting.resized}
+    own = [weight for weight in node.weights if weight.identity not in old or weight.path in resized]
     return own + [weight for child in node.children if old for weight in _added(child)]
 
 
-def _notice_old(nodes: Sequence[Expr]) -> None:
-    """Nodes do not tell which query found them."""
+def _require_all_new(nodes: Sequence[Expr]) -> None:
+    """Nodes do not tell whether they were found for being `@added`, and so whether their old weights are meant."""
     if all(node._setting.added for node in nodes):
-        for node in (node for node in nodes if len({w.identity for w in _added(node)}) < len(node.weights)):
-            return warn(
-                f"{node.xpath} is new, but holds old weights, which are picked too. Pass the query itself: "
-                '"//*[@added]" picks only new weights.'
-            )
+        for node in nodes:
+            if len({weight.identity for weight in _added(node)}) < len(node.weights):
+                raise EditError(
+                    f"{node.xpath} is new, but holds old weights, which would train too. Pass the query itself: "
+                    '"//*[@added]" picks only new weights.'
+                )
 
 
 def _are_weights(selection: Any) -> bool:

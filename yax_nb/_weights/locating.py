@@ -19,6 +19,16 @@ def weight_places(recording: Recording) -> list[KeyPath]:
     return list({root[:length]: None for root in roots for length in range(1, len(root) + 1)})
 
 
+def edited_places(recording: Recording) -> list[KeyPath]:
+    """A path for each place where a model is edited, to tell apart two models of one structure."""
+    owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
+    return [
+        (*owner.model.location, *frame.path, *(id(hit.action) for hit in frame.hits))
+        for owner, frame in owners
+        if owner and owner.model.location
+    ]
+
+
 def plans_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
     recording, earlier = recording_of(edited), recording_of(edited if since is None else since)
     plans, done = plans_of(recording), () if since is None else plans_of(earlier)
@@ -34,6 +44,22 @@ def shapes_at(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int,
 
 def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
     return shapes_at(take_call((weights,), {})[0], (0,))
+
+
+def arrays_in(weights: Any, prefix: KeyPath) -> dict[KeyPath, Any]:
+    """By path among the arguments, of which `weights` is the part at `prefix`."""
+    signature, arrays, _ = take_call((weights,), {})
+    return {(*prefix, *path[1:]): array for path, array in zip(signature.paths, arrays)}
+
+
+def require_no_other_edit(weights: Any, prefix: KeyPath, signature: Signature, recording: Recording) -> None:
+    """Refuses weights that hold what another edit has added, since a model ignores params that it does not read."""
+    for path in sorted(arrays_in(weights, prefix).keys() - set(signature.paths), key=repr):
+        if recording.program.provenance.is_added(path):
+            raise EditError(
+                f"These weights have {path_text(path[len(prefix) :])}, from an edit that this Mox lacks, and the "
+                "result would ignore it. Start from the Mox that they were trained with, or `merge` them with it first."
+            )
 
 
 def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:

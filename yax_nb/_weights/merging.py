@@ -21,16 +21,18 @@ from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox, walk
-from yax_nb._tree.symbols import KeyPath, path_text, starts_with
-from yax_nb._weights.locating import plans_since, prefix_of, shapes_in
+from yax_nb._tree.symbols import KeyPath, starts_with
+from yax_nb._weights.locating import plans_since, prefix_of, require_no_other_edit
 from yax_nb._weights.migration import carry_edits
 
 
-def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
+def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating: bool = False) -> Any:
     """Weights with which the original model, or the Mox `since`, computes what `edited` does with `weights`.
 
     It folds adapters into their kernels, restores the kernels that a recipe stores in another form, and unstacks
-    rolled blocks. It passes over `remat`, `flash_attention` and `group`, which change no value.
+    rolled blocks. It passes over `freeze`, `remat`, `flash_attention` and `group`, which change no value.
+
+    A norm that was folded comes back neutral, which is right only in evaluation. `evaluating` says that this will do.
 
     >>> tuned = yax.sub("//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(8), mox))
     >>> merged = yax.merge(tuned, yax.migrate(tuned, variables))
@@ -40,15 +42,15 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None) -> Any:
     recording, plans = recording_of(edited), plans_since(edited, since)
     steps = list(_steps(plans))
     _require_sole_use(edited, steps)
+    if not evaluating and any(typing.cast(Mergeable, each.ungated).is_for_evaluation for s in steps for each in s):
+        raise EditError(
+            "`fold_batchnorm` has done away with a norm's own weights, so the merged model would be another function "
+            "in training. To evaluate it, pass `evaluating=True`. To train it, start from the weights before that edit."
+        )
     places = [kernel.place for step in steps for action in step for kernel in _kernels(action) if kernel.place]
     touched = [path for plan in plans for path in plan.touched]
     prefix = prefix_of(weights, recording.signature, recording, [*places, *touched])
-    for path in shapes_in(weights).keys() - {path[len(prefix) :] for path in recording.signature.paths}:
-        if path[-2:-1] in {place[-1:] for place in touched}:
-            raise EditError(
-                f"These weights have {path_text(path)}, an adapter that this Mox does not, and the result would "
-                "ignore it. Merge with the Mox that the weights were trained with."
-            )
+    require_no_other_edit(weights, prefix, recording.signature, recording)
 
     def read(path: KeyPath) -> Any:
         return paths.read(weights, path[len(prefix) :]) if starts_with(path, prefix) else None

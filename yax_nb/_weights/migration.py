@@ -9,18 +9,18 @@ import jax.numpy as jnp
 
 from yax_nb._edit.plan import Substitution
 from yax_nb._edit.storage import mirrors_of
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._frameworks.pytrees import PyTree, is_array
+from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._kernels.storing import Storing
-from yax_nb._trace.arguments import Signature
 from yax_nb._trace.attached import attach
+from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, path_text, starts_with
-from yax_nb._weights.locating import plans_since, prefix_of, shapes_at, shapes_in, weight_places
+from yax_nb._tree.symbols import KeyPath, starts_with
+from yax_nb._weights.locating import arrays_in, plans_since, prefix_of, weight_places
+from yax_nb._weights.stages import still_due, touched_by
 
 
 def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *, since: Mox | None = None) -> Any:
@@ -30,25 +30,20 @@ def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *,
     same arrays, new ones are initialised from `key`, and unused ones are dropped. A model comes back as a new
     model whose call is the edited computation.
 
-    Weights that an earlier edit has been trained with need `since`, or its new modules start afresh.
+    Weights that have been migrated for some or all of the edits keep their values. If an edit keeps their shapes,
+    and they are not the arrays that were traced or migrated, `since` must say which Mox they belong to.
 
     >>> wider = yax.sub("(//Dense)[last()]", yax.configure(features=5), mox, resize=True)
     >>> wider(yax.migrate(wider, variables), x).shape
     (3, 5)
     """
     recording, plans = recording_of(edited), plans_since(edited, since)
-    before = plans[0].before if plans else recording.signature
-    prefix = prefix_of(
-        weights, before, recording, [*(p for plan in plans for p in plan.touched), *edited_places(recording)]
-    )
+    prefix, plans = still_due(weights, plans, recording, is_told=since is not None)
     if any(starts_with(mirror, prefix) for plan in plans for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `migrate` cannot initialise. Pass the params "
             "alone, and make the state anew from the result."
         )
-    _require_unmigrated(weights, prefix, before, plans)
-    if since is None:
-        _notice_trained(weights, prefix, plans, recording)
     return _migrated(weights, prefix, plans, key, recording, mirrored=False)
 
 
@@ -81,16 +76,6 @@ def is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) or framework_of(value) is not None
 
 
-def edited_places(recording: Recording) -> list[KeyPath]:
-    """A path for each place where a model is edited, to tell apart two models of one structure."""
-    owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
-    return [
-        (*owner.model.location, *frame.path, *(id(hit.action) for hit in frame.hits))
-        for owner, frame in owners
-        if owner and owner.model.location
-    ]
-
-
 def _migrated(
     weights: Any,
     prefix: KeyPath,
@@ -106,12 +91,16 @@ def _migrated(
     elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     weights = paths.rewrite(weights, {}) if is_weights(weights) else weights
+    provenance = recording.program.provenance
+    if len(plans) == len(recording.program.plans):
+        provenance.note(ORIGINAL, arrays_in(weights, prefix).items())
     for plan in plans:
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.plans.index(plan)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
         if own := plan.changes(weights, prefix, own_key, mirrored):
             weights = paths.rewrite(weights, own)
+            provenance.note(plan.token, touched_by([plan], arrays_in(weights, prefix)).items())
     return carry_edits(weights, prefix, recording, mirrors_of(recording) if mirrored else {})
 
 
@@ -125,41 +114,3 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Ma
                     raise EditError(f"`migrate` takes the {model.framework.name} model itself, and not its state.")
                 weights = paths.rewrite(weights, {path: attach(root, model, recording)})
     return weights
-
-
-def _require_unmigrated(weights: Any, prefix: KeyPath, before: Signature, plans: Sequence[Substitution]) -> None:
-    old, given = (
-        {path[:length] for path in shapes for length in range(len(path) + 1)}
-        for shapes in (shapes_at(before, prefix), shapes_in(weights))
-    )
-    for plan in plans:
-        for path in (path[len(prefix) :] for fresh in plan.fresh for path in fresh.paths):
-            if path not in old and path in given:
-                raise EditError(
-                    f"These weights have {path_text(path)} already, and migrating would initialise it again. "
-                    "If they belong to an earlier edit, pass that Mox as `since=`."
-                )
-
-
-def _notice_trained(weights: Any, prefix: KeyPath, plans: Sequence[Substitution], recording: Recording) -> None:
-    """A replacement may have the old module's shapes, and then nothing tells its trained weights from the old."""
-    given = shapes_in(weights)
-    afters = [*(plan.before for plan in plans[1:]), recording.signature]
-    fitting = [count for count, after in enumerate(afters, 1) if shapes_at(after, prefix) == given]
-    done = plans[: max(fitting, default=0)]
-    for recipe in (plan.edit.recipe for plan in done if plan.converted and plan is not plans[-1]):
-        if isinstance(recipe, Storing) and not recipe.can_repeat:
-            warn(
-                f"`{recipe.label}` keeps the shapes of these weights, and converts them now. If they are the original "
-                "model's, pass the unedited Mox as `since=`. If they were migrated for that edit, pass its Mox."
-            )
-            return
-    fresh = (path for plan in done for each in plan.fresh for path in each.paths)
-    for path in (path[len(prefix) :] for path in fresh if starts_with(path, prefix)):
-        leaves = filter(is_array, jax.tree.leaves(paths.read(weights, path)))
-        if any(not isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-            warn(
-                f"These weights fit the edited model too, and {path_text(path)} is initialised again. If they are the "
-                "original model's, pass the unedited Mox as `since=`. If they were trained after an edit, pass its Mox."
-            )
-            return

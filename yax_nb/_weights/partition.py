@@ -12,12 +12,12 @@ from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
-from yax_nb._weights.choosing import Leaf, chosen_weights
+from yax_nb._weights.choosing import Leaf, trainable_weights
 from yax_nb._weights.locating import prefix_of, shapes_in
 
 
 def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
-    recording, held = recording_of(mox), chosen_weights(selection, mox, leaf)
+    recording, held = recording_of(mox), trainable_weights(selection, mox, leaf)
     for weight in (weight for weight in held if weight.argument is None):
         raise EditError(
             f"{path_text(weight.path)} is not an argument of the traced function, which closes over it or "
@@ -36,7 +36,7 @@ def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
 
 
 def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> Any:
-    """`weights` with True in place of each array that the selected nodes hold, and False elsewhere.
+    """`weights` with True in place of each array that `split` would pick, and False elsewhere.
 
     With `leaf`, only the arrays of that name, or those names, count.
 
@@ -55,9 +55,10 @@ def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) 
 
 
 def split(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> tuple[Any, Any]:
-    """The selected nodes' weights, and the rest. Each half has only its own keys.
+    """The selected nodes' weights that can train, and the rest. Each half has only its own keys.
 
-    With `leaf`, only the arrays of that name, or those names, are picked.
+    Statistics, random state, integers and frozen weights stay in the rest. With `leaf`, the arrays of that name, or
+    those names, are picked, whatever they are.
 
     >>> picked, rest = yax.split("(//Dense)[1]", mox, variables)
     >>> list(picked["params"]), list(rest["params"])

@@ -104,6 +104,9 @@ class _Nnx(NnxCalls):
             self.retag(module, Tag(None, (), fn(path, tag.homes), tag.is_added))
         return model
 
+    def set_frozen(self, model: Any, frozen: set[KeyPath]) -> None:
+        weights.set_frozen(model, frozen)
+
     def require_resizable(self, arguments: Sequence[Any]) -> None:
         if any(isinstance(leaf, nnx.Optimizer) for leaf in flatten(list(arguments))[0]):
             raise EditError(

@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 
 from yax_nb._errors import TraceError
-from yax_nb._frameworks.interface import Held, homes_below
+from yax_nb._frameworks.interface import Held, homes_below, listening
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._frameworks.statics import contents, static_key
@@ -180,8 +180,22 @@ def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
         yield from _captured(item, depth - 1)
 
 
+class Frozen(nnx.Variable):
+    """A param that `freeze` holds. It is no `nnx.Param`, so `nnx.grad` and `nnx.Optimizer` pass it by.
+
+    The model's own code may sort its variables by type, as `nnx.StateAxes` does. So while a module runs, `isinstance`
+    takes it for what it was.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        running = listening.get()
+        is_in_module = running is not None and any(running.callers())
+        return self.get_metadata().get("unfrozen", nnx.Param) if is_in_module else Frozen
+
+
 def collection(variable: Any) -> str:
-    known = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Cache: "cache", nnx.RngState: "rngs"}
+    known = {Frozen: "params", nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Cache: "cache", nnx.RngState: "rngs"}
     return next((name for kind, name in known.items() if isinstance(variable, kind)), type(variable).__name__)
 
 

@@ -10,7 +10,7 @@ from flax.errors import TraceContextError
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.nnx.graph import attributes, clone, nodes
+from yax_nb._frameworks.nnx.graph import Frozen, attributes, clone, collection, nodes
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten, is_tracer
@@ -77,12 +77,7 @@ def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
     olds = {path: paths.read(model, path) for path, value in changes.items() if value is not DROP}
     shared = (path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays))
     swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
-    # A module or a variable may stand under several paths, and is replaced under all.
-    for _, holder in nodes(model, nnx.Pytree) if swaps else ():
-        for name, item in attributes(holder).items():
-            leaves, treedef = flatten(item)
-            if any(id(leaf) in swaps for leaf in leaves):
-                vars(holder)[name] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+    _swap(model, swaps)
     for path, value in changes.items():
         old = olds.get(path)
         if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
@@ -92,6 +87,29 @@ def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         elif id(old) not in swaps:
             set_at(model, path, value)
     return model
+
+
+def _swap(model: Any, swaps: Mapping[int, Any]) -> None:
+    """Replaces modules and variables by their ids. One that stands under several paths is replaced under all."""
+    for _, holder in nodes(model, nnx.Pytree) if swaps else ():
+        for name, item in attributes(holder).items():
+            leaves, treedef = flatten(item)
+            if any(id(leaf) in swaps for leaf in leaves):
+                vars(holder)[name] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+
+
+def set_frozen(model: Any, frozen: set[KeyPath]) -> None:
+    """Makes the params at these paths `Frozen`, in place, and gives all others their own type back."""
+    swaps = {}
+    for path, variable in nodes(model, (nnx.Param, Frozen)):
+        if (path in frozen) != (type(variable) is Frozen):
+            metadata = dict(variable.get_metadata())
+            if path in frozen:
+                kind, metadata["unfrozen"] = Frozen, type(variable)
+            else:
+                kind = metadata.pop("unfrozen", nnx.Param)
+            swaps[id(variable)] = kind.from_metadata(variable.get_raw_value(), metadata)
+    _swap(model, swaps)
 
 
 def set_at(model: Any, path: KeyPath, value: Any) -> None:
@@ -138,7 +156,7 @@ def join_model(picked: Any, rest: Any) -> Any:
     # Inside a transform the model lasts for one step, and what it changes must reach `rest`.
     variables, copies = dict(nnx.to_flat_state(state)), dict(nnx.to_flat_state(nnx.clone(state)))
     for path, variable in variables.items():
-        if isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.Param):
+        if isinstance(variable, nnx.Variable) and collection(variable) != "params":
             if _can_write(variable):
                 copies[path] = variable
             elif not variable.has_metadata("on_set_value"):

@@ -71,7 +71,7 @@ class _Scope(NamedTuple):
         context, calls = self
         frame, setting = frames.get(entry.name), context.setting
         if frame is not None and frame not in context.frames:
-            setting = setting._replace(path=frame.path, added=frame.added is not None)
+            setting = setting._replace(path=frame.path, added=frame.added is not None, resized=frame.resized)
             context = context._replace(
                 owner=frame, setting=setting, frames=(*context.frames, frame), between=(), spot=None, is_looped=False
             )

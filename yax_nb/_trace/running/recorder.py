@@ -105,6 +105,7 @@ class Recorder:
             rngs=host.rngs(),
             is_helper=is_own and caller is not None and caller.names[0].instance == names[0].instance,
             outermost=top,
+            resized=stack.resized_at(names),
         )
         return self._call(frame, host, base, args, kwargs)
 

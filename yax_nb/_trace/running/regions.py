@@ -4,8 +4,10 @@ The call is traced on its own, rewritten, and evaluated in the enclosing trace. 
 the module's own code sees, and enclosing transforms, differentiation included, apply to the new code.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +18,8 @@ from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs, written_param
+from yax_nb._frameworks.pytrees import take_arrays
+from yax_nb._frameworks.registry import is_object
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
@@ -23,6 +27,7 @@ from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.folding.variables import Inputs
+from yax_nb._trace.frozen import frozen_updates, frozen_weights
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
 from yax_nb._tree.naming import kind_of
@@ -103,16 +108,44 @@ ad.primitive_jvps[iteration_p] = _iteration_jvp
 
 
 def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
-    """Runs a whole program, then counts the iterations of its scans and disarms outdated derivative rules."""
+    """Runs a whole program. Then counts the iterations of scans, disarms outdated rules, and holds frozen weights."""
     plans = stack.open.layers[-1].plans
-    region = Region(stack, Isolated(run, None, args, kwargs))
+    isolated = Isolated(functools.partial(_returning_by_number, run), None, args, kwargs)
+    region = Region(stack, isolated)
     splices, rewritten = {}, []
     for node in region.nodes():
         if node.tag == iteration_p.name:
             splices[node] = in_place_of(node, _iteration)
         elif place_of(node).context.custom_rule and any(hit.plan in plans for hit in hits_at(node)):
             rewritten.append(place_of(node).address)
-    return region.finish(splices, rewritten)
+    tops, results, consts = region._folded
+    frozen = frozen_weights(region.nodes())
+    for symbol in frozen.keys() & consts.keys():  # a variable that is changed in place simply keeps its array
+        if isolated.keep(consts[symbol], results):
+            del frozen[symbol]
+    for node, side in frozen_updates(frozen, tops, results).items():
+        splices[node] = in_place_of(node, functools.partial(_unmoved, side))
+    numbers, out = take_arrays(region.finish(splices, rewritten), lambda leaf: isinstance(leaf, _ObjectNumber))
+    objects = take_arrays((args, kwargs), is_object)[0]
+    return out.fill(objects[each.number] for each in numbers)
+
+
+@dataclass(frozen=True)
+class _ObjectNumber:
+    """Stands for a mutable object among a call's arguments, whose copy must not leave the region."""
+
+    number: int
+
+
+def _returning_by_number(run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+    numbers = {id(each): _ObjectNumber(at) for at, each in enumerate(take_arrays((args, kwargs), is_object)[0])}
+    objects, out = take_arrays(run(host, args, kwargs), is_object)
+    return out.fill(numbers.get(id(each), each) for each in objects)
+
+
+def _unmoved(side: int, _: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
+    """Adds zero to the weight in place of its update, so that the result has the type that the step expects."""
+    return original(*(x if at == side else jnp.zeros_like(x) for at, x in enumerate(operands)))
 
 
 def _iteration(run: BodyRun, *_: Any) -> list[Any]:

@@ -32,7 +32,10 @@ class Layer:
         self.calls: dict[Hashable, list[Hit]] = {}
         self.equations: dict[Hashable, list[Hit]] = {}
         self._families: dict[Model, Hashable] = {}
+        self.resized: dict[Hashable, set[Any]] = {}
         for number, plan in enumerate(plans):
+            for place, names in plan.resized.items():
+                self.resized.setdefault(place, set()).update(names)
             for anchor, action in plan.actions.items():
                 table = self.calls if anchor.position is None else self.equations
                 table.setdefault(anchor.name, []).append(Hit(depth, number, plan, anchor, action))
@@ -138,6 +141,11 @@ class CallStack:
             if hit.number >= first
         ]
         return sorted(found, key=lambda hit: hit.order) if found[1:] else found
+
+    def resized_at(self, names: Sequence[Name]) -> tuple[Any, ...]:
+        """The names of the weights that the plans in force have reshaped in the module of this call."""
+        found = (layer.resized.get(name.place, ()) for layer, name in zip(self.open.layers, names))
+        return tuple(itertools.chain(*found))
 
     def after(self, hit: Hit) -> Iterator[tuple[int, Plan]]:
         """The plans in force that were made later, each with the depth of its layer."""

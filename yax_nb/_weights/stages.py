@@ -1,0 +1,133 @@
+"""Tells which edits some weights have been migrated for already, so that `migrate` never redoes one.
+
+Weights are at stage `n` once the first `n` edits have had their turn. A model that carries its edits says which
+those are. For other weights the shapes tell, and where an edit keeps the shapes, the trace's `Provenance` does.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from yax_nb._edit.plan import Substitution, plans_of
+from yax_nb._errors import EditError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.registry import framework_of
+from yax_nb._kernels.storing import Storing
+from yax_nb._trace.arguments import Signature
+from yax_nb._trace.provenance import ORIGINAL
+from yax_nb._trace.recording import Recording
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with
+from yax_nb._weights.locating import arrays_in, edited_places, prefix_of, require_no_other_edit, shapes_at
+
+T = TypeVar("T")
+
+
+def still_due(
+    weights: Any, plans: Sequence[Substitution], recording: Recording, *, is_told: bool
+) -> tuple[KeyPath, Sequence[Substitution]]:
+    """The place of `weights` among the arguments, and those of `plans` that they have not been migrated for.
+
+    `is_told` says that the user has vouched for the first stage, with `since=`.
+    """
+    signatures = [*(plan.before for plan in plans), recording.signature]
+    relevant = [*(path for plan in plans for path in plan.touched), *edited_places(recording)]
+    prefix = _prefix_at_any_stage(weights, signatures, recording, relevant)
+    given = arrays_in(weights, prefix)
+    stage = _carried_stage(weights, prefix, plans, recording)
+    if stage is None:
+        stages = _stages_by_shape(given, prefix, plans, signatures)
+        stage = _stage_by_values(given, stages, plans, recording, is_told=is_told) if stages else 0
+    prefix_of(weights, signatures[stage], recording, relevant)  # refuses weights that do not fit there
+    _require_unmigrated(given, signatures[stage], plans[stage:])
+    require_no_other_edit(weights, prefix, signatures[stage], recording)
+    return prefix, plans[stage:]
+
+
+def touched_by(plans: Sequence[Substitution], by_path: Mapping[KeyPath, T]) -> dict[KeyPath, T]:
+    """The entries at and below the paths that these plans add, drop or convert."""
+    touched = {path for plan in plans for path in plan.touched}
+    return {path: x for path, x in by_path.items() if any(path[:n] in touched for n in range(len(path) + 1))}
+
+
+def _prefix_at_any_stage(
+    weights: Any, signatures: Sequence[Signature], recording: Recording, relevant: list[KeyPath]
+) -> KeyPath:
+    errors = []
+    for signature in signatures:
+        try:
+            return prefix_of(weights, signature, recording, relevant)
+        except EditError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Substitution], recording: Recording) -> int | None:
+    """The stage that the models in `weights` say they are at. None if the weights are kept apart from their model."""
+    locations = {frame.model.location or () for frame in recording.module_frames}
+    roots = [paths.read(weights, at[len(prefix) :]) for at in locations if starts_with(at, prefix)]
+    homes = [framework.homes(root) for root in roots if (framework := framework_of(root))]
+    if not homes:
+        return None
+    attachments = {home.attachment for each in homes for home in each}
+    carried = {plan.token for attachment in attachments for plan in attachment.plans}
+    return next((stage for stage, plan in enumerate(plans) if plan.token not in carried), len(plans))
+
+
+def _stages_by_shape(
+    given: Mapping[KeyPath, Any], prefix: KeyPath, plans: Sequence[Substitution], signatures: Sequence[Signature]
+) -> list[int]:
+    """The stages at which all that the plans touch has the given shapes. A whole collection may be left out."""
+    shapes = {path: shape_of(array) for path, array in touched_by(plans, given).items()}
+    present = {path[: len(prefix) + 1] for path in given}
+
+    def fits(signature: Signature) -> bool:
+        expected = touched_by(plans, shapes_at(signature, ()))
+        return shapes == {path: shape for path, shape in expected.items() if path[: len(prefix) + 1] in present}
+
+    return [stage for stage, signature in enumerate(signatures) if fits(signature)]
+
+
+def _stage_by_values(
+    given: Mapping[KeyPath, Any],
+    stages: list[int],
+    plans: Sequence[Substitution],
+    recording: Recording,
+    *,
+    is_told: bool,
+) -> int:
+    """Chooses among stages that have the same shapes, as those before and after a new head of the old size do."""
+    in_doubt = [plan for plan in plans[stages[0] : stages[-1]] if not _can_repeat(plan)]
+    arrays = {path: x for path, x in touched_by(in_doubt, given).items() if not isinstance(x, jax.ShapeDtypeStruct)}
+    every, provenance = plans_of(recording), recording.program.provenance
+    if not arrays:
+        return stages[0]
+    for stage in stages:
+        sources: dict[KeyPath, Hashable] = {}
+        for plan in every[: len(every) - len(plans) + stage]:
+            sources |= dict.fromkeys(touched_by([plan], arrays), plan.token)
+        if all(provenance.came_from(path, array, sources.get(path, ORIGINAL)) for path, array in arrays.items()):
+            return stage
+    if is_told and stages[0] == 0:
+        return 0
+    culprit = next(plan for plan in in_doubt if touched_by([plan], arrays))
+    raise EditError(
+        f"{culprit.edit!r} keeps the shape of {path_text(next(iter(touched_by([culprit], arrays)))[1:])}, so these "
+        "weights may have been migrated for it already, and would then be spoiled. Pass the Mox that takes them as "
+        "`since=`: the unedited one for the original model's weights, and else the one that they were trained with."
+    )
+
+
+def _can_repeat(plan: Substitution) -> bool:
+    return isinstance(plan.edit.recipe, Storing) and plan.edit.recipe.can_repeat
+
+
+def _require_unmigrated(given: Mapping[KeyPath, Any], before: Signature, due: Sequence[Substitution]) -> None:
+    """Refuses weights that have only some of what an edit adds, or have it in another shape."""
+    old, there = ({path[:n] for path in each for n in range(len(path) + 1)} for each in (before.paths, given))
+    for path in (path for plan in due for fresh in plan.fresh for path in fresh.paths):
+        if path not in old and path in there:
+            raise EditError(
+                f"These weights have {path_text(path[1:])} already, but they are not all that this Mox takes, and "
+                "migrating would initialise it again. Pass the Mox that they were trained with, and all of its weights."
+            )
