@@ -94,9 +94,9 @@ class Pair:
 pair = functools.cache(Pair)
 
 
-def train(edited, weights, steps=5):
-    """Lowers the logits' mean square with Adam, in the adapters alone."""
-    adapters, rest = yax.split("//LoRA", edited, weights)
+def train(edited, weights, steps=5, query="//LoRA"):
+    """Lowers the logits' mean square with Adam, by default in the adapters alone."""
+    adapters, rest = yax.split(query, edited, weights)
     optimiser = optax.adam(1e-3)
 
     @jax.jit
@@ -175,14 +175,42 @@ def test_pefts_adapters_run_here(name, fields, tmp_path):
     model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path))
 
 
-def test_an_adapter_on_an_untied_head_loads_without_the_heads_copy(tmp_path):
+def test_an_adapter_on_an_untied_head_loads_with_the_heads_copy(tmp_path):
     model = pair("llama")
     tuned = made_by_peft(model.torch(), tmp_path, target_modules=["lm_head"])
-    with pytest.raises(yax.YaxError, match="`save_embedding_layers=False`"):
-        yax.load(tmp_path, model.mox, model.params)
-    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
     edited, weights = yax.load(tmp_path, model.mox, model.params)
     model.require_same(edited(weights), tuned)
+
+
+@pytest.mark.parametrize(
+    ("name", "adapted", "trained"),
+    [
+        ("minilm", "//Dense[@name='query']", "//Dense[@name='classifier']"),
+        ("distilgpt2", "(//FlaxConv1D)[1]", "(//FlaxConv1D)[position() < 3]"),
+        ("vit", "//Dense[@name='query']", "//Conv | //Dense[@name='classifier' or @name='query']"),
+    ],
+    ids=["minilm", "distilgpt2", "vit"],
+)
+def test_layers_trained_beside_the_adapters_run_in_peft(name, adapted, trained, tmp_path):
+    model = pair(name)
+    edited = yax.sub(adapted, yax.lora(2), model.mox)
+    weights = train(edited, yax.migrate(edited, model.params), query=f"//LoRA | {trained}")
+    yax.save(tmp_path, edited, weights, format="peft")
+    with warnings.catch_warnings(action="error"):
+        model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path))
+
+
+def test_a_classifier_comes_from_peft_and_goes_back_into_its_folder(tmp_path):
+    model = pair("minilm")
+    tuned = made_by_peft(model.torch(), tmp_path, task_type="SEQ_CLS")
+    torch.nn.init.normal_(tuned.classifier.modules_to_save["default"].weight, std=0.05)
+    tuned.save_pretrained(tmp_path)
+    edited, weights = yax.load(tmp_path, model.mox, model.params)
+    model.require_same(edited(weights), tuned)
+    weights = train(edited, weights)
+    yax.save(tmp_path, edited, weights, format="peft", overwrite=True)
+    model.require_same(edited(weights), again := load_in_peft(model.torch(), tmp_path))
+    assert isinstance(again, peft.PeftModelForSequenceClassification)
 
 
 def test_pefts_adapter_generates_the_same_tokens(tmp_path):

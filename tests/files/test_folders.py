@@ -1,6 +1,8 @@
 """Folders that are replaced, damaged, edited or old."""
 
 import errno
+import hashlib
+import itertools
 import json
 import os
 import random
@@ -8,6 +10,7 @@ import shutil
 import sys
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import flax.linen as nn
@@ -24,6 +27,7 @@ import yax_nb as yax
 SAMPLE = Path(__file__).parent / "format_1"
 OTHER = yax.sub("//Dense", yax.lora(2, alpha=2), MOX)
 HALVED = jax.tree.map(lambda w: w / 2, ADAPTERS)
+BOTH = [(TUNED, ADAPTERS), (OTHER, HALVED)]
 
 
 @pytest.fixture
@@ -37,12 +41,12 @@ def contents(folder):
 
 def loaded_from(folder):
     edited, weights = yax.load(folder, MOX, VARIABLES)
-    return edited.edits, np.asarray(weights["params"]["layers_0"]["lora"]["b"]).tolist()
+    return yax.query("//LoRA/@alpha", edited), np.asarray(weights["params"]["layers_0"]["lora"]["b"]).tolist()
 
 
 OLD, NEW = (
-    (mox.edits, np.asarray(adapters["params"]["layers_0"]["lora"]["b"]).tolist())
-    for mox, adapters in ((TUNED, ADAPTERS), (OTHER, HALVED))
+    (yax.query("//LoRA/@alpha", mox), np.asarray(adapters["params"]["layers_0"]["lora"]["b"]).tolist())
+    for mox, adapters in BOTH
 )
 
 
@@ -60,8 +64,10 @@ def test_a_folder_of_the_first_format_opens():
     assert_near(edited(weights, x), (hidden + np.arange(8)) @ np.full((8, 3), 0.25) / 2)
 
 
-def test_a_save_that_stops_at_any_step_leaves_one_whole_save(folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("format", ["yax", "peft"])
+def test_a_save_that_stops_at_any_step_leaves_one_whole_save(format, tmp_path, monkeypatch):
     """A copy that is made before each step is what a kill there would leave."""
+    folder = yax.save(tmp_path / "saved", TUNED, ADAPTERS, format=format)
     (folder / "notes.txt").write_text("mine")
     copies = []
 
@@ -75,26 +81,63 @@ def test_a_save_that_stops_at_any_step_leaves_one_whole_save(folder, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", copying(os.replace))
         patch.setattr(os, "fsync", copying(os.fsync))
-        yax.save(folder, OTHER, HALVED)
-    assert list(map(loaded_from, [*copies, folder])) == [OLD] * 4 + [NEW] * 2
+        yax.save(folder, OTHER, HALVED, format=format, overwrite=True)
+    assert list(map(loaded_from, [*copies, folder])) == [OLD] * 5 + [NEW] * 2
+    whole = [seen_by_others(each) for each in (copies[0], folder)]
+    assert all(seen_by_others(copy) in [*whole, None] for copy in copies)
     for copy in copies:
-        assert contents(yax.save(copy, TUNED, ADAPTERS)).keys() == {"edits.json", "weights.safetensors", "notes.txt"}
+        assert (
+            contents(yax.save(copy, TUNED, ADAPTERS, format=format, overwrite=True)).keys() == contents(folder).keys()
+        )
 
 
-@pytest.mark.parametrize("step, count", [("fsync", 0), ("replace", 0), ("replace", 1)])
+def seen_by_others(folder):
+    """What a reader gets that knows only the two usual names."""
+    files = sorted([*folder.glob("*.json"), *folder.glob("*.safetensors")])
+    return [file.read_bytes() for file in files] if len(files) == 2 else None
+
+
+def test_a_killed_save_of_the_first_release_opens_and_hides_no_later_file(tmp_path):
+    """That release committed the JSON while the old arrays were still in their place."""
+    for format, name in {"yax": "weights.safetensors", "peft": "adapter_model.safetensors"}.items():
+        folder, old = (yax.save(tmp_path / f"{format}{n}", *x, format=format) for n, x in enumerate(BOTH[::-1]))
+        document = json.dumps(json.loads(next(folder.glob("*.json")).read_text()), sort_keys=True)
+        (folder / name).rename(folder / f".yax-saving-{hashlib.sha256(document.encode()).hexdigest()[:32]}")
+        shutil.copy(old / name, folder)
+    assert loaded_from(tmp_path / "yax0") == NEW
+    with pytest.raises(yax.YaxError, match="may be older or newer"):
+        loaded_from(tmp_path / "peft0")
+
+
+@pytest.mark.parametrize("format", ["yax", "peft"])
+def test_savers_take_turns_and_a_reader_gets_one_whole_save(format, tmp_path):
+    def save_often(edited, adapters):
+        for _ in range(5):
+            yax.save(tmp_path, edited, adapters, format=format, overwrite=True)
+
+    yax.save(tmp_path, TUNED, ADAPTERS, format=format)
+    with ThreadPoolExecutor(4) as pool:
+        savers = [pool.submit(save_often, *each) for each in BOTH * 2]
+        seen = [loaded_from(tmp_path) for _ in range(3)]
+        assert [saver.result() for saver in savers] == [None] * 4
+    assert all(each in (OLD, NEW) for each in [*seen, loaded_from(tmp_path)])
+    assert len(contents(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("step, count", [("fsync", 0), ("replace", 0), ("replace", 1), ("replace", 2)])
 def test_a_full_disk_changes_nothing(step, count, folder, monkeypatch):
     before, real = contents(folder), getattr(os, step)
-    for target in (folder, folder / "new" / "deeper"):
-        left = iter(range(count))
+    for target in (folder, folder / "new" / "deeper")[: 1 + (count < 2)]:  # a first save has no old arrays to move
+        calls = itertools.count()
 
-        def failing(*args, left=left):
-            if next(left, None) is None:
+        def failing(*args, calls=calls):
+            if next(calls) == count:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return real(*args)
 
         monkeypatch.setattr(os, step, failing)
         with pytest.raises(yax.YaxError, match="No space left"):
-            yax.save(target, OTHER, HALVED)
+            yax.save(target, TUNED, HALVED)
         assert contents(folder) == before
 
 
@@ -122,7 +165,10 @@ def test_wrong_arguments_are_refused(folder):
         (lambda: yax.save(folder / "edits.json", TUNED), "Cannot write"),
         (lambda: yax.load(folder / "nothing", MOX), "is no folder"),
         (lambda: yax.load(folder, TUNED, VARIABLES), "has edits already"),
-        (lambda: yax.load(folder, MOX, TRAINED), "already"),
+        (lambda: yax.load(folder, MOX, yax.migrate(wider, VARIABLES)), "already"),
+        (lambda: yax.save("gs://bucket/run", TUNED, ADAPTERS), "gs://bucket/run is a URL"),
+        (lambda: yax.load(Path("s3://bucket/run"), MOX), "is a URL"),
+        (lambda: yax.export(MOX, "gs://bucket/model.svg"), "is a URL"),
         (lambda: yax.load(folder, MOX, functions=[halve]), "is a dict"),
     ]:
         with pytest.raises(yax.YaxError, match=message):
@@ -164,6 +210,8 @@ DAMAGE = {
     "misspelt": ("edits.json", lambda data: data.replace(b'"alpha"', b'"alhpa"'), "alhpa"),
     "other rank": ("edits.json", lambda data: data.replace(b'"rank": 2', b'"rank": 3'), r"\(4, 2\) in the file"),
     "other save": ("edits.json", lambda data: data.replace(b'"id": "', b'"id": "0'), "different saves"),
+    "other query": ("edits.json", lambda data: data.replace(b'"//Dense"', b'"(//Dense)[1]"'), "changed by hand"),
+    "zeros in the arrays": ("weights.safetensors", lambda data: data[:-8] + bytes(8), "checksum does not match"),
     "empty arrays": ("weights.safetensors", lambda data: b"", "it is empty"),
     "cut arrays": ("weights.safetensors", lambda data: data[:-1], "cut or damaged"),
 }
@@ -240,6 +288,7 @@ def test_one_array_at_a_time_is_on_the_host(tmp_path):
     mox = yax.make_mox(model := mlp(*[1024] * 16))(x)
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
     weights = jax.block_until_ready(jax.device_put(randomised(jax.eval_shape(model.init, KEY, x)), sharding))
+    yax.save(tmp_path / "first", TUNED)  # which imports what `save` needs
     before = psutil.Process().memory_info().rss
     tracemalloc.start()
     try:

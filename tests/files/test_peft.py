@@ -84,7 +84,9 @@ def read(folder):
 
 
 def saved(folder, edited, weights):
-    trained = noisy(yax.migrate(edited, weights))
+    trained = jax.tree.map_with_path(
+        lambda path, leaf: noisy(leaf) if "lora" in str(path) else leaf, yax.migrate(edited, weights)
+    )
     yax.save(folder / "peft", edited, trained, format="peft")
     return trained, *read(folder / "peft")
 
@@ -136,7 +138,8 @@ def test_saved_adapters_compute_the_same_by_pefts_rules(base, tmp_path):
             {"net.h.0.v": (2, 1.5), "net.h.1.v": (3, 1)},
         ),
         (
-            {"init_lora_weights": "gaussian", "use_dora": False, "loftq_config": {}, "bias": "none", "future": None},
+            {"init_lora_weights": "gaussian", "use_dora": False, "loftq_config": {}, "bias": "none", "future": None}
+            | {"unsloth_fixed": True, "modules_to_save": ["classifier", "score"]},
             {"net.h.0.v": (2, 3), "net.h.1.v": (2, 3)},
         ),
     ],
@@ -154,7 +157,7 @@ def test_pefts_adapters_load(base, tmp_path, fields, expected):
         *[("bias", "all"), ("modules_to_save", ["q"]), ("target_parameters", ["w"]), ("layer_replication", [[0, 1]])],
         *[("trainable_token_indices", [0]), ("alora_invocation_tokens", [1]), ("kasa_config", {"beta": 1})],
         *[("init_lora_weights", start) for start in ("pissa", "pissa_niter_4", "olora", "loftq", "corda", "lora_ga")],
-        *[("future", value) for value in (True, 0, "", [0])],
+        *[(field, value) for field in ("use_future", "future_config") for value in (True, 0, "", [0])],
         *[("peft_type", "IA3"), ("r", 0), ("r", True), ("r", None), ("lora_alpha", "8"), ("lora_alpha", 10**400)],
         *[("rank_pattern", {"v": 1.5}), ("alpha_pattern", {"(": 1}), ("use_rslora", "no")],
         *[("target_modules", value) for value in ("all-linear", None, 3, "(", r"(v)\1", "(" * 99 + ")" * 99)],
@@ -176,7 +179,8 @@ def test_dropout_is_said_to_be_left_out(base, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"base_model.model.q.base_layer.weight": np.ones((4, 4))}, "has base_model.model.q.base_layer.weight"),
+        ({"base_model.model.norm.weight": np.ones(4)}, "has base_model.model.norm.weight"),
+        ({"base_model.model.q.weight": np.ones((4, 3))}, r"q.weight is float64\[4, 3\]"),
         ({"base_model.model.wte.lora_embedding_A": np.ones((2, 4))}, "no embeddings"),
         ({key("net.h.0.v", "B"): None}, "lacks .*0.v.lora_B"),
         ({key("net.h.0.v", "A"): np.ones((4, 2))}, r"float64\[4, 2\].*shape \[2, 4\]"),
@@ -216,14 +220,13 @@ def test_a_pattern_means_what_it_does_to_re(base, tmp_path_factory, pattern):
         yax.load(write(tmp_path_factory.mktemp("peft"), tensors, target_modules=pattern), *base)
 
 
-def test_dtypes_are_kept_on_saving_and_follow_the_kernel_on_loading(base, tmp_path):
+def test_dtypes_of_adapters_stay_float32_on_a_bfloat16_model(base, tmp_path):
     narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), base[1])
     tensors = tensors_for(V)
     edited, weights = yax.load(write(tmp_path, tensors), yax.make_mox(MODEL.apply)(narrow, X), narrow)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(weights)} == {"bfloat16"}
     yax.save(tmp_path / "again", edited, weights, format="peft")
     for name, tensor in read(tmp_path / "again")[1].items():
-        np.testing.assert_array_equal(tensor, tensors[name].astype(jnp.bfloat16), strict=True)
+        np.testing.assert_array_equal(tensor, tensors[name], strict=True)
 
 
 class Holder(nn.Module):
@@ -375,8 +378,50 @@ def test_other_edits_are_refused_by_name(base, tmp_path):
         saved(tmp_path, yax.sub("//Dense", yax.lora(2), mox, iterations=0), weights)
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_trained_layers_go_along_in_pytorchs_layout(is_whole, base, tmp_path):
+    edited = yax.sub("//Dense[@path='net/h/0/v']", yax.lora(2), yax.sub("//Dense[@name='q']", yax.remat(), base[0]))
+    picked, rest = yax.split("//Dense[@path='net/h/0/v' or @path='net/h/1/v']", edited, yax.migrate(edited, base[1]))
+    trained = yax.join(noisy(picked), jax.tree.map(jnp.copy, rest))
+    config, tensors = read(yax.save(tmp_path, edited, trained if is_whole else noisy(picked), format="peft"))
+    assert config["modules_to_save"] == ["net.h.1.v"] and len(tensors) == 4
+    for name, layer in {"0.v.base_layer": "0", "1.v": "1"}.items():
+        kernel = trained["params"]["net"]["h"][layer]["v"]["kernel"]
+        np.testing.assert_array_equal(tensors[f"base_model.model.net.h.{name}.weight"], kernel.T)
+    jax.tree.map(np.testing.assert_array_equal, yax.load(tmp_path, *base)[1], trained)
+
+
 def test_weights_that_would_be_lost_are_refused(base, tmp_path):
+    mox, weights = traced(nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True)]))
+    edited = yax.sub("//Dense", yax.lora(2), mox)
+    adapters, rest = yax.split("//LoRA", edited, yax.migrate(edited, weights))
+    for name, lost in {"params": "params/layers_1/scale", "batch_stats": "batch_stats/layers_1/mean"}.items():
+        moved = rest | {name: jax.tree.map(lambda w: w + 1, rest[name])}
+        with pytest.raises(yax.YaxError, match=f"would lose .*{lost}"):
+            yax.save(tmp_path / "peft", edited, yax.join(adapters, moved), format="peft")
+    assert len(read(yax.save(tmp_path / "peft", edited, adapters, rest=rest, format="peft"))[1]) == 2
     edited = yax.sub("//Dense[@name='v']", yax.lora(2), base[0])
     with_head = yax.split("//LoRA | //Dense[@path='q']", edited, yax.migrate(edited, base[1]))[0]
-    with pytest.raises(yax.YaxError, match="lose params/q/kernel"):
-        yax.save(tmp_path / "peft", edited, with_head, format="peft")
+    with pytest.raises(yax.YaxError, match="lose params/q/kernel"):  # PEFT would take each `q` for the head
+        yax.save(tmp_path / "head", edited, noisy(with_head), format="peft")
+
+
+def test_a_folder_of_pefts_is_replaced_only_on_request_and_keeps_its_fields(base, tmp_path):
+    fields = {"base_model_name_or_path": "org/model", "task_type": "CAUSAL_LM", "unsloth_fixed": True}
+    edited, weights = yax.load(write(tmp_path, tensors_for(V), use_rslora=True, **fields), *base)
+    adapters, rest = yax.split("//LoRA", edited, weights)
+    with pytest.raises(yax.YaxError, match=r"PEFT.* wrote.*`overwrite=True`"):
+        yax.save(tmp_path, edited, noisy(adapters), format="peft")
+    yax.save(tmp_path, edited, adapters, format="peft", overwrite=True)
+    assert fields.items() <= read(yax.save(tmp_path, edited, noisy(adapters), format="peft"))[0].items()
+    again, loaded = yax.load(tmp_path, *base)
+    close(again(loaded, X), edited(yax.join(noisy(adapters), rest), X))
+
+
+def test_a_pickled_adapter_is_neither_read_nor_replaced(base, tmp_path):
+    edited, weights = yax.load(write(tmp_path, tensors_for(V)), *base)
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    with pytest.raises(yax.YaxError, match=r"adapter_model\.bin is a pickle"):
+        yax.load(tmp_path, *base)
+    with pytest.raises(yax.YaxError, match="would be lost"):
+        yax.save(tmp_path, edited, weights, format="peft")

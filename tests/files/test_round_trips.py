@@ -160,9 +160,9 @@ def test_arguments_keep_their_types(tmp_path):
     edited = yax.sub("//relu", yax.call(functools.partial(keeping, kept=(plain, arrays, key))), MOX)
     seen.clear()
     reloaded(tmp_path, edited, **{"keeping(seen=[])": keeping, "Settings": Settings, "Pair": Pair})
-    assert repr(seen[0][0]) == repr(plain)
-    assert repr(seen[0][1]) == repr(arrays).replace("'>f4'", "float32")
-    assert seen[0][2] == key
+    assert repr(seen[-1][0]) == repr(plain)
+    assert repr(seen[-1][1]) == repr(arrays).replace("'>f4'", "float32")
+    assert seen[-1][2] == key
 
 
 def test_names_do_not_depend_on_where_a_trace_takes_the_weights(tmp_path):
@@ -226,7 +226,7 @@ def test_boxed_bfloat16_loads_onto_the_shardings_of_what_it_replaces(tmp_path):
     edited = yax.sub("//Dense", yax.lora(2), mox)
     trained = jax.tree.map(lambda w: w + 1, yax.migrate(edited, weights))
     yax.save(tmp_path, edited, trained)
-    assert load_file(tmp_path / "weights.safetensors")["params/lora/b"].dtype == jnp.bfloat16
+    assert load_file(tmp_path / "weights.safetensors")["params/kernel"].dtype == jnp.bfloat16
     mox, weights = traced(mesh := mesh_of(4, 2))
     for given in (weights, None):
         _, loaded = yax.load(tmp_path, mox, given)
@@ -266,9 +266,12 @@ def test_orbax_keeps_the_weights_and_save_the_edits(tmp_path):
 
 
 def test_weights_that_were_not_saved_are_never_taken_for_trained(tmp_path):
-    yax.save(tmp_path, TUNED, yax.split("(//LoRA)[1]", TUNED, TRAINED)[0])
-    with pytest.warns(yax.YaxWarning, match=r"untrained:\n  params/layers_2/lora/a\n  params/layers_2/lora/b\n"):
+    assert yax.load(yax.save(tmp_path, TUNED), MOX)[1] is None
+    with pytest.warns(yax.YaxWarning, match=r"untrained:\n  params/layers_0/lora/a\n  params/layers_0/lora/b\n"):
         yax.load(tmp_path, MOX, VARIABLES)
+    first, rest = yax.split("(//LoRA)[1]", TUNED, TRAINED)
+    with pytest.raises(yax.EditError, match=r"params/layers_2/lora/a[\s\S]*`rest=rest`"):
+        yax.save(tmp_path, TUNED, first)
+    assert_identical(yax.load(yax.save(tmp_path, TUNED, first, rest=rest), MOX, VARIABLES)[1], TRAINED)
     with pytest.raises(yax.EditError, match="only a part of the weights"):
         yax.load(tmp_path, MOX)
-    assert yax.load(yax.save(tmp_path, TUNED), MOX)[1] is None

@@ -1,6 +1,7 @@
 """JSON files, read within limits."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ MAX_BYTES, MAX_DEPTH = 16 * 2**20, 100
 
 def read(file: Path) -> dict[str, Any]:
     with file.open("rb") as stream:
-        data = stream.read(MAX_BYTES + 1)
+        data = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_BYTES) + 1)
     try:
         return _parsed(data)
     except ValueError as error:

@@ -1,15 +1,19 @@
 """Edits as the content of `edits.json`."""
 
+import json
 import numbers
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
 import jax
 
+from yax_nb._edit.choices import Chosen
 from yax_nb._edit.donors import Donor
 from yax_nb._edit.matches import Match
 from yax_nb._edit.modules import NewModule
+from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
 from yax_nb._errors import YaxError
@@ -23,37 +27,74 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda 
 _RECIPES.update(RECIPES)
 _NO_NODE = "/*[false()]"
 _OPTIONS = ("resize", "missing_ok", "iterations")
+# How a file writes `resize`. Its `true` keeps the corner of each weight, on which stored adapters were trained.
+_RESIZE: dict[bool | str, bool | str] = {False: False, True: "keep", "force": "force", "corner": True}
+UPGRADE = "Upgrade yax_nb: pull your clone of it, and install that again."
 _MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}
 
 
-def written(edits: Sequence[Edit]) -> tuple[dict[str, Any], dict[str, Any]]:
+def written(plans: Sequence[Substitution]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The document's entries, and the arrays that they name."""
     writer, entries = Writer(), []
-    for edit in edits:
+    for plan in plans:
         try:
-            entries.append(_entry(edit, writer))
+            entries.append(_entry(plan.edit, _recipe_to_save(plan), writer))
         except (YaxError, RecursionError) as error:
             cause = error if isinstance(error, YaxError) else "Something in it holds itself. Pass it without the cycle."
-            raise YaxError(f"The edit of {edit.query} cannot be saved. {cause}") from None
-    return {"functions": writer.functions(), "edits": entries}, writer.arrays
+            raise YaxError(f"The edit of {plan.edit.query} cannot be saved. {cause}") from None
+    return {"functions": writer.functions(), "edits": entries, "queries": _checksum(entries)}, writer.arrays
 
 
-def _entry(edit: Edit, writer: Writer) -> dict[str, Any]:
-    recipe = edit.recipe
+def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
+    """The user's own code in these edits, by the names that a file has for it."""
+    writer = Writer()
+    for edit in edits:
+        _entry(edit, edit.recipe, writer)
+    return dict(zip(writer.functions(), writer.users_code))
+
+
+def _recipe_to_save(plan: Substitution) -> Recipe:
+    """A rule is saved as what it chose, unless `load` could be given the rule more easily than the code in those."""
+    if plan.chosen is None:
+        return plan.edit.recipe
+    writer = Writer()
+    try:
+        _entry(plan.edit, plan.chosen, writer)
+    except YaxError:
+        return plan.edit.recipe
+    needed, rule = writer.functions(), plan.edit.recipe.arguments.get("fn")
+    has_name = getattr(rule, "__name__", "").isidentifier()
+    if needed and (has_name or not all(name.isidentifier() for name in needed)):
+        return plan.edit.recipe
+    return plan.chosen
+
+
+def _entry(edit: Edit, recipe: Recipe, writer: Writer) -> dict[str, Any]:
+    if isinstance(query := edit.query, XPath) and not all(map(_is_plain, jax.tree.leaves(query.variables))):
+        query = _NO_NODE  # it holds nodes of this trace, which the matches describe
+    options = {name: getattr(edit, name) for name in _OPTIONS} | {"resize": _RESIZE[edit.resize or False]}
+    return {
+        "query": writer.value(query),
+        **_recipe_entry(recipe, edit.matches, writer),
+        **writer.fields(options),
+        "matches": [match._asdict() for match in edit.matches],
+    }
+
+
+def _recipe_entry(recipe: Recipe, matches: Sequence[Match], writer: Writer) -> dict[str, Any]:
+    if isinstance(recipe, Chosen):
+        recipes = [_recipe_entry(recipe.at(match), (), writer) for match in matches]
+        return {"recipe": recipe.label, "arguments": {"text": recipe.text, "recipes": recipes}}
     if isinstance(recipe, NewModule | Donor):
         label, arguments = "replace", {"by": recipe.node if isinstance(recipe, Donor) else recipe.module}
     else:
         label, arguments = recipe.label, recipe.arguments
     assert label in _RECIPES
-    if isinstance(query := edit.query, XPath) and not all(map(_is_plain, jax.tree.leaves(query.variables))):
-        query = _NO_NODE  # it holds nodes of this trace, which the matches describe
-    return {
-        "query": writer.value(query),
-        "recipe": label,
-        "arguments": writer.fields(arguments),
-        **writer.fields({name: getattr(edit, name) for name in _OPTIONS}),
-        "matches": [match._asdict() for match in edit.matches],
-    }
+    return {"recipe": label, "arguments": writer.fields(arguments)}
+
+
+def _checksum(entries: Sequence[Any]) -> int:
+    return zlib.crc32(json.dumps([entry["query"] for entry in entries], sort_keys=True).encode())
 
 
 def _is_plain(value: Any) -> bool:
@@ -67,6 +108,11 @@ def read(
         if missing := [name for name in document["functions"] if name not in functions]:
             entries = ", ".join(f"{name!r}: {name if name.isidentifier() else '...'}" for name in missing)
             raise YaxError(f"{file} names code of yours, which a file does not hold. Pass `functions={{{entries}}}`.")
+        if "queries" in document and document["queries"] != _checksum(document["edits"]):
+            raise YaxError(
+                f"The edits or queries in {file} have been changed by hand, but `load` goes by the saved matches and "
+                "weights. Put them back, and make other edits with `sub`."
+            )
         reader = Reader(arrays, functions, mesh)
         return [_edit(entry, reader) for entry in document["edits"]]
     except YaxError:
@@ -78,15 +124,24 @@ def read(
 def _edit(entry: Any, reader: Reader) -> Edit:
     for name in entry.keys() - {"query", "recipe", "arguments", "matches", *_OPTIONS}:
         raise ValueError(f"an edit has no {name!r}")
-    if entry["recipe"] not in _RECIPES:
-        raise YaxError(f"There is no recipe {entry['recipe']!r} in this release. Upgrade: `pip install -U yax_nb`.")
     query = reader.value(entry["query"])  # in the order of writing, by which shared objects are numbered
-    recipe = _RECIPES[entry["recipe"]](**reader.fields(entry["arguments"]))
-    options = reader.fields({name: entry[name] for name in _OPTIONS})
     matches = tuple(map(_match, entry["matches"]))
-    if not (isinstance(query, str | XPath) and matches and all(type(options[name]) is bool for name in _OPTIONS[:2])):
+    recipe = _recipe(entry, matches, reader)
+    options = reader.fields({name: entry[name] for name in _OPTIONS})
+    if not (isinstance(query, str | XPath) and matches and type(options["missing_ok"]) is bool):
         raise ValueError("an edit has no query, no matches, or an option that is not true or false")
+    options["resize"] = {written: value for value, written in _RESIZE.items()}[options["resize"]]
     return Edit(query, recipe, **options, matches=matches)
+
+
+def _recipe(entry: Any, matches: Sequence[Match], reader: Reader) -> Recipe:
+    label, arguments = entry["recipe"], entry["arguments"]
+    if label == Chosen.label:
+        pairs = zip(matches, arguments["recipes"], strict=True)
+        return Chosen(str(arguments["text"]), {(m.site, m.label): _recipe(each, (), reader) for m, each in pairs})
+    if label not in _RECIPES:
+        raise YaxError(f"There is no recipe {label!r} in this release. {UPGRADE}")
+    return _RECIPES[label](**reader.fields(arguments))
 
 
 def _match(fields: Any) -> Match:

@@ -1,45 +1,53 @@
 """A folder with a JSON file and its arrays, which are replaced together while other files stay.
 
-Renaming the JSON file is the one step that commits. The new arrays wait beside it under a name that is made from
-its content, and a reader looks there first. So whenever a save is killed, the folder holds one whole save.
+Renaming the JSON file is the one step that commits. While it is replaced, the old arrays and the new ones each wait
+under a name that is made from their JSON, where `load` finds them. So whenever a save is killed, `load` gets one whole
+save, and another reader gets one too or finds no arrays. A lock lets only one process save at a time.
 """
 
 import hashlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._files import documents, tensors
+from yax_nb._files.local import local_path
 
-_OURS = ".yax-saving-"
+_OURS, _LOCK = ".yax-saving-", ".yax-lock"
+_ATTEMPTS = 5
 
 
-class Layout(NamedTuple):
+class FileNames(NamedTuple):
     document: str
     arrays: str
     mark: str  # a key that tells such a document from another file of that name
 
 
-LAYOUTS = {
-    "yax": Layout("edits.json", "weights.safetensors", "yax_format"),
-    "peft": Layout("adapter_config.json", "adapter_model.safetensors", "peft_type"),
+FORMATS = {
+    "yax": FileNames("edits.json", "weights.safetensors", "yax_format"),
+    "peft": FileNames("adapter_config.json", "adapter_model.safetensors", "peft_type"),
 }
+
+
+class Opened(NamedTuple):
+    format: str
+    document: dict[str, Any]
+    arrays: tensors.Tensors
 
 
 def path_of(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise YaxError(f"The name of a folder comes first, such as 'tuned'. Got {type(folder).__name__}.")
-    return Path(os.path.expanduser(folder))
+    return local_path(folder)
 
 
-def _formats_in(folder: Path) -> list[str]:
-    return [name for name, layout in LAYOUTS.items() if (folder / layout.document).is_file()]
+def formats_in(folder: Path) -> list[str]:
+    return [name for name, files in FORMATS.items() if (folder / files.document).is_file()]
 
 
 def _waiting(folder: Path, document: Mapping[str, Any]) -> Path:
@@ -47,46 +55,65 @@ def _waiting(folder: Path, document: Mapping[str, Any]) -> Path:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[tuple[str, dict[str, Any], Path]]:
-    """Its format, its document, and the file of its arrays."""
+def opened(folder: Path) -> Iterator[Opened]:
+    """Opens the save in a folder. If another process replaces it meanwhile, this opens the new one."""
     try:
-        if not (formats := _formats_in(folder)):
+        if not (formats := formats_in(folder)):
             fault = "has no edits.json or adapter_config.json" if folder.is_dir() else "is no folder"
             raise YaxError(f"{folder} {fault}. Pass a folder that `save` or PEFT wrote.")
         if formats[1:]:
             raise YaxError(f"{folder} has both edits.json and adapter_config.json. Move one of them away.")
-        layout = LAYOUTS[formats[0]]
-        document = documents.read(folder / layout.document)
-        waiting = _waiting(folder, document)
-        yield formats[0], document, waiting if waiting.is_file() else folder / layout.arrays
+        files = FORMATS[formats[0]]
+        failure = YaxError(f"Another process keeps replacing the save in {folder}. Load it again.")
+        for _ in range(_ATTEMPTS):
+            document = documents.read(folder / files.document)
+            with ExitStack() as stack:
+                try:
+                    arrays = stack.enter_context(tensors.opened(_arrays_file(folder, files, document)))
+                except YaxError as error:
+                    failure = error
+                    continue
+                if documents.read(folder / files.document) == document:
+                    yield Opened(formats[0], document, arrays)
+                    return
+        raise failure
     except OSError as error:
         raise YaxError(f"Cannot read {folder}: {error}.") from error
 
 
-def write(
-    folder: Path, format: str, document: dict[str, Any], arrays: Mapping[str, Any], metadata: Mapping[str, str]
-) -> None:
-    layout, data = LAYOUTS[format], documents.dumped(document)
-    draft, waiting = folder / f"{_OURS}{uuid.uuid4().hex}.tmp", _waiting(folder, json.loads(data))
-    made: list[Path] = []
+def _arrays_file(folder: Path, files: FileNames, document: Mapping[str, Any]) -> Path:
+    file, waiting = folder / files.arrays, _waiting(folder, document)
+    if not waiting.is_file():
+        pickled = file.with_suffix(".bin")
+        if pickled.exists() and not file.exists():
+            raise YaxError(
+                f"{pickled} is a pickle, which could run code, so it is not read. Load the adapter with PEFT, and "
+                "write it with `save_pretrained(folder, safe_serialization=True)`."
+            )
+        return file
+    if file.exists() and "id" not in document:  # with an id, only one save can have left that name
+        raise YaxError(
+            f"A save that was killed left {waiting}, and {file.name} may be older or newer. If you have put that file "
+            "there since, delete the first. If not, rename the first to take its place."
+        )
+    return waiting
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and waits until no other save runs in it. After a failure it removes what it made."""
+    from filelock import FileLock
+
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
-        _require_replaceable(folder, format)
-        made = [each for each in (folder, *folder.parents) if not each.exists()]
-        draft.mkdir(parents=True)
-        tensors.write(draft / layout.arrays, arrays, metadata)
-        (draft / layout.document).write_bytes(data)
-        for file in draft.iterdir():
-            _finish(file, folder / file.name)
-        (draft / layout.arrays).replace(waiting)
-        (draft / layout.document).replace(folder / layout.document)
-        waiting.replace(folder / layout.arrays)
-        for left in folder.glob(f"{_OURS}*"):  # by this save, and by any that was killed
-            shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / _LOCK):
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()  # whoever waits for the lock sees that, and makes a new file
     except BaseException as error:
-        with suppress(OSError):
-            if (draft / layout.document).exists() and not (draft / layout.arrays).exists():
-                waiting.unlink()  # not committed
-        shutil.rmtree(draft, ignore_errors=True)
         for each in made:
             with suppress(OSError):
                 each.rmdir()
@@ -95,20 +122,50 @@ def write(
         raise
 
 
+def write(
+    folder: Path, format: str, document: dict[str, Any], arrays: Mapping[str, Any], metadata: Mapping[str, str]
+) -> None:
+    """Replaces the save in a folder that is `locked`."""
+    files, draft = FORMATS[format], folder / f"{_OURS}draft"
+    try:
+        draft.mkdir(exist_ok=True)
+        (draft / files.document).write_bytes(documents.dumped(document))
+        tensors.write(draft / files.arrays, arrays, metadata)
+        for name in (files.arrays, files.document):
+            _finish(draft / name, folder / name)
+        _commit(draft, folder, files)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    for left in folder.glob(f"{_OURS}*"):  # the old arrays, and what killed saves have left
+        shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink()
+
+
+def _commit(draft: Path, folder: Path, files: FileNames) -> None:
+    arrays, new, old = folder / files.arrays, _waiting(folder, documents.read(draft / files.document)), None
+    with suppress(YaxError, FileNotFoundError):
+        old = _waiting(folder, documents.read(folder / files.document))
+    if new == old:  # as in a training loop that saves for PEFT
+        (draft / files.arrays).replace(arrays)
+        return
+    try:
+        (draft / files.arrays).replace(new)
+        if old and arrays.exists() and not old.exists():
+            arrays.replace(old)
+        arrays.unlink(missing_ok=True)
+        (draft / files.document).replace(folder / files.document)
+    finally:
+        is_committed = not (draft / files.document).exists()
+        if is_committed:
+            new.replace(arrays)
+        else:
+            new.unlink(missing_ok=True)
+            if old and old.exists() and not arrays.exists():
+                old.replace(arrays)
+
+
 def _finish(file: Path, old: Path) -> None:
-    """On disk before it gets its name, or a power cut could leave that name to an empty file."""
+    """Puts a file on disk before it gets its name, or a power cut could leave that name to an empty file."""
     with file.open("r+b") as stream:
         os.fsync(stream.fileno())
     if old.exists():
         shutil.copymode(old, file)
-
-
-def _require_replaceable(folder: Path, format: str) -> None:
-    layout = LAYOUTS[format]
-    for other in set(_formats_in(folder)) - {format}:
-        raise YaxError(f"{folder} holds a save in the format {other!r}. Give each format a folder of its own.")
-    with suppress(YaxError, FileNotFoundError, NotADirectoryError):
-        if layout.mark in documents.read(folder / layout.document):
-            return
-    for file in filter(Path.exists, (folder / layout.document, folder / layout.arrays)):
-        raise YaxError(f"{file} is not part of an earlier save, and would be lost. Move it, or choose another folder.")

@@ -1,26 +1,27 @@
-"""`load`."""
+"""`load`: makes the edits of a folder on a trace, and lays its arrays over the migrated weights."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._edit.replaying import replay
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._files import edits, folders, places, tensors
 from yax_nb._files.documents import damaged
 from yax_nb._files.peft import from_peft
-from yax_nb._files.saving import VERSION, inner_edits, prefix_in
+from yax_nb._files.saving import VERSION, inner_edits
 from yax_nb._files.values import ARRAYS
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
+from yax_nb._recipes.grouping.group import Group
 from yax_nb._trace.arguments import take_call
+from yax_nb._trace.provenance import LOADED
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, path_text, starts_with
+from yax_nb._tree.symbols import KeyPath, path_text
 from yax_nb._weights.locating import shapes_at, weight_places
 from yax_nb._weights.migration import migrate
 
@@ -39,6 +40,9 @@ def load(
     `weights` may be left out if the folder has all of them, or none. Your own functions and classes are saved as
     names, and looked up in `functions` alone. A folder that Hugging Face PEFT wrote loads too.
 
+    `mox` has no edits but for groups. Where the call takes statistics as an argument of their own, `weights` is a
+    tuple of both arguments, and a tuple comes back.
+
     >>> def double(f, x):
     ...     return 2 * f(x)
     >>> folder = yax.save("doubled", yax.sub("(//Dense)[last()]", yax.wrap(double), mox), variables)
@@ -47,23 +51,20 @@ def load(
     True
     """
     source = folders.path_of(folder)
-    if plans_of(recording_of(mox)):
+    if not all(isinstance(edit.recipe, Group) for edit in recording_of(mox).mox.edits):
         raise EditError("This Mox has edits already, and the saved ones would come on top. Pass the unedited trace.")
     if not isinstance(functions, Mapping | None):
         raise YaxError(f"`functions` is a dict such as `{{'double': double}}`, not {type(functions).__name__}.")
-    with folders.opened(source) as (format, document, file):
+    with folders.opened(source) as (format, document, arrays):
         if format == "yax":
-            _require_version(source / "edits.json", document)
-        with tensors.opened(file) as arrays:
-            if format == "yax":
-                edited, stored = _from_yax(source, document, arrays, mox, {} if functions is None else functions)
-            else:
-                edited, stored = _from_peft(document, arrays, mox)
-            if weights is None and not stored.shapes:
-                return edited, None
-            if weights is None:
-                weights = _blank(source, stored, edited, mox)
-            return edited, _overlaid(source, stored, edited, mox, weights)
+            edited, stored = _from_yax(source, document, arrays, mox, {} if functions is None else functions)
+        else:
+            edited, stored = _from_peft(document, arrays, mox)
+        if weights is None and not stored.shapes:
+            return edited, None
+        if weights is None:
+            weights = _blank(source, stored, edited, mox)
+        return edited, _overlaid(source, stored, edited, mox, weights)
 
 
 def _require_version(file: Path, document: Mapping[str, Any]) -> None:
@@ -71,21 +72,21 @@ def _require_version(file: Path, document: Mapping[str, Any]) -> None:
     if type(version) is not int or version < 1:
         raise YaxError(f"{file} has no format version, so `save` did not write it. Pass a folder that it did.")
     if version > VERSION:
-        raise YaxError(
-            f"{file} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade: `pip install -U yax_nb`."
-        )
+        raise YaxError(f"{file} has format version {version}, and this release reads up to {VERSION}. {edits.UPGRADE}")
 
 
 def _from_yax(
     folder: Path, document: Mapping[str, Any], arrays: tensors.Tensors, mox: Mox, functions: Mapping[str, Any]
 ) -> tuple[Mox, _Stored]:
     file, recording = folder / "edits.json", recording_of(mox)
+    _require_version(file, document)
     if arrays.metadata.get("id", "") != document.get("id"):
         raise YaxError(f"The two files in {folder} come from different saves. Copy or save the folder again.")
     _require_same_model(file, document, recording)
     meshes = (each.mesh for each in recording.signature.shardings if isinstance(each, jax.NamedSharding))
-    records = edits.read(file, document, arrays, functions, next(meshes, None))
+    records = edits.read(file, document, arrays, {**edits.functions_in(mox.edits), **functions}, next(meshes, None))
+    groups = {repr(edit.recipe) for edit in mox.edits}
+    records = [record for record in records if repr(record.recipe) not in groups]  # those are made already
     try:
         edited = replay(records, mox)
     except (Warning, MemoryError):
@@ -134,57 +135,67 @@ def _require_same_model(file: Path, document: Mapping[str, Any], recording: Reco
 def _other_model(folder: Path, faults: list[str]) -> EditError:
     return EditError(
         f"{folder} was saved from another model:{places.listed(faults)}"
-        "Pass a trace of the model that was saved, and all of its weights."
+        "Pass a trace of the model that was saved, and all of its weights: several arguments in a tuple."
     )
 
 
 def _blank(folder: Path, stored: _Stored, edited: Mox, mox: Mox) -> Any:
-    """The shapes and shardings that `mox` was traced with, of the argument that the file has all of."""
+    """The shapes and shardings that `mox` was traced with, of the arguments that the file has all of."""
     recording = recording_of(edited)
     before, after = (places.arguments_of(recording_of(each).signature) for each in (mox, edited))
-    for place in sorted(weight_places(recording), key=len) or [(0,)]:
-        wanted = stored.named(place, paths.read(after, place), shapes_at(recording.signature, place))
-        if wanted.keys() == stored.shapes.keys():
-            return paths.read(before, place)
+    found: dict[KeyPath, set[str]] = {}
+    for place in sorted([*weight_places(recording), *places.state_places(recording)], key=len) or [(0,)]:
+        wanted = set(stored.named(place, paths.read(after, place), shapes_at(recording.signature, place)))
+        if wanted <= stored.shapes.keys() and all(map(wanted.isdisjoint, found.values())):
+            found[place] = wanted
+        if found and set[str]().union(*found.values()) == stored.shapes.keys():
+            parts = tuple(paths.read(before, place) for place in found)
+            return parts if parts[1:] else parts[0]
     raise EditError(
         f"{folder} holds only a part of the weights. Pass the model's own for the rest: `load(folder, mox, weights)`."
     )
 
 
 def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any) -> Any:
-    recording = recording_of(edited)
-    migrated = migrate(edited, weights, since=mox)
-    prefix = prefix_in(migrated, recording)
-    signature, arrays, _ = take_call((migrated,), {})
-    slots = {path[1:]: slot for slot, path in enumerate(signature.paths)}
-    names = stored.named(prefix, migrated, slots)
-    del migrated, _  # so that each new weight is freed as the saved one takes its place
-    if faults := places.differences(stored.shapes, {name: arrays[slots[path]].shape for name, path in names.items()}):
+    recording, provenance = recording_of(edited), recording_of(edited).program.provenance
+    is_several = type(weights) is tuple and len(places.parts_of(weights, recording_of(mox))) > 1
+    parts = [
+        part if places.is_state(part) else migrate(edited, part, since=mox)
+        for part in (weights if is_several else (weights,))
+    ]
+    signature, arrays, _ = take_call(tuple(parts), {})
+    slots = _slots(stored, parts, signature.paths, recording)
+    del parts, _  # so that each new weight is freed as the saved one takes its place
+    if faults := places.differences(stored.shapes, {name: arrays[slot].shape for name, (slot, _) in slots.items()}):
         raise _other_model(folder, faults)
-    new = _new_weights(recording)
-    unsaved = (path for name, path in names.items() if name not in stored.shapes and (*prefix, *path) in new)
-    if fresh := [path_text(path) for path in unsaved if not isinstance(arrays[slots[path]], jax.ShapeDtypeStruct)]:
+    new = places.initialised(recording)
+    unsaved = (at for name, at in slots.items() if name not in stored.shapes and at[1] in new)
+    if fresh := [path_text(path[1:]) for slot, path in unsaved if provenance.came_from(path, arrays[slot])]:
         warn(
             f"{folder} does not hold these weights of the edits, so they are untrained:{places.listed(fresh)}"
             "Pass them to `save`. For new ones with no warning: `edited, _ = load(folder, mox)`, and then `migrate`."
         )
     for name in stored.shapes:
-        slot = slots[names[name]]
+        slot, path = slots[name]
         sharding = signature.shardings[slot] if getattr(arrays[slot], "committed", True) else None
         arrays[slot] = None
         arrays[slot] = tensors.placed(stored.read(name), sharding)
-    return signature.fill(arrays)[0][0]
+        provenance.note(LOADED, [(path, arrays[slot])])
+    passing = places.passing(recording)
+    is_part = any(name not in stored.shapes and path not in passing for name, (_, path) in slots.items())
+    laid_over = {slots[name][1] for name in stored.shapes if is_part}
+    provenance.loaded_edits |= {edit.token: laid_over for edit in edited.edits[len(mox.edits) :] if stored.shapes}
+    loaded = signature.fill(arrays)[0]
+    return tuple(loaded) if is_several else loaded[0]
 
 
-def _new_weights(recording: Recording) -> set[KeyPath]:
-    """Those that `migrate` initialises, and that training would have changed."""
-    added = {path for plan in plans_of(recording) for fresh in plan.fresh for path in fresh.paths}
-    passing = [
-        each.argument for each in recording.mox._held() if each.argument and each.collection in ("rngs", "cache")
-    ]
-    return {
-        path
-        for path in recording.signature.paths
-        if any(path[:length] in added for length in range(len(path) + 1))
-        and not any(starts_with(path, each) for each in passing)
-    }
+def _slots(
+    stored: _Stored, parts: Sequence[Any], flat: Sequence[KeyPath], recording: Recording
+) -> dict[str, tuple[int, KeyPath]]:
+    """By its name in a file, each array's index in `flat` and its path among the arguments of the traced call."""
+    slots: dict[str, tuple[int, KeyPath]] = {}
+    for index, part in enumerate(parts):
+        ((prefix, _),) = places.parts_of(part, recording)
+        own = {path[1:]: slot for slot, path in enumerate(flat) if path[0] == index}
+        slots |= {name: (own[path], (*prefix, *path)) for name, path in stored.named(prefix, part, own).items()}
+    return slots

@@ -5,10 +5,12 @@ import re
 import reprlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from yax_nb._errors import EditError, warn
+from yax_nb._errors import EditError, YaxError, warn
+from yax_nb._files import folders
 from yax_nb._files.peft_patterns import matcher
 
 Test = Callable[[str], bool]
@@ -20,6 +22,16 @@ _INERT = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
     *("eva_config", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
 }
+# The fields that switch on a feature of PEFT's, which also says so by how it names a new one. It ignores all others.
+_FEATURE = re.compile(
+    r"use_\w+|lora_\w+|\w+_config|trainable_token_indices|alora_invocation_tokens|layer_replication"
+    r"|target_parameters|ensure_weight_tying"
+)
+# These say what the tensors are, so a save writes them anew.
+_OURS = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "bias", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+}
 # With any other start, PEFT changes the base weights or the way that the adapter trains.
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "nora")
 
@@ -29,8 +41,8 @@ class Scaling(NamedTuple):
     alpha: float
 
 
-def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool) -> dict[str, Any]:
-    """The config for these modules and no others."""
+def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str]) -> dict[str, Any]:
+    """The config for adapters on these modules and no others. The layers `whole` are saved with all their weights."""
     usual = Counter(scalings.values()).most_common(1)[0][0]
     # A list would match by suffix. It would take in other modules, and let PEFT start blank adapters in a model
     # whose names have another prefix.
@@ -48,7 +60,21 @@ def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool) -> dict[str, An
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": fan_in_fan_out,
+        "modules_to_save": whole or None,
     }
+
+
+def kept_fields(folder: Path, names: Collection[str]) -> dict[str, Any]:
+    """The fields of a folder's config that still hold when a save with these tensors replaces it."""
+    try:
+        with folders.opened(folder) as old:
+            if not set(old.arrays) <= set(names):
+                return {}  # it is another adapter
+            ours = _OURS - {"modules_to_save"} if len(old.arrays) == len(names) else _OURS
+            plain = (name for name, x in old.document.items() if name == "lora_dropout" or _is_plain(name, x))
+            return {name: old.document[name] for name in plain if name not in ours}
+    except YaxError:
+        return {}
 
 
 def _short(number: float) -> float:
@@ -69,6 +95,7 @@ class Config:
         self._is_stabilised = self._take("use_rslora", False, lambda x: isinstance(x, bool), "true or false")
         self._is_excluded = _names("exclude_modules", self._take("exclude_modules", [], _is_texts, "text or a list"))
         self._is_named = self._targets()
+        self._whole = tuple(_listed(self._take("modules_to_save", [], _is_texts, "a list of names")))
         dropout = self._take("lora_dropout", 0, _is_number, "a number")
         if refused := [f"`{name}` is {reprlib.repr(x)}" for name, x in self._left.items() if not _is_plain(name, x)]:
             raise EditError(f"In adapter_config.json {', '.join(refused)}, which `lora` cannot follow. {MERGE_THERE}")
@@ -80,6 +107,10 @@ class Config:
 
     def targets(self, name: str) -> bool:
         return self._is_named(name) and not self._is_excluded(name)
+
+    def saves_whole(self, name: str) -> bool:
+        """Whether the layer is, or lies in, a module that PEFT saves with all its weights."""
+        return any(f"{ending}." in f"{name}." for ending in self._whole)
 
     def scaling(self, name: str) -> Scaling:
         rank, alpha = self._rank(name), self._alpha(name)
@@ -125,7 +156,8 @@ def _is_plain(field: str, value: Any) -> bool:
         return isinstance(value, bool) or value in _PLAIN_STARTS
     if field == "bias":
         return value == "none"
-    return field in _INERT or value is None or value is False or value in ([], {})
+    is_off = value is None or value is False or value in ([], {})
+    return is_off or field in _INERT or not _FEATURE.fullmatch(field)
 
 
 def _is_rank(value: Any) -> bool:

@@ -14,7 +14,7 @@ from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, Weight
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,36 @@ class Layer:
         inputs = [shape[axis] for axis in product.roles.contracted]
         return {"a": (rank, *inputs), "b": (shape[product.roles.free[0]], rank, *[1] * (len(inputs) - 1))}
 
+    @property
+    def own_weights(self) -> dict[str, Weight]:
+        """Its kernel and bias, by PyTorch's names. Empty unless it is a plain layer that has no other weights."""
+        adapters = {weight.symbol for adapter in self.adapters for weight in adapter.weights}
+        own = [w for w in self.calls[0].weights if w.symbol not in adapters and w.collection != "rngs"]
+        named = {"weight" if w.symbol is self.products[0].origin.stored else str(w.path[-1]): w for w in own}
+        is_plain = not self._fault() and len(named) == len(own) and named.keys() <= {"weight", "bias"}
+        return named if is_plain else {}
+
+    @property
+    def _kernel_order(self) -> list[int]:
+        """The axes of the stored kernel in PyTorch's order."""
+        roles, axes = self.products[0].roles, self.products[0].origin.axes
+        assert axes is not None
+        order = (*roles.contracted, *roles.free) if self.is_conv1d else (*roles.free, *roles.contracted)
+        return [axes[axis] for axis in order]
+
     def to_peft(self, which: str, array: np.ndarray) -> np.ndarray:
-        if which == "a":
-            return array.transpose(self._order)
+        """`which` is "a" or "b" of the adapter, or a name in `own_weights`."""
+        if which == "bias":
+            return array.reshape(-1)
+        if which in ("a", "weight"):
+            return array.transpose(self._order if which == "a" else self._kernel_order)
         return array.T.reshape(self.peft_shapes(len(array))["b"])
 
     def from_peft(self, which: str, tensor: np.ndarray) -> np.ndarray:
-        if which == "a":
-            return np.transpose(tensor, np.argsort(self._order).tolist())
+        if which == "bias":
+            return tensor.reshape(self.own_weights[which].symbol.value.shape)
+        if which in ("a", "weight"):
+            return np.transpose(tensor, np.argsort(self._order if which == "a" else self._kernel_order).tolist())
         return tensor.reshape(tensor.shape[:2]).T
 
 

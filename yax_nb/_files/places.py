@@ -1,24 +1,83 @@
-"""The names of weights in a file. They are the same wherever a traced call takes those weights."""
+"""Says which weights belong in a file, and gives them names that are the same wherever a call takes them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import jax
 
 from yax_nb._edit.plan import plans_of
 from yax_nb._edit.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._frameworks.paths import holder_path
+from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._frameworks.registry import frameworks
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.symbols import KeyPath, path_text, starts_with
-from yax_nb._weights.locating import shapes_at
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
+from yax_nb._weights.locating import edited_places, prefix_of, shapes_at
 
 Shapes = Mapping[str, Any]
 _MOST_LISTED = 8
+_PASSING = ("rngs", "cache", "intermediates", "Intermediate", "perturbations", "Perturbation")
 
 
 def arguments_of(signature: Signature) -> dict[Any, Any]:
     args, kwargs = signature.abstract()
     return dict(enumerate(args)) | kwargs
+
+
+def state_places(recording: Recording) -> list[KeyPath]:
+    """Where the call takes statistics that lie outside their model, in a pytree of their own."""
+    found = []
+    for name, argument in arguments_of(recording.signature).items():
+        keyed = jax.tree.leaves_with_path(argument, is_leaf=lambda value: is_state(value) or is_atomic(value))
+        found += [(name, *plain_keys(keys)) for keys, value in keyed if is_state(value)]
+    return found
+
+
+def is_state(value: Any) -> bool:
+    return any(framework.is_state(value) for framework in frameworks())
+
+
+def parts_of(weights: Any, recording: Recording) -> list[tuple[KeyPath, Any]]:
+    """`weights` with its place among the arguments. A tuple of several arguments gives each with its own."""
+    if is_state(weights) and len(states := state_places(recording)) == 1:
+        return [(states[0], weights)]
+    touched = (path for plan in plans_of(recording) for path in plan.touched)
+    try:
+        return [(prefix_of(weights, recording.signature, recording, [*touched, *edited_places(recording)]), weights)]
+    except EditError:
+        if type(weights) is not tuple:
+            raise
+    return [part for item in weights for part in parts_of(item, recording)]
+
+
+def passing(recording: Recording) -> set[KeyPath | None]:
+    """The paths of the arrays that a model keeps only for the moment, such as random state and caches."""
+    return {weight.argument for weight in recording.mox._held() if weight.collection in _PASSING}
+
+
+def initialised(recording: Recording) -> set[KeyPath]:
+    """The paths of the weights that `migrate` initialises, and that training would change."""
+    added = {path for plan in plans_of(recording) for fresh in plan.fresh for path in fresh.paths}
+    below: set[KeyPath] = {
+        path for path in recording.signature.paths if any(path[:n] in added for n in range(len(path) + 1))
+    }
+    return below.difference(passing(recording))
+
+
+def irreplaceable(recording: Recording, given: Collection[KeyPath]) -> list[KeyPath]:
+    """The paths of the statistics, initialised and loaded weights, in the models that have a weight in `given`."""
+    loaded = recording.program.provenance.loaded_edits
+    wanted, new = set(), initialised(recording).union(*(loaded.get(plan.token, ()) for plan in plans_of(recording)))
+    for carried in outermost_calls(recording):
+        weights = [view.weight for view in carried.views]
+        if any(weight.argument in given for weight in weights):
+            statistics = [weight for weight in weights if weight.collection not in ("params", *_PASSING)]
+            wanted |= {weight.argument for weight in weights if weight.argument in new}
+            wanted |= {weight.argument for weight in statistics}
+    states = state_places(recording) if given else []
+    return [path for path in recording.signature.paths if path in wanted or any(starts_with(path, s) for s in states)]
 
 
 def _roots(recording: Recording) -> dict[KeyPath, KeyPath]:
@@ -33,6 +92,8 @@ def named(recording: Recording, prefix: KeyPath, tree: Any, paths: Iterable[KeyP
     roots = {root: start for root, start in _roots(recording).items() if starts_with(root, prefix)}
     if len(set(roots.values())) < len(roots):
         roots = {}  # several models, which only their places tell apart
+    if is_state(tree):
+        roots = {prefix: ("state",)}
     names: dict[str, KeyPath] = {}
     for path in paths:
         whole = (*prefix, *holder_path(tree, path))

@@ -1,34 +1,45 @@
-"""`save`."""
+"""`save`: collects the edits and the weights that `load` will need, and writes them in one of two formats."""
 
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from yax_nb._edit.plan import plans_of
 from yax_nb._errors import EditError, YaxError
-from yax_nb._files import edits, folders, names, places, tensors
+from yax_nb._files import edits, folders, names, peft_config, places, tensors
 from yax_nb._files.peft import to_peft
+from yax_nb._files.replacing import Contents, require_nothing_lost
 from yax_nb._files.values import ARRAYS
-from yax_nb._frameworks.pytrees import PyTree
+from yax_nb._frameworks.pytrees import PyTree, on_host
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
-from yax_nb._weights.locating import prefix_of, shapes_at
-from yax_nb._weights.migration import edited_places
+from yax_nb._weights.locating import arrays_in
+from yax_nb._weights.partition import join
 
 VERSION = 1
 
 
 def save(
-    folder: str | os.PathLike[str], edited: Mox, weights: PyTree = None, *, format: Literal["yax", "peft"] = "yax"
+    folder: str | os.PathLike[str],
+    edited: Mox,
+    weights: PyTree = None,
+    *,
+    format: Literal["yax", "peft"] = "yax",
+    rest: PyTree = None,
+    overwrite: bool = False,
 ) -> Path:
     """Writes the edits and `weights` into `folder`, for `load`, and returns its path.
 
-    `weights` is all that `edited` takes, or the `picked` of a `split`. An earlier save is replaced whole or not at
-    all, and other files stay. `format="peft"` writes LoRA for Hugging Face PEFT.
+    `weights` is all that `edited` takes, or the `picked` of a `split`. If that leaves out running statistics or
+    weights that the edits have initialised, they are taken from `rest`. `format="peft"` writes LoRA for Hugging Face
+    PEFT.
+
+    An earlier save is replaced whole or not at all, and other files stay. Unless `overwrite` is set, its weights are
+    replaced only by a later state of themselves.
 
     >>> tuned = yax.sub("//Dense", yax.lora(2), mox)
     >>> adapters, _ = yax.split("//LoRA", tuned, yax.migrate(tuned, variables))
@@ -36,24 +47,31 @@ def save(
     ['edits.json', 'weights.safetensors']
     """
     target, recording = folders.path_of(folder), recording_of(edited)
-    if format not in ("yax", "peft"):
+    if format not in folders.FORMATS:
         raise YaxError(f"`format` is 'yax' or 'peft', not {format!r}.")
     if recording.foreign_plans and not edited.edits:
         raise EditError(
             "This is a trace of an edited model, and has no edits of its own. Save the Mox that `sub` gave."
         )
-    prefix, arrays = ((), {}) if weights is None else _arrays(weights, recording)
+    if weights is None and rest is not None:
+        raise EditError("`rest` goes with the weights that were picked: `save(folder, edited, picked, rest=rest)`.")
+    arrays, labels = _located(weights, recording)
+    spare, spare_labels = _located(_joined(weights, rest), recording)
+    arrays |= _indispensable(arrays, spare, recording)
+    for path, array in arrays.items():
+        tensors.require_values(array, path_text(path[1:]))
     if format == "peft":
-        config, adapters = to_peft(edited, {(*prefix, *path): array for path, array in arrays.items()})
-        folders.write(target, format, config, adapters, {"format": "pt"})
-        return target
-    entries, held = edits.written(edited.edits)
-    stored = {name: arrays[path] for name, path in places.named(recording, prefix, weights, arrays).items()}
-    for name in (name for name in stored if name.startswith(ARRAYS) or name == "__metadata__"):
-        raise EditError(f"The file keeps the name {name} for itself. Give that weight another key.")
-    mark = {"id": uuid.uuid4().hex}  # in both files, to tell that they belong together
-    model = {"inner_edits": inner_edits(recording), "models": places.models(recording)}
-    folders.write(target, format, {"yax_format": VERSION, **mark, **entries, **model}, stored | held, mark)
+        contents = _for_peft(edited, arrays, spare)
+    else:
+        contents = _for_yax(recording, arrays, spare_labels | labels)
+    with folders.locked(target):
+        for other in set(folders.formats_in(target)) - {format}:
+            raise YaxError(f"{target} holds a save in the format {other!r}. Give each format a folder of its own.")
+        if not overwrite:
+            require_nothing_lost(target, contents)
+        if format == "peft":
+            contents.document.update(peft_config.kept_fields(target, contents.arrays))
+        folders.write(target, format, contents.document, contents.arrays, contents.metadata)
     return target
 
 
@@ -62,32 +80,94 @@ def inner_edits(recording: Recording) -> list[str]:
     return sorted(names.text_of(plan.edit, None) for plan in recording.foreign_plans)
 
 
-def prefix_in(weights: Any, recording: Recording) -> KeyPath:
-    touched = (path for plan in plans_of(recording) for path in plan.touched)
-    return prefix_of(weights, recording.signature, recording, [*touched, *edited_places(recording)])
+def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mapping[KeyPath, str]) -> Contents:
+    entries, held = edits.written(plans_of(recording))
+    if entries["functions"]:
+        recording.require_unchanged()  # a closure is named by its variables, which may have moved on
+    paths = {labels[path]: path for path in arrays}
+    for name in (name for name in paths if name.startswith(ARRAYS) or name == "__metadata__"):
+        raise EditError(f"The file keeps the name {name} for itself. Give that weight another key.")
+    if len(paths) < len(arrays):
+        raise EditError("Two of these arguments have weights of the same names. Save each in a folder of its own.")
+    mark = {"id": uuid.uuid4().hex}  # in both files, to tell that they belong together
+    model = {"inner_edits": inner_edits(recording), "models": places.models(recording)}
+    document = {"yax_format": VERSION, **mark, **entries, **model}
+    stored = {name: arrays[path] for name, path in paths.items()} | held
+    return Contents("yax", document, stored, mark, _Untrained(recording, arrays, paths))
 
 
-def _arrays(weights: Any, recording: Recording) -> tuple[KeyPath, dict[KeyPath, Any]]:
-    signature, arrays, _ = take_call((weights,), {})
-    given = {path[1:]: array for path, array in zip(signature.paths, arrays)}
-    if not given:
+def _for_peft(edited: Mox, arrays: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any]) -> Contents:
+    config, stored, paths = to_peft(edited, arrays, spare)
+    is_untrained = _Untrained(recording_of(edited), {**spare, **arrays}, paths)
+    return Contents("peft", config, stored, {"format": "pt"}, is_untrained)
+
+
+class _Untrained:
+    """Tells by its name in the file whether a weight is still as it was traced, migrated or loaded."""
+
+    def __init__(self, recording: Recording, arrays: Mapping[KeyPath, Any], paths: Mapping[str, KeyPath]) -> None:
+        self._provenance, self._arrays, self._paths = recording.program.provenance, arrays, paths
+        self._passing, self._initialised = places.passing(recording), places.initialised(recording)
+
+    def __call__(self, name: str) -> bool:
+        path = self._paths.get(name)
+        if path is None or path in self._passing:
+            return False
+        array = self._arrays[path]
+        # An adapter starts with zeros, which show in any copy of it.
+        return self._provenance.came_from(path, array) or (path in self._initialised and not on_host(array).any())
+
+
+def _joined(weights: Any, rest: Any) -> Any:
+    """`rest` as weights. For some frameworks `split` leaves a record, which only `join` makes a model of."""
+    is_record = isinstance(rest, tuple) and type(rest) is not tuple
+    return join(weights, rest) if is_record else rest
+
+
+def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], dict[KeyPath, str]]:
+    """The arrays in `weights` and their names in a file, both by path among the arguments."""
+    arrays: dict[KeyPath, Any] = {}
+    labels: dict[KeyPath, str] = {}
+    if weights is None:
+        return arrays, labels
+    if not arrays_in(weights, ()):
         raise EditError("`weights` holds no array. To save the edits alone, leave it out.")
-    prefix = prefix_in(weights, recording)
+    for prefix, part in places.parts_of(weights, recording):
+        own = arrays_in(part, prefix)
+        _require_taken(part, prefix, own, recording)
+        arrays |= own
+        named = places.named(recording, prefix, part, [path[len(prefix) :] for path in own])
+        labels |= {(*prefix, *path): name for name, path in named.items()}
+    return arrays, labels
+
+
+def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], recording: Recording) -> None:
     if any(starts_with(mirror, prefix) for plan in plans_of(recording) for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `load` could not migrate. Pass the params alone, "
             "and keep that state with Orbax."
         )
-    known = shapes_at(recording.signature, prefix)
-    if unknown := [path_text(path) for path in given if path not in known]:
+    known = set(recording.signature.paths)
+    if unknown := [path_text(path[len(prefix) :]) for path in arrays if path not in known]:
         raise EditError(
             f"This Mox does not take these weights, so they could not be loaded:{places.listed(unknown)}"
             "Pass the Mox that they were trained with, and what `migrate` or `split` returned for it."
         )
-    if framework := framework_of(weights):
+    if framework := framework_of(part):
         tokens = {plan.edit.token for plan in (*recording.program.plans, *recording.foreign_plans)}
-        if any(plan.edit.token not in tokens for home in framework.homes(weights) for plan in home.attachment.plans):
+        if any(plan.edit.token not in tokens for home in framework.homes(part) for plan in home.attachment.plans):
             raise EditError("This model carries edits that this Mox lacks. Pass the Mox that it was migrated to.")
-    for path, array in given.items():
-        tensors.require_values(array, path_text(path))
-    return prefix, given
+
+
+def _indispensable(
+    given: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any], recording: Recording
+) -> dict[KeyPath, Any]:
+    """Of `spare`, the arrays that `given` lacks and that `load` could not make from the original weights."""
+    wanted = [path for path in places.irreplaceable(recording, given) if path not in given]
+    if missing := [path_text(path[1:]) or f"argument {path[0]}" for path in wanted if path not in spare]:
+        raise EditError(
+            "These weights leave out running statistics, or weights that were initialised or loaded with the edits, so "
+            f"`load` would give another model:{places.listed(missing)}Pass what holds them too, such as the other half of `split`: "
+            "`rest=rest`. Several arguments go in a tuple."
+        )
+    return {path: spare[path] for path in wanted}

@@ -1,11 +1,12 @@
-"""Safetensors files, one array at a time."""
+"""Reads and writes safetensors files, one array at a time, with a checksum for each."""
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,13 @@ from safetensors import SafetensorError, TensorSpec, safe_open
 
 from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
-from yax_nb._frameworks.pytrees import is_tracer
+from yax_nb._frameworks.pytrees import is_tracer, on_host
 
 # What safetensors reads into NumPy. Any other is stored as its bytes, and named in the metadata.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
 _NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _KEY, _WEAK, _NOTE = "key:", "weak", "type:"
+_CHECKSUM = "crc32:"
 
 
 def dtype_named(name: str) -> np.dtype:
@@ -45,6 +47,7 @@ def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) ->
     """The library's own writer needs all arrays on the host at once."""
     stored = {name: _stored(array) for name, array in arrays.items()}
     notes = {_NOTE + name: note for name, (_, _, note) in stored.items() if note}
+    notes |= {_CHECKSUM + name: _crc32(np.zeros(0)) for name in stored}  # keeps the room for them
     header: dict[str, Any] = {"__metadata__": {**metadata, **notes}}
     names, end = sorted(stored, key=lambda name: -stored[name][0].itemsize), 0  # so that each is aligned
     for name in names:
@@ -52,12 +55,32 @@ def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) ->
         start, end = end, end + dtype.itemsize * math.prod(shape)
         code = TensorSpec(dtype=dtype.name, shape=shape, data_ptr=0, data_len=end - start).dtype
         header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    with file.open("wb") as stream:
+        stream.seek(len(_header(header)))
+        for name in names:
+            header["__metadata__"][_CHECKSUM + name] = _append(stream, on_host(arrays[name]))
+        stream.seek(0)
+        stream.write(_header(header))
+
+
+def _header(header: Mapping[str, Any]) -> bytes:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            stream.write(_on_host(arrays[name]).reshape(-1).view(np.uint8).data)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _append(stream: BinaryIO, data: np.ndarray) -> str:
+    """Writes an array, and returns its checksum."""
+    stream.write(data.reshape(-1).view(np.uint8).data)
+    return _crc32(data)
+
+
+def _crc32(data: np.ndarray) -> str:
+    return f"{zlib.crc32(data.reshape(-1).view(np.uint8).data):08x}"
+
+
+def checksum(array: Any) -> str:
+    return _crc32(on_host(array))
 
 
 def _is_key(array: Any) -> bool:
@@ -72,18 +95,6 @@ def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
     if array.dtype.name not in _NATIVE:
         return np.dtype(np.uint8), (*array.shape, array.dtype.itemsize), array.dtype.name
     return array.dtype, array.shape, _WEAK * getattr(array, "weak_type", False)
-
-
-def _on_host(array: Any) -> np.ndarray:
-    """`np.asarray` would leave a host copy with the array for as long as that lives."""
-    if not isinstance(array, jax.Array):
-        return np.asarray(array, array.dtype.newbyteorder("="), order="C")
-    array = jax.random.key_data(array) if _is_key(array) else array
-    whole = np.empty(array.shape, array.dtype)
-    for shard in (shard for shard in array.addressable_shards if not shard.replica_id):
-        is_here = shard.device.platform == "cpu"
-        whole[shard.index] = np.asarray(shard.data if is_here else jax.device_put(shard.data, may_alias=False))
-    return whole
 
 
 class Tensors(Mapping[str, Any]):
@@ -106,11 +117,21 @@ class Tensors(Mapping[str, Any]):
         shape = tuple(self._opened.get_slice(name).get_shape())
         return shape if self.metadata.get(_NOTE + name, _WEAK) == _WEAK else shape[:-1]
 
+    @property
+    def has_checksums(self) -> bool:
+        return any(key.startswith(_CHECKSUM) for key in self.metadata)
+
+    def checksum(self, name: str) -> str:
+        return self.metadata.get(_CHECKSUM + name) or checksum(self[name])
+
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
         try:
-            return _restored(self._opened.get_tensor(name), self.metadata.get(_NOTE + name))
+            data = self._opened.get_tensor(name)
+            if self.has_checksums and self.metadata.get(_CHECKSUM + name) != _crc32(data):
+                raise ValueError("its checksum does not match")
+            return _restored(data, self.metadata.get(_NOTE + name))
         except (SafetensorError, AttributeError, TypeError, ValueError) as error:
             raise damaged(self.file, f"{name}: {error}") from None
 
@@ -128,10 +149,10 @@ def _restored(data: Any, note: str | None) -> Any:
 
 @contextmanager
 def opened(file: Path) -> Iterator[Tensors]:
-    if not file.is_file():
-        raise YaxError(f"{file} is missing. Copy the whole folder.")
     try:
         handle = safe_open(file, "numpy", backend="pread")  # a mapped file would count as memory
+    except FileNotFoundError:
+        raise YaxError(f"{file} is missing. Copy the whole folder.") from None
     except SafetensorError as error:
         raise damaged(file, error if file.stat().st_size else "it is empty") from None
     with handle:

@@ -47,6 +47,11 @@ class Writer:
                 entry["function"] = f"{name} #{counts[name]}"
         return [entry["function"] for entry in entries]
 
+    @property
+    def users_code(self) -> list[Any]:
+        """What the names of `functions` stand for, in their order."""
+        return [value for value, _ in self._users.values()]
+
     def fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """In sorted order, as the reader goes: shared objects are numbered, and an editor may move keys."""
         written = {name: self.value(fields[name]) for name in sorted(fields)}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from yax_nb._errors import YaxError, warn
+from yax_nb._files.local import local_path
 from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.export.serial import dump_xml, dump_yson
@@ -65,7 +66,7 @@ def render(digraph: "graphviz.Digraph", format: str) -> bytes:
 def _check(path: Any) -> tuple[Path, str]:
     if not isinstance(path, str | os.PathLike):
         raise YaxError(f"Expected a file name, as in `export(mox, 'model.svg')`. Got {type(path).__name__}.")
-    target = Path(os.path.expanduser(path))
+    target = local_path(path)
     format = target.suffix[1:].lower()
     if format not in FORMATS:
         fault = f"Cannot write {target.suffix} files" if format else f"{os.fspath(path)!r} has no suffix"

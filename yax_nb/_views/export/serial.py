@@ -52,7 +52,7 @@ def dump_yson(expr: Expr, fileobj: IO[bytes], indent: int | None = 2) -> None:
     try:
         from yt import yson
     except ImportError:
-        raise YaxError("YSON needs the YTsaurus client: `pip install 'yax_nb[yson]'`.") from None
+        raise YaxError("YSON needs the YTsaurus client: `pip install ytsaurus-client`.") from None
     layout = {"yson_format": "pretty", "indent": indent} if indent else {"yson_format": "text"}
     fileobj.write(yson.dumps(_storable(expr.to_dict()), **layout).rstrip() + b"\n")
 
