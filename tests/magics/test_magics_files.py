@@ -1,28 +1,122 @@
-"""`%yax save` and `%yax load`."""
+"""`%yax save` and `%yax load`, and which weights the commands run on."""
 
 import numpy as np
+import pytest
 from support.checks import assert_near
 
 TUNE = "%%yax -o tuned --no-run\n//Dense -> lora(2, alpha=6)"
+TRAIN = """
+import yax_nb as yax
+adapters, rest = yax.split('//LoRA', tuned.mox, tuned.weights)
+adapters = jax.tree.map(lambda w: w + 0.5, adapters)
+wanted = tuned.mox(yax.join(adapters, rest), x)
+"""
+
+
+@pytest.fixture
+def trained(book):
+    book.run(TUNE, TRAIN, "%yax save -m tuned run adapters")
+    return book
+
+
+def output(book, options):
+    """The model's result, as the magics compute it."""
+    (value,) = book.run(f"%yax capture {options} //Net").values()
+    return value
+
+
+def assert_loads(book, folder):
+    book.run("%yax trace model.apply(variables, x)", f"edited, weights = %yax load {folder}")
+    assert_near(book.run("edited(weights, x)"), book["wanted"])
 
 
 def test_trained_adapters_are_saved_and_loaded(book):
-    book.run(TUNE, "import yax_nb as yax", "adapters, rest = yax.split('//LoRA', tuned.mox, tuned.weights)")
-    book.run("adapters = jax.tree.map(lambda w: w + 0.5, adapters)", "name = 'my run'")
+    book.run(TUNE, TRAIN, "name = 'my run'")
     assert book.run("%yax save -m tuned '{name}' adapters").name == "my run"
     assert "Saved 1 edit and `adapters`." in book.printed.stdout
-    book.run("edited, weights = %yax load 'my run'")
-    assert_near(book.run("edited(weights, x)"), book.run("tuned.mox(yax.join(adapters, rest), x)"))
-    assert not np.allclose(book.run("edited(weights, x)"), book.run("mox(variables, x)"))
+    assert_loads(book, "'my run'")
+    assert not np.allclose(book["wanted"], book.run("mox(variables, x)"))
+    assert (book.run("%yax save -m tuned --format PEFT peft adapters") / "adapter_config.json").exists()
+    assert_loads(book, "peft")
 
 
 def test_it_says_which_weights_it_took(book):
     assert "-m tuned out" in book.refusal("%yax save out")
-    book.run(TUNE, "%yax save -m tuned out")
-    assert "its own weights" in book.printed.stdout
+    book.run(TUNE, "%yax save out")
+    assert "its own weights, which have not been trained" in book.printed.stdout
     assert_near(book.run("%yax load out")[1], book["tuned"].weights)
-    book.run("import yax_nb as yax", "plain = yax.sub('//Dense', yax.lora(2), mox)", "%yax save -m plain out")
+    book.run("import yax_nb as yax", "plain = yax.sub('//Dense', yax.lora(2), mox)", "%yax save -m plain other")
     assert "no weights" in book.printed.stdout
+
+
+def test_no_short_line_loses_the_trained_adapters(trained):
+    trained.run("plain = yax.sub('//Dense', yax.lora(2, alpha=6), mox)")
+    assert "%yax save -m tuned FOLDER adapters" in trained.refusal("%yax save -m tuned adapters")
+    for line in ("run", "-m tuned run", "-m plain run", "-m tuned fresh"):
+        fix = trained.refusal(f"%yax save {line}").split("`")[-2]
+        assert fix.endswith(" adapters")
+    assert_loads(trained, trained.run(fix))
+    trained.run("del adapters, weights", TUNE)
+    for line in ("run", "-m plain run", "-m tuned run tuned.weights", "-m tuned run rest", "-m mox run variables"):
+        trained.refusal(f"%yax save {line}")
+    assert_loads(trained, "run")
+    assert "`--overwrite`" in trained.refusal("%yax save -m tuned run tuned.weights")
+    trained.run("%yax save -m tuned --overwrite run tuned.weights")
+    assert_near(trained.run("%yax load run")[1], trained["tuned"].weights)
+
+
+def test_loaded_weights_do_not_replace_later_ones(trained):
+    trained.run("edited, weights = %yax load run", "%yax save -m edited run")
+    trained.run("weights = jax.tree.map(lambda w: w * 2, weights); wanted = edited(weights, x)")
+    trained.run("%yax save -m edited run weights", "del adapters, weights")
+    assert "not been trained" in trained.refusal("%yax save -m edited run")
+    assert_loads(trained, "run")
+
+
+def test_save_finds_the_edited_mox(bare):
+    bare.run(TUNE.replace("\n", " model.apply(variables, x)\n"), "%yax save first", TRAIN, "%yax save second adapters")
+    bare.run("%yax trace tuned.mox(yax.join(adapters, rest), x)", "%yax save third")
+    for folder in ("second", "third"):
+        assert_loads(bare, folder)
+    bare.run(TUNE.replace("tuned", "other").replace("6", "1"))
+    assert "`other` and `tuned`" in bare.refusal("%yax save fourth adapters")
+
+
+def test_commands_run_on_the_weights_that_were_loaded(trained):
+    trained.run("del adapters", "%yax load run")
+    assert trained.printed.stdout.startswith("Loaded 1 edit and their weights from run")
+    assert "Array" not in trained.printed.stdout
+    trained.run("edited, weights = %yax load run", "both = %yax load run")
+    for options in ("-m edited", "-m both"):
+        assert_near(output(trained, options), trained["wanted"])
+        assert "the weights from run" in trained.printed.stdout
+        assert not trained.printed.stderr
+    more = trained.run("%%yax -m edited\n//Net -> remat()")
+    trained.run(more.code)
+    for got in (more.output, trained["output"]):
+        assert_near(got, trained["wanted"])
+    assert "`%yax trace model.apply(variables, x)`" in trained.refusal("%yax load -m edited run")
+
+    trained.run("again, weights = yax.load('run', mox, variables)")
+    assert "`-w weights`" in trained.refusal("%yax stats -m again //Net")
+    assert_near(output(trained, "-m again -w weights"), trained["wanted"])
+
+
+def test_weights_that_were_trained_apart_are_one_option_away(trained):
+    assert_near(output(trained, "-m tuned"), trained.run("mox(variables, x)"))
+    trained.run("%yax stats -m tuned //Net")
+    assert "add `-w adapters`" in trained.printed.stderr
+    assert_near(output(trained, "-m tuned -w adapters"), trained["wanted"])
+    more = trained.run("%%yax -m tuned -w adapters\n//Net -> remat()")
+    trained.run(more.code)
+    for got in (more.output, trained["output"]):
+        assert_near(got, trained["wanted"])
+    assert "-m NAME" in trained.refusal("%yax stats -w yax.join(adapters,rest) //Net")
+
+    trained.run("%yax use -w adapters tuned", "adapters = jax.tree.map(lambda w: w * 2, adapters)", "%yax save run")
+    trained.run("wanted = tuned.mox(yax.join(adapters, rest), x)")
+    assert_near(output(trained, ""), trained["wanted"])
+    assert_loads(trained, "run")
 
 
 def test_the_notebook_is_not_searched_for_functions(book):
@@ -32,6 +126,29 @@ def test_the_notebook_is_not_searched_for_functions(book):
     assert_near(book.run("edited(weights, x)"), book.run("Net(act).apply(variables, x)"))
 
 
-def test_a_rule_for_each_node_is_named_by_its_text(book):
+def test_a_rule_for_each_node_loads_with_nothing_retyped(book):
     book.run("%%yax -o tuned --no-run\n//Dense -> lora(node.attrs['features'] // 2)", "%yax save -m tuned out")
-    assert "lambda path, node: lora(node.attrs['features'] // 2)" in book.refusal("%yax load out")
+    book.run("edited, _ = %yax load out")
+    assert list(book.run("%yax query -m edited //LoRA")["rank"]) == [2, 5]
+
+
+def test_a_group_follows_its_function_and_its_save_loads(bare):
+    define = "def bump(x): return jnp.sin(x) * {}\nmodel = Net(bump)"
+    bare.run(define.format(2), "%yax trace model.apply(variables, x)", "%yax group bump", define.format(3))
+    assert bare.run("%yax query count(//bump)") == 1
+    bare.run(TUNE, TRAIN, "%yax save run adapters", "edited, weights = %yax load run")
+    assert_near(bare.run("edited(weights, x)"), bare["wanted"])
+
+
+def test_a_query_of_a_result_sees_what_a_run_of_it_does_in_nnx(bare):
+    bare.run(
+        "from flax import nnx",
+        "net = nnx.Sequential(nnx.Linear(3, 3, rngs=(r := nnx.Rngs(0))), nnx.Dropout(0.5, rngs=r))",
+    )
+    bare.run("%%yax -o tuned --no-run net(x)\n//Linear -> lora(2)", "tuned.weights.eval()")
+    assert bare.run("%yax query -m tuned count(//Dropout[@deterministic=true()])") == 1
+    bare.run("net = nnx.Linear(3, 3, rngs=r)", "%yax query -m tuned //Linear")
+    assert "`net` changed after `tuned` was made" in bare.printed.stderr
+
+    bare.run("%yax save -m tuned run", "tuned.weights.layers[0].lora.b[...] += 1", "%yax save -m tuned run")
+    assert "its own weights." in bare.printed.stdout

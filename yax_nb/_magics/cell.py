@@ -28,7 +28,7 @@ from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
-USAGE = "`%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--grads] [--no-run] [CALL]`"
+USAGE = "`%%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize] [--seed N] [--grads] [--no-run] [CALL]`"
 
 
 def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
@@ -45,11 +45,12 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         if line.rest:
             look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
         else:
-            look = session.look(options.get("-m"), scope, runs=True)
+            look = session.look(options.get("-m"), scope, runs=True, weights=options.get("-w"))
         session.announce(look, scope, is_quiet=True)  # the report says what it is about
         before = look.subject.fitted()
         name = new_name("edited")
-        mox, script, applied = _apply(rules, before, name, scope, "--resize" in options, begin)
+        resize = (options.get("--resize") or "").lower() or "--resize" in options
+        mox, script, applied = _apply(rules, before, name, scope, resize, begin)
         begin("migrating the weights")
         after, weights, changes = _migrated(replace(before, script=script), mox, name, seed)
         begin("comparing the trees")
@@ -66,6 +67,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     result = Result(mox, weights, output, baseline, report, code, after)
     if target := options.get("-o"):
         scope.shell.user_ns[target] = result
+    session.note_result(result)
     return result
 
 
@@ -94,10 +96,12 @@ def _read_header(line: Line) -> None:
         raise line.mistake(f"A call is needed here, with its arguments. For a Mox or a result write `-m {line.rest}`.")
     if line.rest and "-m" in line.options:
         raise line.mistake("Give either `-m NAME` or a call, not both.")
+    if line.rest and "-w" in line.options:
+        raise line.mistake("A call has its weights among its arguments. Put them there, and leave out `-w`.")
 
 
 def _apply(
-    rules: list[Rule], before: Subject, name: str, scope: Scope, resize: bool, begin: Callable[[str], None]
+    rules: list[Rule], before: Subject, name: str, scope: Scope, resize: Any, begin: Callable[[str], None]
 ) -> tuple[Mox, Script, tuple[Applied, ...]]:
     """The edited Mox, the script that makes it as `name`, and what each rule did."""
     mox, script = before.mox, before.script
@@ -160,9 +164,9 @@ def _gradients(before: Subject, after: Subject, grads: Grads, begin: Callable[[s
     return [_figures(*pair)._replace(flops=None, flops_at_least=None) for pair in pairs]
 
 
-def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: bool) -> Script:
+def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: Any) -> Script:
     script, recipe = replacement.write(script)
-    return script.then(f"{name} = yax.sub({query}, {recipe}, {old}{', resize=True' * resize})")
+    return script.then(f"{name} = yax.sub({query}, {recipe}, {old}{f', resize={resize!r}' if resize else ''})")
 
 
 def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from IPython.display import SVG, Image, display
@@ -23,6 +23,7 @@ from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
 from yax_nb._magics.memory import show_memory
+from yax_nb._magics.pinned import Pinned
 from yax_nb._magics.progress import working
 from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.scope import Expression, Scope
@@ -44,6 +45,7 @@ from yax_nb._weights.choosing import chosen_weights
 
 OPTIONS = {
     "-m": Option("NAME"),
+    "-w": Option("WEIGHTS"),
     "--root": Option("XPATH"),
     "--depth": Option("N"),
     "--no-fold": Option(),
@@ -56,6 +58,9 @@ OPTIONS = {
     "--over": Option("AXES"),
     "--estimate": Option(),
     "--leaf": Option("NAMES"),
+    "--format": Option("FORMAT"),
+    "--rest": Option("WEIGHTS"),
+    "--overwrite": Option(),
 }
 
 
@@ -69,7 +74,9 @@ class Request:
     file: str = ""
 
     def look(self, *, runs: bool = False) -> Look:
-        look = self.session.look(self.line.options.get("-m"), self.scope, runs=runs)
+        look = self.session.look(
+            self.line.options.get("-m"), self.scope, runs=runs, weights=self.line.options.get("-w")
+        )
         self.session.announce(look, self.scope, is_quiet=self.line.is_quiet)
         return look
 
@@ -118,7 +125,9 @@ class Request:
     def viewer(self, mox: Mox, selection: Any) -> Any:
         from yax_nb._views.widget.viewer import Viewer
 
-        return Viewer(mox, selection, arguments=self.session.arguments_later(mox, self.scope))
+        return Viewer(
+            mox, selection, arguments=self.session.arguments_later(mox, self.scope, self.line.options.get("-w"))
+        )
 
 
 def whole_number(option: str, text: str, scope: Scope) -> int:
@@ -145,7 +154,7 @@ def _trace(request: Request) -> Mox:
 
 def _use(request: Request) -> Mox:
     pinned = request.session.look_up(request.line.rest, request.scope)
-    request.session.make_current(pinned, request.scope)
+    request.session.make_current(replace(pinned, weights=request.line.options.get("-w")), request.scope)
     return pinned.mox
 
 
@@ -291,19 +300,31 @@ def _memory(request: Request) -> Any:
 
 
 def _diff(request: Request) -> Any:
-    return diff(request.mox(), request.session.look_up(request.line.rest, request.scope).mox)
+    return diff(request.mox(), request.session.look(request.line.rest, request.scope, runs=False).subject.mox)
 
 
 def _save(request: Request) -> Any:
-    folder = _filled_in(request.file, request.scope)
-    path, saved = save_folder(folder, request.look(), request.line.rest, request.scope)
+    line, scope, session = request.line, request.scope, request.session
+    folder, weights = _filled_in(request.file, scope), line.rest
+    if "-m" not in line.options:
+        if name := session.name_to_save(scope, has_weights=bool(weights)):
+            line.options["-m"] = name
+        elif isinstance(session.current, Pinned):
+            weights = weights or session.current.weights or ""
+    look = request.look()
+    path, saved = save_folder(folder, session.mox_to_save(look.subject.mox, scope), look, weights, line.options, scope)
     print(saved)
     return path
 
 
 def _load(request: Request) -> Any:
-    folder, line = _filled_in(request.file, request.scope), request.line
-    return load_folder(folder, request.look(runs=True), line.rest, line.options.get("--functions"), request.scope)
+    line, scope, session = request.line, request.scope, request.session
+    look = session.look(line.options.get("-m"), scope, runs=True)
+    loaded = load_folder(_filled_in(request.file, scope), look, line.rest, line.options.get("--functions"), scope)
+    session.note_loaded(loaded, scope)
+    session.announce(look, scope, is_quiet=True)
+    print(loaded.summary)
+    return loaded
 
 
 class Command(NamedTuple):
@@ -334,32 +355,34 @@ COMMANDS = {
     "trace": Command(
         _trace, "CALL", "", "trace a call, and follow it as the notebook changes", "model.apply(variables, x)"
     ),
-    "use": Command(_use, "EXPR", "", "work on a Mox or a %%yax result", "mox"),
+    "use": Command(_use, "EXPR", "-w", "work on a Mox or a %%yax result", "mox"),
     "group": Command(_group, "EXPR", "-m", "make nodes of a pattern, in the current trace", "attention"),
     "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
-    "tree": Command(_tree, "[XPATH]", "-m", "the live tree"),
+    "tree": Command(_tree, "[XPATH]", "-m -w", "the live tree"),
     "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
     "export": Command(_export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"),
     "source": Command(_source, "XPATH", "-m", "the code behind a node", "//relu"),
     "stats": Command(
-        _stats, "XPATH", "-m --grads --max-steps", "run it: mean, std, zeros and NaNs of outputs", "//Dense"
+        _stats, "XPATH", "-m -w --grads --max-steps", "run it: mean, std, zeros and NaNs of outputs", "//Dense"
     ),
     "capture": Command(
-        _capture, "XPATH", "-m --grads --inputs --reduce --max-steps", "run it: the outputs themselves", "//Dense"
+        _capture, "XPATH", "-m -w --grads --inputs --reduce --max-steps", "run it: the outputs themselves", "//Dense"
     ),
     "sweep": Command(
         _sweep,
         "XPATH [-> REPL]",
-        "-m --metric --over --estimate",
+        "-m -w --metric --over --estimate",
         "run it: what each match's edit does to a metric",
         "--metric=jnp.sum //Dense -> patch(0)",
     ),
-    "weights": Command(_weights, "[XPATH]", "-m --leaf", "a row for each array: shape, norm, range and NaNs"),
-    "nan": Command(_nan, "", "-m --grads", "run it: where a NaN or inf began"),
-    "profile": Command(_profile, "", "-m", "run it: device time by module"),
+    "weights": Command(_weights, "[XPATH]", "-m -w --leaf", "a row for each array: shape, norm, range and NaNs"),
+    "nan": Command(_nan, "", "-m -w --grads", "run it: where a NaN or inf began"),
+    "profile": Command(_profile, "", "-m -w", "run it: device time by module"),
     "memory": Command(_memory, "", "-m --grads", "bytes of weights and of saved activations by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
-    "save": Command(_save, "FOLDER [WEIGHTS]", "-m", "write the edits and weights", "-m tuned my_folder"),
+    "save": Command(
+        _save, "FOLDER [WEIGHTS]", "-m --format --rest --overwrite", "write the edits and weights", "-m tuned my_folder"
+    ),
     "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions", "the saved (edited, weights)", "my_folder"),
 }
 
@@ -367,6 +390,7 @@ _HELP = """
 Options go before the XPATH, whose quotes are optional. `$n` in it is the notebook's variable,
 and `{q}` the query that `q` holds.
   -m NAME                   work on this Mox or %%yax result, not on the last trace
+  -w WEIGHTS                run it on these weights, or on these and the rest of its own
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
   --grads[=FUNCTION]        stats, capture, nan, memory: gradients of the output, or of FUNCTION(output)
@@ -377,8 +401,11 @@ and `{q}` the query that `q` holds.
   --over AXES, --estimate   sweep: edit each index of these axes alone; use a backward pass
   --leaf NAMES              weights: only the arrays of these names, as in bias,scale
   --functions DICT          load: your own functions and classes, by name
+  --format peft             save: write an adapter for PEFT
+  --rest WEIGHTS            save: where to find the statistics that WEIGHTS lacks
+  --overwrite               save: replace whatever weights the folder holds
 
-%%yax [-m NAME] [-o NAME] [--resize] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
+%%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize[=force]] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
 //relu -> jax.nn.gelu
 //Dense[@features > 64] -> lora(rank=8)
   edits the model, one rule a line, then runs it and compares it with the original."""

@@ -1,6 +1,6 @@
 """All that the magics need of `_trace` and `_edit` beyond the public API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._jaxpr import compat
+from yax_nb._recipes.grouping.group import Group
 from yax_nb._trace.arguments import jax_context, take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.traces import traces_of
@@ -110,6 +111,28 @@ def is_root(value: Any) -> bool:
 
 def edit_count(mox: Mox) -> int:
     return len(mox.edits)
+
+
+def has_real_edits(mox: Mox) -> bool:
+    """Whether it has an edit that is no group."""
+    return not all(isinstance(edit.recipe, Group) for edit in mox.edits)
+
+
+def is_same(first: Mox, second: Mox) -> bool:
+    """Whether they are one Mox, or traces of it for two kinds of call."""
+    return traces_of(first) is traces_of(second)
+
+
+def has_loaded_edits(mox: Mox, original: Mox) -> bool:
+    """Whether `load` has made one of the edits that lead from `original` to `mox`."""
+    loaded = recording_of(mox).program.provenance.loaded_edits
+    return any(edit.token in loaded for edit in mox.edits[len(original.edits) :])
+
+
+def called_among(candidates: Iterable[Mox], mox: Mox) -> Mox | None:
+    """The edited Mox that the function of `mox` calls, itself or as a migrated model."""
+    called = recording_of(mox).foreign_plans
+    return next((each for each in candidates if called and set(plans_of(recording_of(each))) == called), None)
 
 
 def is_edit_of(edited: Mox, original: Mox) -> bool:

@@ -1,45 +1,113 @@
-"""`%yax save` and `%yax load`: which weights a line means."""
+"""`%yax save` and `%yax load`: which Mox and which weights a line means."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from yax_nb._edit.plan import plans_of
 from yax_nb._errors import YaxError
+from yax_nb._files import places
 from yax_nb._files.loading import load
 from yax_nb._files.saving import save
 from yax_nb._frameworks import paths
+from yax_nb._magics import core, trained
+from yax_nb._magics.core import Call
+from yax_nb._magics.result import Loaded
 from yax_nb._magics.scope import Scope
-from yax_nb._magics.subject import Look, Subject
+from yax_nb._magics.script import new_name
+from yax_nb._magics.subject import Look, Subject, listed
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._weights.locating import weight_places
 from yax_nb._weights.migration import is_weights
 
+Options = Mapping[str, str | None]
 
-def save_folder(folder: str, look: Look, weights: str, scope: Scope) -> tuple[Path, str]:
-    """The path, and a sentence on what is in it: a result's own weights are not those that were trained apart."""
-    mox = look.subject.mox
+
+def save_folder(folder: str, mox: Mox, look: Look, weights: str, options: Options, scope: Scope) -> tuple[Path, str]:
+    """Saves `mox`, and returns the path with a sentence on what is in it. `weights` is the Python after the folder."""
     if not mox.edits:
         raise YaxError(f"{look.about} has no edits. Name a Mox or a `%%yax` result: `%yax save -m tuned {folder}`.")
-    given = scope.value_of(weights) if weights else _own_weights(look.subject)
-    path, edits = save(folder, mox, given), f"{len(mox.edits)} edit{'s' * (len(mox.edits) > 1)}"
+    command = "%yax save" + (f" -m {options['-m']}" if "-m" in options else "")
     if weights:
-        return path, f"Saved {edits} and `{weights}`."
-    what = "no weights" if given is None else "its own weights"
-    return path, f"Saved {edits} and {what}. To save weights that you trained, name them after the folder."
+        given, what = scope.value_of(weights), f"`{weights}`"
+    else:
+        given, what = _default_weights(folder, mox, look.subject, command, scope)
+    rest, format = options.get("--rest"), (options.get("--format") or "yax").lower()
+    settings: dict[str, Any] = {"format": format, "overwrite": "--overwrite" in options}
+    path = save(folder, mox, given, rest=scope.value_of(rest) if rest else None, **settings)
+    return path, f"Saved {_count(mox)} and {what}."
 
 
-def load_folder(folder: str, look: Look, weights: str, functions: str | None, scope: Scope) -> tuple[Mox, Any]:
-    given = scope.value_of(weights) if weights else _own_weights(look.subject)
-    return load(folder, look.subject.mox, given, functions=scope.value_of(functions) if functions else None)
+def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scope: Scope) -> tuple[Any, str]:
+    """The subject's own weights and what to call them, unless the user is likely to mean others."""
+    if folder in scope.names and is_weights(scope.names[folder]):
+        raise YaxError(
+            f"`{folder}` holds weights, and the folder comes before them: `{command} FOLDER {folder}`. For a folder "
+            f"of that name, write `./{folder}`."
+        )
+    own = _own_weights(subject)
+    is_untrained = own is None or trained.is_untrained(own, mox)
+    if is_untrained and (others := trained.names_in(scope, mox)):
+        raise YaxError(
+            f"{listed(others)} may hold the weights that you trained, and this line would not save those. Name the "
+            f"ones that you mean after the folder: `{command} {folder!r} {others[0]}`."
+        )
+    if own is None:
+        return None, "no weights. To save some, name them after the folder"
+    if is_untrained:
+        return own, "its own weights, which have not been trained here. To save others, name them after the folder"
+    return own, "its own weights"
+
+
+def load_folder(folder: str, look: Look, weights: str, functions: str | None, scope: Scope) -> Loaded:
+    subject = look.subject
+    if core.has_real_edits(subject.mox):
+        raise YaxError(
+            f"{look.about} has edits already, and the saved ones would come on top. Load onto the original: "
+            f"`%yax trace {subject.origin or 'model.apply(variables, x)'}`, and then `%yax load` with no `-m`."
+        )
+    given = scope.value_of(weights) if weights else _own_weights(subject)
+    edited, loaded = load(folder, subject.mox, given, functions=scope.value_of(functions) if functions else None)
+    what = "no weights" if loaded is None else "their weights"
+    summary = f"Loaded {_count(edited)} and {what} from {folder}, onto {look.about}."
+    return Loaded(edited, loaded, _with_loaded(subject, edited, loaded, folder, functions), folder, summary)
+
+
+def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, functions: str | None) -> Subject:
+    """The subject that runs `edited` on the loaded weights and the call's other arguments, if it can be run."""
+    recording = recording_of(edited)
+    needs_more = any(plan.mirrors or plan.extra_inputs for plan in plans_of(recording))
+    if subject.call is None or loaded is None or needs_more:
+        return replace(subject, mox=edited, call=None)
+    parts = dict(places.parts_of(loaded, recording))
+    call = Call(*paths.rewrite_call(subject.call.by_key, parts))
+    (key, *below), mox, name = next(iter(parts)), new_name("loaded"), new_name("loaded_weights")
+    texts = [
+        repr(folder),
+        subject.script.mox,
+        subject.script.arguments.get(key),
+        functions and f"functions={functions}",
+    ]
+    script = subject.script.then(f"{mox}, {name} = yax.load({', '.join(filter(None, texts))})")
+    is_one_argument = len(parts) == 1 and not below
+    script = replace(script, mox=mox, arguments={**script.arguments, key: name}, can_run=is_one_argument)
+    return replace(subject, mox=edited, call=call.in_own_containers(), script=script)
+
+
+def _count(mox: Mox) -> str:
+    return f"{len(mox.edits)} edit{'s' * (len(mox.edits) != 1)}"
 
 
 def _own_weights(subject: Subject) -> Any:
-    """Those among its arguments, if it has real ones."""
+    """Those among its arguments, if it has real ones. Statistics that are passed apart come with them in a tuple."""
     if subject.obstacle():
         return None
-    arguments = subject.arguments().by_key
-    places = [place for place in weight_places(recording_of(subject.mox)) if is_weights(paths.read(arguments, place))]
-    outermost = [place for place in places if not any(place[:length] in places for length in range(len(place)))]
+    arguments, recording = subject.arguments().by_key, recording_of(subject.mox)
+    found = [place for place in weight_places(recording) if is_weights(paths.read(arguments, place))]
+    outermost = [place for place in found if not any(place[:length] in found for length in range(len(place)))]
     if outermost[1:]:
         raise YaxError("Several arguments of this call hold weights. Name the ones that you mean after the folder.")
-    return paths.read(arguments, outermost[0]) if outermost else None
+    parts = tuple(paths.read(arguments, place) for place in (*outermost, *places.state_places(recording)))
+    return parts if parts[1:] else next(iter(parts), None)

@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from yax_nb._magics.pinned import Pinned
+from yax_nb._magics.reads import reads
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import new_name
 from yax_nb._magics.session import Session
+from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject
 from yax_nb._magics.trace import Trace
+from yax_nb._magics.typed_call import Watched
 from yax_nb._recipes.grouping.group import NAMED_PATTERNS, group
 from yax_nb._tree.nodes import Mox
 
@@ -19,7 +22,14 @@ class _Pattern:
 
     def __init__(self, text: str, scope: Scope) -> None:
         self.text = repr(text) if text in NAMED_PATTERNS else text
-        self._args, self._options = scope.value_of(f"(lambda *args, **options: (args, options))({self.text}\n)")
+        source = f"(lambda *args, **options: (args, options))({self.text}\n)"
+        self._args, self._options = scope.value_of(source)
+        self._scope, code = scope, compile(source, "<pattern>", "eval", dont_inherit=True)
+        self._watch = Watched(code, scope.names, Snapshot().of(reads(code, scope.names)))
+
+    def now(self) -> "_Pattern":
+        """Evaluates the text again if something that it reads has changed, as a function that is defined anew has."""
+        return _Pattern(self.text, self._scope) if self._watch.changes() else self
 
     def apply(self, mox: Mox) -> Mox:
         pattern, *examples = self._args or [None]
@@ -40,7 +50,8 @@ class _Grouped(Trace):
 
     def follow(self) -> tuple[Trace, Look]:
         inner, look = self._inner.follow()
-        trace = self if inner is self._inner else _Grouped(inner, self._pattern)
+        pattern = self._pattern.now()
+        trace = self if inner is self._inner and pattern is self._pattern else _Grouped(inner, pattern)
         return trace, trace._look(look)
 
     def stay(self) -> Look:

@@ -22,6 +22,10 @@ from yax_nb._tree.nodes import Expr
 # The fixes that messages offer are keyword arguments in Python, and options here.
 _SPELLINGS = {
     r"`resize=True`( \(in `%%yax`, `--resize`\))?": "`--resize`",
+    r'`resize="force"`( \(in `%%yax`, `--resize=force`\))?': "`--resize=force`",
+    r"`overwrite=True`": "`--overwrite`",
+    r"`rest=rest`": "`--rest rest`",
+    r'`format="yax"`': "no `--format`",
     r"`grads=True`": "`--grads`",
     r"`grads=(lambda[^`]*)`": r"`--grads=(\1)`",
     r"`depth=(\d+)`": r"`--depth \1`",

@@ -1,7 +1,7 @@
-"""What `%%yax` returns."""
+"""What `%%yax` and `%yax load` return."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from yax_nb._magics.report import Report
 from yax_nb._magics.subject import Subject
@@ -44,3 +44,22 @@ class Result:
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
+
+
+class Loaded(tuple[Mox, Any]):
+    """The `(edited, weights)` of `%yax load`. It shows nothing, since the magic has printed a line."""
+
+    subject: Subject
+    folder: str
+    summary: str
+
+    def __new__(cls, edited: Mox, weights: Any, subject: Subject, folder: str, summary: str) -> Self:
+        loaded = super().__new__(cls, (edited, weights))
+        loaded.subject, loaded.folder, loaded.summary = subject, folder, summary
+        return loaded
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def _ipython_display_(self) -> None:
+        pass

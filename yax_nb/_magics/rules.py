@@ -13,8 +13,9 @@ from yax_nb._query.xpath import XPath
 
 CELL_OPTIONS = {
     "-m": Option("NAME"),
+    "-w": Option("WEIGHTS"),
     "-o": Option("NAME"),
-    "--resize": Option(),
+    "--resize": Option("force", may_be_bare=True),
     "--seed": Option("N"),
     "--grads": Option("FUNCTION", may_be_bare=True),
     "--no-run": Option(),

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from yax_nb._errors import YaxError
-from yax_nb._magics import core
+from yax_nb._magics import core, trained
 from yax_nb._magics.pinned import Made, Pinned
-from yax_nb._magics.result import Result
+from yax_nb._magics.result import Loaded, Result
 from yax_nb._magics.scope import Scope
-from yax_nb._magics.subject import Look
+from yax_nb._magics.subject import Look, listed
 from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._trace.recording import recording_of
@@ -24,7 +24,8 @@ class Session:
     def forget(self) -> None:
         self.current: Trace | Pinned | None = None
         self._failed: str | None = None
-        self._traces: list[Trace] = []
+        self._sources: list[Trace | Made] = []  # the traces and loads whose arguments a named Mox may need
+        self._last_result: Callable[[], Result | None] = lambda: None  # since the last trace, and held weakly
         self._said: tuple[Any, str] | None = None  # in which cell, and about what
 
     def begin_trace(self, text: str) -> None:
@@ -32,26 +33,59 @@ class Session:
         self.current, self._failed = None, text
 
     def make_current(self, current: Trace | Pinned, scope: Scope) -> None:
+        self.current, self._failed, self._last_result = current, None, lambda: None
+        source = current if isinstance(current, Trace) else current.source
+        self._remember(source if isinstance(source, Trace) else None, scope)
+
+    def note_result(self, result: Result) -> None:
+        self._last_result = weakref.ref(result)
+
+    def note_loaded(self, loaded: Loaded, scope: Scope) -> None:
+        self._remember(Made("", loaded.subject, loaded.folder), scope)
+        self._last_result = lambda: None
+
+    def _remember(self, source: Trace | Made | None, scope: Scope) -> None:
         # `Out` keeps every Mox that was shown, so only a name of the user's keeps a trace's arguments alive.
         named = [value for _, value in scope.own_items() if core.is_root(value)]
-        kept = [trace for trace in self._traces if any(_leads_to(trace.mox, mox) for mox in named)]
-        source = current if isinstance(current, Trace) else current.source
-        self._traces = [*kept, source] if isinstance(source, Trace) and source not in kept else kept
-        self.current, self._failed = current, None
+        kept = [each for each in self._sources if each is self.current or any(_leads_to(each.mox, m) for m in named)]
+        self._sources = kept if source is None or any(each is source for each in kept) else [*kept, source]
 
-    def look(self, name: str | None, scope: Scope, *, runs: bool) -> Look:
-        """What a command is about. A Mox that was named gets arguments only if the command `runs` it."""
+    def look(self, name: str | None, scope: Scope, *, runs: bool, weights: str | None = None) -> Look:
+        """What a command is about. A Mox that was named gets arguments only if the command `runs` it.
+
+        `weights` is the Python after `-w`.
+        """
         chosen = self._choose(name, scope)
         if isinstance(chosen, Trace):
             trace, look = chosen.follow()
             if trace is not chosen:
                 self.make_current(trace, scope)
-            return look
-        look = chosen.look(runs=runs)
+            return trained.with_weights(look, weights, scope) if weights else look
+        look = _look_at(chosen, scope, runs, weights or chosen.weights)
         if chosen.name.isidentifier() and scope.names.get(chosen.name, chosen.value) is not chosen.value:
             caveat = f"This is still the earlier `{chosen.name}`. For the new one: `%yax use {chosen.name}`."
             return look._replace(caveat=f"{caveat} {look.caveat}".strip())
         return look
+
+    def name_to_save(self, scope: Scope, *, has_weights: bool) -> str | None:
+        """For a `%yax save` with no `-m`: the result that it means, if the current trace has nothing to save."""
+        mox, last = self.current and self.current.mox, self._last_result()
+        if last is None or (mox and (core.has_real_edits(mox) or recording_of(mox).foreign_plans)):
+            return None
+        results = {name: value for name, value in scope.own_items() if type(value) is Result}
+        if has_weights and any(value is not last for value in results.values()):
+            raise YaxError(
+                f"These weights may belong to {listed(sorted(results))}. Say which they were trained with, as in "
+                f"`-m {next(reversed(results))}`."
+            )
+        return next((name for name, value in results.items() if value is last), None)
+
+    def mox_to_save(self, mox: Mox, scope: Scope) -> Mox:
+        """For a trace that only calls an edited Mox, that Mox."""
+        values = [value for _, value in scope.own_items()]
+        known = [value for value in values if core.is_root(value)] + [each.mox for each in self._sources]
+        known += [value.mox for value in values if type(value) is Result]
+        return mox if core.has_real_edits(mox) else core.called_among(known, mox) or mox
 
     def announce(self, look: Look, scope: Scope, *, is_quiet: bool) -> None:
         """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""
@@ -69,17 +103,19 @@ class Session:
         chosen = self._choose(name, scope)
         return None if isinstance(chosen, Trace) and chosen.is_outdated() else chosen.mox
 
-    def arguments_later(self, mox: Mox, scope: Scope) -> Callable[[], tuple[Any, Any, str]] | None:
+    def arguments_later(self, mox: Mox, scope: Scope, weights: str | None) -> Callable[[], tuple[Any, Any, str]] | None:
         """For a widget, which outlives its cell: it finds the arguments anew each time, and keeps none alive."""
         source = self._source_of(mox, scope)
         if source is None or source.subject.obstacle():
             return None
         notebook = Scope(scope.shell)
+        if isinstance(self.current, Pinned) and core.is_same(self.current.mox, mox):
+            weights = weights or self.current.weights
 
         def arguments() -> tuple[Any, Any, str]:
             if (source := self._source_of(mox, notebook)) is None:
                 raise YaxError("The call that this tree shows has been traced again or replaced. Run its cell again.")
-            look = Pinned("this tree", mox, mox, source).look(runs=True)
+            look = _look_at(Pinned("this tree", mox, mox, source), notebook, True, weights)
             return *look.subject.arguments(), f"On {look.about.partition(', on ')[2]}. {look.caveat}".strip()
 
         return arguments
@@ -116,6 +152,8 @@ class Session:
         value: Any = scope.value_of(text)
         if isinstance(value, Result):
             return Pinned(text, value, value.mox, Made(text, value._subject))
+        if isinstance(value, Loaded):
+            return Pinned(text, value, value[0], Made(text, value.subject, value.folder))
         if not isinstance(value, Expr):
             raise YaxError(
                 f"`{text}` is a {type(value).__name__}, and a Mox or a `%%yax` result is needed here. "
@@ -127,12 +165,19 @@ class Session:
 
     def _source_of(self, mox: Mox, scope: Scope) -> Trace | Made | None:
         """The trace or result with arguments that `mox` is, or is the fewest edits away from."""
-        known: list[Trace | Made | None] = [*self._traces]
+        known: list[Trace | Made | None] = [*self._sources]
         known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
         known += [self.current.source] if isinstance(self.current, Pinned) else []
         found = [each for each in known if each and each.subject.call is not None and _leads_to(each.mox, mox)]
         return max(found, key=lambda each: core.edit_count(each.mox), default=None)
 
 
+def _look_at(pinned: Pinned, scope: Scope, runs: bool, weights: str | None) -> Look:
+    if weights:
+        return trained.with_weights(pinned.look(runs=True, has_weights=True), weights, scope)
+    look = pinned.look(runs=runs)
+    return trained.with_reminder(look, scope) if runs else look
+
+
 def _leads_to(original: Mox, mox: Mox) -> bool:
-    return mox is original or core.is_edit_of(mox, original)
+    return core.is_same(mox, original) or core.is_edit_of(mox, original)
