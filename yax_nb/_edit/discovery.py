@@ -3,15 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import partial_eval
 
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.resizing.pairing import Pairing
+from yax_nb._edit.resizing.verdict import require_kept_meaning
+from yax_nb._edit.resizing.widths import NEW, Width
 from yax_nb._edit.storage import Storage, stack_of, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Framework, Host
@@ -46,6 +50,13 @@ class _Variables:
     neighbour: KeyPath | None  # an old weight, whose mesh and stack names the new ones take
     renewed: list[bool]  # for each path: whether it is a new module's, and not an old weight in a new shape
     inputs: list[tuple[int, ...]]  # for each path: the axes that its product contracts, if it is a kernel
+    # For each axis of a resized weight that could be followed: the old index of each new entry.
+    sources: dict[KeyPath, list[np.ndarray]] = field(default_factory=dict)
+
+    def place(self, path: KeyPath, widths: list[Width]) -> None:
+        """Notes where the old entries of a weight go, and which new ones start at zero."""
+        self.sources[path] = [width.sources for width in widths]
+        self.inputs[self.paths.index(path)] += tuple(axis for axis, each in enumerate(widths) if each.starts_at_zero)
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
         near = self.neighbour and read(self.neighbour)
@@ -58,7 +69,7 @@ class _Variables:
 
         def initialise(key: Any, kept: list[list[Any]]) -> list[Any]:
             values = jax.tree.unflatten(treedef, self._initialise(key))
-            return jax.tree.leaves(list(map(_keeping, values, kept, self.inputs)))
+            return jax.tree.leaves(list(map(_keeping, values, kept, self.inputs, map(self.sources.get, self.paths))))
 
         made = jax.jit(initialise, out_shardings=[leaf.sharding for leaf in leaves])(key, kept)
         return jax.tree.unflatten(treedef, made)
@@ -73,18 +84,26 @@ class _Variables:
         return [self.stack.arrange(x.reshape(*self.stack.sizes, *x.shape[1:])) for x in stacked]
 
 
-def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...]) -> Any:
-    """`value` with the entries of the old weight that still fit. A kernel's new inputs start at zero."""
+def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...], sources: list[np.ndarray] | None) -> Any:
+    """`value` with the entries of the old weight where `sources` has them, or else in the corner.
+
+    A kernel's new inputs start at zero.
+    """
     news = jax.tree.leaves(value)
     if len(olds) != 1 or len(news) != 1 or olds[0].ndim != news[0].ndim:
         return value
     (new,), (old,) = news, olds
     if any(jax.typeof(old).sharding.spec):
         old = jax.sharding.reshard(old, jax.typeof(old).sharding.update(spec=jax.P()))
-    for axis in inputs:
-        new = jnp.where(jax.lax.broadcasted_iota(jnp.int32, new.shape, axis) < old.shape[axis], new, 0)
-    overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape))
-    return new.at[overlap].set(old[overlap].astype(new.dtype))
+    is_old = jnp.array(True)
+    for axis, indices in enumerate(sources or [Width(*sizes).sources for sizes in zip(old.shape, new.shape)]):
+        if old.shape[axis] != new.shape[axis]:
+            old = jnp.take(old, indices, axis)
+            was_there = np.expand_dims(indices != NEW, tuple(range(1, new.ndim - axis)))
+            is_old &= was_there
+            if axis in inputs:
+                new = jnp.where(was_there, new, 0)
+    return jnp.where(is_old, old.astype(new.dtype), new)
 
 
 def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
@@ -117,7 +136,26 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
 
 
 def place_kept(draft: Draft, edited: Recording) -> None:
-    """Finds where the entries of each resized weight go."""
+    """Finds where the entries of each resized weight go, and refuses an edit after which they mean something else."""
+    if draft.plan.edit.resize in (False, "corner"):  # adapters in folders of the first format were trained on corners
+        return
+    made = {path: each for each in draft.plan.fresh if isinstance(each, _Variables) for path in each.paths}
+    # An array is at one of those paths, or in a box there.
+    about = edited.inputs.about
+    places = {
+        symbol: path for symbol in about for path in (about[symbol].path, about[symbol].path[:-1]) if path in made
+    }
+    renewed = {symbol for symbol, path in places.items() if made[path].renewed[made[path].paths.index(path)]}
+    old_paths = set(draft.recording.signature.paths)
+    resized = {symbol for symbol in places.keys() - renewed if about[symbol].path in old_paths}
+    if not resized:
+        return
+    pairing = Pairing(draft, edited)
+    if draft.plan.edit.resize != "force":
+        require_kept_meaning(pairing, resized, renewed)
+    for symbol in resized:
+        if widths := pairing.known_widths(symbol):
+            made[places[symbol]].place(places[symbol], widths)
 
 
 def drop_undeclared(draft: Draft, edited: Recording) -> bool:

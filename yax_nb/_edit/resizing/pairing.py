@@ -1,0 +1,202 @@
+"""Pairs the primitives of the edited trace with those of the old one, and gives each pair of values its axes.
+
+Primitives are paired by their place in the source. That need not be right to be safe: wherever two paired primitives
+take values that are not a pair, the function has changed, and that is a doubt unless the edit has put the value there.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+import jax
+import jax.numpy as jnp
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.resizing.primitives import Doubt, PairedOp
+from yax_nb._edit.resizing.widths import Width
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.graph import Op, Value
+from yax_nb._trace import drift
+from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.recording import Recording
+from yax_nb._trace.running.actions import Instead
+from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
+
+# The params that follow from the sizes, or that a rule reads from both traces. All others must be equal in a pair.
+_SIZE_PARAMS = frozenset(
+    {"shape", "new_sizes", "sizes", "slice_sizes", "feature_group_count"}
+    | {"start_indices", "limit_indices", "strides", "padding_config"}
+)
+# One trace may have these where the other has not: a resized weight is no longer frozen, say.
+_IGNORED = frozenset({"stop_gradient", "convert_element_type"})
+
+
+class Pairing:
+    """The forward pass of the old trace beside that of the edited one. Its sets hold values of the edited one."""
+
+    def __init__(self, draft: Draft, edited: Recording) -> None:
+        self.before, self.after = draft.recording, edited
+        self.doubts: list[Doubt] = []
+        self.altered: set[Symbol] = set()  # replaced or narrowed, so that nobody expects them to be what they were
+        self.unpaired: set[Expr] = set()
+        self._widths: dict[tuple[Symbol, Symbol], list[Width]] = {}
+        self.results: set[Symbol] = set()  # the arrays of floats that a model returns in the shape that they had
+        self.data = _data_in(edited.mox)
+        nodes = (*walk(self.before.mox), *walk(edited.mox))
+        self._aliases = {node.outputs[0]: node.arguments[0] for node in nodes if node.tag in _IGNORED}
+
+        gone = {node for node in draft.matches if _is_replaced(node, draft)}
+        added = [node for node in walk(edited.mox) if getattr(place_of(node).frame, "added", None) is draft.plan]
+        self._replaced = {self._plain(symbol): node for node in gone for symbol in node.outputs}
+        self._added = {self._plain(symbol): node for node in added for symbol in node.outputs}
+        news = drift.primitives(edited.mox)
+        own = (node for node in news if place_of(node).context.owner.added is not draft.plan)
+        pairs = list(self._pair(drift.primitives(self.before.mox, gone), own))
+
+        by_path = {about.path: symbol for symbol, about in self.before.inputs.about.items()}
+        self.twins = {new: by_path[about.path] for new, about in edited.inputs.about.items() if about.path in by_path}
+        self.twins.update(twins for old, new in pairs for twins in zip(new.outputs, old.outputs))
+        self._follow(pairs)
+        for old, new in zip(_model_calls(self.before.mox), _model_calls(edited.mox)):
+            self._note_results(old, new)
+
+    def known_widths(self, new: Symbol) -> list[Width] | None:
+        """The axes of a value, if a paired primitive has met it."""
+        return self._widths.get((self.twins[new], new))
+
+    def _plain(self, symbol: Symbol) -> Symbol:
+        return self._plain(self._aliases[symbol]) if symbol in self._aliases else symbol
+
+    def _pair(self, olds: Iterable[Expr], news: Iterable[Expr]) -> Iterator[tuple[Expr, Expr]]:
+        waiting = defaultdict(list)
+        for node in olds:
+            waiting[_likeness(node)].append(node)
+        for node in (node for node in news if node._setting.phase == "forward" and node.tag not in _IGNORED):
+            if candidates := waiting[_likeness(node)]:
+                yield candidates.pop(0), node
+            else:
+                self.unpaired.add(node)
+
+    def _follow(self, pairs: list[tuple[Expr, Expr]]) -> None:
+        wholes: list[Width] = []
+        for index, (old, new) in enumerate(pairs):
+            if self._wraps_index(pairs[index - 1][1], new) and _array_shapes(old) == _array_shapes(new):
+                continue
+            operands = [self._widths_of(*values, new) for values in zip(old.arguments, new.arguments)]
+            results = [self._widths_of(*values, new) for values in zip(old.outputs, new.outputs)]
+            PairedOp(old, new, self._op(new), operands, results, self.data, self.doubts, wholes).follow()
+        for whole in wholes:
+            _ = whole.sources  # solving an axis reports its conflicts
+
+    def _note_results(self, old: Expr, new: Expr) -> None:
+        """A scalar is left out, since it is likely a loss."""
+        for before, after in zip(old.outputs, new.outputs):
+            if shape_of(before.value) == shape_of(after.value) != () and jnp.issubdtype(after.value.dtype, jnp.inexact):
+                self.results.add(after)
+                self._widths_of(before, after, new)
+
+    def _wraps_index(self, previous: Expr, node: Expr) -> bool:
+        """Whether it adds the length of a table to negative token ids. A longer table leaves the other ids alone."""
+        if (previous.tag, node.tag) != ("lt", "add"):
+            return False
+        ids = node.arguments[0]
+        return ids is previous.arguments[0] and ids in self.data and jnp.issubdtype(ids.value.dtype, jnp.integer)
+
+    def _op(self, node: Expr) -> Op:
+        place = place_of(node)
+        eqn = compat.locate(self.after.body, place.address)[1].eqns[place.start]
+        operands, results = ([Value(atom, place.address) for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+        return Op(node.tag, eqn, place.address, place.start, 0, (), operands, results)
+
+    def _widths_of(self, old: Symbol, new: Symbol, reader: Expr) -> list[Width]:
+        """The axes of two values that stand in the same place. The first call also finds out where they come from."""
+        old, new = self._plain(old), self._plain(new)
+        if (old, new) not in self._widths:
+            widths = self._widths[old, new] = list(map(Width, shape_of(old.value), shape_of(new.value)))
+            if any(width.new < width.old for width in widths):
+                self.altered.add(new)
+            if new in self.after.inputs.about:
+                for width in widths:
+                    width.rows = (width,)
+            if self.twins.get(new) is not old:
+                self._explain(old, new, reader)
+        return self._widths[old, new]
+
+    def _explain(self, old: Symbol, new: Symbol, reader: Expr) -> None:
+        """Accounts for two values that are neither the same argument nor the results of paired primitives."""
+        constants = _constant(old, self.before), _constant(new, self.after)
+        if self._is_fresh(old, new):
+            self.altered.add(new)
+        elif constants[0] is not None and constants[1] is not None:
+            if not drift._equal(*constants):
+                cause = "takes a constant that depends on the size, as a mean or 1/sqrt(d) does"
+                self.doubts.append(Doubt([new], reader, cause, is_scrambled=False))
+        elif not self._hand_on(old, new, reader):
+            cause = "gets its input from other code than before"
+            self.doubts.append(Doubt([new], reader, cause, shape_of(old.value) != shape_of(new.value)))
+
+    def _is_fresh(self, old: Symbol, new: Symbol) -> bool:
+        """Whether a replacement makes `new`, by a product of its own or from arguments that have not been resized."""
+        if new not in self._added:
+            return False
+        if any(node.tag in ("dot_general", "conv_general_dilated", "gather") for node in walk(self._added[new])):
+            return True
+        return old in self._replaced and _array_shapes(self._replaced[old]) == _array_shapes(self._added[new])
+
+    def _hand_on(self, old: Symbol, new: Symbol, reader: Expr) -> bool:
+        """Joins values that cross the edge of a loop, a branch or a call to their sources. Says if that went well."""
+        if not (isinstance(old, Var) and isinstance(new, Var) and 0 < len(old._sources) == len(new._sources)):
+            return False
+        widths = self._widths[old, new]
+        for sources in zip(old._sources, new._sources):
+            outer = self._widths_of(*sources, reader)
+            # A scan takes the first axis away, or adds it.
+            if [w.sizes for w in outer if w.is_resized] != [w.sizes for w in widths if w.is_resized]:
+                return False
+            for theirs, ours in zip(reversed(outer), reversed(widths)):
+                if theirs.sizes == ours.sizes:
+                    theirs.join(ours)
+                    ours.rows = theirs.rows if len(new._sources) == 1 else ()
+                elif theirs.is_resized or ours.is_resized:
+                    return False
+        return True
+
+
+def _likeness(node: Expr) -> Hashable:
+    """What two primitives must share to be a pair."""
+    params = [(name, value) for name, value in node.params.items() if name not in _SIZE_PARAMS]
+    settings = repr([item for item in params if isinstance(item[1], int | float | tuple)])
+    ranks = tuple(len(shape_of(symbol.value)) for symbol in (*node.arguments, *node.outputs))
+    return node._setting.phase, node._setting.path, place_of(node).spot, node.tag, settings, ranks
+
+
+def _is_replaced(node: Expr, draft: Draft) -> bool:
+    if node._module_ty and node._setting.path in draft.plan.vacated:
+        return True
+    return any(isinstance(draft.plan.actions.get(anchor), Instead) for anchor in draft.anchors.get(node, ()))
+
+
+def _model_calls(root: Mox) -> list[Expr]:
+    """The outermost calls of modules in the forward pass."""
+    modules = (node for node in walk(root) if node._module_ty and node._setting.phase == "forward")
+    return [node for node in modules if module_frame(node).outermost is None]
+
+
+def _data_in(root: Mox) -> set[Symbol]:
+    """The values that depend on what the function or a model in it is given, other than weights and keys."""
+    given = {symbol for node in (root, *_model_calls(root)) for symbol in node.arguments}
+    given -= {weight.symbol for weight in root.weights}
+    given = {symbol for symbol in given if not jnp.issubdtype(symbol.value.dtype, jax.dtypes.prng_key)}
+    return given | dependents([root], given)
+
+
+def _constant(symbol: Symbol, recording: Recording) -> object:
+    if isinstance(symbol, Var):
+        return recording.consts.get(symbol)
+    assert isinstance(symbol, Literal)
+    return symbol.const
+
+
+def _array_shapes(node: Expr) -> list[tuple[int, ...]]:
+    return [shape for symbol in node.arguments if (shape := shape_of(symbol.value))]
