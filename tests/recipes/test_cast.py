@@ -21,9 +21,11 @@ class Einsum(nn.Module):
     """Its `dtype` is that in which the weights are made."""
 
     dtype: Any = None
+    is_exact: bool = False
 
     @nn.compact
     def __call__(self, x):
+        x = x.astype(jnp.float32) if self.is_exact else x
         return jnp.einsum("bi,io->bo", x, self.param("w", nn.initializers.normal(1.0), (4, 4), self.dtype))
 
 
@@ -67,7 +69,7 @@ def test_such_a_module_with_a_scaled_kernel_or_experts(product):
 
 
 def test_a_module_that_sets_its_own_precision_is_named():
-    model = Around(lambda _, x: Einsum()(x.astype(jnp.float32)))
+    model = Around(lambda _, x: Einsum(is_exact=True)(x))
     with pytest.warns(yax.YaxWarning, match="dot_general.* still computes in float32"):
         yax.sub("//Around", yax.cast(LOW), yax.make_mox(model)(X))
 

@@ -1,6 +1,6 @@
-"""`cast`."""
+"""`cast`, which computes a node in another dtype. `cast_flow.py` says which values keep their precision."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
 from yax_nb._frameworks.registry import frameworks
-from yax_nb._kernels.finding import stored_in, uses_of
+from yax_nb._recipes.cast_flow import CastChoices, CastFlow, ModuleMethod, arrays_by_path
 from yax_nb._trace.folding.places import hits_around, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
 from yax_nb._trace.running.actions import Descending, Visit
@@ -30,8 +30,8 @@ def _is_float(value: Any) -> bool:
     return is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
-def _map_floats(fn: Any, tree: Any) -> Any:
-    """Statistics that are passed in and out stay precise."""
+def _map_floats(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
+    """Maps each float, given with its path. Statistics that are passed in and out stay precise."""
 
     def is_state(value: Any) -> bool:
         return any(framework.is_state(value) for framework in frameworks())
@@ -41,18 +41,10 @@ def _map_floats(fn: Any, tree: Any) -> Any:
         for state in filter(is_state, jax.tree.leaves(tree, is_leaf=lambda x: is_atomic(x) or is_state(x)))
         for x in jax.tree.leaves(state)
     }
-    floats, template = take_arrays(tree, _is_float)
-    if kept.issuperset(map(id, floats)):
+    arrays = arrays_by_path(tree)
+    if all(id(x) in kept or not _is_float(x) for _, x in arrays):
         return tree
-    return template.fill(old if id(old) in kept else new for old, new in zip(floats, fn(floats)))
-
-
-def _kernels(draft: Draft) -> set[KeyPath]:
-    """The paths of the params that go into a product: as they are, sliced, scaled or as experts."""
-    stored = uses_of(draft.recording.mox, draft).by_kernel
-    stored = {symbol: uses for symbol, uses in stored.items() if not all(use.is_lookup for use in uses)}
-    restored = {found.kernel.path for found in stored_in(draft.modules, draft)}
-    return restored | {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
+    return take_arrays(tree)[1].fill(fn(path, x) if _is_float(x) and id(x) not in kept else x for path, x in arrays)
 
 
 class _Cast(Recipe):
@@ -69,18 +61,20 @@ class _Cast(Recipe):
             )
         values = (frame.takes.values, frame.gives.values) if frame else ((), ())
         takes, gives = (tuple(v.dtype for v in side if v and jnp.issubdtype(v.dtype, jnp.floating)) for side in values)
-        age, kernels = draft.once(_Cast, lambda: (len(draft.earlier), _kernels(draft)))
-        return draft.once((self, takes, gives), lambda: _Casting(self, takes, gives, age, kernels))
+        flow = draft.once(CastFlow, lambda: CastFlow(draft))
+        flow.add(node)
+        return draft.once((self, takes, gives), lambda: _Casting(self, takes, gives, flow.choices, draft))
 
 
 class _Casting(Descending):
     label = "cast"
 
     def __init__(
-        self, cast: _Cast, takes: tuple[Any, ...], gives: tuple[Any, ...], age: int, kernels: set[KeyPath]
+        self, cast: _Cast, takes: tuple[Any, ...], gives: tuple[Any, ...], choices: CastChoices, draft: Draft
     ) -> None:
-        self.dtype, self.back, self.takes, self.gives, self.kernels = cast.dtype, cast.back, takes, gives, kernels
-        self.age = age  # greater for a later `sub`
+        self.dtype, self.back, self.takes, self.gives = cast.dtype, cast.back, takes, gives
+        self.choices, self.plan = choices, draft.plan
+        self.age = len(draft.earlier)  # greater for a later `sub`
 
     def _is_overruled(self, stack: CallStack) -> bool:
         """Whether a later cast is running around this one."""
@@ -90,7 +84,8 @@ class _Casting(Descending):
     def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
         """A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
 
-        So its kernels are cast too, as a library's own layers do. Any other gets all its own params cast.
+        So its kernels are cast too, as a library's own layers do. Any other gets its own params cast, but for
+        masks and frequencies. Both get their activations cast, which a precise value may have promoted on the way.
         """
         if self._is_overruled(stack):
             return host, inner
@@ -104,56 +99,107 @@ class _Casting(Descending):
                 return host, inner
 
         def is_own(held: Held) -> bool:
-            is_meant = "dtype" not in fields or (*host.model.prefix, *held.path) in self.kernels
-            return held.path[:-1] == host.path and is_meant and _is_float(held.value) and held.value.dtype != self.dtype
+            if held.path[:-1] != host.path or not _is_float(held.value) or held.value.dtype == self.dtype:
+                return False
+            if self._known_path(held, stack) in self.choices.kernels:
+                return True
+            return "dtype" not in fields and not self._is_table(held, stack)
 
         def cast(held: Held) -> Any:
             return held.value.astype(self.dtype) if is_own(held) else held.value
 
-        def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
-            if self._is_overruled(stack) or not any(map(is_own, host.params())):  # only now are kernels restored
+        def with_params(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            if not any(map(is_own, host.params())):  # only now are kernels restored
                 return inner(host, args, kwargs)
             return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
+
+        def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            if self._is_overruled(stack):
+                return inner(host, args, kwargs)
+            method = self._method(host, stack)
+            given = arrays_by_path((args, kwargs)) if method.path in self.choices.kernel_owners else []
+            due = {path[1:] for path, x in given if x.dtype != self.dtype and self.choices.lowers(method, path[1:])}
+            if not due:
+                return with_params(host, args, kwargs)
+            with self._lowered_arguments(args, kwargs, lambda path, _: path in due) as (args, kwargs):
+                return with_params(host, args, kwargs)
 
         return host, run
 
     def run(self, visit: Visit) -> Any:
-        if self._is_overruled(visit.recorder.stack):
+        stack = visit.recorder.stack
+        if self._is_overruled(stack):
             return visit.original(*visit.args, **visit.kwargs)
-        host, inner, gives = visit.host, visit.inner, self._old_dtypes(visit) if self.back else (self.dtype,)
+        host, inner, method = visit.host, visit.inner, None
+        gives = self._old_dtypes(visit) if self.back else ()
         if isinstance(visit.frame, ModuleFrame) and visit.hit.anchor.position is None:
-            host, inner = self.inherit(host, inner, visit.recorder.stack)
+            method = self._method(host, stack)
+            host, inner = self.inherit(host, inner, stack)
             if "dtype" in visit.frame.fields:
                 visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
-        with self._lowered(visit) as (args, kwargs):
+
+        def is_due(path: KeyPath, x: Any) -> bool:
+            return method is None or self._holds(x) or self.choices.lowers(method, path)
+
+        def result(path: KeyPath, x: Any) -> Any:
+            if self.back:
+                return x.astype(old.get(path, gives[-1]))  # results beyond the traced ones go the way of the last
+            return x if (method, path) in self.choices.precise_results and not self._holds(x) else x.astype(self.dtype)
+
+        with self._lowered_caches(visit), self._lowered_arguments(visit.args, visit.kwargs, is_due) as (args, kwargs):
             out = inner(host, args, kwargs)
-        # Results that this call has beyond the traced one's go the way of the last.
-        return _map_floats(lambda xs: [x.astype(gives[min(i, len(gives) - 1)]) for i, x in enumerate(xs)], out)
+        old = dict(zip((path for path, x in arrays_by_path(out) if _is_float(x)), gives))
+        return _map_floats(result, out)
+
+    def _holds(self, x: Any) -> bool:
+        """Whether our dtype loses nothing of this float."""
+        return x.dtype == self.dtype or x.dtype.itemsize < self.dtype.itemsize
+
+    def _known_path(self, held: Held, stack: CallStack) -> KeyPath:
+        """Returns the path that a variable had in the edited tree, where rolled blocks are all the first."""
+        layers = (layer for layer in reversed(stack.open.layers) if self.plan in layer.plans)
+        return next((layer.path_of(held) for layer in layers), held.path)
+
+    def _method(self, host: Host, stack: CallStack) -> ModuleMethod:
+        path = self._known_path(Held("params", host.path, None, homes=host.homes), stack)
+        return ModuleMethod(path, host.module_ty.__name__, host.method)
+
+    def _is_table(self, held: Held, stack: CallStack) -> bool:
+        """Whether a variable holds a mask, positions or frequencies that our dtype would round."""
+        return self._known_path(held, stack) in self.choices.precise_variables and not self._holds(held.value)
 
     @contextmanager
-    def _lowered(self, visit: Visit) -> Iterator[tuple[Args, Kwargs]]:
-        """The arguments in our dtype. What the call puts into a dict gets back.
+    def _lowered_arguments(
+        self, args: Args, kwargs: Kwargs, is_due: Callable[[KeyPath, Any], bool]
+    ) -> Iterator[tuple[Args, Kwargs]]:
+        """Yields the arguments with the due floats in our dtype. What the call puts into a list or dict gets back."""
 
-        Caches are in it meanwhile, but for counters, which would stop at 256 in bfloat16.
-        """
+        def lower(name: int | str, value: Any) -> Any:
+            return _map_floats(lambda path, x: jnp.asarray(x, self.dtype) if is_due((name, *path), x) else x, value)
 
-        def lower(value: Any) -> Any:
-            return _map_floats(lambda floats: [jnp.asarray(x, self.dtype) for x in floats], value)
+        new_args = tuple(lower(position, x) for position, x in enumerate(args))
+        new_kwargs = {name: lower(name, x) for name, x in kwargs.items()}
+        pairs = zip((*args, *kwargs.values()), (*new_args, *new_kwargs.values()))
+        copies = [(old, new, flatten(new)[0]) for old, new in pairs if new is not old and type(old) in (list, dict)]
+        yield new_args, new_kwargs
+        for old, new, before in copies:
+            _write_back(old, new, before)
 
-        stores = visit.isolated().stores
+    @contextmanager
+    def _lowered_caches(self, visit: Visit) -> Iterator[None]:
+        """Caches are in our dtype meanwhile, but for tables, and for counters, which would stop at 256 in bfloat16."""
+        stores, stack = visit.isolated().stores, visit.recorder.stack
         caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
         caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != self.dtype} for found in caches]
+        variables = visit.host.all_variables() if visit.host is not None and any(caches) else ()
+        tables = {id(held.value) for held in variables if _is_float(held.value) and self._is_table(held, stack)}
+        caches = [{key: x for key, x in found.items() if id(x) not in tables} for found in caches]
         for store, found in zip(stores, caches):
-            store.commit({key: lower(x) for key, x in found.items()})
-        args, kwargs = tuple(map(lower, visit.args)), {name: lower(x) for name, x in visit.kwargs.items()}
-        pairs = zip((*visit.args, *visit.kwargs.values()), (*args, *kwargs.values()))
-        copies = [(old, new, flatten(new)[0]) for old, new in pairs if new is not old and type(old) in (list, dict)]
-        yield args, kwargs
+            store.commit({key: jnp.asarray(x, self.dtype) for key, x in found.items()})
+        yield
         for store, found in zip(stores, caches):
             now = store.caches() if found else {}
             store.commit({key: now[key].astype(x.dtype) for key, x in found.items()})
-        for old, new, before in copies:
-            _write_back(old, new, before)
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
         shapes = [[value and shape_of(value) for value in each.values] for each in (expected, got)]
@@ -170,7 +216,8 @@ class _Casting(Descending):
             if dtype != self.dtype and jnp.issubdtype(dtype, jnp.floating) and is_ours(found.node):
                 warn(
                     f"After `cast({self.dtype})`, {found.node.xpath} still computes in {dtype}: its module sets "
-                    "the dtype itself, or does not use its `dtype` field. Replace that module to change it."
+                    "the dtype itself, does not use its `dtype` field, or mixes in a value that stays precise, such as "
+                    "a mask or a timestep. To lower this product too, select it and `cast` again."
                 )
                 return
 
@@ -201,6 +248,8 @@ def _write_back(container: Any, lowered: Any, before: list[Any]) -> None:
 def cast(dtype: DTypeLike, back: bool = True) -> Recipe:
     """Computes the node in `dtype`, its inner modules too. Weights and caches stay as they are stored.
 
+    In a module it lowers what reaches a product, as `dtype=` by hand does. Masks, timesteps, positions and tables of
+    frequencies keep their precision. A selected equation or function gets all its floats in `dtype`.
     The results are cast back, unless `back` is False.
 
     >>> low = yax.sub("//Dense", yax.cast(jnp.bfloat16), mox)
