@@ -1,6 +1,6 @@
-"""How weights are stacked and sharded."""
+"""How weights are stacked and sharded, and in which memory they are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +53,23 @@ def named_sharding(value: Any) -> jax.NamedSharding | None:
         return typed if typed.mesh.explicit_axes else None
     sharding = getattr(leaves[0], "sharding", None)
     return sharding if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty else None
+
+
+def in_device_memory(tree: Any) -> Any:
+    """JAX computes nothing from arrays in pinned host memory, so this copies those to their devices."""
+    return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if _is_pinned(x) else x, tree)
+
+
+def through_device(fn: Callable[..., Any], weights: Any, *others: Any) -> Any:
+    """Returns `fn(weights, *others)`. Weights in pinned host memory visit their devices, and the result goes back."""
+    result = fn(*in_device_memory((weights, *others)))
+    if any(map(_is_pinned, jax.tree.leaves(weights))):
+        return jax.block_until_ready(jax.device_put(result, jax.memory.Space.Host))
+    return result
+
+
+def _is_pinned(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 
 def padded(spec: Any, rank: int) -> tuple[Any, ...]:

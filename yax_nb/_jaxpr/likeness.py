@@ -142,7 +142,14 @@ def _form(eqn: Any) -> list[Any]:
     if eqn is None:
         return []
     operands = [(atom.aval.shape, atom.aval.dtype) if hasattr(atom.aval, "shape") else atom.aval for atom in eqn.invars]
-    return [eqn.primitive, *operands, *(var.aval for var in eqn.outvars)]
+    return [eqn.primitive, *operands, *(_without_mesh(var.aval) for var in eqn.outvars)]
+
+
+def _without_mesh(aval: Any) -> Any:
+    """A plain input has no mesh in its type, and gets that of the weights in the first block."""
+    if isinstance(aval, jax.core.ShapedArray) and not any(aval.sharding.spec):
+        return aval.shape, aval.dtype, aval.weak_type
+    return aval
 
 
 def _settings(eqn: Any) -> dict[str, Any]:

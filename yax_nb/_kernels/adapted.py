@@ -13,7 +13,7 @@ from yax_nb._edit.contractions import Adapter, Roles
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, homes_below
-from yax_nb._frameworks.placement import named_sharding, padded
+from yax_nb._frameworks.placement import in_device_memory, named_sharding, padded, through_device
 from yax_nb._jaxpr.walker import Splice
 from yax_nb._kernels import adapters
 from yax_nb._kernels.adapters import Layout
@@ -69,12 +69,13 @@ class KernelAdapter:
         kernel, layout, rank = self.kernel, self.layout, len(self.kernel.shape)
         holder = abstract(kernel) if kernel.steps or kernel.is_computed else holder_in(read, kernel)
         dtype = jax.dtypes.canonicalize_dtype(paths.contents(holder).dtype)
+        dtype = dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)  # bfloat16 would round small updates away
         shapes, sharding = self.kind.entries(layout, kernel.shape, layout.rank), named_sharding(holder)
         specs = self.kind.entries(layout, padded(sharding.spec if sharding else (), rank), None)
         arrays = {
             name: jax.ShapeDtypeStruct(
                 shape,
-                dtype if name in "ab" else jnp.promote_types(dtype, jnp.float32),
+                dtype,
                 sharding=sharding and jax.NamedSharding(sharding.mesh, jax.P(*specs[name])),
             )
             for name, shape in shapes.items()
@@ -82,7 +83,8 @@ class KernelAdapter:
         if key is not None:
             made = _initialiser(arrays["a"], arrays["b"], kernel.matrices.fans[0])(key)
             if others := {name: x.sharding for name, x in arrays.items() if name not in made}:
-                value = functools.reduce(lambda value, fn: fn(value), self.earlier, kernel.value(read))
+                value = kernel.value(lambda path: in_device_memory(paths.contents(read(path))))
+                value = functools.reduce(lambda value, fn: fn(value), self.earlier, value)
                 notice_zero(self.kind.__name__.lower(), kernel, value)
                 initial = unsharded(lambda value: self.kind.initial(value, layout), value, others)
                 made |= jax.block_until_ready(jax.device_put(initial(value), others))
@@ -161,7 +163,8 @@ class Adapted(Around, OnKernels):
                 )
             kind: Any = adapter.kind
             merge = _merger(kind, adapter.layout, self.alpha / self.size, iterations, named_sharding(holder))
-            changes[adapter.kernel.place or ()] = paths.refilled(holder, merge(paths.contents(holder), arrays))
+            merged = through_device(merge, paths.contents(holder), arrays)
+            changes[adapter.kernel.place or ()] = paths.refilled(holder, merged)
             changes[adapter.place] = DROP
         return changes
 

@@ -63,7 +63,9 @@ def looked_up(node: Expr, indices: Any, a: Any, b: Any, scale: float) -> Any:
     (axis,), dtype = node.params["dimension_numbers"].offset_dims, node.outputs[0].value.dtype
     own = {"slice_sizes": (1, a.shape[1]), "fill_value": 0}  # an index past the table gets the table's filling alone
     rows = lax.gather_p.bind(a.astype(dtype), indices, **{**node.params, **own})
-    return jnp.moveaxis(jnp.tensordot(rows, b.astype(dtype), (axis, 0)) * scale, -1, axis)
+    # A lookup rounds nothing, but a product at the default precision does on a GPU or a TPU.
+    delta = jnp.tensordot(rows, b.astype(dtype), (axis, 0), precision=lax.Precision.HIGHEST)
+    return jnp.moveaxis(delta * scale, -1, axis)
 
 
 def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:

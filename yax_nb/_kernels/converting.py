@@ -11,7 +11,7 @@ import numpy as np
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.placement import Stack, named_sharding, padded
+from yax_nb._frameworks.placement import Stack, in_device_memory, named_sharding, padded, through_device
 from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._kernels.finding import Kernel, abstract
 from yax_nb._kernels.forms import Form
@@ -49,13 +49,13 @@ class Conversion:
         sharding = named_sharding(abstract(self.kernel) if is_host else array)
         sharding = sharding if not is_host or isinstance(sharding and sharding.mesh, jax.sharding.Mesh) else None
         if key is None:
-            stored = form.stacked(stack)
+            stored: Any = jax.ShapeDtypeStruct(array.shape, array.dtype) if form.keeps_layout else form.stacked(stack)
             if sharding:
                 stored = jax.tree.map(lambda x, s: x.update(sharding=s), stored, form.shardings(sharding, stack))
         elif is_host:
             stored = _from_host(array, key, form, stack, sharding)
         else:
-            stored = jax.block_until_ready(_storer(form, stack, sharding)(array, key))
+            stored = jax.block_until_ready(through_device(_storer(form, stack, sharding), array, key))
         if form.keeps_layout:
             return [paths.refilled(holder, stored)]
         names = padded(self.kernel.framework.axis_names(holder) or (), array.ndim)
@@ -64,7 +64,14 @@ class Conversion:
 
     def _notice(self, array: Any) -> None:
         label, traced = self.form.codec.label, self.form.matrices.dtype
-        if (given := jax.dtypes.canonicalize_dtype(array.dtype)) != traced:
+        given = jax.dtypes.canonicalize_dtype(array.dtype)
+        if given != traced and given.itemsize >= traced.itemsize:
+            raise EditError(
+                f"{self.kernel} is {given}, but was traced as {traced}, to which `{label}` would round it, also in "
+                f"`merge`. Cast the weights to {traced}, or take the edit to a trace of them: "
+                "`replay(edited, make_mox(fn)(weights, x))`."
+            )
+        if given != traced:
             warn(
                 f"These kernels are {given}, but `{label}` restores them as {traced}, as they were traced, also in "
                 f"`merge`. To keep {given}, trace with such weights."
@@ -75,7 +82,7 @@ class Conversion:
 
 def notice_zero(label: str, kernel: Kernel, array: Any) -> None:
     """A product of factors that are all zero has no gradient."""
-    if isinstance(array, jax.Array | np.ndarray) and not is_tracer(array) and not array.any():
+    if isinstance(array, jax.Array | np.ndarray) and not is_tracer(array) and not in_device_memory(array).any():
         warn(f"{kernel} is all zeros, and after `{label}` may never get a gradient. Leave it out, or use `lora` there.")
 
 
@@ -116,7 +123,8 @@ def restored(kernel: Kernel, form: Form, read: Callable[[KeyPath], Any]) -> Any:
         raise EditError(f"{kernel} is not stored as this `{form.codec.label}` stores it. Pass what `migrate` returned.")
     placed, traced = named_sharding(stored), named_sharding(stored if is_array(stored) else abstract(kernel))
     spec = traced.spec if placed and traced and traced.mesh.axis_names == placed.mesh.axis_names else jax.P()
-    array = _restorer(form, kernel.stack, placed and placed.update(spec=spec))(form.as_stored(stored, str(kernel)))
+    restore = _restorer(form, kernel.stack, placed and placed.update(spec=spec))
+    array = through_device(lambda stored: restore(form.as_stored(stored, str(kernel))), stored)
     return paths.refilled(holder if form.keeps_layout else abstract(kernel), array)
 
 

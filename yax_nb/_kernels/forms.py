@@ -172,7 +172,8 @@ def _restore(stored: Any, form: Form, stack: Stack, spec: tuple[Any, ...]) -> An
     def layer(stored: Any) -> Any:
         stored = matrices.flatten(stored) if form.keeps_layout else stored
         restored = matrices.each(lambda stored: form.codec.decode(stored, matrices.fans))(stored)
-        return matrices.unflatten(restored).astype(matrices.dtype)
+        # An array in the kernel's layout says itself which dtype the model is given.
+        return matrices.unflatten(restored).astype(stored.dtype if form.keeps_layout else matrices.dtype)
 
     return unsharded(each_layer(layer, stack), stored, _Spec(spec))(stored)
 

@@ -40,9 +40,15 @@ def through_product(eqn: Any, side: int, axes: tuple[int, ...], form: Form) -> P
 
 
 def _precision(asked: Any) -> AbstractContextManager[Any]:
-    if asked is None or asked == (lax.Precision.DEFAULT,) * 2:
+    """The recipe's own products get the precision of the one that they replace."""
+    if asked is None:
         return nullcontext()
-    return jax.default_matmul_precision("highest")
+    if isinstance(asked, tuple):  # one for each operand, of which a default can hold only the higher
+        asked = max(asked, key=lambda precision: precision.value)
+    if isinstance(asked, lax.DotAlgorithm):  # it has no name
+        return jax.default_matmul_precision("highest")
+    is_preset = isinstance(asked, lax.DotAlgorithmPreset) and asked.name != "DEFAULT"
+    return jax.default_matmul_precision(asked.name if is_preset else asked.name.lower())
 
 
 def _dot(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, product: Product) -> Product | None:
@@ -82,8 +88,7 @@ def _conv(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, pro
     sizes, channel = matrices.sizes(contracted), numbers.out_spec[1]
 
     def compute(x: Any, stored: Any) -> Any:
-        exact = lax.Precision.HIGHEST
-        patches = lax.conv_general_dilated_patches(x, sizes[1:], dimension_numbers=numbers, precision=exact, **layout)
+        patches = lax.conv_general_dilated_patches(x, sizes[1:], dimension_numbers=numbers, **layout)
         patches = jnp.moveaxis(patches, channel, -1)
         rows = patches.shape[:-1]
         order = len(rows) + np.array([contracted.index(axis) for axis in matrices.roles.contracted])

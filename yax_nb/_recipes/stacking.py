@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yax_nb._frameworks.interface import DROP, Framework
-from yax_nb._frameworks.placement import abstract_stack, named_sharding, padded
+from yax_nb._frameworks.placement import abstract_stack, named_sharding, padded, through_device
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders, layers_of, stacked_parts
 from yax_nb._jaxpr.loops import yax_stack, yax_unstack
@@ -80,7 +80,7 @@ def _stack(axis: int, is_abstract: bool, layers: Sequence[Any]) -> Any:
         return stack
     if all(isinstance(layer, np.ndarray) for layer in layers):
         return np.stack(layers, axis)
-    return _stacker(axis, stack.sharding)(layers)
+    return through_device(_stacker(axis, stack.sharding), layers)
 
 
 @functools.lru_cache(maxsize=64)
@@ -97,7 +97,8 @@ def _unstack(axis: int, stack: Any) -> Sequence[Any]:
     if isinstance(stack, jax.ShapeDtypeStruct):
         shape = (*stack.shape[:axis], *stack.shape[axis + 1 :])
         return [jax.ShapeDtypeStruct(shape, stack.dtype, sharding=sharding)] * stack.shape[axis]
-    return [_slicer(axis, sharding)(stack, index) for index in range(stack.shape[axis])]
+    layer_of = _slicer(axis, sharding)
+    return through_device(lambda stack: [layer_of(stack, index) for index in range(stack.shape[axis])], stack)
 
 
 @functools.lru_cache(maxsize=64)
