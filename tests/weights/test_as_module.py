@@ -73,7 +73,8 @@ class Outer(nn.Module):
     @nn.compact
     def __call__(self, x):
         if self.lift == "scan":
-            axes = {"variable_axes": {"params": 0, "batch_stats": 0}, "split_rngs": {"params": True}, "length": 2}
+            axes = {"variable_axes": {"params": 0, "batch_stats": 0}, "length": 2}
+            axes["split_rngs"] = {"params": True, "dropout": True}
             return nn.scan(lambda inner, x: (inner(x, True), None), **axes)(self.inner, x)[0]
         call = nn.remat(lambda inner, x: inner(x, True)) if self.lift == "remat" else lambda inner, x: inner(x, True)
         return call(self.inner, call(self.inner, x))
@@ -94,6 +95,43 @@ def test_as_a_submodule(lift):
         return jax.jit(jax.value_and_grad(loss, has_aux=True))(shaken(variables))
 
     assert_close(results(ours), results(twin), 1e-4)
+
+
+class Noisy(nn.Module):
+    """It draws in a field, in a layer that it makes, and itself."""
+
+    drop: nn.Module = nn.Dropout(0.5, deterministic=False)
+
+    @nn.compact
+    def __call__(self, x, _):
+        x = self.drop(nn.Dense(4)(x))
+        return x + jax.random.normal(self.make_rng("dropout"), x.shape)
+
+
+@pytest.mark.parametrize("lift", ["", "remat", "scan"])
+def test_in_a_parent_it_draws_what_the_original_draws(lift):
+    """Without a lift and under `remat` the parent calls it twice."""
+    keys = {"params": KEY, "dropout": jax.random.key(1)}
+    mox = yax.make_mox(Noisy().apply)(jax.eval_shape(Noisy().init, keys, X, None), X, None, rngs=keys)
+
+    def results(inner):
+        variables = Outer(inner, lift).init(keys, X)
+        return variables, Outer(inner, lift).apply(variables, X, rngs=keys)
+
+    module = yax.as_module(yax.sub("//Dense", yax.remat(), mox))
+    assert_close(jax.jit(lambda: results(module))(), jax.jit(lambda: results(Noisy()))())
+
+
+@pytest.mark.parametrize("method", ["half", lambda m, x: m.half(x)], ids=["name", "function"])
+def test_it_calls_the_method_that_was_traced(method):
+    class Halving(Block):
+        def half(self, x):
+            return self(x) / 2
+
+    variables = shaken(Halving().init(KEY, X))
+    for each in (method, Halving().half):
+        edited = yax.sub("//Dense", yax.remat(), yax.make_mox(Halving().apply)(variables, X, method=each))
+        assert_close(yax.as_module(edited).apply(variables, X), Halving().apply(variables, X) / 2)
 
 
 def test_it_is_pickled():

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax.core import unfreeze
 
 from yax_nb._errors import warn
@@ -28,19 +30,22 @@ def edited_module(
     class Edited(nn.Module):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             assert self.scope is not None
-            kwargs, rngs, mutable = fixed | kwargs, _keys(self), self.scope.mutable
+            # The scope's keys are lazy: each layer folds its whole path and its count of draws into them at once.
+            kwargs, rngs, mutable = fixed | kwargs, dict(self.scope.rngs), self.scope.mutable
+            kwargs["method"] = _CountingMethod(kwargs.get("method"), _DrawCounts.of(self.scope.rng_counters))
+            counts_of_init = None
             if self.is_initializing() and not any(self.variables.values()):
-                made = original.init(rngs, *args, mutable=mutable, **kwargs)
-                _put(self, migrate(unfreeze(made), rngs.get("params")))
+                (_, counts_of_init), made = original.init_with_output(rngs, *args, mutable=mutable, **kwargs)
+                _put(self, migrate(unfreeze(made), rngs["params"].as_jax_rng() if "params" in rngs else None))
             variables = unfreeze(dict(self.variables))
             if self.is_initializing():
                 variables.pop("cache", None)  # `init` takes a whole sequence, and a filled cache only one step
             out = apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)
-            if mutable is False:
-                return out
+            (result, counts), changed = (out, {}) if mutable is False else out
+            (counts_of_init or counts).write_to(self.scope.rng_counters)
             if not self.is_initializing():  # which leaves statistics as they start
-                _put(self, out[1])
-            return out[0]
+                _put(self, changed)
+            return result
 
         @nn.nowrap
         def sow(self, col: str, name: str, *args: Any, **kwargs: Any) -> bool:
@@ -60,11 +65,45 @@ def edited_module(
     return Edited(name=name)
 
 
-def _keys(module: Any) -> dict[str, Any]:
-    """The scope's own in its first call, so that it draws what the Mox draws. Later calls get new ones."""
-    scope = module.scope
-    firsts = {name: rng.as_jax_rng() for name, rng in scope.rngs.items() if not scope.rng_counters.get(name)}
-    return {name: module.make_rng(name) for name in scope.rngs} | firsts
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _DrawCounts:
+    """How often a scope and the scopes in it have drawn from each random stream."""
+
+    items: tuple[tuple[Any, Any], ...]
+
+    @classmethod
+    def of(cls, counters: Mapping[Any, Any]) -> "_DrawCounts":
+        return cls(tuple((key, cls.of(item) if isinstance(item, dict) else item) for key, item in counters.items()))
+
+    def write_to(self, counters: dict[Any, Any]) -> None:
+        """Writes in place, since the scopes of a module's fields hold their parts of `counters` already."""
+        for key, item in self.items:
+            if isinstance(item, _DrawCounts):
+                item.write_to(counters.setdefault(key, {}))
+            else:
+                counters[key] = item
+
+
+@dataclass(frozen=True)
+class _CountingMethod:
+    """A `method` for `apply` that goes on from these counts, and also returns the new ones.
+
+    An `apply` counts from zero. In a parent the original would not, in its second call or when `scan` traces it again.
+    """
+
+    method: Any
+    counts: _DrawCounts
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, _DrawCounts]:
+        self.counts.write_to(module.scope.rng_counters)
+        if self.method is None or isinstance(self.method, str):
+            out = getattr(module, self.method or "__call__")(*args, **kwargs)
+        elif isinstance(getattr(self.method, "__self__", None), nn.Module):  # as in `method=model.encode`
+            out = self.method.__func__(module, *args, **kwargs)
+        else:
+            out = self.method(module, *args, **kwargs)
+        return out, _DrawCounts.of(module.scope.rng_counters)
 
 
 def _put(module: nn.Module, variables: Mapping[str, Any]) -> None:
