@@ -55,6 +55,34 @@ def test_a_replacement_that_would_lose_the_mask_or_cap_is_refused(fn):
         yax.sub("//attention", yax.call(lambda q, k, v: q), grouped(fn, *arrays(keys=5)))
 
 
+def in_groups(queries, result):
+    """Six query heads as (k)ey heads and their (g)roups, in these orders."""
+
+    def attend(q, k, v):
+        split = q.reshape(2, 3, *({"k": 2, "g": 3}[axis] for axis in queries), 4)
+        weights = jax.nn.softmax(jnp.einsum(f"bt{queries}d,bskd->bkgts", split, k) / 2)
+        return jnp.einsum(f"bkgts,bskd->bt{result}d", weights, v).reshape(2, 3, -1)
+
+    return attend, normal(2, 3, 6, 4), normal(2, 5, 2, 4, seed=2), normal(2, 5, 2, 4, seed=3)
+
+
+def test_neighbours_that_share_a_key_head_can_be_replaced():
+    attend, *args = in_groups("kg", "kg")
+    edited = yax.sub("//attention", yax.call(jax.nn.dot_product_attention), grouped(attend, *args))
+    assert_close(on_host(edited, *args), on_host(attend, *args))
+
+
+@pytest.mark.parametrize("orders", [("gk", "gk"), ("gk", "kg"), ("kg", "gk")], ids=str)
+def test_interleaved_heads_are_refused_with_a_fix(orders):
+    attend, *args = in_groups(*orders)
+    mox = grouped(attend, *args)
+    for recipe in (yax.call(jax.nn.dot_product_attention), yax.wrap(without_head)):
+        with pytest.raises(yax.EditError, match="interleaves its heads"):
+            yax.sub("//attention", recipe, mox)
+    edited = yax.sub("//attention", yax.patch(0, at=np.s_[..., 1, :]), mox)
+    assert_close(on_host(edited, *args), on_host(attend, *args) * (np.arange(24) // 4 != 1))
+
+
 def test_one_array_as_query_key_and_value_is_three_arguments():
     x = arrays()[0]
     edited = yax.sub("//attention", yax.wrap(lambda f, q, k, v: f(q, -k, 2 * v)), grouped(lambda x: plain(x, x, x), x))

@@ -25,7 +25,7 @@ class Layout:
             pieces += (
                 Part(axis, low, high // low) for high, low in itertools.pairwise(sorted({1, whole, *cuts})[::-1])
             )
-        heads = [part for part in pieces if part not in known]
+        self.heads = heads = [part for part in pieces if part not in known]
         self._shape, self._pieces = tuple(shape), [part.size for part in pieces]
         self._order = [pieces.index(part) for part in (*batch, *length, *heads, *size)]
         self.shape = tuple(math.prod(part.size for part in role) for role in (batch, length, heads, size))
@@ -83,6 +83,28 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
         Layout(result.shape, batch, length, size_parts),
     ]
     return Outline((q, k, v), tail, result, layouts)
+
+
+def pairs_heads_in_order(attention: Attention, shape: Outline) -> bool:
+    """Whether the node's heads pair as in `jax.nn.dot_product_attention`, where neighbours share a key head."""
+    q, k, v = shape.ways
+    scores = [*attention.path, (attention.second, attention.weights_side), *shape.tail]
+    heads = [part for whole in shape.layouts[3].heads for part in _factors(whole, [*q, *scores])]
+    for way in ([*q, *scores], [*k, *scores], [*v, *shape.tail]):
+        parts = (_back(way, part) for part in heads)
+        # The heads of a group have no place among the keys, and must come last.
+        places = [(part.axis, -part.stride) if part else (math.inf, 0) for part in parts]
+        if places != sorted(places):
+            return False
+    return True
+
+
+def _factors(whole: Part, way: Sequence[Step]) -> list[Part]:
+    """Splits an axis that reshapes on the way have merged into parts that can be followed, the outermost first."""
+    for size in range(2, whole.size):
+        if whole.size % size == 0 and _back(way, inner := whole._replace(size=size)):
+            return [*_factors(Part(whole.axis, whole.stride * size, whole.size // size), way), inner]
+    return [whole]
 
 
 def _back(way: Sequence[Step], part: Part | None) -> Part | None:

@@ -12,10 +12,12 @@ from yax_nb._jaxpr.attention import Attention
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._recipes.attention.layout import is_scale, outline
+from yax_nb._recipes.attention.layout import is_scale, outline, pairs_heads_in_order
 from yax_nb._recipes.attention.search import Survey, miss, search
 from yax_nb._recipes.grouping.patterns import Pattern
-from yax_nb._trace.frames import Frame
+from yax_nb._recipes.handing import UserFunction
+from yax_nb._trace.frames import Frame, Hit
+from yax_nb._trace.running.actions import Instead
 from yax_nb._trace.running.ops import functions_of
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.regrouping import Occurrence, Port, bare
@@ -73,9 +75,19 @@ class Attentions(Pattern):
         def call(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
             return tuple(arrays[:3]), {} if is_plain else {"score_inputs": tuple(arrays[3:])}
 
+        def refusal(hit: Hit) -> str | None:
+            if not isinstance(hit.action.ungated, UserFunction | Instead) or pairs_heads_in_order(found, shape):
+                return None
+            return (
+                "the model interleaves its heads, and the replacement could not tell which key head a query head uses. "
+                "Edit the module that holds it or its `softmax`, or pick heads with `patch(value, at=...)`"
+            )
+
         result = Port([shape.result.atom], None, shape.layouts[3].outward, shape.layouts[3].inward)
         ports += (Port([var]) for var in others)
-        return Occurrence(body, units, self.label, ports, call, [result], bare(1), signature=_signature)
+        return Occurrence(
+            body, units, self.label, ports, call, [result], bare(1), signature=_signature, refusal=refusal
+        )
 
 
 def _other_inputs(body: Units, units: set[int], uses: Container[Any], values: Mapping[Any, Value]) -> list[Any]:
