@@ -136,9 +136,24 @@ def test_a_shared_list_that_the_call_changes_is_refused():
             return x * len(self.log)
 
     log = []
-    with pytest.raises(yax.TraceError, match="layers/0/log, a list that several attributes share"):
+    with pytest.raises(yax.TraceError, match="layers/0/log, with a list that several attributes share"):
         yax.make_mox(nnx.Sequential(Logging(log), Logging(log)))(X)
     assert log == []
+
+
+@pytest.mark.parametrize("start", [0, jnp.zeros(())], ids=["static", "data"])
+def test_so_is_one_inside_other_containers(start):
+    class Shared(nnx.Module):
+        def __init__(self):
+            log, hold = [start], nnx.data if isinstance(start, jax.Array) else nnx.static
+            self.writer, self.reader = hold({"log": log}), hold((log,))
+
+        def __call__(self, x):
+            self.writer["log"][0] += 1
+            return x * self.reader[0][0]
+
+    with pytest.raises(yax.TraceError, match="writer, with a list that several attributes share"):
+        yax.make_mox(Shared())(X)(Shared(), X)
 
 
 @pytest.mark.parametrize("kind", ["ref", "hijax"])

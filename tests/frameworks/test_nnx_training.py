@@ -30,7 +30,7 @@ def test_state_reaches_what_was_joined_in_a_step(tuned):
     assert not tuned[1].layers[1].mean[...].any()
 
 
-def test_state_that_cannot_reach_it_is_told_of(tuned):
+def test_state_that_cannot_reach_it_is_refused(tuned):
     model = nnx.clone(tuned[1])
 
     def gradient():
@@ -38,7 +38,7 @@ def test_state_that_cannot_reach_it_is_told_of(tuned):
         return jax.eval_shape(jax.grad(lambda adapters: yax.join(adapters, rest)(X).sum()), adapters)
 
     for _ in ("traced", "from the cache"):
-        with pytest.warns(yax.YaxWarning, match="joined model changes a (BatchStat|RngCount)"):
+        with pytest.raises(yax.EditError, match=r"joined model changes a (BatchStat|RngCount)"):
             gradient()
     model.eval()
     assert len(jax.tree.leaves(gradient())) == 2
@@ -89,5 +89,5 @@ def test_so_is_a_stream_that_the_model_draws_from_itself():
             return self.linear(x) + jax.random.normal(self.rngs(), x.shape)
 
     picked, rest = yax.split("//Linear", yax.make_mox(model := Noisy())(X), model)
-    with pytest.warns(yax.YaxWarning, match="joined model changes a RngCount"):
+    with pytest.raises(yax.EditError, match="joined model changes a RngCount"):
         jax.eval_shape(jax.grad(lambda picked: yax.join(picked, rest)(X).sum()), picked)

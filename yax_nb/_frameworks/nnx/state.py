@@ -2,14 +2,14 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import jax
 from flax import nnx
 
-from yax_nb._errors import TraceError, warn
+from yax_nb._errors import EditError, TraceError
 from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
@@ -41,6 +41,12 @@ class Watch:
         found = nodes(list(objects), nnx.Variable | nnx.Pytree)
         self.variables = {path: (v, _copied(v.get_raw_value())) for path, v in found if isinstance(v, nnx.Variable)}
         self.holders = {path: (node, attributes(node)) for path, node in found if path not in self.variables}
+        self._containers = [
+            ((path, name), container)
+            for path, (_, before) in self.holders.items()
+            for name, value in before.items()
+            for container in _mutable_containers(value)
+        ]
         for node, before in self.holders.values():
             twins = {name: _copied(value) for name, value in before.items() if type(value) in _CONTAINERS}
             (vars(node) if are_copies else before).update(twins)
@@ -51,31 +57,46 @@ class Watch:
             for path, (variable, value) in self.variables.items()
             if not _same(value, variable.get_raw_value())
         }
-        held = (value for _, before in self.holders.values() for value in before.values())
-        holders = Counter(id(value) for value in held if type(value) in (dict, list))
         for path, (node, before) in self.holders.items():
             now = attributes(node)
             changes.update({(path, name): _DELETED for name in before.keys() - now.keys()})
             for name, value in now.items():
                 if name not in before or not _same(before[name], value):
-                    if holders[id(before.get(name))] > 1:  # each has a copy, and would miss the others' changes
-                        raise TraceError(
-                            f"The call changes {path_text((*path[1:], name))}, a {type(before[name]).__name__} that "
-                            "several attributes share. Pass it as an argument, or keep it in an `nnx.Variable`."
-                        )
                     changes[path, name] = _portable(value, path, name)
+        self._require_unshared(changes)
         return changes
 
+    def _require_unshared(self, changes: dict[Any, Any]) -> None:
+        """Each attribute has a copy of a shared list or dict in the trace, and would miss the others' changes."""
+        counts = Counter(id(container) for _, container in self._containers)
+        for (path, name), container in self._containers:
+            if counts[id(container)] > 1 and changes.get((path, name), _DELETED) is not _DELETED:
+                raise TraceError(
+                    f"The call changes {path_text((*path[1:], name))}, with a {type(container).__name__} that "
+                    "several attributes share. Pass it as an argument, or keep it in an `nnx.Variable`."
+                )
+
     def commit(self, changes: dict[Any, Any]) -> None:
+        self._require_unshared(changes)  # only the user's own objects still share a container of arrays
         for (path, name), value in changes.items():
             if name is None:
                 variable = self.variables[path][0]  # the user's hooks have run in the trace, which may be an old one
-                is_lost = variable.get_metadata().get("on_set_value") is tell_lost
-                variable.set_raw_value(tell_lost(variable, value) if is_lost else value)
+                if variable.get_metadata().get("on_set_value") is tell_lost:
+                    tell_lost(variable, value)
+                variable.set_raw_value(value)
             elif value is _DELETED:
                 delattr(self.holders[path][0], name)
             else:
                 setattr(self.holders[path][0], name, _restored(value))
+
+
+def _mutable_containers(value: Any) -> Iterator[Any]:
+    """Yields the lists and dicts in a value, at any depth."""
+    if type(value) in (dict, list):
+        yield value
+    if type(value) in _CONTAINERS:
+        for item in value.values() if type(value) is dict else value:
+            yield from _mutable_containers(item)
 
 
 def _copied(value: Any) -> Any:
@@ -181,9 +202,8 @@ class Copies(Store):
 
 
 def tell_lost(variable: Any, value: Any) -> Any:
-    """The hook on a variable that `join` has had to copy."""
-    warn(
+    """The hook on a variable that `join` has had to copy. It refuses a write, as Flax does for the original."""
+    raise EditError(
         f"The joined model changes a {type(variable).__name__}, and here that cannot reach what was joined, so each "
         "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."
     )
-    return value
