@@ -242,7 +242,7 @@ def test_bfloat16_goes_both_ways(tmp_path):
         ({"use_dora": True}, "`use_dora`"),
         ({"lora_bias": True}, "`lora_bias`"),
         ({"bias": "lora_only"}, "`bias`"),
-        ({"modules_to_save": ["transform"]}, "`modules_to_save`"),
+        ({"modules_to_save": ["transform"]}, "transform.LayerNorm.* no embeddings, norms"),
         ({"trainable_token_indices": [3]}, "`trainable_token_indices`"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "`layer_replication`"),
         *[({"init_lora_weights": start}, "`init_lora_weights`") for start in ("pissa", "olora", "mica")],

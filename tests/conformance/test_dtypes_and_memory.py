@@ -96,6 +96,17 @@ def test_weights_in_pinned_host_memory_migrate_and_merge_there(recipe, place):
     assert {x.sharding.memory_kind for x in old} == {"pinned_host"}
 
 
+@pytest.mark.parametrize("place", [lambda tree: tree, on_mesh], ids=["one device", "mesh"])
+def test_weights_in_pinned_host_memory_are_folded_and_resized(place):
+    model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True), nn.Dense(2)])
+    variables = place(jax.tree.map(jnp.abs, randomised(jax.eval_shape(model.init, KEY, X))))
+    mox = yax.make_mox(model.apply)(variables, X)
+    pinned = jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), variables)
+    for query, recipe in {"//BatchNorm": yax.fold_batchnorm(), "(//Dense)[1]": yax.configure(features=6)}.items():
+        edited = yax.sub(query, recipe, mox, resize=True)
+        assert_close(edited(jax.device_get(yax.migrate(edited, pinned)), X), model.apply(variables, X))
+
+
 @pytest.mark.parametrize("recipe", [yax.quantize(8), yax.prune(0.5)], ids=repr)
 def test_rolled_weights_on_a_mesh_take_a_recipe_with_a_plain_input(recipe):
     variables = on_mesh(VARIABLES)

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 import pytest
 from support.checks import KEY, assert_near, randomised
-from support.saved_models import ADAPTERS, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand, mlp
+from support.saved_models import ADAPTERS, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand, flattening, mlp
 
 import yax_nb as yax
 
@@ -62,6 +62,17 @@ def test_a_folder_of_the_first_format_opens():
     first = variables["params"]["layers_0"]
     hidden = x @ (first["kernel"] + 3 * np.full((4, 2), 0.25) @ np.full((2, 8), 0.25)) + first["bias"]
     assert_near(edited(weights, x), (hidden + np.arange(8)) @ np.full((8, 3), 0.25) / 2)
+
+
+def test_adapters_on_weights_that_were_resized_into_a_corner_compute_what_they_did(tmp_path):
+    """Release 40f1a5b wrote this folder, which has no checksums, and the output in it."""
+    folder, (mox, variables, x) = shutil.copytree(SAMPLE.with_name("format_1_resized"), tmp_path / "old"), flattening()
+    with pytest.warns(yax.YaxWarning, match="untrained"):
+        edited, weights = yax.load(folder, mox, variables)
+    expected = np.loadtxt(folder / "output.txt")
+    assert_near(edited(weights, x), expected)
+    again, weights = yax.load(yax.save(folder, edited, weights), mox)
+    assert_near(again(weights, x), expected)
 
 
 @pytest.mark.parametrize("format", ["yax", "peft"])

@@ -223,7 +223,7 @@ def nnx_model():
 
 
 @pytest.mark.parametrize("make", [nnx_model, equinox_model])
-@pytest.mark.parametrize("before", [None, ("//Masked", yax.roll())], ids=str)
+@pytest.mark.parametrize("before", [None, ("//Masked", yax.roll()), ("//Linear", yax.quantize(8))], ids=str)
 def test_tables_among_the_params_keep_their_precision(make, before):
     model = make()
     mox = yax.make_mox(model)(X)

@@ -36,3 +36,11 @@ def assert_identical(got, expected):
     assert jax.tree.structure(got) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
         assert (a.dtype, a.shape, np.asarray(a).tobytes()) == (b.dtype, b.shape, np.asarray(b).tobytes())
+
+
+def flattening():
+    """A trace with a flatten and a norm after its convolution, its bfloat16 weights, and its input."""
+    model = nn.Sequential([nn.Conv(2, (1,)), lambda x: x.reshape(len(x), -1), nn.LayerNorm(), nn.Dense(3)])
+    x = normal(2, 3, 4)
+    variables = jax.tree.map(lambda w: w.astype("bfloat16"), randomised(jax.eval_shape(model.init, KEY, x)))
+    return yax.make_mox(model.apply)(variables, x), variables, x

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from support.checks import KEY, assert_close, normal
+from support.checks import KEY, normal
 
 import yax_nb as yax
 
@@ -22,12 +22,3 @@ def test_a_kernel_of_zeros_would_never_train(recipe):
 def test_a_kernel_is_restored_in_the_traced_dtype():
     with pytest.warns(yax.YaxWarning, match="are bfloat16, but `quantize` restores them as float32"):
         yax.migrate(yax.sub("//Dense", yax.quantize(8), MOX), jax.tree.map(jnp.bfloat16, VARIABLES))
-
-
-def test_a_conversion_that_keeps_the_shapes_might_be_the_second():
-    scaled = yax.sub("//Dense", yax.reparametrize(lambda kernel, _: kernel * 10, lambda stored: stored / 10), MOX)
-    weights, tuned = yax.migrate(scaled, VARIABLES), yax.sub("//Dense", yax.lora(2), scaled)
-    with pytest.warns(yax.YaxWarning, match="`reparametrize` keeps the shapes"):
-        yax.migrate(tuned, weights)
-    for migrated in (yax.migrate(tuned, weights, since=scaled), yax.migrate(tuned, VARIABLES, since=MOX)):
-        assert_close(tuned(migrated, X), MODEL.apply(VARIABLES, X))

@@ -20,7 +20,7 @@ from yax_nb._edit.storage import Storage, stack_of, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Framework, Host
 from yax_nb._frameworks.paths import holder_path
-from yax_nb._frameworks.placement import Stack
+from yax_nb._frameworks.placement import Stack, through_device
 from yax_nb._jaxpr import compat, markers
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.folding.places import module_frame
@@ -67,11 +67,11 @@ class _Variables:
         leaves, treedef = jax.tree.flatten(shapes)
         kept = [[] if is_new else jax.tree.leaves(old) for old, is_new in zip(olds, self.renewed)]
 
-        def initialise(key: Any, kept: list[list[Any]]) -> list[Any]:
+        def initialise(kept: list[list[Any]], key: Any) -> list[Any]:
             values = jax.tree.unflatten(treedef, self._initialise(key))
             return jax.tree.leaves(list(map(_keeping, values, kept, self.inputs, map(self.sources.get, self.paths))))
 
-        made = jax.jit(initialise, out_shardings=[leaf.sharding for leaf in leaves])(key, kept)
+        made = through_device(jax.jit(initialise, out_shardings=[leaf.sharding for leaf in leaves]), kept, key)
         return jax.tree.unflatten(treedef, made)
 
     def _initialise(self, key: Any) -> list[Any]:

@@ -74,8 +74,8 @@ def irreplaceable(recording: Recording, given: Collection[KeyPath]) -> list[KeyP
         weights = [view.weight for view in carried.views]
         if any(weight.argument in given for weight in weights):
             statistics = [weight for weight in weights if weight.collection not in ("params", *_PASSING)]
-            wanted |= {weight.argument for weight in weights if weight.argument in new}
-            wanted |= {weight.argument for weight in statistics}
+            wanted |= new.intersection(weight.argument for weight in weights)
+            wanted |= {weight.argument for weight in statistics if weight.argument}
     states = state_places(recording) if given else []
     return [path for path in recording.signature.paths if path in wanted or any(starts_with(path, s) for s in states)]
 

@@ -167,7 +167,7 @@ def _indispensable(
     if missing := [path_text(path[1:]) or f"argument {path[0]}" for path in wanted if path not in spare]:
         raise EditError(
             "These weights leave out running statistics, or weights that were initialised or loaded with the edits, so "
-            f"`load` would give another model:{places.listed(missing)}Pass what holds them too, such as the other half of `split`: "
-            "`rest=rest`. Several arguments go in a tuple."
+            f"`load` would give another model:{places.listed(missing)}Pass what holds them too, such as the other "
+            "half of `split`: `rest=rest`. Several arguments go in a tuple."
         )
     return {path: spare[path] for path in wanted}

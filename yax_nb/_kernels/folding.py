@@ -14,7 +14,7 @@ from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.placement import named_sharding, padded
+from yax_nb._frameworks.placement import named_sharding, padded, through_device
 from yax_nb._kernels.affine import Affine
 from yax_nb._kernels.converting import holder_in
 from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
@@ -176,7 +176,7 @@ def _channel_of(use: Use) -> int:
 
 def _where(kernel: Any, fn: Callable[..., Any], shardings: tuple[Any, Any], *args: Any) -> Any:
     """Computes a kernel and a bias with these shardings. What came from the host goes back there."""
-    results = jax.jit(unsharded(fn, args, shardings), out_shardings=shardings)(*args)
+    results = through_device(jax.jit(unsharded(fn, args, shardings), out_shardings=shardings), *args)
     return jax.device_get(results) if isinstance(kernel, np.ndarray) else jax.block_until_ready(results)
 
 

@@ -29,9 +29,9 @@ def alike(
 ) -> bool:
     def same(a: Symbol, b: Symbol) -> bool:
         if isinstance(a, Literal) and isinstance(b, Literal):
-            return a.const is b.const or _equal(*(np.asarray(x.const).astype(b.value.dtype) for x in (a, b)))
+            return a.const is b.const or have_equal_values(*(np.asarray(x.const).astype(b.value.dtype) for x in (a, b)))
         if a in old_consts and b in new_consts:
-            return _equal(old_consts[a], new_consts[b])
+            return have_equal_values(old_consts[a], new_consts[b])
         return type(a) is type(b) and shape_of(a.value) == shape_of(b.value)
 
     return all(
@@ -60,7 +60,7 @@ def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def have_equal_values(a: Any, b: Any) -> bool:
     if a is b or is_tracer(a) or is_tracer(b):
         return True
     if isinstance(a, jax.Array) and jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):

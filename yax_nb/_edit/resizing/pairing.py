@@ -129,7 +129,7 @@ class Pairing:
         if self._is_fresh(old, new):
             self.altered.add(new)
         elif constants[0] is not None and constants[1] is not None:
-            if not drift._equal(*constants):
+            if not drift.have_equal_values(*constants):
                 cause = "takes a constant that depends on the size, as a mean or 1/sqrt(d) does"
                 self.doubts.append(Doubt([new], reader, cause, is_scrambled=False))
         elif not self._hand_on(old, new, reader):

@@ -195,7 +195,13 @@ class Frozen(nnx.Variable):
 
 
 def collection(variable: Any) -> str:
-    known = {Frozen: "params", nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Cache: "cache", nnx.RngState: "rngs"}
+    known = {
+        Frozen: "params",
+        nnx.Param: "params",
+        nnx.BatchStat: "batch_stats",
+        nnx.Cache: "cache",
+        nnx.RngState: "rngs",
+    }
     return next((name for kind, name in known.items() if isinstance(variable, kind)), type(variable).__name__)
 
 

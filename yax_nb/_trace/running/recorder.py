@@ -237,7 +237,10 @@ class Recorder:
             known = hit.plan.expected.get(frame.names[hit.depth].exact)
             if got and known and not known[1].matches(got) and known[0].matches(frame.takes):
                 plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
-                if not any(plan.resize for plan in plans):
+                # A later `cast` around the call decides its dtypes.
+                around = (each for outer in frame.lineage() for each in outer.hits if each.order > hit.order)
+                is_cast = any(isinstance(each.action.ungated, Descending) for each in around)
+                if not is_cast and not any(plan.resize for plan in plans):
                     hit.action.check(known[2], known[1], got)
         return out
 

@@ -120,8 +120,8 @@ def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
             rewritten.append(place_of(node).address)
     tops, results, consts = region._folded
     frozen = frozen_weights(region.nodes())
-    for symbol in frozen.keys() & consts.keys():  # a variable that is changed in place simply keeps its array
-        if isolated.keep(consts[symbol], results):
+    for symbol, array in consts.items():  # a variable that is changed in place simply keeps its array
+        if symbol in frozen and isolated.keep(array, results):
             del frozen[symbol]
     for node, side in frozen_updates(frozen, tops, results).items():
         splices[node] = in_place_of(node, functools.partial(_unmoved, side))
