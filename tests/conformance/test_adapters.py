@@ -142,7 +142,7 @@ def test_what_is_added_leaves_out_the_old_weights_in_a_new_remat(kit, net):
     assert_close(kit.rest(yax.split("//*[@added]", edited, tuned.weights)[1]), net.params)
     assert all(path.startswith("head") for path in kit.rest(yax.split("//remat", edited, tuned.weights)[1]))
     assert not kit.rest(yax.split("//*[@added] | //remat | //*[@name='head']", edited, tuned.weights)[1])
-    with pytest.warns(yax.YaxWarning, match="holds old weights"):
+    with pytest.raises(yax.EditError, match="holds old weights"):
         yax.split(yax.query("//*[@added]", edited), edited, tuned.weights)
     with pytest.warns(yax.YaxWarning, match="nothing is picked"):
         yax.split("//*[@added]", yax.sub("//Block", yax.remat(), net.mox), net.weights)

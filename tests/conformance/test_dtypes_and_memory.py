@@ -79,6 +79,15 @@ def on_mesh(tree):
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
 
 
+def test_qlora_runs_on_a_mesh_that_is_not_set():
+    variables = on_mesh(VARIABLES)
+    edited = yax.sub(
+        "//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(8), yax.make_mox(MODEL.apply)(variables, X))
+    )
+    weights = yax.migrate(edited, variables)
+    assert_close(edited(weights, X), MODEL.apply(yax.merge(edited, weights), X))
+
+
 RECIPES = [yax.quantize(8), yax.factorize(2), yax.prune(0.5), yax.lora(2), yax.dora(2), yax.roll()]
 
 

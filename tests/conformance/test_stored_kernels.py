@@ -66,7 +66,7 @@ def test_each_refuses_the_weights_of_the_other(kit, net):
     with pytest.raises(yax.EditError, match=r"migrated for this very edit|carries the edits"):
         edit(kit, net, yax.quantize(4)).function(*small.args)
     with pytest.raises(yax.EditError, match="not the weights"):
-        yax.migrate(small.function, small.weights)
+        yax.migrate(edit(kit, net, yax.factorize(2)).function, small.weights)
 
 
 @pytest.mark.parametrize("lift", ["jit", "scan"])

@@ -56,7 +56,15 @@ def test_a_mox_without_the_adapters_does_not_ignore_them(kit, net):
         with pytest.raises(yax.EditError, match="dense/lora/a, from an edit that this Mox lacks"):
             tuned.using(lacking)()
     with pytest.warns(yax.YaxWarning, match="without its adapters"):
-        kit.trace(tuned.using(net.function))
+        plain = kit.trace(tuned.using(net.function))
+    with pytest.warns(yax.YaxWarning, match="alone"), pytest.raises(yax.EditError, match="has an adapter already"):
+        yax.sub(DENSE, yax.lora(2), plain)
+    for weights in (
+        yax.migrate(other, net.weights),
+        yax.migrate(yax.sub(HEAD, yax.after(kit.dense(3)), net.mox), net.weights),
+    ):
+        with pytest.raises(yax.EditError, match="from an edit that this Mox lacks"):
+            net.using(net.mox, weights)()
 
 
 @pytest.mark.parametrize("format", ["yax", "peft"])

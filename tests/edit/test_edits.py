@@ -472,15 +472,14 @@ def test_weights_without_one_place_of_their_own_are_not_replaced():
         yax.sub('//Dense[@name="head"]', nn.Dense(3), mox)
 
 
-def test_migrate_warns_before_it_resets_a_trained_replacement():
+def test_migrate_does_not_reset_a_trained_replacement():
     variables = Net().init(KEY, X)
     mox = yax.make_mox(Net().apply)(variables, X)
     first = yax.sub('//Dense[@name="head"]', nn.Dense(3), mox)
     trained = randomised(yax.migrate(first, variables, since=mox))
     second = yax.sub("//relu", yax.call(nn.gelu), first)
-    with pytest.warns(yax.YaxWarning, match="params/head/bias is initialised again.*since=") as caught:
+    with pytest.raises(yax.EditError, match=r"keeps the shape of params/head/bias.*since="):
         yax.migrate(second, trained)
-    assert caught[0].filename == __file__
     assert_close(yax.migrate(second, trained, since=first), trained)
     assert_close(
         yax.migrate(second, jax.tree.map(jnp.copy, variables), since=mox), yax.migrate(first, variables, since=mox)

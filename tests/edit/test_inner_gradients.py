@@ -133,8 +133,7 @@ def test_a_tied_head_in_the_loss_of_a_step_is_no_update():
         return jax.tree.map(jnp.subtract, variables, grads(variables))
 
     mox = yax.make_mox(step)(variables)
-    with pytest.warns(yax.YaxWarning, match="also used outside what is frozen, at .*dot_general"):
-        yax.sub("//Embed", yax.freeze(), mox)
+    assert_close(yax.sub("//Embed", yax.freeze(), mox)(variables), variables, 0)
     with pytest.warns(yax.YaxWarning, match="also used outside the selection"):
         tuned = yax.sub("//Embed", yax.lora(2), mox)
     with pytest.raises(yax.EditError, match="also used without this adapter"):

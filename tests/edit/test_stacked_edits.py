@@ -128,12 +128,12 @@ def test_configure_keeps_a_submodule_that_another_method_uses():
     assert_close(mox(weights, X, method="decode"), Coder().apply(weights, X, method="decode"))
 
 
-def test_migrate_warns_of_a_replacement_that_was_trained_after_a_further_edit():
+def test_migrate_does_not_reset_a_replacement_that_was_trained_after_a_further_edit():
     variables = Net().init(KEY, X)
     mox = yax.sub('//Dense[@name="head"]', nn.Dense(3), original := yax.make_mox(Net().apply)(variables, X))
     mox = yax.sub("//Block", yax.freeze(), mox)
     weights = randomised(yax.migrate(mox, variables, since=original))
-    with pytest.warns(yax.YaxWarning, match="head/bias is initialised again"):
+    with pytest.raises(yax.EditError, match="keeps the shape of params/head/bias"):
         yax.migrate(yax.sub("//Block/Dense", yax.lora(2), mox), weights)
 
 

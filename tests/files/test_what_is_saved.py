@@ -144,3 +144,18 @@ def test_a_head_that_was_loaded_with_adapters_is_not_left_behind(format, tmp_pat
         yax.save(tmp_path / "second", edited, adapters, format=format)
     folder = yax.save(tmp_path / "second", edited, adapters, rest=rest, format=format)
     assert_tight(yax.load(folder, MOX, VARIABLES)[1], yax.join(picked, VARIABLES))
+
+
+@pytest.mark.parametrize("format", ["yax", "peft"])
+def test_a_trained_head_is_saved_from_the_rest_whatever_other_edits_start_from_it(format, tmp_path):
+    tuned = yax.sub("(//Dense)[1]", yax.lora(2), MOX)
+    picked, rest = yax.split("//LoRA | (//Dense)[2]", tuned, yax.migrate(tuned, VARIABLES))
+    yax.save(tmp_path, tuned, yax.join(moved(picked), rest), format=format)
+    trained = yax.join(moved(moved(picked)), rest)
+    yax.migrate(yax.sub("//Dense", yax.quantize(8), MOX), yax.merge(tuned, trained))
+    adapters, rest = yax.split("//LoRA", tuned, trained)
+    for folder in (
+        yax.save(tmp_path, tuned, trained, format=format),
+        yax.save(tmp_path / "part", tuned, adapters, rest=rest, format=format),
+    ):
+        assert_tight(yax.load(folder, MOX, VARIABLES)[1], trained)

@@ -63,7 +63,7 @@ def test_an_adapter_shared_by_two_frozen_towers_gets_its_whole_gradient():
 
     grads = nnx.grad(lambda model: model(X).sum())(tuned)["layers"][0]["layers"][0]
     assert_close(grads["lora"]["b"][...], jax.grad(by_hand)(jnp.zeros((2, 4))))
-    assert not grads["kernel"][...].any()
+    assert "kernel" not in grads
 
 
 def test_a_migrated_model_warns_when_its_query_would_match_more():

@@ -152,3 +152,36 @@ def test_a_query_of_a_result_sees_what_a_run_of_it_does_in_nnx(bare):
 
     bare.run("%yax save -m tuned run", "tuned.weights.layers[0].lora.b[...] += 1", "%yax save -m tuned run")
     assert "its own weights." in bare.printed.stdout
+    bare.run("model = tuned.weights", "net = model", "%yax trace net(x)", "wanted = model(x)", "%yax save again")
+    assert "its own weights." in bare.printed.stdout
+
+
+def test_a_model_from_an_earlier_run_of_the_cell_is_saved_and_run_in_nnx(bare):
+    tune = "%%yax -o tuned --no-run\n//Linear -> lora(2)"
+    bare.run("from flax import nnx", "net = nnx.Linear(3, 3, rngs=nnx.Rngs(0))", "%yax trace net(x)", tune)
+    bare.run("mine = tuned.weights; mine.lora.b[...] += 1; wanted = mine(x)", tune)
+    bare.run(bare.refusal("%yax save run").split("`")[-2], "edited, loaded = %yax load run")
+    (got,) = bare.run("%yax capture -m tuned -w mine //Linear").values()
+    assert_near([got, bare.run("loaded(x)")], [bare["wanted"]] * 2)
+
+
+def test_a_result_that_started_from_trained_weights_does_not_replace_later_ones(trained):
+    trained.run("%%yax -m tuned -w adapters -o more --no-run\n//Net -> remat()", "%yax save -m more second adapters")
+    trained.run("adapters = jax.tree.map(lambda w: w * 2, adapters)", "%yax save -m more second adapters")
+    assert "`adapters` may hold" in trained.refusal("%yax save -m more second")
+    assert "not been trained" in trained.refusal("%yax save -m more second more.weights")
+
+
+def test_named_weights_outlast_donation_and_grouping(bare):
+    bare.run("def bump(x): return jnp.sin(x) * 2\nmodel = Net(bump)", "%yax trace model.apply(variables, x)")
+    bare.run(TUNE, TRAIN, "for w in jax.tree.leaves(yax.split('//LoRA', tuned.mox, tuned.weights)[0]): w.delete()")
+    assert_near(output(bare, "-m tuned -w adapters"), bare["wanted"])
+    bare.run("%yax use -w adapters tuned", "%yax group bump")
+    assert_near(output(bare, ""), bare["wanted"])
+
+
+def test_an_edit_that_adds_no_weights_is_reminded_of_trained_ones_too(book):
+    book.run("%%yax -o tuned --no-run\n//relu -> jnp.sin", "%yax stats -m tuned //Net")
+    assert not book.printed.stderr
+    book.run("mine = jax.tree.map(lambda w: w + 1, tuned.weights)", "%yax stats -m tuned //Net")
+    assert "add `-w mine`" in book.printed.stderr

@@ -50,7 +50,7 @@ def test_the_norm_goes_and_comes_back(model, tmp_path):
     assert_close(yax.load(yax.save(tmp_path / "folded", folded), mox, variables)[1], weights)
     tuned = yax.sub("//Conv", yax.lora(2), yax.sub("//Conv", yax.prune(0.5), folded))
     trained = positive(yax.migrate(tuned, variables))
-    merged = yax.merge(tuned, trained)
+    merged = yax.merge(tuned, trained, evaluating=True)
     assert shapes(merged) == shapes(variables)
     assert_close(uncompiled(lambda: mox(merged, X, False)), uncompiled(lambda: tuned(trained, X, False)), 1e-4)
 
@@ -91,7 +91,7 @@ def test_nnx():
     folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), yax.make_mox(model)(X))
     small = yax.migrate(folded, model)
     assert [leaf.shape for leaf in jax.tree.leaves(small)] == [(4,), (3, 4)]
-    assert_close((small(X), yax.merge(folded, small)(X)), (model(X), model(X)), 1e-4)
+    assert_close((small(X), yax.merge(folded, small, evaluating=True)(X)), (model(X), model(X)), 1e-4)
     small.train()
     with pytest.raises(yax.EditError, match="cannot run in another mode"):
         small(X)
@@ -113,7 +113,7 @@ def test_equinox_whose_statistics_come_with_the_model(mode):
     folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), yax.make_mox(apply)(both, X))
     small = yax.migrate(folded, both)
     assert small[0].layers[0].bias.shape == (4, 1) and small[0].layers[1].weight is None
-    for got in (folded(small, X), apply(small, X), apply(yax.merge(folded, small), X)):
+    for got in (folded(small, X), apply(small, X), apply(yax.merge(folded, small, evaluating=True), X)):
         assert_close(got, apply(both, X), 1e-4)
     apart = yax.make_mox(lambda model, state, x: apply((model, state), x))(*both, X)
     with pytest.raises(yax.EditError, match="takes both in one"):

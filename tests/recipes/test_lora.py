@@ -179,7 +179,7 @@ def test_weights_that_do_not_fit_are_named():
     weights = yax.migrate(edited, variables)
     for fn, message in [
         (lambda: edited(variables, X), "no adapter at block_0/dense/lora.*migrate"),
-        (lambda: yax.migrate(edited, weights), "already"),
+        (lambda: yax.migrate(yax.sub("//Dense", yax.lora(3), mox), weights), "already"),
         (lambda: yax.migrate(edited, traced(Net(classes=9))[1]), r"head/bias has shape \(9,\)"),
         (lambda: yax.migrate(edited, {"other": X}), "is missing"),
         (lambda: yax.migrate(edited, weights, since=traced(Net())[0]), "since"),
@@ -213,5 +213,5 @@ def test_merge_refuses_weights_with_adapters_that_it_does_not_know():
     variables = Net().init(KEY, X)
     first = yax.sub("(//Dense)[1]", yax.lora(2), yax.make_mox(Net().apply)(variables, X))
     weights = yax.migrate(yax.sub("(//Dense)[2]", yax.lora(2), first), variables)
-    with pytest.raises(yax.EditError, match=r"block_1/dense/lora/., an adapter that this Mox does not"):
+    with pytest.raises(yax.EditError, match=r"block_1/dense/lora/., from an edit that this Mox lacks"):
         yax.merge(first, weights)

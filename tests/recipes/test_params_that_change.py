@@ -96,7 +96,8 @@ def test_a_norm_folded_into_a_factor_merges_as_the_refusal_says():
     weights = randomised(yax.migrate(edited, model.init(KEY, X)))
     with pytest.raises(yax.EditError, match="two steps"):
         yax.merge(edited, weights)
-    assert_close(model.apply(yax.merge(between, yax.merge(edited, weights, since=between)), X), edited(weights, X))
+    merged = yax.merge(between, yax.merge(edited, weights, since=between, evaluating=True))
+    assert_close(model.apply(merged, X), edited(weights, X))
 
 
 class WeightDrop(nn.Module):

@@ -15,8 +15,9 @@ MOX = yax.make_mox(MODEL.apply)(VARIABLES, X)
 
 @pytest.mark.parametrize("recipe", [yax.dora(2), yax.factorize(2)], ids=repr)
 def test_a_kernel_of_zeros_would_never_train(recipe):
-    with pytest.warns(yax.YaxWarning, match="layers_0/kernel is all zeros"):
+    with pytest.warns(yax.YaxWarning, match="layers_0/kernel is all zeros") as caught:
         yax.migrate(yax.sub("//Dense", recipe, MOX), jax.tree.map(jnp.zeros_like, VARIABLES))
+    assert caught[0].filename == __file__
 
 
 def test_a_kernel_is_restored_in_the_traced_dtype():

@@ -58,14 +58,50 @@ def test_a_frozen_weight_stays_in_a_jitted_step_with_old_momentum_and_an_average
     assert_tight(got[2], expected[2])
 
 
-def test_a_step_whose_decay_cannot_be_held_is_refused():
-    model, _, variables = traced(nn.Dense(4), nn.Dense(2))
+def descent(model):
+    optimizer = optax.adamw(0.1, weight_decay=0.5)
 
     def step(weights):
-        return jax.tree.map(lambda w, g: 0.9 * w - g, weights, jax.grad(lambda w: model.apply(w, X).sum())(weights))
+        grads = jax.grad(lambda w: model.apply(w, X).sum())(weights)
+        return optax.apply_updates(weights, optimizer.update(grads, optimizer.init(weights), weights)[0])
 
+    return step
+
+
+def scaled(weights):
+    return jax.tree.map(lambda w: 0.9 * w, weights)
+
+
+def is_fine(weights):
+    return jnp.isfinite(weights["params"]["layers_1"]["bias"]).all()
+
+
+MESH = jax.make_mesh((1,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
+AROUND_A_STEP = {
+    "twice": lambda step, w: step(step(w)),
+    "scan": lambda step, w: jax.lax.scan(lambda w, _: (step(w), None), w, length=2)[0],
+    "cond": lambda step, w: jax.lax.cond(is_fine(w), step, lambda w: w, w),
+    "where": lambda step, w: jax.tree.map(lambda new, old: jnp.where(is_fine(w), new, old), step(w), w),
+    "shard_map": lambda step, w: jax.shard_map(step, mesh=MESH, in_specs=jax.P(), out_specs=jax.P())(w),
+}
+
+
+@pytest.mark.parametrize("around", AROUND_A_STEP.values(), ids=AROUND_A_STEP)
+def test_a_frozen_weight_stays_whatever_is_around_the_step(around):
+    model, _, variables = traced(nn.Dense(4), nn.Dense(2))
+
+    def by_hand(weights):
+        return {"params": {**descent(model)(weights)["params"], "layers_0": weights["params"]["layers_0"]}}
+
+    mox = yax.make_mox(lambda w: around(descent(model), w))(variables)
+    assert_close(yax.sub("//Dense[@features=4]", yax.freeze(), mox)(variables), around(by_hand, variables))
+
+
+@pytest.mark.parametrize("around", [lambda step, w: scaled(step(w)), lambda step, w: step(scaled(w))])
+def test_a_step_whose_decay_cannot_be_held_is_refused(around):
+    model, _, variables = traced(nn.Dense(4), nn.Dense(2))
     with pytest.raises(yax.EditError, match="is frozen, but the traced step computes new values"):
-        yax.sub(FIRST, yax.freeze(), yax.make_mox(step)(variables))
+        yax.sub(FIRST, yax.freeze(), yax.make_mox(lambda w: around(descent(model), w))(variables))
 
 
 def test_a_freeze_that_would_reach_the_scale_of_a_weight_norm_is_refused():

@@ -112,7 +112,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)
     # Step 4: trace the function with the plan, on the weights that it takes now.
-    program = dataclasses.replace(old, plans=(*old.plans, plan))
+    program = Program(old.fn, (*old.plans, plan), provenance=old.provenance.after(plan.token))
     with verification.explaining(draft):
         discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
         edited = _record(draft, program)

@@ -184,7 +184,7 @@ def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any
     passing = places.passing(recording)
     is_part = any(name not in stored.shapes and path not in passing for name, (_, path) in slots.items())
     laid_over = {slots[name][1] for name in stored.shapes if is_part}
-    provenance.loaded_edits |= {edit.token: laid_over for edit in edited.edits[len(mox.edits) :] if stored.shapes}
+    provenance.loaded_edits.update({edit.token: laid_over for edit in edited.edits[len(mox.edits) :] if stored.shapes})
     loaded = signature.fill(arrays)[0]
     return tuple(loaded) if is_several else loaded[0]
 

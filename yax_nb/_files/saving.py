@@ -35,8 +35,8 @@ def save(
     """Writes the edits and `weights` into `folder`, for `load`, and returns its path.
 
     `weights` is all that `edited` takes, or the `picked` of a `split`. If that leaves out running statistics or
-    weights that the edits have initialised, they are taken from `rest`. `format="peft"` writes LoRA for Hugging Face
-    PEFT.
+    weights that the edits have initialised, they are taken from `rest`, with any others there that have been trained.
+    `format="peft"` writes LoRA for Hugging Face PEFT.
 
     An earlier save is replaced whole or not at all, and other files stay. Unless `overwrite` is set, its weights are
     replaced only by a later state of themselves.
@@ -154,8 +154,10 @@ def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], re
             "Pass the Mox that they were trained with, and what `migrate` or `split` returned for it."
         )
     if framework := framework_of(part):
-        tokens = {plan.edit.token for plan in (*recording.program.plans, *recording.foreign_plans)}
-        if any(plan.edit.token not in tokens for home in framework.homes(part) for plan in home.attachment.plans):
+        # By their text, since a cell that is run again makes the same edits as other objects.
+        ours = {names.text_of(plan.edit, None) for plan in (*recording.program.plans, *recording.foreign_plans)}
+        carried = {plan for home in framework.homes(part) for plan in home.attachment.plans}
+        if any(names.text_of(plan.edit, None) not in ours for plan in carried):
             raise EditError("This model carries edits that this Mox lacks. Pass the Mox that it was migrated to.")
 
 
@@ -170,4 +172,6 @@ def _indispensable(
             f"`load` would give another model:{places.listed(missing)}Pass what holds them too, such as the other "
             "half of `split`: `rest=rest`. Several arguments go in a tuple."
         )
-    return {path: spare[path] for path in wanted}
+    lasting = spare.keys() - given.keys() - places.passing(recording)
+    trained = [path for path in spare if path in lasting and recording.program.provenance.has_moved(path, spare[path])]
+    return {path: spare[path] for path in (*wanted, *trained)}

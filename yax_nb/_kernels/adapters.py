@@ -80,7 +80,9 @@ def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: fl
         delta = delta * scale
     if delta.dtype != result.dtype:
         delta = lax.convert_element_type(delta, result.dtype)
-    return jax.sharding.reshard(delta, result.sharding) if jax.typeof(delta).sharding != result.sharding else delta
+    if result.sharding.mesh.explicit_axes and jax.typeof(delta).sharding != result.sharding:
+        return jax.sharding.reshard(delta, result.sharding)
+    return delta
 
 
 def _through_dot(found: Contraction, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:

@@ -28,6 +28,7 @@ from yax_nb._kernels.finding import (
 from yax_nb._kernels.rounding import Rounding
 from yax_nb._trace.folding.places import hits_around, hits_at
 from yax_nb._trace.frames import Action
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -131,6 +132,8 @@ class Adapting(Recipe):
         """`lora`, or with the kernel's name where several share a path."""
         path, earlier = node._setting.path, (hit.action.ungated for hit in hits_at(node))
         is_adapted = any(k.path == kernel.path for each in earlier if isinstance(each, Adapted) for k in each.kernels)
+        unread = draft.once(Recording.ignored_additions, draft.recording.ignored_additions)
+        is_adapted |= (*path, NAME, "a") in unread  # by another Mox, whose weights were traced
         rivals = draft.once(Adapting, lambda: self._rivals(draft))[path, instance_of(node)[1]] | {kernel.path}
         own = f"{NAME}_" + re.sub(r"\W", "_", path_text(_below(node, kernel) or kernel.path))
         for name in () if is_adapted else (own,) if len(rivals) > 1 else (NAME, own):

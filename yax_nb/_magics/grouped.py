@@ -77,8 +77,7 @@ def group_current(text: str, name: str | None, scope: Scope, session: Session) -
         return grouped.mox
     look = session.look(name, scope, runs=False)
     mox = pattern.apply(look.subject.mox)
-    source = chosen.source if chosen else None
-    session.make_current(
-        Pinned(pattern.python(chosen.name if chosen else look.subject.script.mox), mox, mox, source), scope
-    )
+    source, weights = (chosen.source, chosen.weights) if chosen else (None, None)
+    text = pattern.python(chosen.name if chosen else look.subject.script.mox)
+    session.make_current(Pinned(text, mox, mox, source, weights), scope)
     return mox

@@ -12,7 +12,8 @@ from typing import Any
 from yax_nb._errors import YaxError
 from yax_nb._files import places
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.registry import LIBRARIES, is_module
+from yax_nb._frameworks.registry import LIBRARIES, framework_of
+from yax_nb._magics import core
 from yax_nb._magics.core import Call
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
@@ -26,8 +27,8 @@ from yax_nb._weights.locating import arrays_in
 def with_weights(look: Look, text: str, scope: Scope) -> Look:
     """The same look, with the weights that `text` gives in the place of its own. They may be only a part."""
     subject, weights = look.subject, scope.value_of(text)
-    subject.arguments()  # refuses a Mox that has nothing to run on
-    assert subject.call is not None
+    if subject.call is None:
+        raise YaxError(f"This command runs the model, but {subject.obstacle()}.")
     parts = dict(places.parts_of(weights, recording_of(subject.mox)))
     given = _arrays(weights, subject.mox)
     signature, arrays, _ = take_call(*subject.call)
@@ -39,13 +40,21 @@ def with_weights(look: Look, text: str, scope: Scope) -> Look:
     call = Call(*signature.fill([given.get(path, array) for path, array in zip(signature.paths, arrays)])[:2])
     (key, *below), script = next(iter(parts)), subject.script
     is_whole = all(path in given for path in signature.paths if path[0] == key)
-    if is_whole and is_module(weights):  # it has a mode of its own too
+    if is_whole and _carries_only(weights, subject.mox):  # it has a mode of its own too
         call = Call(*paths.rewrite_call(call.by_key, parts))
     python = text if is_whole else f"yax.join({text}, {script.arguments.get(key)})"
     is_one_argument = len(parts) == 1 and not below
     script = dataclasses.replace(script, arguments={**script.arguments, key: python}, can_run=is_one_argument)
     subject = dataclasses.replace(subject, call=call, script=script)
     return look._replace(subject=subject, about=f"{look.about}, with the weights `{text}`")
+
+
+def _carries_only(weights: Any, mox: Mox) -> bool:
+    """Whether it is a model that the Mox takes as it is, and not one from an earlier run of the same cell."""
+    framework, tokens = framework_of(weights), {edit.token for edit in mox.edits}
+    if framework is None or not framework.is_module(weights):
+        return False
+    return all(plan.token in tokens for home in framework.homes(weights) for plan in home.attachment.plans)
 
 
 def with_reminder(look: Look, scope: Scope) -> Look:
@@ -58,15 +67,17 @@ def with_reminder(look: Look, scope: Scope) -> Look:
 
 
 def is_untrained(weights: Any, mox: Mox) -> bool:
-    """Whether the weights that the edits of `mox` have added, or else all, are as `migrate` or `load` gave them."""
+    """Whether the weights that `mox` would train are as `migrate` or `load` gave them."""
     return _are_untrained(_arrays(weights, mox), mox)
 
 
 def names_in(scope: Scope, mox: Mox) -> list[str]:
-    """Python for each variable that holds other values of the weights that the edits of `mox` have added."""
-    new, names = places.initialised(recording_of(mox)), []
-    for name, value in _candidates(scope) if new else ():
-        if any(paths.read(value, path[start:]) is not None for path in new for start in (1, 2)):
+    """Python for each variable that holds other values of the weights that an edited Mox would train."""
+    if not core.has_real_edits(mox):
+        return []
+    telling, names = _telling(mox), list[str]()
+    for name, value in _candidates(scope):
+        if any(paths.read(value, path[start:]) is not None for path in telling for start in (1, 2)):
             with contextlib.suppress(YaxError):  # they are another model's
                 names += [] if is_untrained(value, mox) else [name]
     return sorted(names, key=lambda name: "grad" in name)
@@ -85,8 +96,12 @@ def _arrays(weights: Any, mox: Mox) -> dict[KeyPath, Any]:
     return {path: array for prefix, part in parts for path, array in arrays_in(part, prefix).items()}
 
 
+def _telling(mox: Mox) -> set[KeyPath]:
+    """The paths of the weights that the edits have added, or if there are none, of all params."""
+    params = (weight.argument for weight in mox.weights if weight.collection == "params")
+    return places.initialised(recording_of(mox)) or set(filter(None, params))
+
+
 def _are_untrained(arrays: dict[KeyPath, Any], mox: Mox) -> bool:
-    recording = recording_of(mox)
-    telling = places.initialised(recording) or arrays.keys() - places.passing(recording)
-    real = (path for path in telling & arrays.keys() if hasattr(arrays[path], "__array__"))
-    return all(recording.program.provenance.came_from(path, arrays[path]) for path in real)
+    real = (path for path in _telling(mox) & arrays.keys() if hasattr(arrays[path], "__array__"))
+    return all(recording_of(mox).program.provenance.came_from(path, arrays[path]) for path in real)

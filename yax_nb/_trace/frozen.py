@@ -5,14 +5,16 @@ weights out, a migrated model hides them from its optimiser, and a traced traini
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import holdings_of, place_of
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import Symbol, Weight, origin_of, path_text, shape_of
+from yax_nb._tree.symbols import Symbol, Var, Weight, origin_of, path_text, shape_of
 
 
 def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
@@ -29,24 +31,53 @@ def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
 
 
 def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], results: Sequence[Symbol]) -> dict[Expr, int]:
-    """In a training step, the equations that add an update to a frozen weight, each with the weight's operand."""
-    nodes, returned = (node for top in tops for node in walk(top)), set(map(_stored, results))
-    after_gradient = itertools.dropwhile(lambda node: node._setting.phase == "forward", nodes)
-    updates: dict[Expr, int] = {}
-    readers: dict[Symbol | None, list[Expr]] = {}
-    for node in filter(_is_optimisers, after_gradient):
-        operands = list(map(_stored, node.arguments))
-        for side, operand in enumerate(operands):
-            if operand in frozen:
-                readers.setdefault(operand, []).append(node)
-                is_sum = node.tag == "add" or (node.tag == "sub" and side == 0)
-                if is_sum and node.outputs[0] in returned:
-                    updates[node] = side
-    held = {_stored(node.arguments[side]) for node, side in updates.items()} | returned
-    for symbol, weight in frozen.items():
-        if symbol in readers and symbol not in held:
-            _require_unmoved(weight, readers[symbol], tops, results)
+    """In a training step, the sums of a frozen weight and its update, each with the weight's place in the operands.
+
+    Such a sum is one that the step hands on as it is. So the search goes backward from the results.
+    """
+    nodes = [node for top in tops for node in walk(top)]
+    frozen = _with_unscaled(frozen, nodes)
+    after_gradient = list(itertools.dropwhile(lambda node: node._setting.phase == "forward", nodes))
+    handed_on, updates = _with_sources(results), dict[Expr, int]()
+    for node in reversed(after_gradient):
+        if not _is_optimisers(node) or handed_on.isdisjoint(node.outputs):
+            continue
+        if node.tag in ("select_n", "broadcast_in_dim"):  # as in a step that is skipped, or mapped
+            handed_on |= _with_sources(node.arguments)
+        for side, operand in enumerate(node.arguments[: {"add": 2, "sub": 1}.get(node.tag, 0)]):
+            if _stored(operand) in frozen:
+                updates[node] = side
+                handed_on |= _with_sources([operand])
+    held = {_stored(node.arguments[side]) for node, side in updates.items()} | set(map(_stored, results))
+    readers = defaultdict(list)
+    for node in filter(_is_optimisers, nodes):
+        for stored in filter(None, map(_stored, node.arguments)):
+            if stored in frozen and stored not in held:
+                readers[stored].append(node)
+    for symbol, own in readers.items():
+        _require_unmoved(frozen[symbol], own, tops, results)
     return updates
+
+
+def _with_unscaled(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) -> dict[Any, Weight]:
+    """Where the model is handed a frozen weight times something, what it is made of is frozen too."""
+    found: dict[Any, Weight] = dict(frozen)
+    for node in reversed(nodes):
+        if node.tag in ("mul", "div") and (weight := found.get(node.outputs[0])):
+            alike = (each for each in node.arguments if shape_of(each.value) == shape_of(node.outputs[0].value))
+            found |= dict.fromkeys(filter(None, map(_stored, alike)), weight)
+    return found
+
+
+def _with_sources(symbols: Iterable[Symbol]) -> set[Symbol]:
+    """These values, and those that they are views of or are handed on from, across the edges of loops and branches."""
+    found: set[Symbol] = set()
+    pending = list(symbols)
+    while pending:
+        if isinstance(symbol := pending.pop(), Var) and symbol not in found:
+            found.add(symbol)
+            pending += filter(None, [_stored(symbol), *symbol._sources])
+    return found
 
 
 def _stored(symbol: Symbol) -> Symbol | None:
@@ -67,6 +98,6 @@ def _require_unmoved(weight: Weight, readers: list[Expr], tops: Sequence[Expr], 
     if any(result in made and shape_of(result.value) == shape_of(weight.symbol.value) for result in results):
         raise EditError(
             f"{path_text(weight.path)} is frozen, but the traced step computes new values from it, as weight decay "
-            "does, and they cannot be told from an update. Return `optax.apply_updates(params, updates)` as it is. "
+            "does, and they cannot be told from an update. Update it only by a sum, as `optax.apply_updates` does. "
             "Or freeze a trace of the model alone, and train only what `split` picks."
         )

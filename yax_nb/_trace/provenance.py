@@ -5,57 +5,74 @@ So a trace and all its edits share a note of the arrays that were traced, and of
 The references are weak: the note keeps no array alive, and an array that it does not know counts as trained.
 """
 
-import itertools
 import re
 import weakref
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from yax_nb._frameworks.pytrees import is_tracer, on_host
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, path_text
 
-# The sources of an array, beside the token of the edit for which `migrate` made it.
-ORIGINAL, LOADED = "original", "loaded"
-_ADAPTER = re.compile(r"lora(_\w+)?")
+# The sources of an array, beside the token of the edit for which `migrate` made it. `migrate` hands on the last kind
+# from weights that earlier edits have had, and that may have been trained with those.
+ORIGINAL, LOADED, HANDED_ON = "original", "loaded", "handed on"
+_ADDED = re.compile(r"(?:^|/)(?:lora(?:_\w+)?/(?:a|b|magnitude)\b|(?:before|after)/)")
 _SAMPLE = 4096
 
 
 class _Sighting(NamedTuple):
     source: Hashable
+    edit: Hashable  # the last edit of the Mox for which it was noted, or None for the unedited trace
     array: weakref.ref[Any]
     sample: bytes
 
 
+@dataclass(frozen=True, eq=False)
 class Provenance:
-    """The arrays that are known to be untrained, by their paths among the arguments of the traced call."""
+    """The arrays that one Mox starts from, by their paths among the arguments of the traced call.
 
-    def __init__(self) -> None:
-        self._seen: dict[KeyPath, list[_Sighting]] = defaultdict(list)
-        self._is_added: dict[KeyPath, bool] = {}  # for each path that was noted: whether only edits put arrays there
-        # By the token of each edit that `load` made: the weights that it laid over the original's, if not all.
-        self.loaded_edits: dict[Hashable, set[KeyPath]] = {}
+    What is noted for a Mox holds for its later edits too, but not for its siblings: the weights that one edit was
+    trained to may be those that another starts from.
+    """
+
+    _edits: tuple[Hashable, ...] = (None,)
+    _seen: dict[KeyPath, list[_Sighting]] = field(default_factory=dict)
+    _is_made: dict[KeyPath, bool] = field(default_factory=dict)  # whether only edits put arrays at a path
+    # By the token of each edit that `load` made: the weights that it laid over the original's, if not all.
+    loaded_edits: dict[Hashable, set[KeyPath]] = field(default_factory=dict)
+
+    def after(self, token: Hashable) -> "Provenance":
+        """The provenance of the Mox that has this edit too."""
+        return replace(self, _edits=(*self._edits, token))
 
     def note(self, source: Hashable, arrays: Iterable[tuple[KeyPath, Any]]) -> None:
         for path, array in arrays:
-            self._is_added[path] = source != ORIGINAL and self._is_added.get(path, True)
+            if source not in (LOADED, HANDED_ON):
+                self._is_made[path] = source != ORIGINAL and self._is_made.get(path, True)
             if _has_values(array):
-                others = [each for each in self._alive(path) if each.array() is not array or each.source != source]
-                self._seen[path] = [*others, _Sighting(source, weakref.ref(array), _sample(array))]
+                new = _Sighting(source, self._edits[-1], weakref.ref(array), _sample(array))
+                others = [each for each in self._alive(path) if each.array() is not array or each[:2] != new[:2]]
+                self._seen[path] = [*others, new]
 
     def came_from(self, path: KeyPath, array: Any, source: Hashable = None) -> bool:
         """Whether the array, or one with its values, was noted at this path: from that source, or by default any."""
-        known = [each.array() for each in self._alive(path) if source in (None, each.source)]
-        return any(each is array for each in known) or any(_have_same_values(each, array) for each in known)
+        return _is_among(array, [each.array() for each in self._own(path) if source in (None, each.source)])
+
+    def has_moved(self, path: KeyPath, array: Any) -> bool:
+        """Whether the array is known to differ from what `migrate` gives for the original model's weights."""
+        starts = [each.array() for each in self._own(path) if each.source not in (LOADED, HANDED_ON)]
+        return any(_are_comparable(each, array) for each in starts) and not _is_among(array, starts)
 
     def is_added(self, path: KeyPath) -> bool:
-        """Whether an edit puts weights at this path. An adapter is known by its name, also from another process."""
-        pairs = itertools.pairwise(map(str, path))
-        is_adapter = any(_ADAPTER.fullmatch(module) and name in ("a", "b", "magnitude") for module, name in pairs)
-        return is_adapter or self._is_added.get(path, False)
+        """Whether an edit puts weights at this path. Most are known by their names, also from another process."""
+        return self._is_made.get(path, False) or _ADDED.search(path_text(path)) is not None
+
+    def _own(self, path: KeyPath) -> list[_Sighting]:
+        return [each for each in self._alive(path) if each.edit in self._edits]
 
     def _alive(self, path: KeyPath) -> list[_Sighting]:
         seen = self._seen.get(path, ())
@@ -75,7 +92,11 @@ def _sample(array: Any) -> bytes:
     return b""
 
 
-def _have_same_values(first: Any, second: Any) -> bool:
-    if not (_has_values(first) and _has_values(second)) or (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return np.array_equal(on_host(first), on_host(second))
+def _are_comparable(first: Any, second: Any) -> bool:
+    return _has_values(first) and _has_values(second) and (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def _is_among(array: Any, known: list[Any]) -> bool:
+    if any(each is array for each in known):
+        return True
+    return any(_are_comparable(each, array) and np.array_equal(on_host(each), on_host(array)) for each in known)

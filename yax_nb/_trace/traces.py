@@ -17,7 +17,7 @@ from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.recorder import running_recorder
 from yax_nb._trace.running.rewriting import review
 from yax_nb._tree.nodes import Mox, require_root
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.symbols import KeyPath, path_text
 
 CACHE_SIZE = 32
 
@@ -72,14 +72,19 @@ class Traces:
         # Once a static argument has been changed in place, the first call cannot be made again.
         if base and base.signature.key(base.unordered) == self._base_key:
             base.require_unchanged()
-        recording = Recording(self.program, signature, self)
+        try:
+            recording = Recording(self.program, signature, self)
+        except YaxError:
+            raise
+        except Exception as error:
+            unknown = set(signature.paths).difference(base.signature.paths) if base else ()
+            if added := sorted(filter(self.program.provenance.is_added, unknown), key=repr):
+                raise _other_edit(added[0][1:]) from error
+            raise
         if base and self.program.plans and any(frame.model.location for frame in recording.module_frames):
             base.require_known(recording.foreign_plans)
         if base and (ignored := recording.ignored_additions(base)):
-            raise EditError(
-                f"These weights have {path_text(ignored[0])}, from an edit that this Mox lacks, and the result would "
-                "ignore it. Call the Mox that they were trained with, or pass what `merge` makes of them."
-            )
+            raise _other_edit(ignored[0])
         for plan in self.program.plans:
             if first := base.mox if base else self._like:
                 plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode
@@ -97,6 +102,13 @@ class Traces:
             self._cache.move_to_end(key)
             if len(self._cache) > CACHE_SIZE:
                 self._cache.popitem(last=False)
+
+
+def _other_edit(path: KeyPath) -> EditError:
+    return EditError(
+        f"These weights have {path_text(path)}, from an edit that this Mox lacks. Call the Mox that they were migrated "
+        "for, or pass what `merge` makes of them."
+    )
 
 
 def traces_of(mox: Any) -> Traces:

@@ -82,7 +82,7 @@ def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant
         fault = next(iter(fitting.values()), f"{path_text(missing) or 'every weight'} is missing")
         raise EditError(
             f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
-            "was given. An edited Mox takes what `migrate` returned; to migrate those further, pass `since=`."
+            "was given, or what `migrate` returned for an edited Mox. Of a train state, pass its `.params`."
         )
     below = {place: {p[len(place) :] for p in relevant if starts_with(p, place)} for place in matching}
     concerned = [place for place in matching if below[place]]

@@ -15,7 +15,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import attach
-from yax_nb._trace.provenance import ORIGINAL
+from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, starts_with
@@ -92,8 +92,9 @@ def _migrated(
         key = jax.random.wrap_key_data(key)
     weights = paths.rewrite(weights, {}) if is_weights(weights) else weights
     provenance = recording.program.provenance
-    if len(plans) == len(recording.program.plans):
-        provenance.note(ORIGINAL, arrays_in(weights, prefix).items())
+    if plans:
+        source = ORIGINAL if len(plans) == len(recording.program.plans) else HANDED_ON
+        provenance.note(source, arrays_in(weights, prefix).items())
     for plan in plans:
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.plans.index(plan)

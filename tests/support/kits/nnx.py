@@ -6,6 +6,11 @@ import yax_nb as yax
 from support.kits import BATCH, DEPTH, DROPOUT_KEY, RANK, STACKING, WIDTH, Kit, Model, X, by_path, refilled
 
 
+def is_param(path, variable):
+    """A frozen param is of another type. Counting it lets the tests see that its gradient is zero."""
+    return isinstance(variable, nnx.Param) or type(variable).__name__ == "Frozen"
+
+
 class PReLU(nnx.Module):
     def __init__(self):
         self.slope = nnx.Param(jnp.full(WIDTH, 0.3, jnp.float32))
@@ -144,14 +149,14 @@ class NNX(Kit):
 
     def params(self, weights):
         state = weights if isinstance(weights, nnx.State) else nnx.state(weights)
-        return by_path(nnx.to_pure_dict(nnx.filter_state(state, nnx.Param)))
+        return by_path(nnx.to_pure_dict(nnx.filter_state(state, is_param)))
 
     def rest(self, rest):
         return self.params(rest.state)
 
     def with_params(self, weights, params):
         weights = nnx.clone(weights)
-        nnx.update(weights, refilled(nnx.to_pure_dict(nnx.state(weights, nnx.Param)), params))
+        nnx.update(weights, refilled(nnx.to_pure_dict(nnx.state(weights, is_param)), params))
         return weights
 
     def arguments(self, model, x):
@@ -164,7 +169,7 @@ class NNX(Kit):
         weights = nnx.clone(model.weights)
         if train:
             weights.train()
-        return model.function(weights, x), arrays(nnx.state(weights, nnx.Not(nnx.Param)))
+        return model.function(weights, x), arrays(nnx.state(weights, nnx.Not(is_param)))
 
     def descend(self, loss, weights):
         nnx.update(
