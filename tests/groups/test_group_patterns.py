@@ -241,7 +241,7 @@ def test_a_scope_holds_its_modules_and_their_state():
     variables, apply = on_host(Scoped().init, KEY, X), functools.partial(Scoped().apply, mutable=True)
     mox = yax.group("scopes", yax.make_mox(apply)(variables, X))
     assert yax.query("//function_call/@name", mox) == ("stem",)
-    assert yax.split("//stem", mox, variables)[1] == {} and not yax.query("//*[@added]", mox)
+    assert list(yax.split("//stem", mox, variables)[1]) == ["batch_stats"] and not yax.query("//*[@added]", mox)
     assert_close(on_host(yax.sub("//stem", yax.remat(), mox), variables, X), on_host(apply, variables, X))
 
 

@@ -1,6 +1,7 @@
 """What trains after `freeze`, `configure` and `fold_batchnorm`, in Linen and under NNX's optimiser."""
 
 import pickle
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -102,6 +103,25 @@ def test_a_step_whose_decay_cannot_be_held_is_refused(around):
     model, _, variables = traced(nn.Dense(4), nn.Dense(2))
     with pytest.raises(yax.EditError, match="is frozen, but the traced step computes new values"):
         yax.sub(FIRST, yax.freeze(), yax.make_mox(lambda w: around(descent(model), w))(variables))
+
+
+@pytest.mark.parametrize("change", [lambda w: w + 0.1, lambda w: w + jax.lax.stop_gradient(w.round() - w)])
+def test_a_frozen_weight_stays_if_the_loss_changes_it_first(change):
+    model, _, variables = traced(nn.Dense(4), nn.Dense(2))
+    changing = SimpleNamespace(apply=lambda w, x: model.apply(jax.tree.map(change, w), x))
+    got = yax.sub(FIRST, yax.freeze(), yax.make_mox(descent(changing))(variables))(variables)["params"]
+    assert_tight(got, {**descent(changing)(variables)["params"], "layers_0": variables["params"]["layers_0"]})
+
+
+def test_a_step_on_a_master_copy_is_refused():
+    model, _, master = traced(nn.Dense(4), nn.Dense(2))
+
+    def step(weights, master):
+        master = jax.tree.map(lambda m, g: 0.9 * m - g, master, jax.grad(lambda w: model.apply(w, X).sum())(weights))
+        return jax.tree.map(jnp.bfloat16, master), master
+
+    with pytest.raises(yax.EditError, match="a copy in another dtype"):
+        yax.sub(FIRST, yax.freeze(), yax.make_mox(step)(jax.tree.map(jnp.bfloat16, master), master))
 
 
 def test_a_freeze_that_would_reach_the_scale_of_a_weight_norm_is_refused():

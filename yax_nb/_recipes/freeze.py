@@ -17,7 +17,7 @@ from yax_nb._trace.frames import MADE, Action, Calls, ModuleFrame
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, Mox
-from yax_nb._tree.symbols import path_text, starts_with
+from yax_nb._tree.symbols import origin_of, path_text, starts_with
 
 
 class _Freeze(Recipe):
@@ -32,16 +32,32 @@ class _Freeze(Recipe):
 def _freezing(draft: Draft) -> "_Freezing":
     """The one action of an edit. In a training step it asks for the pass that drops the updates of frozen weights."""
     root = draft.recording.mox
-    readers = (reader for symbol in params_of(root) for reader in readers_in(root)[symbol])
-    has_updates = draft.is_differentiated and any(map(is_update, readers))
-    if has_updates and draft.plan.edit.iterations is not None:
-        raise EditError(
-            "This step updates all layers of the scan as one array, so weight decay would move the frozen ones. "
-            "Freeze a trace of the model alone, and use an optimiser without weight decay."
-        )
-    may_update_in_place = draft.is_differentiated and draft.recording.signature.objects is not None
-    draft.plan.needs_root_pass |= has_updates or may_update_in_place
+    if draft.is_differentiated:
+        readers = (reader for symbol in params_of(root) for reader in readers_in(root)[symbol])
+        if draft.plan.edit.iterations is not None and any(map(is_update, readers)):
+            raise EditError(
+                "This step updates all layers of the scan as one array, so weight decay would move the frozen ones. "
+                "Freeze a trace of the model alone, and use an optimiser without weight decay."
+            )
+        if _returns_master_copy(root):
+            raise EditError(
+                "This step makes the weights from a copy in another dtype, where weight decay would move the frozen "
+                "ones. Let it take that copy alone and cast it for the model, or train only what `split` picks."
+            )
+        draft.plan.needs_root_pass = True
     return _Freezing(draft)
+
+
+def _returns_master_copy(root: Mox) -> bool:
+    """Whether the function returns an array like a param that is only a cast of another of its results."""
+    kinds = {(symbol.value.shape, symbol.value.dtype) for symbol in params_of(root)}
+    results = set(root.outputs)
+    for result in results:
+        origin = origin_of(result)
+        is_cast = origin and origin.stored in results and origin.stored.value.dtype != result.value.dtype
+        if is_cast and (result.value.shape, result.value.dtype) in kinds:
+            return True
+    return False
 
 
 def _require_own_params(module: Mox, draft: Draft) -> None:

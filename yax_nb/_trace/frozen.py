@@ -12,6 +12,7 @@ from typing import Any
 from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import holdings_of, place_of
 from yax_nb._trace.frames import ModuleFrame
+from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import Symbol, Var, Weight, origin_of, path_text, shape_of
@@ -36,8 +37,8 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
     Such a sum is one that the step hands on as it is. So the search goes backward from the results.
     """
     nodes = [node for top in tops for node in walk(top)]
-    frozen = _with_unscaled(frozen, nodes)
-    after_gradient = list(itertools.dropwhile(lambda node: node._setting.phase == "forward", nodes))
+    before_gradient = list(itertools.takewhile(lambda node: node._setting.phase == "forward", nodes))
+    frozen, after_gradient = _with_ingredients(frozen, before_gradient), nodes[len(before_gradient) :]
     handed_on, updates = _with_sources(results), dict[Expr, int]()
     for node in reversed(after_gradient):
         if not _is_optimisers(node) or handed_on.isdisjoint(node.outputs):
@@ -59,11 +60,11 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
     return updates
 
 
-def _with_unscaled(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) -> dict[Any, Weight]:
-    """Where the model is handed a frozen weight times something, what it is made of is frozen too."""
+def _with_ingredients(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) -> dict[Any, Weight]:
+    """Where the model is handed a scaled, noisy or rounded weight, what that is made of is frozen too."""
     found: dict[Any, Weight] = dict(frozen)
     for node in reversed(nodes):
-        if node.tag in ("mul", "div") and (weight := found.get(node.outputs[0])):
+        if (node.tag in ELEMENTWISE or node.tag == "select_n") and (weight := found.get(node.outputs[0])):
             alike = (each for each in node.arguments if shape_of(each.value) == shape_of(node.outputs[0].value))
             found |= dict.fromkeys(filter(None, map(_stored, alike)), weight)
     return found
