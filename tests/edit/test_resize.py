@@ -27,7 +27,7 @@ class Net(nn.Module):
         return nn.Dense(3, name="head")(self.body(self, x))
 
 
-def trained(model, x):
+def trained(model, *args):
     """Random weights with no zeros or ones, which would hide a fault."""
     rng = np.random.default_rng(1)
 
@@ -35,7 +35,7 @@ def trained(model, x):
         low = 0.5 if "'var'" in str(path) else -1
         return rng.uniform(low, 1, leaf.shape).astype(leaf.dtype)
 
-    return jax.tree.map_with_path(draw, jax.eval_shape(model.init, jax.random.key(0), x))
+    return jax.tree.map_with_path(draw, jax.eval_shape(model.init, jax.random.key(0), *args))
 
 
 def applying(model):
@@ -74,6 +74,14 @@ def own_kernel(net, x, shape=None):
 def scaled(net, x):
     x = wide(x)
     return x @ (0.5 * own_kernel(net, x, (3, x.shape[-1]))).astype(x.dtype).T
+
+
+def unit_rows(normalise):
+    def body(net, x):
+        x = wide(x)
+        return x @ normalise(own_kernel(net, x))
+
+    return body
 
 
 def residual(net, x):
@@ -142,6 +150,7 @@ KEPT = {
     "vmap": (lifted(lambda cls: nn.vmap(nn.jit(cls), **STACKED)), SIX),
     "cond": (branches, SIX),
     "segment sum": (lambda net, x: jax.ops.segment_sum(flat(wide(x)), IDS[:, 0], 3), SIX),
+    "write at an index": (lambda net, x: wide(x).at[..., 1].set(2.0), SIX),
     "boxed": (lambda net, x: nn.Dense(3, kernel_init=BOXED)(flat(wide(x))), SIX),
     "tied embedding": (tied, SIX),
 }
@@ -153,6 +162,11 @@ REFUSED = {
     "two orders": (lambda net, x: joined(wide(x), x) + joined(x, wide(x, "wide_2")), SIX, "in other places"),
     "condition": (lambda net, x: jax.lax.cond(wide(x).sum() > 0, jnp.sin, jnp.cos, x), SIX, "mixes the new entries"),
     "unknown": (lambda net, x: jnp.sort(wide(x)), SIX, "cannot be followed"),
+    "moved index": (lambda net, x: joined(wide(x), x).at[..., 5].set(2.0), SIX, "in other places"),
+    "last index": (lambda net, x: wide(x).at[..., -1].set(2.0), SIX, "a constant that depends on the size"),
+    "routing": (lambda net, x: nn.Embed(6, 2)(wide(x).argmax(-1)), SIX, "mixes the new entries"),
+    "row norm": (unit_rows(lambda w: w / (jnp.linalg.norm(w, axis=1, keepdims=True) + 1e-8)), SIX, "no finite value"),
+    "row rsqrt": (unit_rows(lambda w: w * jax.lax.rsqrt((w * w).sum(1, keepdims=True))), SIX, "no finite value"),
     "other code": (residual_if_it_fits, SIX, "other code than before"),
     "window": (lambda net, x: nn.Conv(4, (3,), name="wide")(x), {"kernel_size": (5,)}, "other settings"),
 }
@@ -191,8 +205,69 @@ def test_a_result_that_keeps_its_shape_must_keep_its_values():
         return yax.sub("//Dense", yax.configure(features=6), mox, resize=True)
 
     assert widened(nn.log_softmax).outputs[0].value.shape == (2, 4, 6)
-    with pytest.raises(yax.EditError, match="no longer compute what it did"):
-        widened(lambda x: x @ x.mT)
+    for last in (lambda x: x @ x.mT, lambda x: nn.softplus(x).sum()):
+        with pytest.raises(yax.EditError, match="no longer compute what it did"):
+            widened(last)
+
+
+def test_rows_that_are_normalised_do_not_start_at_zero_when_forced():
+    body = unit_rows(lambda w: w / abs(w).max(1, keepdims=True))
+    edited, _, variables = resized(body, yax.configure(features=6), resize="force")
+    assert np.isfinite(jax.jit(edited)(yax.migrate(edited, variables), X)).all()
+
+
+class Decoder(nn.Module):
+    """As in GPT-2, its mask must fit its cache, and its head is tied to its table by an `apply` of its own."""
+
+    @nn.compact
+    def __call__(self, ids, mask):
+        table = nn.Embed(5, 4, name="table")
+        past = self.variable("cache", "past", jnp.zeros, (*ids.shape, 4))
+        x = table(ids)
+        if not self.is_initializing():
+            past.value = jnp.roll(past.value, 1, 1) + x
+        x = nn.Dense(4)(flat(wide(jax.lax.select(mask, past.value, -past.value))))
+        kernel = table.variables["params"]["embedding"].T
+        return nn.Dense(5, use_bias=False, name="head").apply({"params": {"kernel": kernel}}, x)
+
+
+MASK = np.random.default_rng(2).random((*IDS.shape, 4)) > 0.5
+
+
+def generate(params, ids):
+    """Initialises the model for its cache, bans a token, and feeds the likeliest one back in."""
+    state = Decoder().init(jax.random.key(0), IDS, MASK)
+    for _ in range(2):
+        logits, state = Decoder().apply({"params": params, "cache": state["cache"]}, ids, MASK, mutable="cache")
+        ids = logits.at[:, 1].set(-jnp.inf).argmax(-1, keepdims=True)
+    return logits
+
+
+@pytest.fixture(scope="module")
+def generating():
+    params = trained(Decoder(), IDS, MASK)["params"]
+    return yax.make_mox(generate)(params, IDS[:, :1]), params
+
+
+def test_a_widening_is_replayed_on_a_function_that_initialises_a_cache(generating):
+    mox, params = generating
+    variables = {"params": params, "cache": {"past": np.zeros(MASK.shape, "f4")}}
+    step = yax.make_mox(lambda *args: Decoder().apply(*args, MASK, mutable="cache"))(variables, IDS[:, :1])
+    wider = yax.sub(WIDE, yax.configure(features=6), step, resize=True)
+    assert_computes_what_it_did(yax.replay(wider, mox), generate, params, IDS[:, :1])
+
+
+def test_a_decoder_takes_a_bigger_vocabulary(generating):
+    mox, params = generating
+    bigger = {"table": yax.configure(num_embeddings=7), "head": yax.configure(features=7)}
+    rule = yax.rule(lambda path, _: bigger[path[-1]])
+    edited = yax.sub('//*[@name="table" or @name="head"]', rule, mox, resize=True)
+    weights = yax.migrate(edited, params)
+    table = weights["table"]["embedding"]
+    np.testing.assert_array_equal(table[:5], params["table"]["embedding"])
+    weights["table"]["embedding"] = table.at[5:].set(table[0])  # so that no new token is likelier than the old ones
+    logits = jax.jit(edited)(weights, IDS[:, :1])
+    np.testing.assert_allclose(logits[:, :5], jax.jit(generate)(params, IDS[:, :1]), rtol=1e-4, atol=1e-4)
 
 
 def test_a_wrap_that_changes_a_width_is_not_guessed_at():

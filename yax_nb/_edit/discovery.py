@@ -129,6 +129,8 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
     for node, storage, paths in sorted(tops.values(), key=lambda item: order[module_frame(item[0]).top]):
         exact = module_frame(node).top.names[0].exact
         anew = {*paths, *draft.configured}
+        if all(match._setting.path != module_frame(node).top.path for match in draft.matches):
+            anew.discard(())  # the empty path is then that of another model, as of a tied head with its own `apply`
         if initialised := _initialise(edited, signature(), exact, anew):
             unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact, anew)
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))

@@ -41,7 +41,7 @@ class Pairing:
         self.altered: set[Symbol] = set()  # replaced or narrowed, so that nobody expects them to be what they were
         self.unpaired: set[Expr] = set()
         self._widths: dict[tuple[Symbol, Symbol], list[Width]] = {}
-        self.results: set[Symbol] = set()  # the arrays of floats that a model returns in the shape that they had
+        self.results: set[Symbol] = set()  # the floats that a model returns in the shape that they had
         self.data = _data_in(edited.mox)
         nodes = (*walk(self.before.mox), *walk(edited.mox))
         self._aliases = {node.outputs[0]: node.arguments[0] for node in nodes if node.tag in _IGNORED}
@@ -58,8 +58,10 @@ class Pairing:
         self.twins = {new: by_path[about.path] for new, about in edited.inputs.about.items() if about.path in by_path}
         self.twins.update(twins for old, new in pairs for twins in zip(new.outputs, old.outputs))
         self._follow(pairs)
+        self._doubt_zeros([new for _, new in pairs if _fails_at_zero(new)])
         for old, new in zip(_model_calls(self.before.mox), _model_calls(edited.mox)):
-            self._note_results(old, new)
+            if not is_initialising(new):
+                self._note_results(old, new)
 
     def known_widths(self, new: Symbol) -> list[Width] | None:
         """The axes of a value, if a paired primitive has met it."""
@@ -80,19 +82,42 @@ class Pairing:
 
     def _follow(self, pairs: list[tuple[Expr, Expr]]) -> None:
         wholes: list[Width] = []
+        choices: list[PairedOp] = []
         for index, (old, new) in enumerate(pairs):
             if self._wraps_index(pairs[index - 1][1], new) and _array_shapes(old) == _array_shapes(new):
                 continue
             operands = [self._widths_of(*values, new) for values in zip(old.arguments, new.arguments)]
             results = [self._widths_of(*values, new) for values in zip(old.outputs, new.outputs)]
-            PairedOp(old, new, self._op(new), operands, results, self.data, self.doubts, wholes).follow()
+            pair = PairedOp(old, new, self._op(new), operands, results, self.data, self.doubts, wholes)
+            if _chooses_a_class(new):
+                choices.append(pair)
+            else:
+                pair.follow()
+        for pair in choices:  # they come last, so that they check where the entries go and do not decide it
+            pair.pin(pair.operands[0][pair.new.params["axes"][0]])
+            pair.follow()
         for whole in wholes:
             _ = whole.sources  # solving an axis reports its conflicts
 
+    def _doubt_zeros(self, fragile: list[Expr]) -> None:
+        """New rows cannot start at zero if the model divides by something that it makes of them, as by their norm."""
+        widened = {new for (_, new), widths in self._widths.items() if any(each.new > each.old for each in widths)}
+        fragile = [node for node in fragile if self._plain(_divisor(node)) in widened - self.data]
+        if not fragile:
+            return
+        for (_, weight), widths in self._widths.items():
+            if any(width.starts_at_zero for width in widths):
+                made = {weight, *dependents([self.after.mox], {weight})}
+                for node in (node for node in fragile if _divisor(node) in made):
+                    cause = "has no finite value or gradient where the new rows of a weight start at zero"
+                    self.doubts.append(Doubt(node.outputs, node, cause, is_scrambled=True))
+                    for width in widths:
+                        width.starts_at_zero = False  # so that a forced edit can be trained
+
     def _note_results(self, old: Expr, new: Expr) -> None:
-        """A scalar is left out, since it is likely a loss."""
+        """A scalar counts too, since nothing tells a loss from an energy or a score."""
         for before, after in zip(old.outputs, new.outputs):
-            if shape_of(before.value) == shape_of(after.value) != () and jnp.issubdtype(after.value.dtype, jnp.inexact):
+            if shape_of(before.value) == shape_of(after.value) and jnp.issubdtype(after.value.dtype, jnp.inexact):
                 self.results.add(after)
                 self._widths_of(before, after, new)
 
@@ -161,6 +186,28 @@ class Pairing:
                 elif theirs.is_resized or ours.is_resized:
                     return False
         return True
+
+
+def is_initialising(node: Expr) -> bool:
+    """Whether it is part of an `init`, which `generate` calls for its cache. The weights there are not the user's."""
+    place = place_of(node)
+    return any(frame.top.initializes for frame in (place.frame or place.context.owner).modules())
+
+
+def _chooses_a_class(node: Expr) -> bool:
+    """Whether the model's caller picks a class or a token. A wider head is meant to give it more to pick from."""
+    return node.tag == "argmax" and not any(place_of(node).context.owner.modules())
+
+
+def _fails_at_zero(node: Expr) -> bool:
+    if node.tag == "integer_pow":
+        return node.params["y"] < 0
+    return node.tag in ("div", "sqrt", "rsqrt", "cbrt", "pow", "log")
+
+
+def _divisor(node: Expr) -> Symbol:
+    """The operand that the primitive or its derivative divides by."""
+    return node.arguments[1 if node.tag == "div" else 0]
 
 
 def _likeness(node: Expr) -> Hashable:

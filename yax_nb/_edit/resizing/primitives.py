@@ -204,12 +204,15 @@ def _gather(pair: PairedOp) -> None:
 
 
 def _scatter(pair: PairedOp) -> None:
-    """Follows a write of whole rows, as in a segment sum."""
+    """Follows a write of whole rows, as in a segment sum, and a write at an index, as where a token is banned."""
     (target, _, updates), numbers = pair.operands, pair.new.params["dimension_numbers"]
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(target)) if axis not in gone]
     for axis, at in zip(kept, numbers.update_window_dims):
         pair.join(target[axis], updates[at], pair.results[0][axis])
+    for axis in numbers.inserted_window_dims:
+        pair.join(target[axis], pair.results[0][axis])
+        pair.pin(target[axis])
 
 
 def _dot(pair: PairedOp) -> None:

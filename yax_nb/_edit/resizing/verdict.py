@@ -1,13 +1,13 @@
 """Decides whether a resize is refused.
 
-A doubt counts only if it reaches a kept weight, or an array that the model returns in its old shape. So a wider head
-before a softmax or a loss is fine. A doubt that leaves the old entries in place does not count after a replacement or
-a narrowing, where the function changes anyway.
+A doubt counts only if it reaches a kept weight, or floats that the model returns in their old shape. So a wider head
+is fine before a softmax, and before a loss outside the model. A doubt that leaves the old entries in place does not
+count after a replacement or a narrowing, where the function changes anyway.
 """
 
 from collections.abc import Container, Iterator
 
-from yax_nb._edit.resizing.pairing import Pairing
+from yax_nb._edit.resizing.pairing import Pairing, is_initialising
 from yax_nb._edit.resizing.primitives import Doubt
 from yax_nb._edit.storage import is_update
 from yax_nb._errors import EditError
@@ -24,7 +24,7 @@ def require_kept_meaning(pairing: Pairing, resized: Container[Symbol], renewed: 
 
     weights = {weight.symbol for weight in root.weights if weight.symbol in pairing.twins or weight.argument is None}
     kept = _reach(root, weights - renewed) - pairing.data
-    readers = [node for node in walk(root) if _computes_with(node, kept, pairing.data)]
+    readers = [node for node in walk(root) if _computes_with(node, kept, pairing.data) and not is_initialising(node)]
     altered = _reach(root, pairing.altered | renewed)
     # The values that no doubt may reach, each with what would be lost.
     losses = {
