@@ -270,6 +270,17 @@ def test_a_decoder_takes_a_bigger_vocabulary(generating):
     np.testing.assert_allclose(logits[:, :5], jax.jit(generate)(params, IDS[:, :1]), rtol=1e-4, atol=1e-4)
 
 
+def test_another_trace_may_not_place_the_entries_elsewhere(tmp_path):
+    model = nn.Sequential([nn.Dense(4)])
+    variables = trained(model, X)
+    plain = yax.make_mox(model.apply)(variables, X)
+    gated = yax.make_mox(lambda *args: nn.glu(model.apply(*args)))(variables, X)
+    wider = yax.sub("//Dense", yax.configure(features=6), gated, resize=True)
+    for again in (lambda: yax.replay(wider, plain), lambda: yax.load(yax.save(tmp_path / "wider", wider), plain)):
+        with pytest.raises(yax.EditError, match="in other places than the trace"):
+            again()
+
+
 def test_a_wrap_that_changes_a_width_is_not_guessed_at():
     with pytest.raises(yax.EditError, match="other code than before"):
         resized(lambda net, x: wide(x), yax.wrap(lambda f, x: joined(x, f(x))))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.nodes import Mox, walk
-from yax_nb._tree.symbols import KeyPath, path_text, shape_of
+from yax_nb._tree.symbols import KeyPath, Symbol, path_text, shape_of
 
 
 class _Initialised(BaseException):
@@ -158,6 +159,24 @@ def place_kept(draft: Draft, edited: Recording) -> None:
     for symbol in resized:
         if widths := pairing.known_widths(symbol):
             made[places[symbol]].place(places[symbol], widths)
+    if draft.plan.edit.resize != "force":
+        _require_same_places(draft, pairing, resized)
+
+
+def _require_same_places(draft: Draft, pairing: Pairing, resized: set[Symbol]) -> None:
+    """Another trace may lack the code that decided where the entries go, or have more of it."""
+    placed = dict(draft.plan.edit.placed)
+    for weight in pairing.after.mox.weights:
+        if weight.symbol in resized and (widths := pairing.known_widths(weight.symbol)):
+            name = path_text((weight.collection, *weight.path))
+            checksum = zlib.crc32(np.concatenate([width.sources for width in widths]).astype("<i8").tobytes())
+            if placed.setdefault(name, checksum) != checksum:
+                raise EditError(
+                    f"This trace puts the old entries of {name} in other places than the trace that the edit was "
+                    "made on. Trace one function that makes both calls, and edit that."
+                )
+    if not draft.plan.edit.placed:  # it is filled in place, since the edited Mox holds this record already
+        draft.plan.edit.placed.update(placed)
 
 
 def drop_undeclared(draft: Draft, edited: Recording) -> bool:

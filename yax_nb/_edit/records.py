@@ -110,6 +110,8 @@ class Edit:
     missing_ok: bool = False
     iterations: Iterations = None
     matches: tuple[Match, ...] = ()
+    # By the name of each resized weight: a checksum of where its old entries went when the edit was first made.
+    placed: dict[str, int] = dataclasses.field(default_factory=dict)
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # tells it from an equal `sub`
 
     def __repr__(self) -> str:

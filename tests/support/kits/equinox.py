@@ -60,9 +60,8 @@ class Block(eqx.Module):
 
     def __call__(self, x, *, key=None):
         layer, dtype = self.layer, x.dtype
-        norm, dense = as_dtype((self.norm, self.dense), layer.dtype)
-        x = x.astype(layer.dtype or dtype)
-        y = layer.use(dense, norm(x) if layer.norm else x)
+        y = self.norm(x) if layer.norm else x
+        y = layer.use(as_dtype(self.dense, layer.dtype), y.astype(layer.dtype or dtype))
         return (x + self.drop((self.PReLU_0 if self.act == "PReLU" else self.act)(y), key=key)).astype(dtype)
 
 

@@ -34,7 +34,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x, train=False):
         layer, dtype = self.layer, x.dtype
-        y = x = x.astype(layer.dtype or dtype)
+        y = x
         if layer.norm:
             y = getattr(nn, layer.norm)(dtype=layer.dtype, name="norm")(y)
         dense = Adapted(layer.lora, name="dense") if layer.lora else nn.Dense(WIDTH, dtype=layer.dtype, name="dense")

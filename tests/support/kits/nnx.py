@@ -8,7 +8,7 @@ from support.kits import BATCH, DEPTH, DROPOUT_KEY, RANK, STACKING, WIDTH, Kit, 
 
 def is_param(path, variable):
     """A frozen param is of another type. Counting it lets the tests see that its gradient is zero."""
-    return isinstance(variable, nnx.Param) or type(variable).__name__ == "Frozen"
+    return isinstance(variable, nnx.Param) or type(variable).__name__ == "FrozenParam"
 
 
 class PReLU(nnx.Module):
@@ -46,7 +46,6 @@ class Block(nnx.Module):
 
     def __call__(self, x):
         layer, dtype = self.layer, x.dtype
-        x = x.astype(layer.dtype or dtype)
         y = layer.use(self.dense, self.norm(x) if layer.norm else x)
         return (x + self.drop((self.PReLU_0 if self.act == "PReLU" else self.act)(y))).astype(dtype)
 

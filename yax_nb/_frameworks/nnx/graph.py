@@ -180,7 +180,7 @@ def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
         yield from _captured(item, depth - 1)
 
 
-class Frozen(nnx.Variable):
+class FrozenParam(nnx.Variable):
     """A param that `freeze` holds. It is no `nnx.Param`, so `nnx.grad` and `nnx.Optimizer` pass it by.
 
     The model's own code may sort its variables by type, as `nnx.StateAxes` does. So while a module runs, `isinstance`
@@ -191,12 +191,12 @@ class Frozen(nnx.Variable):
     def __class__(self) -> type:
         running = listening.get()
         is_in_module = running is not None and any(running.callers())
-        return self.get_metadata().get("unfrozen", nnx.Param) if is_in_module else Frozen
+        return self.get_metadata().get("unfrozen", nnx.Param) if is_in_module else FrozenParam
 
 
 def collection(variable: Any) -> str:
     known = {
-        Frozen: "params",
+        FrozenParam: "params",
         nnx.Param: "params",
         nnx.BatchStat: "batch_stats",
         nnx.Cache: "cache",

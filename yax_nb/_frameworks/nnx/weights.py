@@ -10,7 +10,7 @@ from flax.errors import TraceContextError
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.nnx.graph import Frozen, attributes, clone, collection, nodes
+from yax_nb._frameworks.nnx.graph import FrozenParam, attributes, clone, collection, nodes
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten, is_tracer
@@ -99,13 +99,13 @@ def _swap(model: Any, swaps: Mapping[int, Any]) -> None:
 
 
 def set_frozen(model: Any, frozen: set[KeyPath]) -> None:
-    """Makes the params at these paths `Frozen`, in place, and gives all others their own type back."""
+    """Makes the params at these paths `FrozenParam`, in place, and gives all others their own type back."""
     swaps = {}
-    for path, variable in nodes(model, (nnx.Param, Frozen)):
-        if (path in frozen) != (type(variable) is Frozen):
+    for path, variable in nodes(model, (nnx.Param, FrozenParam)):
+        if (path in frozen) != (type(variable) is FrozenParam):
             metadata = dict(variable.get_metadata())
             if path in frozen:
-                kind, metadata["unfrozen"] = Frozen, type(variable)
+                kind, metadata["unfrozen"] = FrozenParam, type(variable)
             else:
                 kind = metadata.pop("unfrozen", nnx.Param)
             swaps[id(variable)] = kind.from_metadata(variable.get_raw_value(), metadata)
