@@ -123,7 +123,7 @@ def test_a_mask_that_the_traced_call_lacks_is_kept():
     ],
     ids=["a residual", "queries and keys", "no product"],
 )
-def test_activations_are_lowered_at_the_entry(body):
+def test_no_argument_is_lowered_before_its_product(body):
     class Part(nn.Module):
         dtype: Any = None
 
@@ -135,7 +135,7 @@ def test_activations_are_lowered_at_the_entry(body):
         return Around(lambda dense, x: dense(part(x, x + 1)))
 
     ours = model(lambda *args: Part()(*args))
-    by_hand = model(lambda *args: Part(LOW)(*(x.astype(LOW) for x in args)).astype("f4"))
+    by_hand = model(lambda *args: Part(LOW)(*args).astype("f4"))
     variables = ours.init(KEY, X)
     edited = yax.sub("//Part", yax.cast(LOW), yax.make_mox(ours.apply)(variables, X))
     np.testing.assert_array_equal(edited(variables, X), by_hand.apply(variables, X))
@@ -168,14 +168,15 @@ def test_a_precise_value_beside_a_kernel_is_named_with_a_fix():
     class Waves(nn.Module):
         @nn.compact
         def __call__(self, t):
-            return jnp.sin(t) @ self.param("w", nn.initializers.normal(1.0), (4, 4))
+            return jnp.sin(t.astype("f4")) @ self.param("w", nn.initializers.normal(1.0), (4, 4))
 
-    variables = Waves().init(KEY, T)
+    t = T.astype(int)
+    variables = Waves().init(KEY, t)
     with pytest.warns(yax.YaxWarning, match="still computes in float32.*select it and `cast` again"):
-        edited = yax.sub("//Waves", yax.cast(LOW), yax.make_mox(Waves().apply)(variables, T))
+        edited = yax.sub("//Waves", yax.cast(LOW), yax.make_mox(Waves().apply)(variables, t))
     edited = yax.sub("//dot_general", yax.cast(LOW), edited)
     assert {x.value.dtype.name for x in yax.query("//dot_general", edited)[0].arguments} == {"bfloat16"}
-    assert_rounded(edited(variables, T), Waves().apply(variables, T))
+    assert_rounded(edited(variables, t), Waves().apply(variables, t))
 
 
 def equinox_model():

@@ -1,7 +1,9 @@
-"""`cast`, which computes a node in another dtype. `cast_flow.py` says which values keep their precision."""
+"""`cast`, which computes a node in another dtype. `cast_flow.py` says what may be lowered before a product."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,21 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from yax_nb._edit.contractions import contractions, params_of
+from yax_nb._edit.contractions import contractions, is_adapter, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
 from yax_nb._frameworks.registry import frameworks
-from yax_nb._recipes.cast_flow import CastChoices, CastFlow, ModuleMethod, arrays_by_path
-from yax_nb._trace.folding.places import hits_around, place_of
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._kernels.finding import live_uses
+from yax_nb._kernels.uses import PRODUCTS
+from yax_nb._recipes.cast_flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
+from yax_nb._trace.folding.places import hits_around, module_frame, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
 from yax_nb._trace.running.actions import Descending, Visit
-from yax_nb._trace.running.isolation import Inner
+from yax_nb._trace.running.isolation import Inner, Isolated
+from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.stack import CallStack
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import KeyPath, shape_of
+
+# Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.
+_keeps_dtypes = ContextVar("yax_keeps_dtypes", default=False)
+
+
+@contextmanager
+def _keeping_dtypes(keeps: bool) -> Iterator[None]:
+    token = _keeps_dtypes.set(keeps)
+    try:
+        yield
+    finally:
+        _keeps_dtypes.reset(token)
 
 
 def _is_float(value: Any) -> bool:
@@ -42,9 +61,27 @@ def _map_floats(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
         for x in jax.tree.leaves(state)
     }
     arrays = arrays_by_path(tree)
-    if all(id(x) in kept or not _is_float(x) for _, x in arrays):
+    mapped = [fn(path, x) if _is_float(x) and id(x) not in kept else x for path, x in arrays]
+    if all(new is old or new.dtype == old.dtype for new, (_, old) in zip(mapped, arrays)):
         return tree
-    return take_arrays(tree)[1].fill(fn(path, x) if _is_float(x) and id(x) not in kept else x for path, x in arrays)
+    return take_arrays(tree)[1].fill(mapped)
+
+
+class _Lowering(Walker):
+    """Evaluates a region with these products in `dtype`. Their results go on in the dtype that they had."""
+
+    def __init__(self, products: Sequence[Expr], dtype: np.dtype) -> None:
+        super().__init__(rewritten=[place_of(node).address for node in products])
+        self.places = {(place_of(node).address, place_of(node).start) for node in products}
+        self.dtype = dtype
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        if (run.address, index) not in self.places:
+            return super().bind(eqn, index, args, run)
+        low = eqn.replace(params={**eqn.params, "preferred_element_type": self.dtype})
+        operands = [jnp.asarray(x, self.dtype) for x in args[:2]]
+        (result,) = super().bind(low, index, [*operands, *args[2:]], run)
+        return [result.astype(eqn.outvars[0].aval.dtype)]
 
 
 class _Cast(Recipe):
@@ -81,12 +118,12 @@ class _Casting(Descending):
         around = stack.open.frame.in_force.descending
         return any(isinstance(action, _Casting) and action.age > self.age for action in around)
 
-    def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
-        """A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
+    def _is_running(self, frame: ModuleFrame) -> bool:
+        """Whether this call has inherited the same cast from a module around it."""
+        casts = [action for action in frame.in_force.descending if isinstance(action, _Casting)]
+        return bool(casts) and (casts[-1].age, casts[-1].dtype, casts[-1].back) == (self.age, self.dtype, self.back)
 
-        So its kernels are cast too, as a library's own layers do. Any other gets its own params cast, but for
-        masks and frequencies. Both get their activations cast, which a precise value may have promoted on the way.
-        """
+    def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
         if self._is_overruled(stack):
             return host, inner
         fields = host.fields()
@@ -95,58 +132,47 @@ class _Casting(Descending):
             if old is not None and not jnp.issubdtype(old, jnp.floating):
                 return host, inner
             host = host if old is not None and jnp.dtype(old) == self.dtype else host.with_fields({"dtype": self.dtype})
-            if host.module_ty.__module__.startswith(f"{host.model.framework.library.__name__}."):
-                return host, inner
-
-        def is_own(held: Held) -> bool:
-            if held.path[:-1] != host.path or not _is_float(held.value) or held.value.dtype == self.dtype:
-                return False
-            if self._known_path(held, stack) in self.choices.kernels:
-                return True
-            return "dtype" not in fields and not self._is_table(held, stack)
-
-        def cast(held: Held) -> Any:
-            return held.value.astype(self.dtype) if is_own(held) else held.value
-
-        def with_params(host: Host, args: Args, kwargs: Kwargs) -> Any:
-            if not any(map(is_own, host.params())):  # only now are kernels restored
-                return inner(host, args, kwargs)
-            return host.with_params(cast, lambda twin: inner(twin, args, kwargs))
 
         def run(host: Host, args: Args, kwargs: Kwargs) -> Any:
             if self._is_overruled(stack):
                 return inner(host, args, kwargs)
-            method = self._method(host, stack)
-            given = arrays_by_path((args, kwargs)) if method.path in self.choices.kernel_owners else []
-            due = {path[1:] for path, x in given if x.dtype != self.dtype and self.choices.lowers(method, path[1:])}
-            if not due:
-                return with_params(host, args, kwargs)
-            with self._lowered_arguments(args, kwargs, lambda path, _: path in due) as (args, kwargs):
-                return with_params(host, args, kwargs)
+            call = _ModuleCall(self, host, inner, stack)
+            if not _keeps_dtypes.get():
+                return call.run(args, kwargs)
+            if call.is_helper:
+                return inner(host, args, kwargs)
+            with _keeping_dtypes(False):
+                out = call.run(args, kwargs)
+            return _map_floats(partial(call.as_traced, self.choices.result_dtypes), out)
 
         return host, run
 
     def run(self, visit: Visit) -> Any:
-        stack = visit.recorder.stack
-        if self._is_overruled(stack):
+        stack, frame = visit.recorder.stack, visit.frame
+        module = frame if isinstance(frame, ModuleFrame) and visit.hit.anchor.position is None else None
+        if self._is_overruled(stack) or (module and self._is_running(module)):
             return visit.original(*visit.args, **visit.kwargs)
         host, inner, method = visit.host, visit.inner, None
         gives = self._old_dtypes(visit) if self.back else ()
-        if isinstance(visit.frame, ModuleFrame) and visit.hit.anchor.position is None:
+        if module:
             method = self._method(host, stack)
             host, inner = self.inherit(host, inner, stack)
-            if "dtype" in visit.frame.fields:
-                visit.frame.fields = {**visit.frame.fields, "dtype": host.fields()["dtype"]}
+            if "dtype" in module.fields:
+                module.fields = {**module.fields, "dtype": host.fields()["dtype"]}
 
-        def is_due(path: KeyPath, x: Any) -> bool:
-            return method is None or self._holds(x) or self.choices.lowers(method, path)
+        def argument(_: KeyPath, x: Any) -> Any:
+            return jnp.asarray(x, self.dtype) if method is None or self._holds(x) else x
 
         def result(path: KeyPath, x: Any) -> Any:
             if self.back:
                 return x.astype(old.get(path, gives[-1]))  # results beyond the traced ones go the way of the last
             return x if (method, path) in self.choices.precise_results and not self._holds(x) else x.astype(self.dtype)
 
-        with self._lowered_caches(visit), self._lowered_arguments(visit.args, visit.kwargs, is_due) as (args, kwargs):
+        def is_no_table(held: Held) -> bool:
+            return not self._is_table(held, stack)
+
+        caches = _converted_caches(visit.isolated(), self.dtype, is_no_table)
+        with caches, _converted_arguments(visit.args, visit.kwargs, argument) as (args, kwargs):
             out = inner(host, args, kwargs)
         old = dict(zip((path for path, x in arrays_by_path(out) if _is_float(x)), gives))
         return _map_floats(result, out)
@@ -168,52 +194,26 @@ class _Casting(Descending):
         """Whether a variable holds a mask, positions or frequencies that our dtype would round."""
         return self._known_path(held, stack) in self.choices.precise_variables and not self._holds(held.value)
 
-    @contextmanager
-    def _lowered_arguments(
-        self, args: Args, kwargs: Kwargs, is_due: Callable[[KeyPath, Any], bool]
-    ) -> Iterator[tuple[Args, Kwargs]]:
-        """Yields the arguments with the due floats in our dtype. What the call puts into a list or dict gets back."""
-
-        def lower(name: int | str, value: Any) -> Any:
-            return _map_floats(lambda path, x: jnp.asarray(x, self.dtype) if is_due((name, *path), x) else x, value)
-
-        new_args = tuple(lower(position, x) for position, x in enumerate(args))
-        new_kwargs = {name: lower(name, x) for name, x in kwargs.items()}
-        pairs = zip((*args, *kwargs.values()), (*new_args, *new_kwargs.values()))
-        copies = [(old, new, flatten(new)[0]) for old, new in pairs if new is not old and type(old) in (list, dict)]
-        yield new_args, new_kwargs
-        for old, new, before in copies:
-            _write_back(old, new, before)
-
-    @contextmanager
-    def _lowered_caches(self, visit: Visit) -> Iterator[None]:
-        """Caches are in our dtype meanwhile, but for tables, and for counters, which would stop at 256 in bfloat16."""
-        stores, stack = visit.isolated().stores, visit.recorder.stack
-        caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
-        caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != self.dtype} for found in caches]
-        variables = visit.host.all_variables() if visit.host is not None and any(caches) else ()
-        tables = {id(held.value) for held in variables if _is_float(held.value) and self._is_table(held, stack)}
-        caches = [{key: x for key, x in found.items() if id(x) not in tables} for found in caches]
-        for store, found in zip(stores, caches):
-            store.commit({key: jnp.asarray(x, self.dtype) for key, x in found.items()})
-        yield
-        for store, found in zip(stores, caches):
-            now = store.caches() if found else {}
-            store.commit({key: now[key].astype(x.dtype) for key, x in found.items()})
-
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
+        """Dtypes may differ: without `back`, and in a call that lies in another of the same cast."""
         shapes = [[value and shape_of(value) for value in each.values] for each in (expected, got)]
-        if self.back or expected.treedef != got.treedef or shapes[0] != shapes[1]:
+        if expected.treedef != got.treedef or shapes[0] != shapes[1]:
             super().check(where, expected, got)
 
-    def confirm(self, nodes: Sequence[Expr]) -> None:
-        def is_ours(product: Expr) -> bool:
-            casts = (hit.action for hit in hits_around(product) if isinstance(hit.action, _Casting))
-            return max(casts, key=lambda action: action.age, default=None) is self
+    def decides(self, product: Expr) -> bool:
+        """Whether no later cast holds for this product."""
+        casts = (hit.action for hit in hits_around(product) if isinstance(hit.action, _Casting))
+        return all(action is self or action.age < self.age or action.dtype == self.dtype for action in casts)
 
-        for found in (each for node in nodes for each in contractions(walk(node), params_of(node))):
-            dtype = max((symbol.value.dtype for symbol in found.node.arguments), key=lambda dtype: dtype.itemsize)
-            if dtype != self.dtype and jnp.issubdtype(dtype, jnp.floating) and is_ours(found.node):
+    def confirm(self, nodes: Sequence[Expr]) -> None:
+        for node in nodes:
+            start = len(module_frame(node).model.prefix) if isinstance(node, Mox) else 0
+            tables = self.choices.precise_variables
+            kernels = {symbol for symbol, weight in params_of(node).items() if weight.path[start:] not in tables}
+            for found in contractions(walk(node), kernels):
+                dtype = _widest_operand(found.node)
+                if dtype == self.dtype or not jnp.issubdtype(dtype, jnp.floating) or not self.decides(found.node):
+                    continue
                 warn(
                     f"After `cast({self.dtype})`, {found.node.xpath} still computes in {dtype}: its module sets "
                     "the dtype itself, does not use its `dtype` field, or mixes in a value that stays precise, such as "
@@ -225,11 +225,174 @@ class _Casting(Descending):
         given = take_arrays((visit.args, visit.kwargs), _is_float)[0]
         if self.gives and tuple(jax.typeof(x).dtype for x in given) == self.takes:
             return self.gives
+        if self.gives and isinstance(visit.frame, ModuleFrame) and visit.frame.is_helper:
+            return self.gives  # a second run would declare its variables again
         isolated = visit.isolated()
         rewind = isolated.rewinder()
         shapes = jax.eval_shape(lambda: take_arrays(isolated.evaluate()[0], _is_float)[0])
         rewind()
         return tuple(shape.dtype for shape in shapes)
+
+
+class _ModuleCall:
+    """One call of a module under a cast, once its `dtype` field is set."""
+
+    def __init__(self, cast: _Casting, host: Host, inner: Inner, stack: CallStack) -> None:
+        self.cast, self.choices, self.host, self.inner, self.stack = cast, cast.choices, host, inner, stack
+        self.method, self.fields = cast._method(host, stack), host.fields()
+        self.is_helper = next(stack.open.frame.modules()).is_helper
+        self.has_kernels = self.method.path in self.choices.kernel_owners and not lowers_itself(host, self.fields)
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
+        """A result that the next like block takes keeps a precise argument's dtype, so that a loop can carry it."""
+        given = {path[1:]: x for path, x in arrays_by_path((args, kwargs)) if _is_float(x)}
+
+        def result(path: KeyPath, x: Any) -> Any:
+            carry = given.get(self.choices.carries.get((self.method, path), ()))
+            return x.astype(carry.dtype) if carry is not None and x.dtype == self.cast.dtype else x
+
+        out = self._run(args, kwargs)
+        return out if all(map(self.cast._holds, given.values())) else _map_floats(result, out)
+
+    def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        """Lowered values flow on as by hand. If a loop or a cache refuses that, the module keeps its traced dtypes."""
+        if self.is_helper or self.method.path not in self.choices.strict_modules:
+            return self._lowered(self.host, args, kwargs)
+        isolated = Isolated(self._lowered, self.host, args, kwargs)
+        rewind = isolated.rewinder()
+        try:
+            region = Region(self.stack, isolated)
+        except TypeError:
+            rewind()
+        else:
+            return region.finish({})
+        try:
+            return self._in_traced_dtypes(args, kwargs)
+        except TypeError as error:
+            if "must have equal" not in str(error):
+                raise
+            raise EditError(
+                f"After `cast({self.cast.dtype})`, a loop or a branch in `{self.method.type_name}` gets values of two "
+                "dtypes. Cast the layers inside it instead, which then return the dtype that they did."
+            ) from error
+
+    def as_traced(self, dtypes: dict[tuple[ModuleMethod, KeyPath], Any], path: KeyPath, x: Any) -> Any:
+        return jnp.asarray(x, dtypes.get((self.method, path))) if x.dtype == self.cast.dtype else x
+
+    def _lowered(self, host: Host, args: Args, kwargs: Kwargs) -> Any:
+        """A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
+
+        So its kernels are cast too. Any other has the rest of its params cast as well, so that they do not promote
+        what is lowered already. That leaves out masks and frequencies, and a call that has only precise arguments.
+        """
+        cast, dtype = self.cast, self.cast.dtype
+        if lowers_itself(host, self.fields):
+            return self.inner(host, args, kwargs)
+
+        def argument(path: KeyPath, x: Any) -> Any:
+            return jnp.asarray(x, dtype) if self.choices.is_operand.get((self.method, path)) else x
+
+        def is_due(held: Held) -> bool:
+            if held.path[:-1] != host.path or not _is_float(held.value) or held.value.dtype == dtype:
+                return False
+            if self._is_kernel(held):
+                return True
+            return "dtype" not in self.fields and not is_all_precise and not cast._is_table(held, self.stack)
+
+        def param(held: Held) -> Any:
+            return held.value.astype(dtype) if is_due(held) else held.value
+
+        def proceed(host: Host) -> Any:
+            if precise and self.has_kernels:
+                return self._with_lowered_products(host, args, kwargs, precise)
+            return self.inner(host, args, kwargs)
+
+        with _converted_arguments(args, kwargs, argument) as (args, kwargs):
+            floats = take_arrays((args, kwargs), _is_float)[0]
+            precise = [x for x in floats if not cast._holds(x)]
+            is_all_precise = bool(floats) and len(precise) == len(floats)
+            if any(map(is_due, host.params())):  # only now are kernels restored
+                return host.with_params(param, proceed)
+            return proceed(host)
+
+    def _in_traced_dtypes(self, args: Args, kwargs: Kwargs) -> Any:
+        """The module's own code sees the dtypes that it was traced with. Only its products and its parts are cast."""
+
+        def is_own(held: Held) -> bool:
+            return held.path[:-1] == self.host.path
+
+        traced = [dtype for (method, _), dtype in self.choices.result_dtypes.items() if method == self.method]
+        dtype = next((dtype for dtype in traced if jnp.issubdtype(dtype, jnp.floating)), self.cast.dtype)
+        caches = _converted_caches(Isolated(self.inner, self.host, args, kwargs), dtype, is_own)
+        arguments = _converted_arguments(args, kwargs, partial(self.as_traced, self.choices.argument_dtypes))
+        with _keeping_dtypes(True), caches, arguments as (args, kwargs):
+            return self._with_lowered_products(self.host, args, kwargs, None)
+
+    def _is_kernel(self, held: Held) -> bool:
+        return held.path[:-1] == self.host.path and self.cast._known_path(held, self.stack) in self.choices.kernels
+
+    def _with_lowered_products(self, host: Host, args: Args, kwargs: Kwargs, sources: Sequence[Any] | None) -> Any:
+        """Lowers the operands at the module's own products: at those that `sources` go into, or else at all."""
+        if host.is_initializing():
+            return self.inner(host, args, kwargs)
+        kernels = {id(held.value) for held in host.params() if self._is_kernel(held)}
+        region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
+        uses, values, _ = live_uses(region, host)
+        products = [use.node for symbol in uses if id(values[symbol]) in kernels for use in uses[symbol]]
+        products += [node for node in region.nodes() if is_adapter(node)]
+        equations = Equations(region.nodes())
+        given = {symbol for symbol, value in region.consts.items() if any(value is x for x in sources or ())}
+
+        def is_due(node: Expr) -> bool:
+            if node.tag not in PRODUCTS or _widest_operand(node) == self.cast.dtype or not self.cast.decides(node):
+                return False
+            if not all(jnp.issubdtype(symbol.value.dtype, jnp.floating) for symbol in node.arguments[:2]):
+                return False
+            around = compat.locate(region.body, place_of(node).address)[0]
+            if any(compat.has_custom_rule(eqn) or compat.is_opaque(eqn) for eqn in around):
+                return False
+            return sources is None or not given.isdisjoint(equations.feeding(node.arguments))
+
+        return region.evaluate(_Lowering(list(filter(is_due, products)), self.cast.dtype))
+
+
+def _widest_operand(product: Expr) -> Any:
+    return max((symbol.value.dtype for symbol in product.arguments[:2]), key=lambda dtype: dtype.itemsize)
+
+
+@contextmanager
+def _converted_arguments(
+    args: Args, kwargs: Kwargs, fn: Callable[[KeyPath, Any], Any]
+) -> Iterator[tuple[Args, Kwargs]]:
+    """Yields the arguments with `fn` applied to each float. What the call puts into a list or dict gets back."""
+
+    def convert(name: int | str, value: Any) -> Any:
+        return _map_floats(lambda path, x: fn((name, *path), x), value)
+
+    new_args = tuple(convert(position, x) for position, x in enumerate(args))
+    new_kwargs = {name: convert(name, x) for name, x in kwargs.items()}
+    pairs = zip((*args, *kwargs.values()), (*new_args, *new_kwargs.values()))
+    copies = [(old, new, flatten(new)[0]) for old, new in pairs if new is not old and type(old) in (list, dict)]
+    yield new_args, new_kwargs
+    for old, new, before in copies:
+        _write_back(old, new, before)
+
+
+@contextmanager
+def _converted_caches(call: Isolated, dtype: Any, is_due: Callable[[Held], bool]) -> Iterator[None]:
+    """The due caches are in `dtype` meanwhile, but for counters, which would stop at 256 in bfloat16."""
+    stores, host = call.stores, call.call[0]
+    caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
+    caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != dtype} for found in caches]
+    variables = host.all_variables() if host is not None and any(caches) else ()
+    kept = {id(held.value) for held in variables if _is_float(held.value) and not is_due(held)}
+    caches = [{key: x for key, x in found.items() if id(x) not in kept} for found in caches]
+    for store, found in zip(stores, caches):
+        store.commit({key: jnp.asarray(x, dtype) for key, x in found.items()})
+    yield
+    for store, found in zip(stores, caches):
+        now = store.caches() if found else {}
+        store.commit({key: now[key].astype(x.dtype) for key, x in found.items()})
 
 
 def _write_back(container: Any, lowered: Any, before: list[Any]) -> None:
@@ -248,8 +411,8 @@ def _write_back(container: Any, lowered: Any, before: list[Any]) -> None:
 def cast(dtype: DTypeLike, back: bool = True) -> Recipe:
     """Computes the node in `dtype`, its inner modules too. Weights and caches stay as they are stored.
 
-    In a module it lowers what reaches a product, as `dtype=` by hand does. Masks, timesteps, positions and tables of
-    frequencies keep their precision. A selected equation or function gets all its floats in `dtype`.
+    In a module it lowers what reaches a product with a kernel, as `dtype=` by hand does. What is computed before
+    that keeps its precision, as do masks and frequencies. A selected equation or function has all its floats cast.
     The results are cast back, unless `back` is False.
 
     >>> low = yax.sub("//Dense", yax.cast(jnp.bfloat16), mox)
