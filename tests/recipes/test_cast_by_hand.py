@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from support.checks import KEY, assert_close, normal, randomised
 
 import yax_nb as yax
@@ -152,17 +151,24 @@ class Recurrent(eqx.Module):
         return jax.lax.scan(lambda h, x: (self.step(self.cell, h, x), None), jnp.zeros(4), xs)[0]
 
 
-class Tanh(nnx.Module):
-    def __init__(self):
-        self.linear = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+def nnx_tanh():
+    from flax import nnx
 
-    def __call__(self, xs):
-        return jax.lax.scan(lambda h, x: (jnp.tanh(self.linear(jnp.append(h, x))), None), jnp.zeros(4), xs)[0]
+    class Tanh(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, xs):
+            return jax.lax.scan(lambda h, x: (jnp.tanh(self.linear(jnp.append(h, x))), None), jnp.zeros(4), xs)[0]
+
+    return Tanh()
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: Recurrent(eqx.nn.GRUCell(4, 4, key=KEY), lambda cell, h, x: cell(x, h)), Tanh], ids=["gru", "tanh"]
-)
+def equinox_gru():
+    return Recurrent(eqx.nn.GRUCell(4, 4, key=KEY), lambda cell, h, x: cell(x, h))
+
+
+@pytest.mark.parametrize("make", [equinox_gru, nnx_tanh])
 def test_a_loop_that_starts_from_zeros(make):
     model = make()
     edited = yax.sub("/*/*", yax.cast(LOW), yax.make_mox(model)(X[0]))
