@@ -9,7 +9,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.registry import is_object
-from yax_nb._trace.folding.places import holdings_of, module_frame, place_of
+from yax_nb._trace.folding.places import holdings_of, is_in_model, module_frame
 from yax_nb._trace.folding.variables import VIEWS, Carried, View
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
@@ -220,9 +220,7 @@ def _is_training_step(root: Expr) -> bool:
 
 def is_update(node: Expr) -> bool:
     """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
-    context = place_of(node).context
-    is_in_model = context.is_differentiated or any(frame.kind == "module" for frame in context.frames)
-    return not is_in_model and _is_training_step(node._root)
+    return not is_in_model(node) and _is_training_step(node._root)
 
 
 def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:

@@ -16,7 +16,8 @@ from yax_nb._files.saving import VERSION, inner_edits
 from yax_nb._files.values import ARRAYS
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
-from yax_nb._recipes.grouping.group import Group
+from yax_nb._frameworks.registry import is_state
+from yax_nb._recipes.grouping.group import has_only_groups
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.provenance import LOADED
 from yax_nb._trace.recording import Recording, recording_of
@@ -51,7 +52,7 @@ def load(
     True
     """
     source = folders.path_of(folder)
-    if not all(isinstance(edit.recipe, Group) for edit in recording_of(mox).mox.edits):
+    if not has_only_groups(mox):
         raise EditError("This Mox has edits already, and the saved ones would come on top. Pass the unedited trace.")
     if not isinstance(functions, Mapping | None):
         raise YaxError(f"`functions` is a dict such as `{{'double': double}}`, not {type(functions).__name__}.")
@@ -160,8 +161,7 @@ def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any
     recording, provenance = recording_of(edited), recording_of(edited).program.provenance
     is_several = type(weights) is tuple and len(places.parts_of(weights, recording_of(mox))) > 1
     parts = [
-        part if places.is_state(part) else migrate(edited, part, since=mox)
-        for part in (weights if is_several else (weights,))
+        part if is_state(part) else migrate(edited, part, since=mox) for part in (weights if is_several else (weights,))
     ]
     signature, arrays, _ = take_call(tuple(parts), {})
     slots = _slots(stored, parts, signature.paths, recording)

@@ -10,10 +10,10 @@ from yax_nb._edit.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._frameworks.paths import holder_path
 from yax_nb._frameworks.pytrees import is_atomic
-from yax_nb._frameworks.registry import frameworks
+from yax_nb._frameworks.registry import is_state
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with, starts_with_any
 from yax_nb._weights.locating import edited_places, prefix_of, shapes_at
 
 Shapes = Mapping[str, Any]
@@ -33,10 +33,6 @@ def state_places(recording: Recording) -> list[KeyPath]:
         keyed = jax.tree.leaves_with_path(argument, is_leaf=lambda value: is_state(value) or is_atomic(value))
         found += [(name, *plain_keys(keys)) for keys, value in keyed if is_state(value)]
     return found
-
-
-def is_state(value: Any) -> bool:
-    return any(framework.is_state(value) for framework in frameworks())
 
 
 def parts_of(weights: Any, recording: Recording) -> list[tuple[KeyPath, Any]]:
@@ -60,9 +56,7 @@ def passing(recording: Recording) -> set[KeyPath | None]:
 def initialised(recording: Recording) -> set[KeyPath]:
     """The paths of the weights that `migrate` initialises, and that training would change."""
     added = {path for plan in plans_of(recording) for fresh in plan.fresh for path in fresh.paths}
-    below: set[KeyPath] = {
-        path for path in recording.signature.paths if any(path[:n] in added for n in range(len(path) + 1))
-    }
+    below: set[KeyPath] = {path for path in recording.signature.paths if starts_with_any(path, added)}
     return below.difference(passing(recording))
 
 
@@ -77,7 +71,7 @@ def irreplaceable(recording: Recording, given: Collection[KeyPath]) -> list[KeyP
             wanted |= new.intersection(weight.argument for weight in weights)
             wanted |= {weight.argument for weight in statistics if weight.argument}
     states = state_places(recording) if given else []
-    return [path for path in recording.signature.paths if path in wanted or any(starts_with(path, s) for s in states)]
+    return [path for path in recording.signature.paths if path in wanted or starts_with_any(path, states)]
 
 
 def _roots(recording: Recording) -> dict[KeyPath, KeyPath]:

@@ -54,3 +54,8 @@ def _is_object(cls: type) -> bool:
 
 def take_objects(objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Objects, list[tuple[KeyPath, Any]]]:
     return next(each for each in frameworks() if each.is_object(type(objects[0][1]))).take_objects(objects)
+
+
+def is_state(value: Any) -> bool:
+    """Whether a value is a pytree of statistics that is passed beside its model."""
+    return any(framework.is_state(value) for framework in frameworks())

@@ -10,7 +10,6 @@ from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._jaxpr import compat
-from yax_nb._recipes.grouping.group import Group
 from yax_nb._trace.arguments import jax_context, take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.traces import traces_of
@@ -111,11 +110,6 @@ def is_root(value: Any) -> bool:
 
 def edit_count(mox: Mox) -> int:
     return len(mox.edits)
-
-
-def has_real_edits(mox: Mox) -> bool:
-    """Whether it has an edit that is no group."""
-    return not all(isinstance(edit.recipe, Group) for edit in mox.edits)
 
 
 def is_same(first: Mox, second: Mox) -> bool:

@@ -11,12 +11,13 @@ from yax_nb._files import places
 from yax_nb._files.loading import load
 from yax_nb._files.saving import save
 from yax_nb._frameworks import paths
-from yax_nb._magics import core, trained
+from yax_nb._magics import trained
 from yax_nb._magics.core import Call
 from yax_nb._magics.result import Loaded
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import new_name
 from yax_nb._magics.subject import Look, Subject, listed
+from yax_nb._recipes.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._weights.locating import weight_places
@@ -63,7 +64,7 @@ def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scop
 
 def load_folder(folder: str, look: Look, weights: str, functions: str | None, scope: Scope) -> Loaded:
     subject = look.subject
-    if core.has_real_edits(subject.mox):
+    if not has_only_groups(subject.mox):
         raise YaxError(
             f"{look.about} has edits already, and the saved ones would come on top. Load onto the original: "
             f"`%yax trace {subject.origin or 'model.apply(variables, x)'}`, and then `%yax load` with no `-m`."

@@ -13,6 +13,7 @@ from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
 from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._recipes.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
 
@@ -70,7 +71,7 @@ class Session:
     def name_to_save(self, scope: Scope, *, has_weights: bool) -> str | None:
         """For a `%yax save` with no `-m`: the result that it means, if the current trace has nothing to save."""
         mox, last = self.current and self.current.mox, self._last_result()
-        if last is None or (mox and (core.has_real_edits(mox) or recording_of(mox).foreign_plans)):
+        if last is None or (mox and (not has_only_groups(mox) or recording_of(mox).foreign_plans)):
             return None
         results = {name: value for name, value in scope.own_items() if type(value) is Result}
         if has_weights and any(value is not last for value in results.values()):
@@ -85,7 +86,8 @@ class Session:
         values = [value for _, value in scope.own_items()]
         known = [value for value in values if core.is_root(value)] + [each.mox for each in self._sources]
         known += [value.mox for value in values if type(value) is Result]
-        return mox if core.has_real_edits(mox) else core.called_among(known, mox) or mox
+        called = core.called_among(known, mox) if has_only_groups(mox) else None
+        return called or mox
 
     def announce(self, look: Look, scope: Scope, *, is_quiet: bool) -> None:
         """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""

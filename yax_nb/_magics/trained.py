@@ -13,10 +13,10 @@ from yax_nb._errors import YaxError
 from yax_nb._files import places
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.registry import LIBRARIES, framework_of
-from yax_nb._magics import core
 from yax_nb._magics.core import Call
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
+from yax_nb._recipes.grouping.group import has_only_groups
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
@@ -73,7 +73,7 @@ def is_untrained(weights: Any, mox: Mox) -> bool:
 
 def names_in(scope: Scope, mox: Mox) -> list[str]:
     """Python for each variable that holds other values of the weights that an edited Mox would train."""
-    if not core.has_real_edits(mox):
+    if has_only_groups(mox):
         return []
     telling, names = _telling(mox), list[str]()
     for name, value in _candidates(scope):

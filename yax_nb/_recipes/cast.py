@@ -17,7 +17,7 @@ from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
-from yax_nb._frameworks.registry import frameworks
+from yax_nb._frameworks.registry import is_state
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.finding import live_uses
@@ -51,10 +51,6 @@ def _is_float(value: Any) -> bool:
 
 def _map_floats(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
     """Maps each float, given with its path. Statistics that are passed in and out stay precise."""
-
-    def is_state(value: Any) -> bool:
-        return any(framework.is_state(value) for framework in frameworks())
-
     kept = {
         id(x)
         for state in filter(is_state, jax.tree.leaves(tree, is_leaf=lambda x: is_atomic(x) or is_state(x)))

@@ -17,7 +17,7 @@ from yax_nb._trace.frames import MADE, Action, Calls, ModuleFrame
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, Mox
-from yax_nb._tree.symbols import origin_of, path_text, starts_with
+from yax_nb._tree.symbols import origin_of, path_text, starts_with, starts_with_any
 
 
 class _Freeze(Recipe):
@@ -62,7 +62,7 @@ def _returns_master_copy(root: Mox) -> bool:
 
 def _require_own_params(module: Mox, draft: Draft) -> None:
     """Refuses a module that is handed a weight made from params that are to train: they would get no gradient."""
-    if not set(draft.matches).isdisjoint(module._ancestry):
+    if not draft.once(_require_own_params, lambda: set(draft.matches)).isdisjoint(module._ancestry):
         return
     for symbol, weight in params_of(module).items():
         readers = readers_in(module._root)[symbol]
@@ -96,7 +96,7 @@ class _Freezing(Around, Neutral):
 
         def is_held(held: Held) -> bool:
             known = ((layer.path_of(held), paths) for layer, paths in added)
-            return not any(path[:length] in paths for path, paths in known for length in range(len(path) + 1))
+            return not any(starts_with_any(path, paths) for path, paths in known)
 
         def stopped(held: Held) -> Any:
             if not is_held(held):

@@ -10,24 +10,27 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._errors import EditError
-from yax_nb._trace.folding.places import holdings_of, place_of
+from yax_nb._trace.folding.places import holdings_of, is_in_model, place_of
+from yax_nb._trace.folding.variables import Carried
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
-from yax_nb._tree.symbols import Symbol, Var, Weight, origin_of, path_text, shape_of
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, shape_of, starts_with_any
 
 
 def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
     """The params that `freeze` holds at these calls. A kernel that is stored as several arrays counts whole."""
-    found = {}
+    by_model: dict[Carried, set[KeyPath]] = defaultdict(set)
     for node in nodes:
         frame = place_of(node).frame
         if isinstance(node, Mox) and isinstance(frame, ModuleFrame) and frame.frozen:
-            for weight, _ in holdings_of(node).model.views:
-                is_held = any(weight.path[:length] in frame.frozen for length in range(len(weight.path) + 1))
-                if is_held and weight.collection == "params":
-                    found[weight.symbol] = weight
+            by_model[holdings_of(node).model] |= frame.frozen
+    found = {}
+    for model, paths in by_model.items():
+        for weight, _ in model.views:
+            if weight.collection == "params" and starts_with_any(weight.path, paths):
+                found[weight.symbol] = weight
     return found
 
 
@@ -41,7 +44,7 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
     frozen, after_gradient = _with_ingredients(frozen, before_gradient), nodes[len(before_gradient) :]
     handed_on, updates = _with_sources(results), dict[Expr, int]()
     for node in reversed(after_gradient):
-        if not _is_optimisers(node) or handed_on.isdisjoint(node.outputs):
+        if not _is_outside_model(node) or handed_on.isdisjoint(node.outputs):
             continue
         if node.tag in ("select_n", "broadcast_in_dim"):  # as in a step that is skipped, or mapped
             handed_on |= _with_sources(node.arguments)
@@ -51,7 +54,7 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
                 handed_on |= _with_sources([operand])
     held = {_stored(node.arguments[side]) for node, side in updates.items()} | set(map(_stored, results))
     readers = defaultdict(list)
-    for node in filter(_is_optimisers, nodes):
+    for node in filter(_is_outside_model, nodes):
         for stored in filter(None, map(_stored, node.arguments)):
             if stored in frozen and stored not in held:
                 readers[stored].append(node)
@@ -86,11 +89,9 @@ def _stored(symbol: Symbol) -> Symbol | None:
     return origin and origin.stored
 
 
-def _is_optimisers(node: Expr) -> bool:
+def _is_outside_model(node: Expr) -> bool:
     """Whether it is a primitive outside every module and outside the loss."""
-    context = place_of(node).context
-    is_in_model = context.is_differentiated or any(frame.kind == "module" for frame in context.frames)
-    return node._is_primitive and node._setting.phase == "forward" and not is_in_model
+    return node._is_primitive and node._setting.phase == "forward" and not is_in_model(node)
 
 
 def _require_unmoved(weight: Weight, readers: list[Expr], tops: Sequence[Expr], results: Sequence[Symbol]) -> None:

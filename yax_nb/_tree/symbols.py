@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 Key = str | int
@@ -97,6 +97,10 @@ def plain_keys(path: Iterable[Any]) -> KeyPath:
 
 def starts_with(path: KeyPath, prefix: KeyPath) -> bool:
     return path[: len(prefix)] == prefix
+
+
+def starts_with_any(path: KeyPath, prefixes: Container[KeyPath]) -> bool:
+    return any(path[:length] in prefixes for length in range(len(path) + 1))
 
 
 def path_text(path: Iterable[Any]) -> str:

@@ -17,7 +17,7 @@ from yax_nb._kernels.storing import Storing
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import Recording
-from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with
+from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with, starts_with_any
 from yax_nb._weights.locating import arrays_in, edited_places, prefix_of, require_no_other_edit, shapes_at
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def still_due(
 def touched_by(plans: Sequence[Substitution], by_path: Mapping[KeyPath, T]) -> dict[KeyPath, T]:
     """The entries at and below the paths that these plans add, drop or convert."""
     touched = {path for plan in plans for path in plan.touched}
-    return {path: x for path, x in by_path.items() if any(path[:n] in touched for n in range(len(path) + 1))}
+    return {path: x for path, x in by_path.items() if starts_with_any(path, touched)}
 
 
 def _prefix_at_any_stage(

@@ -103,3 +103,8 @@ def group(
     types = tuple((tuple(array.shape), np.dtype(array.dtype).name) for array in arrays)
     edit = Edit("/*", Group(pattern, template.fill([...] * len(arrays)), types, name))
     return mox if edit in require_root(mox).edits[-1:] else make_edit(edit, (mox,), mox)
+
+
+def has_only_groups(mox: Mox) -> bool:
+    """Whether the Mox is unedited but for groups, which change only its tree."""
+    return all(isinstance(edit.recipe, Group) for edit in require_root(mox).edits)

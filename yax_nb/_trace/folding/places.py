@@ -51,6 +51,12 @@ def hits_around(node: Expr) -> Iterator[Hit]:
     return (hit for frame in place_of(node).context.frames for hit in frame.hits)
 
 
+def is_in_model(node: Expr) -> bool:
+    """Whether the node lies in a module or in a loss that is differentiated, as an optimiser's work does not."""
+    context = place_of(node).context
+    return context.is_differentiated or any(frame.kind == "module" for frame in context.frames)
+
+
 def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, Position]]:
     """The equations among `nodes`, each with its owner and its position there."""
     counts: Counter[Hashable] = Counter()

@@ -67,6 +67,16 @@ class Region:
                 raise written_param(self.frame.path)
         self.body = self.body._replace(consts=[new if const is old else const for const in self.body.consts])
 
+    def hold_frozen(self) -> dict[Expr, Splice]:
+        """Keeps a training step from moving its frozen weights. Returns the splices that drop their updates."""
+        tops, results, consts = self._folded
+        frozen = frozen_weights(self.nodes())
+        for symbol, array in consts.items():  # a variable that is changed in place simply keeps its array
+            if symbol in frozen and self._isolated.keep(array, results):
+                del frozen[symbol]
+        updates = frozen_updates(frozen, tops, results) if frozen else {}
+        return {node: in_place_of(node, functools.partial(_unmoved, side)) for node, side in updates.items()}
+
     def nodes(self) -> Iterator[Expr]:
         for top in self._folded[0]:
             yield from walk(top)
@@ -110,21 +120,14 @@ ad.primitive_jvps[iteration_p] = _iteration_jvp
 def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
     """Runs a whole program. Then counts the iterations of scans, disarms outdated rules, and holds frozen weights."""
     plans = stack.open.layers[-1].plans
-    isolated = Isolated(functools.partial(_returning_by_number, run), None, args, kwargs)
-    region = Region(stack, isolated)
+    region = Region(stack, Isolated(functools.partial(_returning_by_number, run), None, args, kwargs))
     splices, rewritten = {}, []
     for node in region.nodes():
         if node.tag == iteration_p.name:
             splices[node] = in_place_of(node, _iteration)
         elif place_of(node).context.custom_rule and any(hit.plan in plans for hit in hits_at(node)):
             rewritten.append(place_of(node).address)
-    tops, results, consts = region._folded
-    frozen = frozen_weights(region.nodes())
-    for symbol, array in consts.items():  # a variable that is changed in place simply keeps its array
-        if symbol in frozen and isolated.keep(array, results):
-            del frozen[symbol]
-    for node, side in frozen_updates(frozen, tops, results).items():
-        splices[node] = in_place_of(node, functools.partial(_unmoved, side))
+    splices |= region.hold_frozen()
     numbers, out = take_arrays(region.finish(splices, rewritten), lambda leaf: isinstance(leaf, _ObjectNumber))
     objects = take_arrays((args, kwargs), is_object)[0]
     return out.fill(objects[each.number] for each in numbers)
