@@ -40,6 +40,16 @@ def test_added_picks_each_weight_that_a_resize_has_initialised():
     assert yax.query("//Dense[@added]/@name", edited) == ("layers_1", "layers_2")
 
 
+def test_rows_of_weights_beside_a_query_name_only_their_own_arrays():
+    _, mox, variables = traced(nn.Dense(4), nn.BatchNorm(use_running_average=True))
+    rows = yax.weight_table("//BatchNorm", mox, leaf="mean")
+    assert paths(yax.split([rows, "//BatchNorm"], mox, variables)[0]) == {
+        "layers_1/mean",
+        "layers_1/scale",
+        "layers_1/bias",
+    }
+
+
 def test_a_frozen_weight_stays_in_a_jitted_step_with_old_momentum_and_an_average():
     model, _, variables = traced(nn.Dense(4), nn.Dense(2))
     optimizer = optax.sgd(0.1, momentum=0.9)

@@ -49,15 +49,19 @@ def trainable_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
     """As `chosen_weights`, less what cannot train, unless `leaf` or the rows of a `weight_table` name it."""
     members = list(selection) if isinstance(selection, list | tuple) else [selection]
     held = chosen_weights(selection, mox, leaf)
-    if any(map(_are_weights, members)):
-        return held
-    if not any(isinstance(each, str | XPath) for each in members):
+    rows = [each for each in members if _are_weights(each)]
+    if not rows and not any(isinstance(each, str | XPath) for each in members):
         _require_all_new(select(selection, mox))
     if leaf is not None:
         return held
+    named = {weight.symbol for each in rows for weight in _held(each, select(each, mox), mox)}
     frozen = frozen_weights(walk(mox))
-    params = (weight for weight in held if weight.collection == "params" and weight.symbol not in frozen)
-    picked = [weight for weight in params if jnp.issubdtype(weight.symbol.value.dtype, jnp.inexact)]
+
+    def can_train(weight: Weight) -> bool:
+        is_float = jnp.issubdtype(weight.symbol.value.dtype, jnp.inexact)
+        return is_float and weight.collection == "params" and weight.symbol not in frozen
+
+    picked = [weight for weight in held if weight.symbol in named or can_train(weight)]
     if held and not picked:
         warn(
             f"What is selected holds only weights that do not train, such as {path_text(held[0].path)}, so nothing is "
