@@ -10,7 +10,7 @@ from pathlib import Path
 import yax_nb as yax
 
 PACKAGE = Path(yax.__file__).parent
-ORDER = "errors tree query jaxpr frameworks trace edit kernels weights recipes files analyse views magics"
+ORDER = "errors tree query jaxpr frameworks trace edit kernels weights rewrites recipes files analyse views magics"
 LAYERS = [f"_{name}" for name in ORDER.split()]
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

@@ -23,16 +23,13 @@ from yax_nb._jaxpr.announce import announce_transform
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
 from yax_nb._query.table import table
 from yax_nb._query.xpath import XPath, query
-from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
-from yax_nb._recipes.cast import cast
+from yax_nb._recipes.cast.cast import cast
 from yax_nb._recipes.configure import configure
 from yax_nb._recipes.dora import dora
 from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
-from yax_nb._recipes.fold_batchnorm import fold_batchnorm
 from yax_nb._recipes.freeze import freeze
-from yax_nb._recipes.grouping.group import group
 from yax_nb._recipes.inserting import after, before
 from yax_nb._recipes.lora import lora
 from yax_nb._recipes.patch import patch
@@ -40,9 +37,12 @@ from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize
 from yax_nb._recipes.remat import remat
 from yax_nb._recipes.reparametrize import reparametrize
-from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
+from yax_nb._rewrites.attention.flash import flash_attention
+from yax_nb._rewrites.batchnorm.fold_batchnorm import fold_batchnorm
+from yax_nb._rewrites.grouping.group import group
+from yax_nb._rewrites.roll.roll import roll
 from yax_nb._trace.tracing import eval_mox, make_mox
 from yax_nb._tree.nodes import Equation, Expr, Mox, map_mox
 from yax_nb._tree.source import source

@@ -21,7 +21,7 @@ from yax_nb._files.documents import damaged
 from yax_nb._files.values import Reader, Writer
 from yax_nb._query.xpath import XPath
 from yax_nb._recipes.catalogue import RECIPES
-from yax_nb._recipes.grouping.group import Group
+from yax_nb._rewrites.grouping.group import Group
 
 _RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by)}
 _RECIPES.update(RECIPES)

@@ -17,7 +17,7 @@ from yax_nb._files.values import ARRAYS
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import is_state
-from yax_nb._recipes.grouping.group import has_only_groups
+from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.provenance import LOADED
 from yax_nb._trace.recording import Recording, recording_of

@@ -15,7 +15,7 @@ from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
 from yax_nb._query.completions import completions
-from yax_nb._recipes.grouping.group import NAMED_PATTERNS
+from yax_nb._rewrites.grouping.group import NAMED_PATTERNS
 from yax_nb._tree.nodes import Mox
 
 _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")

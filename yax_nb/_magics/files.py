@@ -17,7 +17,7 @@ from yax_nb._magics.result import Loaded
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import new_name
 from yax_nb._magics.subject import Look, Subject, listed
-from yax_nb._recipes.grouping.group import has_only_groups
+from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._weights.locating import weight_places

@@ -13,7 +13,7 @@ from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject
 from yax_nb._magics.trace import Trace
 from yax_nb._magics.typed_call import Watched
-from yax_nb._recipes.grouping.group import NAMED_PATTERNS, group
+from yax_nb._rewrites.grouping.group import NAMED_PATTERNS, group
 from yax_nb._tree.nodes import Mox
 
 

@@ -13,7 +13,7 @@ from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
 from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
-from yax_nb._recipes.grouping.group import has_only_groups
+from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
 

@@ -16,7 +16,7 @@ from yax_nb._frameworks.registry import LIBRARIES, framework_of
 from yax_nb._magics.core import Call
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
-from yax_nb._recipes.grouping.group import has_only_groups
+from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.handing import UserFunction, preset, require_function
 from yax_nb._edit.modules import fitted
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._recipes.handing import UserFunction, preset, require_function
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Instead, Visit
 from yax_nb._tree.attributes import plain

@@ -4,14 +4,12 @@ from collections.abc import Callable
 
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.rules import rule
-from yax_nb._recipes.attention.flash import flash_attention
 from yax_nb._recipes.call import call
-from yax_nb._recipes.cast import cast
+from yax_nb._recipes.cast.cast import cast
 from yax_nb._recipes.configure import configure
 from yax_nb._recipes.dora import dora
 from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
-from yax_nb._recipes.fold_batchnorm import fold_batchnorm
 from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
 from yax_nb._recipes.lora import lora
@@ -20,9 +18,11 @@ from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize
 from yax_nb._recipes.remat import remat
 from yax_nb._recipes.reparametrize import reparametrize
-from yax_nb._recipes.roll import roll
 from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
+from yax_nb._rewrites.attention.flash import flash_attention
+from yax_nb._rewrites.batchnorm.fold_batchnorm import fold_batchnorm
+from yax_nb._rewrites.roll.roll import roll
 
 _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
     after,

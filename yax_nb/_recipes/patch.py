@@ -16,7 +16,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._query.document import document_of
 from yax_nb._recipes.indices import Index, Part, own_index
-from yax_nb._recipes.rolling import LABEL as ROLL
+from yax_nb._rewrites.roll.rolling import LABEL as ROLL
 from yax_nb._trace.folding.places import hits_at
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit

@@ -6,23 +6,23 @@ from typing import Any
 import jax
 
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.handing import UserFunction
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._jaxpr import attention, axes
-from yax_nb._jaxpr.attention import Attention
+from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._recipes.attention.layout import is_scale, outline, pairs_heads_in_order
-from yax_nb._recipes.attention.search import Survey, miss, search
-from yax_nb._recipes.grouping.patterns import Pattern
-from yax_nb._recipes.handing import UserFunction
+from yax_nb._rewrites.attention.finding import Attention, opens
+from yax_nb._rewrites.attention.layout import is_scale, outline, pairs_heads_in_order
+from yax_nb._rewrites.attention.search import Survey, miss, search
+from yax_nb._rewrites.grouping.patterns import Pattern
+from yax_nb._rewrites.grouping.regrouping import Occurrence, Port, bare
+from yax_nb._rewrites.grouping.units import Units, innermost
+from yax_nb._rewrites.ops import functions_of
 from yax_nb._trace.frames import Frame, Hit
 from yax_nb._trace.running.actions import Instead
-from yax_nb._trace.running.ops import functions_of
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.regrouping import Occurrence, Port, bare
 from yax_nb._trace.running.rewriting import Miss
-from yax_nb._trace.running.units import Units, innermost
 
 _PLAIN = axes.LAYOUT | {"convert_element_type", "sharding_constraint", "name", "stop_gradient"}
 
@@ -38,7 +38,7 @@ class Attentions(Pattern):
         return set(survey.owners.values())
 
     def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
-        graph = Graph(region.body, attention.opens)
+        graph = Graph(region.body, opens)
         for softmax, found in search(region, graph, self._layers):
             if isinstance(found, Miss):
                 yield found

@@ -14,18 +14,18 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent, Recipe, is_count
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Host
-from yax_nb._jaxpr import attention, compat
-from yax_nb._jaxpr.attention import Attention
-from yax_nb._jaxpr.blocks import Blocks
+from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, reached, upstream
-from yax_nb._jaxpr.pruning import Pruner, Shortcut
-from yax_nb._recipes.attention import cudnn
-from yax_nb._recipes.attention.search import Survey, absence, miss, search
+from yax_nb._rewrites.attention import cudnn
+from yax_nb._rewrites.attention.blocks import Blocks
+from yax_nb._rewrites.attention.finding import Attention, opens
+from yax_nb._rewrites.attention.pruning import Pruner, Shortcut
+from yax_nb._rewrites.attention.search import Survey, absence, miss, search
+from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of, where
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, CallFrame, Frame, Plan
 from yax_nb._trace.running.actions import Descending, Runner, Visit
 from yax_nb._trace.running.isolation import Inner
-from yax_nb._trace.running.ops import frames_of, outermost_undifferentiated, spot_of, where
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
 from yax_nb._trace.running.stack import CallStack
@@ -101,7 +101,7 @@ class _Flash(Rewrite):
         return self.is_everywhere or any(isinstance(each, _Selected) and each.flash is self for each in actions)
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
-        graph = Graph(region.body, attention.opens)
+        graph = Graph(region.body, opens)
         found, misses = list[Attention](), list[Miss]()
         for softmax, result in search(region, graph, self.layers):
             if self._is_selected(softmax, region):

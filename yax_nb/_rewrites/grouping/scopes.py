@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from yax_nb._edit.draft import Draft
 from yax_nb._jaxpr.compat import Address
-from yax_nb._recipes.grouping.patterns import Pattern, callers
+from yax_nb._rewrites.grouping.patterns import Pattern, callers
+from yax_nb._rewrites.grouping.regrouping import Occurrence, Port, bare, positional
+from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace.frames import Frame, Hit
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.regrouping import Occurrence, Port, bare, positional
-from yax_nb._trace.running.units import Units
 
 
 class Scopes(Pattern):

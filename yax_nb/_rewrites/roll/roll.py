@@ -15,8 +15,8 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
-from yax_nb._recipes.rolling import LABEL, Rolled, Rolling, Run, has_arrays
-from yax_nb._recipes.stacking import Stacked
+from yax_nb._rewrites.roll.rolling import LABEL, Rolled, Rolling, Run, has_arrays
+from yax_nb._rewrites.roll.stacking import Stacked
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from yax_nb._edit.draft import Draft
-from yax_nb._jaxpr import attention
-from yax_nb._jaxpr.attention import Attention
 from yax_nb._jaxpr.graph import Graph, Op
+from yax_nb._rewrites.attention.finding import Attention, find
+from yax_nb._rewrites.ops import frames_of, is_differentiated, spot_of, where
 from yax_nb._trace.callsites import Spot
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
-from yax_nb._trace.running.ops import frames_of, is_differentiated, spot_of, where
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
 from yax_nb._tree.nodes import Expr
@@ -53,7 +52,7 @@ def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:
 
 def search(region: Region, graph: Graph, layers: frozenset[Spot | None]) -> Iterator[tuple[Op, Attention | Miss]]:
     """For each softmax."""
-    for found in attention.find(graph):
+    for found in find(graph):
         if not isinstance(found, Attention):
             result: Attention | Miss = miss(region, found.softmax, found.reason, found.progress / 2)
         elif is_differentiated(found.softmax):

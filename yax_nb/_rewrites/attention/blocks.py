@@ -13,8 +13,8 @@ from jax import lax
 from jax.extend import source_info_util
 
 from yax_nb._jaxpr import axes, compat
-from yax_nb._jaxpr.attention import Attention, is_softmax
 from yax_nb._jaxpr.graph import LINK, Op, Value
+from yax_nb._rewrites.attention.finding import Attention, is_softmax
 
 
 class Rows(NamedTuple):

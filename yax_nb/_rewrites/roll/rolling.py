@@ -20,14 +20,14 @@ from yax_nb._frameworks.interface import Args, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.likeness import Unlike
-from yax_nb._jaxpr.loops import Evaluation, Stretches
-from yax_nb._recipes.stacking import Stacked, TracedStacks, Unstacked
+from yax_nb._rewrites.roll.loops import Evaluation, Stretches
+from yax_nb._rewrites.roll.spreading import spread_layers
+from yax_nb._rewrites.roll.stacking import Stacked, TracedStacks, Unstacked
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import CallFrame, Calls, Frame, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import iteration_p
-from yax_nb._trace.running.spreading import spread_layers
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with

@@ -10,11 +10,11 @@ from jax import lax
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._jaxpr import axes
-from yax_nb._jaxpr.attention import Attention
-from yax_nb._jaxpr.blocks import Blocks, bind
 from yax_nb._jaxpr.graph import Op, Value, reached
-from yax_nb._recipes.attention.layout import Layout, Outline, outline
-from yax_nb._trace.running.ops import functions_of
+from yax_nb._rewrites.attention.blocks import Blocks, bind
+from yax_nb._rewrites.attention.finding import Attention
+from yax_nb._rewrites.attention.layout import Layout, Outline, outline
+from yax_nb._rewrites.ops import functions_of
 
 _MOVES = axes.LAYOUT | {"convert_element_type", "sharding_constraint", "name"}
 _HIDDEN = -1e4  # a score this far below the others has no weight

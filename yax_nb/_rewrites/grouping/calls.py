@@ -12,15 +12,15 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._recipes.grouping.patterns import Pattern, callers
-from yax_nb._recipes.grouping.scopes import refuse_functions
+from yax_nb._rewrites.grouping.patterns import Pattern, callers
+from yax_nb._rewrites.grouping.regrouping import Occurrence, Port
+from yax_nb._rewrites.grouping.scopes import refuse_functions
+from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace.callsites import NN_FUNCTIONS
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.named_calls import as_written, is_mapped_whole
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.regrouping import Occurrence, Port
-from yax_nb._trace.running.units import Units
 from yax_nb._tree.nodes import Expr
 
 

@@ -19,13 +19,13 @@ from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, ta
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.grouping import is_transform
 from yax_nb._trace.frames import Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
 from yax_nb._trace.running.named_calls import Mapped, is_typed_like, map_again
-from yax_nb._trace.running.units import Units
 from yax_nb._tree.symbols import path_text
 
 _OF_A_CALL = slice(2, 4)

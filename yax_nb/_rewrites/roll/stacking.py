@@ -13,7 +13,7 @@ from yax_nb._frameworks.interface import DROP, Framework
 from yax_nb._frameworks.placement import abstract_stack, named_sharding, padded, through_device
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders, layers_of, stacked_parts
-from yax_nb._jaxpr.loops import yax_stack, yax_unstack
+from yax_nb._rewrites.roll.loops import yax_stack, yax_unstack
 from yax_nb._tree.symbols import KeyPath, starts_with
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from yax_nb._jaxpr import axes
-from yax_nb._jaxpr.attention import Attention, Step
 from yax_nb._jaxpr.axes import Part
 from yax_nb._jaxpr.graph import Op, Value
+from yax_nb._rewrites.attention.finding import Attention, Step
 
 
 class Layout:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source
-from yax_nb._jaxpr.normal_forms import COMMUTATIVE, POWERS
+from yax_nb._rewrites.grouping.normal_forms import COMMUTATIVE, POWERS
 
 _LONGEST_CHAIN = 32
 _MOST_TRIES = 2_000  # for one result, since operands that may be in any order multiply

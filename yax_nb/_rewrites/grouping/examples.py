@@ -18,15 +18,15 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source, upstream
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._jaxpr.normal_forms import Normaliser, Terms, TooLarge
-from yax_nb._jaxpr.resemblance import Resemblance, Resembler
-from yax_nb._recipes.grouping.patterns import Pattern
+from yax_nb._rewrites.grouping.normal_forms import Normaliser, Terms, TooLarge
+from yax_nb._rewrites.grouping.patterns import Pattern
+from yax_nb._rewrites.grouping.regrouping import Occurrence, Port
+from yax_nb._rewrites.grouping.resemblance import Resemblance, Resembler
+from yax_nb._rewrites.grouping.units import RESULT, Units, innermost
+from yax_nb._rewrites.ops import frames_of, where
 from yax_nb._trace.frames import Frame
-from yax_nb._trace.running.ops import frames_of, where
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.regrouping import Occurrence, Port
 from yax_nb._trace.running.rewriting import Miss
-from yax_nb._trace.running.units import RESULT, Units, innermost
 from yax_nb._tree.naming import FLASH
 
 _MOST_CHOICES = 64  # of arguments, at one resemblance

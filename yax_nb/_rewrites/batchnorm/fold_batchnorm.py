@@ -10,9 +10,9 @@ from yax_nb._edit.storage import new_readers
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array
-from yax_nb._kernels.affine import route
 from yax_nb._kernels.finding import OnKernels, applied, with_initialising
-from yax_nb._kernels.folding import Fold
+from yax_nb._rewrites.batchnorm.affine import route
+from yax_nb._rewrites.batchnorm.folding import Fold
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Calls, Frame, ModuleFrame
 from yax_nb._trace.running.actions import Around, Instead, Visit

@@ -15,11 +15,11 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.placement import named_sharding, padded, through_device
-from yax_nb._kernels.affine import Affine
 from yax_nb._kernels.converting import holder_in
 from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
 from yax_nb._kernels.matrices import each_layer, unsharded
 from yax_nb._kernels.uses import Use
+from yax_nb._rewrites.batchnorm.affine import Affine
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, path_text, plain_keys
 

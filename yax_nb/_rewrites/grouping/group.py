@@ -15,12 +15,12 @@ from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Template, is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._recipes.attention import search
-from yax_nb._recipes.grouping.attention import Attentions
-from yax_nb._recipes.grouping.calls import Calls
-from yax_nb._recipes.grouping.examples import Examples
-from yax_nb._recipes.grouping.patterns import Pattern
-from yax_nb._recipes.grouping.scopes import Scopes
+from yax_nb._rewrites.attention import search
+from yax_nb._rewrites.grouping.attention import Attentions
+from yax_nb._rewrites.grouping.calls import Calls
+from yax_nb._rewrites.grouping.examples import Examples
+from yax_nb._rewrites.grouping.patterns import Pattern
+from yax_nb._rewrites.grouping.scopes import Scopes
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, require_root
 

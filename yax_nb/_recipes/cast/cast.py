@@ -1,4 +1,4 @@
-"""`cast`, which computes a node in another dtype. `cast_flow.py` says what may be lowered before a product."""
+"""`cast`, which computes a node in another dtype. `flow.py` says what may be lowered before a product."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.finding import live_uses
 from yax_nb._kernels.uses import PRODUCTS
-from yax_nb._recipes.cast_flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
+from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
 from yax_nb._trace.running.actions import Descending, Visit

@@ -1,0 +1,1 @@
+"""`cast`: computes a node in another dtype."""

@@ -1,0 +1,1 @@
+"""`roll`: runs like blocks as one `scan`, on stacked weights."""
