@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend import core
 
 from yax_nb._tree.node import Costs, Node, Work
+from yax_nb._tree.primitives import ELEMENTWISE, FREE, REDUCTIONS
 from yax_nb._tree.symbols import Weight, shape_of
 
 
@@ -24,40 +25,8 @@ class _Op(NamedTuple):
     outputs: Sequence[Any]
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-ELEMENTWISE = _names("""
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1
-    expm1 floor ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1
-    logistic lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or polygamma population_count
-    pow random_gamma_grad reduce_precision regularized_incomplete_beta rem round rsqrt shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
-""")
-REDUCTIONS = _names("""
-    argmax argmin cumlogsumexp cummax cummin cumprod cumsum pmax pmax_scatter pmin pmin_scatter psum
-    psum_invariant pxor reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_scatter
-    reduce_sum reduce_xor unreduced_pmax unreduced_pmin unreduced_psum unreduced_reduce_scatter
-""")
-# Moving, choosing, ordering and generating data: no floating-point arithmetic.
-FREE = _names("""
-    after_all all_gather all_gather_invariant all_gather_reduced all_to_all approx_top_k axis_index
-    bitcast_convert_type broadcast_in_dim broadcast_to check complex concatenate convert_element_type copy
-    create_token dce_sink debug_callback debug_print device_put dynamic_slice dynamic_update_slice empty
-    empty2 empty_ref free_ref freeze from_edtype gather get imag inspect_sharding iota iota_2x32_shape
-    layout_constraint name new_ref optimization_barrier pad pbroadcast philox2x32 philox4x32 platform_index
-    ppermute precv preduced psend pvary ragged_all_to_all random_bits random_clone random_fold_in random_gamma
-    random_poisson random_seed random_split random_unwrap random_wrap real reduced_vary_cast
-    reduced_vary_cast_p relayout reshape reshard rev rng_bit_generator rng_uniform scatter select_n
-    sharding_constraint slice sort split squeeze stack stage stop_gradient swap threefry2x32 threefry4x32 tile
-    to_edtype top_k transpose unstack vary_unreduced_cast vary_unreduced_cast_p zeros_like
-    create_linear lu_pivots_to_permutation pin shape_assertion tie unpin with_memory_space_constraint
-    yax_announce yax_guard yax_iteration
-""")
 # Their bodies run a known number of times.
-_COUNTED_BODIES = _names("module_call function_call scan cond remat shard_map")
+_COUNTED_BODIES = ("module_call", "function_call", "scan", "cond", "remat", "shard_map")
 
 
 def total(node: Node) -> Costs:

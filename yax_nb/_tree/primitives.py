@@ -1,0 +1,65 @@
+"""What we know about JAX's primitives, by their names.
+
+Many passes follow an array through the primitives that leave something about it unchanged. They all take their
+classes from here, so a new primitive is added once. A pass that needs a different class writes the difference where it
+uses it, with the reason. A primitive that is in no class is unknown, and every pass must be safe with that.
+"""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These classes move data. Each of `SAME_LAYOUT`, `VIEWS` and `MOVES` contains the one before it.
+
+# The result equals the operand. Only its name, its device or its sharding may be new.
+IDENTITIES = _names("copy device_put name pvary reshard sharding_constraint stage yax_guard")
+# Every element stays where it is, but it may be rounded or lose its gradient.
+SAME_LAYOUT = IDENTITIES | _names("convert_element_type stop_gradient")
+# These reorder, merge, split, add or drop axes. They lose no element, and their params alone say where each one goes.
+LAYOUT = _names("broadcast_in_dim reshape squeeze transpose")
+# A view of a weight still counts as that weight. `dynamic_slice` is how a loop takes one layer from a stack.
+VIEWS = SAME_LAYOUT | _names("dynamic_slice reshape rev squeeze transpose")
+# Every element of the result is an element of an operand.
+MOVES = VIEWS | LAYOUT | _names("concatenate gather pad slice split stack unstack")
+# These read their first operand at indices that are known only at run time.
+LOOKUPS = _names("dynamic_slice gather")
+
+# These classes compute.
+
+# A layer multiplies by its kernel with one of these.
+PRODUCTS = _names("conv_general_dilated dot_general ragged_dot_general")
+# This arithmetic treats each element alone, and costs one FLOP for each. Edits under `vmap` rely on the former.
+ELEMENTWISE = _names("""
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1
+    expm1 floor ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1
+    logistic lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or polygamma population_count
+    pow random_gamma_grad reduce_precision regularized_incomplete_beta rem round rsqrt shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
+""")
+# These combine the elements along an axis of an array or of a mesh.
+REDUCTIONS = _names("""
+    argmax argmin cumlogsumexp cummax cummin cumprod cumsum pmax pmax_scatter pmin pmin_scatter psum
+    psum_invariant pxor reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_scatter
+    reduce_sum reduce_xor unreduced_pmax unreduced_pmin unreduced_psum unreduced_reduce_scatter
+""")
+
+# Each element of the result comes from the elements at the same index in the operands, which may be broadcast.
+SAME_AXES = ELEMENTWISE | SAME_LAYOUT | _names("imag real select_n")
+# These move, choose, order or generate data. They do no floating-point arithmetic, so they cost no FLOPs.
+FREE = MOVES | _names("""
+    after_all all_gather all_gather_invariant all_gather_reduced all_to_all approx_top_k axis_index
+    bitcast_convert_type broadcast_to check complex create_linear create_token dce_sink debug_callback
+    debug_print dynamic_update_slice empty empty2 empty_ref free_ref freeze from_edtype get imag
+    inspect_sharding iota iota_2x32_shape layout_constraint lu_pivots_to_permutation new_ref
+    optimization_barrier pbroadcast philox2x32 philox4x32 pin platform_index ppermute precv preduced psend
+    ragged_all_to_all random_bits random_clone random_fold_in random_gamma random_poisson random_seed
+    random_split random_unwrap random_wrap real reduced_vary_cast reduced_vary_cast_p relayout
+    rng_bit_generator rng_uniform scatter select_n shape_assertion sort swap threefry2x32 threefry4x32 tie
+    tile to_edtype top_k unpin vary_unreduced_cast vary_unreduced_cast_p with_memory_space_constraint
+    yax_announce yax_iteration zeros_like
+""")
+
+# These run their bodies in a loop, or choose one of them.
+CONTROL_FLOW = _names("cond scan while")
