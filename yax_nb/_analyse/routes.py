@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from yax_nb._tree import costs
+from yax_nb._tree.primitives import AXIS_REDUCTIONS, CUMULATIVE, MOVES, SAME_AXES, SAME_LAYOUT
 
 CLEAN = np.int32(2**31 - 1)  # the key of an element with nothing to answer for
 
@@ -162,14 +162,14 @@ def named(route: Route, names: str) -> dict[str, Route]:
 _DATA = {"dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "scatter": (0, 2)}  # the others are indices
 NEED_JAX = (move, gather, scatter, accumulate, window, access)
 ROUTES: dict[str, Route] = {
-    **dict.fromkeys(costs.ELEMENTWISE, elementwise),
-    **named(elementwise, "complex convert_element_type copy imag name real sharding_constraint stop_gradient"),
-    **named(move, "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice optimization_barrier"),
-    **named(move, "pad reshape reshard rev scatter slice split squeeze stack tile transpose unstack"),
+    **dict.fromkeys(SAME_AXES | {"complex"}, elementwise),
+    **dict.fromkeys(MOVES - SAME_LAYOUT, move),
+    # The keys must get the sharding that `reshard` gives to the data.
+    **named(move, "dynamic_update_slice optimization_barrier reshard scatter tile"),
     **named(scatter, "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
     **named(scatter, "scatter_add scatter_sub scatter_mul scatter_min scatter_max"),
-    **named(reduce, "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"),
-    **named(accumulate, "cumlogsumexp cummax cummin cumprod cumsum"),
+    **dict.fromkeys(AXIS_REDUCTIONS, reduce),
+    **dict.fromkeys(CUMULATIVE, accumulate),
     **named(window, "reduce_window_max reduce_window_min reduce_window_sum"),
     **named(order, "approx_top_k sort top_k"),
     **named(access, "addupdate get swap"),

@@ -17,6 +17,7 @@ from jax import lax
 from yax_nb._analyse import hiding, routes
 from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.routes import CLEAN, Operand, Route, RouteStep, named
+from yax_nb._tree.primitives import PLAIN_PRODUCTS
 
 WRITTEN = 1  # the low bit of a code: the NaN or inf stands in the source, and no arithmetic made it
 DELIBERATE = 2**29 + WRITTEN  # the code of a mask's -inf
@@ -25,7 +26,7 @@ INF = 2**30  # added to a code, gives the key of an inf
 FINITE, ONLY_MINUS_INF, BROKEN = range(3)
 _SMALL = 2**19  # up to this many elements, NumPy is quicker than compiling, and its temporaries are slight
 # A -inf that comes out of these is no mask: a sum is spoiled by it, and `segment_max` had an empty segment.
-_UNMASKING = ("reduce_sum", "dot_general", "conv_general_dilated", "scatter-max", "scatter_max")
+_UNMASKING = ("reduce_sum", *PLAIN_PRODUCTS, "scatter-max", "scatter_max")
 
 
 class Blamed(NamedTuple):

@@ -19,12 +19,13 @@ from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
 from yax_nb._trace.folding.places import place_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
+from yax_nb._tree.primitives import CONTROL_FLOW
 
 # The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
 Label = Callable[[Any, Address, int], Expr | None]
 Steps = Mapping[Expr, int]  # the running iteration of each enclosing loop
 # Any other equation runs as one primitive. In a `shard_map`, each device has its own values.
-OPENED = ("function_call", "remat", "scan", "while", "cond")
+OPENED = ("function_call", "remat", *CONTROL_FLOW)
 
 
 def by_place(root: Expr) -> Label:

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import PLAIN_PRODUCTS
 from yax_nb._tree.symbols import Origin, origin_of
 
 
@@ -44,7 +45,7 @@ def is_adapter(node: Expr) -> bool:
 def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Contraction]:
     """Those with one of the stored arrays `kernels` on exactly one side. Adapters are not kernels."""
     for node in nodes:
-        if node.tag in ("dot_general", "conv_general_dilated") and node._setting.phase == "forward":
+        if node.tag in PLAIN_PRODUCTS and node._setting.phase == "forward":
             origins = [origin_of(symbol) for symbol in node.arguments]
             sides = [(side, o) for side, o in enumerate(origins) if o and o.stored in kernels]
             if len(sides) == 1 and (node.tag == "dot_general" or sides[0][0] == 1) and not is_adapter(node):

@@ -19,9 +19,9 @@ from yax_nb._trace.folding.places import hits_at, module_frame, place_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.running.actions import Instead, Visit
-from yax_nb._tree import costs
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import ELEMENTWISE
 from yax_nb._tree.symbols import Literal, describe
 
 
@@ -116,7 +116,7 @@ class _Function(Instead):
 def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> Any:
     place, recording = place_of(donor), recording_of(donor._root)
     same_types = all(describe(symbol.value) == describe(array) for symbol, array in zip(free, arrays))
-    if not same_types and donor.tag not in costs.ELEMENTWISE:
+    if not same_types and donor.tag not in ELEMENTWISE:
         raise EditError(
             f"At {visit.where}, the replacement `{kind_of(donor)}` gets "
             f"{', '.join(map(describe, arrays))} but was traced for "

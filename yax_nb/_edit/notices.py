@@ -13,7 +13,8 @@ from yax_nb._tree.naming import OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, path_text
 
-_PRODUCTS = ("dot_product_attention", "scaled_dot_general", "scaled_matmul")
+# These functions of `jax.nn` are no activations.
+_NN_PRODUCTS = ("dot_product_attention", "scaled_dot_general", "scaled_matmul")
 
 
 @kept_on_node
@@ -52,7 +53,7 @@ def of_activations(selection: Any, nodes: Sequence[Expr]) -> None:
     for node in nodes:
         for outer in node._ancestry if selected.isdisjoint(node._ancestry) else ():
             name = kind_of(outer)
-            is_activation = name in NN_FUNCTIONS and outer._function is NN_FUNCTIONS[name] and name not in _PRODUCTS
+            is_activation = name in NN_FUNCTIONS and outer._function is NN_FUNCTIONS[name] and name not in _NN_PRODUCTS
             if is_activation and words.isdisjoint({name, OTHER_NAMES.get(name), "function_call", "jit", "pjit"}):
                 warn(
                     f"`{selection}` also matches a `{kind_of(node)}` that `{name}` is made of, and so changes "

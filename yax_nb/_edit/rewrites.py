@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError
-from yax_nb._jaxpr.axes import LAYOUT
 from yax_nb._trace import drift
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Frame
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.rewriting import EVERYWHERE, Miss, Rewrite, is_below, review
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import LAYOUT
 
 
 class NoOccurrence(EditError):

@@ -10,9 +10,10 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.registry import is_object
 from yax_nb._trace.folding.places import holdings_of, is_in_model, module_frame
-from yax_nb._trace.folding.variables import VIEWS, Carried, View
+from yax_nb._trace.folding.variables import Carried, View
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
+from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, shape_of, starts_with
 
 

@@ -5,17 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from yax_nb._jaxpr.graph import Op, Value
-from yax_nb._tree import costs
+from yax_nb._tree.primitives import AXIS_REDUCTIONS, CUMULATIVE, SAME_AXES
 
-ELEMENTWISE = costs.ELEMENTWISE | {
-    *("convert_element_type", "select_n", "stop_gradient", "copy", "name", "real", "imag", "stage"),
-    *("sharding_constraint", "reshard", "pvary", "yax_guard"),
-}
-LAYOUT = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim"})
-_REDUCTIONS = frozenset({"argmax", "argmin", *(name for name in costs.REDUCTIONS if name.startswith("reduce_"))})
 # These keep the rank, and work along the axes in this parameter.
 _ALONG = {
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"), "axis"),
+    **dict.fromkeys((*CUMULATIVE, "split", "top_k"), "axis"),
     **dict.fromkeys(("concatenate", "sort"), "dimension"),
     "rev": "dimensions",
 }
@@ -33,11 +27,11 @@ def free_axes(product: Op, side: int) -> list[int]:
 def carried(op: Op, axis: int) -> Axes | None:
     """For each input, the axis that runs along this one of the result, if it has one. None if that is not known."""
     shape, inputs, params = op.results[0].shape, op.inputs, op.params
-    if op.is_identity or op.name in ELEMENTWISE:
+    if op.is_identity or op.name in SAME_AXES:
         return [axis if value.shape and value.shape[axis] == shape[axis] else None for value in inputs]
     if op.name in _ALONG or op.name in _WINDOWS:
         return [axis if value.shape else None for value in inputs]
-    if op.name in _REDUCTIONS or op.name == "squeeze":
+    if op.name in AXIS_REDUCTIONS or op.name == "squeeze":
         gone = params["dimensions" if op.name == "squeeze" else "axes"]
         return [[each for each in range(len(inputs[0].shape)) if each not in gone][axis]]
     match op.name:

@@ -10,12 +10,12 @@ from jax.extend import core
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._tree import costs
+from yax_nb._tree.primitives import CONTROL_FLOW, ELEMENTWISE, LAYOUT
 
 LINK = "link"  # hands a value into a body, or out of it
-_IDENTITIES = frozenset({LINK, compat.MARKER})
-_KEEPS_UNIFORM = _IDENTITIES | costs.ELEMENTWISE | {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze"}
-_CONTROL = frozenset({"scan", "cond", "while", "shard_map"})
+_LINKS = frozenset({LINK, compat.MARKER})
+_KEEPS_UNIFORM = _LINKS | ELEMENTWISE | LAYOUT | {"convert_element_type"}
+_CONTROL = CONTROL_FLOW | {"shard_map"}  # its body sees only a shard of each operand
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +58,7 @@ class Op:
 
     @property
     def is_identity(self) -> bool:
-        return self.name in _IDENTITIES
+        return self.name in _LINKS
 
     @property
     def inputs(self) -> Sequence[Value]:

@@ -14,7 +14,7 @@ from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.forms import Form
 from yax_nb._kernels.products import through_product
-from yax_nb._trace.folding.variables import VIEWS
+from yax_nb._tree.primitives import VIEWS
 
 _PICKS = frozenset({"broadcast_in_dim", "slice", "dynamic_slice", "mul", "div"})  # with scalars alone
 _KEEP_AXES = VIEWS - {"dynamic_slice", "reshape", "rev", "squeeze"}

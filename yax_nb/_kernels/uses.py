@@ -11,15 +11,13 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import Contraction, Roles, is_adapter
 from yax_nb._edit.storage import is_view
 from yax_nb._trace.folding.places import place_of
-from yax_nb._trace.folding.variables import VIEWS
 from yax_nb._trace.frames import CallFrame
-from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import ELEMENTWISE, LOOKUPS, PLAIN_PRODUCTS, PRODUCTS, SAME_LAYOUT, VIEWS
 from yax_nb._tree.symbols import KeyPath, Literal, Origin, Symbol, Var, origin_of, shape_of
 
-PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
-_LOOKUPS = ("gather", "dynamic_slice")
-_SAME_AXES = (VIEWS | ELEMENTWISE | {"select_n", "slice", "pad"}) - {"reshape", "squeeze", "transpose"}
+# A part of a kernel has the kernel's axes too, however long they are.
+_KEEP_AXES = ELEMENTWISE | SAME_LAYOUT | {"select_n", "dynamic_slice", "pad", "rev", "slice"}
 
 Axes = tuple[frozenset[int], ...]  # for each axis of a value, the stored axes that it is made of
 
@@ -43,12 +41,12 @@ class Use(NamedTuple):
 
     @property
     def is_lookup(self) -> bool:
-        return self.node.tag in _LOOKUPS
+        return self.node.tag in LOOKUPS
 
     @property
     def contraction(self) -> Contraction | None:
         """If the operand is the kernel itself, and not a part or a function of it."""
-        if self.node.tag not in PRODUCTS[:2]:
+        if self.node.tag not in PLAIN_PRODUCTS:
             return None
         operand = self.node.arguments[self.side]
         if self.track.axes is None:
@@ -140,7 +138,7 @@ class _Follower:
         if node.tag in PRODUCTS:
             if not any(tracks) and any(either) and (use := self._product(node, either)):
                 self.mixed_uses.setdefault(use.track.stored, []).append(use)
-        elif any(either) and node.tag not in _LOOKUPS and (track := _follow(node, either, True)) and track.axes:
+        elif any(either) and node.tag not in LOOKUPS and (track := _follow(node, either, True)) and track.axes:
             self._mixed.update(dict.fromkeys(node.outputs, track))
 
     def _product(self, node: Expr, tracks: list[Track | None]) -> Use | None:
@@ -158,7 +156,7 @@ class _Follower:
         return stored and Use(node, side, track, stored)
 
     def _lookup(self, node: Expr, track: Track | None) -> Use | None:
-        if node.tag not in _LOOKUPS or track is None or track.axes is None or is_view(node):
+        if node.tag not in LOOKUPS or track is None or track.axes is None or is_view(node):
             return None
         sizes = list(enumerate(zip(node.params["slice_sizes"], node.arguments[0].value.shape)))
         kept = _gathered_axes(node) if node.tag == "gather" else range(len(sizes))
@@ -206,9 +204,9 @@ def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | N
         is_mask = integers[0].stored.value.dtype == bool
         return Track(integers[0].stored, None) if is_fixed and not is_mask and node.tag not in VIEWS else _kept(tracks)
     shape = shape_of(node.outputs[0].value) if node.outputs else ()
-    if node.tag in _LOOKUPS or node.tag not in _SAME_AXES:
+    if node.tag in LOOKUPS or node.tag not in _KEEP_AXES:
         track = (
-            tracks[0] if node.tag not in _LOOKUPS or sum(size > 1 for size in node.params["slice_sizes"]) > 1 else None
+            tracks[0] if node.tag not in LOOKUPS or sum(size > 1 for size in node.params["slice_sizes"]) > 1 else None
         )
     else:
         whole = {track for track, symbol in zip(tracks, node.arguments) if track and symbol.value.shape == shape}
@@ -252,4 +250,4 @@ def axes_after(node: Expr, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
         case "gather" if len(kept := _gathered_axes(node)) > 1:
             places = dict(zip(params["dimension_numbers"].offset_dims, kept))
             return tuple(axes[places[axis]] if axis in places else nothing for axis in range(len(shape)))
-    return axes if node.tag in _SAME_AXES else None
+    return axes if node.tag in _KEEP_AXES else None

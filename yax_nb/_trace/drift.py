@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from yax_nb._frameworks.pytrees import is_tracer
-from yax_nb._tree.costs import FREE
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import FREE
 from yax_nb._tree.symbols import Literal, Symbol, shape_of
 
 

@@ -13,9 +13,9 @@ from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import holdings_of, is_in_model, place_of
 from yax_nb._trace.folding.variables import Carried
 from yax_nb._trace.frames import ModuleFrame
-from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import ELEMENTWISE
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, shape_of, starts_with_any
 
 

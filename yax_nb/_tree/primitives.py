@@ -12,10 +12,10 @@ def _names(text: str) -> frozenset[str]:
 
 # These classes move data. Each of `SAME_LAYOUT`, `VIEWS` and `MOVES` contains the one before it.
 
-# The result equals the operand. Only its name, its device or its sharding may be new.
-IDENTITIES = _names("copy device_put name pvary reshard sharding_constraint stage yax_guard")
-# Every element stays where it is, but it may be rounded or lose its gradient.
-SAME_LAYOUT = IDENTITIES | _names("convert_element_type stop_gradient")
+# The result has the value, the type and the gradient of the operand.
+IDENTITIES = _names("copy name sharding_constraint stage")
+# Every element keeps its index, but it may be rounded, go to another device or lose its gradient.
+SAME_LAYOUT = IDENTITIES | _names("convert_element_type device_put pvary reshard stop_gradient yax_guard")
 # These reorder, merge, split, add or drop axes. They lose no element, and their params alone say where each one goes.
 LAYOUT = _names("broadcast_in_dim reshape squeeze transpose")
 # A view of a weight still counts as that weight. `dynamic_slice` is how a loop takes one layer from a stack.
@@ -27,8 +27,9 @@ LOOKUPS = _names("dynamic_slice gather")
 
 # These classes compute.
 
-# A layer multiplies by its kernel with one of these.
-PRODUCTS = _names("conv_general_dilated dot_general ragged_dot_general")
+# A layer multiplies by its kernel with one of these. In a plain product no third operand assigns rows to experts.
+PLAIN_PRODUCTS = _names("conv_general_dilated dot_general")
+PRODUCTS = PLAIN_PRODUCTS | {"ragged_dot_general"}
 # This arithmetic treats each element alone, and costs one FLOP for each. Edits under `vmap` rely on the former.
 ELEMENTWISE = _names("""
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -38,15 +39,19 @@ ELEMENTWISE = _names("""
     pow random_gamma_grad reduce_precision regularized_incomplete_beta rem round rsqrt shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
 """)
+# These remove the axes in their param `axes`.
+AXIS_REDUCTIONS = _names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
+# These accumulate along their param `axis`.
+CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 # These combine the elements along an axis of an array or of a mesh.
 REDUCTIONS = _names("""
-    argmax argmin cumlogsumexp cummax cummin cumprod cumsum pmax pmax_scatter pmin pmin_scatter psum
-    psum_invariant pxor reduce reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_scatter
-    reduce_sum reduce_xor unreduced_pmax unreduced_pmin unreduced_psum unreduced_reduce_scatter
-""")
+    pmax pmax_scatter pmin pmin_scatter psum psum_invariant pxor reduce reduce_scatter unreduced_pmax
+    unreduced_pmin unreduced_psum unreduced_reduce_scatter
+""").union(AXIS_REDUCTIONS, CUMULATIVE)
 
 # Each element of the result comes from the elements at the same index in the operands, which may be broadcast.
-SAME_AXES = ELEMENTWISE | SAME_LAYOUT | _names("imag real select_n")
+# `device_put` is left out, since one equation of it may move several unrelated arrays.
+SAME_AXES = ELEMENTWISE | (SAME_LAYOUT - {"device_put"}) | _names("imag real select_n")
 # These move, choose, order or generate data. They do no floating-point arithmetic, so they cost no FLOPs.
 FREE = MOVES | _names("""
     after_all all_gather all_gather_invariant all_gather_reduced all_to_all approx_top_k axis_index

@@ -21,6 +21,7 @@ from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.actions import Instead
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import PLAIN_PRODUCTS
 from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
 
 # The params that follow from the sizes, or that a rule reads from both traces. All others must be equal in a pair.
@@ -165,7 +166,7 @@ class Pairing:
         """Whether a replacement makes `new`, by a product of its own or from arguments that have not been resized."""
         if new not in self._added:
             return False
-        if any(node.tag in ("dot_general", "conv_general_dilated", "gather") for node in walk(self._added[new])):
+        if any(node.tag in (*PLAIN_PRODUCTS, "gather") for node in walk(self._added[new])):
             return True
         return old in self._replaced and _array_shapes(self._replaced[old]) == _array_shapes(self._added[new])
 

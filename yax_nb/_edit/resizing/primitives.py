@@ -15,13 +15,12 @@ import numpy as np
 from yax_nb._edit.resizing.widths import Inlay, Width, rows_of_all
 from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Op
-from yax_nb._trace.folding.variables import VIEWS
-from yax_nb._tree.costs import REDUCTIONS
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import MOVES, REDUCTIONS
 from yax_nb._tree.symbols import Symbol
 
-# Their result is zero where all their operands are.
-_KEEP_ZERO = VIEWS | {"add", "sub", "neg", "broadcast_in_dim", "concatenate", "split", "slice", "stack", "unstack"}
+# Their result is zero where all their operands are. `gather` and `pad` may fill it with another number.
+_KEEP_ZERO = (MOVES - {"gather", "pad"}) | {"add", "sub", "neg"}
 
 
 class Doubt(NamedTuple):

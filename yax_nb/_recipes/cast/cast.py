@@ -21,7 +21,6 @@ from yax_nb._frameworks.registry import is_state
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.finding import live_uses
-from yax_nb._kernels.uses import PRODUCTS
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
@@ -30,6 +29,7 @@ from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.stack import CallStack
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._tree.symbols import KeyPath, shape_of
 
 # Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.

@@ -17,19 +17,17 @@ from yax_nb._frameworks.interface import Host
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_atomic
 from yax_nb._jaxpr import compat
 from yax_nb._kernels.finding import stored_in, uses_of
-from yax_nb._kernels.uses import PRODUCTS, is_rounding
+from yax_nb._kernels.uses import is_rounding
 from yax_nb._trace.folding.places import module_frame, place_of
-from yax_nb._trace.folding.variables import VIEWS
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import CONTROL_FLOW, MOVES, PRODUCTS
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, plain_keys
 
 _EXPONENTIALS = ("exp", "exp2")
 _PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi", "floor", "ceil", "round", "rem")
 _CACHE_WRITES = ("dynamic_update_slice", "scatter")
-_MOVES = {*VIEWS, *_CACHE_WRITES, "broadcast_in_dim", "concatenate", "gather", "pad", "slice", "split", "unstack"}
 _BARRIER = "optimization_barrier"
-_CONTROL_FLOW = ("scan", "while", "cond")
 _UNPROMOTING = ("dynamic_update_slice", "conv_general_dilated")
 
 
@@ -105,7 +103,7 @@ class CastFlow:
         frame, choices = module_frame(node), self.choices
         method = ModuleMethod(frame.names[0].place[1], frame.module_ty.__name__, frame.method)
         own = [each for each in walk(node) if each._setting.path == node._setting.path]
-        strict = _CONTROL_FLOW if lowers_itself(frame, frame.fields) else (*_CONTROL_FLOW, *_UNPROMOTING)
+        strict = CONTROL_FLOW if lowers_itself(frame, frame.fields) else (*CONTROL_FLOW, *_UNPROMOTING)
         if any(each.tag in strict for each in own):
             choices.strict_modules.add(method.path)
 
@@ -227,7 +225,8 @@ def _is_in_library(node: Expr) -> bool:
 
 
 def _is_move(node: Expr) -> bool:
-    return node.tag == _BARRIER or (node.tag in _MOVES and _has_dtype(node.outputs[0], jnp.floating))
+    is_move = node.tag in MOVES or node.tag in _CACHE_WRITES
+    return node.tag == _BARRIER or (is_move and _has_dtype(node.outputs[0], jnp.floating))
 
 
 def _is_periodic(node: Expr) -> bool:

@@ -15,8 +15,10 @@ from yax_nb._rewrites.attention.blocks import Blocks, bind
 from yax_nb._rewrites.attention.finding import Attention
 from yax_nb._rewrites.attention.layout import Layout, Outline, outline
 from yax_nb._rewrites.ops import functions_of
+from yax_nb._tree.primitives import IDENTITIES, LAYOUT
 
-_MOVES = axes.LAYOUT | {"convert_element_type", "sharding_constraint", "name"}
+# The kernel leaves these out. It would not stop a gradient or reshard, so the rest of `SAME_LAYOUT` is refused.
+_MOVES = LAYOUT | IDENTITIES | {"convert_element_type"}
 _HIDDEN = -1e4  # a score this far below the others has no weight
 
 
@@ -84,7 +86,7 @@ def _has_plain_heads(found: Attention, shape: Outline) -> bool:
 
 def _spread(op: Op, slot: int, array: Any) -> Any:
     """Moves numbers as the op moves that input. They are the same along any axis that it sums."""
-    if op.name in axes.LAYOUT:
+    if op.name in LAYOUT:
         return bind(op, [array], op.params)[0]
     shape = op.results[0].shape
     along = [(at, inner) for at in range(len(shape)) if (inner := (axes.carried(op, at) or ())[slot]) is not None]

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from yax_nb._jaxpr import axes, compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, reached
 from yax_nb._tree.naming import FLASH
+from yax_nb._tree.primitives import LAYOUT
 
 _MOST_STEPS = 24  # between two steps of a softmax
-_BETWEEN = axes.LAYOUT | {"convert_element_type", "select_n", "add", "max"}
+# These may stand between the steps of a softmax. It may mask its terms, and keep its sum away from zero.
+_BETWEEN = LAYOUT | {"convert_element_type", "select_n", "add", "max"}
 
 Step = tuple[Op, int]  # an op, and the input by which the scores enter it
 

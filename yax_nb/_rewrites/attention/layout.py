@@ -12,6 +12,7 @@ from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.axes import Part
 from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._rewrites.attention.finding import Attention, Step
+from yax_nb._tree.primitives import IDENTITIES, LAYOUT, SAME_AXES
 
 
 class Layout:
@@ -119,7 +120,7 @@ def is_scale(op: Op) -> bool:
 
 def _data_slot(op: Op) -> int | None:
     """Of an op that only moves, converts or scales one array."""
-    if op.is_identity or op.name in axes.LAYOUT or op.name == "convert_element_type":
+    if op.is_identity or op.name in LAYOUT or op.name == "convert_element_type":
         return 0
     return None if not is_scale(op) else 0 if op.operands[0].shape else 1 if op.name == "mul" else None
 
@@ -142,10 +143,10 @@ def _way_out(
 ) -> list[Step] | None:
     tail, value = list[Step](), attention.result
     while op := next(filter(takes, value.users), None) or (len(value.users) == 1 and value.users[0]):
-        if takes(op) and _data_slot(op) != 0 and op.name not in axes.ELEMENTWISE:
+        if takes(op) and _data_slot(op) != 0 and op.name not in SAME_AXES:
             return None
         if not takes(op):
-            if not (may_take(op) and op.name in axes.LAYOUT and op.results[0].aval.size == value.aval.size):
+            if not (may_take(op) and op.name in LAYOUT and op.results[0].aval.size == value.aval.size):
                 break
             kept = set(_origins(attention, [*tail, (op, 0)]).values())
             if not kept.issuperset(sizes) or not kept.issuperset(_long(attention)):
@@ -194,7 +195,7 @@ def _joined_with(value: Value, axis: int) -> set[int]:
     pending = [value]
     for each in pending:
         for op in each.users:
-            if op.is_identity or op.name in ("convert_element_type", "sharding_constraint", "name"):
+            if op.is_identity or op.name in IDENTITIES or op.name == "convert_element_type":
                 pending += op.results if op.operands[0] is each else ()
             elif op.name == "dot_general":
                 summed = set(map(int, op.params["dimension_numbers"][0][list(op.operands).index(each)]))

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
-from yax_nb._kernels.uses import PRODUCTS, axes_after
+from yax_nb._kernels.uses import axes_after
 from yax_nb._trace.folding.places import place_of
-from yax_nb._trace.folding.variables import VIEWS
-from yax_nb._tree.costs import ELEMENTWISE
 from yax_nb._tree.dataflow import consumers, dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.primitives import ELEMENTWISE, LAYOUT, PRODUCTS, SAME_LAYOUT
 from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
 
-_MOVES = (VIEWS | {"broadcast_in_dim"}) - {"dynamic_slice", "rev", "stop_gradient"}
+# A fold would lose a `stop_gradient`, since the folded norm hands on its argument as it is.
+_MOVES = (SAME_LAYOUT | LAYOUT) - {"stop_gradient"}
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
 

@@ -8,7 +8,6 @@ import jax
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.handing import UserFunction
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.markers import marker_p
@@ -23,8 +22,10 @@ from yax_nb._trace.frames import Frame, Hit
 from yax_nb._trace.running.actions import Instead
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
+from yax_nb._tree.primitives import IDENTITIES, LAYOUT
 
-_PLAIN = axes.LAYOUT | {"convert_element_type", "sharding_constraint", "name", "stop_gradient"}
+# An attention with these between its products can still be replaced by a function of query, key and value alone.
+_PLAIN = LAYOUT | IDENTITIES | {"convert_element_type", "stop_gradient"}
 
 
 def _signature(query: Any, key: Any, value: Any, *, score_inputs: tuple[Any, ...] | None = None) -> None:

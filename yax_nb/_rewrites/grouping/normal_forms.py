@@ -15,6 +15,7 @@ import numpy as np
 
 from yax_nb._jaxpr import axes, compat, markers
 from yax_nb._jaxpr.graph import Op, Value, source
+from yax_nb._tree.primitives import LAYOUT, SAME_AXES
 
 COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
@@ -83,9 +84,9 @@ class Normaliser:
             raise TooLarge
         if op.is_identity:
             return self._term(op.operands[0], labels)
-        if op.name in axes.LAYOUT and (moved := _moved(op, labels)):
+        if op.name in LAYOUT and (moved := _moved(op, labels)):
             return self._term(op.operands[0], moved[0])
-        if op.name in axes.ELEMENTWISE and (moved := _moved(op, labels)):
+        if op.name in SAME_AXES and (moved := _moved(op, labels)):
             return self._elementwise(op, list(map(self._term, op.operands, moved)))
         if op.name == "dot_general":
             return self._product_of_arrays(op, labels)

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source
 from yax_nb._rewrites.grouping.normal_forms import COMMUTATIVE, POWERS
+from yax_nb._tree.primitives import LAYOUT
 
 _LONGEST_CHAIN = 32
 _MOST_TRIES = 2_000  # for one result, since operands that may be in any order multiply
@@ -121,7 +121,7 @@ class Resembler:
         chain = [value]
         while (op := chain[-1].maker) and len(chain) < _LONGEST_CHAIN:
             is_scaled = op.name in ("add", "sub", "mul", "div") and op.operands[1].is_uniform
-            if is_scaled or op.is_identity or op.name in axes.LAYOUT or op.name in ("convert_element_type", "neg"):
+            if is_scaled or op.is_identity or op.name in LAYOUT or op.name in ("convert_element_type", "neg"):
                 chain.append(op.operands[0])
             elif op.name in ("add", "sub", "mul") and op.operands[0].is_uniform:
                 chain.append(op.operands[1])

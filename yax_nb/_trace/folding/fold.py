@@ -19,6 +19,7 @@ from yax_nb._trace.folding.variables import Carried, Holdings, Inputs
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Equation, Expr, Mox
+from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
 
 
@@ -215,7 +216,7 @@ class Folder:
         elif compat.bodies(eqn):
             children, outputs = self._control_flow(item, tag, arguments, body, depth)
         else:
-            is_view = tag in variables.VIEWS and len(eqn.outvars) == 1
+            is_view = tag in VIEWS and len(eqn.outvars) == 1
             if tag == "dynamic_slice" and eqn.invars[0].aval.ndim == 2 and any(context.owner.modules()):
                 # Unless a loop indexes a stack, a module looks a row up in a table, as an embedding does.
                 is_view = context.is_looped

@@ -11,6 +11,7 @@ from yax_nb._frameworks.interface import Held
 from yax_nb._trace.frames import MADE, ModuleFrame
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import SAME_LAYOUT
 from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of
 
 
@@ -162,20 +163,12 @@ def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
     return view
 
 
-_SAME_LAYOUT = frozenset(
-    {"convert_element_type", "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
-    | {"stop_gradient", "yax_guard"}
-)
-_REARRANGING = frozenset({"dynamic_slice", "reshape", "rev", "squeeze"})  # the first as a loop indexes a stack
-VIEWS = _SAME_LAYOUT | _REARRANGING | {"transpose"}
-
-
 def view_origin(eqn: Any, operand: Symbol) -> Origin | None:
     """The origin of the result of a primitive in `VIEWS`."""
     origin, name = origin_of(operand), eqn.primitive.name
     if origin and name == "stop_gradient":
         return origin._replace(stops=origin.stops + 1)
-    if origin is None or origin.axes is None or name in _SAME_LAYOUT:
+    if origin is None or origin.axes is None or name in SAME_LAYOUT:
         return origin
     if name == "transpose":
         return origin._replace(axes=tuple(origin.axes[axis] for axis in eqn.params["permutation"]))

@@ -23,9 +23,9 @@ from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.named_calls import NamedCall
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import noting
-from yax_nb._tree import costs
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import ELEMENTWISE, SAME_AXES
 from yax_nb._tree.symbols import path_text
 
 
@@ -189,10 +189,7 @@ def _is_elementwise(fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -
         return False
     # A size can get in as a constant, as in `1 / x.size`.
     whole, scalar = ((_steps(jaxpr), set(_constants(jaxpr))) for jaxpr in jaxprs)
-    return whole == scalar and all(name in costs.ELEMENTWISE | _HARMLESS for name, *_ in whole[0])
-
-
-_HARMLESS = frozenset({"convert_element_type", "select_n", "stop_gradient", "copy"})
+    return whole == scalar and all(name in SAME_AXES for name, *_ in whole[0])
 
 
 def _steps(jaxpr: Any) -> list[tuple[Any, ...]]:
@@ -202,7 +199,7 @@ def _steps(jaxpr: Any) -> list[tuple[Any, ...]]:
         if compat.tag_of(eqn) == "function_call":
             steps += _steps(compat.bodies(eqn)[0].jaxpr)
         elif eqn.primitive is not marker_p and not spreads_scalar:
-            arithmetic = eqn.primitive.name not in _HARMLESS
+            arithmetic = eqn.primitive.name in ELEMENTWISE
             literals = [repr(a.val) for a in eqn.invars if arithmetic and isinstance(a, core.Literal)]
             steps.append((eqn.primitive.name, eqn.params.get("y"), *literals))  # `y` is an integer power
     return [step for step in steps if step[0] != "convert_element_type"]
