@@ -19,7 +19,7 @@ from yax_nb._trace import callsites
 from yax_nb._trace.folding.places import counterparts, place_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import CACHE_SIZE
-from yax_nb._tree.dataflow import consumers, producers
+from yax_nb._tree.dataflow import consumers, producers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.symbols import path_text
@@ -202,13 +202,8 @@ def _primal(node: Expr) -> Expr | None:
 
 
 def _serves_only_backward(node: Expr) -> bool:
-    seen, pending = {node}, [node]
-    while pending:
-        current = pending.pop()
-        users = [user for user in consumers(current) if not user.children]
-        if not users or not set(current.outputs).isdisjoint(node._root.outputs):
-            return False
-        fresh = {user for user in users if user._setting.phase == "forward"} - seen
-        seen |= fresh
-        pending += fresh
-    return True
+    def users(each: Expr) -> list[Expr]:
+        return [user for user in consumers(each) if not user.children]
+
+    forward = reached([node], lambda each: (user for user in users(each) if user._setting.phase == "forward"))
+    return all(users(each) and set(each.outputs).isdisjoint(node._root.outputs) for each in forward)

@@ -1,6 +1,6 @@
 """The dataflow of a jaxpr as one graph, which runs through `jit`, `remat` and the constants of loops."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -199,16 +199,6 @@ def source(value: Value) -> Value:
     while value.maker and value.maker.is_identity:
         value = value.maker.operands[0]
     return value
-
-
-def reached(starts: Iterable[Value], following: Callable[[Value], Iterable[Value]]) -> set[Value]:
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        fresh = set(following(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def upstream(value: Value) -> Sequence[Value]:

@@ -98,7 +98,7 @@ class _Follower:
                 if is_matrix
                 else None
             )
-        if symbol in self._tracks or not isinstance(symbol, Var) or not symbol._sources:
+        if symbol in self._tracks or not symbol._sources:
             return self._tracks.get(symbol)
         outer, rank = self.track(symbol._sources[0]), len(shape_of(symbol.value))
         if outer is None or outer.axes is None:

@@ -13,10 +13,10 @@ from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import holdings_of, is_in_model, place_of
 from yax_nb._trace.folding.variables import Carried
 from yax_nb._trace.frames import ModuleFrame
-from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.dataflow import dependents, reached
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE
-from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, shape_of, starts_with_any
+from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, path_text, shape_of, starts_with_any
 
 
 def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
@@ -75,13 +75,7 @@ def _with_ingredients(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) ->
 
 def _with_sources(symbols: Iterable[Symbol]) -> set[Symbol]:
     """These values, and those that they are views of or are handed on from, across the edges of loops and branches."""
-    found: set[Symbol] = set()
-    pending = list(symbols)
-    while pending:
-        if isinstance(symbol := pending.pop(), Var) and symbol not in found:
-            found.add(symbol)
-            pending += filter(None, [_stored(symbol), *symbol._sources])
-    return found
+    return reached(symbols, lambda symbol: filter(None, [_stored(symbol), *symbol._sources]))
 
 
 def _stored(symbol: Symbol) -> Symbol | None:

@@ -26,6 +26,7 @@ class Symbol:
     """
 
     __slots__ = ("value",)
+    _sources: tuple["Symbol", ...] = ()  # only a `Var` has any
 
     def __init__(self, value: Any) -> None:
         self.value = value

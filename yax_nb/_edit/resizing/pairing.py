@@ -172,7 +172,7 @@ class Pairing:
 
     def _hand_on(self, old: Symbol, new: Symbol, reader: Expr) -> bool:
         """Joins values that cross the edge of a loop, a branch or a call to their sources. Says if that went well."""
-        if not (isinstance(old, Var) and isinstance(new, Var) and 0 < len(old._sources) == len(new._sources)):
+        if not 0 < len(old._sources) == len(new._sources):
             return False
         widths = self._widths[old, new]
         for sources in zip(old._sources, new._sources):

@@ -20,6 +20,7 @@ from yax_nb._kernels.finding import stored_in, uses_of
 from yax_nb._kernels.uses import is_rounding
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import ModuleFrame
+from yax_nb._tree.dataflow import aliases, feeding, makers_in
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import CONTROL_FLOW, MOVES, PRODUCTS
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, plain_keys
@@ -27,7 +28,6 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Var, plain_keys
 _EXPONENTIALS = ("exp", "exp2")
 _PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi", "floor", "ceil", "round", "rem")
 _CACHE_WRITES = ("dynamic_update_slice", "scatter")
-_BARRIER = "optimization_barrier"
 _UNPROMOTING = ("dynamic_update_slice", "conv_general_dilated")
 
 
@@ -145,27 +145,17 @@ class CastFlow:
 
 
 class Equations:
-    """The primitives of a part of the tree, to be followed backward."""
+    """The primitives of a part of the tree, through which floats are followed backward."""
 
     def __init__(self, nodes: Iterable[Expr]) -> None:
         self.nodes = [node for node in nodes if node._is_primitive]
-        self._made_of = {out: node.arguments for node in self.nodes for out in node.outputs}
-        for node in self.nodes:
-            if node.tag == _BARRIER:
-                self._made_of.update((out, (argument,)) for out, argument in zip(node.outputs, node.arguments))
+        self._makers = makers_in(self.nodes)
         self._computed = _results(node for node in self.nodes if not _is_move(node))
 
     def feeding(self, ends: Iterable[Symbol], stops: Set[Symbol] = frozenset()) -> set[Symbol]:
         """Returns `ends` and the floats that they are computed from, without looking behind `stops`."""
-        found, pending = set[Symbol](), list(ends)
-        while pending:
-            symbol = pending.pop()
-            if isinstance(symbol, Var) and symbol not in found and _has_dtype(symbol, jnp.inexact):
-                found.add(symbol)
-                if symbol not in stops:
-                    pending += symbol._sources
-                    pending += self._made_of.get(symbol, ())
-        return found
+        found = feeding(ends, self._makers, lambda symbol: symbol in stops or not _is_float(symbol))
+        return set(filter(_is_float, found))
 
     def moved_to(self, ends: Iterable[Symbol]) -> set[Symbol]:
         """Returns the floats that get to `ends` with no arithmetic on the way."""
@@ -194,10 +184,11 @@ def _carries(modules: Iterable[Expr]) -> dict[Expr, dict[KeyPath, KeyPath]]:
         for path, symbol in _by_path(module_frame(node).gives, node.outputs)
     }
     found: dict[Expr, dict[KeyPath, KeyPath]] = defaultdict(dict)
-    no_equations = Equations(())
     for node in blocks:
         for argument, symbol in _by_path(module_frame(node).takes, node.arguments):
-            keys = [(node._module_ty, node._setting.path[:-1], source) for source in no_equations.feeding([symbol])]
+            keys = [
+                (node._module_ty, node._setting.path[:-1], source) for source in filter(_is_float, aliases([symbol]))
+            ]
             for previous, result in (makers[key] for key in keys if key in makers):
                 if previous is node or not _is_librarys(module_frame(node)):
                     found[previous][result] = found[node][result] = argument[1:]
@@ -226,12 +217,16 @@ def _is_in_library(node: Expr) -> bool:
 
 def _is_move(node: Expr) -> bool:
     is_move = node.tag in MOVES or node.tag in _CACHE_WRITES
-    return node.tag == _BARRIER or (is_move and _has_dtype(node.outputs[0], jnp.floating))
+    return node.tag == "optimization_barrier" or (is_move and _has_dtype(node.outputs[0], jnp.floating))
 
 
 def _is_periodic(node: Expr) -> bool:
     """A conversion to integers counts, since it rounds as `floor` does."""
     return node.tag in _PERIODIC or (node.tag == "convert_element_type" and _has_dtype(node.outputs[0], jnp.integer))
+
+
+def _is_float(symbol: Symbol) -> bool:
+    return isinstance(symbol, Var) and _has_dtype(symbol, jnp.inexact)
 
 
 def _has_dtype(symbol: Symbol, kind: Any) -> bool:

@@ -10,11 +10,12 @@ from jax import lax
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._jaxpr import axes
-from yax_nb._jaxpr.graph import Op, Value, reached
+from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._rewrites.attention.blocks import Blocks, bind
 from yax_nb._rewrites.attention.finding import Attention
 from yax_nb._rewrites.attention.layout import Layout, Outline, outline
 from yax_nb._rewrites.ops import functions_of
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.primitives import IDENTITIES, LAYOUT
 
 # The kernel leaves these out. It would not stop a gradient or reshard, so the rest of `SAME_LAYOUT` is refused.

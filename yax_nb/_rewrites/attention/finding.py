@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from yax_nb._jaxpr import axes, compat
-from yax_nb._jaxpr.graph import Graph, Op, Value, reached
+from yax_nb._jaxpr.graph import Graph, Op, Value
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH
 from yax_nb._tree.primitives import LAYOUT
 

@@ -15,7 +15,7 @@ from yax_nb._edit.records import Equivalent, Recipe, is_count
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Host
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.graph import Graph, Op, Value, reached, upstream
+from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._rewrites.attention import cudnn
 from yax_nb._rewrites.attention.blocks import Blocks
 from yax_nb._rewrites.attention.finding import Attention, opens
@@ -29,6 +29,7 @@ from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
 from yax_nb._trace.running.stack import CallStack
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH, kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import shape_of

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.graph import Graph, Op, Value, reached, upstream
+from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._tree.dataflow import reached
 
 
 class Shortcut(NamedTuple):

@@ -10,7 +10,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._kernels.uses import axes_after
 from yax_nb._trace.folding.places import place_of
-from yax_nb._tree.dataflow import consumers, dependents
+from yax_nb._tree.dataflow import aliases, consumers, dependents, feeding, first_alias, makers_in
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE, LAYOUT, PRODUCTS, SAME_LAYOUT
 from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
@@ -55,12 +55,7 @@ def _computes(node: Expr) -> frozenset[str]:
 
 def _returned(root: Expr, stops: Collection[Symbol]) -> set[Symbol]:
     """The values that the caller gets, by all their names."""
-    pending, returned = list(root.outputs), set[Symbol]()
-    while pending:
-        if isinstance(symbol := pending.pop(), Var) and symbol not in returned and symbol not in stops:
-            returned.add(symbol)
-            pending += symbol._sources
-    return returned
+    return {symbol for symbol in feeding(root.outputs, {}, stops.__contains__) if isinstance(symbol, Var)} - {*stops}
 
 
 def _unmapped(symbol: Symbol) -> tuple[list[int], list[int]]:
@@ -76,9 +71,7 @@ def _is_gradient_of(node: Expr, step: Expr) -> bool:
 class Affine:
     def __init__(self, norm: Mox, draft: Draft) -> None:
         self.norm, self._consts, self._inputs = norm, draft.recording.consts, draft.recording.inputs.about
-        self._makers: Mapping[Symbol, Expr] = draft.once(
-            Affine, lambda: {symbol: node for node in draft.nodes if node._is_primitive for symbol in node.outputs}
-        )
+        self._makers: Mapping[Symbol, Expr] = draft.once(Affine, lambda: makers_in(draft.nodes))
         self.steps: list[Step] = []
         self.product = self._follow_back()
         self._require_unbranched()
@@ -87,17 +80,11 @@ class Affine:
     def refusal(self, why: str) -> EditError:
         return EditError(f"{self.norm.xpath} cannot be folded: {why}")
 
-    def _made(self, symbol: Symbol) -> Symbol:
-        """The same value, before calls and loops handed it on."""
-        while isinstance(symbol, Var) and symbol not in self._makers and len(symbol._sources) == 1:
-            symbol = symbol._sources[0]
-        return symbol
-
     def _follow_back(self) -> Expr:
         if not (self.norm.arguments and self.norm.outputs):
             raise self.refusal("it takes or gives no array. Select a BatchNorm.")
         data = {self.norm.arguments[0], *dependents([self.norm], {self.norm.arguments[0]})}
-        node = self._makers.get(self._made(self.norm.outputs[0]))
+        node = self._makers.get(first_alias(self.norm.outputs[0], self._makers))
         while node is not None and (node.tag not in PRODUCTS or self.norm in node._ancestry):
             if self.norm in node._ancestry:
                 sides = [side for side, symbol in enumerate(node.arguments) if symbol in data]
@@ -113,7 +100,7 @@ class Affine:
                 if len(sides) != 1 or node.tag not in (*_MOVES, "add"):
                     break
             self.steps.insert(0, Step(node, sides[0]))
-            node = self._makers.get(self._made(node.arguments[sides[0]]))
+            node = self._makers.get(first_alias(node.arguments[sides[0]], self._makers))
         if node is None or node.tag not in PRODUCTS:
             source = f"a `{node.tag}`" if node else "an argument"
             raise self.refusal(
@@ -123,13 +110,13 @@ class Affine:
         return node
 
     def _is_stored(self, symbol: Symbol) -> bool:
-        maker = self._makers.get(symbol := self._made(symbol))
+        maker = self._makers.get(symbol := first_alias(symbol, self._makers))
         if maker is not None:
             return maker.tag in _MOVES and self._is_stored(maker.arguments[0])
         return any(weight.symbol is symbol for weight in self.norm._root.weights)
 
     def _require_unbranched(self) -> None:
-        returned = _returned(self.norm._root, ())
+        returned = aliases(self.norm._root.outputs)
         nodes = [self.product, *(step.node for step in self.steps)]
         for node, following in itertools.pairwise(nodes):
             users = [each for each in consumers(node) if each._is_primitive and not _is_gradient_of(each, following)]
@@ -172,7 +159,7 @@ class Affine:
         return found
 
     def channel_in(self, symbol: Symbol, axis: int) -> int | None:
-        return self.channels(axis).get(self._made(symbol))
+        return self.channels(axis).get(first_alias(symbol, self._makers))
 
     def leaves(self, *tags: str) -> list[Symbol]:
         """The stored arrays behind the coefficients of these kinds of step."""
@@ -180,7 +167,7 @@ class Affine:
         return list({leaf: None for step in steps if step.coefficient for leaf in self._leaves(step.coefficient)})
 
     def _leaves(self, symbol: Symbol) -> Iterator[Symbol]:
-        maker = self._makers.get(symbol := self._made(symbol))
+        maker = self._makers.get(symbol := first_alias(symbol, self._makers))
         is_vector = sum(size > 1 for size in shape_of(symbol.value)) < 2
         if maker and (maker.tag in _MOVES or (is_vector and maker.tag in (*ELEMENTWISE, "select_n", "stop_gradient"))):
             yield from (leaf for operand in maker.arguments for leaf in self._leaves(operand))
@@ -196,7 +183,7 @@ class Affine:
         """The gain and the shift as vectors, from one layer's arrays."""
 
         def value(symbol: Symbol) -> Any:
-            maker = self._makers.get(symbol := self._made(symbol))
+            maker = self._makers.get(symbol := first_alias(symbol, self._makers))
             if maker is None:
                 x = jnp.asarray(symbol.const if isinstance(symbol, Literal) else read(symbol)).reshape(-1)
             elif maker.tag in _MOVES:

@@ -16,7 +16,7 @@ from yax_nb._frameworks.interface import listening
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source, upstream
+from yax_nb._jaxpr.graph import Graph, Op, Value, source, upstream
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._rewrites.grouping.normal_forms import Normaliser, Terms, TooLarge
 from yax_nb._rewrites.grouping.patterns import Pattern
@@ -27,6 +27,7 @@ from yax_nb._rewrites.ops import frames_of, where
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH
 
 _MOST_CHOICES = 64  # of arguments, at one resemblance

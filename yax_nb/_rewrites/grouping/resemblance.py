@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from yax_nb._jaxpr.graph import Graph, Op, Value, reached, source
+from yax_nb._jaxpr.graph import Graph, Op, Value, source
 from yax_nb._rewrites.grouping.normal_forms import COMMUTATIVE, POWERS
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.primitives import LAYOUT
 
 _LONGEST_CHAIN = 32

@@ -11,6 +11,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.callsites import is_users
 from yax_nb._trace.frames import Frame
+from yax_nb._tree.dataflow import reached
 
 MAX_NODES = 1_000_000
 MAX_DEPTH = 100
@@ -73,20 +74,17 @@ class Census:
     def _real(self) -> dict[Hashable, set[Frame]]:
         """Of each set of twins, those whose results are used; failing that, those that have results."""
         real: dict[Hashable, set[Frame]] = {}
-        seen, stack = {self._top}, [self._top]
-        while stack:
-            jaxpr = stack.pop()
+        for jaxpr in reached([self._top], self._live_bodies):
             for frame, result in self._results(jaxpr):
                 if isinstance(result, core.Literal) or result in self._live_vars(jaxpr):
                     real.setdefault(_identity(frame), set()).add(frame)
-            live = (eqn for eqn in jaxpr.eqns if self.is_live(jaxpr, eqn))
-            fresh = {body.jaxpr for eqn in live for body in compat.bodies(eqn)} - seen
-            seen |= fresh
-            stack += fresh
         unused: dict[Hashable, set[Frame]] = {}
         for frame in self.returned:
             unused.setdefault(_identity(frame), set()).add(frame)
         return unused | real
+
+    def _live_bodies(self, jaxpr: Any) -> list[Any]:
+        return [body.jaxpr for eqn in jaxpr.eqns if self.is_live(jaxpr, eqn) for body in compat.bodies(eqn)]
 
     def _results(self, jaxpr: Any) -> Iterator[tuple[Frame, Any]]:
         for eqn in jaxpr.eqns:
@@ -96,6 +94,7 @@ class Census:
                     yield frame, eqn.invars[0]
 
     def _live_vars(self, jaxpr: Any) -> set[Any]:
+        """One pass over one body. A `Graph` would copy a shared body for each call, on every trace with a scan."""
         if jaxpr not in self._live:
             live = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
             for eqn in reversed(jaxpr.eqns):

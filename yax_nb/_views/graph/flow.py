@@ -123,7 +123,7 @@ class Flow:
             symbol = stack.pop()
             if symbol in self._makers:
                 yield symbol, self._makers[symbol]
-            elif isinstance(symbol, Var):
+            else:
                 sources = self._originals.get(symbol, symbol._sources)
                 stack += (source for source in sources if source not in seen)
                 seen.update(sources)

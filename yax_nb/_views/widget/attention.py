@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from yax_nb._tree.dataflow import first_alias
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Symbol, Var, shape_of
+from yax_nb._tree.symbols import Symbol, shape_of
 
 AXES = ("batch", "head", "query", "key")
 
@@ -70,9 +71,7 @@ def _followed(attention: Expr, softmax: Expr) -> list[Axis] | None:
     known: dict[Symbol, list[Axis] | None] = {softmax.outputs[0]: list(first)}
 
     def axes_of(symbol: Symbol) -> list[Axis] | None:
-        while symbol not in known and isinstance(symbol, Var) and len(symbol._sources) == 1:
-            symbol = symbol._sources[0]
-        return known.get(symbol)
+        return known.get(first_alias(symbol, known))
 
     for node in (node for node in walk(attention) if node._is_primitive and len(node.outputs) == 1):
         for operand, axes in enumerate(map(axes_of, node.arguments)):
