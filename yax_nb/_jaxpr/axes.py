@@ -1,11 +1,17 @@
-"""Following an axis from the result of a primitive back to its operands."""
+"""Follows an axis from the result of a primitive back to its operands.
+
+The rules read only a primitive's name, its params and its shapes. So they serve both the ops of a `Graph` and the nodes
+of a tree.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from yax_nb._jaxpr.graph import Op, Value
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import AXIS_REDUCTIONS, CUMULATIVE, SAME_AXES
+from yax_nb._tree.symbols import shape_of
 
 # These keep the rank, and work along the axes in this parameter.
 _ALONG = {
@@ -18,32 +24,46 @@ _WINDOWS = frozenset({"slice", "dynamic_slice", "pad", "tile"})
 Axes = list[int | None]
 
 
-def free_axes(product: Op, side: int) -> list[int]:
+class _Primitive(NamedTuple):
+    name: str
+    params: Mapping[str, Any]
+    inputs: list[tuple[int, ...]]
+    shape: tuple[int, ...]  # of the first result
+
+
+def _read(op: Op | Expr) -> _Primitive:
+    if isinstance(op, Op):
+        name = "copy" if op.is_identity else op.name
+        return _Primitive(name, op.params, [value.shape for value in op.inputs], op.results[0].shape)
+    return _Primitive(op.tag, op.params, [shape_of(each.value) for each in op.arguments], shape_of(op.outputs[0].value))
+
+
+def free_axes(product: Op | Expr, side: int) -> list[int]:
     """Those of one operand of a `dot_general` that the other lacks."""
     contracted, batch = (each[side] for each in product.params["dimension_numbers"])
-    return [axis for axis in range(len(product.operands[side].shape)) if axis not in (*contracted, *batch)]
+    return [axis for axis in range(len(_read(product).inputs[side])) if axis not in (*contracted, *batch)]
 
 
-def carried(op: Op, axis: int) -> Axes | None:
+def carried(op: Op | Expr, axis: int) -> Axes | None:
     """For each input, the axis that runs along this one of the result, if it has one. None if that is not known."""
-    shape, inputs, params = op.results[0].shape, op.inputs, op.params
-    if op.is_identity or op.name in SAME_AXES:
-        return [axis if value.shape and value.shape[axis] == shape[axis] else None for value in inputs]
-    if op.name in _ALONG or op.name in _WINDOWS:
-        return [axis if value.shape else None for value in inputs]
-    if op.name in AXIS_REDUCTIONS or op.name == "squeeze":
-        gone = params["dimensions" if op.name == "squeeze" else "axes"]
-        return [[each for each in range(len(inputs[0].shape)) if each not in gone][axis]]
-    match op.name:
+    name, params, inputs, shape = _read(op)
+    if name in SAME_AXES:
+        return [axis if each and each[axis] == shape[axis] else None for each in inputs]
+    if name in _ALONG or name in _WINDOWS:
+        return [axis if each else None for each in inputs]
+    if name in AXIS_REDUCTIONS or name == "squeeze":
+        gone = params["dimensions" if name == "squeeze" else "axes"]
+        return [[each for each in range(len(inputs[0])) if each not in gone][axis]]
+    match name:
         case "iota":
             return []
         case "transpose":
             return [int(params["permutation"][axis])]
         case "broadcast_in_dim":
             kept = (at for at, to in enumerate(params["broadcast_dimensions"]) if to == axis)
-            return [next((at for at in kept if inputs[0].shape[at] == shape[axis]), None)]
+            return [next((at for at in kept if inputs[0][at] == shape[axis]), None)]
         case "reshape" if params["dimensions"] is None:
-            return _reshaped(inputs[0].shape, shape, axis)
+            return _reshaped(inputs[0], shape, axis)
         case "dot_general":
             table: list[Axes] = [[int(a), int(b)] for a, b in zip(*params["dimension_numbers"][1])]
             table += ([each, None] for each in free_axes(op, 0))
@@ -66,21 +86,21 @@ def _reshaped(old: Sequence[int], new: Sequence[int], axis: int) -> Axes | None:
     return [before[max(after.index(axis) - len(after), -len(before))]]
 
 
-def is_rowwise(op: Op, axis: int) -> bool:
+def is_rowwise(op: Op | Expr, axis: int) -> bool:
     """Whether some rows of the result along this axis come from as many rows of the inputs, by the same primitive."""
-    if op.has_effects or op.is_control or carried(op, axis) is None:
+    name, params, _, shape = _read(op)
+    if carried(op, axis) is None:
         return False
-    if op.name in _ALONG:
-        along = op.params.get(_ALONG[op.name], -1)
-        rank = len(op.results[0].shape)
-        return axis not in [each % rank for each in (along if isinstance(along, tuple) else (along,))]
-    match op.name:
+    if name in _ALONG:
+        along = params.get(_ALONG[name], -1)
+        return axis not in [each % len(shape) for each in (along if isinstance(along, tuple) else (along,))]
+    match name:
         case "slice":
-            return not op.params["strides"] or op.params["strides"][axis] == 1
+            return not params["strides"] or params["strides"][axis] == 1
         case "pad":
-            return not any(op.params["padding_config"][axis])
+            return not any(params["padding_config"][axis])
         case "tile":
-            return op.params["reps"][axis] == 1
+            return params["reps"][axis] == 1
         case "gather":
             return (carried(op, axis) or [None])[0] is None
     return True

@@ -13,8 +13,6 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.resizing.primitives import Doubt, PairedOp
 from yax_nb._edit.resizing.widths import Width
-from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._trace import drift
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.recording import Recording
@@ -89,7 +87,7 @@ class Pairing:
                 continue
             operands = [self._widths_of(*values, new) for values in zip(old.arguments, new.arguments)]
             results = [self._widths_of(*values, new) for values in zip(old.outputs, new.outputs)]
-            pair = PairedOp(old, new, self._op(new), operands, results, self.data, self.doubts, wholes)
+            pair = PairedOp(old, new, operands, results, self.data, self.doubts, wholes)
             if _chooses_a_class(new):
                 choices.append(pair)
             else:
@@ -128,12 +126,6 @@ class Pairing:
             return False
         ids = node.arguments[0]
         return ids is previous.arguments[0] and ids in self.data and jnp.issubdtype(ids.value.dtype, jnp.integer)
-
-    def _op(self, node: Expr) -> Op:
-        place = place_of(node)
-        eqn = compat.locate(self.after.body, place.address)[1].eqns[place.start]
-        operands, results = ([Value(atom, place.address) for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
-        return Op(node.tag, eqn, place.address, place.start, 0, (), operands, results)
 
     def _widths_of(self, old: Symbol, new: Symbol, reader: Expr) -> list[Width]:
         """The axes of two values that stand in the same place. The first call also finds out where they come from."""

@@ -14,10 +14,9 @@ import numpy as np
 
 from yax_nb._edit.resizing.widths import Inlay, Width, rows_of_all
 from yax_nb._jaxpr import axes
-from yax_nb._jaxpr.graph import Op
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import MOVES, REDUCTIONS
-from yax_nb._tree.symbols import Symbol
+from yax_nb._tree.symbols import Symbol, shape_of
 
 # Their result is zero where all their operands are. `gather` and `pad` may fill it with another number.
 _KEEP_ZERO = (MOVES - {"gather", "pad"}) | {"add", "sub", "neg"}
@@ -38,7 +37,6 @@ class PairedOp:
 
     old: Expr
     new: Expr
-    op: Op  # the new one, as `axes.py` reads it
     operands: list[list[Width]]
     results: list[list[Width]]
     data: Container[Symbol]  # the values that depend on the function's inputs
@@ -50,7 +48,7 @@ class PairedOp:
         """Relates the axes of the results to those of the operands."""
         for result in self.results:
             for axis, width in enumerate(result):
-                if width.is_resized and (carried := _carried(self.op, axis)) is not None:
+                if width.is_resized and (carried := _carried(self.new, axis)) is not None:
                     self.carry(width, [None if at is None else each[at] for each, at in zip(self.operands, carried)])
         if rule := _RULES.get(self.new.tag):
             rule(self)
@@ -129,22 +127,22 @@ class PairedOp:
             self.doubt("sums over the new entries, and has no weight that could start them at zero", is_scrambled=False)
 
 
-def _carried(op: Op, axis: int) -> Sequence[int | None] | None:
+def _carried(node: Expr, axis: int) -> Sequence[int | None] | None:
     """As `axes.carried`, but only where each entry stays by itself, and for some more primitives."""
-    match op.name:
+    match node.tag:
         case "reshape":
             return None
         case "random_bits":  # a dropout mask is drawn anew for the new shape
             return [None]
-        case "bitcast_convert_type" | "dynamic_update_slice" | "device_put" if len(op.results) == 1:
-            return [axis if axis < len(value.shape) else None for value in op.operands]
+        case "bitcast_convert_type" | "dynamic_update_slice" | "device_put" if len(node.outputs) == 1:
+            return [axis if axis < len(shape_of(each.value)) else None for each in node.arguments]
         case "reduce_window_max" | "reduce_window_min" | "reduce_window_sum":
-            return [axis] if op.params["window_dimensions"][axis] == 1 else None
-        case "stack" if axis != op.params["axis"]:
-            return [axis - (axis > op.params["axis"])] * len(op.operands)
+            return [axis] if node.params["window_dimensions"][axis] == 1 else None
+        case "stack" if axis != node.params["axis"]:
+            return [axis - (axis > node.params["axis"])] * len(node.arguments)
         case "unstack":
-            return [axis + (axis >= op.params["axis"])]
-    return axes.carried(op, axis) if axes.is_rowwise(op, axis) else None
+            return [axis + (axis >= node.params["axis"])]
+    return axes.carried(node, axis) if axes.is_rowwise(node, axis) else None
 
 
 def _reshape(pair: PairedOp) -> None:

@@ -55,7 +55,8 @@ def _computes(node: Expr) -> frozenset[str]:
 
 def _returned(root: Expr, stops: Collection[Symbol]) -> set[Symbol]:
     """The values that the caller gets, by all their names."""
-    return {symbol for symbol in feeding(root.outputs, {}, stops.__contains__) if isinstance(symbol, Var)} - {*stops}
+    found = feeding(root.outputs, {}, lambda symbol: symbol in stops)
+    return {symbol for symbol in found if isinstance(symbol, Var) and symbol not in stops}
 
 
 def _unmapped(symbol: Symbol) -> tuple[list[int], list[int]]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from yax_nb._jaxpr.axes import carried
 from yax_nb._tree.dataflow import first_alias
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Symbol, shape_of
@@ -82,25 +83,16 @@ def _followed(attention: Expr, softmax: Expr) -> list[Axis] | None:
 
 def _through(node: Expr, operand: int, axes: list[Axis]) -> list[Axis] | None:
     """The axes of a primitive's result, from those of one operand."""
-    shape, params = shape_of(node.outputs[0].value), node.params
-    placed: dict[int, Axis]
-    match node.tag:
-        case "transpose":
-            return [axes[at] for at in params["permutation"]]
-        case "reshape" | "squeeze" if params.get("dimensions") is None or node.tag == "squeeze":
-            return _regrouped([factor for axis in axes for factor in axis], shape)
-        case "broadcast_in_dim":
-            placed = dict(zip(params["broadcast_dimensions"], axes))
-        case "dot_general":
-            summed, shared = (pair[operand] for pair in params["dimension_numbers"])
-            free = [axis for at, axis in enumerate(axes) if at not in (*summed, *shared)]
-            placed = dict(enumerate(axes[at] for at in shared))
-            placed |= dict(enumerate(free, len(shape) - len(free) if operand else len(shared)))
-        case _ if len(axes) == len(shape) and all(_size(axis) in (1, size) for axis, size in zip(axes, shape)):
-            placed = dict(enumerate(axes))
-        case _:
+    shape = shape_of(node.outputs[0].value)
+    if node.tag == "reshape" and node.params["dimensions"] is None:
+        return _regrouped([factor for axis in axes for factor in axis], shape)
+    placed = []
+    for at, size in enumerate(shape):
+        if (along := carried(node, at)) is None:
             return None
-    return [placed.get(at) or _foreign(size) for at, size in enumerate(shape)]
+        own = along[operand]
+        placed.append(axes[own] if own is not None and _size(axes[own]) == size else _foreign(size))
+    return placed
 
 
 def _regrouped(factors: list[_Factor], shape: Sequence[int]) -> list[Axis] | None:
