@@ -12,7 +12,7 @@ from yax_nb._tree.attributes import data_arguments, parts_of, plain
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Work
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, preorder, walk
 from yax_nb._tree.symbols import Literal, Symbol, Weight, describe, path_text
 
 if TYPE_CHECKING:
@@ -124,11 +124,8 @@ class _Comparison:
         return next((outer for outer in reversed(node._ancestry) if outer not in self.enclosing), None)
 
     def _members(self, node: Expr) -> Iterator[Expr]:
-        stack = [] if node in self.enclosing else list(reversed(node.children))
-        while stack:
-            yield (member := stack.pop())
-            if member in self.enclosing:
-                stack += reversed(member.children)
+        tops = () if node in self.enclosing else node.children
+        return preorder(tops, lambda member: member.children if member in self.enclosing else ())
 
     def _params(self, node: Expr) -> int:
         return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")

@@ -13,7 +13,7 @@ from yax_nb._edit.storage import root_of
 from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.nodes import Expr, Mox, is_module, preorder, walk
 from yax_nb._tree.symbols import KeyPath, Weight
 
 
@@ -134,7 +134,7 @@ def layers_of(mox: Mox) -> dict[str, Layer]:
     return {name: Layer(name, calls[name], found, adapters[name]) for name, found in products.items() if found}
 
 
-def _own_nodes(node: Expr) -> list[Expr]:
+def _own_nodes(call: Expr) -> list[Expr]:
     """Those that the module's own code made, with the calls of its adapters."""
-    children = [child for child in node.children if not _is_layer(child)]
-    return [each for child in children for each in (child, *([] if is_module(child) else _own_nodes(child)))]
+    below = preorder(call.children, lambda node: () if is_module(node) else node.children)
+    return [node for node in below if not _is_layer(node)]

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
+from yax_nb._tree.nodes import preorder
+
 UNDEFINED = object()
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -70,10 +72,7 @@ def _outer_names(code: CodeType) -> tuple[list[list[str]], list[tuple[str, int]]
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+    return preorder([code], lambda each: [constant for constant in each.co_consts if isinstance(constant, CodeType)])
 
 
 def _stored(owner: Any, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Protocol, Self, TypeVar
@@ -192,13 +192,18 @@ def require_root(mox: Any) -> Mox:
     return mox
 
 
+def preorder(tops: Sequence[T], children: Callable[[T], Sequence[T]]) -> Iterator[T]:
+    """Yields each of `tops` and then all below it. To leave out a subtree, `children` returns nothing for its top."""
+    stack = list(reversed(tops))
+    while stack:
+        item = stack.pop()
+        yield item
+        stack.extend(reversed(children(item)))
+
+
 def walk(node: Expr) -> Iterator[Expr]:
     """`node` and all below it, in document order."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        yield node
-        stack.extend(reversed(node.children))
+    return preorder([node], lambda each: each.children)
 
 
 def has_backward_pass(root: Expr) -> bool:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import jax
 
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import is_named_part, kind_of
-from yax_nb._tree.nodes import Expr, is_module, walk
+from yax_nb._tree.nodes import Expr, is_module, preorder, walk
 from yax_nb._tree.symbols import Weight
 from yax_nb._views.runs import Run, fold_runs
 
@@ -45,15 +46,6 @@ class Index:
         """The numbers from the first of `nodes` to the end of the last one's subtree."""
         return range(self.numbers[nodes[0]], self._ends[self.numbers[nodes[-1]]])
 
-    def around(self, nodes: Iterable[Expr]) -> set[Expr]:
-        """`nodes` and their ancestors."""
-        found = {self.root}
-        for node in nodes:
-            while node not in found:
-                found.add(node)
-                node = node.parent or node
-        return found
-
     @cached_property
     def hues(self) -> dict[str, int]:
         """A hue for each module type. Steps of the golden angle keep neighbours apart."""
@@ -72,14 +64,8 @@ class Index:
 
 
 def _own_weights(module: Expr) -> list[Weight]:
-    inner: set[Hashable] = set()
-    stack = list(module.children)
-    while stack:
-        node = stack.pop()
-        if is_module(node):
-            inner.update(weight.identity for weight in node.weights)
-        elif node.weights:
-            stack.extend(node.children)
+    below = preorder(module.children, lambda node: node.children if node.weights and not is_module(node) else ())
+    inner = {weight.identity for node in below if is_module(node) for weight in node.weights}
     return [weight for weight in module.weights if weight.identity not in inner]
 
 
@@ -91,7 +77,7 @@ class Outline:
     ) -> None:
         """`pinned` nodes show even if they are primitives. With `only`, just they and their ancestors do."""
         self.index, self._primitives, self._pinned = index, primitives, set(pinned)
-        self._kept = index.around(pinned) if only else None
+        self._kept = reached(pinned, lambda node: node._ancestry[-1:]) if only else None
         self._lists: dict[Expr, tuple[Entry, ...]] = {}
         self.root = self._entry(index.root)
 
@@ -167,17 +153,11 @@ class Outline:
         return not is_leaf_function and self.opens(entry)
 
     def _visible(self, parent: Expr) -> Iterator[Expr]:
-        stack = [iter(parent.children)]
-        while stack:
-            node = next(stack[-1], None)
-            if node is None:
-                stack.pop()
-            elif self._kept is not None and node not in self._kept:
-                continue
-            elif self._shows(node):
-                yield node
-            elif node.children:
-                stack.append(iter(node.children))
+        kept = self._kept_children
+        return filter(self._shows, preorder(kept(parent), lambda node: () if self._shows(node) else kept(node)))
+
+    def _kept_children(self, node: Expr) -> Sequence[Expr]:
+        return node.children if self._kept is None else [child for child in node.children if child in self._kept]
 
     def _shows(self, node: Expr) -> bool:
         if self._primitives or node in self._pinned or is_module(node) or is_named_part(node):

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import is_named_part, kind_of
-from yax_nb._tree.nodes import Expr, is_module, walk
+from yax_nb._tree.nodes import Expr, is_module, preorder, walk
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.runs import Run, fold_runs
 
@@ -43,11 +43,7 @@ class Part:
 
 
 def walk_parts(part: Part) -> Iterator[Part]:
-    stack = [part]
-    while stack:
-        part = stack.pop()
-        yield part
-        stack.extend(reversed(part.parts or ()))
+    return preorder([part], lambda each: each.parts or ())
 
 
 def count_boxes(part: Part) -> int:
