@@ -8,9 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
-from yax_nb._analyse.stats import summarise
+from yax_nb._analyse.stats import figures
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.snippets import Source, highlighted, place
@@ -69,12 +67,11 @@ class Finding:
 
 
 def _contents(array: Any) -> str:
-    summary = jax.device_get(summarise(array))
-    if summary is None:
+    if not (found := figures(array)):
         return ""
-    low, high = summary.moments[2:]
+    low, high = found["min"], found["max"]
     if low == high or not array.ndim:
         return f", all {low:.4g}" if array.ndim else f" = {low:.4g}"
-    counts = zip(("zero", "NaN", "inf"), summary.counts.reshape(4, -1).sum(1))
-    notes = "".join(f", {count:,} {name}" for name, count in counts if count)
+    counts = {"zero": found["zeros"], "NaN": found["nans"], "inf": found["infs"]}
+    notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
     return f", from {low:.4g} to {high:.4g}{notes}" if low < high else notes

@@ -1,6 +1,5 @@
 """`memory`: the bytes of weights, and of values that are kept for the backward pass, by module."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,7 +19,7 @@ from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
-from yax_nb._tree.symbols import describe, path_text
+from yax_nb._tree.symbols import bytes_of, describe, path_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,7 +52,7 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
         saved[next((owners[frame] for frame in lineage if frame in owners), mox)].append(aval)
 
     weights = _own_param_bytes(calls)
-    totals = {node: sum(map(_bytes, saved[node])) for node in calls}
+    totals = {node: sum(map(bytes_of, saved[node])) for node in calls}
     rows = sorted(calls, key=lambda node: (-totals[node], -weights[node]))
     table = pd.DataFrame(
         {
@@ -63,16 +62,12 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
             "param_bytes": [weights[node] for node in rows],
             "saved_bytes": [totals[node] for node in rows],
             "share": [totals[node] / whole for whole in [sum(totals.values()) or 1] for node in rows],
-            "largest": [describe(max(saved[node], key=_bytes)) if saved[node] else None for node in rows],
+            "largest": [describe(max(saved[node], key=bytes_of)) if saved[node] else None for node in rows],
             "xpath": [node.xpath for node in rows],
         }
     )
     table.attrs[OWN_PARAM_BYTES] = True
     return stamp(table if grads else table.drop(columns=["saved_bytes", "share", "largest"]), mox)
-
-
-def _bytes(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize
 
 
 def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
@@ -82,7 +77,7 @@ def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
         for weight in node._held():
             if weight.is_counted and weight.identity not in seen:
                 seen.add(weight.identity)
-                sizes[node] += _bytes(weight.symbol.value)
+                sizes[node] += bytes_of(weight.symbol.value)
     return sizes
 
 
@@ -142,7 +137,7 @@ def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None)
             made.update(zip(eqn.outvars, eqn.outvars))
             # A traced step may differentiate inside a `jit` or a loop. Of a `cond` only one branch runs.
             inside = [list(_saved(body.jaxpr, frames, _frame(eqn, frames) or around)) for body in compat.bodies(eqn)]
-            yield from max(inside, key=lambda found: sum(_bytes(each.aval) for each in found), default=())
+            yield from max(inside, key=lambda found: sum(bytes_of(each.aval) for each in found), default=())
     for value, (eqn, at) in readers.items():
         yield _Saved(value.aval, _reader(eqn, at, frames) or around)
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from yax_nb._analyse.calls import is_ref
+from yax_nb._analyse.calls import is_ref, with_new_refs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import marker_p
@@ -48,8 +48,7 @@ def keep_finished(live: Any, stepped: list[Any], carry: list[Any]) -> list[Any]:
 
 def with_own_refs(body: compat.Body, arrays: Sequence[Any]) -> tuple[compat.Body, list[Any]]:
     """A search runs the model several times, and the caller's refs must stay as they were."""
-    consts, arrays = ([jax.new_ref(x[...]) if is_ref(x) else x for x in values] for values in (body.consts, arrays))
-    return compat.Body(body.jaxpr, consts), arrays
+    return compat.Body(body.jaxpr, with_new_refs(body.consts)), with_new_refs(arrays)
 
 
 @kept_on_node

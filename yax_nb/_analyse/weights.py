@@ -11,12 +11,11 @@ from yax_nb._errors import YaxError
 from yax_nb._frameworks.pytrees import PyTree, is_tracer
 from yax_nb._query.selection import Selection
 from yax_nb._query.stamps import stamp
-from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, Weight, dtype_of, path_text, shape_of
 from yax_nb._weights.choosing import ROWS_ARE_WEIGHTS, Leaf, chosen_weights, home_of, modules_by_path
-from yax_nb._weights.locating import prefix_of
+from yax_nb._weights.locating import arrays_in, prefix_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,9 +39,9 @@ def weight_table(selection: Selection, mox: Mox, weights: PyTree = None, *, leaf
     chosen = chosen_weights(selection, mox, leaf)
     if weights is None:
         return tabulate(chosen, mox, None)
-    recording, (signature, arrays, _) = recording_of(mox), take_call((weights,), {})
+    recording = recording_of(mox)
     prefix = prefix_of(weights, recording.signature, recording, [w.argument for w in chosen if w.argument])
-    return tabulate(chosen, mox, {(*prefix, *path[1:]): array for path, array in zip(signature.paths, arrays)})
+    return tabulate(chosen, mox, arrays_in(weights, prefix))
 
 
 def stored_array(weight: Weight, mox: Mox, given: Mapping[KeyPath, Any]) -> Any:

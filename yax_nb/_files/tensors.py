@@ -16,6 +16,7 @@ from safetensors import SafetensorError, TensorSpec, safe_open
 from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
 from yax_nb._frameworks.pytrees import is_tracer, on_host
+from yax_nb._tree.symbols import is_key
 
 # What safetensors reads into NumPy. Any other is stored as its bytes, and named in the metadata.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
@@ -83,13 +84,9 @@ def checksum(array: Any) -> str:
     return _crc32(on_host(array))
 
 
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
     """Its dtype and shape in the file, and what those leave out."""
-    if _is_key(array):
+    if is_key(array):
         data = jax.eval_shape(jax.random.key_data, array)
         return data.dtype, data.shape, f"{_KEY}{jax.random.key_impl(array)}"
     if array.dtype.name not in _NATIVE:

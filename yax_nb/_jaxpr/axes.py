@@ -44,6 +44,14 @@ def free_axes(product: Op | Expr, side: int) -> list[int]:
     return [axis for axis in range(len(_read(product).inputs[side])) if axis not in (*contracted, *batch)]
 
 
+def gathered_axes(gather: Expr) -> dict[int, int]:
+    """For each axis of the result that runs along a slice, the axis of the table that it is."""
+    numbers = gather.params["dimension_numbers"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = (axis for axis in range(gather.arguments[0].value.ndim) if axis not in gone)
+    return dict(zip(numbers.offset_dims, kept))
+
+
 def carried(op: Op | Expr, axis: int) -> Axes | None:
     """For each input, the axis that runs along this one of the result, if it has one. None if that is not known."""
     name, params, inputs, shape = _read(op)

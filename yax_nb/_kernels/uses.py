@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit.contractions import Contraction, Roles, is_adapter
 from yax_nb._edit.storage import is_view
+from yax_nb._jaxpr.axes import gathered_axes
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import CallFrame
 from yax_nb._tree.nodes import Expr
@@ -159,7 +160,7 @@ class _Follower:
         if node.tag not in LOOKUPS or track is None or track.axes is None or is_view(node):
             return None
         sizes = list(enumerate(zip(node.params["slice_sizes"], node.arguments[0].value.shape)))
-        kept = _gathered_axes(node) if node.tag == "gather" else range(len(sizes))
+        kept = gathered_axes(node).values() if node.tag == "gather" else range(len(sizes))
         free = tuple(axis for axis, (size, whole) in sizes if axis in kept and (size > 1 or whole == 1))
         batch = node.params["dimension_numbers"].operand_batching_dims if node.tag == "gather" else ()
         roles = _stored_roles(track, Roles((), tuple(axis for axis, _ in sizes if axis not in (*free, *batch)), free))
@@ -189,12 +190,6 @@ def _stored_roles(track: Track, roles: Roles) -> Roles | None:
         return None
     batch = (axis for axis in range(track.stored.value.ndim) if axis not in (*contracted, *free))
     return Roles(tuple(batch), tuple(contracted), tuple(free))
-
-
-def _gathered_axes(node: Expr) -> tuple[int, ...]:
-    numbers = node.params["dimension_numbers"]
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    return tuple(axis for axis in range(node.arguments[0].value.ndim) if axis not in gone)
 
 
 def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | None:
@@ -247,7 +242,6 @@ def axes_after(node: Expr, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
                 nothing.union(*(each for each, old in zip(axes, spans[0]) if max(old[0], new[0]) < min(old[1], new[1])))
                 for new in spans[1]
             )
-        case "gather" if len(kept := _gathered_axes(node)) > 1:
-            places = dict(zip(params["dimension_numbers"].offset_dims, kept))
+        case "gather" if len(places := gathered_axes(node)) > 1:
             return tuple(axes[places[axis]] if axis in places else nothing for axis in range(len(shape)))
     return axes if node.tag in _KEEP_AXES else None

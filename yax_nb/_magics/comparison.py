@@ -17,7 +17,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call, Flat, flat, is_array, traced_for
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
-from yax_nb._tree.symbols import describe
+from yax_nb._tree.symbols import describe, is_key
 
 STAGES = 3
 TIME_BUDGET = 0.5  # seconds of repeated runs, after the least number
@@ -169,9 +169,9 @@ def compare(baseline: Any, output: Any) -> Difference:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
             mismatches.append(f"{place} {_describe(one)} → {_describe(other)}".strip())
-        if _has_values(one) and _has_values(other) and one.shape == other.shape and _is_key(one) == _is_key(other):
+        if _has_values(one) and _has_values(other) and one.shape == other.shape and is_key(one) == is_key(other):
             gap, finite_gap, scale, count, error, norm = jax.device_get(_gap(one, other))
-            if not _is_key(one) and jnp.issubdtype(one.dtype, jnp.inexact):
+            if not is_key(one) and jnp.issubdtype(one.dtype, jnp.inexact):
                 errors.append(float(error) * float(max(finite_gap, 0)))
                 norms.append(float(norm) * float(scale))
             gaps.append(float(gap))
@@ -208,17 +208,13 @@ def _has_values(leaf: Any) -> bool:
 
 
 def _count_not_finite(leaf: Any) -> int:
-    return int(jnp.sum(~jnp.isfinite(leaf))) if _has_values(leaf) and not _is_key(leaf) else 0
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return int(jnp.sum(~jnp.isfinite(leaf))) if _has_values(leaf) and not is_key(leaf) else 0
 
 
 @jax.jit
 def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, ...]:
     """Reduced on the device, so that a sharded output is never gathered."""
-    if _is_key(one):
+    if is_key(one):
         one, other = jax.random.key_data(one), jax.random.key_data(other)
     with jax.numpy_dtype_promotion("standard"):
         a, b = (x.astype(jnp.float32 if x.itemsize < 4 else jnp.result_type(x, 1.0)) for x in (one, other))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from yax_nb._analyse.calls import with_new_refs
 from yax_nb._edit.plan import plans_of
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
@@ -56,8 +57,7 @@ class Call(NamedTuple):
     def copy(self) -> "Call":
         """The same arrays in new objects and refs, so that a run updates nothing of the user's."""
         signature, arrays, _ = take_call(*self)
-        copies = [jax.new_ref(array[...]) if isinstance(array, jax.Ref) else array for array in arrays]
-        return Call(*signature.fill(copies)[:2])
+        return Call(*signature.fill(with_new_refs(arrays))[:2])
 
 
 class Frozen:
@@ -108,10 +108,6 @@ def is_root(value: Any) -> bool:
     return type(value) is Mox and value._recording is not None
 
 
-def edit_count(mox: Mox) -> int:
-    return len(mox.edits)
-
-
 def is_same(first: Mox, second: Mox) -> bool:
     """Whether they are one Mox, or traces of it for two kinds of call."""
     return traces_of(first) is traces_of(second)
@@ -145,7 +141,7 @@ class Migrated(NamedTuple):
 
 
 def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
-    done = edit_count(original)
+    done = len(original.edits)
     edits = plans_of(recording_of(edited))[done:]
     args, kwargs, weights = migrate_arguments(edited, *call, jax.random.key(seed), since=original if done else None)
     return Migrated(

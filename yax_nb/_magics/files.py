@@ -20,6 +20,7 @@ from yax_nb._magics.subject import Look, Subject, listed
 from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._views.rows import counted
 from yax_nb._weights.locating import weight_places
 from yax_nb._weights.migration import is_weights
 
@@ -38,7 +39,7 @@ def save_folder(folder: str, mox: Mox, look: Look, weights: str, options: Option
     rest, format = options.get("--rest"), (options.get("--format") or "yax").lower()
     settings: dict[str, Any] = {"format": format, "overwrite": "--overwrite" in options}
     path = save(folder, mox, given, rest=scope.value_of(rest) if rest else None, **settings)
-    return path, f"Saved {_count(mox)} and {what}."
+    return path, f"Saved {counted(len(mox.edits), 'edit')} and {what}."
 
 
 def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scope: Scope) -> tuple[Any, str]:
@@ -72,7 +73,7 @@ def load_folder(folder: str, look: Look, weights: str, functions: str | None, sc
     given = scope.value_of(weights) if weights else _own_weights(subject)
     edited, loaded = load(folder, subject.mox, given, functions=scope.value_of(functions) if functions else None)
     what = "no weights" if loaded is None else "their weights"
-    summary = f"Loaded {_count(edited)} and {what} from {folder}, onto {look.about}."
+    summary = f"Loaded {counted(len(edited.edits), 'edit')} and {what} from {folder}, onto {look.about}."
     return Loaded(edited, loaded, _with_loaded(subject, edited, loaded, folder, functions), folder, summary)
 
 
@@ -95,10 +96,6 @@ def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, functi
     is_one_argument = len(parts) == 1 and not below
     script = replace(script, mox=mox, arguments={**script.arguments, key: name}, can_run=is_one_argument)
     return replace(subject, mox=edited, call=call.in_own_containers(), script=script)
-
-
-def _count(mox: Mox) -> str:
-    return f"{len(mox.edits)} edit{'s' * (len(mox.edits) != 1)}"
 
 
 def _own_weights(subject: Subject) -> Any:

@@ -171,7 +171,7 @@ class Session:
         known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
         known += [self.current.source] if isinstance(self.current, Pinned) else []
         found = [each for each in known if each and each.subject.call is not None and _leads_to(each.mox, mox)]
-        return max(found, key=lambda each: core.edit_count(each.mox), default=None)
+        return max(found, key=lambda each: len(each.mox.edits), default=None)
 
 
 def _look_at(pinned: Pinned, scope: Scope, runs: bool, weights: str | None) -> Look:

@@ -16,7 +16,7 @@ from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import dependents, reached
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE
-from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, path_text, shape_of, starts_with_any
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, path_text, shape_of, starts_with_any, stored_of
 
 
 def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
@@ -49,13 +49,13 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
         if node.tag in ("select_n", "broadcast_in_dim"):  # as in a step that is skipped, or mapped
             handed_on |= _with_sources(node.arguments)
         for side, operand in enumerate(node.arguments[: {"add": 2, "sub": 1}.get(node.tag, 0)]):
-            if _stored(operand) in frozen:
+            if stored_of(operand) in frozen:
                 updates[node] = side
                 handed_on |= _with_sources([operand])
-    held = {_stored(node.arguments[side]) for node, side in updates.items()} | set(map(_stored, results))
+    held = {stored_of(node.arguments[side]) for node, side in updates.items()} | set(map(stored_of, results))
     readers = defaultdict(list)
     for node in filter(_is_outside_model, nodes):
-        for stored in filter(None, map(_stored, node.arguments)):
+        for stored in map(stored_of, node.arguments):
             if stored in frozen and stored not in held:
                 readers[stored].append(node)
     for symbol, own in readers.items():
@@ -68,19 +68,15 @@ def _with_ingredients(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) ->
     found: dict[Any, Weight] = dict(frozen)
     for node in reversed(nodes):
         if (node.tag in ELEMENTWISE or node.tag == "select_n") and (weight := found.get(node.outputs[0])):
-            alike = (each for each in node.arguments if shape_of(each.value) == shape_of(node.outputs[0].value))
-            found |= dict.fromkeys(filter(None, map(_stored, alike)), weight)
+            shape = shape_of(node.outputs[0].value)
+            alike = (each for each in node.arguments if isinstance(each, Var) and shape_of(each.value) == shape)
+            found |= dict.fromkeys(map(stored_of, alike), weight)
     return found
 
 
 def _with_sources(symbols: Iterable[Symbol]) -> set[Symbol]:
     """These values, and those that they are views of or are handed on from, across the edges of loops and branches."""
-    return reached(symbols, lambda symbol: filter(None, [_stored(symbol), *symbol._sources]))
-
-
-def _stored(symbol: Symbol) -> Symbol | None:
-    origin = origin_of(symbol)
-    return origin and origin.stored
+    return reached(symbols, lambda symbol: (stored_of(symbol), *symbol._sources))
 
 
 def _is_outside_model(node: Expr) -> bool:

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from yax_nb._tree.node import Costs, Node, Work
 from yax_nb._tree.primitives import ELEMENTWISE, FREE, REDUCTIONS
-from yax_nb._tree.symbols import Weight, shape_of
+from yax_nb._tree.symbols import Weight, bytes_of, shape_of
 
 
 class _Op(NamedTuple):
@@ -37,11 +37,8 @@ def total(node: Node) -> Costs:
     for weight in itertools.chain(held, *(child._costs.weights for child in node.children)):
         weights.setdefault(weight.identity, weight)
     params = [weight for weight in weights.values() if weight.is_counted]
-    return Costs(tuple(weights.values()), sum(w.size for w in params), sum(map(_bytes, params)), _work(node))
-
-
-def _bytes(weight: Weight) -> int:
-    return weight.size * weight.symbol.value.dtype.itemsize
+    param_bytes = sum(bytes_of(weight.symbol.value) for weight in params)
+    return Costs(tuple(weights.values()), sum(weight.size for weight in params), param_bytes, _work(node))
 
 
 def is_container(node: Node) -> bool:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
+import jax
+
 Key = str | int
 KeyPath = tuple[Key, ...]
 
@@ -91,6 +93,11 @@ def origin_of(symbol: Symbol) -> Origin | None:
     return symbol._origin or Origin(symbol, tuple(range(len(shape_of(symbol.value)))))
 
 
+def stored_of(symbol: Symbol) -> Symbol:
+    """The array that `symbol` is a view of, or else `symbol` itself."""
+    return origin.stored if (origin := origin_of(symbol)) else symbol
+
+
 def plain_keys(path: Iterable[Any]) -> KeyPath:
     """JAX's key path as bare keys, indices and attribute names."""
     return tuple([k.key if hasattr(k, "key") else k.idx if hasattr(k, "idx") else k.name for k in path])
@@ -111,6 +118,15 @@ def path_text(path: Iterable[Any]) -> str:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
+
+
+def bytes_of(value: Any) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def is_key(value: Any) -> bool:
+    """Whether it is an array of random keys."""
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def dtype_of(value: Any) -> str:

@@ -7,7 +7,6 @@ take values that are not a pair, the function has changed, and that is a doubt u
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
-import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
@@ -20,7 +19,7 @@ from yax_nb._trace.running.actions import Instead
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import PLAIN_PRODUCTS
-from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
+from yax_nb._tree.symbols import Literal, Symbol, Var, is_key, shape_of
 
 # The params that follow from the sizes, or that a rule reads from both traces. All others must be equal in a pair.
 _SIZE_PARAMS = frozenset(
@@ -227,7 +226,7 @@ def _data_in(root: Mox) -> set[Symbol]:
     """The values that depend on what the function or a model in it is given, other than weights and keys."""
     given = {symbol for node in (root, *_model_calls(root)) for symbol in node.arguments}
     given -= {weight.symbol for weight in root.weights}
-    given = {symbol for symbol in given if not jnp.issubdtype(symbol.value.dtype, jax.dtypes.prng_key)}
+    given = {symbol for symbol in given if not is_key(symbol.value)}
     return given | dependents([root], given)
 
 

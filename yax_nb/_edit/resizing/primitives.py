@@ -191,10 +191,8 @@ def _pad(pair: PairedOp) -> None:
 def _gather(pair: PairedOp) -> None:
     """Follows a lookup of whole rows, as in an embedding."""
     (table, indices), numbers = pair.operands[:2], pair.new.params["dimension_numbers"]
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [width for axis, width in enumerate(table) if axis not in gone]
-    for width, axis in zip(kept, numbers.offset_dims):
-        pair.join(width, pair.results[0][axis])
+    for axis, at in axes.gathered_axes(pair.new).items():
+        pair.join(table[at], pair.results[0][axis])
     if not any(width.is_resized for width in indices):
         for axis in numbers.collapsed_slice_dims:
             pair.pin(table[axis])

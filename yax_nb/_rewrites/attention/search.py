@@ -13,7 +13,7 @@ from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
 from yax_nb._tree.nodes import Expr
-from yax_nb._tree.symbols import origin_of
+from yax_nb._tree.symbols import stored_of
 
 WHAT = "a product of queries and keys, a softmax along the keys, and a product with values"
 
@@ -35,8 +35,8 @@ def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:
     exponentials = []
     for number, node in enumerate(draft.nodes):
         if node.tag == "dot_general":
-            place, origins = place_of(node), filter(None, map(origin_of, node.arguments))
-            spots[any(origin.stored in weights for origin in origins)].add(place.spot)
+            place = place_of(node)
+            spots[any(stored_of(symbol) in weights for symbol in node.arguments)].add(place.spot)
             for frame in place.context.frames:
                 first.setdefault(frame, number)
                 last[frame] = number

@@ -161,11 +161,7 @@ class Normaliser:
         return flat[0] if (offset, len(flat)) == (0, 1) else self.terms("sum", offset, tuple(sorted(flat)))
 
     def _product_of_arrays(self, op: Op, labels: Labels) -> Term:
-        inner: list[list[int | None]] = [[None] * len(value.shape) for value in op.operands]
-        for at, label in enumerate(labels):
-            for own, axis in zip(inner, axes.carried(op, at) or ()):
-                if axis is not None:
-                    own[axis] = label
+        inner = list(map(list, _moved(op, labels) or ()))
         summed = [pair for pair in zip(*op.params["dimension_numbers"][0]) if op.operands[0].shape[pair[0]] != 1]
         first = 1 + max((label for label in labels if label is not None), default=-1)
         for label, pair in enumerate(summed, first):

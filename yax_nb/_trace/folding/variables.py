@@ -12,7 +12,7 @@ from yax_nb._trace.frames import MADE, ModuleFrame
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import SAME_LAYOUT
-from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of
+from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of, stored_of
 
 
 class Input(NamedTuple):
@@ -88,7 +88,7 @@ class Carried:
     @cached_property
     def params(self) -> list[Symbol]:
         pairs = zip(self.frame.variables, self._symbols)
-        return [_stored(symbol) for (held, _), symbol in pairs if held.collection == "params"]
+        return [stored_of(symbol) for (held, _), symbol in pairs if held.collection == "params"]
 
     def _is_counted(self, stored: Symbol) -> bool:
         if self.inputs.is_stored(stored):
@@ -100,7 +100,7 @@ class Carried:
         prefix = self.frame.model.prefix
         views = []
         for (held, _), symbol in zip(self.frame.variables, self._symbols):
-            stored = _stored(symbol)
+            stored = stored_of(symbol)
             argument, sharding = self.inputs.about.get(stored, (None, None))
             if held.axis_names and not isinstance(sharding, jax.NamedSharding):
                 sharding = tuple(held.axis_names)
@@ -117,10 +117,6 @@ class Carried:
             for length in range(len(view.weight.path)):
                 below[view.weight.path[:length]].append(view)
         return dict(below)
-
-
-def _stored(symbol: Symbol) -> Symbol:
-    return origin.stored if (origin := origin_of(symbol)) else symbol
 
 
 class Holdings:
