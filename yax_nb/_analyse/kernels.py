@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from yax_nb._tree.dataflow import nearest_first
+
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)")
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
@@ -66,13 +68,9 @@ class Listing:
         """The `op_name` that answers for a kernel, or "". One that XLA added goes to its nearest user."""
         if name not in self._instructions:
             return ""
-        nearest, seen = [name], {name}
-        for each in nearest:
+        for each in nearest_first([name], self._users.__getitem__):
             if scopes := self._own_scopes(each):
                 return scopes
-            fresh = [user for user in self._users[each] if user not in seen]
-            seen.update(fresh)
-            nearest += fresh
         instruction = self._instructions[name]
         made = filter(None, (self._own_scopes(each) for each in instruction.operands))
         return next(made, "") or self.scopes(self._callers.get(instruction.computation, ""))

@@ -11,7 +11,7 @@ from yax_nb._analyse.calls import Grads, check_grads
 from yax_nb._analyse.gradients import pullback
 from yax_nb._errors import YaxError
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.markers import marker_p, renamed
 from yax_nb._query.stamps import stamp
 from yax_nb._trace.folding.grouping import is_backward
 from yax_nb._trace.folding.places import place_of
@@ -102,15 +102,15 @@ def _with_backward_pass(recording: Recording, grads: Grads) -> Any:
 
 def _unmarked(jaxpr: Any) -> Any:
     """Less the markers at its top level, which are slow to differentiate. Unlike `strip`, it keeps our scopes."""
-    aliases: dict[int, Any] = {}
+    aliases: dict[Any, Any] = {}
     eqns = []
     for eqn in jaxpr.eqns:
-        operands = [aliases.get(id(atom), atom) for atom in eqn.invars]
+        operands = renamed(eqn.invars, aliases)
         if eqn.primitive is marker_p:
-            aliases[id(eqn.outvars[0])] = operands[0]
+            aliases[eqn.outvars[0]] = operands[0]
         else:
             eqns.append(eqn.replace(invars=operands))
-    return jaxpr.replace(eqns=eqns, outvars=[aliases.get(id(atom), atom) for atom in jaxpr.outvars])
+    return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars, aliases))
 
 
 # Stands for the cotangent of a result, which comes from outside and is not saved.

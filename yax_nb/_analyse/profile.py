@@ -17,7 +17,7 @@ from yax_nb._trace.folding.places import counterparts, place_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.nodes import Expr, Mox, preorder, walk
 from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
@@ -100,16 +100,13 @@ class _Owners:
 
 def _own_flops(root: Expr) -> dict[Row, int | None]:
     flops: dict[Row, int | None] = {}
-    pending = [(root, root)]
-    while pending:
-        node, owner = pending.pop()
-        owner = node if node.tag == "module_call" else owner
+    for node in preorder([root], lambda each: each.children if is_container(each) else ()):
+        owner = next(each for each in (node, *node._ancestry[::-1]) if each.tag == "module_call")
         row = owner, node._setting.phase
         own, before = 0 if is_container(node) else node._costs.flops, flops.get(row, 0)
         # Which branch of a cond ran is not known here.
         is_unknown = own is None or before is None or (own and "cond" in node._setting.transforms)
         flops[row] = None if is_unknown else (before or 0) + (own or 0)
-        pending += [(child, owner) for child in reversed(node.children) if is_container(node)]
     return flops
 
 

@@ -11,6 +11,7 @@ from jax.extend import core
 
 from yax_nb._analyse.calls import with_new_refs
 from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import renamed
 from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
 
 Resume = Callable[[Sequence[Any], Any], list[Any]]  # of the arguments and a stage
@@ -88,21 +89,17 @@ def _opened(jaxpr: Any, watched: set[Any]) -> Any:
 
     def walk(eqns: Sequence[Any], names: dict[Any, Any], is_copy: bool) -> Iterator[Any]:
         for eqn in eqns:
-            operands = _renamed(eqn.invars, names)
+            operands = renamed(eqn.invars, names)
             is_watched = any(isinstance(atom, core.Var) and atom in watched for atom in operands)
             if is_watched and eqn.primitive.name == "jit" and not (body := compat.bodies(eqn)[0]).consts:
                 inner = dict(zip(body.jaxpr.invars, operands, strict=True))
                 yield from walk(body.jaxpr.eqns, inner, True)
-                names.update(zip(eqn.outvars, _renamed(body.jaxpr.outvars, inner)))
+                names.update(zip(eqn.outvars, renamed(body.jaxpr.outvars, inner)))
             else:
                 if is_copy:  # several calls may share one body
                     names.update((var, core.Var(var.aval)) for var in eqn.outvars)
-                yield eqn.replace(invars=operands, outvars=_renamed(eqn.outvars, names))
+                yield eqn.replace(invars=operands, outvars=renamed(eqn.outvars, names))
 
     names: dict[Any, Any] = {}
     eqns = list(walk(jaxpr.eqns, names, False))
-    return jaxpr.replace(eqns=eqns, outvars=_renamed(jaxpr.outvars, names))
-
-
-def _renamed(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
-    return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+    return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars, names))

@@ -1,7 +1,7 @@
 """An identity primitive that notes in the jaxpr which values enter and leave a call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -59,6 +59,11 @@ ad.primitive_transposes[marker_p] = _transpose
 batching.primitive_batchers[marker_p] = _batch
 
 
+def renamed(atoms: Sequence[Any], names: Mapping[Any, Any]) -> list[Any]:
+    """Returns `atoms`, with the variables that `names` has replaced. A literal cannot be hashed."""
+    return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+
 def strip(jaxpr: Any) -> Any:
     """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
     stripped: dict[Any, Any] = {}
@@ -73,19 +78,16 @@ def strip(jaxpr: Any) -> Any:
     def visit(jaxpr: Any) -> Any:
         aliases: dict[Any, Any] = {}
 
-        def resolve(atoms: Sequence[Any]) -> list[Any]:
-            return [aliases.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
-
         eqns, changed = [], False
         for eqn in jaxpr.eqns:
             if eqn.primitive is marker_p:
-                (aliases[eqn.outvars[0]],) = resolve(eqn.invars[:1])
+                (aliases[eqn.outvars[0]],) = renamed(eqn.invars[:1], aliases)
                 continue
             params, info = compat.map_bodies(visit, eqn, stripped), eqn.source_info
             name_stack = clean(info.name_stack)
             changed = changed or params is not eqn.params or len(name_stack) != len(info.name_stack)
             info = info.replace(name_stack=name_stack)
-            eqns.append(eqn.replace(invars=resolve(eqn.invars), params=params, source_info=info))
-        return jaxpr.replace(eqns=eqns, outvars=resolve(jaxpr.outvars)) if changed or aliases else jaxpr
+            eqns.append(eqn.replace(invars=renamed(eqn.invars, aliases), params=params, source_info=info))
+        return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars, aliases)) if changed or aliases else jaxpr
 
     return visit(jaxpr)

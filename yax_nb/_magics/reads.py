@@ -6,7 +6,7 @@ import inspect
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -56,7 +56,7 @@ def _outer_names(code: CodeType) -> tuple[list[list[str]], list[tuple[str, int]]
     """Each global with the attributes that are taken of it at once, and each import with its level."""
     chains: list[list[str]] = []
     imports: list[tuple[str, int]] = []
-    for each in _with_nested(code):
+    for each in preorder([code], lambda outer: [inner for inner in outer.co_consts if isinstance(inner, CodeType)]):
         instructions = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         chain: list[str] = []
         for index, step in enumerate(instructions):
@@ -69,10 +69,6 @@ def _outer_names(code: CodeType) -> tuple[list[list[str]], list[tuple[str, int]]
             if step.opname == "IMPORT_NAME":
                 imports.append((step.argval, instructions[index - 2].argval))
     return chains, imports
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    return preorder([code], lambda each: [constant for constant in each.co_consts if isinstance(constant, CodeType)])
 
 
 def _stored(owner: Any, name: str) -> Any:

@@ -19,6 +19,7 @@ from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.snapshot import Scratch, Snapshot
 from yax_nb._query.tokens import mistake
+from yax_nb._tree.nodes import preorder
 
 EXAMPLE = "`model.apply(variables, x)`"
 # To take `data[:8]` anew is quicker than to see whether more bytes than this have changed.
@@ -68,11 +69,6 @@ class _Part:
         for field, child in () if isinstance(tree, _LAZY) else ast.iter_fields(tree):
             setattr(tree, field, list(map(without_calls, child)) if isinstance(child, list) else without_calls(child))
 
-    def with_inner(self) -> Iterator["_Part"]:
-        yield self
-        for part in self.inner.values():
-            yield from part.with_inner()
-
     def check(self) -> list[str]:
         """Finds out whether it is due to be evaluated, and gives the names that have changed."""
         now = self.watch.now()
@@ -120,7 +116,7 @@ class TypedCall:
             _Part(self._expression, _unwrapped(each), scope, is_unpacked=isinstance(each, ast.Starred))
             for each in self._written
         ]
-        self._parts = [inner for part in (self._function, *self._arguments) for inner in part.with_inner()]
+        self._parts = list(preorder([self._function, *self._arguments], lambda part: list(part.inner.values())))
         self.version = 0  # counts the checks that found a change
         self._changed_in: dict[str, int] = {}
 

@@ -6,7 +6,7 @@ so the walks are all here. `_jaxpr/graph.py` does the same for a jaxpr that has 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
@@ -15,15 +15,20 @@ from yax_nb._tree.symbols import Symbol, Var
 T = TypeVar("T")
 
 
+def nearest_first(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yields `starts`, and then all that steps with `following` lead to, each once and breadth first."""
+    queue = list(dict.fromkeys(starts))
+    seen = set(queue)
+    for item in queue:
+        yield item
+        for other in following(item):
+            if other not in seen:
+                seen.add(other)
+                queue.append(other)
+
+
 def reached(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    """Returns `starts`, and all that any number of steps with `following` leads to."""
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        fresh = set(following(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return set(nearest_first(starts, following))
 
 
 def makers_in(nodes: Iterable[Expr]) -> dict[Symbol, Expr]:

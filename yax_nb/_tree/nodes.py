@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Protocol, Self, TypeVar
@@ -204,6 +204,10 @@ def preorder(tops: Sequence[T], children: Callable[[T], Sequence[T]]) -> Iterato
 def walk(node: Expr) -> Iterator[Expr]:
     """`node` and all below it, in document order."""
     return preorder([node], lambda each: each.children)
+
+
+def ancestors_of(nodes: Iterable[Expr]) -> set[Expr]:
+    return {ancestor for node in nodes for ancestor in node._ancestry}
 
 
 def has_backward_pass(root: Expr) -> bool:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import jax
 
-from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import is_named_part, kind_of
-from yax_nb._tree.nodes import Expr, is_module, preorder, walk
+from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.symbols import Weight
 from yax_nb._views.runs import Run, fold_runs
 
@@ -77,7 +76,7 @@ class Outline:
     ) -> None:
         """`pinned` nodes show even if they are primitives. With `only`, just they and their ancestors do."""
         self.index, self._primitives, self._pinned = index, primitives, set(pinned)
-        self._kept = reached(pinned, lambda node: node._ancestry[-1:]) if only else None
+        self._kept = self._pinned | ancestors_of(pinned) if only else None
         self._lists: dict[Expr, tuple[Entry, ...]] = {}
         self.root = self._entry(index.root)
 

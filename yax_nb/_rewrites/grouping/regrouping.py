@@ -26,6 +26,8 @@ from yax_nb._trace.frames import Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
 from yax_nb._trace.running.named_calls import Mapped, is_typed_like, map_again
+from yax_nb._tree.dataflow import reached
+from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import path_text
 
 _OF_A_CALL = slice(2, 4)
@@ -99,7 +101,8 @@ class Regrouper(Walker):
         for each in groups:
             self._groups[each.body.address].append(each)
         super().__init__(rewritten=list(self._groups))
-        ordered = sorted(_with_inner(groups), key=lambda each: (*each.body.address, (_first_equation(each), -1)))
+        nested = preorder(groups, lambda group: group.inner)
+        ordered = sorted(nested, key=lambda each: (*each.body.address, (_first_equation(each), -1)))
         counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._numbers = {each: next(counts[each.label]) for each in ordered}
 
@@ -198,9 +201,8 @@ class Regrouper(Walker):
 
     def _extras(self, group: Occurrence, outer: BodyRun, cut: int) -> dict[int, Any]:
         """As the unedited equations give them."""
-        needed, run = {group.body.makers[var] for var in group.extras}, _inside(outer)
-        for unit in sorted(group.units, reverse=True):
-            needed |= group.body.needs(unit) & group.units if unit in needed else set()
+        makers, run = (group.body.makers[var] for var in group.extras), _inside(outer)
+        needed = reached(makers, lambda unit: group.body.needs(unit) & group.units)
         self._steps(group.body, sorted(needed), (), run, cut, {})
         return dict(enumerate(map(run.read, group.extras)))
 
@@ -254,10 +256,6 @@ def _outer_scopes(group: Occurrence, cut: int) -> tuple[Any, ...]:
     stop = max((at + 1 for at, entry in enumerate(plain) if entry in shared), default=0)
     stacks = (eqn.source_info.name_stack.stack for eqn in body.eqns(group.units))
     return plain[cut:stop] if all(each[:stop] == plain[:stop] for each in stacks) else ()
-
-
-def _with_inner(groups: Sequence[Occurrence]) -> list[Occurrence]:
-    return [each for group in groups for each in (group, *_with_inner(group.inner))]
 
 
 def _first_equation(group: Occurrence) -> int:

@@ -1,7 +1,7 @@
 """How the variables of one body of a jaxpr are used."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.folding.grouping import Group, is_backward
+from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import Literal, Symbol
 
 
@@ -48,7 +49,8 @@ class Occurrence:
 
     @cached_property
     def _looped(self) -> set[Hashable]:
-        sites = {_call_site(eqn) for eqn in _in_scans(self.jaxpr) if eqn.primitive.name == "jit"} - {None}
+        looped = preorder([inner for eqn in self.jaxpr.eqns for inner in _in_scan(eqn)], _in_scan)
+        sites = {_call_site(eqn) for eqn in looped if eqn.primitive.name == "jit"} - {None}
         return sites if sites and self._spare else set()  # without a backward pass nothing was moved
 
     def primal(self, results: Sequence[Any], inside: Container[int] = ()) -> list[int]:
@@ -75,12 +77,8 @@ class Occurrence:
         return spare
 
 
-def _in_scans(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "scan":
-            body = compat.bodies(eqn)[0].jaxpr
-            yield from body.eqns
-            yield from _in_scans(body)
+def _in_scan(eqn: Any) -> Sequence[Any]:
+    return compat.bodies(eqn)[0].jaxpr.eqns if eqn.primitive.name == "scan" else ()
 
 
 def _call_site(eqn: Any) -> Hashable:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
+from yax_nb._tree.dataflow import nearest_first
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Symbol, Var, describe
 from yax_nb._views.graph.plan import Copy, Part, walk_parts
@@ -118,15 +119,10 @@ class Flow:
                 self._edges.setdefault((tail, head), {})[made] = None
 
     def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, _Maker]]:
-        stack, seen = [symbol], {symbol}
-        while stack:
-            symbol = stack.pop()
-            if symbol in self._makers:
-                yield symbol, self._makers[symbol]
-            else:
-                sources = self._originals.get(symbol, symbol._sources)
-                stack += (source for source in sources if source not in seen)
-                seen.update(sources)
+        def earlier(each: Symbol) -> Sequence[Symbol]:
+            return () if each in self._makers else self._originals.get(each, each._sources)
+
+        return ((each, self._makers[each]) for each in nearest_first([symbol], earlier) if each in self._makers)
 
 
 def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:

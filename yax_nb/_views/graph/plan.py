@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import is_named_part, kind_of
-from yax_nb._tree.nodes import Expr, is_module, preorder, walk
+from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.runs import Run, fold_runs
 
@@ -59,9 +59,9 @@ class DrawingPlan:
         if depth is not None and (isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 0):
             raise YaxError(f"`depth` is a number of levels, such as 2, or None to fill a page. Got {depth!r}.")
         self.matches, self.fold, self.only = frozenset(matches), fold, only
-        self.above_matches = _ancestors(self.matches)
+        self.above_matches = ancestors_of(self.matches)
         modules = [node for node in walk(root) if is_module(node) or is_named_part(node)]
-        self.above_modules = _ancestors(modules)
+        self.above_modules = ancestors_of(modules)
         module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
         # With at most one module there are no layers to tell the story, so the primitives do.
         self.detailed = len(modules) < 2 or (depth is not None and depth > module_levels)
@@ -213,15 +213,6 @@ def _has_inside(part: Part) -> bool:
 
 def _weight(parts: list[Part]) -> int:
     return sum(part.nodes[0]._costs.num_params * len(part.copies) for part in parts)
-
-
-def _ancestors(nodes: Collection[Expr]) -> set[Expr]:
-    found: set[Expr] = set()
-    for node in nodes:
-        while node.parent is not None and node.parent not in found:
-            node = node.parent
-            found.add(node)
-    return found
 
 
 def _connected(nodes: list[Expr]) -> list[list[Expr]]:
