@@ -170,6 +170,21 @@ def test_a_field_that_is_not_followed_is_refused_by_name(base, tmp_path, field, 
         yax.load(write(tmp_path, tensors_for(V), **{field: value}), *base)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("((v{999}){999}){999}", "too many repeats"),
+        ("(" * 20 + "v" + ")+" * 20, "too many repeats"),
+        ("(?x)(v) {999}", "not supported"),
+        ("(?R)", "not supported"),
+        ("(.?|.?|.?|.?|.?|.?|.?|.?|.?){1,40}(?=x)", "too long to match"),
+    ],
+)
+def test_a_costly_pattern_is_refused(base, tmp_path, pattern, message):
+    with pytest.raises(yax.YaxError, match=message):
+        yax.load(write(tmp_path, tensors_for(V), target_modules=pattern), *base)
+
+
 def test_dropout_is_said_to_be_left_out(base, tmp_path):
     with pytest.warns(yax.YaxWarning, match="`lora_dropout` 0.1"):
         edited, weights = yax.load(write(tmp_path, tensors_for(V), lora_dropout=0.1), *base)
@@ -216,7 +231,10 @@ def test_a_pattern_means_what_it_does_to_re(base, tmp_path_factory, pattern):
     matched = [name for name in NAMES if re.fullmatch(pattern, name)]
     # With rank 1 the first check after the pattern's fails, which saves tracing the edit.
     tensors = tensors_for(dict.fromkeys(matched or ["q"], 1))
-    with pytest.raises(yax.YaxError, match="floats of shape" if matched else "leave out"):
+    expected = "floats of shape" if matched else "leave out"
+    if len(re.findall(r"\)[+{]", pattern)) > 3:
+        expected += "|too many repeats"
+    with pytest.raises(yax.YaxError, match=expected):
         yax.load(write(tmp_path_factory.mktemp("peft"), tensors, target_modules=pattern), *base)
 
 

@@ -181,13 +181,13 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _regex(field: str, pattern: str) -> Test:
-    try:
-        return matcher(pattern)
-    except ValueError as error:
-        raise EditError(
+    def refusal(reason: object) -> EditError:
+        return EditError(
             f"In adapter_config.json, `{field}` has the pattern {reprlib.repr(pattern)}, which cannot be read: "
-            f"{error}. Name the modules there one by one."
-        ) from None
+            f"{reason}. Name the modules there one by one."
+        )
+
+    return matcher(pattern, refusal)
 
 
 def _tail(field: str, pattern: str) -> Test:

@@ -1,97 +1,47 @@
-"""Matches a file's regular expressions in polynomial time. With `re`, twenty characters can take years."""
+"""Matches the regular expressions of a file that anyone may have written.
 
-import functools
+With `re`, a pattern of twenty characters can take years. The `regex` package has a time limit for a match, but none for
+compiling, where it writes out every round that a repeat must make. So we count those first.
+"""
+
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-Ends = Callable[[str, int], frozenset[int]]  # where a part of a pattern can end, given a text and a start
-
-_MAX_DEPTH = 20
-_LITERAL = r"(?:[^\\\[().|*+?{^$]|\\\W)"
-_TOKEN = re.compile(
-    rf"""(?P<open>\((?:\?(?:[:=!]|P<\w+>))?(?!\?))
-    | (?P<repeat>[*+?]|\{{(?:[0-9]+|[0-9]*,[0-9]*)\}})\??(?!\+)
-    | (?P<atom>(?:{_LITERAL}(?![*+?{{]))+|{_LITERAL}|[.^$]|\\[AbBdDsSwWZ]|\[\^?\]?(?:[^\]\\]|\\.)*\])
-    | [|)]""",
-    re.VERBOSE,
-)
+_SECONDS = 1  # for one name, which takes microseconds with any honest pattern
+_MOST_COPIES = 64
+# Flags and comments could hide a repeat from the count, and recursion takes memory without end.
+_UNSUPPORTED = re.compile(r"\(\?(?![:=!]|P<)|\(\*|\\[1-9]|[*+?}]\+")
+_REPEAT = re.compile(r"(\)?)(?:\+|\{(\d+))")
 
 
-def matcher(pattern: str) -> Callable[[str], bool]:
-    """As `re.compile(pattern).fullmatch`. A `ValueError` for flags, back references and other rarities."""
-    tokens: list[re.Match[str]] = []
-    position = depth = 0
-    while position < len(pattern):
-        if not (token := _TOKEN.match(pattern, position)):
-            raise ValueError(f"{pattern[position : position + 8]!r} is not supported")
-        if (depth := depth + bool(token["open"]) - (token[0] == ")")) > _MAX_DEPTH:
-            raise ValueError(f"it has more than {_MAX_DEPTH} nested groups")
-        tokens.append(token)
-        position = token.end()
+def matcher(pattern: str, refusal: Callable[[object], Exception]) -> Callable[[str], bool]:
+    """As `re.compile(pattern).fullmatch`. If a pattern is wrong or too costly, this or its result raises `refusal`."""
+    import regex
+
+    if found := _UNSUPPORTED.search(re.sub(r"\\\W", "_", pattern)):
+        raise refusal(f"{found[0]!r} is not supported")
     try:
         with warnings.catch_warnings(action="ignore"):
-            compiled = re.compile(pattern)
-            ends = _group(iter(tokens))
-    except (re.error, OverflowError) as error:
-        raise ValueError(str(error)) from None
-    if not any(token["open"] or token["repeat"] for token in tokens):  # nothing to backtrack over
-        return lambda text: bool(compiled.fullmatch(text))
-    return lambda text: len(text) in ends(text, 0)
+            re.compile(pattern)  # PEFT uses `re`, so what only `regex` can read is a mistake
+        if _copies(pattern) > _MOST_COPIES:
+            raise ValueError("it has too many repeats")
+        compiled = regex.compile(pattern, regex.VERSION0, cache_pattern=False)
+    except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
+        raise refusal(error) from None
+
+    def matches(name: str) -> bool:
+        try:
+            return bool(compiled.fullmatch(name, timeout=_SECONDS))
+        except (TimeoutError, MemoryError):
+            raise refusal("it takes too long to match") from None
+
+    return matches
 
 
-def _group(tokens: Iterable[re.Match[str]]) -> Ends:
-    """Takes the tokens up to the closing bracket."""
-    branches: list[list[Ends]] = [[]]
-    for token in tokens:
-        if token[0] == ")":
-            break
-        if token[0] == "|":
-            branches.append([])
-        elif token["repeat"]:
-            branches[-1].append(_repeat(branches[-1].pop(), token["repeat"]))
-        elif token["atom"]:
-            branches[-1].append(_atom(re.compile(token[0])))
-        elif token[0] in ("(?=", "(?!"):
-            branches[-1].append(_lookahead(_group(tokens), token[0] == "(?="))
-        else:
-            branches[-1].append(_group(tokens))
-
-    @functools.lru_cache(maxsize=1024)
-    def ends(text: str, start: int) -> frozenset[int]:
-        found: set[int] = set()
-        for branch in branches:
-            reached = {start}
-            for part in branch:
-                if not (reached := {end for at in reached for end in part(text, at)}):
-                    break
-            found |= reached
-        return frozenset(found)
-
-    return ends
-
-
-def _atom(compiled: re.Pattern[str]) -> Ends:
-    return lambda text, start: frozenset([found.end()] if (found := compiled.match(text, start)) else [])
-
-
-def _lookahead(part: Ends, wanted: bool) -> Ends:
-    return lambda text, start: frozenset([start] if bool(part(text, start)) == wanted else [])
-
-
-def _repeat(part: Ends, count: str) -> Ends:
-    bounds = {"*": ",", "+": "1,", "?": ",1"}.get(count, count[1:-1]).split(",")
-    least, most = int(bounds[0] or 0), int(bounds[-1]) if bounds[-1] else None
-
-    def ends(text: str, start: int) -> frozenset[int]:
-        reached, enough = {start}, len(text) + 1  # further rounds can match only nothing
-        for _ in range(min(least, enough)):
-            reached = {end for at in reached for end in part(text, at)}
-        found = set(reached)
-        for _ in range(enough if most is None else most - least):
-            if not (reached := {end for at in reached for end in part(text, at)} - found):
-                break
-            found |= reached
-        return frozenset(found)
-
-    return ends
+def _copies(pattern: str) -> int:
+    """Returns a bound on how often `regex` writes out one part. Repeated groups count as if they were all nested."""
+    repeats = [(bracket, int(least or 1) + 1) for bracket, least in _REPEAT.findall(pattern)]
+    of_groups = math.prod(copies for bracket, copies in repeats if bracket)
+    return of_groups * max((copies for bracket, copies in repeats if not bracket), default=1)
