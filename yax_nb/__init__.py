@@ -26,12 +26,12 @@ from yax_nb._query.xpath import XPath, query
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast.cast import cast
 from yax_nb._recipes.configure import configure
-from yax_nb._recipes.dora import dora
 from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
 from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
-from yax_nb._recipes.lora import lora
+from yax_nb._recipes.lora.dora import dora
+from yax_nb._recipes.lora.lora import lora
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize

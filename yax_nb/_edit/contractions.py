@@ -3,17 +3,10 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from yax_nb._trace.forms.matrices import Roles
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import PLAIN_PRODUCTS
 from yax_nb._tree.symbols import Origin, origin_of
-
-
-class Roles(NamedTuple):
-    """The axes of a kernel."""
-
-    batch: tuple[int, ...]  # one kernel for each, as with experts
-    contracted: tuple[int, ...]
-    free: tuple[int, ...]  # the output channels
 
 
 class Contraction(NamedTuple):
@@ -24,12 +17,8 @@ class Contraction(NamedTuple):
     @property
     def roles(self) -> Roles:
         """By the axes of the operand, as the equation has it."""
-        numbers, rank = self.node.params["dimension_numbers"], len(self.node.arguments[self.side].value.shape)
-        if self.node.tag == "dot_general":
-            contracted, batch = (tuple(pair[self.side]) for pair in numbers)
-        else:
-            contracted, batch = tuple(numbers.rhs_spec[1:]), ()
-        return Roles(batch, contracted, tuple(a for a in range(rank) if a not in (*batch, *contracted)))
+        rank = len(self.node.arguments[self.side].value.shape)
+        return Roles.of_operand(self.node.tag, self.node.params, self.side, rank)
 
 
 class Adapter:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from yax_nb._edit.plan import Substitution
 from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame
-from yax_nb._trace.frames import Anchor
+from yax_nb._trace.forms.form import Form
+from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath
@@ -26,12 +27,32 @@ class Draft:
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
         self.folded: set[Expr] = set()  # calls that go on running, but as iterations of another's node
+        self.is_gated = False  # the edit is on in some iterations or runs only
+        self.collected: dict[Callable[..., Mapping[Expr, Action]], Any] = {}
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+    def collect(self, finish: Callable[[T, "Draft"], Mapping[Expr, Action]], make: Callable[[], T]) -> T:
+        """Returns a collection for all matches. After the last, `finish` gets it, and may return more actions."""
+        return self.collected.setdefault(finish, make())
+
+    def calls_of(self, node: Mox) -> frozenset[tuple[Hashable, Hashable]]:
+        """Returns the family and name of each outermost call of the node's model on the same weights."""
+        return frozenset(self._model_calls[_model_of(node)])
+
+    def add_form(self, form: Form) -> None:
+        def applying() -> set[tuple[Hashable, Hashable]]:
+            frames = map(module_frame, self.modules)
+            return {(each.names[0].family, each.names[0].top) for each in frames if not each.top.initializes}
+
+        families = {family for family, _ in form.kernel.calls}
+        others = self.once(Draft.add_form, applying) - form.kernel.calls
+        self.plan.by_call |= any(family in families for family, _ in others)  # a like model runs on other weights
+        self.plan.forms.append(form)
 
     def note_added(self, node: Mox, path: KeyPath) -> None:
         """A new module or weight in the node's model, in all calls of that on the same weights."""

@@ -313,6 +313,3 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> None:
 
 class _NotSetUp(Rebuild, Mergeable):
     """For a module whose weights are gone. What stands in its place decides whether that can be merged."""
-
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
-        return {}

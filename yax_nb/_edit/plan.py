@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import jax
@@ -16,9 +17,10 @@ from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.folding.places import anchors_of, hits_at, place_of
+from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action, Anchor, Calls, Name, Plan
 from yax_nb._trace.recording import Recording, recording_of
-from yax_nb._tree.nodes import Expr, Mox, kept_on_node, walk
+from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, starts_with
 
 
@@ -38,10 +40,11 @@ class Mergeable(Action):
 
     only_adds = False  # the rest of the function computes what it did
     is_for_evaluation = False  # the merged weights give that function only while the model is evaluating
+    kernel: Kernel | None = None  # that it changes
 
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+    def merged(self, read: Callable[[KeyPath], Any]) -> dict[KeyPath, Any]:
         """A value or `DROP` for paths among the arguments, with which the function does without this action."""
-        raise NotImplementedError
+        return {}
 
 
 class Move(Protocol):
@@ -143,7 +146,13 @@ class Substitution(Plan):
         )
 
     def _has_edited(self, node: Expr) -> bool:
-        return any(hit.plan is self for hit in hits_at(node))
+        is_around_form = is_module(node) and node._setting.path in self._around_forms
+        return is_around_form or any(hit.plan is self for hit in hits_at(node))
+
+    @cached_property
+    def _around_forms(self) -> set[KeyPath]:
+        whole = (form.kernel.path for form in self.forms if not form.scopes)
+        return {path[:length] for path in whole for length in range(len(path))}
 
     def _trips(self, root: Mox) -> set[int | None]:
         return {node._setting.repeat for node in walk(root) if self._has_edited(node)}

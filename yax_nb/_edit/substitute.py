@@ -100,7 +100,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
     actions, choices = _actions(draft, nodes, gate)
     plan.edit = dataclasses.replace(plan.edit, matches=checked_matches(plan.edit, choices, draft.nodes))
     plan.chosen = chosen_by(plan.edit, choices)
-    if not actions and not isinstance(plan.edit.recipe, Equivalent):
+    if not actions and not plan.forms and not isinstance(plan.edit.recipe, Equivalent):
         return draft.recording.mox
     planned = anchors.spread(actions, draft)
     modules.require_unshared(planned, draft)
@@ -129,7 +129,16 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
     planned: dict[Expr, Action] = {}
     choices: Choices = {}
     gone: set[Expr] = set()
-    draft.matches = anchors.forward_twins(nodes, draft)
+    draft.matches, draft.is_gated = anchors.forward_twins(nodes, draft), gate is not None
+
+    def add(actions: Mapping[Expr, Action]) -> None:
+        for place, action in actions.items():
+            action = gate(action, place, draft) if gate else action
+            if not isinstance(action, Rewrite) and planned.setdefault(place, action) is not action:
+                raise anchors.conflict(place, planned[place].label, action.label)
+            if isinstance(action, Instead | Renew):
+                gone.add(place)
+
     for node in draft.matches:
         if node.parent is None and not isinstance(draft.plan.edit.recipe, Equivalent):
             raise EditError(
@@ -139,12 +148,9 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
         if not gone.isdisjoint(node._ancestry):
             continue
         choices[node] = recipe = draft.picks.get(node) or draft.plan.edit.recipe.choose(node)
-        for place, action in recipe.actions(node, draft).items() if recipe else ():
-            action = gate(action, place, draft) if gate else action
-            if not isinstance(action, Rewrite) and planned.setdefault(place, action) is not action:
-                raise anchors.conflict(place, planned[place].label, action.label)
-            if isinstance(action, Instead | Renew):
-                gone.add(place)
+        add(recipe.actions(node, draft) if recipe else {})
+    for finish, collection in draft.collected.items():
+        add(finish(collection, draft))
     return planned, choices
 
 

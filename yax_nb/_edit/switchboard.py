@@ -36,10 +36,7 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: A
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         has_other_weights = draft.plan.fresh or draft.plan.converted or draft.new_modules
         if has_other_weights or draft.extra_inputs[1:] or node not in indices:
-            raise EditError(
-                f"A sweep runs on the model's own weights and forward pass, so it cannot try `{action.label}` at "
-                f"{node.xpath}. Use `skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."
-            )
+            raise unsweepable(action.label, node)
         draft.plan.needs_root_pass |= gates.is_scanned(node)
         return _Dialled(action, node, indices[node], over)
 
@@ -48,6 +45,13 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: A
     if (board := apply_draft(draft, tuple(nodes), gate)) is mox:
         raise EditError("The rule leaves every match as it is, so there is nothing to sweep. Return a replacement.")
     return board
+
+
+def unsweepable(label: str, node: Expr) -> EditError:
+    return EditError(
+        f"A sweep runs on the model's own weights and forward pass, so it cannot try `{label}` at {node.xpath}. Use "
+        "`skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."
+    )
 
 
 def dial_shape(node: Expr, over: Axes) -> tuple[int, ...]:

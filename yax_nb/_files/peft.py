@@ -18,7 +18,7 @@ from yax_nb._files.peft_config import MERGE_THERE, Config, Scaling
 from yax_nb._files.peft_layers import Layer, layers_of
 from yax_nb._frameworks.pytrees import on_host
 from yax_nb._query.xpath import XPath
-from yax_nb._recipes.lora import lora
+from yax_nb._recipes.lora.lora import lora
 from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.naming import quote

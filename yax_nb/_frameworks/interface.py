@@ -11,7 +11,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.placement import Stack
-from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+from yax_nb._tree.symbols import KeyPath, plain_keys
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -138,14 +138,14 @@ class Host:
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[["Host"], Any]) -> Any:
         """Calls `then` on a twin whose params, its submodules' too, went through `fn`."""
-        raise NotImplementedError
+        return self.with_weights({held.path: fn(held) for held in self.params()}, then)
 
     def read(self, path: KeyPath) -> Any:
-        """What it stores there among its params: an array, a box or variable, a `bundle`, or None."""
+        """What it stores among its params at this path of the model: an array, a box or variable, a `bundle`, or None."""
         raise NotImplementedError
 
-    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
-        """Calls `then` on a twin that has an array, or None, in place of what it stores at each of these paths."""
+    def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
+        """Calls `then` on a twin that has these values, or nothing for `DROP`. Afterwards all is as it was stored."""
         raise NotImplementedError
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[["Host"], Any]) -> Any:
@@ -159,15 +159,6 @@ class Host:
     def child(self, module: Any, name: str) -> Callable[..., Any]:
         """`module`, as a new submodule."""
         raise NotImplementedError
-
-
-def written_param(path: KeyPath) -> EditError:
-    """For a call that is handed another array than the stored one, and writes over it."""
-    return EditError(
-        f"The module at {path_text(path) or 'the root'} writes to a param in its call, as `nnx.WeightNorm` and "
-        "`nnx.SpectralNorm` do. This edit hands it a changed copy, so the write would be lost or spoil the stored "
-        "weight. Leave that module out of the selection, or edit it with `wrap`."
-    )
 
 
 class Store:
@@ -289,6 +280,10 @@ class Framework:
 
     def take_objects(self, objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Objects, list[tuple[KeyPath, Any]]]:
         """Objects and their arrays, each with its path among the arguments. A result's have the empty path."""
+        raise NotImplementedError
+
+    def swap(self, objects: Sequence[Any], news: Mapping[int, Any]) -> Callable[[], None]:
+        """Replaces parts of these objects in place, by their ids. Returns what undoes that."""
         raise NotImplementedError
 
     def is_state(self, value: Any) -> bool:

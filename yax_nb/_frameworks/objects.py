@@ -4,6 +4,7 @@ We follow copies, each of which has a `Tag`. While a trace runs, the methods of 
 pass straight through for any other instance. A model that carries edits is of a subclass that is always wrapped.
 """
 
+import copy
 import functools
 import inspect
 import itertools
@@ -264,7 +265,12 @@ class ObjectHost(Host):
         return self.function.__get__(self.module, type(self.module))(*args, **kwargs)
 
     def read(self, path: KeyPath) -> Any:
-        return paths.read(self.module, path)
+        return paths.read(self.module, path[len(self.path) :])
+
+    def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
+        twin = copy.copy(self)
+        with paths.swapped(self.module, {path[len(self.path) :]: x for path, x in changes.items()}) as twin.module:
+            return then(twin)
 
     def layers(self, run: Sequence[KeyPath], stacker: Stacker) -> list[dict[KeyPath, Any]]:
         """What each of these parts lacks, by the path in it. A module that only the first has is copied for all."""

@@ -1,7 +1,8 @@
 """Reading and rewriting nested weights by key path. The input is never changed."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -70,6 +71,24 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     if hasattr(tree, "_replace"):
         return tree._replace(**new)
     return type(tree)(new.get(index, item) for index, item in enumerate(tree))
+
+
+@contextmanager
+def swapped(tree: Any, changes: Mapping[KeyPath, Any]) -> Iterator[Any]:
+    """As `rewrite`, but mutable objects keep their identity: they are changed in place until the block ends."""
+    objects, news, others = dict[int, Any](), dict[int, Any](), dict[KeyPath, Any]()
+    for path, value in changes.items():
+        outermost = next(filter(is_object, (read(tree, path[:length]) for length in range(len(path)))), None)
+        if outermost is None:
+            others[path] = value
+        else:
+            objects[id(outermost)], news[id(read(tree, path))] = outermost, value
+    framework = framework_of(next(iter(objects.values()), None))
+    undo = framework.swap(list(objects.values()), news) if framework else lambda: None
+    try:
+        yield rewrite(tree, others) if others else tree
+    finally:
+        undo()
 
 
 def rewrite_call(arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]) -> tuple[Args, Kwargs]:

@@ -22,14 +22,21 @@ class Stack(NamedTuple):
 
     def arrange(self, x: Any) -> Any:
         """Moves the stack's axes from the front of an array to their places."""
-        return jnp.moveaxis(x, range(len(self.axes)), self._places(x))
+        return jnp.moveaxis(x, range(len(self.axes)), self.places(x.ndim))
 
     def lift(self, x: Any) -> Any:
         """Undoes `arrange`."""
-        return jnp.moveaxis(x, self._places(x), range(len(self.axes)))
+        return jnp.moveaxis(x, self.places(x.ndim), range(len(self.axes)))
 
-    def _places(self, x: Any) -> list[int]:
-        return [min(axis, x.ndim - len(self.axes) + index) for index, axis in enumerate(self.axes)]
+    def places(self, rank: int) -> list[int]:
+        """Returns where its axes are in an array of that rank, which may be less than the kernel's."""
+        return [min(axis, rank - len(self.axes) + index) for index, axis in enumerate(self.axes)]
+
+    def in_array(self, shape: Sequence[int], layer_rank: int) -> "Stack":
+        """Returns the stack as an array has it now. `roll` adds axes in front, and a scan takes the first away."""
+        extra = max(len(shape) - layer_rank, 0) - len(self.axes)
+        axes = (*range(extra), *(axis + extra for axis in self.axes[max(-extra, 0) :]))
+        return Stack(axes, tuple(shape[at] for at in Stack(axes).places(len(shape))))
 
     def remove(self, items: Sequence[Any]) -> tuple[Any, ...]:
         """Undoes `insert`."""

@@ -123,8 +123,3 @@ class _Text(str):
 
 def same_leaves(first: PyTree, second: PyTree) -> bool:
     return list(map(id, jax.tree.leaves(first))) == list(map(id, jax.tree.leaves(second)))
-
-
-def differ_in_dtype(first: PyTree, second: PyTree) -> bool:
-    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second))
-    return any(a is not b and a.dtype != b.dtype for a, b in pairs)

@@ -104,6 +104,14 @@ def bodies(eqn: Any) -> list[Body]:
     return found if not found or _kind(eqn) in _TAGS or any(map(_runs_user_code, found)) else []
 
 
+def equations_in(eqn: Any) -> Iterator[Any]:
+    """Yields the equations in an equation's bodies, at any depth."""
+    for body in bodies(eqn):
+        for inner in body.jaxpr.eqns:
+            yield inner
+            yield from equations_in(inner)
+
+
 def locate(body: Body, address: Address) -> tuple[list[Any], Any]:
     """The equations around a body, outermost first, and its jaxpr."""
     around, jaxpr = [], body.jaxpr

@@ -50,6 +50,8 @@ class Walker:
     for those that did not run. How many ran is tapped too, as that body's `STEPS`.
     """
 
+    counts_iterations = True  # it gives each scan an index to go by
+
     def __init__(
         self,
         splices: Mapping[tuple[Address, int], Splice] | None = None,
@@ -199,7 +201,8 @@ def _scan(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         outputs, taps = nested.body([*args[:consts], *carry, *layer], iteration=iteration, feeds=feeds)
         return outputs[:carries], (outputs[carries:], taps)
 
-    xs = (jnp.arange(length, dtype=jnp.int32), args[consts + carries :], nested.feeds)
+    indices = jnp.arange(length, dtype=jnp.int32) if nested.walker.counts_iterations else None
+    xs = (indices, args[consts + carries :], nested.feeds)
     options = {key: nested.params[key] for key in ("length", "reverse", "unroll")}
     carry, (ys, taps) = lax.scan(step, args[consts : consts + carries], xs, **options)
     return [*carry, *ys], taps

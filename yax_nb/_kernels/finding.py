@@ -1,140 +1,158 @@
-"""The kernels of a selection, whatever form earlier edits have stored them in, and the modules that hold them."""
+"""Finds the kernels of a selection, in whatever form earlier edits have stored them, and the modules that hold them.
+
+A mistake here gives an odd layout or leaves a weight alone. It cannot give a wrong number: the interpreter of forms
+follows each kernel to all its uses, whether or not they were found here.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.contractions import Roles, is_adapter, params_of
+from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Mergeable
-from yax_nb._edit.storage import Storage, new_readers, stack_around, stack_of, use_text, views_of
+from yax_nb._edit.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
 from yax_nb._errors import warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Framework, Host
 from yax_nb._frameworks.placement import Stack, abstract_stack
-from yax_nb._frameworks.pytrees import is_tracer
-from yax_nb._kernels.forms import Form
-from yax_nb._kernels.matrices import Matrices
-from yax_nb._kernels.uses import Use, Uses, uses_in
-from yax_nb._trace.folding.places import hits_at, holdings_of, module_frame
+from yax_nb._kernels.uses import Use, uses_in
+from yax_nb._trace.folding.places import holdings_of, module_frame, place_of
 from yax_nb._trace.folding.variables import View
-from yax_nb._trace.frames import Action, Calls, Frame
-from yax_nb._trace.running.regions import Region
+from yax_nb._trace.forms.form import Form, Kernel, Stage
+from yax_nb._trace.forms.matrices import Matrices, Roles
+from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with
 
 _VECTORS = ("bias", "scale")  # these have several axes in attention, and are no matrices
 
 
-class Stored(NamedTuple):
-    """A step in the way that a kernel is stored."""
+class Earlier(NamedTuple):
+    """A form that an earlier edit has given a kernel, or one of the arrays that a kernel is stored as."""
 
-    below: KeyPath  # the kernel's place: empty, or the array of an earlier step that this one has converted
     form: Form
+    stack: Stack  # in this trace
+    below: KeyPath  # the path of that array in the kernel's place; empty for the kernel itself
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """A weight as the model's own code sees it."""
-
-    path: KeyPath
-    place: KeyPath | None  # among the arguments, of its box or variable
-    matrices: Matrices
-    stack: Stack
-    like: Any  # that box or variable, with an abstract array
-    framework: Framework
-    is_table: bool = False  # it is only looked up
-    is_plain: bool = True  # all its products take it whole
-    is_computed: bool = False  # by the model, from integers
-    is_also_read: bool = False  # by something that is no product
-    is_one_way: bool = True  # all its uses agree on which axes are inputs
-    used_as: Any = None  # the dtype of its first product's operand
-    steps: tuple[Stored, ...] = ()  # earliest first
-
-    def __str__(self) -> str:
-        return path_text(self.path)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stack.insert(self.matrices.shape, self.stack.sizes)
-
-    def value(self, read: Callable[[KeyPath], Any]) -> Any:
-        """From the weights as they are stored."""
-        stored = {"kernel": paths.contents(read(self.place or ()))}
-        for below, form in reversed(self.steps):
-            restored = form.restore(paths.read(stored, ("kernel", *below)), self.stack)
-            stored = paths.rewrite(stored, {("kernel", *below): restored})
-        return stored["kernel"]
-
-
-class OnKernels(Mergeable):
-    """An action of a recipe on weights."""
-
-    kernels: Sequence[Kernel]
-    is_by_call = False  # it leaves what is stored alone, so other calls see the kernel as it was
-
-    def review(self, base: Calls, other: Calls) -> None:
-        readers = new_readers(base[self], other[self]) if self.is_by_call else {}
-        for kernel in self.kernels if readers else ():
-            if reader := next((node for path, node in readers.items() if starts_with(path, kernel.path)), None):
-                warn(
-                    f"In this call {kernel} is also used {use_text(reader)}, without `{self.label}`. The weights from "
-                    "`merge` would change that use too: keep running the edited Mox, or edit a trace of this call."
-                )
-
-    def require_mergeable(self, kernel: Kernel) -> None:
-        """Refuses a kernel in which `merged` cannot have the action's effect."""
-
-    def concerns(self, below: KeyPath) -> bool:
-        """Whether it needs what its module has at that path as a plain array."""
-        return True
-
-    def forms(self, around: Frame | None = None) -> dict[KeyPath, tuple[Kernel, Form]]:
-        """By path in its module, the kernels that it restores, unless a call `around` it has."""
-        return {}
-
-
-@dataclass
-class Found:
+class Candidate(NamedTuple):
     """A kernel in a selected module."""
 
     kernel: Kernel
-    holders: list[Mox] = field(default_factory=list)  # the innermost that hold it and use it; none is inside another
-    is_stored: bool = False  # in another form, so that only those holders see it
+    symbols: Sequence[Symbol]  # the arrays that it is stored as
+    holders: Sequence[Mox]  # the innermost modules that hold it and use it; none is inside another
+    earlier: Sequence[Earlier]  # in the order of decoding
+
+    @property
+    def stored_by(self) -> list[Form]:
+        return [each.form for each in self.earlier if each.form.stage is Stage.STORED]
 
 
-def uses_of(node: Expr, draft: Draft) -> Uses:
+def uses_of(node: Expr, draft: Draft) -> dict[Symbol, list[Use]]:
     params = {symbol: weight.path for symbol, weight in params_of(node).items()}
-    return draft.once((Uses, node), lambda: uses_in(walk(node), params, draft.recording.consts))
+    return draft.once((Use, node), lambda: uses_in(walk(node), params, draft.recording.consts))
 
 
-def view_in(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:
-    """How a module sees a weight that it holds as it is stored, once for each path."""
-    storage, seen = Storage.of(node, draft), set()
+def _views_as_stored(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:
+    """Yields how a module sees a weight that it holds as it is stored."""
     for view in views_of(node):
-        weight, origin = view.weight, origin_of(view.symbol)
-        if weight.symbol is symbol and weight.path not in seen:
-            seen.add(weight.path)
+        if view.weight.symbol is symbol and Storage.of(node, draft).has_place(view.weight):
+            origin = origin_of(view.symbol)
             is_as_stored = origin and origin.axes is not None and list(origin.axes) == sorted(origin.axes)
-            if (is_as_stored or (isinstance(view.symbol, Var) and view.symbol._mapped)) and storage.has_place(weight):
+            if is_as_stored or (isinstance(view.symbol, Var) and view.symbol._mapped):
                 yield view
 
 
 def holder_of(node: Expr, symbol: Symbol, draft: Draft) -> Mox | None:
-    """The innermost module around a node that holds this weight."""
+    """Returns the innermost module around a node that holds this weight."""
     around = (each for each in (node, *reversed(node._ancestry)) if isinstance(each, Mox) and is_module(each))
-    return next((each for each in around if any(view_in(each, symbol, draft))), None)
+    return next((each for each in around if any(_views_as_stored(each, symbol, draft))), None)
 
 
-def kernel_of(weight: Weight, uses: Sequence[Use], also_read: bool, draft: Draft) -> Kernel:
-    first = next((use for use in uses if use.is_lookup), uses[0])  # so that a tied table has one layout in any trace
-    user = next(each for each in reversed(first.node._ancestry) if isinstance(each, Mox))
-    holder = holder_of(first.node, weight.symbol, draft) or user
-    stack = _stack(holder, weight, draft)
+class _Home(NamedTuple):
+    """Where a stored array belongs: another model may borrow it, as a tied head does."""
+
+    call: Mox  # an outermost call of its model
+    weights: list[Weight]  # one for each path at which that model has it
+
+
+def _homes(draft: Draft) -> Mapping[Symbol, _Home]:
+    def find() -> dict[Symbol, _Home]:
+        homes: dict[Symbol, _Home] = {}
+        ranks: dict[Symbol, bool] = {}
+        for node in draft.modules:
+            holdings, storage = holdings_of(node), Storage.of(node, draft)
+            carried = holdings.model if module_frame(node).top is module_frame(node) else holdings.own
+            for weight, _ in carried.views if carried else ():
+                has_place, home = storage.has_place(weight), homes.get(weight.symbol)
+                if home is None or has_place > ranks[weight.symbol]:
+                    homes[weight.symbol], ranks[weight.symbol] = _Home(node, [weight]), has_place
+                elif module_frame(home.call).model is storage.model and has_place:
+                    home.weights.extend([weight] if all(weight.path != each.path for each in home.weights) else [])
+        return homes
+
+    return draft.once(_homes, find)
+
+
+def earlier_forms(symbol: Symbol, draft: Draft) -> tuple[int, list[Earlier]]:
+    """Returns how far a stored array lies below its kernel's place, and all forms of that kernel."""
+    home = _homes(draft)[symbol]
+    top = module_frame(home.call).top
+    path = home.weights[0].path[len(top.model.prefix) :]
+
+    def by_kernel() -> dict[KeyPath, list[Earlier]]:
+        found, own = defaultdict(list), {at for at, _ in top.forms}
+        for (at, form), stack in reversed(top.forms.items()):
+            start = next(at[:length] for length in range(len(at) + 1) if at[:length] in own)
+            found[start].append(Earlier(form, stack, at[len(start) :]))
+        return found
+
+    known = draft.once((Earlier, top), by_kernel)
+    length = next((length for length in range(len(path)) if path[:length] in known), len(path))
+    return len(path) - length, known.get(path[:length], [])
+
+
+def _located(weight: Weight, depth: int, draft: Draft) -> dict[str, Any]:
+    """Returns the fields of a `Kernel` that say where it is. The weight lies `depth` keys below it."""
+
+    def above(path: KeyPath) -> KeyPath:
+        return path[: len(path) - depth]
+
+    call, weights = _homes(draft)[weight.symbol]
+    storage, place = Storage.of(call, draft), Storage.holder(weight, draft)
+    own, root = tuple(above(storage.own_path(each.path)) for each in weights), None
+    if place and storage.has_place(weights[0]) and draft.once(_Home, lambda: _may_decode_for_function(draft)):
+        root = storage.place("params", ())
+    return {
+        "path": above(weight.path),
+        "place": place and above(place),
+        "framework": storage.model.framework,
+        "paths": own,
+        "calls": draft.calls_of(call),
+        "root": root,
+    }
+
+
+def _may_decode_for_function(draft: Draft) -> bool:
+    """Whether the traced function can be the boundary, as far as this trace tells."""
+    for node in draft.modules:
+        context = place_of(node).context
+        takes_arrays = context.custom_rule or context.opaque or "shard_map" in node._setting.transforms
+        if not any(map(is_module, node._ancestry)) and (context.is_differentiated or takes_arrays):
+            return False
+    return not mirrors_of(draft.recording) and not any(plan.forms for plan in draft.recording.foreign_plans)
+
+
+def kernel_of(weight: Weight, uses: Sequence[Use], draft: Draft) -> Kernel:
+    """Reads a weight's layout from its first use. A lookup comes first, so a tied table has one layout in any trace."""
+    held = [use for use in uses if any(map(is_module, use.node._ancestry))] or uses
+    first = next((use for use in held if use.is_lookup), held[0])
+    user = next((each for each in reversed(first.node._ancestry) if is_module(each)), _homes(draft)[weight.symbol].call)
+    assert isinstance(user, Mox)
+    stack = _stack(holder_of(first.node, weight.symbol, draft) or user, weight, draft)
     is_computed = first.track.axes is None
     value = first.node.arguments[first.side].value if is_computed else weight.symbol.value
     # One layer of a scan has lost its axis already, but one of a `vmap` has not.
@@ -144,20 +162,16 @@ def kernel_of(weight: Weight, uses: Sequence[Use], also_read: bool, draft: Draft
     if first.contraction and first.node.tag != "dot_general" and (axes := first.contraction.origin.axes):
         channel = inner.index(axes[first.contraction.roles.contracted[0]])  # last, so that neighbours are channels
         roles = roles._replace(contracted=(*(axis for axis in roles.contracted if axis != channel), channel))
-    place = Storage.holder(weight, draft)
+    located = _located(weight, 0, draft)
     return Kernel(
-        weight.path,
-        place,
-        Matrices(own.remove(value.shape), value.dtype, roles),
-        stack,
-        paths.read(draft.arguments, place) if place and not is_computed else None,
-        module_frame(holder).model.framework,
+        matrices=Matrices(own.remove(value.shape), value.dtype, roles),
+        stack=stack,
+        like=paths.read(draft.arguments, located["place"]) if located["place"] and not is_computed else None,
         is_table=all(use.is_lookup for use in uses),
         is_plain=all(use.track.is_plain or use.contraction or _is_mapped_conv(use, stack) for use in uses),
         used_as=first.node.arguments[first.side].value.dtype,
         is_computed=is_computed,
-        is_also_read=also_read,
-        is_one_way=len({use.roles for use in uses}) == 1,
+        **located,
     )
 
 
@@ -171,98 +185,50 @@ def _stack(holder: Mox, weight: Weight, draft: Draft) -> Stack:
     view = next((view for view in (own.views if own else ()) if view.weight.symbol is weight.symbol), None)
     if view is not None:
         return stack_of(view)
-    stored = (found.kernel for found in stored_in([holder], draft))
-    outer = next((kernel for kernel in stored if starts_with(weight.path, kernel.path)), None)
-    stack, shape = outer.stack if outer else stack_around(holder), weight.symbol.value.shape
+    earlier = earlier_forms(weight.symbol, draft)[1]
+    stack, shape = earlier[-1].stack if earlier else stack_around(holder), weight.symbol.value.shape
     fits = all(axis < len(shape) and shape[axis] == size for axis, size in zip(*stack))
     return stack if fits else Stack()
 
 
-def stored_in(nodes: Iterable[Expr], draft: Draft) -> list[Found]:
-    """The kernels that these modules, in document order, restore."""
-    found: dict[KeyPath, Found] = {}
-    for node in (node for node in nodes if node._setting.phase == "forward"):
-        hits = sorted(set(hits_at(node)), key=lambda hit: hit.order)
-        forms = [item for hit in hits if isinstance(hit.action, OnKernels) for item in hit.action.forms().items()]
-        for below, (kernel, _) in forms:
-            assert isinstance(node, Mox)
-            steps = tuple(Stored(path[len(below) :], form) for path, (_, form) in forms if starts_with(path, below))
-            is_part = any(starts_with(below[:-1], path) for path, _ in forms)
-            if not is_part and (now := _as_traced(replace(kernel, steps=steps), node, below, draft)):
-                holders = found.setdefault(now.place or (), Found(now, is_stored=True)).holders
-                holders += [] if node in holders or not set(holders).isdisjoint(node._ancestry) else [node]
-    return list(found.values())
-
-
-def _as_traced(kernel: Kernel, node: Mox, below: KeyPath, draft: Draft) -> Kernel | None:
-    """The edit that stored it may have been made on another trace, or before its layer was stacked."""
-    path = (*node._setting.path, *below)
-    weight = next((each for each in node._held() if starts_with(each.path, path)), None)
-    if weight is None or weight.argument is None:
+def stored_kernel(weight: Weight, draft: Draft) -> Kernel | None:
+    """Returns the kernel that an earlier edit stores in this array. That may have been made before a `roll`."""
+    depth, earlier = earlier_forms(weight.symbol, draft)
+    last = next((each for each in reversed(earlier) if each.form.stage is Stage.STORED), None)
+    if last is None:
         return None
-    place = paths.holder_path(draft.arguments, weight.argument)
-    place = place[: len(place) - len(weight.path) + len(path)]
-    inner = next(form for at, form in reversed(kernel.steps) if starts_with(weight.path[len(path) :], at))
-    shapes = inner.stacked(kernel.stack)
-    old, shape = (shapes if inner.keeps_layout else shapes[weight.path[-1]]).shape, weight.symbol.value.shape
-    kernel, extra = replace(kernel, path=path, place=place), len(shape) - len(old)
-    # The new axes come after those of the scans around the blocks, and before those of the scans inside them.
-    start = next((at for at in range(len(kernel.stack.axes) + 1) if shape[:at] + shape[at + extra :] == old), 0)
-    for axis in range(start, start + extra):
-        kernel = _with_axis(kernel, axis, shape[axis])
-    return kernel
+    kernel, like = last.form.kernel, last.form.kernel.like
+    for size in reversed(last.stack.sizes[: max(len(last.stack.axes) - len(kernel.stack.axes), 0)]):
+        like = kernel.framework.with_axis(jax.tree.map(lambda x, size=size: abstract_stack(x, 0, size), like), 0)
+    return replace(kernel, stack=last.stack, like=like, **_located(weight, depth, draft))
 
 
-def _with_axis(kernel: Kernel, axis: int, size: int) -> Kernel:
-    pairs = sorted([(axis, size), *((at + (at >= axis), length) for at, length in zip(*kernel.stack))])
-    like = jax.tree.map(lambda layer: abstract_stack(layer, axis, size), kernel.like)
-    return replace(kernel, stack=Stack(*zip(*pairs)), like=kernel.framework.with_axis(like, axis))
+def kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
+    """Returns those that the module's code multiplies or looks up. Each has the layout of its uses there."""
+    return draft.once((Candidate, node), lambda: _kernels_in(node, draft))
 
 
-def kernels_in(node: Mox, draft: Draft) -> list[Found]:
-    """Those that the module's code multiplies or looks up. Each has the layout of its uses there."""
-    return draft.once((Found, node), lambda: _kernels_in(node, draft))
+def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
+    def candidate(kernel: Kernel, symbols: Sequence[Symbol], users: Sequence[Expr]) -> Candidate:
+        holders = {holder_of(user, symbols[0], draft): None for user in users}
+        outermost = [each for each in holders if each and holders.keys().isdisjoint(each._ancestry)]
+        inside = [each for each in outermost if each is node or node in each._ancestry]
+        return Candidate(kernel, symbols, inside, earlier_forms(symbols[0], draft)[1])
 
-
-def _kernels_in(node: Mox, draft: Draft) -> list[Found]:
-    found, params = stored_in(walk(node), draft), params_of(node)
-    stored, uses = [each.kernel.path for each in found], uses_of(node, draft)
-    for symbol, own in uses.by_kernel.items():
-        is_cast = own[0].track.is_plain and not jnp.issubdtype(symbol.value.dtype, jnp.floating)
-        if not is_cast and not any(starts_with(params[symbol].path, path) for path in stored):
-            holders = {holder_of(use.node, symbol, draft): None for use in own}
-            outermost = [each for each in holders if each and holders.keys().isdisjoint(each._ancestry)]
-            inside = [each for each in outermost if each is node or node in each._ancestry]
-            found.append(Found(kernel_of(params[symbol], own, symbol in uses.also_read, draft), inside))
+    params, stored = params_of(node), dict[KeyPath, tuple[Kernel, list[Symbol]]]()
+    for symbol, weight in params.items():
+        if kernel := stored_kernel(weight, draft):
+            stored.setdefault(kernel.path, (kernel, []))[1].append(symbol)
+    found = []
+    for kernel, symbols in stored.values():
+        if users := [user for user in readers_in(node._root)[symbols[0]] if node in user._ancestry]:
+            found.append(candidate(kernel, symbols, users))
+    taken = {symbol for _, symbols in stored.values() for symbol in symbols}
+    for symbol, uses in uses_of(node, draft).items():
+        is_cast = uses[0].track.is_plain and not jnp.issubdtype(symbol.value.dtype, jnp.floating)
+        if not is_cast and symbol not in taken:
+            found.append(candidate(kernel_of(params[symbol], uses, draft), [symbol], [use.node for use in uses]))
     return found
-
-
-class Live(NamedTuple):
-    """The params of a running call that no inner call restores."""
-
-    uses: dict[Symbol, list[Use]]
-    values: dict[Symbol, Any]
-    only_read: dict[Symbol, KeyPath]  # the matrices that meet something else before any product, as under dropout
-
-
-def live_uses(region: Region, host: Host) -> Live:
-    nodes = list(region.nodes())
-    hits = ((node, hit.action) for node in nodes for hit in hits_at(node) if isinstance(hit.action, OnKernels))
-    stored = [(*node._setting.path, *below) for node, action in hits for below in action.forms(region.frame)]
-    held = {id(each.value): (*host.model.prefix, *each.path) for each in host.params()}
-    params: dict[Symbol, KeyPath] = {
-        symbol: held[id(value)] for symbol, value in region.consts.items() if id(value) in held
-    }
-    params = {symbol: path for symbol, path in params.items() if not any(starts_with(path, each) for each in stored)}
-    constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
-    uses, also_read = uses_in(nodes, params, constants)
-    only_read = {symbol: path for symbol, path in params.items() if symbol in also_read and symbol not in uses}
-    return Live(uses, {symbol: region.consts[symbol] for symbol in params if isinstance(symbol, Var)}, only_read)
-
-
-def takes_gradient(region: Region) -> bool:
-    """Then its kernels have transposed products too, which only a change of the whole matrix reaches."""
-    return any(node._setting.phase == "backward" for node in region.nodes())
 
 
 def applied(node: Mox, draft: Draft) -> Mox:
@@ -314,11 +280,11 @@ def _is_matrix(weight: Weight, node: Mox, draft: Draft) -> bool:
     return sum(size > 1 for size in _stack(holder, weight, draft).remove(shape)) > 1
 
 
-def but_tables(found: Sequence[Found]) -> list[Found]:
+def but_tables(found: Sequence[Candidate]) -> list[Candidate]:
     """An embedding counts only in a module that has no other kernel."""
     return [each for each in found if not each.kernel.is_table] or list(found)
 
 
 def abstract(kernel: Kernel) -> Any:
-    """Its box or variable as it was traced, or else a bare array."""
+    """Returns its box or variable as it was traced, or else a bare array."""
     return jax.ShapeDtypeStruct(kernel.shape, kernel.matrices.dtype) if kernel.like is None else kernel.like

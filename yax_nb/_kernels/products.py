@@ -9,21 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from yax_nb._kernels.forms import Form
-from yax_nb._kernels.matrices import Matrices, unsharded
+from yax_nb._kernels.encoding import Encoding
+from yax_nb._trace.forms.matrices import Matrices, unsharded
 
 Product = Callable[[Any, Any], Any]
 
 
-def through_product(eqn: Any, side: int, axes: tuple[int, ...], form: Form) -> Product | None:
+def through_product(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encoding) -> Product | None:
     """The equation as a function of its other operand and the stored arrays. None if it uses the kernel another way.
 
     `axes` are the kernel's, for each of the operand's at `side`.
     """
-    product, matrices = form.codec.product, form.matrices
-    assert product is not None
+    product, matrices = encoding.codec.product, encoding.matrices
     build = {"dot_general": _dot, "conv_general_dilated": _conv}.get(eqn.primitive.name)
-    compute = build and build(eqn.params, side, axes, matrices, matrices.each(product))
+    compute = product and build and build(eqn.params, side, axes, matrices, matrices.each(product))
     if compute is None:
         return None
     dtype, result = eqn.invars[side].aval.dtype, eqn.outvars[0].aval
@@ -32,7 +31,7 @@ def through_product(eqn: Any, side: int, axes: tuple[int, ...], form: Form) -> P
         return x.astype(dtype) if x.dtype == matrices.dtype else x
 
     def run(x: Any, stored: Any) -> Any:
-        stored = jax.tree.map(lowered, matrices.flatten(stored) if form.keeps_layout else stored)
+        stored = jax.tree.map(lowered, matrices.flatten(stored) if encoding.keeps_layout else stored)
         with _precision(eqn.params["precision"]):
             return compute(x, stored).astype(result.dtype)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from yax_nb._edit.contractions import Contraction, Roles, is_adapter
+from yax_nb._edit.contractions import Contraction, is_adapter
 from yax_nb._edit.storage import is_view
 from yax_nb._jaxpr.axes import gathered_axes
 from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.forms.matrices import Roles
 from yax_nb._trace.frames import CallFrame
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import ELEMENTWISE, LOOKUPS, PLAIN_PRODUCTS, PRODUCTS, SAME_LAYOUT, VIEWS
@@ -57,12 +58,9 @@ class Use(NamedTuple):
         return Contraction(self.node, self.side, origin) if origin and self.track.is_plain else None
 
 
-class Uses(NamedTuple):
-    by_kernel: dict[Symbol, list[Use]]
-    also_read: set[Symbol]  # the params that go into anything else too
-
-
-def uses_in(nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol]) -> Uses:
+def uses_in(
+    nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol]
+) -> dict[Symbol, list[Use]]:
     """`nodes` are in document order. What they take from outside is data, but for `params` and `constants`."""
     follower = _Follower(params, constants)
     for node in nodes:
@@ -71,18 +69,22 @@ def uses_in(nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: 
     for uses in follower.uses.values():  # experts are looked up to be multiplied
         if any(not use.is_lookup for use in uses):
             uses[:] = [use for use in uses if use.node not in follower.picks]
-    for stored, mixed in follower.mixed_uses.items():  # as under spectral norm, whose other products only measure it
-        if any(not use.is_lookup for use in follower.uses.get(stored, ())):
-            uses = [*mixed, *follower.uses[stored]]
+    # Under a spectral norm the other products only measure the kernel. A matrix that is always masked by data first
+    # counts where its module has no other kernel. One that is added to data is a table of positions.
+    owners = {params[stored][:-1] for stored in follower.uses}
+    for stored, mixed in follower.mixed_uses.items():
+        is_sole = params[stored][:-1] not in owners and stored not in follower.added_to_data
+        if is_sole or any(not use.is_lookup for use in follower.uses.get(stored, ())):
+            uses = [*mixed, *follower.uses.get(stored, ())]
             follower.uses[stored] = [use._replace(track=use.track._replace(is_plain=False)) for use in uses]
-    return Uses(follower.uses, follower.also_read)
+    return follower.uses
 
 
 class _Follower:
     def __init__(self, params: Mapping[Symbol, KeyPath], constants: Container[Symbol]) -> None:
         self.params, self.constants = params, constants
         self.uses: dict[Symbol, list[Use]] = {}
-        self.also_read: set[Symbol] = set()
+        self.added_to_data: set[Symbol] = set()
         self.picks: set[Expr] = set()  # the lookups that give whole matrices
         self.mixed_uses: dict[Symbol, list[Use]] = {}  # of a matrix that data or other state have gone into
         self._tracks: dict[Symbol, Track] = {}
@@ -129,8 +131,6 @@ class _Follower:
         use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
         if use:
             self.uses.setdefault(use.track.stored, []).append(use)
-        if not is_view(node) and not is_rounding(node):
-            self.also_read.update(track.stored for track in tracks if track and not (use and track is use.track))
         if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
             self._tracks.update(dict.fromkeys(node.outputs, track))
 
@@ -141,6 +141,7 @@ class _Follower:
                 self.mixed_uses.setdefault(use.track.stored, []).append(use)
         elif any(either) and node.tag not in LOOKUPS and (track := _follow(node, either, True)) and track.axes:
             self._mixed.update(dict.fromkeys(node.outputs, track))
+            self.added_to_data.update([track.stored] if node.tag in ("add", "sub") else [])
 
     def _product(self, node: Expr, tracks: list[Track | None]) -> Use | None:
         """Of two weights, the kernel is the module's own, or else the one that is used as it is."""

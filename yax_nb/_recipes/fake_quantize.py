@@ -1,17 +1,80 @@
-"""`fake_quantize`."""
+"""`fake_quantize`: the model computes with the kernels that `quantize` would store, and trains the floats."""
 
+import functools
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from yax_nb._edit.anchors import conflict
+from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe, require_module
 from yax_nb._errors import EditError
-from yax_nb._kernels.finding import applied, but_tables, kernels_in, notice_others, with_initialising
-from yax_nb._kernels.rounding import NO_KERNEL, Rounding
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.placement import Stack, through_device
+from yax_nb._kernels.finding import Candidate, applied, but_tables, kernel_of, kernels_in, notice_others, uses_of
+from yax_nb._kernels.scopes import limit, notice_outside, readers_outside
+from yax_nb._kernels.stored import holder_in
+from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.forms.form import Form, Read, Stage
+from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes
 from yax_nb._trace.frames import Action
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, Mox, is_module
+from yax_nb._tree.symbols import KeyPath, Symbol, path_text
 
 _WHICH = "It rounds what reaches a matrix product or a convolution, and an embedding where that is selected by itself."
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "bits"), inline=True)  # traced once for like kernels
+def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
+    exact = lax.stop_gradient(kernel)
+    wide = exact.astype(jnp.promote_types(exact.dtype, jnp.float32))
+    scale = jnp.max(jnp.abs(wide), axis=axes, keepdims=True) / (2 ** (bits - 1) - 1)
+    scale = jnp.where(scale == 0, 1, scale)
+    return (jnp.round(wide / scale) * scale).astype(kernel.dtype) + (kernel - exact)
+
+
+@dataclass(eq=False)
+class _Rounded(Form):
+    stage = Stage.ROUNDED
+    bits: int
+
+    def _round(self, kernel: Any, inputs: tuple[int, ...]) -> Any:
+        """A layer that computes in another dtype than it stores has its kernel rounded in that one."""
+        is_cast = self.kernel.is_plain and not self.kernel.is_table and kernel.dtype == self.kernel.matrices.dtype
+        return _rounded(kernel.astype(self.kernel.used_as) if is_cast else kernel, inputs, self.bits).astype(
+            kernel.dtype
+        )
+
+    def lazy(self, found: Found, value: Any, read: Read) -> Lazy:
+        traced = self.kernel.matrices
+        if isinstance(value, dict) or value.ndim < len(traced.shape):
+            raise EditError(f"{path_text(found.path)} is not the kernel that `{self.label}` was applied to.")
+        stack = self.kernel.stack.in_array(value.shape, len(traced.shape))
+        return Lazy.of(
+            found, {KERNEL: value}, replace(traced, shape=stack.remove(value.shape), dtype=value.dtype), stack
+        )
+
+    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: Nodes) -> Any:
+        rounded = functools.partial(self._round, inputs=lazy.layout.roles.contracted)
+        return nodes.function(lazy, rounded, parts[KERNEL], is_view=True, function=_rounded)
+
+    def plain(self, stored: Any, stack: Stack) -> Any:
+        return self._round(stored, self.kernel.matrices.stacked(stack).roles.contracted)
+
+    def merged(self, read: Read) -> dict[KeyPath, Any]:
+        holder, stack = holder_in(read, self.kernel), self.kernel.stack
+        array = through_device(lambda x: stack.select(self.iterations, self.plain(x, stack), x), paths.contents(holder))
+        return {self.kernel.place or (): paths.refilled(holder, array)}
+
+
+# For each kernel, by its first stored array: its form, and the selected calls that use it.
+_Chosen = dict[Symbol, tuple[_Rounded, Candidate, list[Mox]]]
 
 
 class _FakeQuantize(Recipe):
@@ -21,14 +84,37 @@ class _FakeQuantize(Recipe):
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
         module = applied(require_module(node, self.label), draft)
         if not (found := but_tables(kernels_in(module, draft))):
-            raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel to quantize: {NO_KERNEL}")
+            raise EditError(
+                f"{kind_of(node)} at {node.xpath} has no kernel to quantize: none of its params reaches a matrix "
+                "product or a convolution. Select modules such as `//Dense`."
+            )
         notice_others(self.label, module, [each.kernel for each in found], _WHICH, draft)
-        takes_tables = found[0].kernel.is_table
-        action = draft.once((Rounding, self.bits, takes_tables), lambda: Rounding(self.bits, takes_tables))
-        action.kernels += [each.kernel for each in found]
-        # A kernel that is stored in another form is seen only where it is restored.
-        places = [at for each in found for at in (each.holders if each.is_stored else [module])]
-        return with_initialising(dict.fromkeys(places, action), draft)
+        chosen: _Chosen = draft.collect(_round, dict)
+        for each in found:
+            symbol, kernel = each.symbols[0], each.kernel
+            uses = uses_of(draft.recording.mox, draft).get(symbol)
+            if uses and not each.stored_by and not kernel.is_computed:  # in the layout that `quantize` would give it
+                kernel = kernel_of(params_of(module)[symbol], uses, draft)
+            new = _Rounded(self.label, draft.plan, kernel, self.bits, is_local=kernel.is_computed)
+            form, _, calls = chosen.setdefault(symbol, (new, each, []))
+            if form.bits != self.bits:
+                raise conflict(module, f"fake_quantize({form.bits})", f"fake_quantize({self.bits})")
+            calls.append(module)
+        return {}
+
+
+def _round(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
+    """A kernel is rounded for all its uses, unless the edit singles out calls or iterations of one module."""
+    actions: dict[Expr, Action] = {}
+    for form, candidate, calls in chosen.values():
+        outside, methods = readers_outside(candidate.symbols, calls), {module_frame(x).names[0].general for x in calls}
+        around = (outer for reader in outside for outer in reader._ancestry if is_module(outer))
+        if draft.is_gated or any(module_frame(outer).names[0].general in methods for outer in around):
+            actions |= limit(form, calls, outside, draft)
+        else:
+            notice_outside(form, outside)
+        draft.add_form(form)
+    return actions
 
 
 def fake_quantize(bits: int = 8) -> Recipe:

@@ -20,7 +20,7 @@ class _Prune(Storing):
         return self.decode(kernel, kernel.shape)
 
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
-        """Prunes again, which passes no gradient to the zeros, and is right for weights that were not migrated."""
+        """A zero gets no gradient, so it stays one. Weights with too few zeros are pruned again."""
         if isinstance(self.amount, str):
             kept, size = map(int, self.amount.split(":"))
             if fans[0] % size:
@@ -35,8 +35,8 @@ class _Prune(Storing):
             return jnp.argsort(jnp.argsort(sizes, axis=1), axis=1) >= size - kept
 
         # Sorting is dear, and after `migrate` the zeros tell what it would.
-        mask = lax.cond(jnp.all(jnp.sum(sizes != 0, axis=1) == kept), lambda: sizes != 0, largest)
-        return jnp.where(mask.reshape(fans), stored, 0)
+        mask = lax.cond(jnp.all(jnp.sum(sizes != 0, axis=1) <= kept), lambda: sizes != 0, largest)
+        return jnp.where((mask & (sizes != 0)).reshape(fans), stored, 0)
 
 
 def prune(amount: float | str) -> Recipe:

@@ -1,5 +1,7 @@
 """`quantize`."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 from yax_nb._edit.records import Recipe, is_count
 from yax_nb._errors import EditError
 from yax_nb._kernels.storing import Storing
+from yax_nb._trace.forms.form import Kernel
 
 _SHIFTS = np.array([[4], [0]], np.int8)  # an even input is in the low half of a byte, and the next in the high
 
@@ -20,10 +23,7 @@ class _Quantize(Storing):
     def encode(self, kernel: Any, key: Any) -> dict[str, Any]:
         fan_in, fan_out = kernel.shape
         if self.group and fan_in % self.group:
-            fitting = max(size for size in range(1, self.group) if fan_in % size == 0)
-            raise EditError(
-                f"`group={self.group}` does not divide the inputs. Pass `group={fitting}`, or leave it out."
-            )
+            raise EditError(f"`group={self.group}` does not divide the inputs.")
         groups = kernel.astype(jnp.float32).reshape(-1, self.group or fan_in, fan_out)
         most = 2 ** (self.bits - 1) - 1
         scale = jnp.abs(groups).max(axis=1, keepdims=True) / most
@@ -32,6 +32,11 @@ class _Quantize(Storing):
             pairs = jnp.pad(q, ((0, fan_in % 2), (0, 0))).reshape(-1, 2, fan_out)
             q = (pairs[:, 0] & 15) | (pairs[:, 1] << 4)
         return {"q": q, "scale": scale[:, 0] if self.group else scale[0, 0]}
+
+    def advice(self, kernels: Sequence[Kernel]) -> str:
+        common = math.gcd(*(kernel.matrices.fans[0] for kernel in kernels))
+        fitting = max(size for size in range(1, min(self.group or 1, common) + 1) if common % size == 0)
+        return f" Pass `group={fitting}`, which fits all the selected kernels, or leave it out."
 
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
         q, scale = stored["q"], stored["scale"].reshape(-1, 1, fans[1])

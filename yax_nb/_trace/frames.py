@@ -1,6 +1,6 @@
 """What is noted about each call while tracing, and how an edit names the calls that it is for."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,7 +55,6 @@ class Action:
     """What an edit does at its matches. Its kinds are in `running/actions.py`."""
 
     label = "edit"
-    rank = 0  # at one call a higher rank runs around a lower one, and otherwise a later edit around an earlier
     iterations: tuple[int, ...] | None = None  # of the enclosing scans, if it is not on in all
 
     @property
@@ -92,6 +91,7 @@ class Plan:
     edit: Any  # the record that `mox.edits` shows
     resize: bool = False
     actions: dict[Anchor, Action] = field(default_factory=dict)
+    forms: list[Any] = field(default_factory=list)  # a `Form` for each kernel that it stores, rounds or adapts
     extra_inputs: int = 0
     needs_root_pass: bool = False  # see `root_pass`
     by_call: bool = False  # some anchor counts calls from the root of the trace
@@ -105,6 +105,10 @@ class Plan:
     def token(self) -> Hashable:
         """The same for the plans of one edit, in whichever trace it was replayed."""
         return self.edit.token
+
+    def added_in(self, name: Name) -> list[set[KeyPath]]:
+        """The paths that it adds to the model that this call is in."""
+        return []
 
     def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
         """Raises or warns if it fares differently in the trace `other` than in `base`."""
@@ -160,6 +164,7 @@ class Frame:
     hits: tuple[Hit, ...] = ()
     line: Line | None = None
     resized: tuple[Any, ...] = ()  # the names of its module's weights that an edit has reshaped
+    decodes: Collection[Any] = ()  # the forms that a boundary around it has applied
 
     def lineage(self) -> Iterator["Frame"]:
         frame: Frame | None = self
@@ -203,6 +208,8 @@ class ModuleFrame(CallFrame):
     outermost: "ModuleFrame | None"  # the call of its model that it is in
     initializes: bool = False
     frozen: set[KeyPath] = field(default_factory=set)  # the paths of the params that a `freeze` of this call holds
+    # For an outermost call: the `Stack` of each kernel that has a form, by the kernel's path and that form.
+    forms: dict[tuple[KeyPath, Any], Any] = field(default_factory=dict)
     # Each with its index among the traced call's arrays, or None if it is an operand of the result's marker.
     variables: Sequence[tuple[Held, int | None]] = ()
 

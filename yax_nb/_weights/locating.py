@@ -22,7 +22,8 @@ def weight_places(recording: Recording) -> list[KeyPath]:
 def edited_places(recording: Recording) -> list[KeyPath]:
     """A path for each place where a model is edited, to tell apart two models of one structure."""
     owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
-    return [
+    kernels = [form.kernel.place for plan in recording.program.plans for form in plan.forms if form.kernel.place]
+    return kernels + [
         (*owner.model.location, *frame.path, *(id(hit.action) for hit in frame.hits))
         for owner, frame in owners
         if owner and owner.model.location

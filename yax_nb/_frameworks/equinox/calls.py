@@ -166,7 +166,7 @@ class _EquinoxHost(ObjectHost):
     def _held(self, keys: Any, array: Any) -> Held:
         """As for `eqx.filter_grad`, every float array is a param. So are the integers that a kernel is stored as."""
         path, is_float = plain_keys(keys), jnp.issubdtype(array.dtype, jnp.inexact)
-        collection = "params" if is_float or isinstance(self.read(path[:-1]), Arrays) else "buffers"
+        collection = "params" if is_float or isinstance(paths.read(self.module, path[:-1]), Arrays) else "buffers"
         return Held(collection, (*self.path, *path), array, None, homes_below(self.homes, path))
 
     def _variables(self, is_leaf: Callable[[Any], bool]) -> list[Held]:
@@ -182,17 +182,7 @@ class _EquinoxHost(ObjectHost):
     def with_fields(self, fields: Mapping[str, Any]) -> Host:
         return self.framework.host(self.framework.copy(self.module, self.tag, fields), self.method, self.tag)
 
-    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
-        return then(self.framework.host(self.framework.rewrite(self.module, arrays), self.method, self.tag))
-
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
         layers = zip(run, self.layers(run, stacker))
         twin = paths.rewrite(self.module, {(*block, *path): x for block, layer in layers for path, x in layer.items()})
-        return then(self.framework.host(twin, self.method, self.tag))
-
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
-        def mapped(keys: Any, leaf: Any) -> Any:
-            return fn(held) if is_array(leaf) and (held := self._held(keys, leaf)).collection == "params" else leaf
-
-        twin = jax.tree.map_with_path(mapped, self.module, is_leaf=is_index)
         return then(self.framework.host(twin, self.method, self.tag))

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -30,11 +29,11 @@ from yax_nb._frameworks.interface import (
 )
 from yax_nb._frameworks.linen.params import ShapeChecks
 from yax_nb._frameworks.linen.stacks import unstacking
-from yax_nb._frameworks.linen.state import Loan, bound_in, entries, fields_of, rebound
-from yax_nb._frameworks.pytrees import differ_in_dtype, is_array, same_leaves
+from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, put, rebound
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import markers
-from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 
 _FLAG = "yax_nb"
 
@@ -268,8 +267,7 @@ class _LinenHost(Host):
         return [held for held in self.all_variables() if held[:2] not in known]
 
     def params(self) -> list[Held]:
-        modules = (self.module, *bound_in(self.fields()))
-        return [item for m in modules for item in _held({"params": m.variables.get("params", {})}, m.path)]
+        return [item for m in self._holders() for item in _held({"params": m.variables.get("params", {})}, m.path)]
 
     def may_train(self, collections: Collection[str]) -> bool:
         return self.module_ty is not nn.BatchNorm and any(map(self.module.is_mutable_collection, collections))
@@ -303,47 +301,51 @@ class _LinenHost(Host):
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
         if self.module.is_initializing():
             return then(self)
+        trees = ((m.path, m.variables.get("params", {})) for m in self._holders())
+        changes = {}
+        for path, value in {(*start, *path): x for start, tree in trees for path, x in entries(tree)}.items():
+            changes[path] = jax.tree.map(lambda x, at=path: fn(Held("params", at, x)) if is_array(x) else x, value)
+        return self.with_weights(changes, then)
 
-        # Modules among the fields have scopes of their own, and Flax does not say which one it is mapping.
-        by_id: dict[int, list[KeyPath]] = defaultdict(list)
-        for held in self.params():
-            by_id[id(held.value)].append(held.path)
+    def _holders(self) -> list[Any]:
+        """The module, and those among its fields, which have scopes of their own."""
+        return [self.module, *bound_in(self.fields())]
 
-        def mapped(variables: Any) -> Any:
-            def leaf(keys: Any, value: Any) -> Any:
-                path = (*self.path, *(key.key for key in keys[1:] if hasattr(key, "key")))
-                path = next(iter(by_id[id(value)]), path) if path not in by_id[id(value)] else path
-                return fn(Held("params", path, value)) if is_array(value) else value
-
-            return jax.tree.map_with_path(leaf, variables)
-
-        return self._mapped(mapped, then, differ_in_dtype)
+    def _holder(self, path: KeyPath) -> Any:
+        return (
+            self.module
+            if starts_with(path, self.path)
+            else next(m for m in self._holders() if starts_with(path, m.path))
+        )
 
     def read(self, path: KeyPath) -> Any:
-        return paths.read(self.module.variables.get("params", {}), path)
+        module = self._holder(path)
+        return paths.read(module.scope.variables().get("params", {}), path[len(module.path) :])
 
-    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Any], Any]) -> Any:
+    def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[[Any], Any]) -> Any:
         def identity(name: Any, value: Any) -> tuple[Any, ...]:
             return name, *map(id, jax.tree.leaves(value))
 
-        # By identity, since a module among the fields is mapped too, under its own scope.
-        wanted = {identity(path[-1], self.read(path)): array for path, array in arrays.items()}
-        names = {path[-1] for path in arrays}
+        # By identity, since Flax does not say which scope it is mapping.
+        stored = {path: self.read(path) for path in changes}
+        wanted, names = {identity(at[-1], stored[at]): x for at, x in changes.items()}, {at[-1] for at in changes}
 
         def mapped(value: Any, name: Any = None) -> Any:
             if name in names and (key := identity(name, value)) in wanted:
                 return wanted[key]
-            return {key: mapped(part, key) for key, part in value.items()} if isinstance(value, Mapping) else value
+            if not isinstance(value, Mapping):
+                return value
+            return {key: new for key, part in value.items() if (new := mapped(part, key)) is not DROP}
 
-        return self._mapped(mapped, then, lambda stored, handed: not same_leaves(stored, handed))
-
-    def _mapped(self, mapped: Callable[[Any], Any], then: Callable[[Any], Any], is_copy: Callable[..., bool]) -> Any:
-        loan, mutable = Loan(mapped, is_copy), self.module.is_mutable_collection("params")
-        inward = loan.out if mutable else mapped  # otherwise nothing comes back
-        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", inward, loan.back, mutable=mutable)
+        mutable = self.module.is_mutable_collection("params")
+        lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
         with _running_twin():
             # A lifted call leaves its count of automatic names in the module, which may be called again.
-            return lifted(self.module if self._is_helper() else rebound(self.module))
+            out = lifted(self.module if self._is_helper() else rebound(self.module))
+        for path, value in stored.items() if mutable else ():
+            module = self._holder(path)
+            put(module.scope, "params", path[len(module.path) :], value)
+        return out
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
         def call(module: Any) -> Any:

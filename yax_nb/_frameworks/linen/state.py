@@ -8,11 +8,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
-from yax_nb._frameworks.pytrees import same_leaves
-from yax_nb._tree.symbols import KeyPath, path_text
+from yax_nb._tree.symbols import KeyPath
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,6 +60,12 @@ def rebound(module: nn.Module, **changes: Any) -> nn.Module:
     return twin(module, changes)
 
 
+def put(scope: Any, collection: str, path: Sequence[Any], value: Any) -> None:
+    for key in reversed(path[1:]):
+        value = {key: value}
+    scope.put_variable(collection, path[0], value)  # merges into what is there
+
+
 class Scopes(Store):
     """The mutable variables that a call can reach. It works in place."""
 
@@ -107,10 +111,8 @@ class Scopes(Store):
         return {key: value for key, value in self._read().items() if key[1] == "cache"}
 
     def commit(self, changes: dict[Any, Any]) -> None:
-        for (index, collection, name, *rest), value in changes.items():
-            for key in reversed(rest):
-                value = {key: value}
-            self.scopes[index].put_variable(collection, name, value)  # merges into what is there
+        for (index, collection, *path), value in changes.items():
+            put(self.scopes[index], collection, path, value)
 
     def rewinder(self) -> Callable[[], None]:
         modules: Any = (self.module, *bound_in(fields_of(self.module))) if is_bound(self.module) else ()
@@ -122,29 +124,3 @@ class Scopes(Store):
                     paths.read(counters, path[:-1])[path[-1]] = counts.get(path, 0)
 
         return rewind
-
-
-class Loan:
-    """The two maps for `nn.map_variables` that hand a call other params, and put the stored ones back after it."""
-
-    def __init__(self, mapped: Callable[[Any], Any], is_copy: Callable[[Any, Any], bool]) -> None:
-        self._mapped, self._is_copy = mapped, is_copy
-        self._scopes: list[list[tuple[KeyPath, Any, Any]]] = []
-
-    def out(self, variables: Any) -> Any:
-        handed = self._mapped(variables)
-        self._scopes.append([(path, paths.read(variables, path), value) for path, value in entries(handed)])
-        return handed
-
-    def back(self, variables: Any) -> Any:
-        kept = {}
-        for path, stored, handed in self._scopes.pop(0):
-            if same_leaves(paths.read(variables, path), handed):
-                kept[path] = stored
-            elif self._is_copy(stored, handed):
-                raise EditError(
-                    f"The call writes to the param `{path_text(path[1:])}`, or gets it back from a lifted transform. "
-                    "This edit hands it a changed copy, which would replace the stored weight. Leave "
-                    '"params" out of `mutable`, or that module out of the selection.'
-                )
-        return paths.rewrite(variables, kept)

@@ -32,6 +32,9 @@ class _Nnx(NnxCalls):
             objects = [((), each) for each in self.rehome([each for _, each in objects], lambda _, homes: homes)]
         return _Graph.of(objects)
 
+    def swap(self, objects: Sequence[Any], news: Mapping[int, Any]) -> Callable[[], None]:
+        return weights.swap(list(objects), news)
+
     def explain(self, error: Exception) -> Exception | None:
         is_unseen = isinstance(error, flax.errors.TraceContextError) and not listener().notes(NnxNotes).was_called
         return self.unseen("module") if is_unseen else None

@@ -1,7 +1,6 @@
 """Following the calls of NNX modules."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +8,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening, written_param
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
-from yax_nb._frameworks.nnx.weights import holding
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
-from yax_nb._frameworks.pytrees import differ_in_dtype, is_array, same_leaves
+from yax_nb._frameworks.pytrees import is_array, same_leaves
 from yax_nb._frameworks.registry import is_object
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class NnxNotes:
@@ -92,32 +90,6 @@ class _Static:
     tag: Tag
 
 
-class _Copies:
-    """The variables that a call gets in place of its params.
-
-    A write changes one's value and runs its hook. A transform does only the first, a write to a clone only the second.
-    """
-
-    def __init__(self) -> None:
-        self._values: dict[int, tuple[Any, Any]] = {}
-        self._was_set = False
-
-    def __call__(self, variable: Any, value: Any) -> Any:
-        self._was_set = True
-        return value
-
-    def add(self, variable: Any) -> Any:
-        variable.set_metadata(on_set_value=self)
-        self._values[id(variable)] = variable, variable.get_raw_value()
-        return variable
-
-    def among(self, value: Any) -> list[int]:
-        return [id(leaf) for leaf in jax.tree.leaves(value, is_leaf=is_object) if id(leaf) in self._values]
-
-    def are_written(self) -> bool:
-        return self._was_set and not all(same_leaves(*pair) for pair in self._values.values())
-
-
 def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Held]:
     found = []
     for path, variable in variables:
@@ -173,37 +145,11 @@ class _NnxHost(ObjectHost):
             return then(self)
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
-        copies = _Copies()
-
-        def mapped(holder: Any, name: str, value: Any) -> Any:
-            if not isinstance(value, nnx.Param):
-                return value
-            new = jax.tree.map(lambda leaf: fn(held_by(holder, (name,), "params", leaf)), value)
-            return value if same_leaves(value, new) else copies.add(new) if differ_in_dtype(value, new) else new
-
-        return self._swapped(lambda leaf: isinstance(leaf, nnx.Param), mapped, copies, then)
-
-    def with_arrays(self, arrays: Mapping[KeyPath, Any], then: Callable[[Host], Any]) -> Any:
-        olds, copies = {path: self.read(path) for path in arrays}, _Copies()
-        news = {id(olds[at]): None if x is None else copies.add(holding(x, olds[at])) for at, x in arrays.items()}
-        return self._swapped(lambda leaf: id(leaf) in news, lambda _, __, x: news.get(id(x), x), copies, then)
-
-    def _swapped(
-        self, is_due: Callable[[Any], bool], mapped: Callable[..., Any], copies: _Copies, then: Callable[[Host], Any]
-    ) -> Any:
-        restore = []
-        for _, module in nodes(self.module, nnx.Module):
-            for name, value in attributes(module).items():
-                if any(map(is_due, jax.tree.leaves(value, is_leaf=is_object))):
-                    swapped = jax.tree.map(functools.partial(mapped, module, name), value, is_leaf=is_object)
-                    if not same_leaves(swapped, value):
-                        restore.append((module, name, value, copies.among(swapped)))
-                        vars(module)[name] = swapped
-        try:
-            out = then(self)
-            if copies.are_written() or any(copies.among(vars(each).get(name)) != ids for each, name, _, ids in restore):
-                raise written_param((*self.model.prefix, *self.path))
-            return out
-        finally:
-            for module, name, value, _ in restore:
-                vars(module)[name] = value
+        changes = {}
+        for path, module in nodes(self.module, nnx.Module):
+            for keys, param in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
+                if isinstance(param, nnx.Param):
+                    below = plain_keys(keys)
+                    new = jax.tree.map(lambda leaf: fn(held_by(module, below[:1], "params", leaf)), param)  # noqa: B023
+                    changes |= {} if same_leaves(param, new) else {(*self.path, *path, *below): new}
+        return self.with_weights(changes, then)

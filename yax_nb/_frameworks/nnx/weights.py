@@ -10,7 +10,7 @@ from flax.errors import TraceContextError
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.nnx.graph import FrozenParam, attributes, clone, collection, nodes
+from yax_nb._frameworks.nnx.graph import FrozenParam, clone, collection, nodes, parts_of
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten, is_tracer
@@ -77,7 +77,7 @@ def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
     olds = {path: paths.read(model, path) for path, value in changes.items() if value is not DROP}
     shared = (path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays))
     swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
-    _swap(model, swaps)
+    swap(model, swaps)
     for path, value in changes.items():
         old = olds.get(path)
         if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
@@ -89,13 +89,23 @@ def rewrite_model(model: Any, changes: Mapping[KeyPath, Any]) -> Any:
     return model
 
 
-def _swap(model: Any, swaps: Mapping[int, Any]) -> None:
-    """Replaces modules and variables by their ids. One that stands under several paths is replaced under all."""
+def swap(model: Any, swaps: Mapping[int, Any]) -> Callable[[], None]:
+    """Replaces modules and variables by their ids, under all their paths. Returns what undoes that."""
+    before = []
     for _, holder in nodes(model, nnx.Pytree) if swaps else ():
-        for name, item in attributes(holder).items():
+        for name, item in parts_of(holder):
             leaves, treedef = flatten(item)
             if any(id(leaf) in swaps for leaf in leaves):
-                vars(holder)[name] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+                before.append((vars(holder), str(name), item))
+                vars(holder)[str(name)] = treedef.unflatten(swaps.get(id(leaf), leaf) for leaf in leaves)
+                if swaps.get(id(item)) is DROP:
+                    del vars(holder)[str(name)]
+
+    def undo() -> None:
+        for members, name, item in before:
+            members[name] = item
+
+    return undo
 
 
 def set_frozen(model: Any, frozen: set[KeyPath]) -> None:
@@ -109,7 +119,7 @@ def set_frozen(model: Any, frozen: set[KeyPath]) -> None:
             else:
                 kind = metadata.pop("unfrozen", nnx.Param)
             swaps[id(variable)] = kind.from_metadata(variable.get_raw_value(), metadata)
-    _swap(model, swaps)
+    swap(model, swaps)
 
 
 def set_at(model: Any, path: KeyPath, value: Any) -> None:

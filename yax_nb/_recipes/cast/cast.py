@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from yax_nb._edit.contractions import contractions, is_adapter, params_of
+from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
-from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_state
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker
-from yax_nb._kernels.finding import live_uses
+from yax_nb._kernels.uses import uses_in
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
 from yax_nb._trace.frames import Action, ModuleFrame
@@ -28,6 +29,7 @@ from yax_nb._trace.running.actions import Descending, Visit
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.stack import CallStack
+from yax_nb._trace.running.standins import StandIns
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._tree.symbols import KeyPath, shape_of
@@ -295,21 +297,23 @@ class _ModuleCall:
                 return True
             return "dtype" not in self.fields and not is_all_precise and not cast._is_table(held, self.stack)
 
-        def param(held: Held) -> Any:
-            return held.value.astype(dtype) if is_due(held) else held.value
-
-        def proceed(host: Host) -> Any:
+        def proceed(host: Host, args: Args, kwargs: Kwargs) -> Any:
+            self.stack.open.restart()
+            precise = [x for x in take_arrays((args, kwargs), _is_float)[0] if not cast._holds(x)]
             if precise and self.has_kernels:
                 return self._with_lowered_products(host, args, kwargs, precise)
             return self.inner(host, args, kwargs)
 
         with _converted_arguments(args, kwargs, argument) as (args, kwargs):
             floats = take_arrays((args, kwargs), _is_float)[0]
-            precise = [x for x in floats if not cast._holds(x)]
-            is_all_precise = bool(floats) and len(precise) == len(floats)
-            if any(map(is_due, host.params())):  # only now are kernels restored
-                return host.with_params(param, proceed)
-            return proceed(host)
+            is_all_precise = bool(floats) and not any(map(cast._holds, floats))
+            due = [] if host.is_initializing() else filter(is_due, host.params())
+            if not (lowered := {held.path: held.value.astype(dtype) for held in due}):
+                return proceed(host, args, kwargs)
+            holders = {path: paths.refilled(host.read(path), jax.typeof(x)) for path, x in lowered.items()}
+            call = StandIns(holders, proceed, host, args, kwargs)
+            call.trace()
+            return call.finish(Walker(), list(lowered.values()))
 
     def _in_traced_dtypes(self, args: Args, kwargs: Kwargs) -> Any:
         """The module's own code sees the dtypes that it was traced with. Only its products and its parts are cast."""
@@ -331,11 +335,11 @@ class _ModuleCall:
         """Lowers the operands at the module's own products: at those that `sources` go into, or else at all."""
         if host.is_initializing():
             return self.inner(host, args, kwargs)
-        kernels = {id(held.value) for held in host.params() if self._is_kernel(held)}
+        kernels = {id(held.value): (*host.model.prefix, *held.path) for held in host.params() if self._is_kernel(held)}
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
-        uses, values, _ = live_uses(region, host)
-        products = [use.node for symbol in uses if id(values[symbol]) in kernels for use in uses[symbol]]
-        products += [node for node in region.nodes() if is_adapter(node)]
+        params = {symbol: kernels[id(value)] for symbol, value in region.consts.items() if id(value) in kernels}
+        constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
+        products = [use.node for uses in uses_in(region.nodes(), params, constants).values() for use in uses]
         equations = Equations(region.nodes())
         given = {symbol for symbol, value in region.consts.items() if any(value is x for x in sources or ())}
 

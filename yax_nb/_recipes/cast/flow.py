@@ -16,9 +16,10 @@ from yax_nb._edit.draft import Draft
 from yax_nb._frameworks.interface import Host
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_atomic
 from yax_nb._jaxpr import compat
-from yax_nb._kernels.finding import stored_in, uses_of
+from yax_nb._kernels.finding import uses_of
 from yax_nb._kernels.uses import is_rounding
 from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.forms.form import Stage
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import aliases, feeding, makers_in
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -62,7 +63,7 @@ class CastFlow:
 
     def __init__(self, draft: Draft) -> None:
         self.choices, self._body = CastChoices(), draft.recording.body
-        by_kernel = uses_of(draft.recording.mox, draft).by_kernel
+        by_kernel = uses_of(draft.recording.mox, draft)
         products = {use.node: symbol for symbol, uses in by_kernel.items() for use in uses if not use.is_lookup}
         whole = Equations(draft.nodes)
         self._carries = _carries(draft.modules)
@@ -73,7 +74,10 @@ class CastFlow:
         self._kernel_products = products.keys() - angles
         stored = {products[node] for node in self._kernel_products}
         kernels = {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
-        self._kernel_paths = kernels | {found.kernel.path for found in stored_in(draft.modules, draft)}
+        tops = (frame for frame in draft.recording.module_frames if frame.forms)
+        self._kernel_paths = kernels | {
+            (*top.model.prefix, *path) for top in tops for path, form in top.forms if form.stage is Stage.STORED
+        }
 
         # The bias of a last layer goes into a softmax too, but only as a part of that layer's result.
         owners = {path[:-1] for path in self._kernel_paths}

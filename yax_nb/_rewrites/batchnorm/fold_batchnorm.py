@@ -5,12 +5,13 @@ from typing import Any
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.modules import MODE_KEYWORDS
+from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe, require_module
 from yax_nb._edit.storage import new_readers
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array
-from yax_nb._kernels.finding import OnKernels, applied, with_initialising
+from yax_nb._kernels.finding import applied, with_initialising
 from yax_nb._rewrites.batchnorm.affine import route
 from yax_nb._rewrites.batchnorm.folding import Fold
 from yax_nb._trace.folding.places import module_frame, place_of
@@ -62,12 +63,12 @@ def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
     return [*modes, *(value for value in statics if isinstance(value, bool | str))]
 
 
-class _Folded(Instead, OnKernels):
+class _Folded(Instead, Mergeable):
     is_for_evaluation = True
-    label, rank = _LABEL, -2  # so `merge` undoes it last, when the kernel has taken up the later edits
+    label = _LABEL
 
     def __init__(self, fold: Fold, norm: Mox) -> None:
-        self.fold, self.kernels, self.dtype = fold, [fold.kernel], norm.outputs[0].value.dtype
+        self.fold, self.kernel, self.dtype = fold, fold.kernel, norm.outputs[0].value.dtype
         self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
         self.statistics = {weight.collection for weight in norm._held()} - {"params", "rngs"}
         self.numbers = {name: x for name, x in norm.params.items() if type(x) is float and name != "momentum"}
@@ -87,7 +88,7 @@ class _Folded(Instead, OnKernels):
                 "of this call to see why."
             )
 
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
+    def merged(self, read: Callable[[KeyPath], Any]) -> dict[KeyPath, Any]:
         return self.fold.undone(read)
 
     def run(self, visit: Visit) -> Any:
@@ -130,10 +131,10 @@ def _modules_around(node: Expr) -> Iterator[ModuleFrame]:
     return (frame for frame in place_of(node).context.frames if isinstance(frame, ModuleFrame))
 
 
-class _Scaled(Around, OnKernels):
+class _Scaled(Around, Mergeable):
     """At the layer. Adds the bias if that is new; the layer itself does not see it, or some would add it too."""
 
-    label, kernels = _LABEL, ()
+    label = _LABEL
 
     def __init__(self, norm: _Folded) -> None:
         self.norm = norm
@@ -142,18 +143,12 @@ class _Scaled(Around, OnKernels):
         if not other[self.norm]:
             self.norm.review(base, other)
 
-    def concerns(self, below: KeyPath) -> bool:
-        return False
-
-    def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:
-        return {}
-
     def run(self, visit: Visit) -> Any:
         if self.norm.fold.old_bias or visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
-        if (bias := paths.contents(visit.host.read(("bias",)))) is None:
+        if (bias := paths.contents(visit.host.read(path := (*visit.host.path, "bias")))) is None:
             raise EditError(f"These weights have no folded bias at {visit.where}. Pass `migrate(edited, weights)`.")
-        y = visit.host.with_arrays({("bias",): None}, lambda twin: visit.inner(twin, visit.args, visit.kwargs))
+        y = visit.host.with_weights({path: None}, lambda twin: visit.inner(twin, visit.args, visit.kwargs))
         return y + bias.astype(y.dtype).reshape(*[1] * (y.ndim - bias.ndim), *bias.shape)
 
 

@@ -15,11 +15,11 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.placement import named_sharding, padded, through_device
-from yax_nb._kernels.converting import holder_in
 from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
-from yax_nb._kernels.matrices import each_layer, unsharded
+from yax_nb._kernels.stored import holder_in
 from yax_nb._kernels.uses import Use
 from yax_nb._rewrites.batchnorm.affine import Affine
+from yax_nb._trace.forms.matrices import each_layer, unsharded
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, path_text, plain_keys
 
@@ -33,7 +33,7 @@ class Fold:
         calls = [Affine(norm, draft) for norm in norms]
         self.affine = affine = calls[0]
         use, layer = _product(affine, draft)
-        self.kernel = kernel_of(params_of(layer)[use.track.stored], [use], False, draft)
+        self.kernel = kernel_of(params_of(layer)[use.track.stored], [use], draft)
         self.layers = [_product(call, draft)[1] for call in calls]
         leaves, about = affine.leaves(), draft.recording.inputs.about
         # Of all that the gain and the shift are made of, and the abstract boxes or variables of the norm's own.
@@ -151,7 +151,7 @@ class Fold:
 def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:
     """The use of a kernel that a norm follows, and the layer that makes it."""
     by_node = draft.once(
-        _product, lambda: {u.node: u for us in uses_of(draft.recording.mox, draft).by_kernel.values() for u in us}
+        _product, lambda: {u.node: u for us in uses_of(draft.recording.mox, draft).values() for u in us}
     )
     use = by_node.get(affine.product)
     is_plain = use and use.track.is_plain and use.contraction and len(use.contraction.roles.free) == 1

@@ -115,9 +115,6 @@ class Rebuild(Action):
         """False if the module's own are gone or have other shapes, so that it cannot be set up as it was."""
         return False
 
-    def can_set_up(self, around: Frame) -> bool:
-        return self.keeps_variables()
-
 
 class Renew(Rebuild, Running):
     pass

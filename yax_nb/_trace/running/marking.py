@@ -21,7 +21,6 @@ class Marking:
         self.detach = Detacher()
         self._inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self._shapes: dict[Frame, dict[tuple[str, KeyPath], tuple[int, ...]]] = {}  # of each model's variables
-        self._bundles: dict[Frame, set[KeyPath]] = {}  # the paths that hold several of those
 
     def begin(self, arrays: Sequence[Any]) -> None:
         self._inputs = {id(array): index for index, array in enumerate(arrays)}
@@ -55,7 +54,6 @@ class Marking:
     def _before(self, frame: ModuleFrame, host: Host) -> list[Held]:
         held, frame.initializes = host.all_variables(), host.is_initializing()
         self._shapes[frame] = {item[:2]: shape_of(item.value) for item in held}
-        self._bundles[frame] = {item.path[:-up] for item in held for up in (1, 2)}
         return held
 
     def _after(self, frame: ModuleFrame, host: Host, before: list[Held]) -> list[Any]:
@@ -65,7 +63,6 @@ class Marking:
             made = host.new_variables(shapes)
         else:
             own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
-            own = (item for item in own if item.path not in self._bundles[frame.top])  # a restored kernel
             held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]
         indices = [*(self._inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
         frame.variables = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, indices)]

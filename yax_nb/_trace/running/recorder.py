@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from yax_nb._frameworks.interface import Args, Attachment, Host, Kwargs, Model, listening
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._trace import callsites
+from yax_nb._trace.callsites import Line
+from yax_nb._trace.forms.boundary import Boundaries
 from yax_nb._trace.frames import Action, Anchor, CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
 from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
 from yax_nb._trace.running.isolation import Inner
@@ -31,6 +33,7 @@ class Recorder:
 
     def __init__(self, hook: Hook | None = None) -> None:
         self.stack, self.marking, self._hook = CallStack(), Marking(), hook
+        self.boundaries = Boundaries(self)
         self.hits: set[tuple[Plan, Anchor]] = set()
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
         self.reports: list[Report] = []
@@ -57,7 +60,7 @@ class Recorder:
         self.plans.update(plans)
         frame = stack.new(Frame, "root", (*outer.frame.names, Name()))
         with stack.entered(frame, outer.host, (*outer.layers, Layer(plans, len(outer.layers), attachment))):
-            run = functools.partial(self._body, frame, run)
+            run = functools.partial(self.boundaries.around_function, functools.partial(self._body, frame, run))
             if any(plan.needs_root_pass for plan in plans):
                 return root_pass(stack, run, args, kwargs)
             return run(None, args, kwargs)
@@ -71,6 +74,13 @@ class Recorder:
         names = stack.names(host, occurrence, top)
         if top is None and self._hook is not None:
             self._hook(names[0], host, functools.partial(self._unhooked, args, kwargs, occurrence))
+        run = functools.partial(self._module, names, occurrence, line)
+        return self.boundaries.around_module(names, run, host, args, kwargs)
+
+    def _module(
+        self, names: tuple[Name, ...], occurrence: Hashable, line: Line | None, host: Host, args: Args, kwargs: Kwargs
+    ) -> Any:
+        stack, outer, top = self.stack, self.stack.open, self.stack.top(host.model)
         in_force, hits, added = stack.in_force_at(host, names), list[Hit](), outer.frame.added
         while hit := self._next_rebuild(names, in_force):
             assert isinstance(hit.action, Rebuild)
@@ -159,9 +169,10 @@ class Recorder:
 
     def needs_setup(self, host: Host) -> bool:
         in_force = self.stack.open.frame.in_force
-        hits = self.stack.due(self.stack.names(host, None, self.stack.top(host.model)), in_force, _OF_A_MODULE)
-        actions = (hit.action for hit in hits if hit not in in_force.rebuilt)
-        return all(action.can_set_up(self.stack.open.frame) for action in actions if isinstance(action, Rebuild))
+        names = self.stack.names(host, None, self.stack.top(host.model))
+        actions = (hit.action for hit in self.stack.due(names, in_force, _OF_A_MODULE) if hit not in in_force.rebuilt)
+        is_kept = all(action.keeps_variables() for action in actions if isinstance(action, Rebuild))
+        return is_kept and not self.boundaries.stores_in_other_layout(names, host)
 
     def notes(self, kind: type[T]) -> T:
         if kind not in self._notes:
@@ -184,7 +195,7 @@ class Recorder:
         for hit in [hit for hit in frame.hits if isinstance(hit.action, Renew)][-1:]:
             run = functools.partial(self._around, hit, frame, run)
         hits = self.stack.due(frame.names, frame.in_force, _OF_A_MODULE if frame.kind == "module" else _OF_A_CALL)
-        for hit in sorted(hits, key=lambda hit: hit.action.ungated.rank):
+        for hit in hits:  # a later edit runs around an earlier one
             if isinstance(hit.action, Instead):
                 frame.hits = (hit,)
                 return self._checked(frame, self.stand_in(hit, frame, host, run, args, kwargs))

@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Args, Kwargs, written_param
+from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import take_arrays
 from yax_nb._frameworks.registry import is_object
 from yax_nb._jaxpr import compat
@@ -33,7 +33,7 @@ from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.symbols import Symbol, Var, origin_of
+from yax_nb._tree.symbols import Symbol, Var
 
 
 class Region:
@@ -58,14 +58,6 @@ class Region:
     @property
     def consts(self) -> dict[Var, Any]:
         return self._folded[2]
-
-    def swap(self, old: Any, new: Any) -> None:
-        """Gives the call another value for a param, which stays as it is stored."""
-        for result in self._isolated.keep(old, self._folded[1]):
-            origin = origin_of(result)  # a lifted transform hands all params back
-            if not origin or origin.axes != tuple(range(old.ndim)) or self.consts.get(origin.stored) is not old:
-                raise written_param(self.frame.path)
-        self.body = self.body._replace(consts=[new if const is old else const for const in self.body.consts])
 
     def hold_frozen(self) -> dict[Expr, Splice]:
         """Keeps a training step from moving its frozen weights. Returns the splices that drop their updates."""

@@ -83,6 +83,8 @@ class CallStack:
         self.root = CallFrame("root", None, ())
         self.frames: dict[str, Frame] = {}  # by the name of their scope
         self.open = _Open(self.root, None, ())
+        self.layers: dict[Frame, tuple[Layer, ...]] = {}  # those that were in force in each frame
+        self.decodes: frozenset[Any] = frozenset()  # the forms that the open boundaries have applied
         self.may_be_cached = False  # JAX may keep a jaxpr that has our scopes in it
 
     def new(self, cls: type[F], kind: str, names: tuple[Name, ...], **fields: Any) -> F:
@@ -99,6 +101,7 @@ class CallStack:
             "added": parent.added,
             "in_force": parent.in_force,
             "depth": depth,
+            "decodes": self.decodes,
         }
         return cls(kind, parent, names, **inherited | fields)
 
@@ -107,6 +110,7 @@ class CallStack:
         outer, tag = self.open, f"{SCOPE_PREFIX}{next(_serial)}"
         self.frames[tag] = frame
         self.open = _Open(frame, host, outer.layers if layers is None else layers)
+        self.layers[frame] = self.open.layers
         try:
             with jax.named_scope(tag):
                 yield

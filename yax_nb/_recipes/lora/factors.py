@@ -1,24 +1,22 @@
 """The arrays of a low-rank adapter: their layout, and the narrow way to apply them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from yax_nb._edit.contractions import Contraction, Roles
 from yax_nb._frameworks.placement import Stack, padded
-from yax_nb._kernels.finding import Kernel
-from yax_nb._tree.nodes import Expr
+from yax_nb._trace.forms.matrices import Roles
 
 
 @dataclass(frozen=True)
 class Layout:
     """`a` is (batch, contracted, rank) and `b` is (batch, rank, free), stacked on the kernel's stack axes."""
 
-    roles: Roles  # by the axes of one layer's kernel as stored, ascending
+    roles: Roles  # by the axes of one layer's kernel as stored; the inputs and outputs ascending
     stack: Stack
     rank: int
 
@@ -32,14 +30,6 @@ class Layout:
             "b": self.stack.insert([*batch, for_rank, *free], outer),
         }
 
-    @classmethod
-    def of(cls, kernel: Kernel, rank: int) -> "Layout":
-        return cls(Roles(*(tuple(sorted(axes)) for axes in kernel.matrices.roles)), kernel.stack, rank)
-
-    @property
-    def layer(self) -> "Layout":
-        return Layout(self.roles, Stack(), self.rank)
-
     def transposed(self, a: Any, b: Any) -> tuple["Layout", Any, Any]:
         """The same adapter of one layer, for a product that takes the kernel's outputs as its inputs."""
         batch, contracted, free = self.roles
@@ -52,30 +42,59 @@ class Layout:
         return jnp.einsum(a, labels["a"], b, labels["b"], list(range(rank)), precision=lax.Precision.HIGHEST)
 
 
-def stored_roles(found: Contraction) -> Roles:
-    axes = found.origin.axes
-    assert axes is not None
-    return Roles(*(tuple(sorted(axes[axis] for axis in group)) for group in found.roles))
+def share(eqn: Any, side: int, axes: tuple[int, ...], layout: Layout) -> Callable[..., Any] | None:
+    """Returns the adapter's share of an equation's result, as a function of its other operand, if it has such a way.
+
+    The kernel is the operand at `side`, and `axes` are the kernel's for each of that operand's.
+    """
+    name, kernel = eqn.primitive.name, eqn.invars[side].aval
+    if name == "gather" and not side and axes == (0, 1) and layout.roles == Roles((), (0,), (1,)):
+        is_rows = (
+            eqn.params["slice_sizes"] == (1, kernel.shape[1]) and eqn.params["dimension_numbers"].collapsed_slice_dims
+        )
+        if is_rows and not kernel.sharding.mesh.explicit_axes:
+            return lambda indices, arrays, scale: _looked_up(eqn, indices, arrays["a"], arrays["b"], scale)
+    if name != "dot_general" and (name, side) != ("conv_general_dilated", 1):
+        return None
+    use = _Use(eqn, side, axes, Roles.of_operand(name, eqn.params, side, len(axes)))
+    batch, contracted, free = roles = use.roles.renamed(axes).ascending()
+    if roles == layout.roles.ascending():
+        return lambda x, arrays, scale: update(use, layout, x, arrays["a"], arrays["b"], scale)
+    if Roles(batch, free, contracted) != layout.roles.ascending() or name != "dot_general":
+        return None
+
+    def transposed(x: Any, arrays: Mapping[str, Any], scale: float) -> Any:
+        flipped, a, b = layout.transposed(arrays["a"], arrays["b"])
+        return update(use, flipped, x, a, b, scale)
+
+    return transposed
 
 
-def looked_up(node: Expr, indices: Any, a: Any, b: Any, scale: float) -> Any:
+class _Use(NamedTuple):
+    """A product that takes the whole kernel."""
+
+    eqn: Any
+    side: int
+    axes: tuple[int, ...]
+    roles: Roles  # by the operand's axes
+
+
+def _looked_up(eqn: Any, indices: Any, a: Any, b: Any, scale: float) -> Any:
     """What a lookup of whole rows would give for the table `scale * A B`."""
-    (axis,), dtype = node.params["dimension_numbers"].offset_dims, node.outputs[0].value.dtype
+    (axis,), dtype = eqn.params["dimension_numbers"].offset_dims, eqn.outvars[0].aval.dtype
     own = {"slice_sizes": (1, a.shape[1]), "fill_value": 0}  # an index past the table gets the table's filling alone
-    rows = lax.gather_p.bind(a.astype(dtype), indices, **{**node.params, **own})
+    rows = lax.gather_p.bind(a.astype(dtype), indices, **{**eqn.params, **own})
     # A lookup rounds nothing, but a product at the default precision does on a GPU or a TPU.
     delta = jnp.tensordot(rows, b.astype(dtype), (axis, 0), precision=lax.Precision.HIGHEST)
     return jnp.moveaxis(delta * scale, -1, axis)
 
 
-def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:
+def update(found: _Use, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:
     """What the contraction would give for the kernel `scale * A B`, computed through the narrow middle."""
-    node, axes = found.node, found.origin.axes
-    assert axes is not None
-    dtype, result = node.arguments[found.side].value.dtype, node.outputs[0].value
+    dtype, result = found.eqn.invars[found.side].aval.dtype, found.eqn.outvars[0].aval
     a, b = (array if array.dtype == dtype else lax.convert_element_type(array, dtype) for array in (a, b))
-    through = _through_dot if node.tag == "dot_general" else _through_conv
-    delta = through(found, layout, axes, x, a, b)
+    through = _through_dot if found.eqn.primitive.name == "dot_general" else _through_conv
+    delta = through(found, layout, found.axes, x, a, b)
     if scale != 1:
         delta = delta * scale
     if delta.dtype != result.dtype:
@@ -85,8 +104,8 @@ def update(found: Contraction, layout: Layout, x: Any, a: Any, b: Any, scale: fl
     return delta
 
 
-def _through_dot(found: Contraction, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
-    params, roles, other = found.node.params, found.roles, 1 - found.side
+def _through_dot(found: _Use, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+    params, roles, other = found.eqn.params, found.roles, 1 - found.side
     x_contracted, x_batch = (tuple(pair[other]) for pair in params["dimension_numbers"])
     in_a = [*layout.roles.batch, *layout.roles.contracted]
     a_contracted, a_batch = (tuple(in_a.index(axes[i]) for i in group) for group in (roles.contracted, roles.batch))
@@ -113,8 +132,8 @@ def _through_dot(found: Contraction, layout: Layout, axes: Sequence[int], x: Any
     return delta if order == sorted(order) else lax.transpose(delta, order)
 
 
-def _through_conv(found: Contraction, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
-    params, channel = dict(found.node.params), found.node.params["dimension_numbers"].out_spec[1]
+def _through_conv(found: _Use, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+    params, channel = dict(found.eqn.params), found.eqn.params["dimension_numbers"].out_spec[1]
     grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
     # Each group sees other inputs, so there is no common middle.
     kernel = jnp.tensordot(a, b, 1, precision=params["precision"]) if grouped else a

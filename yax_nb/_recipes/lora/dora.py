@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from yax_nb._edit.records import Recipe
-from yax_nb._kernels.adapted import LoRA
-from yax_nb._kernels.adapters import Layout
-from yax_nb._kernels.adapting import Adapting, checked
+from yax_nb._recipes.lora.adapted import LoRA
+from yax_nb._recipes.lora.choosing import Adapting, checked
+from yax_nb._recipes.lora.factors import Layout
 
 
 class DoRA(LoRA):

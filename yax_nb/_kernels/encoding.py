@@ -1,4 +1,4 @@
-"""The form in which a recipe stores a kernel: its arrays, their sharding, and the way there and back."""
+"""How a recipe stores a kernel of one layout: its arrays, their sharding, and the way there and back."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval
 from yax_nb._errors import EditError
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._kernels.matrices import Matrices, each_layer, unsharded
+from yax_nb._trace.forms.matrices import Matrices, each_layer, unsharded
 from yax_nb._tree.symbols import describe
 
 
@@ -35,7 +35,7 @@ class Codec(Protocol):
 
 
 @dataclass(frozen=True)
-class Form:
+class Encoding:
     """Its arrays have the kernel's batch axes first. A codec that gives one array keeps the kernel's layout."""
 
     codec: Codec
@@ -80,10 +80,16 @@ class Form:
             x = jax.ShapeDtypeStruct((3, 5, fans[0]), self.matrices.dtype)
             _require_shape("product", jax.eval_shape(lambda *args: product(*args), x, stored), (3, 5, fans[1]))
 
-    def stack_of(self, stored: Any, stacks: Sequence[Stack]) -> Stack | None:
-        """The first of these with which the arrays have this form."""
-        given = jax.tree.map(jnp.shape, stored)
-        return next((s for s in stacks if jax.tree.map(jnp.shape, self.stacked(s)) == given), None)
+    def stack_of(self, stored: Any, traced: Stack) -> Stack | None:
+        """Returns the stack with which these arrays have this encoding, if there is one."""
+        given, layer = ({"": x} if not isinstance(x, dict) else x for x in (stored, self.shapes))
+        if given.keys() != layer.keys() or not all(hasattr(array, "shape") for array in given.values()):
+            return None
+        widest = max(layer, key=lambda name: layer[name].ndim)
+        stack = traced.in_array(given[widest].shape, layer[widest].ndim)
+        return (
+            stack if all(given[name].shape == stack.insert(layer[name].shape, stack.sizes) for name in layer) else None
+        )
 
     def as_stored(self, stored: Any, where: str) -> Any:
         """Code for mixed precision casts all params to one float dtype, the integers too."""
@@ -98,7 +104,7 @@ class Form:
                 )
             return array.astype(like.dtype)
 
-        return jax.tree.map(undone, stored, self.shapes)
+        return jax.tree.map(lambda like, array: undone(array, like), self.shapes, stored)
 
     def stacked(self, stack: Stack) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack.insert(x.shape, stack.sizes), x.dtype), self.shapes)
@@ -159,6 +165,9 @@ class Form:
         return found
 
 
+encoding_of = functools.lru_cache(maxsize=256)(Encoding)  # each traces its codec once
+
+
 def _require_shape(name: str, result: Any, shape: tuple[int, ...]) -> None:
     if not is_array(result) or result.shape != shape:
         got = describe(result) if is_array(result) else type(result).__name__
@@ -166,14 +175,14 @@ def _require_shape(name: str, result: Any, shape: tuple[int, ...]) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)  # traced once for like kernels
-def _restore(stored: Any, form: Form, stack: Stack, spec: tuple[Any, ...]) -> Any:
-    matrices = form.matrices
+def _restore(stored: Any, encoding: Encoding, stack: Stack, spec: tuple[Any, ...]) -> Any:
+    matrices = encoding.matrices
 
     def layer(stored: Any) -> Any:
-        stored = matrices.flatten(stored) if form.keeps_layout else stored
-        restored = matrices.each(lambda stored: form.codec.decode(stored, matrices.fans))(stored)
+        stored = matrices.flatten(stored) if encoding.keeps_layout else stored
+        restored = matrices.each(lambda stored: encoding.codec.decode(stored, matrices.fans))(stored)
         # An array in the kernel's layout says itself which dtype the model is given.
-        return matrices.unflatten(restored).astype(stored.dtype if form.keeps_layout else matrices.dtype)
+        return matrices.unflatten(restored).astype(stored.dtype if encoding.keeps_layout else matrices.dtype)
 
     return unsharded(each_layer(layer, stack), stored, _Spec(spec))(stored)
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from yax_nb._edit.records import Recipe
-from yax_nb._kernels.adapted import LoRA
-from yax_nb._kernels.adapting import Adapting, checked
+from yax_nb._recipes.lora.adapted import LoRA
+from yax_nb._recipes.lora.choosing import Adapting, checked
 
 
 class _Lora(Adapting):

@@ -4,14 +4,37 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._edit.contractions import Roles
 from yax_nb._frameworks.placement import Stack
+
+
+class Roles(NamedTuple):
+    """The axes of a kernel."""
+
+    batch: tuple[int, ...]  # one kernel for each, as with experts
+    contracted: tuple[int, ...]
+    free: tuple[int, ...]  # the output channels
+
+    @classmethod
+    def of_operand(cls, primitive: str, params: Any, side: int, rank: int) -> "Roles":
+        """Returns the roles of an operand's axes in a matrix product or a convolution."""
+        numbers = params["dimension_numbers"]
+        if primitive == "dot_general":
+            contracted, batch = (tuple(pair[side]) for pair in numbers)
+        else:
+            contracted, batch = tuple(numbers.rhs_spec[1:]), ()
+        return cls(batch, contracted, tuple(axis for axis in range(rank) if axis not in (*batch, *contracted)))
+
+    def renamed(self, names: Sequence[int]) -> "Roles":
+        return Roles(*(tuple(names[axis] for axis in group) for group in self))
+
+    def ascending(self) -> "Roles":
+        return Roles(*(tuple(sorted(group)) for group in self))
 
 
 @dataclass(frozen=True)
@@ -32,6 +55,18 @@ class Matrices:
 
     def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in axes)
+
+    def stacked(self, stack: Stack) -> "Matrices":
+        """Returns the layout of all layers, whose stacking axes are the first batch axes."""
+        shape = stack.insert(self.shape, stack.sizes)
+        batch, *fans = self.roles.renamed(stack.remove(range(len(shape))))
+        return Matrices(shape, self.dtype, Roles((*stack.axes, *batch), *fans))
+
+    def without(self, axis: int) -> "Matrices":
+        """Returns the layout of one index along a batch axis."""
+        roles = self.roles._replace(batch=tuple(each for each in self.roles.batch if each != axis))
+        names = [each - (each > axis) for each in range(len(self.shape))]
+        return Matrices(self.shape[:axis] + self.shape[axis + 1 :], self.dtype, roles.renamed(names))
 
     def flatten(self, kernel: Any) -> Any:
         return jnp.transpose(kernel, sum(self.roles, ())).reshape(*self.batch, *self.fans)

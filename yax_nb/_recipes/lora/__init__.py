@@ -1,0 +1,1 @@
+"""`lora` and `dora`: low-rank adapters beside the kernels that they change."""

@@ -1,0 +1,188 @@
+"""The base of `lora` and `dora`: which kernels of a selected module get an adapter, and where that is kept."""
+
+import math
+import numbers
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from yax_nb._edit.anchors import conflict
+from yax_nb._edit.draft import Draft, instance_of
+from yax_nb._edit.records import Recipe, is_count, require_module
+from yax_nb._edit.storage import Storage, readers_in, use_text
+from yax_nb._errors import EditError, warn
+from yax_nb._kernels.finding import Candidate, applied, but_tables, kernels_in, notice_others, uses_of
+from yax_nb._kernels.scopes import limit, readers_outside
+from yax_nb._recipes.lora.adapted import Adapted, LoRA
+from yax_nb._trace.forms.form import Kernel
+from yax_nb._trace.frames import Action
+from yax_nb._trace.frozen import frozen_weights
+from yax_nb._trace.recording import Recording
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, is_module
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
+
+# By the module that holds it and its kernel's path: each adapter, and the calls of that module that were selected.
+_Chosen = dict[tuple[Hashable, KeyPath], tuple[Adapted, Candidate, list[Mox]]]
+
+NAME = "lora"
+_WHICH = (
+    "A kernel is a matrix that reaches a matrix product or a convolution before it meets the data. An embedding counts "
+    "where it is the only one, or is named in `kernels`. Inside a weight norm, select the module around it. Write any "
+    "other adapter with `wrap`."
+)
+
+
+def checked(rank: Any, alpha: Any, kernels: Any) -> tuple[int, float | None, tuple[str, ...] | None]:
+    if not is_count(rank):
+        raise EditError(f"`rank` is an int of at least 1, not {rank!r}.")
+    if alpha is not None and (not isinstance(alpha, numbers.Real) or not math.isfinite(alpha)):
+        raise EditError(f"`alpha` is a number, not {alpha!r}.")
+    names = tuple(kernels) if isinstance(kernels, Iterable) and not isinstance(kernels, str) else (kernels,)
+    if kernels is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise EditError(f'`kernels` is a name or a list of names, such as ["query", "value"], not {kernels!r}.')
+    return int(rank), None if alpha is None else float(alpha), None if kernels is None else names
+
+
+class Adapting(Recipe):
+    kind: ClassVar[type[LoRA]]
+    rank: int
+    alpha: float | None = None
+    kernels: tuple[str, ...] | None = None
+
+    def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
+        module = applied(require_module(node, self.label), draft)
+        found = kernels_in(module, draft)
+        targets = [(each, at) for each in self._chosen(module, found) for at in self._targets(module, each, draft)]
+        if not targets:
+            raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {_WHICH}")
+        taken = found if self.kernels else [each for each, _ in targets]
+        notice_others(self.label, module, [each.kernel for each in taken], _WHICH, draft)
+        chosen: _Chosen = draft.collect(_limit_where_needed, dict)
+        for each, at in targets:
+            key = instance_of(at), each.kernel.path
+            if key not in chosen:
+                chosen[key] = self._adapter(at, each, draft), each, []
+            form, _, calls = chosen[key]
+            ours, theirs = (self.label, self.rank, self._alpha), (form.label, form.rank, form.alpha)
+            if ours != theirs:
+                raise conflict(at, *("{}({}, {})".format(*texts) for texts in (ours, theirs)))
+            calls.append(at)
+        return {}
+
+    @property
+    def _alpha(self) -> float:
+        return float(self.rank) if self.alpha is None else self.alpha
+
+    def _chosen(self, module: Mox, found: list[Candidate]) -> list[Candidate]:
+        if self.kernels is None or not found:
+            return but_tables(found)
+        texts = [path_text(_below(module, each.kernel) or each.kernel.path) for each in found]
+        named = {
+            name: [each for each, text in zip(found, texts) if f"/{name}/" in f"/{text}/"] for name in self.kernels
+        }
+        for name in (name for name in named if not named[name]):
+            raise EditError(f"{module.xpath} has no kernel `{name}`. Its kernels are: {', '.join(texts)}.")
+        return [each for each in found if any(each in some for some in named.values())]
+
+    def _targets(self, module: Mox, found: Candidate, draft: Draft) -> list[Mox]:
+        """A sole plain kernel is adapted at the selected module, and any other at the module that holds it."""
+        kernel, holders = found.kernel, found.holders
+        is_lifted = kernel.stack.axes and any(at._setting.transforms != module._setting.transforms for at in holders)
+        is_plain = self.kind.is_linear and kernel.is_plain and not (kernel.is_table or found.stored_by or is_lifted)
+        others = [each for each in but_tables(kernels_in(module, draft)) if each is not found]
+        return [module] if not others and (is_plain or not holders) else list(holders)
+
+    def _adapter(self, node: Mox, found: Candidate, draft: Draft) -> Adapted:
+        kernel = found.kernel
+        if kernel.is_computed and not self.kind.is_linear:
+            raise EditError(f"The model computes its kernel from the integers {kernel}. Use `lora` there.")
+        readers = (reader for symbol in found.symbols for reader in readers_in(node._root)[symbol])
+        is_normed = not kernel.is_plain and not any(node in reader._ancestry for reader in readers)
+        if is_normed and not self.kind.is_linear:
+            raise EditError(
+                f"The model changes {kernel} before {node.xpath} gets it, as `nn.WeightNorm` does, so the lengths of "
+                f"the stored columns are not those that `{self.label}` would scale. Use `lora` there."
+            )
+        storage, name = Storage.of(node, draft), self._name(node, found, draft)
+        owner = storage.own_path(node._setting.path)
+        place = storage.place("params", (*owner, name))
+        form = Adapted(self.label, draft.plan, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
+        form.name, form.is_local = name, kernel.is_computed or (is_normed and _below(node, kernel) is not None)
+        form.ignores_stops = _is_always_stopped(node, found, draft)
+        if form.ignores_stops:
+            warn(
+                f"The model stops the gradient of {kernel} in all its products. Its adapter gets one all the same. To "
+                "choose what trains, take that `stop_gradient` out of the model, and use `freeze` or `split`."
+            )
+        draft.note_added(node, (*owner, name))
+        draft.taken_in(node).add((*node._setting.path, name))
+        draft.plan.fresh.append(form)
+        draft.add_form(form)
+        return form
+
+    def _name(self, node: Mox, found: Candidate, draft: Draft) -> str:
+        """`lora`, or with the kernel's name where several share a path."""
+        path, kernel, owner = node._setting.path, found.kernel, Storage.of(node, draft).own_path(node._setting.path)
+        is_adapted = any(isinstance(each.form, Adapted) and each.form.owner == owner for each in found.earlier)
+        unread = draft.once(Recording.ignored_additions, draft.recording.ignored_additions)
+        is_adapted |= (*path, NAME, "a") in unread  # by another Mox, whose weights were traced
+        rivals = draft.once(Adapting, lambda: self._rivals(draft))[path, instance_of(node)[1]] | {kernel.path}
+        own = f"{NAME}_" + re.sub(r"\W", "_", path_text(_below(node, kernel) or kernel.path))
+        for name in () if is_adapted else (own,) if len(rivals) > 1 else (NAME, own):
+            if (*path, name) not in draft.taken_in(node):
+                return name
+        raise EditError(f"{kernel} has an adapter already. `merge` the first adapter, then add another.")
+
+    def _rivals(self, draft: Draft) -> Mapping[tuple[KeyPath, Any], set[KeyPath]]:
+        """For each path in each model, the kernels of the selection that would be adapted there."""
+        rivals = defaultdict(set)
+        for module in (node for node in draft.matches if isinstance(node, Mox) and is_module(node)):
+            for found in but_tables(kernels_in(module, draft)):
+                for at in self._targets(module, found, draft):
+                    rivals[at._setting.path, instance_of(at)[1]].add(found.kernel.path)
+        return rivals
+
+
+def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
+    """An adapter holds for every use of its kernel, but for the documented exceptions.
+
+    It is limited to its calls if it is on one use of a tied table or of a shared layer, in some iterations, or on a
+    kernel that the model has changed before.
+    """
+    actions: dict[Expr, Action] = {}
+    for form, found, calls in chosen.values():
+        kernel, outside = form.kernel, readers_outside(found.symbols, calls)
+        prefix = kernel.path[: len(calls[0]._setting.path) - len(form.owner)]
+        owners = {(*prefix, *path[:-1]) for path in kernel.paths}
+        is_shared = any(
+            outer._setting.path in owners for each in outside for outer in filter(is_module, each._ancestry)
+        )
+        if draft.is_gated or form.is_local or (outside and (kernel.is_table or is_shared)):
+            actions |= limit(form, calls, outside, draft)
+        if kernel.is_table and outside:
+            _notice_tied(form, [each for each in outside if set(draft.matches).isdisjoint(each._ancestry)])
+    return actions
+
+
+def _notice_tied(form: Adapted, unselected: Sequence[Expr]) -> None:
+    if unselected:
+        warn(
+            f"{form.kernel} is also used outside the selection, {use_text(unselected[0])}, which `{form.label}` does "
+            "not adapt, so `merge` will refuse. To adapt both, select a module around them, with "
+            f'`kernels="{form.kernel.path[-1]}"`.'
+        )
+
+
+def _is_always_stopped(node: Mox, found: Candidate, draft: Draft) -> bool:
+    """Whether the model's own code stops the kernel's gradient, in the same way in all its products."""
+    if not any(use.track.stops for use in uses_of(node, draft).get(found.symbols[0], ())):
+        return False
+    uses = uses_of(node._root, draft).get(found.symbols[0], ())
+    is_frozen = found.symbols[0] in draft.once(frozen_weights, lambda: frozen_weights(draft.modules))
+    return len({use.track.stops for use in uses}) < 2 and uses[0].track.stops > is_frozen
+
+
+def _below(node: Mox, kernel: Kernel) -> KeyPath | None:
+    return kernel.path[len(node._setting.path) :] if starts_with(kernel.path, node._setting.path) else None

@@ -1,0 +1,257 @@
+"""Where stored weights become plain kernels: around the traced function, or else around a call of a module.
+
+The function is the better boundary, since then every use of a kernel is decoded, also a penalty outside the model.
+But a function that trains or returns the weights must get them as they are stored, or its gradient would be that of
+the plain kernel. Its boundaries are the outermost calls of its modules. The same holds one level down for a method
+that hands out its own modules.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import DROP, Args, Home, Host, Kwargs, homes_below
+from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._frameworks.registry import is_box, is_module, is_object
+from yax_nb._trace.forms.form import Form, Read, Stage
+from yax_nb._trace.forms.interpreter import Interpreter, type_of
+from yax_nb._trace.forms.lazy import KERNEL, Computed, Found, Lazy
+from yax_nb._trace.frames import Name, Plan
+from yax_nb._trace.running.actions import Runner
+from yax_nb._trace.running.isolation import Inner
+from yax_nb._trace.running.stack import WHOLE_PROGRAM
+from yax_nb._trace.running.standins import StandIns
+from yax_nb._tree.symbols import KeyPath, plain_keys, starts_with, starts_with_any
+
+
+class _Due(NamedTuple):
+    """A form that a call has yet to apply. Its paths start at the module that is called, or at the model's root."""
+
+    form: Form
+    depth: int
+    path: KeyPath
+    home: KeyPath
+
+
+class _HandsOutWeights(Exception):
+    """The call returns weights or modules, so it cannot be a boundary."""
+
+
+class Boundaries:
+    """Knows which forms of a running trace have been applied, and applies the others at the first chance."""
+
+    def __init__(self, recorder: Runner) -> None:
+        self._recorder, self._stack = recorder, recorder.stack
+        self._tables: dict[int, tuple[Any, Mapping[Hashable, list[tuple[Form, KeyPath]]]]] = {}
+        self.kept: dict[Form, str] = {}  # see `Interpreter.kept`
+        self.plain: list[tuple[StandIns, Any]] = []  # the traces of the whole function on plain kernels
+
+    def around_function(self, run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs the function of the innermost program."""
+        *outer, layer = self._stack.open.layers
+        forms = [form for plan in layer.plans for form in plan.forms if not form.is_local]
+        # Edits of a caller's may have changed what is stored, and only a module's boundary sees the forms of both.
+        if layer.attachment or any(each.plans for each in outer) or not all(form.kernel.root for form in forms):
+            return run(host, args, kwargs)
+        arguments = {**dict(enumerate(args)), **kwargs}
+        roots = {form.kernel.root or (): form.kernel.calls for form in forms}
+        values, changes, covered = dict[KeyPath, Any](), dict[KeyPath, Any](), set[Form]()
+        for root, calls in roots.items():
+            if (params := paths.read(arguments, root)) is not None:
+                family, top = next(iter(calls))
+                names = (*(Name() for _ in outer), Name((family, ()), top=top))
+                due = [each for each in self._due(names, None) if each.form.kernel.root == root]
+                own = self._lazy_values(due, (), (), lambda path, params=params: paths.read(params, path), names)
+                values |= {(*root, *path): value for path, value in own[0].items()}
+                changes |= {(*root, *path): value for path, value in own[1].items()}
+                covered.update(each.form for each in due)
+        if not values:
+            return run(host, args, kwargs)
+        own_paths = {path for form in covered for path in form.kernel.paths}
+
+        def function(_: Any, args: Args, kwargs: Kwargs) -> Any:
+            self._stack.open.restart()
+            out = run(host, args, kwargs)
+            for keys, _ in jax.tree.leaves_with_path(out, is_leaf=is_atomic):
+                path = plain_keys(keys)
+                if any(path[at:] in own_paths or path[at:-1] in own_paths for at in range(len(path))):
+                    raise _HandsOutWeights
+            return out
+
+        try:
+            out = self._run(values, changes, covered, function, None, args, kwargs)
+        except _HandsOutWeights:
+            self._stack.open.restart()
+            return run(host, args, kwargs)
+        self._stack.open.frame.decodes = covered
+        return out
+
+    def around_module(self, names: Sequence[Name], run: Inner, host: Host, args: Args, kwargs: Kwargs) -> Any:
+        """Runs a call of a module, with all forms at and below it that no call around it has applied."""
+        due = self._due(names, host)
+        if not due or host.is_initializing():
+            return run(host, args, kwargs)
+        values, changes = self._lazy_values(due, host.path, host.homes, host.read, names)
+        if not values:
+            return run(host, args, kwargs)
+        try:
+            out = self._run(values, changes, {each.form for each in due}, run, host, args, kwargs)
+        except _HandsOutWeights:
+            return run(host, args, kwargs)
+        if top := self._stack.top(host.model):  # the interpreter tells only the outermost calls that it has run
+            lazies = (item for path, value in values.items() if isinstance(value, Lazy) for item in value.chain(path))
+            top.forms |= {(path, lazy.form): lazy.stack for path, lazy in lazies}
+        return out
+
+    def stores_in_other_layout(self, names: Sequence[Name], host: Host) -> bool:
+        """Whether the module itself has a kernel that it could not declare."""
+        return any(each.form.has_other_layout and not each.home for each in self._due(names, host))
+
+    def _due(self, names: Sequence[Name], host: Host | None) -> list[_Due]:
+        due: dict[Form, _Due] = {}
+        for depth, (layer, name) in enumerate(zip(self._stack.open.layers, names)):
+            for form, path in self._table(layer.plans).get(name.place, ()):
+                start, home = len(name.place[1]), form.home(path)
+                if form in self._stack.decodes or (
+                    form.plan.by_call and (name.family, name.top) not in form.kernel.calls
+                ):
+                    continue
+                if not form.is_local or (host is not None and len(home) == start):
+                    due.setdefault(form, _Due(form, depth, path[start:], home[start:]))
+        return list(due.values())
+
+    def _table(self, plans: Sequence[Plan]) -> Mapping[Hashable, list[tuple[Form, KeyPath]]]:
+        """Returns the forms at and below each module, by its family and path. Each comes with its kernel's path."""
+        if id(plans) not in self._tables:
+            table = defaultdict(list)
+            for form in (form for plan in plans for form in plan.forms):
+                for family in {family for family, _ in form.kernel.calls}:
+                    for path in form.kernel.paths:
+                        home = form.home(path)
+                        for length in range(len(home) + 1):
+                            if starts_with(path, home[:length]):
+                                table[family, home[:length]].append((form, path))
+            self._tables[id(plans)] = plans, table
+        return self._tables[id(plans)][1]
+
+    def _ages(self) -> dict[Plan, int]:
+        """Inner programs were edited first."""
+        plans = (plan for layer in reversed(self._stack.open.layers) for plan in layer.plans)
+        return {plan: age for age, plan in enumerate(plans)}
+
+    def _lazy_values(
+        self, due: Sequence[_Due], start: KeyPath, homes: tuple[Home, ...], read: Read, names: Sequence[Name]
+    ) -> tuple[dict[KeyPath, Any], dict[KeyPath, Any]]:
+        """Returns the lazy value of each kernel, and the changes with which the model sees a plain one there."""
+        ages, values, changes = self._ages(), dict[KeyPath, Any](), dict[KeyPath, Any]()
+        added = [
+            (ages[plan], name.place[1], own)
+            for layer, name in zip(self._stack.open.layers, names)
+            for plan in layer.plans
+            for own in plan.added_in(name)
+        ]
+        for each in sorted(due, key=lambda each: decoding_order(each.form, ages[each.form.plan])):
+            form, path, home = each.form, (*start, *each.path), (*start, *each.home)
+            later = ((known, own) for age, known, own in added if age > ages[form.plan])
+            if (holder := read(path)) is None or any(starts_with_any((*at, *each.home), own) for at, own in later):
+                continue  # a later edit has dropped or replaced its module
+            value = values.get(path, paths.contents(holder))
+            if isinstance(value, dict):  # its arrays may have forms of their own
+                value = {name: values.pop((*path, name), part) for name, part in value.items()}
+            found = Found(form, path, home, homes_below(homes, each.home), each.depth, _names(form, path, home, read))
+            values[path] = (_computed if form.kernel.is_computed else form.lazy)(found, value, read)
+            if form.name:
+                changes[*home, form.name] = DROP
+        for path, value in values.items():
+            changes[path] = _plain_holder(read(path), value)
+        return values, changes
+
+    def _run(
+        self,
+        values: Mapping[KeyPath, Any],
+        changes: Mapping[KeyPath, Any],
+        covered: set[Form],
+        run: Inner,
+        host: Host | None,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> Any:
+        def call(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            with jax.named_scope(WHOLE_PROGRAM):
+                out = run(host, args, kwargs)
+            _require_no_module(out, call_with.arrays.values())
+            return out
+
+        call_with = StandIns(changes, call, host, args, kwargs)
+        rewind = call_with.isolated.rewinder()
+        try:
+            with self._applying(covered):
+                body = call_with.trace()
+            if host is None and call_with.written():
+                raise _HandsOutWeights  # as an optimiser does
+        except _HandsOutWeights:
+            rewind()
+            raise
+        if host is None:
+            self.plain.append((call_with, body))
+        interpreter = Interpreter(self._recorder, self._ages())
+        with self._applying(covered):
+            out = call_with.finish(interpreter, [values[path] for path in call_with.paths], interpreter.whole)
+        self.kept |= interpreter.kept
+        return out
+
+    @contextmanager
+    def _applying(self, forms: set[Form]) -> Iterator[None]:
+        before = self._stack.decodes
+        self._stack.decodes = before | forms
+        try:
+            yield
+        finally:
+            self._stack.decodes = before
+
+
+def decoding_order(form: Form, age: int) -> tuple[int, int]:
+    """What was stored last is decoded first. Roundings and adapters come after that, as they were made."""
+    return form.stage, -age if form.stage is Stage.STORED else age
+
+
+def _names(form: Form, path: KeyPath, home: KeyPath, read: Read) -> dict[str, Any]:
+    """Returns the axis names in the boxes of a form's parts, which the tree shows."""
+    own = read((*home, form.name) if form.name else path)
+    boxes = {KERNEL: read(path), **(own if isinstance(own, Mapping) else {})}
+    return {name: box.names for name, box in boxes.items() if is_box(box) and hasattr(box, "names")}
+
+
+def _computed(found: Found, value: Any, read: Read) -> Computed:
+    before = value if isinstance(value, Computed) else Computed(value, lambda operand: operand)
+    layer, own = found.form.kernel.matrices.shape, read((*found.home, found.form.name))
+
+    def wrap(operand: Any) -> Any:
+        return found.form.lazy(found, before.wrap(operand), lambda _: own) if operand.shape == layer else operand
+
+    return Computed(before.value, wrap)
+
+
+def _plain_holder(stored: Any, value: Lazy | Computed) -> Any:
+    """Returns the box or variable that the model expects, with an abstract array."""
+    if isinstance(value, Computed):
+        return paths.refilled(stored, jax.typeof(value.value))
+    outer = next((each for _, each in value.chain() if each.form.has_other_layout), None)
+    if outer is None:
+        return paths.refilled(stored, type_of(value))
+    kernel = outer.form.kernel
+    holder = paths.refilled(kernel.like, type_of(value))
+    for _ in range(len(outer.stack.axes) - len(kernel.stack.axes)):  # `roll` has stacked it since
+        holder = kernel.framework.with_axis(holder, 0)
+    return holder
+
+
+def _require_no_module(out: Any, stand_ins: Any) -> None:
+    ours = set(map(id, stand_ins))
+    for leaf in jax.tree.leaves(out, is_leaf=lambda leaf: is_atomic(leaf) or is_module(leaf)):
+        if is_object(leaf) or (is_module(leaf) and any(x is leaf or id(x) in ours for x in jax.tree.leaves(leaf))):
+            raise _HandsOutWeights

@@ -1,0 +1,111 @@
+"""A kernel as the model's own code sees it, and the base of the forms that recipes give it."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, ClassVar
+
+from yax_nb._frameworks.interface import Framework
+from yax_nb._frameworks.placement import Stack
+from yax_nb._trace.forms.matrices import Matrices
+from yax_nb._trace.frames import Plan
+from yax_nb._tree.symbols import KeyPath, path_text
+
+Read = Callable[[KeyPath], Any]  # gives the array, box, variable or bundle at a path, or None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A weight that reaches a product or a lookup, and where a later trace finds it."""
+
+    path: KeyPath  # in the tree
+    place: KeyPath | None  # among the arguments, of its box or variable
+    matrices: Matrices
+    stack: Stack
+    like: Any  # that box or variable, with an abstract array
+    framework: Framework
+    paths: tuple[KeyPath, ...]  # in its model; a tied variable has several
+    calls: frozenset[tuple[Hashable, Hashable]]  # the family and the name of each outermost call of that model
+    root: KeyPath | None = None  # the place of the model's params, if the whole function is to see them decoded
+    is_table: bool = False  # it is only looked up
+    is_plain: bool = True  # all its products take it whole
+    is_computed: bool = False  # by the model, from integers
+    used_as: Any = None  # the dtype of its first product's operand
+
+    def __str__(self) -> str:
+        return path_text(self.path)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.insert(self.matrices.shape, self.stack.sizes)
+
+
+class Stage(IntEnum):
+    """The forms of one kernel apply in this order, whichever edit was made first. So QLoRA has no order."""
+
+    STORED = 0
+    ROUNDED = 1
+    ADAPTED = 2
+
+
+@dataclass(eq=False)
+class Form:
+    """What one edit does with one kernel. `Stored`, `Rounded` and `Adapted` are its kinds.
+
+    A form holds for every use of its kernel, unless it has `scopes`. Then it holds in the calls that open one of those.
+    """
+
+    stage: ClassVar[Stage]
+    name = ""  # under which its module holds its own arrays, beside the kernel
+    ignores_stops = False  # those arrays train although the model stops the kernel's gradient
+    label: str
+    plan: Plan
+    kernel: Kernel
+    scopes: set[str] = field(default_factory=set, kw_only=True)
+    iterations: tuple[int, ...] | None = field(default=None, kw_only=True)  # in which those are open
+    unmergeable: str | None = field(default=None, kw_only=True)  # why no plain kernel computes the same
+    # It is for the kernel that the model makes for one module, by a weight norm or from integers.
+    is_local: bool = field(default=False, kw_only=True)
+
+    @property
+    def has_other_layout(self) -> bool:
+        """Whether several arrays stand in the kernel's place."""
+        return False
+
+    def home(self, path: KeyPath) -> KeyPath:
+        """Returns the path of the module that holds its arrays, if the kernel is at `path`."""
+        return path[:-1]
+
+    def merged(self, read: Read) -> dict[KeyPath, Any]:
+        """Returns a value or `DROP` for places among the arguments, with which the model does without this form."""
+        raise NotImplementedError
+
+    def plain(self, stored: Any, stack: Stack) -> Any:
+        """Returns the kernel, from the arrays in its place. An adapter has none there."""
+        return stored
+
+    def undecoded(self, where: str) -> str:
+        """Returns what to tell the user about a use of the kernel that no boundary is around."""
+        return (
+            f"{self.kernel} is also read {where}, outside any module that holds it. This function trains or returns "
+            f"the weights, so it gets them as they are stored, and `{self.label}` is applied only in its modules. Edit "
+            "a trace of the loss alone, and take `jax.grad` of the edited Mox. Or make that use a method of the model."
+        )
+
+    # The rest is for the interpreter, whose types `lazy.py` defines.
+
+    def lazy(self, found: Any, value: Any, read: Read) -> Any:
+        """Returns the `Lazy` kernel. `value` is the kernel so far: an array, a lazy value, or a dict of those."""
+        raise NotImplementedError
+
+    def type_of(self, lazy: Any) -> Any:
+        """Returns the kernel's abstract value, if that is stored in another layout."""
+        raise NotImplementedError
+
+    def decode(self, lazy: Any, parts: dict[str, Any], nodes: Any) -> Any:
+        """Returns the whole kernel, from the lazy value's parts as arrays."""
+        raise NotImplementedError
+
+    def product(self, lazy: Any, product: Any, nodes: Any) -> Any:
+        """Returns the result of a `Product` without decoding the kernel, or None if it knows no such way."""
+        return None

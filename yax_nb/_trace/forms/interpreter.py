@@ -1,0 +1,326 @@
+"""Evaluates the jaxpr of a plain model, some of whose kernels are lazy values.
+
+A lazy kernel passes through views, functions, branches and loops. A product that its form knows is done the cheap way.
+Every other equation gets the decoded array.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core, source_info_util
+
+from yax_nb._errors import EditError
+from yax_nb._frameworks.interface import Model
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._trace.forms.form import Form, Stage
+from yax_nb._trace.forms.lazy import KERNEL, Computed, Lazy, Product, View
+from yax_nb._trace.frames import Frame, ModuleFrame, Plan
+from yax_nb._trace.running.actions import Runner
+from yax_nb._tree.primitives import LOOKUPS, PRODUCTS, SAME_LAYOUT, VIEWS
+from yax_nb._tree.symbols import starts_with
+
+# With scalars for their other operands, these are so cheap that each use of the kernel can repeat them.
+_VIEWS = VIEWS | {"broadcast_in_dim", "slice", "mul", "div"}
+
+
+class Interpreter(Walker):
+    """`ages` numbers the plans in force, the earliest first."""
+
+    counts_iterations = False
+
+    def __init__(self, recorder: Runner, ages: Mapping[Plan, int]) -> None:
+        super().__init__()
+        self.recorder, self._ages, self._start = recorder, ages, recorder.stack.open.frame
+        self.kept: dict[Form, str] = {}  # the stored forms that had to be decoded whole and kept, with the primitive
+        self._eqns: list[Any] = []  # the equation that is being bound, after those whose bodies it is in
+        self._variables: dict[Frame, Sequence[Any]] = {}
+        self._counts: Counter[tuple[Frame, Form]] = Counter()
+
+    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        results = super().run(body, args, run)
+        if not self._eqns or compat.tag_of(self._eqns[-1]) in ("function_call", "remat"):
+            return results
+        return [self.whole(result, run) for result in results]
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        if not any(isinstance(arg, Lazy | Computed) for arg in args):
+            return super().bind(eqn, index, args, run)
+        self._eqns.append(eqn)
+        try:
+            return self._apply(eqn, index, args, run)
+        finally:
+            self._eqns.pop()
+
+    def _apply(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        if _can_enter(eqn):
+            args = [self._entering(eqn, at, arg, run) for at, arg in enumerate(args)]
+            self.opened.add((run.address, index))
+            return super().bind(eqn, index, args, run)
+        if any(isinstance(arg, Computed) for arg in args):
+            return self._computed(eqn, index, args, run)
+        lazies = [at for at, arg in enumerate(args) if isinstance(arg, Lazy)]
+        if not lazies:
+            return _bind(eqn, *args)
+        if eqn.primitive is marker_p:
+            return self._marker(eqn, args, run)
+        if eqn.primitive.name == "stop_gradient":
+            return [self._stopped(args[0], self._frame())]
+        if len(lazies) == 1 and (view := _as_view(eqn, lazies[0], args)):
+            return [view]
+        self._require_no_scope_inside(eqn, [args[at] for at in lazies])
+        if any(not self._is_on(args[at].form) for at in lazies):
+            return self._apply(eqn, index, list(map(self._in_force, args)), run)
+        if len(lazies) == 1 and len(args) == 2:
+            side, lazy = lazies[0], args[lazies[0]]
+
+            def base() -> Any:
+                inner = lazy.viewed(lazy.parts[KERNEL])
+                return self._apply(eqn, index, [inner if arg is lazy else arg for arg in args], run)[0]
+
+            product = Product(eqn, side, args[1 - side], base)
+            if lazy.axes is not None and (result := lazy.form.product(lazy, product, self)) is not None:
+                return [result]
+        return self._on_decoded(eqn, args, run)
+
+    # Decoding
+
+    def whole(self, value: Any, run: BodyRun) -> Any:
+        """Returns the array, which stays alive for as long as the model needs it."""
+        if not isinstance(value := self._in_force(value), Lazy):
+            return value.value if isinstance(value, Computed) else value
+        self._note_kept(value)
+        if any(form.scopes for form in value.forms()):
+            return self._decoded(value)
+        key = Lazy, id(value.parts)  # all views of one kernel share their parts
+        if key not in run.env:
+            run.env[key] = value, self._decoded(replace(value, views=()))
+        return value.viewed(run.env[key][1])
+
+    def _decoded(self, value: Any) -> Any:
+        if not isinstance(value := self._in_force(value), Lazy):
+            return value
+        parts = {name: self._decoded(part) for name, part in value.parts.items()}
+        return value.viewed(value.form.decode(value, parts, self))
+
+    def _on_decoded(self, eqn: Any, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """XLA would decode all kernels at once and keep them for the backward pass, which takes more memory than
+        floats do. So a stored kernel waits behind a barrier for the other operands, and is decoded again there.
+        """
+        stored = [arg for arg in args if isinstance(arg, Lazy) and _is_stored(arg)]
+        if not stored or eqn.effects or compat.tag_of(eqn) in ("scan", "while"):
+            return _bind(eqn, *(self.whole(arg, run) for arg in args))
+        size = max((math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars), default=0)
+        for lazy in stored:
+            if size >= math.prod(lazy.layout.shape) and not _has_product(eqn):
+                self._note_kept(lazy)
+
+        def use(arrays: dict[int, Any]) -> Sequence[Any]:
+            arrays = lax.optimization_barrier(arrays)
+            return _bind(eqn, *(self._decoded(arrays.get(at, arg)) for at, arg in enumerate(args)))
+
+        return jax.checkpoint(use)({at: x for at, x in enumerate(args) if not isinstance(eqn.invars[at], core.Literal)})
+
+    def _note_kept(self, lazy: Lazy) -> None:
+        if self._eqns and self._eqns[-1].primitive is not marker_p:
+            self.kept |= {form: compat.tag_of(self._eqns[-1]) for form in lazy.forms() if form.has_other_layout}
+
+    # Forms that hold in some calls only
+
+    def _scopes(self) -> Iterator[str]:
+        """Yields the named scopes around the equation, innermost first."""
+        for eqn in reversed(self._eqns):
+            yield from (entry.name for entry in reversed(eqn.source_info.name_stack.stack))
+
+    def _frame(self) -> Frame:
+        return next(filter(None, map(self.recorder.stack.frames.get, self._scopes())), self._start)
+
+    def _is_on(self, form: Form) -> bool:
+        return not form.scopes or not form.scopes.isdisjoint(self._scopes())
+
+    def _in_force(self, value: Any) -> Any:
+        while isinstance(value, Lazy) and not self._is_on(value.form):
+            value = value.viewed(value.parts[KERNEL])
+        return value
+
+    def _require_no_scope_inside(self, eqn: Any, lazies: Sequence[Lazy]) -> None:
+        """The equation is about to get decoded kernels, so a call in its body cannot get another."""
+        for form in (form for lazy in lazies if compat.bodies(eqn) for form in lazy.forms()):
+            inside = (entry.name for each in compat.equations_in(eqn) for entry in each.source_info.name_stack.stack)
+            if not self._is_on(form) and not form.scopes.isdisjoint(inside):
+                raise EditError(
+                    f"`{form.label}` is on some uses of {form.kernel} only, and one lies inside a "
+                    f"`{compat.tag_of(eqn)}` that takes the kernel whole. Select all the modules that use it."
+                )
+
+    # Rules for equations
+
+    def _entering(self, eqn: Any, at: int, arg: Any, run: BodyRun) -> Any:
+        """Returns what an equation with bodies is given: a lazy kernel, where its rule can carry one."""
+        if not isinstance(arg, Lazy):
+            return arg
+        entered: Lazy | None = arg
+        match compat.tag_of(eqn):
+            case "scan" if at >= (layout := compat.scan_layout(eqn))[0]:
+                entered = arg.layers() if at >= sum(layout) else None
+            case "while" if at >= eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]:
+                entered = None
+            case "shard_map" if any(eqn.params["in_specs"][at]):
+                entered = None
+        if entered is None:
+            self._require_no_scope_inside(eqn, [arg])
+        return entered or self.whole(arg, run)
+
+    def _stopped(self, value: Any, frame: Frame) -> Any:
+        """Stops the gradient of the stored arrays. `freeze` holds an adapter only if its module had that already."""
+        if not isinstance(value, Lazy):
+            return lax.stop_gradient(value)
+        form, trains, call = value.form, value.form.ignores_stops, next(frame.modules(), None)
+        if form.name and call and frame.kind == "edit" and frame.added:
+            home = (*call.model.prefix, *value.found.home)
+            is_above = home != call.path and starts_with(call.path, home)
+            trains = is_above or self._ages.get(frame.added, -1) < self._ages[form.plan]
+            if call.frozen and not trains:
+                call.frozen.add((*home, form.name))
+        parts = {name: x if trains and name != KERNEL else self._stopped(x, frame) for name, x in value.parts.items()}
+        return replace(value, parts=parts, scalars=lax.stop_gradient(value.scalars))
+
+    def _computed(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        plain = [arg.value if isinstance(arg, Computed) else arg for arg in args]
+        side, wrap = [(at, arg.wrap) for at, arg in enumerate(args) if isinstance(arg, Computed)][-1]
+        if eqn.primitive.name in PRODUCTS:
+            plain[side] = wrap(plain[side])
+        elif any(each.primitive.name in PRODUCTS for each in compat.equations_in(eqn)):
+            raise EditError(
+                f"The model computes a kernel from integers, and multiplies by it inside a `{compat.tag_of(eqn)}` "
+                "that an edit of the kernel cannot reach. Use `wrap` on that module."
+            )
+        results = self._apply(eqn, index, plain, run)
+        if eqn.primitive.name in PRODUCTS or (eqn.primitive is marker_p and side > 0):
+            return results
+        return [result if isinstance(result, Lazy) else Computed(result, wrap) for result in results]
+
+    def _marker(self, eqn: Any, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """The tree is to show the stored arrays as a call's weights, in the place of the plain kernels."""
+        value, frame = args[0], self._frame()
+        if eqn.params["role"] != "out":  # nothing reads this marker's result, so it needs no adapter
+            while isinstance(value, Lazy) and value.form.stage is not Stage.STORED:
+                value = value.viewed(value.parts[KERNEL])
+        value, (mapped, *others) = self.whole(value, run), eqn.params["mapped"]
+        operands = list(zip(args[1:], others))
+        if isinstance(frame, ModuleFrame) and any(isinstance(arg, Lazy) for arg in args[1:]):
+            given, operands = iter(operands), []
+            before, frame.variables = self._variables.setdefault(frame, frame.variables), []
+            for held, number in before:
+                if number is not None:
+                    frame.variables.append((held, number))
+                    continue
+                for each, axes in _stored_arrays(frame, held, *next(given)):
+                    frame.variables.append((each._replace(value=jax.typeof(each.value)), None))
+                    operands.append((each.value, axes))
+        params = {**eqn.params, "mapped": (mapped, *(axes for _, axes in operands))}
+        return [marker_p.bind(value, *(operand for operand, _ in operands), **params)]
+
+    # `Nodes`
+
+    def model(self, lazy: Lazy) -> Model | None:
+        depth, families = lazy.found.depth, {family for family, _ in lazy.form.kernel.calls}
+        calls = (frame for frame in self._frame().modules() if depth < len(frame.names))
+        return next((frame.model for frame in calls if frame.names[depth].family in families), None)
+
+    @contextmanager
+    def adding(self, lazy: Lazy) -> Iterator[None]:
+        stack, owner, form = self.recorder.stack, self._frame(), lazy.form
+        caller = next(owner.modules(), owner)
+        self._counts[caller, form] += 1
+        layers = stack.layers[caller]
+        step = form.plan, form.kernel.path
+        names = tuple(name.below(step, self._counts[caller, form]) for name in caller.names)
+        # A `cast` around the product changes the view that the product takes, and not the decoding.
+        in_force = owner.in_force._replace(descending=())
+        frame = Frame("edit", owner, names, owner.path, form.plan, in_force, owner.depth, line=caller.line)
+        with stack.entered(frame, None, layers), source_info_util.user_context(source_info_util.current().traceback):
+            yield
+
+    def function(self, lazy: Lazy, fn: Callable[..., Any], *args: Any, **notes: Any) -> Any:
+        def call(*args: Any) -> Any:
+            return self.recorder.function(lazy.form.label, lazy.form.label, fn, args, {}, **notes)
+
+        leaves, tree = jax.tree.flatten(args, is_leaf=lambda leaf: isinstance(leaf, Lazy))
+        with self.adding(lazy):
+            if not any(isinstance(leaf, Lazy) for leaf in leaves):
+                return call(*args)
+            types = map(type_of, leaves)
+            body = compat.body_of(jax.make_jaxpr(lambda *leaves: call(*tree.unflatten(leaves)))(*types))
+            inner = Interpreter(self.recorder, self._ages)
+            return inner.whole(inner.run(body, leaves, run := BodyRun(()))[0], run)
+
+
+def type_of(value: Any) -> Any:
+    """Returns the abstract value of an array or of a lazy kernel."""
+    if not isinstance(value, Lazy):
+        return jax.typeof(value)
+    kernel = value.form.type_of(value) if KERNEL not in value.parts else type_of(value.parts[KERNEL])
+    return jax.typeof(jax.eval_shape(value.viewed, kernel)) if value.views else kernel
+
+
+def _bind(eqn: Any, *args: Any) -> list[Any]:
+    with source_info_util.user_context(eqn.source_info.traceback):
+        return list(Walker().bind(eqn, 0, list(args), BodyRun(())))
+
+
+def _is_stored(lazy: Lazy) -> bool:
+    return any(form.stage is Stage.STORED for form in lazy.forms())
+
+
+def _has_product(eqn: Any) -> bool:
+    return any(each.primitive.name in PRODUCTS | LOOKUPS for each in (eqn, *compat.equations_in(eqn)))
+
+
+def _can_enter(eqn: Any) -> bool:
+    """Whether the walker can issue the equation anew around lazy operands. A custom rule needs the real ones."""
+    if compat.tag_of(eqn) == "function_call":
+        return not compat.has_custom_rule(eqn) and (not compat.is_jaxs(eqn) or _has_product(eqn))
+    return compat.tag_of(eqn) in ("remat", "cond", "scan", "while", "shard_map")
+
+
+def _as_view(eqn: Any, side: int, args: Sequence[Any]) -> Lazy | None:
+    name, result = eqn.primitive.name, eqn.outvars[0].aval if len(eqn.outvars) == 1 else None
+    if name not in _VIEWS or result is None or any(atom.aval.shape for at, atom in enumerate(eqn.invars) if at != side):
+        return None
+    if name in ("slice", "dynamic_slice") and sum(size > 1 for size in result.shape) < 2:
+        return None  # a row is no kernel any more
+    traced = [at for at, atom in enumerate(eqn.invars) if at != side and not isinstance(atom, core.Literal)]
+    literals = [atom.val if isinstance(atom, core.Literal) else None for atom in eqn.invars]
+    # Rounding to a narrow type or to integers does not distribute over a sum, as an adapter's share would need.
+    is_linear = jnp.issubdtype(result.dtype, jnp.inexact) and result.dtype.itemsize > 1
+    order = range(result.ndim) if name in SAME_LAYOUT and is_linear else eqn.params.get("permutation")
+    view = View(name, functools.partial(_apply_view, eqn, literals, [side, *traced]), result.dtype)
+    return args[side].with_view(view, [args[at] for at in traced], order)
+
+
+def _apply_view(eqn: Any, literals: Sequence[Any], places: Sequence[int], *values: Any) -> Any:
+    given = dict(zip(places, values))
+    return _bind(eqn, *(given.get(at, literal) for at, literal in enumerate(literals)))[0]
+
+
+def _stored_arrays(frame: ModuleFrame, held: Any, value: Any, mapped: tuple[int, ...]) -> list[tuple[Any, Any]]:
+    """Returns what stands for one variable of a call: the stored arrays, each with the axes that `vmap` maps."""
+    if not isinstance(value, Lazy):
+        return [(held._replace(value=value), mapped)]
+    arrays = list(value.held(held.path))
+    if frame.top is frame:
+        frame.forms |= {(path, each.form): each.stack for path, each in value.chain(held.path)}
+        return [(each, ()) for each in arrays]
+    # An inner call only shows which layer of a stack it sees.
+    is_whole = value.axes == tuple(range(len(value.layout.shape)))
+    return [(each, mapped) for each in arrays if each.path == held.path and is_whole]
