@@ -18,7 +18,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun
 from yax_nb._tree.nodes import Expr, kept_on_node
-from yax_nb._tree.symbols import dtype_of
+from yax_nb._tree.symbols import dtype_of, is_key
 
 
 class Onset(NamedTuple):
@@ -224,8 +224,7 @@ def _is_array(value: Any) -> bool:
 
 def _as_numbers(array: Any) -> Any:
     """A random key stands as one number."""
-    is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array).sum(-1) if is_key else array
+    return jax.random.key_data(array).sum(-1) if is_key(jax.typeof(array)) else array
 
 
 def _skips_nans(node: Expr) -> bool:

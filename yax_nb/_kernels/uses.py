@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit.contractions import Contraction, Roles, is_adapter
 from yax_nb._edit.storage import is_view
-from yax_nb._jaxpr.axes import gathered_axes
+from yax_nb._jaxpr.axes import carried, gathered_axes
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import CallFrame
 from yax_nb._tree.nodes import Expr
@@ -225,14 +225,11 @@ def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def axes_after(node: Expr, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
+    """As `carried`, but it goes forward, and also through a reshape that merges or splits axes."""
     before, params, nothing = shape_of(node.arguments[0].value), node.params, frozenset[int]()
     match node.tag:
-        case "transpose":
-            return tuple(axes[axis] for axis in params["permutation"])
-        case "squeeze":
-            return tuple(each for axis, each in enumerate(axes) if axis not in params["dimensions"])
-        case "split":
-            return axes
+        case "transpose" | "squeeze" | "split":
+            return tuple(axes[at] for axis in range(len(shape)) for at in carried(node, axis) or () if at is not None)
         case "unstack":
             return tuple(each for axis, each in enumerate(axes) if axis != params["axis"])
         case "reshape" | "broadcast_in_dim" if math.prod(before) == math.prod(shape):

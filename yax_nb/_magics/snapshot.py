@@ -33,6 +33,7 @@ from jax.tree_util import PyTreeDef
 
 from yax_nb._magics.reads import UNDEFINED, attributes_of, is_users, is_users_class, reads, variables_in
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.symbols import bytes_of, is_key
 
 Path = tuple[Hashable, ...]  # begins with the name that the user knows
 # Places that a call writes to, as `(id(owner), slot)`. The owner is kept so that its id stays its own.
@@ -172,12 +173,11 @@ class _Walk:
         return _Mark(kind, identity, tuple(parts)), inner
 
     def _checksum(self, array: Any) -> Any:
-        if _is_read_only(array) or not self._can_afford(array.size * array.dtype.itemsize):
+        if _is_read_only(array) or not self._can_afford(bytes_of(array)):
             return array.shape, array.dtype
         if isinstance(array, jax.Ref):
             array = array[...]
-            is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-            array = jax.random.key_data(array) if is_key else array
+            array = jax.random.key_data(array) if is_key(array) else array
         array = np.ascontiguousarray(array)
         data = array.tobytes() if array.dtype.hasobject else array.reshape(-1).view(np.uint8).data
         return array.shape, array.dtype, zlib.crc32(data)

@@ -20,7 +20,7 @@ SAME_LAYOUT = IDENTITIES | _names("convert_element_type device_put pvary reshard
 LAYOUT = _names("broadcast_in_dim reshape squeeze transpose")
 # A view of a weight still counts as that weight. `dynamic_slice` is how a loop takes one layer from a stack.
 VIEWS = SAME_LAYOUT | _names("dynamic_slice reshape rev squeeze transpose")
-# Every element of the result is an element of an operand.
+# These build their result from elements of their operands, with no arithmetic.
 MOVES = VIEWS | LAYOUT | _names("concatenate gather pad slice split stack unstack")
 # These read their first operand at indices that are known only at run time.
 LOOKUPS = _names("dynamic_slice gather")

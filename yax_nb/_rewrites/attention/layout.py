@@ -119,7 +119,10 @@ def is_scale(op: Op) -> bool:
 
 
 def _data_slot(op: Op) -> int | None:
-    """Of an op that only moves, converts or scales one array."""
+    """Of an op that only moves, converts or scales one array.
+
+    `IDENTITIES` do not count. Outside the attention, a name or a sharding constraint survives its replacement.
+    """
     if op.is_identity or op.name in LAYOUT or op.name == "convert_element_type":
         return 0
     return None if not is_scale(op) else 0 if op.operands[0].shape else 1 if op.name == "mul" else None

@@ -118,7 +118,10 @@ class Resembler:
         return [part for part in zip(op.operands, powers) if not part[0].is_uniform]
 
     def _chain(self, value: Value) -> list[Value]:
-        """The value, and those that it is moved, converted, scaled or shifted from."""
+        """The value, and those that it is moved, converted, scaled or shifted from.
+
+        It stops at `IDENTITIES`, since the normal forms take those for steps of the pattern.
+        """
         chain = [value]
         while (op := chain[-1].maker) and len(chain) < _LONGEST_CHAIN:
             is_scaled = op.name in ("add", "sub", "mul", "div") and op.operands[1].is_uniform

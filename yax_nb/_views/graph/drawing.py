@@ -13,7 +13,7 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.text import only_in
 from yax_nb._views.graph.flow import Flow
-from yax_nb._views.graph.plan import CONTROL_FLOW, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
+from yax_nb._views.graph.plan import FRAMED, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
 from yax_nb._views.graph.rendering import Digraph, crossed_headings
 
 FONT = "Helvetica,Arial,sans-serif"
@@ -170,7 +170,7 @@ class _Drawing:
         node = part.nodes[0]
         look = {"style": "rounded,filled", "fillcolor": CLUSTER_FILLS[part.level % 2], "color": "#c3cad4"}
         look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(self._meant(part, node).xpath)}
-        if part.run or part in self.wearers or node.tag in CONTROL_FLOW:
+        if part.run or part in self.wearers or node.tag in FRAMED:
             look |= {"style": "rounded,filled,dashed", "color": COUNT_INK}
         if part.run:
             return {**look, "label": _heading(self._count(part), side)}
@@ -185,7 +185,7 @@ class _Drawing:
             more = len(part.nodes) - min(len(names), 2)
             return [_span(", ".join(names[:2])), *([_span(f"+{more:,} more", GREY)] if more else [])]
         if node.tag != "module_call":
-            return [_span(kind_of(node), bold=node.tag in CONTROL_FLOW)]
+            return [_span(kind_of(node), bold=node.tag in FRAMED)]
         name = node.name and _names(copy.nodes[0] for copy in part.copies)
         kind = text.label(node).removeprefix(f"{node.name}: ")
         # `Dense_0` says its type already.

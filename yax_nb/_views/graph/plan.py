@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
+from yax_nb._tree.primitives import CONTROL_FLOW
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.runs import Run, fold_runs
 
@@ -16,7 +17,7 @@ PAGE_BOXES = 20  # about what a page holds
 MATCH_BOXES = 60  # how far a graph grows to show matches
 MAX_BOXES = 400  # clusters included; beyond this the layout takes long and nobody can read it
 MAX_GLUE = 6  # boxes between two layers; an optimiser would make one for each weight
-CONTROL_FLOW = frozenset({"scan", "while", "cond", "remat", "shard_map"})
+FRAMED = CONTROL_FLOW | {"remat", "shard_map"}  # their bodies are drawn in a dashed frame
 
 
 class Copy(NamedTuple):
@@ -110,7 +111,7 @@ class DrawingPlan:
             by_kind: dict[str, list[Part]] = defaultdict(list)
             for part in walk_parts(self.top):
                 if part.parts is None and part not in tried and _has_inside(part):
-                    is_body = part.nodes[0].tag in CONTROL_FLOW and wanted is self.above_modules
+                    is_body = part.nodes[0].tag in FRAMED and wanted is self.above_modules
                     if is_body or any(copy.nodes[0] in wanted for copy in part.copies):
                         by_kind[kind_of(part.nodes[0])].append(part)
             if not by_kind:
@@ -141,7 +142,7 @@ class DrawingPlan:
         )
 
     def _holds_layers(self, part: Part) -> bool:
-        return part.kind == "node" and (part.nodes[0] in self.above_modules or part.nodes[0].tag in CONTROL_FLOW)
+        return part.kind == "node" and (part.nodes[0] in self.above_modules or part.nodes[0].tag in FRAMED)
 
     def _inside(self, part: Part) -> list[Part]:
         return self._arrange([Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1)
@@ -204,7 +205,7 @@ def _is_small(node: Expr) -> bool:
         return not is_module(node)
     if node.tag == "function_call":
         return (node.name or "_").startswith("_") or node._costs.flops == 0
-    return node.tag not in CONTROL_FLOW
+    return node.tag not in FRAMED
 
 
 def _has_inside(part: Part) -> bool:
