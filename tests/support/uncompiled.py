@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call"}
+CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 
 def bound(eqn, args):
