@@ -21,7 +21,7 @@ RANK, ALPHA = 2, 3
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """Which axes of a kernel count its matrices, their inputs and their outputs."""
+    """Which axes of a kernel count its matrices, their inputs and their outputs, in the order of flattening."""
 
     shape: tuple[int, ...]
     inputs: tuple[int, ...]
@@ -41,6 +41,12 @@ class Axes:
 
     def to_kernel(self, stacked):
         return stacked.reshape(self.sizes(self.order)).transpose(np.argsort(self.order).tolist())
+
+    def to_factor(self, a):
+        """An adapter's `a`, which has the input axes in the kernel's order, as matrices."""
+        first = len(self.stack)
+        inputs = [first + sorted(self.inputs).index(axis) for axis in self.inputs]
+        return a.transpose(*range(first), *inputs, a.ndim - 1).reshape(*a.shape[:first], -1, RANK)
 
     def stacked(self, depth):
         """The axes of `depth` such kernels, with the layers first."""
@@ -138,9 +144,7 @@ def restore_stretched(stored):
 
 
 def update(stacked, adapter):
-    *stack, fan_in, fan_out = stacked.shape
-    a, b = adapter["a"].reshape(*stack, fan_in, RANK), adapter["b"].reshape(*stack, RANK, fan_out)
-    return ALPHA / RANK * a @ b
+    return ALPHA / RANK * adapter["a"] @ adapter["b"].reshape(*stacked.shape[:-2], RANK, -1)
 
 
 def with_lora(stacked, adapter):
@@ -198,7 +202,7 @@ def decoded(steps, axes, stored, adapter):
     for step in at_stage(steps, "rounding"):
         stacked = step.decode(stacked)
     for step in at_stage(steps, "adapter"):
-        stacked = step.decode(stacked, adapter)
+        stacked = step.decode(stacked, adapter | {"a": axes.to_factor(adapter["a"])})
     return axes.to_kernel(stacked)
 
 

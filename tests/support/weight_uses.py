@@ -54,7 +54,8 @@ TABLE = Layout(Axes((4, 4), (0,), (1,)), lambda x, w: x * w[tokens(x)])
 TO_HEADS = Layout(Axes((4, 2, 2), (0,), (1, 2)), by_heads)
 FROM_HEADS = Layout(Axes((2, 2, 4), (0, 1), (2,)), from_heads)
 FILTER = Layout(Axes((2, 4, 4), (0, 1), (2,)), convolved)
-FILTER_OUT_FIRST = Layout(Axes((4, 4, 2), (1, 2), (0,)), functools.partial(convolved, spec="OIW"))
+# In a stored matrix the input channels of one tap are neighbours, wherever the filter has them.
+FILTER_OUT_FIRST = Layout(Axes((4, 4, 2), (2, 1), (0,)), functools.partial(convolved, spec="OIW"))
 GROUPED_FILTER = Layout(Axes((2, 2, 4), (0, 1), (2,)), functools.partial(convolved, feature_group_count=2))
 EXPERTS = Layout(Axes((2, 4, 4), (1,), (2,), (0,)), by_experts)
 
@@ -411,9 +412,9 @@ def lookup_out_of_range(x, w):
     return x * jnp.take(w, jnp.array([1, 9, -1]), axis=0, mode="fill", fill_value=0.5)
 
 
-@use()
+@use(layout=TRANSPOSED)
 def lookup_of_columns(x, w):
-    return x @ w + jnp.take(w, tokens(x), axis=1).T * jnp.diagonal(w)
+    return x @ w.T + jnp.take(w, tokens(x), axis=1).T * jnp.diagonal(w)
 
 
 @use(layout=EXPERTS)
