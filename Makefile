@@ -30,7 +30,7 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test random-edits interop interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
+.PHONY: help quickstart lab test random-edits weight-uses interop interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -46,8 +46,11 @@ lab: $(VENV)/.has-examples ## open the notebooks in JupyterLab
 test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
 
-random-edits: $(VENV)/.has-test ## check random edits against models written by hand; SEEDS=0:2000 JOBS=2
+random-edits: $(VENV)/.has-test ## check random edits and uses of weights against models written by hand; SEEDS=0:2000 JOBS=2
 	PYTHONPATH=tests $(BIN)/python -m support.random_edits $(SEEDS) --jobs $(JOBS) --log $(RANDOM_LOG)
+
+weight-uses: $(VENV)/.has-test ## check every recipe on weights with every use of a weight; ONLY=lora JOBS=2
+	YAX_WEIGHT_USES=all $(BIN)/python -m pytest -n $(JOBS) tests/conformance/test_weight_uses.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
 interop: $(if $(ONLY),,interop-peft interop-readme) ## check against Gemma, Transformers, Diffusers and PEFT; needs Python 3.12
 	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop

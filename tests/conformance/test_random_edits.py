@@ -3,8 +3,8 @@
 import jax
 import pytest
 from support.checks import assert_close
-from support.kits import Layer, kit_of
-from support.random_edits import check, framework_of
+from support.kits import Layer, framework_of, kit_of
+from support.random_edits import check
 from support.uncompiled import uncompiled
 
 

@@ -6,7 +6,8 @@ A sample of the matrix runs by default. `make weight-uses` sets YAX_WEIGHT_USES=
 import os
 
 import pytest
-from support import weight_matrix
+from support import random_uses, weight_matrix
+from support.kits import framework_of
 from support.weight_uses import USES
 
 pytestmark = pytest.mark.filterwarnings("ignore::yax_nb.YaxWarning")
@@ -18,6 +19,12 @@ CELLS = weight_matrix.all_cells() if os.environ.get("YAX_WEIGHT_USES") == "all" 
 @pytest.mark.parametrize("cell", CELLS, ids=str)
 def test_cell(cell):
     weight_matrix.check(cell)
+
+
+@pytest.mark.parametrize("seed", range(15), ids=lambda seed: f"{framework_of(seed)}-{seed}")
+def test_random_use(seed):
+    """The first few of those that `make random-edits` runs."""
+    random_uses.check(seed)
 
 
 def test_the_sample_covers_the_matrix():

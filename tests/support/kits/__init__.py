@@ -33,6 +33,10 @@ def kit_of(framework):
     return importlib.import_module(f"{__name__}.{framework}").KIT
 
 
+def framework_of(seed):
+    return FRAMEWORKS[seed % len(FRAMEWORKS)]
+
+
 def once(dense, x):
     return dense(x)
 
