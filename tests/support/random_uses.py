@@ -54,7 +54,7 @@ CONSUMERS = {
     "penalty": lambda x, w: x * (w**2).mean(),
     "product with vjp": weight_uses.product_with_vjp,
     "product with jvp": weight_uses.product_with_jvp,
-    "feedback": weight_uses.with_feedback,
+    "feedback": weight_uses.read_in_the_backward_pass,
 }
 
 
