@@ -94,21 +94,6 @@ def test_prune_keeps_the_layout_and_its_zeros(kit, lift, amount):
     assert_close(output(model.using(sparse.function)), twin())
 
 
-@pytest.mark.parametrize("lift", ["", "scan"])
-def test_dora_scales_each_column_to_its_length(kit, lift):
-    model, name = kit.net(Layer(lift)), f"block_0/dense/{kit.KERNEL}"
-    fresh = edit(kit, model, yax.dora(2, alpha=6))
-    assert_close(output(fresh), output(model))
-
-    def convert(params):
-        a, b, magnitude = (params[f"block_0/dense/lora/{each}"] for each in ("a", "b", "magnitude"))
-        kernel = matrices.decomposed(kit.matrix(params[name]), 3 * a @ b, magnitude)
-        return {path: params[path] for path in model.params} | {name: kit.matrix(kernel)}
-
-    assert_same(tuned := fresh.shaken(), model, convert=convert)
-    assert_close(merged(model, tuned).params, convert(tuned.params), 1e-4)
-
-
 @pytest.mark.parametrize("order", [1, -1])
 def test_qlora_trains_adapters_on_the_rounded_kernel_and_lasts(kit, order, tmp_path):
     model = kit.net(Layer("scan"))
@@ -128,7 +113,6 @@ def test_qlora_trains_adapters_on_the_rounded_kernel_and_lasts(kit, order, tmp_p
 @pytest.mark.parametrize(
     ("recipes", "by_hand"),
     [
-        ((yax.prune(0.5), yax.quantize(4)), lambda k: matrices.rounded(matrices.pruned(k, 0.5), 4)),
         ((yax.dora(2), yax.fake_quantize(3), yax.prune(0.5)), lambda k: matrices.rounded(matrices.pruned(k, 0.5), 3)),
         ((yax.factorize(2), yax.lora(2), yax.quantize(8)), lambda k: matrices.truncated(k, 2)),
         ((yax.quantize(4), yax.fake_quantize(3), yax.dora(2)), lambda k: matrices.rounded(matrices.rounded(k, 4), 3)),

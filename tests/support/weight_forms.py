@@ -174,7 +174,7 @@ FORMS = {
     "dora": (DORA,),
     "int4+lora": (quantize(4, group=2), LORA),
     "lora+int4": (LORA, quantize(4, group=2)),
-    "prune+int8": (prune(0.25), quantize(8)),
+    "prune+int4": (prune(0.25), quantize(4)),
     "factorize+int8": (factorize(2), quantize(8)),
     "fake_quantize+lora": (fake_quantize(4), LORA),
     "int8+dora": (quantize(8), DORA),
