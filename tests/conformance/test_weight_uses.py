@@ -23,7 +23,7 @@ def test_cell(cell):
 
 @pytest.mark.parametrize("seed", range(15), ids=lambda seed: f"{framework_of(seed)}-{seed}")
 def test_random_use(seed):
-    """The first few of those that `make random-edits` runs."""
+    """The first few of the kind that `make random-edits` runs."""
     random_uses.check(seed)
 
 

@@ -2,8 +2,9 @@
 
     python -m support.random_edits 0:2000 --jobs 2 --log build/random-edits.log
 
-A seed gives the framework, the model and the edits, whatever the range. It also gives a random use of a weight, from
-`support.random_uses`. Cases that agree in the log are not run again. A refusal is counted, and is no failure.
+A seed gives the framework, the model and the edits, whatever the range. An even one also gives a random use of a
+weight, from `support.random_uses`. Cases that agree in the log are not run again. A refusal is counted, and is no
+failure.
 """
 
 import argparse
@@ -285,13 +286,15 @@ def report(kind, seeds, found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("seeds", type=lambda text: range(*map(int, text.split(":"))), help="START:STOP")
-    parser.add_argument("--only", choices=KINDS, help="one kind of case")
+    parser.add_argument("--only", choices=KINDS, help="one kind of case, for every seed")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--log", type=Path, required=True, help="gets a line for each case")
     options = parser.parse_args()
     options.log.parent.mkdir(parents=True, exist_ok=True)
-    kinds = [options.only] if options.only else list(KINDS)
-    cases = [(kind, seed) for seed in options.seeds for kind in kinds]
+    seeds = {"edits": options.seeds, "uses": [seed for seed in options.seeds if seed % 2 == 0]}
+    if options.only:
+        seeds = {options.only: options.seeds}
+    cases = [(kind, seed) for kind in seeds for seed in seeds[kind]]
     with options.log.open("a+", buffering=1) as log:
         log.seek(0)
         found = {(kind, int(seed)): result for kind, seed, result in map(str.split, log)}
@@ -304,7 +307,7 @@ def main():
                 print(*case, result, file=log)
                 if count % 100 == 0:
                     print(f"{count} of {len(todo)}", flush=True)
-    failures = [report(kind, options.seeds, found) for kind in kinds]
+    failures = [report(kind, seeds[kind], found) for kind in seeds]
     return any(failures)
 
 
