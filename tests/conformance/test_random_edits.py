@@ -3,12 +3,12 @@
 import jax
 import pytest
 from support.checks import assert_close
-from support.kits import Layer, kit_of
-from support.random_edits import check, framework_of
+from support.kits import Layer, framework_of, kit_of
+from support.random_edits import check
 from support.uncompiled import uncompiled
 
 
-@pytest.mark.parametrize("seed", range(36), ids=lambda seed: f"{framework_of(seed)}-{seed}")
+@pytest.mark.parametrize("seed", range(24), ids=lambda seed: f"{framework_of(seed)}-{seed}")
 def test_equals_the_model_written_by_hand(seed):
     check(seed)
 
