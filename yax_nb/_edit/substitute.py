@@ -108,6 +108,8 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
     chosen = anchors.choose(planned, draft)
     for node, action in planned.items():
         _register(plan, node, chosen[node], action)
+    for check in plan.checks:
+        check(draft.recording.mox)
     rewrites.require_in_place(planned, draft)
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)

@@ -1,6 +1,6 @@
 """What is noted about each call while tracing, and how an edit names the calls that it is for."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -100,6 +100,8 @@ class Plan:
     resized: dict[tuple[Hashable, KeyPath], set[Any]] = field(default_factory=dict)
     # Call -> what it was given and returned before the edit, and how to name it in an error.
     expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
+    # Each sees the trace that is edited and every trace with the plan, and raises if the edit would be wrong there.
+    checks: list[Callable[[Mox], None]] = field(default_factory=list)
 
     @property
     def token(self) -> Hashable:
