@@ -39,9 +39,11 @@ def test_a_folded_layer_must_still_feed_its_norm_alone(bias):
     variables = jax.tree.map(lambda w: 0.5 + abs(normal(*w.shape)), jax.eval_shape(Normed(bias).init, KEY, X))
     folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), yax.make_mox(apply)(variables, X))
     weights = yax.migrate(folded, variables)
-    for mode in ("dropout", "no norm", "between", "returned", "branch", "norm again", "layer again", "kernel"):
+    for mode in ("dropout", "no norm", "between", "returned", "branch", "norm again", "layer again"):
         with pytest.raises(yax.EditError, match="does not go straight to the norm alone"):
             folded(weights, X, mode)
+    with pytest.raises(yax.EditError, match="In this call dense/kernel is also used at //dot_general"):
+        folded(weights, X, "kernel")
     for x, mode in ((X, "after"), (X, "both again"), (X[None], None)):
         assert_close(folded(weights, x, mode), apply(variables, x, mode), 1e-4)
 

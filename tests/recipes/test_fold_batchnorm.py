@@ -166,7 +166,7 @@ def test_what_a_folded_kernel_cannot_express_is_refused(cause):
 def test_a_penalty_on_the_scales_is_not_dropped():
     model = nn.Sequential([Stage(), lambda y, _: y])
     mox = yax.make_mox(lambda v: penalised(model, v))(traced(model)[1])
-    with pytest.raises(yax.EditError, match="its weights are also used at //abs"):
+    with pytest.raises(yax.EditError, match="norm/scale is also used at //abs"):
         yax.sub(NORMS, yax.fold_batchnorm(), mox)
 
 

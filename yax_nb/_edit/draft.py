@@ -25,7 +25,6 @@ class Draft:
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
-        self.folded: set[Expr] = set()  # calls that go on running, but as iterations of another's node
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -14,12 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.anchors import conflict
+from yax_nb._edit.claims import Claim, claim
 from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.literals import python, python_call
 from yax_nb._edit.plan import Mergeable
 from yax_nb._edit.records import Recipe
-from yax_nb._edit.storage import Storage, readers_in, stack_around, stored_operands
+from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, listener
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
@@ -125,7 +126,7 @@ class NewModule(Recipe):
                 f"{node.xpath} shares its scope with another module, so their variables cannot be told apart. "
                 "Replace the modules inside it."
             )
-        _require_no_other_model(node, draft)
+        _claim_for_its_model(node, draft)
         if self.name and own and (*path[:-1], self.name) not in draft.taken:
             name = self.name
             draft.taken.add((*path[:-1], name))
@@ -198,20 +199,22 @@ class NewModule(Recipe):
         return args, fitted(getattr(self.module, method), visit, args, kwargs)
 
 
-def _require_no_other_model(node: Mox, draft: Draft) -> None:
-    """Refuses to initialise weights anew that the function also hands to a model of another kind."""
+def _claim_for_its_model(node: Mox, draft: Draft) -> None:
+    """Weights that are made anew must not be handed to a model of another kind too, unless that is edited as well."""
+    family = module_frame(node).names[0].family
+    edited = draft.once(
+        Claim, lambda: {module_frame(each).names[0].instance for each in draft.matches if is_module(each)}
+    )
 
-    def family(inner: Expr) -> Hashable:
-        outermost = next(filter(is_module, (*inner._ancestry, inner)), None)
-        return outermost and module_frame(outermost).names[0].family
+    def may_read(reader: Expr) -> bool:
+        names = [frame.names[0] for frame in place_of(reader).context.owner.modules()]
+        return not names or names[-1].family == family or any(name.instance in edited for name in names)
 
-    for symbol, weight in params_of(node).items():
-        for reader in readers_in(node._root)[symbol]:
-            if family(reader) not in (None, family(node)) and set(draft.matches).isdisjoint(reader._ancestry):
-                raise EditError(
-                    f"{path_text(weight.path)} is also read by another model, at {reader.xpath}, which would get the "
-                    "new module's weights. Pass that model its weights as an argument of their own."
-                )
+    refusal = (
+        "is also read by another model, {use}, which would get the new module's weights. Pass that model its weights "
+        "as an argument of their own."
+    )
+    claim(node, params_of(node).values(), Claim(may_read, refusal), draft)
 
 
 @dataclass

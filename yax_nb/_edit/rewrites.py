@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent
+from yax_nb._edit.verification import require_same_rest
 from yax_nb._errors import EditError
-from yax_nb._jaxpr.axes import LAYOUT
-from yax_nb._trace import drift
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Frame
 from yax_nb._trace.recording import Recording
@@ -43,8 +42,8 @@ def verify(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> b
     """False if the edit has found nothing, and may."""
     plan, old, recipe = draft.plan, draft.recording, draft.plan.edit.recipe
     if isinstance(recipe, Equivalent):
-        if not planned and not drift.alike(iter(_steps(old)), iter(_steps(edited)), old.consts, edited.consts):
-            old.require_unchanged()
+        if not planned:
+            require_same_rest(draft, planned, edited)
         outcomes = [report.outcome for report in edited.reports if report.plan is plan]
         if not any(outcome.found for outcome in outcomes):
             if plan.edit.missing_ok:
@@ -61,9 +60,3 @@ def verify(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> b
                 )
     review(old.reports, edited.reports, ())
     return True
-
-
-def _steps(recording: Recording) -> list[Expr]:
-    """In an order that grouping does not change."""
-    steps = (node for node in drift.primitives(recording.mox) if node.tag not in LAYOUT)
-    return sorted(steps, key=lambda node: (node.tag, place_of(node).spot or ()))

@@ -1,23 +1,32 @@
-"""Checking the trace that `sub` has made, and saying why it failed if it did."""
+"""Checking the trace that `sub` has made, and saying why it failed if it did.
 
-from collections.abc import Iterator
+An edit is applied by running the user's function again, which may have changed, or may react to the edit. So the
+wiring of the new trace is compared with that of the old one. `_rest_follows` has the cases where they rightly differ.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Mergeable, calls_in
+from yax_nb._edit.plan import Mergeable, Neutral, Substitution, calls_in
+from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
-from yax_nb._trace import drift
+from yax_nb._jaxpr.axes import LAYOUT
+from yax_nb._jaxpr.likeness import ACROSS_TRACES, IN_ANY_DTYPE
+from yax_nb._jaxpr.wiring import UNKNOWN, Difference, Step, Wiring, differences, is_seed
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Plan
-from yax_nb._trace.recording import Recording
-from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew
-from yax_nb._tree.nodes import Expr
+from yax_nb._trace.recording import Recording, change_text, primitives, walk_to
+from yax_nb._trace.running.actions import Descending, Instead, Rebuild, Renew
+from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.symbols import KeyPath, origin_of
 
 
 @contextmanager
@@ -51,7 +60,7 @@ def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor]
             "A value has escaped from a JAX transform inside the replacement, probably the state of a module that "
             "`original` updates. Call it outside such transforms; `remat()` checkpoints a module with state."
         )
-    _require_same_function(draft, planned, edited)
+    require_same_rest(draft, planned, edited)
     _require_all_reached(draft.plan, planned, chosen, edited)
     _require_earlier_kept(draft, planned, edited)
     ungated = set(draft.plan.actions.values())
@@ -69,41 +78,113 @@ def _has_escaped(tracer: Any) -> bool:
     return False
 
 
-def _require_same_function(draft: Draft, planned: dict[Expr, Action], edited: Recording) -> None:
-    """The new trace usually shows that the function is as it was, which saves a trace made only for that."""
+def require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> None:
+    """Refuses a trace that differs from the old one in more than the edit, and a function that has changed."""
+    old, plan = draft.recording, draft.plan
+    if _stores_kernels(planned.values()):
+        return old.require_unchanged()
+    calls = {node for node in walk(edited.mox) if any(hit.plan is plan for hit in hits_at(node))}
+    gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)}
+    is_cast = any(isinstance(action.ungated, Descending) for action in plan.actions.values())
+    likeness = IN_ANY_DTYPE if is_cast else ACROSS_TRACES
+    # Most edits leave all the code that still runs as it was. That saves a trace of the unedited function.
+    before, after = _wiring(old, planned, gone, [plan], is_cast), _wiring(edited, calls, (), [plan], is_cast)
+    if not any(differences(before, after, likeness)):
+        return None
+    old.require_unchanged()
+    # So the edit has made the difference, as it may inside the calls that it edits.
+    sides = (old, planned), (edited, calls)
+    before, after = (_wiring(at, own, own, [plan, *draft.earlier], is_cast, is_exact=False) for at, own in sides)
+    found = (each for each in differences(before, after, likeness) if not _is_incidental(each, planned, old, edited))
+    if (first := next(found, None)) and not _rest_follows(draft, sides, first):
+        raise EditError(
+            f"With this edit, the function also computes something else outside the edited calls. {change_text(first)} "
+            "The model may look at a module that has changed. If it tests its exact type, use `isinstance`, since a "
+            "layer that gains weights is of a subclass. Otherwise edit the module that looks at it."
+        )
 
-    def kept(nodes: Iterator[Expr]) -> Iterator[Expr]:
-        own = (node for node in nodes if place_of(node).context.owner.added is not draft.plan)
-        return (node for node in own if node.tag != "convert_element_type")
 
-    gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)} | draft.folded
-    old, new = list(kept(drift.primitives(draft.recording.mox, gone))), list(kept(drift.primitives(edited.mox)))
-    if not drift.alike(iter(old), iter(new), draft.recording.consts, edited.consts):
-        draft.recording.require_unchanged()
-        if _only_subclasses(draft, planned) and _own_arithmetic(old) != _own_arithmetic(new):
-            raise EditError(
-                "With the new weights, the rest of the function computes something else too. A layer that gains "
-                "weights is of a subclass: if the model tests its exact type, use `isinstance`."
-            )
+def _stores_kernels(actions: Collection[Action]) -> bool:
+    """Whether the edit is a recipe on weights that restores or rounds kernels, at any place in the function."""
+    on_weights = [action for action in actions if isinstance(action, Mergeable)]
+    return bool(on_weights) and not any(action.only_adds or action.is_for_evaluation for action in on_weights)
 
 
-def _own_arithmetic(nodes: list[Expr]) -> list[tuple[str, ...]]:
-    """Without that of earlier edits: a stored kernel is restored once for each use."""
-    own = (node for node in nodes if place_of(node).context.owner.added is None)
-    return drift.arithmetic([node for node in own if node.tag != "optimization_barrier"])
+def _wiring(
+    recording: Recording,
+    calls: Collection[Expr],
+    boxes: Collection[Expr],
+    unseen: Collection[Plan],
+    is_cast: bool,
+    is_exact: bool = True,
+) -> Wiring:
+    """The wiring around the edited `calls`, without the insides of `boxes` and the code that the `unseen` plans add.
+
+    Unless `is_exact`, it leaves out what loops and branches are handed, which changes with the weights and the state
+    of those calls. Their results then match any value, since a replacement may return a constant.
+    """
+    nodes = list(walk_to(recording.mox, boxes))
+    kept = (node for node in nodes if node not in boxes and place_of(node).context.owner.added not in unseen)
+    kept = (n for n in kept if (is_exact or n._is_primitive) and not (is_cast and n.tag == "convert_element_type"))
+    places = [place_of(node) for node in nodes if node in calls]
+    results = [(at.address, var) for at in places for var in at.results if isinstance(var, core.Var)]
+    wiring = recording.wiring(kept, {each: ("edited", at) if is_exact else UNKNOWN for at, each in enumerate(results)})
+    # A last step compares what the calls are given, and which of their own values they return.
+    given = [wiring.read(at.address, var) for at in places for var in at.operands if isinstance(var, core.Var)]
+    wiring.steps.append(Step(None, given + [wiring.values[each] for each in results if is_exact]))
+    return wiring
 
 
-def _only_subclasses(draft: Draft, planned: dict[Expr, Action]) -> bool:
-    """Whether the edit leaves the rest of the function as it is, unless that looks at the classes of its modules."""
-    if draft.plan.resize or draft.folded or not all(_only_adds(action) for action in planned.values()):
-        return False
-    return any(frame.model.framework.adds_by_subclass for frame in draft.recording.module_frames) and (
-        not draft.is_differentiated
+def _is_incidental(found: Difference, planned: Collection[Expr], old: Recording, edited: Recording) -> bool:
+    """Whether the edit explains this difference, after which the two traces are still in line."""
+    if any(step.eqn for step in found.steps):
+        return is_seed(found.steps[0].eqn, found.operand)  # a random stream counts the calls that draw from it
+    # Returned state comes and goes, and the replacement of an equation need not take its operands.
+    return found.operand is None or old.mox.out_tree != edited.mox.out_tree or not all(n._is_call for n in planned)
+
+
+def _rest_follows(draft: Draft, sides: Sequence[tuple[Recording, Collection[Expr]]], first: Difference) -> bool:
+    """Whether code outside the edited calls rightly depends on the edit, so that the two traces cannot be compared."""
+    types = [[x.value for node in walk_to(at.mox, calls) if node in calls for x in node.outputs] for at, calls in sides]
+    before, after = ({*zip(at.signature.paths, at.signature.avals)} for at, _ in sides)
+    names = [step.eqn.primitive.name for step in first.steps if step.eqn]
+    is_layout = first.operand is None and (len(set(names)) < len(names) or not LAYOUT.isdisjoint(names))
+    return (
+        # A resize is meant to spread, and so are other types, as those of `cast(back=False)`.
+        draft.plan.resize
+        or types[0] != types[1]
+        # `vmap` finds its axis wherever the edited call has left it.
+        or (is_layout and any("vmap" in node._setting.transforms for node in sides[0][1]))
+        # A backward pass and an optimiser are derived from the model.
+        or draft.is_differentiated
+        # The function itself goes through weights that come, go or change their type, as a penalty does.
+        or any({path for path, _ in before ^ after} & _inputs_read(*side) for side in sides)
+        # The edit, or an earlier one, rewrites what is around its matches.
+        or any(map(_rewrites, (draft.plan, *draft.earlier)))
+        # The loops, branches or derivative rules around a match are issued anew.
+        or draft.plan.needs_root_pass
+        or any(map(_is_staged_anew, sides[0][1]))
     )
 
 
-def _only_adds(action: Action) -> bool:
-    return isinstance(action, ModuleInstead) or (isinstance(action, Mergeable) and action.only_adds)
+def _rewrites(plan: Substitution) -> bool:
+    """Whether it is a `group`, a `flash_attention` or a `roll`."""
+    is_roll = bool(plan.converted) and any(isinstance(action, Neutral) for action in plan.actions.values())
+    return is_roll or isinstance(plan.edit.recipe, Equivalent)
+
+
+def _is_staged_anew(node: Expr) -> bool:
+    """Whether it is an equation in a loop, a branch or a `vmap` of its owner's, which the `Walker` issues again."""
+    context = place_of(node).context
+    around = {outer.tag for outer in node._ancestry if place_of(outer).context.owner is context.owner}
+    return not node._is_call and not {*around, *context.between}.isdisjoint(("scan", "while", "cond", "vmap"))
+
+
+def _inputs_read(recording: Recording, calls: Collection[Expr]) -> set[KeyPath]:
+    """Returns the paths of the arguments that are read outside these calls and outside the code of edits."""
+    nodes = (node for node in primitives(recording.mox, calls) if not node._setting.added)
+    origins = filter(None, (origin_of(symbol) for node in nodes for symbol in node.arguments))
+    return {recording.inputs.about[each.stored].path for each in origins if each.stored in recording.inputs.about}
 
 
 def _require_all_reached(

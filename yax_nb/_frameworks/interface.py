@@ -228,7 +228,6 @@ class Framework:
     namespace: str  # the module that has its `Module`
     library: types.ModuleType  # lines in it are not the user's
     evaluation = ""  # what to call on a module to put it in that mode
-    adds_by_subclass = False  # a module that gains a part is of a subclass, even in a trace
     bridge = ""  # how to write a module of another framework as one of this
 
     def __reduce__(self) -> str:

@@ -1,160 +1,78 @@
-"""Whether several equations compute the same, in their values and in their derivative rules."""
+"""Whether two equations do the same to their operands, and whether two constants are equal.
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+Where the operands come from is compared in `wiring.py`. How much must agree depends on where the two equations
+are from, since each trace makes some settings anew, as the function of a callback.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.markers import marker_p
 from yax_nb._tree.attributes import plain
-from yax_nb._tree.symbols import describe
-
-# Each equation that folds another number into a key in each row, with those numbers. By its body and its index there.
-Seeds = dict[tuple[Address, int], tuple[Any, Any]]
+from yax_nb._tree.symbols import describe, shape_of
 
 
-class Unlike(Exception):
-    """What the first row does at `eqn`, and what another does in its place."""
+class Likeness(NamedTuple):
+    """What two equations must share beside their primitive."""
 
-    def __init__(self, eqn: Any, row: int, first: str, other: str) -> None:
-        self.eqns = [eqn] if eqn else []  # that one, and those around it
-        self.row, self.first, self.other = row, first, other
+    type_of: Callable[[Any], Any]  # gives the part of an operand's or a result's type that counts
+    settings: Any  # the classes of the settings that count
 
+    def contrast(self, a: Any, b: Any) -> tuple[str, str] | None:
+        """Returns a description of each equation if they differ. Either may be None, where its jaxpr has ended."""
+        if self._form(a) != self._form(b):
+            return _text(a), _text(b)
+        ours, theirs = _settings(a), _settings(b)
+        for name in ours | theirs:
+            x, y = ours.get(name), theirs.get(name)
+            if x is not y and self._counts(x) and self._counts(y) and not _same_setting(x, y):
+                return f"`{name_of(a)}` with {name}={plain(x)}", f"`{name_of(b)}` with {name}={plain(y)}"
+        return None
 
-def require_alike(eqns: Sequence[Any], place: tuple[Address, int], seeds: Seeds | None, rules: bool = True) -> None:
-    """Of one equation from each row, or None where that has ended: all but where their operands come from."""
-    first, form = eqns[0], _form(eqns[0])
-    for row, eqn in enumerate(eqns[1:], 1):
-        if _form(eqn) != form:
-            raise Unlike(first or eqn, row, _text(first), _text(eqn))
-    settings = list(map(_settings, eqns))
-    for row, own in enumerate(settings[1:], 1):
-        for name in own.keys() | settings[0].keys():
-            if not _same_setting(ours := settings[0].get(name), theirs := own.get(name)):
-                raise Unlike(first, row, *(f"`{_name(first)}` with {name}={plain(x)}" for x in (ours, theirs)))
-    is_open = not compat.has_custom_rule(first) and not compat.is_opaque(first)
-    try:
-        for branch, bodies in enumerate(zip(*map(compat.bodies, eqns), strict=True)):
-            _require_same_bodies(bodies, (*place[0], (place[1], branch)), seeds if is_open else None, rules)
-        if rules and compat.has_custom_rule(first):
-            _require_same_rules(eqns)
-    except Unlike as error:
-        error.eqns.append(first)
-        raise
+    def _form(self, eqn: Any) -> list[Any]:
+        """Returns its primitive and its types. Whether an operand is weak or sharded shows in the results."""
+        if eqn is None:
+            return []
+        operands = [self.type_of(atom.aval)[:2] for atom in eqn.invars]
+        return [eqn.primitive, operands, [self.type_of(var.aval) for var in eqn.outvars]]
+
+    def _counts(self, setting: Any) -> bool:
+        return all(map(self._counts, setting)) if isinstance(setting, tuple) else isinstance(setting, self.settings)
 
 
-def require_same_constants(eqn: Any, values: Sequence[Any]) -> None:
-    for row, value in enumerate(values):
-        if not are_equal(values[0], value):
-            texts = [str(np.asarray(x)) if not np.shape(x) else f"a {describe(x)}" for x in (values[0], value)]
-            other = "other values in it" if texts[0] == texts[1] else texts[1]
-            raise Unlike(eqn, row, f"the constant {texts[0]}" + (f" in `{_name(eqn)}`" if eqn else ""), other)
+def _type(aval: Any) -> tuple[Any, ...]:
+    """A plain input has no mesh in its type, and gets that of the first weights that it meets."""
+    is_sharded = not isinstance(aval, jax.core.ShapedArray) or any(aval.sharding.spec)
+    return shape_of(aval), getattr(aval, "dtype", None), aval if is_sharded else aval.weak_type
 
 
-def is_seed(eqn: Any, operand: int) -> bool:
-    """As a module's path is folded into the key of its random stream."""
-    return eqn.primitive.name == "random_fold_in" and operand == 1
+_PLAIN = int | float | str | None
+IN_ONE_TRACE = Likeness(_type, object)
+ACROSS_TRACES = Likeness(_type, _PLAIN | np.dtype | np.ndarray | enum.Enum | jax.NamedSharding)
+IN_ANY_DTYPE = Likeness(lambda aval: (shape_of(aval),), _PLAIN)  # across traces, of which one has a `cast`
 
 
 def are_equal(a: Any, b: Any) -> bool:
+    """Whether two constants hold the same values, in the dtype of `b`. A tracer equals only itself."""
     if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
         return a is b
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
         a, b = (np.asarray(jax.random.key_data(x) if _is_key(x) else x) for x in (a, b))
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
+        return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()
 
 
 def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _require_same_bodies(bodies: Sequence[compat.Body], address: Address, seeds: Seeds | None, rules: bool) -> None:
-    if all(body.jaxpr is bodies[0].jaxpr and not body.consts for body in bodies):
-        return
-    names = list(map(_numbered, bodies))
-
-    def require_same_operands(eqn: Any, index: int, rows: Sequence[Sequence[Any]]) -> None:
-        for operand, atoms in enumerate(zip(*rows, strict=True)):
-            found = [_named(atom, known) for atom, known in zip(atoms, names)]
-            for row, each in enumerate(found):
-                if each[0] != found[0][0]:
-                    raise Unlike(eqn, row, f"one operand of `{_name(eqn)}`" if eqn else "one result", "another")
-            values = [value for _, value in found]
-            if found[0][0] is None and eqn and is_seed(eqn, operand) and seeds is not None:
-                seeds[address, index] = eqn, np.array(values, atoms[0].aval.dtype)
-            elif found[0][0] is None:
-                require_same_constants(eqn, values)
-
-    steps = [[item for item in enumerate(body.jaxpr.eqns) if item[1].primitive is not marker_p] for body in bodies]
-    for column in itertools.zip_longest(*steps, fillvalue=(0, None)):
-        index, eqns = column[0][0], [eqn for _, eqn in column]
-        require_alike(eqns, (address, index), seeds, rules)
-        require_same_operands(eqns[0], index, [eqn.invars for eqn in eqns])
-    require_same_operands(None, 0, [body.jaxpr.outvars for body in bodies])
-
-
-def _numbered(body: compat.Body) -> dict[Any, tuple[int | None, Any]]:
-    """Each variable's number in the order of their making, or else its constant value. Markers make none."""
-    known: dict[Any, tuple[int | None, Any]] = {var: (None, x) for var, x in zip(body.jaxpr.constvars, body.consts)}
-    numbers = itertools.count()
-    known.update(
-        (var, (next(numbers), None)) for var in (*body.jaxpr.constvars, *body.jaxpr.invars) if var not in known
-    )
-    for eqn in body.jaxpr.eqns:
-        for var in eqn.outvars:
-            known[var] = _named(eqn.invars[0], known) if eqn.primitive is marker_p else (next(numbers), None)
-    return known
-
-
-def _named(atom: Any, known: dict[Any, tuple[int | None, Any]]) -> tuple[int | None, Any]:
-    return (None, atom.val) if isinstance(atom, core.Literal) else known[atom]
-
-
-def _require_same_rules(eqns: Sequence[Any]) -> None:
-    """A rule may close over what the function never shows, as the factor of a gradient reversal."""
-
-    def derivative(eqn: Any) -> compat.Body:
-        def call(*operands: Any) -> list[Any]:
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
-
-        def pulled(*operands: Any) -> Any:
-            results, pull = jax.vjp(lambda *own: call(*operands[:fixed], *own), *operands[fixed:])
-            return pull(results)
-
-        fixed = eqn.params.get("num_consts", 0)
-        return compat.body_of(jax.make_jaxpr(pulled)(*(atom.aval for atom in eqn.invars)))
-
-    try:
-        _require_same_bodies(list(map(derivative, eqns)), (), None, rules=False)
-    except Unlike as error:
-        error.first += f", in the derivative rule of `{_name(eqns[0])}`"
-        raise
-
-
-def _form(eqn: Any) -> list[Any]:
-    """Its primitive, and the types of its operands and results."""
-    if eqn is None:
-        return []
-    operands = [(atom.aval.shape, atom.aval.dtype) if hasattr(atom.aval, "shape") else atom.aval for atom in eqn.invars]
-    return [eqn.primitive, *operands, *(_without_mesh(var.aval) for var in eqn.outvars)]
-
-
-def _without_mesh(aval: Any) -> Any:
-    """A plain input has no mesh in its type, and gets that of the weights in the first block."""
-    if isinstance(aval, jax.core.ShapedArray) and not any(aval.sharding.spec):
-        return aval.shape, aval.dtype, aval.weak_type
-    return aval
-
-
 def _settings(eqn: Any) -> dict[str, Any]:
-    """Less the bodies, and the functions that each trace makes anew: derivative rules and a `remat`'s policy."""
-    if compat.has_custom_rule(eqn):
+    """Returns its params without the bodies, the derivative rules and a `remat`'s policy."""
+    if eqn is None or compat.has_custom_rule(eqn):
         return {}
     hidden = ("policy",) if compat.tag_of(eqn) == "remat" else ()
     params = compat.params_of(eqn).items()
@@ -171,10 +89,10 @@ def _is_body(value: Any) -> bool:
 
 
 def _same_setting(a: Any, b: Any) -> bool:
-    return are_equal(a, b) if isinstance(a, np.ndarray | jax.Array) else a is b or bool(a == b)
+    return are_equal(a, b) if isinstance(a, np.ndarray | jax.Array) else bool(a == b)
 
 
-def _name(eqn: Any) -> str:
+def name_of(eqn: Any) -> str:
     return compat.function_name(eqn) if compat.tag_of(eqn) == "function_call" else compat.tag_of(eqn)
 
 
@@ -182,4 +100,4 @@ def _text(eqn: Any) -> str:
     if eqn is None:
         return "nothing more"
     operands, results = (", ".join(describe(atom.aval) for atom in atoms[:3]) for atoms in (eqn.invars, eqn.outvars))
-    return f"`{_name(eqn)}` from ({operands}) to {results}"
+    return f"`{name_of(eqn)}` from ({operands}) to {results}"

@@ -8,7 +8,7 @@ from yax_nb._trace import callsites
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
 from yax_nb._trace.program import Program
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, Mox, walk
 
 
 def require_seen(root: Expr) -> None:
@@ -37,7 +37,7 @@ def require_seen(root: Expr) -> None:
 
 
 def require_applied(
-    root: Expr, program: Program, missed: set[tuple[Plan, Anchor]], hits: set[tuple[Plan, Anchor]]
+    root: Mox, program: Program, missed: set[tuple[Plan, Anchor]], hits: set[tuple[Plan, Anchor]]
 ) -> None:
     applied = {plan for plan, _ in hits}
     # A model that carries its edits has no first trace to be compared with.
@@ -55,6 +55,8 @@ def require_applied(
                     f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
                     "of the edit. Trace this call with `make_mox`, and edit that Mox."
                 )
+    for check in (check for plan in program.plans for check in plan.checks):
+        check(root)
 
 
 def require_open(node: Expr) -> None:

@@ -1,6 +1,6 @@
 """One trace of a program."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,17 +8,19 @@ import jax
 
 from yax_nb._errors import EditError, TraceError
 from yax_nb._jaxpr import markers
-from yax_nb._trace import callsites, checks, drift
+from yax_nb._jaxpr.wiring import Difference, Wiring, differences
+from yax_nb._trace import callsites, checks
 from yax_nb._trace.arguments import Signature, jax_context
 from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
-from yax_nb._trace.folding.places import Place
+from yax_nb._trace.folding.places import Place, place_of
 from yax_nb._trace.folding.variables import Inputs
 from yax_nb._trace.frames import ModuleFrame, Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
-from yax_nb._tree.nodes import Mox, require_root, walk
+from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
 
@@ -120,16 +122,43 @@ class Recording:
                 "both would apply. Make `migrate(edited, original)`, and copy this model's weights into that."
             )
 
+    def wiring(self, kept: Iterable[Expr], renamed: Mapping[Any, Hashable] = {}) -> Wiring:
+        """The wiring of the equations `kept`, through all functions."""
+        places = (place_of(node) for node in kept if node.tag not in ("module_call", "function_call", "remat"))
+        names = dict(zip(self.body.jaxpr.invars, self.signature.paths))
+        return Wiring(self.body, names, {(at.address, at.start) for at in places}, renamed)
+
     def require_unchanged(self) -> None:
         """A new trace runs the function as it is now, which must be what the user looked at and edited."""
         x64, precision, mesh = self._settings
         with jax.enable_x64(x64), jax.default_matmul_precision(precision), jax.sharding.use_abstract_mesh(mesh):
             now = Recording(self.program, self.signature)
-        if not drift.alike(drift.primitives(self.mox), drift.primitives(now.mox), self.consts, now.consts):
+        if found := next(differences(self.wiring(walk(self.mox)), now.wiring(walk(now.mox))), None):
             raise TraceError(
                 f"`{self.mox.entrypoint}` has to be traced again, but it no longer computes what it did when the "
-                "Mox was made: a variable, function or class that it uses has changed. Call `make_mox` again."
+                f"Mox was made: a variable, function or class that it uses has changed. {change_text(found)} "
+                "Call `make_mox` again."
             )
+
+
+def primitives(root: Expr, skipped: Container[Expr] = ()) -> Iterator[Expr]:
+    """The primitives below `root` in document order, without those at and below `skipped`."""
+    return (node for node in walk_to(root, skipped) if node._is_primitive and node not in skipped)
+
+
+def walk_to(root: Expr, stops: Container[Expr]) -> Iterator[Expr]:
+    """As `walk`, but without what lies below the nodes in `stops`."""
+    stack = [root]
+    while stack:
+        yield (node := stack.pop())
+        stack.extend(() if node in stops else reversed(node.children))
+
+
+def change_text(found: Difference) -> str:
+    """Says what an old and a new trace have in one place, and at which line of the user's code."""
+    eqns = (eqn for step in reversed(found.steps) for eqn in (step.eqn, *reversed(step.around)) if eqn)
+    line = next(filter(None, (callsites.line_in(eqn.source_info.traceback) for eqn in eqns)), None)
+    return f"It had {found.first}, and now has {found.other}{f' (at {place(*line)})' if line else ''}."
 
 
 def recording_of(mox: Any) -> Recording:

@@ -15,9 +15,9 @@ from yax_nb._edit.resizing.primitives import Doubt, PairedOp
 from yax_nb._edit.resizing.widths import Width
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Op, Value
-from yax_nb._trace import drift
+from yax_nb._jaxpr.likeness import are_equal
 from yax_nb._trace.folding.places import module_frame, place_of
-from yax_nb._trace.recording import Recording
+from yax_nb._trace.recording import Recording, primitives
 from yax_nb._trace.running.actions import Instead
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -50,9 +50,9 @@ class Pairing:
         added = [node for node in walk(edited.mox) if getattr(place_of(node).frame, "added", None) is draft.plan]
         self._replaced = {self._plain(symbol): node for node in gone for symbol in node.outputs}
         self._added = {self._plain(symbol): node for node in added for symbol in node.outputs}
-        news = drift.primitives(edited.mox)
+        news = primitives(edited.mox)
         own = (node for node in news if place_of(node).context.owner.added is not draft.plan)
-        pairs = list(self._pair(drift.primitives(self.before.mox, gone), own))
+        pairs = list(self._pair(primitives(self.before.mox, gone), own))
 
         by_path = {about.path: symbol for symbol, about in self.before.inputs.about.items()}
         self.twins = {new: by_path[about.path] for new, about in edited.inputs.about.items() if about.path in by_path}
@@ -154,7 +154,7 @@ class Pairing:
         if self._is_fresh(old, new):
             self.altered.add(new)
         elif constants[0] is not None and constants[1] is not None:
-            if not drift.have_equal_values(*constants):
+            if not are_equal(*constants):
                 cause = "takes a constant that depends on the size, as a mean or 1/sqrt(d) does"
                 self.doubts.append(Doubt([new], reader, cause, is_scrambled=False))
         elif not self._hand_on(old, new, reader):

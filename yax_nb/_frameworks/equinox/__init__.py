@@ -18,7 +18,6 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 
 class _Equinox(EquinoxCalls):
     library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
-    adds_by_subclass = True
 
     def is_fixed(self, name: str, has_parts: bool) -> bool:
         is_bias_flag = name.startswith("use_") and name.endswith("_bias")

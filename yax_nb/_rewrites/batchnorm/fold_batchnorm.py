@@ -6,7 +6,6 @@ from typing import Any
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.modules import MODE_KEYWORDS
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import new_readers
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array
@@ -76,15 +75,11 @@ class _Folded(Instead, OnKernels):
     def review(self, base: Calls, other: Calls) -> None:
         """The layer's result is normalised already, so it must go to the norm alone, and nothing else may."""
         (layers, norms), (now, norms_now) = ([_run(calls[x]) for x in (self.layer, self)] for calls in (base, other))
-        if (
-            len(now) - len(norms_now) != len(layers) - len(norms)
-            or not {route(layer, norms_now) for layer in now} <= {route(layer, norms) for layer in layers}
-            or new_readers(layers, now)
-        ):
+        routes = {route(layer, norms) for layer in layers}
+        if len(now) - len(norms_now) != len(layers) - len(norms) or any(route(x, norms_now) not in routes for x in now):
             raise EditError(
                 f"A norm was folded into {self.fold.kernel}. In this call that layer's result does not go straight to "
-                "the norm alone, or its weights are used elsewhere. Leave that norm out of the selection: edit a trace "
-                "of this call to see why."
+                "the norm alone. Leave that norm out of the selection: edit a trace of this call to see why."
             )
 
     def merged(self, read: Callable[[KeyPath], Any], iterations: tuple[int, ...] | None) -> dict[KeyPath, Any]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yax_nb._edit.claims import Claim, claim, is_within
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.storage import Storage, readers_in, use_text
@@ -20,8 +21,9 @@ from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
 from yax_nb._kernels.matrices import each_layer, unsharded
 from yax_nb._kernels.uses import Use
 from yax_nb._rewrites.batchnorm.affine import Affine
+from yax_nb._trace.folding.places import module_frame
 from yax_nb._tree.nodes import Mox
-from yax_nb._tree.symbols import KeyPath, Symbol, Var, path_text, plain_keys
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, path_text, plain_keys
 
 Read = Callable[[KeyPath], Any]
 
@@ -49,19 +51,19 @@ class Fold:
         )
         if channel is None or not (len(shifts) == len(biases) < 2 and is_bias_whole and 0 < len(own) == len(self.gone)):
             raise affine.refusal("it or the layer before it is no ordinary one with weights of its own. Leave it out.")
-        self._require_sole_use(calls, [use.track.stored, *biases], draft)
+        self._require_one_product(calls, [use.track.stored, *biases], draft)
+        _claim(self.layers, [params_of(layer)[symbol] for symbol in (use.track.stored, *biases)], draft)
+        _claim(norms, affine.norm._held(), draft)
         self._require_stored_together()
         self.bias, self.bias_shape = self._place_bias(layer, channel, draft)
         self.no_bias = DROP if Storage.of(layer, draft).model.keeps_weights_apart else None
 
-    def _require_sole_use(self, calls: Sequence[Affine], weights: Sequence[Symbol], draft: Draft) -> None:
+    def _require_one_product(self, calls: Sequence[Affine], weights: Sequence[Symbol], draft: Draft) -> None:
+        """Even inside the layer, the kernel and the bias may serve only the steps that lead to the norm."""
         folded = {node for call in calls for node in (call.product, *(step.node for step in call.steps))}
-        readers, norms = readers_in(draft.recording.mox), {call.norm for call in calls}
+        readers = readers_in(draft.recording.mox)
         for reader in (reader for symbol in weights for reader in readers[symbol] if reader not in folded):
             raise self.affine.refusal(f"the weights before it are also used {use_text(reader)}. Leave it out.")
-        for reader in (reader for symbol in self.gone for reader in readers[symbol]):
-            if norms.isdisjoint(reader._ancestry):
-                raise self.affine.refusal(f"its weights are also used {use_text(reader)}. Leave it out.")
         if len(readers[weights[0]]) != len(calls) or any(c.leaves() != calls[0].leaves() for c in calls):
             raise self.affine.refusal("its calls follow different layers. Leave it out of the selection.")
 
@@ -146,6 +148,12 @@ class Fold:
         holders = {**self.gone, **({slot: read(self.bias)} if self.old_bias else {})}
         changes = {self.bias: self.no_bias, self.kernel.place or (): paths.refilled(holder, kernel)}
         return changes | {self.places[s]: paths.refilled(holders[s], jnp.asarray(x)) for s, x in neutral.items()}
+
+
+def _claim(calls: Sequence[Mox], weights: Sequence[Weight], draft: Draft) -> None:
+    methods = {module_frame(call).names[0].general for call in calls}
+    refusal = "is also used {use}, and `fold_batchnorm` changes or drops it. Leave that norm out of the selection."
+    claim(calls[0], weights, Claim(lambda reader: any(is_within(reader, each) for each in methods), refusal), draft)
 
 
 def _product(affine: Affine, draft: Draft) -> tuple[Use, Mox]:

@@ -17,9 +17,11 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.likeness import Seeds, Unlike, are_equal, is_seed, require_alike, require_same_constants
+from yax_nb._jaxpr.likeness import are_equal
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
+from yax_nb._jaxpr.wiring import Constant, is_seed, operand_texts
+from yax_nb._rewrites.roll.comparing import Seeds, Unlike, require_alike
 
 Stretches = Sequence[Sequence[int]]  # for each iteration, the indices of its equations
 Slot = tuple[int, int]  # a value that a stretch makes: the number of the step, and of the result
@@ -191,7 +193,7 @@ class _Loop:
         }
         # First what they compute: once one has a step more, its results seem to be wired otherwise too.
         for indices in itertools.zip_longest(*self.steps):
-            require_alike([None if index is None else eqns[index] for index in indices], ((), indices[0]), self.seeds)
+            require_alike([None if index is None else eqns[index] for index in indices], indices[0], self.seeds)
         for indices in zip(*self.steps):
             self._wire(indices)
         for number, index in enumerate(marks[0]):
@@ -222,9 +224,10 @@ class _Loop:
         if all(isinstance(atom, core.Literal) or atom in self.outer.constants for atom in column):
             values = list(map(self.outer.read, column))
             is_given = is_seed(eqn, operand) or all(isinstance(x, core.Var) and x in self._arguments for x in column)
-            if not is_given or all(are_equal(values[0], value) for value in values):
-                require_same_constants(eqn, values)
+            if not (row := next((row for row, value in enumerate(values) if not are_equal(values[0], value)), 0)):
                 return None if isinstance(column[0], core.Literal) else self._add("shared", column[:1])
+            if not is_given:
+                raise Unlike(eqn, row, *operand_texts(eqn, Constant(values[0]), Constant(values[row])))
         if all(atom is column[0] for atom in column):
             return self._add("shared", column[:1])
         if isinstance(column[0].aval, jax.ref.AbstractRef):

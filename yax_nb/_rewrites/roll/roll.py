@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
+from yax_nb._edit.claims import Claim, claim, is_within
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage, is_update, readers_in, use_text, views_of
+from yax_nb._edit.storage import Storage, is_update, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
@@ -17,10 +18,15 @@ from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
 from yax_nb._rewrites.roll.rolling import LABEL, Rolled, Rolling, Run, has_arrays
 from yax_nb._rewrites.roll.stacking import Stacked
-from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.folding.places import module_frame
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
+
+_USED_OUTSIDE = (
+    "is also used outside the module that runs the blocks, {use}, which would get the whole stack. Leave that block "
+    "out, or roll a trace of the model alone and write that use for the stacked weights."
+)
 
 
 def roll() -> Recipe:
@@ -83,7 +89,6 @@ class _Runs:
             self.draft.plan.converted += stacks
             self.action.stacks += stacks
             rolling.add(run)
-        self.draft.folded.update([node] if run.blocks else [])
         run.blocks.append(path)
         self._latest[holder] = node, run, stacks
         if not is_known:
@@ -111,7 +116,10 @@ class _Runs:
         return [Stacked(framework, _stack_axis(node, holder), []) for _ in self._places(node)]
 
     def _add_weights(self, node: Mox, holder: Mox, stacks: list[Stacked]) -> None:
-        self._require_unused_outside(node, holder)
+        # Only the call that holds the blocks sees their weights apart. An optimiser follows the stack.
+        method = module_frame(holder).names[0].general
+        terms = Claim(lambda reader: is_within(reader, method) or is_update(reader), _USED_OUTSIDE)
+        claim(node, node._held(), terms, self.draft)
         places, arguments = list(self._places(node).values()), self.draft.arguments
         if len(places) != len(stacks):
             raise _unlike(node, "It has other collections of variables than the block before")
@@ -154,19 +162,6 @@ class _Runs:
                     raise EditError(
                         f"{path_text((*block, *below)[len(root) :])} and {path_text(path[len(root) :])} are one "
                         "variable, and stacking would untie them. Leave that block out, or tie all blocks alike."
-                    )
-
-    def _require_unused_outside(self, node: Mox, holder: Mox) -> None:
-        """Only the call that holds the blocks sees their weights apart."""
-        general = module_frame(holder).names[0].general
-        for weight in node._held() if not module_frame(node).top.initializes else ():
-            for user in readers_in(node._root)[weight.symbol] if weight.collection != "rngs" else ():
-                modules = [frame for frame in place_of(user).context.frames if frame.kind == "module"]
-                if not is_update(user) and all(frame.names[0].general != general for frame in modules):
-                    raise EditError(
-                        f"{path_text(weight.path)} is also used outside the module that runs the blocks, "
-                        f"{use_text(user)}, which would get the whole stack. Leave that block out, or roll a trace of "
-                        "the model alone and write that use for the stacked weights."
                     )
 
 

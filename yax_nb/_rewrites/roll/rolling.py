@@ -14,17 +14,16 @@ from typing import Any
 import jax
 
 from yax_nb._edit.plan import Move, Neutral
-from yax_nb._edit.storage import new_readers, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.likeness import Unlike
+from yax_nb._rewrites.roll.comparing import Unlike
 from yax_nb._rewrites.roll.loops import Evaluation, Stretches
 from yax_nb._rewrites.roll.spreading import spread_layers
 from yax_nb._rewrites.roll.stacking import Stacked, TracedStacks, Unstacked
 from yax_nb._trace import callsites
-from yax_nb._trace.frames import CallFrame, Calls, Frame, ModuleFrame, tokens
+from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import iteration_p
@@ -85,16 +84,6 @@ class Rolling(Around, Neutral):
 
     def add(self, run: Run) -> None:
         self._runs.append(run)
-
-    def review(self, base: Calls, other: Calls) -> None:
-        stacks = {(*holder._setting.path, *run.blocks[0]) for holder in other[self] for run in self._runs}
-        for path, reader in new_readers(base[self], other[self]).items():
-            if any(starts_with(path, stack) for stack in stacks):
-                raise EditError(
-                    f"In this call {path_text(path)} is also used outside the module that runs the blocks, "
-                    f"{use_text(reader)}, which would get the whole stack. Use the unrolled model for it, with the "
-                    "weights from `merge`."
-                )
 
     def run(self, visit: Visit) -> Any:
         stack, start = visit.recorder.stack, visit.frame.path

@@ -1,0 +1,65 @@
+"""Refuses a trace in which other code reads a weight that an edit has converted or dropped.
+
+Such a reader would get a stack, a scaled kernel or another module's weight, and could not tell. A recipe claims the
+weights for the calls that know what became of them. The claim is checked in the trace that is edited, and then in
+every trace of the edited function, since another mode or method may have other readers.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from yax_nb._edit.draft import Draft
+from yax_nb._edit.plan import Substitution
+from yax_nb._edit.storage import outermost_calls, readers_in, use_text
+from yax_nb._errors import EditError
+from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.recording import recording_of
+from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import KeyPath, Weight, path_text, starts_with_any
+
+
+class Claim(NamedTuple):
+    may_read: Callable[[Expr], bool]
+    refusal: str  # what is said of the weight, with {use} in place of the other reader
+
+
+def claim(node: Mox, weights: Iterable[Weight], terms: Claim, draft: Draft) -> None:
+    """Claims these weights of the module at `node`."""
+    claims, top = draft.once(_Claims, lambda: _Claims(draft.plan)), module_frame(node).top
+    family, start = top.names[0].place
+    for weight in weights:
+        if weight.collection != "rngs" and not top.initializes:
+            claims.by_path[family, (*start, *weight.path[len(top.path) :])][top.names[0].top] = terms
+
+
+def is_within(reader: Expr, method: Hashable) -> bool:
+    """Whether a node lies in a call that has this `general` name."""
+    return any(frame.names[0].general == method for frame in place_of(reader).context.frames)
+
+
+class _Claims:
+    """The claims of one plan. A weight is known by its path in its model, wherever that is among the arguments."""
+
+    def __init__(self, plan: Substitution) -> None:
+        self.plan = plan
+        # By the model's family and the weight's path, and then by the model's outermost call.
+        self.by_path: dict[tuple[Hashable, KeyPath], dict[Hashable, Claim]] = defaultdict(dict)
+        plan.checks.append(self.check)
+
+    def check(self, root: Mox) -> None:
+        plans = recording_of(root).program.plans
+        # This edit and later ones bring code that was written for the new weights.
+        knowing = plans[plans.index(self.plan) :] if self.plan in plans else ()
+        renewed = {path for plan in knowing[1:] if isinstance(plan, Substitution) for path in plan.vacated}
+        for call in outermost_calls(recording_of(root)):
+            name = call.frame.names[0]
+            for weight, _ in call.views:
+                claims = self.by_path.get((name.family, (*name.place[1], *weight.path[len(call.frame.path) :])), {})
+                terms = claims.get(name.top) if self.plan.by_call else next(iter(claims.values()), None)
+                if terms is None or call.is_init or starts_with_any(weight.path, renewed):
+                    continue
+                for reader in readers_in(root)[weight.symbol]:
+                    if not terms.may_read(reader) and place_of(reader).context.owner.added not in knowing:
+                        cause = f"{path_text(weight.path)} {terms.refusal.format(use=use_text(reader))}"
+                        raise EditError(f"In this call {cause}" if knowing else cause)

@@ -1,0 +1,129 @@
+"""Whether two jaxprs are wired alike: the same primitives in the same order, each on the same values.
+
+The values of each jaxpr are numbered by the step that makes them. So two jaxprs compute the same if their steps are
+alike and read equal numbers. Our markers compute nothing, and hand on the number of their operand.
+"""
+
+import itertools
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.likeness import ACROSS_TRACES, Likeness, are_equal, name_of
+from yax_nb._tree.symbols import describe
+
+UNKNOWN = object()  # in place of the number of a value that comes out of a black box. It matches any other
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Step(NamedTuple):
+    """An equation and the values that it reads. A step without an equation holds values that are handed on."""
+
+    eqn: Any
+    operands: Sequence[Any]
+    place: tuple[compat.Address, int] = ((), -1)  # its body, and its index there
+    around: tuple[Any, ...] = ()  # the equations that hold that body, outermost first
+
+
+class Wiring:
+    """The steps of a jaxpr and of all its bodies. The last step holds its results.
+
+    `names` has a name for each of the jaxpr's arguments, and for any constant that is not to be compared by value.
+
+    If `kept` is given, only the equations at those places are steps. Of the others, a change of dtype hands on its
+    operand, one with a body is looked through as if that ran once, and any other makes unknown values. `renamed` has
+    other numbers for some variables, each with the address of its body: for the results of a black box.
+    """
+
+    @np.errstate(over="ignore")
+    def __init__(
+        self,
+        body: compat.Body,
+        names: Mapping[Any, Hashable],
+        kept: Container[tuple[compat.Address, int]] | None = None,
+        renamed: Mapping[tuple[compat.Address, Any], Hashable] = {},
+    ) -> None:
+        self.steps: list[Step] = []
+        self._kept, self._renamed = kept, renamed
+        self.values: dict[tuple[compat.Address, Any], Any] = {}
+        self.steps.append(Step(None, self._body(body, {var: ("input", name) for var, name in names.items()}, (), ())))
+
+    def read(self, address: compat.Address, atom: Any) -> Any:
+        if isinstance(atom, core.Literal):
+            return Constant(np.asarray(atom.val).astype(getattr(atom.aval, "dtype", None)))
+        return self._renamed.get((address, atom), self.values[address, atom])
+
+    def _body(self, body: compat.Body, given: dict[Any, Any], address: compat.Address, around: Any) -> list[Any]:
+        constants = {var: Constant(value) for var, value in zip(body.jaxpr.constvars, body.consts)}
+        self.values.update(((address, var), value) for var, value in (constants | given).items())
+        for index, eqn in enumerate(body.jaxpr.eqns):
+            step = Step(eqn, [self.read(address, atom) for atom in eqn.invars], (address, index), around)
+            self.values.update(((address, var), value) for var, value in zip(eqn.outvars, self._results(step)))
+        return [self.read(address, atom) for atom in body.jaxpr.outvars]
+
+    def _results(self, step: Step) -> Sequence[Any]:
+        eqn, number, (address, index) = step.eqn, len(self.steps), step.place
+        is_kept = self._kept is None or step.place in self._kept
+        if eqn.primitive.name == compat.MARKER or (eqn.primitive.name == "convert_element_type" and not is_kept):
+            return step.operands[:1]
+        if is_kept:
+            self.steps.append(step)
+        results: list[Any] = []
+        for branch, body in enumerate(compat.bodies(eqn)):
+            given: dict[Any, Any] = {var: (number, branch, at) for at, var in enumerate(body.jaxpr.invars)}
+            if not is_kept:
+                given.update(zip(given, (step.operands[at] for at in compat.body_operands(eqn)[branch] or ())))
+            results = self._body(body, given, (*address, (index, branch)), (*step.around, eqn))
+            if is_kept:
+                self.steps.append(Step(None, results, step.place, (*step.around, eqn)))
+        return [(number, at) for at in range(len(eqn.outvars))] if is_kept else results + [UNKNOWN] * len(eqn.outvars)
+
+
+class Difference(NamedTuple):
+    """Two steps that stand in the same place, and a description of what each has there."""
+
+    steps: tuple[Step, Step]
+    first: str
+    other: str
+    operand: int | None = None  # which of their operands differs, if the steps are otherwise alike
+
+
+def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[Difference]:
+    """Yields the differences in order. After one that is not about an operand, the steps may be out of line."""
+    for ours, theirs in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, ())):
+        if texts := likeness.contrast(ours.eqn, theirs.eqn):
+            yield Difference((ours, theirs), *texts)
+        elif len(ours.operands) != len(theirs.operands):
+            yield Difference((ours, theirs), f"{len(ours.operands)} values to hand on", str(len(theirs.operands)))
+        else:
+            for at, (x, y) in enumerate(zip(ours.operands, theirs.operands)):
+                if not _same(x, y):
+                    yield Difference((ours, theirs), *operand_texts(ours.eqn, x, y), at)
+
+
+def _same(x: Any, y: Any) -> bool:
+    if isinstance(x, Constant) and isinstance(y, Constant):
+        # What an enclosing transform hands in may be new in each trace, and has no value to compare.
+        return any(isinstance(each.value, jax.core.Tracer) for each in (x, y)) or are_equal(x.value, y.value)
+    return x is UNKNOWN or y is UNKNOWN or (type(x) is type(y) and x == y)
+
+
+def operand_texts(eqn: Any, x: Any, y: Any) -> tuple[str, str]:
+    """Describes two values that differ, and that equations like `eqn` read."""
+    if not (isinstance(x, Constant) and isinstance(y, Constant)):
+        return f"one operand of `{name_of(eqn)}`" if eqn else "one result", "another"
+    first, other = (f"a {describe(value)}" if np.shape(value) else str(value) for value in (x.value, y.value))
+    where = f" in `{name_of(eqn)}`" if eqn else ""
+    return f"the constant {first}{where}", "other values in it" if first == other else other
+
+
+def is_seed(eqn: Any, operand: int | None) -> bool:
+    """Whether this operand is folded into a key, as a module's path is into the key of its random stream."""
+    return eqn is not None and eqn.primitive.name == "random_fold_in" and operand == 1
