@@ -26,7 +26,6 @@ class Draft:
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
-        self.folded: set[Expr] = set()  # calls that go on running, but as iterations of another's node
         self.is_gated = False  # the edit is on in some iterations or runs only
         self.collected: dict[Callable[..., Mapping[Expr, Action]], Any] = {}
         self._shared: dict[Hashable, Any] = {}
