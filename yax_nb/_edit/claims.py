@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
-from yax_nb._edit.storage import outermost_calls, readers_in, use_text
-from yax_nb._errors import EditError
+from yax_nb._edit.storage import is_update, outermost_calls, readers_in, use_text
+from yax_nb._errors import EditError, warn
 from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.forms.form import Stage
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.primitives import LOOKUPS, PRODUCTS
 from yax_nb._tree.symbols import KeyPath, Weight, path_text, starts_with_any
 
 
@@ -36,6 +38,25 @@ def claim(node: Mox, weights: Iterable[Weight], terms: Claim, draft: Draft) -> N
 def is_within(reader: Expr, method: Hashable) -> bool:
     """Whether a node lies in a call that has this `general` name."""
     return any(frame.names[0].general == method for frame in place_of(reader).context.frames)
+
+
+def require_decoded(plan: Substitution, root: Mox) -> None:
+    """Refuses a use of a kernel that no boundary is around, and that so gets what is stored in its place.
+
+    A penalty on the weights of a training step may as well be meant for an adapter's kernel as it is stored.
+    """
+    for call in outermost_calls(recording_of(root)):
+        forms = {path: form for path, form in call.frame.forms if form.plan is plan and not form.scopes}
+        for weight, _ in call.views if forms else ():
+            own = weight.path[len(call.frame.model.prefix) :]
+            if (form := forms.get(own) or forms.get(own[:-1])) is None:
+                continue
+            for reader in readers_in(root)[weight.symbol]:
+                if is_update(reader) or any(form in frame.decodes for frame in place_of(reader).context.frames):
+                    continue
+                if form.stage is Stage.STORED or reader.tag in PRODUCTS | LOOKUPS:
+                    raise EditError(form.undecoded(use_text(reader)))
+                return warn(form.undecoded(use_text(reader)))
 
 
 class _Claims:

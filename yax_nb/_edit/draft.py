@@ -50,7 +50,8 @@ class Draft:
 
         families = {family for family, _ in form.kernel.calls}
         others = self.once(Draft.add_form, applying) - form.kernel.calls
-        self.plan.by_call |= any(family in families for family, _ in others)  # a like model runs on other weights
+        form.is_by_call = any(family in families for family, _ in others)
+        self.plan.by_call |= form.is_by_call
         self.plan.forms.append(form)
 
     def note_added(self, node: Mox, path: KeyPath) -> None:

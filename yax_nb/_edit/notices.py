@@ -9,6 +9,7 @@ from yax_nb._edit.storage import stored_operands
 from yax_nb._errors import warn
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.callsites import NN_FUNCTIONS
+from yax_nb._trace.recording import Recording
 from yax_nb._tree.naming import OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -43,6 +44,16 @@ def of_uncalled(selection: Any, nodes: Sequence[Expr], root: Expr) -> None:
                 f"`{selection}` leaves it out. To take it in, select the module that reads them."
             )
             return
+
+
+def of_kept_kernels(old: Recording, edited: Recording) -> None:
+    """A stored kernel saves no memory where the model needs all of it for longer than one product."""
+    if kept := [(form, primitive) for form, primitive in edited.kept_whole.items() if form not in old.kept_whole]:
+        (form, primitive), more = kept[0], f", and so are {len(kept) - 1} more" if kept[1:] else ""
+        warn(
+            f"{form.kernel} is decoded whole for a `{primitive}` and kept{more}. The values are right, but while the "
+            f"model runs, `{form.label}` saves no memory there."
+        )
 
 
 def of_activations(selection: Any, nodes: Sequence[Expr]) -> None:

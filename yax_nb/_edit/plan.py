@@ -38,7 +38,6 @@ class Fresh(Protocol):
 class Mergeable(Action):
     """An action whose effect `merge` can put into the weights."""
 
-    only_adds = False  # the rest of the function computes what it did
     is_for_evaluation = False  # the merged weights give that function only while the model is evaluating
     kernel: Kernel | None = None  # that it changes
 

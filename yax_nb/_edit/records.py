@@ -112,6 +112,8 @@ class Edit:
     matches: tuple[Match, ...] = ()
     # By the name of each resized weight: a checksum of where its old entries went when the edit was first made.
     placed: dict[str, int] = dataclasses.field(default_factory=dict)
+    # False as `load` reads an older folder, whose adapters and roundings were trained for the selected calls alone.
+    every_use: bool = True
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # tells it from an equal `sub`
 
     def __repr__(self) -> str:

@@ -1,10 +1,11 @@
 """`sub`, in five steps: match, choose an action for each match, anchor them, trace again, and verify."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from yax_nb._edit import anchors, discovery, gates, modules, notices, rewrites, verification
+from yax_nb._edit import anchors, claims, discovery, gates, modules, notices, rewrites, verification
 from yax_nb._edit.choices import Choices, checked_matches, chosen_by
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Substitution
@@ -110,6 +111,7 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
         _register(plan, node, chosen[node], action)
     for check in plan.checks:
         check(draft.recording.mox)
+    plan.checks += [functools.partial(claims.require_decoded, plan)] if plan.forms else []
     rewrites.require_in_place(planned, draft)
     modules.drop_unused(planned, draft)
     plan.extra_inputs = len(draft.extra_inputs)
@@ -122,8 +124,9 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox
             edited = _record(draft, program)
     discovery.place_kept(draft, edited)
     # Step 5: every match was reached, and nothing else has changed.
-    if planned:
+    if planned or plan.forms:
         verification.verify(draft, planned, chosen, edited)
+    notices.of_kept_kernels(draft.recording, edited)
     return edited.mox if rewrites.verify(draft, planned, edited) else draft.recording.mox
 
 

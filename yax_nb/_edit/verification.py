@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Mergeable, Neutral, Substitution, calls_in
+from yax_nb._edit.plan import Neutral, Substitution, calls_in
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
-from yax_nb._jaxpr.axes import LAYOUT
 from yax_nb._jaxpr.likeness import ACROSS_TRACES, IN_ANY_DTYPE
 from yax_nb._jaxpr.wiring import UNKNOWN, Difference, Step, Wiring, differences, is_seed
 from yax_nb._trace.folding.places import hits_at, place_of
@@ -26,6 +25,7 @@ from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording, change_text, primitives, walk_to
 from yax_nb._trace.running.actions import Descending, Instead, Rebuild, Renew
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.primitives import LAYOUT
 from yax_nb._tree.symbols import KeyPath, origin_of
 
 
@@ -81,8 +81,8 @@ def _has_escaped(tracer: Any) -> bool:
 def require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> None:
     """Refuses a trace that differs from the old one in more than the edit, and a function that has changed."""
     old, plan = draft.recording, draft.plan
-    if _stores_kernels(planned.values()):
-        return old.require_unchanged()
+    if plan.forms:  # the model sees plain kernels, so the edit cannot change what it does
+        return None if not planned and old.has_same_model(edited) else old.require_unchanged()
     calls = {node for node in walk(edited.mox) if any(hit.plan is plan for hit in hits_at(node))}
     gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)}
     is_cast = any(isinstance(action.ungated, Descending) for action in plan.actions.values())
@@ -102,12 +102,6 @@ def require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Reco
             "The model may look at a module that has changed. If it tests its exact type, use `isinstance`, since a "
             "layer that gains weights is of a subclass. Otherwise edit the module that looks at it."
         )
-
-
-def _stores_kernels(actions: Collection[Action]) -> bool:
-    """Whether the edit is a recipe on weights that restores or rounds kernels, at any place in the function."""
-    on_weights = [action for action in actions if isinstance(action, Mergeable)]
-    return bool(on_weights) and not any(action.only_adds or action.is_for_evaluation for action in on_weights)
 
 
 def _wiring(

@@ -78,6 +78,7 @@ def _entry(edit: Edit, recipe: Recipe, writer: Writer) -> dict[str, Any]:
         **_recipe_entry(recipe, edit.matches, writer),
         **writer.fields(options),
         "matches": [match._asdict() for match in edit.matches],
+        **({"every_use": True} if edit.every_use else {}),
         **({"placed": edit.placed} if edit.placed else {}),
     }
 
@@ -123,7 +124,7 @@ def read(
 
 
 def _edit(entry: Any, reader: Reader) -> Edit:
-    for name in entry.keys() - {"query", "recipe", "arguments", "matches", "placed", *_OPTIONS}:
+    for name in entry.keys() - {"query", "recipe", "arguments", "matches", "placed", "every_use", *_OPTIONS}:
         raise ValueError(f"an edit has no {name!r}")
     query = reader.value(entry["query"])  # in the order of writing, by which shared objects are numbered
     matches = tuple(map(_match, entry["matches"]))
@@ -132,7 +133,8 @@ def _edit(entry: Any, reader: Reader) -> Edit:
     if not (isinstance(query, str | XPath) and matches and type(options["missing_ok"]) is bool):
         raise ValueError("an edit has no query, no matches, or an option that is not true or false")
     options["resize"] = {written: value for value, written in _RESIZE.items()}[options["resize"]]
-    return Edit(query, recipe, **options, matches=matches, placed=dict(entry.get("placed", {})))
+    options |= {"placed": dict(entry.get("placed", {})), "every_use": entry.get("every_use") is True}
+    return Edit(query, recipe, **options, matches=matches)
 
 
 def _recipe(entry: Any, matches: Sequence[Match], reader: Reader) -> Recipe:

@@ -26,6 +26,12 @@ class Attachment(Protocol):
     def program(self, path: KeyPath, method: str, given: Any) -> Callable[..., Any] | None:
         """What to call, with the module first, in place of its method. None if the method itself is right."""
 
+    def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
+        """If this attribute of the module at `path` is a kernel with a form: the module that has all its arrays."""
+
+    def running(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, which takes a module first, with the edits in force."""
+
 
 class Home(NamedTuple):
     """For a module of a model that carries edits: where those know it to be, wherever it is put later."""
@@ -141,7 +147,7 @@ class Host:
         return self.with_weights({held.path: fn(held) for held in self.params()}, then)
 
     def read(self, path: KeyPath) -> Any:
-        """What it stores among its params at this path of the model: an array, a box or variable, a `bundle`, or None."""
+        """Its param at this path of the model: an array, a box or variable, a `bundle`, or None."""
         raise NotImplementedError
 
     def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:

@@ -11,8 +11,12 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NamedTuple
+
+import jax
 
 from yax_nb._errors import EditError, TraceError, warn
 from yax_nb._frameworks import paths
@@ -50,6 +54,26 @@ _carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
 _subclasses: dict[tuple[type, Hashable], type] = {}
 
 
+# The modules of migrated models whose methods are running as plain Python, outermost first.
+_in_plain_methods: ContextVar[tuple[Any, ...]] = ContextVar("yax_plain_methods", default=())
+_READ = "reading a kernel"  # the name of `_leaves_at` as a method
+
+
+@contextmanager
+def _running(modules: tuple[Any, ...]) -> Iterator[None]:
+    token = _in_plain_methods.set(modules)
+    try:
+        yield
+    finally:
+        _in_plain_methods.reset(token)
+
+
+def _leaves_at(module: Any, path: KeyPath, structures: list[Any]) -> list[Any]:
+    leaves, structure = jax.tree.flatten(paths.read(module, path))
+    structures.append(structure)
+    return leaves
+
+
 class _Followed:
     """The classes that one trace has wrapped."""
 
@@ -63,7 +87,7 @@ def user_class(module: Any) -> type:
 
 def own_method(cls: type, name: str) -> Any:
     """What the user wrote, whether or not it is wrapped at the moment."""
-    found = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+    found = _leaves_at if name == _READ else next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
     return getattr(found, "_yax_wrapped", found)
 
 
@@ -138,8 +162,13 @@ class ObjectFramework(Framework):
         def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
             return _blank_carrier, (self, cls, variant), *cls.__reduce_ex__(module, 2)[2:]  # type: ignore[call-arg]
 
+        def attribute(module: Any, name: str) -> Any:
+            value = cls.__getattribute__(module, name)  # type: ignore[arg-type,call-arg]
+            return self._as_plain(module, name, value) if _in_plain_methods.get() and name[:2] != "__" else value
+
         members, options = self.subclassing(variant)
-        namespace = {**self._wrappers(cls, lambda _: True), **members, "__reduce_ex__": reduce}
+        namespace = {**self._wrappers(cls, lambda _: True), **members}
+        namespace.update(__reduce_ex__=reduce, __getattribute__=attribute)
         namespace.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
         subclass = type(cls)(cls.__name__, (cls,), dict(namespace), **options)
         # The user's `__init_subclass__` has run again, without their class keywords.
@@ -175,10 +204,40 @@ class ObjectFramework(Framework):
             if active is not None and tag.model is None:
                 raise self.unseen(type(module).__name__)
             if program := home.attachment.program(home.path, method, (args, kwargs)):
-                return program(module, *args, **kwargs)
+                with _running(()):
+                    return program(module, *args, **kwargs)
         if active is None or tag.model is None:
-            return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
+            with _running((*_in_plain_methods.get(), module) if tag.homes else _in_plain_methods.get()):
+                return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
         return active.module(self.host(module, method, tag), args, kwargs)
+
+    def _as_plain(self, module: Any, name: str, value: Any) -> Any:
+        """Decodes an attribute for a method that runs as plain Python, if it is a kernel with a form or holds one."""
+        around, key = _in_plain_methods.get(), int(name) if name.isdigit() else name
+        for home in (self.tag_of(module) or Tag()).homes:
+            if (owner := home.attachment.owner_of(home.path, key)) is None:
+                continue
+            with _running(()):
+                # An adapter may be held by a module above its kernel.
+                path = (*home.path, key)[len(owner) :] if len(owner) < len(home.path) else (key,)
+                holder = next((each for each in (module, *around) if paths.read(each, path[:-1]) is module), None)
+                if holder is None:
+                    raise EditError(
+                        f"A method that was not traced reads {path_text((*home.path, key))}, whose adapter is held by "
+                        "a module around it. Trace a function that calls this method too, and edit that."
+                    )
+                return self.read_only(home.attachment.running(self._read)(holder, path))
+        return value
+
+    def _read(self, module: Any, path: KeyPath) -> Any:
+        """Reads an attribute in a call of the module, so that it lies within a boundary."""
+        structures: list[Any] = []
+        leaves = listener().module(self.host(module, _READ, self.tag_of(module) or Tag()), (path, structures), {})
+        return jax.tree.unflatten(structures[-1], leaves)
+
+    def read_only(self, holder: Any) -> Any:
+        """Makes a write to a decoded variable an error, since it would be lost."""
+        return holder
 
     def models(self, roots: Iterable[tuple[KeyPath, Any]]) -> list[Model]:
         """One for each outermost module among a call's arguments, given with its path."""

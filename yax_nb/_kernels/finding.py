@@ -203,6 +203,18 @@ def stored_kernel(weight: Weight, draft: Draft) -> Kernel | None:
     return replace(kernel, stack=last.stack, like=like, **_located(weight, depth, draft))
 
 
+def factor_of(weight: Weight, whole: Kernel, draft: Draft) -> Kernel | None:
+    """Returns a matrix that a recipe's own `product` would multiply by, although this trace decodes the kernel."""
+    depth, earlier = earlier_forms(weight.symbol, draft)
+    shape, batch = whole.stack.remove(weight.symbol.value.shape), len(whole.matrices.batch)
+    stored = [each for each in earlier if each.form.has_other_layout]
+    if depth != 1 or len(stored) != 1 or stored[0].form.recipe.product is None or len(shape) != batch + 2:
+        return None
+    matrices = Matrices(shape, weight.symbol.value.dtype, Roles(tuple(range(batch)), (batch,), (batch + 1,)))
+    located = _located(weight, 0, draft)
+    return Kernel(matrices=matrices, stack=whole.stack, like=paths.read(draft.arguments, located["place"]), **located)
+
+
 def kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
     """Returns those that the module's code multiplies or looks up. Each has the layout of its uses there."""
     return draft.once((Candidate, node), lambda: _kernels_in(node, draft))

@@ -64,7 +64,7 @@ class Stored(Form):
         return Lazy.of(found, parts, layer, stack, spec)
 
     def _encoding(self, lazy: Lazy) -> Encoding:
-        return encoding_of(self.encoding.codec, replace(lazy.layout, dtype=self.kernel.matrices.dtype))
+        return encoding_of(self.recipe, replace(lazy.layout, dtype=self.kernel.matrices.dtype))
 
     def type_of(self, lazy: Lazy) -> Any:
         return _decoded_type(self._encoding(lazy), lazy.spec, tuple((at, type_of(x)) for at, x in lazy.parts.items()))

@@ -13,7 +13,16 @@ from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._edit.switchboard import unsweepable
 from yax_nb._errors import EditError
 from yax_nb._kernels.encoding import encoding_of
-from yax_nb._kernels.finding import applied, holder_of, kernel_of, kernels_in, notice_others, stored_kernel, uses_of
+from yax_nb._kernels.finding import (
+    applied,
+    factor_of,
+    holder_of,
+    kernel_of,
+    kernels_in,
+    notice_others,
+    stored_kernel,
+    uses_of,
+)
 from yax_nb._kernels.scopes import notice_outside, readers_outside
 from yax_nb._kernels.stored import Stored
 from yax_nb._trace.forms.form import Kernel
@@ -82,7 +91,7 @@ def _kernel(weight: Weight, module: Mox, draft: Draft) -> Kernel | None:
         return None
     kernel, uses = stored_kernel(weight, draft), uses_of(root, draft).get(symbol)
     if kernel is None or kernel.path != weight.path:
-        kernel = kernel_of(weight, uses, draft) if uses else None
+        kernel = kernel_of(weight, uses, draft) if uses else kernel and factor_of(weight, kernel, draft)
     if kernel and weight.argument is None:
         raise Storage.of(module, draft).refusal()
     return kernel
@@ -90,7 +99,7 @@ def _kernel(weight: Weight, module: Mox, draft: Draft) -> Kernel | None:
 
 def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
     for symbol, (recipe, kernel, calls) in chosen.items():
-        form = Stored(recipe.label, draft.plan, kernel, encoding_of(recipe, kernel.matrices))
+        form = Stored(recipe, draft.plan, kernel, encoding_of(recipe, kernel.matrices))
         try:
             draft.once(form.encoding, form.encoding.check)
         except EditError as error:

@@ -22,6 +22,7 @@ from yax_nb._kernels.stored import holder_in
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes
+from yax_nb._trace.forms.matrices import Matrices
 from yax_nb._trace.frames import Action
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module
@@ -42,14 +43,12 @@ def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
 @dataclass(eq=False)
 class _Rounded(Form):
     stage = Stage.ROUNDED
-    bits: int
 
     def _round(self, kernel: Any, inputs: tuple[int, ...]) -> Any:
-        """A layer that computes in another dtype than it stores has its kernel rounded in that one."""
-        is_cast = self.kernel.is_plain and not self.kernel.is_table and kernel.dtype == self.kernel.matrices.dtype
-        return _rounded(kernel.astype(self.kernel.used_as) if is_cast else kernel, inputs, self.bits).astype(
-            kernel.dtype
-        )
+        # In an older folder, a layer that computes in another dtype than it stores has its kernel rounded in that one.
+        is_cast = not self.plan.edit.every_use and self.kernel.is_plain and not self.kernel.is_table
+        rounded = _rounded(kernel.astype(self.kernel.used_as) if is_cast else kernel, inputs, self.recipe.bits)
+        return rounded.astype(kernel.dtype)
 
     def lazy(self, found: Found, value: Any, read: Read) -> Lazy:
         traced = self.kernel.matrices
@@ -73,8 +72,8 @@ class _Rounded(Form):
         return {self.kernel.place or (): paths.refilled(holder, array)}
 
 
-# For each kernel, by its first stored array: its form, and the selected calls that use it.
-_Chosen = dict[Symbol, tuple[_Rounded, Candidate, list[Mox]]]
+# For each kernel, by its first stored array and its layout: its form, and the selected calls that use it.
+_Chosen = dict[tuple[Symbol, Matrices], tuple[_Rounded, Candidate, list[Mox]]]
 
 
 class _FakeQuantize(Recipe):
@@ -92,13 +91,14 @@ class _FakeQuantize(Recipe):
         chosen: _Chosen = draft.collect(_round, dict)
         for each in found:
             symbol, kernel = each.symbols[0], each.kernel
-            uses = uses_of(draft.recording.mox, draft).get(symbol)
+            uses = uses_of(draft.recording.mox, draft).get(symbol) if draft.plan.edit.every_use else None
             if uses and not each.stored_by and not kernel.is_computed:  # in the layout that `quantize` would give it
                 kernel = kernel_of(params_of(module)[symbol], uses, draft)
-            new = _Rounded(self.label, draft.plan, kernel, self.bits, is_local=kernel.is_computed)
-            form, _, calls = chosen.setdefault(symbol, (new, each, []))
-            if form.bits != self.bits:
-                raise conflict(module, f"fake_quantize({form.bits})", f"fake_quantize({self.bits})")
+            height = len(kernel.path) - 1 - len(module._setting.path)
+            new = _Rounded(self, draft.plan, kernel, is_local=kernel.is_computed, height=max(height, 0))
+            form, _, calls = chosen.setdefault((symbol, kernel.matrices), (new, each, []))
+            if not self.is_same(form.recipe):
+                raise conflict(module, repr(form.recipe), repr(self))
             calls.append(module)
         return {}
 
@@ -109,7 +109,8 @@ def _round(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
     for form, candidate, calls in chosen.values():
         outside, methods = readers_outside(candidate.symbols, calls), {module_frame(x).names[0].general for x in calls}
         around = (outer for reader in outside for outer in reader._ancestry if is_module(outer))
-        if draft.is_gated or any(module_frame(outer).names[0].general in methods for outer in around):
+        is_one_call = any(module_frame(outer).names[0].general in methods for outer in around)
+        if is_one_call or draft.is_gated or not draft.plan.edit.every_use:
             actions |= limit(form, calls, outside, draft)
         else:
             notice_outside(form, outside)

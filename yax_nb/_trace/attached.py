@@ -1,9 +1,11 @@
 """Edits that travel with a model, so that calling the model is calling the edited computation."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from yax_nb._errors import EditError, warn
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework, Home, Model
 from yax_nb._frameworks.objects import MethodCaller
 from yax_nb._frameworks.pytrees import flatten, is_array
@@ -55,7 +57,8 @@ class AttachedEdits:
                 "not traced, and runs without those edits. Trace a function that calls both, and edit that."
             )
         # Other methods stay plain Python, which may branch on values. The modules that they call come here.
-        if not (is_traced or method == "__call__" or path in self._edited_whole):
+        needs_boundary = recorder is not None and any(plan.forms for plan in pending)
+        if not (is_traced or method == "__call__" or path in self._edited_whole or needs_boundary):
             return None
         is_entry = (path, method) == ((), self._method)
         if self._fits_only_that and not is_entry:
@@ -68,6 +71,25 @@ class AttachedEdits:
             beside = None if path else self._recording.mox
             self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like, beside)
         return self._programs[key]
+
+    def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
+        return self._owners.get((*path, key))
+
+    @cached_property
+    def _owners(self) -> dict[KeyPath, KeyPath]:
+        """A kernel may lie in a list or a dict, so its attribute is the key after its innermost module's path."""
+        framework, arguments = self._model.framework, self._recording.signature.abstract()
+        root = paths.read({**dict(enumerate(arguments[0])), **arguments[1]}, self._model.location or ())
+        family, owners = ((), self._model.title), dict[KeyPath, KeyPath]()
+        for form in (form for plan in self.plans for form in plan.forms if not form.scopes):
+            for path in form.kernel.paths if any(each == family for each, _ in form.kernel.calls) else ():
+                length = max(n for n in range(len(path)) if framework.is_module(paths.read(root, path[:n])))
+                known = owners.get(path[: length + 1], path[:length])
+                owners[path[: length + 1]] = min(known, form.home(path), key=len)
+        return owners
+
+    def running(self, fn: Callable[..., Any]) -> Traces:
+        return self._programs.setdefault(fn, Traces(Program(fn, self.plans, self)))
 
 
 @kept_on_node

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,7 @@ class Recording:
         recorder = Recorder()
         self.body, self._results, census = program.trace(signature, recorder)
         self.hits, self.frames, self.reports = recorder.hits, recorder.stack.frames, recorder.reports
+        self.kept_whole, self._on_plain = recorder.boundaries.kept, recorder.boundaries.plain
         self.foreign_plans = recorder.plans - set(program.plans)  # of a Mox or a migrated model that it calls
         self.inputs = Inputs([Var(var.aval) for var in self.body.jaxpr.invars], signature.paths, signature.shardings)
         folder = Folder(self.body, self.frames, self.inputs, census)
@@ -42,13 +44,13 @@ class Recording:
         self.inputs.know(self.consts, self.carried, children)
         views = (view for carried in reversed(self.carried) for view in carried.views)
         weights = {view.weight.symbol: view.weight for view in views if view.weight.argument is not None}
-        count, jaxpr = self._results.count, self.body.jaxpr
+        shown, jaxpr = self._results.count, self.body.jaxpr
         self.mox = Mox(
             tag="module_call",
             name=None,
             children=tuple(children),
             arguments=tuple(symbol for symbol in self.inputs.symbols if symbol not in weights),
-            outputs=tuple(outputs[:count]),
+            outputs=tuple(outputs[:shown]),
             in_tree=signature.template.treedef,
             out_tree=self._results.treedef,
             rngs=tuple({name: None for frame in self.module_frames for name in frame.rngs}),
@@ -58,7 +60,7 @@ class Recording:
             _setting=context.setting,
             _function=program.fn,
             _locate=lambda: callsites.definition(program.fn),
-            _place=Place(context, recorder.stack.root, (), 0, len(jaxpr.eqns), (), jaxpr.outvars[:count]),
+            _place=Place(context, recorder.stack.root, (), 0, len(jaxpr.eqns), (), jaxpr.outvars[:shown]),
             _is_call=True,
             _edits=tuple(plan.edit for plan in program.plans),
             _recording=self,
@@ -127,6 +129,20 @@ class Recording:
         places = (place_of(node) for node in kept if node.tag not in ("module_call", "function_call", "remat"))
         names = dict(zip(self.body.jaxpr.invars, self.signature.paths))
         return Wiring(self.body, names, {(at.address, at.start) for at in places}, renamed)
+
+    def has_same_model(self, edited: "Recording") -> bool:
+        """Whether this trace and one with more forms show the same function on plain kernels."""
+        if edited._on_plain is None:
+            return False
+        places = {name for name in edited._on_plain[1].values() if isinstance(name, tuple)}
+
+        def wiring(recording: Recording) -> Wiring:
+            body, given = recording._on_plain or (recording.body, dict(zip(recording.body.jaxpr.invars, count())))
+            paths = {var: recording.signature.paths[at] if isinstance(at, int) else at for var, at in given.items()}
+            # A boxed kernel is known by the place of its box.
+            return Wiring(body, {var: at[:-1] if at and at[:-1] in places else at for var, at in paths.items()})
+
+        return not any(differences(wiring(self), wiring(edited)))
 
     def require_unchanged(self) -> None:
         """A new trace runs the function as it is now, which must be what the user looked at and edited."""

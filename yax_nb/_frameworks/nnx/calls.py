@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
@@ -61,6 +62,11 @@ class NnxCalls(ObjectFramework):
             active.notes(NnxNotes).was_called = True
         return _NnxHost(self, module, method, tag)
 
+    def read_only(self, holder: Any) -> Any:
+        for _, variable in nodes(holder, nnx.Variable):
+            variable.set_metadata(on_set_value=_refuse_write)
+        return holder
+
     def is_plumbing(self, cls: type) -> bool:
         return any(cls in each.__mro__ for each in (nnx.Module, nnx.List, nnx.Dict))
 
@@ -70,6 +76,13 @@ class NnxCalls(ObjectFramework):
             return host
         model = Model(self, ("bridged", 1), (*host.model.prefix, *host.path), is_bridged=True)
         return host.with_fields({"nnx_class": _Follower(host.module.nnx_class, self, model)})
+
+
+def _refuse_write(variable: Any, value: Any) -> Any:
+    raise EditError(
+        "This method writes to a kernel that an edit stores, rounds or adapts. It has a decoded copy, so the write "
+        "would be lost. Change the original model before `migrate`, or the stored arrays from outside its methods."
+    )
 
 
 class _Follower:
@@ -145,7 +158,7 @@ class _NnxHost(ObjectHost):
             return then(self)
 
     def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
-        changes = {}
+        changes: dict[KeyPath, Any] = {}
         for path, module in nodes(self.module, nnx.Module):
             for keys, param in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
                 if isinstance(param, nnx.Param):

@@ -32,7 +32,7 @@ from yax_nb._trace.running.stack import CallStack
 from yax_nb._trace.running.standins import StandIns
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import PRODUCTS
-from yax_nb._tree.symbols import KeyPath, shape_of
+from yax_nb._tree.symbols import KeyPath, Symbol, shape_of
 
 # Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.
 _keeps_dtypes = ContextVar("yax_keeps_dtypes", default=False)
@@ -337,7 +337,7 @@ class _ModuleCall:
             return self.inner(host, args, kwargs)
         kernels = {id(held.value): (*host.model.prefix, *held.path) for held in host.params() if self._is_kernel(held)}
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
-        params = {symbol: kernels[id(value)] for symbol, value in region.consts.items() if id(value) in kernels}
+        params: dict[Symbol, KeyPath] = {at: kernels[id(x)] for at, x in region.consts.items() if id(x) in kernels}
         constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
         products = [use.node for uses in uses_in(region.nodes(), params, constants).values() for use in uses]
         equations = Equations(region.nodes())

@@ -65,9 +65,8 @@ class Adapting(Recipe):
             if key not in chosen:
                 chosen[key] = self._adapter(at, each, draft), each, []
             form, _, calls = chosen[key]
-            ours, theirs = (self.label, self.rank, self._alpha), (form.label, form.rank, form.alpha)
-            if ours != theirs:
-                raise conflict(at, *("{}({}, {})".format(*texts) for texts in (ours, theirs)))
+            if (self.label, self.rank, self._alpha) != (form.label, form.rank, form.alpha):
+                raise conflict(at, repr(self), repr(form.recipe))
             calls.append(at)
         return {}
 
@@ -108,7 +107,7 @@ class Adapting(Recipe):
         storage, name = Storage.of(node, draft), self._name(node, found, draft)
         owner = storage.own_path(node._setting.path)
         place = storage.place("params", (*owner, name))
-        form = Adapted(self.label, draft.plan, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
+        form = Adapted(self, draft.plan, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
         form.name, form.is_local = name, kernel.is_computed or (is_normed and _below(node, kernel) is not None)
         form.ignores_stops = _is_always_stopped(node, found, draft)
         if form.ignores_stops:
@@ -159,7 +158,8 @@ def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
         is_shared = any(
             outer._setting.path in owners for each in outside for outer in filter(is_module, each._ancestry)
         )
-        if draft.is_gated or form.is_local or (outside and (kernel.is_table or is_shared)):
+        is_exception = form.is_local or (outside and (kernel.is_table or is_shared))
+        if is_exception or draft.is_gated or not draft.plan.edit.every_use:
             actions |= limit(form, calls, outside, draft)
         if kernel.is_table and outside:
             _notice_tied(form, [each for each in outside if set(draft.matches).isdisjoint(each._ancestry)])
@@ -179,7 +179,7 @@ def _is_always_stopped(node: Mox, found: Candidate, draft: Draft) -> bool:
     """Whether the model's own code stops the kernel's gradient, in the same way in all its products."""
     if not any(use.track.stops for use in uses_of(node, draft).get(found.symbols[0], ())):
         return False
-    uses = uses_of(node._root, draft).get(found.symbols[0], ())
+    uses = uses_of(node._root, draft)[found.symbols[0]]
     is_frozen = found.symbols[0] in draft.once(frozen_weights, lambda: frozen_weights(draft.modules))
     return len({use.track.stops for use in uses}) < 2 and uses[0].track.stops > is_frozen
 

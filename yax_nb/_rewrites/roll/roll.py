@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from yax_nb._edit.claims import Claim, claim, is_within
+from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
 from yax_nb._edit.storage import Storage, is_update, views_of
@@ -18,7 +19,7 @@ from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
 from yax_nb._rewrites.roll.rolling import LABEL, Rolled, Rolling, Run, has_arrays
 from yax_nb._rewrites.roll.stacking import Stacked
-from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.places import hits_at, module_frame
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
@@ -93,6 +94,8 @@ class _Runs:
         self._latest[holder] = node, run, stacks
         if not is_known:
             self._add_weights(node, holder, stacks)
+        if previous and not gap and any(plan.forms for plan in self.draft.earlier):
+            _require_same_forms(previous, node)
 
     def _rolling(self, holder: Mox) -> Rolling:
         """The action at the call that holds a run: at all such calls, unless some are on other weights."""
@@ -163,6 +166,21 @@ class _Runs:
                         f"{path_text((*block, *below)[len(root) :])} and {path_text(path[len(root) :])} are one "
                         "variable, and stacking would untie them. Leave that block out, or tie all blocks alike."
                     )
+
+
+def _require_same_forms(previous: Mox, node: Mox) -> None:
+    """The blocks are compared on plain kernels, and the loop then decodes all layers as the first."""
+
+    def forms(block: Mox) -> list[tuple[Any, ...]]:
+        top, start = module_frame(block).top, block._setting.path[len(module_frame(block).model.prefix) :]
+        found = ((path[len(start) :], form) for path, form in top.forms if starts_with(path, start))
+        own = [(path, form.recipe, form.name, bool(form.scopes), form.iterations) for path, form in found]
+        edits = (hit for each in walk(block) if is_adapter(each) for hit in hits_at(each))
+        return [*own, *(((), hit.plan.edit.recipe, hit.action) for hit in edits)]
+
+    for ours, theirs in itertools.zip_longest(forms(previous), forms(node)):
+        if not (ours and theirs and ours[1].is_same(theirs[1]) and (ours[0], ours[2:]) == (theirs[0], theirs[2:])):
+            raise _unlike(node, f"It and the block before differ in `{(ours or theirs)[1].label}`")
 
 
 def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[KeyPath]]:

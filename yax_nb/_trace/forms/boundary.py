@@ -6,8 +6,9 @@ the plain kernel. Its boundaries are the outermost calls of its modules. The sam
 that hands out its own modules.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ import jax
 
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Home, Host, Kwargs, homes_below
-from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._frameworks.pytrees import is_atomic, is_tracer
 from yax_nb._frameworks.registry import is_box, is_module, is_object
+from yax_nb._jaxpr import compat
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.forms.interpreter import Interpreter, type_of
 from yax_nb._trace.forms.lazy import KERNEL, Computed, Found, Lazy
@@ -44,11 +46,12 @@ class _HandsOutWeights(Exception):
 class Boundaries:
     """Knows which forms of a running trace have been applied, and applies the others at the first chance."""
 
-    def __init__(self, recorder: Runner) -> None:
-        self._recorder, self._stack = recorder, recorder.stack
+    def __init__(self, recorder: Runner, index_of: Callable[[Any], int | None]) -> None:
+        self._recorder, self._stack, self._index_of = recorder, recorder.stack, index_of
         self._tables: dict[int, tuple[Any, Mapping[Hashable, list[tuple[Form, KeyPath]]]]] = {}
         self.kept: dict[Form, str] = {}  # see `Interpreter.kept`
-        self.plain: list[tuple[StandIns, Any]] = []  # the traces of the whole function on plain kernels
+        # The traced function on plain kernels, and each of its inputs by its index or by its place in the arguments.
+        self.plain: tuple[compat.Body, dict[Any, Any]] | None = None
 
     def around_function(self, run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
         """Runs the function of the innermost program."""
@@ -57,7 +60,7 @@ class Boundaries:
         # Edits of a caller's may have changed what is stored, and only a module's boundary sees the forms of both.
         if layer.attachment or any(each.plans for each in outer) or not all(form.kernel.root for form in forms):
             return run(host, args, kwargs)
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         roots = {form.kernel.root or (): form.kernel.calls for form in forms}
         values, changes, covered = dict[KeyPath, Any](), dict[KeyPath, Any](), set[Form]()
         for root, calls in roots.items():
@@ -65,7 +68,7 @@ class Boundaries:
                 family, top = next(iter(calls))
                 names = (*(Name() for _ in outer), Name((family, ()), top=top))
                 due = [each for each in self._due(names, None) if each.form.kernel.root == root]
-                own = self._lazy_values(due, (), (), lambda path, params=params: paths.read(params, path), names)
+                own = self._lazy_values(due, (), (), functools.partial(paths.read, params), names)
                 values |= {(*root, *path): value for path, value in own[0].items()}
                 changes |= {(*root, *path): value for path, value in own[1].items()}
                 covered.update(each.form for each in due)
@@ -117,7 +120,7 @@ class Boundaries:
             for form, path in self._table(layer.plans).get(name.place, ()):
                 start, home = len(name.place[1]), form.home(path)
                 if form in self._stack.decodes or (
-                    form.plan.by_call and (name.family, name.top) not in form.kernel.calls
+                    form.is_by_call and (name.family, name.top) not in form.kernel.calls
                 ):
                     continue
                 if not form.is_local or (host is not None and len(home) == start):
@@ -127,7 +130,7 @@ class Boundaries:
     def _table(self, plans: Sequence[Plan]) -> Mapping[Hashable, list[tuple[Form, KeyPath]]]:
         """Returns the forms at and below each module, by its family and path. Each comes with its kernel's path."""
         if id(plans) not in self._tables:
-            table = defaultdict(list)
+            table: dict[Hashable, list[tuple[Form, KeyPath]]] = defaultdict(list)
             for form in (form for plan in plans for form in plan.forms):
                 for family in {family for family, _ in form.kernel.calls}:
                     for path in form.kernel.paths:
@@ -157,7 +160,8 @@ class Boundaries:
         for each in sorted(due, key=lambda each: decoding_order(each.form, ages[each.form.plan])):
             form, path, home = each.form, (*start, *each.path), (*start, *each.home)
             later = ((known, own) for age, known, own in added if age > ages[form.plan])
-            if (holder := read(path)) is None or any(starts_with_any((*at, *each.home), own) for at, own in later):
+            is_renewed = any(starts_with_any((*at, *each.home)[: -form.height or None], own) for at, own in later)
+            if (holder := read(path)) is None or is_renewed:
                 continue  # a later edit has dropped or replaced its module
             value = values.get(path, paths.contents(holder))
             if isinstance(value, dict):  # its arrays may have forms of their own
@@ -196,8 +200,10 @@ class Boundaries:
         except _HandsOutWeights:
             rewind()
             raise
-        if host is None:
-            self.plain.append((call_with, body))
+        if host is None and len(self._stack.open.layers) == 1:
+            names = {var: self._index_of(x) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)}
+            consts = [None if is_tracer(const) else const for const in body.consts]
+            self.plain = body._replace(consts=consts), names | dict(zip(body.jaxpr.invars, call_with.paths))
         interpreter = Interpreter(self._recorder, self._ages())
         with self._applying(covered):
             out = call_with.finish(interpreter, [values[path] for path in call_with.paths], interpreter.whole)

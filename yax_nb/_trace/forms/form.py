@@ -58,14 +58,21 @@ class Form:
     stage: ClassVar[Stage]
     name = ""  # under which its module holds its own arrays, beside the kernel
     ignores_stops = False  # those arrays train although the model stops the kernel's gradient
-    label: str
+    recipe: Any
     plan: Plan
     kernel: Kernel
+    is_by_call: bool = field(default=False, kw_only=True)  # a like model runs on other weights, and keeps those plain
+    # How many modules above its home the selected one is. It outlasts a later replacement of those in between.
+    height: int = field(default=0, kw_only=True)
     scopes: set[str] = field(default_factory=set, kw_only=True)
     iterations: tuple[int, ...] | None = field(default=None, kw_only=True)  # in which those are open
     unmergeable: str | None = field(default=None, kw_only=True)  # why no plain kernel computes the same
     # It is for the kernel that the model makes for one module, by a weight norm or from integers.
     is_local: bool = field(default=False, kw_only=True)
+
+    @property
+    def label(self) -> str:
+        return self.recipe.label
 
     @property
     def has_other_layout(self) -> bool:

@@ -43,6 +43,7 @@ class Interpreter(Walker):
         self.recorder, self._ages, self._start = recorder, ages, recorder.stack.open.frame
         self.kept: dict[Form, str] = {}  # the stored forms that had to be decoded whole and kept, with the primitive
         self._eqns: list[Any] = []  # the equation that is being bound, after those whose bodies it is in
+        self._here = source_info_util.current().traceback  # or a form's equations would pass for the model's own code
         self._variables: dict[Frame, Sequence[Any]] = {}
         self._counts: Counter[tuple[Frame, Form]] = Counter()
 
@@ -248,7 +249,7 @@ class Interpreter(Walker):
         # A `cast` around the product changes the view that the product takes, and not the decoding.
         in_force = owner.in_force._replace(descending=())
         frame = Frame("edit", owner, names, owner.path, form.plan, in_force, owner.depth, line=caller.line)
-        with stack.entered(frame, None, layers), source_info_util.user_context(source_info_util.current().traceback):
+        with stack.entered(frame, None, layers), source_info_util.user_context(self._here):
             yield
 
     def function(self, lazy: Lazy, fn: Callable[..., Any], *args: Any, **notes: Any) -> Any:
@@ -260,7 +261,7 @@ class Interpreter(Walker):
             if not any(isinstance(leaf, Lazy) for leaf in leaves):
                 return call(*args)
             types = map(type_of, leaves)
-            body = compat.body_of(jax.make_jaxpr(lambda *leaves: call(*tree.unflatten(leaves)))(*types))
+            body = compat.body_of(jax.make_jaxpr(lambda *leaves: call(*jax.tree.unflatten(tree, leaves)))(*types))
             inner = Interpreter(self.recorder, self._ages)
             return inner.whole(inner.run(body, leaves, run := BodyRun(()))[0], run)
 

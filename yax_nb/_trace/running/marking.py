@@ -25,6 +25,10 @@ class Marking:
     def begin(self, arrays: Sequence[Any]) -> None:
         self._inputs = {id(array): index for index, array in enumerate(arrays)}
 
+    def index_of(self, array: Any) -> int | None:
+        """Returns an array's index among those of the traced call, if it is one of them."""
+        return self._inputs.get(id(array))
+
     def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
         leaves, treedef = flatten((args, kwargs))
         frame.takes = Skeleton(leaves, treedef)

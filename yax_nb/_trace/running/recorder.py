@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, hook: Hook | None = None) -> None:
         self.stack, self.marking, self._hook = CallStack(), Marking(), hook
-        self.boundaries = Boundaries(self)
+        self.boundaries = Boundaries(self, lambda array: self.marking.index_of(array))
         self.hits: set[tuple[Plan, Anchor]] = set()
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
         self.reports: list[Report] = []

@@ -55,8 +55,8 @@ class StandIns:
         """Evaluates the call with these values for the stand-ins. `then` makes an array of each result."""
         for path in self.written():
             raise EditError(
-                f"The model writes to a param in its call, {path_text(path)}, as `nnx.WeightNorm` and "
-                "`nnx.SpectralNorm` do. This edit hands it a changed copy, so the write would be lost or spoil the "
+                f"The model writes to a param in its call, {path_text(path)}, as some weight norms and spectral "
+                "norms do. This edit hands it a changed copy, so the write would be lost or spoil the "
                 "stored weight. Leave that module out of the selection, or edit it with `wrap`."
             )
         results = walker.run(self._body, values, run := BodyRun(()))
