@@ -75,7 +75,7 @@ def _other_subject(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None
 
     def edits(document: Mapping[str, Any]) -> Any:
         entries = document.get("edits")
-        return [{**entry, "query": None} for entry in entries] if isinstance(entries, list) else None
+        return [{**entry, "query": None, "every_use": None} for entry in entries] if isinstance(entries, list) else None
 
     if old.get("models") != new["models"]:
         return "another model"
