@@ -15,8 +15,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 
 # For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
 MESSAGES = {
-    **{(model, "tied"): ["also used outside the selection"] for model in ("whisper", "bart")},
-    **{(model, "tied"): ["outside any module that holds it"] for model in ("whisper_generate", "bart_generate")},
+    (model, "tied"): ["also used outside the selection"]
+    for model in ("whisper", "whisper_generate", "bart", "bart_generate")
 }
 
 

@@ -410,9 +410,11 @@ def test_a_key_drawn_in_setup_is_not_drawn_again():
             return self.dense(x) + jax.random.normal(self.key, x.shape)
 
     mox, variables = traced(Noisy(), rngs=DROPOUT)
-    for recipe in yax.remat(), yax.freeze(), yax.lora(2):
+    for recipe in yax.remat(), yax.freeze():
         with pytest.raises(yax.EditError, match="draws a random key in `setup`"):
             yax.sub("//Noisy", recipe, mox)
+    tuned = yax.sub("//Noisy", yax.lora(2), mox)
+    assert_close(tuned(yax.migrate(tuned, variables), X, rngs=DROPOUT), Noisy().apply(variables, X, rngs=DROPOUT))
     assert_same_model(yax.sub("//Dense", yax.remat(), mox), Noisy().apply, variables, X, rngs=DROPOUT)
 
 

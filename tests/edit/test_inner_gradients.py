@@ -61,11 +61,10 @@ def test_an_adapter_goes_where_the_kernel_does(body):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "effect", "names"),
-    [(yax.lora(2), "gets one all the same", {"lora/a", "lora/b"}), (yax.dora(2), "will not train", set())],
+    ("recipe", "names"), [(yax.lora(2), {"lora/a", "lora/b"}), (yax.dora(2), {"lora/a", "lora/b", "lora/magnitude"})]
 )
-def test_a_kernel_that_is_always_stopped_is_told_of(recipe, effect, names):
-    with pytest.warns(yax.YaxWarning, match=f"stops the gradient of kernel.*{effect}"):
+def test_a_kernel_that_is_always_stopped_is_told_of(recipe, names):
+    with pytest.warns(yax.YaxWarning, match="stops the gradient of kernel.*gets one all the same"):
         edited, weights = adapted(Layer(lambda x, kernel: x @ stop_gradient(kernel)), recipe)
     assert trained(lambda weights: edited(weights, X), weights) == names
 
@@ -92,9 +91,10 @@ def test_its_gradient_does_not_make_the_function_a_training_step():
     def fn(variables, x):
         return Descent().apply(variables, x) @ variables["params"]["after"]["kernel"]
 
-    mox = yax.make_mox(fn)(Descent().init(KEY, X), X)
-    with pytest.raises(yax.EditError, match="after/kernel is also read at"):
-        yax.sub("//Dense[@name='after']", yax.prune(0.5), mox)
+    variables = Descent().init(KEY, X)
+    tuned = yax.sub("//Dense[@name='after']", yax.lora(2), yax.make_mox(fn)(variables, X))
+    weights = randomised(yax.migrate(tuned, variables))
+    assert_close(tuned(weights, X), fn(yax.merge(tuned, weights), X), 1e-4)
 
 
 def rounded(kernel):

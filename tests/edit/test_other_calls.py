@@ -67,10 +67,9 @@ def test_a_rolled_weight_is_not_handed_out_as_a_stack():
         rolled(yax.migrate(rolled, variables), X, True)
 
 
-@pytest.mark.parametrize("recipe", [yax.lora(2), yax.dora(2), yax.fake_quantize(), yax.freeze()], ids=repr)
-def test_another_use_of_an_edited_weight_is_warned_of(recipe):
+def test_another_use_of_a_frozen_weight_is_warned_of():
     mox, variables = penalised()
-    edited = yax.sub("//Dense", recipe, mox)
+    edited = yax.sub("//Dense", yax.freeze(), mox)
     with pytest.warns(yax.YaxWarning, match="layers_0/kernel is also used"):
         jax.eval_shape(lambda weights: edited(weights, X, True), yax.migrate(edited, variables))
 
@@ -84,12 +83,10 @@ class Returning(nn.Module):
 
 def test_a_weight_that_is_returned_counts_as_read():
     variables = Returning().init(KEY, X)
-    mox = yax.make_mox(Returning().apply)(variables, X)
-    with pytest.raises(yax.EditError, match="Dense_0/kernel is also read in what the function returns"):
-        yax.sub("//Dense", yax.prune(0.5), mox)
-    tuned = yax.sub("//Dense", yax.lora(2), mox)
-    with pytest.raises(yax.EditError, match="without this adapter, in what the function returns"):
-        yax.merge(tuned, yax.migrate(tuned, variables))
+    with pytest.warns(yax.YaxWarning, match="Dense_0/kernel is also used .* in what the function returns"):
+        small = yax.sub("//Dense", yax.quantize(), yax.make_mox(Returning().apply)(variables, X))
+    weights = yax.migrate(small, variables)
+    assert_close(small(weights, X), Returning().apply(yax.merge(small, weights), X))
 
 
 def test_weights_that_are_returned_as_a_tree_are_not_read():

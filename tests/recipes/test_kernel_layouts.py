@@ -134,24 +134,38 @@ def test_integers_survive_a_cast_of_all_params_or_are_refused():
     weights = yax.migrate(small, variables)
     assert_close(small(weights, X), apply(yax.merge(small, weights), X), 0.02)
     fixed_point = yax.reparametrize(lambda k, _: {"n": (k * 4096).astype(jnp.int16)}, lambda s: s["n"] / 4096)
+    exact = yax.sub("//Dense", fixed_point, mox)
+    weights = yax.migrate(exact, variables)
+    assert_close(exact(weights, X), apply(yax.merge(exact, weights), X), 0.02)
+    step = yax.make_mox(jax.grad(lambda v, x: apply(v, x).sum(), allow_int=True))(variables, X)
     with pytest.raises(yax.EditError, match="as int16, and it has been cast to bfloat16"):
-        yax.sub("//Dense", fixed_point, mox)
+        yax.sub("//Dense", fixed_point, step)
 
 
-def test_a_kernel_that_is_read_outside_the_model_is_refused():
-    variables = traced(Net())[1]
-    mox = yax.make_mox(lambda v, x: Net().apply(v, x) @ v["params"]["head"]["kernel"].T)(variables, X)
-    with pytest.raises(yax.EditError, match=r"head/kernel is also read at .* outside any module"):
-        yax.sub("//Dense", yax.quantize(), mox)
-
+def test_a_training_step_that_reads_a_kernel_outside_the_model_is_refused_with_a_fix_that_runs():
     def decayed(variables, x):
         return Net().apply(variables, x).sum() + sum((w**2).sum() for w in jax.tree.leaves(variables))
 
-    with pytest.raises(yax.EditError, match="outside any module"):
-        yax.sub("//Dense", yax.factorize(2), yax.make_mox(jax.grad(decayed))(variables, X))
-    mox = yax.make_mox(lambda v, x: Net().apply(v, x.astype(v["params"]["head"]["kernel"].dtype)))(variables, X)
-    with pytest.raises(yax.EditError, match="reads the `dtype` of a kernel from outside"):
-        yax.sub("//Dense", yax.quantize(), mox)
+    def tied(variables, x):
+        return (Net().apply(variables, x) @ variables["params"]["head"]["kernel"].T).sum()
+
+    variables = traced(Net())[1]
+    for loss, recipe in [(decayed, yax.factorize(2)), (tied, yax.lora(2))]:
+        with pytest.raises(yax.EditError, match=r"outside any module.*take `jax.grad` of the edited Mox"):
+            yax.sub("//Dense", recipe, yax.make_mox(jax.grad(loss))(variables, X))
+    tuned = yax.sub("//Dense", yax.lora(2), yax.make_mox(tied)(variables, X))
+    weights = randomised(yax.migrate(tuned, variables))
+    assert_close(jax.grad(tuned)(weights, X), jax.grad(lambda w: tied(yax.merge(tuned, w), X))(weights), 1e-4)
+    with pytest.warns(yax.YaxWarning, match="outside any module"):  # this penalty may be meant for what is stored
+        yax.sub("//Dense", yax.lora(2), yax.make_mox(jax.grad(decayed))(variables, X))
+
+
+def test_a_kernel_that_is_decoded_whole_and_kept_is_reported():
+    mox, variables = traced(Own((4, 4), lambda x, w: jax.lax.scan(lambda w, x: (w / 2, x @ w), w, x)[1]))
+    with pytest.warns(yax.YaxWarning, match="w is decoded whole for a `scan` and kept"):
+        small = yax.sub("//Own", yax.quantize(), mox)
+    weights = yax.migrate(small, variables)
+    assert_close(small(weights, X), mox(yax.merge(small, weights), X))
 
 
 def test_nnx_layers_that_share_a_kernel_keep_sharing_it():

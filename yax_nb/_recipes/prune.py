@@ -27,16 +27,19 @@ class _Prune(Storing):
                 raise EditError(f'"{self.amount}" needs a multiple of {size} inputs. Prune this one by a fraction.')
         else:
             kept, size = stored.size - round(self.amount * stored.size), stored.size
-        sizes = jnp.abs(lax.stop_gradient(stored)).reshape(
+        groups = lax.stop_gradient(stored).reshape(
             (-1, size, fans[1]) if isinstance(self.amount, str) else (1, size, 1)
         )
+        nonzero = groups != 0
 
         def largest() -> Any:
-            return jnp.argsort(jnp.argsort(sizes, axis=1), axis=1) >= size - kept
+            places = lax.broadcasted_iota(jnp.int32, groups.shape, 1)
+            order = lax.sort_key_val(lax.abs(groups), places, 1)[1]
+            return nonzero & (lax.sort_key_val(order, places, 1)[1] >= size - kept)
 
         # Sorting is dear, and after `migrate` the zeros tell what it would.
-        mask = lax.cond(jnp.all(jnp.sum(sizes != 0, axis=1) <= kept), lambda: sizes != 0, largest)
-        return jnp.where((mask & (sizes != 0)).reshape(fans), stored, 0)
+        mask = lax.cond(nonzero.sum(axis=1).max() <= kept, lambda: nonzero, largest)
+        return lax.select(mask.reshape(fans), stored, jnp.zeros_like(stored))
 
 
 def prune(amount: float | str) -> Recipe:

@@ -163,6 +163,7 @@ class Adapted(Form):
         return stored["kernel"]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # traced once for like kernels
 def _change(kind: type[LoRA], layout: Layout, scale: float, kernel: Any, arrays: Mapping[str, Any]) -> Any:
     def change(kernel: Any, arrays: Mapping[str, Any]) -> Any:
         wide = jnp.promote_types(kernel.dtype, jnp.float32)
