@@ -8,17 +8,19 @@ that hands out its own modules.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 
+from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Home, Host, Kwargs, homes_below
 from yax_nb._frameworks.pytrees import is_atomic, is_tracer
 from yax_nb._frameworks.registry import is_box, is_module, is_object
 from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.forms.interpreter import Interpreter, type_of
 from yax_nb._trace.forms.lazy import KERNEL, Computed, Found, Lazy
@@ -27,7 +29,7 @@ from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.stack import WHOLE_PROGRAM
 from yax_nb._trace.running.standins import StandIns
-from yax_nb._tree.symbols import KeyPath, plain_keys, starts_with, starts_with_any
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with, starts_with_any
 
 
 class _Due(NamedTuple):
@@ -39,8 +41,7 @@ class _Due(NamedTuple):
     home: KeyPath
 
 
-class _HandsOutWeights(Exception):
-    """The call returns weights or modules, so it cannot be a boundary."""
+_HANDS_OUT_WEIGHTS = object()  # in place of the result of a call that cannot be a boundary
 
 
 class Boundaries:
@@ -74,24 +75,16 @@ class Boundaries:
                 covered.update(each.form for each in due)
         if not values:
             return run(host, args, kwargs)
-        own_paths = {path for form in covered for path in form.kernel.paths}
-
-        def function(_: Any, args: Args, kwargs: Kwargs) -> Any:
-            self._stack.open.restart()
-            out = run(host, args, kwargs)
-            for keys, _ in jax.tree.leaves_with_path(out, is_leaf=is_atomic):
-                path = plain_keys(keys)
-                if any(path[at:] in own_paths or path[at:-1] in own_paths for at in range(len(path))):
-                    raise _HandsOutWeights
-            return out
-
-        try:
-            out = self._run(values, changes, covered, function, None, args, kwargs)
-        except _HandsOutWeights:
-            self._stack.open.restart()
-            return run(host, args, kwargs)
+        out = self._run(values, changes, covered, functools.partial(self._restarted, run), None, args, kwargs)
+        if out is _HANDS_OUT_WEIGHTS:
+            return self._restarted(run, None, args, kwargs)
         self._stack.open.frame.decodes = covered
         return out
+
+    def _restarted(self, run: Inner, host: None, args: Args, kwargs: Kwargs) -> Any:
+        """The function's calls get the names that they have without a boundary."""
+        self._stack.open.restart()
+        return run(host, args, kwargs)
 
     def around_module(self, names: Sequence[Name], run: Inner, host: Host, args: Args, kwargs: Kwargs) -> Any:
         """Runs a call of a module, with all forms at and below it that no call around it has applied."""
@@ -99,11 +92,8 @@ class Boundaries:
         if not due or host.is_initializing():
             return run(host, args, kwargs)
         values, changes = self._lazy_values(due, host.path, host.homes, host.read, names)
-        if not values:
-            return run(host, args, kwargs)
-        try:
-            out = self._run(values, changes, {each.form for each in due}, run, host, args, kwargs)
-        except _HandsOutWeights:
+        out = self._run(values, changes, {each.form for each in due}, run, host, args, kwargs) if values else None
+        if not values or out is _HANDS_OUT_WEIGHTS:
             return run(host, args, kwargs)
         if top := self._stack.top(host.model):  # the interpreter tells only the outermost calls that it has run
             lazies = (item for path, value in values.items() if isinstance(value, Lazy) for item in value.chain(path))
@@ -118,14 +108,24 @@ class Boundaries:
         due: dict[Form, _Due] = {}
         for depth, (layer, name) in enumerate(zip(self._stack.open.layers, names)):
             for form, path in self._table(layer.plans).get(name.place, ()):
-                start, home = len(name.place[1]), form.home(path)
-                if form in self._stack.decodes or (
-                    form.is_by_call and (name.family, name.top) not in form.kernel.calls
-                ):
+                start = len(name.place[1])
+                each = _Due(form, depth, path[start:], form.home(path)[start:])
+                if form.is_by_call and (name.family, name.top) not in form.kernel.calls:
                     continue
-                if not form.is_local or (host is not None and len(home) == start):
-                    due.setdefault(form, _Due(form, depth, path[start:], home[start:]))
+                if form.is_local and (host is None or each.home):
+                    continue
+                if form not in self._stack.decodes or (host and self._is_still_stored(each, host)):
+                    due.setdefault(form, each)
         return list(due.values())
+
+    def _is_still_stored(self, due: _Due, host: Host) -> bool:
+        """Whether this call runs on other weights than the boundary around it has decoded, such as an average."""
+        if due.home and self._stack.top(host.model):
+            return False
+        if due.form.name:
+            return host.read((*host.path, *due.home, due.form.name)) is not None
+        kernel = paths.contents(host.read((*host.path, *due.path)))
+        return isinstance(kernel, dict) or self._index_of(kernel) is not None
 
     def _table(self, plans: Sequence[Plan]) -> Mapping[Hashable, list[tuple[Form, KeyPath]]]:
         """Returns the forms at and below each module, by its family and path. Each comes with its kernel's path."""
@@ -184,22 +184,25 @@ class Boundaries:
         args: Args,
         kwargs: Kwargs,
     ) -> Any:
+        """Returns the call's result, or else `_HANDS_OUT_WEIGHTS`, and then it has changed nothing."""
+        own_paths = {path for form in covered for path in form.kernel.paths} if host is None else set()
+        hands_out = False
+
         def call(host: Any, args: Args, kwargs: Kwargs) -> Any:
+            nonlocal hands_out
             with jax.named_scope(WHOLE_PROGRAM):
                 out = run(host, args, kwargs)
-            _require_no_module(out, call_with.arrays.values())
-            return out
+            hands_out = _has_weights(out, call_with.arrays.values(), own_paths)
+            return None if hands_out else out
 
         call_with = StandIns(changes, call, host, args, kwargs)
         rewind = call_with.isolated.rewinder()
-        try:
-            with self._applying(covered):
-                body = call_with.trace()
-            if host is None and call_with.written():
-                raise _HandsOutWeights  # as an optimiser does
-        except _HandsOutWeights:
+        with self._applying(covered):
+            body = call_with.trace()
+        if hands_out or (host is None and call_with.written()):  # a function may write, as an optimiser does
+            _require_no_own_use(body, call_with.paths, host)
             rewind()
-            raise
+            return _HANDS_OUT_WEIGHTS
         if host is None and len(self._stack.open.layers) == 1:
             names = {var: self._index_of(x) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)}
             consts = [None if is_tracer(const) else const for const in body.consts]
@@ -256,8 +259,24 @@ def _plain_holder(stored: Any, value: Lazy | Computed) -> Any:
     return holder
 
 
-def _require_no_module(out: Any, stand_ins: Any) -> None:
+def _has_weights(out: Any, stand_ins: Iterable[Any], own_paths: set[KeyPath]) -> bool:
+    """Whether a result holds a part of a model, or an array under a kernel's own path, as a tree of weights does."""
     ours = set(map(id, stand_ins))
-    for leaf in jax.tree.leaves(out, is_leaf=lambda leaf: is_atomic(leaf) or is_module(leaf)):
+    for keys, leaf in jax.tree.leaves_with_path(out, is_leaf=lambda leaf: is_atomic(leaf) or is_module(leaf)):
         if is_object(leaf) or (is_module(leaf) and any(x is leaf or id(x) in ours for x in jax.tree.leaves(leaf))):
-            raise _HandsOutWeights
+            return True
+        for path in (plain_keys((*keys, *below)) for below, _ in jax.tree.leaves_with_path(leaf, is_leaf=is_atomic)):
+            if any(path[at:] in own_paths or path[at:-1] in own_paths for at in range(len(path))):
+                return True
+    return False
+
+
+def _require_no_own_use(body: compat.Body, kernels: Sequence[KeyPath], host: Host | None) -> None:
+    """The modules inside a call can be boundaries in its place, but not for the kernels of its own module."""
+    read = {id(atom) for eqn in body.jaxpr.eqns if eqn.primitive is not marker_p for atom in eqn.invars}
+    for path, var in zip(kernels, body.jaxpr.invars):
+        if host and path[:-1] == host.path and id(var) in read:
+            raise EditError(
+                f"`{host.module_ty.__name__}.{host.method}` computes with {path_text(path)} and also returns a module "
+                "or a variable, which would hold a decoded copy of it. Return only arrays from that method."
+            )

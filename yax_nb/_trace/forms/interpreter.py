@@ -19,12 +19,13 @@ from jax.extend import core, source_info_util
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Model
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace.forms.form import Form, Stage
 from yax_nb._trace.forms.lazy import KERNEL, Computed, Lazy, Product, View
-from yax_nb._trace.frames import Frame, ModuleFrame, Plan
+from yax_nb._trace.frames import Frame, ModuleFrame
 from yax_nb._trace.running.actions import Runner
 from yax_nb._tree.primitives import LOOKUPS, PRODUCTS, SAME_LAYOUT, VIEWS
 from yax_nb._tree.symbols import starts_with
@@ -38,7 +39,7 @@ class Interpreter(Walker):
 
     counts_iterations = False
 
-    def __init__(self, recorder: Runner, ages: Mapping[Plan, int]) -> None:
+    def __init__(self, recorder: Runner, ages: Mapping[Any, int]) -> None:
         super().__init__()
         self.recorder, self._ages, self._start = recorder, ages, recorder.stack.open.frame
         self.kept: dict[Form, str] = {}  # the stored forms that had to be decoded whole and kept, with the primitive
@@ -66,7 +67,8 @@ class Interpreter(Walker):
         if _can_enter(eqn):
             args = [self._entering(eqn, at, arg, run) for at, arg in enumerate(args)]
             self.opened.add((run.address, index))
-            return super().bind(eqn, index, args, run)
+            results = super().bind(eqn, index, _placed(args, eqn.params.get("in_shardings")), run)
+            return _placed(results, eqn.params.get("out_shardings"))
         if any(isinstance(arg, Computed) for arg in args):
             return self._computed(eqn, index, args, run)
         lazies = [at for at, arg in enumerate(args) if isinstance(arg, Lazy)]
@@ -154,14 +156,20 @@ class Interpreter(Walker):
         return value
 
     def _require_no_scope_inside(self, eqn: Any, lazies: Sequence[Lazy]) -> None:
-        """The equation is about to get decoded kernels, so a call in its body cannot get another."""
-        for form in (form for lazy in lazies if compat.bodies(eqn) for form in lazy.forms()):
-            inside = (entry.name for each in compat.equations_in(eqn) for entry in each.source_info.name_stack.stack)
+        """The equation is about to get decoded kernels, so a call in its body cannot tell their forms apart."""
+        inside = {entry.name for each in compat.equations_in(eqn) for entry in each.source_info.name_stack.stack}
+        frames = [frame for frame in map(self.recorder.stack.frames.get, inside) if frame and frame.kind == "edit"]
+        freezes = [frame for frame in frames if isinstance(frame.parent, ModuleFrame) and frame.parent.frozen]
+        for form in (form for lazy in lazies if inside for form in lazy.forms()):
             if not self._is_on(form) and not form.scopes.isdisjoint(inside):
-                raise EditError(
-                    f"`{form.label}` is on some uses of {form.kernel} only, and one lies inside a "
-                    f"`{compat.tag_of(eqn)}` that takes the kernel whole. Select all the modules that use it."
-                )
+                cause, fix = "is on only some of its uses", "Select all the modules that use it"
+            elif form.name and any(self._ages.get(frame.added, -1) < self._ages[form.plan] for frame in freezes):
+                cause, fix = "would be frozen with it", "Leave out `freeze`, and train what `split` picks"
+            else:
+                continue
+            raise EditError(
+                f"A `{compat.tag_of(eqn)}` takes {form.kernel} whole, and in there its `{form.label}` {cause}. {fix}."
+            )
 
     # Rules for equations
 
@@ -277,6 +285,15 @@ def type_of(value: Any) -> Any:
 def _bind(eqn: Any, *args: Any) -> list[Any]:
     with source_info_util.user_context(eqn.source_info.traceback):
         return list(Walker().bind(eqn, 0, list(args), BodyRun(())))
+
+
+def _placed(values: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]:
+    """A `jit` that is issued anew would lose the shardings that its user asked for."""
+    pairs = zip(values, shardings or [None] * len(values))
+    return [
+        lax.with_sharding_constraint(x, at) if isinstance(at, jax.NamedSharding) and is_array(x) else x
+        for x, at in pairs
+    ]
 
 
 def _is_stored(lazy: Lazy) -> bool:
