@@ -122,6 +122,14 @@ def test_a_parent_that_looks_at_the_replaced_module_is_refused_in_nnx():
         yax.sub("//Linear", nnx.LayerNorm(4, rngs=nnx.Rngs(0)), yax.make_mox(Picky())(X))
 
 
+def test_the_state_that_a_transform_hands_back_follows_the_weights_in_nnx():
+    from flax import nnx
+
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    mox = yax.make_mox(nnx.remat(lambda model, x: model(x)))(model, X)
+    assert yax.query("//LayerNorm", yax.sub("//Linear", nnx.LayerNorm(4, rngs=nnx.Rngs(0)), mox))
+
+
 def test_a_penalty_follows_the_weights():
     model = nn.Sequential([nn.Dense(4), nn.Dense(4)])
 

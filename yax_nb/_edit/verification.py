@@ -120,8 +120,8 @@ def _wiring(
 ) -> Wiring:
     """The wiring around the edited `calls`, without the insides of `boxes` and the code that the `unseen` plans add.
 
-    Unless `is_exact`, it leaves out what loops and branches are handed, which changes with the weights and the state
-    of those calls. Their results then match any value, since a replacement may return a constant.
+    Unless `is_exact`, it leaves out what loops and branches are handed and what state the function updates. Both
+    change with the variables of those calls, whose results then match any value: a replacement may give a constant.
     """
     nodes = list(walk_to(recording.mox, boxes))
     kept = (node for node in nodes if node not in boxes and place_of(node).context.owner.added not in unseen)
@@ -129,6 +129,8 @@ def _wiring(
     places = [place_of(node) for node in nodes if node in calls]
     results = [(at.address, var) for at in places for var in at.results if isinstance(var, core.Var)]
     wiring = recording.wiring(kept, {each: ("edited", at) if is_exact else UNKNOWN for at, each in enumerate(results)})
+    if not is_exact:
+        del wiring.steps[-1].operands[len(recording.mox.outputs) :]
     # A last step compares what the calls are given, and which of their own values they return.
     given = [wiring.read(at.address, var) for at in places for var in at.operands if isinstance(var, core.Var)]
     wiring.steps.append(Step(None, given + [wiring.values[each] for each in results if is_exact]))
@@ -181,9 +183,9 @@ def _is_staged_anew(node: Expr) -> bool:
 
 
 def _inputs_read(recording: Recording, calls: Collection[Expr]) -> set[KeyPath]:
-    """Returns the paths of the arguments that are read outside these calls and outside the code of edits."""
+    """Returns the paths of the arguments that are returned, or read outside these calls and the code of edits."""
     nodes = (node for node in primitives(recording.mox, calls) if not node._setting.added)
-    origins = filter(None, (origin_of(symbol) for node in nodes for symbol in node.arguments))
+    origins = filter(None, map(origin_of, [*recording.mox.outputs, *(x for node in nodes for x in node.arguments)]))
     return {recording.inputs.about[each.stored].path for each in origins if each.stored in recording.inputs.about}
 
 

@@ -27,7 +27,7 @@ class Step(NamedTuple):
     """An equation and the values that it reads. A step without an equation holds values that are handed on."""
 
     eqn: Any
-    operands: Sequence[Any]
+    operands: list[Any]
     place: tuple[compat.Address, int] = ((), -1)  # its body, and its index there
     around: tuple[Any, ...] = ()  # the equations that hold that body, outermost first
 
