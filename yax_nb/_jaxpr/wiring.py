@@ -97,7 +97,7 @@ class Difference(NamedTuple):
 
 def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[Difference]:
     """Yields the differences in order. After one that is not about an operand, the steps may be out of line."""
-    for ours, theirs in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, ())):
+    for ours, theirs in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, [])):
         if texts := likeness.contrast(ours.eqn, theirs.eqn):
             yield Difference((ours, theirs), *texts)
         elif len(ours.operands) != len(theirs.operands):
