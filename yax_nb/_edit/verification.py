@@ -197,11 +197,17 @@ def _require_all_reached(
 
 
 def _require_earlier_kept(draft: Draft, planned: dict[Expr, Action], edited: Recording) -> None:
+    def forms(recording: Recording) -> set[Any]:
+        return {form for frame in recording.module_frames for _, form in frame.forms}
+
+    unapplied = {form.kernel.path[:-1]: form for form in forms(draft.recording) - forms(edited)}
     for node in draft.nodes if draft.plan.vacated else ():
-        lost, path = [hit for hit in hits_at(node) if (hit.plan, hit.anchor) not in edited.hits], node._setting.path
+        path = node._setting.path
+        lost = [hit.action for hit in hits_at(node) if (hit.plan, hit.anchor) not in edited.hits]
+        lost += [unapplied[path]] if node._module_ty and path in unapplied else []
         is_moved = lost and any(path[:n] in draft.plan.vacated for n in range(len(path)))
         if is_moved and planned.keys().isdisjoint((node, *node._ancestry)):
             raise EditError(
-                f"This edit would undo the `{lost[0].action.label}` at {node.xpath}: it moves that shared "
+                f"This edit would undo the `{lost[0].label}` at {node.xpath}: it moves that shared "
                 "module to another path. Make this edit first."
             )

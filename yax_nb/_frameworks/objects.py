@@ -33,6 +33,7 @@ from yax_nb._frameworks.interface import (
     listening,
 )
 from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import framework_of
 from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -293,6 +294,14 @@ class ObjectFramework(Framework):
 
     def homes(self, model: Any) -> Iterator[Home]:
         return (home for module in self.modules(model) for home in (self.tag_of(module) or Tag()).homes)
+
+
+def is_followed(value: Any) -> bool:
+    """Whether it is a module of a model. One without a tag may be a mere record of results."""
+    framework = framework_of(value)
+    if isinstance(framework, ObjectFramework) and framework.is_module(value):
+        return (framework.tag_of(value) or Tag()).model is not None
+    return framework is not None
 
 
 def _blank_carrier(framework: ObjectFramework, cls: type, variant: Hashable) -> Any:

@@ -41,8 +41,8 @@ def readers_outside(symbols: Sequence[Symbol], calls: Sequence[Expr]) -> list[Ex
 
 
 def notice_outside(form: Form, outside: Sequence[Expr]) -> None:
-    if outside:
-        where = use_text(outside[0])
+    if reader := next((each for each in outside if each.tag != "optimization_barrier"), None):
+        where = use_text(reader)
         warn(f"{form.kernel} is also used outside the selection, {where}. `{form.label}` changes it there too.")
 
 

@@ -170,7 +170,7 @@ class Copies(Store):
         return host, tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
 
     def leave(self) -> dict[Any, Any]:
-        return self.inside.changes()
+        return vars(self).pop("inside").changes()  # the copies hold tracers of a trace that is about to end
 
     def read(self, key: Any) -> Any:
         path, name = key

@@ -311,9 +311,7 @@ class _ModuleCall:
             if not (lowered := {held.path: held.value.astype(dtype) for held in due}):
                 return proceed(host, args, kwargs)
             holders = {path: paths.refilled(host.read(path), jax.typeof(x)) for path, x in lowered.items()}
-            call = StandIns(holders, proceed, host, args, kwargs)
-            call.trace()
-            return call.finish(Walker(), list(lowered.values()))
+            return StandIns(holders, proceed, host, args, kwargs).finish(Walker(), list(lowered.values()))
 
     def _in_traced_dtypes(self, args: Args, kwargs: Kwargs) -> Any:
         """The module's own code sees the dtypes that it was traced with. Only its products and its parts are cast."""

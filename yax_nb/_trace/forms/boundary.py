@@ -8,7 +8,7 @@ that hands out its own modules.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import jax
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Home, Host, Kwargs, homes_below
+from yax_nb._frameworks.objects import is_followed
 from yax_nb._frameworks.pytrees import is_atomic, is_tracer
 from yax_nb._frameworks.registry import is_box, is_module, is_object
 from yax_nb._jaxpr import compat
@@ -123,7 +124,7 @@ class Boundaries:
         if due.home and self._stack.top(host.model):
             return False
         if due.form.name:
-            return host.read((*host.path, *due.home, due.form.name)) is not None
+            return bool(jax.tree.leaves(host.read((*host.path, *due.home, due.form.name))))
         kernel = paths.contents(host.read((*host.path, *due.path)))
         return isinstance(kernel, dict) or self._index_of(kernel) is not None
 
@@ -161,8 +162,14 @@ class Boundaries:
             form, path, home = each.form, (*start, *each.path), (*start, *each.home)
             later = ((known, own) for age, known, own in added if age > ages[form.plan])
             is_renewed = any(starts_with_any((*at, *each.home)[: -form.height or None], own) for at, own in later)
-            if (holder := read(path)) is None or is_renewed:
-                continue  # a later edit has dropped or replaced its module
+            if is_renewed:
+                continue
+            if not jax.tree.leaves(
+                holder := read(path)
+            ):  # a later edit has dropped it, but may have left empty bundles
+                husks = (path, (*home, form.name))
+                changes |= {at: DROP for at in husks if read(at) is not None and not jax.tree.leaves(read(at))}
+                continue
             value = values.get(path, paths.contents(holder))
             if isinstance(value, dict):  # its arrays may have forms of their own
                 value = {name: values.pop((*path, name), part) for name, part in value.items()}
@@ -192,16 +199,15 @@ class Boundaries:
             nonlocal hands_out
             with jax.named_scope(WHOLE_PROGRAM):
                 out = run(host, args, kwargs)
-            hands_out = _has_weights(out, call_with.arrays.values(), own_paths)
+            hands_out = _has_weights(out, own_paths)
             return None if hands_out else out
 
-        call_with = StandIns(changes, call, host, args, kwargs)
-        rewind = call_with.isolated.rewinder()
         with self._applying(covered):
-            body = call_with.trace()
-        if hands_out or (host is None and call_with.written()):  # a function may write, as an optimiser does
+            call_with = StandIns(changes, call, host, args, kwargs)
+        body = call_with.body
+        if hands_out or (host is None and call_with.written):  # a function may write, as an optimiser does
             _require_no_own_use(body, call_with.paths, host)
-            rewind()
+            call_with.rewind()
             return _HANDS_OUT_WEIGHTS
         if host is None and len(self._stack.open.layers) == 1:
             names = {var: self._index_of(x) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)}
@@ -259,15 +265,14 @@ def _plain_holder(stored: Any, value: Lazy | Computed) -> Any:
     return holder
 
 
-def _has_weights(out: Any, stand_ins: Iterable[Any], own_paths: set[KeyPath]) -> bool:
+def _has_weights(out: Any, own_paths: set[KeyPath]) -> bool:
     """Whether a result holds a part of a model, or an array under a kernel's own path, as a tree of weights does."""
-    ours = set(map(id, stand_ins))
     for keys, leaf in jax.tree.leaves_with_path(out, is_leaf=lambda leaf: is_atomic(leaf) or is_module(leaf)):
-        if is_object(leaf) or (is_module(leaf) and any(x is leaf or id(x) in ours for x in jax.tree.leaves(leaf))):
+        path = plain_keys(keys)
+        if is_object(leaf) or is_followed(leaf):
             return True
-        for path in (plain_keys((*keys, *below)) for below, _ in jax.tree.leaves_with_path(leaf, is_leaf=is_atomic)):
-            if any(path[at:] in own_paths or path[at:-1] in own_paths for at in range(len(path))):
-                return True
+        if any(path[at:] in own_paths or path[at:-1] in own_paths for at in range(len(path))):
+            return True
     return False
 
 

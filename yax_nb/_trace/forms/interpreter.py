@@ -21,6 +21,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Model
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.forwarding import forwarded_by
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace.forms.form import Form, Stage
@@ -50,9 +51,14 @@ class Interpreter(Walker):
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         results = super().run(body, args, run)
-        if not self._eqns or compat.tag_of(self._eqns[-1]) in ("function_call", "remat"):
+        if not self._eqns or compat.tag_of(eqn := self._eqns[-1]) in ("function_call", "remat"):
             return results
-        return [self.whole(result, run) for result in results]
+        # A scan that hands a kernel on carries it as it came, or else needs no result for it.
+        handed_on = forwarded_by(eqn) if compat.tag_of(eqn) == "scan" else {}
+        for out, at in handed_on.items():
+            if isinstance(args[at], Lazy):
+                results[out] = args[at] if out < compat.scan_layout(eqn)[1] else None
+        return [x if at in handed_on else self.whole(x, run) for at, x in enumerate(results)]
 
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if not any(isinstance(arg, Lazy | Computed) for arg in args):
@@ -64,11 +70,10 @@ class Interpreter(Walker):
             self._eqns.pop()
 
     def _apply(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        if eqn.primitive is lax.optimization_barrier_p:
+            return lax.optimization_barrier(args)
         if _can_enter(eqn):
-            args = [self._entering(eqn, at, arg, run) for at, arg in enumerate(args)]
-            self.opened.add((run.address, index))
-            results = super().bind(eqn, index, _placed(args, eqn.params.get("in_shardings")), run)
-            return _placed(results, eqn.params.get("out_shardings"))
+            return self._enter(eqn, index, args, run)
         if any(isinstance(arg, Computed) for arg in args):
             return self._computed(eqn, index, args, run)
         lazies = [at for at, arg in enumerate(args) if isinstance(arg, Lazy)]
@@ -173,14 +178,25 @@ class Interpreter(Walker):
 
     # Rules for equations
 
-    def _entering(self, eqn: Any, at: int, arg: Any, run: BodyRun) -> Any:
-        """Returns what an equation with bodies is given: a lazy kernel, where its rule can carry one."""
+    def _enter(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Issues an equation with bodies anew, around its lazy operands."""
+        handed_on = forwarded_by(eqn) if compat.tag_of(eqn) == "scan" else {}
+        given = [self._entering(eqn, at, arg, at in handed_on.values(), run) for at, arg in enumerate(args)]
+        self.opened.add((run.address, index))
+        results = super().bind(eqn, index, _placed(given, eqn.params.get("in_shardings")), run)
+        results = _placed(results, eqn.params.get("out_shardings"))
+        return [args[handed_on[out]] if out in handed_on else result for out, result in enumerate(results)]
+
+    def _entering(self, eqn: Any, at: int, arg: Any, is_handed_on: bool, run: BodyRun) -> Any:
+        """Returns what the equation is given: a lazy kernel, where its rule can carry one."""
         if not isinstance(arg, Lazy):
             return arg
         entered: Lazy | None = arg
         match compat.tag_of(eqn):
-            case "scan" if at >= (layout := compat.scan_layout(eqn))[0]:
-                entered = arg.layers() if at >= sum(layout) else None
+            case "scan" if at >= sum(compat.scan_layout(eqn)):
+                entered = arg.layers()
+            case "scan" if at >= compat.scan_layout(eqn)[0] and not is_handed_on:
+                entered = None
             case "while" if at >= eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]:
                 entered = None
             case "shard_map" if any(eqn.params["in_specs"][at]):
