@@ -1,7 +1,7 @@
 """Runs a jaxpr and follows each NaN and inf from where it began. Values that none has touched carry nothing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from yax_nb._analyse.stepping import Label, Stepper, Steps, with_own_refs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun
-from yax_nb._tree.nodes import Expr, kept_on_node
+from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import dtype_of, is_key
 
 
@@ -37,16 +37,10 @@ def _closed(array: Any, codes: Any, hidden: Any) -> Any:
     return array if codes is None and hidden is None else Blamed(array, codes, hidden)
 
 
-@kept_on_node
-def _watcher(root: Expr) -> Callable[[Any], Any]:
-    return functools.lru_cache(256)(hiding.watched)
-
-
 class _Tracker(Stepper):
     def __init__(self, root: Expr, label: Label) -> None:
         super().__init__(root, label)
         self.origins: dict[int, Onset] = {}  # by code
-        self._watched = _watcher(root)
         self._stored: dict[int, tuple[Any, Any]] = {}  # by id, each ref and its contents
 
     def begin(self, origin: Onset, is_written: bool = False) -> Any:
@@ -87,13 +81,13 @@ class _Tracker(Stepper):
 
     def _alone(self, eqn: Any, arrays: list[Any]) -> tuple[list[Any], Any]:
         """The results of an equation with bodies, compiled, and whether it hid anything."""
-        return self._watched(_jaxpr_of(self.node._root)(eqn))((), *arrays)
+        return self.cached(hiding.watched, self.cached(_jaxpr_of, eqn))((), *arrays)
 
     def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
         """Compiled if that gives finite results and hides nothing, for then nothing inside it matters."""
         if body.jaxpr.effects or _any_blamed(args):
             return self.step_through(body, args, address)
-        run = functools.partial(self._watched(body.jaxpr), body.consts, *args)
+        run = functools.partial(self.cached(hiding.watched, body.jaxpr), body.consts, *args)
         results, hid = run()
         states = list(map(state_of, results))
         if not any(states) and not hid:
@@ -201,16 +195,11 @@ class _Tracker(Stepper):
         return _closed(jnp.stack(arrays), stacked(codes, any_code), stacked(hidden, CLEAN))
 
 
-@kept_on_node
-def _jaxpr_of(root: Expr) -> Callable[[Any], Any]:
-    @functools.lru_cache(256)
-    def alone(eqn: Any) -> Any:
-        operands = [core.Var(atom.aval) for atom in eqn.invars]
-        results = [core.Var(var.aval) for var in eqn.outvars]
-        debug_info = compat.bodies(eqn)[0].jaxpr.debug_info.with_unknown_names()
-        return core.Jaxpr([], operands, results, [eqn.replace(invars=operands, outvars=results)], debug_info=debug_info)
-
-    return alone
+def _jaxpr_of(eqn: Any) -> Any:
+    operands = [core.Var(atom.aval) for atom in eqn.invars]
+    results = [core.Var(var.aval) for var in eqn.outvars]
+    debug_info = compat.bodies(eqn)[0].jaxpr.debug_info.with_unknown_names()
+    return core.Jaxpr([], operands, results, [eqn.replace(invars=operands, outvars=results)], debug_info=debug_info)
 
 
 def _any_blamed(values: Sequence[Any]) -> bool:

@@ -1,7 +1,6 @@
 """`capture`: the values of chosen nodes, or their gradients."""
 
 import functools
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.symbols import bytes_of
 
 
 def capture(
@@ -58,7 +58,7 @@ def capture(
 
     @functools.lru_cache(CACHE_SIZE)
     def build(recording: Recording, steps: int) -> tuple[Tapped, Any]:
-        tapped = Tapped(recording, find_again(nodes, mox, recording), reduce or _whole, grads, steps, inputs)
+        tapped = Tapped(recording, find_again(nodes, mox, recording), reduce or (lambda x: x), grads, steps, inputs)
         return tapped, jax.jit(tapped)
 
     def captured(*args: Any, **kwargs: Any) -> tuple[Any, "OrderedDict[str, Any]"]:
@@ -78,12 +78,8 @@ def capture(
     return captured
 
 
-def _whole(value: Any) -> Any:
-    return value
-
-
 def _require_room(nodes: Sequence[Expr], shapes: Sequence[Any], arrays: Sequence[Any]) -> None:
-    sizes = [sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shape)) for shape in shapes]
+    sizes = [sum(map(bytes_of, jax.tree.leaves(shape))) for shape in shapes]
     free = free_bytes(devices_of(arrays))
     if sum(sizes) > free:
         largest = max(range(len(sizes)), key=sizes.__getitem__)

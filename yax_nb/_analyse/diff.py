@@ -6,7 +6,6 @@ from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._errors import YaxError
-from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._tree.attributes import data_arguments, parts_of, plain
 from yax_nb._tree.costs import is_container
@@ -75,7 +74,7 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     table["detail"] = pd.Series(["; ".join(row.details) for row in rows], dtype="str")
     table["xpath_before"] = pd.Series([row.old.xpath if row.old else "" for row in rows], dtype="str")
     table["xpath"] = pd.Series([row.new.xpath if row.new else "" for row in rows], dtype="str")
-    return stamp(table, after)
+    return table
 
 
 class _Comparison:

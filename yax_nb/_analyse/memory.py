@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.extend import core
@@ -118,13 +118,8 @@ cotangent_p = core.Primitive("yax_cotangent")
 cotangent_p.def_abstract_eval(lambda *, aval: aval)
 
 
-class _Saved(NamedTuple):
-    aval: Any
-    reader: Frame | None
-
-
-def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None) -> Iterator[_Saved]:
-    """The values that the forward pass makes and the backward pass reads, each with its last reader."""
+def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None) -> Iterator[tuple[Any, Frame | None]]:
+    """Yields the type and the last reader of each value that the forward pass makes and the backward pass reads."""
     made: dict[Any, Any] = {}  # a value, or a marker's alias of it -> that value
     readers: dict[Any, tuple[Any, int]] = {}
     for eqn in jaxpr.eqns:
@@ -137,9 +132,9 @@ def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None)
             made.update(zip(eqn.outvars, eqn.outvars))
             # A traced step may differentiate inside a `jit` or a loop. Of a `cond` only one branch runs.
             inside = [list(_saved(body.jaxpr, frames, _frame(eqn, frames) or around)) for body in compat.bodies(eqn)]
-            yield from max(inside, key=lambda found: sum(bytes_of(each.aval) for each in found), default=())
+            yield from max(inside, key=lambda found: sum(bytes_of(aval) for aval, _ in found), default=())
     for value, (eqn, at) in readers.items():
-        yield _Saved(value.aval, _reader(eqn, at, frames) or around)
+        yield value.aval, _reader(eqn, at, frames) or around
 
 
 def _frame(eqn: Any, frames: Mapping[str, Frame]) -> Frame | None:

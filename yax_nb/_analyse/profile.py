@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -61,10 +61,11 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
                 "layout that `profile` does not know. To see the trace itself, run the model inside "
                 "`with jax.profiler.trace('trace'):` and open that folder in XProf."
             )
-        owners = _Owners(recording)
+        modules = [node for node in walk(recording.mox) if node.tag == "module_call"]
+        calls = {(place_of(node).frame, node._setting.phase): node for node in reversed(modules)}
         times: dict[Row | None, float] = defaultdict(float)
         for kernel, nanoseconds in measured.items():
-            times[owners.of(listing.scopes(kernel))] += nanoseconds / repeats / 1e9
+            times[_row_of(listing.scopes(kernel), recording, calls)] += nanoseconds / repeats / 1e9
         return _table(times, recording, mox)
 
     return profiled
@@ -80,22 +81,15 @@ def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
     return lowered.compile(_KEEP_KERNELS_APART)
 
 
-class _Owners:
-    def __init__(self, recording: Recording) -> None:
-        self.frames, self.root = recording.frames, recording.mox
-        self.nodes: dict[tuple[Any, str], Expr] = {}
-        for node in walk(self.root):
-            if node.tag == "module_call":
-                self.nodes.setdefault((place_of(node).frame, node._setting.phase), node)
-
-    def of(self, scopes: str) -> Row | None:
-        scopes = scopes.partition(";")[0]  # XLA joins the names of instructions that it has merged
-        frames = [self.frames[tag] for tag in _TAG.findall(scopes) if tag in self.frames]
-        if not frames:
-            return None
-        phase = "backward" if "transpose(" in scopes else "forward"
-        found = (self.nodes.get((frame, phase)) for frame in frames[-1].lineage())
-        return next(filter(None, found), self.root), phase
+def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], Expr]) -> Row | None:
+    """Returns the innermost call around a kernel with these scopes. `calls` has the first of each frame and phase."""
+    scopes = scopes.partition(";")[0]  # XLA joins the names of instructions that it has merged
+    frames = [recording.frames[tag] for tag in _TAG.findall(scopes) if tag in recording.frames]
+    if not frames:
+        return None
+    phase = "backward" if "transpose(" in scopes else "forward"
+    found = (calls.get((frame, phase)) for frame in frames[-1].lineage())
+    return next(filter(None, found), recording.mox), phase
 
 
 def _own_flops(root: Expr) -> dict[Row, int | None]:

@@ -23,7 +23,7 @@ WRITTEN = 1  # the low bit of a code: the NaN or inf stands in the source, and n
 DELIBERATE = 2**29 + WRITTEN  # the code of a mask's -inf
 INF = 2**30  # added to a code, gives the key of an inf
 
-FINITE, ONLY_MINUS_INF, BROKEN = range(3)
+FINITE, ONLY_MINUS_INF = 0, 1  # the states of an array; with any other NaN or inf it is 2
 _SMALL = 2**19  # up to this many elements, NumPy is quicker than compiling, and its temporaries are slight
 # A -inf that comes out of these is no mask: a sum is spoiled by it, and `segment_max` had an empty segment.
 _UNMASKING = ("reduce_sum", *PLAIN_PRODUCTS, "scatter-max", "scatter_max")

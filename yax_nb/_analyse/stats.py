@@ -15,7 +15,6 @@ from yax_nb._analyse.stepping import op_by_op
 from yax_nb._analyse.steps import Room
 from yax_nb._analyse.taps import Site, Tapped, Taps
 from yax_nb._query.selection import Selection
-from yax_nb._query.stamps import stamp
 from yax_nb._query.table import frame
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
@@ -173,12 +172,11 @@ def _table(nodes: Sequence[Expr], sites: Sequence[Site], pooled: Sequence[dict[s
     has_phases = any(node._setting.phase == "backward" for node in nodes)
     labels = ("path", "primitive", "type", "name", *(["phase"] if has_phases else []))
     table = frame([node for node, rows in zip(nodes, ran) for _ in rows], mox, columns=labels)
-    xpaths = table.pop("xpath")
     turns = [_turn(site, int(row)) for site, rows in zip(sites, ran) for row in rows]
     if depth := max(sum(axis.tag == "while" for axis in site.axes) for site in sites):
         table["step"] = pd.Series([step for step, _ in turns], dtype="Int64" if depth == 1 else object)
     table["iteration"] = pd.Series([iteration for _, iteration in turns], dtype="Int64")
     for name in (*MOMENTS, *COUNTS):
         table[name] = np.concatenate([columns[name][rows] for columns, rows in zip(pooled, ran)])
-    table["xpath"] = xpaths
-    return stamp(table, mox)
+    table["xpath"] = table.pop("xpath")  # it comes last
+    return table

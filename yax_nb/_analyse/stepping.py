@@ -1,8 +1,8 @@
 """The walker on real arrays: one equation at a time, with loops as Python loops."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -52,8 +52,9 @@ def with_own_refs(body: compat.Body, arrays: Sequence[Any]) -> tuple[compat.Body
 
 
 @kept_on_node
-def _compiler(root: Expr) -> Callable[[Any], Any]:
-    return functools.lru_cache(256)(compat.jitted)
+def _cache_of(root: Expr) -> Callable[..., Any]:
+    """Returns a function that calls `make(key)` only once, so that all runs of one tree share their compilations."""
+    return functools.lru_cache(768)(operator.call)
 
 
 class Stepper(Walker):
@@ -64,21 +65,21 @@ class Stepper(Walker):
         self.label, self.node = label, root
         self.steps: Steps = {}
         self._last_uses = functools.cache(last_uses)
-        self._compiled = _compiler(root)
+        self.cached = _cache_of(root)
         self._jaxprs: dict[Address, Any] = {}
 
     def primitive(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         return super().bind(eqn, index, args, run)
 
     def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
-        raise NotImplementedError
+        return self.step_through(body, args, address)
 
     def step_through(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
         self._jaxprs[address] = body.jaxpr
         return self.run(body, args, BodyRun(address))
 
     def at_once(self, body: compat.Body, args: list[Any]) -> list[Any]:
-        return self._compiled(body.jaxpr)(body.consts, *args)
+        return self.cached(compat.jitted, body.jaxpr)(body.consts, *args)
 
     def plain(self, value: Any) -> Any:
         return value
@@ -101,8 +102,10 @@ class Stepper(Walker):
         if eqn.primitive is marker_p:
             results: Sequence[Any] = args[:1]
         else:
-            with self._at(self.label(eqn, run.address, index) or self.node):
-                results = self.equation(eqn, index, args, run)
+            outer = self.node, self.steps
+            self.node = self.label(eqn, run.address, index) or self.node
+            results = self.equation(eqn, index, args, run)
+            self.node, self.steps = outer
         return [value if var in last_use else None for var, value in zip(eqn.outvars, results)]
 
     def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
@@ -124,14 +127,6 @@ class Stepper(Walker):
             if tag == "scan":
                 return self._scan(eqn, args, call)
             return self._while(eqn, args, call) if tag == "while" else call(args)
-
-    @contextmanager
-    def _at(self, node: Expr) -> Iterator[None]:
-        outer, self.node = (self.node, self.steps), node
-        try:
-            yield
-        finally:
-            self.node, self.steps = outer
 
     def _scan(self, eqn: Any, args: list[Any], call: Callable[..., list[Any]]) -> list[Any]:
         consts, carries = compat.scan_layout(eqn)
@@ -169,9 +164,6 @@ class _Dispatcher(Stepper):
     def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         is_open = compat.tag_of(eqn) in ("function_call", "remat") and self._holds_shared(eqn)
         return super().equation(eqn, index, args, run) if is_open else self.primitive(eqn, index, args, run)
-
-    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
-        return self.step_through(body, args, address)
 
 
 def op_by_op(root: Expr, shared: Callable[..., Any], fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:

@@ -94,7 +94,8 @@ def sweep(
         _require_differentiable(nodes, mox)
     dtype = np.float32 if estimate else np.bool_
     board = switchboard(nodes, repl, mox, axes, dtype)
-    run = (_estimator if estimate else _runner)(metric)
+    resumable = functools.lru_cache(CACHE_SIZE)(_resumable)
+    first_order = functools.lru_cache(CACHE_SIZE)(lambda *key: jax.jit(functools.partial(_first_order, metric, *key)))
 
     def swept(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         from yax_nb._analyse.ranking import Row, ranking
@@ -106,7 +107,10 @@ def sweep(
         places = {id(array): slot for slot, array in enumerate(arrays)}
         slots = tuple(places[id(dial)] for dial in dials)
         call = _Call(recording, _placed(recording.body.consts), _placed(arrays), slots)
-        found = run(call)
+        if estimate:
+            found = _estimate(call, first_order(recording, slots))
+        else:
+            found = _run_each(call, metric, resumable(recording, slots, devices_of([*call.consts, *call.arrays])))
         rows = [
             Row(nodes[match], iteration if gates.is_scanned(nodes[match]) else None, tuple(position))
             for match, (iteration, *position) in call.edits
@@ -142,52 +146,39 @@ def _require_differentiable(nodes: Sequence[Expr], mox: Mox) -> None:
         raise YaxError(f"{node.xpath} is inside a `while` loop, which has no backward pass. Leave out `estimate`.")
 
 
-Run = Callable[[_Call], Found]
+def _resumable(recording: Recording, slots: tuple[int, ...], devices: frozenset[Any]) -> Resumable:
+    # On several devices, what is kept would be sharded as the compiler sees fit, which is not known beforehand.
+    return Resumable(recording.plain, slots, -1 if len(devices) > 1 else free_bytes(devices) // _KEPT_SHARE)
 
 
-def _runner(metric: Callable[[Any], Any]) -> Run:
-    @functools.lru_cache(CACHE_SIZE)
-    def build(recording: Recording, slots: tuple[int, ...], devices: frozenset[Any]) -> Resumable:
-        # On several devices, what is kept would be sharded as the compiler sees fit, which is not known beforehand.
-        return Resumable(recording.plain, slots, -1 if len(devices) > 1 else free_bytes(devices) // _KEPT_SHARE)
+def _run_each(call: _Call, metric: Callable[[Any], Any], program: Resumable) -> Found:
+    from tqdm.auto import tqdm
 
-    def run(call: _Call) -> Found:
-        from tqdm.auto import tqdm
-
-        program, values = build(call.recording, call.slots, devices_of([*call.consts, *call.arrays])), []
-        with tqdm(call.edits, desc="sweep", unit="edit", leave=False) as progress:
-            results, resume = program.start(call.consts, call.arrays)
-            baseline = measured(metric(call.recording.finish(results)))
-            for match, at in progress:
-                arrays, slot = list(call.arrays), call.slots[match]
-                arrays[slot] = np.zeros(arrays[slot].shape, bool)
-                arrays[slot][at] = True
-                results = resume(arrays, program.stages[match])
-                values.append(measured(metric(call.recording.finish(results)), like=baseline))
-        shapes = {key: (len(values), *value.shape) for key, value in baseline.items()}
-        rows = {key: np.reshape([each[key] for each in values], shape) for key, shape in shapes.items()}
-        with np.errstate(invalid="ignore"):
-            return Found(baseline, rows, {key: rows[key] - baseline[key] for key in rows})
-
-    return run
+    values = []
+    with tqdm(call.edits, desc="sweep", unit="edit", leave=False) as progress:
+        results, resume = program.start(call.consts, call.arrays)
+        baseline = measured(metric(call.recording.finish(results)))
+        for match, at in progress:
+            arrays, slot = list(call.arrays), call.slots[match]
+            arrays[slot] = np.zeros(arrays[slot].shape, bool)
+            arrays[slot][at] = True
+            results = resume(arrays, program.stages[match])
+            values.append(measured(metric(call.recording.finish(results)), like=baseline))
+    shapes = {key: (len(values), *value.shape) for key, value in baseline.items()}
+    rows = {key: np.reshape([each[key] for each in values], shape) for key, shape in shapes.items()}
+    with np.errstate(invalid="ignore"):
+        return Found(baseline, rows, {key: rows[key] - baseline[key] for key in rows})
 
 
-def _estimator(metric: Callable[[Any], Any]) -> Run:
-    @functools.lru_cache(CACHE_SIZE)
-    def build(recording: Recording, slots: tuple[int, ...]) -> Any:
-        return jax.jit(functools.partial(_first_order, metric, recording, slots))
-
-    def run(call: _Call) -> Found:
-        found = jax.device_get(build(call.recording, call.slots)(*map(with_new_refs, (call.consts, call.arrays))))
-        baseline, changes = ({key: np.array(part, np.float64) for key, part in each.items()} for each in found)
-        if not any(change.any() for change in changes.values()):
-            warn(
-                "Every estimate is 0. Unless the edits change nothing, no gradient leads from `metric` to these "
-                "nodes, as after `argmax` or at a minimum. Leave out `estimate`."
-            )
-        return Found(baseline, {key: baseline[key] + change for key, change in changes.items()}, changes)
-
-    return run
+def _estimate(call: _Call, first_order: Callable[..., Any]) -> Found:
+    found = jax.device_get(first_order(*map(with_new_refs, (call.consts, call.arrays))))
+    baseline, changes = ({key: np.array(part, np.float64) for key, part in each.items()} for each in found)
+    if not any(change.any() for change in changes.values()):
+        warn(
+            "Every estimate is 0. Unless the edits change nothing, no gradient leads from `metric` to these "
+            "nodes, as after `argmax` or at a minimum. Leave out `estimate`."
+        )
+    return Found(baseline, {key: baseline[key] + change for key, change in changes.items()}, changes)
 
 
 def _first_order(

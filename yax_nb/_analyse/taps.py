@@ -123,13 +123,16 @@ class Site:
             origin = origin_of(self.node.outputs[index])
             is_constant = origin is None or origin.stored in self._recording.consts
             if isinstance(operand, core.Literal) or (is_constant and not is_marked):
-                self._warn("is a constant, which later code may have folded in, so its gradient is None")
+                warn(
+                    f"One result of {self.node.xpath} is a constant, which later code may have folded in, so its "
+                    "gradient is None."
+                )
                 return []
             if not any(map(self._is_hidden, twins)) or last_use[operand] < self.place.stop:
                 return twins
-            self._warn(
-                "is an argument that it hands back inside an object, so its gradient counts every later "
-                "use of that array, the caller's own too"
+            warn(
+                f"One result of {self.node.xpath} is an argument that it hands back inside an object, so its gradient "
+                "counts every later use of that array, the caller's own too."
             )
         elif is_marked and not any(map(self._is_hidden, twins)):
             return twins
@@ -146,9 +149,6 @@ class Site:
                     break
                 slot -= treedef.num_leaves
         return False
-
-    def _warn(self, problem: str) -> None:
-        warn(f"One result of {self.node.xpath} {problem}.")
 
 
 def _axis(eqn: Any, body: Address, max_steps: int) -> Axis | None:
