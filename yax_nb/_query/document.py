@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from yax_nb._query.texts import text_of, xml_attrs, xml_name
@@ -25,7 +25,7 @@ class Document:
         for number in range(len(self.nodes) - 1, 0, -1):
             parent = self.parents[number]
             self.ends[parent] = max(self.ends[parent], self.ends[number])
-        self._attributes: dict[int, tuple[str, ...]] = {}
+        self._names_at = cache(lambda number: tuple(xml_attrs(self.nodes[number])))
 
     @cached_property
     def names(self) -> dict[str, list[int]]:
@@ -58,34 +58,22 @@ class Document:
         return {base.__name__ for each in types if each for base in each.__mro__[:-1]}
 
     def values(self, name: str, nodes: Iterable[Expr] | None = None) -> list[Any]:
-        """Those that an attribute takes in `nodes`, or in all, in order of first use."""
-        nodes = self.nodes if nodes is None else nodes
-        if name == "name":
-            values: Iterable[Any] = (node.name for node in nodes if node.name is not None)
-        elif name == "type":
-            values = (kind_of(node) for node in nodes if node._module_ty)
-        else:
-            holders = (node for node in nodes if self.may_have(self.numbers[node], [name]))
-            values = (attrs[name] for attrs in map(xml_attrs, holders) if name in attrs)
-        return list({text_of(value): value for value in values}.values())
+        """Returns the values that an attribute takes in `nodes`, or in all nodes, in order of first use."""
+        found = (self.read(self.numbers[node], [name]) for node in (self.nodes if nodes is None else nodes))
+        return list({text_of(each[name]): each[name] for each in found if each}.values())
 
-    def texts(self, item: Item, names: Collection[str]) -> dict[str, str]:
-        """Those of these attributes that `item` has."""
+    def read(self, item: Item, names: Collection[str]) -> dict[str, Any]:
+        """Returns those of these attributes that `item` has."""
         if not self.may_have(item, names):
             return {}
-        node, texts = self.nodes[int(item)], {}
+        node, values = self.nodes[int(item)], {}
         for name in names:  # each alone, since working out all that a node has takes far longer
             if name in UNSHADOWED or (name in BUILT_IN and name not in node._params):
                 if (value := BUILT_IN[name](node)) is not None:
-                    texts[name] = text_of(value)
+                    values[name] = value
             elif self.may_have(item, [name]) and name in (attrs := xml_attrs(node)):
-                texts[name] = text_of(attrs[name])
-        return texts
-
-    def _names_at(self, number: int) -> tuple[str, ...]:
-        if number not in self._attributes:
-            self._attributes[number] = tuple(xml_attrs(self.nodes[number]))
-        return self._attributes[number]
+                values[name] = attrs[name]
+        return values
 
     def may_have(self, item: Item, names: Collection[str]) -> bool:
         """False if `item` has none of these attributes. Far quicker than working out all that it has."""

@@ -55,8 +55,8 @@ class _Evaluation:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.results: dict[tuple[Any, Term], Any] = {}
-        self.verdicts: dict[Term, dict[Item, bool]] = {}
-        self.pools: dict[Step, axes.Pool] = {}
+        self.holds = functools.cache(lambda predicate, item: self.value(predicate, ContextItem(item)))
+        self.pool = functools.cache(self._pool)
         self.uses_context = functools.cache(syntax.uses_context)
         self.is_positional = functools.cache(syntax.is_positional)
         self.needs_tree = functools.cache(needs_tree)
@@ -110,12 +110,10 @@ class _Evaluation:
         named = self.named(test)
         return [item for item in items if item in named]
 
-    def pool(self, step: Step) -> axes.Pool:
-        if step not in self.pools:
-            everything = range(step.test == "*", len(self.document.nodes))
-            named = everything if step.test in ("*", "node()") else self.document.names.get(step.test, [])
-            self.pools[step] = axes.Pool(self.document, self.filter(named, self.split(step)[0], False))
-        return self.pools[step]
+    def _pool(self, step: Step) -> axes.Pool:
+        everything = range(step.test == "*", len(self.document.nodes))
+        named = everything if step.test in ("*", "node()") else self.document.names.get(step.test, [])
+        return axes.Pool(self.document, self.filter(named, self.split(step)[0], False))
 
     def filter(self, items: Sequence[Item], predicates: Sequence[Term], reverse: bool) -> Sequence[Item]:
         for predicate in predicates:
@@ -156,19 +154,13 @@ class _Evaluation:
         first = 1 if "<" in relation else number + (relation == ">")
         return first, size if ">" in relation else number - (relation == "<")
 
-    def holds(self, predicate: Term, item: Item) -> bool:
-        verdicts = self.verdicts.setdefault(predicate, {})
-        if item not in verdicts:
-            verdicts[item] = self.value(predicate, ContextItem(item))
-        return verdicts[item]
-
     @_shared
     def value(self, term: Term, context: ContextItem) -> Any:
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
         formula = self.formula(term)
         fillings = [self.value(hole, context) for hole in formula.holes]
-        return formula(self.document.texts(context.item, formula.attributes), fillings)
+        return formula(self.document.read(context.item, formula.attributes), fillings)
 
     def call(self, term: Any, context: ContextItem) -> Any:
         if term.name in ("position", "last"):

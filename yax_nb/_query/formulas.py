@@ -1,5 +1,6 @@
 """Hands the values in a query (comparisons, arithmetic, string functions) to lxml."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,8 +30,7 @@ class Formula:
         self.attributes: set[str] = set()
         self._numbers: dict[str, float] = {}
         self._sets: list[frozenset[str]] = []
-        self._element = etree.Element("node")
-        self._known: dict[Any, Any] = {}  # a big tree has few distinct values
+        self._remembered = functools.lru_cache(4096)(self._evaluate)  # a big tree has few distinct values
         text, sets = self._render(term), self._sets
         extensions = {**_EXTENSIONS, (None, "one-of"): lambda _, text, index: text in sets[int(index)]}
         used = {key: function for key, function in extensions.items() if f"{key[1]}(" in text}
@@ -39,20 +39,13 @@ class Formula:
         except etree.XPathError as error:
             raise _too_much(error) from None
 
-    def __call__(self, attributes: dict[str, str], fillings: Sequence[Any]) -> Any:
-        if fillings:
-            return self._evaluate(attributes, fillings)
-        if (key := tuple(attributes.items())) not in self._known:
-            self._known[key] = self._evaluate(attributes, ())
-        return self._known[key]
+    def __call__(self, attributes: dict[str, Any], fillings: Sequence[Any]) -> Any:
+        return self._remembered(tuple((name, text_of(value)) for name, value in attributes.items()), *fillings)
 
-    def _evaluate(self, attributes: dict[str, str], fillings: Sequence[Any]) -> Any:
+    def _evaluate(self, texts: tuple[tuple[str, str], ...], *fillings: Any) -> Any:
         holes = {f"h{index}": value for index, value in enumerate(fillings)}
-        self._element.clear()
-        for name, text in attributes.items():
-            self._element.set(name, text)
         try:
-            return self._compiled(self._element, **self._numbers, **holes)
+            return self._compiled(etree.Element("node", dict(texts)), **self._numbers, **holes)
         except etree.XPathError as error:
             raise _too_much(error) from None
 

@@ -43,10 +43,6 @@ def xml_attrs(node: Expr) -> dict[str, Any]:
     return result
 
 
-def xml_texts(node: Expr) -> dict[str, str]:
-    return {name: text_of(value) for name, value in xml_attrs(node).items()}
-
-
 def text_of(value: Any) -> str:
     """As `str`, but with no exponent, which XPath 1.0 lacks, and no character that XML forbids."""
     if isinstance(value, float):

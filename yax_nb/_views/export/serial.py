@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from yax_nb._errors import YaxError
-from yax_nb._query.texts import text_of, xml_name, xml_texts
+from yax_nb._query.texts import text_of, xml_attrs, xml_name
 from yax_nb._tree.nodes import Expr, require_node, walk
 from yax_nb._tree.records import FORMAT_VERSION
 from yax_nb._tree.symbols import Symbol, describe
@@ -30,7 +30,7 @@ def dump_xml(expr: Expr, fileobj: IO[str], indent: int | None = 2) -> None:
     elements: dict[Expr | None, Any] = {}
     for node in walk(expr):
         element = root if node is expr else etree.SubElement(elements[node.parent], xml_name(node.tag))
-        element.attrib.update(xml_texts(node).items())
+        element.attrib.update([(name, text_of(value)) for name, value in xml_attrs(node).items()])
         element.set(f"{{{NAMESPACE}}}inputs", _symbols(node.inputs))
         element.set(f"{{{NAMESPACE}}}outputs", _symbols(node.outputs))
         elements[node] = element
