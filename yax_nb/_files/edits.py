@@ -42,7 +42,7 @@ def written(plans: Sequence[Substitution]) -> tuple[dict[str, Any], dict[str, An
         except (YaxError, RecursionError) as error:
             cause = error if isinstance(error, YaxError) else "Something in it holds itself. Pass it without the cycle."
             raise YaxError(f"The edit of {plan.edit.query} cannot be saved. {cause}") from None
-    return {"functions": writer.functions(), "edits": entries, "queries": _checksum(entries)}, writer.arrays
+    return {"functions": list(writer.functions()), "edits": entries, "queries": _checksum(entries)}, writer.arrays
 
 
 def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
     writer = Writer()
     for edit in edits:
         _entry(edit, edit.recipe, writer)
-    return dict(zip(writer.functions(), writer.users_code))
+    return writer.functions()
 
 
 def _recipe_to_save(plan: Substitution) -> Recipe:

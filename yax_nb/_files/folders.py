@@ -8,6 +8,7 @@ save, and another reader gets one too or finds no arrays. A lock lets only one p
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,10 +17,10 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._files import documents, tensors
-from yax_nb._files.local import local_path
 
 _OURS, _LOCK = ".yax-saving-", ".yax-lock"
 _ATTEMPTS = 5
+_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/")  # `Path` keeps only one of the slashes
 
 
 class FileNames(NamedTuple):
@@ -44,6 +45,16 @@ def path_of(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise YaxError(f"The name of a folder comes first, such as 'tuned'. Got {type(folder).__name__}.")
     return local_path(folder)
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would otherwise become a local folder such as `gs:`."""
+    if _URL.match(text := os.fspath(name)):
+        raise YaxError(
+            f"{text} is a URL, and only local paths work here. Use a local one and copy it, as with "
+            "`gcloud storage cp -r`, or mount the bucket."
+        )
+    return Path(os.path.expanduser(text))
 
 
 def formats_in(folder: Path) -> list[str]:

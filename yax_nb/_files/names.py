@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Iterator
@@ -33,9 +34,7 @@ def _public(holder: Any) -> list[tuple[str, Any]]:
 
 def _jax() -> Iterator[tuple[str, Any]]:
     for path in _JAX:
-        holder: Any = jax
-        for part in path.split("."):
-            holder = getattr(holder, part)
+        holder = operator.attrgetter(path)(jax)
         members = _public(holder) + (_public(type(holder)) if not inspect.ismodule(holder) else [])
         for name, _ in sorted(members, key=lambda item: item[0] != getattr(item[1], "__name__", None)):
             value = getattr(holder, name)

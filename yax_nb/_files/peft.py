@@ -93,7 +93,6 @@ def from_peft(
     config: Mapping[str, Any], tensors: Mapping[str, np.ndarray], mox: Mox
 ) -> tuple[Mox, dict[KeyPath, np.ndarray]]:
     """`mox` with the adapters, and their arrays by path among the call's arguments."""
-    recording_of(mox)
     settings, layers = Config(config), layers_of(mox)
     whole = _whole_layers(tensors, layers, settings)
     names = _adapted_names([key for key in tensors if key not in whole])

@@ -84,9 +84,7 @@ def _short(number: float) -> float:
 class Config:
     """Each field is taken out as it is read. What is left must be inert or switched off."""
 
-    def __init__(self, config: Any) -> None:
-        if not isinstance(config, Mapping):
-            raise EditError("adapter_config.json must hold a JSON object. Save the adapter again.")
+    def __init__(self, config: Mapping[str, Any]) -> None:
         self._left = dict(config)
         if (kind := self._left.pop("peft_type", None)) != "LORA":
             raise EditError(f"adapter_config.json has `peft_type` {reprlib.repr(kind)}, and only 'LORA' loads here.")

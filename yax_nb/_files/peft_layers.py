@@ -58,13 +58,17 @@ class Layer:
             return f"its kernel {shape} has several axes for inputs or outputs, whose order in PyTorch is not known"
         return None if first.node.tag == "dot_general" else _convolution_fault(self.calls[0], first.node.params)
 
-    @property
-    def _order(self) -> list[int]:
-        """The axes of `a` in PyTorch's order: rank, input channels, then a convolution's window."""
+    def _order(self, which: str) -> list[int]:
+        """Returns the axes of the stored "weight", or of "a", in PyTorch's order.
+
+        For "a" that is the rank, the input channels, and then a convolution's window.
+        """
         roles, axes = self.products[0].roles, self.products[0].origin.axes
         assert axes is not None
-        stored = [axes[axis] for axis in roles.contracted]
-        return [len(stored), *map(sorted(stored).index, stored)]
+        inputs, outputs = [axes[axis] for axis in roles.contracted], [axes[axis] for axis in roles.free]
+        if which == "a":
+            return [len(inputs), *map(sorted(inputs).index, inputs)]
+        return inputs + outputs if self.is_conv1d else outputs + inputs
 
     def peft_shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         node, side, _ = product = self.products[0]
@@ -81,27 +85,19 @@ class Layer:
         is_plain = not self._fault() and len(named) == len(own) and named.keys() <= {"weight", "bias"}
         return named if is_plain else {}
 
-    @property
-    def _kernel_order(self) -> list[int]:
-        """The axes of the stored kernel in PyTorch's order."""
-        roles, axes = self.products[0].roles, self.products[0].origin.axes
-        assert axes is not None
-        order = (*roles.contracted, *roles.free) if self.is_conv1d else (*roles.free, *roles.contracted)
-        return [axes[axis] for axis in order]
-
     def to_peft(self, which: str, array: np.ndarray) -> np.ndarray:
         """`which` is "a" or "b" of the adapter, or a name in `own_weights`."""
         if which == "bias":
             return array.reshape(-1)
         if which in ("a", "weight"):
-            return array.transpose(self._order if which == "a" else self._kernel_order)
+            return array.transpose(self._order(which))
         return array.T.reshape(self.peft_shapes(len(array))["b"])
 
     def from_peft(self, which: str, tensor: np.ndarray) -> np.ndarray:
         if which == "bias":
             return tensor.reshape(self.own_weights[which].symbol.value.shape)
         if which in ("a", "weight"):
-            return np.transpose(tensor, np.argsort(self._order if which == "a" else self._kernel_order).tolist())
+            return np.transpose(tensor, np.argsort(self._order(which)).tolist())
         return tensor.reshape(tensor.shape[:2]).T
 
 

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,29 +93,33 @@ def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mappin
     model = {"inner_edits": inner_edits(recording), "models": places.models(recording)}
     document = {"yax_format": VERSION, **mark, **entries, **model}
     stored = {name: arrays[path] for name, path in paths.items()} | held
-    return Contents("yax", document, stored, mark, _Untrained(recording, arrays, paths))
+    return Contents("yax", document, stored, mark, _untrained(recording, arrays, paths))
 
 
 def _for_peft(edited: Mox, arrays: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any]) -> Contents:
     config, stored, paths = to_peft(edited, arrays, spare)
-    is_untrained = _Untrained(recording_of(edited), {**spare, **arrays}, paths)
+    is_untrained = _untrained(recording_of(edited), {**spare, **arrays}, paths)
     return Contents("peft", config, stored, {"format": "pt"}, is_untrained)
 
 
-class _Untrained:
-    """Tells by its name in the file whether a weight is still as it was traced, migrated or loaded."""
+def _untrained(
+    recording: Recording, arrays: Mapping[KeyPath, Any], paths: Mapping[str, KeyPath]
+) -> Callable[[str], bool]:
+    """Returns a test, by its name in the file, of whether a weight is still as it was traced, migrated or loaded."""
+    provenance, passing, initialised = (
+        recording.program.provenance,
+        places.passing(recording),
+        places.initialised(recording),
+    )
 
-    def __init__(self, recording: Recording, arrays: Mapping[KeyPath, Any], paths: Mapping[str, KeyPath]) -> None:
-        self._provenance, self._arrays, self._paths = recording.program.provenance, arrays, paths
-        self._passing, self._initialised = places.passing(recording), places.initialised(recording)
-
-    def __call__(self, name: str) -> bool:
-        path = self._paths.get(name)
-        if path is None or path in self._passing:
+    def is_untrained(name: str) -> bool:
+        path = paths.get(name)
+        if path is None or path in passing:
             return False
-        array = self._arrays[path]
         # An adapter starts with zeros, which show in any copy of it.
-        return self._provenance.came_from(path, array) or (path in self._initialised and not on_host(array).any())
+        return provenance.came_from(path, arrays[path]) or (path in initialised and not on_host(arrays[path]).any())
+
+    return is_untrained
 
 
 def _joined(weights: Any, rest: Any) -> Any:

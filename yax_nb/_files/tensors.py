@@ -48,7 +48,7 @@ def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) ->
     """The library's own writer needs all arrays on the host at once."""
     stored = {name: _stored(array) for name, array in arrays.items()}
     notes = {_NOTE + name: note for name, (_, _, note) in stored.items() if note}
-    notes |= {_CHECKSUM + name: _crc32(np.zeros(0)) for name in stored}  # keeps the room for them
+    notes |= {_CHECKSUM + name: checksum(np.zeros(0)) for name in stored}  # keeps the room for them
     header: dict[str, Any] = {"__metadata__": {**metadata, **notes}}
     names, end = sorted(stored, key=lambda name: -stored[name][0].itemsize), 0  # so that each is aligned
     for name in names:
@@ -73,15 +73,11 @@ def _header(header: Mapping[str, Any]) -> bytes:
 def _append(stream: BinaryIO, data: np.ndarray) -> str:
     """Writes an array, and returns its checksum."""
     stream.write(data.reshape(-1).view(np.uint8).data)
-    return _crc32(data)
-
-
-def _crc32(data: np.ndarray) -> str:
-    return f"{zlib.crc32(data.reshape(-1).view(np.uint8).data):08x}"
+    return checksum(data)
 
 
 def checksum(array: Any) -> str:
-    return _crc32(on_host(array))
+    return f"{zlib.crc32(on_host(array).reshape(-1).view(np.uint8).data):08x}"
 
 
 def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
@@ -100,6 +96,7 @@ class Tensors(Mapping[str, Any]):
     def __init__(self, file: Path, opened: Any) -> None:
         self.file, self._opened, self._names = file, opened, dict.fromkeys(opened.keys())
         self.metadata: dict[str, str] = opened.metadata() or {}
+        self.has_checksums = any(key.startswith(_CHECKSUM) for key in self.metadata)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -114,10 +111,6 @@ class Tensors(Mapping[str, Any]):
         shape = tuple(self._opened.get_slice(name).get_shape())
         return shape if self.metadata.get(_NOTE + name, _WEAK) == _WEAK else shape[:-1]
 
-    @property
-    def has_checksums(self) -> bool:
-        return any(key.startswith(_CHECKSUM) for key in self.metadata)
-
     def checksum(self, name: str) -> str:
         return self.metadata.get(_CHECKSUM + name) or checksum(self[name])
 
@@ -126,7 +119,7 @@ class Tensors(Mapping[str, Any]):
             raise KeyError(name)
         try:
             data = self._opened.get_tensor(name)
-            if self.has_checksums and self.metadata.get(_CHECKSUM + name) != _crc32(data):
+            if self.has_checksums and self.metadata.get(_CHECKSUM + name) != checksum(data):
                 raise ValueError("its checksum does not match")
             return _restored(data, self.metadata.get(_NOTE + name))
         except (SafetensorError, AttributeError, TypeError, ValueError) as error:

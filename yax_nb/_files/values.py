@@ -37,20 +37,15 @@ class Writer:
         self._users: dict[int, tuple[Any, dict[str, str]]] = {}
         self._objects: dict[int, tuple[Any, int]] = {}  # what is shared stays shared
 
-    def functions(self) -> list[str]:
-        """Numbers the things that have one name, in what has been written too. Returns all names."""
+    def functions(self) -> dict[str, Any]:
+        """Returns the user's code by name. Things with the same name get numbers, also in what has been written."""
         entries = [entry for _, entry in self._users.values()]
         totals, counts = Counter(entry["function"] for entry in entries), Counter[str]()
         for entry in entries:
             if totals[name := entry["function"]] > 1:
                 counts[name] += 1
                 entry["function"] = f"{name} #{counts[name]}"
-        return [entry["function"] for entry in entries]
-
-    @property
-    def users_code(self) -> list[Any]:
-        """What the names of `functions` stand for, in their order."""
-        return [value for value, _ in self._users.values()]
+        return {entry["function"]: value for value, entry in self._users.values()}
 
     def fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """In sorted order, as the reader goes: shared objects are numbered, and an editor may move keys."""

@@ -5,11 +5,14 @@ from collections.abc import Collection, Iterator
 from functools import cache
 from html import escape
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from yax_nb._tree.nodes import Expr
 from yax_nb._views import rows
 from yax_nb._views.outline import Entry, Index, Outline
+
+if TYPE_CHECKING:
+    from yax_nb._views.widget.heat import Heat
 
 CELL_ROWS = 250  # a notebook keeps a copy for every output
 PAGE_ROWS = 5000
@@ -17,17 +20,7 @@ _LIST = '<ul style="list-style:none">'  # an inline style outlives JupyterLab's 
 _CUT = '<div class="yax-cut">Left out to keep this small. yax.show has it.</div>'
 
 
-class HeatColumn(Protocol):
-    column: str
-    note: str
-
-    @property
-    def nodes(self) -> list[Expr]: ...
-
-    def cell(self, entry: Entry) -> tuple[str, float, bool] | None: ...
-
-
-def to_html(node: Expr, highlighted: Collection[Expr] = (), heat: HeatColumn | None = None) -> str:
+def to_html(node: Expr, highlighted: Collection[Expr] = (), heat: "Heat | None" = None) -> str:
     """A fragment for a cell's output."""
     return _Writer(node, highlighted, CELL_ROWS, heat).html()
 
@@ -51,7 +44,7 @@ def asset(name: str) -> str:
 
 
 class _Writer:
-    def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int, heat: HeatColumn | None = None) -> None:
+    def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int, heat: "Heat | None" = None) -> None:
         self.index, self.heat = Index(node), heat
         self.highlighted = self.index.numbers.keys() & highlighted
         pinned = [*self.highlighted, *(each for each in (heat.nodes if heat else ()) if not each._helper)]
@@ -65,7 +58,7 @@ class _Writer:
         self.marked = 0
 
     def html(self) -> str:
-        tree = "".join(self._items())
+        tree = self._item(self.outline.root, None)
         widths = ";".join(f"--yax-{name}:{width}ch" for name, width in self.widths.items())
         notes = [rows.summary(self.index)]
         if self.heat and self.heat.note:
@@ -103,25 +96,19 @@ class _Writer:
                 elif outline is self.outline and not outline.opens(entry):
                     leaves.append(entry)
 
-    def _items(self) -> Iterator[str]:
-        stack: list[tuple[Entry, Expr | None] | str] = [(self.outline.root, None)]
-        while stack:
-            top = stack.pop()
-            if isinstance(top, str):
-                yield top
-                continue
-            entry, holder = top
-            row = rows.describe(entry, holder, self.index)
-            content = f' class="yax-entry yax-n-{row["kind"]}">{self._cells(entry, row)}'
-            if entry.key in self.lists:
-                yield f"<li><details{' open' * (entry.key in self.open)}><summary{content}</summary>{_LIST}"
-                stack.append("</ul></details></li>")
-                inner = holder if entry.inner else entry.nodes[0]
-                stack.extend((child, inner) for child in reversed(self.lists[entry.key]))
-            elif self.outline.opens(entry):
-                yield f"<li><details><summary{content}</summary>{_CUT}</details></li>"
-            else:
-                yield f"<li><div{content}</div></li>"
+    def _item(self, entry: Entry, holder: Expr | None) -> str:
+        """Returns a row with all that is listed below it. `holder` is the nearest node above that has a row."""
+        row = rows.describe(entry, holder, self.index)
+        content = f' class="yax-entry yax-n-{row["kind"]}">{self._cells(entry, row)}'
+        if entry.key in self.lists:
+            items = "".join(
+                [self._item(child, holder if entry.inner else entry.nodes[0]) for child in self.lists[entry.key]]
+            )
+            heading = f"<details{' open' * (entry.key in self.open)}><summary{content}</summary>"
+            return f"<li>{heading}{_LIST}{items}</ul></details></li>"
+        if self.outline.opens(entry):
+            return f"<li><details><summary{content}</summary>{_CUT}</details></li>"
+        return f"<li><div{content}</div></li>"
 
     def _cells(self, entry: Entry, row: rows.Row) -> str:
         name = f"<b>{escape(row['name'])}</b>"
@@ -159,7 +146,7 @@ def _amount(number: str, share: float, unit: str) -> str:
     return f'<span class="yax-sum" style="--yax-share:{bar:.0%}">{number}<small> {unit}</small></span>'
 
 
-def _warmth(heat: HeatColumn, entry: Entry) -> str:
+def _warmth(heat: "Heat", entry: Entry) -> str:
     if (cell := heat.cell(entry)) is None:
         return '<span class="yax-warmth"></span>'
     value, strength, is_own = cell

@@ -35,15 +35,14 @@ class Index:
         self.root = root
         self.nodes = list(walk(root))
         self.numbers = {node: number for number, node in enumerate(self.nodes)}
-        self._ends = list(range(1, len(self.nodes) + 1))
-        for number in reversed(range(len(self.nodes))):
-            if children := self.nodes[number].children:
-                self._ends[number] = self._ends[self.numbers[children[-1]]]
         self.modules = [node for node in self.nodes if is_module(node)]
 
     def span(self, nodes: Sequence[Expr]) -> range:
         """The numbers from the first of `nodes` to the end of the last one's subtree."""
-        return range(self.numbers[nodes[0]], self._ends[self.numbers[nodes[-1]]])
+        last = nodes[-1]
+        while last.children:
+            last = last.children[-1]
+        return range(self.numbers[nodes[0]], self.numbers[last] + 1)
 
     @cached_property
     def hues(self) -> dict[str, int]:

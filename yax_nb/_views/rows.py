@@ -11,7 +11,6 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
-from yax_nb._tree.text import only_in
 from yax_nb._views.outline import Entry, Index
 
 MAX_NAME = 80
@@ -159,7 +158,7 @@ def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, 
     if setting.added and not outer.added:
         badges.append(("added", "added"))
     if setting.edited_in:
-        badges.append(("added", only_in(setting.edited_in)))
+        badges.append(("added", text.only_in(setting.edited_in)))
     return badges
 
 

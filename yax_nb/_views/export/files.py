@@ -6,18 +6,15 @@ import os
 import shutil
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from yax_nb._errors import YaxError, warn
-from yax_nb._files.local import local_path
+from yax_nb._files.folders import local_path
 from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr
 from yax_nb._views.export.serial import dump_xml, dump_yson
 from yax_nb._views.graph.convert import focus, to_graphviz
 from yax_nb._views.html import to_page
-
-if TYPE_CHECKING:
-    import graphviz
 
 GRAPH_FORMATS = ("svg", "png", "pdf", "dot")
 FORMATS = (*GRAPH_FORMATS, "html", "xml", "json", "yson")
@@ -42,7 +39,8 @@ def export(
     """
     target, format = _check(path)
     if format in GRAPH_FORMATS:
-        data = render(to_graphviz(mox, selection, root=root, depth=depth, fold=fold), format)
+        graph = to_graphviz(mox, selection, root=root, depth=depth, fold=fold)
+        data = graph.source.encode() if format == "dot" else graph.pipe(format=format)
     else:
         data = _document(*focus(mox, selection, root), format)
         given = {"a selection": selection is not None and format != "html", "`depth`": depth is not None}
@@ -54,13 +52,6 @@ def export(
     except OSError as error:
         raise YaxError(f"Cannot write {target}: {error.strerror}. Choose another place.") from None
     return target
-
-
-def render(digraph: "graphviz.Digraph", format: str) -> bytes:
-    """The graph as the bytes of a file. For "dot" that is its source, with no layout."""
-    from yax_nb._views.graph.rendering import lay_out
-
-    return digraph.source.encode() if format == "dot" else lay_out(digraph, format)
 
 
 def _check(path: Any) -> tuple[Path, str]:

@@ -11,7 +11,6 @@ from yax_nb._errors import YaxError
 from yax_nb._tree import text
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, walk
-from yax_nb._tree.text import only_in
 from yax_nb._views.graph.flow import Flow
 from yax_nb._views.graph.plan import FRAMED, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
 from yax_nb._views.graph.rendering import Digraph, crossed_headings
@@ -73,35 +72,29 @@ class _Drawing:
         if fit_page and count_boxes(self.plan.top) - len(self.flow.omitted) <= 1.5 * PAGE_BOXES:
             graph.graph_attr["size"] = PAGE_INCHES
         self._ends(graph, self.flow.inputs)
-        self._nest(graph)
+        self._add(graph, self.plan.top)
+        self._shapes(graph, None)
         self._ends(graph, self.flow.outputs)
         self._edges(graph)
         return graph
 
-    def _nest(self, graph: graphviz.Digraph) -> None:
-        # Inside out, because a subgraph is copied when it is added.
-        clusters: dict[Part, graphviz.Digraph] = {}
+    def _add(self, graph: graphviz.Digraph, part: Part) -> None:
+        if part.parts is not None:
+            graph.subgraph(self._cluster(part, part.parts))
+        elif part not in self.flow.omitted:
+            graph.node(self.names[part], **self._box(part))
 
-        def add(target: graphviz.Digraph, part: Part) -> None:
-            if part.parts is not None:
-                target.subgraph(clusters.pop(part))
-            elif part not in self.flow.omitted:
-                target.node(self.names[part], **self._box(part))
-
-        for part in reversed(self.parts):
-            if part.parts is not None:
-                is_root = part.kind == "node" and part.nodes[0].parent is None
-                if is_root or (part.run and len(part.parts) == 1):
-                    clusters[part] = graphviz.Digraph()
-                else:
-                    clusters[part] = graphviz.Digraph(f"cluster_{self.names[part]}")
-                    side = "r" if clusters[part].name in self.right_headed else "l"
-                    clusters[part].attr(**self._frame(part, side), labeljust=side)
-                for inner in part.parts:
-                    add(clusters[part], inner)
-                self._shapes(clusters[part], part)
-        add(graph, self.plan.top)
-        self._shapes(graph, None)
+    def _cluster(self, part: Part, inside: Sequence[Part]) -> graphviz.Digraph:
+        cluster = graphviz.Digraph()  # without a name, it has no frame
+        is_root = part.kind == "node" and part.nodes[0].parent is None
+        if not is_root and not (part.run and len(inside) == 1):
+            cluster.name = f"cluster_{self.names[part]}"
+            side = "r" if cluster.name in self.right_headed else "l"
+            cluster.attr(**self._frame(part, side), labeljust=side)
+        for inner in inside:
+            self._add(cluster, inner)
+        self._shapes(cluster, part)
+        return cluster
 
     def _ends(self, graph: graphviz.Digraph, ends: Sequence[Part]) -> None:
         for index, end in enumerate(ends):
@@ -213,7 +206,7 @@ class _Drawing:
         if setting.added and not outer.added:
             notes.append(_span("added", ADDED_INK))
         if setting.edited_in:
-            notes.append(_span(only_in(setting.edited_in), ADDED_INK))
+            notes.append(_span(text.only_in(setting.edited_in), ADDED_INK))
         matched = [copy.nodes[0] for copy in part.copies if copy.nodes[0] in self.plan.matches]
         if 0 < len(matched) < len(part.copies):
             where = f"at {matched[0].attrs['path']}" if len(matched) == 1 else ""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.primitives import CONTROL_FLOW
@@ -217,22 +218,17 @@ def _weight(parts: list[Part]) -> int:
 
 
 def _connected(nodes: list[Expr]) -> list[list[Expr]]:
-    """Consecutive siblings, grouped by dataflow. No layer lies between them, so no group closes a cycle."""
-    leaders = list(range(len(nodes)))
-
-    def leader(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
-        return index
-
-    makers: dict[Symbol, int] = {}
-    for index, node in enumerate(nodes):
-        for symbol in node.arguments:
-            if symbol in makers:
-                leaders[leader(makers[symbol])] = leader(index)
-        makers.update(dict.fromkeys(node.outputs, index))
-    groups: dict[int, list[Expr]] = defaultdict(list)
-    for index, node in enumerate(nodes):
-        groups[leader(index)].append(node)
-    return list(groups.values()) if len(groups) <= MAX_GLUE else [nodes]
+    """Groups consecutive siblings by dataflow. No layer lies between them, so no group closes a cycle."""
+    makers: dict[Symbol, Expr] = {}
+    links: dict[Expr, list[Expr]] = defaultdict(list)
+    for node in nodes:
+        for maker in filter(None, map(makers.get, node.arguments)):
+            links[node].append(maker)
+            links[maker].append(node)
+        makers.update(dict.fromkeys(node.outputs, node))
+    groups, left = list[list[Expr]](), nodes
+    while left and len(groups) < MAX_GLUE:
+        group = reached(left[:1], links.__getitem__)
+        groups.append([node for node in left if node in group])
+        left = [node for node in left if node not in group]
+    return [nodes] if left else groups

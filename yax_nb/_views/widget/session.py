@@ -3,6 +3,7 @@
 A request carries the whole view that it is about, so one widget can be on show in several places.
 """
 
+import functools
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from yax_nb._query.document import document_of
 from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._tree.symbols import path_text
 from yax_nb._views import rows
-from yax_nb._views.export.files import render
 from yax_nb._views.graph.drawing import draw
 from yax_nb._views.graph.plan import DrawingPlan, glue_around
 from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
@@ -56,26 +56,19 @@ class ViewerSession:
         arguments: Arguments | None,
     ) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
-        self.index = Index(root)
-        self._given, self._frame, self._variables = given, frame, variables
+        index = Index(root)
+
+        @functools.lru_cache(1)
+        def find(query: str) -> Found:
+            return search(query, index, variables) if query.strip() else Found(given)
+
+        @functools.cache
+        def heat(column: str | None) -> Heat | None:
+            return None if column is None else Heat(frame, column, index)
+
+        self.index, self.find, self.heat, self._frame = index, find, heat, frame
         self._tensors = arguments and Tensors(arguments)
-        self._heats: dict[str, Heat] = {}
-        self._searched: tuple[str, Found] | None = None
         self._scene: _Scene | None = None
-
-    def find(self, query: str) -> Found:
-        searched = self._searched  # read once: JupyterLab's messages arrive on a thread of their own
-        if searched is None or searched[0] != query:
-            found = search(query, self.index, self._variables) if query.strip() else Found(self._given)
-            self._searched = searched = query, found
-        return searched[1]
-
-    def heat(self, column: str | None) -> Heat | None:
-        if column is None:
-            return None
-        if column not in self._heats:
-            self._heats[column] = Heat(self._frame, column, self.index)
-        return self._heats[column]
 
     def nodes_of(self, key: str) -> tuple[Expr, ...]:
         """The node of a row, or the like blocks of a run."""
@@ -183,7 +176,7 @@ class ViewerSession:
         above = [each for each in around_it if is_module(each) or each is self.index.root]
         parent = self.index.numbers.get(above[-1]) if above else None
         return {
-            "svg": render(picture, "svg").decode(),
+            "svg": picture.pipe(format="svg", encoding="utf-8"),
             "title": f"{rows.counted(len(glue), 'operation')} in {_title(node)}" if glue else _title(node),
             "parent": None if parent is None else str(parent),
         }

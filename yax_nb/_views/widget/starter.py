@@ -22,7 +22,7 @@ def starter_cell(nodes: Sequence[Expr]) -> dict[str, str]:
     rules = "".join(f"{xpath} -> {UNCHANGED}\n" for xpath in _queries(_editable(nodes), mox))
     if shell.find_cell_magic("yax") is None:
         shell.run_line_magic("load_ext", "yax_nb")
-    header, note = shell.magics_manager.registry["YaxMagics"].header_for(mox)
+    header, note = shell.magics_manager.registry["YaxMagics"].session.header_for(mox, shell)
     return {"text": f"{header}\n{rules}", "note": note}
 
 
