@@ -1,6 +1,7 @@
 """`%%yax`: applies the rules, migrates the weights, and compares the result with the original."""
 
 import keyword
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,6 @@ from yax_nb._edit.substitute import sub
 from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
 from yax_nb._magics.commands import whole_number
-from yax_nb._magics.core import flat
 from yax_nb._magics.lines import Line
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import RuleValue
@@ -24,7 +24,6 @@ from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Migration, Subject
 from yax_nb._magics.trace import trace
-from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
@@ -43,7 +42,7 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     with stages(len(rules) + 3 + comparison.STAGES * should_run * (1 + bool(grads))) as begin:
         begin("tracing")
         if line.rest:
-            look = Look(trace(TypedCall(line.rest, scope)).subject, f"`{line.rest}`")
+            look = Look(trace(line.rest, scope).subject, f"`{line.rest}`")
         else:
             look = session.look(options.get("-m"), scope, runs=True, weights=options.get("-w"))
         session.announce(look, scope, is_quiet=True)  # the report says what it is about
@@ -115,7 +114,9 @@ def _apply(
             count = len(matches(xpath, mox))
             mox = sub(xpath, replacement.value(), mox, resize=resize)
         old = name if applied else script.mox
-        script = _write(script, name, old, _query_text(xpath, before.mox, old, scope), replacement, resize)
+        script, recipe = replacement.write(script)
+        query, options = _query_text(xpath, before.mox, old, scope), f", resize={resize!r}" if resize else ""
+        script = script.then(f"{name} = yax.sub({query}, {recipe}, {old}{options})")
         applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
     return mox, script, tuple(applied)
 
@@ -141,32 +142,28 @@ def _obstacle(before: Subject, after: Subject) -> str | None:
 def _run(
     before: Subject, after: Subject, report: Report, grads: Grads, begin: Callable[[str], None]
 ) -> tuple[Any, Any, Report]:
-    """The edited model's output, the original's, and the report with what was measured."""
-    gradients: list[Figures | None] = [None, None]
+    """Returns the edited model's output, the original's, and the report with what was measured."""
+
+    def measure(grads: Grads) -> list[comparison.Measured]:
+        old, new = (comparison.Measured(subject.mox, subject.arguments(), grads) for subject in (before, after))
+        comparison.run_both(old, new, begin)
+        return [old, new]
+
+    figures = [report.before, report.after]
     if grads:  # first, so that its memory is free again when the outputs come
-        gradients = [*_gradients(before, after, grads, begin)]
-    old, new = (comparison.Measured(flat(subject.mox, subject.arguments())) for subject in (before, after))
-    comparison.run_both(old, new, begin)
+        figures = [
+            each._replace(gradient=_with_times(each._replace(flops=None, flops_at_least=None), run))
+            for each, run in zip(figures, measure(grads))
+        ]
+    old, new = measure(False)
     report = replace(
         report,
         device=comparison.describe_devices(new.devices or old.devices),
-        before=_figures(before.mox, old)._replace(gradient=gradients[0]),
-        after=_figures(after.mox, new)._replace(gradient=gradients[1]),
+        before=_with_times(figures[0], old),
+        after=_with_times(figures[1], new),
         difference=comparison.difference_of(old, new),
     )
     return new.output, old.output, report
-
-
-def _gradients(before: Subject, after: Subject, grads: Grads, begin: Callable[[str], None]) -> list[Figures]:
-    old, new = (comparison.Measured(comparison.flat_gradient(s.mox, s.arguments(), grads)) for s in (before, after))
-    comparison.run_both(old, new, begin, "gradient")
-    pairs = (before.mox, old), (after.mox, new)
-    return [_figures(*pair)._replace(flops=None, flops_at_least=None) for pair in pairs]
-
-
-def _write(script: Script, name: str, old: str, query: str, replacement: RuleValue, resize: Any) -> Script:
-    script, recipe = replacement.write(script)
-    return script.then(f"{name} = yax.sub({query}, {recipe}, {old}{f', resize={resize!r}' if resize else ''})")
 
 
 def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:
@@ -181,14 +178,19 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:
     return f"yax.XPath({', '.join(arguments)})" if xpath.variables else arguments[0]
 
 
-def _figures(mox: Mox, run: comparison.Measured | None = None) -> Figures:
-    figures = Figures(mox.attrs["num_params"], mox.attrs.get("flops"), flops_at_least=mox.attrs.get("flops_at_least"))
-    figures = figures._replace(weight_bytes=sum(w.size * w.symbol.value.dtype.itemsize for w in mox.weights))
-    if run is None:
-        return figures
+def _figures(mox: Mox) -> Figures:
+    return Figures(
+        mox.attrs["num_params"],
+        mox.attrs.get("flops"),
+        flops_at_least=mox.attrs.get("flops_at_least"),
+        weight_bytes=sum(w.size * w.symbol.value.dtype.itemsize for w in mox.weights),
+    )
+
+
+def _with_times(figures: Figures, run: comparison.Measured) -> Figures:
     return figures._replace(
-        time=run.time,
-        time_noise=run.time_noise,
+        time=min(run.times, default=None),  # as `timeit` advises: whatever else the machine does can only add to it
+        time_noise=statistics.median(run.times) - min(run.times) if run.times else 0.0,
         peak_memory=run.peak_memory,
         out_of_memory=run.is_out_of_memory,
         compile_time=run.compile_time,

@@ -12,6 +12,7 @@ from IPython.utils.text import FullEvalFormatter
 from yax_nb._analyse.calls import matches
 from yax_nb._analyse.capture import capture
 from yax_nb._analyse.diff import diff
+from yax_nb._analyse.memory import memory
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
@@ -22,15 +23,13 @@ from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
-from yax_nb._magics.memory import show_memory
 from yax_nb._magics.pinned import Pinned
 from yax_nb._magics.progress import working
 from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Look, Subject
+from yax_nb._magics.subject import Look
 from yax_nb._magics.trace import trace
-from yax_nb._magics.typed_call import TypedCall
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import select
 from yax_nb._query.table import table
@@ -41,6 +40,8 @@ from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
 from yax_nb._views.export.files import export
 from yax_nb._views.graph.convert import to_graphviz
+from yax_nb._views.rows import size
+from yax_nb._views.widget.show import show
 from yax_nb._weights.choosing import chosen_weights
 
 OPTIONS = {
@@ -80,14 +81,11 @@ class Request:
         self.session.announce(look, self.scope, is_quiet=self.line.is_quiet)
         return look
 
-    def subject(self, *, runs: bool = False) -> Subject:
-        return self.look(runs=runs).subject
-
     def mox(self) -> Mox:
-        return self.subject().mox
+        return self.look().subject.mox
 
     def runnable(self) -> tuple[Mox, Call]:
-        subject = self.subject(runs=True)
+        subject = self.look(runs=True).subject
         return subject.mox, subject.arguments()
 
     def xpath(self) -> XPath:
@@ -101,10 +99,10 @@ class Request:
         return xpath
 
     def picture_options(self) -> dict[str, Any]:
-        root, depth = self.line.options.get("--root"), self.line.options.get("--depth")
+        root = self.line.options.get("--root")
         return {
             "root": None if root is None else self.scope.xpath(root),
-            "depth": None if depth is None else whole_number("--depth", depth, self.scope),
+            "depth": self.number("--depth"),
             "fold": "--no-fold" not in self.line.options,
         }
 
@@ -118,9 +116,9 @@ class Request:
         text = self.line.options.get(option)
         return None if text is None else self.scope.value_of(text.removeprefix("$"))
 
-    def max_steps(self) -> int | None:
-        text = self.line.options.get("--max-steps")
-        return None if text is None else whole_number("--max-steps", text, self.scope)
+    def number(self, option: str) -> int | None:
+        text = self.line.options.get(option)
+        return None if text is None else whole_number(option, text, self.scope)
 
     def viewer(self, mox: Mox, selection: Any) -> Any:
         from yax_nb._views.widget.viewer import Viewer
@@ -147,7 +145,7 @@ def _no_match(xpath: XPath, mox: Mox) -> str:
 
 
 def _trace(request: Request) -> Mox:
-    traced = trace(TypedCall(request.line.rest, request.scope))
+    traced = trace(request.line.rest, request.scope)
     request.session.make_current(traced, request.scope)
     return traced.mox
 
@@ -198,13 +196,9 @@ def _export(request: Request) -> Any:
 def _filled_in(file: str, scope: Scope) -> str:
     """`$stem`, `${stem}` and `{expression}`. Unlike in IPython, a dot ends the name: it begins the suffix."""
     try:
-        return FullEvalFormatter().vformat(re.sub(r"\$(?:(\w+)|(?=\{))", _braced, file), [], dict(scope.names))
+        return FullEvalFormatter().vformat(re.sub(r"\$(\w+)", r"{\1}", file.replace("${", "{")), [], dict(scope.names))
     except Exception as error:
         raise YaxError(f"Cannot fill in the file name `{file}`: {error}.") from None
-
-
-def _braced(found: re.Match[str]) -> str:
-    return f"{{{found[1]}}}" if found[1] else ""
 
 
 def _source(request: Request) -> Any:
@@ -218,13 +212,13 @@ def _source(request: Request) -> Any:
 def _stats(request: Request) -> Any:
     grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
     with working("compiling and running the model"):
-        return stats(xpath, mox, grads=grads, max_steps=request.max_steps())(*call.args, **call.kwargs)
+        return stats(xpath, mox, grads=grads, max_steps=request.number("--max-steps"))(*call.args, **call.kwargs)
 
 
 def _capture(request: Request) -> Any:
     grads, xpath, (mox, call) = request.grads(), request.xpath(), request.runnable()
     reduce, inputs = request.python("--reduce"), "--inputs" in request.line.options
-    run = capture(xpath, mox, reduce=reduce, grads=grads, inputs=inputs, max_steps=request.max_steps())
+    run = capture(xpath, mox, reduce=reduce, grads=grads, inputs=inputs, max_steps=request.number("--max-steps"))
     with working("compiling and running the model"):
         return run(*call.args, **call.kwargs)[1]
 
@@ -236,24 +230,16 @@ def _sweep(request: Request) -> Any:
     if line.rest[arrow:] and not python:
         raise line.mistake("The replacement is missing, as in `-> patch(0)`.", len(line.text))
     mox, call = request.runnable()
-    metric = request.python("--metric")
-    if "--metric" not in line.options:
-        if any(output.value.shape for output in mox.outputs):
-            raise line.mistake(
-                "The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`."
-            )
-        metric = _as_it_is
+    if "--metric" not in line.options and any(output.value.shape for output in mox.outputs):
+        raise line.mistake("The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`.")
+    metric = request.python("--metric") if "--metric" in line.options else lambda output: output
     repl = RuleValue(Expression(python), scope).value() if python else patch(0)
     run = sweep(xpath, repl, mox, metric, over=request.python("--over"), estimate="--estimate" in line.options)
     return run(*call.args, **call.kwargs)
 
 
-def _as_it_is(output: Any) -> Any:
-    return output
-
-
 def _weights(request: Request) -> Any:
-    subject, names = request.subject(runs=True), request.line.options.get("--leaf")
+    subject, names = request.look(runs=True).subject, request.line.options.get("--leaf")
     selection = request.xpath() if request.line.rest else "//module_call"
     chosen = chosen_weights(selection, subject.mox, None if names is None else names.split(","))
     return tabulate(chosen, subject.mox, None if subject.obstacle() else subject.arguments().arrays())
@@ -274,14 +260,14 @@ def _nan(request: Request) -> Any:
 def _display_last(view: Any, shell: Any) -> None:
     """Below the cell's value, which IPython shows once the cell has run."""
 
-    def show(*_: Any) -> None:
-        shell.events.unregister("post_execute", show)
+    def show_view(*_: Any) -> None:
+        shell.events.unregister("post_execute", show_view)
         display(view)
 
     if shell.displayhook.exec_result is None:  # no cell is running
         display(view)
     else:
-        shell.events.register("post_execute", show)
+        shell.events.register("post_execute", show_view)
 
 
 def _profile(request: Request) -> Any:
@@ -294,9 +280,14 @@ def _profile(request: Request) -> Any:
 
 
 def _memory(request: Request) -> Any:
-    return show_memory(
-        request.mox(), request.grads() if "--grads" in request.line.options else True, request.line.is_quiet
-    )
+    """Says the totals, and opens the tree at the module that takes most."""
+    mox, grads = request.mox(), request.grads() if "--grads" in request.line.options else True
+    rows = memory(mox, grads=grads)
+    if not request.line.is_quiet:
+        saved = f", and {size(int(rows.saved_bytes.sum()))} saved for the backward pass" if grads else ""
+        print(f"{size(int(rows.param_bytes.sum()))} of weights{saved}.")
+        display(show(mox, rows, column="saved_bytes" if grads else "param_bytes"))
+    return rows
 
 
 def _diff(request: Request) -> Any:

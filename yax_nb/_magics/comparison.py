@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
@@ -14,8 +13,11 @@ import jax.numpy as jnp
 from yax_nb._analyse.calls import Grads
 from yax_nb._analyse.gradients import pullback, trained
 from yax_nb._errors import YaxError
-from yax_nb._magics.core import Call, Flat, flat, is_array, traced_for
-from yax_nb._trace.recording import recording_of
+from yax_nb._frameworks.pytrees import is_array
+from yax_nb._jaxpr import compat
+from yax_nb._magics.core import Call
+from yax_nb._trace.recording import Recording
+from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
 from yax_nb._tree.symbols import describe, is_key
 
@@ -31,9 +33,8 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()
 
 
-def flat_gradient(mox: Mox, call: Call, grads: Grads) -> Flat:
-    """By the params. Of an output that is no scalar, the gradient of half its squared norm."""
-    recording = recording_of(traced_for(mox, call))
+def _jitted_gradient(recording: Recording, grads: Grads) -> Any:
+    """Returns the gradient by the params. For an output that is no scalar, it is that of half the squared norm."""
     if has_backward_pass(recording.mox):
         raise YaxError("This call has a backward pass of its own, which the report measures. Leave out `--grads`.")
 
@@ -49,14 +50,16 @@ def flat_gradient(mox: Mox, call: Call, grads: Grads) -> Flat:
             [x for x in results if not x.shape],
         ]
 
-    return flat(mox, call)._replace(jitted=jax.jit(gradient), finish=lambda _: None)
+    return jax.jit(gradient)
 
 
 class Measured:
-    """One program, compiled and timed."""
+    """Compiles and times a Mox, or with `grads` its gradient. It writes nothing back to the arguments."""
 
-    def __init__(self, function: Flat) -> None:
-        self.function = function
+    def __init__(self, mox: Mox, call: Call, grads: Grads) -> None:
+        self.recording, self.arrays, _ = traces_of(mox).prepare(*call)
+        self.grads = grads
+        self.jitted = _jitted_gradient(self.recording, grads) if grads else compat.jitted(self.recording.plain)
         self.compile_time: float | None = None
         self.output: Any = None
         self.peak_memory: int | None = None
@@ -67,9 +70,9 @@ class Measured:
     def start(self) -> None:
         with self._noting_out_of_memory():
             # Moved once, so that no time goes to transfers. What is on a device stays where it is.
-            self.inputs = jax.tree.map(_on_device, self.function.inputs)
+            self.inputs = jax.tree.map(_on_device, (list(self.recording.body.consts), *self.arrays))
             start = perf_counter()
-            self.compiled = self.function.jitted.lower(*self.inputs).compile()
+            self.compiled = self.jitted.lower(*self.inputs).compile()
             self.compile_time = perf_counter() - start
             if (sizes := self.compiled.memory_analysis()) is not None:
                 held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
@@ -78,7 +81,7 @@ class Measured:
             self.devices = {
                 d for result in jax.tree.leaves(results) if isinstance(result, jax.Array) for d in result.devices()
             }
-            self.output, self.has_run = self.function.finish(results), True
+            self.output, self.has_run = None if self.grads else self.recording.finish(results), True
 
     def time_once(self) -> None:
         with self._noting_out_of_memory():
@@ -95,15 +98,6 @@ class Measured:
                 raise
             self.is_out_of_memory, self.inputs = True, ()
 
-    @property
-    def time(self) -> float | None:
-        # As `timeit` advises: whatever else the machine does can only add to it.
-        return min(self.times, default=None)
-
-    @property
-    def time_noise(self) -> float:
-        return statistics.median(self.times) - min(self.times) if self.times else 0.0
-
 
 def _on_device(array: Any) -> Any:
     if isinstance(array, jax.Ref):  # the function may close over one of the user's
@@ -111,14 +105,15 @@ def _on_device(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-def run_both(before: Measured, after: Measured, begin: Callable[[str], None], what: str = "model") -> None:
+def run_both(before: Measured, after: Measured, begin: Callable[[str], None]) -> None:
+    what = "gradient" if after.grads else "model"
     begin(f"compiling the edited {what}")
     after.start()
     begin(f"compiling the original {what}")
     before.start()
     begin("timing")
     start = perf_counter()
-    has_effects = before.function.has_effects or after.function.has_effects  # it may print
+    has_effects = before.recording.plain.effects or after.recording.plain.effects  # it may print
     for rounds in range(1, (MIN_ROUNDS if has_effects else MAX_ROUNDS) + 1):
         # In turns, so that a busy or warming machine slows both alike.
         for run in (before, after):

@@ -8,7 +8,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
 from yax_nb._magics.core import is_root
 from yax_nb._magics.lines import Line, unquoted
-from yax_nb._magics.matchers import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
+from yax_nb._magics.matchers import Offer
 from yax_nb._magics.replacements import RECIPES
 from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
@@ -22,27 +22,14 @@ _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")
 _CELL_MAGIC = re.compile(r"\s*%%yax\b(.*)")
 _NAMED = re.compile(r"(?:^|\s)-m[\s=]+([^\W\d]\w*)\s")
 
-# The text that is being completed, the words that may replace it, and what they are.
-Offer = tuple[str, list[str], str]
 _NOTHING: Offer = ("", [], "")
 
 
-def make_matcher(shell: Any, session: Session) -> Any:
-    @context_matcher(identifier="yax_nb", priority=100)
-    def matcher(context: CompletionContext) -> SimpleMatcherResult:
-        earlier = context.full_text.split("\n")[: context.cursor_line]
-        typed = "\n".join([*earlier, context.text_until_cursor])
-        try:
-            fragment, words, kind = _offer(typed, Scope(shell), session)
-        except YaxError:  # nothing is traced, or the line has a mistake that running it will explain
-            fragment, words, kind = _NOTHING
-        return {
-            "completions": [SimpleCompletion(word, type=kind) for word in words],
-            "matched_fragment": fragment,
-            "suppress": kind != "function",  # recipes stand beside Python's own names
-        }
-
-    return matcher
+def offer_for(typed: str, scope: Scope, session: Session) -> Offer:
+    try:
+        return _offer(typed, scope, session)
+    except YaxError:  # nothing is traced, or the line has a mistake that running it will explain
+        return _NOTHING
 
 
 def _offer(typed: str, scope: Scope, session: Session) -> Offer:

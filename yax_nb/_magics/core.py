@@ -1,6 +1,6 @@
-"""All that the magics need of `_trace` and `_edit` beyond the public API."""
+"""The arguments of a call as the magics hold them, and how one Mox is related to another."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,19 +8,13 @@ import jax
 from yax_nb._analyse.calls import with_new_refs
 from yax_nb._edit.plan import plans_of
 from yax_nb._frameworks.objects import ObjectFramework
-from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
+from yax_nb._frameworks.pytrees import is_tracer, take_arrays
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._jaxpr import compat
-from yax_nb._trace.arguments import jax_context, take_call
+from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.traces import traces_of
-from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text
-from yax_nb._weights.locating import weight_places
-from yax_nb._weights.migration import migrate_arguments
-
-__all__ = ["is_array", "jax_context"]
 
 
 class Call(NamedTuple):
@@ -40,8 +34,7 @@ class Call(NamedTuple):
 
     def obstacle(self) -> str | None:
         """Why this call cannot be run, if it cannot."""
-        signature, arrays, _ = take_call(*self)
-        for array, path in zip(arrays, signature.paths):
+        for path, array in self.arrays().items():
             place = path_text(path)
             if isinstance(array, jax.ShapeDtypeStruct):
                 return f"argument {place} is only a shape"
@@ -88,21 +81,6 @@ def stateful_owner(fn: Any) -> Any:
     return owner if isinstance(framework_of(owner), ObjectFramework) else None
 
 
-def trace(fn: Callable[..., Any], call: Call) -> tuple[Mox, tuple[Any, ...]]:
-    """The Mox, and what it takes before the call's own arguments: a module's weights, or nothing."""
-    function, args = as_function(fn, *call)
-    return make_mox(function)(*args, **call.kwargs), args[: len(args) - len(call.args)]
-
-
-def abstract_call(mox: Mox) -> Call:
-    return Call(*recording_of(mox).signature.abstract())
-
-
-def traced_for(mox: Mox, call: Call) -> Mox:
-    """`mox`, or its function and edits traced for another kind of call."""
-    return traces_of(mox).prepare(*call)[0].mox
-
-
 def is_root(value: Any) -> bool:
     # Not `isinstance`, which would wake any lazy proxy in the namespace.
     return type(value) is Mox and value._recording is not None
@@ -129,41 +107,3 @@ def is_edit_of(edited: Mox, original: Mox) -> bool:
     old = recording_of(original)
     plans, count = plans_of(recording_of(edited)), len(original.edits)
     return len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
-
-
-class Migrated(NamedTuple):
-    call: Call
-    weights: Any
-    holders: set[Any]  # the positions and keywords of the arguments that hold weights
-    has_optimizer: bool
-    lacks_inputs: bool
-    replaces_weights: bool
-
-
-def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
-    done = len(original.edits)
-    edits = plans_of(recording_of(edited))[done:]
-    args, kwargs, weights = migrate_arguments(edited, *call, jax.random.key(seed), since=original if done else None)
-    return Migrated(
-        Call(tuple(args), dict(kwargs)),
-        weights,
-        {place[0] for place in weight_places(recording_of(edited))},
-        any(edit.mirrors for edit in edits),
-        any(edit.extra_inputs for edit in edits),
-        any(edit.vacated and edit.fresh for edit in edits),
-    )
-
-
-class Flat(NamedTuple):
-    """A Mox as a function of its arrays alone: static arguments stay static and nothing is written back."""
-
-    jitted: Any
-    inputs: Sequence[Any]
-    finish: Callable[[Sequence[Any]], Any]  # makes the Mox's result from that of `jitted`
-    has_effects: bool
-
-
-def flat(mox: Mox, call: Call) -> Flat:
-    traced, arrays, _ = traces_of(mox).prepare(*call)
-    inputs = (list(traced.body.consts), *arrays)
-    return Flat(compat.jitted(traced.plain), inputs, traced.finish, bool(traced.plain.effects))

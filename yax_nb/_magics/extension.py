@@ -14,12 +14,9 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     True
     """
     from yax_nb._magics.magics import YaxMagics
-    from yax_nb._magics.matchers import add_matcher
 
     unload_ipython_extension(shell)
-    magics = YaxMagics(shell)
-    shell.register_magics(magics)
-    add_matcher(shell, magics.matcher)
+    shell.register_magics(YaxMagics(shell))
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
@@ -30,12 +27,10 @@ def unload_ipython_extension(shell: "InteractiveShell") -> None:
     >>> shell.find_line_magic("yax") is None
     True
     """
-    from yax_nb._magics.matchers import remove_matcher
-
     manager = shell.magics_manager
     if (magics := manager.registry.pop("YaxMagics", None)) is not None:
         for table in manager.magics.values():
             table.pop("yax", None)
-        remove_matcher(shell, magics.matcher)
+        magics.remove_matcher()
         shell.configurables.remove(magics)
         magics.session.forget()

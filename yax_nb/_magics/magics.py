@@ -12,12 +12,11 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from yax_nb._errors import YaxError
 from yax_nb._magics.cell import run_cell
 from yax_nb._magics.commands import help_text, run_line
-from yax_nb._magics.completion import make_matcher
+from yax_nb._magics.completion import offer_for
 from yax_nb._magics.lines import Line
+from yax_nb._magics.matchers import add_matcher
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
-from yax_nb._magics.starter import header_for
-from yax_nb._tree.nodes import Expr
 
 # The fixes that messages offer are keyword arguments in Python, and options here.
 _SPELLINGS = {
@@ -45,7 +44,7 @@ class YaxMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.session = Session()
-        self.matcher = make_matcher(shell, self.session)
+        self.remove_matcher = add_matcher(shell.Completer, lambda typed: offer_for(typed, Scope(shell), self.session))
 
     @no_var_expand
     @needs_local_scope
@@ -70,10 +69,6 @@ class YaxMagics(Magics):
         return None if parsed.is_quiet and not _is_assigning(sys._getframe(1)) else result
 
     yax.__doc__ = f"Trace, query, see and rewrite a JAX model.\n\n{help_text()}"
-
-    def header_for(self, mox: Expr) -> tuple[str, str]:
-        """The widget asks this for its starter cell."""
-        return header_for(mox, Scope(self.shell), self.session)
 
 
 def _with_magic_options(message: str) -> str:

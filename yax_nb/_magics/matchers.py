@@ -1,44 +1,48 @@
-"""IPython's matcher API, which came in 8.6, and as much of it as we use for older ones. Colab has 7.34."""
+"""Hooks our completions into IPython: as a matcher since 8.6, and around all others before that. Colab has 7.34."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 from IPython.core import completer
 
-HAS_MATCHERS = hasattr(completer, "context_matcher")
-CompletionContext: TypeAlias = Any
-SimpleMatcherResult: TypeAlias = Any
+# The text that is being completed, the words that may replace it, and what they are.
+Offer = tuple[str, list[str], str]
 
 
-def _completion(text: str, *, type: str) -> Any:
-    return SimpleNamespace(text=text, type=type)
+def add_matcher(completers: Any, offer: Callable[[str], Offer]) -> Callable[[], None]:
+    """Has a shell's `Completer` call `offer` with the text before the cursor. Returns a function that undoes that."""
+    if not hasattr(completer, "context_matcher"):
+        return _wrap_completions(completers, offer)
+
+    @completer.context_matcher(identifier="yax_nb", priority=100)
+    def matcher(context: Any) -> Any:
+        earlier = context.full_text.split("\n")[: context.cursor_line]
+        fragment, words, kind = offer("\n".join([*earlier, context.text_until_cursor]))
+        return {
+            "completions": [completer.SimpleCompletion(word, type=kind) for word in words],
+            "matched_fragment": fragment,
+            "suppress": kind != "function",  # recipes stand beside Python's own names
+        }
+
+    completers.custom_matchers.append(matcher)
+    return partial(completers.custom_matchers.remove, matcher)
 
 
-SimpleCompletion: Callable[..., Any] = completer.SimpleCompletion if HAS_MATCHERS else _completion
-context_matcher: Callable[..., Any] = completer.context_matcher if HAS_MATCHERS else lambda **_: lambda fn: fn
+def _wrap_completions(completers: Any, offer: Callable[[str], Offer]) -> Callable[[], None]:
+    """An old matcher sees one word and cannot silence the others, so this wraps the method that runs them all."""
+    others = completers.completions
 
+    def completions(text: str, offset: int) -> Iterator[Any]:
+        fragment, words, kind = offer(text[:offset])
+        for word in words:
+            yield completer.Completion(offset - len(fragment), offset, word, type=kind, signature="")
+        if not words or kind == "function":
+            yield from others(text, offset)
 
-def add_matcher(shell: Any, matcher: Any) -> None:
-    if HAS_MATCHERS:
-        shell.Completer.custom_matchers.append(matcher)
-    else:  # an old matcher sees one word, and cannot silence the others
-        shell.Completer.completions = partial(_completions, matcher, shell.Completer.completions)
+    def undo() -> None:
+        if completers.completions is completions:
+            completers.completions = others
 
-
-def remove_matcher(shell: Any, matcher: Any) -> None:
-    if HAS_MATCHERS:
-        shell.Completer.custom_matchers.remove(matcher)
-    elif getattr(shell.Completer.completions, "args", [None])[0] is matcher:
-        shell.Completer.completions = shell.Completer.completions.args[1]
-
-
-def _completions(matcher: Any, others: Any, text: str, offset: int) -> Iterator[Any]:
-    *earlier, line = text[:offset].split("\n")
-    found = matcher(SimpleNamespace(full_text=text, cursor_line=len(earlier), text_until_cursor=line))
-    start = offset - len(found["matched_fragment"])
-    for each in found["completions"]:
-        yield completer.Completion(start, offset, each.text, type=each.type, signature="")
-    if not (found["completions"] and found["suppress"]):
-        yield from others(text, offset)
+    completers.completions = completions
+    return undo

@@ -1,5 +1,8 @@
 """What the magics remember from one cell to the next."""
 
+import contextlib
+import itertools
+import secrets
 import sys
 import weakref
 from collections.abc import Callable
@@ -121,6 +124,34 @@ class Session:
             return *look.subject.arguments(), f"On {look.about.partition(', on ')[2]}. {look.caveat}".strip()
 
         return arguments
+
+    def header_for(self, mox: Expr, shell: Any) -> tuple[str, str]:
+        """Returns the first line of the `%%yax` cell that a widget offers, and a note for the user.
+
+        The line names `mox`, which need not be current. If nothing else leads to it, it is given a variable.
+        """
+        scope = Scope(shell)
+        names = (f"edited_{number}" if number > 1 else "edited" for number in itertools.count(1))
+        target = next(name for name in names if name not in scope.names)
+        items = [(name, value) for name, value in scope.own_items() if str(name).isidentifier()]
+        # A result comes first, since it has arguments to run with.
+        holders = [name for name, value in items if type(value) is Result and value.mox is mox]
+        holders += [name for name, value in items if value is mox]
+        if holders:
+            return f"%%yax -m {holders[0]} -o {target}", ""
+        if call := self._call_that_gives(mox):
+            return f"%%yax -o {target} {call}", ""
+        name = f"shown_{secrets.token_hex(2)}"  # not counted, or after a restart an old cell would find another model
+        shell.user_ns[name] = mox
+        return f"%%yax -m {name} -o {target}", f"No variable held this model, so `{name}` now does."
+
+    def _call_that_gives(self, mox: Expr) -> str | None:
+        trace = self.current
+        if isinstance(trace, Trace) and trace.mox is mox:
+            with contextlib.suppress(YaxError):  # it can no longer be evaluated
+                if not trace.is_outdated() and not trace.typed.is_due_to_call:
+                    return trace.typed.text
+        return None
 
     def _choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
         """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""

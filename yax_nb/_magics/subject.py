@@ -4,13 +4,19 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
+
+from yax_nb._edit.plan import plans_of
 from yax_nb._errors import YaxError
-from yax_nb._magics import core
-from yax_nb._magics.core import Call
+from yax_nb._magics.core import Call, stateful_owner
 from yax_nb._magics.script import Script
 from yax_nb._magics.typed_call import EXAMPLE, Watched
+from yax_nb._trace.recording import recording_of
+from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, Weight
+from yax_nb._weights.locating import weight_places
+from yax_nb._weights.migration import migrate_arguments
 
 MAX_NAMES = 4
 
@@ -41,30 +47,32 @@ class Subject:
 
     def fitted(self) -> "Subject":
         """Traced again, if the model of a `%%yax` result has been changed in place."""
-        return self if self.call is None else replace(self, mox=core.traced_for(self.mox, self.call))
+        return self if self.call is None else replace(self, mox=traces_of(self.mox).prepare(*self.call)[0].mox)
 
     def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":
         """Carries the arguments over to an edit of this Mox, which the script calls `name`."""
-        before = self.call or core.abstract_call(self.mox)
-        after = core.migrate_call(before, self.mox, edited, seed)
-        old, new = before.identities(), after.call.identities()
+        before = self.call or Call(*recording_of(self.mox).signature.abstract())
+        since = self.mox if self.mox.edits else None
+        args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
+        after, plans = Call(tuple(args), dict(kwargs)), plans_of(recording_of(edited))[len(self.mox.edits) :]
+        old, new = before.identities(), after.identities()
         changed = {path[0] for path, _ in old.items() ^ new.items()}
+        with_weights = {place[0] for place in weight_places(recording_of(edited))}
         holders = [
             key
-            for key, value in after.call.by_key.items()
-            if key in changed or (key in after.holders and core.stateful_owner(value) is not None)
+            for key, value in after.by_key.items()
+            if key in changed or (key in with_weights and stateful_owner(value) is not None)
         ]
-        if after.has_optimizer:
+        if any(plan.mirrors for plan in plans):
             script = replace(self.script, mox=name, arguments={}, can_run=False).then(
                 f"# Now `yax.migrate({name}, params)`, and make the optimiser's state anew from the result."
             )
         else:
-            script = self.script.migrated(
-                name, holders, seed, needs_since=bool(self.mox.edits) or after.replaces_weights
-            )
-        call = None if self.call is None or after.lacks_inputs else after.call
+            replaces_weights = any(plan.vacated and plan.fresh for plan in plans)
+            script = self.script.migrated(name, holders, seed, needs_since=since is not None or replaces_weights)
+        call = None if self.call is None or any(plan.extra_inputs for plan in plans) else after
         changes = _changes(_by_identity(self.mox, old), _by_identity(edited, new))
-        return Migration(replace(self, mox=edited, call=call, script=script), after.weights, changes)
+        return Migration(replace(self, mox=edited, call=call, script=script), weights, changes)
 
 
 class Look(NamedTuple):

@@ -8,9 +8,12 @@ from typing import Any
 from yax_nb._errors import YaxError
 from yax_nb._magics import core
 from yax_nb._magics.core import Call, Frozen
+from yax_nb._magics.scope import Scope
 from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject, listed
 from yax_nb._magics.typed_call import Evaluated, TypedCall
+from yax_nb._trace.arguments import jax_context
+from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox, walk
 
 _FUNCTION, _CLASSES, _STATICS = "the function", "the class of a module", "a static argument"
@@ -23,9 +26,10 @@ class Trace:
         self._shapes: tuple[Any, ...] = ()  # the weights of a module that was called without any
         frozen = self._freeze(now)
         before = Snapshot().of(*self._roots(now, frozen))
-        self.mox, leading = core.trace(now.fn, now.call)
+        function, args = as_function(now.fn, *now.call)
+        self.mox = make_mox(function)(*args, **now.call.kwargs)
         if core.stateful_owner(now.fn) is None:
-            self._shapes = leading
+            self._shapes = args[: len(args) - len(now.call.args)]
         scratch = before.written(*self._roots(now, frozen))
         typed.settle(scratch)
         # Only the trace knows the classes that a library's model is built of.
@@ -33,7 +37,7 @@ class Trace:
         self._module_types = tuple(dict.fromkeys(filter(None, kinds)))
         frozen = self._freeze(now)
         self._snapshot = Snapshot(scratch).of(*self._roots(now, frozen))
-        self._form, self._context = frozen.form(self.mox), core.jax_context()
+        self._form, self._context = frozen.form(self.mox), jax_context()
         self._adopt(now, frozen)
 
     def follow(self) -> tuple["Trace", Look]:
@@ -100,7 +104,7 @@ class Trace:
         if inside or frozen.form(self.mox) != self._form:
             names = changes or [name for name in inside if name not in (_FUNCTION, _CLASSES, _STATICS)]
             return f"{listed(names) if names else next(iter(inside), 'an argument')} changed"
-        return None if core.jax_context() == self._context else "JAX's settings changed"
+        return None if jax_context() == self._context else "JAX's settings changed"
 
     def _adopt(self, now: Evaluated, frozen: Frozen) -> None:
         call, script = self._whole_call(now), now.script
@@ -130,5 +134,6 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def trace(typed: TypedCall) -> Trace:
+def trace(text: str, scope: Scope) -> Trace:
+    typed = TypedCall(text, scope)
     return Trace(typed, typed.evaluate())
