@@ -24,24 +24,19 @@ _WINDOWS = frozenset({"slice", "dynamic_slice", "pad", "tile"})
 Axes = list[int | None]
 
 
-class _Primitive(NamedTuple):
-    name: str
-    params: Mapping[str, Any]
-    inputs: list[tuple[int, ...]]
-    shape: tuple[int, ...]  # of the first result
-
-
-def _read(op: Op | Expr) -> _Primitive:
+def _read(op: Op | Expr) -> tuple[str, Mapping[str, Any], list[tuple[int, ...]], tuple[int, ...]]:
+    """Returns a primitive's name, its params, the shapes of its inputs and the shape of its first result."""
     if isinstance(op, Op):
         name = "copy" if op.is_identity else op.name
-        return _Primitive(name, op.params, [value.shape for value in op.inputs], op.results[0].shape)
-    return _Primitive(op.tag, op.params, [shape_of(each.value) for each in op.arguments], shape_of(op.outputs[0].value))
+        return name, op.params, [value.shape for value in op.inputs], op.results[0].shape
+    return op.tag, op.params, [shape_of(each.value) for each in op.arguments], shape_of(op.outputs[0].value)
 
 
 def free_axes(product: Op | Expr, side: int) -> list[int]:
-    """Those of one operand of a `dot_general` that the other lacks."""
-    contracted, batch = (each[side] for each in product.params["dimension_numbers"])
-    return [axis for axis in range(len(_read(product).inputs[side])) if axis not in (*contracted, *batch)]
+    """Returns the axes of one operand of a `dot_general` that the other lacks."""
+    _, params, inputs, _ = _read(product)
+    contracted, batch = (each[side] for each in params["dimension_numbers"])
+    return [axis for axis in range(len(inputs[side])) if axis not in (*contracted, *batch)]
 
 
 def gathered_axes(gather: Expr) -> dict[int, int]:

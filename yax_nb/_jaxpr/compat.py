@@ -42,6 +42,13 @@ def jitted(jaxpr: Any) -> Any:
     return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
 
 
+def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any] | None = None) -> Sequence[Any]:
+    """Applies an equation's primitive to `args`, with its own params or with these. Returns all its results."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params if params is None else params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
 def in_jax(filename: str) -> bool:
     return filename.startswith(JAX_FOLDER)
 
@@ -82,7 +89,8 @@ def is_opaque(eqn: Any) -> bool:
     return bool(bodies(eqn)) and _kind(eqn) not in _TAGS
 
 
-def _carries(value: Any) -> bool:
+def holds_jaxpr(value: Any) -> bool:
+    """Whether a param of an equation is a jaxpr, or a tuple of them."""
     return isinstance(value[0] if isinstance(value, tuple) and value else value, _CARRIERS)
 
 
@@ -97,10 +105,10 @@ def bodies(eqn: Any) -> list[Body]:
     if eqn.primitive in _plain:
         return []
     params = params_of(eqn)
-    if params is eqn.params and not any("jaxpr" in key or _carries(value) for key, value in params.items()):
+    if params is eqn.params and not any("jaxpr" in key or holds_jaxpr(value) for key, value in params.items()):
         _plain.add(eqn.primitive)
     values = (params["cond_jaxpr"], params["body_jaxpr"]) if "cond_jaxpr" in params else params.values()
-    found = [body for value in values if _carries(value) for body in _carried(value)]
+    found = [body for value in values if holds_jaxpr(value) for body in _carried(value)]
     return found if not found or _kind(eqn) in _TAGS or any(map(_runs_user_code, found)) else []
 
 
@@ -169,7 +177,7 @@ def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None =
                 known[item] = core.ClosedJaxpr(new, consts) if isinstance(item, core.ClosedJaxpr) else new
         return known[item]
 
-    mapped = {key: apply(value) for key, value in eqn.params.items() if _carries(value) and bodies(eqn)}
+    mapped = {key: apply(value) for key, value in eqn.params.items() if holds_jaxpr(value) and bodies(eqn)}
     return eqn.params if all(new is eqn.params[key] for key, new in mapped.items()) else eqn.params | mapped
 
 

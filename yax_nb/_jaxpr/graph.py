@@ -10,6 +10,7 @@ from jax.extend import core
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import is_call_note
+from yax_nb._tree.naming import FLASH
 from yax_nb._tree.primitives import CONTROL_FLOW, ELEMENTWISE, LAYOUT
 
 LINK = "link"  # hands a value into a body, or out of it
@@ -74,17 +75,13 @@ class Op:
         """Then its operands are those that change in its bodies, and the results of these."""
         return self.name != LINK and compat.tag_of(self.eqn) in _CONTROL
 
-    def index_in(self, address: Address) -> int:
-        """Which equation of an enclosing body holds it."""
-        return self.index if len(self.address) == len(address) else self.address[len(address)][0]
-
     def scopes(self) -> Iterator[Any]:
         """Its whole name stack."""
         return (entry for eqn in (*self.around, self.eqn) for entry in eqn.source_info.name_stack.stack)
 
 
 class Graph:
-    """A function or `remat` that `opens` turns down is one op."""
+    """A function with a derivative rule is one op unless `opens` accepts it. So is a call of `flash_attention`."""
 
     def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
         self.ops: list[Op] = []
@@ -169,7 +166,9 @@ class Graph:
         return _place(atom, jaxpr.invars)
 
     def _is_open(self, eqn: Any) -> bool:
-        return compat.tag_of(eqn) in ("function_call", "remat") and self._opens(eqn)
+        if compat.has_custom_rule(eqn):
+            return self._opens(eqn)
+        return compat.tag_of(eqn) in ("function_call", "remat") and eqn.params.get("name") != FLASH
 
 
 def _place(atom: Any, variables: Sequence[Any]) -> int | None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from yax_nb._jaxpr import compat
 from yax_nb._tree.attributes import plain
@@ -77,15 +76,9 @@ def _settings(eqn: Any) -> dict[str, Any]:
     hidden = ("policy",) if compat.tag_of(eqn) == "remat" else ()
     params = compat.params_of(eqn).items()
     if compat.bodies(eqn):
-        return {name: value for name, value in params if name not in hidden and not _is_body(value)}
+        return {name: value for name, value in params if name not in hidden and not compat.holds_jaxpr(value)}
     # What is left is JAX's own, as the sum of a scatter.
-    return {name: str(value) if _is_body(value) else value for name, value in params}
-
-
-def _is_body(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_body, value))
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr | jax.stages.Traced)
+    return {name: str(value) if compat.holds_jaxpr(value) else value for name, value in params}
 
 
 def _same_setting(a: Any, b: Any) -> bool:

@@ -1,6 +1,7 @@
 """An identity primitive that notes in the jaxpr which values enter and leave a call."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,13 +68,11 @@ def renamed(atoms: Sequence[Any], names: Mapping[Any, Any]) -> list[Any]:
 def strip(jaxpr: Any) -> Any:
     """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
     stripped: dict[Any, Any] = {}
-    name_stacks: dict[Any, Any] = {}
 
+    @functools.cache
     def clean(name_stack: Any) -> Any:
-        if name_stack not in name_stacks:
-            kept = tuple(entry for entry in name_stack.stack if not entry.name.startswith(SCOPE_PREFIX))
-            name_stacks[name_stack] = dataclasses.replace(name_stack, stack=kept)
-        return name_stacks[name_stack]
+        kept = tuple(entry for entry in name_stack.stack if not entry.name.startswith(SCOPE_PREFIX))
+        return dataclasses.replace(name_stack, stack=kept)
 
     def visit(jaxpr: Any) -> Any:
         aliases: dict[Any, Any] = {}

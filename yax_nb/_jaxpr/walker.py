@@ -1,7 +1,9 @@
 """As `jax.core.eval_jaxpr`, but chosen equations are replaced or watched, at any depth."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,10 +29,14 @@ class BodyRun:
     iteration: Any = None  # counts through all enclosing scans; None outside any
     feeds: Channel = field(default_factory=dict)  # each enclosing scan has taken one leading axis off
     taps: Channel = field(default_factory=dict)  # each enclosing scan will put one leading axis on
-    env: dict[Any, Any] = field(default_factory=dict)
+    env: MutableMapping[Any, Any] = field(default_factory=dict)
 
     def read(self, atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else self.env[atom]
+
+    def fork(self) -> "BodyRun":
+        """Returns a run that sees the values of this one, and keeps those that it makes to itself."""
+        return replace(self, taps={}, env=ChainMap({}, self.env))
 
 
 class Splice(NamedTuple):
@@ -60,8 +66,8 @@ class Walker:
         max_steps: int = 1,
     ) -> None:
         self.splices, self.watchers, self.max_steps = splices or {}, watchers or {}, max_steps
-        self.watched = _enclosing([address for address, _ in self.watchers])
-        self.rewritten = _enclosing([*(address for address, _ in self.splices), *rewritten])
+        self.watched = enclosing([address for address, _ in self.watchers])
+        self.rewritten = enclosing([*(address for address, _ in self.splices), *rewritten])
         self.opened = self.rewritten | self.watched
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
@@ -79,9 +85,7 @@ class Walker:
             # Inside a splice the equations' scopes are open already.
             name_stack = names + eqn.source_info.name_stack if spliced < 0 else names
             if splice is None:
-                with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack):
-                    values = self.bind(eqn, index, [run.read(atom) for atom in eqn.invars], run)
-                run.env.update(zip(eqn.outvars, values))
+                self.execute(eqn, index, [run.read(atom) for atom in eqn.invars], run, name_stack)
             else:
                 with source_info_util.set_name_stack(name_stack):
                     original = self._original(eqns, index, splice, run)
@@ -93,40 +97,31 @@ class Walker:
 
     def _original(self, eqns: Any, start: int, splice: Splice, outer: BodyRun) -> Callable[..., list[Any]]:
         def original(*values: Any) -> list[Any]:
-            run = _Patched(outer.address, outer.iteration, outer.feeds)
-            run.outer = outer
-            run.given = {id(atom): value for atom, value in zip(splice.operands, values, strict=True)}
+            run, names = outer.fork(), source_info_util.current_name_stack()
             if splice.stop == start + 1 and len(eqns[start].invars) == len(values):
-                # One operand may be there twice, as in x * x.
-                with source_info_util.user_context(eqns[start].source_info.traceback):
-                    results = self.bind(eqns[start], start, list(values), run)
-                run.env.update(zip(eqns[start].outvars, results))
+                # An operand may be a literal, or be there twice, as in x * x.
+                self.execute(eqns[start], start, list(values), run, names)
             else:
-                self._walk(eqns, start, splice.stop, run, source_info_util.current_name_stack(), start)
+                run.env.update(zip(splice.operands, values, strict=True))
+                self._walk(eqns, start, splice.stop, run, names, start)
             return [run.read(atom) for atom in splice.results]
 
         return original
 
+    def execute(self, eqn: Any, index: int, args: list[Any], run: BodyRun, names: Any) -> None:
+        """Binds an equation with its own traceback under the name stack `names`, and notes its results in `run`."""
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+            run.env.update(zip(eqn.outvars, self.bind(eqn, index, args, run)))
+
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
-        """The results of one equation."""
+        """Returns the results of one equation."""
+        if (run.address, index) not in self.opened:
+            return compat.bind(eqn, args)
+        rule = _custom if compat.has_custom_rule(eqn) else _RULES.get(compat.tag_of(eqn), _opaque)
         with eqn.ctx.manager:
-            if (run.address, index) in self.opened:
-                rule = _custom if compat.has_custom_rule(eqn) else _RULES.get(compat.tag_of(eqn), _opaque)
-                outputs, taps = rule(_Nested(self, eqn, index, run), args)
-                run.taps.update(taps)
-                return outputs
-            result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-        return result if eqn.primitive.multiple_results else [result]
-
-
-class _Patched(BodyRun):
-    outer: BodyRun
-    given: dict[int, Any]
-
-    def read(self, atom: Any) -> Any:
-        if id(atom) in self.given:
-            return self.given[id(atom)]
-        return self.env[atom] if isinstance(atom, core.Var) and atom in self.env else self.outer.read(atom)
+            outputs, taps = rule(_Nested(self, eqn, index, run), args)
+        run.taps.update(taps)
+        return outputs
 
 
 def last_uses(jaxpr: Any) -> dict[Any, int]:
@@ -135,7 +130,8 @@ def last_uses(jaxpr: Any) -> dict[Any, int]:
     return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
 
 
-def _enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
+def enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
+    """Returns the keys of the equations that hold these bodies, at any depth."""
     return {(address[:depth], address[depth][0]) for address in addresses for depth in range(len(address))}
 
 
@@ -174,7 +170,7 @@ def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
             f"`{name}` has a derivative rule of its own, so nothing inside it has a gradient. Select `{name}` itself."
         )
     _, taps = nested.body(args)
-    return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params)), taps
+    return list(compat.bind(eqn, args)), taps
 
 
 def _opaque(nested: _Nested, _: list[Any]) -> tuple[list[Any], Channel]:
@@ -208,64 +204,65 @@ def _scan(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     return [*carry, *ys], taps
 
 
+def _staged(nested: _Nested, branch: int, consts: list[Any], args: Sequence[Any]) -> tuple[Callable[..., Any], Channel]:
+    """Walks a body once. Returns it as a function of `args` that gives its results and taps, and the taps' types."""
+    closed, shape = jax.make_jaxpr(lambda *own: nested.body([*consts, *own], branch), return_shape=True)(*args)
+    structure: Any = jax.tree.structure(shape)
+
+    def run(*own: Any) -> Any:
+        return structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *own))
+
+    return run, structure.unflatten(closed.out_avals)[1]
+
+
 def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
-    count = len(nested.params["branches"])
-    traced = [jax.make_jaxpr(lambda b=b: nested.body(args[1:], b), return_shape=True)() for b in range(count)]
-    typed = [jax.tree.unflatten(jax.tree.structure(shape), closed.out_avals) for closed, shape in traced]
-    avals = {key: aval for _, taps in typed for key, aval in taps.items()}
+    """Each branch gives zeros for the taps of the others."""
+    staged = [_staged(nested, branch, args[1:], ()) for branch in range(len(nested.params["branches"]))]
+    avals = {key: aval for _, taps in staged for key, aval in taps.items()}
 
-    def branch(closed: Any, shape: Any) -> Callable[[], Any]:
-        def run() -> Any:
-            flat = jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
-            outputs, taps = jax.tree.unflatten(jax.tree.structure(shape), flat)
-            absent = {key: aval for key, aval in avals.items() if key not in taps}
-            return outputs, {**jax.tree.map(ad.zeros_like_aval, absent), **taps}
+    def run(body: Callable[[], Any]) -> Any:
+        outputs, taps = body()
+        absent = {key: aval for key, aval in avals.items() if key not in taps}
+        return outputs, {**jax.tree.map(ad.zeros_like_aval, absent), **taps}
 
-        return run
-
-    return lax.switch(args[0], [branch(*item) for item in traced])
+    return lax.switch(args[0], [functools.partial(run, body) for body, _ in staged])
 
 
 def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
     tested, used = nested.params["cond_nconsts"], nested.params["body_nconsts"]
-
+    consts, first = [args[:tested], args[tested : tested + used]], args[tested + used :]
     if (nested.outer.address, nested.index) in nested.walker.watched:
-        return _watched_while(nested, [args[:tested], args[tested : tested + used]], args[tested + used :])
-
-    def run(branch: int, operands: list[Any]) -> list[Any]:
-        return nested.body(operands, branch)[0]
+        return _watched_while(nested, consts, first)
 
     def test(carry: list[Any]) -> Any:
-        return run(0, [*args[:tested], *carry])[0]
+        return nested.body([*consts[0], *carry], 0)[0][0]
 
     def step(carry: list[Any]) -> list[Any]:
         # Under vmap there is a predicate for each element, and finished ones keep their carry.
-        stepped = run(1, [*args[tested : tested + used], *carry])
+        stepped, _ = nested.body([*consts[1], *carry], 1)
         if not compat.bodies(nested.eqn)[0].jaxpr.outvars[0].aval.shape:
             return stepped
         live = test(carry)
         axes = tuple(range(live.ndim))
         return [lax.select(lax.broadcast_in_dim(live, n.shape, axes), n, o) for n, o in zip(stepped, carry)]
 
-    return lax.while_loop(lambda carry: jnp.any(test(carry)), step, args[tested + used :]), {}
+    return lax.while_loop(lambda carry: jnp.any(test(carry)), step, first), {}
 
 
 def _watched_while(nested: _Nested, consts: list[list[Any]], first: list[Any]) -> tuple[list[Any], Channel]:
     """The test moves to the end of a step, so that its taps can be carried too. Its predicate is a scalar."""
-    room = nested.walker.max_steps
 
-    def staged(branch: int) -> tuple[Callable[[list[Any], Any, Channel], tuple[list[Any], Channel]], Channel]:
-        closed, shape = jax.make_jaxpr(lambda c: nested.body([*consts[branch], *c], branch), return_shape=True)(first)
-        structure: Any = jax.tree.structure(shape)
+    def recording(branch: int) -> tuple[Callable[[list[Any], Any, Channel], tuple[list[Any], Channel]], Channel]:
+        body, avals = _staged(nested, branch, consts[branch], first)
 
         def run(carry: list[Any], count: Any, buffers: Channel) -> tuple[list[Any], Channel]:
-            outputs, taps = structure.unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *carry))
+            outputs, taps = body(*carry)
             return outputs, jax.tree.map(lambda buffer, value: _written(buffer, value, count), buffers, taps)
 
-        blanks = jax.tree.map(ad.zeros_like_aval, structure.unflatten(closed.out_avals)[1])
-        return run, jax.tree.map(lambda blank: lax.broadcast(blank, (room,)), blanks)
+        blanks = jax.tree.map(ad.zeros_like_aval, avals)
+        return run, jax.tree.map(lambda blank: lax.broadcast(blank, (nested.walker.max_steps,)), blanks)
 
-    (test, tests), (body, steps) = staged(0), staged(1)
+    (test, tests), (body, steps) = recording(0), recording(1)
 
     def step(state: Any) -> Any:
         _, count, carry, tests, steps = state

@@ -5,7 +5,6 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -85,11 +84,10 @@ def is_einsum_scope(name: str, traceback: Any) -> bool:
 
 
 def line_in(traceback: Any) -> Line | None:
-    return _first_line(zip(*traceback.raw_frames())) if traceback is not None else None
-
-
-def _first_line(spots: Iterable[tuple[CodeType, int]]) -> Line | None:
-    for code, offset in spots:
+    """Returns the innermost line of the user's in a traceback."""
+    if traceback is None:
+        return None
+    for code, offset in zip(*traceback.raw_frames()):
         if is_users(code.co_filename):
             lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
             return code.co_filename, next(lines, code.co_firstlineno)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import source_info_util
 
 from yax_nb._jaxpr import axes, compat
-from yax_nb._jaxpr.graph import LINK, Op, Value
+from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._rewrites.attention.finding import Attention, is_softmax
 
 
@@ -107,7 +107,7 @@ class Blocks:
         """One for each leaf, with a row for each query. `read` gives the values that are in sight."""
         known = {value: read(value) if value.const is None else value.const for value in self.reads}
         for op in self._repeated:
-            known.update(zip(op.results, bind(op, [known[value] for value in op.inputs], op.params)))
+            known.update(zip(op.results, bind(op, [known[value] for value in op.inputs])))
         arrays = [known[rows.value] for rows in self.leaves]
         for at, rows in enumerate(self.leaves):
             if rows.axis is not None and (rows.shift or rows.value.shape[rows.axis] != self.length):
@@ -199,14 +199,13 @@ def _key_axes(attention: Attention) -> dict[Value, int]:
     return found
 
 
-def bind(op: Op, args: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
-    if op.name in (LINK, compat.MARKER):
+def bind(op: Op, args: Sequence[Any], params: dict[str, Any] | None = None) -> Sequence[Any]:
+    """Returns the results of an op for these inputs, with its own params or with these."""
+    if op.is_identity:
         return args[:1]
     if op.name == "reduce_max" and op.around and is_softmax(op.around[-1]):
         args = [lax.stop_gradient(args[0])]  # in place of the derivative rule, which is for whole arrays
-    with op.eqn.ctx.manager:
-        result = op.eqn.primitive.bind(*args, **op.eqn.primitive.get_bind_params(params))
-    return result if op.eqn.primitive.multiple_results else [result]
+    return compat.bind(op.eqn, args, params)
 
 
 def _offset(shift: Sequence[int | tuple[Value, int]], read: Callable[[Value], Any]) -> Any:

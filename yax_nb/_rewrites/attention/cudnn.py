@@ -88,7 +88,7 @@ def _has_plain_heads(found: Attention, shape: Outline) -> bool:
 def _spread(op: Op, slot: int, array: Any) -> Any:
     """Moves numbers as the op moves that input. They are the same along any axis that it sums."""
     if op.name in LAYOUT:
-        return bind(op, [array], op.params)[0]
+        return bind(op, [array])[0]
     shape = op.results[0].shape
     along = [(at, inner) for at in range(len(shape)) if (inner := (axes.carried(op, at) or ())[slot]) is not None]
     kept = sorted(inner for _, inner in along)
@@ -125,7 +125,7 @@ def _scoring(found: Attention, shape: Outline) -> tuple[float, bool] | str:
     def scored(level: float) -> Any:
         known = {value: value.const for value in needed} | {raw: jnp.full(raw.shape, level, raw.aval.dtype)}
         for op in ops:
-            known.update(zip(op.results, bind(op, [known[value] for value in op.inputs], op.params)))
+            known.update(zip(op.results, bind(op, [known[value] for value in op.inputs])))
         return known[scores].astype(jnp.float32)
 
     def positions(way: Sequence[tuple[Op, int]], layout: Layout) -> Any:

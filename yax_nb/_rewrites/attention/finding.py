@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from yax_nb._jaxpr import axes, compat
 from yax_nb._jaxpr.graph import Graph, Op, Value
+from yax_nb._jaxpr.likeness import name_of
+from yax_nb._trace.running.rewriting import Miss
 from yax_nb._tree.dataflow import reached
-from yax_nb._tree.naming import FLASH
 from yax_nb._tree.primitives import LAYOUT
 
 _MOST_STEPS = 24  # between two steps of a softmax
@@ -40,28 +41,18 @@ class Attention(NamedTuple):
         return int(self.second.params["dimension_numbers"][0][self.weights_side][0])
 
 
-class NoAttention(NamedTuple):
-    softmax: Op
-    progress: int  # 2 if it lies between two products
-    reason: str
-
-
 def is_softmax(eqn: Any) -> bool:
+    """Whether it calls JAX's softmax, the one function with a derivative rule that an attention is followed into."""
     return compat.is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
 
 
-def opens(eqn: Any) -> bool:
-    """For the `Graph`. Another function with a derivative rule has to stay whole."""
-    return is_softmax(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
-
-
-def find(graph: Graph) -> Iterator[Attention | NoAttention]:
-    """One for each softmax."""
+def find(graph: Graph) -> Iterator[tuple[Op, Attention | Miss]]:
+    """Yields the division of each softmax, with the attention around it or the reason that there is none."""
     for op in graph.ops:
         if op.name == "div" and (total := _behind(op.operands[1], "reduce_sum")):
             exp = _behind(op.operands[0], "exp")
             if exp and exp is _behind(total.operands[0], "exp") and len(total.params["axes"]) == 1:
-                yield _around(graph, op, int(total.params["axes"][0]))
+                yield op, _around(graph, op, int(total.params["axes"][0]))
 
 
 def _behind(value: Value, name: str) -> Op | None:
@@ -76,12 +67,12 @@ def _behind(value: Value, name: str) -> Op | None:
     return None
 
 
-def _around(graph: Graph, softmax: Op, axis: int) -> Attention | NoAttention:
+def _around(graph: Graph, softmax: Op, axis: int) -> Attention | Miss:
     weights = softmax.results[0]
     if isinstance(before := _first_product(weights, axis), str):
-        return NoAttention(softmax, 0, f"its scores come from {before}, and not from a product along its axis")
+        return Miss(0, f"its scores come from {before}, and not from a product along its axis")
     if isinstance(after := _second_product(weights, axis), str):
-        return NoAttention(softmax, 1, f"its weights go to {after}, and not to a product that sums along its axis")
+        return Miss(0.5, f"its weights go to {after}, and not to a product that sums along its axis")
     keys, ((first, key_side), *rising) = before
     *falling, (second, side) = after
     scored = set(first.results)
@@ -89,7 +80,7 @@ def _around(graph: Graph, softmax: Op, axis: int) -> Attention | NoAttention:
         if not scored.isdisjoint(op.inputs):
             scored.update(op.results)
     if second.operands[1 - side] in scored:
-        return NoAttention(softmax, 1, "its values are computed from its scores")
+        return Miss(0.5, "its values are computed from its scores")
     inner = reached([second.operands[side]], lambda v: scored & {*v.maker.inputs} if v.maker else ())
     between = frozenset(value.maker for value in inner if value.maker and value.maker is not first)
     found = Attention(first, key_side, keys, softmax, second, side, [*rising, *falling], between, ())
@@ -99,7 +90,7 @@ def _around(graph: Graph, softmax: Op, axis: int) -> Attention | NoAttention:
     asking = [first.operands[1 - key_side].shape[at] for at in axes.free_axes(first, 1 - key_side)]
     if not queries and math.prod(asking) > 1:
         reason = next(filter(None, obstacles.values()), "each query has values of its own")
-        return NoAttention(softmax, 2 if own else 1, reason)
+        return Miss(1 if own else 0.5, reason)
     return found._replace(queries=queries)
 
 
@@ -112,7 +103,7 @@ def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
         op = value.maker
         along = op and not op.is_control and axes.carried(op, at)
         if not op or not along:
-            ends += [f"`{_name(op)}`"] if op else []
+            ends += [f"`{name_of(op.eqn)}`"] if op else []
         elif op.name == "dot_general" and op.params["dimension_numbers"][0][0]:
             sides = [(side, inner) for side, inner in enumerate(along) if inner is not None and None in along]
             products += ((inner, [(op, side), *ways[value]]) for side, inner in sides)
@@ -139,7 +130,7 @@ def _second_product(weights: Value, axis: int) -> list[Step] | str:
                 every = () if op.is_control else range(len(result.shape))
                 along = [each for each in every if (found := axes.carried(op, each)) and found[slot] == at]
                 if not along or (op.name == "dot_general" and op.params["dimension_numbers"][0][0]):
-                    ends.append(f"`{_name(op)}`")
+                    ends.append(f"`{name_of(op.eqn)}`")
                 elif result not in ways:
                     ways[result] = way
                     pending.append((result, along[-1]))
@@ -152,18 +143,14 @@ def _obstacle(attention: Attention, axis: int) -> str | None:
     for op in (attention.second, *sorted(attention.between, key=lambda op: -op.number)):
         at = next(known[result] for result in op.results if result in known)
         if not axes.is_rowwise(op, at) or (op.name in ("slice", "dynamic_slice") and _is_cut(op, at)):
-            return f"`{_name(op)}` between its products is not known to treat each query alone"
+            return f"`{name_of(op.eqn)}` between its products is not known to treat each query alone"
         for operand, inner in zip(op.inputs, axes.carried(op, at) or ()):
             is_scored = operand.maker is attention.first or operand.maker in attention.between
             if is_scored and (inner is None or known.setdefault(operand, inner) != inner):
-                return f"`{_name(op)}` between its products mixes the queries"
+                return f"`{name_of(op.eqn)}` between its products mixes the queries"
     along = axes.carried(attention.first, known[attention.first.results[0]]) or ()
     return None if along[attention.key_side] is None else "each query has keys of its own"
 
 
 def _is_cut(op: Op, axis: int) -> bool:
     return op.operands[0].shape[axis] != op.results[0].shape[axis]
-
-
-def _name(op: Op) -> str:
-    return compat.function_name(op.eqn) if compat.tag_of(op.eqn) == "function_call" else op.name

@@ -18,7 +18,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._rewrites.attention import cudnn
 from yax_nb._rewrites.attention.blocks import Blocks
-from yax_nb._rewrites.attention.finding import Attention, opens
+from yax_nb._rewrites.attention.finding import Attention, is_softmax
 from yax_nb._rewrites.attention.pruning import Pruner, Shortcut
 from yax_nb._rewrites.attention.search import Survey, absence, miss, search
 from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of, where
@@ -61,7 +61,7 @@ def _widest_calls(draft: Draft) -> dict[Expr, set[Frame]]:
     """Masks and biases may be made anywhere, so all is rewritten that has not been differentiated: by node."""
     found: dict[Expr, set[Frame]] = {}
     for node, owner in Survey.of(draft).owners.items():
-        widest = outermost_undifferentiated(node, draft.recording) or owner
+        widest = outermost_undifferentiated(node, draft.recording.body, draft.recording.frames) or owner
         for outer in (*node._ancestry, node):
             found.setdefault(outer, set()).add(widest)
     return found
@@ -98,11 +98,13 @@ class _Flash(Rewrite):
         self.is_everywhere = False
 
     def _is_selected(self, softmax: Op, region: Region) -> bool:
-        actions = (each for frame in (region.frame, *frames_of(softmax, region)) for each in frame.in_force.descending)
+        actions = (
+            each for frame in (region.frame, *frames_of(softmax, region.frames)) for each in frame.in_force.descending
+        )
         return self.is_everywhere or any(isinstance(each, _Selected) and each.flash is self for each in actions)
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
-        graph = Graph(region.body, opens)
+        graph = Graph(region.body, is_softmax)
         found, misses = list[Attention](), list[Miss]()
         for softmax, result in search(region, graph, self.layers):
             if self._is_selected(softmax, region):
@@ -124,7 +126,7 @@ class _Flash(Rewrite):
 
     def _shortcut(self, blocks: Blocks, region: Region, here: Any) -> Shortcut:
         if self.recipe.implementation == "cudnn":
-            arrays, run = cudnn.prepare(blocks, _where(blocks, region))
+            arrays, run = cudnn.prepare(blocks, where(blocks.attention.softmax, region.frames, region.frame.path))
         else:
             run = functools.partial(blocks.run, block=self.recipe.block, scopes=_scopes(blocks, region.frames))
             arrays = blocks.arrays
@@ -142,7 +144,7 @@ class _Flash(Rewrite):
     def _troubles(self, planned: Sequence[Blocks], pruner: Pruner, region: Region) -> Iterator[tuple[str, str]]:
         """What stays quadratic or loses its sharding, and where."""
         for blocks in planned:
-            found, place = blocks.attention, _where(blocks, region)
+            found, place = blocks.attention, where(blocks.attention.softmax, region.frames, region.frame.path)
             if found.first.results[0] in pruner.live:
                 yield "stays quadratic in memory, since its scores or weights are returned or used elsewhere", place
             elif any(rows.value in pruner.live for rows in blocks.steps if rows != blocks.result):
@@ -155,11 +157,6 @@ class _Flash(Rewrite):
 
 def _traceback() -> Any:
     return jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].source_info.traceback
-
-
-def _where(blocks: Blocks, region: Region) -> str:
-    softmax = blocks.attention.softmax
-    return where([region.frame, *frames_of(softmax, region)], softmax)
 
 
 def _cause(value: Value) -> str:
@@ -191,7 +188,7 @@ def _scopes(blocks: Blocks, frames: Mapping[str, Frame]) -> Callable[[Op], Any]:
     """A call whose one result is now made in the blocks, such as a dropout or an embedding, gets its node there."""
     ops = [rows.value.maker for rows in blocks.steps if rows.value.maker]
     marked = (op for op in ops if op.name == compat.MARKER)
-    ended = (next((frames[e.name] for e in reversed([*op.scopes()]) if e.name in frames), None) for op in marked)
+    ended = (frame for op in marked for frame in frames_of(op, frames)[-1:])
     moved = {frame for frame in ended if isinstance(frame, CallFrame) and sum(map(bool, frame.gives.values)) == 1}
 
     def scopes(op: Op) -> Any:

@@ -7,7 +7,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._jaxpr.walker import BodyRun, Walker, enclosing
 from yax_nb._tree.dataflow import reached
 
 
@@ -44,9 +44,11 @@ class Pruner(Walker):
         self._shortcuts = {(op.address, op.index): each for op, each in shortcuts.items()}
         changed, kept = set[tuple[Address, int]](), set[tuple[Address, int]]()
         for op in graph.ops:
-            changed.update(_around(op) if op in self.gone else ())
-            if op not in self.gone and op.slot is None:
-                kept.update(_around(op) if op.has_effects else [(op.address, op.index)])
+            own = (*op.address, (op.index, 0))
+            if op in self.gone:
+                changed |= enclosing([own])
+            elif op.slot is None:
+                kept |= enclosing([own]) if op.has_effects else {(op.address, op.index)}
         self._skipped = changed - kept
         opened = [(*address, (index, 0)) for address, index in changed & kept]
         super().__init__(rewritten=[*opened, *(op.address for op in shortcuts)])
@@ -64,8 +66,3 @@ class Pruner(Walker):
         if (run.address, index) in self._skipped or (is_call_note(eqn) and any(arg is None for arg in args)):
             return [None] * len(eqn.outvars)
         return super().bind(eqn, index, args, run)
-
-
-def _around(op: Op) -> list[tuple[Address, int]]:
-    """Its equation and those that hold it."""
-    return [(op.address[:depth], op.index_in(op.address[:depth])) for depth in range(len(op.address) + 1)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from yax_nb._edit.draft import Draft
 from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._rewrites.attention.finding import Attention, find
-from yax_nb._rewrites.ops import frames_of, is_differentiated, spot_of, where
+from yax_nb._rewrites.ops import is_differentiated, spot_of, where
 from yax_nb._trace.callsites import Spot
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
@@ -24,10 +24,10 @@ class Survey(NamedTuple):
 
     @classmethod
     def of(cls, draft: Draft) -> "Survey":
-        return draft.once(_survey, lambda: cls._make(_survey(draft)))
+        return draft.once(_survey, lambda: _survey(draft))
 
 
-def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:
+def _survey(draft: Draft) -> Survey:
     weights = {weight.symbol for weight in draft.recording.mox.weights if weight.collection == "params"}
     first: dict[Frame, int] = {}
     last: dict[Frame, int] = {}
@@ -47,26 +47,24 @@ def _survey(draft: Draft) -> tuple[dict[Expr, Frame], frozenset[Spot | None]]:
         frames = place_of(node).context.frames
         spanning = (frame for frame in reversed(frames) if first.get(frame, number) < number < last.get(frame, 0))
         owners[node] = next(spanning, frames[-1])
-    return owners, frozenset(spots[True] - spots[False])
+    return Survey(owners, frozenset(spots[True] - spots[False]))
 
 
 def search(region: Region, graph: Graph, layers: frozenset[Spot | None]) -> Iterator[tuple[Op, Attention | Miss]]:
-    """For each softmax."""
-    for found in find(graph):
-        if not isinstance(found, Attention):
-            result: Attention | Miss = miss(region, found.softmax, found.reason, found.progress / 2)
-        elif is_differentiated(found.softmax):
+    """Yields each softmax, with its attention if that can be rewritten, and otherwise with the reason why not."""
+    for softmax, found in find(graph):
+        if isinstance(found, Miss):
+            found = miss(region, softmax, found.text, found.closeness)
+        elif is_differentiated(softmax):
             reason = "it has been differentiated already. Edit the model, and take `jax.grad` of the edited Mox"
-            result = miss(region, found.softmax, reason)
+            found = miss(region, softmax, reason)
         elif {spot_of(found.first), spot_of(found.second)} <= layers:
-            result = miss(region, found.softmax, "both of its products take a weight, as two dense layers do", 0.5)
-        else:
-            result = found
-        yield found.softmax, result
+            found = miss(region, softmax, "both of its products take a weight, as two dense layers do", 0.5)
+        yield softmax, found
 
 
 def miss(region: Region, softmax: Op, reason: str, closeness: float = 1) -> Miss:
-    return Miss(closeness, f"at the softmax {where([region.frame, *frames_of(softmax, region)], softmax)}, {reason}")
+    return Miss(closeness, f"at the softmax {where(softmax, region.frames, region.frame.path)}, {reason}")
 
 
 def absence(subject: str, nearest: str | None) -> str:

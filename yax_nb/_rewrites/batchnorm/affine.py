@@ -71,7 +71,7 @@ def _is_gradient_of(node: Expr, step: Expr) -> bool:
 
 class Affine:
     def __init__(self, norm: Mox, draft: Draft) -> None:
-        self.norm, self._consts, self._inputs = norm, draft.recording.consts, draft.recording.inputs.about
+        self.norm, self._inputs = norm, draft.recording.inputs.about
         self._makers: Mapping[Symbol, Expr] = draft.once(Affine, lambda: makers_in(draft.nodes))
         self.steps: list[Step] = []
         self.product = self._follow_back()
@@ -139,8 +139,8 @@ class Affine:
         if shape != found or is_moved:
             raise self.refusal("it also rearranges its input. Select a BatchNorm.")
 
-    def channels(self, axis: int) -> dict[Symbol, int]:
-        """Where that axis of the product's result is in each value on the way."""
+    def channel_in(self, symbol: Symbol, axis: int) -> int | None:
+        """Returns where an axis of the product's result is in a value on the way. Each step must keep that axis."""
         axes: Any = tuple(frozenset([each]) for each in range(self.product.outputs[0].value.ndim))
         found = {self.product.outputs[0]: axis}
         for step in self.steps:
@@ -157,10 +157,7 @@ class Affine:
             ):
                 raise self.refusal("it does not go by the product's output channels. Leave it out of the selection.")
             found[result] = places[0]
-        return found
-
-    def channel_in(self, symbol: Symbol, axis: int) -> int | None:
-        return self.channels(axis).get(first_alias(symbol, self._makers))
+        return found.get(first_alias(symbol, self._makers))
 
     def leaves(self, *tags: str) -> list[Symbol]:
         """The stored arrays behind the coefficients of these kinds of step."""

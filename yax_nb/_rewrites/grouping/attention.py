@@ -11,7 +11,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._rewrites.attention.finding import Attention, opens
+from yax_nb._rewrites.attention.finding import Attention, is_softmax
 from yax_nb._rewrites.attention.layout import is_scale, outline, pairs_heads_in_order
 from yax_nb._rewrites.attention.search import Survey, miss, search
 from yax_nb._rewrites.grouping.patterns import Pattern
@@ -39,7 +39,7 @@ class Attentions(Pattern):
         return set(survey.owners.values())
 
     def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
-        graph = Graph(region.body, opens)
+        graph = Graph(region.body, is_softmax)
         for softmax, found in search(region, graph, self._layers):
             if isinstance(found, Miss):
                 yield found

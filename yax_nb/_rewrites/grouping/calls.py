@@ -19,7 +19,7 @@ from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace.callsites import NN_FUNCTIONS
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
-from yax_nb._trace.running.named_calls import as_written, is_mapped_whole
+from yax_nb._trace.running.named_calls import NamedCall, as_written
 from yax_nb._trace.running.regions import Region
 from yax_nb._tree.nodes import Expr
 
@@ -55,27 +55,25 @@ class Calls(Pattern):
         for body in bodies.values():
             for span, marker in sorted(body.calls, key=lambda call: call[0].start):
                 if marker.params["index"].code is self.watched and span[2:]:
-                    yield self._occurrence(body, set(span), marker)
+                    yield self._occurrence(body, set(span), NamedCall.of(marker))
 
-    def _occurrence(self, body: Units, units: set[int], marker: Any) -> Occurrence:
-        note, parameters = marker.params["index"], inspect.signature(self.fn).parameters
-        atoms, count = marker.invars[1:], len(note.arguments.slots)
+    def _occurrence(self, body: Units, units: set[int], named: NamedCall) -> Occurrence:
+        note, parameters = named.note, inspect.signature(self.fn).parameters
 
         def call(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
             return as_written(note.arguments.fill(arrays), parameters, ())
 
-        ports = [Port([atom]) for atom in atoms]
-        found = Occurrence(body, units, self.label, ports[:count], call, ports[count:], note.result, self.fn, self.fn)
-        is_closed = {*map(id, body.reads(units))} <= {*map(id, atoms[:count])} and not self.fn.__closure__
+        taken, given = ([Port([atom]) for atom in atoms] for atoms in (named.atoms, named.results))
+        found = Occurrence(body, units, self.label, taken, call, given, note.result, self.fn, self.fn)
+        is_closed = {*map(id, body.reads(units))} <= {*map(id, named.atoms)} and not self.fn.__closure__
         if is_closed and not found.extras and all(body.units[unit].is_own for unit in units):
             found.anew = self.fn
-        made = {atom for atom in atoms[count:] if isinstance(atom, core.Var) and body.makers.get(atom) in units}
-        mapped = marker.params["mapped"][1:]
-        if any(mapped) and found.anew and is_mapped_whole(mapped, count, len(body.transforms(max(units)))):
-            found.mapped = mapped
-        elif any(mapped):
+        made = {atom for atom in named.results if isinstance(atom, core.Var) and body.makers.get(atom) in units}
+        if any(named.mapped) and found.anew and named.is_mapped_whole(len(body.transforms(max(units)))):
+            found.mapped = named
+        elif any(named.mapped):
             found.refusal = refuse_functions
-        if len(made) < len(atoms) - count:
+        if len(made) < len(named.results):
             reason = (
                 "it returns an argument, or one array twice, and later code cannot tell them apart. Edit its caller"
             )

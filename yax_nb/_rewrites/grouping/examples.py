@@ -28,7 +28,6 @@ from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
 from yax_nb._tree.dataflow import reached
-from yax_nb._tree.naming import FLASH
 
 _MOST_CHOICES = 64  # of arguments, at one resemblance
 
@@ -70,7 +69,8 @@ class Examples(Pattern):
             body = compat.body_of(jax.make_jaxpr(flat)(*types))
         finally:
             listening.reset(token)
-        graph = Graph(body, _opens)
+        # A derivative rule of the user's is a part of what a function computes, so such a function stays whole.
+        graph = Graph(body, compat.is_jaxs)
         return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])
 
     def _traced_for(self, arguments: Sequence[Value]) -> _Traced | None:
@@ -84,21 +84,21 @@ class Examples(Pattern):
 
     def owners(self, draft: Draft) -> set[Frame]:
         resembler, found = Resembler(self._pattern.graph, self._pattern.arguments), set[Frame]()
-        for results, resemblance in resembler.find(Graph(draft.recording.body, _opens)):
+        for results, resemblance in resembler.find(Graph(draft.recording.body, compat.is_jaxs)):
             ops = (*resemblance.ops, *filter(None, (value.maker for value in results)))
             for last in (len(resemblance.ops), None):
-                stacks = [frames_of(op, draft.recording) for op in ops[:last]]
+                stacks = [frames_of(op, draft.recording.frames) for op in ops[:last]]
                 shared = itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks))
                 found.update(frames[0] for frames in [*shared][-1:])
         if failure := resembler.furthest:
-            place = where(frames_of(failure.ops[0], draft.recording), failure.ops[0])
+            place = where(failure.ops[0], draft.recording.frames)
             has = f"`{failure.found.maker.name}`" if failure.found.maker else "an argument"
             text = f"{place}, the last {len(failure.ops)} of its steps match, and before those the pattern has"
             self.misses.append(Miss(0.5, f"{text} `{failure.wanted}` where the model has {has}"))
         return found
 
     def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
-        graph, done = Graph(region.body, _opens), set[Value]()
+        graph, done = Graph(region.body, compat.is_jaxs), set[Value]()
         for results, resemblance in Resembler(self._pattern.graph, self._pattern.arguments).find(graph):
             for arguments in self._choices(resemblance) if done.isdisjoint(results) else ():
                 found = self._compare(results, arguments, bodies, graph)
@@ -107,7 +107,7 @@ class Examples(Pattern):
                     yield found
                     break
                 if found and results[0].maker:
-                    place = where([region.frame, *frames_of(results[0].maker, region)], results[0].maker)
+                    place = where(results[0].maker, region.frames, region.frame.path)
                     yield Miss(found.closeness, f"{place}, {found.text}")
 
     def _choices(self, resemblance: Resemblance) -> Iterator[Sequence[Value]]:
@@ -175,11 +175,6 @@ class Examples(Pattern):
 
     def _call(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.examples.fill(arrays), {}
-
-
-def _opens(eqn: Any) -> bool:
-    """A derivative rule of the user's is a part of what a function computes."""
-    return compat.is_jaxs(eqn) if compat.has_custom_rule(eqn) else eqn.params.get("name") != FLASH
 
 
 def _renames(op: Op, value: Value) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 from yax_nb._edit.draft import Draft
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.walker import Walker
 from yax_nb._rewrites.grouping.regrouping import Occurrence, Regrouper
 from yax_nb._rewrites.grouping.units import Units, own_bodies
 from yax_nb._trace.folding.places import place_of
@@ -15,8 +14,6 @@ from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import path_text
-
-DIFFERENTIATED = "has been differentiated already. Group the model, and take `jax.grad` of the grouped Mox"
 
 
 class Pattern(Rewrite):
@@ -39,13 +36,17 @@ class Pattern(Rewrite):
             if isinstance(found, Miss):
                 misses.append(found)
             elif found.body.is_differentiated(found.units):
-                misses.append(Miss(2, f"the `{found.label}` in {place(region)} {DIFFERENTIATED}"))
+                text = (
+                    f"the `{found.label}` in {path_text(region.frame.path) or 'the top level'} has been differentiated "
+                    "already. Group the model, and take `jax.grad` of the grouped Mox"
+                )
+                misses.append(Miss(2, text))
             elif taken.isdisjoint(units := {(found.body.address, unit) for unit in found.units}):
                 for span, _ in found.body.calls:  # a watched call that lies in it, for a later `group`
                     found.units.update(span if span[2:] and found.units.issuperset(span[1:-1]) else ())
                 taken |= units
                 groups.append(found)
-        return region.evaluate(Regrouper(recorder, plan, groups) if groups else Walker()), Outcome(len(groups), misses)
+        return region.evaluate(Regrouper(recorder, plan, groups)), Outcome(len(groups), misses)
 
 
 def callers(node: Expr) -> Iterator[Frame]:
@@ -55,7 +56,3 @@ def callers(node: Expr) -> Iterator[Frame]:
             yield frame
             if frame.kind not in ("edit", "original"):
                 return
-
-
-def place(region: Region) -> str:
-    return path_text(region.frame.path) or "the top level"

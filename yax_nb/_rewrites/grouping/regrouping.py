@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import heapq
 import itertools
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +15,6 @@ from jax.extend import core, source_info_util
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, take_arrays
-from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._rewrites.grouping.units import Units
@@ -25,7 +23,7 @@ from yax_nb._trace.folding.grouping import is_transform
 from yax_nb._trace.frames import Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
-from yax_nb._trace.running.named_calls import Mapped, is_typed_like, map_again
+from yax_nb._trace.running.named_calls import NamedCall, is_same_setting, is_typed_like
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import path_text
@@ -58,7 +56,7 @@ class Occurrence:
     function: Any = None  # what the user sees as its source
     signature: Any = None
     anew: Callable[..., Any] | None = None  # computes the same from the call alone, for any shapes
-    mapped: Mapped | None = None  # if it is to be made with `anew`, an example at a time
+    mapped: NamedCall | None = None  # its call, if that is to be made with `anew`, an example at a time
     refusal: Callable[[Hit], str | None] = lambda _: None  # why an edit of the node cannot be right
     inner: "list[Occurrence]" = field(default_factory=list)
 
@@ -67,30 +65,6 @@ class Occurrence:
         """Inner values that are used outside: state that a module in it updates, weights that the model returns."""
         results = {id(atom) for port in self.results for atom in port.atoms}
         return [var for var in self.body.gives(self.units) if id(var) not in results]
-
-
-Step = int | Occurrence  # a unit, or a group of them
-
-
-def schedule(body: Units, units: Sequence[int], groups: Sequence[Occurrence]) -> list[Step] | None:
-    """The order that is nearest to the old one. None if groups wait for each other."""
-    leader = {unit: max(each.units) for each in groups for unit in each.units}
-    led: dict[int, Step] = {max(each.units): each for each in groups}
-    needs: dict[int, set[int]] = {leader.get(unit, unit): set() for unit in units}
-    followers = defaultdict(set)
-    for unit in units:
-        own = leader.get(unit, unit)
-        for other in {leader.get(each, each) for each in body.needs(unit)} & needs.keys() - {own}:
-            needs[own].add(other)
-            followers[other].add(own)
-    ready, order = sorted(unit for unit, others in needs.items() if not others), list[Step]()
-    while ready:
-        order.append(led.get(unit := heapq.heappop(ready), unit))
-        for follower in followers[unit]:
-            needs[follower].remove(unit)
-            if not needs[follower]:
-                heapq.heappush(ready, follower)
-    return order if len(order) == len(needs) else None
 
 
 class Regrouper(Walker):
@@ -106,35 +80,32 @@ class Regrouper(Walker):
         counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._numbers = {each: next(counts[each.label]) for each in ordered}
 
-    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
-        if not (groups := self._groups.get(run.address)):
-            return super().run(body, args, run)
-        run.env.update(zip(body.jaxpr.constvars, body.consts))
-        run.env.update(zip(body.jaxpr.invars, args, strict=True))
-        self._steps(groups[0].body, range(len(groups[0].body)), groups, run, 0, {})
-        return [run.read(atom) for atom in body.jaxpr.outvars]
+    def evaluate(self, eqns: Sequence[Any], run: BodyRun) -> None:
+        if groups := self._groups.get(run.address):
+            self._steps(groups[0].body, range(len(groups[0].body.units)), groups, run, 0, {})
+        else:
+            super().evaluate(eqns, run)
 
     def _steps(
         self, body: Units, units: Sequence[int], groups: Sequence[Occurrence], run: BodyRun, cut: int, uses: Any
     ) -> None:
         """The first `cut` entries of the name stacks are open already. `uses` are operands that are given."""
-        base = source_info_util.current_name_stack()
-        if (steps := schedule(body, units, groups)) is None:
+        base, led = source_info_util.current_name_stack(), {max(each.units): each for each in groups}
+        if (order := body.schedule(units, [each.units for each in groups])) is None:
             raise EditError(f"Two occurrences of `{groups[0].label}` need each other's results. Group a smaller part.")
-        for step in steps:
-            if isinstance(step, Occurrence):
-                outside = _outer_scopes(step, cut)
+        for unit in order:
+            if group := led.get(unit):
+                outside = _outer_scopes(group, cut)
                 with source_info_util.set_name_stack(dataclasses.replace(base, stack=(*base.stack, *outside))):
-                    self._group(step, run, cut + len(outside))
+                    self._group(group, run, cut + len(outside))
                 continue
-            for index in body.units[step].eqns:
+            for index in body.units[unit].eqns:
                 eqn = body.jaxpr.eqns[index]
                 if is_call_note(eqn) and any(isinstance(a, core.Var) and a not in run.env for a in eqn.invars):
                     continue
                 names = dataclasses.replace(base, stack=(*base.stack, *eqn.source_info.name_stack.stack[cut:]))
                 args = [uses.get((index, slot), run.read(atom)) for slot, atom in enumerate(eqn.invars)]
-                with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-                    run.env.update(zip(eqn.outvars, self.bind(eqn, index, args, run)))
+                self.execute(eqn, index, args, run, names)
 
     def _group(self, group: Occurrence, run: BodyRun, cut: int) -> None:
         values = [port.outward(run.read(port.atoms[0])) for port in group.arguments]
@@ -161,8 +132,7 @@ class Regrouper(Walker):
                 raise self._misfit(group, out)
             return [leaves[slot] for slot in group.result.slots]
 
-        levels = max(map(len, group.mapped or [()]))
-        results = map_again(call, values, group.mapped, levels) if group.mapped else call(values)
+        results = group.mapped.map(call, values) if group.mapped else call(values)
         if group.extras and not extras:  # the replacement has not called it
             extras.update(self._extras(group, run, cut))
         run.env.update((var, extras[at]) for at, var in enumerate(group.extras))
@@ -193,7 +163,7 @@ class Regrouper(Walker):
                     "be given others. Edit the module that holds it, or use `call`."
                 )
             return anew(*args, **kwargs)
-        run = _inside(outer)
+        run = outer.fork()
         run.env.update((key, value) for key, value in given.items() if not isinstance(key, tuple))
         self._steps(group.body, sorted(group.units), group.inner, run, cut, given)
         extras.update(enumerate(map(run.read, group.extras)))
@@ -201,7 +171,7 @@ class Regrouper(Walker):
 
     def _extras(self, group: Occurrence, outer: BodyRun, cut: int) -> dict[int, Any]:
         """As the unedited equations give them."""
-        makers, run = (group.body.makers[var] for var in group.extras), _inside(outer)
+        makers, run = (group.body.makers[var] for var in group.extras), outer.fork()
         needed = reached(makers, lambda unit: group.body.needs(unit) & group.units)
         self._steps(group.body, sorted(needed), (), run, cut, {})
         return dict(enumerate(map(run.read, group.extras)))
@@ -216,30 +186,21 @@ class Regrouper(Walker):
         )
 
 
-def _inside(outer: BodyRun) -> BodyRun:
-    env: Any = ChainMap({}, outer.env)
-    return BodyRun(outer.address, outer.iteration, outer.feeds, env=env)
-
-
 def _bindings(group: Occurrence, values: Sequence[Any], args: Args, kwargs: Kwargs) -> dict[Any, Any] | None:
-    """With which values the equations make this call, by variable or use. None if they cannot."""
+    """Returns the values with which the equations make this call, by variable or use. None if they cannot make it."""
     places = [jax.ShapeDtypeStruct((), bool) for _ in values]  # only to see where each goes
     (old, structure), (new, now) = flatten(group.call(places)), flatten((args, kwargs))
-    ports, bound = {id(place): at for at, place in enumerate(places)}, dict[Any, Any]()
     if structure != now:
         return None
+    ports, given = dict(zip(map(id, places), zip(group.arguments, values))), dict[Any, Any]()
     for was, leaf in zip(old, new):
-        if (at := ports.get(id(was))) is None:
-            if leaf is not was and (is_array(leaf) or is_array(was) or leaf != was):
+        if id(was) not in ports:
+            if not is_same_setting(leaf, was):
                 return None
-        elif leaf is not values[at]:
-            port = group.arguments[at]
-            if not is_typed_like(leaf, values[at]) or isinstance(port.atoms[0], core.Literal):
-                return None
-            bound[at] = leaf
-    given: dict[Any, Any] = {}
-    for at, port in enumerate(group.arguments):
-        leaf = bound.get(at, values[at])
+            continue
+        port, value = ports[id(was)]
+        if leaf is not value and (isinstance(port.atoms[0], core.Literal) or not is_typed_like(leaf, value)):
+            return None
         for key in [port.use] if port.use else [atom for atom in port.atoms if isinstance(atom, core.Var)]:
             if given.setdefault(key, (port, leaf))[1] is not leaf:
                 return None  # one array was two of its arguments

@@ -19,7 +19,7 @@ class Scopes(Pattern):
 
     def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence]:
         for body in bodies.values():
-            yield from _within(body, range(len(body)), 0)
+            yield from _within(body, range(len(body.units)), 0)
 
 
 def _within(body: Units, units: Sequence[int], depth: int) -> Iterator[Occurrence]:

@@ -1,5 +1,6 @@
 """The code of one call as units that a group takes whole or not at all, and how values flow between them."""
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Op
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._rewrites.ops import differentiates
-from yax_nb._trace.folding.grouping import Group, group, is_transform, users_scopes
+from yax_nb._trace.folding.grouping import Group, frames_in, group, is_transform, users_scopes
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import CallNote
 from yax_nb._tree.naming import FLASH
@@ -26,7 +27,6 @@ class Unit(NamedTuple):
 
     eqns: range
     is_own: bool  # it is no call
-    is_note: bool  # from `watching`
 
 
 class Units:
@@ -36,20 +36,11 @@ class Units:
         self.jaxpr, self.address, self._frames, self._transforms = jaxpr, address, region.frames, transforms
         inlined = (each for each in group(jaxpr, region.context, self._frames).members if isinstance(each, Group))
         starts = {at: each.start for each in inlined if each.inline for at in range(each.start, each.stop)}
-        calls = [next(filter(None, map(self._frames.get, self._names(eqn))), None) for eqn in jaxpr.eqns]
+        calls = [next(frames_in(eqn.source_info.name_stack.stack, self._frames), None) for eqn in jaxpr.eqns]
         runs = itertools.groupby(range(len(calls)), lambda at: calls[at] or starts.get(at, at))
         spans = [range(span[0], span[-1] + 1) for span in (list(run) for _, run in runs)]
-        self.units = [
-            Unit(span, calls[span[0]] is None, is_call_note(jaxpr.eqns[span[0]]) and len(span) == 1) for span in spans
-        ]
+        self.units = [Unit(span, calls[span[0]] is None) for span in spans]
         self.unit_at = [number for number, unit in enumerate(self.units) for _ in unit.eqns]
-
-    def __len__(self) -> int:
-        return len(self.units)
-
-    @staticmethod
-    def _names(eqn: Any) -> Iterator[str]:
-        return (entry.name for entry in eqn.source_info.name_stack.stack)
 
     def first(self, unit: int) -> Any:
         return self.jaxpr.eqns[self.units[unit].eqns[0]]
@@ -58,12 +49,13 @@ class Units:
         return (self.jaxpr.eqns[index] for unit in sorted(units) for index in self.units[unit].eqns)
 
     def holding(self, ops: Iterable[Op]) -> set[int]:
-        return {self.unit_at[op.index_in(self.address)] for op in ops}
+        """Returns the units that hold these ops, which may lie in the bodies of their equations."""
+        depth = len(self.address)
+        return {self.unit_at[op.index if len(op.address) == depth else op.address[depth][0]] for op in ops}
 
     def scopes(self, unit: int) -> list[Any]:
-        """The user's named scopes around it."""
-        eqn = self.first(unit)
-        return [eqn.source_info.name_stack.stack[at] for at in users_scopes(eqn, self._frames)]
+        """Returns the user's named scopes around a unit."""
+        return users_scopes(self.first(unit), self._frames)
 
     def transforms(self, unit: int) -> tuple[Any, ...]:
         """Those that the owner applies to it."""
@@ -100,14 +92,29 @@ class Units:
 
     def is_convex(self, units: Collection[int]) -> bool:
         """Whether they can run in one go: nothing else that they need has to wait for one of them."""
-        waiting = set[int]()
-        for unit in range(min(units), max(units) + 1):
-            needs = self.needs(unit)
-            if unit in units and not waiting.isdisjoint(needs):
-                return False
-            if unit not in units and any(each in waiting or each in units for each in needs):
-                waiting.add(unit)
-        return True
+        return self.schedule(range(min(units), max(units) + 1), [units]) is not None
+
+    def schedule(self, units: Sequence[int], groups: Sequence[Collection[int]]) -> list[int] | None:
+        """Returns the order, nearest to the old one, in which `units` can run if each of `groups` runs in one go.
+
+        A group stands there as its last unit. The result is None if a group has to wait for itself.
+        """
+        leader = {unit: max(each) for each in groups for unit in each}
+        needs: dict[int, set[int]] = {leader.get(unit, unit): set() for unit in units}
+        followers = defaultdict(set)
+        for unit in units:
+            own = leader.get(unit, unit)
+            for other in ({leader.get(each, each) for each in self.needs(unit)} - {own}) & needs.keys():
+                needs[own].add(other)
+                followers[other].add(own)
+        ready, order = sorted(unit for unit, others in needs.items() if not others), list[int]()
+        while ready:
+            order.append(unit := heapq.heappop(ready))
+            for follower in followers[unit]:
+                needs[follower].remove(unit)
+                if not needs[follower]:
+                    heapq.heappush(ready, follower)
+        return order if len(order) == len(needs) else None
 
     def needs(self, unit: int) -> set[int]:
         """The units that must run before it."""
@@ -122,9 +129,8 @@ class Units:
     @cached_property
     def calls(self) -> list[tuple[range, Any]]:
         """The watched calls that are its owner's own: each one's units, notes included, and its last marker."""
-        notes = {
-            self.first(at).params["index"]: at for at, unit in enumerate(self.units) if unit.is_note and unit.is_own
-        }
+        single = ((at, self.first(at)) for at, unit in enumerate(self.units) if unit.is_own and len(unit.eqns) == 1)
+        notes = {eqn.params["index"]: at for at, eqn in single if is_call_note(eqn)}
         ends = ((note, at) for note, at in notes.items() if isinstance(note, CallNote) and note.start in notes)
         return [(range(notes[note.start], at + 1), self.first(at)) for note, at in ends]
 

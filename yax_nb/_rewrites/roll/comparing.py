@@ -68,8 +68,7 @@ def _require_same_rules(eqns: Sequence[Any]) -> None:
 
     def derivative(eqn: Any) -> compat.Body:
         def call(*operands: Any) -> list[Any]:
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
+            return [x for x in compat.bind(eqn, operands) if jax.dtypes.issubdtype(x.dtype, np.inexact)]
 
         def pulled(*operands: Any) -> Any:
             results, pull = jax.vjp(lambda *own: call(*operands[:fixed], *own), *operands[fixed:])

@@ -6,7 +6,7 @@ the body closes over; or what the stretch before has made, a carry; or values fr
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -91,23 +91,23 @@ class Evaluation:
             self._slices[atom] = lax.index_in_dim(*value, keepdims=False)
         return self._slices.get(atom, value)
 
-    def stack_behind(self, atoms: Sequence[Any]) -> Any:
-        """The array whose layers these are, if there is one."""
+    def stacked(self, atoms: Sequence[Any]) -> Any:
+        """Returns these values as one array. If they are all the layers of a stack, that is the stack itself."""
         found: list[Any] = [isinstance(atom, core.Var) and self.env[atom] for atom in map(self.resolve, atoms)]
-        is_whole = all(
+        in_order = (
             isinstance(x, _Layer) and x.stack is found[0].stack and x.position == i for i, x in enumerate(found)
         )
-        return found[0].stack if is_whole and len(found[0].stack) == len(found) else None
-
-    def stacked(self, atoms: Sequence[Any]) -> Any:
-        stack = self.stack_behind(atoms)
-        return jnp.stack(list(map(self.read, atoms))) if stack is None else stack
+        if all(in_order) and len(found[0].stack) == len(found):
+            return found[0].stack
+        return jnp.stack(list(map(self.read, atoms)))
 
     def _run(self, index: int) -> None:
         del self.pending[index]
         eqn = self.eqns[index]
         name = eqn.params["name"] if eqn.primitive.name == "jit" else None
-        with scope_of(eqn, self.names + eqn.source_info.name_stack):
+        with source_info_util.user_context(
+            eqn.source_info.traceback, name_stack=self.names + eqn.source_info.name_stack
+        ):
             if name == "yax_unstack":
                 values: Sequence[Any] = [_Layer(self.read(eqn.invars[0]), at) for at in range(len(eqn.outvars))]
             elif name == "yax_stack":
@@ -117,7 +117,7 @@ class Evaluation:
                 descent = _Descent(index, lambda body: self.nested[index](Evaluation(body, args)))
                 values = descent.bind(eqn, index, [], BodyRun(()))
             else:
-                values = Walker().bind(eqn, index, list(map(self.read, eqn.invars)), BodyRun(()))
+                values = compat.bind(eqn, list(map(self.read, eqn.invars)))
         self.env.update(zip(eqn.outvars, values))
 
     def _dependent(self, inside: set[int], stop: int) -> Iterator[int]:
@@ -156,12 +156,6 @@ class _Descent(Walker):
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         return self._evaluate(body)
-
-
-@contextmanager
-def scope_of(eqn: Any, names: Any) -> Iterator[None]:
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        yield
 
 
 class _Input(NamedTuple):
@@ -302,16 +296,14 @@ class _Loop:
 
         for index in self.first:
             eqn = self.outer.eqns[index]
-            own = eqn.source_info.name_stack
-            with scope_of(eqn, names + replace(own, stack=own.stack[depth:])):
-                values = walker.bind(eqn, index, [read(index, *item) for item in enumerate(eqn.invars)], run)
-            run.env.update(zip(eqn.outvars, values))
+            own, args = eqn.source_info.name_stack, [read(index, *item) for item in enumerate(eqn.invars)]
+            walker.execute(eqn, index, args, run, names + replace(own, stack=own.stack[depth:]))
             is_marker = eqn.primitive is marker_p
             if is_marker:
                 passed[eqn.outvars[0]] = self.inputs.get((index, 0))
             if not is_marker or eqn.params["role"] == "out":  # a result goes on as its outermost call has marked it
                 slots = (self._slot(self.outer.resolve(var)) for var in eqn.outvars)
-                made.update((slot[1], value) for slot, value in zip(slots, values) if slot)
+                made.update((slot[1], run.env[var]) for slot, var in zip(slots, eqn.outvars) if slot)
         return made
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from yax_nb._edit.plan import Move, Neutral
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Host, Kwargs
@@ -26,10 +24,10 @@ from yax_nb._trace import callsites
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
-from yax_nb._trace.running.regions import iteration_p
+from yax_nb._trace.running.regions import Region, iteration_p
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.snippets import place
-from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
+from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 
 LABEL = "roll"
 _MOST_FIELDS = 3
@@ -97,26 +95,17 @@ class Rolling(Around, Neutral):
         for blocks in runs:
             stack.open.layers = spread_layers(stack, visit.hit, visit.frame.names, blocks)
             inner = functools.partial(_unstacked, inner, blocks, start)
-        isolated, count = visit.isolated(inner), len(stack.frames)
-
-        def trace() -> list[Any]:
-            stack.open.restart()
-            return isolated.run()
-
-        body = compat.body_of(jax.make_jaxpr(trace)())
+        count = len(stack.frames)
+        region = Region(stack, visit.isolated(inner))
         frames = dict(itertools.islice(stack.frames.items(), count, None))
         calls = _Calls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
-        return isolated.finish(calls.evaluate(Evaluation(body)))
+        return region.isolated.finish(calls.evaluate(Evaluation(region.body)))
 
 
 def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
-    def refusal(array: Any) -> EditError:
-        return EditError(
-            f"{path_text((*start, *blocks[0]))} has a {describe(array)} that the next block lacks, and that is no "
-            f"stack of {len(blocks)} layers. Pass `migrate(edited, weights)`, and give all blocks the same variables."
-        )
-
-    return host.unstacked(blocks, TracedStacks(len(blocks), refusal), lambda twin: inner(twin, args, kwargs))
+    return host.unstacked(
+        blocks, TracedStacks(len(blocks), (*start, *blocks[0])), lambda twin: inner(twin, args, kwargs)
+    )
 
 
 class _Calls:
@@ -174,13 +163,12 @@ class _Calls:
 
     def _require_no_earlier_count(self, eqns: Iterable[Any]) -> None:
         """Iterations count through all scans, so one more would give an earlier edit other layers."""
-        for eqn in eqns:
+        for eqn in (each for top in eqns for each in (top, *compat.equations_in(top))):
             if eqn.primitive is iteration_p and eqn.params["edit"] not in tokens(self.later):
                 raise EditError(
                     f"An earlier edit in the blocks of {self.visit.where} goes by scan iteration, and `roll` adds a "
                     "scan. Make that edit after `roll`: its iterations then count through both scans, the outer first."
                 )
-            self._require_no_earlier_count(each for body in compat.bodies(eqn) for each in body.jaxpr.eqns)
 
     def _require_uncounted(self) -> None:
         """The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly."""

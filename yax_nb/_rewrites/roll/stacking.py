@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import DROP, Framework
 from yax_nb._frameworks.placement import abstract_stack, named_sharding, padded, through_device
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders, layers_of, stacked_parts
 from yax_nb._rewrites.roll.loops import yax_stack, yax_unstack
-from yax_nb._tree.symbols import KeyPath, starts_with
+from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
 
 
 @dataclass
@@ -109,13 +110,16 @@ def _slicer(axis: int, sharding: Any) -> Callable[[Any, int], Any]:
 class TracedStacks:
     """The `Stacker` of one call. Layers that it has not changed go back as the stack that they came from."""
 
-    def __init__(self, count: int, refusal: Callable[[Any], Exception]) -> None:
-        self._count, self._refusal = count, refusal
+    def __init__(self, count: int, first: KeyPath) -> None:
+        self._count, self._first = count, first
         self._taken: dict[tuple[int, ...], tuple[Any, Sequence[Any]]] = {}
 
     def unstack(self, stack: Any) -> Sequence[Any]:
         if stack.shape[:1] != (self._count,):
-            raise self._refusal(stack)
+            raise EditError(
+                f"{path_text(self._first)} has a {describe(stack)} that the next block lacks, and that is no stack of "
+                f"{self._count} layers. Pass `migrate(edited, weights)`, and give all blocks the same variables."
+            )
         layers = yax_unstack(stack)
         self._taken[tuple(map(id, layers))] = stack, layers
         return layers

@@ -10,6 +10,7 @@ from yax_nb._errors import TraceError
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.callsites import is_users
+from yax_nb._trace.folding.grouping import frames_in
 from yax_nb._trace.frames import Frame
 from yax_nb._tree.dataflow import reached
 
@@ -89,8 +90,8 @@ class Census:
     def _results(self, jaxpr: Any) -> Iterator[tuple[Frame, Any]]:
         for eqn in jaxpr.eqns:
             if eqn.primitive is marker_p and eqn.params["role"] in ("out", "empty"):
-                scopes = (self._frames.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
-                if frame := next(filter(None, scopes), None):
+                around = frames_in(reversed(eqn.source_info.name_stack.stack), self._frames)
+                if frame := next(around, None):
                     yield frame, eqn.invars[0]
 
     def _live_vars(self, jaxpr: Any) -> set[Any]:

@@ -1,6 +1,7 @@
 """Sorts the flat equations of one body into the calls that made them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -89,13 +90,15 @@ class _Scope(NamedTuple):
             return _Scope(context._replace(between=(*context.between, entry.name)), calls)
         if entry.name == NOT_THE_USERS:
             return _Scope(_with(context, scope=setting.scope[:-1]), calls)
-        if entry.name.startswith(SCOPE_PREFIX) or _is_a_librarys(entry.name):
+        if not _is_users(entry.name):
             return self
         return _Scope(_with(context, scope=(*setting.scope, entry.name)), calls)
 
 
-def _is_a_librarys(scope: str) -> bool:
-    return scope in _JAX_SCOPES or any(framework.is_own_scope(scope) for framework in frameworks())
+def _is_users(scope: str) -> bool:
+    """Whether a named scope is none of ours, of JAX's or of a framework's."""
+    is_a_frameworks = (framework.is_own_scope(scope) for framework in frameworks())
+    return not (scope.startswith(SCOPE_PREFIX) or scope in _JAX_SCOPES or any(is_a_frameworks))
 
 
 def _with(context: Context, **changes: Any) -> Context:
@@ -106,17 +109,27 @@ def is_transform(entry: Any) -> bool:
     return type(entry).__name__ == "Transform"
 
 
-def users_scopes(eqn: Any, frames: Mapping[str, Frame]) -> list[int]:
-    """Where the user's own scopes are in an equation's name stack, up to the first frame."""
-    entries, found = eqn.source_info.name_stack.stack, list[int]()
-    for at, entry in enumerate(entries):
-        if entry.name in frames:
-            break
-        is_einsums = at == len(entries) - 1 and callsites.is_einsum_scope(entry.name, eqn.source_info.traceback)
+def frames_in(entries: Iterable[Any], frames: Mapping[str, Frame]) -> Iterator[Frame]:
+    """Yields the frames that these entries of a name stack stand for."""
+    return (frames[entry.name] for entry in entries if entry.name in frames)
+
+
+def _entries(eqn: Any) -> Sequence[Any]:
+    """Returns an equation's name stack, without the scope that `jnp.einsum` opens for itself."""
+    entries = eqn.source_info.name_stack.stack
+    if entries and callsites.is_einsum_scope(entries[-1].name, eqn.source_info.traceback):
+        return entries[:-1]
+    return entries
+
+
+def users_scopes(eqn: Any, frames: Mapping[str, Frame]) -> list[Any]:
+    """Returns the entries of an equation's name stack that are the user's own scopes, up to the first frame."""
+    found: list[Any] = []
+    for entry in itertools.takewhile(lambda entry: entry.name not in frames, _entries(eqn)):
         if entry.name == NOT_THE_USERS:
             del found[-1:]
-        elif not (is_transform(entry) or is_einsums or entry.name.startswith(SCOPE_PREFIX)):
-            found += [] if _is_a_librarys(entry.name) else [at]
+        elif not is_transform(entry) and _is_users(entry.name):
+            found.append(entry)
     return found
 
 
@@ -129,9 +142,7 @@ class _ScopeReader:
         self._trail = [base]  # the scope after each prefix of `_entries`
 
     def read(self, eqn: Any) -> _Scope:
-        entries, trail = eqn.source_info.name_stack.stack, self._trail
-        if entries and callsites.is_einsum_scope(entries[-1].name, eqn.source_info.traceback):
-            entries = entries[:-1]
+        entries, trail = _entries(eqn), self._trail
         if compat.tag_of(eqn) == "remat":
             entries = _without_echo(entries)
         if entries is self._entries:
@@ -182,6 +193,7 @@ def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> 
 
 
 def _ends(frame: CallFrame, eqn: Any) -> bool:
+    """Whether this equation marks the last result of that call."""
     params = eqn.params
     return (
         eqn.primitive is marker_p

@@ -46,7 +46,8 @@ class Detacher:
             if (stand_in := framework.detach(value, self)) is not value:
                 return stand_in
         if isinstance(value, types.FunctionType):
-            return self._function(value)
+            captured = [*closed_over(value).values(), *(value.__defaults__ or ())]
+            return value if self._is_safe(captured) else _hollow(value)
         if isinstance(value, types.MethodType):
             return value if self._is_safe([value.__self__]) else _hollow(value.__func__)
         if isinstance(value, functools.partial):
@@ -60,9 +61,6 @@ class Detacher:
         if dataclasses.is_dataclass(value) and not self._is_safe(getattr(value, "__dict__", {}).values()):
             return Detached(type(value).__name__)
         return value
-
-    def _function(self, fn: types.FunctionType) -> Any:
-        return fn if self._is_safe([*closed_over(fn).values(), *(fn.__defaults__ or ())]) else _hollow(fn)
 
     def _is_safe(self, values: Any) -> bool:
         return all(self(value) is value for value in values)

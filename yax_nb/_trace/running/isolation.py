@@ -112,10 +112,6 @@ class Isolated:
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
         return out
 
-    def commit(self, changes: Sequence[dict[Any, Any]]) -> None:
-        for store, changed in zip(self.stores, changes):
-            store.commit(changed)
-
 
 def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, kwargs: Kwargs, label: str) -> Any:
     """As `lax.cond`, for two ways of making one call. Each sees the state and random streams as they are now."""
@@ -124,35 +120,32 @@ def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, k
     branches = [_stage(isolated, first)]
     rewind()
     branches.append(_stage(isolated, second))
-    keys = [list({**a, **b}) for a, b in zip(branches[0][2], branches[1][2])]
+    keys = [list(dict.fromkeys((*a, *b))) for a, b in zip(branches[0][2], branches[1][2])]
     templates: list[tuple[Template, Skeleton]] = []
 
-    def branch(closed: Any, template: Template, changed: list[dict[Any, Any]]) -> Callable[[], list[Any]]:
-        def run() -> list[Any]:
-            out, values = template.fill(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
-            known = [dict(zip(*pair)) for pair in zip(changed, values)]
-            state = [
-                [own[key] if key in own else store.read(key) for key in wanted]
-                for store, own, wanted in zip(isolated.stores, known, keys)
-            ]
-            arrays, whole = take_arrays((out, state), is_array)
-            templates.append((whole, Skeleton.of((out, state))))
-            if not templates[0][1].matches(templates[-1][1]):
-                raise EditError(
-                    f"`{label}` is to be on in some iterations only, so it must give the same results and state "
-                    f"as the original. One gives {templates[0][1]}, the other {templates[-1][1]}."
-                )
-            return arrays
+    def run(closed: Any, template: Template, changed: list[list[Any]]) -> list[Any]:
+        out, values = template.fill(jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
+        known = [dict(zip(*pair)) for pair in zip(changed, values)]
+        state = [
+            [own[key] if key in own else store.read(key) for key in wanted]
+            for store, own, wanted in zip(isolated.stores, known, keys)
+        ]
+        arrays, whole = take_arrays((out, state), is_array)
+        templates.append((whole, Skeleton.of((out, state))))
+        if not templates[0][1].matches(templates[-1][1]):
+            raise EditError(
+                f"`{label}` is to be on in some iterations only, so it must give the same results and state "
+                f"as the original. One gives {templates[0][1]}, the other {templates[-1][1]}."
+            )
+        return arrays
 
-        return run
-
-    arrays = jax.lax.cond(predicate, branch(*branches[0]), branch(*branches[1]))
-    out, state = templates[0][0].fill(arrays)
-    isolated.commit([dict(zip(*pair)) for pair in zip(keys, state)])
-    return out
+    arrays = jax.lax.cond(predicate, lambda: run(*branches[0]), lambda: run(*branches[1]))
+    isolated.template, isolated.keys = templates[0][0], keys  # it finishes with what either branch changes
+    return isolated.finish(arrays)
 
 
-def _stage(isolated: Isolated, inner: Inner) -> tuple[Any, Template, list[dict[Any, Any]]]:
+def _stage(isolated: Isolated, inner: Inner) -> tuple[Any, Template, list[list[Any]]]:
+    """Traces one way of making the call. Returns its jaxpr, the form of its results, and the keys that it changes."""
     isolated.inner = inner
     closed = jax.make_jaxpr(lambda: isolated.run())()  # a new function each time, or JAX would reuse its trace
-    return closed, isolated.template, [dict.fromkeys(keys) for keys in isolated.keys]
+    return closed, isolated.template, isolated.keys

@@ -5,7 +5,7 @@ the module's own code sees, and enclosing transforms, differentiation included, 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +30,7 @@ from yax_nb._trace.folding.variables import Inputs
 from yax_nb._trace.frozen import frozen_updates, frozen_weights
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
+from yax_nb._trace.running.watching import noting
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, walk
@@ -37,17 +38,18 @@ from yax_nb._tree.symbols import Symbol, Var
 
 
 class Region:
-    """One call, traced on its own."""
+    """One call, traced on its own. `watched` has the `watched` of some actions: code whose calls are noted, or None."""
 
-    def __init__(self, stack: CallStack, isolated: Isolated) -> None:
-        self.frame, self._isolated = stack.open.frame, isolated
+    def __init__(self, stack: CallStack, isolated: Isolated, watched: Iterable[Any] = ()) -> None:
+        self.frame, self.isolated = stack.open.frame, isolated
 
         def run() -> list[Any]:
             stack.open.restart()
             with jax.named_scope(WHOLE_PROGRAM) if self.frame.kind == "root" else nullcontext():
                 return isolated.run()
 
-        self.body = compat.body_of(jax.make_jaxpr(run)())
+        with noting(frozenset(filter(None, watched))):
+            self.body = compat.body_of(jax.make_jaxpr(run)())
         self.context, self.frames = Context(self.frame, Setting(path=self.frame.path), ()), stack.frames
 
     @cached_property
@@ -64,7 +66,7 @@ class Region:
         tops, results, consts = self._folded
         frozen = frozen_weights(self.nodes())
         for symbol, array in consts.items():  # a variable that is changed in place simply keeps its array
-            if symbol in frozen and self._isolated.keep(array, results):
+            if symbol in frozen and self.isolated.keep(array, results):
                 del frozen[symbol]
         updates = frozen_updates(frozen, tops, results) if frozen else {}
         return {node: in_place_of(node, functools.partial(_unmoved, side)) for node, side in updates.items()}
@@ -86,7 +88,7 @@ class Region:
         return self.evaluate(Walker(placed, rewritten=rewritten))
 
     def evaluate(self, walker: Walker) -> Any:
-        return self._isolated.finish(walker.run(self.body, (), BodyRun(())))
+        return self.isolated.finish(walker.run(self.body, (), BodyRun(())))
 
 
 def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:

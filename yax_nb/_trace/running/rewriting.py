@@ -11,7 +11,6 @@ from yax_nb._trace.frames import Action, Hit, Plan, Position
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.watching import noting
 
 EVERYWHERE = Position("*", None, None)  # in the anchor of a `Rewrite`
 
@@ -54,8 +53,8 @@ def rewrite_call(
     assert isinstance(action, Rewrite)
     # No Python runs in a call that it makes, so what later edits need to see there is noted now.
     later = (each for _, plan in stack.after(hit) for each in plan.actions.values())
-    with noting(frozenset(filter(None, (getattr(each, "watched", None) for each in (action, *later))))):
-        region = Region(stack, Isolated(base, host, args, kwargs))
+    watched = [getattr(each, "watched", None) for each in (action, *later)]
+    region = Region(stack, Isolated(base, host, args, kwargs), watched)
     out, outcome = action.rewrite(recorder, hit.plan, region)
     reports.append(Report(hit.plan, hit.anchor.name, outcome))
     return out

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from yax_nb._trace.running.actions import Instead, Runner, Running
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.named_calls import NamedCall
 from yax_nb._trace.running.regions import Region
-from yax_nb._trace.running.watching import noting
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import ELEMENTWISE, SAME_AXES
@@ -31,8 +30,7 @@ from yax_nb._tree.symbols import path_text
 
 def edit_equations(recorder: Runner, hits: list[Hit], base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs the code of the open frame, with these edits of its equations."""
-    with noting(frozenset(filter(None, (_running(hit).watched for hit in hits)))):
-        region = Region(recorder.stack, Isolated(base, host, args, kwargs))
+    region = Region(recorder.stack, Isolated(base, host, args, kwargs), [_running(hit).watched for hit in hits])
     wanted: dict[Position | None, list[Hit]] = {}
     for hit in hits:
         wanted.setdefault(hit.anchor.position, []).append(hit)
@@ -93,7 +91,7 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
         # A function of `jax.nn` can be called anew, unless that would lose the edits of its steps.
         anew = None if any(node in other._ancestry for other in edited) else node._function
         values = list(map(walked.read, named.atoms)) if named else []
-        call = named and _as_written(named, values, original, operands, None if levels else anew, where)
+        call = named and _as_written(node, named, values, original, operands, None if levels else anew, where)
         if not call or not action.takes_call(call.args, call.kwargs, len(operands)):
             call = _by_operands(node, action, original, operands, where)
         if not levels or _is_elementwise(functools.partial(stand_in, call), take_arrays(call[:2])[0]):
@@ -106,11 +104,13 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
             )
 
         def one_example(values: list[Any]) -> list[Any]:
-            call = _Handed(*named.arguments(values), lambda args, kwargs: anew(*args, **kwargs), named.result)
+            call = _Handed(
+                *named.arguments(values, anew), lambda args, kwargs: anew(*args, **kwargs), named.note.result.fill
+            )
             return results(call, named.unmapped_results())
 
         with _outside_vmaps(levels):
-            return named.map(one_example, values, levels)
+            return named.map(one_example, values)
 
     return Splice(place.stop, place.operands, atoms, run)
 
@@ -143,11 +143,17 @@ def _by_operands(
 
 
 def _as_written(
-    named: NamedCall, values: list[Any], original: Callable[..., list[Any]], operands: list[Any], anew: Any, where: str
+    node: Expr,
+    named: NamedCall,
+    values: list[Any],
+    original: Callable[..., list[Any]],
+    operands: list[Any],
+    anew: Any,
+    where: str,
 ) -> _Handed:
     def again(args: Args, kwargs: Kwargs) -> Any:
         if (changed := named.operands(values, operands, args, kwargs)) is not None:
-            return named.result(original(*changed))
+            return named.note.result.fill(original(*changed))
         if anew is None:
             raise EditError(
                 f"The original {where} was traced for its shapes, dtypes and settings, and cannot be given "
@@ -155,7 +161,7 @@ def _as_written(
             )
         return anew(*args, **kwargs)
 
-    return _Handed(*named.arguments(values), again, named.result)
+    return _Handed(*named.arguments(values, node._function), again, named.note.result.fill)
 
 
 def _outside_vmaps(levels: int) -> AbstractContextManager[Any]:
@@ -181,33 +187,31 @@ def _leaves_owner(node: Expr, eqns: Any) -> bool:
 
 
 def _is_elementwise(fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -> bool:
-    """Then it cannot go wrong on whole batches."""
+    """Whether `fn` treats each element alone, as it treats a scalar. Then it cannot go wrong on whole batches."""
     try:
         scalars = [jax.ShapeDtypeStruct((), array.dtype) for array in arrays]
         jaxprs = [jax.make_jaxpr(lambda *xs: fn(xs))(*given).jaxpr for given in (arrays, scalars)]
     except (TypeError, ValueError, IndexError):  # as with an axis that a scalar lacks
         return False
-    # A size can get in as a constant, as in `1 / x.size`.
-    whole, scalar = ((_steps(jaxpr), set(_constants(jaxpr))) for jaxpr in jaxprs)
+    whole, scalar = map(_outline, jaxprs)
     return whole == scalar and all(name in SAME_AXES for name, *_ in whole[0])
 
 
-def _steps(jaxpr: Any) -> list[tuple[Any, ...]]:
-    steps: list[tuple[Any, ...]] = []
-    for eqn in jaxpr.eqns:
-        spreads_scalar = eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
-        if compat.tag_of(eqn) == "function_call":
-            steps += _steps(compat.bodies(eqn)[0].jaxpr)
-        elif eqn.primitive is not marker_p and not spreads_scalar:
-            arithmetic = eqn.primitive.name in ELEMENTWISE
-            literals = [repr(a.val) for a in eqn.invars if arithmetic and isinstance(a, core.Literal)]
-            steps.append((eqn.primitive.name, eqn.params.get("y"), *literals))  # `y` is an integer power
-    return [step for step in steps if step[0] != "convert_element_type"]
-
-
-def _constants(jaxpr: Any) -> Iterator[str]:
+def _outline(jaxpr: Any) -> tuple[list[tuple[Any, ...]], set[str]]:
+    """Returns what a jaxpr does whatever its shapes: its steps, and its constants, which show a size as in `1 / n`."""
     eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive is not marker_p]
     atoms = (*(atom for eqn in eqns for atom in eqn.invars), *jaxpr.outvars)
-    yield from (f"{complex(atom.val):.6}" for atom in atoms if isinstance(atom, core.Literal) and not np.ndim(atom.val))
-    for body in (body for eqn in eqns for body in compat.bodies(eqn)):
-        yield from _constants(body.jaxpr)
+    constants = {
+        f"{complex(atom.val):.6}" for atom in atoms if isinstance(atom, core.Literal) and not np.ndim(atom.val)
+    }
+    steps: list[tuple[Any, ...]] = []
+    for eqn in eqns:
+        name = eqn.primitive.name
+        if compat.tag_of(eqn) == "function_call":
+            inner_steps, inner_constants = _outline(compat.bodies(eqn)[0].jaxpr)
+            steps += inner_steps
+            constants |= inner_constants
+        elif name != "convert_element_type" and (name != "broadcast_in_dim" or eqn.invars[0].aval.shape):
+            literals = [repr(atom.val) for atom in eqn.invars if name in ELEMENTWISE and isinstance(atom, core.Literal)]
+            steps.append((name, eqn.params.get("y"), *literals))  # `y` is an integer power
+    return steps, constants

@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -109,8 +109,9 @@ if sys.version_info >= (3, 12):
 
 else:
 
-    def _profiler(codes: frozenset[CodeType]) -> Callable[[FrameType, str, Any], None]:
-        ids = set(map(id, codes))  # a code object's hash is slow
+    @contextmanager
+    def _hooks(codes: frozenset[CodeType]) -> Iterator[None]:
+        ids = set(map(id, codes | _watched.value))  # a code object's hash is slow
 
         def profile(frame: FrameType, event: str, value: Any) -> None:
             if id(frame.f_code) in ids:
@@ -119,12 +120,8 @@ else:
                 elif event == "return":
                     _on_return(frame, value)
 
-        return profile
-
-    @contextmanager
-    def _hooks(codes: frozenset[CodeType]) -> Iterator[None]:
         before: Any = sys.getprofile()
-        sys.setprofile(_profiler(codes | _watched.value))
+        sys.setprofile(profile)
         try:
             yield
         finally:
