@@ -17,7 +17,6 @@ from yax_nb._trace.folding.grouping import Context, Group, Item, group
 from yax_nb._trace.folding.places import Place, place_of
 from yax_nb._trace.folding.variables import Carried, Holdings, Inputs
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
-from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Equation, Expr, Mox
 from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
@@ -211,8 +210,6 @@ class Folder:
             name = compat.function_name(eqn)
             function = callsites.NN_FUNCTIONS.get(name) if compat.is_jaxs(eqn) else None
             children, outputs = self._function_body(item, name, arguments, body, depth)
-        elif compat.is_opaque(eqn):
-            children, outputs = self._opaque(item, arguments, body, depth)
         elif compat.bodies(eqn):
             children, outputs = self._control_flow(item, tag, arguments, body, depth)
         else:
@@ -263,52 +260,34 @@ class Folder:
     def _control_flow(
         self, item: Item, tag: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
     ) -> tuple[list[Expr], list[Symbol]]:
+        """Folds the bodies of a loop, a branch, a `remat`, a `shard_map` or an opaque primitive."""
         eqn, bodies = item.eqn, compat.bodies(item.eqn)
-        operands, carried = _body_operands(eqn, arguments), _carries(eqn)
-        setting = _setting_inside(eqn, item.context.setting)
+        context = _context_inside(eqn, item.context)
         children: list[Expr] = []
         carries: list[Sequence[Var]] = []
         results = []
-        for branch, (inner, given) in enumerate(zip(bodies, operands)):
-            if tag not in ("cond", "remat"):
+        for branch, (inner, given) in enumerate(zip(bodies, _body_operands(eqn, arguments))):
+            if tag in ("scan", "while", "shard_map"):
                 entered = [self._enter(var.aval, symbol) for var, symbol in zip(inner.jaxpr.invars, given)]
-                carries.append(entered[carried[branch]])
+                carries.append(entered[_carries(eqn)[branch]])
                 given = entered
             if len(bodies) > 1:
-                setting = setting._replace(branch=branch)
-            context, address = (
-                item.context._replace(setting=setting, is_looped=item.context.is_looped or tag in ("scan", "while")),
-                (*body.address, (item.position, branch)),
+                context = context._replace(setting=context.setting._replace(branch=branch))
+            nodes, outputs = self._fold(
+                inner, given, context, (*body.address, (item.position, branch)), depth + 1, body
             )
-            nodes, outputs = self._fold(inner, given, context, address, depth + 1, body)
             children += nodes
             results.append(outputs)
         if tag == "remat":
             return children, outputs
+        if compat.is_opaque(eqn):  # each result may come from anything
+            everything = (*arguments, *(symbol for each in results for symbol in each))
+            return children, [self._new(var.aval, everything) for var in eqn.outvars]
         for carry in carries:
             for symbol, output in zip(carry, outputs):
                 symbol._sources += (output,)
         sources = zip(*(results if tag == "cond" else [outputs]))
         return children, [self._new(var.aval, source) for var, source in zip(eqn.outvars, sources)]
-
-    def _opaque(
-        self, item: Item, arguments: Sequence[Symbol], body: Occurrence, depth: int
-    ) -> tuple[list[Expr], list[Symbol]]:
-        eqn, bodies, tag = item.eqn, compat.bodies(item.eqn), compat.tag_of(item.eqn)
-        # A sole body that is typed like the equation says what it computes. Any other may run any number of times.
-        is_once = len(bodies) == 1 and compat.body_operands(eqn)[0] is not None
-        setting = _setting_inside(eqn, item.context.setting)
-        setting = setting if is_once else setting._replace(repeat=None)
-        children: list[Expr] = []
-        sources = tuple(arguments)
-        for branch, (inner, given) in enumerate(zip(bodies, _body_operands(eqn, arguments))):
-            context = item.context._replace(setting=setting._replace(branch=branch if bodies[1:] else None), opaque=tag)
-            nodes, outputs = self._fold(
-                inner, given, context, (*body.address, (item.position, branch)), depth + 1, body
-            )
-            children += nodes
-            sources += tuple(outputs)
-        return children, [self._new(var.aval, sources) for var in eqn.outvars]
 
     def _enter(self, aval: Any, outer: Symbol) -> Var:
         origin = origin_of(outer)
@@ -336,18 +315,23 @@ def _carries(eqn: Any) -> list[slice]:
     return [slice(0)]
 
 
-def _setting_inside(eqn: Any, setting: Setting) -> Setting:
-    tag = compat.tag_of(eqn)
+def _context_inside(eqn: Any, context: Context) -> Context:
+    """Returns the context of the bodies of an equation that is no call of a function."""
+    tag, setting = compat.tag_of(eqn), context.setting
     setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
-    match tag:
-        case "scan":
-            return setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
-        case "while":
-            return setting._replace(repeat=None)
-        case "shard_map":
-            sizes = (eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
-            return setting._replace(shards=setting.shards * math.prod(sizes))
-    return setting
+    if tag == "scan":
+        setting = setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
+    elif tag == "while":
+        setting = setting._replace(repeat=None)
+    elif tag == "shard_map":
+        sizes = (eqn.params["mesh"].shape[axis] for axis in eqn.params["newly_manual_axes"])
+        setting = setting._replace(shards=setting.shards * math.prod(sizes))
+    elif compat.is_opaque(eqn):
+        context = context._replace(opaque=tag)
+        # A sole body that is typed like the equation says what it computes. Any other may run any number of times.
+        if len(compat.bodies(eqn)) > 1 or compat.body_operands(eqn)[0] is None:
+            setting = setting._replace(repeat=None)
+    return context._replace(setting=setting, is_looped=context.is_looped or tag in ("scan", "while"))
 
 
 def _primitives(node: Expr) -> list[Expr]:
