@@ -82,6 +82,7 @@ def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
                 "`vmap` or `grad` they cannot be told apart. Select them all, or edit the untransformed model."
             )
         # The first half of the options hold for every call of the model, and the second for one.
-        draft.plan.by_call |= own.index(fitting) >= len(own) // 2
+        if not draft.plan.by_call and own.index(fitting) >= len(own) // 2:
+            draft.add(by_call=True)
         chosen[node] = fitting
     return chosen

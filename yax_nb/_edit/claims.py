@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Substitution
 from yax_nb._edit.storage import is_update, outermost_calls, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.forms.form import Stage
+from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.primitives import LOOKUPS, PRODUCTS
@@ -28,7 +28,7 @@ class Claim(NamedTuple):
 
 def claim(node: Mox, weights: Iterable[Weight], terms: Claim, draft: Draft) -> None:
     """Claims these weights of the module at `node`."""
-    claims, top = draft.once(_Claims, lambda: _Claims(draft.plan)), module_frame(node).top
+    claims, top = draft.once(_Claims, lambda: _Claims(draft)), module_frame(node).top
     family, start = top.names[0].place
     for weight in weights:
         if weight.collection != "rngs" and not top.initializes:
@@ -40,12 +40,12 @@ def is_within(reader: Expr, method: Hashable) -> bool:
     return any(frame.names[0].general == method for frame in place_of(reader).context.frames)
 
 
-def require_decoded(plan: Substitution, root: Mox) -> None:
+def require_decoded(plan: Plan, root: Mox, first: Mox | None) -> None:
     """Refuses a use of a kernel that no boundary is around, and that so gets what is stored in its place.
 
     A penalty on the weights of a training step may as well be meant for an adapter's kernel as it is stored.
     """
-    for call in outermost_calls(recording_of(root)):
+    for call in outermost_calls(recording_of(root)) if plan.forms else ():
         forms = {path: form for path, form in call.frame.forms if form.plan is plan and not form.scopes}
         for weight, _ in call.views if forms else ():
             own = weight.path[len(call.frame.model.prefix) :]
@@ -62,22 +62,21 @@ def require_decoded(plan: Substitution, root: Mox) -> None:
 class _Claims:
     """The claims of one plan. A weight is known by its path in its model, wherever that is among the arguments."""
 
-    def __init__(self, plan: Substitution) -> None:
-        self.plan = plan
+    def __init__(self, draft: Draft) -> None:
         # By the model's family and the weight's path, and then by the model's outermost call.
         self.by_path: dict[tuple[Hashable, KeyPath], dict[Hashable, Claim]] = defaultdict(dict)
-        plan.checks.append(self.check)
+        draft.add(checks=[self.check])
 
-    def check(self, root: Mox) -> None:
+    def check(self, plan: Plan, root: Mox, first: Mox | None) -> None:
         plans = recording_of(root).program.plans
         # This edit and later ones bring code that was written for the new weights.
-        knowing = plans[plans.index(self.plan) :] if self.plan in plans else ()
-        renewed = {path for plan in knowing[1:] if isinstance(plan, Substitution) for path in plan.vacated}
+        knowing = plans[plans.index(plan) :] if plan in plans else ()
+        renewed = {path for later in knowing[1:] for path in later.vacated}
         for call in outermost_calls(recording_of(root)):
             name = call.frame.names[0]
             for weight, _ in call.views:
                 claims = self.by_path.get((name.family, (*name.place[1], *weight.path[len(call.frame.path) :])), {})
-                terms = claims.get(name.top) if self.plan.by_call else next(iter(claims.values()), None)
+                terms = claims.get(name.top) if plan.by_call else next(iter(claims.values()), None)
                 if terms is None or call.is_init or starts_with_any(weight.path, renewed):
                     continue
                 for reader in readers_in(root)[weight.symbol]:

@@ -117,7 +117,7 @@ def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
     return axes
 
 
-def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) -> None:
+def discover(draft: Draft, signature: Callable[[], Signature]) -> None:
     """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
     tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
     resized = [(node, None) for node in draft.modules if draft.plan.resize and _is_declaring_top(node)]
@@ -132,8 +132,8 @@ def discover(draft: Draft, edited: Program, signature: Callable[[], Signature]) 
         anew = {*paths, *draft.configured}
         if all(match._setting.path != module_frame(node).top.path for match in draft.matches):
             anew.discard(())  # the empty path is then that of another model, as of a tied head with its own `apply`
-        if initialised := _initialise(edited, signature(), exact, anew):
-            unedited = functools.partial(_initialise, draft.recording.program, draft.recording.signature, exact, anew)
+        if initialised := _initialise(signature(), draft.program(), exact, anew):
+            unedited = functools.partial(_initialise, draft.recording.signature, draft.recording.program, exact, anew)
             wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
             _note(draft, storage, wanted, set(paths), *initialised)
 
@@ -184,16 +184,16 @@ def drop_undeclared(draft: Draft, edited: Recording) -> bool:
     idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
     # A submodule that has gone idle may still run in another mode or method.
     running = {node._setting.path for node in walk(edited.mox)} if idle else set()
-    count = len(draft.plan.dropped)
+    plan = draft.plan
     for node in draft.modules if idle else ():
         if _is_declaring_top(node) and (storage := Storage.of(node, draft)).can_change():
             paths = (w.path for w in node._held() if w.argument in idle and w.path[:-1] in running)
             keys = [("params", *storage.own_path(path)) for path in paths]
             keys = [key for key in keys if _is_below(key, draft.configured)]
-            if keys and (made := _initialise(edited.program, edited.signature, module_frame(node).names[0].exact, ())):
-                gone = (key for key in keys if not any(key[:length] in made[1] for length in range(len(key) + 1)))
-                draft.plan.dropped += [storage.place("params", key[1:]) for key in gone]
-    return len(draft.plan.dropped) > count
+            made = keys and _initialise(edited.signature, edited.program, module_frame(node).names[0].exact, ())
+            if made and (gone := [key for key in keys if not any(key[:n] in made[1] for n in range(len(key) + 1))]):
+                draft.add(dropped=[storage.place("params", key[1:]) for key in gone])
+    return draft.plan is not plan
 
 
 def _params_in_use(mox: Mox) -> set[KeyPath | None]:
@@ -206,7 +206,7 @@ def _is_declaring_top(node: Mox) -> bool:
     return frame.top is frame and frame.model.keeps_weights_apart and not frame.model.is_bridged
 
 
-def _initialise(edited: Program, signature: Signature, wanted: Hashable, anew: Collection[KeyPath]) -> Any:
+def _initialise(signature: Signature, edited: Program, wanted: Hashable, anew: Collection[KeyPath]) -> Any:
     """The jaxpr of `init` for the model's call that is named `wanted`, and the shapes of its variables."""
     found: list[Any] = []
 
@@ -292,7 +292,7 @@ def _note(
             renewed,
             inputs,
         )
-        draft.plan.fresh.append(fresh)
+        draft.add(fresh=[fresh])
 
 
 def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:

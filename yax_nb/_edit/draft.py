@@ -1,14 +1,19 @@
-"""An edit in the making."""
+"""An edit in the making.
 
+A plan never changes. A recipe adds to the draft, which then holds a new plan, so a recipe must not keep `draft.plan`.
+The plan that counts is the one of the last `program`.
+"""
+
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from yax_nb._edit.plan import Substitution
 from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame
 from yax_nb._trace.forms.form import Form
-from yax_nb._trace.frames import Action, Anchor
+from yax_nb._trace.frames import Action, Anchor, Plan
+from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath
@@ -19,8 +24,8 @@ T = TypeVar("T")
 class Draft:
     """What the recipes of one `sub` work on together: the trace that is edited, and the plan so far."""
 
-    def __init__(self, recording: Recording, plan: Substitution) -> None:
-        self.recording, self.plan = recording, plan
+    def __init__(self, recording: Recording, edit: Any) -> None:
+        self.recording, self.plan = recording, Plan(edit, recording.signature)
         self.matches: Sequence[Expr] = ()
         self.picks: Mapping[Expr, Any] = {}  # the recipe for each match, where a file has said that
         self.extra_inputs: list[Any] = []
@@ -39,6 +44,20 @@ class Draft:
         """Returns a collection for all matches. After the last, `finish` gets it, and may return more actions."""
         return self.collected.setdefault(finish, make())
 
+    def add(self, **more: Any) -> None:
+        """Adds to these fields of the plan: a tuple gets longer, and a flag, a set or a mapping is joined by `|`."""
+        for name, value in more.items():
+            old = getattr(self.plan, name)
+            more[name] = (*old, *value) if isinstance(old, tuple) else old | value
+        self.plan = dataclasses.replace(self.plan, **more)
+
+    def program(self) -> Program:
+        """Returns the function with the plan so far, to which the forms belong from now on."""
+        old = self.recording.program
+        for form in self.plan.forms:
+            form.plan = self.plan
+        return Program(old.fn, (*old.plans, self.plan), provenance=old.provenance.after(self.plan.token))
+
     def calls_of(self, node: Mox) -> frozenset[tuple[Hashable, Hashable]]:
         """Returns the family and name of each outermost call of the node's model on the same weights."""
         return frozenset(self._model_calls[_model_of(node)])
@@ -51,17 +70,17 @@ class Draft:
         families = {family for family, _ in form.kernel.calls}
         others = self.once(Draft.add_form, applying) - form.kernel.calls
         form.is_by_call = any(family in families for family, _ in others)
-        self.plan.by_call |= form.is_by_call
-        self.plan.forms.append(form)
+        self.add(forms=[form], by_call=form.is_by_call)
 
     def note_added(self, node: Mox, path: KeyPath) -> None:
         """A new module or weight in the node's model, in all calls of that on the same weights."""
-        for call in self._model_calls[_model_of(node)]:
-            self.plan.added_paths.setdefault(call, set()).add(path)
+        known = self.plan.added_paths
+        self.add(added_paths={call: known.get(call, frozenset()) | {path} for call in self.calls_of(node)})
 
     def note_resized(self, node: Mox, path: KeyPath) -> None:
         """Notes a weight of an old module in the node's model that gets a new shape, or is new to that module."""
-        self.plan.resized.setdefault((module_frame(node).names[0].family, path[:-1]), set()).add(path[-1])
+        place = module_frame(node).names[0].family, path[:-1]
+        self.add(resized={place: self.plan.resized.get(place, frozenset()) | {path[-1]}})
 
     @cached_property
     def _model_calls(self) -> dict[Hashable, set[tuple[Hashable, Hashable]]]:
@@ -95,10 +114,9 @@ class Draft:
         return has_backward_pass(self.recording.mox)
 
     @cached_property
-    def earlier(self) -> list[Substitution]:
+    def earlier(self) -> list[Plan]:
         """The plans in force in the trace, also those of a Mox or a migrated model that it calls."""
-        plans = (*self.recording.foreign_plans, *self.recording.program.plans)
-        return [plan for plan in plans if isinstance(plan, Substitution)]
+        return [*self.recording.foreign_plans, *self.recording.program.plans]
 
     @cached_property
     def taken(self) -> set[KeyPath]:

@@ -132,7 +132,7 @@ class NewModule(Recipe):
             draft.taken.add((*path[:-1], name))
         if storage.model.keeps_weights_apart and not module_frame(node).top.initializes:
             collections = {weight.collection for weight in node._held() if not storage.is_made(weight.collection)}
-            draft.plan.dropped += [storage.place(collection, own) for collection in sorted(collections)]
+            draft.add(dropped=[storage.place(collection, own) for collection in sorted(collections)])
         self._add_weights(node, node, (*own[:-1], name) if name and name != node.name else own, draft)
         return _InPlaceOfModule(self, name)
 
@@ -169,7 +169,7 @@ class NewModule(Recipe):
             draft.new_modules.append((owner, path))
             return
         number = sum(len(plan.fresh) for plan in (*draft.earlier, draft.plan))
-        draft.plan.fresh.append(_ModuleCopy([storage.place("params", path)], self, stack_around(node), number))
+        draft.add(fresh=[_ModuleCopy([storage.place("params", path)], self, stack_around(node), number)])
         fields = (each.params for each in draft.modules)
         traced = draft.once("modes", lambda: set().union(*map(self.framework.is_evaluating, fields)))
         if traced == {True} and False in self.framework.modes(self.module):
@@ -310,8 +310,10 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> None:
         storage, weights = Storage.of(node, draft), [w for w in node._held() if w.collection != "rngs"]
         if node._setting.path not in called and storage.can_change() and not any(w.symbol in used for w in weights):
             given = (w for w in weights if not storage.is_made(w.collection))
-            draft.plan.dropped += (storage.place(w.collection, storage.own_path(w.path)) for w in given)
-            draft.plan.actions[Anchor(module_frame(node).names[0].local)] = _NotSetUp()
+            draft.add(
+                dropped=[storage.place(w.collection, storage.own_path(w.path)) for w in given],
+                actions={Anchor(module_frame(node).names[0].local): _NotSetUp()},
+            )
 
 
 class _NotSetUp(Rebuild, Mergeable):

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.replaying import replay
 from yax_nb._frameworks.interface import Args, Kwargs
@@ -25,7 +24,7 @@ def _reduce(node: Expr) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if node.parent is not None:
         return _node_at, (node._root, list(walk(node._root)).index(node))
     recording = recording_of(node)
-    signature = next((plan.before for plan in plans_of(recording)), recording.signature)
+    signature = next((plan.before for plan in recording.program.plans), recording.signature)
     args, kwargs, _ = signature.fill([abstract_array(aval, None) for aval in signature.avals])  # no devices
     return _traced, (recording.program.fn, args, kwargs, recording.mox.edits)
 

@@ -39,7 +39,7 @@ class Recipe:
     def action(self, node: Expr, draft: Draft) -> Action:
         """What to do at one match. Matches that are to be treated alike get the same object.
 
-        The weights that it adds or drops go into `draft.plan`. A recipe that does the same everywhere
+        The weights that it adds or drops go to `draft.add`. A recipe that does the same everywhere
         is its own action, and needs only a `run`.
         """
         assert isinstance(self, Action)

@@ -1,7 +1,7 @@
 """Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from yax_nb._edit.draft import Draft
@@ -222,16 +222,3 @@ def _is_training_step(root: Expr) -> bool:
 def is_update(node: Expr) -> bool:
     """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
     return not is_in_model(node) and _is_training_step(node._root)
-
-
-def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:
-    """The weights of the calls `other` that are read outside them, as those of `base` are not: each with a reader."""
-
-    def outside(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
-        inside = set(calls)
-        held = {weight.symbol: weight.path for call in calls for weight in call._held() if weight.collection != "rngs"}
-        readers = ((path, node) for symbol, path in held.items() for node in readers_in(calls[0]._root)[symbol])
-        return {path: node for path, node in readers if inside.isdisjoint(node._ancestry)}
-
-    known = outside(base)
-    return {path: node for path, node in outside(other).items() if path not in known}

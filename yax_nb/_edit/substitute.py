@@ -8,7 +8,7 @@ from typing import Any, Literal
 from yax_nb._edit import anchors, claims, discovery, gates, modules, notices, rewrites, verification
 from yax_nb._edit.choices import Choices, checked_matches, chosen_by
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Substitution
+from yax_nb._edit.plan import check_matches, weight_changes
 from yax_nb._edit.records import Edit, Equivalent, Recipe
 from yax_nb._edit.rules import as_recipe
 from yax_nb._edit.storage import mirrors_of
@@ -23,7 +23,6 @@ from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.checks import require_open
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
-from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.running.actions import Instead, Renew
 from yax_nb._trace.running.rewriting import Rewrite
@@ -81,53 +80,48 @@ def make_edit(
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         chosen = gates.chosen_iterations(edit.iterations, node)
-        draft.plan.needs_root_pass = True
-        draft.plan.needs_same_trips = gates.counts_from_the_end(edit.iterations)
+        draft.add(needs_root_pass=True, needs_same_trips=gates.counts_from_the_end(edit.iterations))
         return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
 
-    recording = recording_of(mox)
-    draft = Draft(recording, Substitution(edit, bool(edit.resize), before=recording.signature, query=query))
+    draft = Draft(recording_of(mox), edit)
     draft.picks = picks
-    return apply_draft(draft, nodes, None if edit.iterations is None else gate)
+    return apply_draft(draft, nodes, None if edit.iterations is None else gate, query)
 
 
 def query_for(nodes: Sequence[Expr]) -> str:
     return " | ".join(node.xpath for node in nodes)
 
 
-def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> Mox:
-    plan, old = draft.plan, draft.recording.program
+def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None, query: str | XPath | None = None) -> Mox:
     # Step 2: an action for each match.
     actions, choices = _actions(draft, nodes, gate)
-    plan.edit = dataclasses.replace(plan.edit, matches=checked_matches(plan.edit, choices, draft.nodes))
-    plan.chosen = chosen_by(plan.edit, choices)
-    if not actions and not plan.forms and not isinstance(plan.edit.recipe, Equivalent):
+    edit = dataclasses.replace(draft.plan.edit, matches=checked_matches(draft.plan.edit, choices, draft.nodes))
+    if not actions and not draft.plan.forms and not isinstance(edit.recipe, Equivalent):
         return draft.recording.mox
+    draft.plan = dataclasses.replace(
+        draft.plan, edit=edit, chosen=chosen_by(edit, choices), extra_inputs=len(draft.extra_inputs)
+    )
     planned = anchors.spread(actions, draft)
     modules.require_unshared(planned, draft)
     # Step 3: file each action under an anchor, by which a new trace finds its match.
     chosen = anchors.choose(planned, draft)
-    for node, action in planned.items():
-        _register(plan, node, chosen[node], action)
-    for check in plan.checks:
-        check(draft.recording.mox)
-    plan.checks += [functools.partial(claims.require_decoded, plan)] if plan.forms else []
+    _register(planned, chosen, draft)
+    for check in draft.plan.checks:
+        check(draft.plan, draft.recording.mox, None)
+    draft.add(checks=[claims.require_decoded, functools.partial(check_matches, query)])
     rewrites.require_in_place(planned, draft)
     modules.drop_unused(planned, draft)
-    plan.extra_inputs = len(draft.extra_inputs)
     # Step 4: trace the function with the plan, on the weights that it takes now.
-    program = Program(old.fn, (*old.plans, plan), provenance=old.provenance.after(plan.token))
     with verification.explaining(draft):
-        discovery.discover(draft, program, lambda: _signature(draft, is_final=False))
-        edited = _record(draft, program)
+        discovery.discover(draft, lambda: _signature(draft, is_final=False))
+        edited = _record(draft)
         if discovery.drop_undeclared(draft, edited):
-            edited = _record(draft, program)
+            edited = _record(draft)
     discovery.place_kept(draft, edited)
     # Step 5: every match was reached, and nothing else has changed.
-    if planned or plan.forms:
-        verification.verify(draft, planned, chosen, edited)
+    verification.verify(draft, planned, chosen, edited)
     notices.of_kept_kernels(draft.recording, edited)
-    return edited.mox if rewrites.verify(draft, planned, edited) else draft.recording.mox
+    return edited.mox if rewrites.verify(draft, edited) else draft.recording.mox
 
 
 def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[dict[Expr, Action], Choices]:
@@ -159,34 +153,39 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
     return planned, choices
 
 
-def _register(plan: Substitution, node: Expr, anchor: Anchor, action: Action) -> None:
-    require_open(node)
-    place = place_of(node)
-    plan.actions[anchor] = action
-    plan.needs_root_pass |= place.context.custom_rule is not None
-    if place.frame:
-        plan.expected[place.frame.names[0].exact] = place.frame.takes, place.frame.gives, node.xpath
-    if isinstance(node, Mox) and isinstance(action, Instead | Renew):
-        plan.vacated.add(node._setting.path)
-    if isinstance(action, Renew) and module_frame(node).model.location:
-        # The migrated model has the new module there, and the edit must know it by that type too.
-        name = module_frame(node).names[0]
-        plan.renewed.add(name.place)
-        instance = (*name.instance[:-1], (action.label, None))
-        plan.actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
+def _register(planned: Mapping[Expr, Action], chosen: Mapping[Expr, Anchor], draft: Draft) -> None:
+    """Adds the actions to the plan, with what a later trace has to know of their matches."""
+    actions, expected, renewed = {}, {}, set()
+    for node, action in planned.items():
+        require_open(node)
+        actions[anchor := chosen[node]] = action
+        if frame := place_of(node).frame:
+            expected[frame.names[0].exact] = frame.takes, frame.gives, node.xpath
+        if isinstance(action, Renew) and module_frame(node).model.location:
+            # The migrated model has the new module there, and the edit must know it by that type too.
+            name = module_frame(node).names[0]
+            renewed.add(name.place)
+            instance = (*name.instance[:-1], (action.label, None))
+            actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
+    draft.add(
+        actions=actions,
+        expected=expected,
+        renewed=renewed,
+        vacated={n._setting.path for n in planned if isinstance(n, Mox) and isinstance(planned[n], Instead | Renew)},
+        needs_root_pass=any(place_of(node).context.custom_rule is not None for node in planned),
+    )
 
 
-def _record(draft: Draft, program: Program) -> Recording:
+def _record(draft: Draft) -> Recording:
     """Traces the edited function.
 
     A dict that the edit empties is dropped, unless the function looks it up, as in `variables["batch_stats"]`.
     Only running the function tells that.
     """
-    plan = draft.plan
     while True:
-        signature = _signature(draft)
+        signature, plan = _signature(draft), draft.plan
         try:
-            return Traces(program).start(signature)
+            return Traces(draft.program()).start(signature)
         except KeyError as error:
             holders = {
                 path[:n] for path in plan.dropped for n in range(2, len(path) + 1) if path[n - 1 : n] == error.args
@@ -194,7 +193,7 @@ def _record(draft: Draft, program: Program) -> Recording:
             left = {path[:n] for path in signature.paths for n in range(len(path) + 1)}
             if not (missed := holders - left - plan.kept_empty):
                 raise
-            plan.kept_empty |= missed
+            draft.add(kept_empty=missed)
 
 
 def _signature(draft: Draft, is_final: bool = True) -> Signature:
@@ -205,8 +204,8 @@ def _signature(draft: Draft, is_final: bool = True) -> Signature:
     if plan.touched:
         for framework in frameworks():
             framework.require_resizable(list(draft.arguments.values()))
-        plan.mirrors = mirrors_of(recording)
-    changes = plan.changes(draft.arguments, (), None, mirrored=True)
+        draft.add(mirrors=mirrors_of(recording))
+    changes = weight_changes(draft.plan, draft.arguments, (), None, mirrored=True)
     args, kwargs = paths.rewrite_call(
         draft.arguments, {at: x for at, x in changes.items() if is_final or x is not DROP}
     )

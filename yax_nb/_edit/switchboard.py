@@ -17,7 +17,6 @@ from jax import lax
 from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.parts import Axes
-from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit
 from yax_nb._edit.rules import as_recipe
 from yax_nb._edit.substitute import apply_draft, query_for
@@ -31,16 +30,16 @@ from yax_nb._tree.symbols import describe, shape_of
 
 
 def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: Any) -> Mox:
-    recording, indices = recording_of(mox), {node: index for index, node in enumerate(nodes)}
+    indices = {node: index for index, node in enumerate(nodes)}
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         has_other_weights = draft.plan.fresh or draft.plan.converted or draft.new_modules
         if has_other_weights or draft.extra_inputs[1:] or node not in indices:
             raise unsweepable(action.label, node)
-        draft.plan.needs_root_pass |= gates.is_scanned(node)
+        draft.add(needs_root_pass=gates.is_scanned(node))
         return _Dialled(action, node, indices[node], over)
 
-    draft = Draft(recording, Substitution(Edit(query_for(nodes), as_recipe(repl)), before=recording.signature))
+    draft = Draft(recording_of(mox), Edit(query_for(nodes), as_recipe(repl)))
     draft.extra_inputs.append([jax.ShapeDtypeStruct(dial_shape(node, over), dtype) for node in nodes])
     if (board := apply_draft(draft, tuple(nodes), gate)) is mox:
         raise EditError("The rule leaves every match as it is, so there is nothing to sweep. Return a replacement.")

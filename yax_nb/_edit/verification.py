@@ -4,6 +4,7 @@ An edit is applied by running the user's function again, which may have changed,
 wiring of the new trace is compared with that of the old one. `_rest_follows` has the cases where they rightly differ.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Neutral, Substitution, calls_in
+from yax_nb._edit.plan import Neutral, calls_in
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
@@ -24,6 +25,7 @@ from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording, change_text, primitives, walk_to
 from yax_nb._trace.running.actions import Descending, Instead, Rebuild, Renew
+from yax_nb._trace.running.rewriting import is_below
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.primitives import LAYOUT
 from yax_nb._tree.symbols import KeyPath, origin_of
@@ -32,7 +34,6 @@ from yax_nb._tree.symbols import KeyPath, origin_of
 @contextmanager
 def explaining(draft: Draft) -> Iterator[None]:
     """Turns the failures of an edited model into their likely causes."""
-    plan = draft.plan
     try:
         yield
     except YaxError:
@@ -41,12 +42,13 @@ def explaining(draft: Draft) -> Iterator[None]:
         for message in filter(None, (framework.explain_edit(error) for framework in frameworks())):
             draft.recording.require_unchanged()
             raise EditError(message) from error
-        is_renewed = any(isinstance(each, Rebuild) and not each.keeps_variables() for each in plan.actions.values())
+        actions = draft.plan.actions.values()
+        is_renewed = any(isinstance(each, Rebuild) and not each.keeps_variables() for each in actions)
         if isinstance(error, AttributeError) and is_renewed and framework_of(error.obj):
             raise EditError(
                 f"{error}\nIf a parent reads that from the module that is replaced or resized, edit the parent instead."
             ) from error
-        if isinstance(error, TypeError | ValueError) and plan.resize:
+        if isinstance(error, TypeError | ValueError) and draft.plan.resize:
             raise EditError(
                 f"The rest of the model does not follow the new shapes: {error}\nLayers that infer their input "
                 "size follow by themselves. Replace or configure the others in the same `sub`, with a `rule`."
@@ -60,12 +62,11 @@ def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor]
             "A value has escaped from a JAX transform inside the replacement, probably the state of a module that "
             "`original` updates. Call it outside such transforms; `remat()` checkpoints a module with state."
         )
-    require_same_rest(draft, planned, edited)
+    _require_same_rest(draft, planned, edited)
     _require_all_reached(draft.plan, planned, chosen, edited)
     _require_earlier_kept(draft, planned, edited)
-    ungated = set(draft.plan.actions.values())
-    for action, nodes in list(calls_in(edited.mox)[draft.plan].items()):
-        if action in ungated:
+    for action in dict.fromkeys(draft.plan.actions.values()):
+        if nodes := calls_in(edited.mox)[draft.plan, action]:  # a gated one is not there
             action.confirm(nodes)
 
 
@@ -78,7 +79,7 @@ def _has_escaped(tracer: Any) -> bool:
     return False
 
 
-def require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> None:
+def _require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Recording) -> None:
     """Refuses a trace that differs from the old one in more than the edit, and a function that has changed."""
     old, plan = draft.recording, draft.plan
     if plan.forms:  # the model sees plain kernels, so the edit cannot change what it does
@@ -161,7 +162,7 @@ def _rest_follows(draft: Draft, sides: Sequence[tuple[Recording, Collection[Expr
     )
 
 
-def _rewrites(plan: Substitution) -> bool:
+def _rewrites(plan: Plan) -> bool:
     """Whether it is a `group`, a `flash_attention` or a `roll`."""
     is_roll = bool(plan.converted) and any(isinstance(action, Neutral) for action in plan.actions.values())
     return is_roll or isinstance(plan.edit.recipe, Equivalent)
@@ -195,11 +196,20 @@ def _require_all_reached(
 
 
 def _require_earlier_kept(draft: Draft, planned: dict[Expr, Action], edited: Recording) -> None:
-    for node in draft.nodes if draft.plan.vacated else ():
+    """Refuses an edit after which an earlier one misses a call that is still there."""
+    rewriters, vacated = {report.plan for report in draft.recording.reports}, draft.plan.vacated
+    for node in draft.nodes if vacated or rewriters else ():
         lost, path = [hit for hit in hits_at(node) if (hit.plan, hit.anchor) not in edited.hits], node._setting.path
-        is_moved = lost and any(path[:n] in draft.plan.vacated for n in range(len(path)))
-        if is_moved and planned.keys().isdisjoint((node, *node._ancestry)):
+        if not lost or not planned.keys().isdisjoint((node, *node._ancestry)):
+            continue
+        if any(path[:length] in vacated for length in range(len(path))):
             raise EditError(
                 f"This edit would undo the `{lost[0].action.label}` at {node.xpath}: it moves that shared "
                 "module to another path. Make this edit first."
             )
+        for hit, maker in itertools.product(lost, rewriters):
+            if is_below(hit.anchor.name, maker):
+                raise EditError(
+                    f"After this edit {maker.edit!r} no longer finds what it did, and the `{hit.action.label}` "
+                    f"at {node.xpath} would be lost. Make this edit first, and then group."
+                )

@@ -13,7 +13,6 @@ from yax_nb._edit.choices import Chosen
 from yax_nb._edit.donors import Donor
 from yax_nb._edit.matches import Match
 from yax_nb._edit.modules import NewModule
-from yax_nb._edit.plan import Substitution
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
 from yax_nb._errors import YaxError
@@ -22,6 +21,7 @@ from yax_nb._files.values import Reader, Writer
 from yax_nb._query.xpath import XPath
 from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._rewrites.grouping.group import Group
+from yax_nb._trace.frames import Plan
 
 _RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by)}
 _RECIPES.update(RECIPES)
@@ -33,7 +33,7 @@ UPGRADE = "Upgrade yax_nb: pull your clone of it, and install that again."
 _MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}
 
 
-def written(plans: Sequence[Substitution]) -> tuple[dict[str, Any], dict[str, Any]]:
+def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The document's entries, and the arrays that they name."""
     writer, entries = Writer(), []
     for plan in plans:
@@ -53,7 +53,7 @@ def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
     return dict(zip(writer.functions(), writer.users_code))
 
 
-def _recipe_to_save(plan: Substitution) -> Recipe:
+def _recipe_to_save(plan: Plan) -> Recipe:
     """A rule is saved as what it chose, unless `load` could be given the rule more easily than the code in those."""
     if plan.chosen is None:
         return plan.edit.recipe

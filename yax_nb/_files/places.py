@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._edit.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._frameworks.paths import holder_path
@@ -39,7 +38,7 @@ def parts_of(weights: Any, recording: Recording) -> list[tuple[KeyPath, Any]]:
     """`weights` with its place among the arguments. A tuple of several arguments gives each with its own."""
     if is_state(weights) and len(states := state_places(recording)) == 1:
         return [(states[0], weights)]
-    touched = (path for plan in plans_of(recording) for path in plan.touched)
+    touched = (path for plan in recording.program.plans for path in plan.touched)
     try:
         return [(prefix_of(weights, recording.signature, recording, [*touched, *edited_places(recording)]), weights)]
     except EditError:
@@ -55,7 +54,7 @@ def passing(recording: Recording) -> set[KeyPath | None]:
 
 def initialised(recording: Recording) -> set[KeyPath]:
     """The paths of the weights that `migrate` initialises, and that training would change."""
-    added = {path for plan in plans_of(recording) for fresh in plan.fresh for path in fresh.paths}
+    added = {path for plan in recording.program.plans for fresh in plan.fresh for path in fresh.paths}
     below: set[KeyPath] = {path for path in recording.signature.paths if starts_with_any(path, added)}
     return below.difference(passing(recording))
 
@@ -63,7 +62,7 @@ def initialised(recording: Recording) -> set[KeyPath]:
 def irreplaceable(recording: Recording, given: Collection[KeyPath]) -> list[KeyPath]:
     """The paths of the statistics, initialised and loaded weights, in the models that have a weight in `given`."""
     loaded = recording.program.provenance.loaded_edits
-    wanted, new = set(), initialised(recording).union(*(loaded.get(plan.token, ()) for plan in plans_of(recording)))
+    wanted, new = set(), initialised(recording).union(*(loaded.get(plan.token, ()) for plan in recording.program.plans))
     for carried in outermost_calls(recording):
         weights = [view.weight for view in carried.views]
         if any(weight.argument in given for weight in weights):
@@ -100,7 +99,7 @@ def named(recording: Recording, prefix: KeyPath, tree: Any, paths: Iterable[KeyP
 
 def models(recording: Recording, *, only_params: bool = True) -> list[dict[str, list[int]]]:
     """For each model in the call: the shapes of its weights before any edit. Caches differ from trace to trace."""
-    plans = plans_of(recording)
+    plans = recording.program.plans
     signature = plans[0].before if plans else recording.signature
     arguments = arguments_of(signature)
     state = {each.argument for each in recording.mox._held() if only_params and each.collection != "params"}

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._errors import EditError, YaxError
 from yax_nb._files import edits, folders, names, peft_config, places, tensors
 from yax_nb._files.peft import to_peft
@@ -81,7 +80,7 @@ def inner_edits(recording: Recording) -> list[str]:
 
 
 def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mapping[KeyPath, str]) -> Contents:
-    entries, held = edits.written(plans_of(recording))
+    entries, held = edits.written(recording.program.plans)
     if entries["functions"]:
         recording.require_unchanged()  # a closure is named by its variables, which may have moved on
     paths = {labels[path]: path for path in arrays}
@@ -142,7 +141,7 @@ def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], di
 
 
 def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], recording: Recording) -> None:
-    if any(starts_with(mirror, prefix) for plan in plans_of(recording) for mirror in plan.mirrors):
+    if any(starts_with(mirror, prefix) for plan in recording.program.plans for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `load` could not migrate. Pass the params alone, "
             "and keep that state with Orbax."

@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._frameworks.interface import DROP, Args, Kwargs
 from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object
-from yax_nb._tree.symbols import KeyPath
+from yax_nb._tree.symbols import KeyPath, starts_with
 
 
 def read(tree: Any, path: KeyPath) -> Any:
@@ -24,6 +24,11 @@ def read(tree: Any, path: KeyPath) -> Any:
         else:
             tree = getattr(tree, key, None)
     return tree
+
+
+def read_part(part: Any, prefix: KeyPath, path: KeyPath) -> Any:
+    """Reads a place among a call's arguments from `part`, which lies at `prefix` there. None if it is elsewhere."""
+    return read(part, path[len(prefix) :]) if starts_with(path, prefix) else None
 
 
 def contents(holder: Any) -> Any:

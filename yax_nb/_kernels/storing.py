@@ -99,7 +99,7 @@ def _kernel(weight: Weight, module: Mox, draft: Draft) -> Kernel | None:
 
 def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
     for symbol, (recipe, kernel, calls) in chosen.items():
-        form = Stored(recipe, draft.plan, kernel, encoding_of(recipe, kernel.matrices))
+        form = Stored(recipe, kernel, encoding_of(recipe, kernel.matrices))
         try:
             draft.once(form.encoding, form.encoding.check)
         except EditError as error:
@@ -115,5 +115,5 @@ def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
                 raise EditError(form.undecoded(use_text(reader)))
         notice_outside(form, outside)
         draft.add_form(form)
-        (draft.plan.fresh if form.encoding.draws else draft.plan.converted).append(form)
+        draft.add(**{"fresh" if form.encoding.draws else "converted": [form]})
     return {}

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._analyse.calls import with_new_refs
-from yax_nb._edit.plan import plans_of
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
 from yax_nb._frameworks.registry import framework_of
@@ -122,12 +121,12 @@ def has_loaded_edits(mox: Mox, original: Mox) -> bool:
 def called_among(candidates: Iterable[Mox], mox: Mox) -> Mox | None:
     """The edited Mox that the function of `mox` calls, itself or as a migrated model."""
     called = recording_of(mox).foreign_plans
-    return next((each for each in candidates if called and set(plans_of(recording_of(each))) == called), None)
+    return next((each for each in candidates if called and set(recording_of(each).program.plans) == called), None)
 
 
 def is_edit_of(edited: Mox, original: Mox) -> bool:
     old = recording_of(original)
-    plans, count = plans_of(recording_of(edited)), len(original.edits)
+    plans, count = recording_of(edited).program.plans, len(original.edits)
     return len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
 
 
@@ -142,7 +141,7 @@ class Migrated(NamedTuple):
 
 def migrate_call(call: Call, original: Mox, edited: Mox, seed: int) -> Migrated:
     done = len(original.edits)
-    edits = plans_of(recording_of(edited))[done:]
+    edits = recording_of(edited).program.plans[done:]
     args, kwargs, weights = migrate_arguments(edited, *call, jax.random.key(seed), since=original if done else None)
     return Migrated(
         Call(tuple(args), dict(kwargs)),

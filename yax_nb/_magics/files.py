@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._errors import YaxError
 from yax_nb._files import places
 from yax_nb._files.loading import load
@@ -80,7 +79,7 @@ def load_folder(folder: str, look: Look, weights: str, functions: str | None, sc
 def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, functions: str | None) -> Subject:
     """The subject that runs `edited` on the loaded weights and the call's other arguments, if it can be run."""
     recording = recording_of(edited)
-    needs_more = any(plan.mirrors or plan.extra_inputs for plan in plans_of(recording))
+    needs_more = any(plan.mirrors or plan.extra_inputs for plan in recording.program.plans)
     if subject.call is None or loaded is None or needs_more:
         return replace(subject, mox=edited, call=None)
     parts = dict(places.parts_of(loaded, recording))

@@ -95,7 +95,7 @@ class _FakeQuantize(Recipe):
             if uses and not each.stored_by and not kernel.is_computed:  # in the layout that `quantize` would give it
                 kernel = kernel_of(params_of(module)[symbol], uses, draft)
             height = len(kernel.path) - 1 - len(module._setting.path)
-            new = _Rounded(self, draft.plan, kernel, is_local=kernel.is_computed, height=max(height, 0))
+            new = _Rounded(self, kernel, is_local=kernel.is_computed, height=max(height, 0))
             form, _, calls = chosen.setdefault((symbol, kernel.matrices), (new, each, []))
             if not self.is_same(form.recipe):
                 raise conflict(module, repr(form.recipe), repr(self))

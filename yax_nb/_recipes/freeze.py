@@ -7,17 +7,17 @@ import jax
 
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.plan import Neutral, Substitution
+from yax_nb._edit.plan import Neutral, calls_in
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import is_update, new_readers, readers_in, stored_operands, use_text
+from yax_nb._edit.storage import is_update, readers_in, stored_operands, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._trace.folding.places import hits_around
-from yax_nb._trace.frames import MADE, Action, Calls, ModuleFrame
+from yax_nb._trace.frames import MADE, Action, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, Mox
-from yax_nb._tree.symbols import origin_of, path_text, starts_with, starts_with_any
+from yax_nb._tree.symbols import KeyPath, origin_of, path_text, starts_with, starts_with_any
 
 
 class _Freeze(Recipe):
@@ -44,7 +44,7 @@ def _freezing(draft: Draft) -> "_Freezing":
                 "This step makes the weights from a copy in another dtype, where weight decay would move the frozen "
                 "ones. Let it take that copy alone and cast it for the model, or train only what `split` picks."
             )
-        draft.plan.needs_root_pass = True
+        draft.add(needs_root_pass=True)
     return _Freezing(draft)
 
 
@@ -86,12 +86,11 @@ class _Freezing(Around, Neutral):
         collections = {(held.collection, index == MADE) for held, index in given}
         # Such a collection is a result of the call, as sown losses are.
         self.made = {name for name, is_made in collections if is_made and (name, False) not in collections}
+        draft.add(checks=[self._notice_new_uses])
 
     def run(self, visit: Visit) -> Any:
         layers, names = visit.recorder.stack.open.layers, visit.frame.names
-        later = (
-            (depth, plan) for depth, plan in visit.recorder.stack.after(visit.hit) if isinstance(plan, Substitution)
-        )
+        later = visit.recorder.stack.after(visit.hit)
         added = [(layers[depth], paths) for depth, plan in later for paths in plan.added_in(names[depth])]
 
         def is_held(held: Held) -> bool:
@@ -115,22 +114,32 @@ class _Freezing(Around, Neutral):
             store.commit(changed)
         return out
 
-    def review(self, base: Calls, other: Calls) -> None:
-        if new_readers(base[self], other[self]):
-            self.confirm(other[self])
-
     def confirm(self, nodes: Sequence[Expr]) -> None:
-        params = {symbol: weight for node in nodes for symbol, weight in params_of(node).items()}
-        root = nodes[0]._root
-        for node in differentiable(root):
-            used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
-            is_frozen = used and any(isinstance(hit.action, _Freezing) for hit in hits_around(node))
-            if used and not is_update(node) and not is_frozen:
-                warn(
-                    f"{path_text(used[0].path)} is also used outside what is frozen, {use_text(node)}, and gets a "
-                    "gradient from there. Freeze that module too, or leave the weight out of training with `split`."
-                )
-                return
+        _notice_uses(_unfrozen_uses(nodes))
+
+    def _notice_new_uses(self, plan: Plan, root: Mox, first: Mox | None) -> None:
+        if first is not None and (uses := _unfrozen_uses(calls_in(root)[plan, self])):
+            known = _unfrozen_uses(calls_in(first)[plan, self])
+            _notice_uses({path: node for path, node in uses.items() if path not in known})
+
+
+def _unfrozen_uses(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
+    """Returns, by the path of each param of these calls, the first node through which it still gets a gradient."""
+    params = {symbol: weight for call in calls for symbol, weight in params_of(call).items()}
+    uses: dict[KeyPath, Expr] = {}
+    for node in differentiable(calls[0]._root) if params else ():
+        used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
+        if used and not is_update(node) and not any(isinstance(hit.action, _Freezing) for hit in hits_around(node)):
+            uses.setdefault(used[0].path, node)
+    return uses
+
+
+def _notice_uses(uses: dict[KeyPath, Expr]) -> None:
+    for path, node in list(uses.items())[:1]:
+        warn(
+            f"{path_text(path)} is also used outside what is frozen, {use_text(node)}, and gets a "
+            "gradient from there. Freeze that module too, or leave the weight out of training with `split`."
+        )
 
 
 def freeze() -> Recipe:

@@ -55,9 +55,8 @@ class _Patch(Recipe):
                     "for another node there. Capture from this Mox, or pass the one value itself."
                 )
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
-        draft.plan.needs_root_pass |= bool(trips)
-        draft.plan.needs_same_trips |= bool(trips)
         if trips:
+            draft.add(needs_root_pass=True, needs_same_trips=True)
             _require_each_iteration(self.value[node.xpath], node, trips)
         return _Patching(self.value[node.xpath], index, trips, parts.is_mapped(node))
 

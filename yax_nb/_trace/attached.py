@@ -67,9 +67,8 @@ class AttachedEdits:
                 f"`model.{self._method}` alone. Trace the call that you need, and edit that."
             )
         if (key := (method, pending, not path)) not in self._programs:
-            like = self._recording.mox if is_entry else None
-            beside = None if path else self._recording.mox
-            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like, beside)
+            like = None if path else self._recording.mox
+            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like)
         return self._programs[key]
 
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:

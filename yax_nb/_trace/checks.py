@@ -55,8 +55,6 @@ def require_applied(
                     f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
                     "of the edit. Trace this call with `make_mox`, and edit that Mox."
                 )
-    for check in (check for plan in program.plans for check in plan.checks):
-        check(root)
 
 
 def require_open(node: Expr) -> None:

@@ -1,12 +1,13 @@
-"""What is noted about each call while tracing, and how an edit names the calls that it is for."""
+"""What is noted about each call while tracing, and the plan in which an edit names the calls that it is for."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Held, Model
 from yax_nb._frameworks.pytrees import Skeleton
+from yax_nb._trace.arguments import Signature
 from yax_nb._trace.callsites import Line, Spot
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath
@@ -77,49 +78,75 @@ class Action:
     def confirm(self, nodes: Sequence[Expr]) -> None:
         """Sees the calls that it has edited, in the tree that `sub` returns."""
 
-    def review(self, base: "Calls", other: "Calls") -> None:
-        """Raises or warns if what `sub` has checked does not hold in the trace of another call."""
+
+class Fresh(Protocol):
+    """Weights that an edit adds or converts."""
+
+    @property
+    def paths(self) -> list[KeyPath]:
+        """Where they go among the arguments of the traced call."""
+
+    def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        """A value for each path, abstract if `key` is None. `read` gives the weights that exist."""
 
 
-Calls = Mapping[Action, Sequence[Expr]]  # where each action of one plan has run, in the forward pass of one trace
+# Raises or warns if an edit would be wrong in a trace. It gets the plan, the root of that trace, and the Mox that the
+# user holds if this is the trace of another call or method.
+Check = Callable[["Plan", Mox, Mox | None], None]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """What one edit comes to for one function. `sub` fills it in, and nothing changes it afterwards."""
+    """What one edit comes to for one function. Hits, frames and forms know it by its identity."""
 
     edit: Any  # the record that `mox.edits` shows
-    resize: bool = False
-    actions: dict[Anchor, Action] = field(default_factory=dict)
-    forms: list[Any] = field(default_factory=list)  # a `Form` for each kernel that it stores, rounds or adapts
+    before: Signature  # of the trace that it was made on
+    chosen: Any = None  # for a rule, the `Chosen` that stands for it in a file
+
+    # What a trace does.
+    actions: Mapping[Anchor, Action] = field(default_factory=dict)
+    forms: tuple[Any, ...] = ()  # a `Form` for each kernel that it stores, rounds or adapts
+    checks: tuple[Check, ...] = ()  # they see the trace that is edited, and every trace with the plan
+    # Call -> what it was given and returned before the edit, and how to name it in an error.
+    expected: Mapping[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
     extra_inputs: int = 0
     needs_root_pass: bool = False  # see `root_pass`
-    by_call: bool = False  # some anchor counts calls from the root of the trace
-    renewed: set[tuple[Hashable, KeyPath]] = field(default_factory=set)  # family and path of each module put in a model
+    needs_same_trips: bool = False  # it was made for scans of the traced lengths
+    by_call: bool = False  # some anchor or form counts calls from the root of the trace
+
+    # What becomes of the modules and weights, by their paths in their models.
+    vacated: frozenset[KeyPath] = frozenset()  # of the modules that it took out, where it still applies
+    renewed: frozenset[tuple[Hashable, KeyPath]] = frozenset()  # family and path of each module put in a model
+    # The paths of new modules and weights, by their model's family and outermost call.
+    added_paths: Mapping[tuple[Hashable, Hashable], frozenset[KeyPath]] = field(default_factory=dict)
     # By family and path of an old module: the names of its weights that the edit initialises, in whole or in part.
-    resized: dict[tuple[Hashable, KeyPath], set[Any]] = field(default_factory=dict)
-    # Call -> what it was given and returned before the edit, and how to name it in an error.
-    expected: dict[Hashable, tuple[Skeleton, Skeleton, str]] = field(default_factory=dict)
-    # Each sees the trace that is edited and every trace with the plan, and raises if the edit would be wrong there.
-    checks: list[Callable[[Mox], None]] = field(default_factory=list)
+    resized: Mapping[tuple[Hashable, KeyPath], frozenset[Any]] = field(default_factory=dict)
+
+    # What `migrate` does, by places among the arguments.
+    dropped: tuple[KeyPath, ...] = ()
+    kept_empty: frozenset[KeyPath] = frozenset()  # the dicts that it empties, but the function reads
+    fresh: tuple[Fresh, ...] = ()
+    converted: tuple[Fresh, ...] = ()  # made from the old weights alone, with nothing to train
+    mirrors: Mapping[KeyPath, KeyPath] = field(default_factory=dict)  # an optimiser's moments -> their params
 
     @property
     def token(self) -> Hashable:
         """The same for the plans of one edit, in whichever trace it was replayed."""
         return self.edit.token
 
-    def added_in(self, name: Name) -> list[set[KeyPath]]:
+    @property
+    def resize(self) -> bool:
+        return bool(self.edit.resize)
+
+    @property
+    def touched(self) -> list[KeyPath]:
+        """The places of the weights that it drops, adds or converts."""
+        return [*self.dropped, *(path for fresh in (*self.fresh, *self.converted) for path in fresh.paths)]
+
+    def added_in(self, name: Name) -> list[frozenset[KeyPath]]:
         """The paths that it adds to the model that this call is in."""
-        return []
-
-    def review(self, base: Mox, other: Mox, may_miss: bool = False) -> None:
-        """Raises or warns if it fares differently in the trace `other` than in `base`."""
-
-    def review_actions(self, base: Mox, other: Mox) -> None:
-        """The part of `review` that also holds for a trace of another method of the model."""
-
-    def explain(self, error: Exception) -> Exception | None:
-        """What it has to do with an error of the model's code, if anything."""
+        ours = (key for key in self.added_paths if key[0] == name.family and (key[1] == name.top or not self.by_call))
+        return [self.added_paths[key] for key in ours]
 
 
 def tokens(plans: Iterable[Plan]) -> set[Hashable]:

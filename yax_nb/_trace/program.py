@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from yax_nb._errors import TraceError
-from yax_nb._frameworks.interface import Args, Attachment, Framework, Kwargs, listening
+from yax_nb._errors import EditError, TraceError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Args, Attachment, Kwargs, listening
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import Signature
@@ -82,9 +83,15 @@ def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
             "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
         ) from None
     except Exception as error:
-        explainers: tuple[Framework | Plan, ...] = (*frameworks(), *plans)
-        for explained in filter(None, (each.explain(error) for each in explainers)):
+        for explained in filter(None, (each.explain(error) for each in frameworks())):
             raise explained from error
+        converts = any(plan.converted for plan in plans)
+        if converts and isinstance(error, AttributeError) and isinstance(paths.contents(error.obj), dict):
+            raise EditError(
+                f"The model reads the `{error.name}` of a kernel from outside its layer, where it is stored in another "
+                "form. Leave that layer out of the selection, or read a field of the layer in its place. If this call "
+                "was not the traced one, trace it and edit that."
+            ) from error
         raise
     finally:
         listening.reset(token)

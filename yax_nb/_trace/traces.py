@@ -25,10 +25,9 @@ CACHE_SIZE = 32
 class Traces:
     """The recordings of one program, one for each signature that it was called with."""
 
-    def __init__(self, program: Program, like: Mox | None = None, beside: Mox | None = None) -> None:
+    def __init__(self, program: Program, like: Mox | None = None) -> None:
         self.program = program
-        self._like = like  # for a model that carries its edits: the user's trace of this method
-        self._beside = beside  # or else of another
+        self._like = like  # for a model that carries its edits: the user's trace of it
         self._base: Recording | None = None  # the recording that the user holds; later ones answer to it
         self._base_key: Hashable = None
         self._cache: OrderedDict[Hashable, Recording] = OrderedDict()
@@ -36,6 +35,7 @@ class Traces:
 
     def start(self, signature: Signature) -> Recording:
         self._base = Recording(self.program, signature, self)
+        self._check(self._base, None)
         self._base_key = signature.key(self._base.unordered)
         self._remember((self._base.context, self._base_key), self._base)
         return self._base
@@ -85,14 +85,15 @@ class Traces:
             base.require_known(recording.foreign_plans)
         if base and (ignored := recording.ignored_additions(base)):
             raise _other_edit(ignored[0])
-        for plan in self.program.plans:
-            if first := base.mox if base else self._like:
-                plan.review(first, recording.mox, may_miss=not base)  # a model must run in every mode
-            elif self._beside:
-                plan.review_actions(self._beside, recording.mox)
+        self._check(recording, base.mox if base else self._like)
         if base:
             review(base.reports, recording.reports, self.program.plans)
         return recording
+
+    def _check(self, recording: Recording, first: Mox | None) -> None:
+        for plan in self.program.plans:
+            for check in plan.checks:
+                check(plan, recording.mox, first)
 
     def _remember(self, key: Hashable, recording: Recording) -> None:
         if any(map(is_tracer, recording.body.consts)):

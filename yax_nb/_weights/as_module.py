@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._trace.recording import recording_of
@@ -23,7 +22,7 @@ def as_module(edited: Mox) -> Any:
     (['bias', 'kernel', 'lora'], (3, 2))
     """
     recording = recording_of(edited)
-    if any(plan.extra_inputs for plan in plans_of(recording)):
+    if any(plan.extra_inputs for plan in recording.program.plans):
         raise EditError(
             "This Mox takes extra inputs for a node of another trace, which the model's `init` does not. "
             "Pass a module or `call(fn)` as the replacement."

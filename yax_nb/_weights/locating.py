@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from yax_nb._edit.plan import Substitution, plans_of
 from yax_nb._edit.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._trace.arguments import Signature, take_call
+from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with
@@ -30,9 +30,9 @@ def edited_places(recording: Recording) -> list[KeyPath]:
     ]
 
 
-def plans_since(edited: Mox, since: Mox | None) -> Sequence[Substitution]:
+def plans_since(edited: Mox, since: Mox | None) -> Sequence[Plan]:
     recording, earlier = recording_of(edited), recording_of(edited if since is None else since)
-    plans, done = plans_of(recording), () if since is None else plans_of(earlier)
+    plans, done = recording.program.plans, () if since is None else earlier.program.plans
     if plans[: len(done)] != done or earlier.program.fn is not recording.program.fn:
         raise EditError("`since` must be a Mox that `edited` was made from by `sub`, and this one is not.")
     return plans[len(done) :]

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from yax_nb._edit.plan import Mergeable, Move, Neutral, Substitution, plans_of
+from yax_nb._edit.plan import Mergeable, Move, Neutral
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -38,7 +38,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
     recording, plans = recording_of(edited), plans_since(edited, since)
     actions = _mergeable_actions(plans)
     forms = [form for plan in plans for form in plan.forms]
-    _require_decodable(forms, [form for plan in plans_of(recording) for form in plan.forms], actions)
+    _require_decodable(forms, [form for plan in recording.program.plans for form in plan.forms], actions)
     if not evaluating and any(action.is_for_evaluation for action in actions):
         raise EditError(
             "`fold_batchnorm` has done away with a norm's own weights, so the merged model would be another function "
@@ -50,7 +50,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
     require_no_other_edit(weights, prefix, recording.signature, recording)
 
     def read(path: KeyPath) -> Any:
-        return paths.read(weights, path[len(prefix) :]) if starts_with(path, prefix) else None
+        return paths.read_part(weights, prefix, path)
 
     def changed(changes: dict[KeyPath, Any]) -> Any:
         return paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
@@ -89,7 +89,7 @@ def _merged(step: Form | Mergeable, read: Read, moves: Sequence[Move]) -> dict[K
     return changes
 
 
-def _mergeable_actions(plans: Sequence[Substitution]) -> dict[Mergeable, Plan]:
+def _mergeable_actions(plans: Sequence[Plan]) -> dict[Mergeable, Plan]:
     """Returns the actions that change a value, each with its plan. Refuses one that weights cannot express."""
     found: dict[Mergeable, Plan] = {}
     for plan in plans:

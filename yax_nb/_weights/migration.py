@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.plan import Substitution
+from yax_nb._edit.plan import weight_changes
 from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -15,6 +15,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import attach
+from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
@@ -79,7 +80,7 @@ def is_weights(value: Any) -> bool:
 def _migrated(
     weights: Any,
     prefix: KeyPath,
-    plans: Sequence[Substitution],
+    plans: Sequence[Plan],
     key: Any,
     recording: Recording,
     mirrored: bool,
@@ -99,7 +100,7 @@ def _migrated(
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.plans.index(plan)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
-        if own := plan.changes(weights, prefix, own_key, mirrored):
+        if own := weight_changes(plan, weights, prefix, own_key, mirrored):
             weights = paths.rewrite(weights, own)
             provenance.note(plan.token, touched_by([plan], arrays_in(weights, prefix)).items())
     return carry_edits(weights, prefix, recording, mirrors_of(recording) if mirrored else {})

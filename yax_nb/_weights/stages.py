@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import jax
 
-from yax_nb._edit.plan import Substitution, plans_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._kernels.storing import Storing
 from yax_nb._trace.arguments import Signature
+from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with, starts_with_any
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 
 def still_due(
-    weights: Any, plans: Sequence[Substitution], recording: Recording, *, is_told: bool
-) -> tuple[KeyPath, Sequence[Substitution]]:
+    weights: Any, plans: Sequence[Plan], recording: Recording, *, is_told: bool
+) -> tuple[KeyPath, Sequence[Plan]]:
     """The place of `weights` among the arguments, and those of `plans` that they have not been migrated for.
 
     `is_told` says that the user has vouched for the first stage, with `since=`.
@@ -44,7 +44,7 @@ def still_due(
     return prefix, plans[stage:]
 
 
-def touched_by(plans: Sequence[Substitution], by_path: Mapping[KeyPath, T]) -> dict[KeyPath, T]:
+def touched_by(plans: Sequence[Plan], by_path: Mapping[KeyPath, T]) -> dict[KeyPath, T]:
     """The entries at and below the paths that these plans add, drop or convert."""
     touched = {path for plan in plans for path in plan.touched}
     return {path: x for path, x in by_path.items() if starts_with_any(path, touched)}
@@ -62,7 +62,7 @@ def _prefix_at_any_stage(
     raise errors[0]
 
 
-def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Substitution], recording: Recording) -> int | None:
+def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Plan], recording: Recording) -> int | None:
     """The stage that the models in `weights` say they are at. None if the weights are kept apart from their model."""
     locations = {frame.model.location or () for frame in recording.module_frames}
     roots = [paths.read(weights, at[len(prefix) :]) for at in locations if starts_with(at, prefix)]
@@ -75,7 +75,7 @@ def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Substitution],
 
 
 def _stages_by_shape(
-    given: Mapping[KeyPath, Any], prefix: KeyPath, plans: Sequence[Substitution], signatures: Sequence[Signature]
+    given: Mapping[KeyPath, Any], prefix: KeyPath, plans: Sequence[Plan], signatures: Sequence[Signature]
 ) -> list[int]:
     """The stages at which all that the plans touch has the given shapes. A whole collection may be left out."""
     shapes = {path: shape_of(array) for path, array in touched_by(plans, given).items()}
@@ -91,7 +91,7 @@ def _stages_by_shape(
 def _stage_by_values(
     given: Mapping[KeyPath, Any],
     stages: list[int],
-    plans: Sequence[Substitution],
+    plans: Sequence[Plan],
     recording: Recording,
     *,
     is_told: bool,
@@ -99,7 +99,7 @@ def _stage_by_values(
     """Chooses among stages that have the same shapes, as those before and after a new head of the old size do."""
     in_doubt = [plan for plan in plans[stages[0] : stages[-1]] if not _can_repeat(plan)]
     arrays = {path: x for path, x in touched_by(in_doubt, given).items() if not isinstance(x, jax.ShapeDtypeStruct)}
-    every, provenance = plans_of(recording), recording.program.provenance
+    every, provenance = recording.program.plans, recording.program.provenance
     if not arrays:
         return stages[0]
     for stage in stages:
@@ -118,11 +118,11 @@ def _stage_by_values(
     )
 
 
-def _can_repeat(plan: Substitution) -> bool:
+def _can_repeat(plan: Plan) -> bool:
     return isinstance(plan.edit.recipe, Storing) and plan.edit.recipe.can_repeat
 
 
-def _require_unmigrated(given: Mapping[KeyPath, Any], before: Signature, due: Sequence[Substitution]) -> None:
+def _require_unmigrated(given: Mapping[KeyPath, Any], before: Signature, due: Sequence[Plan]) -> None:
     """Refuses weights that have only some of what an edit adds, or have it in another shape."""
     old, there = ({path[:n] for path in each for n in range(len(path) + 1)} for each in (before.paths, given))
     for path in (path for plan in due for fresh in plan.fresh for path in fresh.paths):

@@ -24,7 +24,7 @@ from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.uses import uses_in
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
-from yax_nb._trace.frames import Action, ModuleFrame
+from yax_nb._trace.frames import Action, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Descending, Visit
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
@@ -108,7 +108,7 @@ class _Casting(Descending):
         self, cast: _Cast, takes: tuple[Any, ...], gives: tuple[Any, ...], choices: CastChoices, draft: Draft
     ) -> None:
         self.dtype, self.back, self.takes, self.gives = cast.dtype, cast.back, takes, gives
-        self.choices, self.plan = choices, draft.plan
+        self.choices, self.token = choices, draft.plan.token
         self.age = len(draft.earlier)  # greater for a later `sub`
 
     def _is_overruled(self, stack: CallStack) -> bool:
@@ -181,7 +181,7 @@ class _Casting(Descending):
 
     def _known_path(self, held: Held, stack: CallStack) -> KeyPath:
         """Returns the path that a variable had in the edited tree, where rolled blocks are all the first."""
-        layers = (layer for layer in reversed(stack.open.layers) if self.plan in layer.plans)
+        layers = (layer for layer in reversed(stack.open.layers) if self.token in tokens(layer.plans))
         return next((layer.path_of(held) for layer in layers), held.path)
 
     def _method(self, host: Host, stack: CallStack) -> ModuleMethod:

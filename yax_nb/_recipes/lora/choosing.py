@@ -107,7 +107,7 @@ class Adapting(Recipe):
         storage, name = Storage.of(node, draft), self._name(node, found, draft)
         owner = storage.own_path(node._setting.path)
         place = storage.place("params", (*owner, name))
-        form = Adapted(self, draft.plan, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
+        form = Adapted(self, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
         form.name, form.is_local = name, kernel.is_computed or (is_normed and _below(node, kernel) is not None)
         form.ignores_stops = _is_always_stopped(node, found, draft)
         if form.ignores_stops:
@@ -117,7 +117,7 @@ class Adapting(Recipe):
             )
         draft.note_added(node, (*owner, name))
         draft.taken_in(node).add((*node._setting.path, name))
-        draft.plan.fresh.append(form)
+        draft.add(fresh=[form])
         draft.add_form(form)
         return form
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.modules import MODE_KEYWORDS
-from yax_nb._edit.plan import Mergeable
+from yax_nb._edit.plan import Mergeable, calls_in
 from yax_nb._edit.records import Recipe, require_module
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
@@ -14,7 +14,7 @@ from yax_nb._kernels.finding import applied, with_initialising
 from yax_nb._rewrites.batchnorm.affine import route
 from yax_nb._rewrites.batchnorm.folding import Fold
 from yax_nb._trace.folding.places import module_frame, place_of
-from yax_nb._trace.frames import Action, Calls, Frame, ModuleFrame
+from yax_nb._trace.frames import Action, Frame, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -37,9 +37,10 @@ def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
     norms = [call for call in like if call.arguments and call.outputs and instance_of(call) == instance_of(norm)]
     fold = Fold(norms or [norm], draft)
     _require_frozen_alike(fold, norm)
-    draft.plan.converted.append(fold)
-    draft.plan.dropped += [fold.places[symbol] for symbol in fold.gone]
     folded = _Folded(fold, norms[0])
+    draft.add(
+        converted=[fold], dropped=[fold.places[symbol] for symbol in fold.gone], checks=[folded.require_same_route]
+    )
     return {**dict.fromkeys(norms, folded), **dict.fromkeys(fold.layers, folded.layer)}
 
 
@@ -73,9 +74,12 @@ class _Folded(Instead, Mergeable):
         self.numbers = {name: x for name, x in norm.params.items() if type(x) is float and name != "momentum"}
         self.layer = _Scaled(self)
 
-    def review(self, base: Calls, other: Calls) -> None:
+    def require_same_route(self, plan: Plan, root: Mox, first: Mox | None) -> None:
         """The layer's result is normalised already, so it must go to the norm alone, and nothing else may."""
-        (layers, norms), (now, norms_now) = ([_run(calls[x]) for x in (self.layer, self)] for calls in (base, other))
+        if first is None or not (calls_in(root)[plan, self.layer] or calls_in(root)[plan, self]):
+            return
+        layers, norms = (_run(calls_in(first)[plan, action]) for action in (self.layer, self))
+        now, norms_now = (_run(calls_in(root)[plan, action]) for action in (self.layer, self))
         routes = {route(layer, norms) for layer in layers}
         if len(now) - len(norms_now) != len(layers) - len(norms) or any(route(x, norms_now) not in routes for x in now):
             raise EditError(
@@ -133,10 +137,6 @@ class _Scaled(Around, Mergeable):
 
     def __init__(self, norm: _Folded) -> None:
         self.norm = norm
-
-    def review(self, base: Calls, other: Calls) -> None:
-        if not other[self.norm]:
-            self.norm.review(base, other)
 
     def run(self, visit: Visit) -> Any:
         if self.norm.fold.old_bias or visit.host.is_initializing():

@@ -87,7 +87,7 @@ class _Runs:
         if previous is None or gap:
             run.alone = run.alone or gap
             run, stacks = Run([], gap), [] if is_known else self._stacks(node, holder)
-            self.draft.plan.converted += stacks
+            self.draft.add(converted=stacks)
             self.action.stacks += stacks
             rolling.add(run)
         run.blocks.append(path)
@@ -99,11 +99,11 @@ class _Runs:
 
     def _rolling(self, holder: Mox) -> Rolling:
         """The action at the call that holds a run: at all such calls, unless some are on other weights."""
-        name, plan = module_frame(holder).names[0], self.draft.plan
+        name = module_frame(holder).names[0]
         is_shared = len(self._instances[name.general]) > 1
-        plan.by_call |= is_shared
-        action = plan.actions.setdefault(Anchor(name.exact if is_shared else name.general), Rolling())
-        assert isinstance(action, Rolling)
+        anchor = Anchor(name.exact if is_shared else name.general)
+        action = self.draft.once((Rolling, anchor), Rolling)
+        self.draft.add(actions={anchor: action}, by_call=is_shared)
         return action
 
     def _places(self, node: Mox) -> dict[KeyPath, KeyPath]:
@@ -140,7 +140,7 @@ class _Runs:
                     raise _unlike(node, f"Its {path_text(path)} is {own}, and that of the first block is {first}")
             stack.below = list(ours)
             self._require_untied(node, stack)
-            self.draft.plan.dropped += [(*place, *path) for path in ours]
+            self.draft.add(dropped=[(*place, *path) for path in ours])
 
     def _require_untied(self, node: Mox, stack: Stacked) -> None:
         """A layer of a stack is no variable of its own, so it can be tied only as the other layers are."""

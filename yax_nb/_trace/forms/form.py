@@ -59,8 +59,8 @@ class Form:
     name = ""  # under which its module holds its own arrays, beside the kernel
     ignores_stops = False  # those arrays train although the model stops the kernel's gradient
     recipe: Any
-    plan: Plan
     kernel: Kernel
+    plan: Plan = field(init=False, repr=False)  # `sub` sets it once the plan is made, before it traces
     is_by_call: bool = field(default=False, kw_only=True)  # a like model runs on other weights, and keeps those plain
     # How many modules above its home the selected one is. It outlasts a later replacement of those in between.
     height: int = field(default=0, kw_only=True)
