@@ -203,7 +203,7 @@ def _params_in_use(mox: Mox) -> set[KeyPath | None]:
 
 def _is_declaring_top(node: Mox) -> bool:
     frame = module_frame(node)
-    return frame.top is frame and frame.model.keeps_weights_apart and not frame.model.is_bridged
+    return frame.top is frame and frame.model.framework.declares_weights
 
 
 def _initialise(signature: Signature, edited: Program, wanted: Hashable, anew: Collection[KeyPath]) -> Any:

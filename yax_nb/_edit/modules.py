@@ -23,6 +23,7 @@ from yax_nb._edit.records import Recipe
 from yax_nb._edit.storage import Storage, stack_around, stored_operands
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, listener
+from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
 from yax_nb._frameworks.pytrees import is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
@@ -130,7 +131,7 @@ class NewModule(Recipe):
         if self.name and own and (*path[:-1], self.name) not in draft.taken:
             name = self.name
             draft.taken.add((*path[:-1], name))
-        if storage.model.keeps_weights_apart and not module_frame(node).top.initializes:
+        if storage.model.framework.declares_weights and not module_frame(node).top.initializes:
             collections = {weight.collection for weight in node._held() if not storage.is_made(weight.collection)}
             draft.add(dropped=[storage.place(collection, own) for collection in sorted(collections)])
         self._add_weights(node, node, (*own[:-1], name) if name and name != node.name else own, draft)
@@ -165,13 +166,17 @@ class NewModule(Recipe):
     def _add_weights(self, node: Expr, owner: Mox, path: KeyPath, draft: Draft) -> None:
         storage = Storage.of(owner, draft)
         draft.note_added(owner, path)
-        if storage.model.keeps_weights_apart and not storage.model.is_bridged:
+        if not isinstance(self.framework, ObjectFramework):
             draft.new_modules.append((owner, path))
             return
         number = sum(len(plan.fresh) for plan in (*draft.earlier, draft.plan))
-        draft.add(fresh=[_ModuleCopy([storage.place("params", path)], self, stack_around(node), number)])
-        fields = (each.params for each in draft.modules)
-        traced = draft.once("modes", lambda: set().union(*map(self.framework.is_evaluating, fields)))
+        draft.add(
+            fresh=[
+                _ModuleCopy([storage.place("params", path)], self.module, self.framework, stack_around(node), number)
+            ]
+        )
+        modes = map(self.framework.is_evaluating, (each.params for each in draft.modules))
+        traced = draft.once("modes", lambda: set().union(*modes))
         if traced == {True} and False in self.framework.modes(self.module):
             warn(
                 f"The model is evaluating, and the new {self.outline[0]} at {node.xpath} is in training mode. "
@@ -222,7 +227,8 @@ class _ModuleCopy:
     """A `Fresh` for a module that brings its weights. Its copies start equal, but draw other random numbers."""
 
     paths: list[KeyPath]
-    new: NewModule
+    module: Any
+    framework: ObjectFramework
     stack: Stack
     number: int
 
@@ -244,7 +250,7 @@ class _ModuleCopy:
             x = self._stacked(x).copy()  # or it could not be donated
             return jax.device_put(x, wanted) if wanted and named_sharding(x) != wanted else x
 
-        return [self.new.framework.instantiate(self.new.module, placed, near, self.stack)]
+        return [self.framework.instantiate(self.module, placed, near, self.stack)]
 
     def _stacked(self, x: Any) -> Any:
         is_key, sizes = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.shape, self.stack.sizes
@@ -289,7 +295,7 @@ def require_unshared(planned: dict[Expr, Action], draft: Draft) -> None:
     renewed = {(module_frame(n).model, n._setting.path): n for n, each in planned.items() if isinstance(each, Renew)}
     for node in draft.modules if renewed else ():
         model, path = module_frame(node).model, node._setting.path
-        if model.keeps_weights_apart and node.weights:
+        if model.framework.declares_weights and node.weights:
             holder = next(filter(None, (renewed.get((model, path[:n])) for n in range(len(path)))), None)
             if holder and not any(isinstance(planned.get(outer), Renew) for outer in node._ancestry):
                 raise EditError(

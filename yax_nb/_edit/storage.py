@@ -65,7 +65,7 @@ class Storage:
     def is_made(self, collection: str) -> bool:
         """Whether the function makes this collection itself, as a decoding loop makes its cache."""
         return (
-            self.model.keeps_weights_apart
+            self.model.framework.declares_weights
             and self.can_change()
             and collection != "params"
             and not self._root(collection)
@@ -92,7 +92,7 @@ class Storage:
         """Whether a weight is passed for this very path, and is not borrowed or computed."""
         if weight.argument is None or not self.can_change():
             return False
-        return not self.model.keeps_weights_apart or root_of(weight, self.model.prefix) is not None
+        return not self.model.framework.declares_weights or root_of(weight, self.model.prefix) is not None
 
     def _root(self, collection: str) -> KeyPath | None:
         """Where the collection is, or would go beside the others."""

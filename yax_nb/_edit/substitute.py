@@ -15,7 +15,7 @@ from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.registry import frameworks
+from yax_nb._frameworks.objects import object_frameworks
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.selection import Selection, select
 from yax_nb._query.xpath import XPath
@@ -202,7 +202,7 @@ def _signature(draft: Draft, is_final: bool = True) -> Signature:
     if not (plan.touched or draft.extra_inputs):
         return recording.signature
     if plan.touched:
-        for framework in frameworks():
+        for framework in object_frameworks():
             framework.require_resizable(list(draft.arguments.values()))
         draft.add(mirrors=mirrors_of(recording))
     changes = weight_changes(draft.plan, draft.arguments, (), None, mirrored=True)

@@ -11,8 +11,8 @@ from yax_nb._files import edits, folders, names, peft_config, places, tensors
 from yax_nb._files.peft import to_peft
 from yax_nb._files.replacing import Contents, require_nothing_lost
 from yax_nb._files.values import ARRAYS
+from yax_nb._frameworks.objects import carried_plans
 from yax_nb._frameworks.pytrees import PyTree, on_host
-from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -152,10 +152,9 @@ def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], re
             f"This Mox does not take these weights, so they could not be loaded:{places.listed(unknown)}"
             "Pass the Mox that they were trained with, and what `migrate` or `split` returned for it."
         )
-    if framework := framework_of(part):
+    if carried := carried_plans(part):
         # By their text, since a cell that is run again makes the same edits as other objects.
         ours = {names.text_of(plan.edit, None) for plan in (*recording.program.plans, *recording.foreign_plans)}
-        carried = {plan for home in framework.homes(part) for plan in home.attachment.plans}
         if any(names.text_of(plan.edit, None) not in ours for plan in carried):
             raise EditError("This model carries edits that this Mox lacks. Pass the Mox that it was migrated to.")
 

@@ -1,17 +1,22 @@
-"""What the rest of the package asks of a framework, and what a framework may ask of the running trace."""
+"""What the rest of the package asks of a framework, and what a framework may ask of the running trace.
+
+A `Framework` does three jobs, with a protocol for each: it follows `Calls`, it knows how `Weights` are laid out, and it
+treats `Modules` as values. During a trace it hands each call to the `Listener`, as a `Host`. What concerns only models
+that hold their own weights is in `objects.py`.
+"""
 
 import types
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.placement import Stack
-from yax_nb._tree.symbols import KeyPath, plain_keys
+from yax_nb._tree.symbols import KeyPath
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -68,11 +73,6 @@ class Model:
     # Where modules share one path: for each name below it, the name of the module that declared it.
     declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
 
-    @property
-    def keeps_weights_apart(self) -> bool:
-        """Whether its weights are a dict that is passed beside it, and its calls declare them."""
-        return self.location is None
-
 
 class Stacker(Protocol):
     """Takes the arrays of a stack of layers apart, and puts them together."""
@@ -82,7 +82,7 @@ class Stacker(Protocol):
     def stack(self, layers: Sequence[Any]) -> Any: ...
 
 
-class Host:
+class Host(ABC):
     """A method of a live module, about to be called."""
 
     module: Any
@@ -95,31 +95,63 @@ class Host:
     alias: str | None = None  # its name, if it keeps its variables under another module's path
     homes: tuple[Home, ...] = ()
 
+    @abstractmethod
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         """Calls the method. May be called any number of times."""
-        raise NotImplementedError
 
+    # What the module has
+
+    @abstractmethod
     def fields(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """Returns its settings, without weights and submodules."""
 
     def rngs(self) -> tuple[str, ...]:
+        """Returns the names of its random streams."""
         return ()
 
+    @abstractmethod
     def all_variables(self) -> list[Held]:
-        """Those of the whole model, as far as this module can see them."""
-        raise NotImplementedError
+        """Returns those of the whole model, as far as this module can see them."""
 
+    @abstractmethod
     def own_variables(self) -> list[Held]:
-        """Its own that may look different from outside: one layer of a stack, or held under two paths."""
+        """Returns its own that may look different from outside: one layer of a stack, or held under two paths."""
+
+    def params(self) -> dict[KeyPath, Held]:
+        """Returns the params at and below it, in their boxes or variables, by the paths that `with_weights` takes."""
+        return {held.path: held for held in self.all_variables() if held.collection == "params"}
+
+    @abstractmethod
+    def read(self, path: KeyPath) -> Any:
+        """Returns its param at this path of the model: an array, a box or variable, a `bundle`, or None."""
+
+    # Twins of the module, on which an edit makes the call
+
+    def isolated(self) -> "Host":
+        """Returns the module as it is to be used inside a nested trace."""
+        return self
+
+    @abstractmethod
+    def with_fields(self, fields: Mapping[str, Any]) -> "Host":
+        """Returns a twin with these settings, on the same weights."""
+
+    @abstractmethod
+    def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
+        """Calls `then` on a twin that has these values, or nothing for `DROP`. Afterwards all is as it was stored."""
+
+    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[["Host"], Any]) -> Any:
+        """Calls `then` on a twin in which each of these parts has its layer of what the first holds for all."""
         raise NotImplementedError
 
-    def new_variables(self, known: Container[tuple[str, KeyPath]]) -> list[Held]:
-        """Those that the model's call has made, by collection and path."""
-        return []
+    @abstractmethod
+    def replaced(self, module: Any, name: str | None, method: str) -> "Host":
+        """Returns `module`, in this one's place or under another name beside it."""
 
-    def params(self) -> list[Held]:
-        """Those of the module and all below it."""
-        return [held for held in self.all_variables() if held.collection == "params"]
+    @abstractmethod
+    def child(self, module: Any, name: str) -> Callable[..., Any]:
+        """Returns `module`, as a new submodule."""
+
+    # Only where the framework `declares_weights`
 
     def is_initializing(self) -> bool:
         return False
@@ -128,42 +160,11 @@ class Host:
         """Whether a norm might learn that it is training from this call's leave to write to these collections."""
         return False
 
-    def isolated(self) -> "Host":
-        """The module as it is to be used inside a nested trace."""
-        return self
-
     def initialize(self, key: Any, call: Callable[["Host"], Any], anew: Collection[KeyPath]) -> dict[KeyPath, Any]:
-        """Where calls make the variables: those that `call` makes, by collection and path.
+        """Returns the variables that `call` makes, by collection and path.
 
         Decode caches start as they are, but for those of the modules `anew`.
         """
-        raise NotImplementedError
-
-    def with_fields(self, fields: Mapping[str, Any]) -> "Host":
-        raise NotImplementedError
-
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[["Host"], Any]) -> Any:
-        """Calls `then` on a twin whose params, its submodules' too, went through `fn`."""
-        return self.with_weights({held.path: fn(held) for held in self.params()}, then)
-
-    def read(self, path: KeyPath) -> Any:
-        """Its param at this path of the model: an array, a box or variable, a `bundle`, or None."""
-        raise NotImplementedError
-
-    def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
-        """Calls `then` on a twin that has these values, or nothing for `DROP`. Afterwards all is as it was stored."""
-        raise NotImplementedError
-
-    def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[["Host"], Any]) -> Any:
-        """Calls `then` on a twin in which each of these parts has its layer of what the first holds for all."""
-        raise NotImplementedError
-
-    def replaced(self, module: Any, name: str | None, method: str) -> "Host":
-        """`module`, in this one's place or under another name beside it."""
-        raise NotImplementedError
-
-    def child(self, module: Any, name: str) -> Callable[..., Any]:
-        """`module`, as a new submodule."""
         raise NotImplementedError
 
 
@@ -200,6 +201,16 @@ class Store:
 class Objects(Protocol):
     """The mutable objects of a call, as a structure with its arrays taken out. What they share stays shared."""
 
+    kinds: ClassVar[tuple[type, ...]]  # a call may change such a value in place, so its identity matters
+
+    @classmethod
+    def take(cls, objects: Sequence[tuple[KeyPath, Any]]) -> tuple["Objects", list[tuple[KeyPath, Any]]]:
+        """Takes objects apart. They and their arrays have paths among the arguments; a result's have the empty one."""
+
+    @staticmethod
+    def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
+        """Replaces parts of these objects in place, by their ids. Returns what undoes that."""
+
     @property
     def key(self) -> Hashable: ...
 
@@ -214,203 +225,120 @@ class Objects(Protocol):
         """Refuses a trace that has closed over these arrays, if it should have got them from the objects."""
 
 
-class Framework:
-    """One library of modules. A framework implements what concerns it, and the defaults say that it has none.
+class Calls(Protocol):
+    """How a trace follows the calls of a library's modules, and the state that those change."""
 
-    All write "Modules and calls", "Stacks of layers", `settings` and `bundle`. One with mutable objects writes
-    "State". Then each writes one of the last two sections.
-    """
-
-    name: str
-    namespace: str  # the module that has its `Module`
     library: types.ModuleType  # lines in it are not the user's
-    evaluation = ""  # what to call on a module to put it in that mode
-    bridge = ""  # how to write a module of another framework as one of this
-
-    def __reduce__(self) -> str:
-        return "FRAMEWORK"
-
-    # Modules and calls
-
-    def is_module(self, value: Any) -> bool:
-        raise NotImplementedError
+    own_scopes: tuple[str, ...] = ()  # how the names of its `jax.named_scope`s start
+    objects: type[Objects] | None = None  # if its calls change their arguments in place
+    state_types: tuple[type, ...] = ()  # of pytrees of statistics that are passed beside a model
 
     def as_function(self, module: Any, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any] | None:
-        """A call of a module as a function that takes the weights first, and those weights or their shapes."""
-        raise NotImplementedError
+        """Returns a call of a module as a function that takes the weights first, and those weights or their shapes."""
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         """Makes the traced call, and meanwhile hands each call of a module to `listener().module`."""
-        raise NotImplementedError
 
-    def as_module(self, fn: Any, kwargs: Kwargs, edited: Callable[..., Any], migrate: Callable[..., Any]) -> Any:
-        """Undoes `as_function`, with `edited` in place of `fn`. None if `fn` is not of ours.
+    def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store | None:
+        """Returns the library's state that this call can change."""
 
-        `kwargs` are those of the traced call, and `migrate(variables, key)` converts what `init` gives.
-        """
-
-    def bridged(self, host: Host) -> Host:
-        """For another framework's module that builds one of ours: the same, but what it builds is followed."""
-        return host
-
-    def is_own_scope(self, name: str) -> bool:
-        """Whether the library opens a `jax.named_scope` of this name."""
-        return False
-
-    def unseen_code(self) -> Mapping[CodeType, tuple[type, ...]]:
-        """The methods that can run without being handed in, each with the classes that have it."""
-        return {}
-
-    def unseen(self, name: str) -> Exception:
-        """The error for a module of that class whose call was not handed in."""
-        raise NotImplementedError
+    def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:
+        """Returns a stand-in that can outlive the trace if `value` is a module or a variable, and else `value`."""
 
     def explain(self, error: Exception) -> Exception | None:
-        """Our error in place of one of the library's that ended a trace, if it is our doing."""
+        """Returns our error in place of one of the library's that ended a trace, if it is our doing."""
         return None
 
     def explain_edit(self, error: Exception) -> str | None:
-        """What an error of the library means when only the edited model raises it."""
+        """Says what an error of the library means when only the edited model raises it."""
         return None
 
-    def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:
-        """A stand-in that can outlive the trace, if `value` is a module or a variable. Else `value`."""
-        return value
 
-    # State
+class Weights(Protocol):
+    """How a library lays out weights. A holder is an array, or the box or variable around one."""
 
-    def is_object(self, cls: type) -> bool:
-        """Whether a call may change such a value in place, so that its identity matters."""
-        return False
-
-    def take_objects(self, objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Objects, list[tuple[KeyPath, Any]]]:
-        """Objects and their arrays, each with its path among the arguments. A result's have the empty path."""
-        raise NotImplementedError
-
-    def swap(self, objects: Sequence[Any], news: Mapping[int, Any]) -> Callable[[], None]:
-        """Replaces parts of these objects in place, by their ids. Returns what undoes that."""
-        raise NotImplementedError
-
-    def is_state(self, value: Any) -> bool:
-        """Whether an argument is a pytree of statistics, which `cast` must leave precise."""
-        return False
-
-    def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store | None:
-        """What of ours this call can change."""
-        return None
-
-    # Modules as replacements
-
-    def adopt(self, module: Any) -> tuple[Any, str | None]:
-        """The module as an edit keeps it, and the name that it asks for."""
-        return module, None
-
-    def revive(self, module_ty: type, fields: Mapping[str, Any]) -> Any:
-        """The module that a node of another trace shows."""
-        raise EditError(f"A trace keeps no {self.name} module. Pass the {module_ty.__name__} itself.")
-
-    def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
-        """The user's class of a module, and the fields that tell it from others of that class."""
-        raise NotImplementedError
-
-    def modes(self, module: Any) -> set[Any]:
-        """For it and each module in it that keeps a mode: whether that is evaluation."""
-        return set()
-
-    def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
-        """The same, from the fields of one call."""
-        return set()
-
-    def is_fixed(self, name: str, has_parts: bool) -> bool:
-        """Whether a module with weights reads this field only when it is built."""
-        return False
-
-    # Modules in files
-
-    def can_assemble(self, cls: type) -> bool:
-        """Whether it is a class of modules, or of what they hold."""
-        raise NotImplementedError
-
-    def parts(self, value: Any) -> dict[str, Any]:
-        """All that tells it from others of its class."""
-        raise NotImplementedError
-
-    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
-        """Undoes `parts`."""
-        raise NotImplementedError
-
-    # Stacks of layers
+    # Its weights are dicts that are passed beside the model, and a call declares those that it needs.
+    # Otherwise a model holds its weights, and the framework is an `ObjectFramework`.
+    declares_weights: bool = False
+    box_types: tuple[type, ...] = ()  # they wrap one array with notes on it
 
     def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        """Of a module or a container of weights, each with its key. None for an array, a box or a variable."""
-        raise NotImplementedError
+        """Returns the parts of a module or a container of weights, each with its key. None for a holder."""
 
     def is_added(self, value: Any) -> bool:
         """Whether it is a module that an edit has put into a model."""
         return False
 
+    def axis_names(self, holder: Any) -> Sequence[Any] | None:
+        return None
+
     def with_axis(self, holder: Any, axis: int) -> Any:
-        """A box or variable whose array has gained this axis, with its axis names to match."""
+        """Returns a holder whose array has gained this axis, with its axis names to match."""
         return holder
 
     def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
-        """Copies of stacked weights or modules, whose leaves went through `take` and so lost this axis."""
+        """Returns copies of stacked weights or modules, whose leaves went through `take` and so lost this axis."""
         return jax.tree.map(take, parts)
 
-    # Weights in dicts
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
+        """Returns params with these axis names as one value, to be stored in the place of `kernel`.
 
-    def is_box(self, value: Any) -> bool:
-        """Whether `value` wraps one array with notes on it."""
-        return False
+        An adapter goes beside it instead, and the library may tell its params from the others by their type.
+        """
 
-    def axis_names(self, holder: Any) -> Sequence[Any] | None:
-        """Of an array, or of its box or variable."""
+
+class Modules(Protocol):
+    """A library's modules as values outside any trace: as replacements, in text and in files."""
+
+    name: str
+    namespace: str  # the Python module that has its `Module`
+    bridge: str = ""  # how to write a module of another framework as one of this
+
+    def is_module(self, value: Any) -> bool: ...
+
+    def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
+        """Returns the user's class of a module, and the fields that tell it from others of that class."""
+
+    def adopt(self, module: Any) -> tuple[Any, str | None]:
+        """Returns a replacement as an edit keeps it, and the name that it asks for."""
+        return module, None
+
+    def revive(self, module_ty: type, fields: Mapping[str, Any]) -> Any:
+        """Returns the module that a node of another trace shows."""
+        raise EditError(f"A trace keeps no {self.name} module. Pass the {module_ty.__name__} itself.")
+
+    def as_module(self, fn: Any, kwargs: Kwargs, edited: Callable[..., Any], migrate: Callable[..., Any]) -> Any:
+        """Undoes `as_function`, with `edited` in place of `fn`. Returns None if `fn` is not of this library.
+
+        `kwargs` are those of the traced call, and `migrate(variables, key)` converts what `init` gives.
+        """
         return None
 
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        """Params with these axis names, as one value that can be stored in the place of `kernel`."""
-        raise NotImplementedError
+    def can_assemble(self, cls: type) -> bool:
+        """Whether it is a class of modules, or of what they hold."""
 
-    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        """The same for new weights beside `kernel`, which the library may tell from the others by their type."""
-        return self.bundle(arrays, names, kernel)
+    def parts(self, value: Any) -> dict[str, Any]:
+        """Returns all that a file needs to tell it from others of its class."""
+
+    def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
+        """Undoes `parts`."""
+
+
+class Framework(Calls, Weights, Modules):
+    """One library of modules. Each adapter has one instance, called `FRAMEWORK`."""
+
+    def __reduce__(self) -> str:
+        return "FRAMEWORK"
+
+    # A framework writes the first of these if it `declares_weights`, and the second if not.
 
     def stored(self, value: Any, old: Any, is_new: bool, near: Any, stack: Stack) -> Any:
-        """An abstract value from `Host.initialize`, stacked and sharded for the place of `old`."""
+        """Returns an abstract value from `Host.initialize`, stacked and sharded for the place of `old`."""
         raise NotImplementedError
-
-    # Models that are their own weights
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
-        """A copy with a value or `DROP` at each path."""
+        """Returns a copy of a model that holds its weights, with a value or `DROP` at each path."""
         raise NotImplementedError
-
-    def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
-        """A copy of a replacement for the model, with `place` applied to each array."""
-        raise NotImplementedError
-
-    def homes(self, model: Any) -> Iterator[Home]:
-        """Those of all its modules."""
-        return iter(())
-
-    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
-        """A copy in which each module has the homes that `fn` makes of its path and its old ones."""
-        raise NotImplementedError
-
-    def set_frozen(self, model: Any, frozen: set[KeyPath]) -> None:
-        """Hides just the params at these paths from the library's optimiser. The model is a copy of our own."""
-
-    def require_resizable(self, arguments: Sequence[Any]) -> None:
-        """Refuses a call with a value that is tied to the model's present weights."""
-
-    def mask(self, model: Any, picked: set[KeyPath]) -> Any:
-        return jax.tree.map_with_path(lambda keys, _: plain_keys(keys) in picked, model)
-
-    def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]:
-        raise NotImplementedError
-
-    def join(self, picked: Any, rest: Any) -> Any:
-        """None unless `rest` is a model of ours, or what `split` left of one."""
 
 
 DROP = object()  # in `rewrite`: take this away

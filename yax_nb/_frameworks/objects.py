@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import threading
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,7 +33,9 @@ from yax_nb._frameworks.interface import (
     listener,
     listening,
 )
+from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.registry import framework_of, frameworks, is_object
 from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -101,23 +104,79 @@ class MethodCaller:
         return getattr(model, self.method)(*args, **kwargs)
 
 
+def object_framework(value: Any) -> "ObjectFramework | None":
+    """Returns the framework of a model that holds its weights. None for variables, and for anything else."""
+    return framework if isinstance(framework := framework_of(value), ObjectFramework) else None
+
+
+def object_frameworks() -> list["ObjectFramework"]:
+    return [framework for framework in frameworks() if isinstance(framework, ObjectFramework)]
+
+
+def carried_plans(model: Any) -> set[Any]:
+    """Returns the plans that any module of a migrated model carries."""
+    if (framework := object_framework(model)) is None:
+        return set()
+    homes = (home for module in framework.modules(model) for home in (framework.tag_of(module) or Tag()).homes)
+    return {plan for attachment in {home.attachment for home in homes} for plan in attachment.plans}
+
+
 class ObjectFramework(Framework):
     base: type
+    evaluation: str  # what to call on a module to put it in that mode
     mode_fields: frozenset[str]  # True in evaluation
     built_from = ("features", "channels", "size", "heads", "embeddings", "use_bias", "use_scale", "use_weight", "_init")
 
-    def tag_of(self, module: Any) -> Tag | None:
-        raise NotImplementedError
+    # What this file needs of a library
 
-    def modules(self, model: Any) -> Iterable[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def tag_of(self, module: Any) -> Tag | None: ...
 
-    def host(self, module: Any, method: str, tag: Tag) -> Host:
-        raise NotImplementedError
+    @abstractmethod
+    def modules(self, model: Any) -> Iterable[Any]: ...
 
+    @abstractmethod
+    def host(self, module: Any, method: str, tag: Tag) -> Host: ...
+
+    @abstractmethod
+    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
+        """Returns a copy of a module, as a part of this model in the running trace."""
+
+    @abstractmethod
     def is_plumbing(self, cls: type) -> bool:
         """Whether the methods that this class defines are the library's machinery, and no part of a model."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def subclassing(self, variant: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Returns the members and the class keywords of a `carrier`."""
+
+    # What `migrate`, `merge` and `split` do with a model
+
+    @abstractmethod
+    def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
+        """Returns a copy of a replacement for the model, with `place` applied to each array."""
+
+    @abstractmethod
+    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
+        """Returns a copy in which each module has the homes that `fn` makes of its path and its old ones."""
+
+    def set_frozen(self, model: Any, frozen: set[KeyPath]) -> None:
+        """Hides just the params at these paths from the library's optimiser. The model is a copy of our own."""
+
+    def require_resizable(self, arguments: Sequence[Any]) -> None:
+        """Refuses a call with a value that is tied to the model's present weights."""
+
+    @abstractmethod
+    def mask(self, model: Any, picked: set[KeyPath]) -> Any: ...
+
+    @abstractmethod
+    def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]: ...
+
+    @abstractmethod
+    def join(self, picked: Any, rest: Any) -> Any:
+        """Returns None unless `rest` is a model of this library, or what `split` left of one."""
+
+    # The rest is the same for all libraries.
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, self.base)
@@ -147,10 +206,6 @@ class ObjectFramework(Framework):
                 _replaced[cls] = {name: vars(cls).get(name) for name in wrappers}
                 for name, wrapper in wrappers.items():
                     setattr(cls, name, wrapper)
-
-    def subclassing(self, variant: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        """The members and the class keywords of a `carrier`."""
-        raise NotImplementedError
 
     def carrier(self, cls: type, variant: Hashable) -> type:
         """The subclass of `cls` whose methods are always wrapped."""
@@ -249,6 +304,7 @@ class ObjectFramework(Framework):
         return models
 
     def unseen_code(self) -> Mapping[CodeType, tuple[type, ...]]:
+        """Returns the methods that can run without being handed in, each with the classes that have it."""
         owners: dict[CodeType, tuple[type, ...]] = {}
         classes = [self.base]
         for cls in classes:
@@ -260,6 +316,7 @@ class ObjectFramework(Framework):
         return owners
 
     def unseen(self, name: str) -> Exception:
+        """Returns the error for a module of that class whose call was not handed in."""
         return TraceError(
             f"The function calls an {self.name} {name} that is not among its arguments: it closes over the model, or "
             "builds it. Its modules cannot be seen, and its state would be frozen into the trace. Pass the model "
@@ -267,7 +324,7 @@ class ObjectFramework(Framework):
         )
 
     def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:
-        return Detached(type(value).__name__) if self.is_module(value) or self.is_object(type(value)) else value
+        return Detached(type(value).__name__) if self.is_module(value) or is_object(value) else value
 
     def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
         return user_class(module), self.host(module, "__init__", Tag(Model(self, None))).fields()
@@ -280,19 +337,19 @@ class ObjectFramework(Framework):
             )
 
     def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
+        """Says, for each of these fields that keeps a mode, whether that is evaluation."""
         return {fields[name] for name in self.mode_fields & fields.keys() if not is_array(fields[name])}
 
     def modes(self, module: Any) -> set[Any]:
+        """Says the same for a module and all modules in it."""
         return {mode for each in self.modules(module) for mode in self.is_evaluating(vars(each))}
 
     def is_fixed(self, name: str, has_parts: bool) -> bool:
+        """Whether a module with weights reads this field only when it is built."""
         return name.endswith((*self.built_from, "param_dtype")) or (has_parts and name in ("dtype", "precision"))
 
     def is_added(self, value: Any) -> bool:
         return self.is_module(value) and (self.tag_of(value) or Tag()).is_added
-
-    def homes(self, model: Any) -> Iterator[Home]:
-        return (home for module in self.modules(model) for home in (self.tag_of(module) or Tag()).homes)
 
 
 def _blank_carrier(framework: ObjectFramework, cls: type, variant: Hashable) -> Any:
@@ -316,10 +373,6 @@ class ObjectHost(Host):
         self.name = str(tag.path[-1]) if tag.path else None
         self.function = own_method(self.module_ty, method)
 
-    def followed(self, module: Any, path: KeyPath) -> Any:
-        """A copy of a module with no variables, as a part of this one's model."""
-        raise NotImplementedError
-
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         return self.function.__get__(self.module, type(self.module))(*args, **kwargs)
 
@@ -338,7 +391,7 @@ class ObjectHost(Host):
             if not self.framework.is_module(part):
                 return part
             moved = self.framework.rehome(part, lambda below, _: homes_below(self.homes, (*path, *below)))
-            return self.followed(moved, (*self.path, *path))
+            return self.framework.followed(moved, self.model, (*self.path, *path))
 
         parts = stacked_parts(self.framework, paths.read(self.module, run[0]), paths.read(self.module, run[1]))
         layers = layers_of(self.framework, parts, len(run), stacker.unstack)
@@ -365,4 +418,4 @@ class ObjectHost(Host):
                 f"{path_text(path) or 'The model'} is evaluating, and the {type(module).__name__} that an edit puts "
                 f"there is in training mode. Call {self.framework.evaluation} on what `migrate` returns, and pass that."
             )
-        return self.followed(module, path)
+        return self.framework.followed(module, self.model, path)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from yax_nb._frameworks.interface import DROP, Args, Kwargs
-from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object
+from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object, objects_of
 from yax_nb._tree.symbols import KeyPath, starts_with
 
 
@@ -88,8 +88,8 @@ def swapped(tree: Any, changes: Mapping[KeyPath, Any]) -> Iterator[Any]:
             others[path] = value
         else:
             objects[id(outermost)], news[id(read(tree, path))] = outermost, value
-    framework = framework_of(next(iter(objects.values()), None))
-    undo = framework.swap(list(objects.values()), news) if framework else lambda: None
+    roots = list(objects.values())
+    undo = objects_of(roots[0]).swap(roots, news) if roots else lambda: None
     try:
         yield rewrite(tree, others) if others else tree
     finally:

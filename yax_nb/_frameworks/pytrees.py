@@ -119,7 +119,3 @@ class Skeleton:
 
 class _Text(str):
     __repr__ = str.__str__
-
-
-def same_leaves(first: PyTree, second: PyTree) -> bool:
-    return list(map(id, jax.tree.leaves(first))) == list(map(id, jax.tree.leaves(second)))

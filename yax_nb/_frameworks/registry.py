@@ -3,11 +3,9 @@
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from yax_nb._frameworks.interface import Framework, Objects
-from yax_nb._tree.symbols import KeyPath
 
 # The module that the user imports: our adapter for it, and where its layers are.
 _ADAPTERS = {
@@ -30,7 +28,8 @@ def _load(libraries: tuple[str, ...]) -> tuple[Framework, ...]:
 
 def framework_of(value: Any) -> Framework | None:
     """Of a module, or of another object that calls may change."""
-    return next((each for each in frameworks() if each.is_module(value) or each.is_object(type(value))), None)
+    objects = objects_of(value)
+    return next((each for each in frameworks() if each.is_module(value) or (objects and each.objects is objects)), None)
 
 
 def is_module(value: Any) -> bool:
@@ -38,24 +37,24 @@ def is_module(value: Any) -> bool:
 
 
 def is_box(value: Any) -> bool:
-    return any(framework.is_box(value) for framework in frameworks())
+    return any(isinstance(value, framework.box_types) for framework in frameworks())
 
 
 def is_object(value: Any) -> bool:
     """Whether a call may change `value` in place, as it may an NNX module. It is then a leaf of our pytrees."""
-    cls: Any = type(value)
-    return _is_object(cls)
+    return _objects_of(type(value)) is not None  # type: ignore[arg-type]
+
+
+def objects_of(value: Any) -> Any:
+    """Returns the class of `Objects` that takes such a value apart, or None."""
+    return _objects_of(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_object(cls: type) -> bool:
-    return any(framework.is_object(cls) for framework in frameworks())
-
-
-def take_objects(objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Objects, list[tuple[KeyPath, Any]]]:
-    return next(each for each in frameworks() if each.is_object(type(objects[0][1]))).take_objects(objects)
+def _objects_of(cls: type) -> type[Objects] | None:
+    return next((each.objects for each in frameworks() if each.objects and issubclass(cls, each.objects.kinds)), None)
 
 
 def is_state(value: Any) -> bool:
     """Whether a value is a pytree of statistics that is passed beside its model."""
-    return any(framework.is_state(value) for framework in frameworks())
+    return any(isinstance(value, framework.state_types) for framework in frameworks())

@@ -16,7 +16,7 @@ def holders(framework: Framework, tree: Any, other: Any = None) -> Iterator[tupl
     """The arrays in `tree`, or their boxes or variables, under each of their paths. Not those that `other` shares."""
 
     def below(tree: Any, other: Any, path: KeyPath, around: tuple[int, ...]) -> Iterator[tuple[KeyPath, Any]]:
-        is_shared = tree is other and not is_array(tree) and not isinstance(tree, dict) and not framework.is_box(tree)
+        is_shared = tree is other and not is_array(tree) and not isinstance(tree, (dict, *framework.box_types))
         if is_shared or id(tree) in around:  # an object may hold its own parent
             return
         parts = framework.children(tree)

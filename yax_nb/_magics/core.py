@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._analyse.calls import with_new_refs
-from yax_nb._frameworks.objects import ObjectFramework
+from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import is_array, is_tracer, take_arrays
-from yax_nb._frameworks.registry import framework_of
 from yax_nb._jaxpr import compat
 from yax_nb._trace.arguments import jax_context, take_call
 from yax_nb._trace.recording import recording_of
@@ -84,7 +83,7 @@ class Frozen:
 def stateful_owner(fn: Any) -> Any:
     """The model that holds its weights and that `fn` is, or is a method of. Its Mox takes that first."""
     owner = fn.__self__ if hasattr(fn, "__func__") else fn
-    return owner if isinstance(framework_of(owner), ObjectFramework) else None
+    return owner if object_framework(owner) else None
 
 
 def trace(fn: Callable[..., Any], call: Call) -> tuple[Mox, tuple[Any, ...]]:

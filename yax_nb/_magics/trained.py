@@ -12,7 +12,8 @@ from typing import Any
 from yax_nb._errors import YaxError
 from yax_nb._files import places
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.registry import LIBRARIES, framework_of
+from yax_nb._frameworks.objects import carried_plans
+from yax_nb._frameworks.registry import LIBRARIES, is_module
 from yax_nb._magics.core import Call
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
@@ -51,10 +52,8 @@ def with_weights(look: Look, text: str, scope: Scope) -> Look:
 
 def _carries_only(weights: Any, mox: Mox) -> bool:
     """Whether it is a model that the Mox takes as it is, and not one from an earlier run of the same cell."""
-    framework, tokens = framework_of(weights), {edit.token for edit in mox.edits}
-    if framework is None or not framework.is_module(weights):
-        return False
-    return all(plan.token in tokens for home in framework.homes(weights) for plan in home.attachment.plans)
+    tokens = {edit.token for edit in mox.edits}
+    return is_module(weights) and all(plan.token in tokens for plan in carried_plans(weights))
 
 
 def with_reminder(look: Look, scope: Scope) -> Look:

@@ -10,6 +10,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe, require_module
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Host
+from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._trace.frames import Action
@@ -37,12 +38,12 @@ class _Configure(Recipe):
             near = difflib.get_close_matches(name, list(known), 1)
             fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
             raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
-        frame = module_frame(node)
+        frame, framework = module_frame(node), module_frame(node).model.framework
         has_parts = any(each._module_ty and each._setting.path != node._setting.path for each in walk(node))
         for name in self.fields if node.weights else ():
-            if frame.model.framework.is_fixed(name, has_parts):
+            if isinstance(framework, ObjectFramework) and framework.is_fixed(name, has_parts):
                 raise EditError(
-                    f"An {frame.model.framework.name} module reads `{name}` when it is built, so setting it at "
+                    f"An {framework.name} module reads `{name}` when it is built, so setting it at "
                     f"{node.xpath} would not reach its weights or submodules. Configure those, or put in a new "
                     f"{kind_of(node)}."
                 )

@@ -12,6 +12,7 @@ from yax_nb._edit.records import Recipe, require_module
 from yax_nb._edit.storage import is_update, readers_in, stored_operands, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.frames import MADE, Action, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Visit
@@ -97,15 +98,14 @@ class _Freezing(Around, Neutral):
             known = ((layer.path_of(held), paths) for layer, paths in added)
             return not any(starts_with_any(path, paths) for path, paths in known)
 
-        def stopped(held: Held) -> Any:
-            if not is_held(held):
-                return held.value
-            if isinstance(visit.frame, ModuleFrame) and any(hit.action is self for hit in visit.frame.hits):
-                visit.frame.frozen.add((*visit.frame.model.prefix, *held.path))  # not if it is on only at times
-            return jax.lax.stop_gradient(held.value)
-
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:
-            return host.with_params(stopped, lambda twin: visit.inner(twin, args, kwargs))
+            if host.is_initializing():
+                return visit.inner(host, args, kwargs)
+            params, frame = {path: held for path, held in host.params().items() if is_held(held)}, visit.frame
+            if isinstance(frame, ModuleFrame) and any(hit.action is self for hit in frame.hits):  # it is always on
+                frame.frozen.update((*frame.model.prefix, *held.path) for held in params.values())
+            stopped = {path: jax.tree.map(_stop_gradient, held.value) for path, held in params.items()}
+            return host.with_weights(stopped, lambda twin: visit.inner(twin, args, kwargs))
 
         isolated = visit.isolated(frozen)
         out, changes = isolated.evaluate()
@@ -121,6 +121,10 @@ class _Freezing(Around, Neutral):
         if first is not None and (uses := _unfrozen_uses(calls_in(root)[plan, self])):
             known = _unfrozen_uses(calls_in(first)[plan, self])
             _notice_uses({path: node for path, node in uses.items() if path not in known})
+
+
+def _stop_gradient(leaf: Any) -> Any:
+    return jax.lax.stop_gradient(leaf) if is_array(leaf) else leaf
 
 
 def _unfrozen_uses(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:

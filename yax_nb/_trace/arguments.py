@@ -9,7 +9,7 @@ import jax
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import Args, Kwargs, Objects
 from yax_nb._frameworks.pytrees import Template, flatten, is_array, is_tracer, take_arrays
-from yax_nb._frameworks.registry import is_object, take_objects
+from yax_nb._frameworks.registry import is_object, objects_of
 from yax_nb._frameworks.statics import static_key
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
@@ -96,7 +96,7 @@ def take_call(args: Args, kwargs: Kwargs) -> tuple[Signature, list[Any], list[An
     graph = None
     if objects:
         found = [item for item in found if not is_object(item[1])]
-        graph, state = take_objects(objects)
+        graph, state = objects_of(objects[0][1]).take(objects)
         found += state
     arrays = [leaf for _, leaf in found]
     shardings = [None if is_tracer(array) else getattr(array, "sharding", None) for array in arrays]

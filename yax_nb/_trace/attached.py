@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Framework, Home, Model
-from yax_nb._frameworks.objects import MethodCaller
+from yax_nb._frameworks.interface import Home, Model
+from yax_nb._frameworks.objects import MethodCaller, ObjectFramework, carried_plans
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._trace.frames import Plan, tokens
 from yax_nb._trace.frozen import frozen_weights
@@ -112,24 +112,24 @@ def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
     return _attachment(recording_of(mox), _models(recording_of(mox))[index])
 
 
-def attach(root: Any, model: Model, recording: Recording) -> Any:
+def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recording) -> Any:
     """A copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
     plans = recording.program.plans
-    recording.require_known(plan for home in model.framework.homes(root) for plan in home.attachment.plans)
+    recording.require_known(carried_plans(root))
     if not plans:
         return root
     attachment, family = _attachment(recording, model), ((), model.title)
-    root = model.framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
+    root = framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
     if not has_backward_pass(recording.mox):  # or an optimiser among the arguments expects the params as they are
         location = model.location or ()
         places = (weight.argument or () for weight in frozen_weights(walk(recording.mox)).values())
-        model.framework.set_frozen(root, {place[len(location) :] for place in places if starts_with(place, location)})
+        framework.set_frozen(root, {place[len(location) :] for place in places if starts_with(place, location)})
     return root
 
 
-def detach(root: Any, framework: Framework, recording: Recording) -> Any:
+def detach(root: Any, framework: ObjectFramework, recording: Recording) -> Any:
     """Undoes `attach`."""
-    recording.require_known(plan for home in framework.homes(root) for plan in home.attachment.plans)
+    recording.require_known(carried_plans(root))
     root = framework.rehome(root, lambda _, old: _others(old, recording.program.plans))
     framework.set_frozen(root, set())
     return root

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from yax_nb._errors import EditError, warn
-from yax_nb._frameworks.registry import frameworks
+from yax_nb._frameworks.objects import object_frameworks
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
@@ -15,7 +15,7 @@ def require_seen(root: Expr) -> None:
     """Refuses a tree in which the code of a module ran with no node of its own."""
     owners = {
         callsites.spot_of(code, 0)[:-1]: (framework, classes)
-        for framework in frameworks()
+        for framework in object_frameworks()
         for code, classes in framework.unseen_code().items()
     }
     checked: set[Hashable] = set()

@@ -9,7 +9,7 @@ import jax
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import Objects
 from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
-from yax_nb._frameworks.registry import is_object, take_objects
+from yax_nb._frameworks.registry import is_object, objects_of
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
@@ -36,7 +36,7 @@ class Results:
         objects, around = take_arrays(out, is_object)
         graph, inside = None, list[Any]()
         if objects:
-            graph, keyed = take_objects([((), each) for each in objects])
+            graph, keyed = objects_of(objects[0]).take([((), each) for each in objects])
             inside = [array for _, array in keyed]
             indices = {id(each): index for index, each in enumerate(given)}
             out = around.fill(_Object(indices.get(id(each))) for each in objects)

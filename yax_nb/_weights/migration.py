@@ -12,6 +12,7 @@ from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import attach
@@ -112,7 +113,7 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Ma
         for location in (model.location or (), *(mirror for mirror, root in mirrors.items() if root == model.location)):
             if starts_with(location, prefix):
                 root = paths.read(weights, path := location[len(prefix) :])
-                if framework_of(root) is not model.framework:
+                if (framework := object_framework(root)) is None or framework is not model.framework:
                     raise EditError(f"`migrate` takes the {model.framework.name} model itself, and not its state.")
-                weights = paths.rewrite(weights, {path: attach(root, model, recording)})
+                weights = paths.rewrite(weights, {path: attach(root, framework, model, recording)})
     return weights

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from yax_nb._errors import EditError
+from yax_nb._frameworks.objects import object_framework, object_frameworks
 from yax_nb._frameworks.pytrees import PyTree
-from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
@@ -44,7 +44,7 @@ def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) 
     {'layers_0': {'bias': True, 'kernel': True}, 'layers_2': {'bias': False, 'kernel': False}}
     """
     picked = _picked(selection, mox, weights, leaf)
-    if framework := framework_of(weights):
+    if framework := object_framework(weights):
         return framework.mask(weights, picked)
 
     def is_picked(keys: Any, _: Any) -> bool:
@@ -67,7 +67,7 @@ def split(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None)
     ['bias']
     """
     picked = _picked(selection, mox, weights, leaf)
-    if framework := framework_of(weights):
+    if framework := object_framework(weights):
         return framework.split(weights, picked)
     if not isinstance(weights, Mapping):
         raise EditError(
@@ -94,7 +94,7 @@ def join(picked: PyTree, rest: PyTree) -> PyTree:
     >>> sorted(yax.join(picked, rest)["params"])
     ['layers_0', 'layers_2']
     """
-    for framework in frameworks():
+    for framework in object_frameworks():
         if (model := framework.join(picked, rest)) is not None:
             return model
     if not isinstance(picked, Mapping) or not isinstance(rest, Mapping):

@@ -11,7 +11,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.registry import framework_of
+from yax_nb._frameworks.objects import carried_plans, object_framework
 from yax_nb._kernels.storing import Storing
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.frames import Plan
@@ -66,11 +66,9 @@ def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Plan], recordi
     """The stage that the models in `weights` say they are at. None if the weights are kept apart from their model."""
     locations = {frame.model.location or () for frame in recording.module_frames}
     roots = [paths.read(weights, at[len(prefix) :]) for at in locations if starts_with(at, prefix)]
-    homes = [framework.homes(root) for root in roots if (framework := framework_of(root))]
-    if not homes:
+    if not any(map(object_framework, roots)):
         return None
-    attachments = {home.attachment for each in homes for home in each}
-    carried = {plan.token for attachment in attachments for plan in attachment.plans}
+    carried = {plan.token for root in roots for plan in carried_plans(root)}
     return next((stage for stage, plan in enumerate(plans) if plan.token not in carried), len(plans))
 
 

@@ -13,34 +13,25 @@ from yax_nb._frameworks.interface import Args, Held, Home, Host, Kwargs, Store, 
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._frameworks.registry import is_state
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class _Equinox(EquinoxCalls):
     library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
+    own_scopes, state_types = ("eqx.",), (eqx.nn.State,)
 
     def is_fixed(self, name: str, has_parts: bool) -> bool:
         is_bias_flag = name.startswith("use_") and name.endswith("_bias")
         return is_bias_flag or name == "depth" or super().is_fixed(name, has_parts)
 
-    def is_own_scope(self, name: str) -> bool:
-        return name.startswith("eqx.")
-
-    def is_state(self, value: Any) -> bool:
-        return isinstance(value, eqx.nn.State)
-
     def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store | None:
-        states = list(filter(self.is_state, jax.tree.leaves((args, kwargs), is_leaf=self._is_leaf)))
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=lambda value: is_state(value) or is_atomic(value))
+        states = list(filter(is_state, leaves))
         return _Statistics(host, states) if states and host and host.model.framework is self else None
 
-    def _is_leaf(self, value: Any) -> bool:
-        return self.is_state(value) or is_atomic(value)
-
-    def adapter(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        return self.copy(LoRA(arrays["a"], arrays["b"]), None, arrays)
-
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
-        return self.copy(Arrays(), None, arrays)
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
+        return self.copy(LoRA(arrays["a"], arrays["b"]) if is_adapter else Arrays(), None, arrays)
 
     def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
         if jax.tree_util.all_leaves([value]):
@@ -77,6 +68,9 @@ class _Equinox(EquinoxCalls):
     def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
         return self.retag(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
 
+    def mask(self, model: Any, picked: set[KeyPath]) -> Any:
+        return jax.tree.map_with_path(lambda keys, _: plain_keys(keys) in picked, model)
+
     def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]:
         return eqx.partition(model, self.mask(model, picked))
 
@@ -110,11 +104,11 @@ class _Statistics(Store):
         ]
 
         def held(value: Any) -> Any:
-            if not FRAMEWORK.is_state(value):
+            if not is_state(value):
                 return value
             return jax.tree.map(lambda x: x, value).update(self.before.substate(indices))
 
-        return jax.tree.map(held, out, is_leaf=FRAMEWORK.is_state), changes
+        return jax.tree.map(held, out, is_leaf=is_state), changes
 
 
 FRAMEWORK = _Equinox()

@@ -119,8 +119,8 @@ class EquinoxCalls(ObjectFramework):
 
         return visit(start, tree) if self.is_module(tree) else _map_modules(visit, tree, start)
 
-    def followed(self, module: Any, model: Model, start: KeyPath = ()) -> Any:
-        return self.retag(module, lambda path, tag: tag._replace(model=model, path=path), start)
+    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
+        return self.retag(module, lambda own, tag: tag._replace(model=model, path=own), path)
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         roots: list[tuple[KeyPath, Any]] = []
@@ -134,7 +134,7 @@ class EquinoxCalls(ObjectFramework):
             if not roots:
                 return run(args, kwargs)
             models = iter(self.models(roots))
-            out = run(*_map_modules(lambda _, root: self.followed(root, next(models)), (args, kwargs)))
+            out = run(*_map_modules(lambda _, root: self.followed(root, next(models), ()), (args, kwargs)))
             return self.retag(out, lambda _, tag: tag._replace(model=None, path=()))
 
         try:
@@ -151,9 +151,6 @@ class EquinoxCalls(ObjectFramework):
 
 class _EquinoxHost(ObjectHost):
     framework: EquinoxCalls
-
-    def followed(self, module: Any, path: KeyPath) -> Any:
-        return self.framework.followed(module, self.model, path)
 
     def fields(self) -> dict[str, Any]:
         def is_setting(value: Any) -> bool:

@@ -28,6 +28,7 @@ _is_intercepting: ContextVar[bool] = ContextVar("yax_intercepting", default=Fals
 class _Linen(Framework):
     namespace = "flax.linen"
     name, library, bridge = "Linen", flax, "nnx.bridge.ToLinen(cls, args=...)"
+    declares_weights, box_types = True, (meta.AxisMetadata,)
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, nn.Module)
@@ -113,13 +114,10 @@ class _Linen(Framework):
     def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
         return meta.remove_axis(jax.tree.map(take, parts), axis, {meta.PARTITION_NAME: None})
 
-    def is_box(self, value: Any) -> bool:
-        return isinstance(value, meta.AxisMetadata)
-
     def axis_names(self, holder: Any) -> Sequence[Any] | None:
         return holder.names if isinstance(holder, nn.Partitioned) else None
 
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any) -> Any:
+    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
         if isinstance(kernel, nn.Partitioned):
             return {name: kernel.replace(value=array, names=names[name]) for name, array in arrays.items()}
         return dict(arrays)

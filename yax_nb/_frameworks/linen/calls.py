@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +32,6 @@ from yax_nb._frameworks.linen.params import ShapeChecks
 from yax_nb._frameworks.linen.stacks import unstacking
 from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, put, rebound
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import markers
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 
@@ -77,10 +77,11 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
         if running and running.method == method and running.active != (id(module), function):
             # The same call, going on in `super()` or in a twin of the module.
             return running.go_on(module, function, proceed, args, kwargs)
-        handed: Host = host
-        for other in frameworks():
-            handed = other.bridged(handed)
-        return active.module(handed, args, kwargs)
+        if "flax.nnx" not in sys.modules:
+            return active.module(host, args, kwargs)
+        from yax_nb._frameworks import nnx  # only now, since importing NNX takes time
+
+        return active.module(nnx.FRAMEWORK.bridged(host), args, kwargs)
 
 
 def _has_named_scope(module: nn.Module, method: str) -> bool:
@@ -263,11 +264,11 @@ class _LinenHost(Host):
         }
         return _held(own, self.path)
 
-    def new_variables(self, known: Container[tuple[str, KeyPath]]) -> list[Held]:
-        return [held for held in self.all_variables() if held[:2] not in known]
-
-    def params(self) -> list[Held]:
-        return [item for m in self._holders() for item in _held({"params": m.variables.get("params", {})}, m.path)]
+    def params(self) -> dict[KeyPath, Held]:
+        found = (
+            item for module in self._holders() for item in entries(module.variables.get("params", {}), module.path)
+        )
+        return {path: Held("params", path, value) for path, value in found}
 
     def may_train(self, collections: Collection[str]) -> bool:
         return self.module_ty is not nn.BatchNorm and any(map(self.module.is_mutable_collection, collections))
@@ -297,15 +298,6 @@ class _LinenHost(Host):
 
     def with_fields(self, fields: Mapping[str, Any]) -> "_LinenHost":
         return self._twin(rebound(self.module, **fields))
-
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
-        if self.module.is_initializing():
-            return then(self)
-        trees = ((m.path, m.variables.get("params", {})) for m in self._holders())
-        changes = {}
-        for path, value in {(*start, *path): x for start, tree in trees for path, x in entries(tree)}.items():
-            changes[path] = jax.tree.map(lambda x, at=path: fn(Held("params", at, x)) if is_array(x) else x, value)
-        return self.with_weights(changes, then)
 
     def _holders(self) -> list[Any]:
         """The module, and those among its fields, which have scopes of their own."""

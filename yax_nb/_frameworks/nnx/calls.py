@@ -13,7 +13,7 @@ from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacke
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
-from yax_nb._frameworks.pytrees import is_array, same_leaves
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
@@ -53,6 +53,9 @@ class NnxCalls(ObjectFramework):
         for below, module in nodes(root, nnx.Module):
             self.follow_module(module, model, (*path, *below))
         return root
+
+    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
+        return self.follow_all(clone(module), model, path)
 
     def modules(self, model: Any) -> Iterable[Any]:
         return (module for _, module in nodes(model, nnx.Module))
@@ -118,9 +121,6 @@ class _NnxHost(ObjectHost):
     framework: NnxCalls
     overrides: Mapping[str, Any] = {}  # of its fields, while the method runs
 
-    def followed(self, module: Any, path: KeyPath) -> Any:
-        return self.framework.follow_all(clone(module), self.model, path)
-
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         before = {name: vars(self.module)[name] for name in self.overrides}
         vars(self.module).update(self.overrides)
@@ -157,12 +157,11 @@ class _NnxHost(ObjectHost):
         with unstacking(self, run, stacker):
             return then(self)
 
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
-        changes: dict[KeyPath, Any] = {}
+    def params(self) -> dict[KeyPath, Held]:
+        found = {}
         for path, module in nodes(self.module, nnx.Module):
-            for keys, param in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
-                if isinstance(param, nnx.Param):
+            for keys, value in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
+                if isinstance(value, nnx.Variable) and collection(value) == "params":
                     below = plain_keys(keys)
-                    new = jax.tree.map(lambda leaf: fn(held_by(module, below[:1], "params", leaf)), param)  # noqa: B023
-                    changes |= {} if same_leaves(param, new) else {(*self.path, *path, *below): new}
-        return self.with_weights(changes, then)
+                    found[*self.path, *path, *below] = held_by(module, below[:1], "params", value)
+        return found

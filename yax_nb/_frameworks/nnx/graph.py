@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -98,9 +98,13 @@ def _require_plain_variables(state: Any) -> None:
 
 def clone(tree: Any) -> Any:
     """New objects and variables around the very same arrays."""
+    return mapped(lambda leaf: leaf, tree)  # a variable may hold a dict, which is copied too
+
+
+def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """As `jax.tree.map`, but what is shared stays shared."""
     graphdef, state = nnx.split(tree, graph=True)
-    state = jax.tree.map(lambda leaf: leaf, state)  # a variable may hold a dict
-    return _reordered(nnx.merge(graphdef, state, copy=True), _orders(tree, graphdef))
+    return _reordered(nnx.merge(graphdef, jax.tree.map(fn, state), copy=True), _orders(tree, graphdef))
 
 
 def _orders(tree: Any, graphdef: Any) -> Orders:

@@ -291,7 +291,7 @@ class _ModuleCall:
             return jnp.asarray(x, dtype) if self.choices.is_operand.get((self.method, path)) else x
 
         def is_due(held: Held) -> bool:
-            if held.path[:-1] != host.path or not _is_float(held.value) or held.value.dtype == dtype:
+            if not _is_float(held.value) or held.value.dtype == dtype:
                 return False
             if self._is_kernel(held):
                 return True
@@ -307,7 +307,7 @@ class _ModuleCall:
         with _converted_arguments(args, kwargs, argument) as (args, kwargs):
             floats = take_arrays((args, kwargs), _is_float)[0]
             is_all_precise = bool(floats) and not any(map(cast._holds, floats))
-            due = [] if host.is_initializing() else filter(is_due, host.params())
+            due = [] if host.is_initializing() else filter(is_due, _own_params(host))
             if not (lowered := {held.path: held.value.astype(dtype) for held in due}):
                 return proceed(host, args, kwargs)
             holders = {path: paths.refilled(host.read(path), jax.typeof(x)) for path, x in lowered.items()}
@@ -329,13 +329,15 @@ class _ModuleCall:
             return self._with_lowered_products(self.host, args, kwargs, None)
 
     def _is_kernel(self, held: Held) -> bool:
-        return held.path[:-1] == self.host.path and self.cast._known_path(held, self.stack) in self.choices.kernels
+        return self.cast._known_path(held, self.stack) in self.choices.kernels
 
     def _with_lowered_products(self, host: Host, args: Args, kwargs: Kwargs, sources: Sequence[Any] | None) -> Any:
         """Lowers the operands at the module's own products: at those that `sources` go into, or else at all."""
         if host.is_initializing():
             return self.inner(host, args, kwargs)
-        kernels = {id(held.value): (*host.model.prefix, *held.path) for held in host.params() if self._is_kernel(held)}
+        kernels = {
+            id(held.value): (*host.model.prefix, *held.path) for held in _own_params(host) if self._is_kernel(held)
+        }
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
         params: dict[Symbol, KeyPath] = {at: kernels[id(x)] for at, x in region.consts.items() if id(x) in kernels}
         constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
@@ -354,6 +356,12 @@ class _ModuleCall:
             return sources is None or not given.isdisjoint(equations.feeding(node.arguments))
 
         return region.evaluate(_Lowering(list(filter(is_due, products)), self.cast.dtype))
+
+
+def _own_params(host: Host) -> list[Held]:
+    """Returns the arrays of the params that the module itself holds."""
+    own = ((path, held) for path, held in host.params().items() if path[:-1] == host.path)
+    return [held._replace(path=path, value=paths.contents(held.value)) for path, held in own]
 
 
 def _widest_operand(product: Expr) -> Any:

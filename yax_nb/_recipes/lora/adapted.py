@@ -153,7 +153,11 @@ class Adapted(Form):
                 made |= jax.block_until_ready(jax.device_put(initial(value), others))
             arrays = made
         names = self.kind.entries(layout, padded(kernel.framework.axis_names(holder) or (), rank), None)
-        return [kernel.framework.adapter(arrays, names, holder_in(read, kernel) if kernel.is_computed else holder)]
+        return [
+            kernel.framework.bundle(
+                arrays, names, holder_in(read, kernel) if kernel.is_computed else holder, is_adapter=True
+            )
+        ]
 
     def _kernel_so_far(self, read: Read) -> Any:
         stored = {"kernel": in_device_memory(paths.contents(read(self.kernel.place or ())))}

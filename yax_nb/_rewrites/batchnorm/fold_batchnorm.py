@@ -10,6 +10,7 @@ from yax_nb._edit.records import Recipe, require_module
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._frameworks.registry import is_state
 from yax_nb._kernels.finding import applied, with_initialising
 from yax_nb._rewrites.batchnorm.affine import route
 from yax_nb._rewrites.batchnorm.folding import Fold
@@ -114,10 +115,7 @@ class _Folded(Instead, Mergeable):
                 f"These weights still have the norm {path_text(host.path)}. Pass `migrate(edited, weights)`."
             )
         x = next(filter(is_array, given))
-        x, states = (
-            x.astype(self.dtype) if x.dtype == self.takes else x,
-            [*filter(host.model.framework.is_state, given)],
-        )
+        x, states = x.astype(self.dtype) if x.dtype == self.takes else x, list(filter(is_state, given))
         return (x, *states) if states else x
 
 

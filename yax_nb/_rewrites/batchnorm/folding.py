@@ -56,7 +56,7 @@ class Fold:
         _claim(norms, affine.norm._held(), draft)
         self._require_stored_together()
         self.bias, self.bias_shape = self._place_bias(layer, channel, draft)
-        self.no_bias = DROP if Storage.of(layer, draft).model.keeps_weights_apart else None
+        self.no_bias = DROP if Storage.of(layer, draft).model.framework.declares_weights else None
 
     def _require_one_product(self, calls: Sequence[Affine], weights: Sequence[Symbol], draft: Draft) -> None:
         """Even inside the layer, the kernel and the bias may serve only the steps that lead to the norm."""

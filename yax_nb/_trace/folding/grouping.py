@@ -95,7 +95,7 @@ class _Scope(NamedTuple):
 
 
 def _is_a_librarys(scope: str) -> bool:
-    return scope in _JAX_SCOPES or any(framework.is_own_scope(scope) for framework in frameworks())
+    return scope in _JAX_SCOPES or any(scope.startswith(framework.own_scopes) for framework in frameworks())
 
 
 def _with(context: Context, **changes: Any) -> Context:

@@ -64,7 +64,8 @@ class Marking:
         """Notes the variables that the tree needs from this call. Returns those that only a marker can tell."""
         shapes, held, made = self._shapes[frame.top], before, []
         if frame.top is frame:
-            made = host.new_variables(shapes)
+            now = host.all_variables() if host.model.framework.declares_weights else ()
+            made = [item for item in now if item[:2] not in shapes]
         else:
             own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
             held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]
