@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from yax_nb._frameworks.pytrees import is_array, is_tracer
+from yax_nb._frameworks.pytrees import Verbatim, is_array, is_tracer
 from yax_nb._frameworks.registry import NAMESPACES, framework_of
 from yax_nb._query.xpath import XPath
 from yax_nb._tree.definitions import lambda_text
@@ -17,10 +17,6 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe
 
 _MOST_ELEMENTS = 16  # of an array that is written out
-
-
-class Verbatim(str):
-    __repr__ = str.__str__
 
 
 def python_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

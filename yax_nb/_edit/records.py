@@ -10,10 +10,10 @@ from typing import Any, dataclass_transform
 import jax
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.literals import Verbatim, python_call
+from yax_nb._edit.literals import python_call
 from yax_nb._edit.matches import Match
 from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.pytrees import Verbatim, is_array
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox

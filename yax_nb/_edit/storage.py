@@ -97,11 +97,8 @@ class Storage:
     def _root(self, collection: str) -> KeyPath | None:
         """Where the collection is, or would go beside the others."""
         holders = (root[:-1] for name, root in self.roots.items() if len(root) > 1 and root[-1] == name)
-        beside = ((*holder, collection) for holder in holders if isinstance(self._read(holder), Mapping))
+        beside = ((*at, collection) for at in holders if isinstance(paths.read(self.draft.arguments, at), Mapping))
         return self.roots.get(collection) or next(beside, None)
-
-    def _read(self, path: KeyPath) -> Any:
-        return paths.read(self.draft.arguments, path)
 
     def refusal(self) -> EditError:
         start = f"The edit changes the weights of {self.node.xpath}, but"
@@ -141,12 +138,12 @@ def views_of(node: Mox) -> Iterator[View]:
 
 def stack_around(node: Expr) -> Stack:
     """How the weights of the nearest modules under the same scans and vmaps are stacked."""
-    lifts = _lifts(node)
+    lifts = lifts_of(node)
     for outer in (node, *reversed(node._ancestry)):
-        if not lifts or _lifts(outer) != lifts:
+        if not lifts or lifts_of(outer) != lifts:
             break
         for near in walk(outer):
-            if isinstance(near, Mox) and _lifts(near) == lifts:
+            if isinstance(near, Mox) and lifts_of(near) == lifts:
                 path = near._setting.path
                 own = (view for view in views_of(near) if view.weight.path[:-1] == path)
                 if view := next((view for view in own if view.weight.collection == "params"), None):
@@ -154,7 +151,8 @@ def stack_around(node: Expr) -> Stack:
     return Stack()
 
 
-def _lifts(node: Expr) -> list[str]:
+def lifts_of(node: Expr) -> list[str]:
+    """Returns the transforms around a node that may stack its weights."""
     return [name for name in node._setting.transforms if name in ("scan", "vmap")]
 
 

@@ -8,6 +8,7 @@ that hold their own weights is in `objects.py`.
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -367,6 +368,16 @@ class Listener(Protocol):
 
 
 listening: ContextVar[Listener | None] = ContextVar("yax_listener", default=None)
+
+
+@contextmanager
+def set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Gives a context variable a value until the block ends."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def listener() -> Listener:

@@ -11,8 +11,7 @@ import itertools
 import threading
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
 from typing import Any, NamedTuple
@@ -32,6 +31,7 @@ from yax_nb._frameworks.interface import (
     homes_below,
     listener,
     listening,
+    set_to,
 )
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_array
@@ -62,26 +62,14 @@ _in_plain_methods: ContextVar[tuple[Any, ...]] = ContextVar("yax_plain_methods",
 _READ = "reading a kernel"  # the name of `_leaves_at` as a method
 
 
-@contextmanager
-def _running(modules: tuple[Any, ...]) -> Iterator[None]:
-    token = _in_plain_methods.set(modules)
-    try:
-        yield
-    finally:
-        _in_plain_methods.reset(token)
-
-
 def _leaves_at(module: Any, path: KeyPath, structures: list[Any]) -> list[Any]:
     leaves, structure = jax.tree.flatten(paths.read(module, path))
     structures.append(structure)
     return leaves
 
 
-class _Followed:
+class _Followed(set[type]):
     """The classes that one trace has wrapped."""
-
-    def __init__(self) -> None:
-        self.classes: set[type] = set()
 
 
 def user_class(module: Any) -> type:
@@ -139,8 +127,8 @@ class ObjectFramework(Framework):
     def host(self, module: Any, method: str, tag: Tag) -> Host: ...
 
     @abstractmethod
-    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
-        """Returns a copy of a module, as a part of this model in the running trace."""
+    def retagged(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag]) -> Any:
+        """Returns a copy in which each module has the tag that `fn` makes of its path and its old one."""
 
     @abstractmethod
     def is_plumbing(self, cls: type) -> bool:
@@ -156,9 +144,9 @@ class ObjectFramework(Framework):
     def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
         """Returns a copy of a replacement for the model, with `place` applied to each array."""
 
-    @abstractmethod
     def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
         """Returns a copy in which each module has the homes that `fn` makes of its path and its old ones."""
+        return self.retagged(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
 
     def set_frozen(self, model: Any, frozen: set[KeyPath]) -> None:
         """Hides just the params at these paths from the library's optimiser. The model is a copy of our own."""
@@ -185,7 +173,7 @@ class ObjectFramework(Framework):
         return MethodCaller(method), module
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
-        followed = listener().notes(_Followed).classes
+        followed = listener().notes(_Followed)
         try:
             return run(args, kwargs)
         finally:
@@ -193,9 +181,13 @@ class ObjectFramework(Framework):
                 while followed:
                     _unwrap(followed.pop())
 
+    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
+        """Returns a copy of a module, as a part of this model in the running trace."""
+        return self.retagged(module, lambda below, tag: tag._replace(model=model, path=(*path, *below)))
+
     def wrap(self, cls: type) -> None:
         """Until the running trace ends."""
-        followed = listener().notes(_Followed).classes
+        followed = listener().notes(_Followed)
         if cls in followed or cls in _carriers:
             return
         with _lock:
@@ -259,10 +251,11 @@ class ObjectFramework(Framework):
             if active is not None and tag.model is None:
                 raise self.unseen(type(module).__name__)
             if program := home.attachment.program(home.path, method, (args, kwargs)):
-                with _running(()):
+                with set_to(_in_plain_methods, ()):
                     return program(module, *args, **kwargs)
         if active is None or tag.model is None:
-            with _running((*_in_plain_methods.get(), module) if tag.homes else _in_plain_methods.get()):
+            around = _in_plain_methods.get()
+            with set_to(_in_plain_methods, (*around, module) if tag.homes else around):
                 return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
         return active.module(self.host(module, method, tag), args, kwargs)
 
@@ -272,7 +265,7 @@ class ObjectFramework(Framework):
         for home in (self.tag_of(module) or Tag()).homes:
             if (owner := home.attachment.owner_of(home.path, key)) is None:
                 continue
-            with _running(()):
+            with set_to(_in_plain_methods, ()):
                 # An adapter may be held by a module above its kernel.
                 path = (*home.path, key)[len(owner) :] if len(owner) < len(home.path) else (key,)
                 holder = next((each for each in (module, *around) if paths.read(each, path[:-1]) is module), None)

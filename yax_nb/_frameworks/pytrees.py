@@ -110,12 +110,14 @@ class Skeleton:
         return [value and (shape_of(value), dtype_of(value)) for value in self.values]
 
     def __str__(self) -> str:
-        texts = [_Text(describe(value) if value else "a static value") for value in self.values]
+        texts = [Verbatim(describe(value) if value else "a static value") for value in self.values]
         try:
             return repr(self.treedef.unflatten(texts))
         except (TypeError, ValueError, AttributeError):  # a custom node that checks its leaves
             return f"{self.treedef} of {texts}"
 
 
-class _Text(str):
+class Verbatim(str):
+    """Text that a `repr` shows without quotes."""
+
     __repr__ = str.__str__

@@ -115,5 +115,8 @@ def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
                 raise EditError(form.undecoded(use_text(reader)))
         notice_outside(form, outside)
         draft.add_form(form)
-        draft.add(**{"fresh" if form.encoding.draws else "converted": [form]})
+        if form.encoding.draws:
+            draft.add(fresh=[form])
+        else:
+            draft.add(converted=[form])
     return {}

@@ -139,7 +139,8 @@ def _unfrozen_uses(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
 
 
 def _notice_uses(uses: dict[KeyPath, Expr]) -> None:
-    for path, node in list(uses.items())[:1]:
+    if uses:
+        path, node = next(iter(uses.items()))
         warn(
             f"{path_text(path)} is also used outside what is frozen, {use_text(node)}, and gets a "
             "gradient from there. Freeze that module too, or leave the weight out of training with `split`."

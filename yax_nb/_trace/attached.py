@@ -42,7 +42,7 @@ class AttachedEdits:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attachment_at, (self._recording.mox, _models(self._recording).index(self._model))
+        return _attachment_at, (self._recording.mox, models_in(self._recording).index(self._model))
 
     def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
         recorder = running_recorder()
@@ -92,24 +92,21 @@ class AttachedEdits:
 
 
 @kept_on_node
-def _attachments(_: Expr) -> dict[Model, AttachedEdits]:
+def _attachments(_: Expr) -> dict[int, AttachedEdits]:
     """One for all results of `migrate`, which so have one pytree structure."""
     return {}
 
 
-def _attachment(recording: Recording, model: Model) -> AttachedEdits:
-    known = _attachments(recording.mox)
-    if model not in known:
-        known[model] = AttachedEdits(recording, model)
-    return known[model]
-
-
-def _models(recording: Recording) -> list[Model]:
-    return list({frame.model: None for frame in recording.module_frames})
-
-
 def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
-    return _attachment(recording_of(mox), _models(recording_of(mox))[index])
+    """Returns the attachment of the model that has this index among those of the trace."""
+    known, recording = _attachments(mox), recording_of(mox)
+    if index not in known:
+        known[index] = AttachedEdits(recording, models_in(recording)[index])
+    return known[index]
+
+
+def models_in(recording: Recording) -> list[Model]:
+    return list({frame.model: None for frame in recording.module_frames})
 
 
 def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recording) -> Any:
@@ -118,7 +115,7 @@ def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recor
     recording.require_known(carried_plans(root))
     if not plans:
         return root
-    attachment, family = _attachment(recording, model), ((), model.title)
+    attachment, family = _attachment_at(recording.mox, models_in(recording).index(model)), ((), model.title)
     root = framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
     if not has_backward_pass(recording.mox):  # or an optimiser among the arguments expects the params as they are
         location = model.location or ()

@@ -11,7 +11,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
-from yax_nb._trace.attached import detach
+from yax_nb._trace.attached import detach, models_in
 from yax_nb._trace.forms.boundary import decoding_order
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.frames import Plan
@@ -74,8 +74,8 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
             if step.kernel is None or starts_with(step.kernel.place or (), prefix):  # or else it is another model's
                 changes |= _merged(step, read, moves[plan])
         weights = changed(changes)
-    for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
-        if starts_with(location := model.location or (), prefix) and (framework := object_framework(read(location))):
+    for model in models_in(recording):
+        if (location := model.location) and (framework := object_framework(read(location))):
             weights = paths.rewrite(weights, {location[len(prefix) :]: detach(read(location), framework, recording)})
     return weights if since is None else carry_edits(weights, prefix, recording_of(since), {})
 

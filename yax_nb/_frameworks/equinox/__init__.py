@@ -9,7 +9,7 @@ import jax
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.equinox.calls import Arrays, EquinoxCalls, is_index
-from yax_nb._frameworks.interface import Args, Held, Home, Host, Kwargs, Store, homes_below
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Store, homes_below
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_atomic
@@ -64,9 +64,6 @@ class _Equinox(EquinoxCalls):
         module: Any = object.__new__(cls)
         vars(module).update(parts)
         return self.copy(module, None)
-
-    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
-        return self.retag(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
 
     def mask(self, model: Any, picked: set[KeyPath]) -> Any:
         return jax.tree.map_with_path(lambda keys, _: plain_keys(keys) in picked, model)

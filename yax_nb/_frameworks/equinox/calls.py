@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from yax_nb._errors import YaxError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, Stacker, homes_below, listener
+from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Stacker, homes_below, listener
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
@@ -113,14 +113,11 @@ class EquinoxCalls(ObjectFramework):
         vars(new).update(fields)
         return new
 
-    def retag(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag], start: KeyPath = ()) -> Any:
+    def retagged(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag]) -> Any:
         def visit(path: KeyPath, module: Any) -> Any:
             return self.copy(_map_modules(visit, module, path), fn(path, self.tag_of(module) or Tag()))
 
-        return visit(start, tree) if self.is_module(tree) else _map_modules(visit, tree, start)
-
-    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
-        return self.retag(module, lambda own, tag: tag._replace(model=model, path=own), path)
+        return visit((), tree) if self.is_module(tree) else _map_modules(visit, tree)
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         roots: list[tuple[KeyPath, Any]] = []
@@ -135,7 +132,7 @@ class EquinoxCalls(ObjectFramework):
                 return run(args, kwargs)
             models = iter(self.models(roots))
             out = run(*_map_modules(lambda _, root: self.followed(root, next(models), ()), (args, kwargs)))
-            return self.retag(out, lambda _, tag: tag._replace(model=None, path=()))
+            return self.retagged(out, lambda _, tag: tag._replace(model=None, path=()))
 
         try:
             return super().follow(tagged, args, kwargs)

@@ -14,9 +14,9 @@ import jax
 from flax.core import meta
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Store
+from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Store, set_to
 from yax_nb._frameworks.linen.calls import intercept, lifted_class
-from yax_nb._frameworks.linen.edited import edited_module
+from yax_nb._frameworks.linen.edited import OF_ONE_APPLY, edited_module
 from yax_nb._frameworks.linen.state import Scopes, fields_of
 from yax_nb._frameworks.placement import Stack, named_sharding
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
@@ -36,8 +36,7 @@ class _Linen(Framework):
     def as_function(self, module: Any, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any] | None:
         if module.scope is not None or (method != "__call__" and hasattr(nn.Module, method)):
             return None
-        only_for_apply = ("rngs", "mutable", "capture_intermediates")
-        arrays, call = take_arrays((args, {key: kwargs[key] for key in kwargs if key not in only_for_apply}))
+        arrays, call = take_arrays((args, {key: kwargs[key] for key in kwargs if key not in OF_ONE_APPLY}))
 
         def init(*arrays: Any) -> Any:
             args, kwargs = call.fill(arrays)
@@ -52,12 +51,8 @@ class _Linen(Framework):
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
         if _is_intercepting.get():  # this trace runs within another
             return run(args, kwargs)
-        token = _is_intercepting.set(True)
-        try:
-            with nn.intercept_methods(functools.partial(intercept, self)):
-                return run(args, kwargs)
-        finally:
-            _is_intercepting.reset(token)
+        with set_to(_is_intercepting, True), nn.intercept_methods(functools.partial(intercept, self)):
+            return run(args, kwargs)
 
     def explain_edit(self, error: Exception) -> str | None:
         if isinstance(error, flax.errors.ScopeParamNotFoundError):

@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +28,7 @@ from yax_nb._frameworks.interface import (
     Stacker,
     listener,
     listening,
+    set_to,
 )
 from yax_nb._frameworks.linen.params import ShapeChecks
 from yax_nb._frameworks.linen.stacks import unstacking
@@ -36,6 +38,8 @@ from yax_nb._jaxpr import markers
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 
 _FLAG = "yax_nb"
+# The trace in which a twin of a module is running, if any.
+_twin_in: ContextVar[Listener | None] = ContextVar("yax_twin_in", default=None)
 
 
 class _NeverTheSame:
@@ -53,7 +57,6 @@ class _LinenNotes:
 
     models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
     drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
-    is_twin_running: bool = False
     in_setup: list[Any] = field(default_factory=list)
 
 
@@ -111,23 +114,13 @@ def _set_up(active: Listener, host: "_LinenHost", proceed: Callable[[], None]) -
     finally:
         notes.in_setup.pop()
     if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
-        if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
+        if (host.model, host.path) in notes.drawn_in_setup and _twin_in.get() is active:
             raise EditError(
                 f"{host.module_ty.__name__} at {path_text(host.path) or 'the top level'} draws a random key in "
                 "`setup`. This edit would run `setup` again and get another key. Edit the modules inside it, "
                 "or use `wrap`."
             )
         notes.drawn_in_setup.add((host.model, host.path))
-
-
-@contextmanager
-def _running_twin() -> Iterator[None]:
-    notes = listener().notes(_LinenNotes)
-    before, notes.is_twin_running = notes.is_twin_running, True
-    try:
-        yield
-    finally:
-        notes.is_twin_running = before
 
 
 def _flag(module: nn.Module) -> None:
@@ -224,7 +217,7 @@ class _LinenHost(Host):
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
         module: Any = rebound(self.module) if used else self.module
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             out = getattr(module, self.method)(*args, **kwargs)
         # `capture_intermediates` has noted the twin's result, and is about to note that of the call itself.
         noted = module.scope.get_variable("intermediates", self.method)
@@ -331,7 +324,7 @@ class _LinenHost(Host):
 
         mutable = self.module.is_mutable_collection("params")
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             out = lifted(self.module if self._is_helper() else rebound(self.module))
         for path, value in stored.items() if mutable else ():
@@ -344,7 +337,7 @@ class _LinenHost(Host):
             with unstacking(self.model.framework, module, run, stacker):
                 return then(self._twin(module))
 
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             return nn.map_variables(call, True, mutable=True)(rebound(self.module))
 
     def replaced(self, module: Any, name: str | None, method: str) -> "_LinenHost":

@@ -12,7 +12,7 @@ from flax.core import unfreeze
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Kwargs
 
-_OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
+OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
 
 
 def edited_module(
@@ -24,7 +24,7 @@ def edited_module(
     original: Any = getattr(fn, "__self__", None)
     if not isinstance(original, nn.Module) or fn.__name__ != "apply":
         return None
-    fixed = {key: value for key, value in preset.items() if key not in _OF_ONE_APPLY}
+    fixed = {key: value for key, value in preset.items() if key not in OF_ONE_APPLY}
     fixed |= {"method": traced["method"]} if "method" in traced else {}
 
     class Edited(nn.Module):

@@ -1,17 +1,17 @@
 """Flax NNX: a model is a graph of mutable objects, and calls change their variables in place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import flax
 import jax
 from flax import nnx
 
-from yax_nb._frameworks.interface import Args, Home, Host, Kwargs, Objects, Store, listener
+from yax_nb._frameworks.interface import Args, Host, Kwargs, Objects, Store, listener
 from yax_nb._frameworks.nnx.calls import NnxCalls, NnxNotes
 from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, mapped, nodes
 from yax_nb._frameworks.nnx.state import Copies, Watch
-from yax_nb._frameworks.nnx.weights import NnxWeights, swap
+from yax_nb._frameworks.nnx.weights import NnxWeights
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten
@@ -28,17 +28,13 @@ class _Graph(Graph):
             objects = [((), each) for each in FRAMEWORK.rehome([each for _, each in objects], lambda _, homes: homes)]
         return cls.of(objects)
 
-    @staticmethod
-    def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
-        return swap(objects, news)
-
     def follow(self, objects: Sequence[Any], run: Callable[[], Any]) -> tuple[Any, dict[Any, Any]]:
         models = FRAMEWORK.models(zip(self.locations, objects))
         watch, tags = Watch(objects, are_copies=True), []
         for (index, *path), (module, _) in watch.holders.items():
             if isinstance(module, nnx.Module):
-                tags.append((module, FRAMEWORK.tag_of(module)))
-                FRAMEWORK.follow_module(module, models[int(index)], tuple(path))
+                tags.append((module, tag := FRAMEWORK.tag_of(module)))
+                FRAMEWORK.retag(module, (tag or Tag())._replace(model=models[int(index)], path=tuple(path)))
         try:
             out = run()
         finally:
@@ -95,13 +91,6 @@ class _Nnx(NnxCalls, NnxWeights):
         vars(made).update(parts["attributes"])
         object.__setattr__(made, "__class__", cls)
         return made
-
-    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
-        model = clone(model)
-        for path, module in nodes(model, nnx.Module):
-            tag = self.tag_of(module) or Tag()
-            self.retag(module, Tag(None, (), fn(path, tag.homes), tag.is_added))
-        return model
 
 
 FRAMEWORK = _Nnx()

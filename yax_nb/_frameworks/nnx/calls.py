@@ -46,16 +46,11 @@ class NnxCalls(ObjectFramework):
         if cls is not type(module):
             object.__setattr__(module, "__class__", cls)
 
-    def follow_module(self, module: Any, model: Model, path: KeyPath) -> None:
-        self.retag(module, Tag(model, path, *(self.tag_of(module) or Tag())[2:]))
-
-    def follow_all(self, root: Any, model: Model, path: KeyPath = ()) -> Any:
-        for below, module in nodes(root, nnx.Module):
-            self.follow_module(module, model, (*path, *below))
-        return root
-
-    def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
-        return self.follow_all(clone(module), model, path)
+    def retagged(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag], *, in_place: bool = False) -> Any:
+        tree = tree if in_place else clone(tree)
+        for path, module in nodes(tree, nnx.Module):
+            self.retag(module, fn(path, self.tag_of(module) or Tag()))
+        return tree
 
     def modules(self, model: Any) -> Iterable[Any]:
         return (module for _, module in nodes(model, nnx.Module))
@@ -93,7 +88,8 @@ class _Follower:
         self._build, self._framework, self._model = build, framework, model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._framework.follow_all(self._build(*args, **kwargs), self._model)
+        built = self._build(*args, **kwargs)
+        return self._framework.retagged(built, lambda at, tag: tag._replace(model=self._model, path=at), in_place=True)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_build"], name)

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,8 +10,8 @@ import jax
 from flax import nnx
 
 from yax_nb._errors import TraceError
-from yax_nb._frameworks.interface import Held, homes_below, listening
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.interface import DROP, Held, homes_below, listening
+from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._frameworks.statics import contents, static_key
 from yax_nb._jaxpr.compat import identity_of
@@ -72,6 +72,25 @@ class Graph:
         given = iter(arrays)
         state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
         return _reordered(nnx.merge(self.graphdef, state, copy=True), self.orders)
+
+    @staticmethod
+    def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
+        """Replaces modules and variables by their ids, under all their paths. Returns what undoes that."""
+        before = []
+        for _, holder in nodes(objects, nnx.Pytree) if news else ():
+            for name, item in parts_of(holder):
+                leaves, treedef = flatten(item)
+                if any(id(leaf) in news for leaf in leaves):
+                    before.append((vars(holder), str(name), item))
+                    vars(holder)[str(name)] = treedef.unflatten(news.get(id(leaf), leaf) for leaf in leaves)
+                    if news.get(id(item)) is DROP:
+                        del vars(holder)[str(name)]
+
+        def undo() -> None:
+            for members, name, item in before:
+                members[name] = item
+
+        return undo
 
     def check(self, consts: Iterable[Any]) -> None:
         """A function among the attributes goes on reading the object that it was made for, and not our copy."""

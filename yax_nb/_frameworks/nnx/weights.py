@@ -10,7 +10,7 @@ from flax.errors import TraceContextError
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.nnx.graph import FrozenParam, clone, collection, mapped, nodes, parts_of
+from yax_nb._frameworks.nnx.graph import FrozenParam, Graph, clone, collection, mapped, nodes, parts_of
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import flatten, is_tracer
@@ -71,7 +71,7 @@ class NnxWeights(ObjectFramework):
             path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays)
         )
         swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
-        swap(model, swaps)
+        Graph.swap(model, swaps)
         for path, value in changes.items():
             old = olds.get(path)
             if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
@@ -93,7 +93,7 @@ class NnxWeights(ObjectFramework):
                 else:
                     kind = metadata.pop("unfrozen", nnx.Param)
                 swaps[id(variable)] = kind.from_metadata(variable.get_raw_value(), metadata)
-        swap(model, swaps)
+        Graph.swap(model, swaps)
 
     def require_resizable(self, arguments: Sequence[Any]) -> None:
         if any(isinstance(leaf, nnx.Optimizer) for leaf in flatten(list(arguments))[0]):
@@ -143,25 +143,6 @@ class NnxWeights(ObjectFramework):
 
 def _names_key(variable: Any) -> str | None:
     return next((key for key in ("out_sharding", "sharding_names") if variable.get_metadata().get(key)), None)
-
-
-def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
-    """Replaces modules and variables by their ids, under all their paths. Returns what undoes that."""
-    before = []
-    for _, holder in nodes(objects, nnx.Pytree) if news else ():
-        for name, item in parts_of(holder):
-            leaves, treedef = flatten(item)
-            if any(id(leaf) in news for leaf in leaves):
-                before.append((vars(holder), str(name), item))
-                vars(holder)[str(name)] = treedef.unflatten(news.get(id(leaf), leaf) for leaf in leaves)
-                if news.get(id(item)) is DROP:
-                    del vars(holder)[str(name)]
-
-    def undo() -> None:
-        for members, name, item in before:
-            members[name] = item
-
-    return undo
 
 
 def set_at(model: Any, path: KeyPath, value: Any) -> None:

@@ -16,7 +16,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, set_to
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_state
 from yax_nb._jaxpr import compat
@@ -36,15 +36,6 @@ from yax_nb._tree.symbols import KeyPath, Symbol, shape_of
 
 # Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.
 _keeps_dtypes = ContextVar("yax_keeps_dtypes", default=False)
-
-
-@contextmanager
-def _keeping_dtypes(keeps: bool) -> Iterator[None]:
-    token = _keeps_dtypes.set(keeps)
-    try:
-        yield
-    finally:
-        _keeps_dtypes.reset(token)
 
 
 def _is_float(value: Any) -> bool:
@@ -139,7 +130,7 @@ class _Casting(Descending):
                 return call.run(args, kwargs)
             if call.is_helper:
                 return inner(host, args, kwargs)
-            with _keeping_dtypes(False):
+            with set_to(_keeps_dtypes, False):
                 out = call.run(args, kwargs)
             return _map_floats(partial(call.as_traced, self.choices.result_dtypes), out)
 
@@ -325,7 +316,7 @@ class _ModuleCall:
         dtype = next((dtype for dtype in traced if jnp.issubdtype(dtype, jnp.floating)), self.cast.dtype)
         caches = _converted_caches(Isolated(self.inner, self.host, args, kwargs), dtype, is_own)
         arguments = _converted_arguments(args, kwargs, partial(self.as_traced, self.choices.argument_dtypes))
-        with _keeping_dtypes(True), caches, arguments as (args, kwargs):
+        with set_to(_keeps_dtypes, True), caches, arguments as (args, kwargs):
             return self._with_lowered_products(self.host, args, kwargs, None)
 
     def _is_kernel(self, held: Held) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from yax_nb._edit import rewrites
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.literals import Verbatim, python, python_call
+from yax_nb._edit.literals import python, python_call
 from yax_nb._edit.records import Edit, Equivalent
 from yax_nb._edit.rules import name_of
 from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import Template, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Template, Verbatim, is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._rewrites.attention import search
 from yax_nb._rewrites.grouping.attention import Attentions

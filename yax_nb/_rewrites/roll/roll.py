@@ -11,7 +11,7 @@ from yax_nb._edit.claims import Claim, claim, is_within
 from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage, is_update, views_of
+from yax_nb._edit.storage import Storage, is_update, lifts_of, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
@@ -194,10 +194,10 @@ def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[
 
 def _stack_axis(node: Mox, holder: Mox) -> int:
     """The stored axis that is the first to the holder's code: scans and vmaps around that take theirs away."""
-    if not _lifts(holder):
+    if not (depth := len(lifts_of(holder))):
         return 0
     seen: dict[Hashable, tuple[int, ...] | None] = {}
-    for each in (each for each in walk(node) if isinstance(each, Mox) and _lifts(each) == _lifts(holder)):
+    for each in (each for each in walk(node) if isinstance(each, Mox) and len(lifts_of(each)) == depth):
         for view in (view for view in views_of(each) if view.weight.path[:-1] == each._setting.path):
             seen.setdefault(view.weight[:2], view.stack_axes)
     axes = next(iter(seen.values()), None if node._held() else ())
@@ -207,10 +207,6 @@ def _stack_axis(node: Mox, holder: Mox) -> int:
             "first axes, so there is no place for another. Roll a trace of the module that holds it."
         )
     return len(axes)
-
-
-def _lifts(node: Expr) -> int:
-    return sum(name in ("scan", "vmap") for name in node._setting.transforms)
 
 
 def _holder(node: Mox) -> Mox:
