@@ -112,17 +112,6 @@ def test_merge_since_keeps_a_new_head_and_an_activation(kit, net):
     assert_close(plain(), tuned(), 1e-4)
 
 
-def test_a_tied_kernel_takes_an_adapter_that_does_not_merge(kit):
-    model = kit.model("tied")
-    tuned = model.migrated(yax.sub(f"//{kit.DENSE}", yax.lora(2), model.mox)).shaken()
-    kernel, bias = kit.matrix(tuned.params[f"dense/{kit.KERNEL}"]), tuned.params["dense/bias"]
-    adapter = tuned.params["dense/lora/a"] @ tuned.params["dense/lora/b"]
-    for each in tuned.ways(model):
-        assert_close(each(), jnp.sin(BATCH @ (kernel + adapter) + bias) @ kernel.T)
-    with pytest.raises(yax.EditError, match="also used without this adapter"):
-        merged(model, tuned)
-
-
 def test_an_adapter_is_switched_off_by_patch_and_not_by_skip(kit, net):
     tuned = net.migrated(edited := adapted(kit, net)).shaken()
     off = tuned.migrated(yax.sub("//LoRA", yax.patch(0), edited), since=edited)

@@ -274,8 +274,10 @@ def test_layers_have_their_exact_type_while_traced_and_once_merged():
 
 
 def test_a_test_of_an_edited_layers_exact_type_is_refused():
+    model = Picky(eqx.nn.Linear(4, 4, key=KEY))
     with pytest.raises(yax.EditError, match="exact type, use `isinstance`"):
-        edited(Picky(eqx.nn.Linear(4, 4, key=KEY)), "//Linear", yax.lora(2))
+        edited(model, "//Linear", yax.after(eqx.nn.PReLU()))
+    assert_close(edited(model, "//Linear", yax.lora(2))[1](X), model(X))  # the model does not see an adapter
 
 
 def test_a_model_that_is_no_argument_is_refused():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from support import matrices
 from support.checks import assert_close, normal
 
 import yax_nb as yax
@@ -60,15 +61,36 @@ def called_after_tracing_encode(recipe):
     return yax.migrate(yax.sub("//Embed", recipe, yax.make_mox(model.encode)(IDS)), model)(IDS)
 
 
-@pytest.mark.parametrize("recipe", [yax.lora(2), yax.fake_quantize(4), yax.freeze()], ids=repr)
-def test_an_untraced_call_that_reads_the_weight_elsewhere_warns(recipe):
+def test_an_untraced_call_that_reads_a_frozen_weight_elsewhere_warns():
     with pytest.warns(yax.YaxWarning, match="embed/embedding is also used"):
-        called_after_tracing_encode(recipe)
+        called_after_tracing_encode(yax.freeze())
 
 
-def test_or_is_refused_if_that_is_stored_in_another_form():
-    with pytest.raises(yax.EditError, match="reads the `T` of a kernel from outside its layer"):
-        called_after_tracing_encode(yax.quantize(8))
+def test_an_untraced_call_reads_a_stored_table_as_it_is_decoded():
+    table = matrices.rounded(Tied().embed.embedding[...], 8)
+    assert_close(called_after_tracing_encode(yax.quantize(8)), table[IDS] @ table.T)
+
+
+def test_an_untraced_method_reads_an_adapter_that_a_parent_holds_and_cannot_write_to_its_kernel():
+    class Block(nnx.Module):
+        def __init__(self):
+            self.linear = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.linear(x)
+
+        def fused(self, x):
+            return x @ self.linear.kernel if x.any() else x
+
+        def halve(self):
+            self.linear.kernel[...] /= 2
+
+    tuned = yax.sub("//LoRA", yax.configure(alpha=5), yax.sub("//Block", yax.lora(2), yax.make_mox(Block())(X)))
+    model = yax.migrate(tuned, Block())
+    model.lora.b[...] += 1
+    assert_close(model.fused(X), X @ (model.linear.kernel[...] + 2.5 * model.lora.a[...] @ model.lora.b[...]))
+    with pytest.raises(yax.EditError, match="the write would be lost"):
+        model.halve()
 
 
 def test_a_folded_norm_keeps_the_epsilon_that_was_traced():

@@ -1,7 +1,7 @@
 """Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from yax_nb._edit.draft import Draft
@@ -65,7 +65,7 @@ class Storage:
     def is_made(self, collection: str) -> bool:
         """Whether the function makes this collection itself, as a decoding loop makes its cache."""
         return (
-            self.model.keeps_weights_apart
+            self.model.framework.declares_weights
             and self.can_change()
             and collection != "params"
             and not self._root(collection)
@@ -92,16 +92,13 @@ class Storage:
         """Whether a weight is passed for this very path, and is not borrowed or computed."""
         if weight.argument is None or not self.can_change():
             return False
-        return not self.model.keeps_weights_apart or root_of(weight, self.model.prefix) is not None
+        return not self.model.framework.declares_weights or root_of(weight, self.model.prefix) is not None
 
     def _root(self, collection: str) -> KeyPath | None:
         """Where the collection is, or would go beside the others."""
         holders = (root[:-1] for name, root in self.roots.items() if len(root) > 1 and root[-1] == name)
-        beside = ((*holder, collection) for holder in holders if isinstance(self._read(holder), Mapping))
+        beside = ((*at, collection) for at in holders if isinstance(paths.read(self.draft.arguments, at), Mapping))
         return self.roots.get(collection) or next(beside, None)
-
-    def _read(self, path: KeyPath) -> Any:
-        return paths.read(self.draft.arguments, path)
 
     def refusal(self) -> EditError:
         start = f"The edit changes the weights of {self.node.xpath}, but"
@@ -141,12 +138,12 @@ def views_of(node: Mox) -> Iterator[View]:
 
 def stack_around(node: Expr) -> Stack:
     """How the weights of the nearest modules under the same scans and vmaps are stacked."""
-    lifts = _lifts(node)
+    lifts = lifts_of(node)
     for outer in (node, *reversed(node._ancestry)):
-        if not lifts or _lifts(outer) != lifts:
+        if not lifts or lifts_of(outer) != lifts:
             break
         for near in walk(outer):
-            if isinstance(near, Mox) and _lifts(near) == lifts:
+            if isinstance(near, Mox) and lifts_of(near) == lifts:
                 path = near._setting.path
                 own = (view for view in views_of(near) if view.weight.path[:-1] == path)
                 if view := next((view for view in own if view.weight.collection == "params"), None):
@@ -154,7 +151,8 @@ def stack_around(node: Expr) -> Stack:
     return Stack()
 
 
-def _lifts(node: Expr) -> list[str]:
+def lifts_of(node: Expr) -> list[str]:
+    """Returns the transforms around a node that may stack its weights."""
     return [name for name in node._setting.transforms if name in ("scan", "vmap")]
 
 
@@ -222,16 +220,3 @@ def _is_training_step(root: Expr) -> bool:
 def is_update(node: Expr) -> bool:
     """Whether it is the optimiser's part of a training step: in no module, and not in the loss."""
     return not is_in_model(node) and _is_training_step(node._root)
-
-
-def new_readers(base: Sequence[Expr], other: Sequence[Expr]) -> dict[KeyPath, Expr]:
-    """The weights of the calls `other` that are read outside them, as those of `base` are not: each with a reader."""
-
-    def outside(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
-        inside = set(calls)
-        held = {weight.symbol: weight.path for call in calls for weight in call._held() if weight.collection != "rngs"}
-        readers = ((path, node) for symbol, path in held.items() for node in readers_in(calls[0]._root)[symbol])
-        return {path: node for path, node in readers if inside.isdisjoint(node._ancestry)}
-
-    known = outside(base)
-    return {path: node for path, node in outside(other).items() if path not in known}

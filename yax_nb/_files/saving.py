@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._errors import EditError, YaxError
 from yax_nb._files import edits, folders, names, peft_config, places, tensors
 from yax_nb._files.peft import to_peft
 from yax_nb._files.replacing import Contents, require_nothing_lost
 from yax_nb._files.values import ARRAYS
+from yax_nb._frameworks.objects import carried_plans
 from yax_nb._frameworks.pytrees import PyTree, on_host
-from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -81,7 +80,7 @@ def inner_edits(recording: Recording) -> list[str]:
 
 
 def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mapping[KeyPath, str]) -> Contents:
-    entries, held = edits.written(plans_of(recording))
+    entries, held = edits.written(recording.program.plans)
     if entries["functions"]:
         recording.require_unchanged()  # a closure is named by its variables, which may have moved on
     paths = {labels[path]: path for path in arrays}
@@ -146,7 +145,7 @@ def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], di
 
 
 def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], recording: Recording) -> None:
-    if any(starts_with(mirror, prefix) for plan in plans_of(recording) for mirror in plan.mirrors):
+    if any(starts_with(mirror, prefix) for plan in recording.program.plans for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `load` could not migrate. Pass the params alone, "
             "and keep that state with Orbax."
@@ -157,10 +156,9 @@ def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], re
             f"This Mox does not take these weights, so they could not be loaded:{places.listed(unknown)}"
             "Pass the Mox that they were trained with, and what `migrate` or `split` returned for it."
         )
-    if framework := framework_of(part):
+    if carried := carried_plans(part):
         # By their text, since a cell that is run again makes the same edits as other objects.
         ours = {names.text_of(plan.edit, None) for plan in (*recording.program.plans, *recording.foreign_plans)}
-        carried = {plan for home in framework.homes(part) for plan in home.attachment.plans}
         if any(names.text_of(plan.edit, None) not in ours for plan in carried):
             raise EditError("This model carries edits that this Mox lacks. Pass the Mox that it was migrated to.")
 

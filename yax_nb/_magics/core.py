@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._analyse.calls import with_new_refs
-from yax_nb._edit.plan import plans_of
-from yax_nb._frameworks.objects import ObjectFramework
+from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import is_tracer, take_arrays
-from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.traces import traces_of
@@ -78,7 +76,7 @@ class Frozen:
 def stateful_owner(fn: Any) -> Any:
     """The model that holds its weights and that `fn` is, or is a method of. Its Mox takes that first."""
     owner = fn.__self__ if hasattr(fn, "__func__") else fn
-    return owner if isinstance(framework_of(owner), ObjectFramework) else None
+    return owner if object_framework(owner) else None
 
 
 def is_root(value: Any) -> bool:
@@ -100,10 +98,10 @@ def has_loaded_edits(mox: Mox, original: Mox) -> bool:
 def called_among(candidates: Iterable[Mox], mox: Mox) -> Mox | None:
     """The edited Mox that the function of `mox` calls, itself or as a migrated model."""
     called = recording_of(mox).foreign_plans
-    return next((each for each in candidates if called and set(plans_of(recording_of(each))) == called), None)
+    return next((each for each in candidates if called and set(recording_of(each).program.plans) == called), None)
 
 
 def is_edit_of(edited: Mox, original: Mox) -> bool:
     old = recording_of(original)
-    plans, count = plans_of(recording_of(edited)), len(original.edits)
+    plans, count = recording_of(edited).program.plans, len(original.edits)
     return len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature

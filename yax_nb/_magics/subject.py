@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from yax_nb._edit.plan import plans_of
 from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call, stateful_owner
 from yax_nb._magics.script import Script
@@ -54,7 +53,7 @@ class Subject:
         before = self.call or Call(*recording_of(self.mox).signature.abstract())
         since = self.mox if self.mox.edits else None
         args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
-        after, plans = Call(tuple(args), dict(kwargs)), plans_of(recording_of(edited))[len(self.mox.edits) :]
+        after, plans = Call(tuple(args), dict(kwargs)), recording_of(edited).program.plans[len(self.mox.edits) :]
         old, new = before.identities(), after.identities()
         changed = {path[0] for path, _ in old.items() ^ new.items()}
         with_weights = {place[0] for place in weight_places(recording_of(edited))}

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Framework, Home, Model
-from yax_nb._frameworks.objects import MethodCaller
+from yax_nb._frameworks.interface import Home, Model
+from yax_nb._frameworks.objects import MethodCaller, ObjectFramework, carried_plans
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._trace.frames import Plan, tokens
 from yax_nb._trace.frozen import frozen_weights
@@ -42,7 +42,7 @@ class AttachedEdits:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attachment_at, (self._recording.mox, _models(self._recording).index(self._model))
+        return _attachment_at, (self._recording.mox, models_in(self._recording).index(self._model))
 
     def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
         recorder = running_recorder()
@@ -67,9 +67,8 @@ class AttachedEdits:
                 f"`model.{self._method}` alone. Trace the call that you need, and edit that."
             )
         if (key := (method, pending, not path)) not in self._programs:
-            like = self._recording.mox if is_entry else None
-            beside = None if path else self._recording.mox
-            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like, beside)
+            like = None if path else self._recording.mox
+            self._programs[key] = Traces(Program(MethodCaller(method), pending, self), like)
         return self._programs[key]
 
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
@@ -93,44 +92,41 @@ class AttachedEdits:
 
 
 @kept_on_node
-def _attachments(_: Expr) -> dict[Model, AttachedEdits]:
+def _attachments(_: Expr) -> dict[int, AttachedEdits]:
     """One for all results of `migrate`, which so have one pytree structure."""
     return {}
 
 
-def _attachment(recording: Recording, model: Model) -> AttachedEdits:
-    known = _attachments(recording.mox)
-    if model not in known:
-        known[model] = AttachedEdits(recording, model)
-    return known[model]
+def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
+    """Returns the attachment of the model that has this index among those of the trace."""
+    known, recording = _attachments(mox), recording_of(mox)
+    if index not in known:
+        known[index] = AttachedEdits(recording, models_in(recording)[index])
+    return known[index]
 
 
-def _models(recording: Recording) -> list[Model]:
+def models_in(recording: Recording) -> list[Model]:
     return list({frame.model: None for frame in recording.module_frames})
 
 
-def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
-    return _attachment(recording_of(mox), _models(recording_of(mox))[index])
-
-
-def attach(root: Any, model: Model, recording: Recording) -> Any:
+def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recording) -> Any:
     """A copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
     plans = recording.program.plans
-    recording.require_known(plan for home in model.framework.homes(root) for plan in home.attachment.plans)
+    recording.require_known(carried_plans(root))
     if not plans:
         return root
-    attachment, family = _attachment(recording, model), ((), model.title)
-    root = model.framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
+    attachment, family = _attachment_at(recording.mox, models_in(recording).index(model)), ((), model.title)
+    root = framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
     if not has_backward_pass(recording.mox):  # or an optimiser among the arguments expects the params as they are
         location = model.location or ()
         places = (weight.argument or () for weight in frozen_weights(walk(recording.mox)).values())
-        model.framework.set_frozen(root, {place[len(location) :] for place in places if starts_with(place, location)})
+        framework.set_frozen(root, {place[len(location) :] for place in places if starts_with(place, location)})
     return root
 
 
-def detach(root: Any, framework: Framework, recording: Recording) -> Any:
+def detach(root: Any, framework: ObjectFramework, recording: Recording) -> Any:
     """Undoes `attach`."""
-    recording.require_known(plan for home in framework.homes(root) for plan in home.attachment.plans)
+    recording.require_known(carried_plans(root))
     root = framework.rehome(root, lambda _, old: _others(old, recording.program.plans))
     framework.set_frozen(root, set())
     return root

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.places import Place, place_of
 from yax_nb._trace.folding.variables import Inputs
+from yax_nb._trace.forms.boundary import wiring_by_place
 from yax_nb._trace.frames import ModuleFrame, Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
@@ -132,17 +132,9 @@ class Recording:
 
     def has_same_model(self, edited: "Recording") -> bool:
         """Whether this trace and one with more forms show the same function on plain kernels."""
-        if edited._on_plain is None:
-            return False
-        places = {name for name in edited._on_plain[1].values() if isinstance(name, tuple)}
-
-        def wiring(recording: Recording) -> Wiring:
-            body, given = recording._on_plain or (recording.body, dict(zip(recording.body.jaxpr.invars, count())))
-            paths = {var: recording.signature.paths[at] if isinstance(at, int) else at for var, at in given.items()}
-            # A boxed kernel is known by the place of its box.
-            return Wiring(body, {var: at[:-1] if at and at[:-1] in places else at for var, at in paths.items()})
-
-        return not any(differences(wiring(self), wiring(edited)))
+        places = dict(zip(self.body.jaxpr.invars, self.signature.paths))
+        ours, theirs = self._on_plain or wiring_by_place(self.body, places), edited._on_plain
+        return theirs is not None and not any(differences(ours, theirs))
 
     def require_unchanged(self) -> None:
         """A new trace runs the function as it is now, which must be what the user looked at and edited."""

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from yax_nb._edit.plan import Mergeable, Move, Neutral, Substitution, plans_of
+from yax_nb._edit.plan import Mergeable, Move, Neutral
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
+from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
-from yax_nb._frameworks.registry import framework_of
-from yax_nb._trace.attached import detach
+from yax_nb._trace.attached import detach, models_in
 from yax_nb._trace.forms.boundary import decoding_order
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.frames import Plan
@@ -38,7 +38,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
     recording, plans = recording_of(edited), plans_since(edited, since)
     actions = _mergeable_actions(plans)
     forms = [form for plan in plans for form in plan.forms]
-    _require_decodable(forms, [form for plan in plans_of(recording) for form in plan.forms], actions)
+    _require_decodable(forms, [form for plan in recording.program.plans for form in plan.forms], actions)
     if not evaluating and any(action.is_for_evaluation for action in actions):
         raise EditError(
             "`fold_batchnorm` has done away with a norm's own weights, so the merged model would be another function "
@@ -50,7 +50,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
     require_no_other_edit(weights, prefix, recording.signature, recording)
 
     def read(path: KeyPath) -> Any:
-        return paths.read(weights, path[len(prefix) :]) if starts_with(path, prefix) else None
+        return paths.read_part(weights, prefix, path)
 
     def changed(changes: dict[KeyPath, Any]) -> Any:
         return paths.rewrite(weights, {at[len(prefix) :]: x for at, x in changes.items() if starts_with(at, prefix)})
@@ -74,9 +74,9 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
             if step.kernel is None or starts_with(step.kernel.place or (), prefix):  # or else it is another model's
                 changes |= _merged(step, read, moves[plan])
         weights = changed(changes)
-    for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
-        if starts_with(location := model.location or (), prefix) and framework_of(root := read(location)):
-            weights = paths.rewrite(weights, {location[len(prefix) :]: detach(root, model.framework, recording)})
+    for model in models_in(recording):
+        if (location := model.location) and (framework := object_framework(read(location))):
+            weights = paths.rewrite(weights, {location[len(prefix) :]: detach(read(location), framework, recording)})
     return weights if since is None else carry_edits(weights, prefix, recording_of(since), {})
 
 
@@ -89,7 +89,7 @@ def _merged(step: Form | Mergeable, read: Read, moves: Sequence[Move]) -> dict[K
     return changes
 
 
-def _mergeable_actions(plans: Sequence[Substitution]) -> dict[Mergeable, Plan]:
+def _mergeable_actions(plans: Sequence[Plan]) -> dict[Mergeable, Plan]:
     """Returns the actions that change a value, each with its plan. Refuses one that weights cannot express."""
     found: dict[Mergeable, Plan] = {}
     for plan in plans:

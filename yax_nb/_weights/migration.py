@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.plan import Substitution
+from yax_nb._edit.plan import weight_changes
 from yax_nb._edit.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.attached import attach
+from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
@@ -79,7 +81,7 @@ def is_weights(value: Any) -> bool:
 def _migrated(
     weights: Any,
     prefix: KeyPath,
-    plans: Sequence[Substitution],
+    plans: Sequence[Plan],
     key: Any,
     recording: Recording,
     mirrored: bool,
@@ -99,7 +101,7 @@ def _migrated(
         # So that migrating in steps gives what migrating at once does.
         number = recording.program.plans.index(plan)
         own_key = key if key is None or not number else jax.random.fold_in(key, number)
-        if own := plan.changes(weights, prefix, own_key, mirrored):
+        if own := weight_changes(plan, weights, prefix, own_key, mirrored):
             weights = paths.rewrite(weights, own)
             provenance.note(plan.token, touched_by([plan], arrays_in(weights, prefix)).items())
     return carry_edits(weights, prefix, recording, mirrors_of(recording) if mirrored else {})
@@ -111,7 +113,7 @@ def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Ma
         for location in (model.location or (), *(mirror for mirror, root in mirrors.items() if root == model.location)):
             if starts_with(location, prefix):
                 root = paths.read(weights, path := location[len(prefix) :])
-                if framework_of(root) is not model.framework:
+                if (framework := object_framework(root)) is None or framework is not model.framework:
                     raise EditError(f"`migrate` takes the {model.framework.name} model itself, and not its state.")
-                weights = paths.rewrite(weights, {path: attach(root, model, recording)})
+                weights = paths.rewrite(weights, {path: attach(root, framework, model, recording)})
     return weights

@@ -2,8 +2,10 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,16 +28,18 @@ from yax_nb._frameworks.interface import (
     Stacker,
     listener,
     listening,
+    set_to,
 )
 from yax_nb._frameworks.linen.params import ShapeChecks
 from yax_nb._frameworks.linen.stacks import unstacking
 from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, put, rebound
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import markers
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 
 _FLAG = "yax_nb"
+# The trace in which a twin of a module is running, if any.
+_twin_in: ContextVar[Listener | None] = ContextVar("yax_twin_in", default=None)
 
 
 class _NeverTheSame:
@@ -53,7 +57,6 @@ class _LinenNotes:
 
     models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
     drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
-    is_twin_running: bool = False
     in_setup: list[Any] = field(default_factory=list)
 
 
@@ -77,10 +80,11 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
         if running and running.method == method and running.active != (id(module), function):
             # The same call, going on in `super()` or in a twin of the module.
             return running.go_on(module, function, proceed, args, kwargs)
-        handed: Host = host
-        for other in frameworks():
-            handed = other.bridged(handed)
-        return active.module(handed, args, kwargs)
+        if "flax.nnx" not in sys.modules:
+            return active.module(host, args, kwargs)
+        from yax_nb._frameworks import nnx  # only now, since importing NNX takes time
+
+        return active.module(nnx.FRAMEWORK.bridged(host), args, kwargs)
 
 
 def _has_named_scope(module: nn.Module, method: str) -> bool:
@@ -110,23 +114,13 @@ def _set_up(active: Listener, host: "_LinenHost", proceed: Callable[[], None]) -
     finally:
         notes.in_setup.pop()
     if before != [counters[stream] for stream in host.rngs()] and not host.is_initializing():
-        if (host.model, host.path) in notes.drawn_in_setup and notes.is_twin_running:
+        if (host.model, host.path) in notes.drawn_in_setup and _twin_in.get() is active:
             raise EditError(
                 f"{host.module_ty.__name__} at {path_text(host.path) or 'the top level'} draws a random key in "
                 "`setup`. This edit would run `setup` again and get another key. Edit the modules inside it, "
                 "or use `wrap`."
             )
         notes.drawn_in_setup.add((host.model, host.path))
-
-
-@contextmanager
-def _running_twin() -> Iterator[None]:
-    notes = listener().notes(_LinenNotes)
-    before, notes.is_twin_running = notes.is_twin_running, True
-    try:
-        yield
-    finally:
-        notes.is_twin_running = before
 
 
 def _flag(module: nn.Module) -> None:
@@ -223,7 +217,7 @@ class _LinenHost(Host):
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
         module: Any = rebound(self.module) if used else self.module
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             out = getattr(module, self.method)(*args, **kwargs)
         # `capture_intermediates` has noted the twin's result, and is about to note that of the call itself.
         noted = module.scope.get_variable("intermediates", self.method)
@@ -263,11 +257,11 @@ class _LinenHost(Host):
         }
         return _held(own, self.path)
 
-    def new_variables(self, known: Container[tuple[str, KeyPath]]) -> list[Held]:
-        return [held for held in self.all_variables() if held[:2] not in known]
-
-    def params(self) -> list[Held]:
-        return [item for m in self._holders() for item in _held({"params": m.variables.get("params", {})}, m.path)]
+    def params(self) -> dict[KeyPath, Held]:
+        found = (
+            item for module in self._holders() for item in entries(module.variables.get("params", {}), module.path)
+        )
+        return {path: Held("params", path, value) for path, value in found}
 
     def may_train(self, collections: Collection[str]) -> bool:
         return self.module_ty is not nn.BatchNorm and any(map(self.module.is_mutable_collection, collections))
@@ -297,15 +291,6 @@ class _LinenHost(Host):
 
     def with_fields(self, fields: Mapping[str, Any]) -> "_LinenHost":
         return self._twin(rebound(self.module, **fields))
-
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Any], Any]) -> Any:
-        if self.module.is_initializing():
-            return then(self)
-        trees = ((m.path, m.variables.get("params", {})) for m in self._holders())
-        changes = {}
-        for path, value in {(*start, *path): x for start, tree in trees for path, x in entries(tree)}.items():
-            changes[path] = jax.tree.map(lambda x, at=path: fn(Held("params", at, x)) if is_array(x) else x, value)
-        return self.with_weights(changes, then)
 
     def _holders(self) -> list[Any]:
         """The module, and those among its fields, which have scopes of their own."""
@@ -339,7 +324,7 @@ class _LinenHost(Host):
 
         mutable = self.module.is_mutable_collection("params")
         lifted = nn.map_variables(lambda module: then(self._twin(module)), "params", mapped, mutable=mutable)
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             out = lifted(self.module if self._is_helper() else rebound(self.module))
         for path, value in stored.items() if mutable else ():
@@ -352,7 +337,7 @@ class _LinenHost(Host):
             with unstacking(self.model.framework, module, run, stacker):
                 return then(self._twin(module))
 
-        with _running_twin():
+        with set_to(_twin_in, listener()):
             return nn.map_variables(call, True, mutable=True)(rebound(self.module))
 
     def replaced(self, module: Any, name: str | None, method: str) -> "_LinenHost":

@@ -13,7 +13,7 @@ from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacke
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
-from yax_nb._frameworks.pytrees import is_array, same_leaves
+from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
@@ -46,13 +46,11 @@ class NnxCalls(ObjectFramework):
         if cls is not type(module):
             object.__setattr__(module, "__class__", cls)
 
-    def follow_module(self, module: Any, model: Model, path: KeyPath) -> None:
-        self.retag(module, Tag(model, path, *(self.tag_of(module) or Tag())[2:]))
-
-    def follow_all(self, root: Any, model: Model, path: KeyPath = ()) -> Any:
-        for below, module in nodes(root, nnx.Module):
-            self.follow_module(module, model, (*path, *below))
-        return root
+    def retagged(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag], *, in_place: bool = False) -> Any:
+        tree = tree if in_place else clone(tree)
+        for path, module in nodes(tree, nnx.Module):
+            self.retag(module, fn(path, self.tag_of(module) or Tag()))
+        return tree
 
     def modules(self, model: Any) -> Iterable[Any]:
         return (module for _, module in nodes(model, nnx.Module))
@@ -90,7 +88,8 @@ class _Follower:
         self._build, self._framework, self._model = build, framework, model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._framework.follow_all(self._build(*args, **kwargs), self._model)
+        built = self._build(*args, **kwargs)
+        return self._framework.retagged(built, lambda at, tag: tag._replace(model=self._model, path=at), in_place=True)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_build"], name)
@@ -117,9 +116,6 @@ def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Hel
 class _NnxHost(ObjectHost):
     framework: NnxCalls
     overrides: Mapping[str, Any] = {}  # of its fields, while the method runs
-
-    def followed(self, module: Any, path: KeyPath) -> Any:
-        return self.framework.follow_all(clone(module), self.model, path)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         before = {name: vars(self.module)[name] for name in self.overrides}
@@ -157,12 +153,11 @@ class _NnxHost(ObjectHost):
         with unstacking(self, run, stacker):
             return then(self)
 
-    def with_params(self, fn: Callable[[Held], Any], then: Callable[[Host], Any]) -> Any:
-        changes: dict[KeyPath, Any] = {}
+    def params(self) -> dict[KeyPath, Held]:
+        found = {}
         for path, module in nodes(self.module, nnx.Module):
-            for keys, param in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
-                if isinstance(param, nnx.Param):
+            for keys, value in jax.tree.leaves_with_path(attributes(module), is_leaf=is_object):
+                if isinstance(value, nnx.Variable) and collection(value) == "params":
                     below = plain_keys(keys)
-                    new = jax.tree.map(lambda leaf: fn(held_by(module, below[:1], "params", leaf)), param)  # noqa: B023
-                    changes |= {} if same_leaves(param, new) else {(*self.path, *path, *below): new}
-        return self.with_weights(changes, then)
+                    found[*self.path, *path, *below] = held_by(module, below[:1], "params", value)
+        return found

@@ -16,7 +16,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, set_to
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_state
 from yax_nb._jaxpr import compat
@@ -24,7 +24,7 @@ from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.uses import uses_in
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
-from yax_nb._trace.frames import Action, ModuleFrame
+from yax_nb._trace.frames import Action, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Descending, Visit
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
@@ -36,15 +36,6 @@ from yax_nb._tree.symbols import KeyPath, Symbol, shape_of
 
 # Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.
 _keeps_dtypes = ContextVar("yax_keeps_dtypes", default=False)
-
-
-@contextmanager
-def _keeping_dtypes(keeps: bool) -> Iterator[None]:
-    token = _keeps_dtypes.set(keeps)
-    try:
-        yield
-    finally:
-        _keeps_dtypes.reset(token)
 
 
 def _is_float(value: Any) -> bool:
@@ -108,7 +99,7 @@ class _Casting(Descending):
         self, cast: _Cast, takes: tuple[Any, ...], gives: tuple[Any, ...], choices: CastChoices, draft: Draft
     ) -> None:
         self.dtype, self.back, self.takes, self.gives = cast.dtype, cast.back, takes, gives
-        self.choices, self.plan = choices, draft.plan
+        self.choices, self.token = choices, draft.plan.token
         self.age = len(draft.earlier)  # greater for a later `sub`
 
     def _is_overruled(self, stack: CallStack) -> bool:
@@ -139,7 +130,7 @@ class _Casting(Descending):
                 return call.run(args, kwargs)
             if call.is_helper:
                 return inner(host, args, kwargs)
-            with _keeping_dtypes(False):
+            with set_to(_keeps_dtypes, False):
                 out = call.run(args, kwargs)
             return _map_floats(partial(call.as_traced, self.choices.result_dtypes), out)
 
@@ -181,7 +172,7 @@ class _Casting(Descending):
 
     def _known_path(self, held: Held, stack: CallStack) -> KeyPath:
         """Returns the path that a variable had in the edited tree, where rolled blocks are all the first."""
-        layers = (layer for layer in reversed(stack.open.layers) if self.plan in layer.plans)
+        layers = (layer for layer in reversed(stack.open.layers) if self.token in tokens(layer.plans))
         return next((layer.path_of(held) for layer in layers), held.path)
 
     def _method(self, host: Host, stack: CallStack) -> ModuleMethod:
@@ -291,7 +282,7 @@ class _ModuleCall:
             return jnp.asarray(x, dtype) if self.choices.is_operand.get((self.method, path)) else x
 
         def is_due(held: Held) -> bool:
-            if held.path[:-1] != host.path or not _is_float(held.value) or held.value.dtype == dtype:
+            if not _is_float(held.value) or held.value.dtype == dtype:
                 return False
             if self._is_kernel(held):
                 return True
@@ -307,7 +298,7 @@ class _ModuleCall:
         with _converted_arguments(args, kwargs, argument) as (args, kwargs):
             floats = take_arrays((args, kwargs), _is_float)[0]
             is_all_precise = bool(floats) and not any(map(cast._holds, floats))
-            due = [] if host.is_initializing() else filter(is_due, host.params())
+            due = [] if host.is_initializing() else filter(is_due, _own_params(host))
             if not (lowered := {held.path: held.value.astype(dtype) for held in due}):
                 return proceed(host, args, kwargs)
             holders = {path: paths.refilled(host.read(path), jax.typeof(x)) for path, x in lowered.items()}
@@ -323,17 +314,19 @@ class _ModuleCall:
         dtype = next((dtype for dtype in traced if jnp.issubdtype(dtype, jnp.floating)), self.cast.dtype)
         caches = _converted_caches(Isolated(self.inner, self.host, args, kwargs), dtype, is_own)
         arguments = _converted_arguments(args, kwargs, partial(self.as_traced, self.choices.argument_dtypes))
-        with _keeping_dtypes(True), caches, arguments as (args, kwargs):
+        with set_to(_keeps_dtypes, True), caches, arguments as (args, kwargs):
             return self._with_lowered_products(self.host, args, kwargs, None)
 
     def _is_kernel(self, held: Held) -> bool:
-        return held.path[:-1] == self.host.path and self.cast._known_path(held, self.stack) in self.choices.kernels
+        return self.cast._known_path(held, self.stack) in self.choices.kernels
 
     def _with_lowered_products(self, host: Host, args: Args, kwargs: Kwargs, sources: Sequence[Any] | None) -> Any:
         """Lowers the operands at the module's own products: at those that `sources` go into, or else at all."""
         if host.is_initializing():
             return self.inner(host, args, kwargs)
-        kernels = {id(held.value): (*host.model.prefix, *held.path) for held in host.params() if self._is_kernel(held)}
+        kernels = {
+            id(held.value): (*host.model.prefix, *held.path) for held in _own_params(host) if self._is_kernel(held)
+        }
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
         params: dict[Symbol, KeyPath] = {at: kernels[id(x)] for at, x in region.consts.items() if id(x) in kernels}
         constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
@@ -352,6 +345,12 @@ class _ModuleCall:
             return sources is None or not given.isdisjoint(equations.feeding(node.arguments))
 
         return region.evaluate(_Lowering(list(filter(is_due, products)), self.cast.dtype))
+
+
+def _own_params(host: Host) -> list[Held]:
+    """Returns the arrays of the params that the module itself holds."""
+    own = ((path, held) for path, held in host.params().items() if path[:-1] == host.path)
+    return [held._replace(path=path, value=paths.contents(held.value)) for path, held in own]
 
 
 def _widest_operand(product: Expr) -> Any:

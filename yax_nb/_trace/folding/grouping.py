@@ -97,7 +97,7 @@ class _Scope(NamedTuple):
 
 def _is_users(scope: str) -> bool:
     """Whether a named scope is none of ours, of JAX's or of a framework's."""
-    is_a_frameworks = (framework.is_own_scope(scope) for framework in frameworks())
+    is_a_frameworks = (scope.startswith(framework.own_scopes) for framework in frameworks())
     return not (scope.startswith(SCOPE_PREFIX) or scope in _JAX_SCOPES or any(is_a_frameworks))
 
 

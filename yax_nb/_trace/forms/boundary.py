@@ -8,7 +8,7 @@ that hands out its own modules.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from yax_nb._frameworks.pytrees import is_atomic, is_tracer
 from yax_nb._frameworks.registry import is_box, is_module, is_object
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.wiring import Wiring
 from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.forms.interpreter import Interpreter, type_of
 from yax_nb._trace.forms.lazy import KERNEL, Computed, Found, Lazy
@@ -48,12 +49,12 @@ _HANDS_OUT_WEIGHTS = object()  # in place of the result of a call that cannot be
 class Boundaries:
     """Knows which forms of a running trace have been applied, and applies the others at the first chance."""
 
-    def __init__(self, recorder: Runner, index_of: Callable[[Any], int | None]) -> None:
-        self._recorder, self._stack, self._index_of = recorder, recorder.stack, index_of
+    def __init__(self, recorder: Runner) -> None:
+        self._recorder, self._stack = recorder, recorder.stack
+        self.inputs: dict[int, KeyPath] = {}  # the place of each array of the traced call, by its id
         self._tables: dict[int, tuple[Any, Mapping[Hashable, list[tuple[Form, KeyPath]]]]] = {}
         self.kept: dict[Form, str] = {}  # see `Interpreter.kept`
-        # The traced function on plain kernels, and each of its inputs by its index or by its place in the arguments.
-        self.plain: tuple[compat.Body, dict[Any, Any]] | None = None
+        self.plain: Wiring | None = None  # of the traced function on plain kernels
 
     def around_function(self, run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
         """Runs the function of the innermost program."""
@@ -126,7 +127,7 @@ class Boundaries:
         if due.form.name:
             return bool(jax.tree.leaves(host.read((*host.path, *due.home, due.form.name))))
         kernel = paths.contents(host.read((*host.path, *due.path)))
-        return isinstance(kernel, dict) or self._index_of(kernel) is not None
+        return isinstance(kernel, dict) or id(kernel) in self.inputs
 
     def _table(self, plans: Sequence[Plan]) -> Mapping[Hashable, list[tuple[Form, KeyPath]]]:
         """Returns the forms at and below each module, by its family and path. Each comes with its kernel's path."""
@@ -210,9 +211,11 @@ class Boundaries:
             call_with.rewind()
             return _HANDS_OUT_WEIGHTS
         if host is None and len(self._stack.open.layers) == 1:
-            names = {var: self._index_of(x) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)}
-            consts = [None if is_tracer(const) else const for const in body.consts]
-            self.plain = body._replace(consts=consts), names | dict(zip(body.jaxpr.invars, call_with.paths))
+            places = {
+                var: self.inputs.get(id(x), ()) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)
+            }
+            self.plain = wiring_by_place(body, places | dict(zip(body.jaxpr.invars, call_with.paths)))
+            del self.plain.steps[-1].operands[-len(call_with.paths) :]  # what it has left of the stand-ins
         interpreter = Interpreter(self._recorder, self._ages())
         with self._applying(covered):
             out = call_with.finish(interpreter, [values[path] for path in call_with.paths], interpreter.whole)
@@ -227,6 +230,11 @@ class Boundaries:
             yield
         finally:
             self._stack.decodes = before
+
+
+def wiring_by_place(body: compat.Body, places: Mapping[Any, KeyPath]) -> Wiring:
+    """Names each input by its place among the arguments, which is that of its box if it has one."""
+    return Wiring(body, {var: place[:-1] if place[-1:] == ("value",) else place for var, place in places.items()})
 
 
 def decoding_order(form: Form, age: int) -> tuple[int, int]:

@@ -25,10 +25,6 @@ class Marking:
     def begin(self, arrays: Sequence[Any]) -> None:
         self._inputs = {id(array): index for index, array in enumerate(arrays)}
 
-    def index_of(self, array: Any) -> int | None:
-        """Returns an array's index among those of the traced call, if it is one of them."""
-        return self._inputs.get(id(array))
-
     def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
         leaves, treedef = flatten((args, kwargs))
         frame.takes = Skeleton(leaves, treedef)
@@ -64,7 +60,8 @@ class Marking:
         """Notes the variables that the tree needs from this call. Returns those that only a marker can tell."""
         shapes, held, made = self._shapes[frame.top], before, []
         if frame.top is frame:
-            made = host.new_variables(shapes)
+            now = host.all_variables() if host.model.framework.declares_weights else ()
+            made = [item for item in now if item[:2] not in shapes]
         else:
             own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
             held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]

@@ -33,7 +33,7 @@ class Recorder:
 
     def __init__(self, hook: Hook | None = None) -> None:
         self.stack, self.marking, self._hook = CallStack(), Marking(), hook
-        self.boundaries = Boundaries(self, lambda array: self.marking.index_of(array))
+        self.boundaries = Boundaries(self)
         self.hits: set[tuple[Plan, Anchor]] = set()
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
         self.reports: list[Report] = []
@@ -42,9 +42,10 @@ class Recorder:
         self.extra_inputs: dict[Plan, Args] = {}
         self._notes: dict[type, Any] = {}
 
-    def begin(self, arrays: Sequence[Any]) -> None:
+    def begin(self, arrays: Sequence[Any], places: Sequence[KeyPath]) -> None:
         """Called first thing inside the trace."""
         self.marking.begin(arrays)
+        self.boundaries.inputs = dict(zip(map(id, arrays), places))
         self.stack.open.restart()
 
     def end(self) -> None:
