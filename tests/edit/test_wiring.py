@@ -176,3 +176,18 @@ def test_jaxprs_are_compared_by_the_names_of_their_inputs():
 
     assert not any(differences(wiring(lambda a, b: a - b, "ab"), wiring(lambda b, a: a - b, "ba")))
     assert any(differences(wiring(lambda a, b: a - b, "ab"), wiring(lambda a, b: a - b, "ba")))
+
+
+@pytest.mark.parametrize(("query", "recipe"), [("//Masked", yax.skip()), ("//Masked/sin", yax.call(lambda x: x))])
+def test_what_setup_computes_may_be_dropped_or_repeated(query, recipe):
+    class Masked(nn.Module):
+        def setup(self):
+            self.ones, self.scale = jnp.ones(4) * 1, self.param("scale", nn.initializers.ones, (4,))
+
+        def __call__(self, x):
+            return jnp.sin(x) * self.ones * self.scale
+
+    model, x = nn.Sequential([jnp.cos, Masked(), jnp.exp]), jnp.arange(4.0)
+    variables = model.init(jax.random.key(0), x)
+    edited = yax.sub(query, recipe, yax.make_mox(model.apply)(variables, x))
+    assert_close(edited(yax.migrate(edited, variables), x), jnp.exp(jnp.cos(x)))

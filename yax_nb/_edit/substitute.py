@@ -167,12 +167,14 @@ def _register(planned: Mapping[Expr, Action], chosen: Mapping[Expr, Anchor], dra
             renewed.add(name.place)
             instance = (*name.instance[:-1], (action.label, None))
             actions[Anchor(instance if anchor.name == name.instance else (name.top, instance))] = action
+    # A form is applied around a model's outermost call, if that lies in a custom derivative rule.
+    outermost = [node for node in draft.modules if draft.plan.forms and module_frame(node).outermost is None]
     draft.add(
         actions=actions,
         expected=expected,
         renewed=renewed,
         vacated={n._setting.path for n in planned if isinstance(n, Mox) and isinstance(planned[n], Instead | Renew)},
-        needs_root_pass=any(place_of(node).context.custom_rule is not None for node in planned),
+        needs_root_pass=any(place_of(node).context.custom_rule is not None for node in (*planned, *outermost)),
     )
 
 

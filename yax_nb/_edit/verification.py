@@ -20,7 +20,7 @@ from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._jaxpr.likeness import ACROSS_TRACES, IN_ANY_DTYPE
-from yax_nb._jaxpr.wiring import UNKNOWN, Difference, Step, Wiring, differences, is_seed
+from yax_nb._jaxpr.wiring import UNKNOWN, Difference, Step, Wiring, differences, is_seed, needed_differences
 from yax_nb._trace.folding.places import hits_at, place_of
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording, change_text, primitives, walk_to
@@ -96,7 +96,9 @@ def _require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Rec
     # So the edit has made the difference, as it may inside the calls that it edits.
     sides = (old, planned), (edited, calls)
     before, after = (_wiring(at, own, own, [plan, *draft.earlier], is_cast, is_exact=False) for at, own in sides)
-    found = (each for each in differences(before, after, likeness) if not _is_incidental(each, planned, old, edited))
+    found = (
+        each for each in needed_differences(before, after, likeness) if not _is_incidental(each, planned, old, edited)
+    )
     if (first := next(found, None)) and not _rest_follows(draft, sides, first):
         raise EditError(
             f"With this edit, the function also computes something else outside the edited calls. {change_text(first)} "

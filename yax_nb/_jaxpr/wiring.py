@@ -5,7 +5,7 @@ alike and read equal numbers. Our markers compute nothing, and hand on the numbe
 """
 
 import itertools
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.extend import core
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.likeness import ACROSS_TRACES, Likeness, are_equal, name_of
+from yax_nb._tree.dataflow import reached
 from yax_nb._tree.symbols import describe
 
 UNKNOWN = object()  # in place of the number of a value that comes out of a black box. It matches any other
@@ -60,6 +61,11 @@ class Wiring:
             return Constant(np.asarray(atom.val).astype(getattr(atom.aval, "dtype", None)))
         return self._renamed.get((address, atom), self.values[address, atom])
 
+    def follows_unknown(self, value: Any) -> bool:
+        """Whether a value that a step makes is computed from what comes out of a black box."""
+        before = reached([value[0]], lambda at: [x[0] for x in self.steps[at].operands if _is_made(x)])
+        return any(x is UNKNOWN for at in before for x in self.steps[at].operands)
+
     def _body(self, body: compat.Body, given: dict[Any, Any], address: compat.Address, around: Any) -> list[Any]:
         constants = {var: Constant(value) for var, value in zip(body.jaxpr.constvars, body.consts)}
         self.values.update(((address, var), value) for var, value in (constants | given).items())
@@ -97,15 +103,48 @@ class Difference(NamedTuple):
 
 def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[Difference]:
     """Yields the differences in order. After one that is not about an operand, the steps may be out of line."""
-    for ours, theirs in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, [])):
-        if texts := likeness.contrast(ours.eqn, theirs.eqn):
-            yield Difference((ours, theirs), *texts)
-        elif len(ours.operands) != len(theirs.operands):
-            yield Difference((ours, theirs), f"{len(ours.operands)} values to hand on", str(len(theirs.operands)))
-        else:
-            for at, (x, y) in enumerate(zip(ours.operands, theirs.operands)):
-                if not _same(x, y):
-                    yield Difference((ours, theirs), *operand_texts(ours.eqn, x, y), at)
+    for steps in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, ())):
+        yield from _contrasts(*steps, likeness, _same)
+
+
+def needed_differences(a: Wiring, b: Wiring, likeness: Likeness) -> list[Difference]:
+    """As `differences`, but only in what the handed-on values need, whatever its order and however often it is made.
+
+    An edit may set a module up again or not at all, which repeats or drops what the module computes in advance.
+    """
+    pending = list(zip(*([at for at, step in enumerate(each.steps) if step.eqn is None] for each in (a, b))))
+    found: dict[tuple[int, int], list[Difference]] = {}
+
+    def may_be_same(x: Any, y: Any) -> bool:
+        if _is_made(x) and _is_made(y):
+            pending.append((x[0], y[0]))
+            return x[1:] == y[1:]
+        # One trace may not work on a black box's result where the other takes it as it is. Step -1 has no equation.
+        if y is UNKNOWN and _is_made(x) and a.follows_unknown(x):
+            pending.append((x[0], -1))
+        if x is UNKNOWN and _is_made(y) and b.follows_unknown(y):
+            pending.append((-1, y[0]))
+        return _same(x, y)
+
+    while pending:
+        if (pair := pending.pop()) not in found:
+            found[pair] = list(_contrasts(a.steps[pair[0]], b.steps[pair[1]], likeness, may_be_same))
+    return [difference for pair in sorted(found) for difference in found[pair]]
+
+
+def _is_made(value: Any) -> bool:
+    return type(value) is tuple and isinstance(value[0], int)
+
+
+def _contrasts(ours: Step, theirs: Step, likeness: Likeness, same: Callable[[Any, Any], bool]) -> Iterator[Difference]:
+    if texts := likeness.contrast(ours.eqn, theirs.eqn):
+        yield Difference((ours, theirs), *texts)
+    elif len(ours.operands) != len(theirs.operands):
+        yield Difference((ours, theirs), f"{len(ours.operands)} values to hand on", str(len(theirs.operands)))
+    else:
+        for at, (x, y) in enumerate(zip(ours.operands, theirs.operands)):
+            if not same(x, y):
+                yield Difference((ours, theirs), *operand_texts(ours.eqn, x, y), at)
 
 
 def _same(x: Any, y: Any) -> bool:

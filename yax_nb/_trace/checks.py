@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.objects import object_frameworks
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.places import hits_at, place_of
+from yax_nb._trace.folding.places import place_of, plans_at
 from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
 from yax_nb._trace.program import Program
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -48,7 +48,7 @@ def require_applied(
                 "from the same place. Trace the unedited model as it is now, and edit that."
             )
     for node in walk(root) if program.plans else ():
-        if any(hit.plan in program.plans for hit in hits_at(node)):
+        if any(plan in program.plans for plan in plans_at(node)):
             require_open(node)
             if rule := place_of(node).context.custom_rule:
                 raise EditError(

@@ -9,7 +9,7 @@ from yax_nb._jaxpr.compat import Address
 from yax_nb._trace.callsites import Spot
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.variables import Holdings
-from yax_nb._trace.frames import Anchor, CallFrame, Frame, Hit, ModuleFrame, Position
+from yax_nb._trace.frames import Anchor, CallFrame, Frame, Hit, ModuleFrame, Plan, Position
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 
@@ -45,6 +45,13 @@ def holdings_of(node: Mox) -> Holdings:
 def hits_at(node: Expr) -> tuple[Hit, ...]:
     frame = place_of(node).frame
     return frame.hits if frame else ()
+
+
+def plans_at(node: Expr) -> list[Plan]:
+    """Returns the plans that have an action at this call, or a form that it decodes."""
+    frame = place_of(node).frame
+    decoding = [frame.added] if frame and frame.added and frame.added.forms else []
+    return [*(hit.plan for hit in hits_at(node)), *decoding]
 
 
 def hits_around(node: Expr) -> Iterator[Hit]:

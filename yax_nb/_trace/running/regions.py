@@ -25,7 +25,7 @@ from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
 from yax_nb._trace.folding.fold import Folder
 from yax_nb._trace.folding.grouping import Context
-from yax_nb._trace.folding.places import hits_at, place_of
+from yax_nb._trace.folding.places import place_of, plans_at
 from yax_nb._trace.folding.variables import Inputs
 from yax_nb._trace.frozen import frozen_updates, frozen_weights
 from yax_nb._trace.running.isolation import Inner, Isolated
@@ -119,7 +119,7 @@ def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
     for node in region.nodes():
         if node.tag == iteration_p.name:
             splices[node] = in_place_of(node, _iteration)
-        elif place_of(node).context.custom_rule and any(hit.plan in plans for hit in hits_at(node)):
+        elif place_of(node).context.custom_rule and any(plan in plans for plan in plans_at(node)):
             rewritten.append(place_of(node).address)
     splices |= region.hold_frozen()
     numbers, out = take_arrays(region.finish(splices, rewritten), lambda leaf: isinstance(leaf, _ObjectNumber))
