@@ -103,7 +103,7 @@ class Difference(NamedTuple):
 
 def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[Difference]:
     """Yields the differences in order. After one that is not about an operand, the steps may be out of line."""
-    for steps in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, ())):
+    for steps in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, [])):
         yield from _contrasts(*steps, likeness, _same)
 
 
