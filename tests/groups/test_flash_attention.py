@@ -215,8 +215,8 @@ def test_quantize_and_lora_on_top_are_saved_replayed_and_merged(tmp_path):
     model, variables, mox = biased()
     small = yax.sub("/*", yax.flash_attention(3), mox)
     small = yax.sub("//*[@name='value']", yax.quantize(8), small)
-    with pytest.warns(yax.YaxWarning, match="stays quadratic"):
-        yax.sub("//Embed", yax.quantize(8), small)
+    table = yax.sub("//Embed", yax.quantize(8), small)
+    assert largest(lambda x: table(yax.migrate(table, variables), x), normal(1, LONG, 4)) < LONG**2 / 8
     small = yax.sub("//*[@name='value']", yax.lora(2), small)
     adapters = randomised(yax.split("//*[@added]", small, on_host(lambda w: yax.migrate(small, w), variables))[0])
     yax.save(tmp_path / "tuned", small, adapters)

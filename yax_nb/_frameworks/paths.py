@@ -16,7 +16,7 @@ def read(tree: Any, path: KeyPath) -> Any:
     """None if there is nothing at `path`."""
     for key in path:
         if is_object(tree):
-            tree = vars(tree).get(str(key))
+            tree = getattr(tree, "__dict__", {}).get(str(key))  # a variable has none
         elif isinstance(tree, Mapping):
             tree = tree.get(key)
         elif isinstance(key, int):

@@ -28,10 +28,16 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 class Recording:
     """A program's jaxpr for one signature, and the tree `mox` that shows it. Calling that calls `runner`."""
 
-    def __init__(self, program: Program, signature: Signature, runner: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        runner: Callable[..., Any] | None = None,
+        recorder: Recorder | None = None,
+    ) -> None:
         self.program, self.signature, self.context = program, signature, jax_context()
         self._settings = _settings()
-        recorder = Recorder()
+        recorder = recorder or Recorder()
         self.body, self._results, census = program.trace(signature, recorder)
         self.hits, self.frames, self.reports = recorder.hits, recorder.stack.frames, recorder.reports
         self.kept_whole, self._on_plain = recorder.boundaries.kept, recorder.boundaries.plain

@@ -14,7 +14,7 @@ from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._trace.arguments import Signature, jax_context, take_call
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
-from yax_nb._trace.running.recorder import running_recorder
+from yax_nb._trace.running.recorder import Recorder, running_recorder
 from yax_nb._trace.running.rewriting import review
 from yax_nb._tree.nodes import Mox, require_root
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -72,9 +72,12 @@ class Traces:
         # Once a static argument has been changed in place, the first call cannot be made again.
         if base and base.signature.key(base.unordered) == self._base_key:
             base.require_unchanged()
+        recorder = Recorder()
         try:
-            recording = Recording(self.program, signature, self)
+            recording = Recording(self.program, signature, self, recorder)
         except YaxError:
+            if base and self.program.plans:  # two runs of one `sub` claim the same weights, which fails the trace
+                base.require_known(recorder.plans)
             raise
         except Exception as error:
             unknown = set(signature.paths).difference(base.signature.paths) if base else ()
