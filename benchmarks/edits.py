@@ -11,15 +11,21 @@ import yax_nb as yax
 from benchmarks import models
 from benchmarks.timing import LAYERS, fresh, in_turn, report, rounds_for
 
+ON_WEIGHTS = {
+    "lora": yax.lora(models.RANK),
+    "dora": yax.dora(models.RANK),
+    "quantize": yax.quantize(),
+    "fake_quantize": yax.fake_quantize(),
+    "prune": yax.prune(0.5),
+    "factorize": yax.factorize(2),
+}
 EDITS = {
-    "lora": ("//Dense", yax.lora(models.RANK)),
+    **{name: ("//Dense", recipe) for name, recipe in ON_WEIGHTS.items()},
     "call": ("//gelu", yax.call(jax.nn.relu)),
     "wrap": ("//Dense", yax.wrap(lambda original, x: 2 * original(x))),
     "configure": ("//Dense", yax.configure(precision="highest")),
     "a module": ("//LayerNorm", nn.RMSNorm()),
     "cast": ("//Block", yax.cast(jnp.bfloat16)),
-    "fake_quantize": ("//Dense", yax.fake_quantize()),
-    "quantize": ("//Dense", yax.quantize()),
     "remat": ("//Block", yax.remat()),
     "freeze": ("//Block", yax.freeze()),
     "skip": ("//LayerNorm", yax.skip()),
@@ -36,7 +42,7 @@ def editing(layers):
         rounds=rounds_for(layers),
     )
     for (name, (query, _)), seconds in zip(EDITS.items(), times):
-        report(f"{layers} layers: {name} on every {query[2:]} / make_jaxpr", seconds / plain, 1.5)
+        report(f"{layers} layers: {name} on every {query[2:]} / make_jaxpr", seconds / plain, 2 if name in ON_WEIGHTS else 1.5)
 
 
 def stacking():

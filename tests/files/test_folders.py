@@ -20,7 +20,19 @@ import numpy as np
 import psutil
 import pytest
 from support.checks import KEY, assert_near, randomised
-from support.saved_models import ADAPTERS, MOX, TRAINED, TUNED, VARIABLES, X, assert_identical, by_hand, flattening, mlp
+from support.saved_models import (
+    ADAPTERS,
+    MOX,
+    TRAINED,
+    TUNED,
+    VARIABLES,
+    X,
+    assert_identical,
+    by_hand,
+    flattening,
+    mlp,
+    tied,
+)
 
 import yax_nb as yax
 
@@ -73,6 +85,19 @@ def test_adapters_on_weights_that_were_resized_into_a_corner_compute_what_they_d
     assert_near(edited(weights, x), expected)
     again, weights = yax.load(yax.save(folder, edited, weights), mox)
     assert_near(again(weights, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::yax_nb.YaxWarning")
+def test_edits_that_were_saved_for_one_use_of_a_weight_compute_what_they_did(tmp_path):
+    """Release 40f1a5b wrote this folder and its output. Its rounding and adapter held only in the selected calls."""
+    folder, (mox, variables, ids) = SAMPLE.with_name("format_1_tied"), tied()
+    edited, weights = yax.load(folder, mox, variables)
+    expected = np.loadtxt(folder / "output.txt")
+    assert_near(edited(weights, ids), expected)
+    again, weights = yax.load(yax.save(tmp_path / "again", edited, weights), mox)
+    assert_near(again(weights, ids), expected)
+    today = yax.sub("//Dense", yax.lora(2), yax.sub("(//Embed)[1]", yax.fake_quantize(4), mox))
+    assert not np.allclose(today(weights, ids), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("format", ["yax", "peft"])

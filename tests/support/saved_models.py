@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import yax_nb as yax
@@ -44,3 +45,21 @@ def flattening():
     x = normal(2, 3, 4)
     variables = jax.tree.map(lambda w: w.astype("bfloat16"), randomised(jax.eval_shape(model.init, KEY, x)))
     return yax.make_mox(model.apply)(variables, x), variables, x
+
+
+class Tied(nn.Module):
+    """Its head is its table, and it reads its layer's kernel a second time."""
+
+    @nn.compact
+    def __call__(self, ids):
+        table, layer = nn.Embed(6, 4, name="table"), nn.Dense(4, name="layer")
+        hidden = jnp.tanh(layer(table(ids)))
+        return table.attend(hidden @ layer.variables["params"]["kernel"].T)
+
+
+def tied():
+    """A trace of `Tied`, its weights and its input."""
+    ids = np.arange(5)
+    shapes = jax.eval_shape(Tied().init, KEY, ids)
+    variables = jax.tree.map(lambda w: np.sin(np.arange(1.0, w.size + 1), dtype="float32").reshape(w.shape), shapes)
+    return yax.make_mox(Tied().apply)(variables, ids), variables, ids
