@@ -42,7 +42,11 @@ def editing(layers):
         rounds=rounds_for(layers),
     )
     for (name, (query, _)), seconds in zip(EDITS.items(), times):
-        report(f"{layers} layers: {name} on every {query[2:]} / make_jaxpr", seconds / plain, 2 if name in ON_WEIGHTS else 1.5)
+        report(
+            f"{layers} layers: {name} on every {query[2:]} / make_jaxpr",
+            seconds / plain,
+            2 if name in ON_WEIGHTS else 1.5,
+        )
 
 
 def stacking():

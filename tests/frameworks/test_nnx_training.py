@@ -89,7 +89,7 @@ def test_an_untraced_method_reads_an_adapter_that_a_parent_holds_and_cannot_writ
     model = yax.migrate(tuned, Block())
     model.lora.b[...] += 1
     assert_close(model.fused(X), X @ (model.linear.kernel[...] + 2.5 * model.lora.a[...] @ model.lora.b[...]))
-    with pytest.raises(yax.EditError, match="the write would be lost"):
+    with pytest.raises(yax.EditError, match="only a decoded copy"):
         model.halve()
 
 

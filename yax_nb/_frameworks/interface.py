@@ -29,7 +29,7 @@ class Attachment(Protocol):
 
     plans: tuple[Any, ...]
 
-    def program(self, path: KeyPath, method: str, given: Any) -> Callable[..., Any] | None:
+    def program(self, path: KeyPath, method: str, module: Any, given: Any) -> Callable[..., Any] | None:
         """What to call, with the module first, in place of its method. None if the method itself is right."""
 
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
@@ -73,6 +73,10 @@ class Model:
     root_name: str | None = None  # of its outermost module
     # Where modules share one path: for each name below it, the name of the module that declared it.
     declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: Any) -> "Model":
+        """A copy that the model's code makes of a module belongs to the same model."""
+        return self
 
 
 class Stacker(Protocol):

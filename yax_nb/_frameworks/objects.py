@@ -9,10 +9,10 @@ import functools
 import inspect
 import itertools
 import threading
+import traceback
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -31,7 +31,6 @@ from yax_nb._frameworks.interface import (
     homes_below,
     listener,
     listening,
-    set_to,
 )
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_array
@@ -57,8 +56,8 @@ _carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
 _subclasses: dict[tuple[type, Hashable], type] = {}
 
 
-# The modules of migrated models whose methods are running as plain Python, outermost first.
-_in_plain_methods: ContextVar[tuple[Any, ...]] = ContextVar("yax_plain_methods", default=())
+# It is True while a method of a migrated model runs as plain Python. `jit` keeps its cache apart by this value.
+_in_plain_method = jax.make_user_context(False)
 _READ = "reading a kernel"  # the name of `_leaves_at` as a method
 
 
@@ -211,7 +210,7 @@ class ObjectFramework(Framework):
 
         def attribute(module: Any, name: str) -> Any:
             value = cls.__getattribute__(module, name)  # type: ignore[arg-type,call-arg]
-            return self._as_plain(module, name, value) if _in_plain_methods.get() and name[:2] != "__" else value
+            return value if name[:2] == "__" else self._as_plain(module, name, value)
 
         members, options = self.subclassing(variant)
         namespace = {**self._wrappers(cls, lambda _: True), **members}
@@ -250,32 +249,58 @@ class ObjectFramework(Framework):
         for home in tag.homes:
             if active is not None and tag.model is None:
                 raise self.unseen(type(module).__name__)
-            if program := home.attachment.program(home.path, method, (args, kwargs)):
-                with set_to(_in_plain_methods, ()):
+            if program := home.attachment.program(home.path, method, module, (args, kwargs)):
+                with _in_plain_method(False):
                     return program(module, *args, **kwargs)
         if active is None or tag.model is None:
-            around = _in_plain_methods.get()
-            with set_to(_in_plain_methods, (*around, module) if tag.homes else around):
+            with _in_plain_method(True):
                 return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
         return active.module(self.host(module, method, tag), args, kwargs)
 
+    def owner_of(self, module: Any, name: str) -> tuple[Home, KeyPath, list[Any]] | None:
+        """Tells whether the model's own code, as plain Python, is touching an attribute that has a kernel with a form.
+
+        Returns the module's home, the path of the module that has all the kernel's arrays, and the calling modules.
+        """
+        tag = self.tag_of(module) or Tag()
+        for home in tag.homes if tag.model is None else ():
+            owner = home.attachment.owner_of(home.path, int(name) if name.isdigit() else name)
+            if owner is not None and (callers := list(self._own_callers())):
+                return home, owner, callers
+        return None
+
+    def _own_callers(self) -> Iterator[Any]:
+        """Yields the migrated modules whose code is on Python's stack, up to the first frame of our own.
+
+        That code may run after its method has returned, as a generator or a closure does, or be a property.
+        """
+        for frame, _ in traceback.walk_stack(None):
+            source, classes = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname.split(".")[:-1]
+            if source.startswith("yax_nb.") and source != __name__:
+                return
+            for value in frame.f_locals.values() if classes else ():
+                own = type(value).__mro__ if type(value) in _carriers else ()
+                is_method = own and frame.f_code is ObjectFramework._dispatch.__code__
+                if is_method or any(base.__name__ in classes and not self.is_plumbing(base) for base in own):
+                    yield value
+
     def _as_plain(self, module: Any, name: str, value: Any) -> Any:
-        """Decodes an attribute for a method that runs as plain Python, if it is a kernel with a form or holds one."""
-        around, key = _in_plain_methods.get(), int(name) if name.isdigit() else name
-        for home in (self.tag_of(module) or Tag()).homes:
-            if (owner := home.attachment.owner_of(home.path, key)) is None:
-                continue
-            with set_to(_in_plain_methods, ()):
-                # An adapter may be held by a module above its kernel.
-                path = (*home.path, key)[len(owner) :] if len(owner) < len(home.path) else (key,)
-                holder = next((each for each in (module, *around) if paths.read(each, path[:-1]) is module), None)
-                if holder is None:
-                    raise EditError(
-                        f"A method that was not traced reads {path_text((*home.path, key))}, whose adapter is held by "
-                        "a module around it. Trace a function that calls this method too, and edit that."
-                    )
-                return self.read_only(home.attachment.running(self._read)(holder, path))
-        return value
+        """Decodes an attribute for the model's own code, if it is a kernel with a form or holds one."""
+        if (found := self.owner_of(module, name)) is None:
+            return value
+        home, owner, callers = found
+        whole = (*home.path, int(name) if name.isdigit() else name)
+        path = whole[len(owner) :]  # an adapter may be held by a module above its kernel
+        holder = next((each for each in (module, *callers) if paths.read(each, path[:-1]) is module), None)
+        if holder is None:
+            raise EditError(
+                f"A method that was not traced reads {path_text(whole)}, whose stored arrays are held by a module "
+                "around it. Trace a function that calls this method too, and edit that."
+            )
+        if not any(map(is_array, jax.tree.leaves(value))):  # `eqx.tree_at` looks for a place by reading it
+            raise lost_write(path_text(whole))
+        with _in_plain_method(False):
+            return self.read_only(home.attachment.running(self._read)(holder, path))
 
     def _read(self, module: Any, path: KeyPath) -> Any:
         """Reads an attribute in a call of the module, so that it lies within a boundary."""
@@ -343,6 +368,13 @@ class ObjectFramework(Framework):
 
     def is_added(self, value: Any) -> bool:
         return self.is_module(value) and (self.tag_of(value) or Tag()).is_added
+
+
+def lost_write(kernel: str) -> EditError:
+    return EditError(
+        f"A method that was not traced replaces {kernel}, which an edit stores, rounds or adapts. The model's own code "
+        "has only a decoded copy. Change the original model before `migrate`, or the stored arrays from outside it."
+    )
 
 
 def is_followed(value: Any) -> bool:

@@ -215,6 +215,16 @@ def factor_of(weight: Weight, whole: Kernel, draft: Draft) -> Kernel | None:
     return Kernel(matrices=matrices, stack=whole.stack, like=paths.read(draft.arguments, located["place"]), **located)
 
 
+def users_in(node: Mox, symbol: Symbol, draft: Draft) -> list[Expr]:
+    """Returns the nodes in a call that compute with a stored array.
+
+    A kernel with a form is decoded before a custom derivative rule, so a call inside the rule stands for its own use.
+    """
+    if place_of(node).context.custom_rule and earlier_forms(symbol, draft)[1]:
+        return [node]
+    return [user for user in readers_in(node._root)[symbol] if node in user._ancestry]
+
+
 def kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
     """Returns those that the module's code multiplies or looks up. Each has the layout of its uses there."""
     return draft.once((Candidate, node), lambda: _kernels_in(node, draft))
@@ -233,7 +243,7 @@ def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
             stored.setdefault(kernel.path, (kernel, []))[1].append(symbol)
     found = []
     for kernel, symbols in stored.values():
-        if users := [user for user in readers_in(node._root)[symbols[0]] if node in user._ancestry]:
+        if users := users_in(node, symbols[0], draft):
             found.append(candidate(kernel, symbols, users))
     taken = {symbol for _, symbols in stored.values() for symbol in symbols}
     for symbol, uses in uses_of(node, draft).items():

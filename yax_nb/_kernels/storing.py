@@ -21,6 +21,7 @@ from yax_nb._kernels.finding import (
     kernels_in,
     notice_others,
     stored_kernel,
+    users_in,
     uses_of,
 )
 from yax_nb._kernels.scopes import notice_outside, readers_outside
@@ -86,8 +87,7 @@ class Storing(Recipe):
 def _kernel(weight: Weight, module: Mox, draft: Draft) -> Kernel | None:
     """Returns the kernel that this array is, if the module uses it. The factors of a kernel are kernels too."""
     symbol, root = weight.symbol, draft.recording.mox
-    is_read = any(module in reader._ancestry for reader in readers_in(root)[symbol])
-    if not is_read or not jnp.issubdtype(symbol.value.dtype, jnp.floating):
+    if not users_in(module, symbol, draft) or not jnp.issubdtype(symbol.value.dtype, jnp.floating):
         return None
     kernel, uses = stored_kernel(weight, draft), uses_of(root, draft).get(symbol)
     if kernel is None or kernel.path != weight.path:

@@ -1,14 +1,17 @@
 """Edits that travel with a model, so that calling the model is calling the edited computation."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import jax
+
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Home, Model
+from yax_nb._frameworks.interface import Framework, Home, Model
 from yax_nb._frameworks.objects import MethodCaller, ObjectFramework, carried_plans
-from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
 from yax_nb._trace.frames import Plan, tokens
 from yax_nb._trace.frozen import frozen_weights
 from yax_nb._trace.program import Program
@@ -44,20 +47,23 @@ class AttachedEdits:
     def __reduce__(self) -> tuple[Any, ...]:
         return _attachment_at, (self._recording.mox, models_in(self._recording).index(self._model))
 
-    def program(self, path: KeyPath, method: str, given: Any) -> Traces | None:
+    def program(self, path: KeyPath, method: str, module: Any, given: Any) -> Traces | None:
         recorder = running_recorder()
         in_force = tokens(plan for layer in recorder.stack.open.layers for plan in layer.plans) if recorder else ()
         pending = tuple(plan for plan in self.plans if plan.token not in in_force)
         if not pending:
             return None
-        is_traced = (path, method) in self._traced
-        if not is_traced and path in self._edited_methods and any(map(is_array, flatten(given)[0])):
+        is_traced, arrays = (path, method) in self._traced, list(filter(is_array, flatten(given)[0]))
+        if not is_traced and path in self._edited_methods and arrays:
             warn(
                 f"`{self._edited_methods[path]}` of {path_text(path) or 'this model'} is edited, but `{method}` was "
                 "not traced, and runs without those edits. Trace a function that calls both, and edit that."
             )
-        # Other methods stay plain Python, which may branch on values. The modules that they call come here.
-        needs_boundary = recorder is not None and any(plan.forms for plan in pending)
+        # Other methods stay plain Python, which may branch on values. The modules that they call come here. Under a
+        # transform they are traced too, since a derivative rule may read a kernel after they have returned.
+        needs_boundary = any(plan.forms for plan in pending) and (
+            recorder is not None or (arrays and any(map(is_tracer, arrays + jax.tree.leaves(module))))
+        )
         if not (is_traced or method == "__call__" or path in self._edited_whole or needs_boundary):
             return None
         is_entry = (path, method) == ((), self._method)
@@ -79,16 +85,28 @@ class AttachedEdits:
         """A kernel may lie in a list or a dict, so its attribute is the key after its innermost module's path."""
         framework, arguments = self._model.framework, self._recording.signature.abstract()
         root = paths.read({**dict(enumerate(arguments[0])), **arguments[1]}, self._model.location or ())
-        family, owners = ((), self._model.title), dict[KeyPath, KeyPath]()
-        for form in (form for plan in self.plans for form in plan.forms if not form.scopes):
-            for path in form.kernel.paths if any(each == family for each, _ in form.kernel.calls) else ():
+        family, owners, places = ((), self._model.title), dict[KeyPath, KeyPath](), _places(framework, root)
+        forms = (form for plan in self.plans for form in plan.forms if not form.scopes)
+        for form in (form for form in forms if any(each == family for each, _ in form.kernel.calls)):
+            first, *known = form.kernel.paths
+            for path in places.get(id(paths.read(root, first)), ()):
                 length = max(n for n in range(len(path)) if framework.is_module(paths.read(root, path[:n])))
-                known = owners.get(path[: length + 1], path[:length])
-                owners[path[: length + 1]] = min(known, form.home(path), key=len)
+                owner, home = owners.get(path[: length + 1], path[:length]), form.home(path if path in known else first)
+                owners[path[: length + 1]] = max(owner[:n] for n in range(len(owner) + 1) if owner[:n] == home[:n])
         return owners
 
     def running(self, fn: Callable[..., Any]) -> Traces:
         return self._programs.setdefault(fn, Traces(Program(fn, self.plans, self)))
+
+
+def _places(framework: Framework, root: Any) -> dict[int, list[KeyPath]]:
+    """Returns all paths to each part of a model, by its id. A tied variable has several."""
+    places, pending = defaultdict(list), list[tuple[KeyPath, Any]]([((), root)])
+    for path, part in pending:
+        places[id(part)].append(path)
+        if len(places[id(part)]) == 1:
+            pending += [((*path, key), child) for key, child in framework.children(part) or ()]
+    return places
 
 
 @kept_on_node

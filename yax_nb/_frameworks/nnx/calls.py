@@ -8,11 +8,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
-from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, user_class
+from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, lost_write, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, plain_keys
@@ -27,7 +26,12 @@ class NnxCalls(ObjectFramework):
     mode_fields = frozenset({"deterministic", "use_running_average"})
 
     def subclassing(self, is_pytree: bool) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        return {}, {"pytree": is_pytree}
+        def write(module: Any, name: str, value: Any) -> None:
+            if self.owner_of(module, name) and value is not vars(module).get(name):
+                raise lost_write(f"`{name}`")
+            user_class(module).__setattr__(module, name, value)  # type: ignore[call-arg,arg-type]
+
+        return {"__setattr__": write}, {"pytree": is_pytree}
 
     def tag_of(self, module: Any) -> Tag | None:
         return vars(module)[TAG].tag if TAG in vars(module) else None
@@ -77,10 +81,7 @@ class NnxCalls(ObjectFramework):
 
 
 def _refuse_write(variable: Any, value: Any) -> Any:
-    raise EditError(
-        "This method writes to a kernel that an edit stores, rounds or adapts. It has a decoded copy, so the write "
-        "would be lost. Change the original model before `migrate`, or the stored arrays from outside its methods."
-    )
+    raise lost_write("a kernel")
 
 
 class _Follower:

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from yax_nb._edit.anchors import conflict
@@ -19,18 +19,20 @@ from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action
 from yax_nb._trace.frozen import frozen_weights
 from yax_nb._trace.recording import Recording
+from yax_nb._tree.dataflow import consumers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module
-from yax_nb._tree.symbols import KeyPath, path_text, starts_with
+from yax_nb._tree.primitives import PRODUCTS, REDUCTIONS
+from yax_nb._tree.symbols import KeyPath, Symbol, path_text, starts_with
 
-# By the module that holds it and its kernel's path: each adapter, and the calls of that module that were selected.
-_Chosen = dict[tuple[Hashable, KeyPath], tuple[Adapted, Candidate, list[Mox]]]
+# By the place of the module that holds it and its kernel's first array: each adapter, and that module's selected calls.
+_Chosen = dict[tuple[KeyPath, Symbol], tuple[Adapted, Candidate, list[Mox]]]
 
 NAME = "lora"
 _WHICH = (
     "A kernel is a matrix that reaches a matrix product or a convolution before it meets the data. An embedding counts "
-    "where it is the only one, or is named in `kernels`. Inside a weight norm, select the module around it. Write any "
-    "other adapter with `wrap`."
+    "where it is the only one, or is named in `kernels`. If a layer is given a changed kernel, as by a weight norm or "
+    "`eqx.tree_at`, select the module around it. Write any other adapter with `wrap`."
 )
 
 
@@ -61,7 +63,8 @@ class Adapting(Recipe):
         notice_others(self.label, module, [each.kernel for each in taken], _WHICH, draft)
         chosen: _Chosen = draft.collect(_limit_where_needed, dict)
         for each, at in targets:
-            key = instance_of(at), each.kernel.path
+            storage = Storage.of(at, draft)
+            key = storage.place("params", storage.own_path(at._setting.path)), each.symbols[0]
             if key not in chosen:
                 chosen[key] = self._adapter(at, each, draft), each, []
             form, _, calls = chosen[key]
@@ -97,8 +100,7 @@ class Adapting(Recipe):
         kernel = found.kernel
         if kernel.is_computed and not self.kind.is_linear:
             raise EditError(f"The model computes its kernel from the integers {kernel}. Use `lora` there.")
-        readers = (reader for symbol in found.symbols for reader in readers_in(node._root)[symbol])
-        is_normed = not kernel.is_plain and not any(node in reader._ancestry for reader in readers)
+        is_normed = _is_normed(node, found, draft)
         if is_normed and not self.kind.is_linear:
             raise EditError(
                 f"The model changes {kernel} before {node.xpath} gets it, as `nn.WeightNorm` does, so the lengths of "
@@ -148,7 +150,7 @@ def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
     """An adapter holds for every use of its kernel, but for the documented exceptions.
 
     It is limited to its calls if it is on one use of a tied table or of a shared layer, in some iterations, or on a
-    kernel that the model has changed before.
+    kernel that the model has normalised before.
     """
     actions: dict[Expr, Action] = {}
     for form, found, calls in chosen.values():
@@ -173,6 +175,19 @@ def _notice_tied(form: Adapted, unselected: Sequence[Expr]) -> None:
             "not adapt, so `merge` will refuse. To adapt both, select a module around them, with "
             f'`kernels="{form.kernel.path[-1]}"`.'
         )
+
+
+def _is_normed(node: Mox, found: Candidate, draft: Draft) -> bool:
+    """Whether the module gets its kernel from a weight norm. An adapter goes in before any other change, as a mask."""
+    readers = [reader for symbol in found.symbols for reader in readers_in(node._root)[symbol]]
+    if found.kernel.is_plain or any(node in reader._ancestry for reader in readers):
+        return False
+
+    def following(step: Expr) -> list[Expr]:
+        return [] if step.tag in PRODUCTS else [user for user in consumers(step) if user._is_primitive]
+
+    norms = [step for step in reached(readers, following) if step.tag in REDUCTIONS]
+    return any(node in step._ancestry for step in reached(norms, following)) or not draft.plan.edit.every_use
 
 
 def _is_always_stopped(node: Mox, found: Candidate, draft: Draft) -> bool:

@@ -355,6 +355,7 @@ def _stored_arrays(frame: ModuleFrame, held: Any, value: Any, mapped: tuple[int,
     if frame.top is frame:
         frame.forms |= {(path, each.form): each.stack for path, each in value.chain(held.path)}
         return [(each, ()) for each in arrays]
-    # An inner call only shows which layer of a stack it sees.
-    is_whole = value.axes == tuple(range(len(value.layout.shape)))
-    return [(each, mapped) for each in arrays if each.path == held.path and is_whole]
+    # An inner call only shows which layer of a stack it sees, and a tied kernel under its own path.
+    is_whole, is_tied = value.axes == tuple(range(len(value.layout.shape))), len(value.form.kernel.paths) > 1
+    own = (each for each in arrays if each.path == held.path or (is_tied and starts_with(each.path, held.path)))
+    return [(each, mapped) for each in own if is_whole]
