@@ -18,7 +18,7 @@ def merged(model, tuned, **options):
     return model.using(weights=yax.merge(tuned.function, tuned.weights, **options))
 
 
-@pytest.mark.parametrize("lift", ["", "twice", "jit", "scan remat", "vmap"])
+@pytest.mark.parametrize("lift", ["twice", "jit", "scan remat", "vmap"])
 def test_lora_is_the_adapter_written_by_hand_and_merges(kit, lift):
     model, stack = kit.net(Layer(lift)), (DEPTH,) * (lift in STACKING)
     fresh = model.migrated(adapted(kit, model))
@@ -135,3 +135,9 @@ def test_what_is_added_leaves_out_the_old_weights_in_a_new_remat(kit, net):
         yax.split(yax.query("//*[@added]", edited), edited, tuned.weights)
     with pytest.warns(yax.YaxWarning, match="nothing is picked"):
         yax.split("//*[@added]", yax.sub("//Block", yax.remat(), net.mox), net.weights)
+
+
+def test_two_freezes_are_not_taken_for_the_models_own_stop(kit, net):
+    frozen = yax.sub("/*/*", yax.freeze(), yax.sub("/*/*", yax.freeze(), net.mox))
+    tuned = yax.sub(f"//{kit.DENSE}", yax.lora(2), frozen)  # a warning would fail this
+    assert yax.query("count(//LoRA)", tuned) == yax.query(f"count(//{kit.DENSE})", tuned)

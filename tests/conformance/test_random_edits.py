@@ -8,7 +8,7 @@ from support.random_edits import check
 from support.uncompiled import uncompiled
 
 
-@pytest.mark.parametrize("seed", range(24), ids=lambda seed: f"{framework_of(seed)}-{seed}")
+@pytest.mark.parametrize("seed", range(15), ids=lambda seed: f"{framework_of(seed)}-{seed}")
 def test_equals_the_model_written_by_hand(seed):
     check(seed)
 

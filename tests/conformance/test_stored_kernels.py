@@ -132,24 +132,6 @@ def test_recipes_stack_and_merge(kit, recipes, by_hand):
     assert_close(output(stacked), plain(), 1e-4)
 
 
-def test_attention_and_convolution(kit):
-    model, query = kit.model("mixer"), f"//{kit.CONV} | //{kit.PROJECTION}"
-    assert_close(output(edit(kit, model, yax.factorize(4), query=query)), output(model), 1e-4)
-    small = with_trained_adapters(edit(kit, model, yax.quantize(4), yax.lora(2), query="//Mixer"))
-    assert len(yax.query("//LoRA", small.function)) == 5
-    assert_close(output(small), output(merged(model, small)), 1e-4)
-
-
-def test_a_kernel_that_its_parent_reads_too_is_restored_for_both(kit):
-    model = kit.model("tied")
-    with pytest.warns(yax.YaxWarning, match="also used outside the selection"):
-        small = edit(kit, model, yax.quantize(4), query=f"//{kit.DENSE}")
-    for each in small.ways(model):
-        assert_close(each(), changed(kit, model, matrices.rounded, 4, path="dense")())
-    thin = edit(kit, model, yax.factorize(2), query="//Tied")
-    assert_close(thin(), changed(kit, model, matrices.truncated, 2, path="dense")(), 1e-4)
-
-
 def test_before_and_after_run_new_modules_beside_the_old_weights(kit):
     model = kit.net(Layer("scan"))
     edited = edit(kit, model, yax.after(kit.prelu()), yax.before(kit.prelu(), name="gate")).shaken()

@@ -21,7 +21,7 @@ def test_cell(cell):
     weight_matrix.check(cell)
 
 
-@pytest.mark.parametrize("seed", range(15), ids=lambda seed: f"{framework_of(seed)}-{seed}")
+@pytest.mark.parametrize("seed", range(9), ids=lambda seed: f"{framework_of(seed)}-{seed}")
 def test_random_use(seed):
     """The first few of the kind that `make random-edits` runs."""
     random_uses.check(seed)

@@ -15,6 +15,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._kernels.finding import Candidate, applied, but_tables, kernels_in, notice_others, uses_of
 from yax_nb._kernels.scopes import limit, readers_outside
 from yax_nb._recipes.lora.adapted import Adapted, LoRA
+from yax_nb._trace.folding.places import hits_around
 from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action
 from yax_nb._trace.frozen import frozen_weights
@@ -196,7 +197,8 @@ def _is_always_stopped(node: Mox, found: Candidate, draft: Draft) -> bool:
         return False
     uses = uses_of(node._root, draft)[found.symbols[0]]
     is_frozen = found.symbols[0] in draft.once(frozen_weights, lambda: frozen_weights(draft.modules))
-    return len({use.track.stops for use in uses}) < 2 and uses[0].track.stops > is_frozen
+    freezes = [hit for hit in hits_around(uses[0].node) if is_frozen and hit.action.label == "freeze"]
+    return len({use.track.stops for use in uses}) < 2 and uses[0].track.stops > len(freezes)
 
 
 def _below(node: Mox, kernel: Kernel) -> KeyPath | None:
