@@ -1,5 +1,6 @@
 """How weights are stacked and sharded, and in which memory they are."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +78,13 @@ def through_device(fn: Callable[..., Any], weights: Any, *others: Any) -> Any:
 
 def _is_pinned(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
+def dividing_axes(entries: Sequence[Any], size: int, mesh: Any, usable: Sequence[Any]) -> Any:
+    """Joins entries of a `PartitionSpec` for an axis of that size. Returns None if their devices do not divide it."""
+    named = (axis for entry in entries for axis in (entry if isinstance(entry, tuple | list) else (entry,)))
+    axes = tuple(axis for axis in named if axis in usable)
+    return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
 
 
 def padded(spec: Any, rank: int) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """How a recipe stores a kernel of one layout: its arrays, their sharding, and the way there and back."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.placement import Stack, padded
+from yax_nb._frameworks.placement import Stack, dividing_axes, padded
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._trace.forms.matrices import Matrices, each_layer, unsharded
 from yax_nb._tree.symbols import describe
@@ -94,7 +93,7 @@ class Encoding:
     def as_stored(self, stored: Any, where: str) -> Any:
         """Code for mixed precision casts all params to one float dtype, the integers too."""
 
-        def undone(array: Any, like: Any) -> Any:
+        def undone(like: Any, array: Any) -> Any:
             if jnp.issubdtype(like.dtype, jnp.inexact) or not jnp.issubdtype(array.dtype, jnp.inexact):
                 return array
             if 8 * like.dtype.itemsize > jnp.finfo(array.dtype).nmant + 1:
@@ -104,7 +103,7 @@ class Encoding:
                 )
             return array.astype(like.dtype)
 
-        return jax.tree.map(lambda like, array: undone(array, like), self.shapes, stored)
+        return jax.tree.map(undone, self.shapes, stored)
 
     def stacked(self, stack: Stack) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack.insert(x.shape, stack.sizes), x.dtype), self.shapes)
@@ -141,10 +140,7 @@ class Encoding:
         return {name: entries(name) for name in self.shapes}
 
     def shardings(self, sharding: jax.NamedSharding, stack: Stack) -> Any:
-        def merge(entries: list[Any], size: int) -> Any:
-            axes = tuple(axis for each in entries for axis in (each if isinstance(each, tuple) else (each,)) if axis)
-            return axes if axes and size % math.prod(sharding.mesh.shape[axis] for axis in axes) == 0 else None
-
+        merge = functools.partial(dividing_axes, mesh=sharding.mesh, usable=sharding.mesh.axis_names)
         specs = self.spread(padded(sharding.spec, len(self.matrices.shape) + len(stack.axes)), stack, merge)
         return jax.tree.map(lambda _, spec: sharding.update(spec=jax.P(*spec)), self.shapes, specs)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Store, s
 from yax_nb._frameworks.linen.calls import intercept, lifted_class
 from yax_nb._frameworks.linen.edited import OF_ONE_APPLY, edited_module
 from yax_nb._frameworks.linen.state import Scopes, fields_of
-from yax_nb._frameworks.placement import Stack, named_sharding
+from yax_nb._frameworks.placement import Stack, dividing_axes, named_sharding
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
 from yax_nb._frameworks.statics import Detached
 
@@ -177,11 +176,7 @@ def _sharding_for(value: Any, shape: tuple[int, ...], old: Any, is_new: bool, me
         elif names is not None:
             spec = names
 
-    def fitting(entry: Any, size: int) -> Any:
-        axes = tuple(axis for axis in (entry if isinstance(entry, tuple | list) else (entry,)) if axis in usable)
-        return axes if axes and size % math.prod(mesh.shape[axis] for axis in axes) == 0 else None
-
-    return jax.NamedSharding(mesh, jax.P(*map(fitting, spec, shape)))
+    return jax.NamedSharding(mesh, jax.P(*(dividing_axes([at], size, mesh, usable) for at, size in zip(spec, shape))))
 
 
 FRAMEWORK = _Linen()

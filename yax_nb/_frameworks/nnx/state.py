@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,18 +18,15 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
+@jax.tree_util.register_dataclass
+@dataclass
 class _NewVariable:
     """A variable that a call made, with its value as a pytree so that it can leave a transform."""
 
-    def __init__(self, value: Any, treedef: Any) -> None:
-        self.value, self.treedef = value, treedef
+    value: Any
+    treedef: Any = field(metadata={"static": True})
 
 
-jax.tree_util.register_pytree_node(
-    _NewVariable,
-    lambda new: ((new.value,), new.treedef),
-    lambda treedef, value: _NewVariable(value[0], treedef),
-)
 _DELETED = "\0deleted"
 _CONTAINERS = (dict, list, tuple)
 

@@ -22,7 +22,7 @@ class Layout:
 
     def spread(self, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
         """From something that the stored kernel has for each axis, the same for `a` and `b`."""
-        inner = [item for axis, item in enumerate(per_axis) if axis not in self.stack.axes]
+        inner = self.stack.remove(per_axis)
         outer = [per_axis[axis] for axis in self.stack.axes]
         batch, contracted, free = ([inner[axis] for axis in axes] for axes in self.roles)
         return {
@@ -92,13 +92,11 @@ def _looked_up(eqn: Any, indices: Any, a: Any, b: Any, scale: float) -> Any:
 def update(found: _Use, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:
     """What the contraction would give for the kernel `scale * A B`, computed through the narrow middle."""
     dtype, result = found.eqn.invars[found.side].aval.dtype, found.eqn.outvars[0].aval
-    a, b = (array if array.dtype == dtype else lax.convert_element_type(array, dtype) for array in (a, b))
     through = _through_dot if found.eqn.primitive.name == "dot_general" else _through_conv
-    delta = through(found, layout, found.axes, x, a, b)
+    delta = through(found, layout, found.axes, x, a.astype(dtype), b.astype(dtype))
     if scale != 1:
         delta = delta * scale
-    if delta.dtype != result.dtype:
-        delta = lax.convert_element_type(delta, result.dtype)
+    delta = delta.astype(result.dtype)
     if result.sharding.mesh.explicit_axes and jax.typeof(delta).sharding != result.sharding:
         return jax.sharding.reshard(delta, result.sharding)
     return delta
