@@ -23,8 +23,7 @@ class RuleValue:
         self.recipes = _recipes_in(expression, scope)
         self.per_node = any(name.id == "node" for name in expression.free_names)
         self.left: set[Expr] = set()  # the matches for which it gave `node`
-        self._gave_function = False
-        self._others: set[str] = set()  # what else it gave, by `_kind`
+        self._kinds: set[str | None] = set()  # the `_kind` of each value that it gave
 
     def value(self) -> Any:
         return rule(self) if self.per_node else self._evaluate()
@@ -43,26 +42,27 @@ class RuleValue:
         value = self.scope.evaluate(self.expression, **recipes, **names)
         if isinstance(value, type) or any(value is recipe for recipe in RECIPES.values()):
             raise EditError(f"This must be called to give a replacement: `{self.expression.text}(...)`.")
-        if (kind := _kind(value)) is None:
-            self._gave_function = True
-            return call(value)
-        self._others.add(kind)
-        return value
+        kind = _kind(value)
+        self._kinds.add(kind)
+        return call(value) if kind is None else value
 
     def write(self, script: Script) -> tuple[Script, str]:
         """The script with what this needs, and the replacement as Python. Known once it has been applied."""
         text = self._with_prefixes()
-        if self._gave_function and not self._others:
+        if self._kinds == {None}:
             text = f"yax.call({text})"
         if not self.per_node:
             return script, text
         path = new_name("path")
-        if not (self._gave_function and self._others):
+        if None not in self._kinds or len(self._kinds) == 1:
             return script, f"yax.rule(lambda {path}, node: {text})"
-        name, new, classes = new_name("choose"), new_name("new"), sorted(self._others - {""})
+        name, new, classes = new_name("choose"), new_name("new"), sorted(filter(None, self._kinds))
         test = f"callable({new})" + "".join(f" and not isinstance({new}, {kind})" for kind in classes)
-        lines = [f"def {name}({path}, node):", f"    {new} = {text}"]
-        lines.append(f"    return yax.call({new}) if {test} else {new}")
+        lines = [
+            f"def {name}({path}, node):",
+            f"    {new} = {text}",
+            f"    return yax.call({new}) if {test} else {new}",
+        ]
         imports = [kind.rpartition(".")[0] for kind in classes if not kind.startswith("yax.")]
         return script.then(*lines, imports=imports), f"yax.rule({name})"
 
@@ -91,11 +91,11 @@ def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
     """
     called = {part.func for part in ast.walk(expression.tree) if isinstance(part, ast.Call)}
     uses = [name for name in expression.free_names if name.id in RECIPES]
-    own = {name.id for name in uses if name.id in scope.names}
-    for name in uses:
-        if name in called and not _is_users_function(scope.names.get(name.id)):
-            own.discard(name.id)
-    return {name.id for name in uses} - own
+    return {
+        name.id
+        for name in uses
+        if name.id not in scope.names or (name in called and not _is_users_function(scope.names[name.id]))
+    }
 
 
 def _is_users_function(value: Any) -> bool:
