@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from yax_nb._errors import YaxError
-from yax_nb._magics import core
-from yax_nb._magics.core import Call, Frozen
+from yax_nb._magics.core import Call, Frozen, stateful_owner
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject, listed
@@ -28,7 +27,7 @@ class Trace:
         before = Snapshot().of(*self._roots(now, frozen))
         function, args = as_function(now.fn, *now.call)
         self.mox = make_mox(function)(*args, **now.call.kwargs)
-        if core.stateful_owner(now.fn) is None:
+        if stateful_owner(now.fn) is None:
             self._shapes = args[: len(args) - len(now.call.args)]
         scratch = before.written(*self._roots(now, frozen))
         typed.settle(scratch)
@@ -42,8 +41,7 @@ class Trace:
 
     def follow(self) -> tuple["Trace", Look]:
         """The trace of the call as it is now: this one with new values, or a new one."""
-        self.typed.check()
-        changes, about = self.typed.changes_since(self._version), f"`{self.typed.text}`"
+        changes, about = self.typed.check(since=self._version), f"`{self.typed.text}`"
         with self._explained("evaluated", changes):
             now = self.typed.evaluate()
             frozen = self._freeze(now)
@@ -57,8 +55,7 @@ class Trace:
     def stay(self) -> Look:
         """This very Mox, with the call's arguments of now if it is still their trace, and else with its last."""
         text = self.typed.text
-        self.typed.check()
-        changes = self.typed.changes_since(self._version)
+        changes = self.typed.check(since=self._version)
         try:
             now = self.typed.evaluate()
             frozen = self._freeze(now)
@@ -77,7 +74,7 @@ class Trace:
 
     def is_outdated(self) -> bool:
         """As far as can be told without calling anything."""
-        self.typed.check()
+        self.typed.check(since=self._version)
         if self.typed.is_due_to_call:
             return False
         with self._explained("evaluated", []):
@@ -85,7 +82,7 @@ class Trace:
             return self._misfit(now, self._freeze(now), []) is not None
 
     def _whole_call(self, now: Evaluated) -> Call:
-        owner = core.stateful_owner(now.fn)
+        owner = stateful_owner(now.fn)
         leading = self._shapes if owner is None else (owner,)
         return Call((*leading, *now.call.args), now.call.kwargs)
 
@@ -94,7 +91,7 @@ class Trace:
 
     def _roots(self, now: Evaluated, frozen: Frozen) -> tuple[dict[str, Any], dict[str, Any]]:
         """All that a trace depends on, but for the form of its arguments."""
-        is_argument = core.stateful_owner(now.fn) is not None
+        is_argument = stateful_owner(now.fn) is not None
         function = getattr(now.fn, "__func__", None) if is_argument else now.fn
         return {_FUNCTION: function, _CLASSES: self._module_types}, {_STATICS: frozen.statics()}
 

@@ -129,14 +129,12 @@ class TypedCall:
         """Whether `evaluate` would call a function."""
         return any(part.is_due and not part.only_looks_up for part in self._parts)
 
-    def check(self) -> None:
-        """Looks for changes. Runs none of the user's code."""
+    def check(self, since: int) -> list[str]:
+        """Looks for changes, and returns the names that have changed after that version. Runs no code of the user's."""
         if changes := [name for part in (self._function, *self._arguments) for name in part.check()]:
             self.version += 1
             self._changed_in |= dict.fromkeys(changes, self.version)
-
-    def changes_since(self, version: int) -> list[str]:
-        return sorted(name for name, last in self._changed_in.items() if last > version)
+        return sorted(name for name, last in self._changed_in.items() if last > since)
 
     def settle(self, scratch: Scratch) -> None:
         """What evaluating or tracing the call has changed is no change of the user's."""
