@@ -1,6 +1,5 @@
 """The arguments of a call as the magics hold them, and how one Mox is related to another."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -95,13 +94,9 @@ def has_loaded_edits(mox: Mox, original: Mox) -> bool:
     return any(edit.token in loaded for edit in mox.edits[len(original.edits) :])
 
 
-def called_among(candidates: Iterable[Mox], mox: Mox) -> Mox | None:
-    """The edited Mox that the function of `mox` calls, itself or as a migrated model."""
-    called = recording_of(mox).foreign_plans
-    return next((each for each in candidates if called and set(recording_of(each).program.plans) == called), None)
-
-
-def is_edit_of(edited: Mox, original: Mox) -> bool:
+def leads_to(original: Mox, mox: Mox) -> bool:
+    """Whether `mox` is `original` or an edit of it."""
     old = recording_of(original)
-    plans, count = recording_of(edited).program.plans, len(original.edits)
-    return len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
+    plans, count = recording_of(mox).program.plans, len(original.edits)
+    is_edit = len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
+    return is_edit or is_same(mox, original)

@@ -18,7 +18,7 @@ from yax_nb._magics.trace import Trace
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
-from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.nodes import Expr, Mox, require_root
 
 
 class Session:
@@ -51,7 +51,9 @@ class Session:
     def _remember(self, source: Trace | Made | None, scope: Scope) -> None:
         # `Out` keeps every Mox that was shown, so only a name of the user's keeps a trace's arguments alive.
         named = [value for _, value in scope.own_items() if core.is_root(value)]
-        kept = [each for each in self._sources if each is self.current or any(_leads_to(each.mox, m) for m in named)]
+        kept = [
+            each for each in self._sources if each is self.current or any(core.leads_to(each.mox, mox) for mox in named)
+        ]
         self._sources = kept if source is None or any(each is source for each in kept) else [*kept, source]
 
     def look(self, name: str | None, scope: Scope, *, runs: bool, weights: str | None = None) -> Look:
@@ -85,12 +87,14 @@ class Session:
         return next((name for name, value in results.items() if value is last), None)
 
     def mox_to_save(self, mox: Mox, scope: Scope) -> Mox:
-        """For a trace that only calls an edited Mox, that Mox."""
+        """For a trace that only calls an edited Mox, itself or as a migrated model, that Mox."""
+        called = recording_of(mox).foreign_plans
+        if not called or not has_only_groups(mox):
+            return mox
         values = [value for _, value in scope.own_items()]
         known = [value for value in values if core.is_root(value)] + [each.mox for each in self._sources]
         known += [value.mox for value in values if type(value) is Result]
-        called = core.called_among(known, mox) if has_only_groups(mox) else None
-        return called or mox
+        return next((each for each in known if set(recording_of(each).program.plans) == called), mox)
 
     def announce(self, look: Look, scope: Scope, *, is_quiet: bool) -> None:
         """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""
@@ -192,16 +196,15 @@ class Session:
                 f"`{text}` is a {type(value).__name__}, and a Mox or a `%%yax` result is needed here. "
                 "To make a Mox: `%yax trace model.apply(variables, x)`."
             )
-        recording_of(value)  # refuses a node inside a trace
-        assert isinstance(value, Mox)
-        return Pinned(text, value, value, self._source_of(value, scope))
+        mox = require_root(value)
+        return Pinned(text, value, mox, self._source_of(mox, scope))
 
     def _source_of(self, mox: Mox, scope: Scope) -> Trace | Made | None:
         """The trace or result with arguments that `mox` is, or is the fewest edits away from."""
         known: list[Trace | Made | None] = [*self._sources]
         known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
         known += [self.current.source] if isinstance(self.current, Pinned) else []
-        found = [each for each in known if each and each.subject.call is not None and _leads_to(each.mox, mox)]
+        found = [each for each in known if each and each.subject.call is not None and core.leads_to(each.mox, mox)]
         return max(found, key=lambda each: len(each.mox.edits), default=None)
 
 
@@ -210,7 +213,3 @@ def _look_at(pinned: Pinned, scope: Scope, runs: bool, weights: str | None) -> L
         return trained.with_weights(pinned.look(runs=True, has_weights=True), weights, scope)
     look = pinned.look(runs=runs)
     return trained.with_reminder(look, scope) if runs else look
-
-
-def _leads_to(original: Mox, mox: Mox) -> bool:
-    return core.is_same(mox, original) or core.is_edit_of(mox, original)
