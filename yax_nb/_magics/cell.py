@@ -22,7 +22,7 @@ from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
 from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
-from yax_nb._magics.subject import Look, Migration, Subject
+from yax_nb._magics.subject import Look, Subject, WeightChanges
 from yax_nb._magics.trace import trace
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
@@ -54,9 +54,17 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         after, weights, changes = _migrated(replace(before, script=script), mox, name, seed)
         begin("comparing the trees")
         why_not_run = _obstacle(before, after) if should_run else "`--no-run` was given"
-        figures = _figures(before.mox), _figures(mox)
-        report = Report(applied, *figures, changes, diff(before.mox, mox), why_not_run=why_not_run)
-        report = replace(report, about=look.about, name=options.get("-o") or _out_name(scope))
+        report = Report(
+            rules=applied,
+            before=_figures(before.mox),
+            after=_figures(mox),
+            weights=changes,
+            diff=diff(before.mox, mox),
+            why_not_run=why_not_run,
+            about=look.about,
+            # IPython numbers each cell's value, but it leaves `_` alone once the user has assigned to that.
+            name=options.get("-o") or f"_{scope.shell.displayhook.prompt_count}",
+        )
         output = baseline = None
         if why_not_run is None:
             output, baseline, report = _run(before, after, report, grads, begin)
@@ -68,11 +76,6 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
         scope.shell.user_ns[target] = result
     session.note_result(result)
     return result
-
-
-def _out_name(scope: Scope) -> str:
-    """IPython's name for this cell's value. It leaves `_` alone once the user has assigned to that."""
-    return f"_{scope.shell.displayhook.prompt_count}"
 
 
 def _read_header(line: Line) -> None:
@@ -121,7 +124,7 @@ def _apply(
     return mox, script, tuple(applied)
 
 
-def _migrated(before: Subject, edited: Mox, name: str, seed: int) -> Migration:
+def _migrated(before: Subject, edited: Mox, name: str, seed: int) -> tuple[Subject, Any, WeightChanges]:
     try:
         return before.migrated(edited, name, seed)
     except Exception as error:

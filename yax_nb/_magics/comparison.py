@@ -179,8 +179,13 @@ def compare(baseline: Any, output: Any) -> Difference:
     largest = max(gaps, default=None)
     if largest == 0 and now and worst.largest_finite is None:
         largest = math.nan
-    worst = worst._replace(relative=math.hypot(*errors) / math.hypot(*norms) if any(norms) else None)
-    return worst._replace(largest=largest, spoiled=spoiled, mismatches=tuple(mismatches), not_finite=(was, now))
+    return worst._replace(
+        largest=largest,
+        spoiled=spoiled,
+        mismatches=tuple(mismatches),
+        not_finite=(was, now),
+        relative=math.hypot(*errors) / math.hypot(*norms) if any(norms) else None,
+    )
 
 
 _ABSENT = object()

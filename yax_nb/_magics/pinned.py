@@ -61,7 +61,7 @@ class Pinned:
                     f"The edits of `{self.name}` were loaded, and it is not known here with which weights. Name those: "
                     "`-w weights`."
                 )
-            subject = look.subject.migrated(self.mox, self.name, seed=0).subject
+            subject, _, _ = look.subject.migrated(self.mox, self.name, seed=0)
             return look._replace(subject=subject, about=f"`{self.name}`, on {look.about} migrated with seed 0")
         if isinstance(source, Trace):
             return look._replace(about=f"`{self.name}`, on {look.about}")

@@ -48,8 +48,11 @@ class Subject:
         """Traced again, if the model of a `%%yax` result has been changed in place."""
         return self if self.call is None else replace(self, mox=traces_of(self.mox).prepare(*self.call)[0].mox)
 
-    def migrated(self, edited: Mox, name: str, seed: int) -> "Migration":
-        """Carries the arguments over to an edit of this Mox, which the script calls `name`."""
+    def migrated(self, edited: Mox, name: str, seed: int) -> tuple["Subject", Any, "WeightChanges"]:
+        """Carries the arguments over to an edit of this Mox, which the script calls `name`.
+
+        Returns the new subject, its weights, and how those differ from the old ones.
+        """
         before = self.call or Call(*recording_of(self.mox).signature.abstract())
         since = self.mox if self.mox.edits else None
         args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
@@ -71,7 +74,7 @@ class Subject:
             script = self.script.migrated(name, holders, seed, needs_since=since is not None or replaces_weights)
         call = None if self.call is None or any(plan.extra_inputs for plan in plans) else after
         changes = _changes(_by_identity(self.mox, old), _by_identity(edited, new))
-        return Migration(replace(self, mox=edited, call=call, script=script), weights, changes)
+        return replace(self, mox=edited, call=call, script=script), weights, changes
 
 
 class Look(NamedTuple):
@@ -94,12 +97,6 @@ class WeightChanges(NamedTuple):
     kept: tuple[Weight, ...]
     added: tuple[Weight, ...]
     dropped: tuple[Weight, ...]
-
-
-class Migration(NamedTuple):
-    subject: Subject
-    weights: Any
-    changes: WeightChanges
 
 
 def _by_identity(mox: Mox, identities: dict[KeyPath, int]) -> dict[Hashable, Weight]:
