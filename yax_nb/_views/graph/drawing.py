@@ -146,14 +146,15 @@ class _Drawing:
         inside = self._matches_inside(part)
         look |= MATCH if self._is_match(part) else ABOVE_MATCH if inside else {}
         if len(nodes) == 1 and node.tag in SIGNS and not self._notes(part):
-            circle = {
+            return look | {
                 "shape": "circle",
                 "style": "filled",
                 "fixedsize": "shape",
                 "width": "0.22",
                 "height": "0.22",
+                "label": SIGNS[node.tag],
+                "margin": "0",
             }
-            return {**look, **circle, "label": SIGNS[node.tag], "margin": "0"}
         words = [*self._title(part), *self._notes(part)]
         if inside:
             words.append(_span(f"{inside:,} match{'es' * (inside > 1)} inside", MATCH_INK))
@@ -174,7 +175,7 @@ class _Drawing:
     def _title(self, part: Part) -> list[str]:
         node = part.nodes[0]
         if part.kind == "glue":
-            names = list(dict.fromkeys(map(_operation, _main_nodes(part))))
+            names = list(dict.fromkeys(each._entrypoint or kind_of(each) for each in _main_nodes(part)))
             more = len(part.nodes) - min(len(names), 2)
             return [_span(", ".join(names[:2])), *([_span(f"+{more:,} more", GREY)] if more else [])]
         if node.tag != "module_call":
@@ -236,10 +237,6 @@ def _main_nodes(part: Part) -> Sequence[Expr]:
     """The nodes that compute, the dearest first; or all, if they only move data."""
     computing = [node for node in part.nodes if node._costs.flops != 0]
     return sorted(computing, key=lambda node: -node._costs.work.counted) or part.nodes
-
-
-def _operation(node: Expr) -> str:
-    return node._entrypoint or kind_of(node)
 
 
 def _names(nodes: Iterable[Expr]) -> str:

@@ -22,11 +22,6 @@ class Arrow(NamedTuple):
     home: Part | None  # the cluster in which it forks
 
 
-class _Maker(NamedTuple):
-    part: Part
-    copy: Copy
-
-
 class Flow:
     """Follows every value under `top`, so that closures and tied weights count like arguments."""
 
@@ -42,8 +37,8 @@ class Flow:
 
         boxes = [part for part in walk_parts(top) if part.parts is None]
         self._order = {part: index for index, part in enumerate([*self.inputs, *boxes, *self.outputs])}
-        self._makers = {symbol: _Maker(end, Copy(())) for end in self.inputs for symbol in end.symbols}
-        self.omitted = {box for box in boxes if box.kind == "glue" and _only_copies(box)}
+        self._makers = {symbol: (end, Copy(())) for end in self.inputs for symbol in end.symbols}
+        self.omitted = {box for box in boxes if box.kind == "glue" and all(node.tag == "copy" for node in box.nodes)}
         self._originals = {
             node.outputs[0]: node.arguments for box in self.omitted for copy in box.copies for node in copy.nodes
         }
@@ -99,7 +94,7 @@ class Flow:
 
     def _register(self, box: Part, copy: Copy) -> Sequence[Symbol]:
         """Notes what the box makes, and returns what it takes from elsewhere."""
-        maker = _Maker(box, copy)
+        maker = (box, copy)
         used: dict[Symbol, None] = {}
         for top in copy.nodes:
             for node in walk(top):
@@ -111,18 +106,18 @@ class Flow:
         return [symbol for symbol in used if self._makers.get(symbol) is not maker]
 
     def _connect(self, symbol: Symbol, head: Part, copy: Copy) -> None:
-        for made, (tail, made_in) in self._sources(symbol):
+        for made, tail, made_in in self._sources(symbol):
             crossed = [a for (a, i), (b, j) in zip(made_in.blocks, copy.blocks) if a is b and i != j]
             if crossed:
                 self.chained.add(crossed[0])
             elif tail is not head:
                 self._edges.setdefault((tail, head), {})[made] = None
 
-    def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, _Maker]]:
+    def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, Part, Copy]]:
         def earlier(each: Symbol) -> Sequence[Symbol]:
             return () if each in self._makers else self._originals.get(each, each._sources)
 
-        return ((each, self._makers[each]) for each in nearest_first([symbol], earlier) if each in self._makers)
+        return ((each, *self._makers[each]) for each in nearest_first([symbol], earlier) if each in self._makers)
 
 
 def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
@@ -137,10 +132,6 @@ def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
 
 def _common(paths: Sequence[Sequence[Part]]) -> list[Part]:
     return [row[0] for row in zip(*paths) if len(set(row)) == 1]
-
-
-def _only_copies(box: Part) -> bool:
-    return all(node.tag == "copy" for node in box.nodes)
 
 
 def _ends(kind: Literal["input", "output"], symbols: Sequence[Symbol]) -> list[Part]:

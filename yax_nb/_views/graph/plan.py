@@ -66,19 +66,18 @@ class DrawingPlan:
         self.above_modules = ancestors_of(modules)
         module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
         # With at most one module there are no layers to tell the story, so the primitives do.
-        self.detailed = len(modules) < 2 or (depth is not None and depth > module_levels)
+        self.detailed = bool(only) or len(modules) < 2 or (depth is not None and depth > module_levels)
         self.top = Part("node", [Copy((root,))])
         if only:
-            self.detailed = True
             self.top.parts = self._arrange([Copy(only)], 1)
-            self._check_size(len(list(walk_parts(self.top))), None)
+            self._check_size(None)
         elif depth is None:
             self._fill_page()
         else:
             self._open_to(depth)
 
     def _open_to(self, depth: int) -> None:
-        frontier, size = [self.top], 1
+        frontier = [self.top]
         for level in range(depth):
             opened = [
                 part
@@ -89,9 +88,8 @@ class DrawingPlan:
                 return
             for part in opened:
                 part.parts = self._inside(part)
-            inner = [item for part in opened for item in walk_parts(part) if item is not part]
-            frontier, size = [item for item in inner if item.parts is None], size + len(inner)
-            self._check_size(size, f"`depth={level}`" if level else "`depth=None`")
+            frontier = [inner for part in opened for inner in walk_parts(part) if inner.parts is None]
+            self._check_size(f"`depth={level}`" if level else "`depth=None`")
 
     def _fill_page(self) -> None:
         # A wrapper around a single node would make a graph of one box.
@@ -101,7 +99,7 @@ class DrawingPlan:
             if len(part.parts) != 1 or not (self.detailed or self._holds_layers(part.parts[0])):
                 break
             part = part.parts[0]
-        self._check_size(len(list(walk_parts(self.top))), f"`depth={part.level}`" if part.level else None)
+        self._check_size(f"`depth={part.level}`" if part.level else None)
         self._open_while_fitting(self.above_modules, PAGE_BOXES)
         self._open_while_fitting(self.above_matches, MATCH_BOXES)
 
@@ -119,9 +117,8 @@ class DrawingPlan:
                 return
             for alike in sorted(by_kind.values(), key=_weight, reverse=True):
                 tried.update(alike)
-                for chosen in (alike, alike[:1]):
-                    if self._try_opening(chosen, budget):
-                        break
+                if not self._try_opening(alike, budget):
+                    self._try_opening(alike[:1], budget)
 
     def _try_opening(self, parts: list[Part], budget: int) -> bool:
         before = count_boxes(self.top)
@@ -133,14 +130,14 @@ class DrawingPlan:
                 part.parts = None
         return fits
 
-    def _check_size(self, size: int, shallower: str | None) -> None:
-        if size <= MAX_BOXES:
-            return
-        fixes = [None if self.fold else "`fold=True`", shallower, "`root=` with a query for one part"]
-        raise YaxError(
-            f"This graph would have at least {size:,} boxes, and the limit is {MAX_BOXES}. "
-            f"Pass {' or '.join(filter(None, fixes))}. `show` and .html have room for the whole tree."
-        )
+    def _check_size(self, shallower: str | None) -> None:
+        size = len(list(walk_parts(self.top)))
+        if size > MAX_BOXES:
+            fixes = [None if self.fold else "`fold=True`", shallower, "`root=` with a query for one part"]
+            raise YaxError(
+                f"This graph would have at least {size:,} boxes, and the limit is {MAX_BOXES}. "
+                f"Pass {' or '.join(filter(None, fixes))}. `show` and .html have room for the whole tree."
+            )
 
     def _holds_layers(self, part: Part) -> bool:
         return part.kind == "node" and (part.nodes[0] in self.above_modules or part.nodes[0].tag in FRAMED)

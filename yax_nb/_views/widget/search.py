@@ -31,8 +31,6 @@ def search(text: str, index: Index, variables: Mapping[str, Any]) -> Found:
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
         text = quoted[2]
-    if not text:
-        return Found()
     if _WORDS.fullmatch(text):
         if nodes := _named(text.casefold(), index):
             return Found(nodes)

@@ -81,10 +81,14 @@ class ViewerSession:
         return next((entry.nodes for entry in entries if entry.key == key), self.nodes_of(first))
 
     def opening(self, query: str, column: str | None, picked: Sequence[str]) -> Json:
-        heat = self.heat(column)
         target = picked[-1] if picked else None
-        view = {"query": query, "primitives": not self.index.modules, "only": False, "column": column}
-        view["pinned"] = list(picked)
+        view = {
+            "query": query,
+            "primitives": not self.index.modules,
+            "only": False,
+            "column": column,
+            "pinned": list(picked),
+        }
         scene = self._look(view)
         opened = scene.outline.opening()
         keys = [entry.key for entry in opened]
@@ -95,7 +99,7 @@ class ViewerSession:
             "page": page,
             "open": keys,
             "summary": rows.summary(self.index),
-            "columns": heat_columns(self._frame) if heat else [],
+            "columns": heat_columns(self._frame) if scene.heat else [],
             "details": self.details(picked[-1], column) if picked else None,
         }
 
