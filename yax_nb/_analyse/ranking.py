@@ -57,18 +57,17 @@ def ranking(rows: Sequence[Row], found: Found, mox: Mox, over: Any, estimate: bo
     if over != ():
         positions = [row.position if isinstance(over, tuple) else row.position[0] for row in rows]
         columns["position"] = pd.Series(positions, dtype=object if isinstance(over, tuple) else "int64")
-    sizes = []
     for key, value in found.values.items():
-        change = found.changes[key]
-        sizes.append(np.abs(change).max(tuple(range(1, change.ndim))))
-        for name, cells in zip(_names(key), (value, change)):
+        for name, cells in zip(_names(key), (value, found.changes[key])):
             if name in (*NAMES, "position", "xpath", *columns):
                 raise YaxError(f"`metric` returns the key {key!r}, and the table has a column `{name}`. Rename it.")
             columns[name] = pd.Series(list(cells), dtype="float64" if cells.ndim == 1 else object)
     table = frame([row.node for row in rows], mox, columns=NAMES)
     for at, (name, column) in enumerate(columns.items(), len(NAMES)):
         table.insert(at, name, column)
-    order = np.argsort(-np.nan_to_num(sizes[0], nan=np.inf), kind="stable")
+    change = next(iter(found.changes.values()))  # the first key decides the order
+    sizes = np.abs(change).max(tuple(range(1, change.ndim)))
+    order = np.argsort(-np.nan_to_num(sizes, nan=np.inf), kind="stable")
     table = table.iloc[order].reset_index(drop=True)
     if over != ():
         table = Ranking(table)

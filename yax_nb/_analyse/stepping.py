@@ -180,7 +180,7 @@ def op_by_op(root: Expr, shared: Callable[..., Any], fn: Callable[..., Any], *ar
 
 
 class _Reached(Exception):
-    pass
+    """Ends the run at the wanted equation, and carries its operands."""
 
 
 class _Fetcher(Stepper):

@@ -182,7 +182,7 @@ class Tapped:
     ) -> None:
         self.recording, self.reduce, self.grads, self.max_steps = recording, reduce, grads, max_steps
         self.sites = [Site(node, recording, max_steps, inputs) for node in nodes]
-        self.loops = {axis.body: site.node for site in self.sites for axis in site.axes if axis.tag == "while"}
+        self.loops = {axis.body for site in self.sites for axis in site.axes if axis.tag == "while"}
 
     def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> Taps:
         """Constants are arguments, so that `jit` does not copy closed-over weights into the program."""
@@ -201,25 +201,20 @@ class Tapped:
 
     def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> Taps:
         """Each value gets a small extra input, whose cotangent is made to be the reduced gradient."""
-        shapes: Channel = {}
-        aliases: list[dict[int, list[Any]]] = []
-        keys: list[list[Any]] = []
+        keys: list[list[Any]] = []  # for each atom of each site; None if it has no gradient
+        probed: list[Channel] = []  # for each site, the variables that each of its keys stands for
         uses = cache(last_uses)
         for number, site in enumerate(self.sites):
             _require_differentiable(site)
-            aliases.append({})
-            keys.append([])
-            for index in range(len(site.atoms)):
-                atoms = site.aliases(index, uses(site.jaxpr))
-                first = next((at for at, known in aliases[-1].items() if atoms and known[0] is atoms[0]), index)
-                keys[-1].append((site.place.address, (number, first)) if atoms else None)
-                if atoms and first == index:
-                    aliases[-1][index] = atoms
-                    shapes[keys[-1][-1]] = jax.eval_shape(self.reduce, _abstract(atoms[0].aval))
+            aliases = [site.aliases(index, uses(site.jaxpr)) for index in range(len(site.atoms))]
+            # Results that are the same array share the key of the first.
+            keys.append([(site.place.address, (number, aliases.index(atoms))) if atoms else None for atoms in aliases])
+            probed.append({key: atoms for key, atoms in zip(keys[-1], aliases) if atoms})
+        avals = {key: atoms[0].aval for own in probed for key, atoms in own.items()}
+        shapes = {key: jax.eval_shape(self.reduce, _abstract(aval)) for key, aval in avals.items()}
 
         def watch(number: int, run: BodyRun) -> None:
-            for index, atoms in aliases[number].items():
-                key = run.address, (number, index)
+            for key, atoms in probed[number].items():
                 value, run.taps[key] = _probe(self.reduce, jnp.asarray(run.read(atoms[0])), run.feeds[key])
                 run.env.update((atom, value) for atom in atoms if isinstance(atom, core.Var))
 
