@@ -77,12 +77,10 @@ def plain(value: Any) -> Any:
     """`value` as a number, bool, string, None or tuple of those."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, enum.Enum):
+    if isinstance(value, enum.Enum | np.dtype):
         return value.name
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
-    if isinstance(value, np.dtype):
-        return value.name
     if isinstance(value, type):
         return value.__name__
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:

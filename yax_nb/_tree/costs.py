@@ -124,13 +124,9 @@ def _fft(op: _Op) -> int:
     return round(factor * max(_size(source), _size(result)) * math.log2(points or 1))
 
 
-def _windows(index: int | None) -> Callable[[_Op], int]:
-    """A reduction over each window. One window belongs to each element of the result, or of an operand."""
-
-    def rule(op: _Op) -> int:
-        return _size(op.outputs[0] if index is None else op.inputs[index]) * math.prod(op.params["window_dimensions"])
-
-    return rule
+def _window(op: _Op) -> int:
+    """The elements of one window. A window belongs to each element of the result, or of an operand."""
+    return math.prod(op.params["window_dimensions"])
 
 
 def _compound(op: _Op) -> int | None:
@@ -179,8 +175,11 @@ _RULES: dict[str, Callable[[_Op], int | None]] = {
         for kind, suffix in itertools.product(("fwd", "bwd", "fp8_fwd", "fp8_bwd"), ("", "_wrapper"))
     },
     **_for(lambda op: 2 * _size(op.outputs[0]), "fma fmuladd"),
-    **_for(_windows(None), "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"),
-    **_for(_windows(0), "select_and_scatter_add"),
-    **_for(_windows(1), "select_and_scatter"),
+    **_for(
+        lambda op: _size(op.outputs[0]) * _window(op),
+        "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add",
+    ),
+    "select_and_scatter_add": lambda op: _size(op.inputs[0]) * _window(op),
+    "select_and_scatter": lambda op: _size(op.inputs[1]) * _window(op),
     **_for(lambda op: _size(op.inputs[2]), "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
 }
