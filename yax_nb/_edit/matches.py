@@ -4,7 +4,7 @@ A query alone cannot do that: `(//Dense)[1]` and `//*[@flops>1e6]` mean other no
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from yax_nb._trace.folding.places import module_frame
@@ -30,18 +30,10 @@ class Site(NamedTuple):
 
 
 class Match(NamedTuple):
-    model: str
-    path: str
-    method: str
-    kind: str
-    is_module: bool
+    site: Site
     label: str  # what a rule chose there
     # For each call around them, "1" for a node that was edited and "0" for one that was not. One if all are alike.
     patterns: tuple[str, ...]
-
-    @property
-    def site(self) -> Site:
-        return Site(*self[:5])
 
     @property
     def is_whole(self) -> bool:
@@ -66,19 +58,17 @@ def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[Site, Rounds]
 
 def matches_of(labels: Mapping[Expr, str], nodes: Sequence[Expr]) -> tuple[Match, ...]:
     """`labels` has those of `nodes` that are edited."""
-
-    def matches() -> Iterator[Match]:
-        for site, rounds in sites_of(nodes, set(map(kind_of, labels))).items():
-            for label in {labels[node]: None for each in rounds for node in each if node in labels}:
-                patterns = tuple("".join("01"[labels.get(node) == label] for node in each) for each in rounds)
-                yield Match(*site, label, patterns[:1] if len(set(patterns)) == 1 else patterns)
-
-    return tuple(matches())
+    matches = []
+    for site, rounds in sites_of(nodes, set(map(kind_of, labels))).items():
+        for label in {labels[node]: None for each in rounds for node in each if node in labels}:
+            patterns = tuple("".join("01"[labels.get(node) == label] for node in each) for each in rounds)
+            matches.append(Match(site, label, patterns[:1] if len(set(patterns)) == 1 else patterns))
+    return tuple(matches)
 
 
 def find(match: Match, rounds: Rounds, selected: Container[Expr]) -> list[Expr] | None:
     """The match among the nodes at its site in another trace, of which its query picks `selected`. None if unsure."""
-    if match.is_module and match.is_whole:
+    if match.site.is_module and match.is_whole:
         return [node for nodes in rounds for node in nodes]
     patterns = match.patterns * len(rounds) if len(match.patterns) == 1 else match.patterns
     if len(patterns) != len(rounds):

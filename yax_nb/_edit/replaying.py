@@ -70,7 +70,7 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
         selected = set(select(edit.query, mox))
     except QueryError:  # it stands for a long list of nodes, or names nodes of the first trace
         selected = set()
-    sites = sites_of(forward, {match.kind for match in edit.matches})
+    sites = sites_of(forward, {match.site.kind for match in edit.matches})
     # A module that the query selects is edited in a method too that the first trace did not show.
     any_method: dict[Site, list[Expr]] = defaultdict(list)
     for site, rounds in sites.items():
@@ -85,7 +85,7 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
                 "the query does not tell which is meant. Make that edit here with `sub`, and replay the others: "
                 "`.edits` is a tuple."
             )
-        if match.is_module and match.is_whole:
+        if match.site.is_module and match.is_whole:
             nodes += any_method[match.site._replace(method="")]
         found |= dict.fromkeys(nodes, match)
         missing += [] if nodes else [match.site]
@@ -100,9 +100,8 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
             f"The edit of {edit.query} stays with the nodes that it first matched. In this trace the query matches "
             f"{len(more)} more, such as the {kind_of(more[0])} at {more[0].xpath}. To edit those too, use `sub`."
         )
-    lacking = set(missing)
     in_order = {node: found[node] for node in forward if node in found}
-    return in_order, tuple(each for each in edit.matches if each.site not in lacking)
+    return in_order, tuple(each for each in edit.matches if each.site not in missing)
 
 
 def listed(items: Sequence[object]) -> str:

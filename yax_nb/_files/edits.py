@@ -5,13 +5,13 @@ import numbers
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
 import jax
 
 from yax_nb._edit.choices import Chosen
 from yax_nb._edit.donors import Donor
-from yax_nb._edit.matches import Match
+from yax_nb._edit.matches import Match, Site
 from yax_nb._edit.modules import NewModule
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
@@ -23,14 +23,13 @@ from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._rewrites.grouping.group import Group
 from yax_nb._trace.frames import Plan
 
-_RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by)}
-_RECIPES.update(RECIPES)
+_RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by), **RECIPES}
 _NO_NODE = "/*[false()]"
 _OPTIONS = ("resize", "missing_ok", "iterations")
 # How a file writes `resize`. Its `true` keeps the corner of each weight, on which stored adapters were trained.
 _RESIZE: dict[bool | str, bool | str] = {False: False, True: "keep", "force": "force", "corner": True}
 UPGRADE = "Upgrade yax_nb: pull your clone of it, and install that again."
-_MATCH = {name: get_origin(hint) or hint for name, hint in get_type_hints(Match).items()}
+_MATCH = get_type_hints(Site) | {"label": str, "patterns": list}  # a file has these side by side
 
 
 def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -77,7 +76,7 @@ def _entry(edit: Edit, recipe: Recipe, writer: Writer) -> dict[str, Any]:
         "query": writer.value(query),
         **_recipe_entry(recipe, edit.matches, writer),
         **writer.fields(options),
-        "matches": [match._asdict() for match in edit.matches],
+        "matches": [{**each.site._asdict(), "label": each.label, "patterns": each.patterns} for each in edit.matches],
         **({"every_use": True} if edit.every_use else {}),
         **({"placed": edit.placed} if edit.placed else {}),
     }
@@ -148,8 +147,8 @@ def _recipe(entry: Any, matches: Sequence[Match], reader: Reader) -> Recipe:
 
 
 def _match(fields: Any) -> Match:
-    match: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    is_typed = all(isinstance(match[name], kind) for name, kind in _MATCH.items())
-    if not is_typed or not match["patterns"] or any(not each or each.strip("01") for each in match["patterns"]):
+    site = {name: value for name, value in fields.items() if name not in ("label", "patterns")}
+    is_typed = all(isinstance(fields[name], kind) for name, kind in _MATCH.items())
+    if not is_typed or not fields["patterns"] or any(not each or each.strip("01") for each in fields["patterns"]):
         raise ValueError(f"{str(fields)[:200]} is no match")
-    return Match(**match)
+    return Match(Site(**site), fields["label"], tuple(fields["patterns"]))
