@@ -14,8 +14,6 @@ from yax_nb._tree.nodes import Expr, Mox
 
 def forward_twins(nodes: tuple[Expr, ...], draft: Draft) -> list[Expr]:
     """Edits come before differentiation, so a backward node stands for the forward one."""
-    if all(node._setting.phase == "forward" for node in nodes):
-        return list(nodes)
     by_frame = {place_of(node).frame: node for node in draft.nodes if node._is_call}
     spots = {_spot(node) for node in nodes if node._setting.phase == "forward"}
     twins: dict[Expr, None] = {}

@@ -14,13 +14,13 @@ from jax.interpreters import partial_eval
 
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.parts import replicated
 from yax_nb._edit.resizing.pairing import Pairing
 from yax_nb._edit.resizing.verdict import require_kept_meaning
 from yax_nb._edit.resizing.widths import NEW, Width
 from yax_nb._edit.storage import Storage, stack_of, stored_operands
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Framework, Host
-from yax_nb._frameworks.paths import holder_path
 from yax_nb._frameworks.placement import Stack, through_device
 from yax_nb._jaxpr import compat, markers
 from yax_nb._trace.arguments import Signature
@@ -93,9 +93,7 @@ def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...], sources: list
     news = jax.tree.leaves(value)
     if len(olds) != 1 or len(news) != 1 or olds[0].ndim != news[0].ndim:
         return value
-    (new,), (old,) = news, olds
-    if any(jax.typeof(old).sharding.spec):
-        old = jax.sharding.reshard(old, jax.typeof(old).sharding.update(spec=jax.P()))
+    new, old = news[0], replicated(olds[0])
     is_old = jnp.array(True)
     for axis, indices in enumerate(sources or [Width(*sizes).sources for sizes in zip(old.shape, new.shape)]):
         if old.shape[axis] != new.shape[axis]:
@@ -112,8 +110,8 @@ def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
     params = params_of(draft.recording.mox)
     axes = {}
     for found in contractions(draft.nodes, params):
-        if (argument := params[found.origin.stored].argument) and (stored := found.origin.axes):
-            axes[holder_path(draft.arguments, argument)] = tuple(stored[axis] for axis in found.roles.contracted)
+        if (place := Storage.holder(params[found.origin.stored], draft)) and (stored := found.origin.axes):
+            axes[place] = tuple(stored[axis] for axis in found.roles.contracted)
     return axes
 
 
@@ -156,11 +154,10 @@ def place_kept(draft: Draft, edited: Recording) -> None:
     pairing = Pairing(draft, edited)
     if draft.plan.edit.resize != "force":
         require_kept_meaning(pairing, resized, renewed)
+        _require_same_places(draft, pairing, resized)
     for symbol in resized:
         if widths := pairing.known_widths(symbol):
             made[places[symbol]].place(places[symbol], widths)
-    if draft.plan.edit.resize != "force":
-        _require_same_places(draft, pairing, resized)
 
 
 def _require_same_places(draft: Draft, pairing: Pairing, resized: set[Symbol]) -> None:
@@ -277,7 +274,7 @@ def _note(
         values = dict(sorted(values.items()))
         jaxpr, consts = _only(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
-        neighbour = near and near.weight.argument and holder_path(draft.arguments, near.weight.argument)
+        neighbour = near and Storage.holder(near.weight, draft)
         renewed = [_is_below(key, new_paths) for key in values]
         contracted = {} if all(renewed) else draft.once(_contracted_axes, lambda: _contracted_axes(draft))
         inputs = [contracted.get(path, ()) for path in paths]

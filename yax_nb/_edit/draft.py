@@ -27,7 +27,6 @@ class Draft:
     def __init__(self, recording: Recording, edit: Any) -> None:
         self.recording, self.plan = recording, Plan(edit, recording.signature)
         self.matches: Sequence[Expr] = ()
-        self.picks: Mapping[Expr, Any] = {}  # the recipe for each match, where a file has said that
         self.extra_inputs: list[Any] = []
         self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
         self.configured: set[KeyPath] = set()  # modules that may have gained variables

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
@@ -54,7 +55,7 @@ def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
     return tuple(sorted(set(chosen)))
 
 
-def counts_from_the_end(iterations: Any) -> bool:
+def _counts_from_the_end(iterations: Any) -> bool:
     if isinstance(iterations, slice):
         return iterations.stop is None or min(iterations.start or 0, iterations.stop) < 0
     return any(index < 0 for index in (iterations if isinstance(iterations, tuple) else [iterations]))
@@ -63,13 +64,15 @@ def counts_from_the_end(iterations: Any) -> bool:
 class Gated(Around):
     """A `cond` between an action and the original, so that the one not taken can leave no NaN and no state."""
 
-    def __init__(self, action: Action, is_on: Callable[[Visit], Any], node: Expr) -> None:
+    def __init__(
+        self, action: Action, is_on: Callable[[Visit], Any], node: Expr, iterations: tuple[int, ...] | None = None
+    ) -> None:
         if isinstance(action, Renew | ModuleInstead):
             raise EditError(
                 f"A new {action.label} at {node.xpath} would take the old one's place in the weights, so it cannot "
                 "be on for some iterations or runs only. Use `call`, `wrap`, `configure` or `lora`."
             )
-        self.action, self.is_on, self.label = action, is_on, action.label
+        self.action, self.is_on, self.label, self.iterations = action, is_on, action.label, iterations
         self._running = action if isinstance(action, Running) else Around()
         self.watched = self._running.watched
 
@@ -109,7 +112,11 @@ class Gated(Around):
         return edited
 
 
-def in_iterations(action: Action, iterations: tuple[int, ...], node: Expr) -> Gated:
-    gated = Gated(action, lambda visit: jnp.isin(iteration(visit), jnp.array(iterations)), node)
-    gated.iterations = iterations
-    return gated
+def in_iterations(action: Action, node: Expr, draft: Draft) -> Gated:
+    """The gate of an edit that has `iterations`."""
+    chosen = chosen_iterations(draft.plan.edit.iterations, node)
+    draft.add(needs_root_pass=True, needs_same_trips=_counts_from_the_end(draft.plan.edit.iterations))
+    return draft.once(
+        (action, chosen),
+        lambda: Gated(action, lambda visit: jnp.isin(iteration(visit), jnp.array(chosen)), node, chosen),
+    )

@@ -97,7 +97,8 @@ class NewModule(Recipe):
 
     def action(self, node: Expr, draft: Draft) -> Action:
         if node is not (owner := self.owner_of(node)):
-            return self._for_equation(node, owner, draft)
+            site = self.site(node, owner, draft)
+            return draft.once(site, lambda: _InPlaceOfEquation(self, self.add(node, owner, draft)))
         action = draft.once((NewModule, instance_of(owner)), lambda: self._for_module(owner, draft))
         if action.new.outline != self.outline:
             raise conflict(node, self.outline[0], action.label)
@@ -105,8 +106,8 @@ class NewModule(Recipe):
 
     def owner_of(self, node: Expr) -> Mox:
         """The module at or around a node, if ours can be a part of its model."""
-        owner, kind = next((n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), None), self.outline[0]
-        if owner is None or owner.is_ephemeral:
+        owner, kind = next(n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), self.outline[0]
+        if owner.is_ephemeral:
             raise EditError(
                 f"{node.xpath} is in no module, so a {kind} in its place would have nowhere to keep "
                 "its variables. Replace it with a function: `call(fn)`."
@@ -136,9 +137,6 @@ class NewModule(Recipe):
             draft.add(dropped=[storage.place(collection, own) for collection in sorted(collections)])
         self._add_weights(node, node, (*own[:-1], name) if name and name != node.name else own, draft)
         return _InPlaceOfModule(self, name)
-
-    def _for_equation(self, node: Expr, owner: Mox, draft: Draft) -> Action:
-        return draft.once(self.site(node, owner, draft), lambda: _InPlaceOfEquation(self, self.add(node, owner, draft)))
 
     def site(self, node: Expr, owner: Mox, draft: Draft) -> Hashable:
         """Equal for the nodes that share one new module."""

@@ -1,7 +1,6 @@
 """A Mox is pickled as its function, the types of its call and its edits, and is traced again when it is read."""
 
 import copyreg
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,4 +33,4 @@ def _traced(fn: Callable[..., Any], args: Args, kwargs: Kwargs, edits: tuple[Edi
 
 
 def _node_at(root: Mox, index: int) -> Expr:
-    return next(itertools.islice(walk(root), index, None))
+    return list(walk(root))[index]

@@ -77,24 +77,23 @@ def make_edit(
     edit: Edit, nodes: tuple[Expr, ...], mox: Mox, query: str | XPath | None = None, picks: Mapping[Expr, Recipe] = {}
 ) -> Mox:
     """`query` is given if later calls are to be warned of its other matches. `picks` stand in for a rule."""
-
-    def gate(action: Action, node: Expr, draft: Draft) -> Action:
-        chosen = gates.chosen_iterations(edit.iterations, node)
-        draft.add(needs_root_pass=True, needs_same_trips=gates.counts_from_the_end(edit.iterations))
-        return draft.once((action, chosen), lambda: gates.in_iterations(action, chosen, node))
-
-    draft = Draft(recording_of(mox), edit)
-    draft.picks = picks
-    return apply_draft(draft, nodes, None if edit.iterations is None else gate, query)
+    gate = None if edit.iterations is None else gates.in_iterations
+    return apply_draft(Draft(recording_of(mox), edit), nodes, gate, query, picks)
 
 
 def query_for(nodes: Sequence[Expr]) -> str:
     return " | ".join(node.xpath for node in nodes)
 
 
-def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None, query: str | XPath | None = None) -> Mox:
+def apply_draft(
+    draft: Draft,
+    nodes: tuple[Expr, ...],
+    gate: Gate | None,
+    query: str | XPath | None = None,
+    picks: Mapping[Expr, Recipe] = {},
+) -> Mox:
     # Step 2: an action for each match.
-    actions, choices = _actions(draft, nodes, gate)
+    actions, choices = _actions(draft, nodes, gate, picks)
     edit = dataclasses.replace(draft.plan.edit, matches=checked_matches(draft.plan.edit, choices, draft.nodes))
     if not actions and not draft.plan.forms and not isinstance(edit.recipe, Equivalent):
         return draft.recording.mox
@@ -124,7 +123,9 @@ def apply_draft(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None, query:
     return edited.mox if rewrites.verify(draft, edited) else draft.recording.mox
 
 
-def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[dict[Expr, Action], Choices]:
+def _actions(
+    draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None, picks: Mapping[Expr, Recipe]
+) -> tuple[dict[Expr, Action], Choices]:
     planned: dict[Expr, Action] = {}
     choices: Choices = {}
     gone: set[Expr] = set()
@@ -146,7 +147,7 @@ def _actions(draft: Draft, nodes: tuple[Expr, ...], gate: Gate | None) -> tuple[
             )
         if not gone.isdisjoint(node._ancestry):
             continue
-        choices[node] = recipe = draft.picks.get(node) or draft.plan.edit.recipe.choose(node)
+        choices[node] = recipe = picks.get(node) or draft.plan.edit.recipe.choose(node)
         add(recipe.actions(node, draft) if recipe else {})
     for finish, collection in draft.collected.items():
         add(finish(collection, draft))
