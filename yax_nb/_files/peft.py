@@ -57,9 +57,8 @@ def to_peft(
     for layer in changed:
         start = f"base_model.model.{layer.name}{'.base_layer' * bool(layer.adapters)}"
         entries |= {f"{start}.{which}": (layer, which, weight) for which, weight in layer.own_weights.items()}
-    tensors, at_hand = {}, {**spare, **arrays}
-    for key, (layer, which, weight) in entries.items():
-        tensors[key] = layer.to_peft(which, _value(weight, at_hand))
+    at_hand = {**spare, **arrays}
+    tensors = {key: layer.to_peft(which, _value(weight, at_hand)) for key, (layer, which, weight) in entries.items()}
     whole = [layer.name for layer in changed if not layer.adapters]
     config = peft_config.write(scalings, any(layer.is_conv1d for layer in layers), whole)
     return config, tensors, {key: weight.argument or () for key, (_, _, weight) in entries.items()}

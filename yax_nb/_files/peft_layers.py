@@ -1,14 +1,12 @@
 """A trace as PEFT would see it: layers with dotted names, each a linear map or a convolution."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from yax_nb._edit import contractions
-from yax_nb._edit.contractions import Contraction
+from yax_nb._edit.contractions import Contraction, contractions, is_adapter, params_of
 from yax_nb._edit.storage import root_of
 from yax_nb._errors import EditError
 from yax_nb._trace.folding.places import module_frame
@@ -110,24 +108,23 @@ def _convolution_fault(call: Mox, params: Mapping[str, Any]) -> str | None:
 
 
 def _is_layer(node: Expr) -> bool:
-    return is_module(node) and not contractions.is_adapter(node)
+    return is_module(node) and not is_adapter(node)
 
 
 def layers_of(mox: Mox) -> dict[str, Layer]:
     """By PyTorch's name for each, which is its path with dots."""
-    calls: dict[str, list[Mox]] = defaultdict(list)
-    products: dict[str, list[Contraction]] = defaultdict(list)
-    adapters: dict[str, list[Mox]] = defaultdict(list)
+    layers: dict[str, Layer] = {}
     for call in walk(mox):
         # `generate` initialises the model for its cache, without adapters.
         if not _is_layer(call) or call._setting.phase != "forward" or module_frame(call).top.initializes:
             continue
         assert isinstance(call, Mox)
-        name, own = ".".join(map(str, call._setting.path)), list(_own_nodes(call))
-        calls[name].append(call)
-        adapters[name] += [node for node in own if isinstance(node, Mox) and is_module(node)]
-        products[name] += contractions.contractions(own, contractions.params_of(call))
-    return {name: Layer(name, calls[name], found, adapters[name]) for name, found in products.items() if found}
+        name, own = ".".join(map(str, call._setting.path)), _own_nodes(call)
+        layer = layers.setdefault(name, Layer(name, calls=[], products=[], adapters=[]))
+        layer.calls.append(call)
+        layer.adapters.extend(node for node in own if isinstance(node, Mox) and is_module(node))
+        layer.products.extend(contractions(own, params_of(call)))
+    return {name: layer for name, layer in layers.items() if layer.products}
 
 
 def _own_nodes(call: Expr) -> list[Expr]:

@@ -15,7 +15,6 @@ from yax_nb._trace.recording import Recording
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with, starts_with_any
 from yax_nb._weights.locating import edited_places, prefix_of, shapes_at
 
-Shapes = Mapping[str, Any]
 _MOST_LISTED = 8
 _PASSING = ("rngs", "cache", "intermediates", "Intermediate", "perturbations", "Perturbation")
 
@@ -114,7 +113,7 @@ def models(recording: Recording, *, only_params: bool = True) -> list[dict[str, 
     ]
 
 
-def differences(saved: Shapes, here: Shapes) -> list[str]:
+def differences(saved: Mapping[str, Any], here: Mapping[str, Any]) -> list[str]:
     """Of what was saved from what is here."""
     return [
         f"{name} has the shape {tuple(shape)} in the file and {tuple(here[name])} here"

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._files import documents, folders, tensors
-from yax_nb._files.folders import FORMATS, Opened
 
 
 class Contents(NamedTuple):
@@ -26,7 +25,7 @@ def require_nothing_lost(folder: Path, new: Contents) -> None:
 
 
 def _loss(folder: Path, new: Contents) -> str | None:
-    files = FORMATS[new.format]
+    files = folders.FORMATS[new.format]
     there = [name for name in (files.arrays, files.document) if (folder / name).exists()]
     try:
         with folders.opened(folder) as old:
@@ -46,7 +45,7 @@ def _is_lone_document(folder: Path, files: folders.FileNames) -> bool:
         return False
 
 
-def _difference(old: Opened, new: Contents) -> str | None:
+def _difference(old: folders.Opened, new: Contents) -> str | None:
     """Says why `new` is no later state of `old`, if it is not."""
     if new.format == "yax" and old.arrays.metadata.get("id", "") != old.document.get("id"):
         return "has a weights.safetensors that is not part of its save, and would be lost"

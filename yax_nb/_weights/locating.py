@@ -43,10 +43,6 @@ def shapes_at(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int,
     return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if starts_with(path, prefix)}
 
 
-def shapes_in(weights: Any) -> dict[KeyPath, tuple[int, ...]]:
-    return shapes_at(take_call((weights,), {})[0], (0,))
-
-
 def arrays_in(weights: Any, prefix: KeyPath) -> dict[KeyPath, Any]:
     """By path among the arguments, of which `weights` is the part at `prefix`."""
     signature, arrays, _ = take_call((weights,), {})
@@ -65,7 +61,7 @@ def require_no_other_edit(weights: Any, prefix: KeyPath, signature: Signature, r
 
 def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
     """Which part of the call's arguments `weights` is."""
-    given, relevant = shapes_in(weights), list(relevant)
+    given, relevant = shapes_at(take_call((weights,), {})[0], (0,)), list(relevant)
     places = {**dict.fromkeys(weight_places(recording)), **{path[:1]: None for path in relevant}}
     if not places:
         return (0,)

@@ -15,7 +15,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._trace.attached import attach
+from yax_nb._trace.attached import attach, models_in
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
 from yax_nb._trace.recording import Recording, recording_of
@@ -109,7 +109,7 @@ def _migrated(
 
 def carry_edits(weights: Any, prefix: KeyPath, recording: Recording, mirrors: Mapping[KeyPath, KeyPath]) -> Any:
     """Makes the models in `weights` compute what the recording does. Their mirrors keep the same structure."""
-    for model in {frame.model: None for frame in recording.module_frames if frame.model.location}:
+    for model in (model for model in models_in(recording) if model.location):
         for location in (model.location or (), *(mirror for mirror, root in mirrors.items() if root == model.location)):
             if starts_with(location, prefix):
                 root = paths.read(weights, path := location[len(prefix) :])

@@ -13,7 +13,7 @@ from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 from yax_nb._weights.choosing import Leaf, trainable_weights
-from yax_nb._weights.locating import prefix_of, shapes_in
+from yax_nb._weights.locating import arrays_in, prefix_of
 
 
 def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
@@ -26,8 +26,7 @@ def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
     paths = [weight.argument for weight in held if weight.argument]
     prefix = prefix_of(weights, recording.signature, recording, paths)
     picked = {path[len(prefix) :] for path in paths if starts_with(path, prefix)}
-    given = shapes_in(weights)
-    if picked and picked.isdisjoint(given):
+    if picked and picked.isdisjoint(arrays_in(weights, ())):
         raise EditError(
             f"These weights have none of the selected, such as {path_text(min(picked, key=repr))}. "
             "Pass what `migrate` returned."
