@@ -12,7 +12,7 @@ import jax
 
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import listening
+from yax_nb._frameworks.interface import listening, set_to
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
@@ -64,11 +64,8 @@ class Examples(Pattern):
             results.append(template)
             return made
 
-        token = listening.set(None)
-        try:
+        with set_to(listening, None):
             body = compat.body_of(jax.make_jaxpr(flat)(*types))
-        finally:
-            listening.reset(token)
         # A derivative rule of the user's is a part of what a function computes, so such a function stays whole.
         graph = Graph(body, compat.is_jaxs)
         return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])

@@ -1,7 +1,7 @@
 """Running a call inside a JAX transform although it changes state: variables, or a list that it was given."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Args, Kwargs, Store
+from yax_nb._frameworks.interface import Args, Kwargs, Store, set_to
 from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
 from yax_nb._frameworks.registry import frameworks, is_object
 
@@ -19,14 +19,9 @@ Inner = Callable[[Any, Args, Kwargs], Any]  # makes a call on a host, or on None
 _filled: ContextVar[tuple[dict[Any, Any], ...]] = ContextVar("yax_filled", default=())
 
 
-@contextmanager
-def filling(values: dict[Any, Any]) -> Iterator[None]:
+def filling(values: dict[Any, Any]) -> AbstractContextManager[None]:
     """What a call puts into this dict comes out of the transforms that edits put around it, as its state does."""
-    token = _filled.set((*_filled.get(), values))
-    try:
-        yield
-    finally:
-        _filled.reset(token)
+    return set_to(_filled, (*_filled.get(), values))
 
 
 class _Containers(Store):

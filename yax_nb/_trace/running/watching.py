@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from yax_nb._errors import TraceError
+from yax_nb._frameworks.interface import set_to
 from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
 from yax_nb._jaxpr import markers
 from yax_nb._trace.callsites import is_inlined
@@ -65,13 +66,9 @@ def _on_return(frame: FrameType, value: Any) -> None:
 def noting(codes: frozenset[CodeType]) -> Iterator[None]:
     if codes <= _watched.value:
         yield
-        return
-    token = _running.set(_running.get({}))
-    try:
-        with _hooks(codes), _watched(codes | _watched.value):
+    else:
+        with set_to(_running, _running.get({})), _hooks(codes), _watched(codes | _watched.value):
             yield
-    finally:
-        _running.reset(token)
 
 
 if sys.version_info >= (3, 12):
