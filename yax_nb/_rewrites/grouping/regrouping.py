@@ -24,11 +24,10 @@ from yax_nb._trace.frames import Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
 from yax_nb._trace.running.named_calls import NamedCall, is_same_setting, is_typed_like
+from yax_nb._trace.running.stack import OF_A_CALL
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import path_text
-
-_OF_A_CALL = slice(2, 4)
 
 
 def _same(array: Any) -> Any:
@@ -114,13 +113,13 @@ class Regrouper(Walker):
         def call(values: list[Any]) -> list[Any]:
             stack, step = self._recorder.stack, (self._plan, group.label)
             names, in_force = stack.names_below(step, self._numbers[group]), stack.open.frame.in_force
-            hits = stack.due(names, in_force, _OF_A_CALL)
+            hits = stack.due(names, in_force, OF_A_CALL)
             for hit in hits:
                 if reason := group.refusal(hit):
                     raise EditError(f"`{hit.action.label}` cannot stand at {self._where(group)}: {reason}.")
                 if group.extras and not extras and hit.action is not hit.action.ungated:  # both branches must have them
                     extras.update(self._extras(group, run, cut))
-            anew = None if stack.due(names, in_force, _OF_A_CALL, equations=True) else group.anew
+            anew = None if stack.due(names, in_force, OF_A_CALL, equations=True) else group.anew
             original = functools.partial(self._original_call, group, values, run, cut, extras, anew)
             fn = group.anew if group.mapped and group.anew else original
             line = callsites.line_in(group.body.first(min(group.units)).source_info.traceback)

@@ -1,7 +1,7 @@
 """Marks the values of a call in the jaxpr: its arguments, its results, and the variables that it holds."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -19,11 +19,8 @@ _RESULTS_WITH_VARIABLES = 4  # any one result may turn out dead, and take its ma
 class Marking:
     def __init__(self) -> None:
         self.detach = Detacher()
-        self._inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
+        self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self._shapes: dict[Frame, dict[tuple[str, KeyPath], tuple[int, ...]]] = {}  # of each model's variables
-
-    def begin(self, arrays: Sequence[Any]) -> None:
-        self._inputs = {id(array): index for index, array in enumerate(arrays)}
 
     def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
         leaves, treedef = flatten((args, kwargs))
@@ -65,7 +62,7 @@ class Marking:
         else:
             own = (item for item in host.own_variables() if item[:2] in shapes or item.collection == "params")
             held = [item for item in own if shapes.get(item[:2]) != shape_of(item.value)]
-        indices = [*(self._inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
+        indices = [*(self.inputs.get(id(item.value)) for item in held), *(MADE for _ in made)]
         frame.variables = [(item._replace(value=jax.typeof(item.value)), at) for item, at in zip(held + made, indices)]
         return [item.value for item, at in zip(held, indices) if at is None]
 

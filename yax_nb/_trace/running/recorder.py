@@ -18,11 +18,10 @@ from yax_nb._trace.running.marking import Marking
 from yax_nb._trace.running.regions import root_pass
 from yax_nb._trace.running.rewriting import Report, Rewrite, rewrite_call
 from yax_nb._trace.running.splicing import edit_equations
-from yax_nb._trace.running.stack import CallStack, Layer
+from yax_nb._trace.running.stack import OF_A_CALL, OF_A_MODULE, CallStack, Layer
 from yax_nb._tree.symbols import KeyPath
 
 T = TypeVar("T")
-_OF_A_MODULE, _OF_A_CALL = slice(0, 4), slice(2, 4)  # the fields of a `Name` that an anchor can be
 
 # Sees each model's outermost call first, with a way to make that call on another host.
 Hook = Callable[[Name, Host, Callable[[Host], Any]], None]
@@ -44,7 +43,7 @@ class Recorder:
 
     def begin(self, arrays: Sequence[Any], places: Sequence[KeyPath]) -> None:
         """Called first thing inside the trace."""
-        self.marking.begin(arrays)
+        self.marking.inputs = {id(array): index for index, array in enumerate(arrays)}
         self.boundaries.inputs = dict(zip(map(id, arrays), places))
         self.stack.open.restart()
 
@@ -171,7 +170,7 @@ class Recorder:
     def needs_setup(self, host: Host) -> bool:
         in_force = self.stack.open.frame.in_force
         names = self.stack.names(host, None, self.stack.top(host.model))
-        actions = (hit.action for hit in self.stack.due(names, in_force, _OF_A_MODULE) if hit not in in_force.rebuilt)
+        actions = (hit.action for hit in self.stack.due(names, in_force, OF_A_MODULE) if hit not in in_force.rebuilt)
         is_kept = all(action.keeps_variables() for action in actions if isinstance(action, Rebuild))
         return is_kept and not self.boundaries.stores_in_other_layout(names, host)
 
@@ -186,7 +185,7 @@ class Recorder:
 
     def _next_rebuild(self, names: Sequence[Name], in_force: InForce) -> Hit | None:
         """Of several modules that were put in one place only the last is there, and nothing before it matters."""
-        hits = self.stack.due(names, in_force, _OF_A_MODULE)
+        hits = self.stack.due(names, in_force, OF_A_MODULE)
         pending = [hit for hit in hits if isinstance(hit.action, Rebuild) and hit not in in_force.rebuilt]
         return next((hit for hit in reversed(pending) if isinstance(hit.action, Renew)), next(iter(pending), None))
 
@@ -195,7 +194,7 @@ class Recorder:
         run: Inner = functools.partial(self._body, frame, base)
         for hit in [hit for hit in frame.hits if isinstance(hit.action, Renew)][-1:]:
             run = functools.partial(self._around, hit, frame, run)
-        hits = self.stack.due(frame.names, frame.in_force, _OF_A_MODULE if frame.kind == "module" else _OF_A_CALL)
+        hits = self.stack.due(frame.names, frame.in_force, OF_A_MODULE if frame.kind == "module" else OF_A_CALL)
         for hit in hits:  # a later edit runs around an earlier one
             if isinstance(hit.action, Instead):
                 frame.hits = (hit,)
@@ -231,10 +230,9 @@ class Recorder:
 
     def _body(self, frame: Frame, base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
         """Runs a frame's own code, with the edits of its equations."""
-        hits = self.stack.due(frame.names, frame.in_force, _OF_A_CALL, equations=True)
+        hits = self.stack.due(frame.names, frame.in_force, OF_A_CALL, equations=True)
         # Each edit goes by the equations as they were when it was made, and a `Rewrite` changes those.
-        if hits[1:]:
-            hits.sort(key=lambda hit: (hit.order, isinstance(hit.action, Rewrite)))
+        hits.sort(key=lambda hit: (hit.order, isinstance(hit.action, Rewrite)))
         for is_rewrite, stage in itertools.groupby(hits, lambda hit: isinstance(hit.action, Rewrite)):
             due = list(stage)
             (self.hits if is_rewrite else self.sought).update((hit.plan, hit.anchor) for hit in due)

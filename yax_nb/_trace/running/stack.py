@@ -17,6 +17,7 @@ from yax_nb._tree.symbols import KeyPath
 
 MAX_CALL_DEPTH = 64
 MAX_CALLS = 200_000
+OF_A_MODULE, OF_A_CALL = slice(0, 4), slice(2, 4)  # the fields of a `Name` that an anchor can be
 # Opened where a whole program is traced on its own, in a nested trace that no cache of JAX's will keep.
 WHOLE_PROGRAM = f"{SCOPE_PREFIX}program"
 
@@ -32,10 +33,7 @@ class Layer:
         self.calls: dict[Hashable, list[Hit]] = {}
         self.equations: dict[Hashable, list[Hit]] = {}
         self._families: dict[Model, Hashable] = {}
-        self.resized: dict[Hashable, set[Any]] = {}
         for number, plan in enumerate(plans):
-            for place, names in plan.resized.items():
-                self.resized.setdefault(place, set()).update(names)
             for anchor, action in plan.actions.items():
                 table = self.calls if anchor.position is None else self.equations
                 table.setdefault(anchor.name, []).append(Hit(depth, number, plan, anchor, action))
@@ -148,7 +146,9 @@ class CallStack:
 
     def resized_at(self, names: Sequence[Name]) -> tuple[Any, ...]:
         """The names of the weights that the plans in force have reshaped in the module of this call."""
-        found = (layer.resized.get(name.place, ()) for layer, name in zip(self.open.layers, names))
+        found = (
+            plan.resized.get(name.place, ()) for layer, name in zip(self.open.layers, names) for plan in layer.plans
+        )
         return tuple(itertools.chain(*found))
 
     def after(self, hit: Hit) -> Iterator[tuple[int, Plan]]:
