@@ -54,12 +54,12 @@ def prepare(blocks: Blocks, where: str) -> tuple[Callable[..., list[Any]], Calla
             out = lax.transpose(out, order) if order else lax.reshape(out, op.operands[0].shape)
         return out
 
-    if not _has_plain_heads(found, shape):
+    if not _has_plain_heads(shape):
         raise refusal("its heads are not laid out as groups that share a key")
     return arrays, run
 
 
-def _has_plain_heads(found: Attention, shape: Outline) -> bool:
+def _has_plain_heads(shape: Outline) -> bool:
     """Whether the standard attention of the standard layouts pairs the same heads, tried on one number for each."""
     layouts = shape.layouts
     batch, _, heads, _ = layouts[3].shape
@@ -79,10 +79,8 @@ def _has_plain_heads(found: Attention, shape: Outline) -> bool:
         wanted = jnp.repeat(numbered(layout)[:, :1, :, :1], heads // layout.shape[2], axis=2)
         return jnp.all(layouts[3].outward(array) == wanted)
 
-    scores = [*found.path, (found.second, found.weights_side), *shape.tail]
-    ways = [[*way, *after] for way, after in zip(shape.ways, (scores, scores, shape.tail))]
     with jax.ensure_compile_time_eval():
-        return all(jax.jit(lambda: [arrives(way, layout) for way, layout in zip(ways, layouts)])())
+        return all(jax.jit(lambda: [arrives(way, layout) for way, layout in zip(shape.whole_ways, layouts)])())
 
 
 def _spread(op: Op, slot: int, array: Any) -> Any:

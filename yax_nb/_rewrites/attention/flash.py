@@ -13,7 +13,6 @@ from yax_nb._edit import rewrites
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent, Recipe, is_count
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Host
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._rewrites.attention import cudnn
@@ -25,10 +24,8 @@ from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of,
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, CallFrame, Frame, Plan
 from yax_nb._trace.running.actions import Descending, Runner, Visit
-from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
-from yax_nb._trace.running.stack import CallStack
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH, kind_of
 from yax_nb._tree.nodes import Expr
@@ -86,9 +83,6 @@ class _Selected(Descending):
         with visit.recorder.adding("selected", self):
             return visit.original(*visit.args, **visit.kwargs)
 
-    def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
-        return host, inner
-
 
 class _Flash(Rewrite):
     label = FLASH
@@ -117,7 +111,7 @@ class _Flash(Rewrite):
             misses.append(miss(region, blocks.attention.softmax, reason))
         count = len(found) - sum(bool(blocks.lacks) for blocks in planned)
         planned = [blocks for blocks in planned if not blocks.lacks]
-        here = _traceback()
+        here = source_info_util.current().traceback
         pruner = Pruner(graph, {each.attention.second: self._shortcut(each, region, here) for each in planned})
         warnings = _summarised(self._troubles(planned, pruner, region))
         warnings += [f"`{self.label}` leaves an attention as it is: {m.text}." for m in misses if m.closeness >= 1][:1]
@@ -153,10 +147,6 @@ class _Flash(Rewrite):
                 yield f"stays quadratic in memory, {_cause(value)}", place
             if blocks.lost_sharding() or blocks.length in self.split_lengths:
                 yield "takes its queries a block at a time, and so does not keep them split over devices", place
-
-
-def _traceback() -> Any:
-    return jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].source_info.traceback
 
 
 def _cause(value: Value) -> str:

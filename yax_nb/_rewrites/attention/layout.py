@@ -48,6 +48,7 @@ class Outline(NamedTuple):
 
     ways: Sequence[Sequence[Step]]  # of the queries, the keys and the values
     tail: Sequence[Step]  # after the second product
+    whole_ways: Sequence[Sequence[Step]]  # each of `ways`, and on from there to `result`
     result: Value
     layouts: Sequence[Layout]  # of those three and the result
 
@@ -65,10 +66,11 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
     batch, length, size_parts = _roles(attention, tail, result, sizes)
     scores = [*attention.path, (second, attention.weights_side), *tail]
     q, k, v = (way or [] for way in ways)
+    whole_q, whole_k, whole_v = [*q, *scores], [*k, *scores], [*v, *tail]
 
-    def layout(way: Sequence[Step], after: Sequence[Step], *roles: Iterable[Part | None]) -> Layout:
+    def layout(way: Sequence[Step], *roles: Iterable[Part | None]) -> Layout:
         op, slot = way[0]
-        return Layout(op.inputs[slot].shape, (_back([*way, *after], part) for part in batch), *roles)
+        return Layout(op.inputs[slot].shape, (_back(way, part) for part in batch), *roles)
 
     def along(way: Sequence[Step], chosen: Iterable[int]) -> list[Part | None]:
         op, slot = way[-1]
@@ -78,20 +80,18 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
         return along(way, way[-1][0].params["dimension_numbers"][0][way[-1][1]])
 
     layouts = [
-        layout(q, scores, (_back([*q, *scores], part) for part in length), summed(q)),
-        layout(k, scores, along(k, [attention.keys]), summed(k)),
-        layout(v, tail, summed(v), along(v, size)),
+        layout(whole_q, (_back(whole_q, part) for part in length), summed(q)),
+        layout(whole_k, along(k, [attention.keys]), summed(k)),
+        layout(whole_v, summed(v), along(v, size)),
         Layout(result.shape, batch, length, size_parts),
     ]
-    return Outline((q, k, v), tail, result, layouts)
+    return Outline((q, k, v), tail, (whole_q, whole_k, whole_v), result, layouts)
 
 
-def pairs_heads_in_order(attention: Attention, shape: Outline) -> bool:
+def pairs_heads_in_order(shape: Outline) -> bool:
     """Whether the node's heads pair as in `jax.nn.dot_product_attention`, where neighbours share a key head."""
-    q, k, v = shape.ways
-    scores = [*attention.path, (attention.second, attention.weights_side), *shape.tail]
-    heads = [part for whole in shape.layouts[3].heads for part in _factors(whole, [*q, *scores])]
-    for way in ([*q, *scores], [*k, *scores], [*v, *shape.tail]):
+    heads = [part for whole in shape.layouts[3].heads for part in _factors(whole, shape.whole_ways[0])]
+    for way in shape.whole_ways:
         parts = (_back(way, part) for part in heads)
         # The heads of a group have no place among the keys, and must come last.
         places = [(part.axis, -part.stride) if part else (math.inf, 0) for part in parts]

@@ -48,11 +48,8 @@ class Attentions(Pattern):
                 yield self._occurrence(graph, found, *where) or miss(region, softmax, reason)
 
     def _occurrence(self, graph: Graph, found: Attention, body: Units, units: set[int]) -> Occurrence | None:
-        def is_here(op: Op) -> bool:
-            return op.address[: len(body.address)] == body.address
-
         def takes(op: Op) -> bool:
-            return is_here(op) and body.holding([op]) <= units
+            return op.address[: len(body.address)] == body.address and body.holding([op]) <= units
 
         def may_take(op: Op) -> bool:
             if op.address != body.address or op.is_identity:
@@ -77,7 +74,7 @@ class Attentions(Pattern):
             return tuple(arrays[:3]), {} if is_plain else {"score_inputs": tuple(arrays[3:])}
 
         def refusal(hit: Hit) -> str | None:
-            if not isinstance(hit.action.ungated, UserFunction | Instead) or pairs_heads_in_order(found, shape):
+            if not isinstance(hit.action.ungated, UserFunction | Instead) or pairs_heads_in_order(shape):
                 return None
             return (
                 "the model interleaves its heads, and the replacement could not tell which key head a query head uses. "

@@ -96,7 +96,7 @@ class Around(Running):
 
 class Descending(Around):
     def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
-        raise NotImplementedError
+        return host, inner
 
 
 class Instead(Running):
