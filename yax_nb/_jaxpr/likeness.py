@@ -13,7 +13,7 @@ import numpy as np
 
 from yax_nb._jaxpr import compat
 from yax_nb._tree.attributes import plain
-from yax_nb._tree.symbols import describe, shape_of
+from yax_nb._tree.symbols import describe, is_key, shape_of
 
 
 class Likeness(NamedTuple):
@@ -61,12 +61,8 @@ def are_equal(a: Any, b: Any) -> bool:
     if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
         return a is b
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-        a, b = (np.asarray(jax.random.key_data(x) if _is_key(x) else x) for x in (a, b))
+        a, b = (np.asarray(jax.random.key_data(x) if isinstance(x, jax.Array) and is_key(x) else x) for x in (a, b))
         return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _settings(eqn: Any) -> dict[str, Any]:

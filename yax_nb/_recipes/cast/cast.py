@@ -157,10 +157,7 @@ class _Casting(Descending):
                 return x.astype(old.get(path, gives[-1]))  # results beyond the traced ones go the way of the last
             return x if (method, path) in self.choices.precise_results and not self._holds(x) else x.astype(self.dtype)
 
-        def is_no_table(held: Held) -> bool:
-            return not self._is_table(held, stack)
-
-        caches = _converted_caches(visit.isolated(), self.dtype, is_no_table)
+        caches = _converted_caches(visit.isolated(), self.dtype, partial(self._is_table, stack=stack))
         with caches, _converted_arguments(visit.args, visit.kwargs, argument) as (args, kwargs):
             out = inner(host, args, kwargs)
         old = dict(zip((path for path, x in arrays_by_path(out) if _is_float(x)), gives))
@@ -307,12 +304,12 @@ class _ModuleCall:
     def _in_traced_dtypes(self, args: Args, kwargs: Kwargs) -> Any:
         """The module's own code sees the dtypes that it was traced with. Only its products and its parts are cast."""
 
-        def is_own(held: Held) -> bool:
-            return held.path[:-1] == self.host.path
+        def is_foreign(held: Held) -> bool:
+            return held.path[:-1] != self.host.path
 
         traced = [dtype for (method, _), dtype in self.choices.result_dtypes.items() if method == self.method]
         dtype = next((dtype for dtype in traced if jnp.issubdtype(dtype, jnp.floating)), self.cast.dtype)
-        caches = _converted_caches(Isolated(self.inner, self.host, args, kwargs), dtype, is_own)
+        caches = _converted_caches(Isolated(self.inner, self.host, args, kwargs), dtype, is_foreign)
         arguments = _converted_arguments(args, kwargs, partial(self.as_traced, self.choices.argument_dtypes))
         with set_to(_keeps_dtypes, True), caches, arguments as (args, kwargs):
             return self._with_lowered_products(self.host, args, kwargs, None)
@@ -376,13 +373,13 @@ def _converted_arguments(
 
 
 @contextmanager
-def _converted_caches(call: Isolated, dtype: Any, is_due: Callable[[Held], bool]) -> Iterator[None]:
-    """The due caches are in `dtype` meanwhile, but for counters, which would stop at 256 in bfloat16."""
+def _converted_caches(call: Isolated, dtype: Any, is_kept: Callable[[Held], bool]) -> Iterator[None]:
+    """The caches are in `dtype` meanwhile, but for kept ones and counters, which would stop at 256 in bfloat16."""
     stores, host = call.stores, call.call[0]
     caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
     caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != dtype} for found in caches]
     variables = host.all_variables() if host is not None and any(caches) else ()
-    kept = {id(held.value) for held in variables if _is_float(held.value) and not is_due(held)}
+    kept = {id(held.value) for held in variables if _is_float(held.value) and is_kept(held)}
     caches = [{key: x for key, x in found.items() if id(x) not in kept} for found in caches]
     for store, found in zip(stores, caches):
         store.commit({key: jnp.asarray(x, dtype) for key, x in found.items()})

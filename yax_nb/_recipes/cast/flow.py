@@ -15,10 +15,9 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._frameworks.interface import Host
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_atomic
-from yax_nb._jaxpr import compat
 from yax_nb._kernels.finding import uses_of
 from yax_nb._kernels.uses import is_rounding
-from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.folding.places import first_equation, module_frame, place_of
 from yax_nb._trace.forms.form import Stage
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import aliases, feeding, makers_in
@@ -111,8 +110,8 @@ class CastFlow:
         if any(each.tag in strict for each in own):
             choices.strict_modules.add(method.path)
 
-        leaves, place = _typed_leaves(frame.takes), place_of(node)
-        first = compat.locate(self._body, place.address)[1].eqns[place.start]
+        leaves = _typed_leaves(frame.takes)
+        first = first_equation(node, self._body)
         # Differentiation may drop the markers of the arguments. Those are then lowered at their products.
         is_marked = first.params.get("role") == "in" and len(leaves) == len(node.arguments)
         operands = self._operands(node, own) if is_marked else set()
@@ -134,8 +133,7 @@ class CastFlow:
         if lowers_itself(frame, frame.fields) or not any(each.tag in (*PRODUCTS, *_CACHE_WRITES) for each in own):
             return set()
         inside = Equations(walk(node))
-        products = {each for each in inside.nodes if each.tag in PRODUCTS}
-        products = {each for each in products if each in self._kernel_products or not self._gives_angles(each)}
+        products = {each for each in inside.nodes if each.tag in PRODUCTS and not self._gives_angles(each)}
         # A module with a `dtype` field decides for itself about its products without a kernel.
         due = products & self._kernel_products if "dtype" in frame.fields else products
         direct = inside.moved_to(_arguments(due.intersection(own))) - inside.moved_to(node.outputs)
@@ -145,7 +143,7 @@ class CastFlow:
         return (direct | cached) - inside.moved_to(_arguments(readers))
 
     def _gives_angles(self, product: Expr) -> bool:
-        return product.outputs[0] in self._to_periodic
+        return product.outputs[0] in self._to_periodic and product not in self._kernel_products
 
 
 class Equations:

@@ -10,7 +10,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._kernels.uses import axes_after
 from yax_nb._trace.folding.places import place_of
-from yax_nb._tree.dataflow import aliases, consumers, dependents, feeding, first_alias, makers_in
+from yax_nb._tree.dataflow import aliases, consumers, dependents, feeding, first_alias, makers_in, reached
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE, LAYOUT, PRODUCTS, SAME_LAYOUT
 from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
@@ -31,22 +31,21 @@ class Step(NamedTuple):
 
 def route(layer: Expr, norms: Sequence[Expr]) -> Hashable:
     """What a layer computes, and what takes its result, but for changes of shape and dtype."""
+
+    def users(node: Expr) -> list[Expr]:
+        return [user for user in consumers(node) if user._setting.phase == "forward"]
+
+    def is_apart(node: Expr) -> bool:
+        """Whether it is no norm, and lies neither in one nor around one."""
+        return not any(node is norm or node in norm._ancestry or norm in node._ancestry for norm in norms)
+
     returned = _returned(layer._root, {symbol for norm in norms for symbol in norm.outputs})
-    ends, seen, pending = set[Hashable](), {layer}, [layer]
-    while pending:
-        node = pending.pop()
-        ends.update(("caller", at) for at, symbol in enumerate(node.outputs) if symbol in returned)
-        for user in (user for user in consumers(node) if user._setting.phase == "forward" and user not in seen):
-            seen.add(user)
-            if user in norms:
-                ends.add(("norm", user._setting.path))
-            elif any(user in norm._ancestry or norm in user._ancestry for norm in norms):
-                continue
-            elif not _computes(user):
-                pending.append(user)
-            elif user._is_primitive:
-                ends.add((user.tag, user._setting.path))
-    return _computes(layer), frozenset(ends)
+    passing = reached([layer], lambda node: [user for user in users(node) if is_apart(user) and not _computes(user)])
+    takers = {user for node in passing for user in users(node)} - passing
+    to_caller = {("caller", at) for node in passing for at, symbol in enumerate(node.outputs) if symbol in returned}
+    to_norms = {("norm", user._setting.path) for user in takers if user in norms}
+    to_others = {(user.tag, user._setting.path) for user in takers if user._is_primitive and is_apart(user)}
+    return _computes(layer), frozenset(to_caller | to_norms | to_others)
 
 
 def _computes(node: Expr) -> frozenset[str]:

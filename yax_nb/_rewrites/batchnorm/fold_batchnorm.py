@@ -49,7 +49,7 @@ def _require_frozen_alike(fold: Fold, norm: Mox) -> None:
     """The norm's weights go into the layer's, and a new bias lies outside a `freeze` of the layer."""
 
     def freezes(node: Expr) -> set[Frame]:
-        return {frame for frame in place_of(node).context.frames if isinstance(frame, ModuleFrame) and frame.frozen}
+        return {frame for frame in _modules_around(node) if frame.frozen}
 
     of_layer, of_norm = freezes(fold.layers[0]), freezes(norm)
     if (of_layer or of_norm) and of_layer.isdisjoint(of_norm) and not (of_norm and fold.old_bias):

@@ -1,6 +1,5 @@
 """A function alone as the pattern: its calls."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,14 +9,13 @@ from jax.extend import core
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._rewrites.grouping.patterns import Pattern, callers
 from yax_nb._rewrites.grouping.regrouping import Occurrence, Port
 from yax_nb._rewrites.grouping.scopes import refuse_functions
 from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace.callsites import NN_FUNCTIONS
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.places import first_equation
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.named_calls import NamedCall, as_written
 from yax_nb._trace.running.regions import Region
@@ -41,12 +39,8 @@ class Calls(Pattern):
         self.watched = self.fn.__code__
 
     def owners(self, draft: Draft) -> set[Frame]:
-        @functools.cache
-        def equations(address: Address) -> Any:
-            return compat.locate(draft.recording.body, address)[1].eqns
-
         def is_in_it(node: Expr) -> bool:
-            traceback = equations(place_of(node).address)[place_of(node).start].source_info.traceback
+            traceback = first_equation(node, draft.recording.body).source_info.traceback
             return bool(traceback) and any(code is self.watched for code in traceback.raw_frames()[0])
 
         return {frame for node in filter(is_in_it, draft.nodes[1:]) for frame in callers(node)}

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import Address, Body, locate
 from yax_nb._trace.callsites import Spot
 from yax_nb._trace.folding.grouping import Context
 from yax_nb._trace.folding.variables import Holdings
@@ -29,6 +29,11 @@ class Place(NamedTuple):
 
 def place_of(node: Expr) -> Place:
     return typing.cast(Place, node._place)
+
+
+def first_equation(node: Expr, body: Body) -> Any:
+    """Returns the equation at which a node starts, given the body that its tree was folded from."""
+    return locate(body, place_of(node).address)[1].eqns[place_of(node).start]
 
 
 def module_frame(node: Expr) -> ModuleFrame:

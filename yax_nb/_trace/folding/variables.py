@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from yax_nb._frameworks.interface import Held
+from yax_nb._frameworks.paths import rewrite
 from yax_nb._trace.frames import MADE, ModuleFrame
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr
@@ -141,14 +142,8 @@ class Holdings:
         return model.declared[self.path].get(weight.path[len(self.path)], home) == self.name
 
     def structure(self) -> Any:
-        tree: dict[Any, Any] = {}
-        for weight in self.weights:
-            branch = tree.setdefault(weight.collection, {})
-            *parents, last = map(str, weight.path[len(self.path) :])
-            for key in parents:
-                branch = branch.setdefault(key, {})
-            branch[last] = 0
-        return jax.tree.structure(tree)
+        places = [(weight.collection, *map(str, weight.path[len(self.path) :])) for weight in self.weights]
+        return jax.tree.structure(rewrite({}, dict.fromkeys(places, 0)))
 
 
 def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
