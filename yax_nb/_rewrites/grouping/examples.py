@@ -120,12 +120,13 @@ class Examples(Pattern):
     ) -> Occurrence | Miss | None:
         if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
             return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")
-        terms, firsts = Terms(), [pattern.arguments[list(arguments).index(value)] for value in arguments]
+        terms = Terms()
         ours, theirs = (
             Normaliser(terms, pattern.arguments),
             Normaliser(terms, arguments, 8 * len(pattern.graph.ops) + 32),
         )
-        ours.arguments = {value: pattern.arguments.index(first) for value, first in zip(pattern.arguments, firsts)}
+        # One array of the model may stand for several of the pattern's arguments, which then share a number.
+        ours.arguments = {own: arguments.index(value) for own, value in zip(pattern.arguments, arguments)}
         try:
             is_same = [*map(ours.whole, pattern.graph.results)] == [*map(theirs.whole, results)]
         except TooLarge:

@@ -64,7 +64,7 @@ class _Runs:
 
     def __init__(self, draft: Draft) -> None:
         self.draft, self.action = draft, Rolled()
-        self._blocks: dict[Hashable, Mox] = {}  # the first call of each
+        self._blocks: set[Hashable] = set()  # the instances that have been added
         self._latest: dict[Mox, tuple[Mox, Run, list[Stacked]]] = {}  # by the call that holds the run
         self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)
         for module in draft.modules:
@@ -78,7 +78,7 @@ class _Runs:
         path = node._setting.path[len(holder._setting.path) :]
         rolling = self._rolling(holder)
         is_known = instance_of(node) in self._blocks
-        self._blocks.setdefault(instance_of(node), node)
+        self._blocks.add(instance_of(node))
         previous, run, stacks = self._latest.get(holder) or (None, Run([]), [])
         if path in run.blocks:  # called again
             self._latest[holder] = previous if previous in node._ancestry else node, run, stacks
@@ -89,7 +89,7 @@ class _Runs:
             run, stacks = Run([], gap), [] if is_known else self._stacks(node, holder)
             self.draft.add(converted=stacks)
             self.action.stacks += stacks
-            rolling.add(run)
+            rolling.runs.append(run)
         run.blocks.append(path)
         self._latest[holder] = node, run, stacks
         if not is_known:

@@ -78,19 +78,16 @@ class Rolling(Around, Neutral):
     label = LABEL
 
     def __init__(self) -> None:
-        self._runs: list[Run] = []
-
-    def add(self, run: Run) -> None:
-        self._runs.append(run)
+        self.runs: list[Run] = []
 
     def run(self, visit: Visit) -> Any:
         stack, start = visit.recorder.stack, visit.frame.path
-        for run in (run for run in self._runs if len(run.blocks) == 1):
+        for run in (run for run in self.runs if len(run.blocks) == 1):
             raise EditError(
                 f"`roll` needs two or more like blocks in a row, and {path_text((*start, *run.blocks[0]))} stands alone"
                 f"{f': {run.alone}' if run.alone else ''}. Select the whole run, and leave out a block that differs."
             )
-        runs = list(dict.fromkeys(tuple(run.blocks) for run in self._runs))  # the module may be called again
+        runs = list(dict.fromkeys(tuple(run.blocks) for run in self.runs))  # the module may be called again
         inner = visit.inner
         for blocks in runs:
             stack.open.layers = spread_layers(stack, visit.hit, visit.frame.names, blocks)
