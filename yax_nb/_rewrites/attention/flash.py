@@ -111,7 +111,7 @@ class _Flash(Rewrite):
             misses.append(miss(region, blocks.attention.softmax, reason))
         count = len(found) - sum(bool(blocks.lacks) for blocks in planned)
         planned = [blocks for blocks in planned if not blocks.lacks]
-        here = source_info_util.current().traceback
+        here = _traceback()
         pruner = Pruner(graph, {each.attention.second: self._shortcut(each, region, here) for each in planned})
         warnings = _summarised(self._troubles(planned, pruner, region))
         warnings += [f"`{self.label}` leaves an attention as it is: {m.text}." for m in misses if m.closeness >= 1][:1]
@@ -147,6 +147,11 @@ class _Flash(Rewrite):
                 yield f"stays quadratic in memory, {_cause(value)}", place
             if blocks.lost_sharding() or blocks.length in self.split_lengths:
                 yield "takes its queries a block at a time, and so does not keep them split over devices", place
+
+
+def _traceback() -> Any:
+    """Unlike the current traceback, that of a trace of its own leaves out the lines of its callers."""
+    return jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].source_info.traceback
 
 
 def _cause(value: Value) -> str:
