@@ -13,7 +13,6 @@ from yax_nb._edit import rewrites
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent, Recipe, is_count
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Host
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Graph, Op, Value, upstream
 from yax_nb._rewrites.attention import cudnn
@@ -25,10 +24,8 @@ from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of,
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, CallFrame, Frame, Plan
 from yax_nb._trace.running.actions import Descending, Runner, Visit
-from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
-from yax_nb._trace.running.stack import CallStack
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH, kind_of
 from yax_nb._tree.nodes import Expr
@@ -85,9 +82,6 @@ class _Selected(Descending):
     def run(self, visit: Visit) -> Any:
         with visit.recorder.adding("selected", self):
             return visit.original(*visit.args, **visit.kwargs)
-
-    def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
-        return host, inner
 
 
 class _Flash(Rewrite):
@@ -156,6 +150,7 @@ class _Flash(Rewrite):
 
 
 def _traceback() -> Any:
+    """Unlike the current traceback, that of a trace of its own leaves out the lines of its callers."""
     return jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].source_info.traceback
 
 

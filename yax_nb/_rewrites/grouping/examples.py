@@ -12,7 +12,7 @@ import jax
 
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import listening
+from yax_nb._frameworks.interface import listening, set_to
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
@@ -64,11 +64,8 @@ class Examples(Pattern):
             results.append(template)
             return made
 
-        token = listening.set(None)
-        try:
+        with set_to(listening, None):
             body = compat.body_of(jax.make_jaxpr(flat)(*types))
-        finally:
-            listening.reset(token)
         # A derivative rule of the user's is a part of what a function computes, so such a function stays whole.
         graph = Graph(body, compat.is_jaxs)
         return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])
@@ -123,12 +120,13 @@ class Examples(Pattern):
     ) -> Occurrence | Miss | None:
         if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
             return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")
-        terms, firsts = Terms(), [pattern.arguments[list(arguments).index(value)] for value in arguments]
+        terms = Terms()
         ours, theirs = (
             Normaliser(terms, pattern.arguments),
             Normaliser(terms, arguments, 8 * len(pattern.graph.ops) + 32),
         )
-        ours.arguments = {value: pattern.arguments.index(first) for value, first in zip(pattern.arguments, firsts)}
+        # One array of the model may stand for several of the pattern's arguments, which then share a number.
+        ours.arguments = {own: arguments.index(value) for own, value in zip(pattern.arguments, arguments)}
         try:
             is_same = [*map(ours.whole, pattern.graph.results)] == [*map(theirs.whole, results)]
         except TooLarge:
