@@ -144,3 +144,11 @@ def test_before_and_after_run_new_modules_beside_the_old_weights(kit):
         assert_close(output(each), output(twin.with_params({path: edited.params[path] for path in twin.params})), 1e-4)
     behind = edit(kit, kit.net(Layer()), yax.after(kit.dense(4)), query="//relu").shaken()
     assert "block_0/after/bias" in behind.params and behind(normal(4)).shape == (3,)
+
+
+def test_each_call_of_a_shared_layer_shows_its_adapter_and_takes_another_recipe(kit):
+    net, layers = kit.net(Layer("twice")), f"//Block/{kit.DENSE}"
+    tuned = yax.sub(layers, yax.dora(2), net.mox)
+    assert yax.query("count(//DoRA)", tuned) == yax.query(f"count({layers})", net.mox) > 1
+    rounded = yax.sub(layers, yax.fake_quantize(4), tuned)
+    assert yax.query("count(//fake_quantize)", rounded) == yax.query("count(//DoRA)", rounded) > 1

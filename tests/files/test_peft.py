@@ -383,6 +383,13 @@ def test_a_name_in_two_models_is_refused(base, tmp_path):
         yax.load(write(tmp_path, tensors_for(V)), both(pair), pair)
 
 
+@pytest.mark.parametrize("recipe", [yax.fake_quantize(4), yax.quantize(8), yax.prune(0.5), yax.dora(2)], ids=repr)
+def test_another_recipe_on_weights_is_refused_by_name(base, tmp_path, recipe):
+    edited = yax.sub("//Dense[@name='v']", recipe, yax.sub("//Dense[@path='q']", yax.lora(2), base[0]))
+    with pytest.raises(yax.YaxError, match=f"has a `{recipe.label}` edit"):
+        saved(tmp_path, edited, base[1])
+
+
 def test_other_edits_are_refused_by_name(base, tmp_path):
     edited = yax.sub("//Dense[@path='q']", yax.lora(2), base[0])
     with pytest.raises(yax.YaxError, match=r"`sin` edit: .*yax\.call"):

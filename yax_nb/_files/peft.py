@@ -143,7 +143,7 @@ def _pair(layer: Layer) -> dict[str, Weight]:
 def _require_only_lora(edited: Mox) -> None:
     recording = recording_of(edited)
     for plan in (*recording.foreign_plans, *recording.program.plans):
-        for action in () if isinstance(plan.edit.recipe, Equivalent) else plan.actions.values():
+        for action in () if isinstance(plan.edit.recipe, Equivalent) else (*plan.forms, *plan.actions.values()):
             if action.label in ("freeze", "remat"):  # they change no value and move no weight
                 continue
             if action.label != lora.__name__ or action.iterations is not None:

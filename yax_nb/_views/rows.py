@@ -58,7 +58,7 @@ def totals(nodes: Sequence[Expr]) -> tuple[int, Work]:
     """Parameters and FLOPs of siblings together, by the rules for a node's own."""
     if len(nodes) == 1:
         return nodes[0]._costs.num_params, nodes[0]._costs.work
-    sizes = {w.identity: w.size for node in nodes for w in node.weights if w.collection == "params"}
+    sizes = {w.identity: w.size for node in nodes for w in node.weights if w.is_counted}
     return sum(sizes.values()), together(nodes)
 
 

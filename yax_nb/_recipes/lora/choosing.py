@@ -33,7 +33,7 @@ NAME = "lora"
 _WHICH = (
     "A kernel is a matrix that reaches a matrix product or a convolution before it meets the data. An embedding counts "
     "where it is the only one, or is named in `kernels`. If a layer is given a changed kernel, as by a weight norm or "
-    "`eqx.tree_at`, select the module around it. Write any other adapter with `wrap`."
+    "a mask, select the module around it. Write any other adapter with `wrap`."
 )
 
 

@@ -109,7 +109,8 @@ class Interpreter(Walker):
         self._note_kept(value)
         if any(form.scopes for form in value.forms()):
             return self._decoded(value)
-        key = Lazy, id(value.parts)  # all views of one kernel share their parts
+        # All views of one kernel share their parts. Each call decodes for itself, so that its node shows the form.
+        key = id(value.parts), next(self._frame().modules(), None)
         if key not in run.env:
             run.env[key] = value, self._decoded(replace(value, views=()))
         return value.viewed(run.env[key][1])
