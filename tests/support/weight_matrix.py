@@ -87,7 +87,8 @@ def original(use, framework, is_traced):
 def query_for(step, cell):
     """An adapter on one of a kernel's traced uses adapts that use alone, so its selection holds them all."""
     is_read_outside = cell.mode == "traced" and (cell.use.in_parent or cell.use.in_loss)
-    return "//Net" if step.stage == "adapter" and is_read_outside else "//Layer"
+    is_layer_called = cell.use.name != "parent_bypasses_the_layer"
+    return "//Net" if is_read_outside and (step.stage == "adapter" or not is_layer_called) else "//Layer"
 
 
 def by_hand(cell, params):
