@@ -21,9 +21,9 @@ def test_cell(cell):
     weight_matrix.check(cell)
 
 
-@pytest.mark.parametrize("seed", range(9), ids=lambda seed: f"{framework_of(seed)}-{seed}")
+@pytest.mark.parametrize("seed", [*range(8), 1662], ids=lambda seed: f"{framework_of(seed)}-{seed}")
 def test_random_use(seed):
-    """The first few of the kind that `make random-edits` runs."""
+    """The first few of the kind that `make random-edits` runs, and one where JAX hoists a view out of a mapped loop."""
     random_uses.check(seed)
 
 

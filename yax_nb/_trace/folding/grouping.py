@@ -182,8 +182,10 @@ def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> 
         scopes.append(scope)
         if scope.calls and scope.context.setting.phase == "forward":
             outermost = scope.calls[0][0]
-            if eqn.primitive.name == "scan" and outermost in running:
-                # What differentiation has hoisted out of the loop has the name stack that it had inside.
+            # What differentiation has hoisted out of a loop has the name stack that it had inside. It stands before
+            # the loop, or under `vmap` before the broadcasts of the loop's carry.
+            is_carry = eqn.primitive.name == "broadcast_in_dim" and scope.context.is_differentiated
+            if (eqn.primitive.name == "scan" or is_carry) and outermost in running:
                 for hoisted in range(running[outermost] + 1, index):
                     scopes[hoisted] = _ScopeReader(scope, frames).read(eqns[hoisted])
             running[outermost] = index
