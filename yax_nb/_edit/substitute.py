@@ -23,7 +23,7 @@ from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.checks import require_open
 from yax_nb._trace.folding.places import module_frame, place_of
 from yax_nb._trace.frames import Action, Anchor
-from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._trace.recording import Recording, collector_paused, recording_of
 from yax_nb._trace.running.actions import Instead, Renew
 from yax_nb._trace.running.rewriting import Rewrite
 from yax_nb._trace.traces import Traces
@@ -85,6 +85,7 @@ def query_for(nodes: Sequence[Expr]) -> str:
     return " | ".join(node.xpath for node in nodes)
 
 
+@collector_paused()
 def apply_draft(
     draft: Draft,
     nodes: tuple[Expr, ...],

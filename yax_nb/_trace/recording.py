@@ -1,6 +1,8 @@
 """One trace of a program."""
 
+import gc
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,9 +27,22 @@ from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes many objects that all stay alive. Searching them for garbage would take a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Recording:
     """A program's jaxpr for one signature, and the tree `mox` that shows it. Calling that calls `runner`."""
 
+    @collector_paused()
     def __init__(
         self,
         program: Program,
