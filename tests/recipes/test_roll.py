@@ -310,3 +310,17 @@ def test_rules_are_compared_whoever_wrote_the_function(surrogate):
     mox = yax.make_mox(model.apply)(jax.eval_shape(model.init, jax.random.key(0), x), x)
     with pytest.raises(yax.EditError, match=r"constant 0\.5 in `mul`, in the derivative rule"):
         yax.sub("//Surrogate", yax.roll(), mox)
+
+
+def test_two_models_run_their_blocks_on_the_same_weights():
+    class Twin(Stack):
+        pass
+
+    first, second = Stack(chain), Twin(chain)
+    variables = traced(first, X)[0]
+
+    def both(variables, x):
+        return first.apply(variables, x) + second.apply(variables, 2 * x)
+
+    edited = yax.sub("//Block", yax.roll(), yax.make_mox(both)(variables, X))
+    assert_close(edited(yax.migrate(edited, variables), X), both(variables, X))

@@ -18,7 +18,7 @@ from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.primitives import LOOKUPS, PRODUCTS
-from yax_nb._tree.symbols import KeyPath, Weight, path_text, starts_with_any
+from yax_nb._tree.symbols import KeyPath, Symbol, Weight, path_text, starts_with_any
 
 
 class Claim(NamedTuple):
@@ -72,14 +72,19 @@ class _Claims:
         # This edit and later ones bring code that was written for the new weights.
         knowing = plans[plans.index(plan) :] if plan in plans else ()
         renewed = {path for later in knowing[1:] for path in later.vacated}
+        # Several models may run on one array, as the calls in `generate` do. Each may read it by its own claim.
+        found: dict[Symbol, dict[Claim, KeyPath]] = defaultdict(dict)
         for call in outermost_calls(recording_of(root)):
             name = call.frame.names[0]
             for weight, _ in call.views:
                 claims = self.by_path.get((name.family, (*name.place[1], *weight.path[len(call.frame.path) :])), {})
-                terms = claims.get(name.top) if plan.by_call else next(iter(claims.values()), None)
-                if terms is None or call.is_init or starts_with_any(weight.path, renewed):
+                if not (call.is_init or starts_with_any(weight.path, renewed)):
+                    own = (terms for top, terms in claims.items() if top == name.top or not plan.by_call)
+                    found[weight.symbol] |= dict.fromkeys(own, weight.path)
+        for symbol, paths in found.items():
+            for reader in readers_in(root)[symbol] if paths else ():
+                if any(each.may_read(reader) for each in paths) or place_of(reader).context.owner.added in knowing:
                     continue
-                for reader in readers_in(root)[weight.symbol]:
-                    if not terms.may_read(reader) and place_of(reader).context.owner.added not in knowing:
-                        cause = f"{path_text(weight.path)} {terms.refusal.format(use=use_text(reader))}"
-                        raise EditError(f"In this call {cause}" if knowing else cause)
+                terms, path = next(iter(paths.items()))
+                cause = f"{path_text(path)} {terms.refusal.format(use=use_text(reader))}"
+                raise EditError(f"In this call {cause}" if knowing else cause)
