@@ -93,3 +93,35 @@ def test_an_adapter_goes_in_before_a_mask_that_map_variables_applies():
     own = weights["params"]["layer"]
     expected = X @ jnp.triu(own["kernel"] + own["lora"]["a"] @ own["lora"]["b"])
     assert_close((edited(weights, X), Causal().apply(yax.merge(edited, weights), X)), (expected, expected))
+
+
+def test_kernels_that_are_concatenated_for_one_product():
+    model, x = nn.RNN(nn.OptimizedLSTMCell(4)), normal(1, 3, 4)
+    variables = model.init(KEY, x)
+    edited = yax.sub("//RNN", yax.lora(2), yax.make_mox(model.apply)(variables, x))
+    adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, variables))
+    adapters, by_hand = randomised(adapters), jax.tree.map(jnp.copy, variables)
+    assert len(adapters["params"]["cell"]) == 8
+    for name, adapter in adapters["params"]["cell"].items():
+        by_hand["params"]["cell"][name.split("_")[1]]["kernel"] += adapter["a"] @ adapter["b"]
+    assert_close(edited(yax.join(adapters, rest), x), model.apply(by_hand, x))
+
+
+class Stepping(eqx.Module):
+    layer: eqx.nn.Linear
+
+    def __call__(self, x):
+        return self.layer(x)
+
+    def after_a_step(self, x):
+        gradient = eqx.filter_grad(lambda layer: jnp.sum(layer(x) ** 2))(self.layer)
+        return (self.layer.weight - 0.1 * gradient.weight) @ x
+
+
+def test_an_inner_gradient_is_that_of_the_plain_kernel_or_is_refused():
+    model = Stepping(eqx.nn.Linear(4, 4, key=KEY))
+    edited = yax.sub("//Linear", yax.factorize(4), yax.make_mox(model)(X))
+    migrated = yax.migrate(edited, model)
+    assert_close(eqx.filter_jit(lambda model, x: model.after_a_step(x))(migrated, X), model.after_a_step(X))
+    with pytest.raises(yax.EditError, match="computes a new layer/weight"):
+        migrated.after_a_step(X)

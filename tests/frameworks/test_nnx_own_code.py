@@ -42,6 +42,13 @@ class Model(nnx.Module):
     def closure(self):
         return lambda x: x @ self.a.kernel[...]
 
+    def closure_over_a_layer(self):
+        layer = self.a
+        return lambda x: x @ layer.kernel[...]
+
+    def halved(self, x):
+        return jax.tree.map(lambda array: array / 2, self.a)(x)
+
     def __matmul__(self, x):
         return x @ self.a.kernel[...]
 
@@ -81,6 +88,9 @@ USES = {
     "property": lambda model: X @ model.matrix,
     "generator": lambda model: next(model.stream(X)),
     "closure": lambda model: model.closure()(X),
+    "closure over a layer": lambda model: model.closure_over_a_layer()(X),
+    "generator under jit": lambda model: nnx.jit(lambda model, x: next(model.stream(x)))(model, X),
+    "tree map under jit": lambda model: nnx.jit(lambda model, x: model.halved(x))(model, X),
     "operator": lambda model: model @ X,
     "static method": lambda model: model.static(model, X),
     "a jitted helper that was called from outside": lambda model: (shared_helper(model.a, X), model.helped(X))[1],
@@ -92,6 +102,11 @@ USES = {
 def test_its_own_code_reads_the_decoded_kernel(use):
     _, model, by_hand = adapted()
     assert_close(USES[use](model), USES[use](by_hand))
+
+
+def test_a_layer_that_plain_python_makes_of_the_stored_arrays_is_refused():
+    with pytest.raises(yax.EditError, match=r"computes a new a/kernel from the stored arrays.*under `jit`"):
+        adapted()[1].halved(X)
 
 
 def test_it_reads_a_kernel_under_another_name():

@@ -35,6 +35,9 @@ class Attachment(Protocol):
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
         """If this attribute of the module at `path` is a kernel with a form: the module that has all its arrays."""
 
+    def kernels_below(self, path: KeyPath) -> list[KeyPath]:
+        """The paths of the kernels with a form in the module at `path`, from that module."""
+
     def running(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, which takes a module first, with the edits in force."""
 

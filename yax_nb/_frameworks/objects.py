@@ -13,7 +13,8 @@ import traceback
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import CodeType
+from contextvars import ContextVar
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -31,9 +32,10 @@ from yax_nb._frameworks.interface import (
     homes_below,
     listener,
     listening,
+    set_to,
 )
 from yax_nb._frameworks.placement import Stack
-from yax_nb._frameworks.pytrees import is_array
+from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks, is_object
 from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
@@ -54,10 +56,13 @@ _users: Counter[type] = Counter()  # how many running traces follow each class
 _replaced: dict[type, dict[str, Any]] = {}  # what the class itself had under each wrapped name, or None
 _carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
 _subclasses: dict[tuple[type, Hashable], type] = {}
+_migrated_code: set[tuple[str, str]] = set()  # the module and the name of each class that a migrated model is made of
 
 
 # It is True while a method of a migrated model runs as plain Python. `jit` keeps its cache apart by this value.
 _in_plain_method = jax.make_user_context(False)
+# What the outermost such method was given, its model first, and the ids of the arrays that those were seen to hold.
+_plain_call: ContextVar[tuple[list[Any], set[int]] | None] = ContextVar("yax_plain_call", default=None)
 _READ = "reading a kernel"  # the name of `_leaves_at` as a method
 
 
@@ -222,6 +227,9 @@ class ObjectFramework(Framework):
             if not name.startswith(("__", "_pytree__", "_abc_")) and hasattr(cls, name):
                 delattr(subclass, name)
         _carriers[subclass] = cls
+        _migrated_code.update(
+            (base.__module__, base.__qualname__) for base in cls.__mro__ if not self.is_plumbing(base)
+        )
         return subclass
 
     def _wrappers(self, cls: type, is_ours: Callable[[Any], bool]) -> dict[str, Any]:
@@ -246,16 +254,41 @@ class ObjectFramework(Framework):
 
     def _dispatch(self, module: Any, method: str, tag: Tag, args: Args, kwargs: Kwargs) -> Any:
         active = listening.get()
+        function = own_method(type(module), method)
         for home in tag.homes:
             if active is not None and tag.model is None:
                 raise self.unseen(type(module).__name__)
+            self._require_own_kernels(module, home)
+            if inspect.isgeneratorfunction(function):  # its code runs later, when a trace of it would have ended
+                break
             if program := home.attachment.program(home.path, method, module, (args, kwargs)):
                 with _in_plain_method(False):
                     return program(module, *args, **kwargs)
         if active is None or tag.model is None:
-            with _in_plain_method(True):
-                return own_method(type(module), method).__get__(module, type(module))(*args, **kwargs)
+            call = _plain_call.get() or ([module, *args, *kwargs.values()], set())
+            with _in_plain_method(True), set_to(_plain_call, call):
+                return function.__get__(module, type(module))(*args, **kwargs)
         return active.module(self.host(module, method, tag), args, kwargs)
+
+    def _require_own_kernels(self, module: Any, home: Home) -> None:
+        """Refuses a layer that a plain method has computed from stored arrays, by `jax.tree.map` or as a gradient.
+
+        To decode such arrays would not give what that method makes of the original model's kernel.
+        """
+        if (call := _plain_call.get()) is None:
+            return
+        given, known = call
+        for path in home.attachment.kernels_below(home.path):
+            arrays = {id(x) for x in jax.tree.leaves(paths.read(module, path)) if not is_tracer(x)}
+            if not arrays <= known:  # the method may have updated the model in place
+                modules = (each for model in filter(self.is_module, given) for each in self.modules(model))
+                known.update(map(id, jax.tree.leaves([list(vars(each).values()) for each in modules])))
+            if not arrays <= known:
+                raise EditError(
+                    f"A method that was not traced computes a new {path_text((*home.path, *path))} from the stored "
+                    "arrays, where the original model has a plain kernel. Call that method under `jit`, where it gets "
+                    "the plain kernel. To train what is stored, use a function outside the model's class."
+                )
 
     def owner_of(self, module: Any, name: str) -> tuple[Home, KeyPath, list[Any]] | None:
         """Tells whether the model's own code, as plain Python, is touching an attribute that has a kernel with a form.
@@ -265,24 +298,9 @@ class ObjectFramework(Framework):
         tag = self.tag_of(module) or Tag()
         for home in tag.homes if tag.model is None else ():
             owner = home.attachment.owner_of(home.path, int(name) if name.isdigit() else name)
-            if owner is not None and (callers := list(self._own_callers())):
-                return home, owner, callers
+            if owner is not None and (frames := list(_own_frames())):
+                return home, owner, [x for frame in frames for x in frame.f_locals.values() if type(x) in _carriers]
         return None
-
-    def _own_callers(self) -> Iterator[Any]:
-        """Yields the migrated modules whose code is on Python's stack, up to the first frame of our own.
-
-        That code may run after its method has returned, as a generator or a closure does, or be a property.
-        """
-        for frame, _ in traceback.walk_stack(None):
-            source, classes = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname.split(".")[:-1]
-            if source.startswith("yax_nb.") and source != __name__:
-                return
-            for value in frame.f_locals.values() if classes else ():
-                own = type(value).__mro__ if type(value) in _carriers else ()
-                is_method = own and frame.f_code is ObjectFramework._dispatch.__code__
-                if is_method or any(base.__name__ in classes and not self.is_plumbing(base) for base in own):
-                    yield value
 
     def _as_plain(self, module: Any, name: str, value: Any) -> Any:
         """Decodes an attribute for the model's own code, if it is a kernel with a form or holds one."""
@@ -299,6 +317,7 @@ class ObjectFramework(Framework):
             )
         if not any(map(is_array, jax.tree.leaves(value))):  # `eqx.tree_at` looks for a place by reading it
             raise lost_write(path_text(whole))
+        self._require_own_kernels(module, home)
         with _in_plain_method(False):
             return self.read_only(home.attachment.running(self._read)(holder, path))
 
@@ -368,6 +387,20 @@ class ObjectFramework(Framework):
 
     def is_added(self, value: Any) -> bool:
         return self.is_module(value) and (self.tag_of(value) or Tag()).is_added
+
+
+def _own_frames() -> Iterator[FrameType]:
+    """Yields the frames on Python's stack whose code is written in a migrated model's class, up to the first of ours.
+
+    That code may run after its method has returned, as a generator or a closure does, or be a property.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        source, names = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname.split(".")
+        if source.startswith("yax_nb.") and source != __name__:
+            return
+        classes = ((source, ".".join(names[:length])) for length in range(1, len(names)))
+        if frame.f_code is ObjectFramework._dispatch.__code__ or not _migrated_code.isdisjoint(classes):
+            yield frame
 
 
 def lost_write(kernel: str) -> EditError:

@@ -53,7 +53,8 @@ class Candidate(NamedTuple):
 
 def uses_of(node: Expr, draft: Draft) -> dict[Symbol, list[Use]]:
     params = {symbol: weight.path for symbol, weight in params_of(node).items()}
-    return draft.once((Use, node), lambda: uses_in(walk(node), params, draft.recording.consts))
+    fused = draft.plan.edit.every_use  # an older folder has no arrays for those kernels
+    return draft.once((Use, node), lambda: uses_in(walk(node), params, draft.recording.consts, fused=fused))
 
 
 def _views_as_stored(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:

@@ -15,6 +15,7 @@ from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.plan import Neutral
 from yax_nb._edit.storage import is_update, readers_in, use_text
 from yax_nb._errors import warn
+from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._kernels.finding import with_initialising
 from yax_nb._kernels.uses import is_rounding
@@ -32,6 +33,9 @@ class _Scope(Around, Neutral):
     def run(self, visit: Visit) -> Any:
         with jax.named_scope(self.name):
             return visit.original(*visit.args, **visit.kwargs)
+
+    def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
+        """The result is the original's. If it holds modules, those have gained their adapters."""
 
 
 def readers_outside(symbols: Sequence[Symbol], calls: Sequence[Expr]) -> list[Expr]:

@@ -59,13 +59,18 @@ class Use(NamedTuple):
 
 
 def uses_in(
-    nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol]
+    nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol], *, fused: bool = True
 ) -> dict[Symbol, list[Use]]:
-    """`nodes` are in document order. What they take from outside is data, but for `params` and `constants`."""
+    """`nodes` are in document order. What they take from outside is data, but for `params` and `constants`.
+
+    With `fused`, matrices that are concatenated for one product count too.
+    """
     follower = _Follower(params, constants)
     for node in nodes:
         if node._setting.phase == "forward":
             follower.visit(node)
+    for stored, uses in follower.fused_uses.items() if fused else ():
+        follower.uses.setdefault(stored, uses)
     for uses in follower.uses.values():  # experts are looked up to be multiplied
         if any(not use.is_lookup for use in uses):
             uses[:] = [use for use in uses if use.node not in follower.picks]
@@ -87,6 +92,8 @@ class _Follower:
         self.added_to_data: set[Symbol] = set()
         self.picks: set[Expr] = set()  # the lookups that give whole matrices
         self.mixed_uses: dict[Symbol, list[Use]] = {}  # of a matrix that data or other state have gone into
+        self.fused_uses: dict[Symbol, list[Use]] = {}  # of a matrix that is concatenated with others
+        self._fused: dict[Symbol, list[Track]] = {}
         self._tracks: dict[Symbol, Track] = {}
         self._mixed: dict[Symbol, Track] = {}
         self._fixed: set[Symbol] = set()  # made of params and constants alone
@@ -126,6 +133,8 @@ class _Follower:
         self._fixed.update(node.outputs if is_fixed else ())
         if not is_fixed and (self._mixed or any(tracks)):
             self._visit_mixed(node, tracks)
+        if self._fused or node.tag == "concatenate":
+            self._visit_fused(node, tracks if is_fixed else [])
         if not any(tracks):
             return
         use = self._product(node, tracks) if node.tag in PRODUCTS else self._lookup(node, tracks[0])
@@ -133,6 +142,17 @@ class _Follower:
             self.uses.setdefault(use.track.stored, []).append(use)
         if node.tag not in PRODUCTS and (track := _follow(node, tracks, is_fixed)):
             self._tracks.update(dict.fromkeys(node.outputs, track))
+
+    def _visit_fused(self, node: Expr, tracks: list[Track | None]) -> None:
+        if node.tag == "concatenate":
+            self._fused[node.outputs[0]] = [each._replace(is_plain=False) for each in tracks if each and each.axes]
+        for side, symbol in enumerate(node.arguments[:2]):
+            parts = self._fused.get(symbol, [])
+            if parts and node.tag in SAME_LAYOUT:
+                self._fused[node.outputs[0]] = parts
+            for part in parts if node.tag in PRODUCTS else ():
+                if use := self._product(node, [None, part] if side else [part, None]):
+                    self.fused_uses.setdefault(part.stored, []).append(use)
 
     def _visit_mixed(self, node: Expr, tracks: list[Track | None]) -> None:
         either = [track or self._mixed.get(symbol) for track, symbol in zip(tracks, node.arguments)]

@@ -80,6 +80,9 @@ class AttachedEdits:
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
         return self._owners.get((*path, key))
 
+    def kernels_below(self, path: KeyPath) -> list[KeyPath]:
+        return [each[len(path) :] for each in self._owners if starts_with(each, path)]
+
     @cached_property
     def _owners(self) -> dict[KeyPath, KeyPath]:
         """A kernel may lie in a list or a dict, so its attribute is the key after its innermost module's path."""

@@ -327,7 +327,9 @@ class _ModuleCall:
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
         params: dict[Symbol, KeyPath] = {at: kernels[id(x)] for at, x in region.consts.items() if id(x) in kernels}
         constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
-        products = [use.node for uses in uses_in(region.nodes(), params, constants).values() for use in uses]
+        products = [
+            use.node for uses in uses_in(region.nodes(), params, constants, fused=False).values() for use in uses
+        ]
         equations = Equations(region.nodes())
         given = {symbol for symbol, value in region.consts.items() if any(value is x for x in sources or ())}
 
