@@ -70,7 +70,7 @@ class Boundaries:
             if (params := paths.read(arguments, root)) is not None:
                 family, top = next(iter(calls))
                 names = (*(Name() for _ in outer), Name((family, ()), top=top))
-                due = [each for each in self._due(names, None) if each.form.kernel.root == root]
+                due = [each for each in self.due(names, None) if each.form.kernel.root == root]
                 own = self._lazy_values(due, (), (), functools.partial(paths.read, params), names)
                 values |= {(*root, *path): value for path, value in own[0].items()}
                 changes |= {(*root, *path): value for path, value in own[1].items()}
@@ -88,11 +88,10 @@ class Boundaries:
         self._stack.open.restart()
         return run(host, args, kwargs)
 
-    def around_module(self, names: Sequence[Name], run: Inner, host: Host, args: Args, kwargs: Kwargs) -> Any:
-        """Runs a call of a module, with all forms at and below it that no call around it has applied."""
-        due = self._due(names, host)
-        if not due or host.is_initializing():
-            return run(host, args, kwargs)
+    def around_module(
+        self, due: Sequence[_Due], names: Sequence[Name], run: Inner, host: Host, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Runs a call of a module with the forms that are `due` there."""
         values, changes = self._lazy_values(due, host.path, host.homes, host.read, names)
         out = self._run(values, changes, {each.form for each in due}, run, host, args, kwargs) if values else None
         if not values or out is _HANDS_OUT_WEIGHTS:
@@ -104,9 +103,10 @@ class Boundaries:
 
     def stores_in_other_layout(self, names: Sequence[Name], host: Host) -> bool:
         """Whether the module itself has a kernel that it could not declare."""
-        return any(each.form.has_other_layout and not each.home for each in self._due(names, host))
+        return any(each.form.has_other_layout and not each.home for each in self.due(names, host))
 
-    def _due(self, names: Sequence[Name], host: Host | None) -> list[_Due]:
+    def due(self, names: Sequence[Name], host: Host | None) -> list[_Due]:
+        """Returns the forms at and below a module that no call around it has applied."""
         due: dict[Form, _Due] = {}
         for depth, (layer, name) in enumerate(zip(self._stack.open.layers, names)):
             for form, path in self._table(layer.plans).get(name.place, ()):

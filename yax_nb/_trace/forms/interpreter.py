@@ -83,6 +83,8 @@ class Interpreter(Walker):
             return self._marker(eqn, args, run)
         if eqn.primitive.name == "stop_gradient":
             return [self._stopped(args[0], self._frame())]
+        if eqn.primitive.name == "pvary":  # not a view: behind a barrier, JAX 0.10 has made the arrays vary already
+            return [jax.tree.map(lambda array: _bind(eqn, array)[0], args[0])]
         if len(lazies) == 1 and (view := _as_view(eqn, lazies[0], args)):
             return [view]
         self._require_no_scope_inside(eqn, [args[at] for at in lazies])

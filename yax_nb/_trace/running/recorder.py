@@ -74,8 +74,10 @@ class Recorder:
         names = stack.names(host, occurrence, top)
         if top is None and self._hook is not None:
             self._hook(names[0], host, functools.partial(self._unhooked, args, kwargs, occurrence))
+        if not (due := self.boundaries.due(names, host)) or host.is_initializing():
+            return self._module(names, occurrence, line, host, args, kwargs)  # Python's stack must hold 64 of these
         run = functools.partial(self._module, names, occurrence, line)
-        return self.boundaries.around_module(names, run, host, args, kwargs)
+        return self.boundaries.around_module(due, names, run, host, args, kwargs)
 
     def _module(
         self, names: tuple[Name, ...], occurrence: Hashable, line: Line | None, host: Host, args: Args, kwargs: Kwargs
