@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
+if jax.__version_info__ < (0, 11):  # there the CPU compiler's older way to emit code takes a fifth less time
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # Virtual devices, so that the tests of sharding run on any machine.
 jax.config.update("jax_num_cpu_devices", 8)
 # The models are tiny, so much of the time goes into compiling them. Workers and subprocesses share what they compile.

@@ -4,13 +4,13 @@ Each page gets a process of its own, since an example may set up devices or a me
 To try one page: `python tests/test_docs.py docs/graphs.md`.
 """
 
+import multiprocessing
 import re
-import subprocess
 import sys
 import tempfile
 import textwrap
 import warnings
-from contextlib import chdir
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -53,17 +53,32 @@ def run_page(page):
                 sys.exit(f"{page.name}:{line}: this block failed:\n{code}")
 
 
-def run_in_process_of_its_own(page):
-    command = [sys.executable, __file__, page]
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300)
+def run_into(log, page):
+    with log.open("w", encoding="utf-8") as stream, redirect_stdout(stream), redirect_stderr(stream):
+        try:
+            run_page(page)
+        except SystemExit as failure:
+            print(failure)
+            sys.exit(1)
+
+
+def run_in_process_of_its_own(page, folder):
+    """Returns the exit code and the output. The process is forked from one that has only imported the libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["IPython", "anywidget", "flax.linen", "optax", "pandas", "pytest", "yax_nb"])
+    process = context.Process(target=run_into, args=(folder / "log", page))
+    process.start()
+    process.join(300)
+    process.kill()
+    return process.exitcode, (folder / "log").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if python_blocks(page.read_text(encoding="utf-8"))], ids=lambda p: p.name
 )
-def test_examples_run(page):
-    result = run_in_process_of_its_own(page)
-    assert result.returncode == 0, result.stdout[-6000:]
+def test_examples_run(page, tmp_path):
+    code, output = run_in_process_of_its_own(page, tmp_path)
+    assert code == 0, output[-6000:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -77,9 +92,8 @@ def test_links_lead_somewhere(page):
 def test_a_broken_example_fails_at_its_line(bad, tmp_path):
     page = tmp_path / "page.md"
     page.write_text(f"```python\n%time x = 1\n```\n```text\nprose\n```\n```python\nx\n```\n```python\n{bad}\n```\n")
-    result = run_in_process_of_its_own(page)
-    assert result.returncode == 1
-    assert "page.md:10: this block failed" in result.stdout
+    code, output = run_in_process_of_its_own(page, tmp_path)
+    assert code == 1 and "page.md:10: this block failed" in output
 
 
 if __name__ == "__main__":
