@@ -32,6 +32,7 @@ from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
 from yax_nb._recipes.lora.dora import dora
 from yax_nb._recipes.lora.lora import lora
+from yax_nb._recipes.nf4 import nf4
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize
@@ -103,6 +104,7 @@ __all__ = [
     "memory",
     "merge",
     "migrate",
+    "nf4",
     "patch",
     "profile",
     "prune",

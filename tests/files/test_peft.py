@@ -196,12 +196,14 @@ def test_dropout_is_said_to_be_left_out(base, tmp_path):
     [
         ({"base_model.model.norm.weight": np.ones(4)}, "has base_model.model.norm.weight"),
         ({"base_model.model.q.weight": np.ones((4, 3))}, r"q.weight is float64\[4, 3\]"),
-        ({"base_model.model.wte.lora_embedding_A": np.ones((2, 4))}, "no embeddings"),
+        ({"base_model.model.wte.lora_embedding_A": np.ones((2, 4))}, "wte, and this trace calls no layer"),
+        ({"base_model.model.q.other": np.ones(4)}, "has base_model.model.q.other"),
         ({key("net.h.0.v", "B"): None}, "lacks .*0.v.lora_B"),
         ({key("net.h.0.v", "A"): np.ones((4, 2))}, r"float64\[4, 2\].*shape \[2, 4\]"),
         ({key("net.h.0.v", "A"): np.ones((2, 4), np.int8)}, "int8"),
         ({key("net.h.0.v", "A"): np.full((2, 4), 1e99)}, "too large"),
-        (tensors_for({"h.0.v": 2}), "It has net.h.0.v: .* another prefix"),
+        (tensors_for({"h.0.v": 2}), "Both h.0.v and net.h.0.v"),
+        (tensors_for({"v": 2}), "v may be net.h.0.v, net.h.1.v"),
         (tensors_for({"net.h.2.v": 2}), "net.h.2.v.* The nearest is net.h.1.v"),
         (tensors_for({'"] | //*[@path="': 2}), "no layer"),
     ],
@@ -332,22 +334,17 @@ def test_a_traced_gradient_takes_and_gives_the_same_adapters(base, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, read(tmp_path / "again")[1], tensors)
 
 
-class Cell(nn.Module):
-    @nn.compact
-    def __call__(self, x, _):
-        return nn.Dense(4)(x), None
-
-
-def scanned():
-    return nn.scan(Cell, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
-
-
 @pytest.mark.parametrize(
     ("model", "query", "message"),
     [
         (nn.Dense(4), "//Dense", "the whole model"),
-        (Holder(scanned, lambda layer, x: layer(x, None)[0]), "//Dense", r"\(2, 4, 4\) is a stack"),
-        (Holder(lambda: nn.DenseGeneral((2, 2))), "//DenseGeneral", "several axes"),
+        (
+            Holder(lambda: nn.vmap(nn.Dense, variable_axes={"params": 0}, split_rngs={"params": True})(4)),
+            "//Dense",
+            "`vmap`",
+        ),
+        (Holder(lambda: nn.Einsum((3, 4, 4), "ei,eio->eo")), "//Einsum", r"kernel has the shape \(3, 4, 4\)"),
+        (Holder(lambda: nn.Embed(5, 4), lambda layer, x: layer.attend(layer(x.argmax(-1)))), "//Embed", "tied table"),
         (Holder(lambda: nn.Conv(4, 2, feature_group_count=2)), "//Conv", "grouped"),
         (Holder(lambda: nn.ConvTranspose(4, (2,), (2,))), "//ConvTranspose", "transposed"),
         (Holder(lambda: nn.ConvTranspose(4, (2,))), "//ConvTranspose", "transposed"),
@@ -383,7 +380,7 @@ def test_a_name_in_two_models_is_refused(base, tmp_path):
         yax.load(write(tmp_path, tensors_for(V)), both(pair), pair)
 
 
-@pytest.mark.parametrize("recipe", [yax.fake_quantize(4), yax.quantize(8), yax.prune(0.5), yax.dora(2)], ids=repr)
+@pytest.mark.parametrize("recipe", [yax.fake_quantize(4), yax.factorize(2), yax.prune(0.5)], ids=repr)
 def test_another_recipe_on_weights_is_refused_by_name(base, tmp_path, recipe):
     edited = yax.sub("//Dense[@name='v']", recipe, yax.sub("//Dense[@path='q']", yax.lora(2), base[0]))
     with pytest.raises(yax.YaxError, match=f"has a `{recipe.label}` edit"):
@@ -398,9 +395,8 @@ def test_other_edits_are_refused_by_name(base, tmp_path):
         saved(tmp_path, yax.sub("//LoRA", yax.configure(alpha=1), edited), base[1])
     with pytest.raises(yax.YaxError, match="has none"):
         saved(tmp_path, *base)
-    mox, weights = traced(Holder(scanned, lambda layer, x: layer(x, None)[0]))
-    with pytest.raises(yax.YaxError, match="`iterations`"):
-        saved(tmp_path, yax.sub("//Dense", yax.lora(2), mox, iterations=0), weights)
+    with pytest.raises(yax.YaxError, match="all LoRA or all DoRA"):
+        saved(tmp_path, yax.sub("//Dense[@name='v']", yax.dora(2), edited), base[1])
 
 
 @pytest.mark.parametrize("is_whole", [True, False])

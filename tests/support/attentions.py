@@ -98,8 +98,24 @@ def jaxs(q, k, v):
 plain = scoring(lambda scores, q, k: scores / SIZE**0.5)
 masked = scoring(lambda scores, q, k: jnp.where(causal(q, k), scores, -jnp.inf))
 STANDARD = {"plain": plain, "heads first": heads_first, "heads in batch": heads_in_batch, "keys first": keys_first}
+
+
 # Each with how many heads share a key.
+def dividing_last(q, k, v):
+    """As MaxText has it: grouped heads, a soft cap, a window within segments, and the sum behind the values."""
+    (batch, length), (keys, shared) = q.shape[:2], k.shape[1:3]
+    scores = jnp.einsum("btkgd,bskd->bkgts", q.reshape(batch, length, shared, -1, SIZE), k)
+    rows, columns = jnp.arange(length)[:, None], jnp.arange(keys)
+    segments = (q[:, :, 0, :1] > 0) == (k[:, None, :, 0, 0] > 0)
+    visible = segments & (columns <= rows) & (columns > rows - 4)
+    scores = jnp.where(visible[:, None, None], 2 * jnp.tanh(scores / 2), -1e30).reshape(batch, HEADS, length, keys)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    out = jnp.einsum("bkgts,bskd->btkgd", weights.reshape(batch, shared, -1, length, keys), v).reshape(q.shape)
+    return out / weights.sum(-1, keepdims=True).transpose(0, 2, 1, 3)
+
+
 VARIANTS = {
+    "dividing last": (dividing_last, 2),
     **{name: (fn, 1) for name, fn in STANDARD.items()},
     "grouped and capped": (grouped_and_capped, 2),
     "softmax by hand": (scoring(lambda scores, q, k: scores, by_hand), 1),

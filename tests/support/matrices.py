@@ -1,7 +1,10 @@
 """What the recipes on weights do to one `(fan_in, fan_out)` matrix, written by hand."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
+from scipy.stats import norm
 
 
 def rounded(matrix, bits, group=None):
@@ -31,3 +34,18 @@ def each(fn, matrices, *args):
     matrices = np.asarray(matrices)
     flat = matrices.reshape(-1, *matrices.shape[-2:])
     return jnp.asarray(np.stack([fn(matrix, *args) for matrix in flat]).reshape(matrices.shape))
+
+
+NF4_LEVELS = np.sort([*norm.ppf(np.linspace(0.9677083, 0.5, 9)), *-norm.ppf(np.linspace(0.9677083, 0.5, 8))[:-1]])
+NF4_LEVELS /= NF4_LEVELS[-1]
+
+
+def best_nf4(matrix, group):
+    """Each group of a column on the NormalFloat levels, at the best of ten scales."""
+    result = np.zeros_like(matrix)
+    for start, column in itertools.product(range(0, len(matrix), group), range(matrix.shape[1])):
+        values = np.float64(matrix[start : start + group, column])
+        scales = np.outer([1, 0.95, 0.9, 0.85, 1.05], [1, -1]).reshape(-1, 1) * np.abs(values).max()
+        tried = [levels[np.abs(values[:, None] - levels).argmin(1)] for levels in scales * NF4_LEVELS]
+        result[start : start + group, column] = min(tried, key=lambda each: ((each - values) ** 2).sum())
+    return result

@@ -42,6 +42,7 @@ STEPS = {
     "reparametrize": forms.with_gain(),
     "own product": forms.with_gain(forms.product_with_gain),
     "in place": forms.STRETCHED,
+    "nf4": forms.nf4(2),
     "fake_quantize": forms.fake_quantize(4),
     "lora": forms.LORA,
     "dora": forms.DORA,

@@ -91,6 +91,15 @@ def quantize(bits, group=None):
     )
 
 
+def nf4(group):
+    def decode(stored):
+        codes, scale = stored["codes"].astype(jnp.int32), stored["scale"]
+        codes = jnp.stack([codes % 16, codes // 16], axis=-2).reshape(*codes.shape[:-2], -1, codes.shape[-1])
+        return jnp.float32(matrices.NF4_LEVELS)[codes] * jnp.repeat(scale, group, axis=-2)
+
+    return Step(yax.nf4(group), "arrays", decode, lambda matrix: matrices.best_nf4(matrix, group))
+
+
 def prune(amount):
     return Step(
         yax.prune(amount),
@@ -178,6 +187,7 @@ FORMS = {
     "factorize+int8": (factorize(2), quantize(8)),
     "fake_quantize+lora": (fake_quantize(4), LORA),
     "int8+dora": (quantize(8), DORA),
+    "nf4+lora": (nf4(2), LORA),
 }
 
 

@@ -19,6 +19,7 @@ from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
+from yax_nb._tree.reading import is_scope, plain_model_of
 from yax_nb._tree.symbols import bytes_of, describe, path_text
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
 
     recording = recording_of(mox)
     check_grads(grads)
-    calls = [node for node in walk(mox) if node.tag == "module_call" and node._setting.phase == "forward"]
+    calls = [node for node in walk(mox) if node.tag == "module_call" or is_scope(node)]
+    calls = [node for node in calls if node._setting.phase == "forward"]
     owners = {place_of(node).frame: node for node in reversed(calls)}
     saved: dict[Expr, list[Any]] = defaultdict(list)
     for aval, reader in _saved(_with_backward_pass(recording, grads), recording.frames) if grads else ():
@@ -73,8 +75,12 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
 def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
     """Each weight counts once: for the first call of the innermost module that holds it."""
     sizes, seen = dict.fromkeys(calls, 0), set()
-    for node in sorted(calls, key=lambda node: (-len(node._setting.path), node._helper, node.parent is None)):
-        for weight in node._held():
+
+    def depth(node: Expr) -> int:
+        return len(node._setting.path) + (len(node._ancestry) if plain_model_of(node) else 0)
+
+    for node in sorted(calls, key=lambda node: (-depth(node), node._helper, node.parent is None)):
+        for weight in node.weights if is_scope(node) else node._held():
             if weight.is_counted and weight.identity not in seen:
                 seen.add(weight.identity)
                 sizes[node] += bytes_of(weight.symbol.value)

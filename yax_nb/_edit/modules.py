@@ -32,6 +32,7 @@ from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew, Visit
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, describe, path_text, shape_of
 
 # A replacement that has no such modes is not told which one the model is in.
@@ -107,12 +108,18 @@ class NewModule(Recipe):
     def owner_of(self, node: Expr) -> Mox:
         """The module at or around a node, if ours can be a part of its model."""
         owner, kind = next(n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), self.outline[0]
-        if owner.is_ephemeral:
+        if owner.is_ephemeral or plain_model_of(owner):
             raise EditError(
                 f"{node.xpath} is in no module, so a {kind} in its place would have nowhere to keep "
                 "its variables. Replace it with a function: `call(fn)`."
             )
-        if (framework := module_frame(owner).model.framework) is not self.framework:
+        framework = module_frame(owner).model.framework
+        if not is_adapter(owner) and not framework.can_assemble(module_frame(owner).module_ty):
+            raise EditError(
+                f"The weights of {owner.xpath} are kept by a model that is written in {framework.name}, so a {kind} "
+                "would have no place for its own. Use `call(fn)`, or trace and edit the inner model by itself."
+            )
+        if framework is not self.framework:
             bridge = f", or `{framework.bridge}`" if framework.bridge and self.framework.bridge else ""
             raise EditError(
                 f"{node.xpath} is part of a model written in {framework.name}, and {kind} is written in "

@@ -23,7 +23,7 @@ def _uncalled(root: Expr) -> dict[KeyPath, list[Any]]:
     """By path, the params of the layers that have no node, although the computation reads them."""
     called = {node._setting.path for node in walk(root) if is_module(node)}
     layers = defaultdict(list)
-    for weight in root.weights:
+    for weight in () if root._readings else root.weights:  # a model with no modules has no layers to call
         if weight.collection == "params" and weight.path[:-1] not in called:
             layers[weight.path[:-1]].append(weight)
     used = {symbol for node in walk(root) for symbol in stored_operands(node)} if layers else set()

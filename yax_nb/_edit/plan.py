@@ -65,7 +65,8 @@ def weight_changes(plan: Plan, tree: Any, prefix: KeyPath, key: Any, mirrored: b
     for index, fresh in enumerate((*plan.fresh, *plan.converted)):
         if any(starts_with(path, start) for path in fresh.paths for start in wanted):
             own_key = key if key is None or not index else jax.random.fold_in(key, index)
-            found.update(zip(fresh.paths, fresh.make(read, own_key)))
+            made = zip(fresh.paths, fresh.make(read, own_key))
+            found.update((path, paths.as_stored_at(read, path, value)) for path, value in made)
     for mirror, root in mirrors.items():
         for path, value in list(found.items()):
             if starts_with(path, root):

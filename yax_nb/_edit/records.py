@@ -16,7 +16,9 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Verbatim, is_array
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.frames import Action
-from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, kept_on_node
+from yax_nb._tree.reading import plain_model_of
+from yax_nb._tree.symbols import shape_of
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -89,8 +91,30 @@ def require_module(node: Expr, label: str) -> Mox:
     if not isinstance(node, Mox):
         raise EditError(
             f"`{label}` works on modules, and {node.xpath} is an equation. Select the module that holds it."
+            + ("" if node._is_counted else " For a model with no modules, trace with `make_mox(fn, weights=0)`.")
         )
     return node
+
+
+def require_holder(node: Expr, label: str) -> Mox:
+    """Returns the module whose weights a recipe works on. In a model with no modules that is the whole function.
+
+    There the node only says which of them are meant, and the recipe holds wherever those are used.
+    """
+    if not isinstance(model := plain_model_of(node), Mox):
+        return require_module(node, label)
+    if _trains(model):
+        raise EditError(
+            f"This function takes a gradient and returns arrays like its weights, so it would miss what `{label}` does "
+            "to those. Edit a trace of the loss, and take `jax.grad` of the edited Mox."
+        )
+    return model
+
+
+@kept_on_node
+def _trains(model: Expr) -> bool:
+    matrices = {shape for weight in model.weights if len(shape := shape_of(weight.symbol.value)) > 1}
+    return has_backward_pass(model) and any(shape_of(result.value) in matrices for result in model.outputs)
 
 
 def is_count(value: object) -> bool:

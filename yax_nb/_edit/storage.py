@@ -7,6 +7,7 @@ from typing import Any
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
+from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.registry import is_object
 from yax_nb._trace.folding.places import holdings_of, is_in_model, module_frame
@@ -56,8 +57,8 @@ class Storage:
         return path[len(self.model.prefix) :]
 
     def can_change(self) -> bool:
-        if self.model.location is not None or self.model.is_bridged:
-            return not self.model.is_bridged
+        if self.model.location is not None:
+            return True
         root = next(iter(self.roots.values()), ())
         holders = (paths.read(self.draft.arguments, root[:length]) for length in range(1, len(root) + 1))
         return bool(root) and not self.is_scattered and not any(map(is_object, holders))
@@ -82,7 +83,7 @@ class Storage:
                 f"The edit adds a `{collection}` collection, but the traced function takes bare "
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
             )
-        if not self.carried.views and not self.model.is_bridged:
+        if not self.carried.views:
             empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
             if empty:
                 return (empty[0], collection, *path)
@@ -92,7 +93,7 @@ class Storage:
         """Whether a weight is passed for this very path, and is not borrowed or computed."""
         if weight.argument is None or not self.can_change():
             return False
-        return not self.model.framework.declares_weights or root_of(weight, self.model.prefix) is not None
+        return self.model.location is not None or root_of(weight, self.model.prefix) is not None
 
     def _root(self, collection: str) -> KeyPath | None:
         """Where the collection is, or would go beside the others."""
@@ -113,7 +114,12 @@ class Storage:
                 f"{start} the traced function puts them together from several dicts. Trace a function that takes "
                 "them as one, and use `split` and `join` around the edited Mox."
             )
-        if self.roots or self.model.is_bridged:
+        if isinstance(self.model.framework, ObjectFramework) and not self.roots:
+            return EditError(
+                f"{start} the function builds the model from arrays that it does not take by their own paths, as in a "
+                "flat list. So edit a trace of the model itself, and build the function on that model, migrated."
+            )
+        if self.roots:
             return EditError(
                 f"{start} a bridge between two frameworks keeps them. Use a replacement without weights, "
                 "or trace and edit the wrapped model by itself."
@@ -162,8 +168,10 @@ def outermost_calls(recording: Recording) -> list[Carried]:
 
 def mirrors_of(recording: Recording) -> dict[KeyPath, KeyPath]:
     """In a traced training step, the optimiser's state must change with the params. Mutable objects have none."""
-    roots = {each.frame.model.location or collection_roots(each).get("params") for each in outermost_calls(recording)}
-    roots = set() if recording.signature.objects else roots
+    calls = (
+        each for each in outermost_calls(recording) if not (recording.signature.objects and each.frame.model.location)
+    )
+    roots = {each.frame.model.location or collection_roots(each).get("params") for each in calls}
     return {mirror: root for root in filter(None, roots) for mirror in _mirrors(recording, root)}
 
 

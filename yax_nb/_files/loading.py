@@ -11,7 +11,8 @@ from yax_nb._edit.replaying import replay
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._files import edits, folders, places, tensors
 from yax_nb._files.documents import damaged
-from yax_nb._files.peft import from_peft
+from yax_nb._files.peft.naming import Names
+from yax_nb._files.peft.reading import from_peft
 from yax_nb._files.saving import VERSION, inner_edits
 from yax_nb._files.values import ARRAYS
 from yax_nb._frameworks import paths
@@ -34,12 +35,20 @@ class _Stored(NamedTuple):
 
 
 def load(
-    folder: str | os.PathLike[str], mox: Mox, weights: PyTree = None, *, functions: Mapping[str, Any] | None = None
+    folder: str | os.PathLike[str],
+    mox: Mox,
+    weights: PyTree = None,
+    *,
+    functions: Mapping[str, Any] | None = None,
+    names: Names = None,
 ) -> tuple[Mox, Any]:
     """Makes the saved edits on `mox`, migrates its `weights`, and lays the saved arrays over them. Returns both.
 
     `weights` may be left out if the folder has all of them, or none. Your own functions and classes are saved as
-    names, and looked up in `functions` alone. A folder that Hugging Face PEFT wrote loads too.
+    names, and looked up in `functions` alone.
+
+    A folder that Hugging Face PEFT wrote loads too. `names` is then as for `save`. Without it, a layer's name may
+    differ from PyTorch's by a prefix.
 
     `mox` has no edits but for groups. Where the call takes statistics as an argument of their own, `weights` is a
     tuple of both arguments, and a tuple comes back.
@@ -57,10 +66,12 @@ def load(
     if not isinstance(functions, Mapping | None):
         raise YaxError(f"`functions` is a dict such as `{{'double': double}}`, not {type(functions).__name__}.")
     with folders.opened(source) as (format, document, arrays):
+        if format == "yax" and names is not None:
+            raise YaxError(f"`names` is for a folder of PEFT's, and {source} is in our own format. Leave it out.")
         if format == "yax":
             edited, stored = _from_yax(source, document, arrays, mox, {} if functions is None else functions)
         else:
-            edited, stored = _from_peft(document, arrays, mox)
+            edited, stored = _from_peft(document, arrays, mox, names)
         if weights is None and not stored.shapes:
             return edited, None
         if weights is None:
@@ -101,8 +112,8 @@ def _from_yax(
     return edited, _Stored(shapes, arrays.__getitem__, lambda *part: places.named(recording_of(edited), *part))
 
 
-def _from_peft(config: dict[str, Any], arrays: tensors.Tensors, mox: Mox) -> tuple[Mox, _Stored]:
-    edited, found = from_peft(config, arrays, mox)
+def _from_peft(config: dict[str, Any], arrays: tensors.Tensors, mox: Mox, names: Names) -> tuple[Mox, _Stored]:
+    edited, found = from_peft(config, arrays, mox, names)
     adapters = {path_text(path): array for path, array in found.items()}
 
     def named(prefix: KeyPath, _: Any, below: Any) -> dict[str, KeyPath]:

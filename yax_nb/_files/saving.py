@@ -6,9 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 from yax_nb._errors import EditError, YaxError
-from yax_nb._files import edits, folders, names, peft_config, places, tensors
-from yax_nb._files.peft import to_peft
+from yax_nb._files import edits, folders, places, tensors
+from yax_nb._files.names import text_of
+from yax_nb._files.peft.config import kept_fields
+from yax_nb._files.peft.naming import Names
+from yax_nb._files.peft.writing import to_peft
 from yax_nb._files.replacing import Contents, require_nothing_lost
 from yax_nb._files.values import ARRAYS
 from yax_nb._frameworks.objects import carried_plans
@@ -28,6 +33,7 @@ def save(
     weights: PyTree = None,
     *,
     format: Literal["yax", "peft"] = "yax",
+    names: Names = None,
     rest: PyTree = None,
     overwrite: bool = False,
 ) -> Path:
@@ -35,7 +41,9 @@ def save(
 
     `weights` is all that `edited` takes, or the `picked` of a `split`. If that leaves out running statistics or
     weights that the edits have initialised, they are taken from `rest`, with any others there that have been trained.
-    `format="peft"` writes LoRA for Hugging Face PEFT.
+
+    `format="peft"` writes adapters for Hugging Face PEFT. `names` takes the dotted path of a layer to its name in
+    PyTorch: a dict of regular expressions and their replacements, or a function.
 
     An earlier save is replaced whole or not at all, and other files stay. Unless `overwrite` is set, its weights are
     replaced only by a later state of themselves.
@@ -48,6 +56,8 @@ def save(
     target, recording = folders.path_of(folder), recording_of(edited)
     if format not in folders.FORMATS:
         raise YaxError(f"`format` is 'yax' or 'peft', not {format!r}.")
+    if names is not None and format != "peft":
+        raise YaxError('`names` gives PyTorch\'s names of the layers, so it goes with `format="peft"`.')
     if recording.foreign_plans and not edited.edits:
         raise EditError(
             "This is a trace of an edited model, and has no edits of its own. Save the Mox that `sub` gave."
@@ -60,7 +70,7 @@ def save(
     for path, array in arrays.items():
         tensors.require_values(array, path_text(path[1:]))
     if format == "peft":
-        contents = _for_peft(edited, arrays, spare)
+        contents = _for_peft(edited, arrays, spare, names)
     else:
         contents = _for_yax(recording, arrays, spare_labels | labels)
     with folders.locked(target):
@@ -69,14 +79,14 @@ def save(
         if not overwrite:
             require_nothing_lost(target, contents)
         if format == "peft":
-            contents.document.update(peft_config.kept_fields(target, contents.arrays))
+            contents.document.update(kept_fields(target, contents.arrays))
         folders.write(target, format, contents.document, contents.arrays, contents.metadata)
     return target
 
 
 def inner_edits(recording: Recording) -> list[str]:
     """Those of a Mox or a migrated model that the traced function calls. They are a part of that function."""
-    return sorted(names.text_of(plan.edit, None) for plan in recording.foreign_plans)
+    return sorted(text_of(plan.edit, None) for plan in recording.foreign_plans)
 
 
 def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mapping[KeyPath, str]) -> Contents:
@@ -95,8 +105,8 @@ def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mappin
     return Contents("yax", document, stored, mark, _untrained(recording, arrays, paths))
 
 
-def _for_peft(edited: Mox, arrays: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any]) -> Contents:
-    config, stored, paths = to_peft(edited, arrays, spare)
+def _for_peft(edited: Mox, arrays: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any], names: Names) -> Contents:
+    config, stored, paths = to_peft(edited, arrays, spare, names)
     is_untrained = _untrained(recording_of(edited), {**spare, **arrays}, paths)
     return Contents("peft", config, stored, {"format": "pt"}, is_untrained)
 
@@ -124,7 +134,9 @@ def _untrained(
 def _joined(weights: Any, rest: Any) -> Any:
     """`rest` as weights. For some frameworks `split` leaves a record, which only `join` makes a model of."""
     is_record = isinstance(rest, tuple) and type(rest) is not tuple
-    return join(weights, rest) if is_record else rest
+    if is_record:
+        return join(weights, rest)
+    return rest if jax.tree.leaves(rest) else None
 
 
 def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], dict[KeyPath, str]]:
@@ -158,8 +170,8 @@ def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], re
         )
     if carried := carried_plans(part):
         # By their text, since a cell that is run again makes the same edits as other objects.
-        ours = {names.text_of(plan.edit, None) for plan in (*recording.program.plans, *recording.foreign_plans)}
-        if any(names.text_of(plan.edit, None) not in ours for plan in carried):
+        ours = {text_of(plan.edit, None) for plan in (*recording.program.plans, *recording.foreign_plans)}
+        if any(text_of(plan.edit, None) not in ours for plan in carried):
             raise EditError("This model carries edits that this Mox lacks. Pass the Mox that it was migrated to.")
 
 

@@ -11,16 +11,16 @@ from typing import Any, BinaryIO
 import jax
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, TensorSpec, safe_open
+from safetensors import SafetensorError, safe_open
 
 from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
 from yax_nb._frameworks.pytrees import is_tracer, on_host
 from yax_nb._tree.symbols import is_key
 
-# What safetensors reads into NumPy. Any other is stored as its bytes, and named in the metadata.
-_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"}
-_NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+# What safetensors reads into NumPy, with its name there. Any other is stored as its bytes, and named in the metadata.
+_CODES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "complex64": "C64"}
+_CODES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _KEY, _WEAK, _NOTE = "key:", "weak", "type:"
 _CHECKSUM = "crc32:"
 
@@ -38,9 +38,11 @@ def require_values(array: Any, name: str) -> None:
         raise YaxError(f"{name} is a `jax.Ref`. Pass its value, `ref[...]`.")
     if isinstance(array, jax.Array) and array.is_deleted():
         raise YaxError(f"{name} has been deleted or donated. Pass what the last training step returned.")
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         raise YaxError(
-            f"{name} lies on several hosts. Write the weights with Orbax, and the edits with `save(folder, edited)`."
+            f"{name} is split over several hosts. Replicate it on all of them first: `jax.jit(lambda x: x, "
+            "out_shardings=jax.NamedSharding(mesh, jax.P()))(weights)`. Or write the weights with Orbax, and the edits "
+            "with `save(folder, edited)`."
         )
 
 
@@ -54,8 +56,7 @@ def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) ->
     for name in names:
         dtype, shape, _ = stored[name]
         start, end = end, end + dtype.itemsize * math.prod(shape)
-        code = TensorSpec(dtype=dtype.name, shape=shape, data_ptr=0, data_len=end - start).dtype
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+        header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
     with file.open("wb") as stream:
         stream.seek(len(_header(header)))
         for name in names:
@@ -85,7 +86,7 @@ def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
     if is_key(array):
         data = jax.eval_shape(jax.random.key_data, array)
         return data.dtype, data.shape, f"{_KEY}{jax.random.key_impl(array)}"
-    if array.dtype.name not in _NATIVE:
+    if array.dtype.name not in _CODES:
         return np.dtype(np.uint8), (*array.shape, array.dtype.itemsize), array.dtype.name
     return array.dtype, array.shape, _WEAK * getattr(array, "weak_type", False)
 
@@ -140,7 +141,7 @@ def _restored(data: Any, note: str | None) -> Any:
 @contextmanager
 def opened(file: Path) -> Iterator[Tensors]:
     try:
-        handle = safe_open(file, "numpy", backend="pread")  # a mapped file would count as memory
+        handle = safe_open(file, "numpy")
     except FileNotFoundError:
         raise YaxError(f"{file} is missing. Copy the whole folder.") from None
     except SafetensorError as error:

@@ -21,6 +21,8 @@ from yax_nb._tree.symbols import KeyPath
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+# From a name for each axis of a kernel, it gives one for each axis of each array that is made of that kernel.
+Spread = Callable[[tuple[Any, ...]], Mapping[str, tuple[Any, ...]]]
 T = TypeVar("T")
 
 
@@ -66,13 +68,15 @@ class Held(NamedTuple):
 
 @dataclass(eq=False)
 class Model:
-    """A set of modules with one tree of variables: a Linen `apply`, or an NNX or Equinox object."""
+    """A set of modules with one tree of variables: a Linen `apply`, or an NNX or Equinox object.
+
+    The NNX modules that a Linen module builds from its variables are a part of that one's model.
+    """
 
     framework: "Framework"
     title: Hashable  # tells it from the other models of a trace
     prefix: KeyPath = ()  # the path of the module that it runs in
     location: KeyPath | None = None  # among the traced call's arguments, if the model is its own weights
-    is_bridged: bool = False  # a module of another framework keeps its weights
     root_name: str | None = None  # of its outermost module
     # Where modules share one path: for each name below it, the name of the module that declared it.
     declared: dict[KeyPath, dict[Any, str | None]] = field(default_factory=dict)
@@ -139,9 +143,9 @@ class Host(ABC):
         """Returns the module as it is to be used inside a nested trace."""
         return self
 
-    @abstractmethod
     def with_fields(self, fields: Mapping[str, Any]) -> "Host":
         """Returns a twin with these settings, on the same weights."""
+        raise NotImplementedError
 
     @abstractmethod
     def with_weights(self, changes: Mapping[KeyPath, Any], then: Callable[["Host"], Any]) -> Any:
@@ -151,13 +155,13 @@ class Host(ABC):
         """Calls `then` on a twin in which each of these parts has its layer of what the first holds for all."""
         raise NotImplementedError
 
-    @abstractmethod
     def replaced(self, module: Any, name: str | None, method: str) -> "Host":
         """Returns `module`, in this one's place or under another name beside it."""
+        raise NotImplementedError
 
-    @abstractmethod
     def child(self, module: Any, name: str) -> Callable[..., Any]:
         """Returns `module`, as a new submodule."""
+        raise NotImplementedError
 
     # Only where the framework `declares_weights`
 
@@ -182,6 +186,10 @@ class Store:
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         """Called inside the transform. Returns what the call is to use there."""
         return host, args, kwargs
+
+    def returned(self, out: Any) -> Any:
+        """Returns the call's result, with the caller's own objects in the place of their copies."""
+        return out
 
     def leave(self) -> dict[Any, Any]:
         """Undoes the changes and returns them."""
@@ -277,9 +285,6 @@ class Weights(Protocol):
         """Whether it is a module that an edit has put into a model."""
         return False
 
-    def axis_names(self, holder: Any) -> Sequence[Any] | None:
-        return None
-
     def with_axis(self, holder: Any, axis: int) -> Any:
         """Returns a holder whose array has gained this axis, with its axis names to match."""
         return holder
@@ -288,8 +293,12 @@ class Weights(Protocol):
         """Returns copies of stacked weights or modules, whose leaves went through `take` and so lost this axis."""
         return jax.tree.map(take, parts)
 
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
-        """Returns params with these axis names as one value, to be stored in the place of `kernel`.
+    def apart(self, module: Any, near: Any) -> Any:
+        """Returns a module's weights as they go into a dict, beside the weights `near`."""
+        return module
+
+    def bundle(self, arrays: Mapping[str, Any], spread: Spread, kernel: Any, is_adapter: bool = False) -> Any:
+        """Returns params that are boxed like `kernel` as one value, to be stored in its place.
 
         An adapter goes beside it instead, and the library may tell its params from the others by their type.
         """
@@ -360,6 +369,10 @@ class Listener(Protocol):
     @property
     def path(self) -> KeyPath:
         """Of that module."""
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether any edit is in force."""
 
     def module(self, host: Host, args: Args, kwargs: Kwargs) -> Any:
         """Makes the call, with its edits, and notes it for the tree."""

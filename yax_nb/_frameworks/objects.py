@@ -41,6 +41,8 @@ from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
 from yax_nb._tree.symbols import KeyPath, path_text
 
+CONSTRUCTOR = "__init__"  # the scope of what a model computes while the traced function builds it
+
 
 class Tag(NamedTuple):
     """Kept in a module so that it survives the framework's transforms."""
@@ -191,17 +193,8 @@ class ObjectFramework(Framework):
 
     def wrap(self, cls: type) -> None:
         """Until the running trace ends."""
-        followed = listener().notes(_Followed)
-        if cls in followed or cls in _carriers:
-            return
-        with _lock:
-            followed.add(cls)
-            _users[cls] += 1
-            if _users[cls] == 1:
-                wrappers = self._wrappers(cls, lambda module: type(module) is cls)  # not in a call of `super()`
-                _replaced[cls] = {name: vars(cls).get(name) for name in wrappers}
-                for name, wrapper in wrappers.items():
-                    setattr(cls, name, wrapper)
+        if cls not in _carriers:
+            patch(cls, lambda: self._wrappers(cls, lambda module: type(module) is cls))  # not in a call of `super()`
 
     def carrier(self, cls: type, variant: Hashable) -> type:
         """The subclass of `cls` whose methods are always wrapped."""
@@ -356,8 +349,8 @@ class ObjectFramework(Framework):
         """Returns the error for a module of that class whose call was not handed in."""
         return TraceError(
             f"The function calls an {self.name} {name} that is not among its arguments: it closes over the model, or "
-            "builds it. Its modules cannot be seen, and its state would be frozen into the trace. Pass the model "
-            "itself: `make_mox(model)(x)`, or `make_mox(lambda model, x: ...)(model, x)`."
+            "builds it from constants. Its modules cannot be seen, and its state would be frozen into the trace. Pass "
+            "the model itself: `make_mox(model)(x)`, or `make_mox(lambda model, x: ...)(model, x)`."
         )
 
     def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:
@@ -420,6 +413,21 @@ def is_followed(value: Any) -> bool:
 
 def _blank_carrier(framework: ObjectFramework, cls: type, variant: Hashable) -> Any:
     return object.__new__(framework.carrier(cls, variant))
+
+
+def patch(holder: Any, wrappers: Callable[[], Mapping[str, Any]]) -> None:
+    """Sets these attributes of a class or a Python module, until the last trace that has asked for it ends."""
+    followed = listener().notes(_Followed)
+    if holder in followed:
+        return
+    with _lock:
+        followed.add(holder)
+        _users[holder] += 1
+        if _users[holder] == 1:
+            made = wrappers()
+            _replaced[holder] = {name: vars(holder).get(name) for name in made}
+            for name, wrapper in made.items():
+                setattr(holder, name, wrapper)
 
 
 def _unwrap(cls: type) -> None:

@@ -1,7 +1,7 @@
 """Reading and rewriting nested weights by key path. The input is never changed."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._frameworks.interface import DROP, Args, Kwargs
 from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object, objects_of
-from yax_nb._tree.symbols import KeyPath, starts_with
+from yax_nb._tree.symbols import KeyPath, plain_keys, starts_with
 
 
 def read(tree: Any, path: KeyPath) -> Any:
@@ -50,6 +50,24 @@ def holder_path(tree: Any, path: KeyPath) -> KeyPath:
     return path[:-1] if is_box(read(tree, path[:-1])) else path
 
 
+def as_stored_at(read: Callable[[KeyPath], Any], path: KeyPath, value: Any) -> Any:
+    """Returns a new module as it is if it goes into a model, and else just its weights."""
+    if not is_module(value):
+        return value
+    around = [read(path[:length]) for length in range(len(path), 0, -1)]
+    if any(map(is_module, around)):
+        return value
+    return framework_of(value).apart(value, next(filter(jax.tree.leaves, around), None))  # type: ignore[union-attr]
+
+
+def items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns the entries as the mapping keeps them. Indexing a `State` or a `FrozenDict` wraps them in another."""
+    if isinstance(mapping, dict) or jax.tree_util.all_leaves([mapping]):
+        return dict(mapping)
+    keyed = jax.tree.leaves_with_path(mapping, is_leaf=lambda part: part is not mapping)
+    return {plain_keys(keys)[0]: part for keys, part in keyed}
+
+
 def by_first_key(changes: Mapping[KeyPath, Any]) -> dict[Any, dict[KeyPath, Any]]:
     grouped: dict[Any, dict[KeyPath, Any]] = {}
     for path, value in changes.items():
@@ -65,17 +83,27 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     if not isinstance(tree, dict) and (framework := framework_of(tree)):
         return framework.rewrite(tree, changes)
     by_key = by_first_key(changes)
-    new = {key: rewrite({} if (old := read(tree, (key,))) is None else old, below) for key, below in by_key.items()}
+    own = items(tree) if isinstance(tree, Mapping) else {key: read(tree, (key,)) for key in by_key}
+    new = {key: rewrite({} if own.get(key) is None else own[key], below) for key, below in by_key.items()}
     if isinstance(tree, Mapping):
         emptied = {key for key, value in new.items() if _is_empty(value) and not _is_empty(by_key[key].get(()))}
-        kept = {key: value for key, value in {**tree, **new}.items() if value is not DROP and key not in emptied}
+        kept = {key: value for key, value in {**own, **new}.items() if value is not DROP and key not in emptied}
         return type(tree)(kept)  # type: ignore[call-arg]
+    if type(tree) in (list, tuple) and max(new, default=-1) >= len(tree) - 1:
+        return _with_last(tree, new)
     new = {key: None if value is DROP else value for key, value in new.items()}
     if dataclasses.is_dataclass(tree):
         return dataclasses.replace(tree, **new)  # type: ignore[type-var]
     if hasattr(tree, "_replace"):
         return tree._replace(**new)
     return type(tree)(new.get(index, item) for index, item in enumerate(tree))
+
+
+def _with_last(sequence: Any, new: Mapping[int, Any]) -> Any:
+    """A sequence may gain a last item, a dict that holds adapters. That goes again once it is empty."""
+    whole = [None if item is DROP else item for item in {**dict(enumerate(sequence)), **new}.values()]
+    is_emptied = _is_empty(whole[-1]) and len(whole) - 1 in new
+    return type(sequence)(whole[:-1] if is_emptied else whole)
 
 
 @contextmanager

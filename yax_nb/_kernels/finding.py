@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
-from yax_nb._errors import warn
+from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, abstract_stack
 from yax_nb._kernels.uses import Use, uses_in
@@ -25,6 +25,7 @@ from yax_nb._trace.forms.form import Form, Kernel, Stage
 from yax_nb._trace.forms.matrices import Matrices, Roles
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with
 
 _VECTORS = ("bias", "scale")  # these have several axes in attention, and are no matrices
@@ -231,6 +232,20 @@ def kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
     return draft.once((Candidate, node), lambda: _kernels_in(node, draft))
 
 
+def selected_params(node: Expr, module: Mox) -> dict[Symbol, Weight]:
+    """Returns the params that a match stands for, given the module that `require_holder` has found for it."""
+    return params_of(node if plain_model_of(node) else module)
+
+
+def selected_kernels(node: Expr, module: Mox, draft: Draft) -> list[Candidate]:
+    params = selected_params(node, module)
+    found = [each for each in kernels_in(module, draft) if each.symbols[0] in params]
+    for each in found if plain_model_of(node) else ():
+        if each.kernel.is_computed:
+            raise EditError(f"The function computes a kernel from the integers {each.kernel}. Edit it with `wrap`.")
+    return found
+
+
 def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
     def candidate(kernel: Kernel, symbols: Sequence[Symbol], users: Sequence[Expr]) -> Candidate:
         holders = {holder_of(user, symbols[0], draft): None for user in users}
@@ -280,6 +295,8 @@ def _calls(draft: Draft) -> Mapping[Hashable, list[Mox]]:
 
 def notice_others(label: str, node: Mox, taken: Sequence[Kernel], why: str, draft: Draft) -> None:
     """Names the weight matrices of a selected module that a recipe leaves alone."""
+    if plain_model_of(node):  # nothing tells a matrix there from a stack of vectors
+        return
     done = {kernel.path for kernel in taken} | {each._setting.path for each in walk(node) if is_adapter(each)}
     places = {kernel.place for kernel in taken}  # a tied weight has several paths
     left: dict[str, None] = {}

@@ -117,9 +117,8 @@ class Stored(Form):
             stored = jax.block_until_ready(through_device(_storer(encoding, stack, sharding), array, key))
         if encoding.keeps_layout:
             return [paths.refilled(holder, stored)]
-        names = padded(self.kernel.framework.axis_names(holder) or (), array.ndim)
-        names = encoding.spread(names, stack, lambda entries, _: next(filter(None, entries), None))
-        return [self.kernel.framework.bundle(stored, names, holder)]
+        spread = functools.partial(encoding.spread, stack=stack, merge=lambda names, _: next(filter(None, names), None))
+        return [self.kernel.framework.bundle(stored, spread, holder)]
 
     def _notice(self, array: Any) -> None:
         label, traced = self.encoding.codec.label, self.encoding.matrices.dtype

@@ -1,4 +1,4 @@
-"""The base of the recipes that store kernels in another way: `quantize`, `prune`, `factorize` and `reparametrize`."""
+"""The base of the recipes that store kernels in another way: `quantize`, `nf4`, `prune` and their kin."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from yax_nb._edit.anchors import conflict
-from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.records import Recipe, require_holder
 from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._edit.switchboard import unsweepable
 from yax_nb._errors import EditError
@@ -18,8 +17,9 @@ from yax_nb._kernels.finding import (
     factor_of,
     holder_of,
     kernel_of,
-    kernels_in,
     notice_others,
+    selected_kernels,
+    selected_params,
     stored_kernel,
     users_in,
     uses_of,
@@ -59,26 +59,26 @@ class Storing(Recipe):
         return ""
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
-        module = applied(require_module(node, self.label), draft)
+        module = applied(require_holder(node, self.label), draft)
         if draft.plan.edit.iterations is not None:
             raise EditError(f"`{self.label}` stores all layers of a scan in one form. Leave out `iterations`.")
         if draft.is_gated:
             raise unsweepable(self.label, node)
         chosen: _Chosen = draft.collect(_store, dict)
         kernels = []
-        for symbol, weight in params_of(module).items():
+        for symbol, weight in selected_params(node, module).items():
             if kernel := chosen[symbol][1] if symbol in chosen else _kernel(weight, module, draft):
                 recipe, _, calls = chosen.setdefault(symbol, (self, kernel, []))
                 if recipe is not self and repr(recipe) != repr(self):
                     raise conflict(module, repr(recipe), repr(self))
                 calls.append(module)
                 kernels.append(kernel)
-        stored = [each for each in kernels_in(module, draft) if each.stored_by] if draft.earlier else []
+        stored = [each for each in selected_kernels(node, module, draft) if each.stored_by] if draft.earlier else []
         if not kernels:
             why = _WHICH
             if stored:
                 why = f"{stored[0].kernel} is stored by `{stored[0].stored_by[0].label}`. Make this edit first."
-            raise EditError(f"{kind_of(module)} at {module.xpath} has no kernel for `{self.label}`. {why}")
+            raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {why}")
         around = [each.kernel for each in stored if any(starts_with(part.path, each.kernel.path) for part in kernels)]
         notice_others(self.label, module, [*kernels, *around], _WHICH, draft)
         return {}

@@ -183,7 +183,7 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:
 
 def _figures(mox: Mox) -> Figures:
     return Figures(
-        mox.attrs["num_params"],
+        mox._costs.num_params,
         mox.attrs.get("flops"),
         flops_at_least=mox.attrs.get("flops_at_least"),
         weight_bytes=sum(w.size * w.symbol.value.dtype.itemsize for w in mox.weights),

@@ -60,6 +60,8 @@ OPTIONS = {
     "--estimate": Option(),
     "--leaf": Option("NAMES"),
     "--format": Option("FORMAT"),
+    "--names": Option("NAMES"),
+    "--weights": Option("NAME"),
     "--rest": Option("WEIGHTS"),
     "--overwrite": Option(),
 }
@@ -145,7 +147,7 @@ def _no_match(xpath: XPath, mox: Mox) -> str:
 
 
 def _trace(request: Request) -> Mox:
-    traced = trace(request.line.rest, request.scope)
+    traced = trace(request.line.rest, request.scope, request.line.options.get("--weights"))
     request.session.make_current(traced, request.scope)
     return traced.mox
 
@@ -311,7 +313,7 @@ def _save(request: Request) -> Any:
 def _load(request: Request) -> Any:
     line, scope, session = request.line, request.scope, request.session
     look = session.look(line.options.get("-m"), scope, runs=True)
-    loaded = load_folder(_filled_in(request.file, scope), look, line.rest, line.options.get("--functions"), scope)
+    loaded = load_folder(_filled_in(request.file, scope), look, line.rest, line.options, scope)
     session.note_loaded(loaded, scope)
     session.announce(look, scope, is_quiet=True)
     print(loaded.summary)
@@ -344,7 +346,7 @@ class Command(NamedTuple):
 _PICTURE = "-m --root --depth --no-fold"
 COMMANDS = {
     "trace": Command(
-        _trace, "CALL", "", "trace a call, and follow it as the notebook changes", "model.apply(variables, x)"
+        _trace, "CALL", "--weights", "trace a call, and follow it as the notebook changes", "model.apply(variables, x)"
     ),
     "use": Command(_use, "EXPR", "-w", "work on a Mox or a %%yax result", "mox"),
     "group": Command(_group, "EXPR", "-m", "make nodes of a pattern, in the current trace", "attention"),
@@ -372,9 +374,13 @@ COMMANDS = {
     "memory": Command(_memory, "", "-m --grads", "bytes of weights and of saved activations by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
     "save": Command(
-        _save, "FOLDER [WEIGHTS]", "-m --format --rest --overwrite", "write the edits and weights", "-m tuned my_folder"
+        _save,
+        "FOLDER [WEIGHTS]",
+        "-m --format --names --rest --overwrite",
+        "write the edits and weights",
+        "-m tuned my_folder",
     ),
-    "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions", "the saved (edited, weights)", "my_folder"),
+    "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions --names", "the saved (edited, weights)", "my_folder"),
 }
 
 _HELP = """
@@ -382,6 +388,7 @@ Options go before the XPATH, whose quotes are optional. `$n` in it is the notebo
 and `{q}` the query that `q` holds.
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   -w WEIGHTS                run it on these weights, or on these and the rest of its own
+  --weights NAME            trace: the argument that holds the weights of a model with no modules
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
   --grads[=FUNCTION]        stats, capture, nan, memory: gradients of the output, or of FUNCTION(output)
@@ -393,6 +400,7 @@ and `{q}` the query that `q` holds.
   --leaf NAMES              weights: only the arrays of these names, as in bias,scale
   --functions DICT          load: your own functions and classes, by name
   --format peft             save: write an adapter for PEFT
+  --names NAMES             save, load: a dict or a function from our layers' names to PyTorch's
   --rest WEIGHTS            save: where to find the statistics that WEIGHTS lacks
   --overwrite               save: replace whatever weights the folder holds
 

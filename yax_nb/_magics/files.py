@@ -20,8 +20,7 @@ from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._views.rows import counted
-from yax_nb._weights.locating import weight_places
-from yax_nb._weights.migration import is_weights
+from yax_nb._weights.migration import is_weights, places_of_weights
 
 Options = Mapping[str, str | None]
 
@@ -37,6 +36,7 @@ def save_folder(folder: str, mox: Mox, look: Look, weights: str, options: Option
         given, what = _default_weights(folder, mox, look.subject, command, scope)
     rest, format = options.get("--rest"), (options.get("--format") or "yax").lower()
     settings: dict[str, Any] = {"format": format, "overwrite": "--overwrite" in options}
+    settings["names"] = scope.value_of(names) if (names := options.get("--names")) else None
     path = save(folder, mox, given, rest=scope.value_of(rest) if rest else None, **settings)
     return path, f"Saved {counted(len(mox.edits), 'edit')} and {what}."
 
@@ -62,21 +62,22 @@ def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scop
     return own, "its own weights"
 
 
-def load_folder(folder: str, look: Look, weights: str, functions: str | None, scope: Scope) -> Loaded:
+def load_folder(folder: str, look: Look, weights: str, options: Options, scope: Scope) -> Loaded:
     subject = look.subject
+    typed = {name: text for name in ("functions", "names") if (text := options.get(f"--{name}"))}
     if not has_only_groups(subject.mox):
         raise YaxError(
             f"{look.about} has edits already, and the saved ones would come on top. Load onto the original: "
             f"`%yax trace {subject.origin or 'model.apply(variables, x)'}`, and then `%yax load` with no `-m`."
         )
     given = scope.value_of(weights) if weights else _own_weights(subject)
-    edited, loaded = load(folder, subject.mox, given, functions=scope.value_of(functions) if functions else None)
+    edited, loaded = load(folder, subject.mox, given, **{name: scope.value_of(text) for name, text in typed.items()})
     what = "no weights" if loaded is None else "their weights"
     summary = f"Loaded {counted(len(edited.edits), 'edit')} and {what} from {folder}, onto {look.about}."
-    return Loaded(edited, loaded, _with_loaded(subject, edited, loaded, folder, functions), folder, summary)
+    return Loaded(edited, loaded, _with_loaded(subject, edited, loaded, folder, typed), folder, summary)
 
 
-def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, functions: str | None) -> Subject:
+def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, typed: Mapping[str, str]) -> Subject:
     """The subject that runs `edited` on the loaded weights and the call's other arguments, if it can be run."""
     recording = recording_of(edited)
     needs_more = any(plan.mirrors or plan.extra_inputs for plan in recording.program.plans)
@@ -89,7 +90,7 @@ def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, functi
         repr(folder),
         subject.script.mox,
         subject.script.arguments.get(key),
-        functions and f"functions={functions}",
+        *(f"{keyword}={text}" for keyword, text in typed.items()),
     ]
     script = subject.script.then(f"{mox}, {name} = yax.load({', '.join(filter(None, texts))})")
     is_one_argument = len(parts) == 1 and not below
@@ -102,7 +103,7 @@ def _own_weights(subject: Subject) -> Any:
     if subject.obstacle():
         return None
     arguments, recording = subject.arguments().by_key, recording_of(subject.mox)
-    found = [place for place in weight_places(recording) if is_weights(paths.read(arguments, place))]
+    found = places_of_weights(arguments, recording)
     outermost = [place for place in found if not any(place[:length] in found for length in range(len(place)))]
     if outermost[1:]:
         raise YaxError("Several arguments of this call hold weights. Name the ones that you mean after the folder.")

@@ -26,7 +26,7 @@ class Trace:
         frozen = self._freeze(now)
         before = Snapshot().of(*self._roots(now, frozen))
         function, args = as_function(now.fn, *now.call)
-        self.mox = make_mox(function)(*args, **now.call.kwargs)
+        self.mox = make_mox(function, weights=now.weights)(*args, **now.call.kwargs)
         if stateful_owner(now.fn) is None:
             self._shapes = args[: len(args) - len(now.call.args)]
         scratch = before.written(*self._roots(now, frozen))
@@ -65,7 +65,7 @@ class Trace:
             if (reason := self._misfit(now, frozen, changes)) is None:
                 self._adopt(now, frozen)
                 return Look(self.subject, f"the arguments of `{text}`", _looked_again(changes))
-        fix = f"For the model of now: `%yax trace {text}`, and no `-m`."
+        fix = f"For the model of now: `{self.typed.line}`, and no `-m`."
         subject = replace(self.subject, call=self._frozen.thaw())
         if subject.fitted().mox is not self.mox:
             raise YaxError(f"This Mox is a trace of `{text}` with settings that have been changed in place. {fix}")
@@ -119,7 +119,7 @@ class Trace:
             cause = f", since {listed(changes)} changed" if changes else ""
             raise YaxError(
                 f"The current call, `{self.typed.text}`, can no longer be {done}{cause}.\n{_summary(error)}\n"
-                f"Put that right, or trace another call. `%yax trace {self.typed.text}` shows the whole error."
+                f"Put that right, or trace another call. `{self.typed.line}` shows the whole error."
             ) from error
 
 
@@ -131,6 +131,6 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def trace(text: str, scope: Scope) -> Trace:
-    typed = TypedCall(text, scope)
+def trace(text: str, scope: Scope, weights: str | None = None) -> Trace:
+    typed = TypedCall(text, scope, weights)
     return Trace(typed, typed.evaluate())

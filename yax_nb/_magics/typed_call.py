@@ -101,11 +101,14 @@ class Evaluated(NamedTuple):
     fn: Any
     call: Call
     script: Script  # gives the Mox and its arguments, but for the weights of a module
+    weights: int | str | None  # as `make_mox` takes it
 
 
 class TypedCall:
-    def __init__(self, text: str, scope: Scope) -> None:
-        self.text, self._expression = text, Expression(text)
+    def __init__(self, text: str, scope: Scope, weights: str | None = None) -> None:
+        """`weights` is an argument as the call writes it, or its position or keyword."""
+        self.text, self._expression, self._weights = text, Expression(text), weights
+        self.line = f"%yax trace {f'--weights {weights} ' if weights else ''}{text}"
         tree = self._expression.tree
         if not isinstance(tree, ast.Call):
             raise mistake(text, len(text), _not_a_call(tree))
@@ -151,8 +154,11 @@ class TypedCall:
         if has_effects:
             self.settle({})
         function, name = self._expression.text_of(self._tree.func), new_name("mox")
+        weights = next((key for key, text in script.arguments.items() if self._weights in (text, str(key))), None)
+        weights = weights if self._weights and weights is not None else self._weights
+        function += "" if weights is None else f", weights={weights!r}"
         script = replace(script.then(f"{name} = {script.call(f'yax.make_mox({function})')}"), mox=name)
-        return Evaluated(fn, call, script)
+        return Evaluated(fn, call, script, weights)
 
     def owner_text(self, fn: Any) -> str | None:
         """Python for the model that holds its weights behind `fn`, if there is one."""

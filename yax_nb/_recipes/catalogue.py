@@ -13,6 +13,7 @@ from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
 from yax_nb._recipes.lora.dora import dora
 from yax_nb._recipes.lora.lora import lora
+from yax_nb._recipes.nf4 import nf4
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.prune import prune
 from yax_nb._recipes.quantize import quantize
@@ -37,6 +38,7 @@ _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
     fold_batchnorm,
     freeze,
     lora,
+    nf4,
     patch,
     prune,
     quantize,

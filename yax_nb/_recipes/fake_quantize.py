@@ -12,11 +12,11 @@ from jax import lax
 from yax_nb._edit.anchors import conflict
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.records import Recipe, require_holder
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, through_device
-from yax_nb._kernels.finding import Candidate, applied, but_tables, kernel_of, kernels_in, notice_others, uses_of
+from yax_nb._kernels.finding import Candidate, applied, but_tables, kernel_of, notice_others, selected_kernels, uses_of
 from yax_nb._kernels.scopes import limit, notice_outside, readers_outside
 from yax_nb._kernels.stored import holder_in
 from yax_nb._trace.folding.places import module_frame
@@ -81,8 +81,8 @@ class _FakeQuantize(Recipe):
     bits: int
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
-        module = applied(require_module(node, self.label), draft)
-        if not (found := but_tables(kernels_in(module, draft))):
+        module = applied(require_holder(node, self.label), draft)
+        if not (found := but_tables(selected_kernels(node, module, draft))):
             raise EditError(
                 f"{kind_of(node)} at {node.xpath} has no kernel to quantize: none of its params reaches a matrix "
                 "product or a convolution. Select modules such as `//Dense`."

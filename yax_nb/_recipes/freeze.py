@@ -1,6 +1,6 @@
 """`freeze`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax
 from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Neutral, calls_in
-from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.records import Recipe, require_holder
 from yax_nb._edit.storage import is_update, readers_in, stored_operands, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
@@ -18,16 +18,20 @@ from yax_nb._trace.frames import MADE, Action, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, origin_of, path_text, starts_with, starts_with_any
 
 
 class _Freeze(Recipe):
     label = "freeze"
 
-    def action(self, node: Expr, draft: Draft) -> Action:
-        module = require_module(node, self.label)
+    def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
+        module = require_holder(node, self.label)
         _require_own_params(module, draft)
-        return draft.once(_Freeze, lambda: _freezing(draft))
+        action = draft.once(_Freeze, lambda: _freezing(draft))
+        if plain_model_of(node):
+            action.only = {*(action.only or ()), *(weight.path for weight in node.weights)}
+        return {module: action}
 
 
 def _freezing(draft: Draft) -> "_Freezing":
@@ -81,6 +85,7 @@ def _require_own_params(module: Mox, draft: Draft) -> None:
 
 class _Freezing(Around, Neutral):
     label = "freeze"
+    only: set[KeyPath] | None = None  # in a model with no modules, the paths of the selected arrays
 
     def __init__(self, draft: Draft) -> None:
         given = (item for carried in draft.recording.carried for item in carried.frame.variables)
@@ -94,7 +99,12 @@ class _Freezing(Around, Neutral):
         later = visit.recorder.stack.after(visit.hit)
         added = [(layers[depth], paths) for depth, plan in later for paths in plan.added_in(names[depth])]
 
+        # A kernel is plain here, also if it is stored as several arrays.
+        own = {path[len(visit.frame.path) :][:length] for path in self.only or () for length in range(len(path) + 1)}
+
         def is_held(held: Held) -> bool:
+            if self.only is not None and held.path not in own:
+                return False
             known = ((layer.path_of(held), paths) for layer, paths in added)
             return not any(starts_with_any(path, paths) for path, paths in known)
 

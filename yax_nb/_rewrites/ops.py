@@ -7,7 +7,7 @@ from typing import Any
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Op
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.grouping import frames_in, is_transform
+from yax_nb._trace.folding.grouping import differentiates, frames_in
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
 from yax_nb._tree.nodes import Expr
@@ -18,10 +18,6 @@ from yax_nb._tree.symbols import KeyPath, path_text
 def frames_of(op: Op, frames: Mapping[str, Frame]) -> list[Frame]:
     """Returns the frames around an op, the outermost first."""
     return list(frames_in(op.scopes(), frames))
-
-
-def differentiates(entry: Any) -> bool:
-    return is_transform(entry) and entry.name in ("jvp", "transpose")
 
 
 def is_differentiated(op: Op) -> bool:

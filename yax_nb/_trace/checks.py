@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 
 from yax_nb._errors import EditError, warn
-from yax_nb._frameworks.objects import object_frameworks
+from yax_nb._frameworks.objects import CONSTRUCTOR, ObjectFramework, object_frameworks
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.places import place_of, plans_at
+from yax_nb._trace.folding.places import module_frame, place_of, plans_at
 from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
 from yax_nb._trace.program import Program
-from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.dataflow import dependents
+from yax_nb._tree.naming import kind_of
+from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 
 
 def require_seen(root: Expr) -> None:
@@ -21,19 +23,32 @@ def require_seen(root: Expr) -> None:
     checked: set[Hashable] = set()
     for node in walk(root) if owners else ():
         place = place_of(node)
+        if CONSTRUCTOR in node._setting.scope:
+            continue
         if place.spot and place.spot[:-1] in owners and (place.context.owner, place.spot[:-1]) not in checked:
             if any(place_of(outer).spot == place.spot for outer in node._ancestry):
                 continue  # what JAX inlines into a rebuilt `scan` takes that one's traceback
             checked.add((place.context.owner, place.spot[:-1]))
             framework, classes = owners[place.spot[:-1]]
             frames = (frame for frame in place.context.frames if isinstance(frame, ModuleFrame))
-            callers = [frame for frame in frames if frame.model.framework is framework]
+            callers = [frame for frame in frames if issubclass(frame.module_ty, framework.base)]
             own = (frame for frame in place.context.owner.lineage() if not getattr(frame, "is_group", False))
             if not callers or next(own).kind in ("edit", "function"):
                 raise framework.unseen(classes[0].__name__)
             if not any(issubclass(frame.module_ty, classes) for frame in callers):
                 warn(f"A {classes[0].__name__} that is not an attribute of the model shows as bare equations.")
                 return
+
+
+def require_passed(root: Mox) -> None:
+    """Refuses a model that the function builds from weights that it closes over, or makes itself."""
+    for node in (node for node in walk(root) if is_module(node) and module_frame(node).outermost is None):
+        model = module_frame(node).model
+        if isinstance(model.framework, ObjectFramework) and model.location is None:
+            params = [weight.symbol for weight in node._held() if weight.collection == "params"]
+            given = set(root.inputs)
+            if params and given.isdisjoint(params) and dependents(root.children, given).isdisjoint(params):
+                raise model.framework.unseen(kind_of(node))
 
 
 def require_applied(

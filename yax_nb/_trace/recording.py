@@ -23,6 +23,7 @@ from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+from yax_nb._tree.reading import Function
 from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
@@ -90,6 +91,8 @@ class Recording:
         if signature.objects is not None:
             signature.objects.check(self.consts.values())
         checks.require_seen(self.mox)
+        if any(not (frame.model.location or frame.model.framework.declares_weights) for frame in self.module_frames):
+            checks.require_passed(self.mox)
         checks.require_applied(self.mox, program, recorder.sought - self.hits, self.hits)
 
     @cached_property
@@ -125,11 +128,12 @@ class Recording:
             return []
         known = {weight.path for weight in base.mox._held()} if base else set()
         called = {frame.path for frame in self.module_frames}
+        is_plain = any(frame.module_ty is Function for frame in self.module_frames)
         added = [
             weight
             for weight in self.mox._held()
             if weight.argument and weight.path not in known and weight.path[:-1] not in called
-            if weight.path[:-2] in called and self.program.provenance.is_added(weight.argument)
+            if (weight.path[:-2] in called or is_plain) and self.program.provenance.is_added(weight.argument)
         ]
         if not added:
             return []
@@ -204,6 +208,7 @@ def _settings() -> tuple[Any, ...]:
 
 class _RootHoldings(NamedTuple):
     weights: tuple[Weight, ...]
+    kernels: tuple[KeyPath, ...] = ()
 
     def structure(self) -> Any:
         return jax.tree.structure([0] * len(self.weights))

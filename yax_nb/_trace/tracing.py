@@ -1,12 +1,15 @@
 """`make_mox` and `eval_mox`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from yax_nb._errors import TraceError, warn
 from yax_nb._frameworks.interface import Args, Kwargs
+from yax_nb._frameworks.plain import require_no_keras_model
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._trace.arguments import take_call
+from yax_nb._trace.plain import WithWeights
 from yax_nb._trace.program import Program
 from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.traces import Traces
@@ -14,7 +17,7 @@ from yax_nb._tree.nodes import Mox, require_root
 from yax_nb._tree.symbols import path_text
 
 
-def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
+def make_mox(fn: Callable[..., Any], *, weights: int | str | None = None) -> Callable[..., Mox]:
     """As `jax.make_jaxpr`, but gives a tree of module calls and primitives that can be called like `fn`.
 
     Arrays among the arguments are traced, and every other leaf is static. Nothing is computed.
@@ -23,20 +26,32 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
     then no weights are needed, and the Mox takes them first, as `mox(variables, x)` or
     `mox(model, x)`.
 
+    For a model with no modules, `weights` is the position or keyword of the argument that holds its weights. Each
+    `jax.named_scope` is then a node that owns the weights read in it, and an equation that reads one has `@weight`.
+
     >>> mox = yax.make_mox(model.apply)(variables, x)
     >>> [child.name for child in mox.children[0].children]
     ['layers_0', 'relu', 'layers_2']
+    >>> plain = yax.make_mox(lambda params, x: x @ params["w"], weights=0)({"w": jnp.ones((4, 2))}, x)
+    >>> yax.query("//dot_general/@weight", plain), plain.attrs["num_params"]
+    (('w',), 8)
     """
     if not callable(fn):
         raise TraceError(
             f"`make_mox` takes a function or a module, not {type(fn).__name__}. "
             "Call it as `make_mox(model.apply)(variables, x)`."
         )
+    if weights is not None and not (isinstance(weights, str) or (type(weights) is int and weights >= 0)):
+        raise TraceError(
+            f"`weights` is the position or the keyword of the argument that holds them, such as 0, not {weights!r:.40}."
+        )
 
     def traced(*args: Any, **kwargs: Any) -> Mox:
         function, args = as_function(fn, args, kwargs)
         signature, arrays, _ = take_call(args, kwargs)
-        recording = Traces(Program(function)).start(signature)
+        whole = function if weights is None else WithWeights(function, _where(function, weights, kwargs))
+        recording = Traces(Program(whole)).start(signature)
+        require_no_keras_model(function, recording.consts.values())
         recording.program.provenance.note(ORIGINAL, zip(signature.paths, arrays))
         for path in recording.ignored_additions()[:1]:
             warn(
@@ -46,6 +61,14 @@ def make_mox(fn: Callable[..., Any]) -> Callable[..., Mox]:
         return recording.mox
 
     return traced
+
+
+def _where(fn: Callable[..., Any], weights: int | str, kwargs: Kwargs) -> int | str:
+    """A parameter may be named although the call passes it by position."""
+    if isinstance(weights, int) or weights in kwargs:
+        return weights
+    names = list(inspect.signature(fn).parameters)
+    return names.index(weights) if weights in names else weights
 
 
 def as_function(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Callable[..., Any], Args]:

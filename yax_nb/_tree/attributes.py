@@ -27,8 +27,8 @@ BUILT_IN: dict[str, Callable[[Node], Any]] = {
     "in_dtype": lambda node: _of_first(dtype_of, data_arguments(node)),
     "out_shape": lambda node: _of_first(shape_of, node.outputs),
     "out_dtype": lambda node: _of_first(dtype_of, node.outputs),
-    "num_params": lambda node: node._costs.num_params,
-    "param_bytes": lambda node: node._costs.param_bytes,
+    "num_params": lambda node: node._costs.num_params if node._is_counted else None,
+    "param_bytes": lambda node: node._costs.param_bytes if node._is_counted else None,
     "level": lambda node: len(node._ancestry),
     "phase": lambda node: node._setting.phase,
     "flops": lambda node: node._costs.flops,
@@ -42,10 +42,12 @@ BUILT_IN: dict[str, Callable[[Node], Any]] = {
     "added": lambda node: node._setting.added or bool(node._module_ty and node._setting.resized) or None,
     "edited_in": lambda node: node._setting.edited_in,
     "scope": lambda node: "/".join(node._setting.scope) or None,
+    "weight": lambda node: path_text(node._reading.path) if node._reading and not node._setting.added else None,
 }
-# A field of such a name is `field_<name>`. One named `scope` keeps its name, as released queries expect.
+# A field of such a name is `field_<name>`. One named `scope` or `weight` keeps its name, as released queries expect.
 RESERVED = frozenset({*BUILT_IN, "xpath"})
-UNSHADOWED = BUILT_IN.keys() - {"scope"}
+_SHADOWED = {"scope", "weight"}
+UNSHADOWED = BUILT_IN.keys() - _SHADOWED
 MAX_REPR = 200  # characters of a field that is shown by its repr
 MAX_PARTS = 200  # items of a config
 
@@ -56,7 +58,7 @@ _REPR.maxother = sys.maxsize
 def collect(node: Node) -> dict[str, Any]:
     attrs = {name: value for name, read in BUILT_IN.items() if (value := read(node)) is not None}
     for name, value in node._params.items():
-        attrs[f"field_{name}" if name in RESERVED and name != "scope" else name] = plain(value)
+        attrs[f"field_{name}" if name in RESERVED and name not in _SHADOWED else name] = plain(value)
     return attrs
 
 

@@ -30,7 +30,7 @@ _COUNTED_BODIES = ("module_call", "function_call", "scan", "cond", "remat", "sha
 
 
 def total(node: Node) -> Costs:
-    held = node._held()
+    held = reading.weights if (reading := node._reading) else node._held()
     if not node.children and not held:
         return Costs((), 0, 0, _work(node))
     weights: dict[Hashable, Weight] = {}

@@ -85,6 +85,16 @@ class Node:
         return self._locate() or (self.parent._location if self.parent else None)
 
     @property
+    def _reading(self) -> Any:
+        """The `Reading` of a primitive that takes a weight of a model with no modules, and else None."""
+        raise NotImplementedError
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether its trace has any module. Otherwise nothing tells params from other arrays."""
+        raise NotImplementedError
+
+    @property
     def _is_primitive(self) -> bool:
         return not self.children and not self._is_call
 

@@ -8,9 +8,9 @@ from types import MappingProxyType
 from typing import Any, Protocol, Self, TypeVar
 
 from yax_nb._errors import YaxError
-from yax_nb._tree import attributes, costs, naming, records, text
+from yax_nb._tree import attributes, costs, naming, reading, records, text
 from yax_nb._tree.node import Costs, Node
-from yax_nb._tree.symbols import Weight
+from yax_nb._tree.symbols import KeyPath, Weight
 
 T = TypeVar("T")
 
@@ -86,6 +86,23 @@ class Expr(Node):
     def _costs(self) -> Costs:
         return costs.total(self)
 
+    @cached_property
+    def _modules(self) -> list["Mox"]:
+        return [node for node in walk(self) if isinstance(node, Mox) and node._module_ty]
+
+    @cached_property
+    def _readings(self) -> dict[Node, reading.Reading]:
+        models = (node for node in self._modules if node._module_ty is reading.Function)
+        return {at: each for model in models for at, each in reading.readings(model, model._variables.kernels).items()}
+
+    @property
+    def _reading(self) -> reading.Reading | None:
+        return self._root._readings.get(self)
+
+    @property
+    def _is_counted(self) -> bool:
+        return bool(self._root._modules)
+
 
 class Equation(Expr):
     """A primitive, a named function or a piece of control flow.
@@ -101,6 +118,10 @@ class Equation(Expr):
 class Variables(Protocol):
     @property
     def weights(self) -> tuple[Weight, ...]: ...
+
+    @property
+    def kernels(self) -> Sequence[KeyPath]:
+        """The paths of its model's weights that have a form."""
 
     def structure(self) -> Any: ...
 

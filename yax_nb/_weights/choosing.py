@@ -15,6 +15,7 @@ from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.frozen import frozen_weights
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, Weight, path_text
 
 Leaf = str | Iterable[str] | None
@@ -109,6 +110,8 @@ def _added(node: Expr) -> list[Weight]:
     """The weights that edits have put in or reshaped, at and below a node."""
     if not node.weights:
         return []
+    if not node._module_ty and plain_model_of(node):  # it only reads weights, as the steps that decode a kernel do
+        return [weight for child in node.children for weight in _added(child)]
     old = {weight.identity for each in walk(node) if not each._setting.added for weight in each.weights}
     resized = {(*node._setting.path, name) for name in node._setting.resized}
     own = [weight for weight in node.weights if weight.identity not in old or weight.path in resized]

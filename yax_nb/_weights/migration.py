@@ -13,8 +13,8 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.objects import object_framework
-from yax_nb._frameworks.pytrees import PyTree
-from yax_nb._frameworks.registry import framework_of
+from yax_nb._frameworks.pytrees import PyTree, take_arrays
+from yax_nb._frameworks.registry import framework_of, is_module, is_object
 from yax_nb._trace.attached import attach, models_in
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
@@ -67,15 +67,32 @@ def migrate_arguments(
     touched = [path for plan in plans for path in (*plan.touched, *plan.mirrors)]
     for name in {path[0] for path in (*places, *touched, *mirrors_of(recording))}:
         arguments[name] = _migrated(arguments[name], (name,), plans, key, recording, mirrored=True)
-    held = next(
-        (value for place in sorted(places, key=len) if is_weights(value := paths.read(arguments, place))),
-        None,
-    )
-    return *paths.rewrite_call(arguments, {}), held
+    held = min(places_of_weights(arguments, recording), key=len, default=None)
+    return *paths.rewrite_call(arguments, {}), held and paths.read(arguments, held)
+
+
+def places_of_weights(arguments: Mapping[Any, Any], recording: Recording) -> list[KeyPath]:
+    """Returns where a call has weights as `migrate` takes them. With `weights=` that may be any pytree."""
+    named = (getattr(recording.program.fn, "where", None),)
+    return [place for place in weight_places(recording) if place == named or is_weights(paths.read(arguments, place))]
 
 
 def is_weights(value: Any) -> bool:
     return isinstance(value, Mapping) or framework_of(value) is not None
+
+
+def own_copy(weights: Any, recording: Recording) -> Any:
+    """Returns the same arrays in new containers, so that a change of the result in place leaves `weights` as it is."""
+    framework = object_framework(weights)
+    if framework and framework.is_module(weights) and not any(model.location for model in models_in(recording)):
+        raise EditError(
+            "This Mox was traced on a model's state, so pass that, and not the model. For a model that carries the "
+            "edits, take them to a trace of it: `migrate(replay(edited, make_mox(model)(x)), model)`."
+        )
+    variables, rest = take_arrays(weights, lambda leaf: is_object(leaf) and not is_module(leaf))
+    if variables and (owner := framework_of(variables[0])):
+        return rest.fill(owner.rewrite(variables, {}))
+    return paths.rewrite(weights, {}) if is_weights(weights) else weights
 
 
 def _migrated(
@@ -92,7 +109,7 @@ def _migrated(
         key = jax.random.key(int(key or 0))
     elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
-    weights = paths.rewrite(weights, {}) if is_weights(weights) else weights
+    weights = own_copy(weights, recording)
     provenance = recording.program.provenance
     if plans:
         source = ORIGINAL if len(plans) == len(recording.program.plans) else HANDED_ON

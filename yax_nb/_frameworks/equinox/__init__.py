@@ -9,7 +9,7 @@ import jax
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.equinox.calls import Arrays, EquinoxCalls, is_index
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Store, homes_below
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Spread, Store, homes_below
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.pytrees import is_atomic
@@ -30,7 +30,7 @@ class _Equinox(EquinoxCalls):
         states = list(filter(is_state, leaves))
         return _Statistics(host, states) if states and host and host.model.framework is self else None
 
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
+    def bundle(self, arrays: Mapping[str, Any], spread: Spread, kernel: Any, is_adapter: bool = False) -> Any:
         return self.copy(LoRA(arrays["a"], arrays["b"]) if is_adapter else Arrays(), None, arrays)
 
     def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +13,11 @@ import jax
 from flax.core import meta
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Store, set_to
+from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Spread, Store, set_to
 from yax_nb._frameworks.linen.calls import intercept, lifted_class
 from yax_nb._frameworks.linen.edited import OF_ONE_APPLY, edited_module
 from yax_nb._frameworks.linen.state import Scopes, fields_of
-from yax_nb._frameworks.placement import Stack, dividing_axes, named_sharding
+from yax_nb._frameworks.placement import Stack, dividing_axes, named_sharding, padded
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
 from yax_nb._frameworks.statics import Detached
 
@@ -108,11 +108,9 @@ class _Linen(Framework):
     def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
         return meta.remove_axis(jax.tree.map(take, parts), axis, {meta.PARTITION_NAME: None})
 
-    def axis_names(self, holder: Any) -> Sequence[Any] | None:
-        return holder.names if isinstance(holder, nn.Partitioned) else None
-
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
+    def bundle(self, arrays: Mapping[str, Any], spread: Spread, kernel: Any, is_adapter: bool = False) -> Any:
         if isinstance(kernel, nn.Partitioned):
+            names = spread(padded(kernel.names, kernel.value.ndim))
             return {name: kernel.replace(value=array, names=names[name]) for name, array in arrays.items()}
         return dict(arrays)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -80,11 +79,7 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
         if running and running.method == method and running.active != (id(module), function):
             # The same call, going on in `super()` or in a twin of the module.
             return running.go_on(module, function, proceed, args, kwargs)
-        if "flax.nnx" not in sys.modules:
-            return active.module(host, args, kwargs)
-        from yax_nb._frameworks import nnx  # only now, since importing NNX takes time
-
-        return active.module(nnx.FRAMEWORK.bridged(host), args, kwargs)
+        return active.module(host, args, kwargs)
 
 
 def _has_named_scope(module: nn.Module, method: str) -> bool:

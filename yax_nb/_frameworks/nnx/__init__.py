@@ -8,8 +8,10 @@ import jax
 from flax import nnx
 
 from yax_nb._frameworks.interface import Args, Host, Kwargs, Objects, Store, listener
+from yax_nb._frameworks.nnx.building import follow_builders, without_tags
 from yax_nb._frameworks.nnx.calls import NnxCalls, NnxNotes
 from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, mapped, nodes
+from yax_nb._frameworks.nnx.metadata import axis_names
 from yax_nb._frameworks.nnx.state import Copies, Watch
 from yax_nb._frameworks.nnx.weights import NnxWeights
 from yax_nb._frameworks.objects import Tag
@@ -50,6 +52,21 @@ class _Nnx(NnxCalls, NnxWeights):
     namespace, objects = "flax.nnx", _Graph
     library, bridge = flax, "nnx.bridge.ToNNX(module).lazy_init(x)"
 
+    def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+        def building(args: Args, kwargs: Kwargs) -> Any:
+            follow_builders(self)
+            return without_tags(run(args, kwargs), lambda model: self.rehome(model, lambda _, homes: homes))
+
+        return super().follow(building, args, kwargs)
+
+    def explain_edit(self, error: Exception) -> str | None:
+        if isinstance(error, ValueError) and "number of leaves" in str(error):
+            return (
+                f"{error} The edit changes the variables, and the graph definition can follow only in a call that is "
+                "written `nnx.merge(graphdef, state)`, with a `State`. Write it so, or edit a trace of the model."
+            )
+        return None
+
     def explain(self, error: Exception) -> Exception | None:
         is_unseen = isinstance(error, flax.errors.TraceContextError) and not listener().notes(NnxNotes).was_called
         return self.unseen("module") if is_unseen else None
@@ -65,9 +82,9 @@ class _Nnx(NnxCalls, NnxWeights):
         module = mapped(place, module)
         self.retag(module, (self.tag_of(module) or Tag())._replace(is_added=True))
         if stack.axes:  # they are named as `transform_metadata` would have, like those of the old weights there
-            named = filter(None, (self.axis_names(param) for _, param in nodes(near, nnx.Param)))
+            named = (names for _, param in nodes(near, nnx.Param) for names in axis_names(param).values())
             names = padded(next(named, ()), max(stack.axes) + 1)
-            self.rename_axes(module, lambda own: stack.insert(own, [names[axis] for axis in stack.axes]))
+            self.rename_axes(module, lambda own: stack.insert(own, [names[at] for at in stack.axes]), len(stack.axes))
         return module
 
     def can_assemble(self, cls: type) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Model, Stacker, listening
-from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Stacker, listening
+from yax_nb._frameworks.nnx.graph import TAG, Graph, attributes, clone, collection, held_by, nodes
 from yax_nb._frameworks.nnx.stacks import unstacking
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, lost_write, user_class
 from yax_nb._frameworks.pytrees import is_array
@@ -72,28 +73,9 @@ class NnxCalls(ObjectFramework):
     def is_plumbing(self, cls: type) -> bool:
         return any(cls in each.__mro__ for each in (nnx.Module, nnx.List, nnx.Dict))
 
-    def bridged(self, host: Host) -> Host:
-        """`ToLinen` builds its NNX module anew in each call, and this one follows what it builds."""
-        if not isinstance(host.module, nnx.bridge.ToLinen) or isinstance(host.module.nnx_class, _Follower):
-            return host
-        model = Model(self, ("bridged", 1), (*host.model.prefix, *host.path), is_bridged=True)
-        return host.with_fields({"nnx_class": _Follower(host.module.nnx_class, self, model)})
-
 
 def _refuse_write(variable: Any, value: Any) -> Any:
     raise lost_write("a kernel")
-
-
-class _Follower:
-    def __init__(self, build: Any, framework: NnxCalls, model: Model) -> None:
-        self._build, self._framework, self._model = build, framework, model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        built = self._build(*args, **kwargs)
-        return self._framework.retagged(built, lambda at, tag: tag._replace(model=self._model, path=at), in_place=True)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_build"], name)
 
 
 @dataclass(frozen=True)
@@ -148,6 +130,17 @@ class _NnxHost(ObjectHost):
     def with_fields(self, fields: Mapping[str, Any]) -> Host:
         twin = copy.copy(self)
         twin.overrides = {**self.overrides, **fields}
+        return twin
+
+    def _in_place(self, found: Any, module: Any, path: KeyPath) -> Any:
+        """A model that is built from a `State` has only the variables of its new modules, and gets the modules here."""
+        if self.model.location is not None:
+            return super()._in_place(found, module, path)
+        twin = self.framework.followed(module, self.model, path)
+        own = {id(variable): paths.read(found, at) for at, variable in nodes(twin, nnx.Variable)}
+        if not all(isinstance(variable, nnx.Variable) for variable in own.values()):
+            return super()._in_place(None, module, path)
+        Graph.swap(twin, own)
         return twin
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 from flax import nnx
+from flax.nnx import merge  # as Flax has it: `building.py` wraps `nnx.merge`, for the user's calls
 
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import DROP, Held, homes_below, listening
@@ -71,7 +72,7 @@ class Graph:
     def build(self, arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)
         state = self.treedef.unflatten(next(given) if leaf is ... else leaf for leaf in self.statics)
-        return _reordered(nnx.merge(self.graphdef, state, copy=True), self.orders)
+        return _reordered(merge(self.graphdef, state, copy=True), self.orders)
 
     @staticmethod
     def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
@@ -123,7 +124,7 @@ def clone(tree: Any) -> Any:
 def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
     """As `jax.tree.map`, but what is shared stays shared."""
     graphdef, state = nnx.split(tree, graph=True)
-    return _reordered(nnx.merge(graphdef, jax.tree.map(fn, state), copy=True), _orders(tree, graphdef))
+    return _reordered(merge(graphdef, jax.tree.map(fn, state), copy=True), _orders(tree, graphdef))
 
 
 def _orders(tree: Any, graphdef: Any) -> Orders:

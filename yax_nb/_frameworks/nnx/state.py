@@ -167,6 +167,14 @@ class Copies(Store):
             host.module = twins[id(host.module)]
         return host, tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
 
+    def returned(self, out: Any) -> Any:
+        found, template = take_arrays(out, is_object)
+        if not found:
+            return out
+        inside, outside = (watch.holders | watch.variables for watch in (self.inside, self.outside))
+        originals = {id(twin): outside[path][0] for path, (twin, _) in inside.items()}
+        return template.fill(originals.get(id(each), each) for each in found)
+
     def leave(self) -> dict[Any, Any]:
         return vars(self).pop("inside").changes()  # the copies hold tracers of a trace that is about to end
 

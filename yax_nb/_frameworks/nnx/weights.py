@@ -9,11 +9,14 @@ from flax.errors import TraceContextError
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import DROP
+from yax_nb._frameworks.interface import DROP, Spread
+from yax_nb._frameworks.nnx import metadata
 from yax_nb._frameworks.nnx.graph import FrozenParam, Graph, clone, collection, mapped, nodes, parts_of
+from yax_nb._frameworks.nnx.metadata import Names
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.objects import ObjectFramework
-from yax_nb._frameworks.pytrees import flatten, is_tracer
+from yax_nb._frameworks.placement import padded
+from yax_nb._frameworks.pytrees import flatten, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
@@ -42,27 +45,32 @@ class NnxWeights(ObjectFramework):
         is_leaf = isinstance(value, nnx.Variable) or (not is_object(value) and jax.tree_util.all_leaves([value]))
         return None if is_leaf else parts_of(value)
 
-    def axis_names(self, holder: Any) -> Any:
-        return holder.get_metadata()[key] if isinstance(holder, nnx.Variable) and (key := _names_key(holder)) else None
-
-    def rename_axes(self, tree: Any, fn: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Any:
-        """Works in place, on each variable that has axis names."""
-        for _, variable in nodes(tree, nnx.Variable):
-            if key := _names_key(variable):
-                variable.set_metadata(**{key: fn(tuple(self.axis_names(variable)))})
-        return tree
+    def rename_axes(self, tree: Any, fn: Callable[[Names], Names], gained: int) -> Any:
+        """Returns `tree` with other names in its variables, which have `gained` so many axes. Its modules change."""
+        news = {id(variable): metadata.renamed(variable, fn, gained) for _, variable in nodes(tree, nnx.Variable)}
+        Graph.swap(tree, news)
+        outermost, around = take_arrays(tree, is_object)
+        return around.fill(news.get(id(each), each) for each in outermost)
 
     def with_axis(self, holder: Any, axis: int) -> Any:
-        return self.rename_axes(holder, lambda names: (*names[:axis], None, *names[axis:]))
+        return self.rename_axes(holder, lambda names: (*names[:axis], None, *names[axis:]), 1)
 
     def one_layer(self, parts: list[Any], take: Callable[[Any], Any], axis: int) -> list[Any]:
-        return self.rename_axes(mapped(take, parts), lambda names: (*names[:axis], *names[axis + 1 :]))
+        return self.rename_axes(mapped(take, parts), lambda names: (*names[:axis], *names[axis + 1 :]), -1)
 
-    def bundle(self, arrays: Mapping[str, Any], names: Mapping[str, Any], kernel: Any, is_adapter: bool = False) -> Any:
-        variables = {name: nnx.LoRAParam(x) if is_adapter else paths.refilled(kernel, x) for name, x in arrays.items()}
-        for name, variable in variables.items() if (key := _names_key(kernel)) else ():
-            variable.set_metadata(**{str(key): names[name]})
-        return LoRA(variables) if is_adapter else Arrays(variables)
+    def bundle(self, arrays: Mapping[str, Any], spread: Spread, kernel: Any, is_adapter: bool = False) -> Any:
+        kernel = kernel if isinstance(kernel, nnx.Variable) else nnx.Param(kernel)  # a pure dict has bare arrays
+        rank = paths.contents(kernel).ndim
+
+        def variable(name: str, array: Any) -> Any:
+            made = metadata.adapter_like(kernel, array) if is_adapter else paths.refilled(kernel, array)
+            return self.rename_axes(made, lambda names: spread(padded(names, rank))[name], array.ndim - rank)
+
+        return (LoRA if is_adapter else Arrays)({name: variable(name, array) for name, array in arrays.items()})
+
+    def apart(self, module: Any, near: Any) -> Any:
+        state = nnx.state(module)
+        return state.raw_mapping if any(map(is_object, flatten(near)[0])) else nnx.to_pure_dict(state)
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         model = clone(model)
@@ -71,14 +79,13 @@ class NnxWeights(ObjectFramework):
             path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays)
         )
         swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
+        for path, old in olds.items():
+            if isinstance(old, nnx.Variable) and isinstance(new := changes[path], nnx.Variable):
+                names = {key: new.get_metadata()[key] for key in metadata.axis_names(new)}
+                swaps[id(old)] = type(old).from_metadata(new.get_raw_value(), {**old.get_metadata(), **names})
         Graph.swap(model, swaps)
         for path, value in changes.items():
-            old = olds.get(path)
-            if isinstance(old, nnx.Variable) and isinstance(value, nnx.Variable):
-                old.set_raw_value(value.get_raw_value())
-                if key := _names_key(value):
-                    old.set_metadata(**{key: self.axis_names(value)})
-            elif id(old) not in swaps:
+            if id(olds.get(path)) not in swaps:
                 set_at(model, path, value)
         return model
 
@@ -96,7 +103,7 @@ class NnxWeights(ObjectFramework):
         Graph.swap(model, swaps)
 
     def require_resizable(self, arguments: Sequence[Any]) -> None:
-        if any(isinstance(leaf, nnx.Optimizer) for leaf in flatten(list(arguments))[0]):
+        if any(isinstance(leaf, nnx.Optimizer | nnx.OptState) for leaf in flatten(list(arguments))[0]):
             raise EditError(
                 "The edit changes the model's weights, and the traced call has an `nnx.Optimizer` made for the old "
                 "ones. Edit a trace of the model alone, and build the optimiser on what `migrate` returns."
@@ -139,10 +146,6 @@ class NnxWeights(ObjectFramework):
                 elif not variable.has_metadata("on_set_value"):
                     copies[path].set_metadata(on_set_value=tell_lost)
         return nnx.merge(graphdef, nnx.from_flat_state(copies), copy=False)
-
-
-def _names_key(variable: Any) -> str | None:
-    return next((key for key in ("out_sharding", "sharding_names") if variable.get_metadata().get(key)), None)
 
 
 def set_at(model: Any, path: KeyPath, value: Any) -> None:

@@ -25,13 +25,14 @@ from yax_nb._kernels.uses import uses_in
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
 from yax_nb._trace.folding.places import hits_around, module_frame, place_of
 from yax_nb._trace.frames import Action, ModuleFrame, tokens
-from yax_nb._trace.running.actions import Descending, Visit
+from yax_nb._trace.running.actions import Around, Descending, Visit
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.stack import CallStack
 from yax_nb._trace.running.standins import StandIns
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import PRODUCTS
+from yax_nb._tree.reading import is_scope, plain_model_of
 from yax_nb._tree.symbols import KeyPath, Symbol, shape_of
 
 # Whether the running module's own code keeps its traced dtypes, so that the modules it calls must return those.
@@ -79,6 +80,10 @@ class _Cast(Recipe):
     back: bool = True
 
     def action(self, node: Expr, draft: Draft) -> Action:
+        if plain_model_of(node) is node or is_scope(node):
+            if not self.back:
+                raise EditError(f"What follows {node.xpath} was traced for its dtypes. Leave out `back=False`.")
+            return draft.once(self, lambda: _ProductsCast(self.dtype))
         frame = place_of(node).frame
         if frame is None and node.children:
             raise EditError(
@@ -90,6 +95,27 @@ class _Cast(Recipe):
         flow = draft.once(CastFlow, lambda: CastFlow(draft))
         flow.add(node)
         return draft.once((self, takes, gives), lambda: _Casting(self, takes, gives, flow.choices, draft))
+
+
+class _ProductsCast(Around):
+    """For a model with no modules, or a scope in it. Its equations are all we have, so we lower just its products."""
+
+    label = "cast"
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    def run(self, visit: Visit) -> Any:
+        region = Region(visit.recorder.stack, visit.isolated())
+        return region.evaluate(_Lowering([node for node in region.nodes() if _can_lower(node, region)], self.dtype))
+
+
+def _can_lower(node: Expr, region: Region) -> bool:
+    """Whether it is a product of floats, and outside any function with a rule that was written for their dtypes."""
+    if node.tag not in PRODUCTS or not all(jnp.issubdtype(x.value.dtype, jnp.floating) for x in node.arguments[:2]):
+        return False
+    around = compat.locate(region.body, place_of(node).address)[0]
+    return not any(compat.has_custom_rule(eqn) or compat.is_opaque(eqn) for eqn in around)
 
 
 class _Casting(Descending):
@@ -334,12 +360,7 @@ class _ModuleCall:
         given = {symbol for symbol, value in region.consts.items() if any(value is x for x in sources or ())}
 
         def is_due(node: Expr) -> bool:
-            if node.tag not in PRODUCTS or _widest_operand(node) == self.cast.dtype or not self.cast.decides(node):
-                return False
-            if not all(jnp.issubdtype(symbol.value.dtype, jnp.floating) for symbol in node.arguments[:2]):
-                return False
-            around = compat.locate(region.body, place_of(node).address)[0]
-            if any(compat.has_custom_rule(eqn) or compat.is_opaque(eqn) for eqn in around):
+            if not _can_lower(node, region) or _widest_operand(node) == self.cast.dtype or not self.cast.decides(node):
                 return False
             return sources is None or not given.isdisjoint(equations.feeding(node.arguments))
 

@@ -152,12 +152,8 @@ class Adapted(Form):
                 initial = unsharded(lambda value: self.kind.initial(value, layout), value, others)
                 made |= jax.block_until_ready(jax.device_put(initial(value), others))
             arrays = made
-        names = self.kind.entries(layout, padded(kernel.framework.axis_names(holder) or (), rank), None)
-        return [
-            kernel.framework.bundle(
-                arrays, names, holder_in(read, kernel) if kernel.is_computed else holder, is_adapter=True
-            )
-        ]
+        spread = functools.partial(self.kind.entries, layout, for_rank=None)
+        return [kernel.framework.bundle(arrays, spread, holder, is_adapter=True)]
 
     def _kernel_so_far(self, read: Read) -> Any:
         stored = {"kernel": in_device_memory(paths.contents(read(self.kernel.place or ())))}

@@ -3,16 +3,18 @@
 import math
 import numbers
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from yax_nb._edit.anchors import conflict
 from yax_nb._edit.draft import Draft, instance_of
-from yax_nb._edit.records import Recipe, is_count, require_module
+from yax_nb._edit.records import Recipe, is_count, require_holder
 from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError, warn
-from yax_nb._kernels.finding import Candidate, applied, but_tables, kernels_in, notice_others, uses_of
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.plain import adapter_home
+from yax_nb._kernels.finding import Candidate, applied, but_tables, kernels_in, notice_others, selected_kernels, uses_of
 from yax_nb._kernels.scopes import limit, readers_outside
 from yax_nb._recipes.lora.adapted import Adapted, LoRA
 from yax_nb._trace.folding.places import hits_around
@@ -24,6 +26,7 @@ from yax_nb._tree.dataflow import consumers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module
 from yax_nb._tree.primitives import PRODUCTS, REDUCTIONS
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, Symbol, path_text, starts_with
 
 # By the place of the module that holds it and its kernel's first array: each adapter, and that module's selected calls.
@@ -55,8 +58,8 @@ class Adapting(Recipe):
     kernels: tuple[str, ...] | None = None
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
-        module = applied(require_module(node, self.label), draft)
-        found = kernels_in(module, draft)
+        module = applied(require_holder(node, self.label), draft)
+        found = selected_kernels(node, module, draft)
         targets = [(each, at) for each in self._chosen(module, found) for at in self._targets(module, each, draft)]
         if not targets:
             raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {_WHICH}")
@@ -107,8 +110,11 @@ class Adapting(Recipe):
                 f"The model changes {kernel} before {node.xpath} gets it, as `nn.WeightNorm` does, so the lengths of "
                 f"the stored columns are not those that `{self.label}` would scale. Use `lora` there."
             )
-        storage, name = Storage.of(node, draft), self._name(node, found, draft)
-        owner = storage.own_path(node._setting.path)
+        storage = Storage.of(node, draft)
+        if plain_model_of(node):
+            owner, name = _in_pytree(node, found, draft)
+        else:
+            owner, name = storage.own_path(node._setting.path), self._name(node, found, draft)
         place = storage.place("params", (*owner, name))
         form = Adapted(self, kernel, self.kind, self.rank, self._alpha, owner, place, found.earlier)
         form.name, form.is_local = name, kernel.is_computed or (is_normed and _below(node, kernel) is not None)
@@ -131,11 +137,11 @@ class Adapting(Recipe):
         unread = draft.once(Recording.ignored_additions, draft.recording.ignored_additions)
         is_adapted |= (*path, NAME, "a") in unread  # by another Mox, whose weights were traced
         rivals = draft.once(Adapting, lambda: self._rivals(draft))[path, instance_of(node)[1]] | {kernel.path}
-        own = f"{NAME}_" + re.sub(r"\W", "_", path_text(_below(node, kernel) or kernel.path))
+        own = _named_after(_below(node, kernel) or kernel.path)
         for name in () if is_adapted else (own,) if len(rivals) > 1 else (NAME, own):
             if (*path, name) not in draft.taken_in(node):
                 return name
-        raise EditError(f"{kernel} has an adapter already. `merge` the first adapter, then add another.")
+        raise _adapted_already(kernel)
 
     def _rivals(self, draft: Draft) -> Mapping[tuple[KeyPath, Any], set[KeyPath]]:
         """For each path in each model, the kernels of the selection that would be adapted there."""
@@ -145,6 +151,25 @@ class Adapting(Recipe):
                 for at in self._targets(module, found, draft):
                     rivals[at._setting.path, instance_of(at)[1]].add(found.kernel.path)
         return rivals
+
+
+def _named_after(path: KeyPath) -> str:
+    return f"{NAME}_" + re.sub(r"\W", "_", path_text(path))
+
+
+def _adapted_already(kernel: Kernel) -> EditError:
+    return EditError(f"{kernel} has an adapter already. `merge` the first adapter, then add another.")
+
+
+def _in_pytree(model: Mox, found: Candidate, draft: Draft) -> tuple[KeyPath, str]:
+    """Returns where the adapter goes in a model with no modules, and its name: `lora` beside a sole kernel."""
+    weights, path = paths.read(draft.arguments, Storage.of(model, draft).place("params", ())), found.kernel.paths[0]
+    owner, below = adapter_home(weights, path)
+    parents = draft.once((_in_pytree, model), lambda: Counter(x.kernel.paths[0][:-1] for x in kernels_in(model, draft)))
+    name = NAME if len(below) == 1 and parents[path[:-1]] == 1 else _named_after(below)
+    if paths.read(weights, (*owner, name)) is not None:
+        raise _adapted_already(found.kernel)
+    return owner, name
 
 
 def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:

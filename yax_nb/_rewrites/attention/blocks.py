@@ -29,9 +29,9 @@ class Blocks:
     """The plan for one attention. `replaced` are the results of all attentions that get one."""
 
     def __init__(self, attention: Attention, replaced: Collection[Value]) -> None:
-        self.attention, self._replaced, second = attention, replaced, attention.second
+        self.attention, self._replaced, last = attention, replaced, attention.last
         axis = max(attention.queries, key=lambda at: attention.result.shape[at])
-        self.result, self.length = Rows(attention.result, axis), attention.result.shape[axis]
+        self.result, self.length = Rows(last.results[0], attention.rows[axis]), attention.result.shape[axis]
         self.steps: dict[Rows, list[Rows]] = {}  # made in each block from these operands; in order
         self.leaves: dict[Rows, None] = {}  # made outside the blocks
         self.quadratic: list[Value] = []  # the leaves that have queries and keys
@@ -40,16 +40,16 @@ class Blocks:
         self._costs: dict[tuple[Value, int | None, int | None], float] = {}
         self._repeated: dict[Op, None] = {}  # they ran in another body, whose values do not come out
         self._keys = _key_axes(attention)
-        keys = [attention.key_axis if side == attention.weights_side else None for side in (0, 1)]
-        self._step(self.result, second, keys)
+        self._keys[attention.second.operands[attention.weights_side]] = attention.key_axis
+        self._scored = {attention.first, *attention.scored}
+        self._step(self.result, last, [None, None])
 
     def _need(self, rows: Rows, key: int | None) -> None:
         if rows in self.steps or rows in self.leaves:
             return
         value, op = rows.value, rows.value.maker
-        is_scored = op is self.attention.first or op in self.attention.between
         key = self._keys.get(value, key)
-        if op and (is_scored or self._inside(value, rows.axis, key) < self._outside(value, rows.axis, key)):
+        if op and (op in self._scored or self._inside(value, rows.axis, key) < self._outside(value, rows.axis, key)):
             keys = key is not None and axes.carried(op, key)
             return self._step(rows, op, keys or [None] * len(op.inputs))
         self.leaves[rows] = None
@@ -90,7 +90,7 @@ class Blocks:
         return math.prod(value.shape) * value.aval.dtype.itemsize if self._is_in_sight(value) else math.inf
 
     def _is_in_sight(self, value: Value) -> bool:
-        return value.const is not None or self.attention.second.address[: len(value.address)] == value.address
+        return value.const is not None or self.attention.last.address[: len(value.address)] == value.address
 
     def _provide(self, value: Value) -> None:
         op = value.maker
@@ -191,7 +191,7 @@ def _key_axes(attention: Attention) -> dict[Value, int]:
     first = attention.first
     along = [(axes.carried(first, at) or ())[attention.key_side] for at in range(len(first.results[0].shape))]
     found = {first.results[0]: along.index(attention.keys)}
-    for op in sorted(attention.between, key=lambda op: op.number):
+    for op in reversed(attention.scored):
         for at in range(len(op.results[0].shape)):
             pairs = zip(op.inputs, axes.carried(op, at) or ())
             if any(inner is not None and found.get(value) == inner for value, inner in pairs):

@@ -30,6 +30,8 @@ def prepare(blocks: Blocks, where: str) -> tuple[Callable[..., list[Any]], Calla
         return EditError(f"cuDNN cannot run the attention {where}: {reason}. Leave out `implementation`.")
 
     found = blocks.attention
+    if found.after:
+        raise refusal("it divides by its sum only after the product with the values")
     shape = outline(found, lambda _: False, lambda op: op.number > found.second.number)
     assert shape is not None
     operands = [op.operands[slot] for ((op, slot),) in shape.ways]

@@ -1,7 +1,10 @@
-"""Finds attention in a graph by its shape: a product, a function of the scores, a softmax and a second product."""
+"""Finds attention in a graph by its shape: a product, a function of the scores, a softmax and a second product.
+
+The softmax may divide by its sum only after that product, as MaxText's does.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +20,8 @@ _MOST_STEPS = 24  # between two steps of a softmax
 # These may stand between the steps of a softmax. It may mask its terms, and keep its sum away from zero.
 _BETWEEN = LAYOUT | {"convert_element_type", "select_n", "add", "max"}
 
+_OWN_VALUES = "each query has values of its own"
+
 Step = tuple[Op, int]  # an op, and the input by which the scores enter it
 
 
@@ -30,9 +35,21 @@ class Attention(NamedTuple):
     path: Sequence[Step]  # one way from `first` to `second`, without these
     between: frozenset[Op]  # all ways
     queries: Sequence[int]  # the axes of the result along which each row is computed alone; heads may be among them
+    after: frozenset[Op] = frozenset()  # if the division comes last: that, and the ways to it that `between` lacks
+    rows: Mapping[int, int] = {}  # for each of `queries`, that axis in the result of `last`
+
+    @property
+    def last(self) -> Op:
+        return self.softmax if self.after else self.second
+
+    @property
+    def scored(self) -> list[Op]:
+        """The ops from `last` back to `first`, without the latter."""
+        return sorted({self.second, *self.between, *self.after}, key=lambda op: -op.number)
 
     @property
     def result(self) -> Value:
+        """Of the second product."""
         return self.second.results[0]
 
     @property
@@ -50,9 +67,18 @@ def find(graph: Graph) -> Iterator[tuple[Op, Attention | Miss]]:
     """Yields the division of each softmax, with the attention around it or the reason that there is none."""
     for op in graph.ops:
         if op.name == "div" and (total := _behind(op.operands[1], "reduce_sum")):
-            exp = _behind(op.operands[0], "exp")
-            if exp and exp is _behind(total.operands[0], "exp") and len(total.params["axes"]) == 1:
-                yield op, _around(graph, op, int(total.params["axes"][0]))
+            exp, axes = _behind(total.operands[0], "exp"), total.params["axes"]
+            if exp is None or len(axes) != 1:
+                continue
+            if exp is _behind(op.operands[0], "exp"):
+                yield op, _around(graph, op, op.results[0], int(axes[0]))
+            elif exp.results[0].shape == total.operands[0].shape and _is_weighted_by(op.operands[0], exp):
+                yield op, _around(graph, op, exp.results[0], int(axes[0]))
+
+
+def _is_weighted_by(value: Value, exp: Op) -> bool:
+    product = _behind(value, "dot_general")
+    return product is not None and any(exp is _behind(operand, "exp") for operand in product.operands)
 
 
 def _behind(value: Value, name: str) -> Op | None:
@@ -67,8 +93,7 @@ def _behind(value: Value, name: str) -> Op | None:
     return None
 
 
-def _around(graph: Graph, softmax: Op, axis: int) -> Attention | Miss:
-    weights = softmax.results[0]
+def _around(graph: Graph, softmax: Op, weights: Value, axis: int) -> Attention | Miss:
     if isinstance(before := _first_product(weights, axis), str):
         return Miss(0, f"its scores come from {before}, and not from a product along its axis")
     if isinstance(after := _second_product(weights, axis), str):
@@ -76,22 +101,26 @@ def _around(graph: Graph, softmax: Op, axis: int) -> Attention | Miss:
     keys, ((first, key_side), *rising) = before
     *falling, (second, side) = after
     scored = set(first.results)
-    for op in graph.ops[first.number + 1 : second.number]:
+    for op in graph.ops[first.number + 1 : max(second.number, softmax.number) + 1]:
         if not scored.isdisjoint(op.inputs):
             scored.update(op.results)
     if second.operands[1 - side] in scored:
         return Miss(0.5, "its values are computed from its scores")
-    inner = reached([second.operands[side]], lambda v: scored & {*v.maker.inputs} if v.maker else ())
-    between = frozenset(value.maker for value in inner if value.maker and value.maker is not first)
-    found = Attention(first, key_side, keys, softmax, second, side, [*rising, *falling], between, ())
-    own = [at for at in range(len(found.result.shape)) if (axes.carried(second, at) or [])[1 - side] is None]
-    obstacles = {at: _obstacle(found, at) for at in own}
-    queries = [at for at, obstacle in obstacles.items() if obstacle is None]
+
+    def leading_to(end: Value) -> frozenset[Op]:
+        inner = reached([end], lambda value: scored & {*value.maker.inputs} if value.maker else ())
+        return frozenset(value.maker for value in inner if value.maker and value.maker is not first)
+
+    between = leading_to(second.operands[side])
+    late = frozenset() if softmax in between else leading_to(softmax.results[0]) - between - {second}
+    found = Attention(first, key_side, keys, softmax, second, side, [*rising, *falling], between, (), late)
+    traced = {at: _query_axis(found, at) for at in range(len(found.last.results[0].shape))}
+    rows = {axis: at for at, axis in traced.items() if isinstance(axis, int)}
     asking = [first.operands[1 - key_side].shape[at] for at in axes.free_axes(first, 1 - key_side)]
-    if not queries and math.prod(asking) > 1:
-        reason = next(filter(None, obstacles.values()), "each query has values of its own")
-        return Miss(1 if own else 0.5, reason)
-    return found._replace(queries=queries)
+    if not rows and math.prod(asking) > 1:
+        reason = next((each for each in traced.values() if each != _OWN_VALUES), _OWN_VALUES)
+        return Miss(0.5 if reason == _OWN_VALUES else 1, str(reason))
+    return found._replace(queries=sorted(rows), rows=rows)
 
 
 def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
@@ -137,19 +166,21 @@ def _second_product(weights: Value, axis: int) -> list[Step] | str:
     return ends[0] if ends else "the result"
 
 
-def _obstacle(attention: Attention, axis: int) -> str | None:
-    """Why this axis of the result is not one of queries that are each treated alone."""
-    known = {attention.result: axis}
-    for op in (attention.second, *sorted(attention.between, key=lambda op: -op.number)):
+def _query_axis(attention: Attention, axis: int) -> int | str:
+    """Follows an axis back from the last result. Returns the second product's, or why it is not of queries."""
+    known, ops = {attention.last.results[0]: axis}, attention.scored
+    makers = {attention.first, *ops}
+    for op in ops:
         at = next(known[result] for result in op.results if result in known)
+        if op is attention.second and (axes.carried(op, at) or [])[1 - attention.weights_side] is not None:
+            return _OWN_VALUES
         if not axes.is_rowwise(op, at) or (op.name in ("slice", "dynamic_slice") and _is_cut(op, at)):
             return f"`{name_of(op.eqn)}` between its products is not known to treat each query alone"
         for operand, inner in zip(op.inputs, axes.carried(op, at) or ()):
-            is_scored = operand.maker is attention.first or operand.maker in attention.between
-            if is_scored and (inner is None or known.setdefault(operand, inner) != inner):
+            if operand.maker in makers and (inner is None or known.setdefault(operand, inner) != inner):
                 return f"`{name_of(op.eqn)}` between its products mixes the queries"
     along = axes.carried(attention.first, known[attention.first.results[0]]) or ()
-    return None if along[attention.key_side] is None else "each query has keys of its own"
+    return known[attention.result] if along[attention.key_side] is None else "each query has keys of its own"
 
 
 def _is_cut(op: Op, axis: int) -> bool:

@@ -29,6 +29,7 @@ from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.naming import FLASH, kind_of
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.primitives import LAYOUT
 from yax_nb._tree.symbols import shape_of
 
 _RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator")
@@ -104,7 +105,7 @@ class _Flash(Rewrite):
             if self._is_selected(softmax, region):
                 found.append(result) if isinstance(result, Attention) else misses.append(result)
         # A single query, as in decoding, is linear as it is.
-        long = {each.result: each for each in found if any(each.result.shape[at] > 1 for at in each.queries)}
+        long = {each.last.results[0]: each for each in found if any(each.result.shape[at] > 1 for at in each.queries)}
         planned = [Blocks(each, long) for each in long.values()]
         for blocks in (blocks for blocks in planned if blocks.lacks):
             reason = "its scores come out of a `jit` or `remat` that cannot be run again"
@@ -112,10 +113,10 @@ class _Flash(Rewrite):
         count = len(found) - sum(bool(blocks.lacks) for blocks in planned)
         planned = [blocks for blocks in planned if not blocks.lacks]
         here = _traceback()
-        pruner = Pruner(graph, {each.attention.second: self._shortcut(each, region, here) for each in planned})
+        pruner = Pruner(graph, {each.attention.last: self._shortcut(each, region, here) for each in planned})
         warnings = _summarised(self._troubles(planned, pruner, region))
         warnings += [f"`{self.label}` leaves an attention as it is: {m.text}." for m in misses if m.closeness >= 1][:1]
-        moved = {*map(spot_of, pruner.gone), *(spot_of(each.attention.second) for each in planned)}
+        moved = {*map(spot_of, pruner.gone), *(spot_of(each.attention.last) for each in planned)}
         return region.evaluate(pruner), Outcome(count, misses, warnings, frozenset({*moved, callsites.read(here)[0]}))
 
     def _shortcut(self, blocks: Blocks, region: Region, here: Any) -> Shortcut:
@@ -163,7 +164,7 @@ def _cause(value: Value) -> str:
     makers = [each.maker for each in reached([value], as_large) if each.maker]
     if any(op.name in _RANDOM for op in makers):
         return "for the random mask of its dropout. Set the attention's dropout rate to 0 to avoid that"
-    if all(op.is_identity for op in makers):
+    if all(op.is_identity or op.name in LAYOUT for op in makers):
         return (
             f"for a {kind} mask or bias that is an argument, a constant or the state of a loop. Compute that from "
             "positions inside the function, or inside the model if the trace has its gradient"

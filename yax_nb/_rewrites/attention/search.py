@@ -19,7 +19,9 @@ WHAT = "a product of queries and keys, a softmax along the keys, and a product w
 
 
 class Survey(NamedTuple):
-    owners: dict[Expr, Frame]  # for each exponential, the innermost call that has a product before and after it
+    owners: dict[
+        Expr, Frame
+    ]  # for each exponential, the innermost call with a product before and after it, and a division
     layers: frozenset[Spot | None]  # of the products that always take a weight
 
     @classmethod
@@ -31,6 +33,7 @@ def _survey(draft: Draft) -> Survey:
     weights = {weight.symbol for weight in draft.recording.mox.weights if weight.collection == "params"}
     first: dict[Frame, int] = {}
     last: dict[Frame, int] = {}
+    last_division: dict[Frame, int] = {}
     spots: dict[bool, set[Spot | None]] = {False: set(), True: set()}
     exponentials = []
     for number, node in enumerate(draft.nodes):
@@ -40,12 +43,15 @@ def _survey(draft: Draft) -> Survey:
             for frame in place.context.frames:
                 first.setdefault(frame, number)
                 last[frame] = number
+        elif node.tag == "div":
+            last_division.update(dict.fromkeys(place_of(node).context.frames, number))
         elif node.tag == "exp":
             exponentials.append((number, node))
     owners = {}
     for number, node in exponentials:
         frames = place_of(node).context.frames
-        spanning = (frame for frame in reversed(frames) if first.get(frame, number) < number < last.get(frame, 0))
+        dividing = (frame for frame in reversed(frames) if number < last_division.get(frame, 0))
+        spanning = (frame for frame in dividing if first.get(frame, number) < number < last.get(frame, 0))
         owners[node] = next(spanning, frames[-1])
     return Survey(owners, frozenset(spots[True] - spots[False]))
 

@@ -15,7 +15,7 @@ from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
-from yax_nb._frameworks.placement import named_sharding, padded, through_device
+from yax_nb._frameworks.placement import named_sharding, through_device
 from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
 from yax_nb._kernels.stored import holder_in
 from yax_nb._kernels.uses import Use
@@ -113,9 +113,11 @@ class Fold:
             kernel, bias = _where(kernel, each_layer(layer, stack), (sharding, beside), kernel, arrays)
         if old is not None:
             return [paths.refilled(holder, kernel), paths.refilled(old, bias)]
-        names = padded(self.kernel.framework.axis_names(holder) or (), kernel.ndim)
-        names = stack.insert([None] * len(self.bias_shape), [names[axis] for axis in stack.axes])
-        made = self.kernel.framework.bundle({"bias": bias}, {"bias": names}, holder)
+
+        def spread(names: tuple[Any, ...]) -> dict[str, tuple[Any, ...]]:
+            return {"bias": stack.insert([None] * len(self.bias_shape), [names[axis] for axis in stack.axes])}
+
+        made = self.kernel.framework.bundle({"bias": bias}, spread, holder)
         return [paths.refilled(holder, kernel), paths.read(made, ("bias",))]
 
     def _scaled(self, kernel: Any, gain: Any) -> Any:

@@ -15,10 +15,10 @@ from yax_nb._rewrites.attention.finding import Attention, is_softmax
 from yax_nb._rewrites.attention.layout import is_scale, outline, pairs_heads_in_order
 from yax_nb._rewrites.attention.search import Survey, miss, search
 from yax_nb._rewrites.grouping.patterns import Pattern
-from yax_nb._rewrites.grouping.regrouping import Occurrence, Port, bare
-from yax_nb._rewrites.grouping.units import Units, innermost
 from yax_nb._rewrites.ops import functions_of
 from yax_nb._trace.frames import Frame, Hit
+from yax_nb._trace.groups.regrouping import Occurrence, Port, bare
+from yax_nb._trace.groups.units import Units, innermost
 from yax_nb._trace.running.actions import Instead
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
@@ -43,7 +43,7 @@ class Attentions(Pattern):
         for softmax, found in search(region, graph, self._layers):
             if isinstance(found, Miss):
                 yield found
-            elif where := innermost(bodies, [found.first, *found.between, found.second]):
+            elif where := innermost(bodies, [found.first, *found.scored]):
                 reason = "one of its products is in a function or module that does more, and cannot be taken out"
                 yield self._occurrence(graph, found, *where) or miss(region, softmax, reason)
 

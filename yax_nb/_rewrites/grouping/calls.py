@@ -11,12 +11,12 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr.compat import Address
 from yax_nb._rewrites.grouping.patterns import Pattern, callers
-from yax_nb._rewrites.grouping.regrouping import Occurrence, Port
-from yax_nb._rewrites.grouping.scopes import refuse_functions
-from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace.callsites import NN_FUNCTIONS
 from yax_nb._trace.folding.places import first_equation
 from yax_nb._trace.frames import Frame
+from yax_nb._trace.groups.regrouping import Occurrence, Port
+from yax_nb._trace.groups.scopes import refuse_functions
+from yax_nb._trace.groups.units import Units
 from yax_nb._trace.running.named_calls import NamedCall, as_written
 from yax_nb._trace.running.regions import Region
 from yax_nb._tree.nodes import Expr

@@ -20,11 +20,11 @@ from yax_nb._jaxpr.graph import Graph, Op, Value, source, upstream
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._rewrites.grouping.normal_forms import Normaliser, Terms, TooLarge
 from yax_nb._rewrites.grouping.patterns import Pattern
-from yax_nb._rewrites.grouping.regrouping import Occurrence, Port
 from yax_nb._rewrites.grouping.resemblance import Resemblance, Resembler
-from yax_nb._rewrites.grouping.units import RESULT, Units, innermost
 from yax_nb._rewrites.ops import frames_of, where
 from yax_nb._trace.frames import Frame
+from yax_nb._trace.groups.regrouping import Occurrence, Port
+from yax_nb._trace.groups.units import RESULT, Units, innermost
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss
 from yax_nb._tree.dataflow import reached

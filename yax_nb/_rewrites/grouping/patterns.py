@@ -5,10 +5,10 @@ from typing import Any
 
 from yax_nb._edit.draft import Draft
 from yax_nb._jaxpr.compat import Address
-from yax_nb._rewrites.grouping.regrouping import Occurrence, Regrouper
-from yax_nb._rewrites.grouping.units import Units, own_bodies
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame, Plan
+from yax_nb._trace.groups.regrouping import Occurrence, Regrouper
+from yax_nb._trace.groups.units import Units, own_bodies
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Miss, Outcome, Rewrite

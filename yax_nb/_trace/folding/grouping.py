@@ -109,6 +109,10 @@ def is_transform(entry: Any) -> bool:
     return type(entry).__name__ == "Transform"
 
 
+def differentiates(entry: Any) -> bool:
+    return is_transform(entry) and entry.name in ("jvp", "transpose")
+
+
 def frames_in(entries: Iterable[Any], frames: Mapping[str, Frame]) -> Iterator[Frame]:
     """Yields the frames that these entries of a name stack stand for."""
     return (frames[entry.name] for entry in entries if entry.name in frames)

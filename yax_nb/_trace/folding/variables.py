@@ -134,6 +134,10 @@ class Holdings:
             weights.setdefault(weight[:2], weight)
         return tuple(weights[key] for key in sorted(weights, key=repr) if self.owns(weights[key]))
 
+    @property
+    def kernels(self) -> list[KeyPath]:
+        return [(*self.model.frame.model.prefix, *path) for path, _ in self.model.frame.forms]
+
     def owns(self, weight: Weight) -> bool:
         model = self.model.frame.model
         if self.path not in model.declared:

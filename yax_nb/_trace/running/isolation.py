@@ -82,6 +82,8 @@ class Isolated:
                 entered.append(store)
             host, args, kwargs = call
             out = self.inner(host and host.isolated(), args, kwargs)
+            for store in entered:
+                out = store.returned(out)
         finally:
             changes = [store.leave() for store in entered]
         return out, changes

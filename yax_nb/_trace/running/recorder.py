@@ -166,6 +166,10 @@ class Recorder:
     def path(self) -> KeyPath:
         return self.stack.open.frame.path
 
+    @property
+    def is_edited(self) -> bool:
+        return any(layer.plans for layer in self.stack.open.layers)
+
     def callers(self) -> Iterator[tuple[Model, bool]]:
         return ((frame.model, frame.is_helper) for frame in self.stack.open.frame.modules())
 

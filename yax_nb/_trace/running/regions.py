@@ -7,7 +7,6 @@ the module's own code sees, and enclosing transforms, differentiation included, 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +17,6 @@ from jax.interpreters import ad, batching
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._frameworks.pytrees import take_arrays
-from yax_nb._frameworks.registry import is_object
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
@@ -114,7 +111,7 @@ ad.primitive_jvps[iteration_p] = _iteration_jvp
 def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
     """Runs a whole program. Then counts the iterations of scans, disarms outdated rules, and holds frozen weights."""
     plans = stack.open.layers[-1].plans
-    region = Region(stack, Isolated(functools.partial(_returning_by_number, run), None, args, kwargs))
+    region = Region(stack, Isolated(run, None, args, kwargs))
     splices, rewritten = {}, []
     for node in region.nodes():
         if node.tag == iteration_p.name:
@@ -122,22 +119,7 @@ def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
         elif place_of(node).context.custom_rule and any(plan in plans for plan in plans_at(node)):
             rewritten.append(place_of(node).address)
     splices |= region.hold_frozen()
-    numbers, out = take_arrays(region.finish(splices, rewritten), lambda leaf: isinstance(leaf, _ObjectNumber))
-    objects = take_arrays((args, kwargs), is_object)[0]
-    return out.fill(objects[each.number] for each in numbers)
-
-
-@dataclass(frozen=True)
-class _ObjectNumber:
-    """Stands for a mutable object among a call's arguments, whose copy must not leave the region."""
-
-    number: int
-
-
-def _returning_by_number(run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
-    numbers = {id(each): _ObjectNumber(at) for at, each in enumerate(take_arrays((args, kwargs), is_object)[0])}
-    objects, out = take_arrays(run(host, args, kwargs), is_object)
-    return out.fill(numbers.get(id(each), each) for each in objects)
+    return region.finish(splices, rewritten)
 
 
 def _unmoved(side: int, _: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:

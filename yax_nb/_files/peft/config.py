@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._files import folders
-from yax_nb._files.peft_patterns import matcher
+from yax_nb._files.peft.patterns import matcher
 
 Test = Callable[[str], bool]
 
@@ -29,7 +29,17 @@ _FEATURE = re.compile(
 )
 # These say what the tensors are, so a save writes them anew.
 _OURS = {
-    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "bias", "fan_in_fan_out"),
+    *(
+        "peft_type",
+        "r",
+        "lora_alpha",
+        "rank_pattern",
+        "alpha_pattern",
+        "use_rslora",
+        "use_dora",
+        "bias",
+        "fan_in_fan_out",
+    ),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
 }
 # With any other start, PEFT changes the base weights or the way that the adapter trains.
@@ -41,7 +51,7 @@ class Scaling(NamedTuple):
     alpha: float
 
 
-def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str]) -> dict[str, Any]:
+def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str], is_dora: bool) -> dict[str, Any]:
     """The config for adapters on these modules and no others. The layers `whole` are saved with all their weights."""
     usual = Counter(scalings.values()).most_common(1)[0][0]
     # A list would match by suffix. It would take in other modules, and let PEFT start blank adapters in a model
@@ -57,6 +67,7 @@ def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str
         "lora_alpha": _short(usual.alpha),
         "rank_pattern": {f"^{name}": own.rank for name, own in targets.items() if own.rank != usual.rank},
         "alpha_pattern": {f"^{name}": _short(own.alpha) for name, own in targets.items() if own.alpha != usual.alpha},
+        "use_dora": is_dora,
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": fan_in_fan_out,
@@ -91,6 +102,7 @@ class Config:
         self._rank = self._numbers("r", "rank_pattern", _is_rank, "an int of at least 1")
         self._alpha = self._numbers("lora_alpha", "alpha_pattern", _is_number, "a finite number")
         self._is_stabilised = self._take("use_rslora", False, lambda x: isinstance(x, bool), "true or false")
+        self.is_dora = self._take("use_dora", False, lambda x: isinstance(x, bool), "true or false")
         self._is_excluded = _names("exclude_modules", self._take("exclude_modules", [], _is_texts, "text or a list"))
         self._is_named = self._targets()
         self._whole = tuple(_listed(self._take("modules_to_save", [], _is_texts, "a list of names")))

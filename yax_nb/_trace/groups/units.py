@@ -13,8 +13,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.graph import Op
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._rewrites.ops import differentiates
-from yax_nb._trace.folding.grouping import Group, frames_in, group, is_transform, users_scopes
+from yax_nb._trace.folding.grouping import Group, differentiates, frames_in, group, is_transform, users_scopes
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import CallNote
 from yax_nb._tree.naming import FLASH

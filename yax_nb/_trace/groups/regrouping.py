@@ -17,10 +17,10 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, take_arrays
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._jaxpr.walker import BodyRun, Walker
-from yax_nb._rewrites.grouping.units import Units
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.grouping import is_transform
 from yax_nb._trace.frames import Hit, Plan
+from yax_nb._trace.groups.units import Units
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
 from yax_nb._trace.running.named_calls import NamedCall, is_same_setting, is_typed_like
@@ -67,9 +67,11 @@ class Occurrence:
 
 
 class Regrouper(Walker):
-    """`groups` are the outermost, and share no unit."""
+    """`groups` are the outermost, and share no unit. `plan` is that of the edit which makes them, if any."""
 
-    def __init__(self, recorder: Runner, plan: Plan, groups: Sequence[Occurrence]) -> None:
+    counts_iterations = False
+
+    def __init__(self, recorder: Runner, plan: Plan | None, groups: Sequence[Occurrence]) -> None:
         self._recorder, self._plan, self._groups = recorder, plan, defaultdict(list)
         for each in groups:
             self._groups[each.body.address].append(each)

@@ -1,0 +1,67 @@
+"""Models with no modules, whose weights are a pytree of arrays: plain JAX, Haiku, and Keras' `stateless_call`."""
+
+import inspect
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from yax_nb._errors import EditError, TraceError
+from yax_nb._frameworks import paths
+from yax_nb._frameworks.interface import Framework, Spread
+from yax_nb._jaxpr.compat import identity_of
+from yax_nb._tree.symbols import KeyPath, path_text
+
+
+class _Plain(Framework):
+    """It follows no calls and has no modules, so it is not among the `frameworks()`."""
+
+    name, library = "plain JAX", jax
+
+    def can_assemble(self, cls: type) -> bool:
+        return False
+
+    def bundle(self, arrays: Mapping[str, Any], spread: Spread, kernel: Any, is_adapter: bool = False) -> Any:
+        return dict(arrays)
+
+
+FRAMEWORK = _Plain()  # type: ignore[abstract]
+
+
+def adapter_home(weights: Any, kernel: KeyPath) -> tuple[KeyPath, KeyPath]:
+    """Returns the path of the dict that is to hold a kernel's adapter, and the kernel's path from its container.
+
+    That is the nearest dict around the kernel. A list or a tuple gets one as its last item.
+    """
+    for length in reversed(range(len(kernel))):
+        around = paths.read(weights, kernel[:length])
+        if isinstance(around, Mapping) and all(isinstance(key, str) for key in around):
+            return kernel[:length], kernel[length:]
+        if type(around) in (list, tuple):
+            has_one = isinstance(around[-1], dict) and around[-1] and all(str(key)[:4] == "lora" for key in around[-1])
+            return (*kernel[:length], len(around) - bool(has_one)), kernel[length:]
+    raise EditError(
+        f"An adapter for {path_text(kernel) or 'this kernel'} needs a dict or a list to be kept in, and the weights "
+        "have none around it. Put them in one: "
+        "`make_mox(lambda w, x: fn(w['model'], x), weights=0)({'model': weights}, x)`."
+    )
+
+
+def require_no_keras_model(fn: Any, consts: Iterable[Any]) -> None:
+    """Refuses a trace that has closed over the weights of a Keras model, which it would keep as they are now."""
+    if (keras := sys.modules.get("keras")) is None or not hasattr(keras, "Layer"):
+        return
+    inner = getattr(fn, "func", fn)  # of a partial
+    near = [inner, getattr(inner, "__self__", None), *getattr(fn, "args", ())]
+    if inspect.isfunction(inner := inspect.unwrap(inner)) or inspect.ismethod(inner):
+        found = inspect.getclosurevars(inner)
+        near += [*found.nonlocals.values(), *found.globals.values()]
+    read = set(map(identity_of, consts))
+    for layer in (each for each in near if isinstance(each, keras.Layer)):
+        if any(identity_of(variable.value) in read for variable in layer.trainable_variables):
+            raise TraceError(
+                f"The function calls the Keras model `{layer.name}`, whose weights would be frozen into the trace. "
+                "Pass them in: `make_mox(model.stateless_call, weights=0)([v.value for v in model.trainable_variables],"
+                " [v.value for v in model.non_trainable_variables], x)`."
+            )

@@ -1,0 +1,1 @@
+"""Runs chosen equations of a call as a call of their own, for `group` and for the scopes of a model with no modules."""

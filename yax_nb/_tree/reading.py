@@ -1,0 +1,68 @@
+"""Which weights the equations of a model with no modules read. That makes them, and the scopes around them, owners."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from yax_nb._tree.node import Node
+from yax_nb._tree.primitives import CONTROL_FLOW
+from yax_nb._tree.symbols import KeyPath, Symbol, Weight, starts_with, stored_of
+
+
+class Function:
+    """The type of the one module of a function that is traced with `weights=`. It holds all those weights."""
+
+
+class Reading(NamedTuple):
+    weights: tuple[Weight, ...]  # the stored arrays
+    path: KeyPath  # of the weight that they stand for
+
+
+def plain_model_of(node: Node) -> Node | None:
+    """Returns the `Function` at or around a node."""
+    return next((each for each in (*node._ancestry, node) if each._module_ty is Function), None)
+
+
+def is_scope(node: Node) -> bool:
+    """Whether it is a group in a model with no modules, where it takes the place of one."""
+    return node._is_group and plain_model_of(node) is not None
+
+
+def readings(model: Node, kernels: Sequence[KeyPath]) -> Mapping[Node, Reading]:
+    """Returns the primitives that take a weight, or a value that is made of weights alone, as a decoded kernel is.
+
+    `kernels` are the paths of the weights that have a form, and so may be stored as several arrays.
+    """
+    made: dict[Symbol, tuple[Weight, ...]] = {weight.symbol: (weight,) for weight in model._held()}
+    data = {stored_of(symbol) for symbol in model.arguments}
+    found = {}
+
+    def outside(symbol: Symbol) -> Symbol | None:
+        """Follows a value out of the loops and branches that it is handed into. A carry has no one source."""
+        while (symbol := stored_of(symbol)) not in made and symbol not in data and symbol._sources:
+            if symbol._sources[1:]:
+                return None
+            symbol = symbol._sources[0]
+        return None if symbol in data else symbol
+
+    for node in _steps(model):
+        operands = list(map(outside, node.arguments))
+        weights = tuple({each: None for symbol in operands if symbol for each in made.get(symbol, ())})
+        if weights and node._is_primitive:
+            largest = max(weights, key=lambda weight: weight.size).path
+            own = (path for weight in weights for path in kernels if starts_with(weight.path, path))
+            found[node] = Reading(weights, min(own, key=len, default=largest))
+        for at, result in enumerate(node.outputs):
+            sources = operands[at : at + 1] if node.tag == "optimization_barrier" else operands
+            if None not in sources:
+                made[result] = tuple({each: None for symbol in sources if symbol for each in made.get(symbol, ())})
+            elif stored_of(result) is result:
+                data.add(result)
+    return found
+
+
+def _steps(node: Node) -> Iterator[Node]:
+    """Yields the primitives in order, and each loop or branch after its body."""
+    for child in node.children:
+        yield from _steps(child)
+        if child._is_primitive or child.tag in CONTROL_FLOW:
+            yield child
