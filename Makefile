@@ -7,6 +7,9 @@ INTEROP_PYTHON ?= python3.12
 INTEROP_VENV ?= .venv-interop
 # So has its check against PEFT, which brings PyTorch.
 PEFT_VENV ?= .venv-peft
+# So have MaxText, and tunix with Haiku and Keras: each needs another JAX.
+MAXTEXT_VENV ?= .venv-maxtext
+TUNIX_VENV ?= .venv-tunix
 # And the benchmark against TransformerLens.
 LENS_VENV ?= .venv-lens
 # `make random-edits` goes on where it stopped. The log is named after the code that is checked, so a change starts anew.
@@ -30,7 +33,14 @@ define execute
 	rm build/$(1).ipynb
 endef
 
-.PHONY: help quickstart lab test random-edits weight-uses interop interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
+# Makes an environment with the package and a file of requirements.
+define install_beside
+	test -x $(1)/bin/python || $(INTEROP_PYTHON) -m venv $(1)
+	$(BIN)/uv pip install --quiet --python $(1)/bin/python --editable . --requirement $(2)
+	@touch $@
+endef
+
+.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -52,11 +62,17 @@ random-edits: $(VENV)/.has-test ## check random edits and uses of weights agains
 weight-uses: $(VENV)/.has-test ## check every recipe on weights with every use of a weight; ONLY=lora JOBS=2
 	YAX_WEIGHT_USES=all $(BIN)/python -m pytest -n $(JOBS) tests/conformance/test_weight_uses.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
-interop: $(if $(ONLY),,interop-peft interop-readme) ## check against Gemma, Transformers, Diffusers and PEFT; needs Python 3.12
+interop: $(if $(ONLY),,interop-maxtext interop-tunix interop-peft interop-readme) ## check against other people's models and PEFT; needs Python 3.12
 	@$(MAKE) --no-print-directory VENV=$(INTEROP_VENV) PYTHON=$(INTEROP_PYTHON) $(INTEROP_VENV)/.has-interop
 	$(INTEROP_VENV)/bin/python -m interop $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
-interop-peft: $(PEFT_VENV)/.has-peft ## check only PEFT's format, with PyTorch; downloads distilgpt2 and a small BERT
+interop-maxtext: $(MAXTEXT_VENV)/.has-maxtext-models ## check only MaxText
+	$(MAXTEXT_VENV)/bin/python -m pytest interop/test_maxtext.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
+
+interop-tunix: $(TUNIX_VENV)/.has-tunix-models ## check only tunix, Haiku and Keras
+	$(TUNIX_VENV)/bin/python -m pytest interop/test_tunix.py interop/test_no_modules.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
+
+interop-peft: $(PEFT_VENV)/.has-peft ## check only PEFT's format, with PyTorch; downloads distilgpt2, a small BERT and SmolLM2
 	HF_HUB_OFFLINE=$${HF_HUB_OFFLINE:-0} $(PEFT_VENV)/bin/python -m pytest interop/test_peft.py $(if $(ONLY),-k '$(ONLY)') $(PYTEST_ARGS)
 
 interop-readme: $(VENV)/.has-test ## check only the figures of the README's first table; downloads distilgpt2
@@ -68,7 +84,7 @@ lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/mypy
 	cd js && npm run --silent check
 
-notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook but circuits into build/; downloads distilgpt2
+notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook but circuits into build/; downloads distilgpt2 and SmolLM2
 
 notebook-%: $(VENV)/.has-examples
 	$(call execute,$*)
@@ -93,6 +109,12 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/uv
 $(VENV)/.has-interop: pyproject.toml interop/excludes.txt | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[interop]' --excludes interop/excludes.txt
 	@touch $@
+
+$(MAXTEXT_VENV)/.has-maxtext-models: pyproject.toml interop/maxtext-requirements.txt | $(BIN)/uv
+	$(call install_beside,$(MAXTEXT_VENV),interop/maxtext-requirements.txt)
+
+$(TUNIX_VENV)/.has-tunix-models: pyproject.toml interop/tunix-requirements.txt | $(BIN)/uv
+	$(call install_beside,$(TUNIX_VENV),interop/tunix-requirements.txt)
 
 # With pip, whose settings may name a CPU build of PyTorch.
 $(PEFT_VENV)/.has-peft: pyproject.toml interop/peft-requirements.txt

@@ -1,10 +1,11 @@
-"""Adapters go to and from the real PEFT, on the CPU. Run it with `make interop-peft`; it downloads two models."""
+"""Adapters go to and from the real PEFT, on the CPU. Run it with `make interop-peft`; it downloads three models."""
 
 import copy
 import dataclasses
 import functools
 import json
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ import optax
 import pytest
 import torch
 import transformers
+from flax import nnx
+from IPython import InteractiveShell
 from safetensors.numpy import load_file
 from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
 
@@ -21,6 +24,7 @@ with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it ask
     import peft
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::yax_nb.YaxWarning")
+NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "peft.ipynb"
 TOLERANCE = 1e-4  # absolute, in each logit
 
 IDS = np.array([[101, 464, 2068, 7586, 2183, 1625, 262, 102], [101, 40, 588, 284, 4483, 290, 1100, 102]])
@@ -175,6 +179,64 @@ def test_pefts_adapters_run_here(name, fields, tmp_path):
     model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("distilgpt2", {"use_dora": True}),
+        ("vit", {"use_dora": True, "target_modules": ["projection", "query"]}),
+        ("llama", {"use_dora": True, "target_modules": ["embed_tokens", "q_proj"]}),
+        ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]}),
+        ("bert", {"modules_to_save": ["transform"]}),
+        ("bert", {"target_modules": ["word_embeddings", "position_embeddings"]}),
+    ],
+    ids=str,
+)
+def test_dora_embeddings_and_whole_modules_go_both_ways(name, fields, tmp_path):
+    warnings.filterwarnings("ignore", ".*also used outside the selection")  # BERT's table is its head
+    model = pair(name)
+    tuned = made_by_peft(model.torch(), tmp_path / "theirs", **fields)
+    with torch.no_grad():
+        for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
+            weight += 0.02 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path / "theirs")
+    edited, weights = yax.load(tmp_path / "theirs", model.mox, model.params)
+    model.require_same(edited(weights), tuned)
+    weights = train(edited, weights, query="//*[@added]")
+    yax.save(tmp_path / "ours", edited, weights, format="peft")
+    model.require_same(edited(weights), peft.PeftModel.from_pretrained(model.torch(), tmp_path / "ours"))
+
+
+def test_the_notebooks_qlora_adapter_runs_in_peft_and_pefts_runs_in_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shell = InteractiveShell.instance(ipython_dir=str(tmp_path))
+    for cell in json.loads(NOTEBOOK.read_text(encoding="utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            shell.run_cell("".join(cell["source"])).raise_error()
+    ours, ids = shell.user_ns, shell.user_ns["ids"]
+    floats = transformers.LlamaForCausalLM.from_pretrained(ours["NAME"], dtype=torch.float32)
+
+    def require_same(logits, model, base):
+        with torch.no_grad():
+            theirs, plain = (each.eval()(torch.tensor(ids)).logits.numpy() for each in (model, base))
+        print(f"\nerror {np.abs(logits - theirs).max():.2g}, their effect {np.abs(theirs - plain).max():.2g}")
+        assert np.abs(logits - theirs).max() < 1e-3 < 1 < np.abs(theirs - plain).max()
+
+    # PyTorch gets the kernels as `nf4` has rounded them.
+    mox = yax.make_mox(ours["model"])(ids)
+    small, rounded = yax.sub("//Linear | //LinearGeneral", yax.nf4(), mox), copy.deepcopy(floats)
+    stacks = nnx.to_flat_state(nnx.state(yax.merge(small, yax.migrate(small, ours["model"])).layers))
+    for (*path, kind), stack in stacks:
+        for layer, kernel in zip(rounded.model.layers, np.asarray(stack[...]) if kind == "kernel" else ()):
+            linear = layer.get_submodule(".".join(path))
+            linear.weight.data = torch.tensor(kernel.reshape(linear.in_features, -1).T)
+    require_same(ours["student"](ids), load_in_peft(copy.deepcopy(rounded), tmp_path / "adapter"), rounded)
+
+    for name, fields in {"all": {"target_modules": "all-linear"}, "some": {"layers_to_transform": [3, 20]}}.items():
+        theirs = made_by_peft(copy.deepcopy(floats), tmp_path / name, lora_alpha=32, **fields)
+        require_same(yax.load(tmp_path / name, mox, ours["model"])[1](ids), theirs, floats)
+
+
 def test_an_adapter_on_an_untied_head_loads_with_the_heads_copy(tmp_path):
     model = pair("llama")
     tuned = made_by_peft(model.torch(), tmp_path, target_modules=["lm_head"])
@@ -239,14 +301,12 @@ def test_bfloat16_goes_both_ways(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"use_dora": True}, "`use_dora`"),
         ({"lora_bias": True}, "`lora_bias`"),
         ({"bias": "lora_only"}, "`bias`"),
-        ({"modules_to_save": ["transform"]}, "transform.LayerNorm.* no embeddings, norms"),
+        ({"modules_to_save": ["word_embeddings"]}, "word_embeddings.weight"),
         ({"trainable_token_indices": [3]}, "`trainable_token_indices`"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "`layer_replication`"),
         *[({"init_lora_weights": start}, "`init_lora_weights`") for start in ("pissa", "olora", "mica")],
-        ({"target_modules": ["word_embeddings"]}, "no embeddings"),
         ({"target_modules": ["decoder"]}, "tied head"),
     ],
     ids=str,
@@ -277,11 +337,12 @@ def test_no_field_of_pefts_is_passed_over_unless_it_changes_nothing(tmp_path):
     }
 
 
-def test_a_class_with_another_prefix_fails_loudly_on_both_sides(tmp_path):
+def test_a_class_with_another_prefix_is_matched_here_and_fails_loudly_in_peft(tmp_path):
     model = pair("llama")
-    made_by_peft(model.torch().model, tmp_path / "bare")
-    with pytest.raises(yax.YaxError, match="another prefix"):
-        yax.load(tmp_path / "bare", model.mox, model.params)
+    whole = model.torch()
+    made_by_peft(whole.model, tmp_path / "bare")  # which adapts `whole` in place
+    loaded, weights = yax.load(tmp_path / "bare", model.mox, model.params)
+    model.require_same(loaded(weights), whole)
     edited = yax.sub("//Dense[@name='q_proj']", yax.lora(2), model.mox)
     yax.save(tmp_path / "ours", edited, yax.migrate(edited, model.params), format="peft")
     with pytest.raises(ValueError, match="not found in the base model"):
