@@ -14,6 +14,7 @@ PARTS = (
     "tracing",
     "edits",
     "weights",
+    "qlora",
     "scaling",
     "sessions",
     "queries",
