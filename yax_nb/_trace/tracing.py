@@ -12,6 +12,7 @@ from yax_nb._trace.arguments import take_call
 from yax_nb._trace.plain import WithWeights
 from yax_nb._trace.program import Program
 from yax_nb._trace.provenance import ORIGINAL
+from yax_nb._trace.recording import collector_paused
 from yax_nb._trace.traces import Traces
 from yax_nb._tree.nodes import Mox, require_root
 from yax_nb._tree.symbols import path_text
@@ -46,6 +47,7 @@ def make_mox(fn: Callable[..., Any], *, weights: int | str | None = None) -> Cal
             f"`weights` is the position or the keyword of the argument that holds them, such as 0, not {weights!r:.40}."
         )
 
+    @collector_paused()
     def traced(*args: Any, **kwargs: Any) -> Mox:
         function, args = as_function(fn, args, kwargs)
         signature, arrays, _ = take_call(args, kwargs)
