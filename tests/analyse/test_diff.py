@@ -16,7 +16,7 @@ X = jax.ShapeDtypeStruct((2, 3), jnp.float32)
 
 def rows(before, after):
     table = yax.diff(before, after)
-    assert table.params_change.sum() == after.attrs["num_params"] - before.attrs["num_params"]
+    assert table.params_change.sum() == after.attrs.get("num_params", 0) - before.attrs.get("num_params", 0)
     assert table.flops_change.sum() == after.attrs["flops"] - before.attrs["flops"]
     names = table.name.fillna(table.type).fillna(table.primitive)
     return list(zip(table.status, names, table.params_change, table.flops_change))

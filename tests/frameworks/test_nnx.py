@@ -106,7 +106,7 @@ def test_a_model_that_cannot_be_seen_into_is_refused():
     graphdef, state = nnx.split(model)
     for trace in (
         lambda: yax.make_mox(lambda x: model(x))(X),
-        lambda: yax.make_mox(lambda state, x: nnx.merge(graphdef, state)(x))(state, X),
+        lambda: yax.make_mox(lambda x: nnx.merge(graphdef, state)(x))(X),
     ):
         with pytest.raises(yax.TraceError, match=r"make_mox\(model\)\(x\)"):
             trace()

@@ -279,3 +279,20 @@ def test_an_edit_of_a_remat_around_layers_that_the_call_assigns_again():
     model = Assigning(nnx.Rngs(0))
     saving = yax.sub("//remat", yax.remat(jax.checkpoint_policies.everything_saveable), yax.make_mox(model)(X))
     assert_close(saving(model, X), model(X))
+
+
+def test_a_traced_step_keeps_what_is_frozen():
+    step = yax.sub("//Linear[@name='head']", yax.freeze(), yax.make_mox(train_step)(train_state(), X))
+    ours, theirs = step(train_state(), X).params, train_step(train_state(), X).params
+    assert_close(ours.pop("head"), STATE["head"])
+    assert_close(ours["blocks"], theirs["blocks"])
+
+
+def test_a_state_that_an_edit_empties_keeps_its_place():
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    model(9 * X)
+    model.eval()
+    graphdef, *states = nnx.split(model, nnx.Param, ...)
+    mox = yax.make_mox(lambda states, x: nnx.merge(graphdef, states[0], states[1])(x))(states, X)
+    folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), mox)
+    assert_close(folded(yax.migrate(folded, states), X), model(X))

@@ -218,3 +218,28 @@ def test_what_would_be_wrong_is_refused():
             yax.make_mox(mlp, weights=weights)(PARAMS, X)
     with pytest.raises(yax.TraceError, match="calls modules"):
         yax.make_mox(lambda params, x: MOX(params, x), weights=0)(PARAMS, X)
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [(("w1", "b1", "w2", "b2"), {"^w": "fc"}), (("fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"), None)],
+)
+def test_a_layer_goes_to_peft_with_the_bias_that_is_added_to_it(keys, names, tmp_path):
+    params = dict(zip(keys, [*PAIRS[0], *PAIRS[1]]))
+    mox = yax.make_mox(lambda p, x: in_turn([(p[keys[at]], p[keys[at + 1]]) for at in (0, 2)], x), weights=0)(params, X)
+    tuned = yax.sub("(//dot_general)[1]", yax.lora(2), mox)
+    weights = yax.migrate(tuned, params) | {keys[2]: params[keys[2]] + 1}
+    yax.save(tmp_path, tuned, weights, format="peft", names=names)
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    assert_near(
+        [tensors[f"base_model.model.fc2.{name}"].T for name in ("weight", "bias")], [*map(weights.get, keys[2:])]
+    )
+    assert_close(yax.load(tmp_path, mox, params, names=names)[1], weights)
+
+
+def test_a_bare_array_and_some_layers_of_a_stack_are_refused():
+    with pytest.raises(yax.TraceError, match="no container of arrays"):
+        yax.make_mox(jnp.matmul, weights=1)(X, PAIRS[0][0])
+    mox = yax.make_mox(scanned, weights=0)(MODELS["scan"][1], X)
+    with pytest.raises(yax.EditError, match="holds for all layers of a stack"):
+        yax.sub("//linear", yax.lora(2), mox, iterations=1)

@@ -32,7 +32,7 @@ def test_the_node_has_one_layout(name):
     args = arrays(keys=5, shared=shared)
     mox = grouped(merged(fn), *args)
     assert yax.query("//attention/@out_shape", mox) == ((2, 7, HEADS, SIZE),)
-    assert len(yax.query("//attention//softmax", mox)) == (name != "softmax by hand")
+    assert len(yax.query("//attention//softmax", mox)) == (name not in ("softmax by hand", "dividing last"))
     edited = yax.sub("//attention", yax.wrap(spy), mox)
     by_hand = merged(lambda q, k, v: without_head(fn, q, k, 2 * v))
     assert_close(on_host(edited, *args), on_host(by_hand, *args))

@@ -217,8 +217,7 @@ def test_the_views_show_groups():
     changes = yax.diff(plain, mox)
     groups, others = changes[changes.primitive == "function_call"], changes[changes.primitive != "function_call"]
     assert set(groups.status) == {"added"} and tuple(groups.name) == yax.query("//function_call/@name", mox)
-    assert list(others.primitive) == ["iota", "scan"]  # a scan that is edited inside counts its iterations
-    assert not changes.flops_change.any()
+    assert others.empty and not changes.flops_change.any()
     changes = yax.diff(mox, yax.sub("(//block)[1]", yax.call(lambda x, w: x), mox))
     assert list(changes[changes.status == "removed"].name) == ["block"]
 

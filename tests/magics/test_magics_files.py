@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support.checks import assert_near
 
 TUNE = "%%yax -o tuned --no-run\n//Dense -> lora(2, alpha=6)"
@@ -185,3 +186,15 @@ def test_an_edit_that_adds_no_weights_is_reminded_of_trained_ones_too(book):
     assert not book.printed.stderr
     book.run("mine = jax.tree.map(lambda w: w + 1, tuned.weights)", "%yax stats -m tuned //Net")
     assert "add `-w mine`" in book.printed.stderr
+
+
+def test_a_model_with_no_modules_goes_to_peft_under_other_names(book):
+    book.run("params, names = {'up': {'w': jnp.ones((x.shape[-1], 2))}}, {'^up': 'model.fc'}")
+    book.run("def predict(params, x): return x @ params['up']['w']", "%yax trace --weights params predict(params, x)")
+    book.run(
+        "%%yax -o tuned\n//dot_general[@weight] -> lora(1)",
+        "trained = jax.tree.map(jnp.cos, tuned.weights['up']['lora'])",
+    )
+    folder = book.run("%yax save -m tuned --format peft --names names out {'up': {'lora': trained}}")
+    assert "base_model.model.model.fc.lora_A.weight" in load_file(folder / "adapter_model.safetensors")
+    assert_near(book.run("%yax load --names names out")[1]["up"]["lora"], book["trained"])

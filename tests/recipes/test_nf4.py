@@ -38,3 +38,8 @@ def test_the_last_group_may_be_shorter_and_zeros_stay(inputs, group, groups):
 def test_a_group_is_a_count(group):
     with pytest.raises(yax.EditError, match="`group`"):
         yax.nf4(group)
+
+
+def test_the_largest_halves_stay_finite():
+    kernel = np.float16(np.random.default_rng(2).uniform(0.6, 1, (64, 32)) * np.finfo(np.float16).max)
+    assert np.isfinite(stored(kernel, yax.nf4())[1]).all()

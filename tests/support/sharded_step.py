@@ -47,7 +47,7 @@ def place(variables, x, mesh):
     return jax.tree.map_with_path(weight, variables), put(x, jax.P("data"))
 
 
-def step(variables, x):
+def tuned(variables, x):
     mox = yax.sub("//relu", yax.call(jax.nn.gelu), yax.make_mox(Mlp().apply)(variables, x))
     edited = yax.sub("//Dense", yax.lora(2), mox)
 
@@ -56,7 +56,11 @@ def step(variables, x):
         grads = jax.grad(lambda w: (edited(w, x) ** 2).mean())(weights)
         return jax.tree.map(lambda w, g: w - 0.1 * g, weights, grads)
 
-    return update(update(yax.migrate(edited, variables, jax.random.key(1)), x), x)
+    return edited, update(update(yax.migrate(edited, variables, jax.random.key(1)), x), x)
+
+
+def step(variables, x):
+    return tuned(variables, x)[1]
 
 
 if __name__ == "__main__":
@@ -64,6 +68,9 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
     mesh = jax.make_mesh((2, 2), ("model", "data"), axis_types=(AxisType.Auto,) * 2)
-    weights = multihost_utils.process_allgather(step(*place(initial(), X, mesh)), tiled=True)
+    edited, weights = tuned(*place(initial(), X, mesh))
+    adapters = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, jax.P()))(yax.split("//LoRA", edited, weights)[0])
+    yax.save(f"{saved}.adapters", edited, adapters)
+    weights = multihost_utils.process_allgather(weights, tiled=True)
     if index == "0":
         np.savez(saved, *jax.tree.leaves(weights))

@@ -54,7 +54,7 @@ def assert_sound(mox):
     assert not [node.tag for node in everything if node.tag.startswith("yax_")]
     for node in everything:
         assert all(child.parent is node for child in node.children)
-        assert node.attrs["num_params"] <= mox.attrs["num_params"]
+        assert node.attrs.get("num_params", 0) <= mox.attrs.get("num_params", 0)
 
 
 def assert_same_program(mox, fn, *args, verbatim=True):

@@ -200,4 +200,6 @@ def test_two_processes_take_the_step_that_one_takes(tmp_path):
             worker.kill()
             worker.wait()
     with np.load(saved) as got:
-        assert_close(list(got.values()), jax.tree.leaves(step(initial(), X)), 1e-4)
+        assert_close(list(got.values()), jax.tree.leaves(expected := step(initial(), X)), 1e-4)
+    weights = yax.load(f"{saved}.adapters", yax.make_mox(Mlp().apply)(initial(), X), initial())[1]
+    assert_close(weights["params"]["up"]["lora"], expected["params"]["up"]["lora"], 1e-4)

@@ -16,6 +16,7 @@ from yax_nb._trace.running.actions import Around, Instead, ModuleInstead, Rebuil
 from yax_nb._trace.running.isolation import Inner, either
 from yax_nb._trace.running.regions import iteration_p
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.reading import Function
 
 
 def iteration(visit: Visit) -> Any:
@@ -34,6 +35,11 @@ def frozen(iterations: Any) -> Any:
 
 def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
     count = place_of(node).context.setting.repeat
+    if node._module_ty is Function:
+        raise EditError(
+            "In a model with no modules, a recipe on weights holds for all layers of a stack. Leave out `iterations`. "
+            "To train only some, multiply the other layers' gradients by zero."
+        )
     if not is_scanned(node) or count is None:
         raise EditError(
             f"`iterations` picks layers of a scan, and {node.xpath} is not under one (or is under a `while`). "

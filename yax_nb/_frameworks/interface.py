@@ -191,6 +191,10 @@ class Store:
         """Returns the call's result, with the caller's own objects in the place of their copies."""
         return out
 
+    def has(self, value: Any) -> bool:
+        """Whether this object is one of the caller's own."""
+        return False
+
     def leave(self) -> dict[Any, Any]:
         """Undoes the changes and returns them."""
         return {}

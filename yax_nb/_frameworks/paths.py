@@ -99,10 +99,15 @@ def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
     return type(tree)(new.get(index, item) for index, item in enumerate(tree))
 
 
+def holds_adapters(item: Any) -> bool:
+    """Whether it is the dict that `lora` adds to a list or a tuple."""
+    return type(item) is dict and bool(item) and all(str(key).startswith("lora") for key in item)
+
+
 def _with_last(sequence: Any, new: Mapping[int, Any]) -> Any:
     """A sequence may gain a last item, a dict that holds adapters. That goes again once it is empty."""
     whole = [None if item is DROP else item for item in {**dict(enumerate(sequence)), **new}.values()]
-    is_emptied = _is_empty(whole[-1]) and len(whole) - 1 in new
+    is_emptied = _is_empty(whole[-1]) and holds_adapters(sequence[-1])
     return type(sequence)(whole[:-1] if is_emptied else whole)
 
 

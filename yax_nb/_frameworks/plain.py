@@ -39,11 +39,10 @@ def adapter_home(weights: Any, kernel: KeyPath) -> tuple[KeyPath, KeyPath]:
         if isinstance(around, Mapping) and all(isinstance(key, str) for key in around):
             return kernel[:length], kernel[length:]
         if type(around) in (list, tuple):
-            has_one = isinstance(around[-1], dict) and around[-1] and all(str(key)[:4] == "lora" for key in around[-1])
-            return (*kernel[:length], len(around) - bool(has_one)), kernel[length:]
+            return (*kernel[:length], len(around) - paths.holds_adapters(around[-1])), kernel[length:]
     raise EditError(
-        f"An adapter for {path_text(kernel) or 'this kernel'} needs a dict or a list to be kept in, and the weights "
-        "have none around it. Put them in one: "
+        f"An adapter for {path_text(kernel) or 'this kernel'} needs a list, or a dict whose keys are strings, and the "
+        "weights have none around it. Put them in one: "
         "`make_mox(lambda w, x: fn(w['model'], x), weights=0)({'model': weights}, x)`."
     )
 

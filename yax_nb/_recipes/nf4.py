@@ -50,7 +50,8 @@ class _Nf4(Storing):
         unit = groups / jnp.where(largest == 0, 1, largest)
 
         def error(factor: Any) -> Any:
-            return jnp.square(factor * _nearest(unit * (1 / factor), _LEVELS) - unit).sum(axis=1, keepdims=True)
+            squares = jnp.square(factor * _nearest(unit * (1 / factor), _LEVELS) - unit).sum(axis=1, keepdims=True)
+            return jnp.where(jnp.abs(factor) * largest > float(jnp.finfo(kernel.dtype).max), jnp.inf, squares)
 
         best = jnp.asarray(_CANDIDATES)[jax.lax.map(error, _CANDIDATES).argmin(axis=0)]
         codes = _nearest(unit / best, np.arange(16, dtype=np.uint8)).reshape(-1, kernel.shape[1])

@@ -45,10 +45,10 @@ class WithWeights:
             return self.fn(*args, **kwargs)
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         weights = given.pop(self.where, None)
-        if not any(map(is_array, jax.tree.leaves(weights))):
+        if is_array(weights) or not any(map(is_array, jax.tree.leaves(weights))):
             raise TraceError(
-                f"`weights={self.where!r}` names an argument that this call lacks, or that holds no array. Pass the "
-                "arrays in a dict, a list or another pytree, at that position or by that keyword."
+                f"`weights={self.where!r}` names an argument that this call lacks, or that is no container of arrays. "
+                "Pass the arrays in a dict, a list or another pytree, at that position or by that keyword."
             )
         model = Model(FRAMEWORK, Function.__name__, recorder.path)
         return recorder.module(_Whole(self, weights, model), *paths.rewrite_call(given, {}))

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from yax_nb._tree.node import Costs, Node, Work
 from yax_nb._tree.primitives import ELEMENTWISE, FREE, REDUCTIONS
+from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import Weight, bytes_of, shape_of
 
 
@@ -34,7 +35,9 @@ def total(node: Node) -> Costs:
     if not node.children and not held:
         return Costs((), 0, 0, _work(node))
     weights: dict[Hashable, Weight] = {}
-    for weight in itertools.chain(held, *(child._costs.weights for child in node.children)):
+    # An adapter in a model with no modules may read the kernel too, and does not own it.
+    is_adapter = node._module_ty and node.parent and plain_model_of(node.parent)
+    for weight in itertools.chain(held, *(child._costs.weights for child in node.children if not is_adapter)):
         weights.setdefault(weight.identity, weight)
     params = [weight for weight in weights.values() if weight.is_counted]
     param_bytes = sum(bytes_of(weight.symbol.value) for weight in params)

@@ -4,6 +4,7 @@ A layer that `scan` has stacked is one layer here, and has a name for each of it
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,7 @@ from yax_nb._recipes.lora.lora import lora
 from yax_nb._trace.folding.places import module_frame
 from yax_nb._trace.forms.matrices import Matrices
 from yax_nb._trace.recording import recording_of
+from yax_nb._tree.dataflow import consumers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, preorder, walk
 from yax_nb._tree.primitives import LOOKUPS, PRODUCTS
@@ -123,8 +125,8 @@ class Layer:
 
     def require_plain(self, fix: str) -> None:
         if fault := self.fault:
-            where = path_text(self.path) or "the top module"
-            raise EditError(f"The layer {where}, at {self.calls[0].xpath}, cannot go to or from PEFT: {fault}. {fix}")
+            where = f"The layer {path_text(self.path)}" if self.path else "The top layer"
+            raise EditError(f"{where}, at {self.calls[0].xpath}, cannot go to or from PEFT: {fault}. {fix}")
 
     @cached_property
     def fault(self) -> str | None:
@@ -143,7 +145,8 @@ class Layer:
         if not self.is_table and any(isinstance(call, Mox) and call.entrypoint != "__call__" for call in self.calls):
             return "the module is used through another method than `__call__`, as an embedding that is the head is"
         if self.matrices.roles.batch:
-            return f"its kernel {kernel} has the shape {kernel.shape}, with a matrix for each expert or head"
+            kinds = "expert, head or layer outside a scan"
+            return f"its kernel {kernel} has the shape {kernel.shape}, with a matrix for each {kinds}"
         unedited = next((each.form.kernel for each in self.found.earlier), kernel)  # DoRA's is scaled by its form
         if not unedited.is_plain or kernel.is_computed:
             return f"the model scales, masks or slices its kernel {kernel} before the product"
@@ -178,9 +181,14 @@ class Layer:
             slots["lora_magnitude_vector"] = Slot(weights["magnitude"], self.stack, range(len(outputs)), shape)
         return slots
 
+    def _is_bias(self, weight: Weight) -> bool:
+        if self.kernels and plain_model_of(self.calls[0]):
+            return weight.symbol not in self.found.symbols
+        return weight.path[-1] in _BIAS_NAMES
+
     def own_slots(self) -> dict[str, Slot]:
         """Returns its own arrays, by PyTorch's names. Empty unless it has just a weight, and perhaps a bias."""
-        named = {"bias" if weight.path[-1] in _BIAS_NAMES else "weight": weight for weight in self.weights}
+        named = {"bias" if self._is_bias(weight) else "weight": weight for weight in self.weights}
         if self.fault or len(named) < len(self.weights) or any(each.collection != "params" for each in self.weights):
             return {}
         slots = {}
@@ -242,9 +250,23 @@ def _in_function(model: Mox, draft: Draft) -> Iterator[Layer]:
         homes = [
             (*prefix, *each.form.owner, each.form.name) for each in found.earlier if isinstance(each.form, Adapted)
         ]
-        is_named = path[-1] in _KERNEL_NAMES
-        biases = {(*path[:-1], name) for name in _BIAS_NAMES if is_named}
-        weights = [each for each in model.weights if each.symbol in found.symbols or each.path in biases]
+        weights = [each for each in model.weights if each.symbol in found.symbols] + _biases(steps[path], found)
         own = [adapters[home] for home in homes if home in adapters] or [[]]
         is_tied = len({step.tag in LOOKUPS for step in steps[path]}) > 1
-        yield Layer(path[:-1] if is_named else path, steps[path], steps[path], own, {path: found}, weights, is_tied)
+        # A key may be a whole path: "up.weight" from PyTorch, or "mlp/~/linear" from Haiku.
+        parts = tuple(part for key in path for part in re.split("[./]", str(key)) if part != "~")
+        name = parts[:-1] if parts[-1] in _KERNEL_NAMES else parts
+        yield Layer(name, steps[path], steps[path], own, {path: found}, weights, is_tied)
+
+
+def _biases(products: Sequence[Expr], found: Candidate) -> list[Weight]:
+    """Returns the weights that are added to these products' results, with a number for each output."""
+
+    def sums(node: Expr) -> list[Expr]:  # an adapter's share comes before the bias
+        return [each for each in consumers(node) if each.tag == "add" and (node in products or node._setting.added)]
+
+    matrices = found.kernel.matrices
+    added = (node for node in reached(products, sums) if node.tag == "add" and node._reading)
+    weights = {weight: None for node in added if node._reading for weight in node._reading.weights}
+    size = math.prod(matrices.batch) * matrices.fans[1]
+    return [weight for weight in weights if weight.size == size and not found.kernel.is_table]

@@ -175,6 +175,13 @@ class Copies(Store):
         originals = {id(twin): outside[path][0] for path, (twin, _) in inside.items()}
         return template.fill(originals.get(id(each), each) for each in found)
 
+    def has(self, value: Any) -> bool:
+        return id(value) in self._own
+
+    @cached_property
+    def _own(self) -> set[int]:
+        return {id(each) for each, _ in (self.outside.holders | self.outside.variables).values()}
+
     def leave(self) -> dict[Any, Any]:
         return vars(self).pop("inside").changes()  # the copies hold tracers of a trace that is about to end
 

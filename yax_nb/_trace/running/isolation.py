@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -60,6 +61,15 @@ class _Containers(Store):
             (container.extend if type(container) is list else container.update)(content)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class _Opened:
+    """An object that a call makes and returns, such as a gradient's variable, with arrays that can leave a transform."""
+
+    leaves: list[Any]
+    treedef: Any = field(metadata={"static": True})
+
+
 class Isolated:
     """A call as a pure function: `run` inside the transform, `finish` outside with what came out of it."""
 
@@ -91,6 +101,9 @@ class Isolated:
     def run(self) -> list[Any]:
         out, changes = self.evaluate()
         self.keys = [list(changed) for changed in changes]
+        made, rest = take_arrays(out, lambda x: is_object(x) and not any(store.has(x) for store in self.stores))
+        if made:
+            out = rest.fill(_Opened(*jax.tree.flatten(each)) for each in made)
         arrays, self.template = take_arrays((out, [list(changed.values()) for changed in changes]), is_tracer)
         return arrays
 
@@ -107,6 +120,9 @@ class Isolated:
         out, values = self.template.fill(arrays)
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
+        opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, _Opened) or is_atomic(x))
+        if any(isinstance(x, _Opened) for x in opened):
+            return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, _Opened) else x for x in opened)
         return out
 
 
