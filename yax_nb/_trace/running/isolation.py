@@ -64,7 +64,7 @@ class _Containers(Store):
 @jax.tree_util.register_dataclass
 @dataclass
 class _Opened:
-    """An object that a call makes and returns, such as a gradient's variable, with arrays that can leave a transform."""
+    """An object that a call makes and returns, such as a gradient's variable, whose arrays can leave a transform."""
 
     leaves: list[Any]
     treedef: Any = field(metadata={"static": True})
