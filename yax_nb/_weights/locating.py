@@ -1,6 +1,6 @@
 """Which part of the traced call's arguments some weights are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit.storage import collection_roots, outermost_calls
@@ -49,9 +49,11 @@ def arrays_in(weights: Any, prefix: KeyPath) -> dict[KeyPath, Any]:
     return {(*prefix, *path[1:]): array for path, array in zip(signature.paths, arrays)}
 
 
-def require_no_other_edit(weights: Any, prefix: KeyPath, signature: Signature, recording: Recording) -> None:
+def require_no_other_edit(
+    given: Iterable[KeyPath], prefix: KeyPath, signature: Signature, recording: Recording
+) -> None:
     """Refuses weights that hold what another edit has added, since a model ignores params that it does not read."""
-    for path in sorted(arrays_in(weights, prefix).keys() - set(signature.paths), key=repr):
+    for path in sorted(set(given) - set(signature.paths), key=repr):
         if recording.program.provenance.is_added(path):
             raise EditError(
                 f"These weights have {path_text(path[len(prefix) :])}, from an edit that this Mox lacks, and the "
@@ -61,7 +63,14 @@ def require_no_other_edit(weights: Any, prefix: KeyPath, signature: Signature, r
 
 def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
     """Which part of the call's arguments `weights` is."""
-    given, relevant = shapes_at(take_call((weights,), {})[0], (0,)), list(relevant)
+    return prefix_for(arrays_in(weights, ()), signature, recording, relevant)
+
+
+def prefix_for(
+    arrays: Mapping[KeyPath, Any], signature: Signature, recording: Recording, relevant: Iterable[KeyPath]
+) -> KeyPath:
+    """As `prefix_of`, for weights that have been taken apart already. That is slow for a large model."""
+    given, relevant = {path: shape_of(array) for path, array in arrays.items()}, list(relevant)
     places = {**dict.fromkeys(weight_places(recording)), **{path[:1]: None for path in relevant}}
     if not places:
         return (0,)

@@ -18,7 +18,7 @@ from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, starts_with
-from yax_nb._weights.locating import plans_since, prefix_of, require_no_other_edit
+from yax_nb._weights.locating import arrays_in, plans_since, prefix_of, require_no_other_edit
 from yax_nb._weights.migration import carry_edits, own_copy
 
 
@@ -47,7 +47,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
     places = [form.kernel.place or () for form in forms]
     touched = [path for plan in plans for path in plan.touched]
     prefix = prefix_of(weights, recording.signature, recording, [*places, *touched])
-    require_no_other_edit(weights, prefix, recording.signature, recording)
+    require_no_other_edit(arrays_in(weights, prefix), prefix, recording.signature, recording)
     weights = own_copy(weights, recording)
 
     def read(path: KeyPath) -> Any:

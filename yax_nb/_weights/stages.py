@@ -18,7 +18,7 @@ from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with, starts_with_any
-from yax_nb._weights.locating import arrays_in, edited_places, prefix_of, require_no_other_edit, shapes_at
+from yax_nb._weights.locating import arrays_in, edited_places, prefix_for, require_no_other_edit, shapes_at
 
 T = TypeVar("T")
 
@@ -32,15 +32,16 @@ def still_due(
     """
     signatures = [*(plan.before for plan in plans), recording.signature]
     relevant = [*(path for plan in plans for path in plan.touched), *edited_places(recording)]
-    prefix = _prefix_at_any_stage(weights, signatures, recording, relevant)
-    given = arrays_in(weights, prefix)
+    arrays = arrays_in(weights, ())
+    prefix = _prefix_at_any_stage(arrays, signatures, recording, relevant)
+    given = {(*prefix, *path): array for path, array in arrays.items()}
     stage = _carried_stage(weights, prefix, plans, recording)
     if stage is None:
         stages = _stages_by_shape(given, prefix, plans, signatures)
         stage = _stage_by_values(given, stages, plans, recording, is_told=is_told) if stages else 0
-    prefix_of(weights, signatures[stage], recording, relevant)  # refuses weights that do not fit there
+    prefix_for(arrays, signatures[stage], recording, relevant)  # refuses weights that do not fit there
     _require_unmigrated(given, signatures[stage], plans[stage:])
-    require_no_other_edit(weights, prefix, signatures[stage], recording)
+    require_no_other_edit(given, prefix, signatures[stage], recording)
     return prefix, plans[stage:]
 
 
@@ -51,12 +52,12 @@ def touched_by(plans: Sequence[Plan], by_path: Mapping[KeyPath, T]) -> dict[KeyP
 
 
 def _prefix_at_any_stage(
-    weights: Any, signatures: Sequence[Signature], recording: Recording, relevant: list[KeyPath]
+    arrays: Mapping[KeyPath, Any], signatures: Sequence[Signature], recording: Recording, relevant: list[KeyPath]
 ) -> KeyPath:
     errors = []
     for signature in signatures:
         try:
-            return prefix_of(weights, signature, recording, relevant)
+            return prefix_for(arrays, signature, recording, relevant)
         except EditError as error:
             errors.append(error)
     raise errors[0]
