@@ -198,7 +198,7 @@ def seq2seq(model, source, positions, generate, **facts):
     )
 
 
-def whisper(generate=False, tanh=False, dtype=jnp.float32):
+def whisper(tanh=False, dtype=jnp.float32):
     from transformers import FlaxWhisperForConditionalGeneration, WhisperConfig
 
     config = WhisperConfig(
@@ -213,7 +213,7 @@ def whisper(generate=False, tanh=False, dtype=jnp.float32):
         FlaxWhisperForConditionalGeneration(config, dtype=dtype, _do_init=False),
         normal(4, 6, 8),
         ["decoder_position_ids"],
-        generate,
+        generate=False,
         blocks={"FlaxWhisperEncoderLayer": config.encoder_layers, "FlaxWhisperDecoderLayer": config.decoder_layers},
         activation="//FlaxWhisperEncoderLayer//gelu | //FlaxWhisperDecoderLayer//gelu",
         projections=Kernels("//Dense[@name!='lm_head'] | //Conv", {"*/kernel": None}),
@@ -245,7 +245,7 @@ def t5(generate=False, tanh=False, dtype=jnp.float32):
     )
 
 
-def bart(generate=False, tanh=False, dtype=jnp.float32):
+def bart_generate(tanh=False, dtype=jnp.float32):
     from transformers import BartConfig, FlaxBartForConditionalGeneration
 
     activation = "tanh" if tanh else "gelu"
@@ -256,7 +256,7 @@ def bart(generate=False, tanh=False, dtype=jnp.float32):
         FlaxBartForConditionalGeneration(config, dtype=dtype, _do_init=False),
         tokens(4, 6),
         ["position_ids", "decoder_position_ids"],
-        generate,
+        generate=True,
         blocks={"FlaxBartEncoderLayer": config.encoder_layers, "FlaxBartDecoderLayer": config.decoder_layers},
         activation="//gelu",
         projections=Kernels("//Dense[@name!='lm_head']", {"*/kernel": None}),
@@ -310,10 +310,8 @@ MODELS = {
     "gemma4": gemma4,
     "gemma4_experts": gemma4_experts,
     "whisper": whisper,
-    "whisper_generate": functools.partial(whisper, generate=True),
     "t5": t5,
     "t5_generate": functools.partial(t5, generate=True),
-    "bart": bart,
-    "bart_generate": functools.partial(bart, generate=True),
+    "bart_generate": bart_generate,
     "unet": unet,
 }

@@ -16,12 +16,12 @@ PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 # For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
 MESSAGES = {
     (model, "tied"): ["also used outside the selection"]
-    for model in ("whisper", "whisper_generate", "bart", "bart_generate")
+    for model in ("whisper", "bart_generate")
 }
 
 
 def documented():
-    lines = [line for line in PAGE.read_text(encoding="utf-8").splitlines() if line.startswith("|")]
+    lines = [line for line in PAGE.read_text(encoding="utf-8").splitlines() if line.count("|") > 3]
     (_, *operations), _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
     return {(model, name): cell for model, *cells in rows for name, cell in zip(operations, cells, strict=True)}
 
