@@ -67,7 +67,8 @@ def warn(message: str) -> None:
     level = calling = 1
     while frame is not None:
         level += 1
-        if frame.f_globals.get("__name__", "").startswith("yax_nb."):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("yax_nb.") or (module == "contextlib" and calling == level - 1):  # it decorates ours
             calling = level
         frame = frame.f_back
     warnings.warn(message, YaxWarning, stacklevel=calling)

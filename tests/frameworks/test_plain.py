@@ -211,7 +211,7 @@ def test_what_would_be_wrong_is_refused():
     for recipe in (yax.lora(2), yax.freeze(), yax.nf4()):
         with pytest.raises(yax.EditError, match="Edit a trace of the loss"):
             yax.sub("//dot_general[@weight]", recipe, step)
-    with pytest.raises(yax.EditError, match="needs a dict or a list"):
+    with pytest.raises(yax.EditError, match="needs a list, or a dict"):
         yax.sub("/*/*", yax.lora(2), yax.make_mox(lambda p, x: x @ p.w, weights=0)(Pair(*PAIRS[0]), X))
     for weights in (2, "nothing", -1, True, PARAMS):
         with pytest.raises(yax.TraceError, match="`weights"):

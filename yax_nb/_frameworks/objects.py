@@ -185,7 +185,11 @@ class ObjectFramework(Framework):
         finally:
             with _lock:
                 while followed:
-                    _unwrap(followed.pop())
+                    _users[holder := followed.pop()] -= 1
+                    if not _users[holder]:
+                        del _users[holder]
+                        for name, old in _replaced.pop(holder, {}).items():  # none if an interrupt came first
+                            delattr(holder, name) if old is None else setattr(holder, name, old)
 
     def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
         """Returns a copy of a module, as a part of this model in the running trace."""
@@ -428,14 +432,6 @@ def patch(holder: Any, wrappers: Callable[[], Mapping[str, Any]]) -> None:
             _replaced[holder] = {name: vars(holder).get(name) for name in made}
             for name, wrapper in made.items():
                 setattr(holder, name, wrapper)
-
-
-def _unwrap(cls: type) -> None:
-    _users[cls] -= 1
-    if not _users[cls]:
-        del _users[cls]
-        for name, old in _replaced.pop(cls).items():
-            delattr(cls, name) if old is None else setattr(cls, name, old)
 
 
 class ObjectHost(Host):

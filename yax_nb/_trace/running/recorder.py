@@ -245,6 +245,8 @@ class Recorder:
             for hit in due if is_rewrite else ():
                 base = functools.partial(rewrite_call, self, self.reports, hit, base)
             base = base if is_rewrite else functools.partial(edit_equations, self, due, base)
+        if base is _run_method:  # this spares a frame of Python's stack for each level of the model
+            return host.run(args, kwargs)
         return base(host, args, kwargs)
 
     def _checked(self, frame: CallFrame, out: Any) -> Any:
