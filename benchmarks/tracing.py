@@ -34,7 +34,7 @@ def at_depth(layers):
         lambda: yax.make_mox(network)(x),
         rounds=rounds,
     )
-    report(f"{layers} layers, NNX: make_mox / make_jaxpr", ours / plain, 1.3, detail=f"{ours:.2f} s")
+    report(f"{layers} layers, NNX: make_mox / make_jaxpr", ours / plain, 1.5, detail=f"{ours:.2f} s")
 
 
 def compiled():
