@@ -14,10 +14,7 @@ from interop.operations import OPERATIONS, NotApplicable, Subject
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 
 # For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
-MESSAGES = {
-    (model, "tied"): ["also used outside the selection"]
-    for model in ("whisper", "bart_generate")
-}
+MESSAGES = {(model, "tied"): ["also used outside the selection"] for model in ("whisper", "bart_generate")}
 
 
 def documented():
