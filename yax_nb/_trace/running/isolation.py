@@ -120,6 +120,7 @@ class Isolated:
         out, values = self.template.fill(arrays)
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
+        treedef: Any
         opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, _Opened) or is_atomic(x))
         if any(isinstance(x, _Opened) for x in opened):
             return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, _Opened) else x for x in opened)
