@@ -68,7 +68,8 @@ def warn(message: str) -> None:
     while frame is not None:
         level += 1
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("yax_nb.") or (module == "contextlib" and calling == level - 1):  # it decorates ours
+        # A decorator from `contextlib` stands between some of our functions and their caller.
+        if module.startswith("yax_nb.") or (module == "contextlib" and calling == level - 1):
             calling = level
         frame = frame.f_back
     warnings.warn(message, YaxWarning, stacklevel=calling)

@@ -19,7 +19,7 @@ from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
-from yax_nb._tree.reading import is_scope, plain_model_of
+from yax_nb._tree.reading import is_module_or_scope, is_scope, plain_model_of
 from yax_nb._tree.symbols import bytes_of, describe, path_text
 
 if TYPE_CHECKING:
@@ -45,8 +45,7 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
 
     recording = recording_of(mox)
     check_grads(grads)
-    calls = [node for node in walk(mox) if node.tag == "module_call" or is_scope(node)]
-    calls = [node for node in calls if node._setting.phase == "forward"]
+    calls = [node for node in walk(mox) if is_module_or_scope(node) and node._setting.phase == "forward"]
     owners = {place_of(node).frame: node for node in reversed(calls)}
     saved: dict[Expr, list[Any]] = defaultdict(list)
     for aval, reader in _saved(_with_backward_pass(recording, grads), recording.frames) if grads else ():

@@ -18,7 +18,7 @@ from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, preorder, walk
-from yax_nb._tree.reading import is_scope
+from yax_nb._tree.reading import is_module_or_scope
 from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
                 "layout that `profile` does not know. To see the trace itself, run the model inside "
                 "`with jax.profiler.trace('trace'):` and open that folder in XProf."
             )
-        modules = [node for node in walk(recording.mox) if _has_row(node)]
+        modules = [node for node in walk(recording.mox) if is_module_or_scope(node)]
         calls = {(place_of(node).frame, node._setting.phase): node for node in reversed(modules)}
         times: dict[Row | None, float] = defaultdict(float)
         for kernel, nanoseconds in measured.items():
@@ -70,10 +70,6 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
         return _table(times, recording, mox)
 
     return profiled
-
-
-def _has_row(node: Expr) -> bool:
-    return node.tag == "module_call" or is_scope(node)
 
 
 def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
@@ -100,7 +96,7 @@ def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], E
 def _own_flops(root: Expr) -> dict[Row, int | None]:
     flops: dict[Row, int | None] = {}
     for node in preorder([root], lambda each: each.children if is_container(each) else ()):
-        owner = next(each for each in (node, *node._ancestry[::-1]) if _has_row(each))
+        owner = next(each for each in (node, *node._ancestry[::-1]) if is_module_or_scope(each))
         row = owner, node._setting.phase
         own, before = 0 if is_container(node) else node._costs.flops, flops.get(row, 0)
         # Which branch of a cond ran is not known here.

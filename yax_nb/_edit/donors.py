@@ -63,10 +63,10 @@ class Donor(Recipe):
                 args, kwargs, _ = signature.fill(arrays(visit))
                 return donor(*args, **kwargs)
 
-            return _Function(donor.entrypoint, run)
+            return _DonorCall(donor.entrypoint, run)
         free = [s for s in donor.arguments if not isinstance(s, Literal) and s not in recording.consts]
         arrays = _Arrays([symbol.value for symbol in free], count, draft)
-        return _Function(kind_of(donor), lambda visit: _evaluate(donor, free, arrays(visit), visit))
+        return _DonorCall(kind_of(donor), lambda visit: _evaluate(donor, free, arrays(visit), visit))
 
     def _module(self, donor: Mox, count: int, draft: Draft) -> Recipe:
         frame = module_frame(donor)
@@ -105,7 +105,7 @@ class _Arrays:
         return [*own[: self.count], *extra[self.start : self.stop]]
 
 
-class _Function(Instead):
+class _DonorCall(Instead):
     def __init__(self, label: str, run: Callable[[Visit], Any]) -> None:
         self.label, self._run = label, run
 

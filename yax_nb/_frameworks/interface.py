@@ -21,7 +21,7 @@ from yax_nb._tree.symbols import KeyPath
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-# From a name for each axis of a kernel, it gives one for each axis of each array that is made of that kernel.
+# A function that takes the axis names of a kernel, and returns those of each array that a recipe makes of it.
 Spread = Callable[[tuple[Any, ...]], Mapping[str, tuple[Any, ...]]]
 T = TypeVar("T")
 

@@ -32,7 +32,7 @@ def on_host(array: Any) -> np.ndarray:
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     whole = np.empty(array.shape, array.dtype)
-    for shard in {str(shard.index): shard for shard in array.addressable_shards}.values():  # one of each's replicas
+    for shard in {str(shard.index): shard for shard in array.addressable_shards}.values():  # one replica of each part
         is_here = shard.device.platform == "cpu"
         whole[shard.index] = np.asarray(shard.data if is_here else jax.device_put(shard.data, may_alias=False))
     return whole

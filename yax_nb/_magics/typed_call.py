@@ -154,8 +154,8 @@ class TypedCall:
         if has_effects:
             self.settle({})
         function, name = self._expression.text_of(self._tree.func), new_name("mox")
-        weights = next((key for key, text in script.arguments.items() if self._weights in (text, str(key))), None)
-        weights = weights if self._weights and weights is not None else self._weights
+        named = (key for key, text in script.arguments.items() if self._weights in (text, str(key)))
+        weights = self._weights and next(named, self._weights)
         function += "" if weights is None else f", weights={weights!r}"
         script = replace(script.then(f"{name} = {script.call(f'yax.make_mox({function})')}"), mox=name)
         return Evaluated(fn, call, script, weights)

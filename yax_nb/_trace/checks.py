@@ -42,11 +42,11 @@ def require_seen(root: Expr) -> None:
 
 def require_passed(root: Mox) -> None:
     """Refuses a model that the function builds from weights that it closes over, or makes itself."""
+    given = set(root.inputs)
     for node in (node for node in walk(root) if is_module(node) and module_frame(node).outermost is None):
         model = module_frame(node).model
         if isinstance(model.framework, ObjectFramework) and model.location is None:
             params = [weight.symbol for weight in node._held() if weight.collection == "params"]
-            given = set(root.inputs)
             if params and given.isdisjoint(params) and dependents(root.children, given).isdisjoint(params):
                 raise model.framework.unseen(kind_of(node))
 

@@ -1,4 +1,4 @@
-"""Which weights the equations of a model with no modules read. That makes them, and the scopes around them, owners."""
+"""Works out which weights the equations of a model with no modules read. The scopes around those own the weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -25,6 +25,11 @@ def plain_model_of(node: Node) -> Node | None:
 def is_scope(node: Node) -> bool:
     """Whether it is a group in a model with no modules, where it takes the place of one."""
     return node._is_group and plain_model_of(node) is not None
+
+
+def is_module_or_scope(node: Node) -> bool:
+    """Whether `memory` and `profile` give it a row. The root and helper methods have one too."""
+    return node.tag == "module_call" or is_scope(node)
 
 
 def readings(model: Node, kernels: Sequence[KeyPath]) -> Mapping[Node, Reading]:

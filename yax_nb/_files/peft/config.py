@@ -29,17 +29,8 @@ _FEATURE = re.compile(
 )
 # These say what the tensors are, so a save writes them anew.
 _OURS = {
-    *(
-        "peft_type",
-        "r",
-        "lora_alpha",
-        "rank_pattern",
-        "alpha_pattern",
-        "use_rslora",
-        "use_dora",
-        "bias",
-        "fan_in_fan_out",
-    ),
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern"),
+    *("use_rslora", "use_dora", "bias", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
 }
 # With any other start, PEFT changes the base weights or the way that the adapter trains.

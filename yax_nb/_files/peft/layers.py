@@ -49,17 +49,21 @@ class Slot(NamedTuple):
 
     def from_peft(self, tensors: Sequence[np.ndarray]) -> np.ndarray:
         """Takes a tensor for each layer."""
-        whole = self.weight.symbol.value.shape
-        places = self.stack.places(len(whole))
-        own = [size for axis, size in enumerate(whole) if axis not in places]
+        places, own = self.stack.places(self.weight.symbol.value.ndim), _layer_shape(self.weight, self.stack)
         layers = [
             x.reshape([own[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist()) for x in tensors
         ]
         return np.stack(layers, places[0]) if places else layers[0]
 
 
+def _layer_shape(weight: Weight, stack: Stack) -> list[int]:
+    """Returns the shape that a stacked weight has in one iteration."""
+    shape = weight.symbol.value.shape
+    return [size for axis, size in enumerate(shape) if axis not in stack.places(len(shape))]
+
+
 @dataclass(eq=False)
-class Layer:
+class PeftLayer:
     """A module with a kernel or a norm's scale. In a model with no modules: a kernel, with its products as `calls`."""
 
     path: KeyPath
@@ -193,8 +197,7 @@ class Layer:
             return {}
         slots = {}
         for name, weight in named.items():
-            shape = weight.symbol.value.shape
-            own = [size for axis, size in enumerate(shape) if axis not in self.stack.places(len(shape))]
+            own = _layer_shape(weight, self.stack)
             slots[name] = Slot(weight, self.stack, range(len(own)), (math.prod(own),))
         if self.kernels:
             (inputs, outputs, fan_in), fan_out = self._torch_axes(), self.matrices.fans[1]
@@ -206,8 +209,8 @@ class Layer:
         return slots
 
 
-def layers_of(mox: Mox) -> list[Layer]:
-    draft, layers = Draft(recording_of(mox), Edit("/*", lora(1))), dict[KeyPath, Layer]()
+def layers_of(mox: Mox) -> list[PeftLayer]:
+    draft, layers = Draft(recording_of(mox), Edit("/*", lora(1))), dict[KeyPath, PeftLayer]()
     # `generate` initialises the model for its cache, without adapters.
     calls = (each for each in draft.modules if is_module(each) and not module_frame(each).top.initializes)
     for call in (call for call in calls if not is_adapter(call)):
@@ -222,7 +225,7 @@ def layers_of(mox: Mox) -> list[Layer]:
     return list(layers.values())
 
 
-def _in_module(call: Mox, draft: Draft) -> Iterator[Layer]:
+def _in_module(call: Mox, draft: Draft) -> Iterator[PeftLayer]:
     """Yields this one call as a layer, if it is one."""
     own, path = list(preorder(call.children, lambda node: () if is_module(node) else node.children)), call._setting.path
     steps = [node for node in own if node.tag in PRODUCTS | LOOKUPS and node._setting.phase == "forward"]
@@ -233,10 +236,10 @@ def _in_module(call: Mox, draft: Draft) -> Iterator[Layer]:
     kernels = {symbol: each for symbol, each in kernels.items() if symbol not in inner}
     is_borrowed = any(not Storage.of(call, draft).has_place(each) for each in weights if each.symbol in kernels)
     if kernels or (weights and "Norm" in kind_of(call) and all(each.path[:-1] == path for each in weights)):
-        yield Layer(path, [call], steps, [adapters], kernels, weights, is_borrowed)
+        yield PeftLayer(path, [call], steps, [adapters], kernels, weights, is_borrowed)
 
 
-def _in_function(model: Mox, draft: Draft) -> Iterator[Layer]:
+def _in_function(model: Mox, draft: Draft) -> Iterator[PeftLayer]:
     """Yields a layer for each kernel of a model with no modules. It is named after the dict that holds it."""
     nodes = [node for node in walk(model) if node._setting.phase == "forward"]
     steps, adapters = dict[KeyPath, list[Expr]](), dict[KeyPath, list[Mox]]()
@@ -256,7 +259,7 @@ def _in_function(model: Mox, draft: Draft) -> Iterator[Layer]:
         # A key may be a whole path: "up.weight" from PyTorch, or "mlp/~/linear" from Haiku.
         parts = tuple(part for key in path for part in re.split("[./]", str(key)) if part != "~")
         name = parts[:-1] if parts[-1] in _KERNEL_NAMES else parts
-        yield Layer(name, steps[path], steps[path], own, {path: found}, weights, is_tied)
+        yield PeftLayer(name, steps[path], steps[path], own, {path: found}, weights, is_tied)
 
 
 def _biases(products: Sequence[Expr], found: Candidate) -> list[Weight]:

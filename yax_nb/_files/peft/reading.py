@@ -11,7 +11,7 @@ import numpy as np
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError
 from yax_nb._files.peft.config import MERGE_THERE, Config, Scaling
-from yax_nb._files.peft.layers import Layer, Slot, layers_of
+from yax_nb._files.peft.layers import PeftLayer, Slot, layers_of
 from yax_nb._files.peft.naming import Names, by_suffix, some, translated, unknown_layers
 from yax_nb._files.peft.writing import PREFIX, is_tied
 from yax_nb._query.xpath import XPath
@@ -32,9 +32,10 @@ class _File:
         self.tensors = tensors
         self.adapters: dict[str, dict[str, str]] = defaultdict(dict)
         self.whole: dict[str, dict[str, str]] = defaultdict(dict)
-        if others := [key for key in tensors if not _KEY.fullmatch(key)]:
+        matches = {key: _KEY.fullmatch(key) for key in tensors}
+        if others := [key for key, match in matches.items() if not match]:
             raise _unreadable(others)
-        for match in filter(None, map(_KEY.fullmatch, tensors)):
+        for match in filter(None, matches.values()):
             name, adapter, own = match.groups()
             (self.adapters if adapter else self.whole)[name][adapter or own] = match[0]
         if not self.adapters:
@@ -95,7 +96,7 @@ def from_peft(
 
 
 def _with_adapters(
-    mox: Mox, layers: Sequence[Layer], named: Mapping[KeyPath, list[str]], file: _File, settings: Config
+    mox: Mox, layers: Sequence[PeftLayer], named: Mapping[KeyPath, list[str]], file: _File, settings: Config
 ) -> Mox:
     """Makes one edit for the layers that have the same rank, alpha, method and iterations."""
     groups: dict[tuple[Scaling, str | None, tuple[int, ...] | None], list[str]] = defaultdict(list)
@@ -123,7 +124,7 @@ def _with_adapters(
 
 
 def _whole_layers(
-    mox: Mox, layers: Sequence[Layer], named: Mapping[KeyPath, list[str]], file: _File, settings: Config
+    mox: Mox, layers: Sequence[PeftLayer], named: Mapping[KeyPath, list[str]], file: _File, settings: Config
 ) -> dict[KeyPath, np.ndarray]:
     """Returns the arrays of the layers that are saved with their own weights, as a trained head is."""
     arrays, left = {}, {key for keys in file.whole.values() for key in keys.values()}

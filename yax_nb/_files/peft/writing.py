@@ -12,7 +12,7 @@ from yax_nb._errors import EditError
 from yax_nb._files import places
 from yax_nb._files.peft import config
 from yax_nb._files.peft.config import Scaling
-from yax_nb._files.peft.layers import Layer, Slot, layers_of
+from yax_nb._files.peft.layers import PeftLayer, Slot, layers_of
 from yax_nb._files.peft.naming import Names, some, translated
 from yax_nb._frameworks.pytrees import on_host
 from yax_nb._trace.provenance import ORIGINAL
@@ -71,7 +71,7 @@ def _require_only_adapters(edited: Mox) -> None:
                 )
 
 
-def _adapted_layers(edited: Mox, layers: Sequence[Layer]) -> dict[Layer, Sequence[int]]:
+def _adapted_layers(edited: Mox, layers: Sequence[PeftLayer]) -> dict[PeftLayer, Sequence[int]]:
     """Returns the layers that have an adapter, each with the iterations in which that is on."""
     known = {adapter for layer in layers for call in layer.adapters for adapter in call}
     for node in walk(edited):
@@ -84,7 +84,7 @@ def _adapted_layers(edited: Mox, layers: Sequence[Layer]) -> dict[Layer, Sequenc
         raise EditError("PEFT's format holds LoRA, and this Mox has none. Pass the result of `sub(..., lora(8), mox)`.")
     if len({adapter.module_ty for adapter in known}) > 1:
         raise EditError(f"PEFT's adapters are all LoRA or all DoRA, and this Mox has both. {_OWN_FORMAT}")
-    found: dict[Layer, Sequence[int]] = {}
+    found: dict[PeftLayer, Sequence[int]] = {}
     for layer in (layer for layer in layers if any(layer.adapters)):
         layer.require_plain(_OWN_FORMAT)
         arguments = {
@@ -102,11 +102,11 @@ def _adapted_layers(edited: Mox, layers: Sequence[Layer]) -> dict[Layer, Sequenc
 
 def _changed_layers(
     edited: Mox,
-    layers: Sequence[Layer],
+    layers: Sequence[PeftLayer],
     arrays: Mapping[KeyPath, Any],
     adapters: Collection[KeyPath | None],
     theirs: Mapping[str, str],
-) -> list[Layer]:
+) -> list[PeftLayer]:
     """Returns the layers with a weight that is not known to be the original's. Refuses one that PEFT cannot hold."""
     recording = recording_of(edited)
     stored = {path for plan in recording.program.plans for each in plan.converted for path in each.paths}
@@ -132,12 +132,12 @@ def _changed_layers(
     return found
 
 
-def is_tied(layer: Layer, mox: Mox) -> bool:
+def is_tied(layer: PeftLayer, mox: Mox) -> bool:
     """Whether a table is also multiplied. `modules_to_save` would give the layer a copy, and so untie it."""
     return layer.is_table and any(each.tag in PRODUCTS for each in readers_in(mox)[layer.found.symbols[0]])
 
 
-def can_stand_alone(layer: Layer, mox: Mox, theirs: Mapping[str, str]) -> bool:
+def can_stand_alone(layer: PeftLayer, mox: Mox, theirs: Mapping[str, str]) -> bool:
     """Whether `modules_to_save` can name it. PEFT takes every module whose name ends so."""
     own = {theirs[name] for name in layer.names}
     modules = {

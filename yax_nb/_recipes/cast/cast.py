@@ -98,7 +98,7 @@ class _Cast(Recipe):
 
 
 class _ProductsCast(Around):
-    """For a model with no modules, or a scope in it. Its equations are all we have, so we lower just its products."""
+    """Casts a model with no modules, or a scope in it. We have only its equations, so we lower just its products."""
 
     label = "cast"
 

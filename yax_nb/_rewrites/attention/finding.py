@@ -49,7 +49,7 @@ class Attention(NamedTuple):
 
     @property
     def result(self) -> Value:
-        """Of the second product."""
+        """The result of the second product."""
         return self.second.results[0]
 
     @property

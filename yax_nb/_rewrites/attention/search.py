@@ -19,9 +19,8 @@ WHAT = "a product of queries and keys, a softmax along the keys, and a product w
 
 
 class Survey(NamedTuple):
-    owners: dict[
-        Expr, Frame
-    ]  # for each exponential, the innermost call with a product before and after it, and a division
+    # Each exponential belongs to the innermost call that has a product before it, and a product and a division after.
+    owners: dict[Expr, Frame]
     layers: frozenset[Spot | None]  # of the products that always take a weight
 
     @classmethod

@@ -63,7 +63,7 @@ class _Containers(Store):
 
 @jax.tree_util.register_dataclass
 @dataclass
-class _Opened:
+class _Flattened:
     """An object that a call makes and returns, such as a gradient's variable, whose arrays can leave a transform."""
 
     leaves: list[Any]
@@ -103,7 +103,7 @@ class Isolated:
         self.keys = [list(changed) for changed in changes]
         made, rest = take_arrays(out, lambda x: is_object(x) and not any(store.has(x) for store in self.stores))
         if made:
-            out = rest.fill(_Opened(*jax.tree.flatten(each)) for each in made)
+            out = rest.fill(_Flattened(*jax.tree.flatten(each)) for each in made)
         arrays, self.template = take_arrays((out, [list(changed.values()) for changed in changes]), is_tracer)
         return arrays
 
@@ -121,9 +121,9 @@ class Isolated:
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
         treedef: Any
-        opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, _Opened) or is_atomic(x))
-        if any(isinstance(x, _Opened) for x in opened):
-            return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, _Opened) else x for x in opened)
+        opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, _Flattened) or is_atomic(x))
+        if any(isinstance(x, _Flattened) for x in opened):
+            return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, _Flattened) else x for x in opened)
         return out
 
 
