@@ -1,8 +1,11 @@
-"""An identity primitive that notes in the jaxpr which values enter and leave a call."""
+"""An identity primitive that leaves notes in a jaxpr, and that has no node in the tree.
+
+Most notes say which values enter and leave a call. One kind offers a GPU another way to compute the value.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -30,6 +33,27 @@ def mark(x: Any, role: str, index: Any, variables: Sequence[Any] = ()) -> Any:
     return marker_p.bind(x, *variables, role=role, index=index, mapped=((),) * (1 + len(variables)))
 
 
+def or_on_gpu(x: Any, fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Returns `x`. A program for a GPU computes `fn(*operands)` in its place, which must be the same value.
+
+    The choice is made when JAX lowers the program, so the tree and the gradient are the same on every platform.
+    """
+    return marker_p.bind(x, *operands, role="gpu", index=fn, mapped=((),))
+
+
+def is_for_gpu(eqn: Any) -> bool:
+    return eqn.primitive is marker_p and eqn.params["role"] == "gpu"
+
+
+def _lower_for_gpu(context: Any, x: Any, *operands: Any, role: str, index: Any, **_: Any) -> Sequence[Any]:
+    if role != "gpu":
+        return [x]
+    return mlir.lower_fun(lambda _, *operands: index(*operands), multiple_results=False)(context, x, *operands)
+
+
+mlir.register_lowering(marker_p, _lower_for_gpu, platform="cuda")
+
+
 def is_call_note(eqn: Any) -> bool:
     return eqn.primitive is marker_p and eqn.params["role"] == "call"
 
@@ -49,6 +73,8 @@ def _transpose(cotangent: Any, _: Any, *variables: Any, index: int, **__: Any) -
 
 
 def _batch(args: Any, dims: Any, *, mapped: Any, **params: Any) -> tuple[Any, Any]:
+    if params["role"] == "gpu":  # that way was chosen for the operands' old shapes
+        return args[0], dims[0]
     mapped = tuple(
         axes if dim is None else (*(axis + (axis >= dim) for axis in axes), dim) for axes, dim in zip(mapped, dims)
     )
@@ -65,13 +91,13 @@ def renamed(atoms: Sequence[Any], names: Mapping[Any, Any]) -> list[Any]:
     return [names.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
 
 
-def strip(jaxpr: Any) -> Any:
+def strip(jaxpr: Any, *, keeps_scopes: bool = False) -> Any:
     """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
     stripped: dict[Any, Any] = {}
 
     @functools.cache
     def clean(name_stack: Any) -> Any:
-        kept = tuple(entry for entry in name_stack.stack if not entry.name.startswith(SCOPE_PREFIX))
+        kept = tuple(entry for entry in name_stack.stack if keeps_scopes or not entry.name.startswith(SCOPE_PREFIX))
         return dataclasses.replace(name_stack, stack=kept)
 
     def visit(jaxpr: Any) -> Any:
@@ -79,7 +105,7 @@ def strip(jaxpr: Any) -> Any:
 
         eqns, changed = [], False
         for eqn in jaxpr.eqns:
-            if eqn.primitive is marker_p:
+            if eqn.primitive is marker_p and not is_for_gpu(eqn):
                 (aliases[eqn.outvars[0]],) = renamed(eqn.invars[:1], aliases)
                 continue
             params, info = compat.map_bodies(visit, eqn, stripped), eqn.source_info

@@ -26,6 +26,10 @@ class Codec(Protocol):
         """The function that `yax.source` shows for its nodes."""
 
     @property
+    def has_channel_scales(self) -> bool:
+        """Whether the matrix is `q * scale`, with an integer for each element and a scale for each output."""
+
+    @property
     def product(self) -> Callable[[Any, Any], Any] | None: ...
 
     def encode(self, kernel: Any, key: Any) -> Any: ...

@@ -1,5 +1,6 @@
-"""A matrix product or a convolution, computed by a recipe's `product(x, stored)`."""
+"""A matrix product or a convolution, computed from the stored arrays and not from the decoded kernel."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from yax_nb._kernels.encoding import Encoding
 from yax_nb._trace.forms.matrices import Matrices, unsharded
 
 Product = Callable[[Any, Any], Any]
+_FEW_ROWS = 256  # up to about here an H100 takes longer to read a kernel than to multiply by it
 
 
 def through_product(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encoding) -> Product | None:
@@ -32,6 +34,38 @@ def through_product(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encodi
 
     def run(x: Any, stored: Any) -> Any:
         stored = jax.tree.map(lowered, matrices.flatten(stored) if encoding.keeps_layout else stored)
+        with _precision(eqn.params["precision"]):
+            return compute(x, stored).astype(result.dtype)
+
+    return lambda x, stored: unsharded(run, (x, stored), result.sharding)(x, stored)
+
+
+def for_few_rows(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encoding) -> Product | None:
+    """As `through_product`, in a way that suits a GPU if the other operand has few rows. None if it has many.
+
+    Reading the kernel is then all the work. In front of a product XLA would write the decoded kernel and read it back.
+    """
+    codec, matrices, result = encoding.codec, encoding.matrices, eqn.outvars[0].aval
+    dtype, wide = eqn.invars[side].aval.dtype, jnp.promote_types(result.dtype, jnp.float32)
+    if eqn.primitive is not lax.dot_general_p or encoding.keeps_layout or eqn.invars[1 - side].aval.dtype != dtype:
+        return None
+    rows = result.size // (math.prod(matrices.batch) * matrices.fans[1])
+
+    def multiply_and_sum(x: Any, stored: Any) -> Any:  # XLA fuses any decoding into this
+        kernel = codec.decode(stored, matrices.fans).astype(matrices.dtype).astype(dtype)
+        return (x.astype(wide)[..., None] * kernel.astype(wide)).sum(-2)
+
+    def scale_last(x: Any, stored: Any) -> Any:  # XLA fuses a bare conversion into a product
+        return jnp.matmul(x, stored["q"].astype(dtype), preferred_element_type=wide) * stored["scale"].astype(wide)
+
+    if codec.has_channel_scales and rows <= _FEW_ROWS:
+        compute = _dot(eqn.params, side, axes, matrices, matrices.each(scale_last))
+    else:
+        compute = _dot(eqn.params, side, axes, matrices, matrices.each(multiply_and_sum)) if rows == 1 else None
+    if compute is None:
+        return None
+
+    def run(x: Any, stored: Any) -> Any:
         with _precision(eqn.params["precision"]):
             return compute(x, stored).astype(result.dtype)
 

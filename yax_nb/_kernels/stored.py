@@ -18,7 +18,7 @@ from yax_nb._frameworks.placement import Stack, in_device_memory, named_sharding
 from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._kernels.encoding import Encoding, encoding_of
 from yax_nb._kernels.finding import abstract
-from yax_nb._kernels.products import through_product
+from yax_nb._kernels.products import for_few_rows, through_product
 from yax_nb._trace.forms.form import Form, Kernel, Read, Stage
 from yax_nb._trace.forms.interpreter import type_of
 from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes, Product
@@ -78,6 +78,9 @@ class Stored(Form):
             stored = lazy.parts.get(KERNEL, lazy.parts)
             return nodes.function(lazy, compute, product.x, stored, function=self.encoding.codec.source)
         return None
+
+    def product_for_gpu(self, lazy: Lazy, eqn: Any, side: int) -> Callable[[Any, Any], Any] | None:
+        return for_few_rows(eqn, side, lazy.axes or (), self._encoding(lazy))
 
     def plain(self, stored: Any, stack: Stack) -> Any:
         return self.encoding.restore(stored, stack)

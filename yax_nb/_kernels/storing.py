@@ -42,6 +42,7 @@ class Storing(Recipe):
     """A subclass is a `Codec`. It may refuse a matrix with an `EditError` in `encode`."""
 
     product = None
+    has_channel_scales = False
     can_repeat = False  # storing what is stored already changes nothing
 
     @property

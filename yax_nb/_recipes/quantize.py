@@ -20,6 +20,10 @@ class _Quantize(Storing):
     bits: int = 8
     group: int | None = None
 
+    @property
+    def has_channel_scales(self) -> bool:  # type: ignore[override]
+        return self.bits == 8 and self.group is None
+
     def encode(self, kernel: Any, key: Any) -> dict[str, Any]:
         fan_in, fan_out = kernel.shape
         if self.group and fan_in % self.group:

@@ -116,3 +116,7 @@ class Form:
     def product(self, lazy: Any, product: Any, nodes: Any) -> Any:
         """Returns the result of a `Product` without decoding the kernel, or None if it knows no such way."""
         return None
+
+    def product_for_gpu(self, lazy: Any, eqn: Any, side: int) -> Callable[[Any, Any], Any] | None:
+        """Returns a function of the other operand and the parts, if a GPU has a better way than to decode first."""
+        return None

@@ -21,13 +21,15 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Model
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.accumulating import is_with_gradient_to
 from yax_nb._jaxpr.forwarding import forwarded_by
-from yax_nb._jaxpr.markers import marker_p
+from yax_nb._jaxpr.markers import marker_p, or_on_gpu
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace.forms.form import Form, Stage
 from yax_nb._trace.forms.lazy import KERNEL, Computed, Lazy, Product, View
 from yax_nb._trace.frames import Frame, ModuleFrame
 from yax_nb._trace.running.actions import Runner
+from yax_nb._trace.running.rewriting import edits_inside
 from yax_nb._tree.primitives import LOOKUPS, PRODUCTS, SAME_LAYOUT, VIEWS
 from yax_nb._tree.symbols import starts_with
 
@@ -72,6 +74,10 @@ class Interpreter(Walker):
     def _apply(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if eqn.primitive is lax.optimization_barrier_p:
             return lax.optimization_barrier(args)
+        if is_with_gradient_to(eqn) and isinstance(wide := args[-1], Lazy):  # here the conversion costs no memory
+            dtype = eqn.outvars[0].aval.dtype
+            narrow = View("convert_element_type", functools.partial(lax.convert_element_type, new_dtype=dtype), dtype)
+            return [wide.with_view(narrow, (), range(eqn.outvars[0].aval.ndim))]
         if _can_enter(eqn):
             return self._enter(eqn, index, args, run)
         if any(isinstance(arg, Computed) for arg in args):
@@ -137,9 +143,24 @@ class Interpreter(Walker):
 
         def use(arrays: dict[int, Any]) -> Sequence[Any]:
             arrays = lax.optimization_barrier(arrays)
-            return _bind(eqn, *(self._decoded(arrays.get(at, arg)) for at, arg in enumerate(args)))
+            operands = [arrays.get(at, arg) for at, arg in enumerate(args)]
+            results = _bind(eqn, *map(self._decoded, operands))
+            return [self._for_gpu(eqn, operands, *results)] if eqn.primitive is lax.dot_general_p else results
 
         return jax.checkpoint(use)({at: x for at, x in enumerate(args) if not isinstance(eqn.invars[at], core.Literal)})
+
+    def _for_gpu(self, eqn: Any, operands: list[Any], result: Any) -> Any:
+        """Returns the result of a product, with the form's own way to compute it on a GPU if it has one."""
+        side = int(isinstance(operands[1], Lazy))
+        lazy, x = operands[side], operands[1 - side]
+        if isinstance(x, Lazy) or lazy.axes is None or len(lazy.forms()) > 1:
+            return result
+        plans = [plan for layer in self.recorder.stack.open.layers for plan in layer.plans]
+        compute = lazy.form.product_for_gpu(lazy, eqn, side)
+        if compute is None or edits_inside(lazy.form.plan, plans):  # it would pass by an edit of the decoding
+            return result
+        names = list(lazy.parts)
+        return or_on_gpu(result, lambda x, *parts: compute(x, dict(zip(names, parts))), [x, *lazy.parts.values()])
 
     def _note_kept(self, lazy: Lazy) -> None:
         if self._eqns and self._eqns[-1].primitive is not marker_p:

@@ -1,0 +1,20 @@
+"""Lets a loop read an array in half precision, and sum its gradient in float32."""
+
+from typing import Any
+
+import jax
+
+from yax_nb._jaxpr import compat
+
+
+@jax.custom_jvp
+def with_gradient_to(array: Any, wide: Any) -> Any:
+    """As `wide.astype(array.dtype)`, but `wide` is never read, and so takes no memory."""
+    return array
+
+
+with_gradient_to.defjvp(lambda xs, tangents: (with_gradient_to(*xs), tangents[1].astype(xs[0].dtype)))
+
+
+def is_with_gradient_to(eqn: Any) -> bool:
+    return compat.has_custom_rule(eqn) and compat.bodies(eqn)[0].jaxpr.debug_info.func_filename == __file__
