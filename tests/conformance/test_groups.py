@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from support.checks import assert_close, normal
-from support.kits import WIDTH, Layer, assert_same
+from support.kits import BATCH, WIDTH, Layer, assert_same
 from support.uncompiled import uncompiled
 
 import yax_nb as yax
@@ -31,6 +31,21 @@ def test_flash_attention_is_saved_with_adapters(kit, tmp_path):
     loaded, weights = yax.load(tmp_path / "saved", mixer.mox, mixer.weights)
     assert yax.query("//flash_attention", loaded)
     assert_close(uncompiled(mixer.using(loaded, weights)), uncompiled(mixer))
+
+
+def test_a_loss_in_chunks_is_saved_with_adapters(kit, tmp_path):
+    net = kit.net(classes=9)
+
+    def loss(weights, batch):
+        return -jax.nn.log_softmax(jax.vmap(net.using(weights=weights))(batch))[:, 0].mean()
+
+    plain = yax.make_mox(loss)(net.weights, BATCH)
+    tuned = yax.sub(f"//{kit.DENSE}", yax.lora(2), yax.sub("/*", yax.chunk_loss(2), plain))
+    trained = net.using(weights=yax.migrate(tuned, net.weights)).shaken().weights
+    yax.save(tmp_path / "saved", tuned, trained)
+    loaded, weights = yax.load(tmp_path / "saved", plain, net.weights)
+    assert yax.query("//chunk_loss/scan/@length", loaded) == (2,)
+    assert_close(loaded(weights, BATCH), loss(yax.merge(tuned, trained), BATCH))
 
 
 def swish(x):

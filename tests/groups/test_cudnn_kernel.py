@@ -26,6 +26,11 @@ def linens(q, k, v):
     return nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(q[..., 0, 0]))
 
 
+def padded(q, k, v):
+    """Its mask depends on an argument, and leaves some queries with no key."""
+    return jax.nn.dot_product_attention(q, k, v, mask=k[:, None, None, :, 0, 0] > 0, is_causal=True)
+
+
 def arrays(length, keys, shared=1, dtype=jnp.bfloat16, size=64):
     shapes = [(2, length, 4, size), *[(2, keys, 4 // shared, size)] * 2]
     return [normal(*shape, seed=seed).astype(dtype) for seed, shape in enumerate(shapes)]
@@ -47,6 +52,13 @@ CASES = {
     "negative scale": (scaled(-1 / 8), arrays, 128, 128),
     "linen": (linens, arrays, 128, 128),
     "shared keys": (functools.partial(jax.nn.dot_product_attention, is_causal=True), arrays, 128, 128, 2),
+    "padding": (padded, arrays, 128, 128, 2),
+    "window": (
+        functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(31, 0)),
+        arrays,
+        128,
+        128,
+    ),
     "vmap": (lambda *args: jax.vmap(causal)(*(jnp.stack([x, -x]) for x in args)), arrays, 128, 128),
     "remat": (jax.checkpoint(causal), arrays, 128, 128),
 }

@@ -290,55 +290,43 @@ def test_a_softmax_with_the_users_own_rule_is_not_taken_for_jaxs():
         flashed(scoring(lambda scores, q, k: scores, softmax), *arrays())
 
 
-@pytest.fixture
-def kernel(monkeypatch):
-    """Stands in for cuDNN with XLA's form of the same call, and notes what it is asked."""
-    calls, real = [], jax.nn.dot_product_attention
+def hiding(visible, fill=-1e30, then=lambda scores: scores):
+    """An attention whose mask is `visible(query, key, q)`, of the positions."""
 
-    def attend(*args, implementation, **options):
-        calls.append((implementation, options["is_causal"]))
-        return real(*args, **options)
+    def mask(scores, q, k):
+        return then(jnp.where(visible(jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1]), q), scores, fill))
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", attend)
-    return calls
+    return scoring(mask)
 
 
-def grouped(q, k, v, order="kg"):
-    q = q.reshape(*q.shape[:2], 2, 2, -1)
-    weights = jax.nn.softmax(jnp.einsum(f"bt{order}d,bskd->bkgts", q, k))
-    return jnp.einsum(f"bkgts,bskd->bt{order}d", weights, v).reshape(*q.shape[:2], -1)
+# Each with the share of the blocks that it needs.
+FIXED_MASKS = {
+    "causal": (masked, 5 / 8),
+    "jax": (functools.partial(jax.nn.dot_product_attention, is_causal=True), 5 / 8),
+    "linen": (lambda q, k, v: nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(q[..., 0, 0])), 5 / 8),
+    "window": (hiding(lambda i, j, _: abs(i - j) < 3, -jnp.inf), 7 / 16),
+    "added": (scoring(lambda scores, q, k: scores + jnp.where(causal(q, k), 0, -1e9)), 5 / 8),
+    "a query with no key": (hiding(lambda i, j, _: j < i), 1),
+    "padding": (hiding(lambda i, j, q: (j <= i) & (q[0, :, 0, 0] > 0)), 1),
+    "a soft mask": (hiding(lambda i, j, _: j <= i, -3.0), 1),
+    "capped after the mask": (hiding(lambda i, j, _: j <= i, then=jnp.tanh), 1),
+    "summed along the keys": (
+        hiding(lambda i, j, _: j <= i, then=lambda x: x + jnp.tanh(jnp.tanh(x).mean(-1, keepdims=True) * jnp.tanh(x))),
+        1,
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("fn", "shared", "is_causal"), [(masked, 1, True), (attentions.keys_first, 1, False), (grouped, 2, False)]
-)
-def test_cudnn_is_handed_the_standard_call(kernel, fn, shared, is_causal):
-    args = arrays(keys=5, shared=shared)
-    assert_alike(flashed(fn, *args, implementation="cudnn"), fn, *args)
-    assert set(kernel) == {("cudnn", is_causal)}
-
-
-@pytest.mark.parametrize(
-    ("fn", "shared", "cause"),
-    [
-        (attentions.grouped_and_capped, 2, "no `tanh`"),
-        (attentions.linens, 1, "more than causal"),
-        (scoring(lambda scores, q, k: 2 * jnp.log(jax.nn.softmax(scores))), 1, "several softmaxes"),
-        (scoring(lambda scores, q, k: jnp.float32(scores.astype(jnp.float8_e5m2))), 1, "rounds to float8"),
-        (attentions.with_dropout, 1, "between the products"),
-        (VARIANTS["relative bias"][0], 1, "depends on arguments"),
-        (functools.partial(grouped, order="gk"), 2, "heads are not laid out"),
-    ],
-)
-def test_cudnn_is_refused_where_it_is_not_exact(kernel, fn, shared, cause):
-    with pytest.raises(yax.EditError, match=f"cuDNN cannot.*{cause}"):
-        flashed(fn, *arrays(keys=5, shared=shared), implementation="cudnn")
-
-
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="cuDNN may be there")
-def test_cudnn_is_refused_where_it_is_absent():
-    with pytest.raises(yax.EditError, match=r"cuDNN cannot.*Leave out `implementation`"):
-        flashed(plain, *arrays(dtype=jnp.bfloat16), implementation="cudnn")
+@pytest.mark.parametrize("name", FIXED_MASKS)
+def test_it_leaves_out_the_blocks_that_a_fixed_mask_hides(name):
+    (fn, share), args = FIXED_MASKS[name], arrays(1, 16)
+    mox = yax.make_mox(fn)(*args)
+    edited = yax.sub("/*", yax.flash_attention(2), mox)
+    assert_alike(edited, fn, *args)
+    ours, whole = (yax.query("sum(//dot_general/@flops)", each) for each in (edited, mox))
+    assert ours == share * whole
+    if name in ("window", "jax"):
+        assert_close(on_host(edited, *arrays(1, 19, 23)), on_host(fn, *arrays(1, 19, 23)))
 
 
 @pytest.mark.parametrize("options", [{"block": 0}, {"block": 2.0}, {"implementation": "triton"}])

@@ -104,8 +104,6 @@ def is_rowwise(op: Op | Expr, axis: int) -> bool:
             return not any(params["padding_config"][axis])
         case "tile":
             return params["reps"][axis] == 1
-        case "gather":
-            return (carried(op, axis) or [None])[0] is None
     return True
 
 

@@ -10,7 +10,7 @@ from jax.extend import core
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import Address
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._tree.naming import FLASH
+from yax_nb._tree.naming import IN_BLOCKS
 from yax_nb._tree.primitives import CONTROL_FLOW, ELEMENTWISE, LAYOUT
 
 LINK = "link"  # hands a value into a body, or out of it
@@ -81,7 +81,7 @@ class Op:
 
 
 class Graph:
-    """A function with a derivative rule is one op unless `opens` accepts it. So is a call of `flash_attention`."""
+    """A function with a derivative rule is one op unless `opens` accepts it. So is what runs in blocks."""
 
     def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
         self.ops: list[Op] = []
@@ -168,7 +168,7 @@ class Graph:
     def _is_open(self, eqn: Any) -> bool:
         if compat.has_custom_rule(eqn):
             return self._opens(eqn)
-        return compat.tag_of(eqn) in ("function_call", "remat") and eqn.params.get("name") != FLASH
+        return compat.tag_of(eqn) in ("function_call", "remat") and eqn.params.get("name") not in IN_BLOCKS
 
 
 def _place(atom: Any, variables: Sequence[Any]) -> int | None:
@@ -191,6 +191,11 @@ def _fixed_operands(eqn: Any) -> range:
         case "shard_map":
             return range(0)
     return range(len(eqn.invars))
+
+
+def is_softmax(eqn: Any) -> bool:
+    """Whether it calls JAX's softmax, the one function with a derivative rule that a rewrite looks into."""
+    return compat.is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
 
 
 def source(value: Value) -> Value:

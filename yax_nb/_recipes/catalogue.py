@@ -23,6 +23,7 @@ from yax_nb._recipes.skip import skip
 from yax_nb._recipes.wrap import wrap
 from yax_nb._rewrites.attention.flash import flash_attention
 from yax_nb._rewrites.batchnorm.fold_batchnorm import fold_batchnorm
+from yax_nb._rewrites.loss.chunk_loss import chunk_loss
 from yax_nb._rewrites.roll.roll import roll
 
 _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
@@ -30,6 +31,7 @@ _FUNCTIONS: tuple[Callable[..., Recipe], ...] = (
     before,
     call,
     cast,
+    chunk_loss,
     configure,
     dora,
     factorize,

@@ -11,7 +11,7 @@ from yax_nb._tree.symbols import path_text
 N = TypeVar("N", bound=Node)
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
-FLASH = "flash_attention"  # the `jit` that holds an attention in blocks
+IN_BLOCKS = ("flash_attention", "chunk_loss")  # these recipes put their blocks into a `jit` of their own name
 OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two for these functions
 
 
@@ -34,7 +34,7 @@ def kind_of(node: Node) -> str:
 
 def is_named_part(node: Node) -> bool:
     """A function that the user asked for, which the views show as they do a module."""
-    return node._is_group or (node.tag, node.name) == ("function_call", FLASH)
+    return node._is_group or (node.tag == "function_call" and node.name in IN_BLOCKS)
 
 
 def xpaths(nodes: Sequence[N]) -> dict[N, str]:

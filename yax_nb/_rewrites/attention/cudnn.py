@@ -1,146 +1,197 @@
-"""An attention as a call of cuDNN's kernel, if that computes exactly what the model does."""
+"""An attention as a call of cuDNN's kernel, if that computes what the model does.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The kernel takes a scale, a causal window and a mask. We read these from the steps between the first product and the
+softmax, and compute nothing that grows with the square of the length.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._jaxpr import axes
+from yax_nb._jaxpr.bounds import number
 from yax_nb._jaxpr.graph import Op, Value
-from yax_nb._rewrites.attention.blocks import Blocks, bind
-from yax_nb._rewrites.attention.finding import Attention
-from yax_nb._rewrites.attention.layout import Layout, Outline, outline
-from yax_nb._rewrites.ops import functions_of
-from yax_nb._tree.dataflow import reached
-from yax_nb._tree.primitives import IDENTITIES, LAYOUT
+from yax_nb._rewrites.attention.finding import Attention, Step
+from yax_nb._rewrites.attention.layout import Layout, Outline, back, head_parts, outline, pairs_heads_in_order
+from yax_nb._rewrites.attention.masks import MOVES, Scores, softmax_steps
+from yax_nb._rewrites.blocks.plan import Blocks
+from yax_nb._rewrites.blocks.recipe import Run
+from yax_nb._rewrites.blocks.running import with_all_rows
 
-# The kernel leaves these out. It would not stop a gradient or reshard, so the rest of `SAME_LAYOUT` is refused.
-_MOVES = LAYOUT | IDENTITIES | {"convert_element_type"}
 _HIDDEN = -1e4  # a score this far below the others has no weight
 
 
-def prepare(blocks: Blocks, where: str) -> tuple[Callable[..., list[Any]], Callable[[Sequence[Any]], Any]]:
-    """As `blocks.arrays` and `blocks.run`."""
+class _Unfit(Exception):
+    """Its text says why the kernel would compute something else."""
+
+
+class _Mask(NamedTuple):
+    step: int  # in the attention's path
+    value: Value  # the operand that it comes in by
+    fill: float  # the score of a hidden key
+    is_added: bool
+
+
+def prepare(blocks: Blocks, found: Attention, where: str) -> Run:
+    """Returns a function from the plan's leaves to the attention's result."""
 
     def refusal(reason: object) -> EditError:
         return EditError(f"cuDNN cannot run the attention {where}: {reason}. Leave out `implementation`.")
 
-    found = blocks.attention
-    if found.after:
-        raise refusal("it divides by its sum only after the product with the values")
-    shape = outline(found, lambda _: False, lambda op: op.number > found.second.number)
-    assert shape is not None
-    operands = [op.operands[slot] for ((op, slot),) in shape.ways]
-    if isinstance(scoring := _scoring(found, shape), str):
-        raise refusal(scoring)
-    scale, is_causal = scoring
+    try:
+        kernel = _Kernel(blocks, found)
+    except _Unfit as reason:
+        raise refusal(reason) from None
 
-    def arrays(read: Callable[[Value], Any]) -> list[Any]:
-        leaves = dict(zip((rows.value for rows in blocks.leaves), blocks.arrays(read)))
-        return [leaves[value] for value in operands]
-
-    def run(arrays: Sequence[Any]) -> Any:
-        q, k, v = (layout.outward(array) for layout, array in zip(shape.layouts, arrays))
+    def run(arrays: Sequence[Any]) -> list[Any]:
         try:
-            out = jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=is_causal, implementation="cudnn")
+            return [kernel.run(arrays)]
         except (RuntimeError, NotImplementedError, ValueError, TypeError, AssertionError) as error:
             raise refusal(str(error).rstrip(".")) from error
-        out = shape.layouts[3].inward(out).astype(found.result.aval.dtype)
-        for op, _ in reversed(shape.tail):
-            is_transposed = op.name == "transpose"
-            order = is_transposed and sorted(range(out.ndim), key=op.params["permutation"].__getitem__)
-            out = lax.transpose(out, order) if order else lax.reshape(out, op.operands[0].shape)
-        return out
 
-    if not _has_plain_heads(shape):
-        raise refusal("its heads are not laid out as groups that share a key")
-    return arrays, run
+    return run
+
+
+class _Kernel:
+    def __init__(self, blocks: Blocks, found: Attention) -> None:
+        if found.after:
+            raise _Unfit("it divides by its sum only after the product with the values")
+        if (softmax := softmax_steps(found)) is None:
+            raise _Unfit("it has several softmaxes, or one that is written by hand or has `where`")
+        shape = outline(found, lambda _: False, lambda op: op.number > found.second.number)
+        assert shape is not None
+        self.blocks, self.found, self.shape, self.scores = blocks, found, shape, Scores(blocks, found, softmax)
+        self.scale, masks = _scoring(found, softmax)
+        if not _has_plain_heads(shape):
+            raise _Unfit("its heads are not laid out as groups that share a key")
+        self.is_causal, self.window, is_complete = _band(self.scores) if masks else (False, None, True)
+        self.mask_layout = None if is_complete else self._mask_layout(masks, softmax)
+
+    def _onward(self, step: int) -> list[Step]:
+        return [*self.found.path[step:], (self.found.second, self.found.weights_side), *self.shape.tail]
+
+    def _mask_layout(self, masks: Sequence[_Mask], softmax: range) -> Layout:
+        """Returns how to bring the scores into the order `(batch, query, head, key)`."""
+        if len({mask.fill for mask in masks}) > 1 or (masks[1:] and any(mask.is_added for mask in masks)):
+            raise _Unfit("its masks give hidden keys different scores, which matters for a query that sees no key")
+        for mask in masks:
+            heads = (back(self._onward(mask.step + 1), part) for part in head_parts(self.shape))
+            if any(part is None or _varies(mask.value, part.axis) for part in heads):
+                raise _Unfit("its mask may differ between heads")
+        value, result, way = self.scores.rows.value, self.shape.layouts[3], self._onward(softmax.start)
+        batch, length = ([back(way, part) for part in parts] for parts in (result.batch, result.length))
+        if None in (*batch, *length):
+            raise _Unfit("its scores are reshaped in a way that the mask cannot follow")
+        return Layout(value.shape, batch, length, [axes.Part.whole(value, self.scores.rows.columns or 0)])
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        shape, leaves = self.shape, dict(zip(self.blocks.leaves, arrays))
+        by_value = {rows.value: array for rows, array in leaves.items()}
+        q, k, v = (
+            layout.outward(by_value[op.operands[slot]]) for layout, ((op, slot),) in zip(shape.layouts, shape.ways)
+        )
+        options: dict[str, Any] = {"scale": self.scale, "is_causal": self.is_causal, "local_window_size": self.window}
+        if self.mask_layout is None:
+            out = jax.nn.dot_product_attention(q, k, v, **options, implementation="cudnn")
+        else:
+            raw = next(rows for rows in self.blocks.steps if rows.value is self.scores.raw)
+            zeros = jnp.zeros(raw.value.shape, raw.value.aval.dtype)
+            scores = with_all_rows(self.blocks, leaves | {raw: zeros}, self.scores.rows)
+            mask = self.mask_layout.outward(scores > _HIDDEN / 2)[:, :, 0]
+            # A query that sees no key gets the mean of all values, as equal scores give. The kernel has no such rule.
+            is_blind = ~mask.any(-1, keepdims=True)
+            mask = (mask | is_blind)[:, None]
+            out = jax.nn.dot_product_attention(q, k, v, mask=mask, **options, implementation="cudnn")
+            mean = jnp.repeat(v.mean(1, keepdims=True), q.shape[2] // v.shape[2], axis=2)
+            out = jnp.where(is_blind[..., None], mean, out)
+        out = shape.layouts[3].inward(out).astype(self.found.result.aval.dtype)
+        for op, _ in reversed(shape.tail):
+            if op.name == "transpose":
+                out = lax.transpose(out, np.argsort(op.params["permutation"]).tolist())
+            else:
+                out = lax.reshape(out, op.operands[0].shape)
+        return out
 
 
 def _has_plain_heads(shape: Outline) -> bool:
-    """Whether the standard attention of the standard layouts pairs the same heads, tried on one number for each."""
-    layouts = shape.layouts
-    batch, _, heads, _ = layouts[3].shape
-    if layouts[0].shape[:3] != layouts[3].shape[:3] or layouts[1].shape[:3] != layouts[2].shape[:3]:
+    queries, keys, values, result = (layout.shape for layout in shape.layouts)
+    if queries[:3] != result[:3] or keys[:3] != values[:3] or keys[0] != result[0] or result[2] % keys[2]:
         return False
-    if layouts[1].shape[0] != batch or heads % layouts[1].shape[2]:
+    return pairs_heads_in_order(shape)
+
+
+def _scoring(found: Attention, softmax: range) -> tuple[float, list[_Mask]]:
+    """Returns the scale and the masks, if the scores are nothing else."""
+    scale, masks, scored = 1.0, list[_Mask](), {found.first, *found.between}
+    for at, (op, slot) in enumerate(found.path):
+        dtype = op.results[0].aval.dtype
+        if op.name == "convert_element_type" and (not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2):
+            raise _Unfit(f"it rounds to {dtype} between the products")
+        if at in softmax or op.is_identity or op.name in MOVES:
+            continue
+        others = [value for value in op.operands if value.maker not in scored]
+        if at > softmax.start or len(others) != len(op.operands) - 1:
+            raise _Unfit(f"it has no `{op.name}` between the products")
+        if op.name in ("mul", "div") and others[0].is_uniform and not masks and (op.name == "mul" or not slot):
+            scale *= float(number(others[0])) ** (1 if op.name == "mul" else -1)
+        elif op.name == "select_n" and len(others) == 2 and (fill := _fill(others[1:])) is not None:
+            masks.append(_Mask(at, others[0], fill, False))
+        elif op.name == "add" and (fill := _fill(_choices(others[0]))) is not None:
+            masks.append(_Mask(at, others[0], fill, True))
+        else:
+            what = "takes no bias but a mask" if op.name == "add" else f"has no `{op.name}` between the products"
+            raise _Unfit(f"it {what}")
+    return scale, masks
+
+
+def _choices(value: Value) -> Sequence[Value]:
+    """Returns what a `where` has chosen this value from, other than zero."""
+    while value.maker and (value.maker.is_identity or value.maker.name in MOVES):
+        value = value.maker.operands[0]
+    cases = value.maker.operands[1:] if value.maker and value.maker.name == "select_n" else []
+    return [case for case in cases if not case.is_uniform or number(case) != 0]
+
+
+def _fill(values: Sequence[Value]) -> float | None:
+    """Returns the one number that these are, if it hides a key."""
+    if len(values) == 1 and values[0].is_uniform and (fill := float(number(values[0]))) <= 0.99 * _HIDDEN:
+        return fill
+    return None
+
+
+def _band(scores: Scores) -> tuple[bool, tuple[int, int] | None, bool]:
+    """Returns whether the mask is causal, its window, and whether it hides nothing else."""
+    queries, last = scores.queries, scores.keys - 1
+
+    def are_hidden(rows: Any, low: Any, high: Any) -> bool:
+        return not len(rows) or bool(np.all(scores.within((rows, rows), (low, high))[1] < _HIDDEN / 2))
+
+    def are_open(low: Any, high: Any) -> bool:
+        return bool(np.all(low <= high) and np.all(scores.within((queries, queries), (low, high))[0] == 0))
+
+    def hides_before(reach: int) -> bool:
+        return are_hidden(queries[reach + 1 :], 0, queries[reach + 1 :] - reach - 1)
+
+    if not are_hidden(queries[:last], queries[:last] + 1, last):
+        return False, None, are_open(0, last)
+    reach = bisect.bisect_left(range(len(queries) - 1), True, key=hides_before)
+    window = (reach, 0) if reach < len(queries) - 1 else None
+    return True, window, are_open(np.maximum(queries - reach, 0), np.minimum(queries, last))
+
+
+def _varies(value: Value, axis: int | None) -> bool:
+    """Whether it may differ along this axis."""
+    if axis is None or value.is_uniform or value.shape[axis] == 1:
         return False
-
-    def numbered(layout: Layout) -> Any:
-        numbers = jnp.arange(layout.shape[0] * layout.shape[2], dtype=jnp.int32).reshape(layout.shape[0], 1, -1, 1)
-        return jnp.broadcast_to(numbers, layout.shape)
-
-    def arrives(way: Sequence[tuple[Op, int]], layout: Layout) -> Any:
-        array = layout.inward(numbered(layout))
-        for op, slot in way:
-            array = _spread(op, slot, array)
-        wanted = jnp.repeat(numbered(layout)[:, :1, :, :1], heads // layout.shape[2], axis=2)
-        return jnp.all(layouts[3].outward(array) == wanted)
-
-    with jax.ensure_compile_time_eval():
-        return all(jax.jit(lambda: [arrives(way, layout) for way, layout in zip(shape.whole_ways, layouts)])())
-
-
-def _spread(op: Op, slot: int, array: Any) -> Any:
-    """Moves numbers as the op moves that input. They are the same along any axis that it sums."""
-    if op.name in LAYOUT:
-        return bind(op, [array])[0]
-    shape = op.results[0].shape
-    along = [(at, inner) for at in range(len(shape)) if (inner := (axes.carried(op, at) or ())[slot]) is not None]
-    kept = sorted(inner for _, inner in along)
-    array = array[tuple(slice(None) if at in kept else 0 for at in range(array.ndim))]
-    array = lax.transpose(array, [kept.index(inner) for _, inner in along])
-    return lax.broadcast_in_dim(array, shape, [at for at, _ in along])
-
-
-def _scoring(found: Attention, shape: Outline) -> tuple[float, bool] | str:
-    """The scale and whether it is causal, or why the score function is more than that."""
-    raw = found.first.results[0]
-    own = [at for at, (op, _) in enumerate(found.path) if jax.nn.softmax in functions_of(op)]
-    if not own or any(found.path[at][0].name == "select_n" for at in own):
-        return "its softmax is written by hand, or has `where`"
-    start, steps = own[0], [op.name for op in found.between]
-    if steps.count("exp") > 1 or own != list(range(start, start + len(own))):
-        return "it has several softmaxes"
-    for dtype in {op.results[0].aval.dtype for op in found.between if op.name == "convert_element_type"}:
-        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-            return f"it rounds to {dtype} between the products"
-    scores = found.path[start][0].operands[found.path[start][1]]
-    for op, slot in (*found.path[:start], *found.path[own[-1] + 1 :]):
-        is_before = op.number < found.softmax.number
-        is_affine = op.name in ("add", "sub", "mul", "select_n") or (op.name == "div" and not slot)
-        is_alone = sum(each.maker in found.between or each is raw for each in op.inputs) == 1
-        if not (op.is_identity or op.name in _MOVES or (is_before and is_affine and is_alone)):
-            return f"it has no `{op.name}` between the products"
-    needed = reached([scores], lambda value: value.maker.inputs if value.maker and value is not raw else ())
-    for value in needed - {raw}:
-        if is_tracer(value.const) or (value.const is None and (not value.maker or value.maker.is_control)):
-            return "its mask or bias depends on arguments, and the kernel would need it whole"
-    ops = sorted({value.maker for value in needed - {raw} if value.maker}, key=lambda op: op.number)
-
-    def scored(level: float) -> Any:
-        known = {value: value.const for value in needed} | {raw: jnp.full(raw.shape, level, raw.aval.dtype)}
-        for op in ops:
-            known.update(zip(op.results, bind(op, [known[value] for value in op.inputs])))
-        return known[scores].astype(jnp.float32)
-
-    def positions(way: Sequence[tuple[Op, int]], layout: Layout) -> Any:
-        array = layout.inward(lax.broadcasted_iota(jnp.int32, layout.shape, 1))
-        for op, slot in (*way, *found.path[:start]):
-            array = _spread(op, slot, array)
-        return array
-
-    def measure() -> tuple[Any, Any, Any]:
-        zero, one = scored(0), scored(1)
-        scale = one.ravel()[0]
-        is_open, is_hidden = (zero == 0) & (one == scale), (zero <= _HIDDEN) & (one <= _HIDDEN)
-        query, key = map(positions, shape.ways[:2], shape.layouts)
-        return scale, jnp.all(is_open), jnp.all(jnp.where(query >= key, is_open, is_hidden))
-
-    with jax.ensure_compile_time_eval():
-        scale, is_open, is_causal = jax.jit(measure)()
-    return (float(scale), not is_open) if is_open or is_causal else "its mask or bias is more than causal"
+    op: Op | None = value.maker
+    if op is None or not axes.is_rowwise(op, axis):
+        return True
+    if op.name == "iota":
+        return op.params["dimension"] == axis
+    return any(map(_varies, op.inputs, axes.carried(op, axis) or ()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from yax_nb._jaxpr import axes, compat
+from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.likeness import name_of
 from yax_nb._trace.running.rewriting import Miss
@@ -56,11 +56,6 @@ class Attention(NamedTuple):
     def key_axis(self) -> int:
         """Of the weights, where they enter the second product."""
         return int(self.second.params["dimension_numbers"][0][self.weights_side][0])
-
-
-def is_softmax(eqn: Any) -> bool:
-    """Whether it calls JAX's softmax, the one function with a derivative rule that an attention is followed into."""
-    return compat.is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
 
 
 def find(graph: Graph) -> Iterator[tuple[Op, Attention | Miss]]:

@@ -26,6 +26,7 @@ class Layout:
             pieces += (
                 Part(axis, low, high // low) for high, low in itertools.pairwise(sorted({1, whole, *cuts})[::-1])
             )
+        self.batch, self.length = batch, length
         self.heads = heads = [part for part in pieces if part not in known]
         self._shape, self._pieces = tuple(shape), [part.size for part in pieces]
         self._order = [pieces.index(part) for part in (*batch, *length, *heads, *size)]
@@ -70,17 +71,17 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
 
     def layout(way: Sequence[Step], *roles: Iterable[Part | None]) -> Layout:
         op, slot = way[0]
-        return Layout(op.inputs[slot].shape, (_back(way, part) for part in batch), *roles)
+        return Layout(op.inputs[slot].shape, (back(way, part) for part in batch), *roles)
 
     def along(way: Sequence[Step], chosen: Iterable[int]) -> list[Part | None]:
         op, slot = way[-1]
-        return [_back(way[:-1], Part.whole(op.operands[slot], at)) for at in chosen]
+        return [back(way[:-1], Part.whole(op.operands[slot], at)) for at in chosen]
 
     def summed(way: Sequence[Step]) -> list[Part | None]:
         return along(way, way[-1][0].params["dimension_numbers"][0][way[-1][1]])
 
     layouts = [
-        layout(whole_q, (_back(whole_q, part) for part in length), summed(q)),
+        layout(whole_q, (back(whole_q, part) for part in length), summed(q)),
         layout(whole_k, along(k, [attention.keys]), summed(k)),
         layout(whole_v, summed(v), along(v, size)),
         Layout(result.shape, batch, length, size_parts),
@@ -90,9 +91,8 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
 
 def pairs_heads_in_order(shape: Outline) -> bool:
     """Whether the node's heads pair as in `jax.nn.dot_product_attention`, where neighbours share a key head."""
-    heads = [part for whole in shape.layouts[3].heads for part in _factors(whole, shape.whole_ways[0])]
     for way in shape.whole_ways:
-        parts = (_back(way, part) for part in heads)
+        parts = (back(way, part) for part in head_parts(shape))
         # The heads of a group have no place among the keys, and must come last.
         places = [(part.axis, -part.stride) if part else (math.inf, 0) for part in parts]
         if places != sorted(places):
@@ -100,15 +100,20 @@ def pairs_heads_in_order(shape: Outline) -> bool:
     return True
 
 
+def head_parts(shape: Outline) -> list[Part]:
+    """Returns the heads of the result, in parts that can be followed back."""
+    return [part for whole in shape.layouts[3].heads for part in _factors(whole, shape.whole_ways[0])]
+
+
 def _factors(whole: Part, way: Sequence[Step]) -> list[Part]:
     """Splits an axis that reshapes on the way have merged into parts that can be followed, the outermost first."""
     for size in range(2, whole.size):
-        if whole.size % size == 0 and _back(way, inner := whole._replace(size=size)):
+        if whole.size % size == 0 and back(way, inner := whole._replace(size=size)):
             return [*_factors(Part(whole.axis, whole.stride * size, whole.size // size), way), inner]
     return [whole]
 
 
-def _back(way: Sequence[Step], part: Part | None) -> Part | None:
+def back(way: Sequence[Step], part: Part | None) -> Part | None:
     for op, slot in reversed(way):
         part = part and axes.part_in(op, slot, part)
     return part
@@ -168,7 +173,7 @@ def _long(attention: Attention) -> list[int]:
 def _origins(attention: Attention, tail: Sequence[Step]) -> dict[int, int]:
     """Which axis of the second product each one at the end of the tail is, if it is one."""
     result = tail[-1][0].results[0] if tail else attention.result
-    parts = {at: _back(tail, Part.whole(result, at)) for at in range(len(result.shape))}
+    parts = {at: back(tail, Part.whole(result, at)) for at in range(len(result.shape))}
     return {at: part.axis for at, part in parts.items() if part and part.size == attention.result.shape[part.axis]}
 
 

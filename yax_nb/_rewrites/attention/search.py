@@ -8,6 +8,7 @@ from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._rewrites.attention.finding import Attention, find
 from yax_nb._rewrites.ops import is_differentiated, spot_of, where
 from yax_nb._trace.callsites import Spot
+from yax_nb._trace.folding.grouping import is_backward
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.running.regions import Region
@@ -60,6 +61,8 @@ def search(region: Region, graph: Graph, layers: frozenset[Spot | None]) -> Iter
     for softmax, found in find(graph):
         if isinstance(found, Miss):
             found = miss(region, softmax, found.text, found.closeness)
+        elif any(map(is_backward, (*found.second.around, found.second.eqn))):
+            found = miss(region, softmax, "its weights go only to a backward pass, as those of a loss do", 0.5)
         elif is_differentiated(softmax):
             reason = "it has been differentiated already. Edit the model, and take `jax.grad` of the edited Mox"
             found = miss(region, softmax, reason)

@@ -9,9 +9,9 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.handing import UserFunction
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr.compat import Address
-from yax_nb._jaxpr.graph import Graph, Op, Value
+from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._rewrites.attention.finding import Attention, is_softmax
+from yax_nb._rewrites.attention.finding import Attention
 from yax_nb._rewrites.attention.layout import is_scale, outline, pairs_heads_in_order
 from yax_nb._rewrites.attention.search import Survey, miss, search
 from yax_nb._rewrites.grouping.patterns import Pattern

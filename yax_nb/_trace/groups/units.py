@@ -16,7 +16,7 @@ from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._trace.folding.grouping import Group, differentiates, frames_in, group, is_transform, users_scopes
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import CallNote
-from yax_nb._tree.naming import FLASH
+from yax_nb._tree.naming import IN_BLOCKS
 
 RESULT = -1  # in place of a unit, as the reader of the body's results
 
@@ -154,7 +154,7 @@ def own_bodies(region: Region) -> dict[Address, Units]:
 
 def _can_hold_groups(eqn: Any) -> bool:
     is_closed = compat.is_jaxs(eqn) or compat.has_custom_rule(eqn) or compat.is_opaque(eqn)
-    return not is_closed and eqn.params.get("name") != FLASH
+    return not is_closed and eqn.params.get("name") not in IN_BLOCKS
 
 
 def innermost(bodies: Mapping[Address, Units], ops: Collection[Op]) -> tuple[Units, set[int]] | None:

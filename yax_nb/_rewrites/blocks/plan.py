@@ -1,0 +1,147 @@
+"""Works out which ops run inside the blocks, and which arrays the blocks are given.
+
+Each block has whole rows, so the model's own primitives run on it and give what they gave. We go back from the
+results. An operand with rows and columns, as a mask has, is sliced or made in the blocks, whichever keeps fewer bytes.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from yax_nb._jaxpr import axes
+from yax_nb._jaxpr.graph import Op, Value
+
+
+class Rows(NamedTuple):
+    """What a block needs of a value."""
+
+    value: Value
+    axis: int | None = None  # of the rows; None if it needs all of it
+    shift: tuple[int | tuple[Value, int], ...] = ()  # from the slices on the way: an offset, or an index and its limit
+    folds: int = 1  # a reshape has merged this many sequences of rows into the axis, and a block takes from each
+    columns: int | None = None  # the axis of the keys or the words
+
+
+class Job(NamedTuple):
+    """A computation that is to run in blocks."""
+
+    results: Mapping[Value, Rows]  # each with its rows, or with its maker's operand if the blocks' results are added
+    length: int  # the number of rows
+    ops: Collection[Op]  # these must run in the blocks
+    columns: Mapping[Value, int]  # that axis in the values that they make
+    summed: Mapping[Op, axes.Axes] = {}  # for a product that sums along the columns, that axis in its operands
+
+
+class Blocks:
+    """The plan for one job. `replaced` are the results of all jobs, and `is_kept` picks the markers that move along."""
+
+    def __init__(self, job: Job, replaced: Collection[Value], is_kept: Callable[[Op], bool]) -> None:
+        self.job, self._replaced, self._is_kept = job, replaced, is_kept
+        makers = [value.maker for value in job.results if value.maker]
+        # The blocks run before the first result is due, in the innermost body that is around all results.
+        levels = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*(op.address for op in makers)))
+        self.address = tuple(steps[0] for steps in levels)
+        self.index = min(_position(op)[len(self.address)][0] for op in makers)
+        self.steps: dict[Rows, list[Rows]] = {}  # made in each block from these operands; in order
+        self.leaves: dict[Rows, None] = {}  # made outside the blocks
+        self.reads: dict[Value, None] = {}  # what the enclosing code must provide for the leaves
+        self.repeated: dict[Op, None] = {}  # the leaves need them, and they run later or in another body
+        self.lacks: Op | None = None  # a leaf depends on it, and it is out of reach
+        self._costs: dict[tuple[Value, int | None, int | None], float] = {}
+        for result, rows in job.results.items():
+            self._need(rows)
+            if rows.value is not result:
+                assert result.maker is not None
+                for operand in result.maker.operands[1:]:
+                    self._need(Rows(operand))
+
+    @property
+    def large_leaves(self) -> list[Value]:
+        """The leaves that have rows and columns."""
+        return [rows.value for rows in self.leaves if rows.axis is not None and rows.columns is not None]
+
+    @property
+    def inner(self) -> list[Value]:
+        """The values that are made in the blocks and do not come out."""
+        return [rows.value for rows in self.steps if rows.value not in self.job.results]
+
+    def _need(self, rows: Rows) -> None:
+        if rows in self.steps or rows in self.leaves:
+            return
+        op, own = rows.value.maker, (rows.value, rows.axis, rows.columns)
+        is_movable = op and not (rows.folds > 1 and _counts_rows(op, rows.axis))
+        if op and (op in self.job.ops or (is_movable and self._inside(*own) < self._outside(*own))):
+            return self._step(rows, op)
+        self.leaves[rows] = None
+        for each in (rows.value, *(term[0] for term in rows.shift if isinstance(term, tuple))):
+            self._provide(each)
+
+    def _step(self, rows: Rows, op: Op) -> None:
+        assert rows.axis is not None
+        shift, folds, along = rows.shift, rows.folds, axes.carried(op, rows.axis) or []
+        if op.name == "slice" and (offset := op.params["start_indices"][rows.axis]):
+            shift += (offset,)
+        if op.name == "dynamic_slice" and (room := op.operands[0].shape[rows.axis] - rows.value.shape[rows.axis]):
+            shift += ((op.operands[1 + rows.axis], room),)
+        if op.name == "reshape" and not along:
+            part = axes.part_in(op, 0, axes.Part(rows.axis, 1, rows.value.shape[rows.axis] // folds))
+            assert part is not None
+            along, folds = [part.axis], op.operands[0].shape[part.axis] // part.size
+        across = self.job.summed.get(op) or (rows.columns is not None and axes.carried(op, rows.columns))
+        operands = []
+        for value, axis, columns in zip(op.inputs, along, across or [None] * len(along)):
+            whole = Rows(value, columns=self.job.columns.get(value, columns))
+            operands.append(whole if axis is None else whole._replace(axis=axis, shift=shift, folds=folds))
+        if not op.is_identity or self._is_kept(op):  # a marker's other operands are the variables of its call
+            operands += map(Rows, op.operands[len(operands) :])
+        if op.name == "iota":
+            operands += (Rows(term[0]) for term in shift if isinstance(term, tuple))
+        for operand in operands:
+            self._need(operand)
+        self.steps[rows] = operands
+
+    def _inside(self, value: Value, axis: int | None, columns: int | None) -> float:
+        """Returns the bytes of large arrays that remain if each block makes its own rows of this value."""
+        op = value.maker
+        if op is None or axis is None or columns is None or value in self._replaced or not axes.is_rowwise(op, axis):
+            return math.inf
+        if (value, axis, columns) not in self._costs:
+            across = axes.carried(op, columns)
+            inputs = zip(op.inputs, axes.carried(op, axis) or (), across or ())
+            cost = sum(min(self._inside(*each), self._outside(*each)) for each in inputs)
+            self._costs[value, axis, columns] = math.inf if across is None else cost
+        return self._costs[value, axis, columns]
+
+    def _outside(self, value: Value, axis: int | None, columns: int | None) -> float:
+        if axis is None or columns is None:
+            return 0
+        return math.prod(value.shape) * value.aval.dtype.itemsize if self._is_in_sight(value) else math.inf
+
+    def _is_in_sight(self, value: Value) -> bool:
+        """Whether it exists where the blocks run."""
+        is_made = value.maker is None or _position(value.maker) < (*self.address, (self.index,))
+        return value.const is not None or (is_made and self.address[: len(value.address)] == value.address)
+
+    def _provide(self, value: Value) -> None:
+        op = value.maker
+        if self._is_in_sight(value):
+            self.reads[value] = None
+        elif op is None or op.is_control or op.has_effects or value in self._replaced or op in self.job.ops:
+            self.lacks = op or next(iter(self.job.ops))
+        elif op not in self.repeated:
+            for operand in op.inputs:
+                self._provide(operand)
+            self.repeated[op] = None
+
+
+def _position(op: Op) -> tuple[tuple[int, ...], ...]:
+    """Positions sort in the order in which ops run."""
+    return (*op.address, (op.index,))
+
+
+def _counts_rows(op: Op, axis: int | None) -> bool:
+    """Whether it goes by the index along this axis, which is no row's number once sequences are merged."""
+    if op.name in ("slice", "dynamic_slice") and axis is not None:
+        return op.operands[0].shape[axis] != op.results[0].shape[axis]
+    return op.name == "iota" and op.params["dimension"] == axis

@@ -1,0 +1,223 @@
+"""Runs the blocks of a plan in a loop. Each is under `jax.checkpoint`, so the backward pass computes it again."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+
+from yax_nb._jaxpr import compat
+from yax_nb._jaxpr.accumulating import with_gradient_to
+from yax_nb._jaxpr.graph import Op, Value, is_softmax
+from yax_nb._rewrites.blocks.plan import Blocks, Rows
+
+Scopes = Callable[[Op], Any]  # gives the name stack for an op that runs in a block
+
+
+class Stretch(NamedTuple):
+    """Rows that share one loop, with the columns that they need. None stands for all."""
+
+    rows: range
+    columns: range | None = None
+
+
+class _Block(NamedTuple):
+    start: Any
+    size: int
+    columns: range | None
+
+
+def leaves_of(blocks: Blocks, read: Callable[[Value], Any]) -> list[Any]:
+    """Returns an array for each leaf, with the job's number of rows. `read` gives the values that are in sight."""
+    known = {value: read(value) if value.const is None else value.const for value in blocks.reads}
+    for op in blocks.repeated:
+        known.update(zip(op.results, bind(op, [known[value] for value in op.inputs])))
+    arrays, length = [], blocks.job.length
+    for rows in blocks.leaves:
+        array = known[rows.value]
+        if rows.axis is not None and (rows.shift or rows.value.shape[rows.axis] != length * rows.folds):
+            start = _offset(rows.shift, known.__getitem__)
+            array = _rows_back(lax.dynamic_slice_in_dim(_rows_first(array, rows), start, length), rows)
+        arrays.append(array)
+    return arrays
+
+
+def run(blocks: Blocks, arrays: Sequence[Any], size: int, stretches: Sequence[Stretch], scopes: Scopes) -> list[Any]:
+    """Returns the job's results from its leaves, computed `size` rows at a time."""
+    given = dict(zip(blocks.leaves, arrays))
+    cut = {rows: _rows_first(array, rows) for rows, array in given.items() if rows.axis is not None}
+    # The gradient of what all blocks read is a sum over them, which would stall in half precision.
+    wide = {rows: array.astype(jnp.float32) for rows, array in given.items() if _is_shared_and_coarse(rows)}
+    whole = {rows: lax.stop_gradient(x) if rows in wide else x for rows, x in given.items() if rows.axis is None}
+    pieces = []
+    for (rows, columns), count in ((each, len(each.rows) // size) for each in stretches):
+        shared, sums = _in_columns(whole, columns), _in_columns(wide, columns)
+
+        def block(start: Any, *parts: Any, shared: Any = shared, sums: Any = sums, columns: Any = columns) -> Any:
+            own = _in_columns({leaf: _rows_back(part, leaf) for leaf, part in zip(cut, parts)}, columns)
+            own |= {leaf: with_gradient_to(shared[leaf], sums[leaf]) for leaf in sums}
+            return _results(blocks, shared | own, _Block(start, len(parts[0]), columns), scopes)
+
+        rest = rows.start + count * size
+        if count:
+            starts = jnp.arange(rows.start, rest, size, dtype=jnp.int32)
+            stacked = [x[rows.start : rest].reshape(count, size, *x.shape[1:]) for x in cut.values()]
+            # Or the gradient of an enclosing scan would make the masks of all blocks once, before its first step.
+            starts, stacked = lax.optimization_barrier((starts, stacked))
+            step = jax.checkpoint(block, prevent_cse=False)
+            done = lax.map(lambda xs, step=step: step(*xs), (starts, *stacked))
+            pieces.append([x.reshape(len(x) * x.shape[1], *x.shape[2:]) for x in done])
+        if rest < rows.stop:
+            pieces.append(jax.checkpoint(block)(rest, *(x[rest : rows.stop] for x in cut.values())))
+    return [_joined(parts, *result) for parts, result in zip(zip(*pieces), blocks.job.results.items())]
+
+
+def _joined(parts: Sequence[Any], value: Value, rows: Rows) -> Any:
+    stacked, sharding = jnp.concatenate(parts), value.aval.sharding
+    result = _rows_back(stacked, rows) if rows.value is value else stacked.sum(0, dtype=stacked.dtype)
+    return result if jax.typeof(result).sharding.spec == sharding.spec else jax.reshard(result, sharding)
+
+
+def _results(blocks: Blocks, known: dict[Rows, Any], block: _Block, scopes: Scopes) -> list[Any]:
+    """Returns one block's part of each result: its rows first, or one term of a sum."""
+    _evaluate(blocks.steps, known, block, scopes)
+    parts = []
+    for value, rows in blocks.job.results.items():
+        op = value.maker
+        if op is None or rows.value is value:
+            parts.append(_rows_first(known[rows], rows))
+        elif op.name == "gather":
+            parts.append(_gathered_here(op, rows, known[rows], known[Rows(op.operands[1])], block)[None])
+        else:
+            parts.append(bind(op, [known[rows]])[0][None])
+    return parts
+
+
+def _gathered_here(op: Op, rows: Rows, array: Any, indices: Any, block: _Block) -> Any:
+    """Returns the elements that a gather takes from this block's rows, and zeros for the others."""
+    assert rows.axis is not None
+    at, total = op.params["dimension_numbers"].start_index_map.index(rows.axis), rows.value.shape[rows.axis]
+    asked = indices[..., at].astype(jnp.int32)
+    nearest = asked.clip(0, total - 1)
+    fold, row = divmod(nearest, total // rows.folds)
+    is_here = (row >= block.start) & (row < block.start + block.size)
+    # An index past either end is past the block's end too, so the gather's own mode decides.
+    local = jnp.where(asked == nearest, fold * block.size + row - block.start, asked)
+    indices = indices.astype(jnp.int32).at[..., at].set(jnp.where(is_here, local, 0))
+    (found,) = bind(op, [array, indices], {**op.params, "unique_indices": False, "indices_are_sorted": False})
+    return jnp.where(is_here, found, jnp.zeros_like(found))
+
+
+def with_all_rows(blocks: Blocks, known: Mapping[Rows, Any], wanted: Rows) -> Any:
+    """Returns one value of the plan whole. `known` has the leaves, and any steps that are not to be computed."""
+    steps, values = list(blocks.steps), dict(known)
+    due = {rows: blocks.steps[rows] for rows in steps[: steps.index(wanted) + 1] if rows not in known}
+    _evaluate(due, values, _Block(0, blocks.job.length, None), lambda _: source_info_util.new_name_stack())
+    return values[wanted]
+
+
+def _evaluate(steps: Mapping[Rows, Sequence[Rows]], known: dict[Rows, Any], block: _Block, scopes: Scopes) -> None:
+    base = source_info_util.current_name_stack()
+    for rows, operands in steps.items():
+        op, axis, args = rows.value.maker, rows.axis, [known[each] for each in operands]
+        assert op is not None and axis is not None
+        params = op.params if rows.folds > 1 else _unsharded(op.params, axis)  # merged sequences stay split
+        names, params = scopes(op), _narrowed(params, op.name, axis, block.size * rows.folds)
+        starts = {axis: block.start}
+        if block.columns is not None and rows.columns is not None:
+            params = _narrowed(params, op.name, rows.columns, len(block.columns))
+            starts[rows.columns] = block.columns.start
+        if op.name == "dynamic_slice":
+            args[1 + axis] = jnp.zeros_like(args[1 + axis])
+        with source_info_util.set_name_stack(base + names):
+            if op.name == compat.MARKER and names:
+                result = op.eqn.primitive.bind(*args, **op.params)
+            else:
+                result = bind(op, args[: len(op.inputs)], params)[list(op.results).index(rows.value)]
+            if op.name == "iota" and (counted := op.params["dimension"]) in starts:
+                shift = _offset(rows.shift if counted == axis else (), lambda value: known[Rows(value)])
+                result = (result + (starts[counted] + shift)).astype(op.params["dtype"])
+        known[rows] = result
+
+
+def bind(op: Op, args: Sequence[Any], params: dict[str, Any] | None = None) -> Sequence[Any]:
+    """Returns the results of an op for these inputs, with its own params or with these."""
+    if op.is_identity:
+        return args[:1]
+    if op.name == "reduce_max" and op.around and is_softmax(op.around[-1]):
+        args = [lax.stop_gradient(args[0])]  # in place of the derivative rule, which is for whole arrays
+    return compat.bind(op.eqn, args, params)
+
+
+def loses_sharding(blocks: Blocks) -> bool:
+    """Whether the model splits the rows over devices, by their type or by a constraint."""
+    cut = [rows for rows in (*blocks.steps, *blocks.leaves) if rows.axis is not None and rows.folds == 1]
+    constraints = (
+        (rows.value.maker.params.get("sharding"), rows.axis)
+        for rows in cut
+        if rows in blocks.steps and rows.value.maker
+    )
+    types = ((rows.value.aval.sharding, rows.axis) for rows in cut)
+    return any(_without(sharding, axis) is not sharding for sharding, axis in (*constraints, *types))
+
+
+def _rows_first(array: Any, rows: Rows) -> Any:
+    axis = rows.axis or 0
+    if rows.folds > 1:
+        array, axis = array.reshape(*array.shape[:axis], rows.folds, -1, *array.shape[axis + 1 :]), axis + 1
+    sharding = jax.typeof(array).sharding
+    if (whole := _without(sharding, axis)) is not sharding:
+        array = jax.reshard(array, whole)
+    return jnp.moveaxis(array, axis, 0)
+
+
+def _rows_back(array: Any, rows: Rows) -> Any:
+    axis = rows.axis or 0
+    if rows.folds == 1:
+        return jnp.moveaxis(array, 0, axis)
+    return lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2)
+
+
+def _in_columns(arrays: Mapping[Rows, Any], columns: range | None) -> dict[Rows, Any]:
+    if columns is None:
+        return dict(arrays)
+    cut = functools.partial(lax.slice_in_dim, start_index=columns.start, limit_index=columns.stop)
+    return {rows: x if rows.columns is None else cut(x, axis=rows.columns) for rows, x in arrays.items()}
+
+
+def _is_shared_and_coarse(rows: Rows) -> bool:
+    dtype = rows.value.aval.dtype
+    is_coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return is_coarse and rows.axis is None and not rows.value.is_uniform
+
+
+def _offset(shift: Sequence[int | tuple[Value, int]], read: Callable[[Value], Any]) -> Any:
+    return sum(jnp.clip(read(term[0]), 0, term[1]) if isinstance(term, tuple) else term for term in shift)
+
+
+def _narrowed(given: Mapping[str, Any], primitive: str, axis: int, count: int) -> dict[str, Any]:
+    """Returns a primitive's params for a result with `count` entries along this axis."""
+    params = dict(given)
+    sizes = {"shape": count, "new_sizes": count, "start_indices": 0, "limit_indices": count}
+    for name, size in (sizes | ({"slice_sizes": count} if primitive == "dynamic_slice" else {})).items():
+        if name in params:
+            params[name] = (*params[name][:axis], size, *params[name][axis + 1 :])
+    if primitive == "iota" and params["dimension"] == axis and not jnp.issubdtype(params["dtype"], jnp.integer):
+        params["dtype"] = jnp.dtype(jnp.int32)  # a float may not hold the offset
+    return params
+
+
+def _unsharded(given: Mapping[str, Any], axis: int | None) -> dict[str, Any]:
+    names = given.keys() & {"sharding", "out_sharding", "dst_sharding"}
+    return {**given, **{name: _without(given[name], axis) for name in names}}
+
+
+def _without(sharding: Any, axis: int | None) -> Any:
+    """Returns the sharding, replicated along this axis. That is the same object if it is already."""
+    spec = tuple(sharding.spec) if isinstance(sharding, jax.NamedSharding) else ()
+    if axis is None or axis >= len(spec) or spec[axis] in (None, jax.P.UNCONSTRAINED):
+        return sharding
+    return sharding.update(spec=sharding.spec.update(partitions=(*spec[:axis], None, *spec[axis + 1 :])))

@@ -1,0 +1,1 @@
+"""`chunk_loss`, and how it finds a loss."""
