@@ -5,7 +5,9 @@ In the examples `model` is a `Sequential` of `Dense(8)`, `relu` and `Dense(2)`, 
 """
 
 from yax_nb._analyse.capture import capture
+from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
+from yax_nb._analyse.fitting.fit import fit
 from yax_nb._analyse.memory import memory
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
@@ -43,6 +45,7 @@ from yax_nb._recipes.wrap import wrap
 from yax_nb._rewrites.attention.flash import flash_attention
 from yax_nb._rewrites.batchnorm.fold_batchnorm import fold_batchnorm
 from yax_nb._rewrites.grouping.group import group
+from yax_nb._rewrites.loss.chunk_loss import chunk_loss
 from yax_nb._rewrites.roll.roll import roll
 from yax_nb._trace.tracing import eval_mox, make_mox
 from yax_nb._tree.nodes import Equation, Expr, Mox, map_mox
@@ -80,6 +83,8 @@ __all__ = [
     "call",
     "capture",
     "cast",
+    "chunk_loss",
+    "collectives",
     "configure",
     "diff",
     "dora",
@@ -90,6 +95,7 @@ __all__ = [
     "factorize",
     "fake_quantize",
     "find_nan",
+    "fit",
     "flash_attention",
     "fold_batchnorm",
     "freeze",

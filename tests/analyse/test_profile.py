@@ -66,25 +66,25 @@ HLO = """HloModule jit_f, entry_computation_layout={()->f32[2]{0}}
 
 %fused (p: f32[2]) -> f32[2] {
   %p = f32[2]{0} parameter(0)
-  %d = f32[2]{0} dot(%p, %p), metadata={op_name="known/matmul"}
-  ROOT %t = f32[2]{0} tanh(%d), metadata={op_name="known/tanh"}
+  %d = f32[2]{0} dot(%p, %p), metadata={op_name="yax:1/matmul"}
+  ROOT %t = f32[2]{0} tanh(%d), metadata={op_name="yax:1/tanh"}
 }
 
 ENTRY %main (x: f32[2]) -> (f32[2], f32[2]) {
   %x = f32[2]{0} parameter(0), metadata={op_name="x"}
   %copy.1 = f32[2]{0} copy(%x)
   %lost = f32[2]{0} copy(%x)
-  %fusion.2 = f32[2]{0} fusion(%copy.1), kind=kOutput, calls=%fused, metadata={op_name="known/tanh"}
-  %loop = (f32[2]{0}, /*index=1*/s32[]) while(%fusion.2), body=%b, metadata={op_name="known/loop"}
+  %fusion.2 = f32[2]{0} fusion(%copy.1), kind=kOutput, calls=%fused, metadata={op_name="yax:1/tanh"}
+  %loop = (f32[2]{0}, /*index=1*/s32[]) while(%fusion.2), body=%b, metadata={op_name="yax:1/loop"}
   ROOT %copy.3 = f32[2]{0} copy(%loop)
 }
 """
 
 
 def test_a_fusion_goes_to_its_matmul_and_a_copy_to_its_neighbour():
-    listing = Listing(HLO, lambda scopes: scopes.startswith("known"))
+    listing = Listing(HLO)
     owners = [listing.scopes(name) for name in ("fusion.2", "copy.1", "copy.3", "lost", "unheard-of")]
-    assert owners == ["known/matmul", "known/matmul", "known/loop", "", ""]
+    assert owners == ["yax:1/matmul", "yax:1/matmul", "yax:1/loop", "", ""]
     assert (listing.name, listing.is_container("loop"), listing.is_container("fusion.2")) == (
         "jit_f",
         True,

@@ -257,6 +257,7 @@ def test_running_out_of_memory(book):
     out = book.run("%%yax\n//relu -> greedy")
     assert out.output is None
     assert re.search(r"the edited model ran out of memory.*`--no-run`", repr(out))
+    assert "`%yax fit -m " in repr(out)
 
 
 @pytest.mark.parametrize("failing", range(1, 5), ids=["edited", "original", "timing original", "timing edited"])

@@ -74,3 +74,23 @@ def test_mistakes_with_grads(book):
     assert "`%yax memory" in book.refusal("%%yax --grads --no-run" + rule)
     assert "float result" in book.refusal("%%yax --grads (lambda v: model.apply(v, x).argmax())(variables)" + rule)
     assert "of its own" in book.refusal("%%yax --grads jax.grad(lambda v: model.apply(v, x).sum())(variables)" + rule)
+
+
+def test_fit_prints_a_cell_that_makes_its_edits_and_memory_names_them(book):
+    rows = book.run(DEEP, "%yax trace deep.apply(weights, batch)", "%yax memory --peak")
+    assert "`//Block -> remat()` would lower that" in book.printed.stdout and "XLA plans" in book.printed.stdout
+    book.run(f"budget = {rows.attrs['needed_bytes'] * 0.8}", "small = %yax fit $budget")
+    plan, cell = book.printed.stdout.split("%%yax")
+    assert re.search(r"unedited\n.* \+ `remat` on \d blocks?\n", plan)
+    assert book.run(f"%%yax{cell}").mox.edits == book["small"].edits
+    book.run("%yax fit 1 GiB")
+    assert "It fits as it is." in book.printed.stdout
+    assert "one of H100" in book.refusal("%yax fit --device V100")
+
+
+def test_collectives_names_the_largest(book):
+    book.run("%yax collectives")
+    assert "moves nothing between devices" in book.printed.stdout
+    book.run("split = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ('data',)), jax.P('data'))")
+    book.run("%yax trace model.apply(variables, jax.device_put(x, split))", "%yax collectives --grads")
+    assert re.search(r"The most is the all-reduce of \d+ B in \w+, along data", book.printed.stdout)

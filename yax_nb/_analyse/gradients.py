@@ -1,11 +1,13 @@
-"""The gradient of a traced call that `memory` describes and `%%yax --grads` measures."""
+"""The gradient of a traced call that `memory` describes, `fit` plans for and `%%yax --grads` measures."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from yax_nb._analyse.calls import Grads, is_inexact, is_ref, objective
+from yax_nb._errors import YaxError
 from yax_nb._jaxpr import compat
 from yax_nb._trace.recording import Recording
 
@@ -45,3 +47,23 @@ def pullback(
         return [x for x in results[: len(recording.mox.outputs)] if is_inexact(x) and not is_ref(x)]
 
     return jax.vjp(run, [inputs[index] for index in indices])
+
+
+def gradient_of(recording: Recording, jaxpr: Any, grads: Grads) -> Callable[..., list[Any]]:
+    """Returns a function of `(consts, *arrays)` that gives the scalar results, and the gradient by the params.
+
+    For an output that is no scalar, it is the gradient of half the squared norm.
+    """
+
+    def gradient(consts: list[Any], *arrays: Any) -> list[Any]:
+        results, pull = pullback(recording, jaxpr, grads, [*consts, *arrays])
+        if not results or not trained(recording):
+            raise YaxError(
+                "A gradient needs a call with float weights and a float result. Trace the loss or the logits."
+            )
+        # With constant cotangents, XLA would leave out a part of the forward pass.
+        cotangents = [jnp.conj(x) if x.shape else jnp.ones_like(x) for x in results]
+        # In the order of `jax.value_and_grad`, on which XLA's schedule depends.
+        return [[x for x in results if not x.shape], pull(cotangents)]
+
+    return gradient

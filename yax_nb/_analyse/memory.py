@@ -1,39 +1,45 @@
 """`memory`: the bytes of weights, and of values that are kept for the backward pass, by module."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.extend import core
 
 from yax_nb._analyse.calls import Grads, check_grads
+from yax_nb._analyse.compiled.peak import peak_by_module
+from yax_nb._analyse.compiled.program import Compiled, Owners
 from yax_nb._analyse.gradients import pullback
 from yax_nb._errors import YaxError
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.markers import marker_p, renamed
+from yax_nb._jaxpr.markers import marker_p, strip
 from yax_nb._query.stamps import stamp
 from yax_nb._trace.folding.grouping import is_backward
-from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
-from yax_nb._tree.reading import is_module_or_scope, is_scope, plain_model_of
+from yax_nb._tree.nodes import Expr, Mox, has_backward_pass
+from yax_nb._tree.primitives import VIEWS
+from yax_nb._tree.reading import is_scope, plain_model_of
 from yax_nb._tree.symbols import bytes_of, describe, path_text
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_REARRANGING = (VIEWS - {"convert_element_type"}) | {"slice", compat.MARKER}
 OWN_PARAM_BYTES = "yax_nb.own_param_bytes"  # among a table's `attrs`, if that column leaves out the modules inside
 
 
-def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
+def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | None = None) -> "pd.DataFrame":
     """As `jax.ad_checkpoint.print_saved_residuals`, but a table by module. It needs no weights and runs nothing.
 
     Gives a row for each module call, largest first. `saved_bytes` is what the forward pass keeps because that
     module's backward pass reads it, and `largest` is the largest such value. Like `param_bytes` it leaves out the
     modules inside, so each column adds up to the whole. It is not the peak: XLA fuses some of these values away.
+
+    With `peak`, XLA compiles the program, for this machine or for a `device` such as "H100". Then `peak_bytes` is the
+    scratch that each module has alive on one device when there is most of it, and the rows are sorted by that.
 
     The gradient is that of the output by the params, or of `grads(output)` if that is a function. A traced training
     step has its own. With `grads=False` only the weights are counted.
@@ -45,16 +51,20 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
 
     recording = recording_of(mox)
     check_grads(grads)
-    calls = [node for node in walk(mox) if is_module_or_scope(node) and node._setting.phase == "forward"]
-    owners = {place_of(node).frame: node for node in reversed(calls)}
-    saved: dict[Expr, list[Any]] = defaultdict(list)
-    for aval, reader in _saved(_with_backward_pass(recording, grads), recording.frames) if grads else ():
-        lineage = reader.lineage() if reader else ()
-        saved[next((owners[frame] for frame in lineage if frame in owners), mox)].append(aval)
+    if device is not None and not peak:
+        raise YaxError("Only the peak depends on the device. Pass `peak=True` too, or `--peak` in a magic.")
+    owners = Owners(mox)
+    calls, saved = owners.calls, defaultdict[Expr, list[Any]](list)
+    if grads:
+        jaxpr, fixed = _with_backward_pass(recording, grads)
+        for aval, reader in _saved(jaxpr, fixed, recording.frames):
+            saved[owners.of(reader.lineage() if reader else ())].append(aval)
+    program = Compiled(mox, grads, device) if peak else None
+    alive = peak_by_module(program) if program else Counter[Expr]()
 
     weights = _own_param_bytes(calls)
     totals = {node: sum(map(bytes_of, saved[node])) for node in calls}
-    rows = sorted(calls, key=lambda node: (-totals[node], -weights[node]))
+    rows = sorted(calls, key=lambda node: (-alive[node], -totals[node], -weights[node]))
     table = pd.DataFrame(
         {
             "path": [path_text(node._setting.path) for node in rows],
@@ -68,6 +78,9 @@ def memory(mox: Mox, *, grads: Grads = True) -> "pd.DataFrame":
         }
     )
     table.attrs[OWN_PARAM_BYTES] = True
+    if program:
+        table.insert(4, "peak_bytes", [alive[node] for node in rows])
+        table.attrs |= {"scratch_bytes": program.scratch, "needed_bytes": program.needed, "device": program.device}
     return stamp(table if grads else table.drop(columns=["saved_bytes", "share", "largest"]), mox)
 
 
@@ -86,36 +99,29 @@ def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
     return sizes
 
 
-def _with_backward_pass(recording: Recording, grads: Grads) -> Any:
-    """A jaxpr whose equations have the scopes of the recording's frames."""
-    jaxpr = recording.body.jaxpr
+def _with_backward_pass(recording: Recording, grads: Grads) -> tuple[Any, set[Any]]:
+    """Returns a jaxpr whose equations have the scopes of the recording's frames, and its inputs that are weights."""
+    jaxpr, weights = recording.body.jaxpr, {weight.symbol for weight in recording.mox.weights}
+
+    def with_weights(jaxpr: Any) -> tuple[Any, set[Any]]:
+        given = zip(reversed(jaxpr.invars), reversed(recording.inputs.symbols))
+        return jaxpr, {var for var, symbol in given if symbol in weights}
+
     if has_backward_pass(recording.mox):
         if callable(grads):
             raise YaxError("This trace has a backward pass of its own, which `memory` describes. Leave out `grads`.")
-        return jaxpr
+        return with_weights(jaxpr)
 
     def gradient(inputs: list[Any]) -> Any:
-        results, pull = pullback(recording, _unmarked(jaxpr), grads, inputs)
+        results, pull = pullback(recording, strip(jaxpr, keeps_scopes=True), grads, inputs)
         return pull([cotangent_p.bind(aval=jax.typeof(x).to_ct_aval()) for x in results])
 
     try:
-        return compat.body_of(jax.make_jaxpr(gradient)([var.aval for var in (*jaxpr.constvars, *jaxpr.invars)])).jaxpr
+        types = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
+        return with_weights(compat.body_of(jax.make_jaxpr(gradient)(types)).jaxpr)
     except Exception as error:
         error.add_note("`memory` differentiates the traced call. To count its weights alone, pass `grads=False`.")
         raise
-
-
-def _unmarked(jaxpr: Any) -> Any:
-    """Less the markers at its top level, which are slow to differentiate. Unlike `strip`, it keeps our scopes."""
-    aliases: dict[Any, Any] = {}
-    eqns = []
-    for eqn in jaxpr.eqns:
-        operands = renamed(eqn.invars, aliases)
-        if eqn.primitive is marker_p:
-            aliases[eqn.outvars[0]] = operands[0]
-        else:
-            eqns.append(eqn.replace(invars=operands))
-    return jaxpr.replace(eqns=eqns, outvars=renamed(jaxpr.outvars, aliases))
 
 
 # Stands for the cotangent of a result, which comes from outside and is not saved.
@@ -123,8 +129,11 @@ cotangent_p = core.Primitive("yax_cotangent")
 cotangent_p.def_abstract_eval(lambda *, aval: aval)
 
 
-def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None) -> Iterator[tuple[Any, Frame | None]]:
+def _saved(
+    jaxpr: Any, weights: Collection[Any], frames: Mapping[str, Frame], around: Frame | None = None
+) -> Iterator[tuple[Any, Frame | None]]:
     """Yields the type and the last reader of each value that the forward pass makes and the backward pass reads."""
+    weights = _with_views(jaxpr, weights)
     made: dict[Any, Any] = {}  # a value, or a marker's alias of it -> that value
     readers: dict[Any, tuple[Any, int]] = {}
     for eqn in jaxpr.eqns:
@@ -134,12 +143,36 @@ def _saved(jaxpr: Any, frames: Mapping[str, Frame], around: Frame | None = None)
         elif is_backward(eqn):
             readers.update((value, (eqn, at)) for value, at in operands if value is not None)
         elif eqn.primitive is not cotangent_p:
-            made.update(zip(eqn.outvars, eqn.outvars))
+            made.update((var, var) for var in eqn.outvars if var not in weights)
             # A traced step may differentiate inside a `jit` or a loop. Of a `cond` only one branch runs.
-            inside = [list(_saved(body.jaxpr, frames, _frame(eqn, frames) or around)) for body in compat.bodies(eqn)]
+            outer = _frame(eqn, frames) or around
+            inside = [list(_saved(body, given, frames, outer)) for body, given in _bodies(eqn, weights)]
             yield from max(inside, key=lambda found: sum(bytes_of(aval) for aval, _ in found), default=())
     for value, (eqn, at) in readers.items():
         yield value.aval, _reader(eqn, at, frames) or around
+
+
+def _with_views(jaxpr: Any, weights: Collection[Any]) -> set[Any]:
+    """Returns these weights and what only rearranges them. XLA need not keep a transposed weight beside the weight."""
+    found = set(weights)
+    for eqn in jaxpr.eqns:
+        if not any(isinstance(atom, core.Var) and atom in found for atom in eqn.invars):
+            continue
+        if eqn.primitive.name in _REARRANGING:
+            found.update(eqn.outvars if isinstance(eqn.invars[0], core.Var) and eqn.invars[0] in found else ())
+        elif compat.tag_of(eqn) in ("function_call", "remat", "scan"):
+            ((body, given),) = _bodies(eqn, found)
+            views, carries = _with_views(body, given), compat.scan_layout(eqn)[1] if eqn.primitive.name == "scan" else 0
+            results = list(zip(eqn.outvars, body.outvars))[carries:]
+            found.update(outer for outer, inner in results if isinstance(inner, core.Var) and inner in views)
+    return found
+
+
+def _bodies(eqn: Any, weights: Collection[Any]) -> Iterator[tuple[Any, set[Any]]]:
+    """Yields each body of an equation, with those of its inputs that are weights."""
+    for body, slots in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
+        pairs = zip(body.jaxpr.invars, (eqn.invars[slot] for slot in slots or ()))
+        yield body.jaxpr, {var for var, atom in pairs if isinstance(atom, core.Var) and atom in weights}
 
 
 def _frame(eqn: Any, frames: Mapping[str, Frame]) -> Frame | None:

@@ -1,6 +1,5 @@
 """`profile`: measured kernel time, by module and phase."""
 
-import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from yax_nb._analyse.calls import prepare_concrete
-from yax_nb._analyse.kernels import Listing, measure
+from yax_nb._analyse.compiled.listing import Listing, origin_of
+from yax_nb._analyse.kernels import measure
 from yax_nb._errors import YaxError
-from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._query.stamps import stamp
 from yax_nb._trace.folding.places import counterparts, place_of
 from yax_nb._trace.recording import Recording, recording_of
@@ -24,7 +23,6 @@ from yax_nb._tree.symbols import path_text
 if TYPE_CHECKING:
     import pandas as pd
 
-_TAG = re.compile(re.escape(SCOPE_PREFIX) + r"\d+")
 UNATTRIBUTED = "(unattributed)"
 _KEEP_KERNELS_APART: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "",  # kernels that are launched as one CUDA graph lose their names
@@ -53,7 +51,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     def profiled(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         recording, arrays, _ = prepare_concrete("profile", mox, args, kwargs)
         compiled = _compile(recording, arrays)
-        listing = Listing(compiled.as_text(), lambda scopes: bool(_TAG.search(scopes)))
+        listing = Listing(compiled.as_text())
         measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
         if listing.computes and not any(map(listing.has, measured)):
             raise YaxError(
@@ -84,12 +82,10 @@ def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
 
 def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], Expr]) -> Row | None:
     """Returns the innermost call around a kernel with these scopes. `calls` has the first of each frame and phase."""
-    scopes = scopes.partition(";")[0]  # XLA joins the names of instructions that it has merged
-    frames = [recording.frames[tag] for tag in _TAG.findall(scopes) if tag in recording.frames]
+    frames, phase = origin_of(scopes, recording.frames)
     if not frames:
         return None
-    phase = "backward" if "transpose(" in scopes else "forward"
-    found = (calls.get((frame, phase)) for frame in frames[-1].lineage())
+    found = (calls.get((frame, phase)) for frame in frames)
     return next(filter(None, found), recording.mox), phase
 
 

@@ -11,7 +11,9 @@ from IPython.utils.text import FullEvalFormatter
 
 from yax_nb._analyse.calls import matches
 from yax_nb._analyse.capture import capture
+from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
+from yax_nb._analyse.fitting.fit import Search
 from yax_nb._analyse.memory import memory
 from yax_nb._analyse.nans import find_nan
 from yax_nb._analyse.profile import profile
@@ -21,6 +23,7 @@ from yax_nb._analyse.weights import tabulate
 from yax_nb._errors import YaxError
 from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
+from yax_nb._magics.fitting import fit_summary, memory_summary, transfers_summary
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
 from yax_nb._magics.pinned import Pinned
@@ -40,7 +43,6 @@ from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
 from yax_nb._views.export.files import export
 from yax_nb._views.graph.convert import to_graphviz
-from yax_nb._views.rows import size
 from yax_nb._views.widget.show import show
 from yax_nb._weights.choosing import chosen_weights
 
@@ -64,6 +66,8 @@ OPTIONS = {
     "--weights": Option("NAME"),
     "--rest": Option("WEIGHTS"),
     "--overwrite": Option(),
+    "--peak": Option(),
+    "--device": Option("CARD"),
 }
 
 
@@ -108,11 +112,15 @@ class Request:
             "fold": "--no-fold" not in self.line.options,
         }
 
-    def grads(self) -> Any:
+    def grads(self, by_default: bool = False) -> Any:
         if self.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", self.line.rest):
             raise self.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
         function = self.line.options.get("--grads")
-        return self.scope.value_of(function) if function else "--grads" in self.line.options
+        return self.scope.value_of(function) if function else by_default or "--grads" in self.line.options
+
+    def device(self) -> str | None:
+        name = self.line.options.get("--device")
+        return self.python("--device") if name and name.startswith("$") else name
 
     def python(self, option: str) -> Any:
         text = self.line.options.get(option)
@@ -283,13 +291,35 @@ def _profile(request: Request) -> Any:
 
 def _memory(request: Request) -> Any:
     """Says the totals, and opens the tree at the module that takes most."""
-    mox, grads = request.mox(), request.grads() if "--grads" in request.line.options else True
-    rows = memory(mox, grads=grads)
+    mox, grads, device = request.mox(), request.grads(by_default=True), request.device()
+    with working("planning the memory"):
+        rows = memory(mox, grads=grads, peak="--peak" in request.line.options or bool(device), device=device)
     if not request.line.is_quiet:
-        saved = f", and {size(int(rows.saved_bytes.sum()))} saved for the backward pass" if grads else ""
-        print(f"{size(int(rows.param_bytes.sum()))} of weights{saved}.")
-        display(show(mox, rows, column="saved_bytes" if grads else "param_bytes"))
+        summary, column = memory_summary(rows, mox)
+        print(summary)
+        display(show(mox, rows, column=column))
     return rows
+
+
+def _collectives(request: Request) -> Any:
+    mox, grads = request.mox(), request.grads()
+    with working("compiling the model"):
+        rows = collectives(mox, grads=grads, device=request.device())
+    if not request.line.is_quiet:
+        print(transfers_summary(rows))
+        if len(rows):
+            display(show(mox, rows))
+    return rows
+
+
+def _fit(request: Request) -> Mox:
+    line, text = request.line, unquote(request.line.rest)
+    budget = text if text[:1] in "0123456789." else request.scope.value_of(text.removeprefix("$"))
+    search = Search(request.mox(), budget or None, request.grads(by_default=True), request.device())
+    attempts = search.run()
+    options = [f"-m {line.options['-m']}"] if "-m" in line.options else []
+    print(fit_summary(attempts, search.budget, " ".join([*options, "-o fitted --no-run"])))
+    return attempts[-1].mox
 
 
 def _diff(request: Request) -> Any:
@@ -371,7 +401,9 @@ COMMANDS = {
     "weights": Command(_weights, "[XPATH]", "-m -w --leaf", "a row for each array: shape, norm, range and NaNs"),
     "nan": Command(_nan, "", "-m -w --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m -w", "run it: device time by module"),
-    "memory": Command(_memory, "", "-m --grads", "bytes of weights and of saved activations by module"),
+    "memory": Command(_memory, "", "-m --grads --peak --device", "bytes of weights and of activations by module"),
+    "fit": Command(_fit, "[BUDGET]", "-m --grads --device", "the edits that make the gradient fit, as in 16GiB"),
+    "collectives": Command(_collectives, "", "-m --grads --device", "the transfers between devices, by module"),
     "diff": Command(_diff, "EXPR", "-m", "what another Mox or a %%yax result changed", "edited"),
     "save": Command(
         _save,
@@ -391,7 +423,9 @@ and `{q}` the query that `q` holds.
   --weights NAME            trace: the argument that holds the weights of a model with no modules
   --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
   --no-fold                 graph, export: draw each of a run of like blocks
-  --grads[=FUNCTION]        stats, capture, nan, memory: gradients of the output, or of FUNCTION(output)
+  --grads[=FUNCTION]        gradients of the output, or of FUNCTION(output)
+  --peak                    memory: compile, and show what is alive at the peak
+  --device CARD             memory, fit, collectives: plan for an H100, A100 or L4 that is not here
   --max-steps N             stats, capture: the steps of a `while` loop to keep
   --inputs                  capture: the arguments in place of the output
   --reduce FUNCTION         capture: keep only FUNCTION(array)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._analyse.calls import Grads
-from yax_nb._analyse.gradients import pullback, trained
+from yax_nb._analyse.compiled.program import bytes_needed
+from yax_nb._analyse.gradients import gradient_of
 from yax_nb._errors import YaxError
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
 from yax_nb._magics.core import Call
-from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
 from yax_nb._tree.symbols import describe, is_key
@@ -33,33 +33,16 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower()
 
 
-def _jitted_gradient(recording: Recording, grads: Grads) -> Any:
-    """Returns the gradient by the params. For an output that is no scalar, it is that of half the squared norm."""
-    if has_backward_pass(recording.mox):
-        raise YaxError("This call has a backward pass of its own, which the report measures. Leave out `--grads`.")
-
-    def gradient(consts: list[Any], *arrays: Any) -> list[Any]:
-        results, pull = pullback(recording, recording.plain, grads, [*consts, *arrays])
-        if not results or not trained(recording):
-            raise YaxError(
-                "`--grads` needs a call with float weights and a float result. Trace the loss or the logits."
-            )
-        # With constant cotangents, XLA would leave out a part of the forward pass.
-        return [
-            pull([jnp.conj(x) if x.shape else jnp.ones_like(x) for x in results]),
-            [x for x in results if not x.shape],
-        ]
-
-    return jax.jit(gradient)
-
-
 class Measured:
     """Compiles and times a Mox, or with `grads` its gradient. It writes nothing back to the arguments."""
 
     def __init__(self, mox: Mox, call: Call, grads: Grads) -> None:
         self.recording, self.arrays, _ = traces_of(mox).prepare(*call)
         self.grads = grads
-        self.jitted = _jitted_gradient(self.recording, grads) if grads else compat.jitted(self.recording.plain)
+        if grads and has_backward_pass(mox):
+            raise YaxError("This call has a backward pass of its own, which the report measures. Leave out `--grads`.")
+        plain = self.recording.plain
+        self.jitted = jax.jit(gradient_of(self.recording, plain, grads)) if grads else compat.jitted(plain)
         self.compile_time: float | None = None
         self.output: Any = None
         self.peak_memory: int | None = None
@@ -75,8 +58,7 @@ class Measured:
             self.compiled = self.jitted.lower(*self.inputs).compile()
             self.compile_time = perf_counter() - start
             if (sizes := self.compiled.memory_analysis()) is not None:
-                held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
-                self.peak_memory = held - sizes.alias_size_in_bytes
+                self.peak_memory = bytes_needed(sizes)
             results = jax.block_until_ready(self.compiled(*self.inputs))
             self.devices = {
                 d for result in jax.tree.leaves(results) if isinstance(result, jax.Array) for d in result.devices()

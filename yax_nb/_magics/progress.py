@@ -1,6 +1,7 @@
 """A progress bar that appears only once the work has proved long."""
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -56,11 +57,11 @@ def stages(total: int, layout: str = "{desc:31} |{bar:20}| {n}/{total} [{elapsed
         bar_format=layout,
     )
     done = threading.Event()
+    steps = itertools.chain([0], itertools.repeat(1))  # when the first stage begins, none has ended
 
     def begin(stage: str) -> None:
-        is_first = not bar.desc
         bar.desc = stage
-        bar.update(0 if is_first else 1)
+        bar.update(next(steps))
 
     def tick() -> None:  # one compilation can take minutes
         while not done.wait(DELAY):

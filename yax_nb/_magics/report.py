@@ -105,6 +105,9 @@ class Report:
         ]
         rows = [[Cell("weights"), Cell(", ".join(parts))]]
         rows += [[Cell("" if index else "output"), cell] for index, cell in enumerate(self._output())]
+        if self.after.out_of_memory or (self.after.gradient and self.after.gradient.out_of_memory):
+            offer = f"`%yax fit -m {self.name or '_'}` looks for edits that make its gradient fit"
+            rows.append([Cell("memory"), Cell(offer, "bad")])
         return Grid(None, "<<", rows)
 
     def _output(self) -> list[Cell]:

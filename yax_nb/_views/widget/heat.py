@@ -1,4 +1,4 @@
-"""A column of `stats`, `profile`, `memory` or `sweep`, spread over the rows of the tree."""
+"""A column of a table such as `stats` or `memory` gives, spread over the rows of the tree."""
 
 import math
 from bisect import bisect_left
@@ -16,9 +16,11 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._views.outline import Entry, Index
 from yax_nb._views.rows import legible, size
 
-DEFAULT_COLUMNS = ("time", "saved_bytes", "change", "std")
-_ADDITIVE = frozenset({"time", "share", "saved_bytes"})  # a row of `profile` or `memory` leaves out the modules inside
-_LABELS = ("step", "iteration", "position", "phase")
+DEFAULT_COLUMNS = ("time", "peak_bytes", "saved_bytes", "bytes", "change", "std")
+_SIZES = ("saved_bytes", "peak_bytes", "bytes")
+# A row of `profile`, `memory` or `collectives` leaves out the modules inside.
+_ADDITIVE = frozenset({"time", "share", *_SIZES})
+_LABELS = ("step", "iteration", "position", "phase", "kind", "axes")
 
 
 def heat_columns(frame: pd.DataFrame) -> list[str]:
@@ -40,7 +42,7 @@ def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
 def format_value(value: Any, column: str) -> str:
     if value is None or value is pd.NA:
         return ""
-    if column in ("saved_bytes", "param_bytes") and isinstance(value, int | float) and 0 <= value < math.inf:
+    if column in (*_SIZES, "param_bytes") and isinstance(value, int | float) and 0 <= value < math.inf:
         return size(round(value))
     if not isinstance(value, float) or not math.isfinite(value):
         return legible(value, 24)

@@ -1,0 +1,1 @@
+"""`fit`, and the edits that save memory and change nothing else."""
