@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import yax_nb as yax
@@ -236,6 +237,19 @@ def test_generate_gives_the_same_tokens(name):
     edited = yax.replay(case.flash, yax.make_mox(generate)(case.shapes, source))
     assert yax.query("//flash_attention", edited) and yax.query("//while//softmax", edited)
     assert_same(jax.jit(edited)(case.params, source), jax.jit(generate)(case.params, source))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "whisper"])
+def test_the_loss_runs_in_chunks_on_top(name):
+    case = case_of(name)
+
+    def loss(params, inputs):
+        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        return optax.softmax_cross_entropy_with_integer_labels(case.run(params, inputs)[:, :-1], ids[:, 1:])
+
+    edited = yax.sub("/*", yax.chunk_loss(4), yax.replay(case.flash, yax.make_mox(loss)(case.shapes, case.inputs)))
+    assert yax.query("count(//chunk_loss)", edited) == 1
+    assert_same(case.results(edited), case.results(loss))
 
 
 def test_qlora_on_top_is_saved_loaded_and_merged(tmp_path):

@@ -196,6 +196,22 @@ def test_its_training_step_is_traced_and_edited(case):
     assert yax.memory(mox).saved_bytes.sum() > 0
 
 
+@pytest.mark.parametrize("case", [("llama", True, 8)], ids=["llama"], indirect=True)
+def test_its_loss_runs_in_chunks_and_its_plan_is_read(case):
+    def loss(model, targets, *inputs):
+        return optax.softmax_cross_entropy_with_integer_labels(model(*inputs), targets).mean()
+
+    args = case.model, case.batch["targets"], *case.inputs
+    mox = yax.make_mox(loss)(*args)
+    chunked = yax.sub("/*", yax.chunk_loss(4 * BATCH), mox)
+    assert yax.query("//chunk_loss/scan/@length", chunked) == (LENGTH // 4,)
+    assert_same(nnx.jit(nnx.value_and_grad(lambda *args: chunked(*args)))(*args), nnx.value_and_grad(loss)(*args))
+    rows = yax.memory(mox, peak=True)
+    assert rows.peak_bytes.sum() == pytest.approx(rows.attrs["scratch_bytes"], rel=0.15)
+    assert yax.fit(mox, rows.attrs["needed_bytes"]) is mox
+    assert {"all-reduce", "all-gather"} <= set(yax.collectives(mox, grads=True).kind)
+
+
 @pytest.mark.parametrize("case", [("windowed", True, 1)], ids=["windowed"], indirect=True)
 def test_attention_with_segments_a_window_and_a_soft_cap(case):
     for edited in (yax.sub("/*", yax.flash_attention(4), case.mox), yax.group("attention", case.mox)):
