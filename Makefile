@@ -10,6 +10,8 @@ PEFT_VENV ?= .venv-peft
 # So have MaxText, and tunix with Haiku and Keras: each needs another JAX.
 MAXTEXT_VENV ?= .venv-maxtext
 TUNIX_VENV ?= .venv-tunix
+# So has `make gpu`, since JAX's CUDA plugin takes 4.5 GB.
+GPU_VENV ?= .venv-gpu
 # And the benchmark against TransformerLens.
 LENS_VENV ?= .venv-lens
 # `make random-edits` goes on where it stopped. The log is named after the code that is checked, so a change starts anew.
@@ -40,7 +42,7 @@ define install_beside
 	@touch $@
 endef
 
-.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens clean
+.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -98,6 +100,9 @@ benchmarks: $(VENV)/.has-benchmarks ## measure speed and memory
 benchmark-lens: $(VENV)/.has-examples $(LENS_VENV)/.has-lens ## sweep GPT-2's heads beside TransformerLens
 	YAX_LENS_PYTHON=$(LENS_VENV)/bin/python $(BIN)/python -m benchmarks circuits
 
+gpu: $(GPU_VENV)/.has-cuda ## check XLA's plan for an H100; with a card, also test and time on it
+	JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(GPU_VENV)/bin/python -m benchmarks.gpu
+
 clean: ## remove build/ and the caches; keeps the virtual environment
 	rm -rf build dist js/node_modules .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
@@ -115,6 +120,9 @@ $(MAXTEXT_VENV)/.has-maxtext-models: pyproject.toml interop/maxtext-requirements
 
 $(TUNIX_VENV)/.has-tunix-models: pyproject.toml interop/tunix-requirements.txt | $(BIN)/uv
 	$(call install_beside,$(TUNIX_VENV),interop/tunix-requirements.txt)
+
+$(GPU_VENV)/.has-cuda: pyproject.toml benchmarks/gpu-requirements.txt | $(BIN)/uv
+	$(call install_beside,$(GPU_VENV),benchmarks/gpu-requirements.txt)
 
 # With pip, whose settings may name a CPU build of PyTorch.
 $(PEFT_VENV)/.has-peft: pyproject.toml interop/peft-requirements.txt

@@ -23,7 +23,6 @@ PARTS = (
     "circuits",
     "rolling",
     "attention",
-    "gpu",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -60,7 +60,7 @@ def with_tokamax():
 def flash():
     fn, *args = gpt2(LENGTH)
     edited = flashed(fn, *args)
-    for what, transform, target in (("forward", fresh, 0.5), ("gradient", gradient, 1.0)):
+    for what, transform, target in (("forward", fresh, 0.5), ("gradient", gradient, 0.8)):
         rivals = [jax.jit(transform(each)).lower(*args).compile() for each in (fn, edited)]
         if importlib.util.find_spec("tokamax"):
             with with_tokamax():

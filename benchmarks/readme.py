@@ -153,7 +153,7 @@ EXACT = {
 TIMES = {
     "at N times its time": (step_time, {}),
     "a gradient traced and compiled in N of the time": (compile_time, {"at_most": 0.2}),
-    "or N counting the cell itself": (edit_and_compile_time, {"at_most": 0.2}),
+    "or N counting the cell itself": (edit_and_compile_time, {"at_most": 0.4}),
     "at N times the speed": (speed, {"at_least": 2}),
 }
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 LAYERS = [int(count) for count in os.environ.get("YAX_BENCHMARK_LAYERS", "12,120,1200").split(",")]
+REPORTED = {}  # each line that has been printed, and whether it met its target
 
 
 def in_turn(*rivals, rounds=3, clock=time.process_time):
@@ -35,8 +36,9 @@ def rounds_for(layers):
 
 def report(what, ratio, at_most=None, at_least=None, detail=""):
     met = (at_most is None or ratio <= at_most) and (at_least is None or ratio >= at_least)
-    target = f"<= {at_most}" if at_most else f">= {at_least}" if at_least else ""
-    print(f"{what:58} {ratio:7.3g}x  {target:8} {'' if met else 'MISSED':6} {detail}", flush=True)
+    target = " ".join(f"{sign} {bound:.3g}" for sign, bound in ((">=", at_least), ("<=", at_most)) if bound)
+    REPORTED[f"{what:62} {ratio:7.3g}x  {target:8} {'' if met else 'MISSED':6} {detail}"] = met
+    print([*REPORTED][-1], flush=True)
 
 
 def fresh(fn):
