@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support.checks import KEY, assert_close, randomised
+from support.checks import KEY, assert_close, needs_cpu_remat, randomised
 
 import yax_nb as yax
 
@@ -81,11 +81,13 @@ def test_it_finds_the_peak_and_makes_only_the_edit_that_lowers_it(name):
     model, kind, recipe = CASES[name]
     rows, before = yax.memory(traced(model), peak=True), needs(loss_of(model), model)
     assert rows.attrs["needed_bytes"] == before and kind in (None, rows.type[0])
-    assert rows.peak_bytes.sum() == pytest.approx(rows.attrs["scratch_bytes"], rel=0.15)
+    if jax.__version_info__ >= (0, 11):  # before that, the CPU's compiler shares buffers by other rules
+        assert rows.peak_bytes.sum() == pytest.approx(rows.attrs["scratch_bytes"], rel=0.15)
     fitted = yax.fit(traced(model), 0.6 * before)
     assert [edit.recipe.label for edit in fitted.edits] == [recipe] and needs(fitted, model) <= 0.6 * before
 
 
+@needs_cpu_remat
 def test_it_checkpoints_only_as_many_blocks_as_the_budget_needs(monkeypatch):
     with monkeypatch.context() as patched:
         compilations, compile = [], jax.stages.Lowered.compile
@@ -100,6 +102,7 @@ def test_it_checkpoints_only_as_many_blocks_as_the_budget_needs(monkeypatch):
     assert_close(*(jax.jit(jax.grad(fn))(variables, ids) for fn in (fitted, loss_of(DEEP))), 1e-3)
 
 
+@needs_cpu_remat
 def test_numbered_scopes_are_blocks_and_a_model_with_none_is_told_so():
     def traced_with(scope):
         def loss(layers, x):

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from support.checks import needs_cpu_remat
 
 from yax_nb._magics import comparison
 
@@ -76,6 +77,7 @@ def test_mistakes_with_grads(book):
     assert "of its own" in book.refusal("%%yax --grads jax.grad(lambda v: model.apply(v, x).sum())(variables)" + rule)
 
 
+@needs_cpu_remat
 def test_fit_prints_a_cell_that_makes_its_edits_and_memory_names_them(book):
     rows = book.run(DEEP, "%yax trace deep.apply(weights, batch)", "%yax memory --peak")
     assert "`//Block -> remat()` would lower that" in book.printed.stdout and "XLA plans" in book.printed.stdout

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import matrices
-from support.checks import KEY, assert_close, normal, randomised, shapes
+from support.checks import KEY, assert_close, needs_cpu_remat, normal, randomised, shapes
 from support.edit_models import Lifted, Net, X, traced
 from support.uncompiled import uncompiled
 
@@ -317,7 +317,7 @@ def test_a_channel_of_zeros_stays_zero():
         assert all(jnp.isfinite(g).all() for g in jax.tree.leaves(grads) if g.dtype == jnp.float32)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="This CPU compiler schedules across barriers.")
+@needs_cpu_remat
 def test_a_quantised_step_holds_one_float_kernel_at_a_time():
     model, x = nn.Sequential([nn.Dense(256) for _ in range(8)]), jnp.ones((2, 256))
     tuned = yax.sub("//Dense", yax.lora(2), yax.sub("//Dense", yax.quantize(4), yax.make_mox(model)(x)))

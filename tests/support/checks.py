@@ -3,8 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 KEY = jax.random.key(0)
+needs_cpu_remat = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="This CPU compiler schedules across barriers."
+)
 
 
 def numpy_normal(*shape, seed=0):

@@ -59,6 +59,7 @@ class Search:
         self.budget = _memory_of(device) if budget is None else _bytes_in(budget)
         self._edited = functools.cache(self._make)
         self._refusals: dict[str, str] = {}  # by recipe
+        self._wanted: set[str] = set()  # the recipes that have had a share in a peak
 
     def run(self) -> list[Attempt]:
         """Returns the attempts that each lowered the memory, of which the last one fits."""
@@ -69,7 +70,7 @@ class Search:
             useless, left = set[str](), COMPILATIONS - 1
             while kept[-1].program.needed > self.budget:
                 if not left or (choice := self._choose(kept[-1], useless, is_last=left == 1)) is None:
-                    raise self._failure(kept[-1])
+                    raise self._failure(kept[-1], useless)
                 name, edits, change = choice
                 try:
                     with warnings.catch_warnings(record=True, action="always", category=YaxWarning) as caught:
@@ -98,6 +99,7 @@ class Search:
         shares = dict.fromkeys((name for name in names if name not in useless and name not in self._refusals), 0)
         for node, size in peak.items():
             shares.update((name, shares[name] + size) for name in set(cures.of(node)) & shares.keys())
+        self._wanted |= {name for name, share in shares.items() if share}
         if not shares:
             return None
         name = next(name for name, share in shares.items() if share >= min(excess, max(shares.values()) / 4))
@@ -120,7 +122,7 @@ class Search:
             return sub("/*", RECIPES[edits.rewrites[-1]](), self._edited(Edits(edits.rewrites[:-1])))
         return self.mox
 
-    def _failure(self, least: Attempt) -> YaxError:
+    def _failure(self, least: Attempt, useless: set[str]) -> YaxError:
         program, mox = least.program, self.mox
         made = ", ".join(f"`{edit.recipe.label}`" for edit in least.mox.edits[len(mox.edits) :]) or "no edit"
         lines = [
@@ -146,7 +148,8 @@ class Search:
         lines.append("- a smaller batch, or more devices")
         if has_backward_pass(mox) and LOSS in self._refusals:
             self._refusals[LOSS] = "It cannot reach a loss that the trace differentiates. For that, fit the loss alone."
-        lines += (f"`{name}` was refused. {refusal}" for name, refusal in self._refusals.items())
+        lines += (f"`{name}` was refused. {why}" for name, why in self._refusals.items() if name in self._wanted)
+        lines += (f"With more of `{name}`, XLA planned no less." for name in sorted(useless & self._wanted))
         if self.grads and not Cures(mox).blocks:
             lines.append(
                 "`remat` found no repeated block. A layer that is a function needs a `jax.named_scope` for that."
