@@ -16,6 +16,8 @@ ATTENTION, LOSS, REMAT = "flash_attention", "chunk_loss", "remat"  # the cheapes
 
 
 class Cures:
+    """Knows where a Mox has softmaxes, and which of its blocks could get a checkpoint."""
+
     def __init__(self, mox: Mox) -> None:
         self.mox = mox
         nodes = [node for node in preorder(mox.children, _unless_in_blocks) if node._setting.phase == "forward"]

@@ -34,6 +34,8 @@ class Edits(NamedTuple):
 
 
 class Attempt(NamedTuple):
+    """A choice of edits, with XLA's plan for it."""
+
     edits: Edits
     mox: Mox
     program: Compiled
@@ -54,6 +56,8 @@ def fit(mox: Mox, budget: int | float | str | None = None, *, grads: Grads = Tru
 
 
 class Search:
+    """One run of `fit`. The magic also prints its attempts."""
+
     def __init__(self, mox: Mox, budget: Any, grads: Grads, device: str | None) -> None:
         self.mox, self.grads, self.device = require_root(mox), grads, device
         self.budget = _memory_of(device) if budget is None else _bytes_in(budget)

@@ -45,7 +45,7 @@ def prepare(blocks: Blocks, found: Attention, where: str) -> Run:
         return EditError(f"cuDNN cannot run the attention {where}: {reason}. Leave out `implementation`.")
 
     try:
-        kernel = _Kernel(blocks, found)
+        kernel = _CudnnCall(blocks, found)
     except _Unfit as reason:
         raise refusal(reason) from None
 
@@ -58,7 +58,9 @@ def prepare(blocks: Blocks, found: Attention, where: str) -> Run:
     return run
 
 
-class _Kernel:
+class _CudnnCall:
+    """Works out the kernel's arguments for one attention, or raises `_Unfit`."""
+
     def __init__(self, blocks: Blocks, found: Attention) -> None:
         if found.after:
             raise _Unfit("it divides by its sum only after the product with the values")

@@ -15,7 +15,7 @@ from yax_nb._rewrites.attention.search import Survey, absence, miss, search
 from yax_nb._rewrites.blocks import running
 from yax_nb._rewrites.blocks.plan import Blocks, Job, Rows
 from yax_nb._rewrites.blocks.pruning import Pruner
-from yax_nb._rewrites.blocks.recipe import BlockRewrite, Calls, InBlocks, Run
+from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
 from yax_nb._rewrites.ops import where
 from yax_nb._trace.frames import Frame, Plan
 from yax_nb._trace.running.actions import Runner
@@ -51,7 +51,7 @@ class _Flash(BlockRewrite):
         self.recipe, self.layers = recipe, Survey.of(draft).layers
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
-        graph, calls = Graph(region.body, is_softmax), Calls(region.frames)
+        graph, calls = Graph(region.body, is_softmax), MovingCalls(region.frames)
         found, misses = list[Attention](), list[Miss]()
         for softmax, result in search(region, graph, self.layers):
             if self.is_selected(softmax, region):
@@ -72,7 +72,7 @@ class _Flash(BlockRewrite):
         if self.recipe.implementation == "cudnn":
             return cudnn.prepare(blocks, found, where(found.softmax, region.frames, region.frame.path))
         size = self.recipe.block
-        stretches, scopes = stretches_of(blocks, found, size), Calls(region.frames).scopes(blocks)
+        stretches, scopes = stretches_of(blocks, found, size), MovingCalls(region.frames).scopes(blocks)
         return lambda arrays: running.run(blocks, arrays, size, stretches, scopes)
 
     def _troubles(

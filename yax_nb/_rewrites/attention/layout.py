@@ -91,8 +91,9 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
 
 def pairs_heads_in_order(shape: Outline) -> bool:
     """Whether the node's heads pair as in `jax.nn.dot_product_attention`, where neighbours share a key head."""
+    heads = head_parts(shape)
     for way in shape.whole_ways:
-        parts = (back(way, part) for part in head_parts(shape))
+        parts = (back(way, part) for part in heads)
         # The heads of a group have no place among the keys, and must come last.
         places = [(part.axis, -part.stride) if part else (math.inf, 0) for part in parts]
         if places != sorted(places):
@@ -114,6 +115,7 @@ def _factors(whole: Part, way: Sequence[Step]) -> list[Part]:
 
 
 def back(way: Sequence[Step], part: Part | None) -> Part | None:
+    """Follows a part of an axis from the end of these steps to their start. Returns None if it is lost there."""
     for op, slot in reversed(way):
         part = part and axes.part_in(op, slot, part)
     return part

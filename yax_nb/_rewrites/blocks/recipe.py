@@ -124,7 +124,7 @@ class BlockRewrite(Rewrite):
             yield f"With `{self.label}`, {subject} {first}{more} {trouble}."
 
 
-class Calls:
+class MovingCalls:
     """Tells which calls get their node in the blocks: those whose one result is made there, as a dropout's is.
 
     A call in `staying` does too much outside the blocks for that, as the model around a head does.

@@ -11,7 +11,7 @@ from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._rewrites.blocks import running
 from yax_nb._rewrites.blocks.plan import Blocks, Job
 from yax_nb._rewrites.blocks.pruning import Pruner
-from yax_nb._rewrites.blocks.recipe import BlockRewrite, Calls, InBlocks, Run
+from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
 from yax_nb._rewrites.loss.finding import Loss, find, is_followed, jobs_of, made_from
 from yax_nb._rewrites.ops import frames_of, is_differentiated, where
 from yax_nb._trace.folding.places import place_of
@@ -59,7 +59,7 @@ class _Chunk(BlockRewrite):
         found = [each for each in find(graph) if self.is_selected(each[0], region) and not is_differentiated(each[0])]
         heads = {product for _, loss in found if isinstance(loss, Loss) for product in loss.products}
         others = (op for op in graph.ops if op.name in PRODUCTS and op not in heads)
-        calls = Calls(region.frames, {frame for op in others for frame in frames_of(op, region.frames)})
+        calls = MovingCalls(region.frames, {frame for op in others for frame in frames_of(op, region.frames)})
         planned, misses = dict[Blocks, Op](), dict[Op, Miss]()
         for product, loss in found:
             jobs = loss if isinstance(loss, str) else jobs_of(loss)
@@ -77,7 +77,7 @@ class _Chunk(BlockRewrite):
             warnings.append(f"`{self.label}` leaves the largest logits whole: {misses[largest].text}.")
         return region.evaluate(pruner), Outcome(len(set(planned.values())), [*misses.values()], warnings, moved)
 
-    def _run(self, blocks: Blocks, product: Op, calls: Calls) -> Run:
+    def _run(self, blocks: Blocks, product: Op, calls: MovingCalls) -> Run:
         # One step along the rows takes a row from each sequence of the batch.
         own = next(rows for rows in blocks.steps if rows.value.maker is product)
         sizes = (size for at, size in enumerate(own.value.shape) if at not in (own.axis, own.columns))
@@ -106,7 +106,7 @@ def _is_last(product: Op) -> bool:
     return not any(op.name in PRODUCTS for value in later for op in value.users if value in op.inputs)
 
 
-def _plans(jobs: list[Job], calls: Calls) -> list[Blocks] | str:
+def _plans(jobs: list[Job], calls: MovingCalls) -> list[Blocks] | str:
     results = [value for job in jobs for value in job.results]
     plans = [Blocks(job, results, calls.moves) for job in jobs]
     return "its labels or weights come from code that cannot be run earlier" if any(x.lacks for x in plans) else plans

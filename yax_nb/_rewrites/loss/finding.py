@@ -102,6 +102,7 @@ def jobs_of(loss: Loss) -> list[Job] | str:
 
 
 def made_from(value: Value) -> list[Value]:
+    """Returns the values that are computed from this one in one step."""
     return [result for op in value.users if value in op.inputs for result in op.results]
 
 
