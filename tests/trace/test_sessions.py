@@ -1,6 +1,7 @@
 """A notebook's kernel lives for days: tracing must leave nothing behind, whatever happens during it."""
 
 import gc
+import inspect
 import itertools
 import os
 import sys
@@ -110,8 +111,9 @@ def interrupted_at(point, fn):
     ours, steps = os.path.dirname(yax.__file__), itertools.count()
 
     def on_call(frame, event, _):
-        is_start = frame.f_lineno == frame.f_code.co_firstlineno and frame.f_code.co_name != "<genexpr>"
-        if frame.f_code.co_filename.startswith(ours) and is_start and next(steps) == point:
+        # The garbage collector enters a generator to close it, and Python drops what is raised there.
+        is_function = not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if frame.f_code.co_filename.startswith(ours) and is_function and next(steps) == point:
             raise KeyboardInterrupt
 
     before = sys.gettrace()
