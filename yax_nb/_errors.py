@@ -12,7 +12,7 @@ class YaxError(ValueError):
     ...     yax.sub("//Conv", yax.skip(), mox)
     ... except yax.YaxError as error:
     ...     print(str(error).partition(".")[0])
-    //Conv matches nothing
+    `//Conv` matches nothing
     """
 
 

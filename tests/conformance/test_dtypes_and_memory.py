@@ -17,7 +17,10 @@ VARIABLES = randomised(jax.eval_shape(MODEL.init, KEY, X))
 
 
 def precisions(mox):
-    return {node.params["precision"] for node in yax.query("//dot_general | //conv_general_dilated", mox)}
+    return {
+        node.params["precision"]
+        for node in yax.query(yax.XPath("//dot_general | //conv_general_dilated", missing_ok=True), mox)
+    }
 
 
 def as_dtype(tree, dtype):
@@ -30,7 +33,7 @@ def test_new_products_have_the_precision_of_the_layer(recipe, precision):
     layers = [nn.Dense(4, precision=precision)]
     layers += [nn.Conv(4, (2,), precision=precision)] if isinstance(precision, str) else []
     mox = yax.make_mox(nn.Sequential(layers).apply)(jax.eval_shape(nn.Sequential(layers).init, KEY, X), X)
-    assert precisions(yax.sub("//Dense | //Conv", recipe, mox)) == precisions(mox)
+    assert precisions(yax.sub(yax.XPath("//Dense | //Conv", missing_ok=True), recipe, mox)) == precisions(mox)
 
 
 @pytest.mark.parametrize("recipe", [yax.lora(2), yax.dora(2)], ids=repr)

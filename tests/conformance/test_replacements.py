@@ -16,7 +16,7 @@ def centred(x):
 def test_a_function_in_place_of_a_function(kit, net):
     edited = yax.sub("//relu", yax.call(jax.nn.gelu), net.mox)
     assert yax.query("//gelu[@added]/@path", edited) == ("block_0", "block_1")
-    assert yax.query("count(//gelu | //relu)", edited) == 2
+    assert yax.query("count(//gelu | //relu)", edited, missing_ok=True) == 2
     assert_same(net.migrated(edited), kit.net(act=jax.nn.gelu))
     assert_close(net.mox(*net.args), net())
 
@@ -30,7 +30,7 @@ def test_an_edit_follows_to_training_with_the_same_masks_and_under_jit_and_vmap(
 @pytest.mark.parametrize("kind", ["normed", "tied", "mixer"])
 def test_an_edit_follows_to_other_shapes_and_keeps_state_and_ties(kit, kind):
     model = kit.model(kind)
-    edited = yax.sub("//relu | //Tied/sin", yax.call(jnp.tanh), model.mox)
+    edited = yax.sub(yax.XPath("//relu | //Tied/sin", missing_ok=True), yax.call(jnp.tanh), model.mox)
     assert_same(model.migrated(edited), kit.model(kind, act=jnp.tanh), normal(2, 4), train=True)
 
 

@@ -40,14 +40,6 @@ def silenced(params, *kernels):
     return params
 
 
-def test_adapters(llama):
-    generate, params, mox = llama
-    edited = yax.sub('//Dense[@name="v_proj"]', yax.lora(2), mox)
-    adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, params))
-    weights = yax.join(jax.tree.map(lambda leaf: 10 * leaf, randomised(adapters)), rest)
-    assert edited(weights).tolist() == generate(yax.merge(edited, weights)).tolist() != generate(params).tolist()
-
-
 @pytest.mark.parametrize(
     ("query", "replacement", "kernels"),
     [

@@ -80,7 +80,11 @@ def test_a_missing_match_is_named_and_may_be_left_out():
 
 
 def test_what_cannot_be_told_apart_is_refused():
-    first = yax.sub("//tanh[1] | //tanh[3]", yax.call(jnp.sin), yax.make_mox(lambda x: jnp.tanh(jnp.tanh(x)))(X))
+    first = yax.sub(
+        yax.XPath("//tanh[1] | //tanh[3]", missing_ok=True),
+        yax.call(jnp.sin),
+        yax.make_mox(lambda x: jnp.tanh(jnp.tanh(x)))(X),
+    )
     with pytest.raises(yax.EditError, match="another number of times"):
         yax.replay(first, yax.make_mox(lambda x: jnp.tanh(jnp.tanh(jnp.tanh(x))))(X))
     by_size = yax.sub("//Dense", yax.rule(lambda _, node: yax.remat() if node.attrs["flops"] > 50 else node), MOX)

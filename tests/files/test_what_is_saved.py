@@ -36,7 +36,7 @@ def nnx_normed():
 def test_statistics_are_always_saved(make, tmp_path):
     function, original = make()
     mox = yax.make_mox(function)(original, X)
-    tuned = yax.sub("//Dense | //Linear", yax.lora(2), mox)
+    tuned = yax.sub(yax.XPath("//Dense | //Linear", missing_ok=True), yax.lora(2), mox)
     start = yax.migrate(tuned, original)
     weights = yax.join(moved(yax.split("/*", tuned, start, leaf=["a", "b", "mean", "var"])[0]), start)
     adapters, rest = yax.split("//*[@added]", tuned, weights)

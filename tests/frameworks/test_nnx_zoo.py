@@ -57,7 +57,9 @@ def test_values_gradients_state_and_merged_adapters(build, shape, kernels):
     mox = yax.make_mox(model)(x)
     assert mox.attrs["num_params"] == sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
     assert_same_run(mox, model, build(nnx.Rngs(0)), x)
-    edited = yax.sub("//Conv | //ConvTranspose | //Linear | //LinearGeneral | //Einsum", yax.lora(2), mox)
+    edited = yax.sub(
+        yax.XPath("//Conv | //ConvTranspose | //Linear | //LinearGeneral | //Einsum", missing_ok=True), yax.lora(2), mox
+    )
     assert yax.query("count(//LoRA)", edited) == kernels
     tuned = shaken(yax.migrate(edited, model))
     merged = yax.merge(edited, tuned)

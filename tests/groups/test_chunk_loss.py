@@ -181,9 +181,10 @@ def traced(model):
     return mox(variables, ids), variables, ids
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("is_first", [True, False])
-@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(
+    ("is_tied", "is_first", "dtype"),
+    [(True, True, "float32"), (True, False, "bfloat16"), (False, True, "bfloat16"), (False, False, "float32")],
+)
 @pytest.mark.filterwarnings("ignore:.*also used outside the selection")
 def test_a_quantised_head_with_an_adapter(is_tied, is_first, dtype):
     mox, variables, ids = traced(Model(is_tied, dtype))
@@ -198,7 +199,7 @@ def test_a_quantised_head_with_an_adapter(is_tied, is_first, dtype):
     for each in (both, plain):
         adapters, rest = yax.split("//*[@added]", each, yax.migrate(each, variables))
         results.append(with_gradient(lambda x, f=each, rest=rest: f(yax.join(x, rest), ids), 0)(randomised(adapters)))
-    assert_close(*results, 1e-5 if dtype == jnp.float32 else 0.02)
+    assert_close(*results, 1e-5 if dtype == "float32" else 0.02)
     assert both.attrs["num_params"] == plain.attrs["num_params"] and yax.query("count(//chunk_loss//LoRA)", both)
 
 

@@ -250,7 +250,7 @@ def test_it_is_replayed_on_a_gradient_and_pickled():
     gradient = jax.grad(lambda variables, x: jnp.sin(model.apply(variables, x)).sum())
     step = yax.replay(edited, yax.make_mox(gradient)(variables, X))
     assert_close(on_host(step, variables, X), on_host(gradient, variables, X), 1e-4)
-    assert yax.query("//flash_attention", step) and not yax.query("//softmax", step)
+    assert yax.query("//flash_attention", step) and not yax.query("//softmax", step, missing_ok=True)
 
 
 def test_edits_of_what_it_has_moved_come_first():

@@ -32,7 +32,9 @@ def test_the_node_has_one_layout(name):
     args = arrays(keys=5, shared=shared)
     mox = grouped(merged(fn), *args)
     assert yax.query("//attention/@out_shape", mox) == ((2, 7, HEADS, SIZE),)
-    assert len(yax.query("//attention//softmax", mox)) == (name not in ("softmax by hand", "dividing last"))
+    assert len(yax.query("//attention//softmax", mox, missing_ok=True)) == (
+        name not in ("softmax by hand", "dividing last")
+    )
     edited = yax.sub("//attention", yax.wrap(spy), mox)
     by_hand = merged(lambda q, k, v: without_head(fn, q, k, 2 * v))
     assert_close(on_host(edited, *args), on_host(by_hand, *args))
@@ -166,7 +168,7 @@ def test_it_goes_with_flash_attention():
     mox = yax.make_mox(masked)(*args)
     first = yax.sub("//attention", flash, yax.group("attention", mox))
     edited = yax.sub("//attention", halved, first)
-    assert yax.query("//attention/flash_attention", edited) and not yax.query("//softmax", edited)
+    assert yax.query("//attention/flash_attention", edited) and not yax.query("//softmax", edited, missing_ok=True)
     assert_close(on_host(edited, *args), on_host(masked, *args) / 2)
     with pytest.raises(yax.EditError, match="within `flash_attention`"):
         yax.sub("/*", flash, first)

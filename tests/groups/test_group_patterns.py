@@ -273,7 +273,7 @@ def test_groups_are_edits(pattern, examples, fn, text, tmp_path):
     mox = yax.make_mox(fn)(X, W)
     once = yax.group(pattern, mox, *examples)
     assert repr(*once.edits) == text and eval(text).edits == once.edits and yax.group(pattern, once, *examples) is once
-    edited = yax.sub("//act | //centred | //rms", yax.skip(), once)
+    edited = yax.sub(yax.XPath("//act | //centred | //rms", missing_ok=True), yax.skip(), once)
     yax.save(tmp_path / "saved", edited)
     loaded, _ = yax.load(tmp_path / "saved", mox, functions=globals())
     for again in (loaded, pickle.loads(pickle.dumps(edited)), yax.replay(edited, yax.make_mox(fn)(X[:2], W))):

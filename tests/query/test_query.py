@@ -47,7 +47,7 @@ def test_known_answers_on_a_residual_block():
     assert repr(yax.query("count(//Dense)", mox)) == "1"
     assert yax.query("//module_call[@features!=10]", mox) == ()
     assert yax.query('//*[@type="ResBlock"][@features=10]', mox) == ()
-    assert yax.query("//dense", mox) == yax.query("//Dense[@feature=10]", mox) == ()
+    assert yax.query("//dense | //Dense[@feature=10]", mox, missing_ok=True) == ()
 
 
 def test_slashes_alone():
@@ -124,7 +124,7 @@ def test_our_additions(text, expected):
     ],
 )
 def test_values_have_python_types(text, expected):
-    assert repr(yax.query(text, net())) == repr(expected)
+    assert repr(yax.query(text, net(), missing_ok=True)) == repr(expected)
 
 
 def test_every_float_equals_its_own_literal_and_no_other():
@@ -166,8 +166,8 @@ def test_every_float_equals_its_own_literal_and_no_other():
     ],
 )
 def test_variables(text, value, expected):
-    assert paths(yax.query(text, net(), v=value)) == expected
-    assert paths(yax.query(yax.XPath(text, v=value), net())) == expected
+    assert paths(yax.query(text, net(), v=value, missing_ok=not expected)) == expected
+    assert paths(yax.query(yax.XPath(text, v=value, missing_ok=not expected), net())) == expected
 
 
 def test_a_variable_may_hold_nodes():
@@ -198,7 +198,7 @@ def test_a_variable_that_could_only_be_misread_is_refused(text, value, message):
 
 
 def test_an_xpath_is_reusable_and_keeps_only_the_variables_it_uses():
-    xpath = yax.XPath("//Dense[@features=$n or @name=$name or @level=$n]", n=10, unused=object())
+    xpath = yax.XPath("//Dense[@features=$n or @name=$name or @level=$n]", n=10, unused=object(), missing_ok=True)
     assert (xpath.variable_names, xpath.variables) == (("n", "name"), {"n": 10})
     assert paths(yax.query(xpath, net(), name="")) == DOWN
     assert paths(yax.query(xpath, resblock(), name="")) == ["Dense_0"]
@@ -210,7 +210,7 @@ def test_a_node_is_the_root_of_its_own_queries():
     second = yax.query("//Block", net())[1]
     assert yax.query("/", second) == yax.query("/*/ancestor-or-self::*", second) == (second,)
     assert paths(yax.query("//Dense", second)) == DENSE[2:]
-    assert yax.query("/*/consumers() | /*/preceding::*", second) == ()
+    assert yax.query("/*/consumers() | /*/preceding::*", second, missing_ok=True) == ()
     assert yax.query(yax.query("//Dense", net())[0].xpath, second) == ()
 
 

@@ -64,23 +64,18 @@ def advice(message):
         ("//Dense[@name=head]", ["head"]),
         ("//*[@type=block]", BLOCKS),
         ("//Model/relu", BLOCKS),
-        ("Dense", ALL),
-        ("//Block or //Dense[@name='head' or @x]", [*BLOCKS, "head"]),
+        ("//Block or //Dense[@name='head' or @added]", [*BLOCKS, "head"]),
         ("//Block > Dense", INNER),
         ("//Dense@features=10", ["head"]),
         ("//Dense @name='head'", ["head"]),
         ("//Block Dense", INNER),
         ("//Model Block Dense@features>3", INNER),
         ("//block*", BLOCKS),
-        ("//*ense", ALL),
-        ("//Den*", ALL),
         ("//Block.Dense", INNER),
-        ("//Block_1.Dense_0", INNER[1:2]),
         ("//Linear", ALL),
         ("//nn.Linear[@feature=10]", ["head"]),
         ("//model/ReLU[-1]", BLOCKS[3:]),
         ("//max_pool", [""]),
-        ("//head", ["head"]),
         ("//Dense[features=10]", ["head"]),
         ("//Dense[@features=(10, 11)]", ["head"]),
         ("//*[is-a(Block)]", BLOCKS),
@@ -100,7 +95,7 @@ def test_a_truth_value_is_still_given_but_with_a_warning(mox):
     with pytest.warns(yax.YaxWarning, match=re.escape("`//Dense | //relu`")):
         assert yax.query("//Dense or //relu", mox) is True
     with pytest.warns(yax.YaxWarning, match=re.escape("`//Dense[1] | //or`")):
-        assert yax.query("//Dense[1]or//or", mox) is True
+        assert yax.query("//Dense[1]or//or", mox, missing_ok=True) is True
     assert yax.query("boolean(//Dense or //relu)", mox) is True
 
 
@@ -113,8 +108,10 @@ def test_a_name_of_another_framework():
 
 
 def test_a_function_without_a_node_leads_to_group(mox):
-    call = re.search(r"`(yax\.group.*?)`", refusal("//max_pool", mox))[1]
-    assert len(yax.query("//max_pool", eval(call, {"yax": yax, "mox": mox, "max_pool": nn.max_pool}))) == 1
+    call, importing = re.search(r"`(yax\.group.*?)`.*?`(from .*?)`", refusal("//max_pool", mox)).groups()
+    exec(importing, names := {"yax": yax, "mox": mox})
+    assert len(yax.query("//max_pool", eval(call, names))) == 1
+    assert "group" not in refusal("//avg_pool", mox)
     attend = yax.make_mox(jax.nn.dot_product_attention)(*[jnp.ones((1, 3, 2, 2))] * 3)
     call = re.search(r"`(yax\.group.*?)`", refusal("//attention", attend))[1]
     assert len(yax.query("//attention", eval(call, {"yax": yax, "mox": attend}))) == 1

@@ -23,7 +23,7 @@ def test_neighbours_at_every_level():
 
 
 def test_the_ends_of_the_model_have_no_neighbours():
-    assert kinds("//Dense/producers() | //ResBlock/consumers() | /*/consumers()", resblock()) == []
+    assert not yax.query("//Dense/producers() | //ResBlock/consumers() | /*/consumers()", resblock(), missing_ok=True)
     assert kinds("//ResBlock/add/producers()", resblock()) == ["Dense", "add"]
 
 

@@ -13,6 +13,7 @@ import yax_nb as yax
 from yax_nb._query.completions import completions
 from yax_nb._query.hints import no_match_hint
 from yax_nb._query.syntax import AXES, FUNCTIONS
+from yax_nb._query.xpath import answer
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*only gives True or False:yax_nb.YaxWarning")
 
@@ -108,9 +109,12 @@ def compare_with_libxml2(mox, seeds):
     for seed in seeds:
         grammar = Grammar(seed)
         text = grammar.pick([grammar.nodes, grammar.nodes, grammar.boolean, grammar.value])(2, False)
-        expected, got = root.xpath(text), yax.query(text, mox)
+        expected, got = root.xpath(text), answer(yax.XPath(text), mox)  # `query` would refuse its slips
+        if expected == [] and text.isidentifier():  # a bare word that XPath finds nothing for is taken as a name
+            expected = root.xpath(f"//{text}")
+            text = f"//{text}"
         if isinstance(expected, list):
-            assert yax.query(f"count({text})", mox) == root.xpath(f"count({text})"), text
+            assert answer(yax.XPath(f"count({text})"), mox) == root.xpath(f"count({text})"), text
             # lxml drops the document node, which for us stands for the root.
             if root.xpath(f"count({text})") > len(expected) and root not in expected:
                 expected.insert(0, root)
@@ -173,5 +177,6 @@ def fuzz(mox, seeds):
     return answered
 
 
+@pytest.mark.filterwarnings("ignore::yax_nb.YaxWarning")
 def test_any_text_gets_a_result_or_our_own_error():
     assert 500 < fuzz(resblock(), range(3000)) < 2500

@@ -38,7 +38,7 @@ def test_an_attribute_query_gives_the_rows_that_have_it():
 
 
 def test_an_empty_table_has_the_usual_columns():
-    rows = yax.table("//Conv", net())
+    rows = yax.table("//Conv", net(), missing_ok=True)
     assert {"path", "type", "out_shape", "flops", "xpath"} <= set(rows.columns)
     assert (len(rows), rows.num_params.sum(), select(rows, net())) == (0, 0, ())
 

@@ -29,7 +29,7 @@ def assert_rounded(got, expected):
 
 
 def lowers_its_kernels(edited):
-    return set(yax.query("//*[@type='Dense' or @type='Linear']/dot_general/@out_dtype", edited)) == {"bfloat16"}
+    return set(yax.query("(//Dense | //Linear)/dot_general/@out_dtype", edited, missing_ok=True)) == {"bfloat16"}
 
 
 class Plus(nn.Module):

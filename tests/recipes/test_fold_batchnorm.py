@@ -45,7 +45,7 @@ def test_the_norm_goes_and_comes_back(model, tmp_path):
     folded = yax.sub("//BatchNorm", yax.fold_batchnorm(), mox)
     weights, stack = yax.migrate(folded, variables), (2,) * (type(model) is not Stage)
     assert shapes(weights) == {"params": {"conv": {"kernel": (*stack, 3, 3, 3), "bias": (*stack, 3)}}}
-    assert not yax.query("//BatchNorm | //rsqrt", folded)
+    assert not yax.query("//BatchNorm | //rsqrt", folded, missing_ok=True)
     assert_close(uncompiled(lambda: folded(weights, X, False)), uncompiled(lambda: mox(variables, X, False)), 1e-4)
     assert_close(yax.load(yax.save(tmp_path / "folded", folded), mox, variables)[1], weights)
     tuned = yax.sub("//Conv", yax.lora(2), yax.sub("//Conv", yax.prune(0.5), folded))
@@ -148,7 +148,7 @@ def penalised(model, variables):
     return model.apply(variables, X).sum() + jnp.abs(variables["params"]["layers_0"]["norm"]["scale"]).sum()
 
 
-NORMS = "//BatchNorm | //OwnNorm"
+NORMS = yax.XPath("//BatchNorm | //OwnNorm", missing_ok=True)
 UNFOLDABLE = {
     "kernel before it is int8": nn.Sequential([Integers(), nn.BatchNorm(True)]),
     "also rearranges": nn.Sequential([nn.Dense(5), OwnNorm(lambda y: y.swapaxes(1, 2))]),

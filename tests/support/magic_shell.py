@@ -24,6 +24,8 @@ model = Net()
 x = np.linspace(-2, 2, 6, dtype="float32").reshape(2, 3)
 variables = model.init(jax.random.key(0), x)
 """
+# A warning is an error in the tests. With this mark it is printed, as in a notebook.
+prints_warnings = pytest.mark.filterwarnings("default::yax_nb.YaxWarning")
 TRACE = "mox = %yax trace model.apply(variables, x)"
 
 

@@ -65,7 +65,7 @@ def test_jaxs_own_bodies_stay_closed_and_are_no_change_in_the_function():
         return act(jnp.linalg.solve(jnp.eye(3) * 2, x.at[0].add(1)))
 
     mox = yax.make_mox(fn)(X)
-    assert not yax.query('//custom_linear_solve/* | //*[starts-with(@primitive, "scatter")]/*', mox)
+    assert not yax.query('//custom_linear_solve/* | //*[starts-with(@primitive, "scatter")]/*', mox, missing_ok=True)
     jax.clear_caches()
     assert_close(yax.sub("//relu", yax.call(jnp.sin), mox)(X), fn(X, jnp.sin))
 

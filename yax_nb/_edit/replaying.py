@@ -14,10 +14,12 @@ from yax_nb._query.selection import select
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+from yax_nb._tree.results import takes_results
 
 _MOST_LISTED = 8
 
 
+@takes_results
 def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) -> Mox:
     """Makes the edits of `edited` (a Mox, or its `.edits`) on another trace of that model.
 

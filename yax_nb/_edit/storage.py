@@ -13,8 +13,9 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._trace.folding.places import holdings_of, is_in_model, module_frame
 from yax_nb._trace.folding.variables import Carried, View
 from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
-from yax_nb._tree.primitives import VIEWS
+from yax_nb._tree.primitives import PRODUCTS, VIEWS
 from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, shape_of, starts_with
 
 
@@ -124,9 +125,14 @@ class Storage:
                 f"{start} a bridge between two frameworks keeps them. Use a replacement without weights, "
                 "or trace and edit the wrapped model by itself."
             )
+        layers = (each for each in walk(self.node._root) if is_module(each) and each.weights)
+        leaves = (each for each in layers if not any(map(is_module, each.children)))
+        kinds = {kind_of(each) for each in leaves if any(step.tag in PRODUCTS for step in each.children)}
+        kinds.discard(kind_of(self.node))
+        others = f" The other layers with a kernel are `{', '.join(sorted(kinds))}`." if kinds else ""
         return EditError(
             f"{start} they are computed, or borrowed from another module (as a tied output layer's are), so they "
-            "have no place of their own. Leave that node out of the selection."
+            f"have no place of their own. Leave that node out of the selection.{others}"
         )
 
 

@@ -16,8 +16,8 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.objects import object_frameworks
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import Selection, select
+from yax_nb._query.names import names_in
+from yax_nb._query.selection import Selection, chosen
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.checks import require_open
@@ -28,10 +28,13 @@ from yax_nb._trace.running.actions import Instead, Renew
 from yax_nb._trace.running.rewriting import Rewrite
 from yax_nb._trace.traces import Traces
 from yax_nb._tree.nodes import Expr, Mox, require_root
+from yax_nb._tree.results import takes_results
+from yax_nb._tree.symbols import path_text
 
 Gate = Callable[[Action, Expr, Draft], Action]
 
 
+@takes_results
 def sub(
     expr: Selection,
     repl: Recipe | Expr | Callable[..., Any],
@@ -57,14 +60,14 @@ def sub(
     """
     if isinstance(resize, str) and resize != "force":
         raise EditError(f'`resize` is True, False or "force", not {resize!r}.')
-    recipe, nodes = as_recipe(repl), select(expr, require_root(mox))
-    query = expr if isinstance(expr, str | XPath) else None
+    recipe, query = as_recipe(repl), expr if isinstance(expr, str | XPath) else None
+    try:
+        nodes = chosen(expr, require_root(mox), missing_ok=missing_ok, error=EditError)
+    except EditError as error:
+        fix = "" if str(error).endswith("?") else " Pass `missing_ok=True` if no match is fine."
+        raise EditError(f"{error}{fix}") from None
     if not nodes:
-        if missing_ok:
-            return mox
-        subject = "The selection is empty" if query is None else f"{query} matches nothing"
-        hint = f"{subject}. {no_match_hint(expr, mox)}".rstrip()
-        raise EditError(hint if hint.endswith("?") else f"{hint} Pass `missing_ok=True` if no match is fine.")
+        return mox
     resize = resize if isinstance(resize, str) else bool(resize)
     edit = Edit(query or query_for(nodes), recipe, resize, missing_ok, gates.frozen(iterations))
     edited = make_edit(edit, nodes, mox, query)
@@ -96,6 +99,8 @@ def apply_draft(
     # Step 2: an action for each match.
     actions, choices = _actions(draft, nodes, gate, picks)
     edit = dataclasses.replace(draft.plan.edit, matches=checked_matches(draft.plan.edit, choices, draft.nodes))
+    if query and names_in(str(query)):
+        _require_whole_layers(actions, query)
     if not actions and not draft.plan.forms and not isinstance(edit.recipe, Equivalent):
         return draft.recording.mox
     draft.plan = dataclasses.replace(
@@ -104,8 +109,8 @@ def apply_draft(
     planned = anchors.spread(actions, draft)
     modules.require_unshared(planned, draft)
     # Step 3: file each action under an anchor, by which a new trace finds its match.
-    chosen = anchors.choose(planned, draft)
-    _register(planned, chosen, draft)
+    anchored = anchors.choose(planned, draft)
+    _register(planned, anchored, draft)
     for check in draft.plan.checks:
         check(draft.plan, draft.recording.mox, None)
     draft.add(checks=[claims.require_decoded, functools.partial(check_matches, query)])
@@ -119,9 +124,19 @@ def apply_draft(
             edited = _record(draft)
     discovery.place_kept(draft, edited)
     # Step 5: every match was reached, and nothing else has changed.
-    verification.verify(draft, planned, chosen, edited)
+    verification.verify(draft, planned, anchored, edited)
     notices.of_kept_kernels(draft.recording, edited)
     return edited.mox if rewrites.verify(draft, edited) else draft.recording.mox
+
+
+def _require_whole_layers(actions: Mapping[Expr, Action], query: str | XPath) -> None:
+    """In a model with no modules, a layer's name gives each equation that reads its weights. None is the layer."""
+    readings = [node._reading for node, action in actions.items() if node._reading and action.label != "cast"]
+    if len({reading.path[:-1] for reading in readings}) < len(readings):
+        raise EditError(
+            f"This model has no modules, so `{query}` stands for several equations, and each would be edited alone. "
+            f'Select one, as in `//dot_general[@weight="{path_text(readings[0].path)}"]`, or `group` the layer first.'
+        )
 
 
 def _actions(
@@ -155,12 +170,12 @@ def _actions(
     return planned, choices
 
 
-def _register(planned: Mapping[Expr, Action], chosen: Mapping[Expr, Anchor], draft: Draft) -> None:
+def _register(planned: Mapping[Expr, Action], anchored: Mapping[Expr, Anchor], draft: Draft) -> None:
     """Adds the actions to the plan, with what a later trace has to know of their matches."""
     actions, expected, renewed = {}, {}, set()
     for node, action in planned.items():
         require_open(node)
-        actions[anchor := chosen[node]] = action
+        actions[anchor := anchored[node]] = action
         if frame := place_of(node).frame:
             expected[frame.names[0].exact] = frame.takes, frame.gives, node.xpath
         if isinstance(action, Renew) and module_frame(node).model.location:

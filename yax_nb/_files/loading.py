@@ -23,6 +23,7 @@ from yax_nb._trace.arguments import take_call
 from yax_nb._trace.provenance import LOADED
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, path_text
 from yax_nb._weights.locating import shapes_at, weight_places
 from yax_nb._weights.migration import migrate
@@ -34,6 +35,7 @@ class _Stored(NamedTuple):
     named: Callable[[KeyPath, Any, Any], dict[str, KeyPath]]  # as `places.named`
 
 
+@takes_results
 def load(
     folder: str | os.PathLike[str],
     mox: Mox,

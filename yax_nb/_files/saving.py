@@ -20,6 +20,7 @@ from yax_nb._frameworks.objects import carried_plans
 from yax_nb._frameworks.pytrees import PyTree, on_host
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 from yax_nb._weights.locating import arrays_in
 from yax_nb._weights.partition import join
@@ -27,6 +28,7 @@ from yax_nb._weights.partition import join
 VERSION = 1
 
 
+@takes_results
 def save(
     folder: str | os.PathLike[str],
     edited: Mox,

@@ -25,6 +25,7 @@ from yax_nb._trace.forms.form import Form, Kernel, Stage
 from yax_nb._trace.forms.matrices import Matrices, Roles
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
+from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with
 
@@ -244,6 +245,17 @@ def selected_kernels(node: Expr, module: Mox, draft: Draft) -> list[Candidate]:
         if each.kernel.is_computed:
             raise EditError(f"The function computes a kernel from the integers {each.kernel}. Edit it with `wrap`.")
     return found
+
+
+def is_beside_kernel(node: Expr, draft: Draft) -> bool:
+    """Whether it reads a bias, say, of a layer with no module whose product is selected too, as a name selects both."""
+
+    def layers() -> set[KeyPath]:
+        return {each._reading.path[:-1] for each in draft.matches if each._reading and each.tag in PRODUCTS}
+
+    return bool(
+        node._reading and node.tag not in PRODUCTS and node._reading.path[:-1] in draft.once(is_beside_kernel, layers)
+    )
 
 
 def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:

@@ -16,6 +16,7 @@ from yax_nb._kernels.finding import (
     applied,
     factor_of,
     holder_of,
+    is_beside_kernel,
     kernel_of,
     notice_others,
     selected_kernels,
@@ -75,7 +76,7 @@ class Storing(Recipe):
                 calls.append(module)
                 kernels.append(kernel)
         stored = [each for each in selected_kernels(node, module, draft) if each.stored_by] if draft.earlier else []
-        if not kernels:
+        if not kernels and not is_beside_kernel(node, draft):
             why = _WHICH
             if stored:
                 why = f"{stored[0].kernel} is stored by `{stored[0].stored_by[0].label}`. Make this edit first."

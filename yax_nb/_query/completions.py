@@ -28,6 +28,8 @@ def completions(text_before_cursor: str, mox: Expr) -> list[str]:
             return _starting(quoted, map(text_of, values))
         fitting = (value for value in values if text_of(value).lower().startswith(word.lower()))
         return list(map(_literal, fitting))[:_MOST_VALUES]
+    if tested := re.search(r"""\(\s*@([\w.-]+)\s*,\s*["']([^"']*)\Z""", bare):
+        return _starting(tested[2], map(text_of, document.values(tested[1], _owners(text, tested.start(), mox))))
     if kind := re.search(r"""is-a\s*\(\s*["']([^"']*)\Z""", bare):
         return _starting(kind[1], document.class_names)
     before = bare[:-200] + re.sub(r"[\w.-]*\Z", "", bare[-200:])
@@ -36,7 +38,13 @@ def completions(text_before_cursor: str, mox: Expr) -> list[str]:
         return []
     if mark := next(filter(before.endswith, ("@", "attribute::")), None):
         return _starting(word, document.attribute_names_of(_owners(text, len(before) - len(mark), mox)))
-    names = [name for name in document.names if re.fullmatch(r"[\w.-]+", name) and name not in ALIASES]
+    known = {*document.kinds, *filter(str.isidentifier, document.keys)}
+    names = [name for name in known if re.fullmatch(r"[\w.-]+", name) and name not in ALIASES]
+    if not re.search(r"[/(\[]", before):  # a selection by name, of which the last part is being typed
+        head, dot, _ = word.rpartition(".")
+        return _starting(word, (head + dot + name for name in (document.keys if dot else names)))
+    if re.search(r"(\[|\b(and|or) |not\()\s*\Z", before) and word:
+        names += (f"@{name}" for name in document.attribute_names_of(_owners(text, len(before), mox)))
     if word and not before.endswith("::"):
         functions = syntax.DATAFLOW if before.endswith("/") else syntax.FUNCTIONS
         names += [*(f"{axis}::" for axis in syntax.AXES), *(f"{name}(" for name in functions)]
@@ -64,4 +72,4 @@ def _literal(value: Any) -> str:
 
 
 def _starting(word: str, names: Iterable[str]) -> list[str]:
-    return sorted(name for name in set(names) if name.lower().startswith(word.lower()))
+    return sorted(name for name in set(names) if name.lower().removeprefix("@").startswith(word.lower()))[:_MOST_VALUES]

@@ -61,7 +61,7 @@ class _Evaluation:
         self.is_positional = functools.cache(syntax.is_positional)
         self.needs_tree = functools.cache(needs_tree)
         self.formula = functools.cache(Formula)
-        self.named = functools.cache(lambda name: frozenset(document.names.get(name, ())))
+        self.named = functools.cache(lambda name: frozenset(document.named(name)))
         self.split = functools.cache(_split)
 
     @_shared
@@ -112,7 +112,7 @@ class _Evaluation:
 
     def _pool(self, step: Step) -> axes.Pool:
         everything = range(step.test == "*", len(self.document.nodes))
-        named = everything if step.test in ("*", "node()") else self.document.names.get(step.test, [])
+        named = everything if step.test in ("*", "node()") else self.document.named(step.test)
         return axes.Pool(self.document, self.filter(named, self.split(step)[0], False))
 
     def filter(self, items: Sequence[Item], predicates: Sequence[Term], reverse: bool) -> Sequence[Item]:

@@ -5,8 +5,9 @@ import re
 
 from yax_nb._errors import QueryError
 from yax_nb._query import syntax
+from yax_nb._query.names import as_matches, names_in, with_commas
 from yax_nb._query.rewriting import as_xpath
-from yax_nb._query.syntax import Chain, Compare, Const, Filter, FunctionTerm, Path, Step, Term, Union, Variable
+from yax_nb._query.syntax import Chain, Compare, Const, Filter, FunctionTerm, Names, Path, Step, Term, Union, Variable
 from yax_nb._query.tokens import Lexeme, did_you_mean, mistake, nearest, tokenize
 
 MAX_LENGTH = 10_000
@@ -32,10 +33,21 @@ def parse(text: str) -> tuple[Term, list[Variable]]:
             "Pass long values as variables (`$name`), or a list of nodes in place of a long union."
         )
     if not text.strip():
-        raise QueryError("The query is empty. Try `//module_call` for every module, or `//Dense`.")
+        raise QueryError("The query is empty. Try a layer's name or type, such as `Dense`.")
+    names = names_in(text)
+    if not names and (query := as_matches(text.strip())):
+        raise mistake(text, 0, f"Names take `*` and `?`, and are no regular expressions. Write `{query}`.")
     try:
-        return _parsed(text)
+        term, node_variables = _parsed(text)
+        is_value = not any(isinstance(part, Step) for part in syntax.parts(term))  # as `1e3` and `True` are
+        return (Names(names, (), is_xpath=True), []) if names and not is_value else (term, node_variables)
     except QueryError as error:
+        if names:
+            left_out = tuple(name[1:].strip() for name in names if name[0] == "!")
+            return Names(tuple(name for name in names if name[0] != "!"), left_out, is_xpath=False), []
+        if names_in(listed := with_commas(text)):
+            message = f"Names are separated by commas, and `!` leaves one out. Write `{listed}`."
+            raise mistake(text, error._at, message) from None
         if not (meant := _meant(text.strip())):
             raise
         raise mistake(text, error._at, f"{' '.join(dict.fromkeys(meant[1:]))} Write `{meant[0]}`.") from None
@@ -70,7 +82,6 @@ class _Parser:
         self.index = 0
         self.depth = 0
         self.node_variables: list[Variable] = []
-        self.slips: list[QueryError] = []  # comparisons that are XPath, but can never hold
 
     @property
     def token(self) -> Lexeme:
@@ -137,7 +148,7 @@ class _Parser:
         if level == len(_PRECEDENCE):
             return self.unary()
         operators: list[str] = []
-        depth, slips = self.depth, len(self.slips)
+        depth = self.depth
         starts, args = [self.token], [self.expression(level + 1)]
         compares = level in (2, 3)
         while self.token.text in _PRECEDENCE[level]:
@@ -152,11 +163,9 @@ class _Parser:
         if not operators:
             return args[0]
         if operators[0] == "or":
-            self.check_alternatives(args, starts, slips)
+            self.check_alternatives(args, starts)
         if not compares:
             return Chain(tuple(operators), tuple(args))
-        if slip := _slip(operators[0], args[0], args[1]):
-            self.slips.append(self.fail(starts[0], slip))
         term = args[0]
         for operator, right in zip(operators, args[1:]):
             term = Compare(operator, term, right)
@@ -171,17 +180,11 @@ class _Parser:
             return Const(self.take().text == "true")
         return self.expression(3)
 
-    def check_alternatives(self, args: list[Term], starts: list[Lexeme], slips: int) -> None:
-        self.refuse_slips(slips)
+    def check_alternatives(self, args: list[Term], starts: list[Lexeme]) -> None:
         for before, arg, start in zip(args, args[1:], starts[1:]):
             is_literal = isinstance(arg, Const) and start.kind in ("number", "string")
             if is_literal and isinstance(before, Compare) and syntax.gives_attributes(before.left):
                 raise self.fail(start, "Each side of `or` is a whole condition. Or list the values: `@x=[1, 2]`.")
-
-    def refuse_slips(self, since: int) -> None:
-        """On its own a slip matches nothing, and gets a hint. Under `not` or `or` it would go unnoticed."""
-        if self.slips[since:]:
-            raise self.slips[since]
 
     def unary(self) -> Term:
         signs = 0
@@ -195,7 +198,8 @@ class _Parser:
         if len(args) > 1:
             for arg, start in zip(args, starts):
                 self.need_nodes(arg, start, "`|`")
-            term = Union(tuple(args))
+            pieces = (self.text[start.at : end.at] for start, end in itertools.pairwise([*starts, self.token]))
+            term = Union(tuple(args), tuple(piece.strip().removesuffix("|").strip() for piece in pieces))
         if not signs:
             return term
         if isinstance(term, Const) and syntax.type_of(term) == "number" and term.value:
@@ -250,6 +254,8 @@ class _Parser:
     def step(self) -> Step:
         if self.token.text in (".", ".."):
             return Step("self" if self.take().text == "." else "parent", "node()", self.predicates())
+        if self.accept("**"):
+            return Step("descendant-or-self", "*", self.predicates())
         if self.token.text in syntax.DATAFLOW and self.peek() == "(":
             axis = self.take().text
             self.close(self.open())
@@ -339,13 +345,11 @@ class _Parser:
             fix = fix or f" The functions are {', '.join(sorted(syntax.FUNCTIONS))}."
             raise self.fail(token, f"There is no function `{name}()`.{fix}")
         args: list[Term] = []
-        opener, starts, slips = self.open(), [], len(self.slips)
+        opener, starts = self.open(), []
         while self.token.text not in (")", "") and (not args or self.accept(",")):
             starts.append(self.token)
             args.append(self.expression())
         self.close(opener)
-        if name == "not":
-            self.refuse_slips(slips)
         parameters = syntax.FUNCTIONS[name].parameters
         fewest = sum(parameter[-1] not in "?*" for parameter in parameters)
         if len(args) < fewest or (len(args) > len(parameters) and name != "concat"):
@@ -362,19 +366,6 @@ class _Parser:
         if name in syntax.DATAFLOW:
             return Path(args[0] if args else None, (Step(name, "*"),))
         return Const(name == "true") if name in ("true", "false") else FunctionTerm(name, tuple(args))
-
-
-def _slip(operator: str, left: Term, right: Term) -> str | None:
-    """A bare word stands for child nodes, which have no text to compare."""
-    match left, right:
-        case Path(_, (*_, Step("attribute", name))), Path(None, (Step("child", word, ()),)) if word.isidentifier():
-            quotes = "" if operator in _ORDERINGS else f'Text needs quotes: `@{name}{operator}"{word}"`. '
-            return f"{quotes}A variable needs a `$`: `@{name}{operator}${word}`."
-        case Path(None, (Step("child", word, ()),)), Const(value) if (
-            word.isidentifier() and value != "" and not isinstance(value, bool)
-        ):
-            return f"An attribute needs an `@`: `@{word}`."
-    return None
 
 
 def regex(pattern: str) -> re.Pattern[str]:

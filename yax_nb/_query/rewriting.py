@@ -59,11 +59,8 @@ def _attribute(text: str, found: re.Match[str]) -> str:
     return spliced(text, found, f"[{written}]" if found[1] else f"/{written}")
 
 
-def _wildcard(text: str, found: re.Match[str]) -> str:
-    regex = f"^{found[0].replace('.', '[.]')}$".removeprefix("^*").removesuffix("*$").replace("*", ".*")
-    is_type = not found[0].islower()
-    tests = (f'matches(@{name}, "{"" if is_type else "(?i)"}{regex}")' for name in ("type", "name", "primitive"))
-    return spliced(text, found, f"*[{' or '.join(list(tests)[: 3 - is_type])}]")
+def _method(text: str, found: re.Match[str]) -> str:
+    return spliced(text, found, f"{found[2].removesuffix('with').removesuffix('_')}-with({found[1]}, ")
 
 
 _FORMS: tuple[tuple[str, str, Callable[[str, re.Match[str]], str]], ...] = (
@@ -73,7 +70,8 @@ _FORMS: tuple[tuple[str, str, Callable[[str, re.Match[str]], str]], ...] = (
         "A condition goes in square brackets, and an attribute's value follows a slash.",
         _attribute,
     ),
-    (r"(?<=/)(?:\*\w[\w.*]*|\w[\w.]*\*[\w.*]*)", "`*` stands for a whole name, never a part.", _wildcard),
+    (r"(@\w+)\.((?:starts|ends)_?with)\(", "XPath has functions in place of methods.", _method),
+    (r"(?<![\w-])len(?=\()", "XPath counts with `count`.", lambda text, found: spliced(text, found, "count")),
     (
         rf"(?<=[\w*\])])(?<!\band)(?<!\bor)(?<!\bnot) +(?=//|{_WORD})(?://)?",
         "Steps are joined by `/` for a child, or `//` for any depth.",
@@ -86,5 +84,6 @@ def as_xpath(text: str) -> Iterator[tuple[str, str]]:
     """For a text that does not parse: each rewrite of it, with the reason."""
     for pattern, reason, rewrite in _FORMS:
         for found in find(pattern, text):
-            if is_outside_brackets(text, found.start()) and (new := rewrite(text, found)) != text:
+            is_in_place = rewrite is _method or is_outside_brackets(text, found.start())
+            if is_in_place and (new := rewrite(text, found)) != text:
                 yield reason, new

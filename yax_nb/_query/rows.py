@@ -1,6 +1,5 @@
-"""The DataFrame that `table` returns."""
+"""The DataFrame of `table`, `memory` and `compare`. It shows less than it holds, and sizes with their units."""
 
-import textwrap
 from collections.abc import Iterable
 from html import escape
 from typing import Any, ClassVar
@@ -8,9 +7,11 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from yax_nb._tree.attributes import RESERVED
+from yax_nb._tree.text import size
 
 _ALWAYS = ("path", "type", "name", "out_shape", "num_params", "flops", "flops_at_least", "uncounted", "xpath")
 _MOST_FIELDS = 2
+BYTES = ("param_bytes", "saved_bytes", "peak_bytes", "bytes")
 
 
 class Rows(pd.DataFrame):
@@ -32,13 +33,17 @@ class Rows(pd.DataFrame):
 
     def _shown(self) -> tuple[Any, str]:
         hidden = [name for name in self._hidden if name in self]
-        return self.drop(columns=hidden), f"More columns: {', '.join(hidden)}" if hidden else ""
+        shown = self.drop(columns=hidden).dropna(axis=1, how="all")
+        texts = [name for name in shown if shown[name].dtype == "str"]
+        shown = shown.fillna(dict.fromkeys(texts, ""))  # pandas would print NaN, as for the root's type
+        shown = shown.assign(**{name: shown[name].map(size, na_action="ignore") for name in BYTES if name in shown})
+        return shown, f"{len(hidden)} more in .columns" if hidden and len(self) else ""
 
     def __repr__(self) -> str:
         shown, note = self._shown()
-        return f"{shown!r}\n{textwrap.fill(note, 100)}".rstrip("\n")
+        return f"{shown!r}\n{note}".rstrip("\n") if len(self) else "No rows"
 
     def _repr_html_(self) -> str | None:
         shown, note = self._shown()
-        page = shown._repr_html_()
+        page = shown._repr_html_() if len(self) else None
         return page and page + (note and f'<div style="opacity:.65;font-size:.85em">{escape(note)}</div>')

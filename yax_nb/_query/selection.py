@@ -3,22 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from yax_nb._errors import QueryError
+from yax_nb._errors import QueryError, YaxError
 from yax_nb._query import syntax
 from yax_nb._query.document import document_of
+from yax_nb._query.hints import no_match_hint, review, value_hint
 from yax_nb._query.stamps import is_frame, nodes_of_rows
-from yax_nb._query.xpath import XPath, checked, run, value_hint
+from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.nodes import Expr, require_node
 
-# A query, a node, rows of a table, or a list of those.
+# Names, a query, a node, rows of a table, or a list of those.
 Selection = str | XPath | Expr | Iterable[Any]
 
 
-def select(selection: Any, mox: Expr, /, **variables: Any) -> tuple[Expr, ...]:
+def select(selection: Any, mox: Expr) -> tuple[Expr, ...]:
     """The nodes of a query, a node, rows of a table or a list of those: in document order, each once."""
 
     numbers = document_of(require_node(mox)).numbers
-    nodes = set(_nodes(selection, mox, variables))
+    nodes = set(_nodes(selection, mox))
     for node in nodes - numbers.keys():
         where = "is outside this subtree" if node._root is mox._root else "belongs to another Mox"
         raise QueryError(
@@ -28,21 +29,48 @@ def select(selection: Any, mox: Expr, /, **variables: Any) -> tuple[Expr, ...]:
     return tuple(sorted(nodes, key=numbers.__getitem__))
 
 
-def _nodes(selection: Any, mox: Expr, variables: Mapping[str, Any]) -> Iterator[Expr]:
-    if isinstance(selection, Expr):
+def chosen(
+    selection: Any,
+    mox: Expr,
+    *,
+    missing_ok: bool = False,
+    error: type[YaxError] | None = QueryError,
+    variables: Mapping[str, Any] = {},
+) -> tuple[Expr, ...]:
+    """As `select`, for what a user has just typed: slips are told, and if nothing matches `error` is raised."""
+    members = list(_members(selection, variables))
+    nodes, queries = select(members, mox), [each for each in members if isinstance(each, XPath)]
+    is_refused = error is not None and not nodes and not missing_ok
+    for xpath in queries:
+        review(xpath, mox, missing_ok=missing_ok or is_refused, is_arm=len(members) > 1)
+    if error and is_refused:
+        subject = f"`{', '.join(map(str, queries))}` matches nothing" if queries else "The selection is empty"
+        raise error(f"{subject}. {no_match_hint(queries, mox)}".rstrip())
+    return nodes
+
+
+def _nodes(selection: Any, mox: Expr) -> Iterator[Expr]:
+    for member in _members(selection, {}):
+        if isinstance(member, Expr):
+            yield member
+        else:
+            yield from _matches(member, mox) if isinstance(member, XPath) else nodes_of_rows(member, mox)
+
+
+def _members(selection: Any, variables: Mapping[str, Any]) -> Iterator[Any]:
+    """Yields the nodes, queries and tables that a selection is made of."""
+    if isinstance(selection, Expr) or is_frame(selection):
         yield selection
     elif isinstance(selection, str | XPath):
-        yield from _matches(checked(selection, variables), mox)
-    elif is_frame(selection):
-        yield from nodes_of_rows(selection, mox)
+        yield checked(selection, variables)
     elif isinstance(selection, Iterable) and not _is_opaque(selection):
         for member in selection:
-            yield from _nodes(member, mox, variables)
+            yield from _members(member, variables)
     else:
         fix = f" For a module class write '//{selection.__name__}'." if isinstance(selection, type) else ""
         raise QueryError(
-            "A selection is a query such as '//Dense', a node, rows of a `table`, or a list of those, "
-            f"but this is a {type(selection).__name__}.{fix}"
+            "A selection is a name such as 'q_proj', a query such as '//Dense', a node, rows of a `table`, or a "
+            f"list of those, but this is a {type(selection).__name__}.{fix}"
         )
 
 

@@ -44,6 +44,16 @@ class Compare(Term):
 @dataclass(eq=False)
 class Union(Term):
     args: tuple[Term, ...]
+    texts: tuple[str, ...] = ()  # each as it was written
+
+
+@dataclass(eq=False)
+class Names(Term):
+    """A whole query that lists names, in place of XPath."""
+
+    names: tuple[str, ...]
+    left_out: tuple[str, ...]  # those that had a `!`
+    is_xpath: bool  # it can be read as that too
 
 
 @dataclass(eq=False)

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from yax_nb._query import syntax
-from yax_nb._query.selection import Selection, select
+from yax_nb._query.hints import review
+from yax_nb._query.selection import Selection, chosen
 from yax_nb._query.stamps import stamp
 from yax_nb._query.texts import xml_name
 from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.attributes import RESERVED
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.results import takes_results
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,7 +20,8 @@ NAMES = ("path", "primitive", "type", "name")
 SIZES = ("in_shape", "out_shape", "num_params", "flops", "out_dtype", "in_dtype")
 
 
-def table(xpath: Selection, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
+@takes_results
+def table(xpath: Selection, mox: Expr, /, *, missing_ok: bool = False, **variables: Any) -> "pd.DataFrame":
     """As `query`, but a DataFrame with a row a node. Its rows can be passed wherever a selection is taken.
 
     Beside the columns that every table has come the attributes that the query names, and those that
@@ -29,20 +32,23 @@ def table(xpath: Selection, mox: Expr, /, **variables: Any) -> "pd.DataFrame":
     """
     from yax_nb._query.rows import Rows
 
-    nodes, named = _nodes_and_names(xpath, mox, variables)
+    nodes, named = _nodes_and_names(xpath, mox, missing_ok, variables)
     rows = frame(nodes, mox, named)
     return Rows.of(rows, (name for name in rows if xml_name(name) in named))
 
 
-def _nodes_and_names(xpath: Selection, mox: Expr, variables: dict[str, Any]) -> tuple[Sequence[Expr], list[str]]:
+def _nodes_and_names(
+    xpath: Selection, mox: Expr, missing_ok: bool, variables: dict[str, Any]
+) -> tuple[Sequence[Expr], list[str]]:
     if not isinstance(xpath, str | XPath):
-        return select(xpath, mox, **variables), []
+        return chosen(xpath, mox, missing_ok=missing_ok, error=None, variables=variables), []
     xpath = checked(xpath, variables)
     steps = (part for part in syntax.parts(xpath._term) if isinstance(part, syntax.Step))
     named = [step.test for step in steps if step.axis == "attribute"]
     if not syntax.gives_attributes(xpath._term):
-        return select(xpath, mox), named
+        return chosen(xpath, mox, missing_ok=missing_ok, error=None), named
     document, items = run(xpath, mox)
+    review(xpath, mox, missing_ok=missing_ok)
     owners = [document.nodes[number] for number in dict.fromkeys(map(int, items))]
     return owners, list(dict.fromkeys([*named, *map(document.name, items)]))
 

@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     |(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
     |(?P<string>"[^"]*"|'[^']*')
     |(?P<variable>\${NAME})
-    |(?P<name>{NAME})
+    |(?P<name>(?<=[/:])(?<!attribute::)(?!\*(?:and|or|div|mod)\b)(?=[\w.*?-]*[*?])(?=[\d.*?-]*[^\W\d])[\w.*?-]+|(?<=/)\*\*|{NAME})
     |(?P<slip>===?|&&?|\|\||<>|=>|=<|->|!(?!=)|~|%|\*\*(?=\s*[0-9])|///)
     |(?P<symbol>//|::|\.\.|!=|<=|>=|[-/()\[\].@,|+=<>*])""",
     re.VERBOSE,
@@ -85,6 +85,8 @@ def nearest(word: str, names: Iterable[str]) -> list[str]:
     names, word = sorted(set(names)), word.lower()
     same = [name for name in names if name.lower() == word]
     close = difflib.get_close_matches(word, {name.lower() for name in names}, cutoff=0.7)
+    ratios = [difflib.SequenceMatcher(None, match, word).ratio() for match in close]
+    close = [match for match, ratio in zip(close, ratios) if ratio > ratios[0] - 0.1]  # `v_prj` is not `q_proj`
     near = [name for match in close for name in names if name.lower() == match]
     holding = [name for name in names if len(word) > 2 and word in name.lower()]
     return (same or list(dict.fromkeys(near + holding)))[:3]

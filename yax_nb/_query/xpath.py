@@ -1,16 +1,15 @@
-"""`XPath` and `query`."""
+"""`XPath`, a checked query with its variables, and how one is run."""
 
 import re
 import sys
 from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
-from yax_nb._errors import QueryError, warn
+from yax_nb._errors import QueryError
 from yax_nb._query import syntax
 from yax_nb._query.document import Document, document_of
 from yax_nb._query.parser import parse
 from yax_nb._query.planning import plan
-from yax_nb._query.rewriting import find, is_outside_brackets, spliced
 from yax_nb._query.stamps import are_rows, nodes_of_rows
 from yax_nb._query.tokens import did_you_mean, mistake, nearest
 from yax_nb._tree.attributes import plain
@@ -21,6 +20,7 @@ class XPath:
     """As `re.compile`, but for a query: checked at once, and reusable on any Mox.
 
     Keyword arguments give `$name` its value wherever the query is used: `XPath("//*[@features=$n]", n=10)`.
+    With `missing_ok`, a name that nothing in the tree has gets no warning.
 
     >>> wide = yax.XPath("//Dense[@features > $n]/@name", n=4)
     >>> yax.query(wide, mox)
@@ -28,23 +28,26 @@ class XPath:
     """
 
     text: str
+    missing_ok: bool
     variable_names: tuple[str, ...]  # every `$name` in the text
     variables: dict[str, Any]  # those that have a value
 
-    def __init__(self, text: "str | XPath", /, **variables: Any) -> None:
+    def __init__(self, text: "str | XPath", /, *, missing_ok: bool = False, **variables: Any) -> None:
         if isinstance(text, XPath):
-            variables = {**text.variables, **variables}
+            variables, missing_ok = {**text.variables, **variables}, missing_ok or text.missing_ok
             text = text.text
         if not isinstance(text, str):
             raise QueryError(
                 f"A query is a string such as '//Dense', but this is a {type(text).__name__}. "
                 "The query comes first, and then the Mox."
             )
-        self.text = text
+        self.text, self.missing_ok = text, missing_ok
         self._term, self._node_variables = parse(text)
         self._uses = [part for part in syntax.parts(self._term) if isinstance(part, syntax.Variable)]
         self.variable_names = tuple(dict.fromkeys(use.name for use in self._uses))
-        self._offered = tuple(variables)
+        # A word that lacks its `$` may mean a variable too. No other is kept: a magic offers the whole notebook's.
+        self._offered = {name: variables[name] for name in re.findall(r"\w+", text) if name in variables}
+        self._other_names = tuple(variables)
         self.variables = {name: variables[name] for name in self.variable_names if name in variables}
 
     def __str__(self) -> str:
@@ -55,48 +58,8 @@ class XPath:
         return f"XPath({self.text!r}{bound})"
 
 
-def query(xpath: str | XPath, mox: Expr, /, **variables: Any) -> Any:
-    """As lxml's `xpath`, but on a Mox, or on any node as if it were the root.
-
-    Returns a tuple of nodes in document order; a tuple of Python values for `.../@attr`; or a number,
-    string or bool for `count(...)` and the like. `$name` in the query is the keyword argument `name`.
-
-    >>> yax.query("//Dense/@features", mox)
-    (8, 2)
-    >>> yax.query("count(//Dense[@features > $n])", mox, n=4) == 1
-    True
-    """
-    if isinstance(xpath, str) and (node := _look_up(xpath, require_node(mox))):
-        return (node,)
-    result = answer(xpath := checked(xpath, variables), mox)
-    if hint := value_hint(xpath):
-        warn(hint)
-    return result
-
-
-def value_hint(xpath: XPath) -> str:
-    """For a query that gives True or False, and looks as if it were to give nodes."""
-    text = xpath.text.strip()
-    match xpath._term:
-        case syntax.Chain(("or" | "and", *_), paths) if all(map(_is_path_to_nodes, paths)):
-            joints, new = r"\s*(?<![\w@$/:.-])(?:or|and)(?![\w.-])\s*", " | "
-        case syntax.Compare(">", left, right) if _is_path_to_nodes(left) and _is_path_to_nodes(right):
-            joints, new = r"\s*>\s*/*", "/"
-        case _:
-            return ""
-    for found in reversed(list(find(joints, text))):
-        if is_outside_brackets(text, found.start()):
-            is_relative = new != "/" and not text.startswith(("/", "(", "$"), found.end())
-            text = spliced(text, found, new + "//" * is_relative)
-    return f"`{xpath}` only gives True or False. For the nodes, write `{text}`."
-
-
-def _is_path_to_nodes(term: syntax.Term) -> bool:
-    return syntax.type_of(term) == "nodes" and not syntax.gives_attributes(term)
-
-
 def answer(xpath: XPath, mox: Expr) -> Any:
-    """As `query`, with no warning."""
+    """As `query`, with no review."""
     document, result = run(xpath, mox)
     if isinstance(result, list):
         return tuple(map(document.value, result))
@@ -113,15 +76,17 @@ def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
     from yax_nb._query.evaluation import evaluate
 
     document = document_of(require_node(mox))
-    if node := _look_up(xpath.text, mox):
+    if node := look_up(xpath.text, mox):
         return document, [document.numbers[node]]
+    if isinstance(term := xpath._term, syntax.Names):
+        return document, document.as_path(term) or document.listed(term)
     result = evaluate(plan(xpath._term, _bind(xpath, document)), document)
     if isinstance(result, list) and result[:1] == [0]:
         result = result[1:] if result[1:2] == [1] else [1, *result[1:]]
     return document, result
 
 
-def _look_up(text: str, mox: Expr) -> Expr | None:
+def look_up(text: str, mox: Expr) -> Expr | None:
     """The node whose `xpath` is `text`. Searching for each node of a tree would take quadratic time."""
 
     return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
@@ -131,7 +96,7 @@ def _bind(xpath: XPath, document: Document) -> dict[str, syntax.Term]:
     bound: dict[str, syntax.Term] = {}
     for use in xpath._uses:
         if use.name not in xpath.variables:
-            fix = did_you_mean(f"${name}" for name in nearest(use.name, xpath._offered))
+            fix = did_you_mean(f"${name}" for name in nearest(use.name, xpath._other_names))
             fix = fix or f" Pass `{use.name}=...` with the query; in a magic, define `{use.name}` first."
             if "-" in use.name:
                 fix = " To subtract, put spaces around the `-`."

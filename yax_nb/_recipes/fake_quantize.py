@@ -16,7 +16,16 @@ from yax_nb._edit.records import Recipe, require_holder
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, through_device
-from yax_nb._kernels.finding import Candidate, applied, but_tables, kernel_of, notice_others, selected_kernels, uses_of
+from yax_nb._kernels.finding import (
+    Candidate,
+    applied,
+    but_tables,
+    is_beside_kernel,
+    kernel_of,
+    notice_others,
+    selected_kernels,
+    uses_of,
+)
 from yax_nb._kernels.scopes import limit, notice_outside, readers_outside
 from yax_nb._kernels.stored import holder_in
 from yax_nb._trace.folding.places import module_frame
@@ -82,7 +91,7 @@ class _FakeQuantize(Recipe):
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
         module = applied(require_holder(node, self.label), draft)
-        if not (found := but_tables(selected_kernels(node, module, draft))):
+        if not (found := but_tables(selected_kernels(node, module, draft))) and not is_beside_kernel(node, draft):
             raise EditError(
                 f"{kind_of(node)} at {node.xpath} has no kernel to quantize: none of its params reaches a matrix "
                 "product or a convolution. Select modules such as `//Dense`."

@@ -81,7 +81,7 @@ class _Skipping(Instead):
 def skip() -> Recipe:
     """Returns the node's input: for each result, the first argument of that shape and dtype.
 
-    >>> yax.query("//relu", yax.sub("//relu", yax.skip(), mox))
+    >>> yax.query("//relu", yax.sub("//relu", yax.skip(), mox), missing_ok=True)
     ()
     """
     return _Skip()

@@ -236,6 +236,7 @@ class ModuleFrame(CallFrame):
     is_helper: bool  # its own instance called it
     outermost: "ModuleFrame | None"  # the call of its model that it is in
     initializes: bool = False
+    blocks: Sequence[KeyPath] = ()  # if `roll` has made it the body of a loop: the paths of all that it stands for
     frozen: set[KeyPath] = field(default_factory=set)  # the paths of the params that a `freeze` of this call holds
     # For an outermost call: the `Stack` of each kernel that has a form, by the kernel's path and that form.
     forms: dict[tuple[KeyPath, Any], Any] = field(default_factory=dict)

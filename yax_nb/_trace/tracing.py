@@ -15,6 +15,7 @@ from yax_nb._trace.provenance import ORIGINAL
 from yax_nb._trace.recording import collector_paused
 from yax_nb._trace.traces import Traces
 from yax_nb._tree.nodes import Mox, require_root
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text
 
 
@@ -82,6 +83,7 @@ def as_function(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Callable[..., Any]
     return fn, args
 
 
+@takes_results
 def eval_mox(mox: Mox, /, *args: Any, **kwargs: Any) -> Any:
     """As `jax.core.eval_jaxpr`, but takes and returns what the traced function does. Also `mox(*args)`.
 

@@ -12,6 +12,7 @@ N = TypeVar("N", bound=Node)
 _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 ALIASES = {"jit", "pjit"}  # these name tests mean every function_call
 IN_BLOCKS = ("flash_attention", "chunk_loss")  # these recipes put their blocks into a `jit` of their own name
+ATTENTION_AXES = {"batch": -4, "query": -3, "head": -2, "size": -1}  # of the result of a grouped attention
 OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two for these functions
 
 
@@ -30,6 +31,11 @@ def kind_of(node: Node) -> str:
     if module_ty is not None:
         return module_ty.__name__
     return (node.tag == "function_call" and node.name) or node.tag
+
+
+def is_attention(node: Node) -> bool:
+    """Whether `group("attention")` has made it."""
+    return (node.tag, node.name) == ("function_call", "attention")
 
 
 def is_named_part(node: Node) -> bool:

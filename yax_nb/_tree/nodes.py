@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, costs, naming, reading, records, text
 from yax_nb._tree.node import Costs, Node
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, Weight
 
 T = TypeVar("T")
@@ -235,6 +236,7 @@ def has_backward_pass(root: Expr) -> bool:
     return any(node._setting.phase == "backward" for node in walk(root))
 
 
+@takes_results
 def map_mox(fn: Callable[[Expr], Expr | None], tree: Expr) -> None:
     """Calls `fn` on each node, parents first. Descends into the node that it returns, not at all on None.
 

@@ -7,9 +7,11 @@ from typing import Any
 from yax_nb._errors import YaxError
 from yax_nb._tree.definitions import around_line, of_callable
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.snippets import Source
 
 
+@takes_results
 def source(node_or_callable: Expr | Callable[..., Any] | property) -> Source:
     """As `inspect.getsource`, but also for a node, a partial, a lambda among others and a notebook's class.
 

@@ -1,5 +1,6 @@
 """A tree as indented text, and the short forms of numbers and signatures that all views share."""
 
+import re
 from collections.abc import Sequence
 
 from yax_nb._tree.attributes import data_arguments
@@ -88,3 +89,8 @@ def _line(node: Node) -> str:
 def only_in(iterations: Sequence[int]) -> str:
     listed = ", ".join(map(str, iterations[:4])) + (f", … {iterations[-1]}" if iterations[4:] else "")
     return f"edited in iteration{'s' * (len(iterations) > 1)} {listed}"
+
+
+def size(num_bytes: int) -> str:
+    """Returns a text such as `1.2 MB`."""
+    return re.sub(r"[A-Z]?$", r" \g<0>B", count(num_bytes), count=1)

@@ -7,11 +7,13 @@ from typing import Any
 from yax_nb._errors import YaxError
 from yax_nb._tree.naming import ALIASES, OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, require_node, walk
+from yax_nb._tree.results import takes_results
 
 Kind = str | type
 _Callback = Callable[..., Any]
 
 
+@takes_results
 def traverse(
     mox: Expr,
     pattern: Kind | Iterable[Kind],

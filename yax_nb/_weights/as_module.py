@@ -7,9 +7,11 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._weights.migration import migrate_initial
 
 
+@takes_results
 def as_module(edited: Mox) -> Any:
     """For a Mox of a module's `apply`: a module whose call is the edited computation.
 

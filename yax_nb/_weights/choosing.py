@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from yax_nb._edit import notices
 from yax_nb._errors import EditError, warn
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import select
+from yax_nb._query.selection import chosen, select
 from yax_nb._query.stamps import is_frame
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._query.xpath import XPath
@@ -26,9 +25,7 @@ _ADDED = re.compile(r"(@|attribute::)\s*added\b")
 def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
     """In document order. One that several of the nodes hold is there several times."""
     names = _names(leaf)
-    nodes = select(selection, mox)
-    if not nodes:
-        raise EditError(f"The selection matches nothing. {no_match_hint(selection, mox)}".strip())
+    nodes = chosen(selection, mox, error=EditError)
     held = _held(selection, nodes, mox)
     if not held:
         warn(f"What is selected, such as {nodes[0].xpath}, holds no weights, so nothing is picked.")

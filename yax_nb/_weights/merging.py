@@ -17,11 +17,13 @@ from yax_nb._trace.forms.form import Form, Read, Stage
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, starts_with
 from yax_nb._weights.locating import arrays_in, plans_since, prefix_of, require_no_other_edit
 from yax_nb._weights.migration import carry_edits, own_copy
 
 
+@takes_results
 def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating: bool = False) -> Any:
     """Weights with which the original model, or the Mox `since`, computes what `edited` does with `weights`.
 

@@ -20,11 +20,13 @@ from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import HANDED_ON, ORIGINAL
 from yax_nb._trace.recording import Recording, collector_paused, recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, starts_with
 from yax_nb._weights.locating import arrays_in, plans_since, prefix_of, weight_places
 from yax_nb._weights.stages import still_due, touched_by
 
 
+@takes_results
 @collector_paused()
 def migrate(edited: Mox, weights: PyTree, key: jax.Array | int | None = None, *, since: Mox | None = None) -> Any:
     """The weights that `edited` takes, from those of the unedited trace, or of the Mox `since`.

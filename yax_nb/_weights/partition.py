@@ -13,6 +13,7 @@ from yax_nb._frameworks.registry import is_box, is_object
 from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with
 from yax_nb._weights.choosing import Leaf, trainable_weights
 from yax_nb._weights.locating import arrays_in, prefix_of
@@ -36,6 +37,7 @@ def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
     return picked
 
 
+@takes_results
 def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> Any:
     """`weights` with True in place of each array that `split` would pick, and False elsewhere.
 
@@ -55,6 +57,7 @@ def mask(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) 
     return jax.tree.map_with_path(is_picked, weights)
 
 
+@takes_results
 def split(selection: Selection, mox: Mox, weights: PyTree, *, leaf: Leaf = None) -> tuple[Any, Any]:
     """The selected nodes' weights that can train, and the rest. Each half has only its own keys, or None in a list.
 

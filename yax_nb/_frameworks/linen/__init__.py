@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -64,6 +65,8 @@ class _Linen(Framework):
                 f"Flax cannot run the edited model: {error} If the edit changes the shape of a weight, pass "
                 "`resize=True`, and edit what is tied to it too."
             )
+        if missing := re.match(r'Parameter "(\w+)" must be passed to the constructor', str(error)):
+            return f"The model's call does not pass `{missing[1]}`. Add `{missing[1]}=...` to the new module."
         return None
 
     def detach(self, value: Any, detach: Callable[[Any], Any]) -> Any:

@@ -14,7 +14,16 @@ from yax_nb._edit.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.plain import adapter_home
-from yax_nb._kernels.finding import Candidate, applied, but_tables, kernels_in, notice_others, selected_kernels, uses_of
+from yax_nb._kernels.finding import (
+    Candidate,
+    applied,
+    but_tables,
+    is_beside_kernel,
+    kernels_in,
+    notice_others,
+    selected_kernels,
+    uses_of,
+)
 from yax_nb._kernels.scopes import limit, readers_outside
 from yax_nb._recipes.lora.adapted import Adapted, LoRA
 from yax_nb._trace.folding.places import hits_around
@@ -61,7 +70,7 @@ class Adapting(Recipe):
         module = applied(require_holder(node, self.label), draft)
         found = selected_kernels(node, module, draft)
         targets = [(each, at) for each in self._chosen(module, found) for at in self._targets(module, each, draft)]
-        if not targets:
+        if not targets and not is_beside_kernel(node, draft):
             raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {_WHICH}")
         taken = found if self.kernels else [each for each, _ in targets]
         notice_others(self.label, module, [each.kernel for each in taken], _WHICH, draft)

@@ -23,6 +23,7 @@ from yax_nb._rewrites.grouping.patterns import Pattern
 from yax_nb._rewrites.grouping.scopes import Scopes
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, require_root
+from yax_nb._tree.results import takes_results
 
 NAMED_PATTERNS = ("attention", "scopes")
 
@@ -85,6 +86,7 @@ class Group(Equivalent):
         return python_call("yax.group", arguments, {"name": self.name} if self.name else {})
 
 
+@takes_results
 def group(
     pattern: Callable[..., Any] | Literal["attention", "scopes"], mox: Mox, *examples: Any, name: str | None = None
 ) -> Mox:

@@ -17,6 +17,7 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
+from yax_nb._query.selection import select
 from yax_nb._rewrites.roll.rolling import LABEL, Rolled, Rolling, Run, has_arrays
 from yax_nb._rewrites.roll.stacking import Stacked
 from yax_nb._trace.folding.places import hits_at, module_frame
@@ -244,7 +245,13 @@ def _gap(previous: Mox, node: Mox) -> str | None:
 
 
 def _unlike(node: Mox, cause: str) -> EditError:
+    """The fix is a query for the longest stretch of blocks of this kind whose weights have the same shapes."""
+    kind = node.xpath.removeprefix("(").partition("[@path=")[0]
+    blocks = list(enumerate(select(kind, node._root), 1))
+    stretches = itertools.groupby(blocks, lambda pair: [describe(weight.symbol.value) for weight in pair[1].weights])
+    places = max(([place for place, _ in stretch] for _, stretch in stretches), key=len)
+    fix = f", as in `({kind})[position() >= {places[0]} and position() <= {places[-1]}]`"
     return EditError(
-        f"{node.xpath} cannot be rolled with the blocks before it. {cause}. Select only blocks that are alike: "
-        "`[position() > 1]` leaves out the first."
+        f"{node.xpath} cannot be rolled with the blocks before it. {cause}. Select only blocks that are alike"
+        f"{fix if 1 < len(places) < len(blocks) else ''}."
     )

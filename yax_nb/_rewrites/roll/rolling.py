@@ -114,6 +114,8 @@ class _Calls:
         self.runs = {block: blocks for blocks in runs for block in blocks}
         self.modules = [x for x in frames.values() if isinstance(x, ModuleFrame) and x.model is visit.host.model]
         ours = {frame for frame in self.modules if frame.path in self.runs and has_arrays(frame)}
+        for frame in ours:
+            frame.blocks = self.runs[frame.path]
         self.tags = {tag: frame.path for tag, frame in frames.items() if frame in ours}
 
     def _blocks_in(self, eqn: Any) -> set[KeyPath]:

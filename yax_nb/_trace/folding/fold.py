@@ -148,6 +148,7 @@ class Folder:
             tag="module_call",
             children=tuple(children),
             _module_ty=frame.module_ty,
+            _blocks=frame.blocks,
             _entrypoint=frame.method,
             in_tree=frame.takes.treedef,
             out_tree=frame.gives.treedef,
@@ -234,6 +235,7 @@ class Folder:
             _setting=setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, eqn.source_info.traceback),
+            _traceback=eqn.source_info.traceback,
             _place=Place(
                 context, None, body.address, index, index + 1, eqn.invars, [eqn.outvars[at] for at in shown], spot
             ),

@@ -1,0 +1,27 @@
+"""Lets the result of a `%%yax` cell go wherever a Mox does."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class HasMox:
+    """Something that stands for the Mox that it holds."""
+
+    mox: Any
+
+
+def takes_results(fn: Callable[P, T]) -> Callable[P, T]:
+    """Has a public function see the Mox of each argument that holds one."""
+
+    def plain(value: Any) -> Any:
+        return value.mox if isinstance(value, HasMox) else value
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return fn(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+
+    return call
