@@ -5,6 +5,7 @@ In the examples `model` is a `Sequential` of `Dense(8)`, `relu` and `Dense(2)`, 
 """
 
 from yax_nb._analyse.capture import capture
+from yax_nb._analyse.compare import compare
 from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.fitting.fit import fit
@@ -23,8 +24,9 @@ from yax_nb._files.loading import load
 from yax_nb._files.saving import save
 from yax_nb._jaxpr.announce import announce_transform
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
+from yax_nb._query.query import query
 from yax_nb._query.table import table
-from yax_nb._query.xpath import XPath, query
+from yax_nb._query.xpath import XPath
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast.cast import cast
 from yax_nb._recipes.configure import configure
@@ -85,6 +87,7 @@ __all__ = [
     "cast",
     "chunk_loss",
     "collectives",
+    "compare",
     "configure",
     "diff",
     "dora",

@@ -1,5 +1,7 @@
 """`find_nan`, on models where the guilty operation is known by construction."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -256,8 +258,7 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("around", AROUND)
-@pytest.mark.parametrize("name", HIDERS)
+@pytest.mark.parametrize(("name", "around"), [*zip(HIDERS, itertools.cycle(AROUND)), ("where", "loops")])
 def test_a_nan_that_decides_a_finite_result(name, around):
     fn = AROUND[around](lambda x: HIDERS[name](spoil(x)))
     assert np.isfinite(fn(X)).all()

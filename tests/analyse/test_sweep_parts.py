@@ -166,7 +166,8 @@ def test_mistakes_are_refused_with_the_fix():
 
     shapes = iter(range(2, 9))
     for message, mistake in {
-        "`over` is an axis": run(over="head"),
+        "`over` is an axis": run(over=1.5),
+        "Only an attention's axes have names": run(over="head"),
         r"`over=2` does not fit //sin.*\(2, 4\)": run(over=2),
         "each once": run(over=(1, -1)),
         "result of one shape": run(lambda x: jnp.split(x, [1], 1), "//split", over=0),

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from yax_nb._errors import QueryError, YaxError
+from yax_nb._errors import YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_tracer
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import select
-from yax_nb._query.xpath import XPath
+from yax_nb._query.selection import chosen
 from yax_nb._trace.folding.places import counterparts
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import require_values, traces_of
@@ -41,12 +39,7 @@ def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> Prepare
 
 def matches(selection: Any, mox: Mox) -> tuple[Expr, ...]:
     recording_of(mox)
-    nodes = select(selection, mox)
-    if nodes:
-        return nodes
-    if isinstance(selection, str | XPath):
-        raise QueryError(f"`{selection}` matches nothing. {no_match_hint(selection, mox) or ''}".rstrip())
-    raise QueryError("The selection is empty. Pass a query, such as '//Dense', or at least one node.")
+    return chosen(selection, mox)
 
 
 def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Expr]:

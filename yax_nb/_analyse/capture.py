@@ -15,9 +15,11 @@ from yax_nb._query.selection import Selection
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import bytes_of
 
 
+@takes_results
 def capture(
     selection: Selection,
     mox: Mox,

@@ -12,6 +12,7 @@ from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr, preorder, walk
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import Literal, Symbol, Weight, describe, path_text
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class _Row(NamedTuple):
         return "added" if self.old is None else "removed" if self.new is None else "changed"
 
 
+@takes_results
 def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     """As `diff` on two files, but on two trees: a row for each node that was added, removed or changed.
 
@@ -57,8 +59,8 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     for tree in (before, after):
         if not isinstance(tree, Expr):
             raise YaxError(
-                f"`diff` compares two Moxes, but got a {type(tree).__name__}. Pass what `make_mox` or `sub` "
-                "returned, or the `.mox` of a `%%yax` result."
+                f"`diff` compares two Moxes, but got a {type(tree).__name__}. Pass what `make_mox`, `sub` or "
+                "`%%yax` returned."
             )
     rows = _Comparison(before, after).rows(before, after)
     table = frame([row.node for row in rows], after, columns=("path", "primitive", "type", "name"))

@@ -1,5 +1,6 @@
 """A sweep by node and position as HTML: red where the metric falls, and blue where it rises."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ import numpy as np
 import pandas as pd
 
 MAX_CELLS = 20_000
+# Among a table's `attrs`: the name of the last swept axis, and a token by which a widget knows the map of its table.
+ACROSS, SWEEP = "yax_nb.across", "yax_nb.sweep"
 _MAX_WITH_TEXT = 20  # columns; more are too narrow for a number
 # Inline and translucent, so that they suit any theme and outlive a sanitiser.
 _TABLE = "margin:0 0 8px;border:0;border-collapse:separate;border-spacing:1px;table-layout:auto;font-size:11px"
@@ -27,11 +30,12 @@ def heat_maps(table: pd.DataFrame, columns: Sequence[str], order: Sequence[str])
     for xpath, iteration, position in zip(table["xpath"], table["iteration"].fillna(-1), table["position"]):
         *leading, last = position if isinstance(position, tuple) else (position,)
         label = labels[xpath] + (f" #{iteration}" if iteration >= 0 else "") + (f" {leading}" if leading else "")
-        places.append(((ranks.get(xpath, -1), iteration, tuple(leading), label), last))
+        places.append(((ranks.get(xpath, -1), iteration, tuple(leading), xpath, label), last))
     kind = "estimated " if table.attrs.get("estimate") else ""
-    maps = "".join(_map(f"{kind}{name}", places, list(table[name])) for name in columns)
+    maps = "".join(_map(f"{kind}{name}", places, list(table[name]), table.attrs[ACROSS]) for name in columns)
     note = f"A DataFrame of {len(table):,} rows. <code>.head()</code> lists the largest changes."
-    return f'<div class="yax-heat-map">{maps}<div style="font-size:11px;opacity:.7">{note}</div></div>'
+    footer = f'<div style="font-size:11px;opacity:.7">{note}</div>'
+    return f'<div class="yax-heat-map" data-sweep="{table.attrs[SWEEP]}">{maps}{footer}</div>'
 
 
 def _labels(table: pd.DataFrame) -> dict[str, str]:
@@ -45,7 +49,7 @@ def _labels(table: pd.DataFrame) -> dict[str, str]:
     return {xpath: next(text for text in each if text and counts[text] == 1) for xpath, each in choices.items()}
 
 
-def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any]) -> str:
+def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any], axis: str) -> str:
     if np.ndim(cells[0]):
         title += f", mean of {np.size(cells[0]):,}"
     with np.errstate(invalid="ignore"):
@@ -61,11 +65,13 @@ def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any]) ->
         f'<th colspan="{every}" style="{_LABEL};padding:2px 0;text-align:{"center" if has_text else "left"}">{at}</th>'
         for at in across[::every]
     )
-    lines = [f'<th style="{_LABEL}">position</th>{ticks}']
+    lines = [("", f'<th style="{_LABEL}">{axis}</th>{ticks}')]
     for row in sorted(rows):
         drawn = "".join(_cell(rows[row].get(at), at, scale, has_text) for at in across)
-        lines.append(f'<th style="{_LABEL}">{escape(row[-1])}</th>{drawn}')
-    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+        _, iteration, leading, xpath, label = row
+        place = json.dumps({"xpath": xpath, "iteration": int(iteration), "leading": list(map(int, leading))})
+        lines.append((f' data-place="{escape(place)}"', f'<th style="{_LABEL}">{escape(label)}</th>{drawn}'))
+    body = "".join(f'<tr{place} style="background:none">{line}</tr>' for place, line in lines)
     key = " ".join(f'<span style="padding:0 6px;{_tint(end, scale)}">{end:+.3g}</span>' for end in (-scale, scale))
     return (
         f'<div style="margin:4px 0;font-size:12px"><b>{escape(title)}</b> &nbsp;{key}</div>'

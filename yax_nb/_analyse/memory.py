@@ -22,6 +22,7 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass
 from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.reading import is_scope, plain_model_of
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import bytes_of, describe, path_text
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _REARRANGING = (VIEWS - {"convert_element_type"}) | {"slice", compat.MARKER}
 OWN_PARAM_BYTES = "yax_nb.own_param_bytes"  # among a table's `attrs`, if that column leaves out the modules inside
 
 
+@takes_results
 def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | None = None) -> "pd.DataFrame":
     """As `jax.ad_checkpoint.print_saved_residuals`, but a table by module. It needs no weights and runs nothing.
 
@@ -47,7 +49,7 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     >>> yax.memory(mox).head(1)[["path", "param_bytes", "saved_bytes", "largest"]].values.tolist()
     [['layers_2', 72, 96, 'float32[3,8]']]
     """
-    import pandas as pd
+    from yax_nb._query.rows import Rows
 
     recording = recording_of(mox)
     check_grads(grads)
@@ -65,7 +67,7 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     weights = _own_param_bytes(calls)
     totals = {node: sum(map(bytes_of, saved[node])) for node in calls}
     rows = sorted(calls, key=lambda node: (-alive[node], -totals[node], -weights[node]))
-    table = pd.DataFrame(
+    table = Rows(
         {
             "path": [path_text(node._setting.path) for node in rows],
             "type": [kind_of(node) if node.parent else None for node in rows],
@@ -81,7 +83,9 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     if program:
         table.insert(4, "peak_bytes", [alive[node] for node in rows])
         table.attrs |= {"scratch_bytes": program.scratch, "needed_bytes": program.needed, "device": program.device}
-    return stamp(table if grads else table.drop(columns=["saved_bytes", "share", "largest"]), mox)
+    for name in () if grads else ("saved_bytes", "share", "largest"):
+        del table[name]
+    return stamp(table, mox)
 
 
 def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:

@@ -1,6 +1,7 @@
 """`find_nan`: where the NaN or inf in a result began."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,11 +23,13 @@ from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.dataflow import consumers, producers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text
 
 _SCOPE = "yax_node:"
 
 
+@takes_results
 def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]:
     """As `jax_debug_nans`, but names the module, and blames only a NaN or inf that reaches or decides the result.
 
@@ -77,7 +80,13 @@ class _Derivative(Walker):
         def gradient(*arrays: Any) -> Any:
             def loss(moved: dict[int, Any]) -> Any:
                 given = [moved.get(index, array) for index, array in enumerate(arrays)]
-                return objective(grads, recording.finish(self.run(recording.body, given, BodyRun(()))))
+                results = self.run(recording.body, given, BodyRun(()))
+                if callable(grads):
+                    return objective(grads, recording.finish(results))
+                # As in `gradient_of`, an output that is no scalar stands for half its squared norm.
+                floats = [x for x in results[: len(recording.mox.outputs)] if is_inexact(x) and not is_ref(x)]
+                terms = ((x * x.conj()).real.sum() / 2 if x.shape else x.real for x in floats)
+                return objective(grads, functools.reduce(operator.add, terms) if floats else recording.finish(results))
 
             return jax.value_and_grad(loss)({index: arrays[index] for index in learned})
 

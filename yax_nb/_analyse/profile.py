@@ -18,6 +18,7 @@ from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, preorder, walk
 from yax_nb._tree.reading import is_module_or_scope
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _KEEP_KERNELS_APART: dict[str, Any] = {
 Row = tuple[Expr, str]  # a module or the root, and a phase
 
 
+@takes_results
 def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
     """As `jax.profiler.trace`, but a table: where the compiled, fused program spends its time.
 

@@ -1,19 +1,22 @@
 """The table that `sweep` returns."""
 
+import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from yax_nb._analyse.heat_map import heat_maps
+from yax_nb._analyse.heat_map import ACROSS, SWEEP, heat_maps
 from yax_nb._analyse.metrics import Found
 from yax_nb._errors import YaxError
 from yax_nb._query.stamps import stamp
 from yax_nb._query.table import NAMES, frame
+from yax_nb._tree.naming import ATTENTION_AXES, is_attention
 from yax_nb._tree.nodes import Expr, Mox
 
 _ORDER = "yax_nb.order"
+OVER = "yax_nb.over"  # among the table's `attrs`: the swept axes
 
 
 class Row(NamedTuple):
@@ -72,6 +75,9 @@ def ranking(rows: Sequence[Row], found: Found, mox: Mox, over: Any, estimate: bo
     if over != ():
         table = Ranking(table)
         table.attrs[_ORDER] = list(dict.fromkeys(row.node.xpath for row in rows))
+        axes = over if isinstance(over, tuple) else (over,)
+        names = {axis % 4: name for name, axis in ATTENTION_AXES.items() if all(is_attention(row.node) for row in rows)}
+        table.attrs |= {OVER: axes, ACROSS: names.get(axes[-1] % 4, "position"), SWEEP: uuid.uuid4().hex}
     plain = {key: value.tolist() for key, value in found.baseline.items()}
     table.attrs.update(baseline=plain.get(None, plain), estimate=estimate)
     return stamp(table, mox)

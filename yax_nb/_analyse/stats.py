@@ -19,6 +19,7 @@ from yax_nb._query.table import frame
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.results import takes_results
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +36,7 @@ class Summary(NamedTuple):
     counts: Any  # zeros, NaNs, infs and 1, for each of a few parts of the array. All 0 in an untaken branch.
 
 
+@takes_results
 def stats(
     selection: Selection, mox: Mox, *, grads: Grads = False, max_steps: int | None = None
 ) -> Callable[..., "pd.DataFrame"]:

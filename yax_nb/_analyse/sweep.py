@@ -32,7 +32,9 @@ from yax_nb._query.selection import Selection
 from yax_nb._trace.folding.places import place_of
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
+from yax_nb._tree.naming import ATTENTION_AXES, is_attention
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass
+from yax_nb._tree.results import takes_results
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,13 +62,14 @@ class _Call(NamedTuple):
         return [(match, at) for match, slot in enumerate(self.slots) for at in np.ndindex(self.arrays[slot].shape)]
 
 
+@takes_results
 def sweep(
     selection: Selection,
     repl: Recipe | Expr | Callable[..., Any],
     mox: Mox,
     metric: Callable[[Any], Any],
     *,
-    over: int | Sequence[int] | None = None,
+    over: int | str | Sequence[int | str] | None = None,
     estimate: bool = False,
 ) -> Callable[..., "pd.DataFrame"]:
     """As `sub` in a loop, on each match and each scanned layer alone, but with one compilation for all.
@@ -76,7 +79,8 @@ def sweep(
     Python function that returns a number, an array, or a dict of those. A mutable model's state stays as it was.
 
     `over` is an axis of the node's output, or several: each index along it is edited alone, and has a row with
-    its `position`. With `estimate`, each change is the first-order one, and a backward pass gives them all.
+    its `position`. A grouped attention's axes have names too, such as "head". With `estimate`, each change is the
+    first-order one, and a backward pass gives them all.
 
     >>> ranking = yax.sweep("//Dense", yax.patch(0), mox, jnp.linalg.norm)(variables, x)
     >>> sorted(ranking.path)
@@ -85,7 +89,8 @@ def sweep(
     >>> sorted(neurons.position)
     [0, 1, 2, 3, 4, 5, 6, 7]
     """
-    nodes, axes = matches(selection, mox), _axes(over)
+    nodes = matches(selection, mox)
+    axes = _axes(over, nodes)
     if not callable(metric):
         raise YaxError(f"`metric` is a function from the model's output to a number, not {metric!r}.")
     if not isinstance(estimate, bool):
@@ -115,7 +120,7 @@ def sweep(
             Row(nodes[match], iteration if gates.is_scanned(nodes[match]) else None, tuple(position))
             for match, (iteration, *position) in call.edits
         ]
-        return ranking(rows, found, mox, over if isinstance(over, int | np.integer) else axes, estimate)
+        return ranking(rows, found, mox, axes if isinstance(over, tuple | list | None) else axes[0], estimate)
 
     return swept
 
@@ -124,8 +129,15 @@ def _placed(arrays: Sequence[Any]) -> list[Any]:
     return [array if is_ref(array) else jax.device_put(array) for array in arrays]
 
 
-def _axes(over: Any) -> tuple[int, ...]:
+def _axes(over: Any, nodes: Sequence[Expr]) -> tuple[int, ...]:
     given = () if over is None else over if isinstance(over, tuple | list) else (over,)
+    for name in (axis for axis in given if isinstance(axis, str)):
+        if name.lower() not in ATTENTION_AXES or not all(map(is_attention, nodes)):
+            raise YaxError(
+                f"Only an attention's axes have names: {', '.join(ATTENTION_AXES)}. Select `//attention` after "
+                f'`yax.group("attention", mox)`, or give the axis by its number in place of {name!r}.'
+            )
+    given = [ATTENTION_AXES[axis.lower()] if isinstance(axis, str) else axis for axis in given]
     if not all(isinstance(axis, int | np.integer) and not isinstance(axis, bool) for axis in given):
         raise YaxError(f"`over` is an axis of the node's output, or a tuple of axes, as in `over=2`. Got {over!r}.")
     return tuple(map(operator.index, given))

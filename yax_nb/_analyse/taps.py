@@ -106,12 +106,12 @@ class Site:
         slots = [slot for slot, value in enumerate(self._gives.values) if value is not None]
         return slots[self._made[atom].params["index"]]
 
-    def aliases(self, index: int, last_use: Mapping[Any, int]) -> list[Any]:
+    def aliases(self, index: int, last_use: Mapping[Any, int], warns: bool = True) -> list[Any]:
         """The variables through which later code reads a result, the first of which holds it.
 
         Empty if it has no gradient.
         """
-        atom = self.atoms[index]
+        atom, tell = self.atoms[index], warn if warns else str
         if not is_inexact(atom.aval):
             return []
         if not self._is_call:
@@ -123,14 +123,14 @@ class Site:
             origin = origin_of(self.node.outputs[index])
             is_constant = origin is None or origin.stored in self._recording.consts
             if isinstance(operand, core.Literal) or (is_constant and not is_marked):
-                warn(
+                tell(
                     f"One result of {self.node.xpath} is a constant, which later code may have folded in, so its "
                     "gradient is None."
                 )
                 return []
             if not any(map(self._is_hidden, twins)) or last_use[operand] < self.place.stop:
                 return twins
-            warn(
+            tell(
                 f"One result of {self.node.xpath} is an argument that it hands back inside an object, so its gradient "
                 "counts every later use of that array, the caller's own too."
             )
@@ -195,7 +195,7 @@ class Tapped:
             run.taps[run.address, number] = list(map(self.reduce, values))
 
         run = BodyRun(())
-        results = self._walk(body, arrays, run, watch)
+        results = watch_sites(self.sites, body, arrays, run, watch, self.max_steps)
         values = [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
         return Taps(results, values, {loop: run.taps[loop, STEPS] for loop in self.loops})
 
@@ -220,7 +220,7 @@ class Tapped:
 
         def loss(feeds: Channel) -> tuple[Any, list[Any]]:
             run = BodyRun((), feeds=feeds)
-            results = self._walk(body, arrays, run, watch)
+            results = watch_sites(self.sites, body, arrays, run, watch, self.max_steps)
             return (objective(self.grads, self.recording.finish(results)), run.taps), results
 
         def feed(key: Any) -> Any:
@@ -232,18 +232,25 @@ class Tapped:
         found = {key: jax.tree.map(_unpack, packed[key], shapes[key]) for key in shapes}
         return Taps(results, [[found.get(key) for key in row] for row in keys], {})
 
-    def _walk(
-        self, body: compat.Body, arrays: Sequence[Any], run: BodyRun, watch: Callable[[int, BodyRun], None]
-    ) -> list[Any]:
-        watchers = defaultdict(list)
-        for number, site in reversed(list(enumerate(self.sites))):
-            if site.node.parent is not None:
-                watchers[site.place.address, site.place.stop - 1].append(partial(watch, number))
-        Walker(watchers=watchers, max_steps=self.max_steps).run(body, arrays, run)
-        for number, site in enumerate(self.sites):
-            if site.node.parent is None:  # it may have no equation to watch
-                watch(number, run)
-        return [run.read(atom) for atom in body.jaxpr.outvars]
+
+def watch_sites(
+    sites: Sequence[Site],
+    body: compat.Body,
+    arrays: Sequence[Any],
+    run: BodyRun,
+    watch: Callable[[int, BodyRun], None],
+    max_steps: int = 1,
+) -> list[Any]:
+    """Runs the body and returns its results. After each site it calls `watch` with that site's number."""
+    watchers = defaultdict(list)
+    for number, site in reversed(list(enumerate(sites))):
+        if site.node.parent is not None:
+            watchers[site.place.address, site.place.stop - 1].append(partial(watch, number))
+    Walker(watchers=watchers, max_steps=max_steps).run(body, arrays, run)
+    for number, site in enumerate(sites):
+        if site.node.parent is None:  # it may have no equation to watch
+            watch(number, run)
+    return [run.read(atom) for atom in body.jaxpr.outvars]
 
 
 def _require_differentiable(site: Site) -> None:

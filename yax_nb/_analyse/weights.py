@@ -13,6 +13,7 @@ from yax_nb._query.selection import Selection
 from yax_nb._query.stamps import stamp
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import KeyPath, Weight, dtype_of, path_text, shape_of
 from yax_nb._weights.choosing import ROWS_ARE_WEIGHTS, Leaf, chosen_weights, home_of, modules_by_path
 from yax_nb._weights.locating import arrays_in, prefix_of
@@ -25,6 +26,7 @@ _MEASURED = dict.fromkeys(("norm", "mean", "std", "min", "max"), "float64") | di
 )
 
 
+@takes_results
 def weight_table(selection: Selection, mox: Mox, weights: PyTree = None, *, leaf: Leaf = None) -> "pd.DataFrame":
     """As `table`, but with a row for each array that the selected nodes hold, or for those named `leaf`.
 

@@ -12,6 +12,7 @@ from yax_nb._analyse.compiled.listing import Instruction, sizes_of
 from yax_nb._analyse.compiled.program import Compiled
 from yax_nb._query.stamps import stamp
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _KINDS = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 
 
+@takes_results
 def collectives(mox: Mox, *, grads: Grads = False, device: str | None = None) -> "pd.DataFrame":
     """Gives a row for each transfer between devices in the compiled program, the most bytes first. It runs nothing.
 

@@ -19,6 +19,7 @@ from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError, YaxError, YaxWarning, warn
 from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._tree.nodes import Mox, has_backward_pass, require_root, walk
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import bytes_of
 
 COMPILATIONS = 8
@@ -42,6 +43,7 @@ class Attempt(NamedTuple):
     change: str  # what is new since the attempt before
 
 
+@takes_results
 def fit(mox: Mox, budget: int | float | str | None = None, *, grads: Grads = True, device: str | None = None) -> Mox:
     """Returns the Mox with the cheapest edits that bring its gradient within `budget`. It needs no weights.
 
