@@ -37,8 +37,8 @@ HERO = """\
 
 REPORT = """\
 %%yax -o tuned
-//FlaxConv1D -> quantize(8)
-//FlaxGPT2Attention/FlaxConv1D -> lora(rank=4)"""
+FlaxConv1D -> quantize(8)
+c_attn, attn.c_proj -> lora(rank=4)"""
 SWEEP = """\
 heads = yax.group("attention", mox)
 city = tokenizer.encode(" Paris")[0]
@@ -73,11 +73,11 @@ def take(notebook):
     expect(viewer.panel).to_contain_text("kernel")
     save(notebook, "widget")
 
-    notebook.run("%yax tree //softmax")
+    notebook.run("%yax group attention;\n%yax tree attention")
     viewer = Viewer(notebook)
-    viewer.row("softmax").click()
-    viewer.button("Output").last.click()
-    expect(viewer.root.frame_locator("iframe").locator("canvas").first).to_be_visible()
+    viewer.row("attention").click()
+    viewer.panel.get_by_role("button", name="Attention", exact=True).click()
+    expect(viewer.part("tile")).to_have_count(12)
     save(notebook, "viewer-values", viewer.root)
 
     notebook.page.set_viewport_size({"width": 1440, "height": 1000})
@@ -88,6 +88,7 @@ def take(notebook):
     expect(viewer.part("sheet")).to_contain_text("softmax")
     save(notebook, "viewer-graph", viewer.root)
 
+    notebook.run("%yax trace distilgpt2(model.params, ids);")
     notebook.run(REPORT)
     save(notebook, "report", notebook.page.locator(".jp-Cell").first)
 

@@ -44,7 +44,7 @@ export class Ruler {
   }
 }
 
-export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler, style: CSSStyleDeclaration): Layout {
+export function layOut(lines: Line[], heat: string | null, room: number, ruler: Ruler, style: CSSStyleDeclaration): Layout {
   const sans = style.fontFamily;
   const mono = `11.5px ${style.getPropertyValue("--yax-mono")}`;
   const widest = (least: number, measure: (line: Line) => number) =>
@@ -66,9 +66,11 @@ export function layOut(lines: Line[], heat: boolean, room: number, ruler: Ruler,
     ];
     if (plan.inputs) rest.unshift([widest(40, ({ row }) => side(row.ins)), 0.1]);
     if (plan.typeLimit) rest.unshift([Math.min(type, plan.typeLimit), type > plan.typeLimit ? 20 : 0.5]);
-    if (heat) rest.push([72, stretch / 2]);
-    // Leave room to scroll the other columns past the names, which stay put.
-    const columns: typeof rest = [[Math.min(name, NAME_LIMIT, Math.max(room * 0.6, 150)) - 8, 1], ...rest];
+    if (heat !== null) rest.push([Math.max(72, ruler.width(heat, `600 11.5px ${sans}`) + 24), stretch / 2]);
+    // When nothing else is left to drop, the names give way. A name has a tooltip, and a cut number misleads.
+    const others = rest.reduce((sum, [least]) => sum + least + GAP, GAP);
+    const most = plan === PLANS.at(-1) ? room - others : room * 0.6;
+    const columns: typeof rest = [[Math.min(name, NAME_LIMIT, Math.max(most, 150)) - 8, 1], ...rest];
     const width = columns.reduce((sum, [least]) => sum + least + GAP, 0);
     const spare = Math.max(0, room - width) / columns.reduce((sum, [, part]) => sum + part, 0);
     const template = columns.map(([least, part]) => `${least + GAP + Math.floor(part * spare)}px`).join(" ");

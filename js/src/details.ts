@@ -1,7 +1,7 @@
 // The panel about the selected node.
 
 import { shape, swatch } from "./cells";
-import { button, el, fill, icon } from "./dom";
+import { button, el, fill, icon, sentence } from "./dom";
 import type { Details, Link, Some } from "./protocol";
 import type { Store } from "./store";
 import { tensorView } from "./tensor";
@@ -41,7 +41,7 @@ function sections(store: Store, details: Details): (HTMLElement | null)[] {
   return [
     heading(store, details),
     section("Values", details.drawable.length ? [tensorView(store, details.key, details.drawable)] : []),
-    section("Measured", details.measured ? [measured(details.measured)] : []),
+    section("Measured", details.measured ? [measured(details.measured), el("div", "note", [details.measured.note])] : []),
     section("Dataflow", flow),
     section("Weights", weights),
     section("Fields", pairs(details.fields)),
@@ -55,7 +55,7 @@ function heading(store: Store, details: Details): HTMLElement {
   // Asked for at the click, since what the notebook calls this model may have changed.
   const starter = async () => {
     const { text, note } = await store.kernel.call("starter", { keys: store.picked });
-    remark.textContent = note;
+    fill(remark, sentence(note));
     return text;
   };
   return el("div", "panel-head", [
@@ -86,7 +86,7 @@ function copier(label: string, title: string, get: () => string | Promise<string
     try {
       text = await get();
     } catch (error) {
-      remark.textContent = (error as Error).message;
+      fill(remark, sentence((error as Error).message));
       return;
     }
     // navigator.clipboard is missing on a plain-HTTP server, and refused in Colab's frames.

@@ -20,6 +20,11 @@ export function fill(element: Element, children: Child[]): void {
   element.replaceChildren(...children.filter((child) => child !== null && child !== false));
 }
 
+/** A message from the kernel, with what it has in backticks as code. */
+export function sentence(text: string): Child[] {
+  return text.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? el("code", "literal", [part]) : part));
+}
+
 export function setAll(element: Element, attributes: Record<string, string | number | boolean>): void {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, String(value));
 }
@@ -41,6 +46,7 @@ const ICONS = {
   plus: "M8 3.5v9M3.5 8h9",
   minus: "M3.5 8h9",
   fit: "M3 6V3h3M10 3h3v3M13 10v3h-3M6 13H3v-3",
+  expand: "M9.5 3H13v3.5M13 3L9 7M6.5 13H3V9.5M3 13l4-4",
   download: "M8 2.5v8M4.5 7.5L8 11l3.5-3.5M3 13.5h10",
   more: "M3.5 8h.5M7.75 8h.5M12 8h.5",
 };

@@ -1,6 +1,6 @@
 // The dataflow inside the selected row. The kernel lays it out with Graphviz.
 
-import { button, el, icon } from "./dom";
+import { button, el, fill, icon, sentence } from "./dom";
 import { PanZoom } from "./panzoom";
 import { type Calls, type Key, type Picture, ROOT } from "./protocol";
 import type { Store } from "./store";
@@ -18,11 +18,13 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
   const problem = el("div", "answer error", [], { role: "alert" });
   const options = [new Option("Depth: auto", ""), ...DEPTHS.map((n) => new Option(`Depth: ${n}`, String(n)))];
   const depth = el("select", "chooser", options, { "aria-label": "Depth" });
-  const up = button("Draw what holds this", [icon("up")], () => picture?.parent && store.jump([picture.parent]));
+  const crumbs = el("nav", "crumbs", [], { "aria-label": "Where you are" });
+  const up = button("Draw what holds this", [icon("up")], () => picture && store.jump(picture.above.slice(-1).map(({ key }) => key)));
   const save = button("Download as SVG", [icon("download"), "SVG"], () => picture && download(picture));
   const element = el("div", "graph", [
     el("div", "graph-bar", [
       up,
+      crumbs,
       title,
       depth,
       button("Zoom out (-)", [icon("minus")], () => view.zoom(0.8)),
@@ -41,10 +43,11 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
     if (mine !== asked) return;
     element.setAttribute("aria-busy", "false");
     picture = answer instanceof Error ? null : answer;
-    problem.textContent = answer instanceof Error ? answer.message : "";
+    fill(problem, sentence(answer instanceof Error ? answer.message : ""));
     title.textContent = picture?.title ?? "";
-    if (up.matches(":focus")) view.element.focus({ preventScroll: true });
-    up.disabled = !picture?.parent;
+    if (up.matches(":focus") || crumbs.matches(":focus-within")) view.element.focus({ preventScroll: true });
+    fill(crumbs, picture?.above.flatMap(({ key, label }) => [button(`Draw ${label}`, [label], () => store.jump([key])), icon("right")]) ?? []);
+    up.disabled = !picture?.above.length;
     save.disabled = !picture;
     view.show(picture && parse(picture.svg));
   }
@@ -54,7 +57,8 @@ export function graphView(store: Store): { element: HTMLElement; canvas: HTMLEle
     // Closing the details selects nothing, which is no wish to see another graph.
     if (element.hidden) glue = null;
     key = store.picked.at(-1) ?? (element.hidden ? ROOT : key);
-    const request = { query: store.page.view.query, key, depth: Number(depth.value) || null, around: key === glue };
+    const { query, column } = store.page.view;
+    const request = { query, column, key, depth: Number(depth.value) || null, around: key === glue };
     if (!element.hidden && JSON.stringify(request) !== asked) void draw(request);
   }
 
@@ -81,8 +85,8 @@ function parse(svg: string): Element {
   return document.importNode(root, true);
 }
 
-function download({ svg, title }: Picture): void {
+function download({ svg, file }: Picture): void {
   const href = URL.createObjectURL(new Blob([svg], { type: "image/svg+xml" }));
-  el("a", "", [], { href, download: `${title.replace(/[^\p{L}\p{N}]+/gu, "_")}.svg` }).click();
+  el("a", "", [], { href, download: `${file.replace(/[^\p{L}\p{N}]+/gu, "_")}.svg` }).click();
   window.setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -5,6 +5,7 @@ import { graphView } from "./graph";
 import { keepKeys } from "./keys";
 import type { Traits } from "./protocol";
 import { Store } from "./store";
+import { followSweep } from "./sweeps";
 import { Table } from "./table";
 import { followTheme } from "./theme";
 import { footer, toolbar } from "./toolbar";
@@ -30,10 +31,11 @@ function render({ model, el: host }: RenderProps<Traits>): () => void {
     else top.input.select();
   });
   const releaseKeys = keepKeys(root, top.input);
+  const releaseSweep = followSweep(store, root);
 
   // Only once it is really drawn. Until then, and if it never is, the static tree stays.
   const drawn = new ResizeObserver(() => {
-    for (const standIn of document.getElementsByClassName(model.get("_stand_in"))) standIn.setAttribute("hidden", "");
+    for (const standIn of document.getElementsByClassName(`yax-for-${model.get("_token")}`)) standIn.setAttribute("hidden", "");
   });
   drawn.observe(root);
 
@@ -41,6 +43,7 @@ function render({ model, el: host }: RenderProps<Traits>): () => void {
   return () => {
     drawn.disconnect();
     releaseKeys();
+    releaseSweep();
     table.dispose();
     store.kernel.dispose();
     root.remove();

@@ -13,6 +13,18 @@ interface Reply {
   error?: string;
 }
 
+/**
+ * If the page stalls for 2 s while a widget loads, anywidget still draws it, but fails on every later message from the
+ * kernel. Those then go straight to the handler of ipywidgets, which anywidget's only waits to call.
+ */
+async function listenDespiteSlowLoad(model: AnyModel<Traits>): Promise<void> {
+  const whole: any = await model.widget_manager.get_model(model.get("_token"));
+  await whole._handle_comm_msg({ content: { data: {} } }).catch(() => {
+    const base = Object.getPrototypeOf(Object.getPrototypeOf(whole));
+    whole.comm.on_msg(base._handle_comm_msg.bind(whole));
+  });
+}
+
 export class Kernel {
   health: Health = "ready";
   // Every view of a widget, in every browser tab, hears every reply.
@@ -20,11 +32,13 @@ export class Kernel {
   private sent = 0;
   private readonly waiting = new Map<string, (reply: Reply) => void>();
   private timer: number | undefined;
+  private readonly listening: Promise<void>;
 
   constructor(
     private readonly model: AnyModel<Traits>,
     private readonly onHealth: () => void,
   ) {
+    this.listening = listenDespiteSlowLoad(model).catch(() => {}); // other hosts have no such model, nor its limit
     model.on("msg:custom", (reply: Reply) => this.receive(reply));
     // Jupyter fires these on a restart or a shutdown. Other hosts only fall silent.
     model.on("comm_live_update", () => this.setHealth("gone"));
@@ -38,7 +52,7 @@ export class Kernel {
         error === undefined ? resolve(result as Calls[Name][1]) : reject(new Error(error)),
       );
       this.timer ??= window.setInterval(() => this.worry(), PATIENCE_MS);
-      this.attempt(() => this.model.send({ id, name, args }));
+      void this.listening.then(() => this.attempt(() => this.model.send({ id, name, args })));
     });
   }
 

@@ -83,21 +83,34 @@ export interface Details {
   consumers: Some<Link>;
   /** What the kernel can compute and draw. Nothing unless it has the arguments of the call. */
   drawable: string[];
-  measured: { columns: string[]; rows: Some<string[]> } | null;
+  measured: { columns: string[]; rows: Some<string[]>; note: string } | null;
   source: { place: string; lines: [kind: string, text: string][][]; marked: number | null } | null;
 }
 
-/** One array: a window of it, and figures of the whole. */
+/** What an axis is in a picture. */
+export type Role = "tiles" | "down" | "across" | "colour" | "one";
+export type Wish = [role: Role, start: number, stop: number];
+
+/** One array: a picture of it or of a part, and figures of the whole. */
 export interface Tensor {
-  choices: string[];
+  choices: Some<string>;
   index: number;
   note: string;
-  axes: { name: string; size: number; start: number; length: number }[];
+  /** `step` elements share a cell. */
+  axes: { name: string; size: number; role: Role; start: number; stop: number; step: number; labels: string[] | null }[];
   figures: [value: string, name: string][];
   /** Of the finite elements, if there are any. */
   histogram: { low: string; high: string; counts: number[] } | null;
-  /** Treescope's HTML. */
-  page: string;
+  /** Float64 in base 64, by tile, row, column and colour. */
+  values: string;
+  scale: [low: number, high: number];
+}
+
+/** What a cell of a sweep's heat map stands for. */
+export interface Swept {
+  key: Key;
+  kind: string;
+  at: [axis: number, index: number][];
 }
 
 /** Sent with the widget, so that it draws and unfolds while the kernel runs later cells. */
@@ -107,24 +120,28 @@ export interface Opening {
   summary: string;
   columns: string[];
   details: Details | null;
+  /** Marks the heat map of the sweep that this widget shows. */
+  sweep: string | null;
 }
 
 export interface Picture {
+  file: string;
   svg: string;
   title: string;
-  /** The node around the one that was drawn. */
-  parent: Key | null;
+  /** The modules around the node that was drawn, the outermost first. */
+  above: Link[];
 }
 
 export interface Calls {
-  page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean; keep?: Key[] }, Page];
+  page: [{ view: View; open: Key[]; reveal?: Key; match?: number; spread?: boolean; keep?: Key[]; fresh?: boolean }, Page];
   children: [{ view: View; key: Key }, Record<Key, Row[]>];
   details: [{ key: Key; column: string | null }, Details];
   /** With no `index` the model runs anew. */
-  tensor: [{ key: Key; kind: string; index: number | null; starts: number[] | null }, Tensor];
+  tensor: [{ key: Key; kind: string; index: number | null; axes: Wish[] | null; at?: Swept["at"] }, Tensor];
+  swept: [{ xpath: string; iteration: number; position: number[] }, Swept];
   starter: [{ keys: Key[] }, { text: string; note: string }];
   /** `around` asks for the small operations that share a box with the node. */
-  graph: [{ query: string; key: Key; depth: number | null; around: boolean }, Picture];
+  graph: [{ query: string; key: Key; depth: number | null; around: boolean; column: string | null }, Picture];
   locate: [{ xpath: string }, Key | null];
 }
 
@@ -132,6 +149,6 @@ export interface Traits {
   query: string;
   _picked: Key[];
   _opening: Opening;
-  /** The class of the static trees that were displayed with this widget. */
-  _stand_in: string;
+  /** The model's id. It also marks the static trees that were displayed with this widget. */
+  _token: string;
 }

@@ -2,7 +2,7 @@
 
 import type { AnyModel } from "@anywidget/types";
 import { Kernel } from "./kernel";
-import { type Calls, type Details, type Key, type Opening, type Page, ROOT, type Row, type Traits, type View } from "./protocol";
+import { type Calls, type Details, type Key, type Opening, type Page, ROOT, type Row, type Swept, type Traits, type View } from "./protocol";
 
 /** A row in its place in the unfolded tree. */
 export interface Line {
@@ -32,6 +32,8 @@ export class Store {
   match = 0;
   tab: "tree" | "graph" = "tree";
   failure = "";
+  /** What the details are to draw as soon as they show. */
+  swept: Swept | null = null;
   /** The query that `page.found` is about. */
   answered: string;
 
@@ -80,9 +82,15 @@ export class Store {
 
   step(by: number): void {
     const count = this.page.found.count;
-    if (!count) return;
-    this.match = (this.match + by + count) % count;
-    this.look({}, { match: this.match });
+    const fresh = this.view.query.includes("$"); // a variable may have another value by now
+    if (count) this.match = (this.match + by + count) % count;
+    if (count || fresh) this.look({}, { match: this.match, fresh });
+  }
+
+  async showSwept(cell: Calls["swept"][0]): Promise<void> {
+    this.swept = await this.ask("swept", cell);
+    this.details = null; // so that they are drawn anew
+    if (this.swept) this.jump([this.swept.key]);
   }
 
   look(change: Partial<View>, aim: Aim = {}): void {
@@ -190,6 +198,7 @@ export class Store {
       this.borrowed.clear();
     }
     this.page = page;
+    this.match %= page.found.count || 1;
     this.borrow(page.revealed);
     if (aim.reveal !== undefined) this.borrowed.clear();
     this.cursor = page.target ?? this.cursor;

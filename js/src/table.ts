@@ -144,7 +144,7 @@ export class Table {
     const { lines, page } = this.store;
     const room = this.element.clientWidth;
     if (this.laidOut?.lines === lines && this.laidOut.room === room) return this.laidOut.layout;
-    const layout = layOut(lines, page.view.column !== null, room, this.ruler, getComputedStyle(this.element));
+    const layout = layOut(lines, page.view.column, room, this.ruler, getComputedStyle(this.element));
     const look = [layout.shapes, layout.inputs, layout.types, layout.bars, page.view.column].join();
     if (look !== this.laidOut?.look) {
       this.drawn.clear();

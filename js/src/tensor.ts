@@ -1,69 +1,99 @@
-// A node's output or weights: buttons that ask the kernel for them, and the picture that comes back.
+// A node's output or weights: buttons that ask the kernel for them, and the controls around the picture.
 
-import { button, el, fill } from "./dom";
-import type { Key, Tensor } from "./protocol";
+import { button, el, fill, sentence } from "./dom";
+import { picture } from "./picture";
+import type { Calls, Key, Role, Tensor, Wish } from "./protocol";
 import type { Store } from "./store";
 
-const MAX_HEIGHT = 560;
+type Request = Omit<Calls["tensor"][0], "key" | "kind">;
+const ROLES: Record<Role, string> = { across: "across", down: "down", tiles: "tiles", colour: "as RGB", one: "one index" };
 
 export function tensorView(store: Store, key: Key, kinds: string[]): HTMLElement {
   const result = el("div", "tensor");
   const status = el("span", "note", [], { role: "status" });
   let asked = 0;
 
-  async function draw(kind: string, index: number | null, starts: number[] | null): Promise<void> {
+  async function draw(kind: string, request: Request): Promise<void> {
     const turn = ++asked;
     for (const each of buttons) each.setAttribute("aria-pressed", String(each.textContent === kind));
     status.textContent = "Computing…";
     result.setAttribute("aria-busy", "true");
-    const answer = await store.kernel.call("tensor", { key, kind, index, starts }).catch((error: Error) => error);
+    const answer = await store.kernel.call("tensor", { key, kind, ...request }).catch((error: Error) => error);
     if (turn !== asked) return;
     status.textContent = "";
     result.setAttribute("aria-busy", "false");
     // The focus would fall to the notebook, whose keys add and delete cells.
     const focused = result.querySelector(":focus");
     if (focused) buttons[kinds.indexOf(kind)]?.focus({ preventScroll: true });
-    fill(result, answer instanceof Error ? [el("div", "tensor-error", [answer.message])] : parts(answer, (...to) => draw(kind, ...to)));
+    const go = (index: number, axes: Wish[] | null) => void draw(kind, { index, axes });
+    fill(result, answer instanceof Error ? [el("div", "tensor-error", sentence(answer.message))] : parts(answer, go));
     const twins = [...result.querySelectorAll<HTMLElement>("[aria-label]")];
     twins.find((each) => each.ariaLabel === focused?.ariaLabel)?.focus({ preventScroll: true });
+    // The panel scrolls, and the page stays where it is.
+    const panel = view.closest(".yax-panel-content");
+    const below = panel ? view.getBoundingClientRect().bottom - panel.getBoundingClientRect().bottom : 0;
+    if (panel && below > 0) panel.scrollTop += Math.min(below, view.getBoundingClientRect().top - panel.getBoundingClientRect().top - 4);
   }
 
-  const buttons = kinds.map((kind) => button(`Compute and draw: ${kind}`, [kind], () => draw(kind, null, null)));
-  return el("div", "tensors", [el("div", "copies", [...buttons, status]), result]);
+  const buttons = kinds.map((kind) => button(`Compute and draw: ${kind}`, [kind], () => draw(kind, { index: null, axes: null })));
+  const view = el("div", "tensors", [el("div", "copies", [...buttons, status]), result]);
+  const { swept } = store;
+  store.swept = null;
+  if (swept?.key === key) void draw(swept.kind, { index: null, axes: null, at: swept.at });
+  return view;
 }
 
-function parts(tensor: Tensor, go: (index: number, starts: number[] | null) => void): (HTMLElement | false)[] {
-  const choice = el("select", "tensor-choice", tensor.choices.map((text) => el("option", "", [text])), { "aria-label": "Array" });
+function parts(tensor: Tensor, go: (index: number, axes: Wish[] | null) => void): (HTMLElement | false)[] {
+  const [choices, rest] = tensor.choices;
+  const options = choices.map((text) => new Option(text));
+  if (rest) options.push(Object.assign(new Option(`and ${rest.toLocaleString("en")} more: select a module inside`), { disabled: true }));
+  const choice = el("select", "tensor-choice", options, { "aria-label": "Array" });
   choice.selectedIndex = tensor.index;
   choice.addEventListener("change", () => go(choice.selectedIndex, null));
-  const pagers = tensor.axes.map(({ name, size, start, length }, axis) => {
-    if (length === size) return false;
-    const input = el("input", "tensor-start", [], { type: "number", min: 0, max: size - length, value: start, "aria-label": `Start of ${name}` });
-    input.addEventListener("change", () =>
-      go(tensor.index, tensor.axes.map((each, at) => (at === axis ? Math.round(input.valueAsNumber) || 0 : each.start))),
-    );
-    return el("label", "key", [name, input, `${length > 1 ? `to ${start + length - 1} ` : ""}of ${size.toLocaleString("en")}`]);
-  });
+  const wishes = tensor.axes.map(({ role, start, stop }): Wish => [role, start, stop]);
+  const change = (changes: Map<number, Wish>) => go(tensor.index, wishes.map((wish, at) => changes.get(at) ?? wish));
   const figures = tensor.figures.map(([value, name]) => el("span", "", [`${name} `, el("span", "figure", [value])]));
+  const isPart = tensor.axes.some(({ size, start, stop }) => stop - start < size);
   return [
-    el("div", "tensor-controls", [tensor.choices.length > 1 ? choice : el("span", "value", [choice.value]), ...pagers]),
+    el("div", "tensor-controls", [
+      choices.length > 1 ? choice : el("span", "value", [choice.value]),
+      isPart && button("Go back to the overview", ["Overview"], () => go(tensor.index, null)),
+    ]),
+    picture(tensor, change),
     el("div", "tensor-body", [
-      picture(tensor.page),
+      el("div", "tensor-axes", tensor.axes.flatMap((axis, at) => (axis.size > 1 ? controls(tensor, at, change) : []))),
       el("div", "tensor-summary", [tensor.histogram && histogram(tensor.histogram), el("div", "figures", figures)]),
     ]),
-    Boolean(tensor.note) && el("div", "note", [tensor.note]),
+    Boolean(tensor.note) && el("div", "note", sentence(tensor.note)),
   ];
 }
 
-/** Treescope's page runs scripts, and gets no access to the notebook's. */
-function picture(page: string): HTMLElement {
-  const frame = el("iframe", "tensor-picture", [], { sandbox: "allow-scripts", srcdoc: page, title: "The array", tabindex: -1 });
-  const fit = ({ source, data }: MessageEvent) => {
-    if (!frame.isConnected) window.removeEventListener("message", fit);
-    else if (source === frame.contentWindow) frame.style.height = `${Math.min(MAX_HEIGHT, Number(data.height) + 16)}px`;
+/** One axis: what it is in the picture, and which of its indices show. */
+function controls({ axes }: Tensor, at: number, change: (changes: Map<number, Wish>) => void): HTMLElement[] {
+  const { name, size, role, start, stop } = axes[at]!;
+  const offered = Object.entries(ROLES).filter(([each]) => each !== "colour" || size === 3);
+  const chooser = el("select", "tensor-choice", offered.map(([value, text]) => new Option(text, value)), { "aria-label": `Role of ${name}` });
+  chooser.value = role;
+  chooser.addEventListener("change", () => {
+    const wanted = chooser.value as Role;
+    const changes = new Map<number, Wish>([[at, [wanted, wanted === "one" ? start : 0, size]]]);
+    // The axis that had that role takes this one's.
+    const other = wanted === "one" ? -1 : axes.findIndex((axis) => axis.role === wanted);
+    if (other >= 0) changes.set(other, [role === "colour" ? "one" : role, 0, axes[other]!.size]);
+    change(changes);
+  });
+  const number = (label: string, value: number, wish: (typed: number) => Wish) => {
+    const input = el("input", "tensor-start", [], { type: "number", min: 0, max: size, value, "aria-label": `${label} of ${name}` });
+    input.addEventListener("change", () => change(new Map([[at, wish(Math.round(input.valueAsNumber) || 0)]])));
+    return input;
   };
-  window.addEventListener("message", fit);
-  return frame;
+  const range = [
+    number("Start", start, (typed) => [role, typed, typed + stop - start]),
+    role !== "one" && ":",
+    role !== "one" && number("Stop", stop, (typed) => [role, start, typed]),
+    ` of ${size.toLocaleString("en")}`,
+  ];
+  return [el("span", "key", [name]), chooser, el("span", "key", range)];
 }
 
 function histogram({ low, high, counts }: NonNullable<Tensor["histogram"]>): HTMLElement {

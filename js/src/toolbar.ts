@@ -1,12 +1,12 @@
 // The query box and the switches above the table, and the lines that answer them.
 
-import { button, el, fill, icon, setAll } from "./dom";
+import { button, el, fill, icon, sentence, setAll } from "./dom";
 import type { Store } from "./store";
 
 const TYPING_PAUSE_MS = 150;
 const HEALTH = {
   ready: "",
-  busy: "Waiting for the kernel, which is busy. What is loaded still unfolds.",
+  busy: "Waiting for the kernel, which is busy. What is loaded still unfolds. If the kernel is idle, run the cell again.",
   gone: "The kernel is gone. Run the cell again to search and to load more.",
 };
 
@@ -25,11 +25,15 @@ export function toolbar(store: Store): { element: HTMLElement; input: HTMLInputE
   );
   const tree = button("The tree of calls", ["Tree"], () => store.showTab("tree"));
   const graph = button("The dataflow inside the selected row", ["Graph"], () => store.showTab("graph"));
+  const whole = button("Full screen", [icon("expand")], () =>
+    document.fullscreenElement ? document.exitFullscreen() : whole.closest(".yax-widget")?.requestFullscreen(),
+  );
+  whole.hidden = !document.fullscreenEnabled;
   const answer = el("div", "answer", [], { "aria-live": "polite" });
   const element = el("div", "top", [
     el("div", "toolbar", [
       el("div", "search", [icon("search"), input, count, ...steps]),
-      el("div", "switches", [only, primitives, el("div", "tabs", [tree, graph])]),
+      el("div", "switches", [only, primitives, el("div", "tabs", [tree, graph]), whole]),
     ]),
     answer,
   ]);
@@ -51,7 +55,7 @@ export function toolbar(store: Store): { element: HTMLElement; input: HTMLInputE
     setAll(primitives, { "aria-pressed": store.view.primitives });
     setAll(tree, { "aria-pressed": store.tab === "tree" });
     setAll(graph, { "aria-pressed": store.tab === "graph" });
-    answer.textContent = error || found.note;
+    fill(answer, sentence(error || found.note));
     answer.classList.toggle("yax-error", Boolean(error));
   });
   return { element, input };
@@ -71,7 +75,7 @@ export function footer(store: Store): HTMLElement {
 function queryBox(store: Store): HTMLInputElement {
   const input = el("input", "query", [], {
     type: "text",
-    placeholder: "Search by name, or by XPath: //Dense[@features > 64]",
+    placeholder: "A name, *_proj, a shape, or XPath: //Dense[@features > 64]",
     "aria-label": "Query",
     spellcheck: "false",
     autocomplete: "off",

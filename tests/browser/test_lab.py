@@ -187,9 +187,10 @@ def test_the_graph_pans_zooms_drills_down_and_downloads(lab):
     viewer.button("Fit").click()
     assert sheet.bounding_box()["height"] <= area["height"]
     sheet.get_by_text("down", exact=True).click()
-    expect(viewer.part("graph-title")).to_have_text("block_0/mlp/down: Dense")
+    expect(viewer.part("graph-title")).to_have_text("down: Dense")
     viewer.button("Draw what holds this").click()
-    expect(viewer.part("graph-title")).to_have_text("block_0/mlp: Mlp")
+    expect(viewer.part("graph-title")).to_have_text("mlp: Mlp")
+    expect(viewer.part("crumbs")).to_contain_text("block_0")
     expect(sheet).not_to_contain_text("tanh")
     viewer.root.get_by_role("combobox", name="Depth").select_option("3")
     expect(sheet).to_contain_text("tanh")
@@ -204,25 +205,25 @@ def test_the_graph_pans_zooms_drills_down_and_downloads(lab):
 def test_a_click_in_the_graph_goes_to_what_the_box_says(lab):
     viewer = show(lab, "mox, '//Attention[@path=\"block_25/attn\"]'")
     viewer.button("Graph").click()
-    sheet, title = viewer.part("sheet"), viewer.part("graph-title")
+    sheet, bar = viewer.part("sheet"), viewer.part("graph-bar")
     expect(sheet).to_contain_text("1 of 32 at block_25/attn")
     viewer.button("Fit").click()
     sheet.get_by_text("1 of 32 at block_25/attn").click()
-    expect(title).to_have_text("block_25/attn: Attention")
+    expect(bar).to_contain_text("block_25attn: Attention")
     viewer.button("Zoom out").click()
     placed = sheet.get_attribute("style")
     viewer.button("Close").click()
     eventually(lab, "len(w.selected)", 0)
-    expect(title).to_have_text("block_25/attn: Attention")
+    expect(bar).to_contain_text("block_25attn: Attention")
     expect(sheet).to_have_attribute("style", placed)
 
     viewer.button("Fit").click()
     sheet.get_by_text(re.compile(r"\+\d+ more")).first.click()
-    expect(title).to_have_text(re.compile(r"\d+ operations in block_25/attn"))
+    expect(bar).to_contain_text(re.compile(r"\d+ operations in attn"))
     expect(sheet).to_contain_text("div")
     expect(sheet).not_to_contain_text(re.compile("more|query"))
     viewer.button("Draw what holds this").click()
-    expect(title).to_have_text("block_25/attn: Attention")
+    expect(bar).to_contain_text("block_25attn: Attention")
 
 
 def test_a_heat_column_opens_at_the_hottest_node(lab):
@@ -284,7 +285,7 @@ def test_the_cursor_stays_in_a_small_window(lab):
     for key in ("End", "PageUp", "Home", "PageDown", "ArrowDown"):
         lab.page.keyboard.press(key)
         expect(viewer.part("cursor")).to_be_in_viewport(ratio=0.9)
-    viewer.box.fill("block_2")
+    viewer.box.fill("block_2*")
     expect(viewer.part("count")).to_have_text("1 of 11")
     for _ in range(4):
         viewer.box.press("Enter")
@@ -405,14 +406,79 @@ def test_a_button_draws_an_output_and_another_window_of_it(lab):
     viewer.button("Output").click()
     expect(viewer.part("tensor-summary")).to_contain_text("min -599")
     expect(viewer.part("histogram").locator("span")).to_have_count(40)
-    picture = viewer.root.frame_locator("iframe")
-    expect(picture.locator("canvas").first).to_be_visible()
+    cells, readout = viewer.part("tile-cells"), viewer.part("readout")
+    cells.hover(position={"x": cells.bounding_box()["width"] - 1, "y": 1})
+    expect(readout).to_have_text("[0, 298:300] reaches -299")
     start = viewer.root.get_by_label("Start of axis 1")
     start.fill("250")
     start.press("Enter")
-    expect(start).to_have_value("172")
+    expect(viewer.part("ticks-across")).to_contain_text("250")
     expect(start).to_be_focused()
-    expect(picture.locator("body")).to_contain_text("axis 1 [172:300]")
+    cells.hover(position={"x": 1, "y": cells.bounding_box()["height"] - 2})
+    expect(readout).to_have_text("[1, 250] = -550")
+
+
+NAMED = """
+import jax.numpy as jnp, support.named_models as named
+lm, variables, x, words = named.Decoder(), named.decoder()[1], named.X, list("abcde")
+%load_ext yax_nb
+%yax trace lm.apply(variables, x);
+%yax group attention;
+"""
+
+
+def test_a_cell_of_a_sweep_leads_to_its_head(lab):
+    lab.run(NAMED, "%yax sweep --over head --estimate --metric=jnp.sum --tokens words //attention")
+    viewer = Viewer(lab)
+    lab.page.locator(".yax-heat-map tr", has_text="layers_1").locator("td").nth(2).click()
+    expect(viewer.root.get_by_label("Start of head")).to_have_value("2")
+    expect(viewer.part("xpath")).to_contain_text("layers_1/self_attn")
+    expect(viewer.part("ticks-across")).to_have_text("abcde")
+    viewer.button("Overview").click()
+    expect(viewer.part("tile")).to_have_text([f"head {head}" for head in range(4)])
+    viewer.part("tile-cells").nth(3).click()
+    expect(viewer.root.get_by_label("Start of head")).to_have_value("3")
+    viewer.button("Graph").click()
+    expect(viewer.part("sheet")).to_contain_text(re.compile("query.*key.*value", re.DOTALL))
+    viewer.part("crumbs").get_by_role("button", name="layers_1").click()
+    expect(viewer.part("graph-title")).to_have_text("layers_1: Layer")
+
+
+def test_enter_answers_again_when_a_variable_has_changed(lab):
+    lab.value(after="n = 10**9")
+    viewer = show(lab, "mox, '//Dense[@features > $n]'")
+    expect(viewer.part("count")).to_have_text("No match")
+    lab.value(after="n = 0")
+    viewer.box.press("Enter")
+    expect(viewer.part("count")).to_have_text("1 of " + str(lab.value("len(yax.query('Dense', mox))")))
+
+
+def test_a_small_window_holds_the_whole_widget(lab):
+    size = lab.page.viewport_size
+    lab.page.set_viewport_size({"width": 700, "height": 700})
+    try:
+        viewer = show(lab, "models.decoder(126, (128, 32768), width=16384, heads=128)")
+        viewer.box.fill("block_100")
+        viewer.expect_cursor("block_100")
+        viewer.part("cursor").click()
+        expect(viewer.panel).to_be_visible()
+        assert (
+            viewer.root.bounding_box()["height"] <= lab.page.locator(".jp-WindowedPanel-outer").bounding_box()["height"]
+        )
+        assert viewer.table.evaluate("table => table.scrollWidth <= table.clientWidth")
+    finally:
+        lab.page.set_viewport_size(size)
+
+
+def test_a_widget_that_loads_slowly_still_answers(lab):
+    """anywidget gives up on the kernel's messages after 2 s."""
+    slow = "{'_esm': 'await new Promise(done => setTimeout(done, 2500));' + Viewer._esm}"
+    lab.run(f"from yax_nb._views.widget.viewer import Viewer; w = type('Slow', (Viewer,), {slow})(mox); w")
+    viewer = Viewer(lab)
+    viewer.box.fill("Mlp")
+    expect(viewer.part("count")).to_have_text("1 of 32")
+    lab.value(after="w.query = 'Attention'")
+    expect(viewer.box).to_have_value("Attention")
 
 
 def expect_one_tree(notebook, kind=".yax-widget, .yax-plain"):

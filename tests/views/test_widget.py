@@ -181,12 +181,13 @@ def test_every_outline_holds_its_nodes_once_and_in_order(decoder, primitives, on
         ("//Dense", "//Dense"),
         ('  "//Dense"\r\n', "//Dense"),
         ("RMSNORM", "//RMSNorm"),
-        ("block_3", '//Block[starts-with(@name, "block_3")]'),
+        ("block_3", '//Block[@name="block_3"]'),
+        ("lock_3", '//Block[starts-with(@name, "block_3")]'),
         ("gel", "//gelu"),
         ("dot_gen", "//dot_general"),
         ("rms norm", "//RMSNorm"),
         ("dense general", "//DenseGeneral"),
-        ("block.3", '//module_call[@path="block_3" or starts-with(@path, "block_3/")][not(@helper)]'),
+        ("block.3", '//Block[@name="block_3"]'),
         ("block[3].attn.query", '//DenseGeneral[@path="block_3/attn/query"]'),
         ("block_3 mlp up", '//Dense[@path="block_3/mlp/up"]'),
         ("params/block_3/mlp/up/kernel", '//Dense[@path="block_3/mlp/up"]'),
@@ -311,9 +312,9 @@ def test_the_graph_is_of_the_selected_subtree(decoder):
     mlp = one('//Mlp[@path="block_4/mlp"]', decoder)
     widget = yax.show(decoder, mlp)
     picture = ask(widget, "graph", query="", key=widget._picked[0], depth=None)
-    assert picture["title"] == "block_4/mlp: Mlp"
+    assert picture["title"] == "mlp: Mlp"
     assert ">gelu<" in picture["svg"] and "softmax" not in picture["svg"]
-    assert picture["parent"] == ask(widget, "locate", xpath=mlp.parent.xpath)
+    assert picture["above"][-1] == {"key": ask(widget, "locate", xpath=mlp.parent.xpath), "label": "block_4"}
     assert "error" in ask(widget, "graph", query="", key="0", depth=-1)
 
 

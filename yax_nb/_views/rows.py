@@ -11,6 +11,8 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
+from yax_nb._tree.text import size
+from yax_nb._views.forms import form_names
 from yax_nb._views.outline import Entry, Index
 
 MAX_NAME = 80
@@ -88,10 +90,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(num_bytes: int) -> str:
-    return re.sub(r"[A-Z]?$", r" \g<0>B", text.count(num_bytes), count=1)
-
-
 def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
     """`holder` is the nearest node above that has a row."""
     first, last = entry.nodes[0], entry.nodes[-1]
@@ -151,6 +149,7 @@ def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, 
         badges.append(("transform", f"×{node._params['length']:,}"))
     badges += (("transform", name) for name in _transforms(node, holder))
     badges += (("plain", f"branch {number}") for number in _branches(node, holder))
+    badges += (("added", name) for name in form_names(node))
     if node in index.shared:
         badges.append(("shared", "shared"))
     if setting.phase == "backward" and outer.phase != "backward":

@@ -12,6 +12,7 @@ from yax_nb._errors import YaxError, warn
 from yax_nb._files.folders import local_path
 from yax_nb._query.selection import Selection
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.results import takes_results
 from yax_nb._views.export.serial import dump_xml, dump_yson
 from yax_nb._views.graph.convert import focus, to_graphviz
 from yax_nb._views.html import to_page
@@ -20,6 +21,7 @@ GRAPH_FORMATS = ("svg", "png", "pdf", "dot")
 FORMATS = (*GRAPH_FORMATS, "html", "xml", "json", "yson")
 
 
+@takes_results
 def export(
     mox: Expr,
     path: str | os.PathLike[str],

@@ -8,12 +8,14 @@ from yax_nb._errors import YaxError
 from yax_nb._query.texts import text_of, xml_attrs, xml_name
 from yax_nb._tree.nodes import Expr, require_node, walk
 from yax_nb._tree.records import FORMAT_VERSION
+from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import Symbol, describe
 
 # What queries do not see has a namespace, so that no field of a module can collide with it.
 NAMESPACE = "urn:yax_nb"
 
 
+@takes_results
 def dump_xml(expr: Expr, fileobj: IO[str], indent: int | None = 2) -> None:
     """As `json.dump`, but XML: the elements and attributes that queries see, with all shapes and dtypes.
 
@@ -40,6 +42,7 @@ def dump_xml(expr: Expr, fileobj: IO[str], indent: int | None = 2) -> None:
     fileobj.write(etree.tostring(root, encoding="us-ascii").decode() + "\n")
 
 
+@takes_results
 def dump_yson(expr: Expr, fileobj: IO[bytes], indent: int | None = 2) -> None:
     """As `dump_xml`, but `expr.to_dict()` as the bytes of text YSON. Needs the `yson` extra.
 

@@ -4,14 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 from yax_nb._errors import QueryError, warn
 from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import Selection, select
+from yax_nb._query.selection import Selection, chosen, select
+from yax_nb._query.xpath import XPath
 from yax_nb._tree.nodes import Expr, require_node
+from yax_nb._tree.results import takes_results
 from yax_nb._views.graph.plan import DrawingPlan
 
 if TYPE_CHECKING:
     import graphviz
 
 
+@takes_results
 def to_graphviz(
     mox: Expr,
     selection: Selection | None = None,
@@ -38,17 +41,14 @@ def focus(mox: Expr, selection: Any, root: Any) -> tuple[Expr, tuple[Expr, ...]]
     """The node to show, and the nodes to highlight."""
     require_node(mox)
     top = mox if root is None else _only(root, mox)
-    matches = () if selection is None else select(selection, mox)
-    if isinstance(selection, str) and not matches:
-        message = f"`{selection}` matches nothing, so nothing is highlighted. {no_match_hint(selection, mox)}"
-        warn(message.strip())
-    return top, matches
+    if isinstance(selection, str | XPath) and not select(selection, mox):
+        warn(f"`{selection}` matches nothing, so nothing is highlighted. {no_match_hint(selection, mox)}".strip())
+        return top, ()
+    return top, () if selection is None else chosen(selection, mox, error=None)
 
 
 def _only(root: Any, mox: Expr) -> Expr:
-    nodes = select(root, mox)
-    if not nodes:
-        raise QueryError(f"`root` matches nothing. {no_match_hint(root, mox)}".strip())
+    nodes = chosen(root, mox)
     if len(nodes) > 1:
         raise QueryError(f"`root` matches {len(nodes):,} nodes. Choose one, such as {nodes[0].xpath}")
     return nodes[0]

@@ -3,14 +3,16 @@
 import html
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import graphviz
 
 from yax_nb._errors import YaxError
 from yax_nb._tree import text
-from yax_nb._tree.naming import kind_of
+from yax_nb._tree.naming import is_attention, kind_of
 from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.primitives import PRODUCTS
+from yax_nb._views.forms import form_names, is_decoding
 from yax_nb._views.graph.flow import Flow
 from yax_nb._views.graph.plan import FRAMED, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
 from yax_nb._views.graph.rendering import Digraph, crossed_headings
@@ -32,8 +34,12 @@ CLUSTER_FILLS = ("#f6f7f9", "#ffffff")
 SIGNS = {"add": "+", "add_any": "+", "mul": "×"}
 
 
-def draw(plan: DrawingPlan, fit_page: bool) -> Digraph:
-    drawing = _Drawing(plan)
+# Gives a figure and its strength from 0 to 1, for the rows of siblings that a box stands for.
+Warmth = Callable[[Sequence[Sequence[Expr]]], tuple[str, float, bool] | None]
+
+
+def draw(plan: DrawingPlan, fit_page: bool, heat: Warmth | None = None) -> Digraph:
+    drawing = _Drawing(plan, heat)
     length = drawing.flow.length()
     if length > MAX_LENGTH:
         raise YaxError(
@@ -51,8 +57,8 @@ def draw(plan: DrawingPlan, fit_page: bool) -> Digraph:
 
 
 class _Drawing:
-    def __init__(self, plan: DrawingPlan) -> None:
-        self.plan, self.flow = plan, Flow(plan.top, plan.only)
+    def __init__(self, plan: DrawingPlan, heat: Warmth | None) -> None:
+        self.plan, self.flow, self.heat = plan, Flow(plan.top, plan.only), heat
         self.parts = list(walk_parts(plan.top))
         # A run of single nodes needs no frame of its own: the node wears the count.
         self.wearers = {part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1}
@@ -97,8 +103,11 @@ class _Drawing:
         return cluster
 
     def _ends(self, graph: graphviz.Digraph, ends: Sequence[Part]) -> None:
+        top = self.plan.top.nodes[0]
+        names = dict(zip(top.arguments[2::-1], ("value", "key", "query"))) if is_attention(top) else {}
         for index, end in enumerate(ends):
             title = f"{end.kind} {index}" if len(ends) > 1 else end.kind
+            title = names.get(end.symbols[0], title) if end.kind == "input" else title
             title = f"{len(end.symbols):,} {end.kind}s" if len(end.symbols) > 1 else title
             words = [_span(title, bold=True)]
             if not any(end is arrow.tail or end in arrow.heads for arrow in self.flow.arrows):
@@ -156,6 +165,9 @@ class _Drawing:
                 "margin": "0",
             }
         words = [*self._title(part), *self._notes(part)]
+        if warmth := self.heat and self.heat([[each] for copy in part.copies for each in copy.nodes]):
+            look["fillcolor"] = f"0.02 {0.04 + 0.4 * warmth[1]:.2f} 1"  # hue, saturation and value
+            words.append(_span(warmth[0], bold=True))
         if inside:
             words.append(_span(f"{inside:,} match{'es' * (inside > 1)} inside", MATCH_INK))
         return {**look, "label": _label(words)}
@@ -175,11 +187,11 @@ class _Drawing:
     def _title(self, part: Part) -> list[str]:
         node = part.nodes[0]
         if part.kind == "glue":
-            names = list(dict.fromkeys(each._entrypoint or kind_of(each) for each in _main_nodes(part)))
+            names = list(dict.fromkeys(map(_operation, _main_nodes(part))))
             more = len(part.nodes) - min(len(names), 2)
             return [_span(", ".join(names[:2])), *([_span(f"+{more:,} more", GREY)] if more else [])]
         if node.tag != "module_call":
-            return [_span(kind_of(node), bold=node.tag in FRAMED)]
+            return [_span(_operation(node), bold=node.tag in FRAMED and not is_decoding(node))]
         name = node.name and _names(copy.nodes[0] for copy in part.copies)
         kind = text.label(node).removeprefix(f"{node.name}: ")
         # `Dense_0` says its type already.
@@ -204,7 +216,8 @@ class _Drawing:
             notes.append(_span(f"branch {setting.branch}" if is_cond else ("test", "body")[setting.branch], GREY))
         if setting.phase != outer.phase:
             notes.append(_span(setting.phase, GREY))
-        if setting.added and not outer.added:
+        notes += (_span(name, ADDED_INK, bold=True) for name in form_names(node))
+        if setting.added and not outer.added and not is_decoding(node):
             notes.append(_span("added", ADDED_INK))
         if setting.edited_in:
             notes.append(_span(text.only_in(setting.edited_in), ADDED_INK))
@@ -237,6 +250,13 @@ def _main_nodes(part: Part) -> Sequence[Expr]:
     """The nodes that compute, the dearest first; or all, if they only move data."""
     computing = [node for node in part.nodes if node._costs.flops != 0]
     return sorted(computing, key=lambda node: -node._costs.work.counted) or part.nodes
+
+
+def _operation(node: Expr) -> str:
+    """The steps that restore a stored kernel are one operation, named for the product that they serve."""
+    if is_decoding(node):
+        return next((each.tag for each in walk(node) if each.tag in PRODUCTS), "decode")
+    return node._entrypoint or kind_of(node)
 
 
 def _names(nodes: Iterable[Expr]) -> str:

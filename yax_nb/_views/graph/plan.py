@@ -12,6 +12,7 @@ from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.primitives import CONTROL_FLOW
 from yax_nb._tree.symbols import Symbol
+from yax_nb._views.forms import is_decoding
 from yax_nb._views.runs import Run, fold_runs
 
 PAGE_BOXES = 20  # about what a page holds
@@ -110,7 +111,7 @@ class DrawingPlan:
             by_kind: dict[str, list[Part]] = defaultdict(list)
             for part in walk_parts(self.top):
                 if part.parts is None and part not in tried and _has_inside(part):
-                    is_body = part.nodes[0].tag in FRAMED and wanted is self.above_modules
+                    is_body = _is_framed(part.nodes[0]) and wanted is self.above_modules
                     if is_body or any(copy.nodes[0] in wanted for copy in part.copies):
                         by_kind[kind_of(part.nodes[0])].append(part)
             if not by_kind:
@@ -140,7 +141,7 @@ class DrawingPlan:
             )
 
     def _holds_layers(self, part: Part) -> bool:
-        return part.kind == "node" and (part.nodes[0] in self.above_modules or part.nodes[0].tag in FRAMED)
+        return part.kind == "node" and (part.nodes[0] in self.above_modules or _is_framed(part.nodes[0]))
 
     def _inside(self, part: Part) -> list[Part]:
         return self._arrange([Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1)
@@ -203,11 +204,15 @@ def _is_small(node: Expr) -> bool:
         return not is_module(node)
     if node.tag == "function_call":
         return (node.name or "_").startswith("_") or node._costs.flops == 0
-    return node.tag not in FRAMED
+    return not _is_framed(node)
+
+
+def _is_framed(node: Expr) -> bool:
+    return node.tag in FRAMED and not is_decoding(node)
 
 
 def _has_inside(part: Part) -> bool:
-    return part.kind == "node" and bool(part.nodes[0].children)
+    return part.kind == "node" and bool(part.nodes[0].children) and not is_decoding(part.nodes[0])
 
 
 def _weight(parts: list[Part]) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from yax_nb._jaxpr.axes import carried
 from yax_nb._tree.dataflow import first_alias
+from yax_nb._tree.naming import is_attention
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Symbol, shape_of
 
@@ -27,7 +28,7 @@ Axis = tuple[_Factor, ...]  # none if its size is 1, and several after a reshape
 
 def softmax_of(node: Expr) -> Expr | None:
     """If `node` is a grouped attention. Of a softmax that is written out, its division."""
-    if (node.tag, node.name) != ("function_call", "attention"):
+    if not is_attention(node):
         return None
     inside = list(walk(node))
     named = (each for each in inside if (each.tag, each.name) == ("function_call", "softmax"))

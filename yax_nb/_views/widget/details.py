@@ -11,8 +11,9 @@ from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._tree.snippets import place
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Weight, path_text
+from yax_nb._tree.text import size
 from yax_nb._views.outline import Index
-from yax_nb._views.rows import flops_text, flops_unit, legible, name_and_type, short_shape, size
+from yax_nb._views.rows import flops_text, flops_unit, legible, name_and_type, short_shape
 
 Item = TypeVar("Item")
 

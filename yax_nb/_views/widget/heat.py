@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +14,11 @@ from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
 from yax_nb._tree import text
 from yax_nb._tree.nodes import Expr
+from yax_nb._tree.text import size
 from yax_nb._views.outline import Entry, Index
-from yax_nb._views.rows import legible, size
+from yax_nb._views.rows import legible
 
-DEFAULT_COLUMNS = ("time", "peak_bytes", "saved_bytes", "bytes", "change", "std")
+DEFAULT_COLUMNS = ("time", "peak_bytes", "saved_bytes", "bytes", "change", "own", "std")
 _SIZES = ("saved_bytes", "peak_bytes", "bytes")
 # A row of `profile`, `memory` or `collectives` leaves out the modules inside.
 _ADDITIVE = frozenset({"time", "share", *_SIZES})
@@ -72,7 +74,7 @@ class Heat:
             self._positions[known.get(xpath)].append(position)
         cells = frame[column].tolist()
         # Only a statistic of the model's own values is NaN for a reason. Elsewhere NaN is pandas' "missing".
-        keeps_nan = column in ("mean", "std", "min", "max", "metric", "change")
+        keeps_nan = column in ("mean", "std", "min", "max", "metric", "change", "error", "own", "largest")
         own: dict[Expr | None, float] = {}
         for node, positions in self._positions.items():
             values = [cells[at] for at in positions if cells[at] is not None and cells[at] is not pd.NA]
@@ -96,12 +98,18 @@ class Heat:
 
     def cell(self, entry: Entry) -> tuple[str, float, bool] | None:
         """Its text, its strength from 0 to 1, and whether the value is the row's own."""
-        span = self._index.span(entry.nodes)
-        is_own = entry.kind == "node" and span.start in self._own and not self._adds
-        inside = self._numbers[bisect_left(self._numbers, span.start) : bisect_left(self._numbers, span.stop)]
+        return self.of([entry.nodes], is_one=entry.kind == "node")
+
+    def of(self, rows: Sequence[Sequence[Expr]], is_one: bool = False) -> tuple[str, float, bool] | None:
+        """As `cell`, for rows of siblings together, such as a box of the graph stands for."""
+        first = self._index.numbers[rows[0][0]]
+        is_own = is_one and first in self._own and not self._adds
+        inside = [value for nodes in rows for value in self._values_in(nodes)]
         if not inside:
             return None
-        value = self._own[span.start] if is_own else self._combine([self._own[number] for number in inside])
+        # A module adds little to an error once its parts are set right, and that figure would hide theirs.
+        is_own = is_own and (self.column != "own" or not inside[1:])
+        value = self._own[first] if is_own else self._combine(inside)
         strength = min(1, _severity(value) / self._scale)
         # Shares of a whole are mostly small, and would all look cold.
         strength = math.sqrt(strength) if self._adds else strength
@@ -118,7 +126,16 @@ class Heat:
         others = [name for name in heat_columns(self._frame) if name not in (self.column, *node.attrs)]
         columns = [*labels, self.column, *others]
         cells = [[format_value(value, name) for value in part[name].tolist()] for name in columns]
-        return {"columns": columns, "rows": (list(zip(*cells)), len(positions) - len(part))}
+        note = ""
+        if self._adds and len(self._values_in([node])) > 1:
+            total = format_value(self._combine(self._values_in([node])), self.column)
+            note = f"These are its own. With the modules inside, {self.column} is {total}, as its row shows."
+        return {"columns": columns, "rows": (list(zip(*cells)), len(positions) - len(part)), "note": note}
+
+    def _values_in(self, nodes: Sequence[Expr]) -> list[float]:
+        span = self._index.span(nodes)
+        inside = self._numbers[bisect_left(self._numbers, span.start) : bisect_left(self._numbers, span.stop)]
+        return [self._own[number] for number in inside]
 
     def _combine(self, values: list[float]) -> float:
         return sum(values) if self._adds else max(values, key=_severity)

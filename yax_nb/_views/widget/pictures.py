@@ -1,8 +1,14 @@
-"""One array for the page: a window of it drawn by Treescope, and a histogram and figures of the whole."""
+"""One array for the page: a picture of all of it or of a part, and a histogram and figures of the whole.
 
+Where a picture has fewer cells than the array has elements, a cell shows the element of its block that is largest in
+size. So an outlier or a NaN is never lost.
+"""
+
+import base64
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +17,16 @@ from jax import lax
 
 from yax_nb._analyse.stats import figures
 
-MAX_ELEMENTS = 2**14  # in a window, which keeps a message far below 1 MB
-_MAX_COLUMNS, _MAX_ROWS, _MAX_FACETS = 128, 64, 16
+MAX_CELLS = 2**15  # in a picture, which keeps a message far below 1 MB
+_MAX_SIDE, _MAX_TILES = 256, 64
 _BINS = 40
-_WIDTH, _HEIGHT = 440, 320  # pixels that a picture may take, if its cells can be small enough
-# In a frame with no origin of its own, the page can tell its height only by a message.
-_PAGE = """<!doctype html><body style="margin:0"><div id="all" style="width:max-content;padding:4px">{}</div><script>
-new ResizeObserver(() => parent.postMessage({{height: all.offsetHeight}}, "*")).observe(all)</script>"""
+# What an axis is in the picture, in the order of the values that the page gets. Of any other axis one index shows.
+ROLES = ("tiles", "down", "across", "colour")
+
+
+class Axis(NamedTuple):
+    role: str
+    span: range  # its step is how many elements share a cell
 
 
 def summary(array: Any) -> dict[str, Any]:
@@ -41,53 +50,83 @@ def _cumulative(x: Any) -> tuple[Any, Any, Any]:
     return low, high, lax.map(lambda end: (is_finite & (x <= end)).sum(dtype=jnp.uint32), ends)
 
 
-def window(shape: Sequence[int], starts: Sequence[int] | None) -> list[range]:
-    """The last two axes that are longer than 1 are drawn, and a few along the one before. Of others one index is."""
-    limits, lengths = iter((_MAX_COLUMNS, _MAX_ROWS, _MAX_FACETS)), list[int]()
-    for size in reversed(shape):
-        lengths.insert(0, 1 if size == 1 else min(size, next(limits, 1), MAX_ELEMENTS // math.prod(lengths)))
-    starts = starts if starts is not None and len(starts) == len(shape) else [0] * len(shape)
-    firsts = (max(0, min(int(start), size - length)) for start, size, length in zip(starts, shape, lengths))
-    return [range(first, first + length) for first, length in zip(firsts, lengths)]
+def usual_roles(shape: Sequence[int], names: Sequence[str]) -> list[str]:
+    """Returns a role for each axis. The last two that are longer than 1 make a tile, unless they look like images."""
+    if list(names[-3:]) == ["head", "query", "key"]:
+        return [*["one"] * (len(shape) - 3), *ROLES[:3]]
+    if len(shape) >= 4 and not names and min(shape[-3:-1]) >= 8 and (shape[-1] == 3 or shape[-3] == shape[-2]):
+        last = ROLES if shape[-1] == 3 else ("one", "down", "across", "tiles")
+        return [*["one"] * (len(shape) - 4), *last]
+    left = list(ROLES[:3])
+    return [left.pop() if size > 1 and left else "one" for size in reversed(shape)][::-1]
 
 
-def fetched(array: jax.Array, spans: Sequence[range]) -> np.ndarray:
-    """Each device cuts its own share of the window, so no more than that reaches the host."""
-    part = np.full([len(span) for span in spans], 0, array.dtype)
+def arranged(shape: Sequence[int], wishes: Sequence[tuple[str, int, int]]) -> list[Axis]:
+    """Returns the axes for a role, a start and a stop each, within the array and the limits of a picture."""
+    axes = []
+    for size, (role, start, stop) in zip(shape, wishes, strict=True):
+        start = max(0, min(int(start), size - 1))
+        most = {"one": 1, "tiles": _MAX_TILES, "colour": 3}.get(role, size)
+        axes.append(Axis(role, range(start, max(start + 1, min(int(stop), size, start + most)))))
+    room = MAX_CELLS // math.prod(len(span) for role, span in axes if role not in ("down", "across"))
+    sides = sorted(
+        (at for at, axis in enumerate(axes) if axis.role in ("down", "across")), key=lambda at: len(axes[at].span)
+    )
+    for at in sides:  # the shorter one leaves to the longer what it does not need
+        role, span = axes[at]
+        cells = min(_MAX_SIDE, room if at == sides[-1] else math.isqrt(room))
+        axes[at] = Axis(role, span[:: math.ceil(len(span) / cells)])
+        room //= len(axes[at].span)
+    return axes
+
+
+def cells_of(array: jax.Array, axes: Sequence[Axis]) -> np.ndarray:
+    """Returns a value for each cell. Each device reduces its own share, so no more than that reaches the host."""
+    spans = [axis.span for axis in axes]
+    low, high = (np.full(list(map(len, spans)), end) for end in (np.inf, -np.inf))
     for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
         held = [range(*at.indices(size)) for at, size in zip(shard.index, array.shape)]
         both = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, spans)]
         if all(both):
             starts = [each.start - own.start for each, own in zip(both, held)]
-            target = tuple(slice(each.start - span.start, each.stop - span.start) for each, span in zip(both, spans))
+            firsts, gaps = np.divmod(
+                [each.start - span.start for each, span in zip(both, spans)], [s.step for s in spans]
+            )
+            blocks = tuple((len(each), span.step, int(gap)) for each, span, gap in zip(both, spans, gaps))
             with jax.set_mesh(None):
-                part[target] = lax.dynamic_slice(shard.data, starts, list(map(len, both)))
-    return part
+                least, most = jax.device_get(_extremes(shard.data, starts, blocks))
+            target: Any = (*(slice(int(first), int(first) + size) for first, size in zip(firsts, least.shape)), ...)
+            low[target], high[target] = np.minimum(low[target], least), np.maximum(high[target], most)
+    return np.where(-low > high, low, high)
 
 
-def page(part: np.ndarray, spans: Sequence[range], names: Sequence[str]) -> str:
-    import treescope
+@functools.partial(jax.jit, static_argnums=2)
+def _extremes(x: Any, starts: Sequence[int], blocks: Sequence[tuple[int, int, int]]) -> tuple[Any, Any]:
+    """Each axis has a length, the size of a block, and how much of the first block lies before the start."""
+    x = lax.dynamic_slice(x, starts, [length for length, _, _ in blocks])
+    x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+    x = x.astype(jnp.float32) if x.itemsize < 4 else x
+    steps, padding = [step for _, step, _ in blocks], [(gap, -(gap + length) % step) for length, step, gap in blocks]
+    is_whole = jnp.issubdtype(x.dtype, jnp.integer)
+    ends = np.array([jnp.iinfo(x.dtype).max, jnp.iinfo(x.dtype).min] if is_whole else [np.inf, -np.inf], x.dtype)
+    least, most = (lax.reduce_window(x, end, op, steps, steps, padding) for end, op in zip(ends, (lax.min, lax.max)))
+    if is_whole:
+        return least, most
+    has_nan = lax.reduce_window(jnp.isnan(x), False, lax.bitwise_or, steps, steps, padding)  # `max` may drop one
+    return least, jnp.where(has_nan, jnp.nan, most)
 
-    drawn = [at for at, span in enumerate(spans) if len(span) > 1]
-    part = part.reshape([len(spans[at]) for at in drawn])
-    part = np.abs(part) if np.iscomplexobj(part) else part
-    is_discrete = part.dtype == bool or np.issubdtype(part.dtype, np.integer)
-    axes = list(range(part.ndim))
-    # A third axis goes across or down, whichever leaves the cells larger.
-    layouts = [(axes[-1:] + axes[-3:-2], axes[-2:-1]), (axes[-1:], axes[-2:-1] + axes[-3:-2])]
 
-    def cell_size(layout: tuple[list[int], list[int]]) -> float:
-        return min(room / math.prod(part.shape[at] for at in each) for room, each in zip((_WIDTH, _HEIGHT), layout))
-
-    columns, rows = max(layouts, key=cell_size)
-    figure = treescope.render_array(
-        part if is_discrete else part.astype(np.float32),
-        rows=rows,
-        columns=columns,
-        trim_outliers=not ((part >= 0) & (part <= 1)).all(),  # among probabilities, those are what one looks for
-        axis_labels={axis: f"{names[at]} [{spans[at].start}:{spans[at].stop}]" for axis, at in enumerate(drawn)},
-        axis_item_labels={axis: list(map(str, spans[at])) for axis, at in enumerate(drawn)},
-        pixels_per_cell=max(3, min(14, int(cell_size((columns, rows))))),
-    )
-    with treescope.theme.set_scoped("light"):  # the page darkens it, and so follows a change of theme
-        return _PAGE.format(figure._repr_html_())
+def picture(cells: np.ndarray, axes: Sequence[Axis]) -> dict[str, Any]:
+    """Returns the values as the page reads them, and the ends of the colour scale."""
+    order = sorted(range(len(axes)), key=lambda at: ("one", *ROLES).index(axes[at].role))
+    finite = cells[np.isfinite(cells)]
+    low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
+    if not any(axis.role == "colour" for axis in axes):
+        # A few outliers would leave all else pale. Among probabilities, they are what one looks for.
+        is_probability = low >= 0 and high <= 1
+        high = (np.quantile(np.abs(finite), 1 if is_probability else 0.995) or max(-low, high)) if finite.size else 0
+        low = -high if low < 0 else 0
+    return {
+        "values": base64.b64encode(cells.transpose(order).astype("<f8").tobytes()).decode(),
+        "scale": [float(low), float(high)] if low < high else [0, max(1, float(high))],
+    }

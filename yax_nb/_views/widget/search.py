@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython
 
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.xpath import XPath, query
+from yax_nb._query.hints import concerns, no_match_hint, value_hint
+from yax_nb._query.names import names_in
+from yax_nb._query.selection import select
+from yax_nb._query.xpath import XPath, answer
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.symbols import path_text, shape_of
 from yax_nb._views.outline import Index
 from yax_nb._views.rows import legible
 
 _WORDS = re.compile(r"\w(?:[\w. -]|/(?!/)|(?<=\w)\[\d+\](?=\.|$))*")
+_SHAPE = re.compile(r"(?:\w*\[|\()?(\d+(?:\s*[,x×]\s*\d+)+|(?<=[\[(])\d+(?=,)),?[\])]?")
 _SEPARATORS = re.compile(r"[\s_-]")
 _WEIGHT = re.compile(r"/(kernel|weight|bias|scale|embedding)$")
 _QUOTED = re.compile(r"(['\"])([/(].*)\1", re.DOTALL)  # as pasted from Python
@@ -27,22 +30,45 @@ class Found(NamedTuple):
 
 
 def search(text: str, index: Index, variables: Mapping[str, Any]) -> Found:
-    """Plain words are looked for in names, types and paths. Anything else is XPath."""
+    """A selection comes first. Other words are looked for inside names, types and paths, and numbers in shapes."""
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
         text = quoted[2]
-    if _WORDS.fullmatch(text):
-        if nodes := _named(text.casefold(), index):
+    if shape := _SHAPE.fullmatch(text):
+        return _of_shape(tuple(map(int, re.findall(r"\d+", shape[1]))), index)
+    is_words = bool(_WORDS.fullmatch(text))
+    is_named = names_in(text) and select(text, index.root)  # so the box shows what a rule with that text would edit
+    if is_words and not is_named:
+        if nodes := _named(text.casefold(), index) or _holding(text, index):
             return Found(nodes)
         if "/" not in text:
-            return Found((), f"No name, type or path contains “{text}”. XPath starts with //.")
+            hint = no_match_hint(text, index.root) if names_in(text) else "XPath starts with //."
+            return Found(
+                (), f"No name, type or path contains “{text}”. {hint.removeprefix(f'Nothing is called `{text}`. ')}"
+            )
     xpath = XPath(text, **{**_notebook_variables(), **variables})
-    result = query(xpath, index.root)
+    result, notes = answer(xpath, index.root), " ".join(concerns(xpath, index.root))
     if result == ():
         return Found((), no_match_hint(xpath, index.root))
     if isinstance(result, tuple) and all(isinstance(item, Expr) for item in result):
-        return Found(result)
-    return Found(None, "= " + legible(repr(result), 400))
+        return Found(result, notes)
+    return Found(None, f"= {legible(repr(result), 400)} {notes or value_hint(xpath)}".strip())
+
+
+def _of_shape(shape: tuple[int, ...], index: Index) -> Found:
+    """Returns the modules that give that shape or hold a weight of it, or else the primitives that give it."""
+
+    def fits(node: Expr) -> bool:
+        own = (weight.symbol for weight in node._held() if weight.path[:-1] == node._setting.path)
+        return any(shape_of(symbol.value) == shape for symbol in (*node.outputs, *own))
+
+    nodes = tuple(filter(fits, index.modules)) or tuple(filter(fits, index.nodes[1:]))
+    return Found(nodes, "" if nodes else f"No output or weight has the shape {shape}.")
+
+
+def _holding(name: str, index: Index) -> tuple[Expr, ...]:
+    """Returns the modules with a weight of that name, such as `kernel`."""
+    return tuple(node for node in index.modules if any(w.path == (*node._setting.path, name) for w in node._held()))
 
 
 def _notebook_variables() -> dict[str, Any]:

@@ -8,10 +8,15 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from yax_nb._analyse.heat_map import SWEEP
+from yax_nb._analyse.ranking import OVER
 from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
+from yax_nb._tree.naming import is_attention, kind_of
 from yax_nb._tree.nodes import Expr, is_module
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.symbols import path_text, shape_of
 from yax_nb._views import rows
 from yax_nb._views.graph.drawing import draw
 from yax_nb._views.graph.plan import DrawingPlan, glue_around
@@ -20,7 +25,7 @@ from yax_nb._views.widget.details import MAX_ITEMS, details
 from yax_nb._views.widget.heat import Heat, heat_columns
 from yax_nb._views.widget.search import Found, search
 from yax_nb._views.widget.starter import starter_cell
-from yax_nb._views.widget.tensors import Arguments, Tensors
+from yax_nb._views.widget.tensors import Tensors
 
 Json = dict[str, Any]
 
@@ -38,12 +43,7 @@ class _Scene(NamedTuple):
 
 
 def _title(node: Expr) -> str:
-    """With its path, since every block has an `attention`."""
-    name, type_name = rows.name_and_type(node)
-    path = rows.legible(path_text(node._setting.path))
-    if path and not is_module(node):
-        return f"{path}: {name}"
-    return ": ".join(dict.fromkeys(filter(None, (path or name, type_name))))
+    return ": ".join(dict.fromkeys(filter(None, rows.name_and_type(node))))
 
 
 class ViewerSession:
@@ -53,7 +53,7 @@ class ViewerSession:
         given: tuple[Expr, ...] | None,
         frame: Any,
         variables: Mapping[str, Any],
-        arguments: Arguments | None,
+        tensors: Tensors | None,
     ) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
         index = Index(root)
@@ -67,7 +67,7 @@ class ViewerSession:
             return None if column is None else Heat(frame, column, index)
 
         self.index, self.find, self.heat, self._frame = index, find, heat, frame
-        self._tensors = arguments and Tensors(arguments)
+        self._tensors = tensors
         self._scene: _Scene | None = None
 
     def nodes_of(self, key: str) -> tuple[Expr, ...]:
@@ -101,6 +101,7 @@ class ViewerSession:
             "summary": rows.summary(self.index),
             "columns": heat_columns(self._frame) if scene.heat else [],
             "details": self.details(picked[-1], column) if picked else None,
+            "sweep": self._frame.attrs.get(SWEEP) if scene.heat else None,
         }
 
     def page(
@@ -111,11 +112,16 @@ class ViewerSession:
         match: int | None = None,
         spread: bool = False,
         keep: Sequence[str] = (),
+        fresh: bool = False,
     ) -> Json:
         """The children of the open rows, and of those that must open to show the rest of the arguments.
 
-        Those are the row `reveal` or else the `match`th match; with `spread`, more matches; and `keep`.
+        Those are the row `reveal` or else the `match`th match; with `spread`, more matches; and `keep`. With `fresh`
+        the query is answered anew, since its variables may have changed.
         """
+        if fresh:
+            self.find.cache_clear()
+            self._scene = None
         try:
             scene, error = self._look(view), ""
         except YaxError as mistake:
@@ -160,29 +166,46 @@ class ViewerSession:
             answer["drawable"] = self._tensors.kinds(node)
         return answer
 
-    def tensor(self, key: str, kind: str, index: int | None, starts: list[int] | None) -> Json:
+    def tensor(self, key: str, kind: str, index: int | None, axes: list[Any] | None, at: Any = None) -> Json:
         if self._tensors is None:
             raise YaxError("This widget has no arguments to run the model with. Pass them: `show(mox, args=...)`.")
-        return self._tensors.draw(self.nodes_of(key)[0], kind, index, starts)
+        return self._tensors.draw(self.nodes_of(key)[0], kind, index, axes, at)
+
+    def swept(self, xpath: str, iteration: int, position: list[int]) -> Json:
+        """Returns the row for a cell of a sweep's heat map, and what to draw there: a head, or else the output."""
+        key, over = self.locate(xpath), self._frame.attrs[OVER]
+        node = self.nodes_of(key or "0")[0]
+        at = {axis % len(shape_of(node.outputs[0].value)): index for axis, index in zip(over, position)}
+        is_head = is_attention(node) and set(at) <= {0, 1, 2}
+        # The weights are (batch, head, query, key), where the result is (batch, query, head, size).
+        at = {(0, 2, 1)[axis]: index for axis, index in at.items()} if is_head else at
+        lengths = [outer.params["length"] for outer in node._ancestry if outer.tag == "scan"]
+        steps = np.unravel_index(max(iteration, 0), lengths) if lengths else ()
+        at = dict(enumerate(map(int, steps))) | {len(lengths) + axis: index for axis, index in at.items()}
+        return {"key": key, "kind": "Attention" if is_head else "Output", "at": list(at.items())}
 
     def starter(self, keys: list[str]) -> Json:
         nodes = {node for key in keys for node in self.nodes_of(key)}
         return starter_cell(sorted(nodes, key=self.index.numbers.__getitem__))
 
-    def graph(self, query: str, key: str, depth: int | None, around: bool = False) -> Json:
+    def graph(self, query: str, key: str, depth: int | None, around: bool = False, column: str | None = None) -> Json:
         """With `around`, and for a leaf, the small operations that share a box with the node, or else its parent."""
         node, matches = self.nodes_of(key)[0], self.find(query).nodes or ()
         glue: tuple[Expr, ...] = ()
         if (around or not node.children) and node is not self.index.root:
             glue, node = glue_around(node, matches), node.parent or node
-        picture = draw(DrawingPlan(node, matches, depth, fold=True, only=glue), fit_page=depth is None)
+        heat = self.heat(column)
+        picture = draw(
+            DrawingPlan(node, matches, depth, fold=True, only=glue), depth is None, heat.of if heat else None
+        )
         around_it = (*node._ancestry, node) if glue else node._ancestry
         above = [each for each in around_it if is_module(each) or each is self.index.root]
-        parent = self.index.numbers.get(above[-1]) if above else None
+        above = [each for each in above if each in self.index.numbers]
         return {
             "svg": picture.pipe(format="svg", encoding="utf-8"),
             "title": f"{rows.counted(len(glue), 'operation')} in {_title(node)}" if glue else _title(node),
-            "parent": None if parent is None else str(parent),
+            "file": f"{path_text(node._setting.path)} {kind_of(node)}".strip(),
+            "above": [{"key": str(self.index.numbers[each]), "label": rows.name_and_type(each)[0]} for each in above],
         }
 
     def locate(self, xpath: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from IPython.core.getipython import get_ipython
 
 from yax_nb._errors import YaxError
-from yax_nb._query.xpath import query
+from yax_nb._query.selection import select
 from yax_nb._tree.naming import quote
 from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._views.widget.details import like
@@ -50,10 +50,10 @@ def _shortest(kind: str, nodes: Collection[Expr], mox: Expr) -> str:
     if len(nodes) == 1:
         return each
     chosen = set(nodes)
-    places = [place for place, node in enumerate(query(kind, mox), 1) if node in chosen]
+    places = [place for place, node in enumerate(select(kind, mox), 1) if node in chosen]
     candidates = [
         kind,
         f"{kind}[@name={quote(next(iter(nodes)).name or '')}]",
         f"({kind})[position() >= {places[0]} and position() <= {places[-1]}]",
     ]
-    return next((xpath for xpath in candidates if set(query(xpath, mox)) == chosen), each)
+    return next((xpath for xpath in candidates if set(select(xpath, mox)) == chosen), each)

@@ -1,21 +1,25 @@
 """A node's output or weights, computed when the page asks for them."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from yax_nb._analyse.calls import with_new_refs
 from yax_nb._analyse.capture import capture
 from yax_nb._analyse.weights import stored_array
 from yax_nb._errors import YaxError
+from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._trace.arguments import take_call
 from yax_nb._trace.traces import require_values
 from yax_nb._tree.nodes import Expr, require_root
 from yax_nb._tree.symbols import describe, path_text
+from yax_nb._views.forms import form_name, stored_forms
 from yax_nb._views.rows import legible
 from yax_nb._views.widget import attention, pictures
 from yax_nb._views.widget.details import MAX_ITEMS, MAX_VALUE
@@ -27,15 +31,18 @@ _LEADING = {"scan": "iteration", "while": "step", "shard_map": "device"}
 
 class _Tensor(NamedTuple):
     label: str
-    array: Any
+    array: Any  # or only its shape, if `decode` is to make it once it is chosen
     names: Sequence[str] = ()  # of its first axes
+    decode: Callable[[], Any] | None = None
 
 
 class Tensors:
-    """Keeps the last answer's arrays, on the device, so that another window of them needs no run."""
+    """Keeps the last answer's arrays, on the device, so that another part of them needs no run."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        self._arguments = arguments
+    def __init__(self, arguments: Arguments, tokens: Any = None) -> None:
+        if tokens is not None and (isinstance(tokens, str) or np.ndim(tokens) != 1):
+            raise YaxError("`tokens` is a list with a label for each position, as `convert_ids_to_tokens` gives.")
+        self._arguments, self._tokens = arguments, [] if tokens is None else [legible(each, 16) for each in tokens]
         self._last: tuple[Expr, str, list[_Tensor], str] | None = None
 
     def kinds(self, node: Expr) -> list[str]:
@@ -43,30 +50,46 @@ class Tensors:
         offers = {"Output": node.outputs, "Attention": attention.softmax_of(node), "Weights": node.weights}
         return [kind for kind, offer in offers.items() if offer]
 
-    def draw(self, node: Expr, kind: str, index: int | None, starts: list[int] | None) -> dict[str, Any]:
-        """With no `index` the arrays are computed anew, and the first of the largest is drawn."""
+    def draw(self, node: Expr, kind: str, index: int | None, wishes: Any, at: Any = None) -> dict[str, Any]:
+        """With no `index` the arrays are computed anew, and the first of the largest is drawn.
+
+        `wishes` are a role, a start and a stop for each axis. Or `at` has pairs of an axis and its one index.
+        """
         last = self._last  # read once: JupyterLab's messages arrive on a thread of their own
         if index is None or last is None or last[:2] != (node, kind):
             last = self._last = None
             last = self._last = node, kind, *self._compute(node, kind)
         tensors, note = last[2:]
-        if index is None or not 0 <= index < len(tensors):
-            index = max(range(len(tensors)), key=lambda at: tensors[at].array.size)
-        _, array, names = tensors[index]
-        array = jnp.asarray(array[...] if isinstance(array, jax.Ref) else array)
+        if index is None or not 0 <= index < len(tensors[:MAX_ITEMS]):
+            index = max(range(len(tensors[:MAX_ITEMS])), key=lambda at: tensors[at].array.size)
+        _, array, names, decode = tensors[index]
+        array = decode() if decode else jnp.asarray(array[...] if isinstance(array, jax.Ref) else array)
+        if wishes is None or len(wishes) != array.ndim:
+            fixed = dict(at or ())
+            roles = pictures.usual_roles([1 if axis in fixed else size for axis, size in enumerate(array.shape)], names)
+            wishes = [(role, 0, size) for role, size in zip(roles, array.shape)]
+            wishes = [("one", fixed[axis], 0) if axis in fixed else wish for axis, wish in enumerate(wishes)]
+        axes = pictures.arranged(array.shape, wishes)
         names = [*names, *(f"axis {at}" for at in range(array.ndim - len(names)))]
-        spans = pictures.window(array.shape, starts)
         return {
-            "choices": [legible(f"{each.label} {describe(each.array)}".strip(), MAX_VALUE) for each in tensors],
+            "choices": (
+                [legible(f"{x.label} {describe(x.array)}".strip(), MAX_VALUE) for x in tensors[:MAX_ITEMS]],
+                len(tensors[MAX_ITEMS:]),
+            ),
             "index": index,
             "note": note,
             "axes": [
-                {"name": name, "size": size, "start": span.start, "length": len(span)}
-                for name, size, span in zip(names, array.shape, spans)
+                {"name": name, "size": size, "role": role, "start": span.start, "stop": span.stop, "step": span.step}
+                | {"labels": self._labels(name, size, array.shape) if kind != "Weights" else None}
+                for name, size, (role, span) in zip(names, array.shape, axes)
             ],
             **pictures.summary(array),
-            "page": pictures.page(pictures.fetched(array, spans), spans, names),
+            **pictures.picture(pictures.cells_of(array, axes), axes),
         }
+
+    def _labels(self, name: str, size: int, shape: Sequence[int]) -> list[str] | None:
+        is_sequence = name in ("query", "key") or (name.startswith("axis") and shape.count(size) == 1)
+        return self._tokens if is_sequence and size == len(self._tokens) else None
 
     def _compute(self, node: Expr, kind: str) -> tuple[list[_Tensor], str]:
         args, kwargs, note = self._arguments()
@@ -75,15 +98,28 @@ class Tensors:
         if kind == "Weights":
             given, mox = dict(zip(signature.paths, arrays)), require_root(node._root)
             tensors = [_Tensor(path_text(each.path), stored_array(each, mox, given)) for each in node.weights]
+            tensors = [*_kernels(node, dict(enumerate(args)) | dict(kwargs)), *tensors]
         else:
             # In new objects and refs, so that the run updates nothing of the user's.
             args, kwargs, _ = signature.fill(with_new_refs(arrays))
             tensors, remark = (_attention if kind == "Attention" else _outputs)(node, args, kwargs)
             note = f"{note} {remark}".strip()
-        tensors = [each for each in tensors if _has_numbers(each.array)][:MAX_ITEMS]
+        tensors = [each for each in tensors if each.decode or _has_numbers(each.array)]
         if not tensors:
             raise YaxError("There are no numbers to draw: the arrays are empty, random keys, or not stored.")
         return tensors, note
+
+
+def _kernels(node: Expr, arguments: Any) -> Iterator[_Tensor]:
+    """Yields the kernels that the layers compute with, where a recipe stores them in another form."""
+    forms = [form for some in stored_forms(node._root).values() for form in some if form.has_other_layout]
+    holders = {w.argument[:length] for w in node.weights if w.argument for length in range(len(w.argument) + 1)}
+    around = {place[:length] for form in forms if (place := form.kernel.place) for length in range(len(place))}
+    for form in (form for form in forms if form.kernel.place in holders - around):
+        stored = paths.contents(paths.read(arguments, form.kernel.place or ()))
+        stack = form.encoding.stack_of(stored, form.kernel.stack) or form.kernel.stack
+        decode = functools.partial(jax.jit(form.plain, static_argnums=1), stored, stack)
+        yield _Tensor(f"{form.kernel}, decoded from {form_name(form)}:", jax.eval_shape(decode), decode=decode)
 
 
 def _has_numbers(array: Any) -> bool:

@@ -16,9 +16,9 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._views.html import asset, to_html
 from yax_nb._views.widget.heat import choose_column
 from yax_nb._views.widget.session import ViewerSession
-from yax_nb._views.widget.tensors import Arguments
+from yax_nb._views.widget.tensors import Arguments, Tensors
 
-_CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter"})
+_CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter", "swept"})
 
 
 class _Selection(traitlets.TraitType):
@@ -48,12 +48,17 @@ class Viewer(anywidget.AnyWidget):
     selected = _Selection()
     _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)
     _opening = traitlets.Dict().tag(sync=True)
-    _stand_in = traitlets.Unicode().tag(sync=True)  # the class of the static trees that the page hides
+    _token = traitlets.Unicode().tag(sync=True)  # the model's id, which also marks the static trees that the page hides
 
     _session: ViewerSession | None = None
 
     def __init__(
-        self, mox: Expr, selection: Any = None, column: str | None = None, arguments: Arguments | None = None
+        self,
+        mox: Expr,
+        selection: Any = None,
+        column: str | None = None,
+        arguments: Arguments | None = None,
+        tokens: Any = None,
     ) -> None:
         is_frame = isinstance(selection, pd.DataFrame)
         if column is not None and not is_frame:
@@ -69,7 +74,7 @@ class Viewer(anywidget.AnyWidget):
             given=None if column or is_node else nodes,
             frame=selection if column else None,
             variables=selection.variables if isinstance(selection, XPath) else {},
-            arguments=arguments,
+            tensors=arguments and Tensors(arguments, tokens),
         )
         query = str(selection) if is_query else ""
         heat = session.heat(column)
@@ -78,8 +83,10 @@ class Viewer(anywidget.AnyWidget):
         opening = session.opening(query, column, picked)
         # Nothing above has opened a comm, so a refusal leaves no widget behind.
         self._session = session
-        stand_in = f"yax-for-{secrets.token_hex(8)}"
-        super().__init__(query=query, _opening=opening, _picked=picked, _stand_in=stand_in, layout={"width": "100%"})
+        token = secrets.token_hex(16)
+        super().__init__(
+            model_id=token, _token=token, query=query, _opening=opening, _picked=picked, layout={"width": "100%"}
+        )
         self.on_msg(Viewer._answer)
 
     @property
@@ -112,7 +119,7 @@ class Viewer(anywidget.AnyWidget):
         if self._session is None:
             display({"text/plain": repr(self)}, raw=True)
             return
-        static = f'<div class="yax-stand-in {self._stand_in}">{self._static_tree()}</div>'
+        static = f'<div class="yax-stand-in yax-for-{self._token}">{self._static_tree()}</div>'
         display({"text/plain": repr(self), "text/html": static}, raw=True)
         data, metadata = super()._repr_mimebundle_() or ({}, {})
         display({**data, "text/plain": ""}, metadata=metadata, raw=True)
