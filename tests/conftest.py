@@ -24,6 +24,8 @@ for name, value in COMPILING.items():
     jax.config.update(name, value)
     os.environ[name.upper()] = str(value)
 
+gc.set_threshold(50_000)  # the default spends a twentieth of the time on the objects of traces
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )

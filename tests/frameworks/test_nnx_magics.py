@@ -113,3 +113,15 @@ def test_a_head_with_the_wrong_input_size_is_named(resize, place):
     mox = yax.make_mox(model)(np.ones((1, 3), "float32"))
     with pytest.raises(yax.EditError, match=r"At layers/1, the new Linear\(in_features=7.*given, float32\[1,4\]"):
         yax.sub("(//Linear)[2]", place(nnx.Linear(7, 5, rngs=nnx.Rngs(2))), mox, resize=resize)
+
+
+def test_compare_gives_both_models_the_same_random_state(bare):
+    bare.run(
+        "from flax import nnx\nrngs = nnx.Rngs(0)",
+        "noisy = nnx.Sequential(nnx.Linear(3, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))",
+        "%%yax --no-run -o small noisy(x)\nLinear -> quantize(8)",
+        "noisy(x)",
+    )
+    assert 0 < bare.run("%yax compare").error.max() < 0.05
+    bare.run("small.weights.eval()")
+    assert "settings have changed" in str(bare.execute("%yax compare").error_in_exec)

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
-from support.magic_shell import TRACE
+from support.magic_shell import TRACE, prints_warnings
 
 import yax_nb as yax
 
@@ -46,7 +46,7 @@ def test_trace_takes_any_call(bare, call):
         "  QUERY   \"//Dense[@name='head']\"   ",
         'query "//Dense[@name="head"]"',
         "query '//Dense[@features=10]'  # the head's row",
-        'query //Dense[@name="head" or @name="#;"]# comment',
+        'query //Dense[@name="head" or "#;"=@features]# comment',
         "query //Dense[matches(@name, '^.{4}$')]",
         "query //Dense[@features=$n]",
         "query -m mox //Dense[@features - 4 = 6]",
@@ -62,6 +62,7 @@ def test_query_is_table(book):
     pd.testing.assert_frame_equal(book.run("%yax query //Dense"), yax.table("//Dense", book["mox"]))
 
 
+@prints_warnings
 def test_an_empty_result_suggests_near_names(book):
     assert book.run("%yax query //dense").empty
     assert "Did you mean `//Dense`?" in book.printed.stderr
@@ -83,6 +84,7 @@ def test_local_names_are_seen(book):
     assert book.run("go(x)(x)").tolist() == (2 * book["x"]).tolist()
 
 
+@prints_warnings
 def test_which_mox_is_meant(bare):
     assert "%yax trace model.apply" in bare.refusal("%yax query //Dense")
     bare.run("import yax_nb as yax", "one = same = yax.make_mox(model)(x)")

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import lxml.html
 import numpy as np
 import pytest
+from support.magic_shell import prints_warnings
 
 from yax_nb._magics import comparison, progress
 
@@ -63,9 +64,9 @@ def test_the_trace_stays_and_the_cell_repeats(book):
     [
         "//relu->jnp.tanh",
         "\r\n  # it's a (comment -> here\r\n\r\n\t'//relu'  ->  jnp.tanh  # it's tanh\r\n",
-        '//relu[@name="relu" or @name="->#"] -> {"#": jnp.tanh}["#"]',
+        '//relu[@name="relu" or @flops="->#"] -> {"#": jnp.tanh}["#"]',
         "//*[\n  @name = 'relu'  # isn't ] closed\n] -> (\n  # nor ) this\n  lambda y:\n    jnp.tanh(y)\n)",
-        "//gelu | \\\n  //relu -> \\\n  jnp.tanh",
+        "//Net/relu | \\\n  //relu -> \\\n  jnp.tanh",
         "//relu -> call(jnp.tanh)",
         "//relu -> jnp.sin\n//sin -> jnp.tanh",
         "//*[@name=$wanted] -> lambda node: jnp.tanh(node)",
@@ -102,6 +103,7 @@ def test_a_rule_keeps_the_values_that_it_was_reported_with(book):
     assert_close(out.mox(out.weights, book["x"][:1]), by_hand(book, lambda y: 2 * y)[:1])
 
 
+@prints_warnings
 def test_a_call_of_its_own_keeps_static_arguments_static(book):
     out = book.run("%%yax model.apply(variables, x, negate=True)  # comment\n//relu -> jnp.tanh")
     assert_close(out.output, by_hand(book, jnp.tanh, negate=True))

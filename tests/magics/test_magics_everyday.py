@@ -5,7 +5,7 @@ import threading
 
 import lxml.html
 import pytest
-from support.magic_shell import TRACE
+from support.magic_shell import TRACE, prints_warnings
 
 from yax_nb._magics import commands, comparison, progress
 from yax_nb._magics.commands import COMMANDS
@@ -19,16 +19,17 @@ def advised(text):
 @pytest.mark.parametrize("held", ["'//Dense[@features=10]'", "XPath('//Dense[@features=$n]', n=10)"])
 def test_a_query_that_a_variable_holds(book, held):
     book.run("from yax_nb import XPath", f"q = {held}")
-    for typed in ("{q}", "$q", "q", "{q}[1]", "//Conv | {q}"):
+    for typed in ("{q}", "$q", "q", "{q}[1]", "//Dense[2] | {q}"):
         assert list(book.run(f"%yax query {typed}").path) == ["head"]
     names = dict(book.names)
     exec(book.run("%%yax --no-run\n{q} -> remat()").code, names)
     assert len(names["edited"].edits) == 1
 
 
+@prints_warnings
 def test_the_advice_of_a_query_runs(book):
-    book.run("n = 5", "%yax query //Dense[@features>n]")
-    assert list(book.run(f"%yax query {advised(book.printed.stderr)}").path) == ["head"]
+    refusal = book.refusal("n = 5\n%yax query //Dense[@features>n]")
+    assert list(book.run(f"%yax query {advised(refusal)}").path) == ["head"]
     assert book.run("%yax query //Dense or //relu") is True
     assert len(book.run(f"%yax query {advised(book.printed.stderr)}")) == 3
 
@@ -110,7 +111,7 @@ def test_a_table_shows_its_useful_columns_and_keeps_all(book):
     page = lxml.html.fromstring(rows._repr_html_())
     shown = ["path", "type", "name", "features", "use_bias", "out_shape", "num_params", "flops", "xpath", "mine"]
     assert page.xpath("//thead//th/text()") == shown
-    assert "kernel_init" in rows and "kernel_init" in repr(rows).partition("More columns")[2]
+    assert "kernel_init" in rows and repr(rows).endswith("19 more in .columns")
 
 
 def test_code_in_a_cell_is_placed_by_cell_and_line(bare):

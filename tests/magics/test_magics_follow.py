@@ -5,6 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from support.magic_shell import prints_warnings
 
 CALL = "model.apply(variables, x)"
 TRAIN = "variables = jax.tree.map(lambda a: a + 1, variables)"
@@ -236,6 +237,7 @@ def test_after_a_failed_trace_no_other_model_answers(book, call):
 
 @pytest.mark.parametrize("name", ["mox", "edited"])
 @pytest.mark.parametrize("way", ["-m", "use"])
+@prints_warnings
 def test_a_named_mox_stays_and_takes_the_arguments_of_now_while_they_fit(book, name, way):
     book.run("import yax_nb as yax", "edited = yax.sub('//Dense', yax.lora(2), mox)")
     option = f"-m {name}" if way == "-m" else ""
@@ -275,7 +277,7 @@ def test_completion_calls_nothing_and_offers_nothing_outdated(bare):
     typed = "%yax query //Inn"
     bare.run(SETUP, "batches = iter([x])", "%yax trace model.apply(variables, next(batches))")
     bare.run(TRAIN, "runs.clear()")
-    assert bare.complete(typed) == [typed + "er"]
+    assert bare.complete(typed) == [typed + "er", typed + "er_0"]
     bare.run("model = Net()")
     assert typed + "er" not in bare.complete(typed)
     bare.run("batches = iter([x])")

@@ -32,7 +32,7 @@ def test_sweep(book):
     table = book.run("%yax sweep --metric jnp.sum --over -1 //relu").sort_values("position")
     assert_near(table.change.to_numpy(), -effects)
     book.run("%yax trace (lambda v, x: model.apply(v, x).sum())(variables, x)")
-    table = book.run('%yax sweep --over 1 --estimate //relu[@primitive != "->"] -> lambda h: 3 * nn.relu(h)  # tripled')
+    table = book.run('%yax sweep --over 1 --estimate //relu[@out_dtype != "->"] -> lambda h: 3 * nn.relu(h)  # tripled')
     assert_near(table.sort_values("position").change.to_numpy(), 2 * effects)
 
 
@@ -62,7 +62,7 @@ def test_weights_follow_the_notebook(book):
 
 def test_a_tree_draws_with_the_arguments_of_now_and_keeps_none_alive(bare):
     def largest():
-        answer = ask(widget, "tensor", key=widget._picked[0], kind="Output", index=None, starts=None)
+        answer = ask(widget, "tensor", key=widget._picked[0], kind="Output", index=None, axes=None)
         return answer.get("error") or answer["figures"][3][0]
 
     widget = bare.run("y = jnp.ones(3)", "%yax trace jnp.negative(y)", "%yax tree")
@@ -72,5 +72,7 @@ def test_a_tree_draws_with_the_arguments_of_now_and_keeps_none_alive(bare):
     bare.run("y = y * 2")
     assert largest() == "-2"
     bare.run("%yax trace jnp.sin(x)")
+    last = weakref.ref(bare["y"])
+    bare.run("del y")
     gc.collect()
-    assert old() is None and "Run its cell again" in largest()
+    assert old() is last() is None and "Run its cell again" in largest()

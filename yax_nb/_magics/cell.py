@@ -24,6 +24,7 @@ from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Subject, WeightChanges
 from yax_nb._magics.trace import trace
+from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath, nodes_in
 from yax_nb._tree.nodes import Mox
 
@@ -114,7 +115,7 @@ def _apply(
             xpath, replacement = scope.xpath(rule.xpath), RuleValue(rule.expression, scope)
             if applied and any(nodes_in(value, before.mox) for value in xpath.variables.values()):
                 raise YaxError("Nodes and rows belong to the unedited Mox, so a rule that uses them must come first.")
-            count = len(matches(xpath, mox))
+            count = len(select(xpath, mox)) or len(matches(xpath, mox))  # that raises, with advice
             mox = sub(xpath, replacement.value(), mox, resize=resize)
         old = name if applied else script.mox
         script, recipe = replacement.write(script)
@@ -154,10 +155,13 @@ def _run(
 
     figures = [report.before, report.after]
     if grads:  # first, so that its memory is free again when the outputs come
+        runs = measure(grads)
         figures = [
             each._replace(gradient=_with_times(each._replace(flops=None, flops_at_least=None), run))
-            for each, run in zip(figures, measure(grads))
+            for each, run in zip(figures, runs)
         ]
+        report = replace(report, gradient_difference=comparison.gradient_difference(*runs))
+        del runs
     old, new = measure(False)
     report = replace(
         report,

@@ -1,7 +1,6 @@
 """The subcommands of `%yax`. Each reads its line and calls one function."""
 
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from IPython.utils.text import FullEvalFormatter
 
 from yax_nb._analyse.calls import matches
 from yax_nb._analyse.capture import capture
+from yax_nb._analyse.compare import compare
 from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.fitting.fit import Search
@@ -20,7 +20,8 @@ from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
 from yax_nb._analyse.weights import tabulate
-from yax_nb._errors import YaxError
+from yax_nb._errors import YaxError, warn
+from yax_nb._magics.accuracy import layers_of, values_of_original, verdict
 from yax_nb._magics.core import Call
 from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.fitting import fit_summary, memory_summary, transfers_summary
@@ -33,17 +34,16 @@ from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look
 from yax_nb._magics.trace import trace
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.selection import select
+from yax_nb._query.hints import no_match_hint, review, value_hint
 from yax_nb._query.table import table
 from yax_nb._query.tokens import did_you_mean, nearest
-from yax_nb._query.xpath import XPath, answer, value_hint
+from yax_nb._query.xpath import XPath, answer
 from yax_nb._recipes.patch import patch
+from yax_nb._tree.naming import ATTENTION_AXES
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
 from yax_nb._views.export.files import export
 from yax_nb._views.graph.convert import to_graphviz
-from yax_nb._views.widget.show import show
 from yax_nb._weights.choosing import chosen_weights
 
 OPTIONS = {
@@ -66,6 +66,8 @@ OPTIONS = {
     "--weights": Option("NAME"),
     "--rest": Option("WEIGHTS"),
     "--overwrite": Option(),
+    "--to": Option("DICT"),
+    "--tokens": Option("LIST"),
     "--peak": Option(),
     "--device": Option("CARD"),
 }
@@ -97,12 +99,8 @@ class Request:
     def xpath(self) -> XPath:
         return self.scope.xpath(unquote(self.line.rest))
 
-    def highlight(self, mox: Mox) -> XPath | None:
-        if not self.line.rest:
-            return None
-        if not select(xpath := self.xpath(), mox):
-            _note(_no_match(xpath, mox))
-        return xpath
+    def highlight(self) -> XPath | None:
+        return self.xpath() if self.line.rest else None
 
     def picture_options(self) -> dict[str, Any]:
         root = self.line.options.get("--root")
@@ -130,12 +128,11 @@ class Request:
         text = self.line.options.get(option)
         return None if text is None else whole_number(option, text, self.scope)
 
-    def viewer(self, mox: Mox, selection: Any) -> Any:
+    def viewer(self, mox: Mox, selection: Any, column: str | None = None) -> Any:
         from yax_nb._views.widget.viewer import Viewer
 
-        return Viewer(
-            mox, selection, arguments=self.session.arguments_later(mox, self.scope, self.line.options.get("-w"))
-        )
+        arguments = self.session.arguments_later(mox, self.scope, self.line.options.get("-w"))
+        return Viewer(mox, selection, column, arguments, self.python("--tokens"))
 
 
 def whole_number(option: str, text: str, scope: Scope) -> int:
@@ -144,14 +141,6 @@ def whole_number(option: str, text: str, scope: Scope) -> int:
     if type(value) is not int or not 0 <= value < 2**31:
         raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
     return value
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def _no_match(xpath: XPath, mox: Mox) -> str:
-    return f"`{xpath}` matches nothing. {no_match_hint(xpath, mox)}".strip()
 
 
 def _trace(request: Request) -> Mox:
@@ -174,29 +163,30 @@ def _group(request: Request) -> Mox:
 def _query(request: Request) -> Any:
     xpath, mox = request.xpath(), request.mox()
     found = answer(xpath, mox)
-    if hint := value_hint(xpath):
-        _note(hint)
-    if not isinstance(found, tuple):
-        return found
-    if not found:
-        _note(_no_match(xpath, mox))
-    return table(xpath, mox)
+    review(xpath, mox, missing_ok=found == ())
+    if found == ():
+        warn(f"`{xpath}` matches nothing. {no_match_hint(xpath, mox)}".strip())
+    elif hint := value_hint(xpath):
+        warn(hint)
+    return table(xpath, mox, missing_ok=True) if isinstance(found, tuple) else found
 
 
 def _tree(request: Request) -> Any:
     mox, text = request.mox(), unquote(request.line.rest)
-    return request.viewer(mox, text if text.isidentifier() else request.highlight(mox))
+    # The box finds more than a query does, such as a part of a name or a shape, and says itself what is wrong.
+    is_query = text.startswith(("/", "(", "$", "{")) or type(request.scope.names.get(text)) is XPath
+    return request.viewer(mox, request.xpath() if is_query else text or None)
 
 
 def _graph(request: Request) -> Any:
     mox = request.mox()
-    return to_graphviz(mox, request.highlight(mox), **request.picture_options())
+    return to_graphviz(mox, request.highlight(), **request.picture_options())
 
 
 def _export(request: Request) -> Any:
     mox = request.mox()
     file = _filled_in(request.file, request.scope)
-    path = export(mox, file, request.highlight(mox), **request.picture_options())
+    path = export(mox, file, request.highlight(), **request.picture_options())
     picture = {".svg": SVG, ".png": Image}.get(path.suffix.lower())
     if picture and not request.line.is_quiet:
         display(picture(data=path.read_bytes()))
@@ -244,8 +234,26 @@ def _sweep(request: Request) -> Any:
         raise line.mistake("The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`.")
     metric = request.python("--metric") if "--metric" in line.options else lambda output: output
     repl = RuleValue(Expression(python), scope).value() if python else patch(0)
-    run = sweep(xpath, repl, mox, metric, over=request.python("--over"), estimate="--estimate" in line.options)
-    return run(*call.args, **call.kwargs)
+    over = name if (name := line.options.get("--over") or "").lower() in ATTENTION_AXES else request.python("--over")
+    rows = sweep(xpath, repl, mox, metric, over=over, estimate="--estimate" in line.options)(*call.args, **call.kwargs)
+    if over is not None and not line.is_quiet:  # a click on the heat map draws that position in it
+        _display_last(request.viewer(mox, rows), scope.shell)
+    return rows
+
+
+def _compare(request: Request) -> Any:
+    line, scope, session = request.line, request.scope, request.session
+    if not {"-m", "--to"} & line.options.keys() and (name := session.name_of_last_result(scope, has_weights=False)):
+        line.options["-m"] = name
+    subject, xpath = request.look(runs=True).subject, request.highlight()
+    call = subject.arguments()
+    with working("compiling and running both models"):
+        reference = request.python("--to") if "--to" in line.options else values_of_original(subject, xpath)
+        rows = compare(xpath or layers_of(subject.mox), subject.mox, reference)(*call.args, **call.kwargs)
+    if not line.is_quiet:
+        print(verdict(rows, subject))
+        display(request.viewer(subject.mox, rows))
+    return rows
 
 
 def _weights(request: Request) -> Any:
@@ -256,14 +264,19 @@ def _weights(request: Request) -> Any:
 
 
 def _nan(request: Request) -> Any:
-    mox, call = request.runnable()
-    grads = request.grads()
+    subject, grads = request.look(runs=True).subject, request.grads()
+    mox, call = subject.mox, subject.arguments()
     with working("looking for a NaN"):
         found = find_nan(mox, grads=grads)(*call.args, **call.kwargs)
     if found is None:
         print(f"No NaN or inf reaches the {'result or its gradient' if grads else 'result'}.")
-    elif not request.line.is_quiet:
+        return None
+    if not request.line.is_quiet:
         _display_last(request.viewer(mox, found.node), request.scope.shell)
+    key, _, below = (found.argument or "").partition("/")
+    typed = subject.script.arguments.get(int(key) if key.isdecimal() else key) or ""
+    if found.phase == "input" and typed.isidentifier():
+        return replace(found, _cause=f"came in with `{typed}`" + (below and f", at {below}"))
     return found
 
 
@@ -297,7 +310,7 @@ def _memory(request: Request) -> Any:
     if not request.line.is_quiet:
         summary, column = memory_summary(rows, mox)
         print(summary)
-        display(show(mox, rows, column=column))
+        display(request.viewer(mox, rows, column))
     return rows
 
 
@@ -308,7 +321,7 @@ def _collectives(request: Request) -> Any:
     if not request.line.is_quiet:
         print(transfers_summary(rows))
         if len(rows):
-            display(show(mox, rows))
+            display(request.viewer(mox, rows))
     return rows
 
 
@@ -330,7 +343,7 @@ def _save(request: Request) -> Any:
     line, scope, session = request.line, request.scope, request.session
     folder, weights = _filled_in(request.file, scope), line.rest
     if "-m" not in line.options:
-        if name := session.name_to_save(scope, has_weights=bool(weights)):
+        if not session.has_edits() and (name := session.name_of_last_result(scope, has_weights=bool(weights))):
             line.options["-m"] = name
         elif isinstance(session.current, Pinned):
             weights = weights or session.current.weights or ""
@@ -381,7 +394,7 @@ COMMANDS = {
     "use": Command(_use, "EXPR", "-w", "work on a Mox or a %%yax result", "mox"),
     "group": Command(_group, "EXPR", "-m", "make nodes of a pattern, in the current trace", "attention"),
     "query": Command(_query, "XPATH", "-m", "the matches as a DataFrame", "//Dense[@features=10]"),
-    "tree": Command(_tree, "[XPATH]", "-m -w", "the live tree"),
+    "tree": Command(_tree, "[XPATH]", "-m -w --tokens", "the live tree"),
     "graph": Command(_graph, "[XPATH]", _PICTURE, "the dataflow as a picture"),
     "export": Command(_export, "FILE [XPATH]", _PICTURE, "write .svg, .png, .pdf, .html, .json, …", "model.svg"),
     "source": Command(_source, "XPATH", "-m", "the code behind a node", "//relu"),
@@ -394,10 +407,11 @@ COMMANDS = {
     "sweep": Command(
         _sweep,
         "XPATH [-> REPL]",
-        "-m -w --metric --over --estimate",
+        "-m -w --metric --over --estimate --tokens",
         "run it: what each match's edit does to a metric",
         "--metric=jnp.sum //Dense -> patch(0)",
     ),
+    "compare": Command(_compare, "[XPATH]", "-m -w --to", "run it: the layer where a result leaves its original"),
     "weights": Command(_weights, "[XPATH]", "-m -w --leaf", "a row for each array: shape, norm, range and NaNs"),
     "nan": Command(_nan, "", "-m -w --grads", "run it: where a NaN or inf began"),
     "profile": Command(_profile, "", "-m -w", "run it: device time by module"),
@@ -416,8 +430,8 @@ COMMANDS = {
 }
 
 _HELP = """
-Options go before the XPATH, whose quotes are optional. `$n` in it is the notebook's variable,
-and `{q}` the query that `q` holds.
+An XPATH may be just names or types, as in `q_proj, v_proj` or `Dense, !lm_head`. Options go before it,
+and its quotes are optional. `$n` in it is the notebook's variable, and `{q}` the query or names that `q` holds.
   -m NAME                   work on this Mox or %%yax result, not on the last trace
   -w WEIGHTS                run it on these weights, or on these and the rest of its own
   --weights NAME            trace: the argument that holds the weights of a model with no modules
@@ -430,7 +444,9 @@ and `{q}` the query that `q` holds.
   --inputs                  capture: the arguments in place of the output
   --reduce FUNCTION         capture: keep only FUNCTION(array)
   --metric FUNCTION         sweep: what to measure, if the output is no scalar
-  --over AXES, --estimate   sweep: edit each index of these axes alone; use a backward pass
+  --over AXES, --estimate   sweep: edit each index of these axes alone, as in `head`; use a backward pass
+  --to DICT                 compare: with these arrays by path, such as PyTorch's hooks give
+  --tokens LIST             tree, sweep: labels for the positions of a sequence
   --leaf NAMES              weights: only the arrays of these names, as in bias,scale
   --functions DICT          load: your own functions and classes, by name
   --format peft             save: write an adapter for PEFT
@@ -440,7 +456,7 @@ and `{q}` the query that `q` holds.
 
 %%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize[=force]] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
 //relu -> jax.nn.gelu
-//Dense[@features > 64] -> lora(rank=8)
+q_proj, v_proj -> lora(rank=8)
   edits the model, one rule a line, then runs it and compares it with the original."""
 
 

@@ -12,14 +12,14 @@ import jax.numpy as jnp
 
 from yax_nb._analyse.calls import Grads
 from yax_nb._analyse.compiled.program import bytes_needed
-from yax_nb._analyse.gradients import gradient_of
+from yax_nb._analyse.gradients import gradient_of, trained
 from yax_nb._errors import YaxError
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
 from yax_nb._magics.core import Call
 from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
-from yax_nb._tree.symbols import describe, is_key
+from yax_nb._tree.symbols import describe, is_key, path_text
 
 STAGES = 3
 TIME_BUDGET = 0.5  # seconds of repeated runs, after the least number
@@ -63,7 +63,16 @@ class Measured:
             self.devices = {
                 d for result in jax.tree.leaves(results) if isinstance(result, jax.Array) for d in result.devices()
             }
-            self.output, self.has_run = None if self.grads else self.recording.finish(results), True
+            self.output = self._by_weight(results[1][0]) if self.grads else self.recording.finish(results)
+            self.has_run = True
+
+    def _by_weight(self, gradients: list[Any]) -> dict[str, Any]:
+        """Returns those by the arguments, in the host's memory: the other model needs the device's."""
+        paths = [*[None] * len(self.recording.body.consts), *self.recording.signature.paths]
+        own = {
+            path_text(path[1:] or path): x for at, x in zip(trained(self.recording), gradients) if (path := paths[at])
+        }
+        return jax.device_get({path: x for path, x in own.items() if x.is_fully_addressable})
 
     def time_once(self) -> None:
         with self._noting_out_of_memory():
@@ -136,6 +145,15 @@ def difference_of(before: Measured, after: Measured) -> Difference | None:
         if not is_out_of_memory(error):
             raise
         return None
+
+
+def gradient_difference(before: Measured, after: Measured) -> Difference | None:
+    """Compares the gradients by the weights that both models have in the same place and shape."""
+    if not (before.has_run and after.has_run):
+        return None
+    both = [path for path, x in before.output.items() if path in after.output and after.output[path].shape == x.shape]
+    before.output, after.output = ({path: run.output[path] for path in both} for run in (before, after))
+    return difference_of(before, after)
 
 
 def compare(baseline: Any, output: Any) -> Difference:

@@ -1,5 +1,6 @@
 """Tab completion in `%yax` lines and `%%yax` cells."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -44,7 +45,7 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
         if python is None:
             return _in_xpath(xpath, mox(header[1]), scope)
         word = re.search(r"(?<![\w.])\w*\Z", python)
-        return _starting(word[0], [*RECIPES, "node"], "function") if word else _NOTHING
+        return _in_replacement(python, word[0]) if word else _NOTHING
     if not (found := _LINE_MAGIC.fullmatch(typed.rpartition("\n")[2])):
         return _NOTHING
     name, space, rest = found[1].partition(" ")
@@ -73,6 +74,16 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
     return _in_xpath(xpath[:-1], mox(rest), scope) if xpath.endswith("\0") else _NOTHING
 
 
+def _in_replacement(python: str, word: str) -> Offer:
+    """Recipes and their keywords come alone if one fits, since IPython would put `locals` before `lora`."""
+    called = re.search(r"(\w+)\((?:[^()]*,)?\s*\w*\Z", python)
+    if called and called[1] in RECIPES:
+        words = [f"{name}=" for name in inspect.signature(RECIPES[called[1]]).parameters]
+        return _starting(word, words, "param" if any(each.startswith(word) for each in words) else "function")
+    is_first = python.strip() == word and any(name.startswith(word) for name in RECIPES)
+    return _starting(word, [*RECIPES, "node"], "keyword" if is_first else "function")
+
+
 def _option(text: str, known: Any, scope: Scope) -> Offer | None:
     """For an option's name or value, if the text ends in one."""
     if word := re.search(r"(?<=\s)-[\w-]*\Z", text):
@@ -83,7 +94,7 @@ def _option(text: str, known: Any, scope: Scope) -> Offer | None:
         return None
     if found[1] == "-m":
         return _moxes(found[3], scope)
-    return _in_python(found[3], scope) if option.value in ("FUNCTION", "DICT", "N", "AXES") else None
+    return _in_python(found[3], scope) if option.value in ("FUNCTION", "DICT", "N", "AXES", "LIST") else None
 
 
 def _moxes(word: str, scope: Scope) -> Offer:

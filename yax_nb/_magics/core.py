@@ -1,5 +1,7 @@
 """The arguments of a call as the magics hold them, and how one Mox is related to another."""
 
+import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +30,11 @@ class Call(NamedTuple):
 
     def identities(self) -> dict[KeyPath, int]:
         return {path: id(array) for path, array in self.arrays().items()}
+
+    def settings(self) -> Hashable:
+        """All of its models but their arrays, such as whether a dropout is on."""
+        signature, _, _ = take_call(*self)
+        return signature.objects.key if signature.objects else None
 
     def obstacle(self) -> str | None:
         """Why this call cannot be run, if it cannot."""
@@ -70,6 +77,14 @@ class Frozen:
         """All in it that is no array: settings, functions, and the classes of its objects."""
         template = self._signature.template
         return [template.statics, template.treedef, self._signature.objects]
+
+
+class Original(NamedTuple):
+    """The model that an edit was made from, for `%yax compare`. It keeps no weight alive that the edit has freed."""
+
+    mox: Mox
+    weights: dict[KeyPath, weakref.ref[Any]]
+    settings: Hashable  # of the edited call, for as long as the two models are in the same mode
 
 
 def stateful_owner(fn: Any) -> Any:

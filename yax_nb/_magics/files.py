@@ -29,7 +29,7 @@ def save_folder(folder: str, mox: Mox, look: Look, weights: str, options: Option
     """Saves `mox`, and returns the path with a sentence on what is in it. `weights` is the Python after the folder."""
     if not mox.edits:
         raise YaxError(f"{look.about} has no edits. Name a Mox or a `%%yax` result: `%yax save -m tuned {folder}`.")
-    command = "%yax save" + (f" -m {options['-m']}" if "-m" in options else "")
+    command = " ".join(["%yax save", *(f"{name} {value or ''}".strip() for name, value in options.items())])
     if weights:
         given, what = scope.value_of(weights), f"`{weights}`"
     else:
@@ -95,7 +95,8 @@ def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, typed:
     script = subject.script.then(f"{mox}, {name} = yax.load({', '.join(filter(None, texts))})")
     is_one_argument = len(parts) == 1 and not below
     script = replace(script, mox=mox, arguments={**script.arguments, key: name}, can_run=is_one_argument)
-    return replace(subject, mox=edited, call=call.in_own_containers(), script=script)
+    original = subject.original_of(call)
+    return replace(subject, mox=edited, call=call.in_own_containers(), script=script, original=original)
 
 
 def _own_weights(subject: Subject) -> Any:

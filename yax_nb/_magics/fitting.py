@@ -6,7 +6,7 @@ from yax_nb._analyse.fitting.cures import REMAT, Cures
 from yax_nb._analyse.fitting.fit import Attempt, binary
 from yax_nb._query.selection import select
 from yax_nb._tree.nodes import Mox
-from yax_nb._views.rows import size
+from yax_nb._tree.text import size
 
 
 def memory_summary(rows: Any, mox: Mox) -> tuple[str, str]:

@@ -57,6 +57,10 @@ class _Grouped(Trace):
     def stay(self) -> Look:
         return self._look(self._inner.stay())
 
+    def release(self) -> None:
+        self._inner.release()
+        self._adapt(self._inner.subject)
+
     def is_outdated(self) -> bool:
         return self._inner.is_outdated()
 
@@ -71,13 +75,10 @@ class _Grouped(Trace):
 
 def group_current(text: str, name: str | None, scope: Scope, session: Session) -> Mox:
     """Of the trace or Mox that the session has just looked at. The result is the current one from now on."""
-    pattern, chosen = _Pattern(text, scope), session.look_up(name, scope) if name else session.current
+    pattern, chosen = _Pattern(text, scope), session.choose(name, scope)
     if isinstance(chosen, Trace):
         session.make_current(grouped := _Grouped(chosen, pattern), scope)
         return grouped.mox
-    look = session.look(name, scope, runs=False)
-    mox = pattern.apply(look.subject.mox)
-    source, weights = (chosen.source, chosen.weights) if chosen else (None, None)
-    text = pattern.python(chosen.name if chosen else look.subject.script.mox)
-    session.make_current(Pinned(text, mox, mox, source, weights), scope)
+    mox = pattern.apply(session.look(name, scope, runs=False).subject.mox)
+    session.make_current(Pinned(pattern.python(chosen.name), mox, mox, chosen.source, chosen.weights), scope)
     return mox

@@ -1,15 +1,18 @@
 """`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell."""
 
+import contextlib
 import dis
 import re
 import sys
+import warnings
+from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
-from yax_nb._errors import YaxError
+from yax_nb._errors import YaxError, YaxWarning
 from yax_nb._magics.cell import run_cell
 from yax_nb._magics.commands import help_text, run_line
 from yax_nb._magics.completion import offer_for
@@ -31,6 +34,8 @@ _SPELLINGS = {
     r"`depth=None`": "no `--depth`",
     r"Call `make_mox` again": "Run `%yax trace` again",
     r"`functions=(\{.*\})`": r"`--functions \1`",
+    r"`yax\.group\(\"?([\w.]+)\"?, mox\)`": r"`%yax group \1`",
+    r" Pass `missing_ok=True` if no match is fine\.": "",
     r"`fold=True`": "no `--no-fold`",
     r"`max_steps=(\d+)`": r"`--max-steps \1`",
     r"`over=(-?\d+)`": r"`--over \1`",
@@ -52,10 +57,11 @@ class YaxMagics(Magics):
     def yax(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         scope, parsed = Scope(self.shell, local_ns), Line("%yax" if cell is None else "%%yax", line)
         try:
-            if cell is None:
-                result = run_line(parsed, scope, self.session)
-            else:
-                result = run_cell(parsed, cell, scope, self.session)
+            with _plain_warnings():
+                if cell is None:
+                    result = run_line(parsed, scope, self.session)
+                else:
+                    result = run_cell(parsed, cell, scope, self.session)
         except YaxError as error:
             raise UsageError(_with_magic_options(str(error))) from None
         except KeyboardInterrupt as interrupt:
@@ -69,6 +75,22 @@ class YaxMagics(Magics):
         return None if parsed.is_quiet and not _is_assigning(sys._getframe(1)) else result
 
     yax.__doc__ = f"Trace, query, see and rewrite a JAX model.\n\n{help_text()}"
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Prints our warnings as sentences, each time. Python would show them once, with a line of IPython's own."""
+    with warnings.catch_warnings():
+        show_other = warnings.showwarning
+
+        def show(message: Any, category: type[Warning], *place: Any) -> None:
+            if category is YaxWarning:
+                print(f"Warning: {_with_magic_options(str(message))}", file=sys.stderr)
+            else:
+                show_other(message, category, *place)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _with_magic_options(message: str) -> str:

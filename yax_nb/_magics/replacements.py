@@ -2,19 +2,26 @@
 
 import ast
 import functools
+import inspect
+import re
 import sys
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from yax_nb._edit.rules import rule
 from yax_nb._errors import EditError
 from yax_nb._frameworks.registry import LIBRARIES, framework_of
 from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
+from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._recipes.call import call
 from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._tree.nodes import Expr
 
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
+_PEFT_NAMES = {"r": "rank", "lora_alpha": "alpha", "group_size": "group"}
 
 
 class RuleValue:
@@ -39,12 +46,40 @@ class RuleValue:
 
     def _evaluate(self, **names: Any) -> Any:
         recipes = {name: RECIPES[name] for name in self.recipes}
-        value = self.scope.evaluate(self.expression, **recipes, **names)
+        try:
+            value = self.scope.evaluate(self.expression, **recipes, **names)
+        except (NameError, TypeError) as error:
+            if fix := self._fix_for(error):
+                raise EditError(f"{error}. {fix}") from None
+            raise
+        if value is None:
+            raise EditError(
+                "None is no replacement. To spare a layer from a rule, put `, !name` after that rule's names. "
+                "To remove the layer from the model, write `-> skip()`."
+            )
         if isinstance(value, type) or any(value is recipe for recipe in RECIPES.values()):
             raise EditError(f"This must be called to give a replacement: `{self.expression.text}(...)`.")
         kind = _kind(value)
         self._kinds.add(kind)
         return call(value) if kind is None else value
+
+    def _fix_for(self, error: Exception) -> str:
+        """Returns what to write for a function of JAX's that was not imported, or for a recipe's wrong arguments."""
+        if isinstance(error, NameError):
+            name = error.name or ""
+            is_typed = any(each.id == name for each in self.expression.free_names)
+            known = (
+                f"{text}.{name}" for text, module in (("jax.nn", jax.nn), ("jax.numpy", jnp)) if hasattr(module, name)
+            )
+            return did_you_mean([*known][:1] or nearest(name, RECIPES)).strip() * is_typed
+        name = str(error).partition("()")[0]
+        if name not in self.recipes:
+            return ""
+        renamed = re.sub(r"\b(\w+)(?==)", lambda found: _PEFT_NAMES.get(found[1], found[1]), self.expression.text)
+        parameters = inspect.signature(RECIPES[name]).parameters
+        if renamed != self.expression.text and set(re.findall(r"(\w+)=", renamed)) <= set(parameters):
+            return f"Write `{renamed}`."
+        return f"It takes: {', '.join(parameters) or 'nothing'}."
 
     def write(self, script: Script) -> tuple[Script, str]:
         """The script with what this needs, and the replacement as Python. Known once it has been applied."""

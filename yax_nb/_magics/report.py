@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from yax_nb._magics.comparison import Difference
 from yax_nb._magics.grid import Cell, Grid, as_html, as_text
 from yax_nb._magics.subject import WeightChanges
-from yax_nb._tree.text import count
-from yax_nb._views.rows import counted, legible, size
+from yax_nb._tree.text import count, size
+from yax_nb._views.rows import counted, legible
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +54,7 @@ class Report:
     diff: "pd.DataFrame"
     device: str | None = None
     difference: Difference | None = None
+    gradient_difference: Difference | None = None  # with `--grads`: over the weights that both models have
     why_not_run: str | None = None
     about: str = ""  # the call or the Mox that was edited
     name: str | None = None  # of the variable that holds the result
@@ -105,6 +106,8 @@ class Report:
         ]
         rows = [[Cell("weights"), Cell(", ".join(parts))]]
         rows += [[Cell("" if index else "output"), cell] for index, cell in enumerate(self._output())]
+        if self.gradient_difference:
+            rows.append([Cell("gradient"), _gradient(self.gradient_difference)])
         if self.after.out_of_memory or (self.after.gradient and self.after.gradient.out_of_memory):
             offer = f"`%yax fit -m {self.name or '_'}` looks for edits that make its gradient fit"
             rows.append([Cell("memory"), Cell(offer, "bad")])
@@ -158,6 +161,17 @@ class Report:
         note = f"and {hidden:,} more in .report.diff" if hidden else ""
         heading = ("diff", "node", "path", "parameters", "FLOPs", "detail")
         return [Grid(heading, "<<<>><", rows, note)] if rows else []
+
+
+def _gradient(difference: Difference) -> Cell:
+    if difference.largest is None:
+        return Cell("not compared: the models train no weight in common")
+    if difference.spoiled:
+        return Cell(f"{counted(difference.spoiled, 'value')} became NaN or inf", "bad")
+    if not difference.largest_finite:
+        return Cell("identical where finite" if any(difference.not_finite) else "identical")
+    error = f"relative error {difference.relative:.2g}, and " if difference.relative else ""
+    return Cell(f"{error}up to {difference.largest_finite:.3g} in {legible(difference.place[2:-2], 60)}")
 
 
 def _one_line(text: str) -> str:

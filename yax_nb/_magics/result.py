@@ -6,11 +6,14 @@ from typing import Any, Self
 from yax_nb._magics.report import Report
 from yax_nb._magics.subject import Subject
 from yax_nb._tree.nodes import Mox
+from yax_nb._tree.results import HasMox
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(HasMox):
     """An edited model and how it compares with the original. Shows as its report.
+
+    It goes wherever a Mox does, and is called as its Mox is.
 
     Attributes:
         mox: the edited Mox.
@@ -38,6 +41,9 @@ class Result:
     def kwargs(self) -> dict[str, Any] | None:
         """As `args`, for the keyword arguments."""
         return self._subject.call and dict(self._subject.call.kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.mox(*args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self.report)

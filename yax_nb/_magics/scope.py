@@ -6,6 +6,7 @@ import warnings
 from collections import ChainMap
 from typing import Any
 
+from yax_nb._query.names import names_in
 from yax_nb._query.rewriting import find, spliced
 from yax_nb._query.tokens import mistake
 from yax_nb._query.xpath import XPath
@@ -80,6 +81,8 @@ class Scope:
         whole = re.fullmatch(r"\s*\$?\{?(\w+)\}?\s*", text)
         for found in [whole] if whole else reversed(list(find(HELD_QUERY, text))):
             held = self.names.get(found[1])
+            if whole and text.strip() != found[1] and (listed := _names_held(held)):
+                return XPath(listed)
             if type(held) is XPath or (type(held) is str and held.lstrip().startswith(("/", "(", "count(", "sum("))):
                 variables |= held.variables if type(held) is XPath else {}
                 text = spliced(text, found, str(held) if whole else f"({held})")
@@ -88,3 +91,9 @@ class Scope:
     def own_items(self) -> list[tuple[str, Any]]:
         """The user's variables, without IPython's `_`, `_3` and the like."""
         return [(name, value) for name, value in self.names.items() if str(name).strip("_0123456789")]
+
+
+def _names_held(value: Any) -> str:
+    """Returns the names of layers in a variable as one text, or '' if it holds something else."""
+    members = value if type(value) in (list, tuple, set) else [value]
+    return ", ".join(names_in(", ".join(members))) if all(type(each) is str for each in members) else ""

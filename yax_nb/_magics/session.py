@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import secrets
 import sys
 import weakref
@@ -29,6 +30,7 @@ class Session:
         self.current: Trace | Pinned | None = None
         self._failed: str | None = None
         self._sources: list[Trace | Made] = []  # the traces and loads whose arguments a named Mox may need
+        self._released: weakref.WeakSet[Trace] = weakref.WeakSet()  # earlier traces that a widget still shows
         self._last_result: Callable[[], Result | None] = lambda: None  # since the last trace, and held weakly
         self._said: tuple[Any, str] | None = None  # in which cell, and about what
 
@@ -54,6 +56,10 @@ class Session:
         kept = [
             each for each in self._sources if each is self.current or any(core.leads_to(each.mox, mox) for mox in named)
         ]
+        self._released.update(each for each in self._sources if isinstance(each, Trace))
+        self._released.difference_update(each for each in (*kept, source) if isinstance(each, Trace))
+        for each in self._released:
+            each.release()
         self._sources = kept if source is None or any(each is source for each in kept) else [*kept, source]
 
     def look(self, name: str | None, scope: Scope, *, runs: bool, weights: str | None = None) -> Look:
@@ -61,7 +67,7 @@ class Session:
 
         `weights` is the Python after `-w`.
         """
-        chosen = self._choose(name, scope)
+        chosen = self.choose(name, scope)
         if isinstance(chosen, Trace):
             trace, look = chosen.follow()
             if trace is not chosen:
@@ -73,10 +79,14 @@ class Session:
             return look._replace(caveat=f"{caveat} {look.caveat}".strip())
         return look
 
-    def name_to_save(self, scope: Scope, *, has_weights: bool) -> str | None:
-        """For a `%yax save` with no `-m`: the result that it means, if the current trace has nothing to save."""
-        mox, last = self.current and self.current.mox, self._last_result()
-        if last is None or (mox and (not has_only_groups(mox) or recording_of(mox).foreign_plans)):
+    def has_edits(self) -> bool:
+        """Whether the current Mox is edited, or calls one that is."""
+        mox = self.current.mox if self.current else None
+        return mox is not None and (not has_only_groups(mox) or bool(recording_of(mox).foreign_plans))
+
+    def name_of_last_result(self, scope: Scope, *, has_weights: bool) -> str | None:
+        """Returns the result that a `save` or `compare` with no `-m` may mean."""
+        if (last := self._last_result()) is None:
             return None
         results = {name: value for name, value in scope.own_items() if type(value) is Result}
         if has_weights and any(value is not last for value in results.values()):
@@ -84,7 +94,8 @@ class Session:
                 f"These weights may belong to {listed(sorted(results))}. Say which they were trained with, as in "
                 f"`-m {next(reversed(results))}`."
             )
-        return next((name for name, value in results.items() if value is last), None)
+        shown = (name for name in scope.names if re.fullmatch(r"_\d+", str(name)))  # IPython numbers each cell's value
+        return next((name for name in (*results, *shown) if scope.names[name] is last), None)
 
     def mox_to_save(self, mox: Mox, scope: Scope) -> Mox:
         """For a trace that only calls an edited Mox, itself or as a migrated model, that Mox."""
@@ -109,7 +120,7 @@ class Session:
 
     def peek(self, name: str | None, scope: Scope) -> Mox | None:
         """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""
-        chosen = self._choose(name, scope)
+        chosen = self.choose(name, scope)
         return None if isinstance(chosen, Trace) and chosen.is_outdated() else chosen.mox
 
     def arguments_later(self, mox: Mox, scope: Scope, weights: str | None) -> Callable[[], tuple[Any, Any, str]] | None:
@@ -117,13 +128,14 @@ class Session:
         source = self._source_of(mox, scope)
         if source is None or source.subject.obstacle():
             return None
-        notebook = Scope(scope.shell)
+        notebook, trace = Scope(scope.shell), source if isinstance(source, Trace) else None
         if isinstance(self.current, Pinned) and core.is_same(self.current.mox, mox):
             weights = weights or self.current.weights
 
         def arguments() -> tuple[Any, Any, str]:
             if (source := self._source_of(mox, notebook)) is None:
-                raise YaxError("The call that this tree shows has been traced again or replaced. Run its cell again.")
+                what = f"`{trace.typed.text}` is another call by now" if trace else "its result has been replaced"
+                raise YaxError(f"This tree cannot run, since {what}. Run its cell again.")
             look = _look_at(Pinned("this tree", mox, mox, source), notebook, True, weights)
             return *look.subject.arguments(), f"On {look.about.partition(', on ')[2]}. {look.caveat}".strip()
 
@@ -151,13 +163,13 @@ class Session:
 
     def _call_that_gives(self, mox: Expr) -> str | None:
         trace = self.current
-        if isinstance(trace, Trace) and trace.mox is mox:
+        if isinstance(trace, Trace) and trace.mox is mox and not trace.mox.edits:
             with contextlib.suppress(YaxError):  # it can no longer be evaluated
                 if not trace.is_outdated() and not trace.typed.is_due_to_call:
                     return trace.typed.text
         return None
 
-    def _choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
+    def choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
         """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""
         if name is not None:
             return self.look_up(name, scope)
@@ -204,6 +216,10 @@ class Session:
         known: list[Trace | Made | None] = [*self._sources]
         known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
         known += [self.current.source] if isinstance(self.current, Pinned) else []
+        for each in [each for each in self._released if core.leads_to(each.mox, mox)]:
+            with contextlib.suppress(YaxError):  # its call is another by now
+                each.stay()
+                known.append(each)
         found = [each for each in known if each and each.subject.call is not None and core.leads_to(each.mox, mox)]
         return max(found, key=lambda each: len(each.mox.edits), default=None)
 

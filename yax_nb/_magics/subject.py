@@ -1,13 +1,15 @@
 """What a magic works on: a Mox, the arguments to run it with, and the Python that gives both."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from yax_nb._errors import YaxError
-from yax_nb._magics.core import Call, stateful_owner
+from yax_nb._magics.core import Call, Original, stateful_owner
 from yax_nb._magics.script import Script
 from yax_nb._magics.typed_call import EXAMPLE, Watched
 from yax_nb._trace.recording import recording_of
@@ -27,6 +29,7 @@ class Subject:
     script: Script
     origin: str | None = None  # the text of the CALL that it was traced or edited from
     watches: tuple[Watched, ...] = ()  # of what that CALL read, when it gave the arguments
+    original: Original | None = None
 
     def obstacle(self) -> str | None:
         """Why it cannot be run and what to do about it, or None."""
@@ -47,6 +50,16 @@ class Subject:
     def fitted(self) -> "Subject":
         """Traced again, if the model of a `%%yax` result has been changed in place."""
         return self if self.call is None else replace(self, mox=traces_of(self.mox).prepare(*self.call)[0].mox)
+
+    def original_of(self, edited: Call) -> Original | None:
+        """Returns what an edit of this Mox is compared with: the start of the chain of edits."""
+        if self.call is None or self.obstacle():
+            return None
+        if self.original and self.original.settings == self.call.settings():
+            return self.original._replace(settings=edited.settings())
+        arrays = self.call.arrays()
+        paths = (w.argument for w in self.mox.weights if w.argument and not np.isscalar(arrays[w.argument]))
+        return Original(self.mox, {path: weakref.ref(arrays[path]) for path in paths}, edited.settings())
 
     def migrated(self, edited: Mox, name: str, seed: int) -> tuple["Subject", Any, "WeightChanges"]:
         """Carries the arguments over to an edit of this Mox, which the script calls `name`.
@@ -74,7 +87,7 @@ class Subject:
             script = self.script.migrated(name, holders, seed, needs_since=since is not None or replaces_weights)
         call = None if self.call is None or any(plan.extra_inputs for plan in plans) else after
         changes = _changes(_by_identity(self.mox, old), _by_identity(edited, new))
-        return replace(self, mox=edited, call=call, script=script), weights, changes
+        return replace(self, mox=edited, call=call, script=script, original=self.original_of(after)), weights, changes
 
 
 class Look(NamedTuple):

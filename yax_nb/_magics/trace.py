@@ -19,6 +19,9 @@ _FUNCTION, _CLASSES, _STATICS = "the function", "the class of a module", "a stat
 
 
 class Trace:
+    subject: Subject
+    _frozen: Frozen | None
+
     def __init__(self, typed: TypedCall, now: Evaluated) -> None:
         self.typed = typed
         self._module_types: tuple[type, ...] = ()
@@ -66,11 +69,18 @@ class Trace:
                 self._adopt(now, frozen)
                 return Look(self.subject, f"the arguments of `{text}`", _looked_again(changes))
         fix = f"For the model of now: `{self.typed.line}`, and no `-m`."
+        if self._frozen is None:
+            raise YaxError(f"This Mox has lost its arguments, since {reason}. {fix}")
         subject = replace(self.subject, call=self._frozen.thaw())
         if subject.fitted().mox is not self.mox:
             raise YaxError(f"This Mox is a trace of `{text}` with settings that have been changed in place. {fix}")
         caveat = f"It keeps its earlier arguments, since {reason}. {fix}"
         return Look(subject, f"earlier arguments of `{text}`", caveat=caveat)
+
+    def release(self) -> None:
+        """Lets go of the arguments, which may be large. `stay` finds them again while the call is the same."""
+        self.subject, self._frozen = replace(self.subject, call=None), None
+        self.typed.release()
 
     def is_outdated(self) -> bool:
         """As far as can be told without calling anything."""

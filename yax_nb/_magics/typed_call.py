@@ -48,26 +48,28 @@ class _Part:
     def __init__(self, expression: Expression, tree: ast.expr, scope: Scope, *, is_unpacked: bool = False) -> None:
         self.expression, self.scope, self.is_unpacked = expression, scope, is_unpacked
         self.inner: dict[str, _Part] = {}
-        self.tree = copy.deepcopy(tree)
-        self._take_out_calls(self.tree)
+        self.tree = self._without_calls(tree)
         self.only_looks_up = not any(isinstance(each, (ast.Call, *_LAZY)) for each in ast.walk(self.tree))
         code = compile(ast.Expression(self.tree), "<call>", "eval", dont_inherit=True)
         self.watch = Watched(code, scope.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
         self.value: Any = None
         self.is_due, self.is_listed = True, False
 
-    def _take_out_calls(self, tree: ast.AST) -> None:
-        def without_calls(child: Any) -> Any:
+    def _without_calls(self, tree: Any) -> Any:
+        """Returns a copy in which a name stands for each call below the top."""
+
+        def replaced(child: Any) -> Any:
             if isinstance(child, ast.Call):
                 name = f"call {len(self.inner)}"
                 self.inner[name] = _Part(self.expression, child, self.scope)
                 return ast.copy_location(ast.Name(name, ast.Load()), child)
-            if isinstance(child, ast.AST):
-                self._take_out_calls(child)
-            return child
+            return self._without_calls(child) if isinstance(child, ast.AST) else child
 
+        # Not `deepcopy`: after a traceback, IPython has linked the nodes that all trees share to whole modules.
+        tree = copy.copy(tree)
         for field, child in () if isinstance(tree, _LAZY) else ast.iter_fields(tree):
-            setattr(tree, field, list(map(without_calls, child)) if isinstance(child, list) else without_calls(child))
+            setattr(tree, field, list(map(replaced, child)) if isinstance(child, list) else replaced(child))
+        return tree
 
     def check(self) -> list[str]:
         """Finds out whether it is due to be evaluated, and gives the names that have changed."""
@@ -143,6 +145,12 @@ class TypedCall:
         """What evaluating or tracing the call has changed is no change of the user's."""
         for part in self._parts:
             part.settle(scratch)
+
+    def release(self) -> None:
+        """Lets go of the values that can be looked up again. What a call gave stays, since a call may have effects."""
+        for part in self._parts:
+            if part.only_looks_up and not part.inner:
+                part.value, part.is_due = None, True
 
     def evaluate(self) -> Evaluated:
         has_effects = self.is_due_to_call
