@@ -168,7 +168,7 @@ def largest(fn, params, inputs):
 def test_flash_attention_gives_the_same_values_and_gradients(name):
     case = case_of(name)
     assert yax.query("count(//flash_attention)", case.flash) == case.attentions
-    assert not yax.query("//softmax", case.flash)
+    assert not yax.query(yax.XPath("//softmax", missing_ok=True), case.flash)
     assert_same(case.results(case.flash), case.expected)
 
 
@@ -187,7 +187,13 @@ def test_it_goes_with_roll_and_remat(name, is_first):
         return (
             rolled
             if is_first
-            else yax.sub("/*", FLASH, yax.sub("//scan/module_call | //scan/remat/module_call", yax.remat(), rolled))
+            else yax.sub(
+                "/*",
+                FLASH,
+                yax.sub(
+                    yax.XPath("//scan/module_call | //scan/remat/module_call", missing_ok=True), yax.remat(), rolled
+                ),
+            )
         )
 
     case, long = case_of(name), case_of(name, LONG)

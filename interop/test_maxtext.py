@@ -215,14 +215,14 @@ def test_its_loss_runs_in_chunks_and_its_plan_is_read(case):
 @pytest.mark.parametrize("case", [("windowed", True, 1)], ids=["windowed"], indirect=True)
 def test_attention_with_segments_a_window_and_a_soft_cap(case):
     for edited in (yax.sub("/*", yax.flash_attention(4), case.mox), yax.group("attention", case.mox)):
-        assert yax.query("count(//flash_attention | //attention)", edited) == 1
+        assert yax.query(yax.XPath("count(//flash_attention | //attention)", missing_ok=True), edited) == 1
         assert_same(case.logits(yax.migrate(edited, case.model)), case.logits(case.model))
 
 
 @pytest.mark.parametrize("case", [("mixtral", True, 1)], ids=["mixtral"], indirect=True)
 def test_peft_numbers_the_layers_and_refuses_the_experts(case, tmp_path):
-    small = yax.sub("//DenseGeneral | //RoutedMoE", yax.nf4(16), case.mox)
-    tuned = yax.sub("//Attention/DenseGeneral | //Attention//DenseGeneral", yax.lora(2), small)
+    small = yax.sub(yax.XPath("//DenseGeneral | //RoutedMoE", missing_ok=True), yax.nf4(16), case.mox)
+    tuned = yax.sub("//Attention//DenseGeneral", yax.lora(2), small)
     adapters, rest = with_adapters(tuned, case.model)
     assert_same(case.logits(yax.merge(tuned, yax.join(adapters, rest))), case.logits(yax.join(adapters, rest)))
     yax.save(tmp_path / "a", tuned, adapters, format="peft", names={"^decoder": "model", "query": "q_proj"})

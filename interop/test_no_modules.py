@@ -73,7 +73,7 @@ def test_haikus_modules_are_scopes():
 
 def test_qlora_trains_merges_and_is_saved(case, tmp_path):
     fn, weights, others, kernels, mox = case
-    query = "//dot_general[@weight] | //conv_general_dilated[@weight]"
+    query = yax.XPath("//dot_general[@weight] | //conv_general_dilated[@weight]", missing_ok=True)
     small = yax.sub(query, yax.nf4(4), mox)
     tuned = yax.sub(query, yax.lora(2), small)
     adapters, rest = yax.split("//*[@added]", tuned, yax.migrate(tuned, weights))

@@ -119,7 +119,7 @@ def test_training_gives_the_same_values_and_gradients(case):
 def test_remat_and_lora_go_on_top_and_merge_undoes_them(case):
     tuned = yax.sub(case.projections, yax.lora(2), case.rolled)
     weights = randomised(yax.migrate(tuned, case.params), seed=1)
-    lean = yax.sub("//scan/module_call | //scan/remat/module_call", yax.remat(), tuned)
+    lean = yax.sub(yax.XPath("//scan/module_call | //scan/remat/module_call", missing_ok=True), yax.remat(), tuned)
     assert_close(jax.jit(lean)(weights, case.inputs), jax.jit(case.run)(yax.merge(tuned, weights), case.inputs))
 
 

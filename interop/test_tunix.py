@@ -51,7 +51,7 @@ def model():
 @pytest.fixture(scope="module")
 def tuned(model):
     """The Mox with QLoRA, and its model with adapters that are not zero."""
-    small = yax.sub("//DecoderLayer//Einsum | //MLP/Linear | //MLP//Linear", yax.nf4(8), yax.make_mox(model)(*CALL))
+    small = yax.sub("//DecoderLayer//Einsum | //MLP//Linear", yax.nf4(8), yax.make_mox(model)(*CALL))
     edited = yax.sub("//Attention//Einsum", yax.lora(2), small)
     adapters, rest = yax.split("//*[@added]", edited, yax.migrate(edited, model))
     rng = np.random.default_rng(1)
