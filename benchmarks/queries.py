@@ -55,6 +55,9 @@ class Stack(nn.Module):
         return x
 
 
+query = partial(yax.query, missing_ok=True)  # a query that finds nothing has to search the whole tree
+
+
 def seconds(job: Callable[[], object], runs: int = 1) -> float:
     gc.disable()  # as `timeit` does
     try:
@@ -84,10 +87,10 @@ def main() -> None:
     small, large = trace(10_000), trace(100_000)
     print(f"growth, and time on {yax.query('count(//*)', large):,} nodes")
     for name, text in FIRST_USES.items():
-        report(name, *(seconds(partial(yax.query, text, mox)) for mox in (small, large)))
+        report(name, *(seconds(partial(query, text, mox)) for mox in (small, large)))
     for text in QUERIES:
         # Equal work on both sides, in turns, so that a busy machine disturbs them alike.
-        on_small, on_large = partial(yax.query, text, small), partial(yax.query, text, large)
+        on_small, on_large = partial(query, text, small), partial(query, text, large)
         report(text, *map(min, zip(*((seconds(on_small, 10), seconds(on_large)) for _ in range(2)))))
     report("every node by its xpath", *(seconds(partial(look_up_all, mox)) for mox in (small, large)))
 

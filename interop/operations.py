@@ -63,7 +63,7 @@ def trace(s):
     # Flax has no path for the outermost module of an `apply`, such as a tied head.
     paths = [path for _, path in expected]
     assert [path and node.attrs["path"] for node, path in zip(calls, paths)] == paths
-    products = yax.query(" | ".join(f"//{name}" for name in oracles.PRODUCTS), s.mox)
+    products = yax.query(" | ".join(f"//{name}" for name in oracles.PRODUCTS), s.mox, missing_ok=True)
     assert len(products) == oracles.products(s.model.run, s.params, s.inputs).total()
 
 
