@@ -135,7 +135,11 @@ def test_memory_adds_up_to_jaxs_own_residuals(case):
 
     jaxpr = jax.make_jaxpr(residuals)(case.params, case.inputs).jaxpr
     made = {id(var) for eqn in jaxpr.eqns for var in eqn.outvars}
-    kept = {var for var, is_read in zip(jaxpr.outvars, read) if is_read and id(var) in made}
+    views = set(map(id, jaxpr.invars[: len(jax.tree.leaves(case.params))]))  # a rearranged weight is not counted
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("transpose", "reshape", "slice") and id(eqn.invars[0]) in views:
+            views.add(id(eqn.outvars[0]))
+    kept = {var for var, is_read in zip(jaxpr.outvars, read) if is_read and id(var) in made - views}
     table = yax.memory(case.mox)
     assert table.saved_bytes.sum() == sum(var.aval.size * var.aval.dtype.itemsize for var in kept)
     assert table.param_bytes.sum() == sum(w.nbytes for w in jax.tree.leaves(case.params))
@@ -157,8 +161,9 @@ def test_generate_gives_the_same_tokens(name):
 
 
 def test_the_first_block_of_t5_is_refused_for_its_position_bias():
-    with pytest.raises(yax.EditError, match=r"relative_attention_bias/embedding is missing.*position\(\) > 1"):
-        yax.sub("//FlaxT5LayerCollection", yax.roll(), case_of("t5").mox)
+    with pytest.raises(yax.EditError, match="relative_attention_bias/embedding is missing") as caught:
+        yax.sub("//FlaxT5LayerCollection", yax.roll(), mox := case_of("t5").mox)
+    assert yax.query("count(//scan)", yax.sub(str(caught.value).split("`")[-2], yax.roll(), mox)) == 1
 
 
 def gemma3(*kinds):
