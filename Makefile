@@ -55,6 +55,10 @@ quickstart: $(VENV)/.has-notebook ## run notebooks/quickstart.ipynb; leave its p
 lab: $(VENV)/.has-examples ## open the notebooks in JupyterLab
 	$(BIN)/python -m jupyterlab notebooks/quickstart.ipynb $(LAB_ARGS)
 
+# Each compilation takes memory and frees it. It is quicker if glibc keeps that, and does not ask the system anew.
+test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+test: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test: export MALLOC_TOP_PAD_ = 67108864
 test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
 

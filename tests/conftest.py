@@ -18,6 +18,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 COMPILING = {
     "jax_disable_most_optimizations": True,
     "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache" / "xla"),
+    "jax_traceback_in_locations_limit": 0,
     "jax_persistent_cache_min_compile_time_secs": 0,
 }
 for name, value in COMPILING.items():
