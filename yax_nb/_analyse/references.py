@@ -58,7 +58,8 @@ class Reference:
         votes: Counter[tuple[Words, Words]] = Counter({((), ()): len(ours & theirs)})
         votes.update(((), key[:at]) for key in theirs for at in range(1, len(key)) if key[at:] in ours)
         votes.update((path[:at], ()) for path in ours for at in range(1, len(path)) if path[at:] in theirs)
-        best = [pair for pair, count in votes.items() if count == max(votes.values())]
+        most = max(votes.values())
+        best = [pair for pair, count in votes.items() if count == most]
         if best[1:] and ((), ()) not in best:
             one, other = (".".join(ours + theirs) for ours, theirs in sorted(best)[:2])
             raise YaxError(f"The paths under `{one}` and `{other}` fit equally well. Compare one part at a time.")

@@ -34,9 +34,10 @@ def values_of_original(edited: Subject, xpath: XPath | None) -> dict[str, Any]:
             "This model has no edits to compare. Name a `%%yax` result with `-m NAME`, or a dict of arrays by path "
             "with `--to reference`."
         )
-    if edited.arguments().settings() != original.settings:
+    call = edited.arguments()
+    if call.settings() != original.settings:
         raise YaxError("Its settings have changed since it was edited. Set the original's alike, and edit that again.")
-    signature, arrays = recording_of(original.mox).signature, edited.arguments().arrays()
+    signature, arrays = recording_of(original.mox).signature, call.arrays()
     params = {weight.argument for weight in original.mox.weights if weight.is_counted}
     arrays |= {path: held() for path, held in original.weights.items() if path in params or path not in arrays}
     if any(arrays[path] is None for path in signature.paths):

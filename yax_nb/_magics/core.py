@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return {path: id(array) for path, array in self.arrays().items()}
 
     def settings(self) -> Hashable:
-        """All of its models but their arrays, such as whether a dropout is on."""
+        """Returns a key that changes with the settings of the models in this call, as when a dropout is turned off."""
         signature, _, _ = take_call(*self)
         return signature.objects.key if signature.objects else None
 
