@@ -15,7 +15,7 @@ from yax_nb._analyse.profile import profile
 from yax_nb._analyse.stats import stats
 from yax_nb._analyse.sweep import sweep
 from yax_nb._analyse.weights import weight_table
-from yax_nb._edit import pickling as _pickling
+from yax_nb._edit import replaying as _replaying
 from yax_nb._edit.replaying import replay
 from yax_nb._edit.rules import rule
 from yax_nb._edit.substitute import sub
@@ -34,8 +34,7 @@ from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
 from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
-from yax_nb._recipes.lora.dora import dora
-from yax_nb._recipes.lora.lora import lora
+from yax_nb._recipes.lora.lora import dora, lora
 from yax_nb._recipes.nf4 import nf4
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.prune import prune
@@ -54,8 +53,7 @@ from yax_nb._tree.nodes import Equation, Expr, Mox, map_mox
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Literal, Symbol, Var
 from yax_nb._tree.traverse import traverse
-from yax_nb._views.export.files import export
-from yax_nb._views.export.serial import dump_xml, dump_yson
+from yax_nb._views.export import dump_xml, dump_yson, export
 from yax_nb._views.graph.convert import to_graphviz
 from yax_nb._views.widget.show import show
 from yax_nb._weights.as_module import as_module
@@ -63,7 +61,7 @@ from yax_nb._weights.merging import merge
 from yax_nb._weights.migration import migrate
 from yax_nb._weights.partition import join, mask, split
 
-_pickling.register()
+_replaying.register_pickling()
 
 __all__ = [
     "EditError",

@@ -11,7 +11,7 @@ from support.checks import assert_near, normal
 from support.inside_models import Block, Stack, weights
 
 import yax_nb as yax
-from yax_nb._analyse.kernels import Listing
+from yax_nb._analyse.compiled.listing import Listing
 
 
 class Layer(nn.Module):

@@ -19,7 +19,7 @@ from support.graph_models import MLP, Block, Compact, decoder, trace
 
 import yax_nb as yax
 from yax_nb._views.graph.drawing import ABOVE_MATCH, MATCH
-from yax_nb._views.runs import Run, fold_runs
+from yax_nb._views.runs import Repetition, fold_runs
 
 SVG = {"s": "http://www.w3.org/2000/svg"}
 
@@ -69,7 +69,7 @@ def runs_of(body, *args):
     """The top module's children: a name, or for a run (its first block's names, how many blocks)."""
     return [
         ([node.name or node.tag for node in item.blocks[0]], len(item.blocks))
-        if isinstance(item, Run)
+        if isinstance(item, Repetition)
         else item.name or item.tag
         for item in fold_runs(trace(Compact(body), *args).children[0].children)
     ]
@@ -361,9 +361,9 @@ def test_runs_keep_every_node_and_hold_only_like_blocks(seed):
     steps = [step for piece in pieces for step in piece * rng.choice([1, 2, 9])] + [jax.lax.neg] * 8
     nodes = yax.make_mox(chain(steps.__getitem__, len(steps)))(jnp.ones(2)).children
     items = fold_runs(nodes)
-    assert tuple(node for item in items for node in (item.nodes if isinstance(item, Run) else [item])) == nodes
+    assert tuple(node for item in items for node in (item.nodes if isinstance(item, Repetition) else [item])) == nodes
     assert len(items[-1].blocks) == 8
-    for run in (item for item in items if isinstance(item, Run)):
+    for run in (item for item in items if isinstance(item, Repetition)):
         assert len({tuple(node.tag for node in block) for block in run.blocks}) == 1
 
 

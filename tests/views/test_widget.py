@@ -18,7 +18,7 @@ from support.viewer_models import ask
 
 import yax_nb as yax
 from yax_nb._query.table import frame
-from yax_nb._views.outline import FANOUT, Index, Outline
+from yax_nb._views.outline import FANOUT, Outline, OutlineIndex
 from yax_nb._views.widget.heat import format_value
 
 
@@ -156,7 +156,7 @@ def test_modules_show_through_jit():
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.booleans(), st.booleans(), st.sets(st.integers(0, 2500), max_size=6))
 def test_every_outline_holds_its_nodes_once_and_in_order(decoder, primitives, only, numbers):
-    index = Index(decoder)
+    index = OutlineIndex(decoder)
     pinned = [index.nodes[number] for number in numbers]
     outline = Outline(index, primitives=primitives, pinned=pinned, only=only)
 

@@ -15,7 +15,7 @@ from yax_nb._analyse.routes import CLEAN
 from yax_nb._analyse.spread import DELIBERATE, FINITE, ONLY_MINUS_INF, WRITTEN, Blamed, state_of
 from yax_nb._analyse.stepping import Label, Stepper, Steps, with_own_refs
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import dtype_of, is_key
@@ -65,7 +65,7 @@ class _Tracker(Stepper):
             return value
         return self._stored[id(value)][1] if id(value) in self._stored else value[...]
 
-    def step_through(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+    def step_through(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
         consts = [const if is_ref(const) else self.given(const, is_constant=True) for const in body.consts]
         results = super().step_through(compat.Body(body.jaxpr, consts), args, address)
         return list(map(_written, body.jaxpr.outvars, results))
@@ -83,7 +83,7 @@ class _Tracker(Stepper):
         """The results of an equation with bodies, compiled, and whether it hid anything."""
         return self.cached(hiding.watched, self.cached(_jaxpr_of, eqn))((), *arrays)
 
-    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+    def call(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
         """Compiled if that gives finite results and hides nothing, for then nothing inside it matters."""
         if body.jaxpr.effects or _any_blamed(args):
             return self.step_through(body, args, address)

@@ -10,7 +10,7 @@ from yax_nb._errors import YaxError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_tracer
 from yax_nb._query.selection import chosen
-from yax_nb._trace.folding.places import counterparts
+from yax_nb._trace.folding.spans import counterparts
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import require_values, traces_of
 from yax_nb._tree.nodes import Expr, Mox

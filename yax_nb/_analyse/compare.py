@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from yax_nb._analyse.calls import find_again, matches, prepare, with_new_refs
+from yax_nb._analyse.calls import find_again, is_inexact, matches, prepare, with_new_refs
 from yax_nb._analyse.references import Reference
-from yax_nb._analyse.taps import Site, watch_sites
+from yax_nb._analyse.taps import TapPoint, watch_sites
 from yax_nb._errors import YaxError, warn
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Channel, last_uses
@@ -52,10 +52,12 @@ def compare(selection: Selection, mox: Mox, reference: Mapping[str, Any]) -> Cal
 
     def compared(*args: Any, **kwargs: Any) -> "pd.DataFrame":
         recording, arrays, _ = prepare(mox, args, kwargs)
-        sites = {node: Site(twin, recording, 1, False) for node, twin in zip(nodes, find_again(nodes, mox, recording))}
+        sites = {
+            node: TapPoint(twin, recording, 1, False) for node, twin in zip(nodes, find_again(nodes, mox, recording))
+        }
         found = _with_values({node: known.arrays_for(site) for node, site in sites.items()})
         kept = [sites[node] for node in found]
-        feeds = {(site.place.address, at): values for at, (site, values) in enumerate(zip(kept, found.values()))}
+        feeds = {(site.span.address, at): values for at, (site, values) in enumerate(zip(kept, found.values()))}
         run = jax.jit(functools.partial(_gaps, recording, kept))
         # One program for both passes, which compiles once.
         free, forced = (run(recording.body.consts, with_new_refs(arrays), feeds, flag) for flag in (False, True))
@@ -68,7 +70,7 @@ def _with_values(found: Mapping[Expr, dict[int, Any] | str]) -> dict[Expr, dict[
     """Returns the nodes that can be compared. Of the others, only those that an edit has added go without a word."""
     kept = {node: arrays for node, arrays in found.items() if isinstance(arrays, dict)}
     left = [node for node in found if node not in kept and not (kept and node._setting.added)]
-    left = [node for node in left if not kept or any(map(_is_float, node.outputs))]
+    left = [node for node in left if not kept or any(is_inexact(symbol.value) for symbol in node.outputs)]
     if left:
         worst = next((node for node in left if "gives" in found[node]), left[0])
         message = f"{len(left)} of the {len(found)} nodes cannot be compared, such as {worst.xpath}: {found[worst]}."
@@ -80,12 +82,8 @@ def _with_values(found: Mapping[Expr, dict[int, Any] | str]) -> dict[Expr, dict[
     return kept
 
 
-def _is_float(symbol: Any) -> bool:
-    return jnp.issubdtype(symbol.value.dtype, jnp.inexact)
-
-
 def _gaps(
-    recording: Recording, sites: Sequence[Site], consts: Any, arrays: Any, feeds: Channel, is_forced: Any
+    recording: Recording, sites: Sequence[TapPoint], consts: Any, arrays: Any, feeds: Channel, is_forced: Any
 ) -> list[Any]:
     """Returns each site's figures. If `is_forced`, what follows a site reads the reference's value in its place."""
     uses = functools.cache(last_uses)
@@ -101,7 +99,7 @@ def _gaps(
 
     run = BodyRun((), feeds=feeds)
     watch_sites(sites, compat.Body(recording.body.jaxpr, consts), arrays, run, watch)
-    return [run.taps[site.place.address, number] for number, site in enumerate(sites)]
+    return [run.taps[site.span.address, number] for number, site in enumerate(sites)]
 
 
 def _figures(ours: Any, theirs: Any) -> Any:
@@ -118,7 +116,7 @@ def _norm(sizes: Any) -> Any:
     return jnp.where(jnp.isfinite(unit) & (unit > 0), unit * jnp.sqrt(jnp.square(sizes / unit).sum()), unit)
 
 
-def _pooled(site: Site, figures: Any) -> tuple[Any, Any, Any]:
+def _pooled(site: TapPoint, figures: Any) -> tuple[Any, Any, Any]:
     """Returns the error, the largest difference and whether it ran, by iteration, over all arrays and devices."""
     scans = [at for at, axis in enumerate(site.axes) if axis.tag == "scan"]
     length = math.prod(site.axes[at].size for at in scans)
@@ -139,7 +137,7 @@ def _moment(node: Expr, iteration: int) -> list[float]:
     return key[::-1]
 
 
-def _table(nodes: Sequence[Expr], sites: Sequence[Site], free: Any, forced: Any, mox: Mox) -> "pd.DataFrame":
+def _table(nodes: Sequence[Expr], sites: Sequence[TapPoint], free: Any, forced: Any, mox: Mox) -> "pd.DataFrame":
     import pandas as pd
 
     from yax_nb._query.rows import Rows

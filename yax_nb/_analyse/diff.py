@@ -23,7 +23,7 @@ _LONG_RUN = 200  # past this many siblings, an exact alignment takes too long
 Pair = tuple[Expr | None, Expr | None]
 
 
-class _Row(NamedTuple):
+class _DiffRow(NamedTuple):
     old: Expr | None
     new: Expr | None
     params: int
@@ -94,14 +94,14 @@ class _Comparison:
             stack += [(a, b) for a, b in self.children[old] if a and b]
         self.owned = _owned_weights(before, paired) | _owned_weights(after, paired)
 
-    def rows(self, old: Expr | None, new: Expr | None) -> list[_Row]:
+    def rows(self, old: Expr | None, new: Expr | None) -> list[_DiffRow]:
         if old is None or new is None:
             node, sign = (new, 1) if new else (old, -1)
             assert node is not None
             inside = [node] if node in self.enclosing else walk(node)
             params = sum(map(self._params, inside))
             flops, uncounted = Work(0) if node in self.enclosing else node._costs.work
-            return [_Row(old, new, sign * params, Work(sign * flops, uncounted))]
+            return [_DiffRow(old, new, sign * params, Work(sign * flops, uncounted))]
         inner = _told_of_rolls([row for pair in self.children[old] for row in self.rows(*pair)], old, new)
         details = _differences(self._facts(old, new), self._facts(new, old))
         (flops, uncounted), was, now = Work(0), old._costs.work, new._costs.work
@@ -119,7 +119,7 @@ class _Comparison:
             flops += sum(row.work.counted for row in own)
             uncounted = uncounted.union(*(row.work.uncounted for row in own))
             details += _summary(own)
-        return [_Row(old, new, params, Work(flops, uncounted), details), *inner]
+        return [_DiffRow(old, new, params, Work(flops, uncounted), details), *inner]
 
     def _owner(self, node: Expr) -> Expr | None:
         return next((outer for outer in reversed(node._ancestry) if outer not in self.enclosing), None)
@@ -159,7 +159,7 @@ def _is_plumbing(node: Expr) -> bool:
     return not node.children and node.tag not in ("module_call", "function_call")
 
 
-def _told_of_rolls(rows: list[_Row], old: Expr, new: Expr) -> list[_Row]:
+def _told_of_rolls(rows: list[_DiffRow], old: Expr, new: Expr) -> list[_DiffRow]:
     """Blocks that have gone into a new `scan` beside them, which has the first one's path, are not just removed."""
     gone = {row.old: row for row in rows if row.old and not row.new and row.old.parent is old and row.old._module_ty}
     notes: dict[Expr, str] = {}
@@ -233,7 +233,7 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
 
 
-def _summary(rows: Sequence[_Row]) -> list[str]:
+def _summary(rows: Sequence[_DiffRow]) -> list[str]:
     signs = {"added": "+", "removed": "-", "changed": "~"}
     counts = Counter(signs[row.status] + row.node.tag for row in rows)
     parts = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]

@@ -11,7 +11,7 @@ from jax import lax
 from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.stepping import OPENED, keep_finished
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun, Walker
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
@@ -51,13 +51,13 @@ def hider_of(eqn: Any, position: int, arrays: Sequence[Any]) -> Hider | None:
     return Hider(name, tuple(eqn.params["axes"]) if name in ("argmax", "argmin") else ())
 
 
-class _Watch(Walker):
+class _HidingWalker(Walker):
     """Each body taps a flag: whether a primitive in it hid anything."""
 
     def __init__(self, jaxpr: Any) -> None:
         super().__init__(watchers={(address, 0): () for address in _addresses(jaxpr, ())})
 
-    def flagged(self, body: compat.Body, args: Sequence[Any], address: Address) -> tuple[list[Any], Any]:
+    def flagged(self, body: compat.Body, args: Sequence[Any], address: BodyAddress) -> tuple[list[Any], Any]:
         results = self.run(body, args, run := BodyRun(address))
         return results, functools.reduce(jnp.logical_or, map(jnp.any, run.taps.values()), _unset())
 
@@ -73,7 +73,7 @@ class _Watch(Walker):
             run.taps.update(((run.address, (index, at)), hider.elements(jnp, arrays, at).any()) for at in floats)
         return super().bind(eqn, index, args, run)
 
-    def _while(self, eqn: Any, index: int, args: list[Any], address: Address) -> tuple[list[Any], Any]:
+    def _while(self, eqn: Any, index: int, args: list[Any], address: BodyAddress) -> tuple[list[Any], Any]:
         tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
 
         def call(branch: int, operands: list[Any]) -> tuple[list[Any], Any]:
@@ -101,7 +101,7 @@ def _any_hider(eqn: Any, arrays: Sequence[Any]) -> Hider | None:
     return next(filter(None, (hider_of(eqn, at, arrays) for at in range(len(eqn.outvars)))), None)
 
 
-def _addresses(jaxpr: Any, address: Address) -> Iterator[Address]:
+def _addresses(jaxpr: Any, address: BodyAddress) -> Iterator[BodyAddress]:
     """The bodies that hold a hider. The walker opens those around them too."""
     for index, eqn in enumerate(jaxpr.eqns):
         if compat.tag_of(eqn) in (*OPENED, "shard_map"):
@@ -113,5 +113,5 @@ def _addresses(jaxpr: Any, address: Address) -> Iterator[Address]:
 
 def watched(jaxpr: Any) -> Callable[..., tuple[list[Any], Any]]:
     """As `compat.jitted`, but it also tells whether a NaN or inf was hidden on the way."""
-    watch = _Watch(jaxpr)
+    watch = _HidingWalker(jaxpr)
     return jax.jit(lambda consts, *args: watch.flagged(compat.Body(jaxpr, consts), args, ()))

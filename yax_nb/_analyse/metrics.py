@@ -15,7 +15,7 @@ from yax_nb._frameworks.pytrees import Skeleton, is_array
 Measured = dict[str | None, Any]
 
 
-class Found(NamedTuple):
+class SweepValues(NamedTuple):
     baseline: Measured
     values: Measured  # with a first axis over the rows
     changes: Measured  # likewise

@@ -1,32 +1,102 @@
 """`find_nan`: where the NaN or inf in a result began."""
 
+import ast
 import functools
+import html
+import linecache
 import operator
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from yax_nb._analyse.blame import Onset, first_origin
 from yax_nb._analyse.calls import Grads, PreparedCall, check_grads, is_inexact, is_ref, objective, prepare_concrete
-from yax_nb._analyse.finding import Finding
+from yax_nb._analyse.stats import figures
 from yax_nb._analyse.stepping import Label, Steps, by_place, can_open, operands_of
 from yax_nb._frameworks.placement import named_sharding
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.folding.spans import counterparts, span_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.dataflow import consumers, producers, reached
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.results import takes_results
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.snippets import Source, highlighted, place
+from yax_nb._tree.symbols import describe, path_text
 
 _SCOPE = "yax_node:"
+
+
+_CONTEXT = 2  # lines of source before and after
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """Where a NaN or inf began."""
+
+    node: Expr
+    iteration: int | None  # counts through all enclosing scans
+    phase: str  # forward or backward; input or weight if it came in with one
+    inputs: tuple[Any, ...]  # the node's operands in that iteration, or the array that it came in with
+    argument: str | None  # where the call takes that array: `0/params/Dense_0/kernel`
+    source: tuple[str, int] | None  # file and line
+    hidden: bool  # the result looks sound, but an `argmax` or a comparison, say, has read the NaN
+    _cause: str
+
+    @property
+    def module(self) -> Expr:
+        """The innermost module at or around `node`, or else the root."""
+        return next(node for node in (self.node, *self.node._ancestry[::-1]) if node.tag == "module_call")
+
+    def __repr__(self) -> str:
+        code = []
+        if self.source:
+            code = [place(*self.source), f"  {linecache.getline(*self.source).strip()}"]
+        return "\n".join(filter(str.strip, [self._headline(), *code, *self._operands(), self.node.xpath]))
+
+    def _repr_html_(self) -> str:
+        headline = re.sub("`(.*?)`", r"<code>\1</code>", html.escape(self._headline()))
+        parts = [f"<b>{headline}</b>"]
+        if self.source:
+            file, line = self.source
+            first = max(1, line - _CONTEXT)
+            text = textwrap.dedent("".join(linecache.getlines(file)[first - 1 : line + _CONTEXT])).rstrip()
+            parts.append(f'<div style="opacity:.7;font-size:.9em">{html.escape(place(file, line))}</div>')
+            parts += [highlighted(Source(text, file, first, ast.Pass(), line))] if text else []
+        notes = html.escape("\n".join([*self._operands(), self.node.xpath]))
+        return f'<div>{"".join(parts)}<pre style="margin:.5em 0 0;background:none">{notes}</pre></div>'
+
+    def _headline(self) -> str:
+        where, module = "", self.module
+        if module.parent is not None:
+            where = f" of {path_text(module._setting.path)} ({kind_of(module)})"
+            where = where if module._setting.path else f" of {kind_of(module)}"
+        when = "" if self.iteration is None else f", in iteration {self.iteration}"
+        hidden = " It does not show in the result, but decides a part of it." * self.hidden
+        return f"The NaN or inf {self._cause}{where}{when}.{hidden}"
+
+    def _operands(self) -> list[str]:
+        return [f"inputs[{at}]: {describe(x)}{_contents(x)}" for at, x in enumerate(self.inputs)]
+
+
+def _contents(array: Any) -> str:
+    if not (found := figures(array)):
+        return ""
+    low, high = found["min"], found["max"]
+    if low == high or not array.ndim:
+        return f", all {low:.4g}" if array.ndim else f" = {low:.4g}"
+    counts = {"zero": found["zeros"], "NaN": found["nans"], "inf": found["infs"]}
+    notes = "".join(f", {count:,} {name}" for name, count in counts.items() if count)
+    return f", from {low:.4g} to {high:.4g}{notes}" if low < high else notes
 
 
 @takes_results
@@ -70,7 +140,7 @@ class _Derivative(Walker):
     """The jaxpr of the gradient. A named scope ties each of its equations to the node that it came from."""
 
     def __init__(self, recording: Recording, grads: Grads) -> None:
-        addresses = {place_of(node).address for node in walk(recording.mox) if not place_of(node).context.custom_rule}
+        addresses = {span_of(node).address for node in walk(recording.mox) if not span_of(node).context.custom_rule}
         opened = (address for address in addresses if all(map(can_open, compat.locate(recording.body, address)[0])))
         super().__init__(watchers={(address, 0): () for address in opened})
         self._label: Label = by_place(recording.mox)
@@ -101,7 +171,7 @@ class _Derivative(Walker):
         with jax.named_scope(scope):
             return super().bind(eqn, index, args, run)
 
-    def label_of(self, eqn: Any, _: Address, __: int) -> Expr | None:
+    def label_of(self, eqn: Any, _: BodyAddress, __: int) -> Expr | None:
         nodes = (self._nodes.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
         return next(filter(None, nodes), None)
 
@@ -140,7 +210,7 @@ def _finding(origin: Onset, in_gradient: bool, call: PreparedCall, mox: Mox) -> 
             node, phase = primal, "backward"
         iteration, source = _iteration(node, steps), node._location
         inputs = operands_of(node, steps, call.recording.body, call.arrays)
-        owned = [each for each in node._ancestry if place_of(each).context.owner is place_of(node).context.owner]
+        owned = [each for each in node._ancestry if span_of(each).context.owner is span_of(node).context.owner]
         named = [kind_of(each) for each in owned if each.tag == "function_call"]
         cause = f"began in {'the derivative of ' * (phase != node._setting.phase)}`{kind_of(node)}`"
         cause += f" in `{named[-1]}`" if named else ""
@@ -187,10 +257,10 @@ def _primal(node: Expr) -> Expr | None:
     """
     if node._setting.phase == "forward" and not _serves_only_backward(node):
         return None
-    body, owner = recording_of(node._root).body, place_of(node).context.owner
+    body, owner = recording_of(node._root).body, span_of(node).context.owner
 
     def frames(each: Expr) -> list[Any]:
-        traceback = compat.locate(body, place_of(each).address)[1].eqns[place_of(each).start].source_info.traceback
+        traceback = compat.locate(body, span_of(each).address)[1].eqns[span_of(each).start].source_info.traceback
         return list(zip(*traceback.raw_frames()))[::-1] if traceback else []
 
     def shared(each: Expr) -> int:
@@ -200,7 +270,7 @@ def _primal(node: Expr) -> Expr | None:
     peers = [
         each
         for each in walk(node._root)
-        if place_of(each).context.owner is owner and place_of(each).spot == place_of(node).spot
+        if span_of(each).context.owner is owner and span_of(each).spot == span_of(node).spot
         if each._is_primitive and each._setting.phase == "forward"
     ]
     if node in peers:

@@ -1,18 +1,21 @@
 """`profile`: measured kernel time, by module and phase."""
 
+import bisect
+import tempfile
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from yax_nb._analyse.calls import prepare_concrete
 from yax_nb._analyse.compiled.listing import Listing, origin_of
-from yax_nb._analyse.kernels import measure
 from yax_nb._errors import YaxError
 from yax_nb._query.stamps import stamp
-from yax_nb._trace.folding.places import counterparts, place_of
+from yax_nb._trace.folding.spans import counterparts, span_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
@@ -63,7 +66,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
                 "`with jax.profiler.trace('trace'):` and open that folder in XProf."
             )
         modules = [node for node in walk(recording.mox) if is_module_or_scope(node)]
-        calls = {(place_of(node).frame, node._setting.phase): node for node in reversed(modules)}
+        calls = {(span_of(node).frame, node._setting.phase): node for node in reversed(modules)}
         times: dict[Row | None, float] = defaultdict(float)
         for kernel, nanoseconds in measured.items():
             times[_row_of(listing.scopes(kernel), recording, calls)] += nanoseconds / repeats / 1e9
@@ -120,3 +123,54 @@ def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "p
     table.insert(5, "share", table["time"] / (table["time"].sum() or 1))
     table.insert(7, "flops_per_s", table["flops"] / table["time"].where(table["time"] > 0))
     return stamp(table, mox)
+
+
+# Measures the kernels of a compiled program with JAX's profiler.
+
+
+def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[str]:
+    """Nanoseconds by instruction, summed over the repeats and over this process's devices."""
+    results = jax.tree.leaves(jax.block_until_ready(run()))
+    is_accelerated = any(device.platform != "cpu" for result in results for device in result.devices())
+    del results
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _ in range(repeats):
+                jax.block_until_ready(run())
+        (file,) = Path(folder).rglob("*.xplane.pb")
+        data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
+    # With an accelerator, the host's plane only shows the launches.
+    by_plane: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+    with warnings.catch_warnings():
+        # jaxlib's iterators raise this, and abort the process if warnings are errors.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        for plane in data.planes:
+            read = _by_line if plane.name.startswith("/device:TPU") else _by_notes
+            for name, nanoseconds in read(plane, listing.name):
+                if not listing.is_container(name):
+                    by_plane[plane.name.startswith("/device:")][name] += nanoseconds
+    return by_plane[True] if by_plane[True] or is_accelerated else by_plane[False]
+
+
+def _by_notes(plane: Any, module: str) -> Iterator[tuple[str, int]]:
+    """On a CPU or GPU, a kernel's event notes its instruction and its module."""
+    for event in (event for line in plane.lines for event in line.events):
+        notes = dict(event.stats)
+        if notes.get("hlo_op") and notes.get("hlo_module") == module:
+            yield notes["hlo_op"], event.duration_ns
+
+
+def _by_line(plane: Any, module: str) -> Iterator[tuple[str, int]]:
+    """On a TPU, an event's name is its HLO text, and its module is the one that runs then on another line."""
+    lines = {line.name: line.events for line in plane.lines}
+    runs = sorted(
+        (run.start_ns, run.end_ns) for run in lines.get("XLA Modules", ()) if run.name.split("(")[0] == module
+    )
+    # What is on "Async XLA Ops" overlaps these, and the wait for it is among them.
+    for event in lines.get("XLA Ops", ()):
+        at = bisect.bisect_right(runs, event.start_ns, key=lambda run: run[0])
+        if at and event.start_ns < runs[at - 1][1]:
+            yield event.name.partition(" = ")[0].removeprefix("ROOT ").lstrip("%"), event.duration_ns

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._analyse.taps import Site
+from yax_nb._analyse.taps import TapPoint
 from yax_nb._errors import YaxError
 from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import path_text
@@ -65,7 +65,7 @@ class Reference:
             raise YaxError(f"The paths under `{one}` and `{other}` fit equally well. Compare one part at a time.")
         return min(best)
 
-    def arrays_for(self, site: Site) -> dict[int, Any] | str:
+    def arrays_for(self, site: TapPoint) -> dict[int, Any] | str:
         """Returns arrays by the index of the result that each stands for, or else why there are none."""
         node, leading = site.node, tuple(axis.size for axis in site.axes)
         order = jax.tree.leaves(site.assemble(range(len(site.atoms))))

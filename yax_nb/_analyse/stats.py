@@ -13,7 +13,7 @@ from jax import lax
 from yax_nb._analyse.calls import Grads, check_grads, devices_of, find_again, is_inexact, matches, prepare
 from yax_nb._analyse.stepping import op_by_op
 from yax_nb._analyse.steps import Room
-from yax_nb._analyse.taps import Site, Tapped, Taps
+from yax_nb._analyse.taps import Tapped, TapPoint, Taps
 from yax_nb._query.selection import Selection
 from yax_nb._query.table import frame
 from yax_nb._trace.recording import Recording
@@ -131,7 +131,7 @@ def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
     return lax.reduce(arrays, tuple(starts), combine, axes) if axes else arrays
 
 
-def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
+def _pool(site: TapPoint, found: Sequence[Summary | None]) -> dict[str, Any]:
     """The columns, by step and iteration, over all of a node's arrays and devices. Floats, if any, count alone."""
     pairs = [(atom.aval, summary) for atom, summary in zip(site.atoms, found) if summary is not None]
     pairs = [pair for pair in pairs if is_inexact(pair[0])] or pairs
@@ -160,14 +160,16 @@ def _pool(site: Site, found: Sequence[Summary | None]) -> dict[str, Any]:
     return dict(zip((*MOMENTS, *COUNTS), (mean, std, low, high, *counts.sum(1).T)))
 
 
-def _turn(site: Site, row: int) -> tuple[Any, int | None]:
+def _turn(site: TapPoint, row: int) -> tuple[Any, int | None]:
     """A row's step, which is a tuple in nested `while` loops, and its scan iteration."""
     loops, scans = ([axis.size for axis in site.axes if axis.tag == tag] for tag in ("while", "scan"))
     *steps, iteration = map(int, np.unravel_index(row, (*loops, math.prod(scans))))
     return tuple(steps) if steps[1:] else steps[0] if steps else None, iteration if scans else None
 
 
-def _table(nodes: Sequence[Expr], sites: Sequence[Site], pooled: Sequence[dict[str, Any]], mox: Mox) -> "pd.DataFrame":
+def _table(
+    nodes: Sequence[Expr], sites: Sequence[TapPoint], pooled: Sequence[dict[str, Any]], mox: Mox
+) -> "pd.DataFrame":
     import pandas as pd
 
     ran = [np.flatnonzero(columns["size"]) for columns in pooled]

@@ -14,22 +14,22 @@ from jax.interpreters import partial_eval
 
 from yax_nb._analyse.calls import is_ref, with_new_refs
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 from yax_nb._tree.primitives import CONTROL_FLOW
 
 # The node that an equation, at an index of a body, stands for. None leaves it to the enclosing equation.
-Label = Callable[[Any, Address, int], Expr | None]
+Label = Callable[[Any, BodyAddress, int], Expr | None]
 Steps = Mapping[Expr, int]  # the running iteration of each enclosing loop
 # Any other equation runs as one primitive. In a `shard_map`, each device has its own values.
 OPENED = ("function_call", "remat", *CONTROL_FLOW)
 
 
 def by_place(root: Expr) -> Label:
-    places = ((place_of(node), node) for node in walk(root) if node.parent and not place_of(node).frame)
+    places = ((span_of(node), node) for node in walk(root) if node.parent and not span_of(node).frame)
     nodes = {(place.address, place.start): node for place, node in places if place.stop == place.start + 1}
     return lambda _, address, index: nodes.get((address, index))
 
@@ -66,15 +66,15 @@ class Stepper(Walker):
         self.steps: Steps = {}
         self._last_uses = functools.cache(last_uses)
         self.cached = _cache_of(root)
-        self._jaxprs: dict[Address, Any] = {}
+        self._jaxprs: dict[BodyAddress, Any] = {}
 
     def primitive(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         return super().bind(eqn, index, args, run)
 
-    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+    def call(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
         return self.step_through(body, args, address)
 
-    def step_through(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+    def step_through(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
         self._jaxprs[address] = body.jaxpr
         return self.run(body, args, BodyRun(address))
 
@@ -186,16 +186,16 @@ class _Reached(Exception):
 class _Fetcher(Stepper):
     def __init__(self, target: Expr, steps: Steps) -> None:
         super().__init__(target._root, by_place(target._root))
-        self.place, self.wanted = place_of(target), steps
+        self.span, self.wanted = span_of(target), steps
 
     def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
-        if (run.address, index) == (self.place.address, self.place.start):
+        if (run.address, index) == (self.span.address, self.span.start):
             raise _Reached(*(arg[...] if is_ref(arg) else jnp.asarray(arg) for arg in args))
         return super().equation(eqn, index, args, run)
 
-    def call(self, body: compat.Body, args: list[Any], address: Address) -> list[Any]:
+    def call(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
         is_due = all(self.wanted.get(loop, step) == step for loop, step in self.steps.items())
-        if is_due and self.place.address[: len(address)] == address:
+        if is_due and self.span.address[: len(address)] == address:
             return self.step_through(body, args, address)
         return self.at_once(body, args)
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._analyse.taps import Site, Tapped, Taps
+from yax_nb._analyse.taps import Tapped, TapPoint, Taps
 from yax_nb._errors import YaxError, warn
 from yax_nb._frameworks.pytrees import is_tracer
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr
 
@@ -59,7 +59,7 @@ def _tell_overflow(room: int, steps: Any) -> None:
         warn(f"A `while` loop ran {steps} steps, and only the first {room} are kept. For all: `max_steps={steps}`.")
 
 
-def cut_to_steps(site: Site, values: Sequence[Any], steps: Mapping[Address, Any]) -> Sequence[Any]:
+def cut_to_steps(site: TapPoint, values: Sequence[Any], steps: Mapping[BodyAddress, Any]) -> Sequence[Any]:
     """Without the steps that did not run. Those that must stay, to keep a shape, are filled with `_missing`."""
     for at, axis in reversed(list(enumerate(site.axes))):
         if axis.tag == "while":
@@ -100,7 +100,7 @@ class Stepped(OrderedDict[str, Any]):
     steps: Any = None
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], sites: Sequence[Site], steps: Mapping[Address, Any]) -> "Stepped":
+    def of(cls, values: Mapping[str, Any], sites: Sequence[TapPoint], steps: Mapping[BodyAddress, Any]) -> "Stepped":
         counts = {}
         for site in sites:
             loops = [(at, axis.body) for at, axis in enumerate(site.axes) if axis.tag == "while"]

@@ -22,14 +22,14 @@ from yax_nb._analyse.calls import (
     prepare_concrete,
     with_new_refs,
 )
-from yax_nb._analyse.metrics import Found, Measured, measured, parts_of
+from yax_nb._analyse.metrics import Measured, SweepValues, measured, parts_of
 from yax_nb._analyse.resuming import Resumable
 from yax_nb._edit import gates
 from yax_nb._edit.records import Recipe
 from yax_nb._edit.switchboard import dial_shape, switchboard
 from yax_nb._errors import YaxError, warn
 from yax_nb._query.selection import Selection
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.naming import ATTENTION_AXES, is_attention
@@ -48,7 +48,7 @@ _NOT_TRACEABLE = (
 )
 
 
-class _Call(NamedTuple):
+class _SwitchboardCall(NamedTuple):
     """A call of the switchboard, with all dials off."""
 
     recording: Recording
@@ -103,7 +103,7 @@ def sweep(
     first_order = functools.lru_cache(CACHE_SIZE)(lambda *key: jax.jit(functools.partial(_first_order, metric, *key)))
 
     def swept(*args: Any, **kwargs: Any) -> "pd.DataFrame":
-        from yax_nb._analyse.ranking import Row, ranking
+        from yax_nb._analyse.ranking import SweepRow, ranking
 
         # Scans and swept axes may have other lengths in this call.
         twins = find_again(nodes, mox, prepare(mox, args, kwargs).recording)
@@ -111,13 +111,13 @@ def sweep(
         recording, arrays, _ = prepare_concrete("sweep", board, (*args, dials), kwargs)
         places = {id(array): slot for slot, array in enumerate(arrays)}
         slots = tuple(places[id(dial)] for dial in dials)
-        call = _Call(recording, _placed(recording.body.consts), _placed(arrays), slots)
+        call = _SwitchboardCall(recording, _placed(recording.body.consts), _placed(arrays), slots)
         if estimate:
             found = _estimate(call, first_order(recording, slots))
         else:
             found = _run_each(call, metric, resumable(recording, slots, devices_of([*call.consts, *call.arrays])))
         rows = [
-            Row(nodes[match], iteration if gates.is_scanned(nodes[match]) else None, tuple(position))
+            SweepRow(nodes[match], iteration if gates.is_scanned(nodes[match]) else None, tuple(position))
             for match, (iteration, *position) in call.edits
         ]
         return ranking(rows, found, mox, axes if isinstance(over, tuple | list | None) else axes[0], estimate)
@@ -149,7 +149,7 @@ def _require_differentiable(nodes: Sequence[Expr], mox: Mox) -> None:
             "This Mox holds a backward pass, and an estimate would miss what an edit does to that. Leave "
             "out `estimate`, or trace the function that is differentiated."
         )
-    for node in (node for node in nodes if place_of(node).context.is_differentiated):
+    for node in (node for node in nodes if span_of(node).context.is_differentiated):
         raise YaxError(
             f"The model differentiates {node.xpath}, and an estimate would miss what an edit does to that. Leave out "
             "`estimate`."
@@ -163,7 +163,7 @@ def _resumable(recording: Recording, slots: tuple[int, ...], devices: frozenset[
     return Resumable(recording.plain, slots, -1 if len(devices) > 1 else free_bytes(devices) // _KEPT_SHARE)
 
 
-def _run_each(call: _Call, metric: Callable[[Any], Any], program: Resumable) -> Found:
+def _run_each(call: _SwitchboardCall, metric: Callable[[Any], Any], program: Resumable) -> SweepValues:
     from tqdm.auto import tqdm
 
     values = []
@@ -179,10 +179,10 @@ def _run_each(call: _Call, metric: Callable[[Any], Any], program: Resumable) -> 
     shapes = {key: (len(values), *value.shape) for key, value in baseline.items()}
     rows = {key: np.reshape([each[key] for each in values], shape) for key, shape in shapes.items()}
     with np.errstate(invalid="ignore"):
-        return Found(baseline, rows, {key: rows[key] - baseline[key] for key in rows})
+        return SweepValues(baseline, rows, {key: rows[key] - baseline[key] for key in rows})
 
 
-def _estimate(call: _Call, first_order: Callable[..., Any]) -> Found:
+def _estimate(call: _SwitchboardCall, first_order: Callable[..., Any]) -> SweepValues:
     found = jax.device_get(first_order(*map(with_new_refs, (call.consts, call.arrays))))
     baseline, changes = ({key: np.array(part, np.float64) for key, part in each.items()} for each in found)
     if not any(change.any() for change in changes.values()):
@@ -190,7 +190,7 @@ def _estimate(call: _Call, first_order: Callable[..., Any]) -> Found:
             "Every estimate is 0. Unless the edits change nothing, no gradient leads from `metric` to these "
             "nodes, as after `argmax` or at a minimum. Leave out `estimate`."
         )
-    return Found(baseline, {key: baseline[key] + change for key, change in changes.items()}, changes)
+    return SweepValues(baseline, {key: baseline[key] + change for key, change in changes.items()}, changes)
 
 
 def _first_order(

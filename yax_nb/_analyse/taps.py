@@ -18,10 +18,10 @@ from yax_nb._analyse.stepping import OPENED
 from yax_nb._errors import YaxError, warn
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import STEPS, BodyRun, Channel, Walker, last_uses
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import origin_of
@@ -29,20 +29,20 @@ from yax_nb._tree.symbols import origin_of
 Reduce = Callable[[Any], Any]
 
 
-class Axis(NamedTuple):
+class LeadingAxis(NamedTuple):
     """A leading axis that control flow puts on a tapped value."""
 
     tag: str  # `scan`, `while`, or `shard_map`, whose axis runs over the devices
     size: int
-    body: Address
+    body: BodyAddress
 
 
-class Site:
+class TapPoint:
     """Where a node's outputs, or its `inputs`, are in the jaxpr, and how they make up what it returned or took."""
 
     def __init__(self, node: Expr, recording: Recording, max_steps: int, inputs: bool) -> None:
-        self.node, self.place, self._recording, self._inputs = node, place_of(node), recording, inputs
-        around, self.jaxpr = compat.locate(recording.body, self.place.address)
+        self.node, self.span, self._recording, self._inputs = node, span_of(node), recording, inputs
+        around, self.jaxpr = compat.locate(recording.body, self.span.address)
         if any(compat.tag_of(eqn) == "while" and compat.bodies(eqn)[0].jaxpr.outvars[0].aval.shape for eqn in around):
             raise YaxError(
                 f"{node.xpath} is inside a `while` loop under `vmap`, where each example ends at a step of its own. "
@@ -54,26 +54,26 @@ class Site:
                 f"collected. Select `//{closed[0]}` itself, or leave out what is inside it with "
                 f"`[not(ancestor::{closed[0]})]`."
             )
-        bodies = (self.place.address[: depth + 1] for depth in range(len(around)))
+        bodies = (self.span.address[: depth + 1] for depth in range(len(around)))
         self.axes = [axis for eqn, body in zip(around, bodies) if (axis := _axis(eqn, body, max_steps))]
-        self.atoms = list(self.place.operands if inputs else self.place.results)
-        span = self.jaxpr.eqns[self.place.start : self.place.stop]
-        self._made = {var: eqn for eqn in span for var in eqn.outvars}
-        self._gives = self.place.frame.gives if self.place.frame else Skeleton.of(())
-        self._is_call = bool(node.parent and self.place.frame and node._setting.phase == "forward")
+        self.atoms = list(self.span.operands if inputs else self.span.results)
+        eqns = self.jaxpr.eqns[self.span.start : self.span.stop]
+        self._made = {var: eqn for eqn in eqns for var in eqn.outvars}
+        self._gives = self.span.frame.gives if self.span.frame else Skeleton.of(())
+        self._is_call = bool(node.parent and self.span.frame and node._setting.phase == "forward")
         if inputs:
-            self._require_arguments(span)
+            self._require_arguments(eqns)
 
-    def _require_arguments(self, span: Sequence[Any]) -> None:
+    def _require_arguments(self, eqns: Sequence[Any]) -> None:
         if self.node.parent is None:
             raise YaxError(
                 "The selection includes the root, whose inputs are the arguments that you pass. Leave it out: add "
                 "[@ephemeral=false()] to the query."
             )
-        if self._is_call and self.place.frame:
-            marks = [eqn for eqn in span if eqn.primitive is marker_p and eqn.params["role"] == "in"]
+        if self._is_call and self.span.frame:
+            marks = [eqn for eqn in eqns if eqn.primitive is marker_p and eqn.params["role"] == "in"]
             marked = {(eqn.params["index"], id(eqn.invars[0])) for eqn in marks}
-            count = sum(value is not None for value in self.place.frame.takes.values)
+            count = sum(value is not None for value in self.span.frame.takes.values)
             if len(self.atoms) != count or not marked.issuperset(enumerate(map(id, self.atoms))):
                 raise YaxError(
                     f"Differentiation has dropped the notes that tell the arguments of {self.node.xpath}. Trace the "
@@ -95,9 +95,9 @@ class Site:
 
     def _arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The positional ones, and then a dict of the keywords that hold arrays, if any do."""
-        if not (self._is_call and self.place.frame):
+        if not (self._is_call and self.span.frame):
             return tuple(values)
-        takes, found = self.place.frame.takes, iter(values)
+        takes, found = self.span.frame.takes, iter(values)
         args, kwargs = takes.treedef.unflatten([None if value is None else next(found) for value in takes.values])
         kwargs = {name: value for name, value in kwargs.items() if jax.tree.leaves(value)}
         return (*args, kwargs) if kwargs else tuple(args)
@@ -118,7 +118,7 @@ class Site:
             return [atom]
         (operand,) = self._made[atom].invars[:1]
         twins = [other for other in self.atoms if self._made[other].invars[0] is operand]
-        is_marked = any(last_use.get(twin, -1) >= self.place.stop for twin in twins)
+        is_marked = any(last_use.get(twin, -1) >= self.span.stop for twin in twins)
         if operand not in (self._made if isinstance(operand, core.Var) else ()):
             origin = origin_of(self.node.outputs[index])
             is_constant = origin is None or origin.stored in self._recording.consts
@@ -128,7 +128,7 @@ class Site:
                     "gradient is None."
                 )
                 return []
-            if not any(map(self._is_hidden, twins)) or last_use[operand] < self.place.stop:
+            if not any(map(self._is_hidden, twins)) or last_use[operand] < self.span.stop:
                 return twins
             tell(
                 f"One result of {self.node.xpath} is an argument that it hands back inside an object, so its gradient "
@@ -151,21 +151,25 @@ class Site:
         return False
 
 
-def _axis(eqn: Any, body: Address, max_steps: int) -> Axis | None:
+def _axis(eqn: Any, body: BodyAddress, max_steps: int) -> LeadingAxis | None:
     match tag := compat.tag_of(eqn):
         case "shard_map":
-            return Axis(tag, math.prod(eqn.params["mesh"].shape[n] for n in eqn.params["newly_manual_axes"]), body)
+            return LeadingAxis(
+                tag, math.prod(eqn.params["mesh"].shape[n] for n in eqn.params["newly_manual_axes"]), body
+            )
         case "scan":
-            return Axis(tag, eqn.params["length"], body)
+            return LeadingAxis(tag, eqn.params["length"], body)
         case "while":
-            return Axis(tag, max_steps, body)
+            return LeadingAxis(tag, max_steps, body)
     return None
 
 
 class Taps(NamedTuple):
     results: list[Any]  # the recording's own, flat
     values: list[list[Any]]  # for each atom of each site
-    steps: dict[Address, Any]  # how often each body of a `while` around a site ran, for each index of the axes outside
+    steps: dict[
+        BodyAddress, Any
+    ]  # how often each body of a `while` around a site ran, for each index of the axes outside
 
 
 class Tapped:
@@ -181,7 +185,7 @@ class Tapped:
         inputs: bool = False,
     ) -> None:
         self.recording, self.reduce, self.grads, self.max_steps = recording, reduce, grads, max_steps
-        self.sites = [Site(node, recording, max_steps, inputs) for node in nodes]
+        self.sites = [TapPoint(node, recording, max_steps, inputs) for node in nodes]
         self.loops = {axis.body for site in self.sites for axis in site.axes if axis.tag == "while"}
 
     def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> Taps:
@@ -196,7 +200,7 @@ class Tapped:
 
         run = BodyRun(())
         results = watch_sites(self.sites, body, arrays, run, watch, self.max_steps)
-        values = [run.taps[site.place.address, number] for number, site in enumerate(self.sites)]
+        values = [run.taps[site.span.address, number] for number, site in enumerate(self.sites)]
         return Taps(results, values, {loop: run.taps[loop, STEPS] for loop in self.loops})
 
     def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> Taps:
@@ -208,7 +212,7 @@ class Tapped:
             _require_differentiable(site)
             aliases = [site.aliases(index, uses(site.jaxpr)) for index in range(len(site.atoms))]
             # Results that are the same array share the key of the first.
-            keys.append([(site.place.address, (number, aliases.index(atoms))) if atoms else None for atoms in aliases])
+            keys.append([(site.span.address, (number, aliases.index(atoms))) if atoms else None for atoms in aliases])
             probed.append({key: atoms for key, atoms in zip(keys[-1], aliases) if atoms})
         avals = {key: atoms[0].aval for own in probed for key, atoms in own.items()}
         shapes = {key: jax.eval_shape(self.reduce, _abstract(aval)) for key, aval in avals.items()}
@@ -234,7 +238,7 @@ class Tapped:
 
 
 def watch_sites(
-    sites: Sequence[Site],
+    sites: Sequence[TapPoint],
     body: compat.Body,
     arrays: Sequence[Any],
     run: BodyRun,
@@ -245,7 +249,7 @@ def watch_sites(
     watchers = defaultdict(list)
     for number, site in reversed(list(enumerate(sites))):
         if site.node.parent is not None:
-            watchers[site.place.address, site.place.stop - 1].append(partial(watch, number))
+            watchers[site.span.address, site.span.stop - 1].append(partial(watch, number))
     Walker(watchers=watchers, max_steps=max_steps).run(body, arrays, run)
     for number, site in enumerate(sites):
         if site.node.parent is None:  # it may have no equation to watch
@@ -253,13 +257,13 @@ def watch_sites(
     return [run.read(atom) for atom in body.jaxpr.outvars]
 
 
-def _require_differentiable(site: Site) -> None:
+def _require_differentiable(site: TapPoint) -> None:
     if any(axis.tag == "while" for axis in site.axes):
         raise YaxError(
             f"{site.node.xpath} is inside a `while` loop, which has no backward pass. Leave out what is inside it "
             "with `[not(ancestor::while)]`, or trace a plain call on the tokens that the loop made."
         )
-    if rule := site.place.context.custom_rule:
+    if rule := site.span.context.custom_rule:
         raise YaxError(
             f"{site.node.xpath} is inside `{rule}`, which has a derivative rule of its own, so no gradient "
             f"passes through it. Select `//{rule}` itself, or leave this node out."

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._errors import EditError
-from yax_nb._trace.folding.places import anchors_of, module_frame, place_of
+from yax_nb._trace.folding.spans import anchors_of, module_frame, span_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.running.actions import Rebuild
 from yax_nb._tree.naming import kind_of
@@ -14,14 +14,14 @@ from yax_nb._tree.nodes import Expr, Mox
 
 def forward_twins(nodes: tuple[Expr, ...], draft: Draft) -> list[Expr]:
     """Edits come before differentiation, so a backward node stands for the forward one."""
-    by_frame = {place_of(node).frame: node for node in draft.nodes if node._is_call}
+    by_frame = {span_of(node).frame: node for node in draft.nodes if node._is_call}
     spots = {_spot(node) for node in nodes if node._setting.phase == "forward"}
     twins: dict[Expr, None] = {}
     for node in nodes:
         if node._setting.phase == "forward":
             twins[node] = None
-        elif place_of(node).frame in by_frame:
-            twins[by_frame[place_of(node).frame]] = None
+        elif span_of(node).frame in by_frame:
+            twins[by_frame[span_of(node).frame]] = None
         elif _spot(node) not in spots:
             raise EditError(
                 f"{node.xpath} belongs to the backward pass, which is derived from the edited model. "
@@ -31,7 +31,7 @@ def forward_twins(nodes: tuple[Expr, ...], draft: Draft) -> list[Expr]:
 
 
 def _spot(node: Expr) -> Hashable:
-    return place_of(node).context.owner, place_of(node).spot
+    return span_of(node).context.owner, span_of(node).spot
 
 
 def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from yax_nb._edit.matches import Match, Site, matches_of, sites_of
+from yax_nb._edit.matches import Match, MatchSite, matches_of, sites_of
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._errors import EditError
 from yax_nb._tree.naming import kind_of
@@ -21,7 +21,7 @@ class Chosen(Recipe):
 
     label = "chosen"
     text: str  # the Python of that rule
-    recipes: Mapping[tuple[Site, str], Recipe]  # by the site and label of a match
+    recipes: Mapping[tuple[MatchSite, str], Recipe]  # by the site and label of a match
 
     def at(self, match: Match) -> Recipe:
         return self.recipes[match.site, match.label]
@@ -37,7 +37,7 @@ def chosen_by(edit: Edit, choices: Choices) -> Chosen | None:
     """What the edit's rule chose. None if it is no rule, or chose things that one match cannot tell apart."""
     if isinstance(edit.recipe, Chosen) or all(recipe is edit.recipe for recipe in choices.values()):
         return None
-    recipes: dict[tuple[Site, str], Recipe] = {}
+    recipes: dict[tuple[MatchSite, str], Recipe] = {}
     for site, rounds in sites_of(list(choices), set(map(kind_of, choices))).items():
         for recipe in filter(None, map(choices.get, itertools.chain(*rounds))):
             if not recipes.setdefault((site, _label(recipe, edit)), recipe).is_same(recipe):
@@ -66,7 +66,7 @@ def checked_matches(edit: Edit, choices: Choices, nodes: Sequence[Expr]) -> tupl
     return edit.matches or tuple(match for match in matches if match.label != _NOTHING)
 
 
-def _labels(matches: Iterable[Match]) -> dict[Site, list[str]]:
+def _labels(matches: Iterable[Match]) -> dict[MatchSite, list[str]]:
     found = defaultdict(list)
     for match in sorted(matches):
         found[match.site].append(match.label)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.storage import is_update, outermost_calls, readers_in, use_text
 from yax_nb._errors import EditError, warn
-from yax_nb._trace.folding.places import module_frame, place_of
-from yax_nb._trace.forms.form import Stage
+from yax_nb._trace.folding.spans import module_frame, span_of
+from yax_nb._trace.forms.form import FormOrder
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox
@@ -37,7 +37,7 @@ def claim(node: Mox, weights: Iterable[Weight], terms: Claim, draft: Draft) -> N
 
 def is_within(reader: Expr, method: Hashable) -> bool:
     """Whether a node lies in a call that has this `general` name."""
-    return any(frame.names[0].general == method for frame in place_of(reader).context.frames)
+    return any(frame.names[0].general == method for frame in span_of(reader).context.frames)
 
 
 def require_decoded(plan: Plan, root: Mox, first: Mox | None) -> None:
@@ -52,9 +52,9 @@ def require_decoded(plan: Plan, root: Mox, first: Mox | None) -> None:
             if (form := forms.get(own) or forms.get(own[:-1])) is None:
                 continue
             for reader in readers_in(root)[weight.symbol]:
-                if is_update(reader) or any(form in frame.decodes for frame in place_of(reader).context.frames):
+                if is_update(reader) or any(form in frame.decodes for frame in span_of(reader).context.frames):
                     continue
-                if form.stage is Stage.STORED or reader.tag in PRODUCTS | LOOKUPS:
+                if form.order is FormOrder.STORED or reader.tag in PRODUCTS | LOOKUPS:
                     raise EditError(form.undecoded(use_text(reader)))
                 return warn(form.undecoded(use_text(reader)))
 
@@ -83,7 +83,7 @@ class _Claims:
                     found[weight.symbol] |= dict.fromkeys(own, weight.path)
         for symbol, paths in found.items():
             for reader in readers_in(root)[symbol] if paths else ():
-                if any(each.may_read(reader) for each in paths) or place_of(reader).context.owner.added in knowing:
+                if any(each.may_read(reader) for each in paths) or span_of(reader).context.owner.added in knowing:
                     continue
                 terms, path = next(iter(paths.items()))
                 cause = f"{path_text(path)} {terms.refusal.format(use=use_text(reader))}"

@@ -15,8 +15,7 @@ from jax.interpreters import partial_eval
 from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.parts import replicated
-from yax_nb._edit.resizing.pairing import Pairing
-from yax_nb._edit.resizing.verdict import require_kept_meaning
+from yax_nb._edit.resizing.pairing import Pairing, require_kept_meaning
 from yax_nb._edit.resizing.widths import NEW, Width
 from yax_nb._edit.storage import Storage, stack_of, stored_operands
 from yax_nb._errors import EditError
@@ -24,9 +23,9 @@ from yax_nb._frameworks.interface import Framework, Host
 from yax_nb._frameworks.placement import Stack, through_device
 from yax_nb._jaxpr import compat, markers
 from yax_nb._trace.arguments import Signature
-from yax_nb._trace.folding.places import module_frame
-from yax_nb._trace.folding.variables import View
-from yax_nb._trace.frames import Name
+from yax_nb._trace.folding.spans import module_frame
+from yax_nb._trace.folding.variables import WeightView
+from yax_nb._trace.frames import CallName
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.recorder import Recorder
@@ -39,7 +38,7 @@ class _Initialised(BaseException):
 
 
 @dataclass
-class _Variables:
+class _InitialVariables:
     """A `Fresh` that runs what is left of `init` when all else is cut away."""
 
     paths: list[KeyPath]
@@ -140,7 +139,7 @@ def place_kept(draft: Draft, edited: Recording) -> None:
     """Finds where the entries of each resized weight go, and refuses an edit after which they mean something else."""
     if draft.plan.edit.resize in (False, "corner"):  # adapters in folders of the first format were trained on corners
         return
-    made = {path: each for each in draft.plan.fresh if isinstance(each, _Variables) for path in each.paths}
+    made = {path: each for each in draft.plan.fresh if isinstance(each, _InitialVariables) for path in each.paths}
     # An array is at one of those paths, or in a box there.
     about = edited.inputs.about
     places = {
@@ -207,7 +206,7 @@ def _initialise(signature: Signature, edited: Program, wanted: Hashable, anew: C
     """The jaxpr of `init` for the model's call that is named `wanted`, and the shapes of its variables."""
     found: list[Any] = []
 
-    def hook(name: Name, host: Host, call: Callable[[Host], Any]) -> None:
+    def hook(name: CallName, host: Host, call: Callable[[Host], Any]) -> None:
         if name.exact == wanted:
             if not host.is_initializing():
                 staged = jax.make_jaxpr(lambda key: host.initialize(key, call, anew), return_shape=True)
@@ -262,7 +261,7 @@ def _note(
     draft: Draft, storage: Storage, wanted: list[KeyPath], new_paths: set[KeyPath], closed: Any, shapes: Any
 ) -> None:
     known = {path for fresh in draft.plan.fresh for path in fresh.paths}
-    groups: dict[Stack, tuple[View | None, dict[KeyPath, Any]]] = {}
+    groups: dict[Stack, tuple[WeightView | None, dict[KeyPath, Any]]] = {}
     for key in wanted:
         draft.note_added(storage.node, key[1:])
         if not _is_below(key, new_paths):
@@ -278,7 +277,7 @@ def _note(
         renewed = [_is_below(key, new_paths) for key in values]
         contracted = {} if all(renewed) else draft.once(_contracted_axes, lambda: _contracted_axes(draft))
         inputs = [contracted.get(path, ()) for path in paths]
-        fresh = _Variables(
+        fresh = _InitialVariables(
             paths,
             list(values.values()),
             jaxpr,
@@ -292,15 +291,15 @@ def _note(
         draft.add(fresh=[fresh])
 
 
-def _nearest(storage: Storage, collection: str, path: KeyPath) -> View | None:
+def _nearest(storage: Storage, collection: str, path: KeyPath) -> WeightView | None:
     """The old weight of that collection, or else a param, that shares most of the path."""
     table = storage.draft.once(("nearest", storage), lambda: _first_below(storage))
     keys = ((name, path[:length]) for name in (collection, "params") for length in range(len(path), -1, -1))
     return next((table[key] for key in keys if key in table), None)
 
 
-def _first_below(storage: Storage) -> dict[Any, View]:
-    table: dict[Any, View] = {}
+def _first_below(storage: Storage) -> dict[Any, WeightView]:
+    table: dict[Any, WeightView] = {}
     for view in storage.carried.views:
         path = storage.own_path(view.weight.path)
         for length in range(len(path)):

@@ -15,7 +15,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._jaxpr import compat, markers
 from yax_nb._jaxpr.walker import BodyRun, Walker
-from yax_nb._trace.folding.places import hits_at, module_frame, place_of
+from yax_nb._trace.folding.spans import hits_at, module_frame, span_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.recording import recording_of
 from yax_nb._trace.running.actions import Instead, Visit
@@ -57,7 +57,7 @@ class Donor(Recipe):
         recording = recording_of(donor._root)
         if isinstance(donor, Mox):
             signature = recording.signature
-            arrays = _Arrays(signature.avals, count, draft)
+            arrays = _DonorArrays(signature.avals, count, draft)
 
             def run(visit: Visit) -> Any:
                 args, kwargs, _ = signature.fill(arrays(visit))
@@ -65,7 +65,7 @@ class Donor(Recipe):
 
             return _DonorCall(donor.entrypoint, run)
         free = [s for s in donor.arguments if not isinstance(s, Literal) and s not in recording.consts]
-        arrays = _Arrays([symbol.value for symbol in free], count, draft)
+        arrays = _DonorArrays([symbol.value for symbol in free], count, draft)
         return _DonorCall(kind_of(donor), lambda visit: _evaluate(donor, free, arrays(visit), visit))
 
     def _module(self, donor: Mox, count: int, draft: Draft) -> Recipe:
@@ -79,7 +79,7 @@ class Donor(Recipe):
         values = frame.takes.values
         if all(values) and len(values) <= count:
             return NewModule(module, name, donor.entrypoint)
-        arrays = _Arrays(list(filter(None, values)), count, draft)
+        arrays = _DonorArrays(list(filter(None, values)), count, draft)
 
         def adapt(visit: Visit) -> tuple[Args, Kwargs]:
             has_mode = visit.kwargs.keys() & MODE_KEYWORDS and arrays.start == arrays.stop
@@ -91,7 +91,7 @@ class Donor(Recipe):
         return NewModule(module, name, donor.entrypoint, adapt)
 
 
-class _Arrays:
+class _DonorArrays:
     """The donor's arrays: the match's own, and then the root's new trailing arguments."""
 
     def __init__(self, avals: Any, count: int, draft: Draft) -> None:
@@ -114,7 +114,7 @@ class _DonorCall(Instead):
 
 
 def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> Any:
-    place, recording = place_of(donor), recording_of(donor._root)
+    place, recording = span_of(donor), recording_of(donor._root)
     same_types = all(describe(symbol.value) == describe(array) for symbol, array in zip(free, arrays))
     if not same_types and donor.tag not in ELEMENTWISE:
         raise EditError(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from yax_nb._trace.folding.places import anchors_of, holdings_of, module_frame
+from yax_nb._trace.folding.spans import anchors_of, holdings_of, module_frame
 from yax_nb._trace.forms.form import Form
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.program import Program

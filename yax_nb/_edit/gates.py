@@ -10,7 +10,7 @@ from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
 from yax_nb._trace.running.isolation import Inner, either
@@ -34,7 +34,7 @@ def frozen(iterations: Any) -> Any:
 
 
 def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
-    count = place_of(node).context.setting.repeat
+    count = span_of(node).context.setting.repeat
     if node._module_ty is Function:
         raise EditError(
             "In a model with no modules, a recipe on weights holds for all layers of a stack. Leave out `iterations`. "

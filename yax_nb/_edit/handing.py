@@ -15,7 +15,7 @@ from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._frameworks.registry import framework_of
 from yax_nb._jaxpr import compat
 from yax_nb._trace.callsites import NN_FUNCTIONS
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.running.actions import Running
 from yax_nb._trace.running.named_calls import code_of
 from yax_nb._tree.naming import kind_of
@@ -34,7 +34,7 @@ _TUNING = {
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Handed(NamedTuple):
+class HandedArguments(NamedTuple):
     args: Args
     kwargs: Kwargs
     moved: list[str]  # the keywords that have gone to the end of `args`
@@ -53,7 +53,7 @@ def preset(fn: Any) -> Kwargs:
     return {**preset(fn.func), **fn.keywords} if isinstance(fn, functools.partial) else {}
 
 
-def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, inspect.Parameter]) -> Handed:
+def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, inspect.Parameter]) -> HandedArguments:
     """The call `name(*args, **kwargs)` as `fn` can take it. `known` are the old function's parameters, if any."""
     parameters, fixed = parameters_of(fn), preset(fn)
     kinds = {parameter.kind for parameter in parameters.values()}
@@ -83,7 +83,7 @@ def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, in
     spared = _TUNING.get(name, set()) | ({"axis"} if _is_last_axis(name, args, kwargs, known) else set())
     lost = [key for key in rest if key not in (*taken, *moved, *spared) and (known or _holds_array(kwargs[key]))]
     is_complete = len(moved) >= len(missing) and (len(filled) == len(args) or inspect.Parameter.VAR_POSITIONAL in kinds)
-    return Handed((*args, *(kwargs[key] for key in moved)), taken, moved, lost, is_complete)
+    return HandedArguments((*args, *(kwargs[key] for key in moved)), taken, moved, lost, is_complete)
 
 
 def _is_last_axis(name: str, args: Args, kwargs: Kwargs, known: Mapping[str, inspect.Parameter]) -> bool:
@@ -114,7 +114,7 @@ class UserFunction(Running):
 
     @classmethod
     def of(cls, recipe: Recipe, fn: Callable[..., Any], node: Expr, draft: Draft) -> Self:
-        name, place, code = kind_of(node), place_of(node), None
+        name, place, code = kind_of(node), span_of(node), None
         function = getattr(node._function, "func", node._function)
         function = function if function is NN_FUNCTIONS.get(name) else None
         if node.tag == "function_call" and not node._is_call:
@@ -124,7 +124,7 @@ class UserFunction(Running):
             function, replaced = place.frame.signature, name
         return draft.once((recipe, replaced, code), lambda: cls(fn, replaced, function, code))
 
-    def hand(self, args: Args, kwargs: Kwargs) -> Handed:
+    def hand(self, args: Args, kwargs: Kwargs) -> HandedArguments:
         return _hand(functools.partial(self.source, *self.leading), args, kwargs, self.replaced or "", self.known)
 
     def takes_call(self, args: Args, kwargs: Kwargs, operands: int) -> bool:

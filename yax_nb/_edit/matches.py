@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.spans import module_frame
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import path_text
 
 
-class Site(NamedTuple):
+class MatchSite(NamedTuple):
     """The calls of one method of a module, or the equations of one kind in such calls."""
 
     model: str  # the type of the outermost module; empty outside any
@@ -30,7 +30,7 @@ class Site(NamedTuple):
 
 
 class Match(NamedTuple):
-    site: Site
+    site: MatchSite
     label: str  # what a rule chose there
     # For each call around them, "1" for a node that was edited and "0" for one that was not. One if all are alike.
     patterns: tuple[str, ...]
@@ -43,15 +43,15 @@ class Match(NamedTuple):
 Rounds = list[list[Expr]]
 
 
-def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[Site, Rounds]:
+def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[MatchSite, Rounds]:
     """The nodes of these kinds, by the call around them: an equation's module, and a module's model."""
-    found: dict[Site, dict[object, list[Expr]]] = defaultdict(lambda: defaultdict(list))
+    found: dict[MatchSite, dict[object, list[Expr]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
         if (kind := kind_of(node)) in kinds:
             owner = next(each for each in (node, *reversed(node._ancestry)) if isinstance(each, Mox))
             top = None if owner.is_ephemeral else module_frame(owner).top
             model, method = (top.module_ty.__name__, owner.entrypoint) if top else ("", "")
-            site = Site(model, path_text(owner._setting.path), method, kind, node is owner)
+            site = MatchSite(model, path_text(owner._setting.path), method, kind, node is owner)
             found[site][top if node is owner else owner].append(node)
     return {site: list(rounds.values()) for site, rounds in found.items()}
 

@@ -27,7 +27,7 @@ from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.placement import Stack, named_sharding, padded
 from yax_nb._frameworks.pytrees import is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.folding.spans import module_frame, span_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.running.actions import Instead, ModuleInstead, Rebuild, Renew, Visit
 from yax_nb._tree.attributes import plain
@@ -149,8 +149,8 @@ class NewModule(Recipe):
         """Equal for the nodes that share one new module."""
         if node is owner:
             return instance_of(owner), owner.entrypoint
-        place = place_of(node)
-        if place.frame or place.context.owner.kind == "edit" or place.address != place_of(owner).address:
+        span = span_of(node)
+        if span.frame or span.context.owner.kind == "edit" or span.address != span_of(owner).address:
             raise EditError(
                 f"{node.xpath} lies in a transform or an earlier edit within its module, where a {self.outline[0]} "
                 "cannot declare variables. Replace it with a function, or replace the module that holds it."
@@ -217,7 +217,7 @@ def _claim_for_its_model(node: Mox, draft: Draft) -> None:
     )
 
     def may_read(reader: Expr) -> bool:
-        names = [frame.names[0] for frame in place_of(reader).context.owner.modules()]
+        names = [frame.names[0] for frame in span_of(reader).context.owner.modules()]
         return not names or names[-1].family == family or any(name.instance in edited for name in names)
 
     refusal = (

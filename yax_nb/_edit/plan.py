@@ -17,7 +17,7 @@ from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath
-from yax_nb._trace.folding.places import anchors_of, hits_at, place_of
+from yax_nb._trace.folding.spans import anchors_of, hits_at, span_of
 from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import recording_of
@@ -135,7 +135,7 @@ def _unedited(query: str | XPath, plan: Plan, root: Mox) -> dict[Anchor, Expr]:
         node
         for node in select(query, root)
         if node.parent and not node._setting.added and node not in edited
-        if node._is_call or all(hit.plan is not plan for hit in place_of(node).context.owner.hits)
+        if node._is_call or all(hit.plan is not plan for hit in span_of(node).context.owner.hits)
     ]
     is_counted = any(anchor.position and anchor.position.occurrence for anchor in plan.actions)
     anchors = anchors_of(list(walk(root))) if nodes else {}

@@ -1,19 +1,25 @@
-"""`replay`: the edits of one trace, made on another trace of the model."""
+"""`replay`: the edits of one trace, made on another trace of the model. Pickling is built on it."""
 
+import copyreg
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from yax_nb._edit.choices import Chosen
-from yax_nb._edit.matches import Match, Site, find, sites_of
+from yax_nb._edit.matches import Match, MatchSite, find, sites_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.rewrites import NoOccurrence
 from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError, QueryError, warn
+from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._query.selection import select
+from yax_nb._trace.arguments import abstract_array, take_call
+from yax_nb._trace.program import Program
 from yax_nb._trace.recording import recording_of
+from yax_nb._trace.traces import Traces
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+from yax_nb._tree.nodes import Equation, Expr, Mox, require_root, walk
 from yax_nb._tree.results import takes_results
 
 _MOST_LISTED = 8
@@ -74,11 +80,11 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
         selected = set()
     sites = sites_of(forward, {match.site.kind for match in edit.matches})
     # A module that the query selects is edited in a method too that the first trace did not show.
-    any_method: dict[Site, list[Expr]] = defaultdict(list)
+    any_method: dict[MatchSite, list[Expr]] = defaultdict(list)
     for site, rounds in sites.items():
         any_method[site._replace(method="")] += (node for nodes in rounds for node in nodes if node in selected)
     found: dict[Expr, Match] = {}
-    missing: list[Site] = []
+    missing: list[MatchSite] = []
     for match in edit.matches:
         nodes = find(match, sites[match.site], selected) if match.site in sites else []
         if nodes is None:
@@ -109,3 +115,28 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
 def listed(items: Sequence[object]) -> str:
     more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
     return ", ".join(map(str, items[:_MOST_LISTED])) + more
+
+
+# A Mox is pickled as its function, the types of its call and its edits, and is traced again when it is read.
+
+
+def register_pickling() -> None:
+    copyreg.pickle(Mox, _reduce)
+    copyreg.pickle(Equation, _reduce)
+
+
+def _reduce(node: Expr) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    if node.parent is not None:
+        return _node_at, (node._root, list(walk(node._root)).index(node))
+    recording = recording_of(node)
+    signature = next((plan.before for plan in recording.program.plans), recording.signature)
+    args, kwargs, _ = signature.fill([abstract_array(aval, None) for aval in signature.avals])  # no devices
+    return _traced, (recording.program.fn, args, kwargs, recording.mox.edits)
+
+
+def _traced(fn: Callable[..., Any], args: Args, kwargs: Kwargs, edits: tuple[Edit, ...]) -> Mox:
+    return replay(edits, Traces(Program(fn)).start(take_call(args, kwargs)[0]).mox)
+
+
+def _node_at(root: Mox, index: int) -> Expr:
+    return list(walk(root))[index]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Anchor, Frame
 from yax_nb._trace.recording import Recording
 from yax_nb._trace.running.rewriting import EVERYWHERE, Miss, Rewrite, review
@@ -30,7 +30,7 @@ def require_in_place(planned: Iterable[Expr], draft: Draft) -> None:
     """An equation is found again among those that its owner's code makes, before any are moved."""
     movers = {spot: plan for plan, _, outcome in draft.recording.reports for spot in outcome.moved}
     for node in planned if movers and not isinstance(draft.plan.edit.recipe, Equivalent) else ():
-        if not node._is_call and (plan := movers.get(place_of(node).spot)):
+        if not node._is_call and (plan := movers.get(span_of(node).spot)):
             raise EditError(
                 f"{node.xpath} comes from code that `{plan.edit.recipe.label}` has rewritten. Make this edit first, "
                 f"or leave the node out, with `[not(ancestor-or-self::{plan.edit.recipe.label})]` if it is in there."

@@ -10,8 +10,8 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.placement import Stack
 from yax_nb._frameworks.registry import is_object
-from yax_nb._trace.folding.places import holdings_of, is_in_model, module_frame
-from yax_nb._trace.folding.variables import Carried, View
+from yax_nb._trace.folding.spans import holdings_of, is_in_model, module_frame
+from yax_nb._trace.folding.variables import Carried, WeightView
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
@@ -136,12 +136,12 @@ class Storage:
         )
 
 
-def stack_of(view: View) -> Stack:
+def stack_of(view: WeightView) -> Stack:
     axes, shape = view.stack_axes or (), shape_of(view.weight.symbol.value)
     return Stack(axes, tuple(shape[axis] for axis in axes))
 
 
-def views_of(node: Mox) -> Iterator[View]:
+def views_of(node: Mox) -> Iterator[WeightView]:
     """How the module's code sees the weights at and below it, its own first."""
     holdings = holdings_of(node)
     yield from holdings.own.views if holdings.own else ()

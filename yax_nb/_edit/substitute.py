@@ -21,7 +21,7 @@ from yax_nb._query.selection import Selection, chosen
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.checks import require_open
-from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.folding.spans import module_frame, span_of
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._trace.recording import Recording, collector_paused, recording_of
 from yax_nb._trace.running.actions import Instead, Renew
@@ -176,7 +176,7 @@ def _register(planned: Mapping[Expr, Action], anchored: Mapping[Expr, Anchor], d
     for node, action in planned.items():
         require_open(node)
         actions[anchor := anchored[node]] = action
-        if frame := place_of(node).frame:
+        if frame := span_of(node).frame:
             expected[frame.names[0].exact] = frame.takes, frame.gives, node.xpath
         if isinstance(action, Renew) and module_frame(node).model.location:
             # The migrated model has the new module there, and the edit must know it by that type too.
@@ -191,7 +191,7 @@ def _register(planned: Mapping[Expr, Action], anchored: Mapping[Expr, Anchor], d
         expected=expected,
         renewed=renewed,
         vacated={n._setting.path for n in planned if isinstance(n, Mox) and isinstance(planned[n], Instead | Renew)},
-        needs_root_pass=any(place_of(node).context.custom_rule is not None for node in (*planned, *outermost)),
+        needs_root_pass=any(span_of(node).context.custom_rule is not None for node in (*planned, *outermost)),
     )
 
 

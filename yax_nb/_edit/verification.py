@@ -20,8 +20,16 @@ from yax_nb._errors import EditError, YaxError
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks
 from yax_nb._jaxpr.likeness import ACROSS_TRACES, IN_ANY_DTYPE
-from yax_nb._jaxpr.wiring import UNKNOWN, Difference, Step, Wiring, differences, is_seed, needed_differences
-from yax_nb._trace.folding.places import hits_at, place_of
+from yax_nb._jaxpr.wiring import (
+    UNKNOWN,
+    WiredEquation,
+    Wiring,
+    WiringDifference,
+    differences,
+    is_seed,
+    needed_differences,
+)
+from yax_nb._trace.folding.spans import hits_at, span_of
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import Recording, change_text, primitives, walk_to
 from yax_nb._trace.running.actions import Descending, Instead, Rebuild, Renew
@@ -121,20 +129,20 @@ def _wiring(
     change with the variables of those calls, whose results then match any value: a replacement may give a constant.
     """
     nodes = list(walk_to(recording.mox, boxes))
-    kept = (node for node in nodes if node not in boxes and place_of(node).context.owner.added not in unseen)
+    kept = (node for node in nodes if node not in boxes and span_of(node).context.owner.added not in unseen)
     kept = (n for n in kept if (is_exact or n._is_primitive) and not (is_cast and n.tag == "convert_element_type"))
-    places = [place_of(node) for node in nodes if node in calls]
+    places = [span_of(node) for node in nodes if node in calls]
     results = [(at.address, var) for at in places for var in at.results if isinstance(var, core.Var)]
     wiring = recording.wiring(kept, {each: ("edited", at) if is_exact else UNKNOWN for at, each in enumerate(results)})
     if not is_exact:
         del wiring.steps[-1].operands[len(recording.mox.outputs) :]
     # A last step compares what the calls are given, and which of their own values they return.
     given = [wiring.read(at.address, var) for at in places for var in at.operands if isinstance(var, core.Var)]
-    wiring.steps.append(Step(None, given + [wiring.values[each] for each in results if is_exact]))
+    wiring.steps.append(WiredEquation(None, given + [wiring.values[each] for each in results if is_exact]))
     return wiring
 
 
-def _is_incidental(found: Difference, planned: Collection[Expr], old: Recording, edited: Recording) -> bool:
+def _is_incidental(found: WiringDifference, planned: Collection[Expr], old: Recording, edited: Recording) -> bool:
     """Whether the edit explains this difference, after which the two traces are still in line."""
     if any(step.eqn for step in found.steps):
         return is_seed(found.steps[0].eqn, found.operand)  # a random stream counts the calls that draw from it
@@ -142,7 +150,7 @@ def _is_incidental(found: Difference, planned: Collection[Expr], old: Recording,
     return found.operand is None or old.mox.out_tree != edited.mox.out_tree or not all(n._is_call for n in planned)
 
 
-def _rest_follows(draft: Draft, sides: Sequence[tuple[Recording, Collection[Expr]]], first: Difference) -> bool:
+def _rest_follows(draft: Draft, sides: Sequence[tuple[Recording, Collection[Expr]]], first: WiringDifference) -> bool:
     """Whether code outside the edited calls rightly depends on the edit, so that the two traces cannot be compared."""
     types = [[x.value for node in walk_to(at.mox, calls) if node in calls for x in node.outputs] for at, calls in sides]
     before, after = ({*zip(at.signature.paths, at.signature.avals)} for at, _ in sides)
@@ -174,8 +182,8 @@ def _rewrites(plan: Plan) -> bool:
 
 def _is_staged_anew(node: Expr) -> bool:
     """Whether it is an equation in a loop, a branch or a `vmap` of its owner's, which the `Walker` issues again."""
-    context = place_of(node).context
-    around = {outer.tag for outer in node._ancestry if place_of(outer).context.owner is context.owner}
+    context = span_of(node).context
+    around = {outer.tag for outer in node._ancestry if span_of(outer).context.owner is context.owner}
     return not node._is_call and not {*around, *context.between}.isdisjoint(("scan", "while", "cond", "vmap"))
 
 

@@ -11,13 +11,13 @@ import jax
 
 from yax_nb._edit.choices import Chosen
 from yax_nb._edit.donors import Donor
-from yax_nb._edit.matches import Match, Site
+from yax_nb._edit.matches import Match, MatchSite
 from yax_nb._edit.modules import NewModule
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._edit.rules import as_recipe
 from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
-from yax_nb._files.values import Reader, Writer
+from yax_nb._files.values import ValueReader, ValueWriter
 from yax_nb._query.xpath import XPath
 from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._rewrites.grouping.group import Group
@@ -29,12 +29,12 @@ _OPTIONS = ("resize", "missing_ok", "iterations")
 # How a file writes `resize`. Its `true` keeps the corner of each weight, on which stored adapters were trained.
 _RESIZE: dict[bool | str, bool | str] = {False: False, True: "keep", "force": "force", "corner": True}
 UPGRADE = "Upgrade yax_nb: pull your clone of it, and install that again."
-_MATCH = get_type_hints(Site) | {"label": str, "patterns": list}  # a file has these side by side
+_MATCH = get_type_hints(MatchSite) | {"label": str, "patterns": list}  # a file has these side by side
 
 
 def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The document's entries, and the arrays that they name."""
-    writer, entries = Writer(), []
+    writer, entries = ValueWriter(), []
     for plan in plans:
         try:
             entries.append(_entry(plan.edit, _recipe_to_save(plan), writer))
@@ -46,7 +46,7 @@ def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
     """The user's own code in these edits, by the names that a file has for it."""
-    writer = Writer()
+    writer = ValueWriter()
     for edit in edits:
         _entry(edit, edit.recipe, writer)
     return writer.functions()
@@ -56,7 +56,7 @@ def _recipe_to_save(plan: Plan) -> Recipe:
     """A rule is saved as what it chose, unless `load` could be given the rule more easily than the code in those."""
     if plan.chosen is None:
         return plan.edit.recipe
-    writer = Writer()
+    writer = ValueWriter()
     try:
         _entry(plan.edit, plan.chosen, writer)
     except YaxError:
@@ -68,7 +68,7 @@ def _recipe_to_save(plan: Plan) -> Recipe:
     return plan.chosen
 
 
-def _entry(edit: Edit, recipe: Recipe, writer: Writer) -> dict[str, Any]:
+def _entry(edit: Edit, recipe: Recipe, writer: ValueWriter) -> dict[str, Any]:
     if isinstance(query := edit.query, XPath) and not all(map(_is_plain, jax.tree.leaves(query.variables))):
         query = _NO_NODE  # it holds nodes of this trace, which the matches describe
     options = {name: getattr(edit, name) for name in _OPTIONS} | {"resize": _RESIZE[edit.resize or False]}
@@ -82,7 +82,7 @@ def _entry(edit: Edit, recipe: Recipe, writer: Writer) -> dict[str, Any]:
     }
 
 
-def _recipe_entry(recipe: Recipe, matches: Sequence[Match], writer: Writer) -> dict[str, Any]:
+def _recipe_entry(recipe: Recipe, matches: Sequence[Match], writer: ValueWriter) -> dict[str, Any]:
     if isinstance(recipe, Chosen):
         recipes = [_recipe_entry(recipe.at(match), (), writer) for match in matches]
         return {"recipe": recipe.label, "arguments": {"text": recipe.text, "recipes": recipes}}
@@ -114,7 +114,7 @@ def read(
                 f"The edits or queries in {file} have been changed by hand, but `load` goes by the saved matches and "
                 "weights. Put them back, and make other edits with `sub`."
             )
-        reader = Reader(arrays, functions, mesh)
+        reader = ValueReader(arrays, functions, mesh)
         return [_edit(entry, reader) for entry in document["edits"]]
     except YaxError:
         raise
@@ -122,7 +122,7 @@ def read(
         raise damaged(file, f"{error} is missing" if isinstance(error, KeyError) else error) from error
 
 
-def _edit(entry: Any, reader: Reader) -> Edit:
+def _edit(entry: Any, reader: ValueReader) -> Edit:
     for name in entry.keys() - {"query", "recipe", "arguments", "matches", "placed", "every_use", *_OPTIONS}:
         raise ValueError(f"an edit has no {name!r}")
     query = reader.value(entry["query"])  # in the order of writing, by which shared objects are numbered
@@ -136,7 +136,7 @@ def _edit(entry: Any, reader: Reader) -> Edit:
     return Edit(query, recipe, **options, matches=matches)
 
 
-def _recipe(entry: Any, matches: Sequence[Match], reader: Reader) -> Recipe:
+def _recipe(entry: Any, matches: Sequence[Match], reader: ValueReader) -> Recipe:
     label, arguments = entry["recipe"], entry["arguments"]
     if label == Chosen.label:
         pairs = zip(matches, arguments["recipes"], strict=True)
@@ -151,4 +151,4 @@ def _match(fields: Any) -> Match:
     is_typed = all(isinstance(fields[name], kind) for name, kind in _MATCH.items())
     if not is_typed or not fields["patterns"] or any(not each or each.strip("01") for each in fields["patterns"]):
         raise ValueError(f"{str(fields)[:200]} is no match")
-    return Match(Site(**site), fields["label"], tuple(fields["patterns"]))
+    return Match(MatchSite(**site), fields["label"], tuple(fields["patterns"]))

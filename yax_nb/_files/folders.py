@@ -38,7 +38,7 @@ FORMATS = {
 class Opened(NamedTuple):
     format: str
     document: dict[str, Any]
-    arrays: tensors.Tensors
+    arrays: tensors.TensorFile
 
 
 def path_of(folder: Any) -> Path:

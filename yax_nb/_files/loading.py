@@ -29,7 +29,7 @@ from yax_nb._weights.locating import shapes_at, weight_places
 from yax_nb._weights.migration import migrate
 
 
-class _Stored(NamedTuple):
+class _SavedWeights(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str], Any]
     named: Callable[[KeyPath, Any, Any], dict[str, KeyPath]]  # as `places.named`
@@ -90,8 +90,8 @@ def _require_version(file: Path, document: Mapping[str, Any]) -> None:
 
 
 def _from_yax(
-    folder: Path, document: Mapping[str, Any], arrays: tensors.Tensors, mox: Mox, functions: Mapping[str, Any]
-) -> tuple[Mox, _Stored]:
+    folder: Path, document: Mapping[str, Any], arrays: tensors.TensorFile, mox: Mox, functions: Mapping[str, Any]
+) -> tuple[Mox, _SavedWeights]:
     file, recording = folder / "edits.json", recording_of(mox)
     _require_version(file, document)
     if arrays.metadata.get("id", "") != document.get("id"):
@@ -111,17 +111,17 @@ def _from_yax(
             f"and `replay` them from there. The cause: {error}"
         ) from error
     shapes = {name: arrays.shape(name) for name in arrays if not name.startswith(ARRAYS)}
-    return edited, _Stored(shapes, arrays.__getitem__, lambda *part: places.named(recording_of(edited), *part))
+    return edited, _SavedWeights(shapes, arrays.__getitem__, lambda *part: places.named(recording_of(edited), *part))
 
 
-def _from_peft(config: dict[str, Any], arrays: tensors.Tensors, mox: Mox, names: Names) -> tuple[Mox, _Stored]:
+def _from_peft(config: dict[str, Any], arrays: tensors.TensorFile, mox: Mox, names: Names) -> tuple[Mox, _SavedWeights]:
     edited, found = from_peft(config, arrays, mox, names)
     adapters = {path_text(path): array for path, array in found.items()}
 
     def named(prefix: KeyPath, _: Any, below: Any) -> dict[str, KeyPath]:
         return {path_text((*prefix, *path)): path for path in below}
 
-    return edited, _Stored({name: array.shape for name, array in adapters.items()}, adapters.pop, named)
+    return edited, _SavedWeights({name: array.shape for name, array in adapters.items()}, adapters.pop, named)
 
 
 def _require_same_model(file: Path, document: Mapping[str, Any], recording: Recording) -> None:
@@ -153,7 +153,7 @@ def _other_model(folder: Path, faults: list[str]) -> EditError:
     )
 
 
-def _blank(folder: Path, stored: _Stored, edited: Mox, mox: Mox) -> Any:
+def _blank(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox) -> Any:
     """The shapes and shardings that `mox` was traced with, of the arguments that the file has all of."""
     recording = recording_of(edited)
     before, after = (places.arguments_of(recording_of(each).signature) for each in (mox, edited))
@@ -170,7 +170,7 @@ def _blank(folder: Path, stored: _Stored, edited: Mox, mox: Mox) -> Any:
     )
 
 
-def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any) -> Any:
+def _overlaid(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox, weights: Any) -> Any:
     recording, provenance = recording_of(edited), recording_of(edited).program.provenance
     is_several = type(weights) is tuple and len(places.parts_of(weights, recording_of(mox))) > 1
     parts = [
@@ -203,7 +203,7 @@ def _overlaid(folder: Path, stored: _Stored, edited: Mox, mox: Mox, weights: Any
 
 
 def _slots(
-    stored: _Stored, parts: Sequence[Any], flat: Sequence[KeyPath], recording: Recording
+    stored: _SavedWeights, parts: Sequence[Any], flat: Sequence[KeyPath], recording: Recording
 ) -> dict[str, tuple[int, KeyPath]]:
     """By its name in a file, each array's index in `flat` and its path among the arguments of the traced call."""
     slots: dict[str, tuple[int, KeyPath]] = {}

@@ -91,7 +91,7 @@ def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
     return array.dtype, array.shape, _WEAK * getattr(array, "weak_type", False)
 
 
-class Tensors(Mapping[str, Any]):
+class TensorFile(Mapping[str, Any]):
     """An open file. An array is read when it is asked for, into memory of its own."""
 
     def __init__(self, file: Path, opened: Any) -> None:
@@ -139,7 +139,7 @@ def _restored(data: Any, note: str | None) -> Any:
 
 
 @contextmanager
-def opened(file: Path) -> Iterator[Tensors]:
+def opened(file: Path) -> Iterator[TensorFile]:
     try:
         handle = safe_open(file, "numpy")
     except FileNotFoundError:
@@ -147,7 +147,7 @@ def opened(file: Path) -> Iterator[Tensors]:
     except SafetensorError as error:
         raise damaged(file, error if file.stat().st_size else "it is empty") from None
     with handle:
-        yield Tensors(file, handle)
+        yield TensorFile(file, handle)
 
 
 def placed(array: Any, sharding: Any) -> Any:

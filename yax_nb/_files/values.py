@@ -30,7 +30,7 @@ def _is_record(cls: type) -> bool:
     return is_named_tuple or (dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping | list | tuple))
 
 
-class Writer:
+class ValueWriter:
     def __init__(self) -> None:
         self.arrays: dict[str, Any] = {}
         self._library = {id(value): name for name, value in reversed((names.library() | _CONSTANTS).items())}
@@ -112,7 +112,7 @@ def _parts(value: Any) -> dict[str, Any] | None:
     return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)} | getattr(value, "__dict__", {})
 
 
-class Reader:
+class ValueReader:
     """Raises what Python does for a value of the wrong form, and leaves it to the caller to name the file."""
 
     def __init__(self, arrays: Mapping[str, Any], functions: Mapping[str, Any], mesh: Any) -> None:

@@ -44,7 +44,7 @@ class Attachment(Protocol):
         """`fn`, which takes a module first, with the edits in force."""
 
 
-class Home(NamedTuple):
+class ModuleHome(NamedTuple):
     """For a module of a model that carries edits: where those know it to be, wherever it is put later."""
 
     attachment: Attachment
@@ -52,7 +52,7 @@ class Home(NamedTuple):
     path: KeyPath
 
 
-def homes_below(homes: tuple[Home, ...], below: KeyPath) -> tuple[Home, ...]:
+def homes_below(homes: tuple[ModuleHome, ...], below: KeyPath) -> tuple[ModuleHome, ...]:
     return tuple(home._replace(path=(*home.path, *below)) for home in homes)
 
 
@@ -63,7 +63,7 @@ class Held(NamedTuple):
     path: KeyPath
     value: Any
     axis_names: Any = None  # of its box
-    homes: tuple[Home, ...] = ()
+    homes: tuple[ModuleHome, ...] = ()
 
 
 @dataclass(eq=False)
@@ -105,7 +105,7 @@ class Host(ABC):
     method: str
     function: Any
     alias: str | None = None  # its name, if it keeps its variables under another module's path
-    homes: tuple[Home, ...] = ()
+    homes: tuple[ModuleHome, ...] = ()
 
     @abstractmethod
     def run(self, args: Args, kwargs: Kwargs) -> Any:

@@ -24,10 +24,10 @@ from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import (
     Args,
     Framework,
-    Home,
     Host,
     Kwargs,
     Model,
+    ModuleHome,
     Stacker,
     homes_below,
     listener,
@@ -49,7 +49,7 @@ class Tag(NamedTuple):
 
     model: Model | None = None  # None outside a trace
     path: KeyPath = ()
-    homes: tuple[Home, ...] = ()  # of the latest `migrate` first
+    homes: tuple[ModuleHome, ...] = ()  # of the latest `migrate` first
     is_added: bool = False  # an edit put it in
 
 
@@ -150,7 +150,7 @@ class ObjectFramework(Framework):
     def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
         """Returns a copy of a replacement for the model, with `place` applied to each array."""
 
-    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[Home, ...]], tuple[Home, ...]]) -> Any:
+    def rehome(self, model: Any, fn: Callable[[KeyPath, tuple[ModuleHome, ...]], tuple[ModuleHome, ...]]) -> Any:
         """Returns a copy in which each module has the homes that `fn` makes of its path and its old ones."""
         return self.retagged(model, lambda path, tag: Tag(None, (), fn(path, tag.homes), tag.is_added))
 
@@ -267,7 +267,7 @@ class ObjectFramework(Framework):
                 return function.__get__(module, type(module))(*args, **kwargs)
         return active.module(self.host(module, method, tag), args, kwargs)
 
-    def _require_own_kernels(self, module: Any, home: Home) -> None:
+    def _require_own_kernels(self, module: Any, home: ModuleHome) -> None:
         """Refuses a layer that a plain method has computed from stored arrays, by `jax.tree.map` or as a gradient.
 
         To decode such arrays would not give what that method makes of the original model's kernel.
@@ -287,7 +287,7 @@ class ObjectFramework(Framework):
                     "the plain kernel. To train what is stored, use a function outside the model's class."
                 )
 
-    def owner_of(self, module: Any, name: str) -> tuple[Home, KeyPath, list[Any]] | None:
+    def owner_of(self, module: Any, name: str) -> tuple[ModuleHome, KeyPath, list[Any]] | None:
         """Tells whether the model's own code, as plain Python, is touching an attribute that has a kernel with a form.
 
         Returns the module's home, the path of the module that has all the kernel's arrays, and the calling modules.

@@ -14,7 +14,7 @@ _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, enum.Enum
 MAX_DEPTH, MAX_ITEMS = 8, 1000  # a named item takes two levels
 
 
-class _Snapshot:
+class _UnhashableKey:
     """A value that cannot be hashed, compared with what it was at the time of the call."""
 
     def __init__(self, value: Any) -> None:
@@ -29,7 +29,7 @@ class _Snapshot:
         return hash(type(self.value))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Snapshot) and (self.value == other.value) is True
+        return isinstance(other, _UnhashableKey) and (self.value == other.value) is True
 
 
 def static_key(leaf: Any) -> Hashable:
@@ -39,7 +39,7 @@ def static_key(leaf: Any) -> Hashable:
     try:
         hash(leaf)
     except TypeError:
-        return _Snapshot(leaf)
+        return _UnhashableKey(leaf)
     return leaf, contents(leaf)
 
 

@@ -107,7 +107,7 @@ def is_rowwise(op: Op | Expr, axis: int) -> bool:
     return True
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """An axis, or one of several that a reshape has merged."""
 
     axis: int
@@ -115,11 +115,11 @@ class Part(NamedTuple):
     size: int
 
     @classmethod
-    def whole(cls, value: Value, axis: int) -> "Part":
+    def whole(cls, value: Value, axis: int) -> "AxisPart":
         return cls(axis, 1, value.shape[axis])
 
 
-def part_in(op: Op, slot: int, part: Part) -> Part | None:
+def part_in(op: Op, slot: int, part: AxisPart) -> AxisPart | None:
     """Where a part of the result is in one input."""
     old, new = op.inputs[slot].shape, op.results[0].shape
     if op.name == "reshape" and op.params["dimensions"] is None and part.size > 1:
@@ -127,9 +127,13 @@ def part_in(op: Op, slot: int, part: Part) -> Part | None:
         for axis, size in enumerate(old):
             own, rest = divmod(stride, math.prod(old[axis + 1 :]))
             if own and not rest and size % (own * part.size) == 0:
-                return Part(axis, own, part.size)
+                return AxisPart(axis, own, part.size)
         return None
     at = (carried(op, part.axis) or [None] * (slot + 1))[slot]
     return (
-        None if at is None else Part.whole(op.inputs[slot], at) if part.size == new[part.axis] else Part(at, *part[1:])
+        None
+        if at is None
+        else AxisPart.whole(op.inputs[slot], at)
+        if part.size == new[part.axis]
+        else AxisPart(at, *part[1:])
     )

@@ -24,7 +24,7 @@ _TAGS = {
 
 
 # Which body: for each level, the index of the equation and of the body among that equation's.
-Address = tuple[tuple[int, int], ...]
+BodyAddress = tuple[tuple[int, int], ...]
 
 
 class Body(NamedTuple):
@@ -120,7 +120,7 @@ def equations_in(eqn: Any) -> Iterator[Any]:
             yield from equations_in(inner)
 
 
-def locate(body: Body, address: Address) -> tuple[list[Any], Any]:
+def locate(body: Body, address: BodyAddress) -> tuple[list[Any], Any]:
     """The equations around a body, outermost first, and its jaxpr."""
     around, jaxpr = [], body.jaxpr
     for index, branch in address:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import is_call_note
 from yax_nb._tree.naming import IN_BLOCKS
 from yax_nb._tree.primitives import CONTROL_FLOW, ELEMENTWISE, LAYOUT
@@ -22,7 +22,7 @@ _CONTROL = CONTROL_FLOW | {"shard_map"}  # its body sees only a shard of each op
 @dataclass(eq=False, slots=True)
 class Value:
     atom: Any
-    address: Address
+    address: BodyAddress
     maker: "Op | None" = None
     const: Any = None  # if it is a literal or a constant of its body
     is_uniform: bool = False  # it is one number that is written in the code
@@ -45,7 +45,7 @@ class Value:
 class Op:
     name: str
     eqn: Any  # for a link, the equation that has the body
-    address: Address
+    address: BodyAddress
     index: int  # of `eqn` in its body
     number: int  # makers come before users
     around: tuple[Any, ...]  # the equations that hold its body, outermost first
@@ -85,14 +85,14 @@ class Graph:
 
     def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
         self.ops: list[Op] = []
-        self.values: dict[Address, dict[Any, Value]] = {}
+        self.values: dict[BodyAddress, dict[Any, Value]] = {}
         self.handed_on: dict[
-            Address, dict[int, int]
+            BodyAddress, dict[int, int]
         ] = {}  # by the body of a loop: a result, and the argument that it is
         self._opens = opens
         self.results = self._add(body, (), (), [Value(var, ()) for var in body.jaxpr.invars])
 
-    def _add(self, body: compat.Body, address: Address, around: tuple[Any, ...], given: list[Value]) -> list[Value]:
+    def _add(self, body: compat.Body, address: BodyAddress, around: tuple[Any, ...], given: list[Value]) -> list[Value]:
         env = self.values[address] = {value.atom: value for value in given}
         env.update((var, Value(var, address, None, const)) for var, const in zip(body.jaxpr.constvars, body.consts))
 
@@ -110,7 +110,7 @@ class Graph:
         return read(body.jaxpr.outvars)
 
     def _equation(
-        self, eqn: Any, address: Address, index: int, around: tuple[Any, ...], given: list[Value], made: list[Value]
+        self, eqn: Any, address: BodyAddress, index: int, around: tuple[Any, ...], given: list[Value], made: list[Value]
     ) -> None:
         def add(name: str, operands: list[Value], results: list[Value], slot: int | None = None) -> None:
             self.ops.append(op := Op(name, eqn, address, index, len(self.ops), around, operands, results, slot))

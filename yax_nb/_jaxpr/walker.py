@@ -14,10 +14,10 @@ from jax.interpreters import ad, batching, mlir
 
 from yax_nb._errors import EditError, YaxError
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 
 # Values that enter or leave a body on the side. A key is the body's address and anything else.
-Channel = dict[tuple[Address, Hashable], Any]
+Channel = dict[tuple[BodyAddress, Hashable], Any]
 STEPS = -1  # a number, as the keys beside it are: JAX sorts them
 
 
@@ -25,7 +25,7 @@ STEPS = -1  # a number, as the keys beside it are: JAX sorts them
 class BodyRun:
     """One pass through one body."""
 
-    address: Address
+    address: BodyAddress
     iteration: Any = None  # counts through all enclosing scans; None outside any
     feeds: Channel = field(default_factory=dict)  # each enclosing scan has taken one leading axis off
     taps: Channel = field(default_factory=dict)  # each enclosing scan will put one leading axis on
@@ -60,9 +60,9 @@ class Walker:
 
     def __init__(
         self,
-        splices: Mapping[tuple[Address, int], Splice] | None = None,
-        watchers: Mapping[tuple[Address, int], Sequence[Callable[[BodyRun], None]]] | None = None,
-        rewritten: Sequence[Address] = (),
+        splices: Mapping[tuple[BodyAddress, int], Splice] | None = None,
+        watchers: Mapping[tuple[BodyAddress, int], Sequence[Callable[[BodyRun], None]]] | None = None,
+        rewritten: Sequence[BodyAddress] = (),
         max_steps: int = 1,
     ) -> None:
         self.splices, self.watchers, self.max_steps = splices or {}, watchers or {}, max_steps
@@ -130,7 +130,7 @@ def last_uses(jaxpr: Any) -> dict[Any, int]:
     return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
 
 
-def enclosing(addresses: Sequence[Address]) -> set[tuple[Address, int]]:
+def enclosing(addresses: Sequence[BodyAddress]) -> set[tuple[BodyAddress, int]]:
     """Returns the keys of the equations that hold these bodies, at any depth."""
     return {(address[:depth], address[depth][0]) for address in addresses for depth in range(len(address))}
 

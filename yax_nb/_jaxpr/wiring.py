@@ -24,12 +24,12 @@ class Constant(NamedTuple):
     value: Any
 
 
-class Step(NamedTuple):
+class WiredEquation(NamedTuple):
     """An equation and the values that it reads. A step without an equation holds values that are handed on."""
 
     eqn: Any
     operands: list[Any]
-    place: tuple[compat.Address, int] = ((), -1)  # its body, and its index there
+    place: tuple[compat.BodyAddress, int] = ((), -1)  # its body, and its index there
     around: tuple[Any, ...] = ()  # the equations that hold that body, outermost first
 
 
@@ -48,15 +48,17 @@ class Wiring:
         self,
         body: compat.Body,
         names: Mapping[Any, Hashable],
-        kept: Container[tuple[compat.Address, int]] | None = None,
-        renamed: Mapping[tuple[compat.Address, Any], Hashable] = {},
+        kept: Container[tuple[compat.BodyAddress, int]] | None = None,
+        renamed: Mapping[tuple[compat.BodyAddress, Any], Hashable] = {},
     ) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[WiredEquation] = []
         self._kept, self._renamed = kept, renamed
-        self.values: dict[tuple[compat.Address, Any], Any] = {}
-        self.steps.append(Step(None, self._body(body, {var: ("input", name) for var, name in names.items()}, (), ())))
+        self.values: dict[tuple[compat.BodyAddress, Any], Any] = {}
+        self.steps.append(
+            WiredEquation(None, self._body(body, {var: ("input", name) for var, name in names.items()}, (), ()))
+        )
 
-    def read(self, address: compat.Address, atom: Any) -> Any:
+    def read(self, address: compat.BodyAddress, atom: Any) -> Any:
         if isinstance(atom, core.Literal):
             return Constant(np.asarray(atom.val).astype(getattr(atom.aval, "dtype", None)))
         return self._renamed.get((address, atom), self.values[address, atom])
@@ -66,15 +68,15 @@ class Wiring:
         before = reached([value[0]], lambda at: [x[0] for x in self.steps[at].operands if _is_made(x)])
         return any(x is UNKNOWN for at in before for x in self.steps[at].operands)
 
-    def _body(self, body: compat.Body, given: dict[Any, Any], address: compat.Address, around: Any) -> list[Any]:
+    def _body(self, body: compat.Body, given: dict[Any, Any], address: compat.BodyAddress, around: Any) -> list[Any]:
         constants = {var: Constant(value) for var, value in zip(body.jaxpr.constvars, body.consts)}
         self.values.update(((address, var), value) for var, value in (constants | given).items())
         for index, eqn in enumerate(body.jaxpr.eqns):
-            step = Step(eqn, [self.read(address, atom) for atom in eqn.invars], (address, index), around)
+            step = WiredEquation(eqn, [self.read(address, atom) for atom in eqn.invars], (address, index), around)
             self.values.update(((address, var), value) for var, value in zip(eqn.outvars, self._results(step)))
         return [self.read(address, atom) for atom in body.jaxpr.outvars]
 
-    def _results(self, step: Step) -> Sequence[Any]:
+    def _results(self, step: WiredEquation) -> Sequence[Any]:
         eqn, number, (address, index) = step.eqn, len(self.steps), step.place
         is_kept = self._kept is None or step.place in self._kept
         if eqn.primitive.name == compat.MARKER or (eqn.primitive.name == "convert_element_type" and not is_kept):
@@ -88,32 +90,32 @@ class Wiring:
                 given.update(zip(given, (step.operands[at] for at in compat.body_operands(eqn)[branch] or ())))
             results = self._body(body, given, (*address, (index, branch)), (*step.around, eqn))
             if is_kept:
-                self.steps.append(Step(None, results, step.place, (*step.around, eqn)))
+                self.steps.append(WiredEquation(None, results, step.place, (*step.around, eqn)))
         return [(number, at) for at in range(len(eqn.outvars))] if is_kept else results + [UNKNOWN] * len(eqn.outvars)
 
 
-class Difference(NamedTuple):
+class WiringDifference(NamedTuple):
     """Two steps that stand in the same place, and a description of what each has there."""
 
-    steps: tuple[Step, Step]
+    steps: tuple[WiredEquation, WiredEquation]
     first: str
     other: str
     operand: int | None = None  # which of their operands differs, if the steps are otherwise alike
 
 
-def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[Difference]:
+def differences(a: Wiring, b: Wiring, likeness: Likeness = ACROSS_TRACES) -> Iterator[WiringDifference]:
     """Yields the differences in order. After one that is not about an operand, the steps may be out of line."""
-    for steps in itertools.zip_longest(a.steps, b.steps, fillvalue=Step(None, [])):
+    for steps in itertools.zip_longest(a.steps, b.steps, fillvalue=WiredEquation(None, [])):
         yield from _contrasts(*steps, likeness, _same)
 
 
-def needed_differences(a: Wiring, b: Wiring, likeness: Likeness) -> list[Difference]:
+def needed_differences(a: Wiring, b: Wiring, likeness: Likeness) -> list[WiringDifference]:
     """As `differences`, but only in what the handed-on values need, whatever its order and however often it is made.
 
     An edit may set a module up again or not at all, which repeats or drops what the module computes in advance.
     """
     pending = list(zip(*([at for at, step in enumerate(each.steps) if step.eqn is None] for each in (a, b))))
-    found: dict[tuple[int, int], list[Difference]] = {}
+    found: dict[tuple[int, int], list[WiringDifference]] = {}
 
     def may_be_same(x: Any, y: Any) -> bool:
         if _is_made(x) and _is_made(y):
@@ -136,15 +138,17 @@ def _is_made(value: Any) -> bool:
     return type(value) is tuple and isinstance(value[0], int)
 
 
-def _contrasts(ours: Step, theirs: Step, likeness: Likeness, same: Callable[[Any, Any], bool]) -> Iterator[Difference]:
+def _contrasts(
+    ours: WiredEquation, theirs: WiredEquation, likeness: Likeness, same: Callable[[Any, Any], bool]
+) -> Iterator[WiringDifference]:
     if texts := likeness.contrast(ours.eqn, theirs.eqn):
-        yield Difference((ours, theirs), *texts)
+        yield WiringDifference((ours, theirs), *texts)
     elif len(ours.operands) != len(theirs.operands):
-        yield Difference((ours, theirs), f"{len(ours.operands)} values to hand on", str(len(theirs.operands)))
+        yield WiringDifference((ours, theirs), f"{len(ours.operands)} values to hand on", str(len(theirs.operands)))
     else:
         for at, (x, y) in enumerate(zip(ours.operands, theirs.operands)):
             if not same(x, y):
-                yield Difference((ours, theirs), *operand_texts(ours.eqn, x, y), at)
+                yield WiringDifference((ours, theirs), *operand_texts(ours.eqn, x, y), at)
 
 
 def _same(x: Any, y: Any) -> bool:

@@ -19,9 +19,9 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, abstract_stack
 from yax_nb._kernels.uses import Use, uses_in
-from yax_nb._trace.folding.places import holdings_of, module_frame, place_of
-from yax_nb._trace.folding.variables import View
-from yax_nb._trace.forms.form import Form, Kernel, Stage
+from yax_nb._trace.folding.spans import holdings_of, module_frame, span_of
+from yax_nb._trace.folding.variables import WeightView
+from yax_nb._trace.forms.form import Form, FormOrder, Kernel
 from yax_nb._trace.forms.matrices import Matrices, Roles
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 
     @property
     def stored_by(self) -> list[Form]:
-        return [each.form for each in self.earlier if each.form.stage is Stage.STORED]
+        return [each.form for each in self.earlier if each.form.order is FormOrder.STORED]
 
 
 def uses_of(node: Expr, draft: Draft) -> dict[Symbol, list[Use]]:
@@ -59,7 +59,7 @@ def uses_of(node: Expr, draft: Draft) -> dict[Symbol, list[Use]]:
     return draft.once((Use, node), lambda: uses_in(walk(node), params, draft.recording.consts, fused=fused))
 
 
-def _views_as_stored(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[View]:
+def _views_as_stored(node: Mox, symbol: Symbol, draft: Draft) -> Iterator[WeightView]:
     """Yields how a module sees a weight that it holds as it is stored."""
     for view in views_of(node):
         if view.weight.symbol is symbol and Storage.of(node, draft).has_place(view.weight):
@@ -75,16 +75,16 @@ def holder_of(node: Expr, symbol: Symbol, draft: Draft) -> Mox | None:
     return next((each for each in around if any(_views_as_stored(each, symbol, draft))), None)
 
 
-class _Home(NamedTuple):
+class _KernelOwner(NamedTuple):
     """Where a stored array belongs: another model may borrow it, as a tied head does."""
 
     call: Mox  # an outermost call of its model
     weights: list[Weight]  # one for each path at which that model has it
 
 
-def _homes(draft: Draft) -> Mapping[Symbol, _Home]:
-    def find() -> dict[Symbol, _Home]:
-        homes: dict[Symbol, _Home] = {}
+def _homes(draft: Draft) -> Mapping[Symbol, _KernelOwner]:
+    def find() -> dict[Symbol, _KernelOwner]:
+        homes: dict[Symbol, _KernelOwner] = {}
         ranks: dict[Symbol, bool] = {}
         for node in draft.modules:
             holdings, storage = holdings_of(node), Storage.of(node, draft)
@@ -92,7 +92,7 @@ def _homes(draft: Draft) -> Mapping[Symbol, _Home]:
             for weight, _ in carried.views if carried else ():
                 has_place, home = storage.has_place(weight), homes.get(weight.symbol)
                 if home is None or has_place > ranks[weight.symbol]:
-                    homes[weight.symbol], ranks[weight.symbol] = _Home(node, [weight]), has_place
+                    homes[weight.symbol], ranks[weight.symbol] = _KernelOwner(node, [weight]), has_place
                 elif module_frame(home.call).model is storage.model and has_place:
                     home.weights.extend([weight] if all(weight.path != each.path for each in home.weights) else [])
         return homes
@@ -127,7 +127,7 @@ def _located(weight: Weight, depth: int, draft: Draft) -> dict[str, Any]:
     call, weights = _homes(draft)[weight.symbol]
     storage, place = Storage.of(call, draft), Storage.holder(weight, draft)
     own, root = tuple(above(storage.own_path(each.path)) for each in weights), None
-    if place and storage.has_place(weights[0]) and draft.once(_Home, lambda: _may_decode_for_function(draft)):
+    if place and storage.has_place(weights[0]) and draft.once(_KernelOwner, lambda: _may_decode_for_function(draft)):
         root = storage.place("params", ())
     return {
         "path": above(weight.path),
@@ -142,7 +142,7 @@ def _located(weight: Weight, depth: int, draft: Draft) -> dict[str, Any]:
 def _may_decode_for_function(draft: Draft) -> bool:
     """Whether the traced function can be the boundary, as far as this trace tells."""
     for node in draft.modules:
-        context = place_of(node).context
+        context = span_of(node).context
         takes_arrays = context.custom_rule or context.opaque or "shard_map" in node._setting.transforms
         if not any(map(is_module, node._ancestry)) and (context.is_differentiated or takes_arrays):
             return False
@@ -197,7 +197,7 @@ def _stack(holder: Mox, weight: Weight, draft: Draft) -> Stack:
 def stored_kernel(weight: Weight, draft: Draft) -> Kernel | None:
     """Returns the kernel that an earlier edit stores in this array. That may have been made before a `roll`."""
     depth, earlier = earlier_forms(weight.symbol, draft)
-    last = next((each for each in reversed(earlier) if each.form.stage is Stage.STORED), None)
+    last = next((each for each in reversed(earlier) if each.form.order is FormOrder.STORED), None)
     if last is None:
         return None
     kernel, like = last.form.kernel, last.form.kernel.like
@@ -223,7 +223,7 @@ def users_in(node: Mox, symbol: Symbol, draft: Draft) -> list[Expr]:
 
     A kernel with a form is decoded before a custom derivative rule, so a call inside the rule stands for its own use.
     """
-    if place_of(node).context.custom_rule and earlier_forms(symbol, draft)[1]:
+    if span_of(node).context.custom_rule and earlier_forms(symbol, draft)[1]:
         return [node]
     return [user for user in readers_in(node._root)[symbol] if node in user._ancestry]
 

@@ -26,7 +26,7 @@ from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import Symbol
 
 
-class _Scope(Around, Neutral):
+class _FormScope(Around, Neutral):
     def __init__(self, label: str, name: str) -> None:
         self.label, self.name = label, name
 
@@ -61,7 +61,9 @@ def limit(form: Form, calls: Sequence[Mox], outside: Sequence[Expr], draft: Draf
     actions: dict[Expr, Action] = {}
     for call in calls:
         name = f"{SCOPE_PREFIX}{uuid.uuid4().hex}"
-        actions[call] = scope = draft.once((_Scope, instance_of(call)), lambda name=name: _Scope(form.label, name))  # type: ignore[misc]
+        actions[call] = scope = draft.once(
+            (_FormScope, instance_of(call)), lambda name=name: _FormScope(form.label, name)
+        )  # type: ignore[misc]
         form.scopes.add(scope.name)
         if draft.plan.edit.iterations is not None:
             form.iterations = gates.chosen_iterations(draft.plan.edit.iterations, call)

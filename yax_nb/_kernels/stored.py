@@ -19,9 +19,9 @@ from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._kernels.encoding import Encoding, encoding_of
 from yax_nb._kernels.finding import abstract
 from yax_nb._kernels.products import for_few_rows, through_product
-from yax_nb._trace.forms.form import Form, Kernel, Read, Stage
+from yax_nb._trace.forms.form import Form, FormOrder, Kernel, Read
 from yax_nb._trace.forms.interpreter import type_of
-from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes, Product
+from yax_nb._trace.forms.lazy import KERNEL, BoundKernel, FormContext, Lazy, Product
 from yax_nb._trace.forms.matrices import unsharded
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -40,14 +40,14 @@ def holder_in(read: Read, kernel: Kernel) -> Any:
 class Stored(Form):
     """As a `Fresh` it stores the kernel."""
 
-    stage = Stage.STORED
+    order = FormOrder.STORED
     encoding: Encoding
 
     @property
     def has_other_layout(self) -> bool:
         return not self.encoding.keeps_layout
 
-    def lazy(self, found: Found, value: Any, read: Read) -> Lazy:
+    def lazy(self, found: BoundKernel, value: Any, read: Read) -> Lazy:
         kernel, where = self.kernel, path_text(found.path)
         if (stack := self.encoding.stack_of(value, kernel.stack)) is None:
             raise EditError(
@@ -69,11 +69,11 @@ class Stored(Form):
     def type_of(self, lazy: Lazy) -> Any:
         return _decoded_type(self._encoding(lazy), lazy.spec, tuple((at, type_of(x)) for at, x in lazy.parts.items()))
 
-    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: Nodes) -> Any:
+    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: FormContext) -> Any:
         restore = functools.partial(self._encoding(lazy).restore, stack=Stack(), spec=lazy.spec)
         return nodes.function(lazy, restore, parts.get(KERNEL, parts), function=self.encoding.codec.source)
 
-    def product(self, lazy: Lazy, product: Product, nodes: Nodes) -> Any:
+    def product(self, lazy: Lazy, product: Product, nodes: FormContext) -> Any:
         if compute := through_product(product.eqn, product.side, lazy.axes or (), self._encoding(lazy)):
             stored = lazy.parts.get(KERNEL, lazy.parts)
             return nodes.function(lazy, compute, product.x, stored, function=self.encoding.codec.source)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from yax_nb._edit.contractions import Contraction, is_adapter
 from yax_nb._edit.storage import is_view
 from yax_nb._jaxpr.axes import carried, gathered_axes
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.forms.matrices import Roles
 from yax_nb._trace.frames import CallFrame
 from yax_nb._tree.nodes import Expr
@@ -190,7 +190,7 @@ class _Follower:
 
 
 def is_rounding(node: Expr) -> bool:
-    return any(isinstance(frame, CallFrame) and frame.is_view for frame in place_of(node).context.frames)
+    return any(isinstance(frame, CallFrame) and frame.is_view for frame in span_of(node).context.frames)
 
 
 def _operand_roles(node: Expr, side: int) -> Roles:

@@ -14,12 +14,12 @@ from yax_nb._errors import YaxError
 from yax_nb._magics import comparison
 from yax_nb._magics.commands import whole_number
 from yax_nb._magics.lines import Line
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.progress import stages
 from yax_nb._magics.replacements import RuleValue
 from yax_nb._magics.report import Applied, Figures, Report
 from yax_nb._magics.result import Result
-from yax_nb._magics.rules import CELL_OPTIONS, Rule, at_line, parse_rules
-from yax_nb._magics.scope import Scope
+from yax_nb._magics.rules import CELL_OPTIONS, CellRule, at_line, parse_rules
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look, Subject, WeightChanges
@@ -31,11 +31,11 @@ from yax_nb._tree.nodes import Mox
 USAGE = "`%%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize] [--seed N] [--grads] [--no-run] [CALL]`"
 
 
-def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
+def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> Result:
     _read_header(line)
     options, should_run = line.options, "--no-run" not in line.options
-    seed = whole_number("--seed", options.get("--seed") or "0", scope)
-    grads = scope.value_of(typed) if (typed := options.get("--grads")) else "--grads" in options
+    seed = whole_number("--seed", options.get("--seed") or "0", namespace)
+    grads = namespace.value_of(typed) if (typed := options.get("--grads")) else "--grads" in options
     check_grads(grads)
     rules, ends_quietly = parse_rules(cell)
     line.is_quiet |= ends_quietly
@@ -43,14 +43,14 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
     with stages(len(rules) + 3 + comparison.STAGES * should_run * (1 + bool(grads))) as begin:
         begin("tracing")
         if line.rest:
-            look = Look(trace(line.rest, scope).subject, f"`{line.rest}`")
+            look = Look(trace(line.rest, namespace).subject, f"`{line.rest}`")
         else:
-            look = session.look(options.get("-m"), scope, runs=True, weights=options.get("-w"))
-        session.announce(look, scope, is_quiet=True)  # the report says what it is about
+            look = session.look(options.get("-m"), namespace, runs=True, weights=options.get("-w"))
+        session.announce(look, namespace, is_quiet=True)  # the report says what it is about
         before = look.subject.fitted()
         name = new_name("edited")
         resize = (options.get("--resize") or "").lower() or "--resize" in options
-        mox, script, applied = _apply(rules, before, name, scope, resize, begin)
+        mox, script, applied = _apply(rules, before, name, namespace, resize, begin)
         begin("migrating the weights")
         after, weights, changes = _migrated(replace(before, script=script), mox, name, seed)
         begin("comparing the trees")
@@ -64,17 +64,17 @@ def run_cell(line: Line, cell: str, scope: Scope, session: Session) -> Result:
             why_not_run=why_not_run,
             about=look.about,
             # IPython numbers each cell's value, but it leaves `_` alone once the user has assigned to that.
-            name=options.get("-o") or f"_{scope.shell.displayhook.prompt_count}",
+            name=options.get("-o") or f"_{namespace.shell.displayhook.prompt_count}",
         )
         output = baseline = None
         if why_not_run is None:
             output, baseline, report = _run(before, after, report, grads, begin)
 
-    taken = [str(name) for name, value in scope.names.items() if value is not before.mox]
+    taken = [str(name) for name, value in namespace.names.items() if value is not before.mox]
     code = after.script.code(taken, run=why_not_run is None)
     result = Result(mox, weights, output, baseline, report, code, after)
     if target := options.get("-o"):
-        scope.shell.user_ns[target] = result
+        namespace.shell.user_ns[target] = result
     session.note_result(result)
     return result
 
@@ -104,7 +104,7 @@ def _read_header(line: Line) -> None:
 
 
 def _apply(
-    rules: list[Rule], before: Subject, name: str, scope: Scope, resize: Any, begin: Callable[[str], None]
+    rules: list[CellRule], before: Subject, name: str, namespace: Namespace, resize: Any, begin: Callable[[str], None]
 ) -> tuple[Mox, Script, tuple[Applied, ...]]:
     """The edited Mox, the script that makes it as `name`, and what each rule did."""
     mox, script = before.mox, before.script
@@ -112,14 +112,14 @@ def _apply(
     for rule in rules:
         begin(f"the rule on line {rule.line}")
         with at_line(rule.line):
-            xpath, replacement = scope.xpath(rule.xpath), RuleValue(rule.expression, scope)
+            xpath, replacement = namespace.xpath(rule.xpath), RuleValue(rule.expression, namespace)
             if applied and any(nodes_in(value, before.mox) for value in xpath.variables.values()):
                 raise YaxError("Nodes and rows belong to the unedited Mox, so a rule that uses them must come first.")
             count = len(select(xpath, mox)) or len(matches(xpath, mox))  # that raises, with advice
             mox = sub(xpath, replacement.value(), mox, resize=resize)
         old = name if applied else script.mox
         script, recipe = replacement.write(script)
-        query, options = _query_text(xpath, before.mox, old, scope), f", resize={resize!r}" if resize else ""
+        query, options = _query_text(xpath, before.mox, old, namespace), f", resize={resize!r}" if resize else ""
         script = script.then(f"{name} = yax.sub({query}, {recipe}, {old}{options})")
         applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
     return mox, script, tuple(applied)
@@ -173,12 +173,12 @@ def _run(
     return new.output, old.output, report
 
 
-def _query_text(xpath: XPath, mox: Mox, mox_name: str, scope: Scope) -> str:
+def _query_text(xpath: XPath, mox: Mox, mox_name: str, namespace: Namespace) -> str:
     """The script traces anew, so it must find again the nodes that a variable holds."""
     arguments = [repr(xpath.text)]
     for name, value in xpath.variables.items():
         places = [node.xpath for node in nodes_in(value, mox)]
-        written = name if scope.names.get(name) is value else python(value)  # an `XPath` brings its own
+        written = name if namespace.names.get(name) is value else python(value)  # an `XPath` brings its own
         arguments.append(
             f"{name}=[yax.query(place, {mox_name})[0] for place in {places}]" if places else f"{name}={written}"
         )

@@ -22,15 +22,15 @@ from yax_nb._analyse.sweep import sweep
 from yax_nb._analyse.weights import tabulate
 from yax_nb._errors import YaxError, warn
 from yax_nb._magics.accuracy import layers_of, values_of_original, verdict
-from yax_nb._magics.core import Call
+from yax_nb._magics.core import CallArguments
 from yax_nb._magics.files import load_folder, save_folder
 from yax_nb._magics.fitting import fit_summary, memory_summary, transfers_summary
 from yax_nb._magics.grouped import group_current
 from yax_nb._magics.lines import Line, Option, unquote, unquoted
+from yax_nb._magics.namespace import Expression, Namespace
 from yax_nb._magics.pinned import Pinned
 from yax_nb._magics.progress import working
 from yax_nb._magics.replacements import RuleValue
-from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.session import Session
 from yax_nb._magics.subject import Look
 from yax_nb._magics.trace import trace
@@ -42,7 +42,7 @@ from yax_nb._recipes.patch import patch
 from yax_nb._tree.naming import ATTENTION_AXES
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.source import source
-from yax_nb._views.export.files import export
+from yax_nb._views.export import export
 from yax_nb._views.graph.convert import to_graphviz
 from yax_nb._weights.choosing import chosen_weights
 
@@ -78,26 +78,26 @@ class Request:
     """One use of `%yax`. What is left of `line` is its XPath or Python."""
 
     line: Line
-    scope: Scope
+    namespace: Namespace
     session: Session
     file: str = ""
 
     def look(self, *, runs: bool = False) -> Look:
         look = self.session.look(
-            self.line.options.get("-m"), self.scope, runs=runs, weights=self.line.options.get("-w")
+            self.line.options.get("-m"), self.namespace, runs=runs, weights=self.line.options.get("-w")
         )
-        self.session.announce(look, self.scope, is_quiet=self.line.is_quiet)
+        self.session.announce(look, self.namespace, is_quiet=self.line.is_quiet)
         return look
 
     def mox(self) -> Mox:
         return self.look().subject.mox
 
-    def runnable(self) -> tuple[Mox, Call]:
+    def runnable(self) -> tuple[Mox, CallArguments]:
         subject = self.look(runs=True).subject
         return subject.mox, subject.arguments()
 
     def xpath(self) -> XPath:
-        return self.scope.xpath(unquote(self.line.rest))
+        return self.namespace.xpath(unquote(self.line.rest))
 
     def highlight(self) -> XPath | None:
         return self.xpath() if self.line.rest else None
@@ -105,7 +105,7 @@ class Request:
     def picture_options(self) -> dict[str, Any]:
         root = self.line.options.get("--root")
         return {
-            "root": None if root is None else self.scope.xpath(root),
+            "root": None if root is None else self.namespace.xpath(root),
             "depth": self.number("--depth"),
             "fold": "--no-fold" not in self.line.options,
         }
@@ -114,7 +114,7 @@ class Request:
         if self.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", self.line.rest):
             raise self.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
         function = self.line.options.get("--grads")
-        return self.scope.value_of(function) if function else by_default or "--grads" in self.line.options
+        return self.namespace.value_of(function) if function else by_default or "--grads" in self.line.options
 
     def device(self) -> str | None:
         name = self.line.options.get("--device")
@@ -122,42 +122,42 @@ class Request:
 
     def python(self, option: str) -> Any:
         text = self.line.options.get(option)
-        return None if text is None else self.scope.value_of(text.removeprefix("$"))
+        return None if text is None else self.namespace.value_of(text.removeprefix("$"))
 
     def number(self, option: str) -> int | None:
         text = self.line.options.get(option)
-        return None if text is None else whole_number(option, text, self.scope)
+        return None if text is None else whole_number(option, text, self.namespace)
 
     def viewer(self, mox: Mox, selection: Any, column: str | None = None) -> Any:
         from yax_nb._views.widget.viewer import Viewer
 
-        arguments = self.session.arguments_later(mox, self.scope, self.line.options.get("-w"))
+        arguments = self.session.arguments_later(mox, self.namespace, self.line.options.get("-w"))
         return Viewer(mox, selection, column, arguments, self.python("--tokens"))
 
 
-def whole_number(option: str, text: str, scope: Scope) -> int:
+def whole_number(option: str, text: str, namespace: Namespace) -> int:
     """Digits, or a variable as `n`, `$n` or `{n}`."""
-    value = int(text) if text.isdecimal() and len(text) < 10 else scope.names.get(text.strip("${}"))
+    value = int(text) if text.isdecimal() and len(text) < 10 else namespace.names.get(text.strip("${}"))
     if type(value) is not int or not 0 <= value < 2**31:
         raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
     return value
 
 
 def _trace(request: Request) -> Mox:
-    traced = trace(request.line.rest, request.scope, request.line.options.get("--weights"))
-    request.session.make_current(traced, request.scope)
+    traced = trace(request.line.rest, request.namespace, request.line.options.get("--weights"))
+    request.session.make_current(traced, request.namespace)
     return traced.mox
 
 
 def _use(request: Request) -> Mox:
-    pinned = request.session.look_up(request.line.rest, request.scope)
-    request.session.make_current(replace(pinned, weights=request.line.options.get("-w")), request.scope)
+    pinned = request.session.look_up(request.line.rest, request.namespace)
+    request.session.make_current(replace(pinned, weights=request.line.options.get("-w")), request.namespace)
     return pinned.mox
 
 
 def _group(request: Request) -> Mox:
     request.look()
-    return group_current(request.line.rest, request.line.options.get("-m"), request.scope, request.session)
+    return group_current(request.line.rest, request.line.options.get("-m"), request.namespace, request.session)
 
 
 def _query(request: Request) -> Any:
@@ -174,7 +174,7 @@ def _query(request: Request) -> Any:
 def _tree(request: Request) -> Any:
     mox, text = request.mox(), unquote(request.line.rest)
     # The box finds more than a query does, such as a part of a name or a shape, and says itself what is wrong.
-    is_query = text.startswith(("/", "(", "$", "{")) or type(request.scope.names.get(text)) is XPath
+    is_query = text.startswith(("/", "(", "$", "{")) or type(request.namespace.names.get(text)) is XPath
     return request.viewer(mox, request.xpath() if is_query else text or None)
 
 
@@ -185,7 +185,7 @@ def _graph(request: Request) -> Any:
 
 def _export(request: Request) -> Any:
     mox = request.mox()
-    file = _filled_in(request.file, request.scope)
+    file = _filled_in(request.file, request.namespace)
     path = export(mox, file, request.highlight(), **request.picture_options())
     picture = {".svg": SVG, ".png": Image}.get(path.suffix.lower())
     if picture and not request.line.is_quiet:
@@ -193,10 +193,12 @@ def _export(request: Request) -> Any:
     return path
 
 
-def _filled_in(file: str, scope: Scope) -> str:
+def _filled_in(file: str, namespace: Namespace) -> str:
     """`$stem`, `${stem}` and `{expression}`. Unlike in IPython, a dot ends the name: it begins the suffix."""
     try:
-        return FullEvalFormatter().vformat(re.sub(r"\$(\w+)", r"{\1}", file.replace("${", "{")), [], dict(scope.names))
+        return FullEvalFormatter().vformat(
+            re.sub(r"\$(\w+)", r"{\1}", file.replace("${", "{")), [], dict(namespace.names)
+        )
     except Exception as error:
         raise YaxError(f"Cannot fill in the file name `{file}`: {error}.") from None
 
@@ -224,26 +226,26 @@ def _capture(request: Request) -> Any:
 
 
 def _sweep(request: Request) -> Any:
-    line, scope = request.line, request.scope
+    line, namespace = request.line, request.namespace
     arrow = next((at for at, _ in unquoted(line.rest) if line.rest.startswith("->", at)), len(line.rest))
-    xpath, python = scope.xpath(unquote(line.rest[:arrow].strip())), line.rest[arrow + 2 :].strip()
+    xpath, python = namespace.xpath(unquote(line.rest[:arrow].strip())), line.rest[arrow + 2 :].strip()
     if line.rest[arrow:] and not python:
         raise line.mistake("The replacement is missing, as in `-> patch(0)`.", len(line.text))
     mox, call = request.runnable()
     if "--metric" not in line.options and any(output.value.shape for output in mox.outputs):
         raise line.mistake("The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`.")
     metric = request.python("--metric") if "--metric" in line.options else lambda output: output
-    repl = RuleValue(Expression(python), scope).value() if python else patch(0)
+    repl = RuleValue(Expression(python), namespace).value() if python else patch(0)
     over = name if (name := line.options.get("--over") or "").lower() in ATTENTION_AXES else request.python("--over")
     rows = sweep(xpath, repl, mox, metric, over=over, estimate="--estimate" in line.options)(*call.args, **call.kwargs)
     if over is not None and not line.is_quiet:  # a click on the heat map draws that position in it
-        _display_last(request.viewer(mox, rows), scope.shell)
+        _display_last(request.viewer(mox, rows), namespace.shell)
     return rows
 
 
 def _compare(request: Request) -> Any:
-    line, scope, session = request.line, request.scope, request.session
-    if not {"-m", "--to"} & line.options.keys() and (name := session.name_of_last_result(scope, has_weights=False)):
+    line, namespace, session = request.line, request.namespace, request.session
+    if not {"-m", "--to"} & line.options.keys() and (name := session.name_of_last_result(namespace, has_weights=False)):
         line.options["-m"] = name
     subject, xpath = request.look(runs=True).subject, request.highlight()
     call = subject.arguments()
@@ -272,7 +274,7 @@ def _nan(request: Request) -> Any:
         print(f"No NaN or inf reaches the {'result or its gradient' if grads else 'result'}.")
         return None
     if not request.line.is_quiet:
-        _display_last(request.viewer(mox, found.node), request.scope.shell)
+        _display_last(request.viewer(mox, found.node), request.namespace.shell)
     key, _, below = (found.argument or "").partition("/")
     typed = subject.script.arguments.get(int(key) if key.isdecimal() else key) or ""
     if found.phase == "input" and typed.isidentifier():
@@ -327,7 +329,7 @@ def _collectives(request: Request) -> Any:
 
 def _fit(request: Request) -> Mox:
     line, text = request.line, unquote(request.line.rest)
-    budget = text if text[:1] in "0123456789." else request.scope.value_of(text.removeprefix("$"))
+    budget = text if text[:1] in "0123456789." else request.namespace.value_of(text.removeprefix("$"))
     search = Search(request.mox(), budget or None, request.grads(by_default=True), request.device())
     attempts = search.run()
     options = [f"-m {line.options['-m']}"] if "-m" in line.options else []
@@ -336,29 +338,31 @@ def _fit(request: Request) -> Mox:
 
 
 def _diff(request: Request) -> Any:
-    return diff(request.mox(), request.session.look(request.line.rest, request.scope, runs=False).subject.mox)
+    return diff(request.mox(), request.session.look(request.line.rest, request.namespace, runs=False).subject.mox)
 
 
 def _save(request: Request) -> Any:
-    line, scope, session = request.line, request.scope, request.session
-    folder, weights = _filled_in(request.file, scope), line.rest
+    line, namespace, session = request.line, request.namespace, request.session
+    folder, weights = _filled_in(request.file, namespace), line.rest
     if "-m" not in line.options:
-        if not session.has_edits() and (name := session.name_of_last_result(scope, has_weights=bool(weights))):
+        if not session.has_edits() and (name := session.name_of_last_result(namespace, has_weights=bool(weights))):
             line.options["-m"] = name
         elif isinstance(session.current, Pinned):
             weights = weights or session.current.weights or ""
     look = request.look()
-    path, saved = save_folder(folder, session.mox_to_save(look.subject.mox, scope), look, weights, line.options, scope)
+    path, saved = save_folder(
+        folder, session.mox_to_save(look.subject.mox, namespace), look, weights, line.options, namespace
+    )
     print(saved)
     return path
 
 
 def _load(request: Request) -> Any:
-    line, scope, session = request.line, request.scope, request.session
-    look = session.look(line.options.get("-m"), scope, runs=True)
-    loaded = load_folder(_filled_in(request.file, scope), look, line.rest, line.options, scope)
-    session.note_loaded(loaded, scope)
-    session.announce(look, scope, is_quiet=True)
+    line, namespace, session = request.line, request.namespace, request.session
+    look = session.look(line.options.get("-m"), namespace, runs=True)
+    loaded = load_folder(_filled_in(request.file, namespace), look, line.rest, line.options, namespace)
+    session.note_loaded(loaded, namespace)
+    session.announce(look, namespace, is_quiet=True)
     print(loaded.summary)
     return loaded
 
@@ -465,7 +469,7 @@ def help_text() -> str:
     return "\n".join([*rows, _HELP])
 
 
-def run_line(line: Line, scope: Scope, session: Session) -> Any:
+def run_line(line: Line, namespace: Namespace, session: Session) -> Any:
     words = line.rest.split()
     line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "group", "diff", "save", "load"))
     if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
@@ -473,7 +477,7 @@ def run_line(line: Line, scope: Scope, session: Session) -> Any:
         return None
     line.take_options(OPTIONS, "`%yax COMMAND [OPTIONS] ...`")
     name = _take_command(line)
-    command, request = COMMANDS[name], Request(line, scope, session)
+    command, request = COMMANDS[name], Request(line, namespace, session)
     usage = f"`{command.usage(name)}`"
     if line.rest in ("-h", "--help"):
         print(f"{command.usage(name)}\n  {command.summary}")

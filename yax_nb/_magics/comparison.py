@@ -16,7 +16,7 @@ from yax_nb._analyse.gradients import gradient_of, trained
 from yax_nb._errors import YaxError
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
-from yax_nb._magics.core import Call
+from yax_nb._magics.core import CallArguments
 from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
 from yax_nb._tree.symbols import describe, is_key, path_text
@@ -36,7 +36,7 @@ def is_out_of_memory(error: Exception) -> bool:
 class Measured:
     """Compiles and times a Mox, or with `grads` its gradient. It writes nothing back to the arguments."""
 
-    def __init__(self, mox: Mox, call: Call, grads: Grads) -> None:
+    def __init__(self, mox: Mox, call: CallArguments, grads: Grads) -> None:
         self.recording, self.arrays, _ = traces_of(mox).prepare(*call)
         self.grads = grads
         if grads and has_backward_pass(mox):
@@ -124,7 +124,7 @@ def describe_devices(devices: Iterable[Any]) -> str:
     return ", ".join(kind if number == 1 else f"{number} × {kind}" for kind, number in kinds.items())
 
 
-class Difference(NamedTuple):
+class OutputDifference(NamedTuple):
     """How two outputs differ, over the arrays that both have in the same place and shape."""
 
     largest: float | None  # None if there are no such arrays; NaN if they agree only in having no finite value
@@ -137,7 +137,7 @@ class Difference(NamedTuple):
     relative: float | None = None  # the norm of the difference over the original's, of the floats finite in both
 
 
-def difference_of(before: Measured, after: Measured) -> Difference | None:
+def difference_of(before: Measured, after: Measured) -> OutputDifference | None:
     """None if memory did not last for both outputs and their comparison."""
     try:
         return compare(before.output, after.output) if before.has_run and after.has_run else None
@@ -147,7 +147,7 @@ def difference_of(before: Measured, after: Measured) -> Difference | None:
         return None
 
 
-def gradient_difference(before: Measured, after: Measured) -> Difference | None:
+def gradient_difference(before: Measured, after: Measured) -> OutputDifference | None:
     """Compares the gradients by the weights that both models have in the same place and shape."""
     if not (before.has_run and after.has_run):
         return None
@@ -156,9 +156,9 @@ def gradient_difference(before: Measured, after: Measured) -> Difference | None:
     return difference_of(before, after)
 
 
-def compare(baseline: Any, output: Any) -> Difference:
+def compare(baseline: Any, output: Any) -> OutputDifference:
     old, new = _by_place(baseline), _by_place(output)
-    worst, gaps, spoiled, mismatches = Difference(None, 0.0, "", 0, ()), [], 0, []
+    worst, gaps, spoiled, mismatches = OutputDifference(None, 0.0, "", 0, ()), [], 0, []
     errors, norms = [], []
     for place in {**old, **new}:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)

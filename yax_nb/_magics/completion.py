@@ -2,18 +2,20 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
+
+from IPython.core import completer
 
 from yax_nb._errors import YaxError
 from yax_nb._magics.commands import COMMANDS
 from yax_nb._magics.core import is_root
 from yax_nb._magics.lines import Line, unquoted
-from yax_nb._magics.matchers import Offer
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.replacements import RECIPES
 from yax_nb._magics.result import Result
 from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
-from yax_nb._magics.scope import Scope
 from yax_nb._magics.session import Session
 from yax_nb._query.completions import completions
 from yax_nb._rewrites.grouping.group import NAMED_PATTERNS
@@ -23,27 +25,29 @@ _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")
 _CELL_MAGIC = re.compile(r"\s*%%yax\b(.*)")
 _NAMED = re.compile(r"(?:^|\s)-m[\s=]+([^\W\d]\w*)\s")
 
+# The text that is being completed, the words that may replace it, and what they are.
+Offer = tuple[str, list[str], str]
 _NOTHING: Offer = ("", [], "")
 
 
-def offer_for(typed: str, scope: Scope, session: Session) -> Offer:
+def offer_for(typed: str, namespace: Namespace, session: Session) -> Offer:
     try:
-        return _offer(typed, scope, session)
+        return _offer(typed, namespace, session)
     except YaxError:  # nothing is traced, or the line has a mistake that running it will explain
         return _NOTHING
 
 
-def _offer(typed: str, scope: Scope, session: Session) -> Offer:
+def _offer(typed: str, namespace: Namespace, session: Session) -> Offer:
     def mox(line: str) -> Mox | None:
         named = _NAMED.search(line + " ")
-        return session.peek(named[1] if named else None, scope)
+        return session.peek(named[1] if named else None, namespace)
 
     if header := _CELL_MAGIC.match(typed):
         if header.end() == len(typed):
-            return _option(header[1], CELL_OPTIONS, scope) or _in_python(header[1], scope)
+            return _option(header[1], CELL_OPTIONS, namespace) or _in_python(header[1], namespace)
         xpath, python = unfinished_rule(typed[header.end() :])
         if python is None:
-            return _in_xpath(xpath, mox(header[1]), scope)
+            return _in_xpath(xpath, mox(header[1]), namespace)
         word = re.search(r"(?<![\w.])\w*\Z", python)
         return _in_replacement(python, word[0]) if word else _NOTHING
     if not (found := _LINE_MAGIC.fullmatch(typed.rpartition("\n")[2])):
@@ -56,12 +60,12 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
         return _NOTHING
     if name.lower() == "group" and (word := re.fullmatch(r"\s*(?:-m[\s=]+\w+\s+)?(\w*)", rest)):
         return _starting(word[1], NAMED_PATTERNS, "function")
-    if offer := _option(" " + rest, command.known, scope):
+    if offer := _option(" " + rest, command.known, namespace):
         return offer
     if name.lower() in ("use", "diff") and (word := re.search(r"(?:^|\s)(\w*)\Z", rest)):
-        return _moxes(word[1], scope)
+        return _moxes(word[1], namespace)
     if "REPL" in command.takes and any(rest.startswith("->", at) for at, _ in unquoted(rest)):
-        return _in_python(rest, scope, RECIPES)
+        return _in_python(rest, namespace, RECIPES)
     # The mark stands for the cursor: whichever word swallows it is the one being typed.
     line = Line("%yax", rest + "\0")
     line.take_options(command.known, "")
@@ -69,9 +73,9 @@ def _offer(typed: str, scope: Scope, session: Session) -> Offer:
         line.take_word()
         line.take_options(command.known, "")
     if not command.takes_xpath:
-        return _in_python(rest, scope) if command.takes and line.rest else _NOTHING
+        return _in_python(rest, namespace) if command.takes and line.rest else _NOTHING
     xpath = line.rest or line.options.get("--root") or ""
-    return _in_xpath(xpath[:-1], mox(rest), scope) if xpath.endswith("\0") else _NOTHING
+    return _in_xpath(xpath[:-1], mox(rest), namespace) if xpath.endswith("\0") else _NOTHING
 
 
 def _in_replacement(python: str, word: str) -> Offer:
@@ -84,7 +88,7 @@ def _in_replacement(python: str, word: str) -> Offer:
     return _starting(word, [*RECIPES, "node"], "keyword" if is_first else "function")
 
 
-def _option(text: str, known: Any, scope: Scope) -> Offer | None:
+def _option(text: str, known: Any, namespace: Namespace) -> Offer | None:
     """For an option's name or value, if the text ends in one."""
     if word := re.search(r"(?<=\s)-[\w-]*\Z", text):
         return _starting(word[0], known, "keyword")
@@ -93,24 +97,24 @@ def _option(text: str, known: Any, scope: Scope) -> Offer | None:
     if not (found and option and option.value) or (option.may_be_bare and found[2] != "="):
         return None
     if found[1] == "-m":
-        return _moxes(found[3], scope)
-    return _in_python(found[3], scope) if option.value in ("FUNCTION", "DICT", "N", "AXES", "LIST") else None
+        return _moxes(found[3], namespace)
+    return _in_python(found[3], namespace) if option.value in ("FUNCTION", "DICT", "N", "AXES", "LIST") else None
 
 
-def _moxes(word: str, scope: Scope) -> Offer:
-    names = (name for name, value in scope.own_items() if is_root(value) or type(value) is Result)
+def _moxes(word: str, namespace: Namespace) -> Offer:
+    names = (name for name, value in namespace.own_items() if is_root(value) or type(value) is Result)
     return word, sorted(name for name in names if name.startswith(word)), "instance"
 
 
-def _in_python(text: str, scope: Scope, more: Iterable[str] = ()) -> Offer:
+def _in_python(text: str, namespace: Namespace, more: Iterable[str] = ()) -> Offer:
     """IPython completes no Python in a magic's line."""
     found = re.search(r"(?<![\w.)\]\"'])(?:[^\W\d][\w.]*)?\Z", text)
     if found is None:
         return _NOTHING
     if "." in (word := found[0]):
-        endings = [each.rpartition(".")[2] for each in scope.shell.Completer.attr_matches(word)]
+        endings = [each.rpartition(".")[2] for each in namespace.shell.Completer.attr_matches(word)]
         return (last := word.rpartition(".")[2]), [each for each in endings if last or each[:1] != "_"], "property"
-    names = {*more, *(name for name, _ in scope.own_items() if name not in scope.shell.user_ns_hidden)}
+    names = {*more, *(name for name, _ in namespace.own_items() if name not in namespace.shell.user_ns_hidden)}
     return word, sorted(name for name in names if str(name).startswith(word)), "instance"
 
 
@@ -118,9 +122,9 @@ def _starting(word: str, names: Any, kind: str) -> Offer:
     return word, [name for name in names if name.startswith(word.lower())], kind
 
 
-def _in_xpath(text: str, mox: Mox | None, scope: Scope) -> Offer:
+def _in_xpath(text: str, mox: Mox | None, namespace: Namespace) -> Offer:
     if re.search(r"[${]\w*\Z", text):
-        return _in_python(text, scope)
+        return _in_python(text, namespace)
     if mox is None:
         return _NOTHING
     text = text.lstrip()
@@ -129,3 +133,44 @@ def _in_xpath(text: str, mox: Mox | None, scope: Scope) -> Offer:
     unclosed = re.sub(r""""[^"]*"|'[^']*'""", "", text)
     quoted = re.search(r"""["']([^"']*)\Z""", unclosed)
     return quoted[1] if quoted else re.split(r"[^\w.-]", text)[-1], words, "property"
+
+
+# Hooks our completions into IPython: as a matcher since 8.6, and around all others before that. Colab has 7.34.
+
+
+def add_matcher(completers: Any, offer: Callable[[str], Offer]) -> Callable[[], None]:
+    """Has a shell's `Completer` call `offer` with the text before the cursor. Returns a function that undoes that."""
+    if not hasattr(completer, "context_matcher"):
+        return _wrap_completions(completers, offer)
+
+    @completer.context_matcher(identifier="yax_nb", priority=100)
+    def matcher(context: Any) -> Any:
+        earlier = context.full_text.split("\n")[: context.cursor_line]
+        fragment, words, kind = offer("\n".join([*earlier, context.text_until_cursor]))
+        return {
+            "completions": [completer.SimpleCompletion(word, type=kind) for word in words],
+            "matched_fragment": fragment,
+            "suppress": kind != "function",  # recipes stand beside Python's own names
+        }
+
+    completers.custom_matchers.append(matcher)
+    return partial(completers.custom_matchers.remove, matcher)
+
+
+def _wrap_completions(completers: Any, offer: Callable[[str], Offer]) -> Callable[[], None]:
+    """An old matcher sees one word and cannot silence the others, so this wraps the method that runs them all."""
+    others = completers.completions
+
+    def completions(text: str, offset: int) -> Iterator[Any]:
+        fragment, words, kind = offer(text[:offset])
+        for word in words:
+            yield completer.Completion(offset - len(fragment), offset, word, type=kind, signature="")
+        if not words or kind == "function":
+            yield from others(text, offset)
+
+    def undo() -> None:
+        if completers.completions is completions:
+            completers.completions = others
+
+    completers.completions = completions
+    return undo

@@ -16,7 +16,7 @@ from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, path_text
 
 
-class Call(NamedTuple):
+class CallArguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -46,25 +46,25 @@ class Call(NamedTuple):
                 return f"argument {place} has been deleted or donated"
         return None
 
-    def in_own_containers(self) -> "Call":
+    def in_own_containers(self) -> "CallArguments":
         """The user may put other arrays into theirs."""
         arrays, template = take_arrays(tuple(self))
-        return Call(*template.fill(arrays))
+        return CallArguments(*template.fill(arrays))
 
-    def copy(self) -> "Call":
+    def copy(self) -> "CallArguments":
         """The same arrays in new objects and refs, so that a run updates nothing of the user's."""
         signature, arrays, _ = take_call(*self)
-        return Call(*signature.fill(with_new_refs(arrays))[:2])
+        return CallArguments(*signature.fill(with_new_refs(arrays))[:2])
 
 
-class Frozen:
+class FrozenCall:
     """A call as it is at this moment, whatever becomes of its containers and objects."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallArguments) -> None:
         self._signature, self._arrays, _ = take_call(*call)
 
-    def thaw(self) -> Call:
-        return Call(*self._signature.fill(self._arrays)[:2])
+    def thaw(self) -> CallArguments:
+        return CallArguments(*self._signature.fill(self._arrays)[:2])
 
     def form(self, mox: Mox) -> tuple[Any, ...]:
         """Its structure, shapes, dtypes and meshes. `mox` knows the dicts of weights, whose order says nothing."""

@@ -11,9 +11,9 @@ from yax_nb._files.loading import load
 from yax_nb._files.saving import save
 from yax_nb._frameworks import paths
 from yax_nb._magics import trained
-from yax_nb._magics.core import Call
+from yax_nb._magics.core import CallArguments
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.result import Loaded
-from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import new_name
 from yax_nb._magics.subject import Look, Subject, listed
 from yax_nb._rewrites.grouping.group import has_only_groups
@@ -25,32 +25,34 @@ from yax_nb._weights.migration import is_weights, places_of_weights
 Options = Mapping[str, str | None]
 
 
-def save_folder(folder: str, mox: Mox, look: Look, weights: str, options: Options, scope: Scope) -> tuple[Path, str]:
+def save_folder(
+    folder: str, mox: Mox, look: Look, weights: str, options: Options, namespace: Namespace
+) -> tuple[Path, str]:
     """Saves `mox`, and returns the path with a sentence on what is in it. `weights` is the Python after the folder."""
     if not mox.edits:
         raise YaxError(f"{look.about} has no edits. Name a Mox or a `%%yax` result: `%yax save -m tuned {folder}`.")
     command = " ".join(["%yax save", *(f"{name} {value or ''}".strip() for name, value in options.items())])
     if weights:
-        given, what = scope.value_of(weights), f"`{weights}`"
+        given, what = namespace.value_of(weights), f"`{weights}`"
     else:
-        given, what = _default_weights(folder, mox, look.subject, command, scope)
+        given, what = _default_weights(folder, mox, look.subject, command, namespace)
     rest, format = options.get("--rest"), (options.get("--format") or "yax").lower()
     settings: dict[str, Any] = {"format": format, "overwrite": "--overwrite" in options}
-    settings["names"] = scope.value_of(names) if (names := options.get("--names")) else None
-    path = save(folder, mox, given, rest=scope.value_of(rest) if rest else None, **settings)
+    settings["names"] = namespace.value_of(names) if (names := options.get("--names")) else None
+    path = save(folder, mox, given, rest=namespace.value_of(rest) if rest else None, **settings)
     return path, f"Saved {counted(len(mox.edits), 'edit')} and {what}."
 
 
-def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scope: Scope) -> tuple[Any, str]:
+def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, namespace: Namespace) -> tuple[Any, str]:
     """The subject's own weights and what to call them, unless the user is likely to mean others."""
-    if folder in scope.names and is_weights(scope.names[folder]):
+    if folder in namespace.names and is_weights(namespace.names[folder]):
         raise YaxError(
             f"`{folder}` holds weights, and the folder comes before them: `{command} FOLDER {folder}`. For a folder "
             f"of that name, write `./{folder}`."
         )
     own = _own_weights(subject)
     is_untrained = own is None or trained.is_untrained(own, mox)
-    if is_untrained and (others := trained.names_in(scope, mox)):
+    if is_untrained and (others := trained.names_in(namespace, mox)):
         raise YaxError(
             f"{listed(others)} may hold the weights that you trained, and this line would not save those. Name the "
             f"ones that you mean after the folder: `{command} {folder!r} {others[0]}`."
@@ -62,7 +64,7 @@ def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, scop
     return own, "its own weights"
 
 
-def load_folder(folder: str, look: Look, weights: str, options: Options, scope: Scope) -> Loaded:
+def load_folder(folder: str, look: Look, weights: str, options: Options, namespace: Namespace) -> Loaded:
     subject = look.subject
     typed = {name: text for name in ("functions", "names") if (text := options.get(f"--{name}"))}
     if not has_only_groups(subject.mox):
@@ -70,8 +72,10 @@ def load_folder(folder: str, look: Look, weights: str, options: Options, scope: 
             f"{look.about} has edits already, and the saved ones would come on top. Load onto the original: "
             f"`%yax trace {subject.origin or 'model.apply(variables, x)'}`, and then `%yax load` with no `-m`."
         )
-    given = scope.value_of(weights) if weights else _own_weights(subject)
-    edited, loaded = load(folder, subject.mox, given, **{name: scope.value_of(text) for name, text in typed.items()})
+    given = namespace.value_of(weights) if weights else _own_weights(subject)
+    edited, loaded = load(
+        folder, subject.mox, given, **{name: namespace.value_of(text) for name, text in typed.items()}
+    )
     what = "no weights" if loaded is None else "their weights"
     summary = f"Loaded {counted(len(edited.edits), 'edit')} and {what} from {folder}, onto {look.about}."
     return Loaded(edited, loaded, _with_loaded(subject, edited, loaded, folder, typed), folder, summary)
@@ -84,7 +88,7 @@ def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, typed:
     if subject.call is None or loaded is None or needs_more:
         return replace(subject, mox=edited, call=None)
     parts = dict(places.parts_of(loaded, recording))
-    call = Call(*paths.rewrite_call(subject.call.by_key, parts))
+    call = CallArguments(*paths.rewrite_call(subject.call.by_key, parts))
     (key, *below), mox, name = next(iter(parts)), new_name("loaded"), new_name("loaded_weights")
     texts = [
         repr(folder),

@@ -4,32 +4,32 @@ import ast
 from dataclasses import replace
 from typing import Any
 
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.pinned import Pinned
 from yax_nb._magics.reads import reads
-from yax_nb._magics.scope import Scope
 from yax_nb._magics.script import new_name
 from yax_nb._magics.session import Session
 from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject
-from yax_nb._magics.trace import Trace
+from yax_nb._magics.trace import FollowedTrace
 from yax_nb._magics.typed_call import Watched
 from yax_nb._rewrites.grouping.group import NAMED_PATTERNS, group
 from yax_nb._tree.nodes import Mox
 
 
-class _Pattern:
+class _TypedPattern:
     """The line's text: what `group` takes, without the Mox."""
 
-    def __init__(self, text: str, scope: Scope) -> None:
+    def __init__(self, text: str, namespace: Namespace) -> None:
         self.text = repr(text) if text in NAMED_PATTERNS else text
         source = f"(lambda *args, **options: (args, options))({self.text}\n)"
-        self._args, self._options = scope.value_of(source)
-        self._scope, code = scope, compile(source, "<pattern>", "eval", dont_inherit=True)
-        self._watch = Watched(code, scope.names, Snapshot().of(reads(code, scope.names)))
+        self._args, self._options = namespace.value_of(source)
+        self._namespace, code = namespace, compile(source, "<pattern>", "eval", dont_inherit=True)
+        self._watch = Watched(code, namespace.names, Snapshot().of(reads(code, namespace.names)))
 
-    def now(self) -> "_Pattern":
+    def now(self) -> "_TypedPattern":
         """Evaluates the text again if something that it reads has changed, as a function that is defined anew has."""
-        return _Pattern(self.text, self._scope) if self._watch.changes() else self
+        return _TypedPattern(self.text, self._namespace) if self._watch.changes() else self
 
     def apply(self, mox: Mox) -> Mox:
         pattern, *examples = self._args or [None]
@@ -42,13 +42,13 @@ class _Pattern:
         return f"yax.group({', '.join([first, mox, *others])})"
 
 
-class _Grouped(Trace):
-    def __init__(self, inner: Trace, pattern: _Pattern) -> None:
+class _Grouped(FollowedTrace):
+    def __init__(self, inner: FollowedTrace, pattern: _TypedPattern) -> None:
         self._inner, self._pattern, self._name = inner, pattern, new_name("grouped")
         self.typed, self.mox = inner.typed, pattern.apply(inner.mox)
         self._adapt(inner.subject)
 
-    def follow(self) -> tuple[Trace, Look]:
+    def follow(self) -> tuple[FollowedTrace, Look]:
         inner, look = self._inner.follow()
         pattern = self._pattern.now()
         trace = self if inner is self._inner and pattern is self._pattern else _Grouped(inner, pattern)
@@ -73,12 +73,12 @@ class _Grouped(Trace):
         self.subject = replace(subject, mox=self.mox, script=replace(script, mox=self._name))
 
 
-def group_current(text: str, name: str | None, scope: Scope, session: Session) -> Mox:
+def group_current(text: str, name: str | None, namespace: Namespace, session: Session) -> Mox:
     """Of the trace or Mox that the session has just looked at. The result is the current one from now on."""
-    pattern, chosen = _Pattern(text, scope), session.choose(name, scope)
-    if isinstance(chosen, Trace):
-        session.make_current(grouped := _Grouped(chosen, pattern), scope)
+    pattern, chosen = _TypedPattern(text, namespace), session.choose(name, namespace)
+    if isinstance(chosen, FollowedTrace):
+        session.make_current(grouped := _Grouped(chosen, pattern), namespace)
         return grouped.mox
-    mox = pattern.apply(session.look(name, scope, runs=False).subject.mox)
-    session.make_current(Pinned(pattern.python(chosen.name), mox, mox, chosen.source, chosen.weights), scope)
+    mox = pattern.apply(session.look(name, namespace, runs=False).subject.mox)
+    session.make_current(Pinned(pattern.python(chosen.name), mox, mox, chosen.source, chosen.weights), namespace)
     return mox

@@ -15,10 +15,9 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from yax_nb._errors import YaxError, YaxWarning
 from yax_nb._magics.cell import run_cell
 from yax_nb._magics.commands import help_text, run_line
-from yax_nb._magics.completion import offer_for
+from yax_nb._magics.completion import add_matcher, offer_for
 from yax_nb._magics.lines import Line
-from yax_nb._magics.matchers import add_matcher
-from yax_nb._magics.scope import Scope
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.session import Session
 
 # The fixes that messages offer are keyword arguments in Python, and options here.
@@ -49,19 +48,21 @@ class YaxMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.session = Session()
-        self.remove_matcher = add_matcher(shell.Completer, lambda typed: offer_for(typed, Scope(shell), self.session))
+        self.remove_matcher = add_matcher(
+            shell.Completer, lambda typed: offer_for(typed, Namespace(shell), self.session)
+        )
 
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
     def yax(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
-        scope, parsed = Scope(self.shell, local_ns), Line("%yax" if cell is None else "%%yax", line)
+        namespace, parsed = Namespace(self.shell, local_ns), Line("%yax" if cell is None else "%%yax", line)
         try:
             with _plain_warnings():
                 if cell is None:
-                    result = run_line(parsed, scope, self.session)
+                    result = run_line(parsed, namespace, self.session)
                 else:
-                    result = run_cell(parsed, cell, scope, self.session)
+                    result = run_cell(parsed, cell, namespace, self.session)
         except YaxError as error:
             raise UsageError(_with_magic_options(str(error))) from None
         except KeyboardInterrupt as interrupt:

@@ -7,7 +7,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics import core
 from yax_nb._magics.script import Script
 from yax_nb._magics.subject import Look, Subject, listed
-from yax_nb._magics.trace import Trace
+from yax_nb._magics.trace import FollowedTrace
 from yax_nb._tree.nodes import Mox
 
 
@@ -40,7 +40,7 @@ class Pinned:
     name: str
     value: Any  # what the name gave
     mox: Mox
-    source: Trace | Made | None  # of this Mox or of one that it edits: where its arguments come from
+    source: FollowedTrace | Made | None  # of this Mox or of one that it edits: where its arguments come from
     weights: str | None = None  # the Python that `%yax use -w` was given
 
     def look(self, *, runs: bool, has_weights: bool = False) -> Look:
@@ -48,7 +48,7 @@ class Pinned:
         if source is None:
             return Look(alone, f"`{self.name}`")
         is_own, origin = core.is_same(source.mox, self.mox), source.subject.origin
-        kind = "a trace" if is_own and isinstance(source, Trace) else "an edit"
+        kind = "a trace" if is_own and isinstance(source, FollowedTrace) else "an edit"
         about = f"`{self.name}`, {kind} of `{origin}`" if origin else f"`{self.name}`"
         if source.subject.call is None or not (runs or is_own):
             return Look(source.subject if is_own else alone, about)
@@ -63,6 +63,6 @@ class Pinned:
                 )
             subject, _, _ = look.subject.migrated(self.mox, self.name, seed=0)
             return look._replace(subject=subject, about=f"`{self.name}`, on {look.about} migrated with seed 0")
-        if isinstance(source, Trace):
+        if isinstance(source, FollowedTrace):
             return look._replace(about=f"`{self.name}`, on {look.about}")
         return look._replace(about=f"{about}, on {look.about}")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from yax_nb._edit.rules import rule
 from yax_nb._errors import EditError
 from yax_nb._frameworks.registry import LIBRARIES, framework_of
-from yax_nb._magics.scope import Expression, Scope
+from yax_nb._magics.namespace import Expression, Namespace
 from yax_nb._magics.script import Script, new_name
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._recipes.call import call
@@ -25,9 +25,9 @@ _PEFT_NAMES = {"r": "rank", "lora_alpha": "alpha", "group_size": "group"}
 
 
 class RuleValue:
-    def __init__(self, expression: Expression, scope: Scope) -> None:
-        self.expression, self.scope = expression, scope
-        self.recipes = _recipes_in(expression, scope)
+    def __init__(self, expression: Expression, namespace: Namespace) -> None:
+        self.expression, self.namespace = expression, namespace
+        self.recipes = _recipes_in(expression, namespace)
         self.per_node = any(name.id == "node" for name in expression.free_names)
         self.left: set[Expr] = set()  # the matches for which it gave `node`
         self._kinds: set[str | None] = set()  # the `_kind` of each value that it gave
@@ -47,7 +47,7 @@ class RuleValue:
     def _evaluate(self, **names: Any) -> Any:
         recipes = {name: RECIPES[name] for name in self.recipes}
         try:
-            value = self.scope.evaluate(self.expression, **recipes, **names)
+            value = self.namespace.evaluate(self.expression, **recipes, **names)
         except (NameError, TypeError) as error:
             if fix := self._fix_for(error):
                 raise EditError(f"{error}. {fix}") from None
@@ -118,7 +118,7 @@ def _kind(value: Any) -> str | None:
     return None if callable(value) else ""
 
 
-def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
+def _recipes_in(expression: Expression, namespace: Namespace) -> set[str]:
     """The names that mean a recipe.
 
     Importing a library's `freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
@@ -129,7 +129,7 @@ def _recipes_in(expression: Expression, scope: Scope) -> set[str]:
     return {
         name.id
         for name in uses
-        if name.id not in scope.names or (name in called and not _is_users_function(scope.names[name.id]))
+        if name.id not in namespace.names or (name in called and not _is_users_function(namespace.names[name.id]))
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from yax_nb._magics.comparison import Difference
+from yax_nb._magics.comparison import OutputDifference
 from yax_nb._magics.grid import Cell, Grid, as_html, as_text
 from yax_nb._magics.subject import WeightChanges
 from yax_nb._tree.text import count, size
@@ -53,8 +53,8 @@ class Report:
     weights: WeightChanges
     diff: "pd.DataFrame"
     device: str | None = None
-    difference: Difference | None = None
-    gradient_difference: Difference | None = None  # with `--grads`: over the weights that both models have
+    difference: OutputDifference | None = None
+    gradient_difference: OutputDifference | None = None  # with `--grads`: over the weights that both models have
     why_not_run: str | None = None
     about: str = ""  # the call or the Mox that was edited
     name: str | None = None  # of the variable that holds the result
@@ -139,7 +139,7 @@ class Report:
             return Cell(f"not compared: the edited model ran out of memory. {fix}", "bad")
         return Cell(f"not compared: the {'original' if self.before.out_of_memory else 'comparison'} ran out of memory")
 
-    def _not_finite(self, difference: Difference) -> list[Cell]:
+    def _not_finite(self, difference: OutputDifference) -> list[Cell]:
         was, now = difference.not_finite
         hint = f"`%yax nan -m {self.name or '_'}` finds where"
         if difference.spoiled:
@@ -163,7 +163,7 @@ class Report:
         return [Grid(heading, "<<<>><", rows, note)] if rows else []
 
 
-def _gradient(difference: Difference) -> Cell:
+def _gradient(difference: OutputDifference) -> Cell:
     if difference.largest is None:
         return Cell("not compared: the models train no weight in common")
     if difference.spoiled:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._magics.lines import Option, unquote, unquoted
-from yax_nb._magics.scope import Expression
+from yax_nb._magics.namespace import Expression
 from yax_nb._query.tokens import mistake
 from yax_nb._query.xpath import XPath
 
@@ -26,13 +26,13 @@ _BLANK = re.compile(r"(?:\s|#.*)*")
 _GAP = re.compile(r"(?:[^\S\n]|\\\n)*")
 
 
-class Rule(NamedTuple):
+class CellRule(NamedTuple):
     line: int
     xpath: str
     expression: Expression
 
 
-class _Draft(NamedTuple):
+class _RuleText(NamedTuple):
     line: int
     xpath: str
     python: str | None  # None if there is no arrow
@@ -52,7 +52,7 @@ def at_line(line: int) -> Iterator[None]:
         raise
 
 
-def parse_rules(cell: str) -> tuple[list[Rule], bool]:
+def parse_rules(cell: str) -> tuple[list[CellRule], bool]:
     """The rules, and whether the last one ends in `;`. Nothing is evaluated."""
     rules, is_quiet = [], False
     for draft in _drafts(re.sub(r"\r\n?", "\n", cell)):
@@ -61,7 +61,7 @@ def parse_rules(cell: str) -> tuple[list[Rule], bool]:
             if not re.search(r"\{\w+\}", xpath):  # what that stands for is known only later
                 XPath(xpath)
             is_quiet = python.endswith(";")
-            rules.append(Rule(draft.line, xpath, Expression(python.removesuffix(";").rstrip(), draft.python_line)))
+            rules.append(CellRule(draft.line, xpath, Expression(python.removesuffix(";").rstrip(), draft.python_line)))
     if not rules:
         raise YaxError(f"The cell has no rule. Write one a line below `%%yax`, such as {EXAMPLE}.")
     return rules, is_quiet
@@ -75,7 +75,7 @@ def unfinished_rule(cell: str) -> tuple[str, str | None]:
     return "", None
 
 
-def _python(draft: _Draft) -> str:
+def _python(draft: _RuleText) -> str:
     xpath = draft.xpath.strip()
     if draft.python is None:
         arrow = re.search(r"=>|→|<-|- >", xpath)
@@ -93,7 +93,7 @@ def _python(draft: _Draft) -> str:
     return draft.python.rstrip()
 
 
-def _drafts(cell: str) -> Iterator[_Draft]:
+def _drafts(cell: str) -> Iterator[_RuleText]:
     at = _skip(_BLANK, cell, 0)
     while at < len(cell):
         line = _FIRST_LINE + cell.count("\n", 0, at)
@@ -103,7 +103,7 @@ def _drafts(cell: str) -> Iterator[_Draft]:
             at = _skip(_GAP, cell, at + 2)
             python_line = _FIRST_LINE + cell.count("\n", 0, at)
             python, at = _scan(cell, at, python=True)
-        yield _Draft(line, xpath, python, python_line, at)
+        yield _RuleText(line, xpath, python, python_line, at)
         at = _skip(_BLANK, cell, at)
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from yax_nb._errors import YaxError
 from yax_nb._magics import core, trained
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.pinned import Made, Pinned
 from yax_nb._magics.result import Loaded, Result
-from yax_nb._magics.scope import Scope
 from yax_nb._magics.subject import Look, listed
-from yax_nb._magics.trace import Trace
+from yax_nb._magics.trace import FollowedTrace
 from yax_nb._query.tokens import did_you_mean, nearest
 from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
@@ -27,10 +27,10 @@ class Session:
         self.forget()
 
     def forget(self) -> None:
-        self.current: Trace | Pinned | None = None
+        self.current: FollowedTrace | Pinned | None = None
         self._failed: str | None = None
-        self._sources: list[Trace | Made] = []  # the traces and loads whose arguments a named Mox may need
-        self._released: weakref.WeakSet[Trace] = weakref.WeakSet()  # earlier traces that a widget still shows
+        self._sources: list[FollowedTrace | Made] = []  # the traces and loads whose arguments a named Mox may need
+        self._released: weakref.WeakSet[FollowedTrace] = weakref.WeakSet()  # earlier traces that a widget still shows
         self._last_result: Callable[[], Result | None] = lambda: None  # since the last trace, and held weakly
         self._said: tuple[Any, str] | None = None  # in which cell, and about what
 
@@ -38,43 +38,43 @@ class Session:
         """Until it succeeds, no other model may answer in its place."""
         self.current, self._failed = None, text
 
-    def make_current(self, current: Trace | Pinned, scope: Scope) -> None:
+    def make_current(self, current: FollowedTrace | Pinned, namespace: Namespace) -> None:
         self.current, self._failed, self._last_result = current, None, lambda: None
-        source = current if isinstance(current, Trace) else current.source
-        self._remember(source if isinstance(source, Trace) else None, scope)
+        source = current if isinstance(current, FollowedTrace) else current.source
+        self._remember(source if isinstance(source, FollowedTrace) else None, namespace)
 
     def note_result(self, result: Result) -> None:
         self._last_result = weakref.ref(result)
 
-    def note_loaded(self, loaded: Loaded, scope: Scope) -> None:
-        self._remember(Made("", loaded.subject, loaded.folder), scope)
+    def note_loaded(self, loaded: Loaded, namespace: Namespace) -> None:
+        self._remember(Made("", loaded.subject, loaded.folder), namespace)
         self._last_result = lambda: None
 
-    def _remember(self, source: Trace | Made | None, scope: Scope) -> None:
+    def _remember(self, source: FollowedTrace | Made | None, namespace: Namespace) -> None:
         # `Out` keeps every Mox that was shown, so only a name of the user's keeps a trace's arguments alive.
-        named = [value for _, value in scope.own_items() if core.is_root(value)]
+        named = [value for _, value in namespace.own_items() if core.is_root(value)]
         kept = [
             each for each in self._sources if each is self.current or any(core.leads_to(each.mox, mox) for mox in named)
         ]
-        self._released.update(each for each in self._sources if isinstance(each, Trace))
-        self._released.difference_update(each for each in (*kept, source) if isinstance(each, Trace))
+        self._released.update(each for each in self._sources if isinstance(each, FollowedTrace))
+        self._released.difference_update(each for each in (*kept, source) if isinstance(each, FollowedTrace))
         for each in self._released:
             each.release()
         self._sources = kept if source is None or any(each is source for each in kept) else [*kept, source]
 
-    def look(self, name: str | None, scope: Scope, *, runs: bool, weights: str | None = None) -> Look:
+    def look(self, name: str | None, namespace: Namespace, *, runs: bool, weights: str | None = None) -> Look:
         """What a command is about. A Mox that was named gets arguments only if the command `runs` it.
 
         `weights` is the Python after `-w`.
         """
-        chosen = self.choose(name, scope)
-        if isinstance(chosen, Trace):
+        chosen = self.choose(name, namespace)
+        if isinstance(chosen, FollowedTrace):
             trace, look = chosen.follow()
             if trace is not chosen:
-                self.make_current(trace, scope)
-            return trained.with_weights(look, weights, scope) if weights else look
-        look = _look_at(chosen, scope, runs, weights or chosen.weights)
-        if chosen.name.isidentifier() and scope.names.get(chosen.name, chosen.value) is not chosen.value:
+                self.make_current(trace, namespace)
+            return trained.with_weights(look, weights, namespace) if weights else look
+        look = _look_at(chosen, namespace, runs, weights or chosen.weights)
+        if chosen.name.isidentifier() and namespace.names.get(chosen.name, chosen.value) is not chosen.value:
             caveat = f"This is still the earlier `{chosen.name}`. For the new one: `%yax use {chosen.name}`."
             return look._replace(caveat=f"{caveat} {look.caveat}".strip())
         return look
@@ -84,32 +84,34 @@ class Session:
         mox = self.current.mox if self.current else None
         return mox is not None and (not has_only_groups(mox) or bool(recording_of(mox).foreign_plans))
 
-    def name_of_last_result(self, scope: Scope, *, has_weights: bool) -> str | None:
+    def name_of_last_result(self, namespace: Namespace, *, has_weights: bool) -> str | None:
         """Returns the result that a `save` or `compare` with no `-m` may mean."""
         if (last := self._last_result()) is None:
             return None
-        results = {name: value for name, value in scope.own_items() if type(value) is Result}
+        results = {name: value for name, value in namespace.own_items() if type(value) is Result}
         if has_weights and any(value is not last for value in results.values()):
             raise YaxError(
                 f"These weights may belong to {listed(sorted(results))}. Say which they were trained with, as in "
                 f"`-m {next(reversed(results))}`."
             )
-        shown = (name for name in scope.names if re.fullmatch(r"_\d+", str(name)))  # IPython numbers each cell's value
-        return next((name for name in (*results, *shown) if scope.names[name] is last), None)
+        shown = (
+            name for name in namespace.names if re.fullmatch(r"_\d+", str(name))
+        )  # IPython numbers each cell's value
+        return next((name for name in (*results, *shown) if namespace.names[name] is last), None)
 
-    def mox_to_save(self, mox: Mox, scope: Scope) -> Mox:
+    def mox_to_save(self, mox: Mox, namespace: Namespace) -> Mox:
         """For a trace that only calls an edited Mox, itself or as a migrated model, that Mox."""
         called = recording_of(mox).foreign_plans
         if not called or not has_only_groups(mox):
             return mox
-        values = [value for _, value in scope.own_items()]
+        values = [value for _, value in namespace.own_items()]
         known = [value for value in values if core.is_root(value)] + [each.mox for each in self._sources]
         known += [value.mox for value in values if type(value) is Result]
         return next((each for each in known if set(recording_of(each).program.plans) == called), mox)
 
-    def announce(self, look: Look, scope: Scope, *, is_quiet: bool) -> None:
+    def announce(self, look: Look, namespace: Namespace, *, is_quiet: bool) -> None:
         """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""
-        running = scope.shell.displayhook.exec_result
+        running = namespace.shell.displayhook.exec_result
         cell = running and weakref.ref(running)  # it will hold the cell's value
         is_repeat = cell is not None and self._said == (cell, look.about)
         if look.news or not (is_quiet or is_repeat):
@@ -118,17 +120,19 @@ class Session:
         if look.caveat:
             print(look.caveat, file=sys.stderr)
 
-    def peek(self, name: str | None, scope: Scope) -> Mox | None:
+    def peek(self, name: str | None, namespace: Namespace) -> Mox | None:
         """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""
-        chosen = self.choose(name, scope)
-        return None if isinstance(chosen, Trace) and chosen.is_outdated() else chosen.mox
+        chosen = self.choose(name, namespace)
+        return None if isinstance(chosen, FollowedTrace) and chosen.is_outdated() else chosen.mox
 
-    def arguments_later(self, mox: Mox, scope: Scope, weights: str | None) -> Callable[[], tuple[Any, Any, str]] | None:
+    def arguments_later(
+        self, mox: Mox, namespace: Namespace, weights: str | None
+    ) -> Callable[[], tuple[Any, Any, str]] | None:
         """For a widget, which outlives its cell: it finds the arguments anew each time, and keeps none alive."""
-        source = self._source_of(mox, scope)
+        source = self._source_of(mox, namespace)
         if source is None or source.subject.obstacle():
             return None
-        notebook, trace = Scope(scope.shell), source if isinstance(source, Trace) else None
+        notebook, trace = Namespace(namespace.shell), source if isinstance(source, FollowedTrace) else None
         if isinstance(self.current, Pinned) and core.is_same(self.current.mox, mox):
             weights = weights or self.current.weights
 
@@ -146,10 +150,10 @@ class Session:
 
         The line names `mox`, which need not be current. If nothing else leads to it, it is given a variable.
         """
-        scope = Scope(shell)
+        namespace = Namespace(shell)
         names = (f"edited_{number}" if number > 1 else "edited" for number in itertools.count(1))
-        target = next(name for name in names if name not in scope.names)
-        items = [(name, value) for name, value in scope.own_items() if str(name).isidentifier()]
+        target = next(name for name in names if name not in namespace.names)
+        items = [(name, value) for name, value in namespace.own_items() if str(name).isidentifier()]
         # A result comes first, since it has arguments to run with.
         holders = [name for name, value in items if type(value) is Result and value.mox is mox]
         holders += [name for name, value in items if value is mox]
@@ -163,16 +167,16 @@ class Session:
 
     def _call_that_gives(self, mox: Expr) -> str | None:
         trace = self.current
-        if isinstance(trace, Trace) and trace.mox is mox and not trace.mox.edits:
+        if isinstance(trace, FollowedTrace) and trace.mox is mox and not trace.mox.edits:
             with contextlib.suppress(YaxError):  # it can no longer be evaluated
                 if not trace.is_outdated() and not trace.typed.is_due_to_call:
                     return trace.typed.text
         return None
 
-    def choose(self, name: str | None, scope: Scope) -> Trace | Pinned:
+    def choose(self, name: str | None, namespace: Namespace) -> FollowedTrace | Pinned:
         """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""
         if name is not None:
-            return self.look_up(name, scope)
+            return self.look_up(name, namespace)
         if self.current is not None:
             return self.current
         if self._failed is not None:
@@ -180,25 +184,25 @@ class Session:
                 f"There is no current trace, since `%yax trace {self._failed}` failed. "
                 "Put that right and run it again, or name a Mox with `-m` or `%yax use`."
             )
-        names = list({id(value): name for name, value in scope.own_items() if core.is_root(value)}.values())
+        names = list({id(value): name for name, value in namespace.own_items() if core.is_root(value)}.values())
         if len(names) == 1:
-            return self.look_up(names[0], scope)
+            return self.look_up(names[0], namespace)
         if names:
             raise YaxError(
                 f"There are several Moxes here: {', '.join(sorted(names)[:8])}. "
                 f"Choose one with `%yax use {min(names)}`, or for one command with `-m {min(names)}`."
             )
-        results = [name for name, value in scope.own_items() if type(value) is Result]
+        results = [name for name, value in namespace.own_items() if type(value) is Result]
         other = f" For the result of `%%yax`, add `-m {results[-1]}`." if results else ""
         raise YaxError(f"Nothing has been traced yet. Start with `%yax trace model.apply(variables, x)`.{other}")
 
-    def look_up(self, text: str, scope: Scope) -> Pinned:
+    def look_up(self, text: str, namespace: Namespace) -> Pinned:
         text = text.removeprefix("$")
-        if text.isidentifier() and text not in scope.names:
-            names = [name for name, value in scope.own_items() if core.is_root(value) or type(value) is Result]
+        if text.isidentifier() and text not in namespace.names:
+            names = [name for name, value in namespace.own_items() if core.is_root(value) or type(value) is Result]
             fix = did_you_mean(nearest(text, names)) or " Name a Mox or a `%%yax` result."
             raise YaxError(f"`{text}` is not defined.{fix}")
-        value: Any = scope.value_of(text)
+        value: Any = namespace.value_of(text)
         if isinstance(value, Result):
             return Pinned(text, value, value.mox, Made(text, value._subject))
         if isinstance(value, Loaded):
@@ -209,12 +213,12 @@ class Session:
                 "To make a Mox: `%yax trace model.apply(variables, x)`."
             )
         mox = require_root(value)
-        return Pinned(text, value, mox, self._source_of(mox, scope))
+        return Pinned(text, value, mox, self._source_of(mox, namespace))
 
-    def _source_of(self, mox: Mox, scope: Scope) -> Trace | Made | None:
+    def _source_of(self, mox: Mox, namespace: Namespace) -> FollowedTrace | Made | None:
         """The trace or result with arguments that `mox` is, or is the fewest edits away from."""
-        known: list[Trace | Made | None] = [*self._sources]
-        known += [Made(name, value._subject) for name, value in scope.own_items() if type(value) is Result]
+        known: list[FollowedTrace | Made | None] = [*self._sources]
+        known += [Made(name, value._subject) for name, value in namespace.own_items() if type(value) is Result]
         known += [self.current.source] if isinstance(self.current, Pinned) else []
         for each in [each for each in self._released if core.leads_to(each.mox, mox)]:
             with contextlib.suppress(YaxError):  # its call is another by now
@@ -224,8 +228,8 @@ class Session:
         return max(found, key=lambda each: len(each.mox.edits), default=None)
 
 
-def _look_at(pinned: Pinned, scope: Scope, runs: bool, weights: str | None) -> Look:
+def _look_at(pinned: Pinned, namespace: Namespace, runs: bool, weights: str | None) -> Look:
     if weights:
-        return trained.with_weights(pinned.look(runs=True, has_weights=True), weights, scope)
+        return trained.with_weights(pinned.look(runs=True, has_weights=True), weights, namespace)
     look = pinned.look(runs=runs)
-    return trained.with_reminder(look, scope) if runs else look
+    return trained.with_reminder(look, namespace) if runs else look

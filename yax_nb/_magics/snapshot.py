@@ -35,7 +35,7 @@ from yax_nb._magics.reads import UNDEFINED, attributes_of, is_users, is_users_cl
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import bytes_of, is_key
 
-Path = tuple[Hashable, ...]  # begins with the name that the user knows
+ObjectPath = tuple[Hashable, ...]  # begins with the name that the user knows
 # Places that a call writes to, as `(id(owner), slot)`. The owner is kept so that its id stays its own.
 Scratch = Mapping[tuple[int, Hashable], Any]
 
@@ -74,8 +74,8 @@ class _Mark(NamedTuple):
         return self[:2] == other[:2] and (self.contents is None or other.contents is None)
 
 
-class _Place(NamedTuple):
-    path: Path
+class _Reachable(NamedTuple):
+    path: ObjectPath
     value: Any
     owner: Any = None
     by_value: bool = False
@@ -87,7 +87,7 @@ class Snapshot:
 
     scratch: Scratch = field(default_factory=dict)  # not looked at
     budget: float = math.inf  # in bytes
-    marks: Mapping[Path, _Mark] = field(default_factory=dict)
+    marks: Mapping[ObjectPath, _Mark] = field(default_factory=dict)
     is_complete: bool = True  # False if the budget did not last
 
     def of(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any] = {}) -> "Snapshot":
@@ -124,11 +124,11 @@ class Snapshot:
 class _Walk:
     def __init__(self, scratch: Scratch, budget: float) -> None:
         self.scratch, self.budget, self.is_complete = scratch, budget, True
-        self.seen: dict[int, _Place] = {}
+        self.seen: dict[int, _Reachable] = {}
 
-    def over(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any]) -> Iterator[tuple[_Place, _Mark]]:
-        queue = deque(_Place((name,), value) for name, value in roots.items())
-        queue += (_Place((name,), value, by_value=True) for name, value in rebuilt.items())
+    def over(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any]) -> Iterator[tuple[_Reachable, _Mark]]:
+        queue = deque(_Reachable((name,), value) for name, value in roots.items())
+        queue += (_Reachable((name,), value, by_value=True) for name, value in rebuilt.items())
         while queue:
             place = queue.popleft()
             if (id(place.owner), place.path[-1]) not in self.scratch:
@@ -136,7 +136,7 @@ class _Walk:
                 yield place, mark
                 queue += inner
 
-    def _look(self, place: _Place) -> tuple[_Mark, Iterable[_Place]]:
+    def _look(self, place: _Reachable) -> tuple[_Mark, Iterable[_Reachable]]:
         path, value, _, by_value = place
         kind = type(value)  # not `isinstance`, which would wake a lazy proxy
         if kind in _ATOMS:
@@ -165,10 +165,10 @@ class _Walk:
         if not self._can_afford(size * _ITEM_COST):
             return _Mark(kind, identity, size), ()
         parts = dict(_parts(value))
-        inner = [_Place((*path, slot), part, value, by_value) for slot, part in parts.items()]
+        inner = [_Reachable((*path, slot), part, value, by_value) for slot, part in parts.items()]
         if kind is FunctionType and is_users(names := value.__globals__):
             inner += (
-                _Place((text, id(names), text), part, names) for text, part in reads(value.__code__, names).items()
+                _Reachable((text, id(names), text), part, names) for text, part in reads(value.__code__, names).items()
             )
         return _Mark(kind, identity, tuple(parts)), inner
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from yax_nb._errors import YaxError
-from yax_nb._magics.core import Call, Original, stateful_owner
+from yax_nb._magics.core import CallArguments, Original, stateful_owner
 from yax_nb._magics.script import Script
 from yax_nb._magics.typed_call import EXAMPLE, Watched
 from yax_nb._trace.recording import recording_of
@@ -25,7 +25,7 @@ MAX_NAMES = 4
 @dataclass(frozen=True)
 class Subject:
     mox: Mox
-    call: Call | None  # None for a Mox that was made outside the magics
+    call: CallArguments | None  # None for a Mox that was made outside the magics
     script: Script
     origin: str | None = None  # the text of the CALL that it was traced or edited from
     watches: tuple[Watched, ...] = ()  # of what that CALL read, when it gave the arguments
@@ -40,7 +40,7 @@ class Subject:
         obstacle = self.call.obstacle()
         return obstacle and f"{obstacle}. Trace the call again with real arrays"
 
-    def arguments(self) -> Call:
+    def arguments(self) -> CallArguments:
         """Arguments to run it with."""
         if obstacle := self.obstacle():
             raise YaxError(f"This command runs the model, but {obstacle}.")
@@ -51,7 +51,7 @@ class Subject:
         """Traced again, if the model of a `%%yax` result has been changed in place."""
         return self if self.call is None else replace(self, mox=traces_of(self.mox).prepare(*self.call)[0].mox)
 
-    def original_of(self, edited: Call) -> Original | None:
+    def original_of(self, edited: CallArguments) -> Original | None:
         """Returns what an edit of this Mox is compared with: the start of the chain of edits."""
         if self.call is None or self.obstacle():
             return None
@@ -66,10 +66,13 @@ class Subject:
 
         Returns the new subject, its weights, and how those differ from the old ones.
         """
-        before = self.call or Call(*recording_of(self.mox).signature.abstract())
+        before = self.call or CallArguments(*recording_of(self.mox).signature.abstract())
         since = self.mox if self.mox.edits else None
         args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
-        after, plans = Call(tuple(args), dict(kwargs)), recording_of(edited).program.plans[len(self.mox.edits) :]
+        after, plans = (
+            CallArguments(tuple(args), dict(kwargs)),
+            recording_of(edited).program.plans[len(self.mox.edits) :],
+        )
         old, new = before.identities(), after.identities()
         changed = {path[0] for path, _ in old.items() ^ new.items()}
         with_weights = {place[0] for place in weight_places(recording_of(edited))}

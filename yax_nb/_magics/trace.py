@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from yax_nb._errors import YaxError
-from yax_nb._magics.core import Call, Frozen, stateful_owner
-from yax_nb._magics.scope import Scope
+from yax_nb._magics.core import CallArguments, FrozenCall, stateful_owner
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.snapshot import Snapshot
 from yax_nb._magics.subject import Look, Subject, listed
 from yax_nb._magics.typed_call import Evaluated, TypedCall
@@ -18,9 +18,9 @@ from yax_nb._tree.nodes import Mox, walk
 _FUNCTION, _CLASSES, _STATICS = "the function", "the class of a module", "a static argument"
 
 
-class Trace:
+class FollowedTrace:
     subject: Subject
-    _frozen: Frozen | None
+    _frozen: FrozenCall | None
 
     def __init__(self, typed: TypedCall, now: Evaluated) -> None:
         self.typed = typed
@@ -42,7 +42,7 @@ class Trace:
         self._form, self._context = frozen.form(self.mox), jax_context()
         self._adopt(now, frozen)
 
-    def follow(self) -> tuple["Trace", Look]:
+    def follow(self) -> tuple["FollowedTrace", Look]:
         """The trace of the call as it is now: this one with new values, or a new one."""
         changes, about = self.typed.check(since=self._version), f"`{self.typed.text}`"
         with self._explained("evaluated", changes):
@@ -52,7 +52,7 @@ class Trace:
             self._adopt(now, frozen)
             return self, Look(self.subject, about, _looked_again(changes))
         with self._explained("traced", changes):
-            trace = Trace(self.typed, now)
+            trace = FollowedTrace(self.typed, now)
         return trace, Look(trace.subject, about, f"Traced again: {reason}.")
 
     def stay(self) -> Look:
@@ -91,21 +91,21 @@ class Trace:
             now = self.typed.evaluate()
             return self._misfit(now, self._freeze(now), []) is not None
 
-    def _whole_call(self, now: Evaluated) -> Call:
+    def _whole_call(self, now: Evaluated) -> CallArguments:
         owner = stateful_owner(now.fn)
         leading = self._shapes if owner is None else (owner,)
-        return Call((*leading, *now.call.args), now.call.kwargs)
+        return CallArguments((*leading, *now.call.args), now.call.kwargs)
 
-    def _freeze(self, now: Evaluated) -> Frozen:
-        return Frozen(self._whole_call(now))
+    def _freeze(self, now: Evaluated) -> FrozenCall:
+        return FrozenCall(self._whole_call(now))
 
-    def _roots(self, now: Evaluated, frozen: Frozen) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _roots(self, now: Evaluated, frozen: FrozenCall) -> tuple[dict[str, Any], dict[str, Any]]:
         """All that a trace depends on, but for the form of its arguments."""
         is_argument = stateful_owner(now.fn) is not None
         function = getattr(now.fn, "__func__", None) if is_argument else now.fn
         return {_FUNCTION: function, _CLASSES: self._module_types}, {_STATICS: frozen.statics()}
 
-    def _misfit(self, now: Evaluated, frozen: Frozen, changes: list[str]) -> str | None:
+    def _misfit(self, now: Evaluated, frozen: FrozenCall, changes: list[str]) -> str | None:
         """Why the call needs a new trace, if it does."""
         inside = self._snapshot.changes(self._snapshot.of(*self._roots(now, frozen)))
         if inside or frozen.form(self.mox) != self._form:
@@ -113,7 +113,7 @@ class Trace:
             return f"{listed(names) if names else next(iter(inside), 'an argument')} changed"
         return None if jax_context() == self._context else "JAX's settings changed"
 
-    def _adopt(self, now: Evaluated, frozen: Frozen) -> None:
+    def _adopt(self, now: Evaluated, frozen: FrozenCall) -> None:
         call, script = self._whole_call(now), now.script
         if len(call.args) > len(now.call.args):
             moved = {key + 1 if isinstance(key, int) else key: text for key, text in script.arguments.items()}
@@ -141,6 +141,6 @@ def _summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def trace(text: str, scope: Scope, weights: str | None = None) -> Trace:
-    typed = TypedCall(text, scope, weights)
-    return Trace(typed, typed.evaluate())
+def trace(text: str, namespace: Namespace, weights: str | None = None) -> FollowedTrace:
+    typed = TypedCall(text, namespace, weights)
+    return FollowedTrace(typed, typed.evaluate())

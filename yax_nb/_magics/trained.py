@@ -14,8 +14,8 @@ from yax_nb._files import places
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import carried_plans
 from yax_nb._frameworks.registry import LIBRARIES, is_module
-from yax_nb._magics.core import Call
-from yax_nb._magics.scope import Scope
+from yax_nb._magics.core import CallArguments
+from yax_nb._magics.namespace import Namespace
 from yax_nb._magics.subject import Look, listed
 from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.arguments import take_call
@@ -25,9 +25,9 @@ from yax_nb._tree.symbols import KeyPath, path_text
 from yax_nb._weights.locating import arrays_in
 
 
-def with_weights(look: Look, text: str, scope: Scope) -> Look:
+def with_weights(look: Look, text: str, namespace: Namespace) -> Look:
     """The same look, with the weights that `text` gives in the place of its own. They may be only a part."""
-    subject, weights = look.subject, scope.value_of(text)
+    subject, weights = look.subject, namespace.value_of(text)
     if subject.call is None:
         raise YaxError(f"This command runs the model, but {subject.obstacle()}.")
     parts = dict(places.parts_of(weights, recording_of(subject.mox)))
@@ -38,11 +38,11 @@ def with_weights(look: Look, text: str, scope: Scope) -> Look:
             f"`{text}` has {path_text(min(unknown, key=repr)[1:])}, which this Mox does not take. Name the Mox or the "
             "`%%yax` result that it was trained with: `-m NAME`."
         )
-    call = Call(*signature.fill([given.get(path, array) for path, array in zip(signature.paths, arrays)])[:2])
+    call = CallArguments(*signature.fill([given.get(path, array) for path, array in zip(signature.paths, arrays)])[:2])
     (key, *below), script = next(iter(parts)), subject.script
     is_whole = all(path in given for path in signature.paths if path[0] == key)
     if is_whole and _carries_only(weights, subject.mox):  # it has a mode of its own too
-        call = Call(*paths.rewrite_call(call.by_key, parts))
+        call = CallArguments(*paths.rewrite_call(call.by_key, parts))
     python = text if is_whole else f"yax.join({text}, {script.arguments.get(key)})"
     is_one_argument = len(parts) == 1 and not below
     script = dataclasses.replace(script, arguments={**script.arguments, key: python}, can_run=is_one_argument)
@@ -56,10 +56,10 @@ def _carries_only(weights: Any, mox: Mox) -> bool:
     return is_module(weights) and all(plan.token in tokens for plan in carried_plans(weights))
 
 
-def with_reminder(look: Look, scope: Scope) -> Look:
+def with_reminder(look: Look, namespace: Namespace) -> Look:
     """The same look, with a caveat if the notebook has trained weights and the look has not."""
     mox, call = look.subject.mox, look.subject.call
-    if call is None or not (names := names_in(scope, mox)) or not _are_untrained(call.arrays(), mox):
+    if call is None or not (names := names_in(namespace, mox)) or not _are_untrained(call.arrays(), mox):
         return look
     caveat = f"This does not use the weights in {listed(names)}. If you trained those, add `-w {names[0]}`."
     return look._replace(caveat=f"{look.caveat} {caveat}".strip())
@@ -70,21 +70,21 @@ def is_untrained(weights: Any, mox: Mox) -> bool:
     return _are_untrained(_arrays(weights, mox), mox)
 
 
-def names_in(scope: Scope, mox: Mox) -> list[str]:
+def names_in(namespace: Namespace, mox: Mox) -> list[str]:
     """Python for each variable that holds other values of the weights that an edited Mox would train."""
     if has_only_groups(mox):
         return []
     telling, names = _telling(mox), list[str]()
-    for name, value in _candidates(scope):
+    for name, value in _candidates(namespace):
         if any(paths.read(value, path[start:]) is not None for path in telling for start in (1, 2)):
             with contextlib.suppress(YaxError):  # they are another model's
                 names += [] if is_untrained(value, mox) else [name]
     return sorted(names, key=lambda name: "grad" in name)
 
 
-def _candidates(scope: Scope) -> Iterator[tuple[str, Any]]:
+def _candidates(namespace: Namespace) -> Iterator[tuple[str, Any]]:
     """The dicts and the objects of a framework. Only their types are looked at, which wakes no lazy proxy."""
-    for name, value in scope.own_items():
+    for name, value in namespace.own_items():
         if type(value) is dict or any(base.__module__.partition(".")[0] in LIBRARIES for base in type(value).__mro__):
             is_train_state = dataclasses.is_dataclass(value) and "params" in vars(value)
             yield (f"{name}.params", vars(value)["params"]) if is_train_state else (name, value)

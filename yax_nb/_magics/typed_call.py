@@ -13,9 +13,9 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from yax_nb._errors import YaxError
-from yax_nb._magics.core import Call, stateful_owner
+from yax_nb._magics.core import CallArguments, stateful_owner
+from yax_nb._magics.namespace import Expression, Namespace
 from yax_nb._magics.reads import reads
-from yax_nb._magics.scope import Expression, Scope
 from yax_nb._magics.script import Script, new_name
 from yax_nb._magics.snapshot import Scratch, Snapshot
 from yax_nb._query.tokens import mistake
@@ -42,16 +42,18 @@ class Watched(NamedTuple):
         return self.snapshot.changes(self.now())
 
 
-class _Part:
+class _CallPart:
     """The function, an argument, or a call inside either. Each call inside it is a part of its own."""
 
-    def __init__(self, expression: Expression, tree: ast.expr, scope: Scope, *, is_unpacked: bool = False) -> None:
-        self.expression, self.scope, self.is_unpacked = expression, scope, is_unpacked
-        self.inner: dict[str, _Part] = {}
+    def __init__(
+        self, expression: Expression, tree: ast.expr, namespace: Namespace, *, is_unpacked: bool = False
+    ) -> None:
+        self.expression, self.namespace, self.is_unpacked = expression, namespace, is_unpacked
+        self.inner: dict[str, _CallPart] = {}
         self.tree = self._without_calls(tree)
         self.only_looks_up = not any(isinstance(each, (ast.Call, *_LAZY)) for each in ast.walk(self.tree))
         code = compile(ast.Expression(self.tree), "<call>", "eval", dont_inherit=True)
-        self.watch = Watched(code, scope.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
+        self.watch = Watched(code, namespace.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
         self.value: Any = None
         self.is_due, self.is_listed = True, False
 
@@ -61,7 +63,7 @@ class _Part:
         def replaced(child: Any) -> Any:
             if isinstance(child, ast.Call):
                 name = f"call {len(self.inner)}"
-                self.inner[name] = _Part(self.expression, child, self.scope)
+                self.inner[name] = _CallPart(self.expression, child, self.namespace)
                 return ast.copy_location(ast.Name(name, ast.Load()), child)
             return self._without_calls(child) if isinstance(child, ast.AST) else child
 
@@ -86,7 +88,7 @@ class _Part:
             part.is_due |= issubclass(type(part.value), Iterator)  # a `zip(...)` was used up the last time
         values = {name: part.evaluate() for name, part in self.inner.items()}
         before = None if self.only_looks_up else self.watch.now()
-        value = self.scope.evaluate(self.expression, self.tree, **values)
+        value = self.namespace.evaluate(self.expression, self.tree, **values)
         self.is_listed = self.is_unpacked and not isinstance(value, Sequence)
         self.value = [*value] if self.is_listed else value
         written = {} if before is None else before.written(reads(self.watch.code, self.watch.names))
@@ -101,13 +103,13 @@ class _Part:
 
 class Evaluated(NamedTuple):
     fn: Any
-    call: Call
+    call: CallArguments
     script: Script  # gives the Mox and its arguments, but for the weights of a module
     weights: int | str | None  # as `make_mox` takes it
 
 
 class TypedCall:
-    def __init__(self, text: str, scope: Scope, weights: str | None = None) -> None:
+    def __init__(self, text: str, namespace: Namespace, weights: str | None = None) -> None:
         """`weights` is an argument as the call writes it, or its position or keyword."""
         self.text, self._expression, self._weights = text, Expression(text), weights
         self.line = f"%yax trace {f'--weights {weights} ' if weights else ''}{text}"
@@ -115,10 +117,10 @@ class TypedCall:
         if not isinstance(tree, ast.Call):
             raise mistake(text, len(text), _not_a_call(tree))
         self._tree = tree
-        self._function = _Part(self._expression, tree.func, scope)
+        self._function = _CallPart(self._expression, tree.func, namespace)
         self._written: list[ast.expr | ast.keyword] = [*tree.args, *tree.keywords]
         self._arguments = [
-            _Part(self._expression, _unwrapped(each), scope, is_unpacked=isinstance(each, ast.Starred))
+            _CallPart(self._expression, _unwrapped(each), namespace, is_unpacked=isinstance(each, ast.Starred))
             for each in self._written
         ]
         self._parts = list(preorder([self._function, *self._arguments], lambda part: list(part.inner.values())))
@@ -179,7 +181,7 @@ class TypedCall:
             return self._expression.text_of(function.value)
         return f"{self._expression.text_of(function)}.__self__"
 
-    def _evaluate_arguments(self) -> tuple[Call, Script]:
+    def _evaluate_arguments(self) -> tuple[CallArguments, Script]:
         """Also notes how the script can name each argument."""
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
@@ -204,7 +206,7 @@ class TypedCall:
                 for index, item in enumerate(value if is_spread else [value]):
                     texts[len(args)] = f"{text}[{index}]" if is_spread else text
                     args.append(item)
-        return Call(tuple(args), kwargs), replace(script, arguments=texts)
+        return CallArguments(tuple(args), kwargs), replace(script, arguments=texts)
 
 
 def _unwrapped(argument: ast.expr | ast.keyword) -> ast.expr:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from yax_nb._query import axes, syntax
 from yax_nb._query.document import Document, Item
 from yax_nb._query.formulas import Formula, needs_tree
-from yax_nb._query.syntax import Chain, Compare, Const, Filter, Fixed, FunctionTerm, Path, Step, Term, Union
+from yax_nb._query.syntax import Chain, Compare, Const, Filter, Fixed, FunctionTerm, Path, PathStep, Term, Union
 from yax_nb._query.texts import number_of, spellings, text_of
 from yax_nb._tree.attributes import plain
 
@@ -32,7 +32,7 @@ class Texts(NamedTuple):
 
 def evaluate(term: Term, document: Document) -> Any:
     """Items in document order, or a number, string or bool."""
-    evaluation, root = _Evaluation(document), ContextItem(1)
+    evaluation, root = _QueryEvaluation(document), ContextItem(1)
     if syntax.type_of(term) == "nodes":
         return list(evaluation.nodes(term, root))
     return evaluation.value(term, root)
@@ -41,7 +41,7 @@ def evaluate(term: Term, document: Document) -> Any:
 def _shared(method: Callable[[Any, Any, ContextItem], Any]) -> Callable[[Any, Any, ContextItem], Any]:
     """Works out just once what is the same in every context, as `//a` is inside a predicate."""
 
-    def remembering(self: "_Evaluation", term: Term, context: ContextItem) -> Any:
+    def remembering(self: "_QueryEvaluation", term: Term, context: ContextItem) -> Any:
         if self.uses_context(term):
             return method(self, term, context)
         if (method, term) not in self.results:
@@ -51,7 +51,7 @@ def _shared(method: Callable[[Any, Any, ContextItem], Any]) -> Callable[[Any, An
     return remembering
 
 
-class _Evaluation:
+class _QueryEvaluation:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.results: dict[tuple[Any, Term], Any] = {}
@@ -79,7 +79,7 @@ class _Evaluation:
         assert isinstance(term, Fixed)
         return term.items
 
-    def step(self, step: Step, items: Sequence[Item]) -> Sequence[Item]:
+    def step(self, step: PathStep, items: Sequence[Item]) -> Sequence[Item]:
         if len(items) == 1:
             return self.step_from(step, items[0])
         contexts: Any = items
@@ -89,7 +89,7 @@ class _Evaluation:
                 contexts = [*contexts, *(item for item in items if isinstance(item, float))]
         return sorted({found for item in contexts for found in self.step_from(step, item)})
 
-    def step_from(self, step: Step, item: Item) -> Sequence[Item]:
+    def step_from(self, step: PathStep, item: Item) -> Sequence[Item]:
         axis, (leading, positional) = step.axis, self.split(step)
         if axis == "descendant-or-self" and isinstance(item, float):
             axis = "self"
@@ -110,7 +110,7 @@ class _Evaluation:
         named = self.named(test)
         return [item for item in items if item in named]
 
-    def _pool(self, step: Step) -> axes.Pool:
+    def _pool(self, step: PathStep) -> axes.Pool:
         everything = range(step.test == "*", len(self.document.nodes))
         named = everything if step.test in ("*", "node()") else self.document.named(step.test)
         return axes.Pool(self.document, self.filter(named, self.split(step)[0], False))
@@ -216,7 +216,7 @@ class _Evaluation:
         return Texts(texts, real, (min(real), max(real)) if real else ())
 
 
-def _split(step: Step) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
+def _split(step: PathStep) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
     """The predicates before the first that counts positions, and the rest."""
     flags = [*map(syntax.is_positional, step.predicates), True]
     return step.predicates[: flags.index(True)], step.predicates[flags.index(True) :]

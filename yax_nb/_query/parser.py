@@ -7,7 +7,19 @@ from yax_nb._errors import QueryError
 from yax_nb._query import syntax
 from yax_nb._query.names import as_matches, names_in, with_commas
 from yax_nb._query.rewriting import as_xpath
-from yax_nb._query.syntax import Chain, Compare, Const, Filter, FunctionTerm, Names, Path, Step, Term, Union, Variable
+from yax_nb._query.syntax import (
+    Chain,
+    Compare,
+    Const,
+    Filter,
+    FunctionTerm,
+    Names,
+    Path,
+    PathStep,
+    Term,
+    Union,
+    Variable,
+)
 from yax_nb._query.tokens import Lexeme, did_you_mean, mistake, nearest, tokenize
 
 MAX_LENGTH = 10_000
@@ -39,7 +51,7 @@ def parse(text: str) -> tuple[Term, list[Variable]]:
         raise mistake(text, 0, f"Names take `*` and `?`, and are no regular expressions. Write `{query}`.")
     try:
         term, node_variables = _parsed(text)
-        is_value = not any(isinstance(part, Step) for part in syntax.parts(term))  # as `1e3` and `True` are
+        is_value = not any(isinstance(part, PathStep) for part in syntax.parts(term))  # as `1e3` and `True` are
         return (Names(names, (), is_xpath=True), []) if names and not is_value else (term, node_variables)
     except QueryError as error:
         if names:
@@ -211,7 +223,7 @@ class _Parser:
         if token.text == "/":
             self.take()
             if self.token.text in ("@", "["):  # `/` stands for the root, which alone has attributes
-                return Path(syntax.DOCUMENT, self.steps([Step("child", "*", self.predicates())], "@"))
+                return Path(syntax.DOCUMENT, self.steps([PathStep("child", "*", self.predicates())], "@"))
             return Path(syntax.DOCUMENT, self.steps([self.step()])) if self.at_step() else syntax.DOCUMENT
         if token.text == "//":
             return Path(syntax.DOCUMENT, self.steps([]))
@@ -232,7 +244,7 @@ class _Parser:
     def at_step(self) -> bool:
         return self.token.kind == "name" or self.token.text in ("*", "@", ".", "..")
 
-    def steps(self, steps: list[Step], joined: str | None = None) -> tuple[Step, ...]:
+    def steps(self, steps: list[PathStep], joined: str | None = None) -> tuple[PathStep, ...]:
         if self.token.text == joined:
             steps.append(self.step())
         depth = self.depth
@@ -241,9 +253,9 @@ class _Parser:
                 self.deepen()  # inside brackets, `a/b` is evaluated as `a[b]`
             anywhere = self.take().text == "//"
             if anywhere:
-                steps.append(Step("descendant-or-self", "node()"))
+                steps.append(PathStep("descendant-or-self", "node()"))
             if self.token.text == "[" or (anywhere and self.token.text in ("", "|", ")", "]")):
-                steps.append(Step("child", "*", self.predicates()))
+                steps.append(PathStep("child", "*", self.predicates()))
             elif self.at_step():
                 steps.append(self.step())
             else:
@@ -251,15 +263,15 @@ class _Parser:
         self.depth = depth
         return tuple(steps)
 
-    def step(self) -> Step:
+    def step(self) -> PathStep:
         if self.token.text in (".", ".."):
-            return Step("self" if self.take().text == "." else "parent", "node()", self.predicates())
+            return PathStep("self" if self.take().text == "." else "parent", "node()", self.predicates())
         if self.accept("**"):
-            return Step("descendant-or-self", "*", self.predicates())
+            return PathStep("descendant-or-self", "*", self.predicates())
         if self.token.text in syntax.DATAFLOW and self.peek() == "(":
             axis = self.take().text
             self.close(self.open())
-            return Step(axis, "*", self.predicates())
+            return PathStep(axis, "*", self.predicates())
         axis = "attribute" if self.accept("@") else "child"
         if axis == "child" and self.peek() == "::":
             token = self.take()
@@ -268,7 +280,7 @@ class _Parser:
                 raise self.fail(token, f"There is no axis `{token.text}`.{fix}")
             axis = token.text
             self.take()
-        return Step(axis, self.node_test(), self.predicates())
+        return PathStep(axis, self.node_test(), self.predicates())
 
     def node_test(self) -> str:
         if self.token.kind != "name" and self.token.text != "*":
@@ -364,7 +376,7 @@ class _Parser:
                 except QueryError as error:
                     raise self.fail(start, str(error)) from None
         if name in syntax.DATAFLOW:
-            return Path(args[0] if args else None, (Step(name, "*"),))
+            return Path(args[0] if args else None, (PathStep(name, "*"),))
         return Const(name == "true") if name in ("true", "false") else FunctionTerm(name, tuple(args))
 
 

@@ -15,7 +15,7 @@ from yax_nb._query.syntax import (
     Fixed,
     FunctionTerm,
     Path,
-    Step,
+    PathStep,
     Term,
     Union,
     Variable,
@@ -46,7 +46,7 @@ def plan(term: Term, bound: Mapping[str, Term]) -> Term:
         case Filter(base, predicates):
             return _filter(plan(base, bound), _predicates(predicates, bound))
         case Path(start, steps):
-            planned = [Step(step.axis, step.test, _predicates(step.predicates, bound)) for step in steps]
+            planned = [PathStep(step.axis, step.test, _predicates(step.predicates, bound)) for step in steps]
             return Path(start and plan(start, bound), _fuse(planned))
     return term
 
@@ -54,7 +54,7 @@ def plan(term: Term, bound: Mapping[str, Term]) -> Term:
 def own_attribute(term: Term) -> str | None:
     """The name in a plain `@name`."""
     match term:
-        case Path(None, (Step("attribute", name, ()),)) if name != "*" and not name.endswith(")"):
+        case Path(None, (PathStep("attribute", name, ()),)) if name != "*" and not name.endswith(")"):
             return name
     return None
 
@@ -64,19 +64,19 @@ def _predicates(predicates: Sequence[Term], bound: Mapping[str, Term]) -> tuple[
     return tuple(_boolean(each) if type_of(each) != "number" else each for each in planned)
 
 
-def _fuse(steps: Sequence[Step]) -> tuple[Step, ...]:
+def _fuse(steps: Sequence[PathStep]) -> tuple[PathStep, ...]:
     """`//a` as one step, where no position tells the two apart."""
-    fused: list[Step] = []
+    fused: list[PathStep] = []
     for step in steps:
         match fused[-1:]:
-            case [Step("descendant-or-self", "node()", ())] if step.axis == "child" and _is_plain(step):
-                fused[-1] = Step("descendant", step.test, step.predicates)
+            case [PathStep("descendant-or-self", "node()", ())] if step.axis == "child" and _is_plain(step):
+                fused[-1] = PathStep("descendant", step.test, step.predicates)
             case _:
                 fused.append(step)
     return tuple(fused)
 
 
-def _is_plain(step: Step | Filter) -> bool:
+def _is_plain(step: PathStep | Filter) -> bool:
     return not any(map(is_positional, step.predicates))
 
 
@@ -84,14 +84,14 @@ def _filter(base: Term, predicates: tuple[Term, ...]) -> Term:
     whole = Filter(base, predicates)
     if isinstance(base, Path) and _is_plain(whole):
         *steps, last = base.steps
-        return Path(base.start, (*steps, Step(last.axis, last.test, last.predicates + predicates)))
+        return Path(base.start, (*steps, PathStep(last.axis, last.test, last.predicates + predicates)))
     return whole
 
 
 def _call(name: str, args: list[Term]) -> Term:
     parameters = FUNCTIONS[name].parameters
     if parameters and not args:
-        args = [Path(None, (Step("self", "node()"),))]
+        args = [Path(None, (PathStep("self", "node()"),))]
     if name == "boolean":
         return _boolean(args[0])
     if name == "not":
@@ -113,7 +113,7 @@ def _boolean(term: Term) -> Term:
         for index, step in enumerate(term.steps[:-1]):
             if step.axis in WIDE:
                 rest = _boolean(Path(None, term.steps[index + 1 :]))
-                last = Step(step.axis, step.test, (*step.predicates, rest))
+                last = PathStep(step.axis, step.test, (*step.predicates, rest))
                 return FunctionTerm("boolean", (Path(None, (*term.steps[:index], last)),))
     return FunctionTerm("boolean", (term,))
 

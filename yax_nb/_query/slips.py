@@ -12,7 +12,7 @@ from yax_nb._query import syntax
 from yax_nb._query.document import Document
 from yax_nb._query.names import parts_of
 from yax_nb._query.rewriting import counted_over_all, find, spliced
-from yax_nb._query.syntax import Chain, Compare, Const, FunctionTerm, Names, Path, Step, Term, Union, Variable
+from yax_nb._query.syntax import Chain, Compare, Const, FunctionTerm, Names, Path, PathStep, Term, Union, Variable
 from yax_nb._query.texts import spellings, text_of
 from yax_nb._query.tokens import nearest
 from yax_nb._query.xpath import XPath, nodes_in, run
@@ -97,7 +97,7 @@ class _Review:
                 beside = next(filter(None, map(_attribute, values)), None)
                 yield self.bare_value(word, beside, is_first=at == 0, is_text=_wants_text(part))
         for predicate in getattr(part, "predicates", ()):
-            if isinstance(part, Step) and part.axis == "attribute" and syntax.type_of(predicate) == "number":
+            if isinstance(part, PathStep) and part.axis == "attribute" and syntax.type_of(predicate) == "number":
                 yield self.indexed(part.test)
             elif syntax.type_of(predicate) != "number":
                 yield from (slip for each in _conditions(predicate) for slip in self.condition(each, part))
@@ -128,13 +128,13 @@ class _Review:
             case FunctionTerm("is-a", (Const(str() as name),)) if name.rpartition(".")[2] not in document.class_names:
                 fixes = self.requoted(name, nearest(name, document.class_names))
                 yield Slip(Gravity.WARNING, f"No module is a `{name}`.", fixes)
-            case Step(_, name) if name in ("*", *ALIASES) or name.endswith(")") or part in self.explained:
+            case PathStep(_, name) if name in ("*", *ALIASES) or name.endswith(")") or part in self.explained:
                 pass
-            case Step("attribute", name):
+            case PathStep("attribute", name):
                 if name not in RESERVED and name not in document.attribute_names:
                     near = [f"@{each}" for each in nearest(name, document.attribute_names)]
                     yield Slip(Gravity.WARNING, f"No node has `@{name}`.", self.renamed(f"@{name}", near))
-            case Step(_, name) if not document.named(name):
+            case PathStep(_, name) if not document.named(name):
                 yield self.unknown_name(name)
 
     def empty_arms(self, term: Term) -> Iterator[Slip]:
@@ -171,8 +171,8 @@ class _Review:
     def condition(self, term: Term, owner: Term) -> Iterator[Slip]:
         document, start = self.document, r"([\[(]\s*|\b(?:and|or)\s+)"
         match term:
-            case Path(None, (Step("child", word) as step,)) if _is_word(step) and word not in document.kinds:
-                own = set(document.named(owner.test)) if isinstance(owner, Step) else set()
+            case Path(None, (PathStep("child", word) as step,)) if _is_word(step) and word not in document.kinds:
+                own = set(document.named(owner.test)) if isinstance(owner, PathStep) else set()
                 named = document.named(word)
                 if own and named and own.isdisjoint(document.parents[each] for each in named):
                     new = f'@name="{word}"' if own.intersection(named) else f"ancestor::{word}"
@@ -282,13 +282,13 @@ class _Review:
         return {new: quote(new).join(pieces) for new in news}
 
 
-def _is_word(step: Step) -> bool:
+def _is_word(step: PathStep) -> bool:
     return step.axis == "child" and not step.predicates and step.test != "*" and not step.test.endswith(")")
 
 
 def _attribute(term: Term) -> str | None:
     match term:
-        case Path(_, (*_, Step("attribute", name))):
+        case Path(_, (*_, PathStep("attribute", name))):
             return name
     return None
 

@@ -70,7 +70,7 @@ class Fixed(Term):
 
 
 @dataclass(eq=False)
-class Step(Term):
+class PathStep(Term):
     axis: str
     test: str  # a name, `*`, or a node type with its brackets: `node()`
     predicates: tuple[Term, ...] = ()
@@ -79,7 +79,7 @@ class Step(Term):
 @dataclass(eq=False)
 class Path(Term):
     start: Term | None  # None for the context node
-    steps: tuple[Step, ...]
+    steps: tuple[PathStep, ...]
 
 
 class FunctionType(NamedTuple):

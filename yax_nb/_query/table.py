@@ -43,7 +43,7 @@ def _nodes_and_names(
     if not isinstance(xpath, str | XPath):
         return chosen(xpath, mox, missing_ok=missing_ok, error=None, variables=variables), []
     xpath = checked(xpath, variables)
-    steps = (part for part in syntax.parts(xpath._term) if isinstance(part, syntax.Step))
+    steps = (part for part in syntax.parts(xpath._term) if isinstance(part, syntax.PathStep))
     named = [step.test for step in steps if step.axis == "attribute"]
     if not syntax.gives_attributes(xpath._term):
         return chosen(xpath, mox, missing_ok=missing_ok, error=None), named

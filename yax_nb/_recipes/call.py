@@ -15,7 +15,7 @@ from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr
 
 
-class _Call(Recipe):
+class _CallRecipe(Recipe):
     label = "call"
     fn: Callable[..., Any]
 
@@ -46,4 +46,4 @@ def call(fn: Callable[..., Any]) -> Recipe:
     >>> yax.query("//*[@added]/@name", edited)
     ('gelu',)
     """
-    return _Call(require_function(fn, "call"))
+    return _CallRecipe(require_function(fn, "call"))

@@ -11,8 +11,7 @@ from yax_nb._recipes.factorize import factorize
 from yax_nb._recipes.fake_quantize import fake_quantize
 from yax_nb._recipes.freeze import freeze
 from yax_nb._recipes.inserting import after, before
-from yax_nb._recipes.lora.dora import dora
-from yax_nb._recipes.lora.lora import lora
+from yax_nb._recipes.lora.lora import dora, lora
 from yax_nb._recipes.nf4 import nf4
 from yax_nb._recipes.patch import patch
 from yax_nb._recipes.prune import prune

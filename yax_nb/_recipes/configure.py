@@ -12,7 +12,7 @@ from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Host
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.spans import module_frame
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Descending, Rebuild
 from yax_nb._tree.attributes import plain

@@ -28,9 +28,9 @@ from yax_nb._kernels.finding import (
 )
 from yax_nb._kernels.scopes import limit, notice_outside, readers_outside
 from yax_nb._kernels.stored import holder_in
-from yax_nb._trace.folding.places import module_frame
-from yax_nb._trace.forms.form import Form, Read, Stage
-from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes
+from yax_nb._trace.folding.spans import module_frame
+from yax_nb._trace.forms.form import Form, FormOrder, Read
+from yax_nb._trace.forms.lazy import KERNEL, BoundKernel, FormContext, Lazy
 from yax_nb._trace.forms.matrices import Matrices
 from yax_nb._trace.frames import Action
 from yax_nb._tree.naming import kind_of
@@ -51,7 +51,7 @@ def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
 
 @dataclass(eq=False)
 class _Rounded(Form):
-    stage = Stage.ROUNDED
+    order = FormOrder.ROUNDED
 
     def _round(self, kernel: Any, inputs: tuple[int, ...]) -> Any:
         # In an older folder, a layer that computes in another dtype than it stores has its kernel rounded in that one.
@@ -59,7 +59,7 @@ class _Rounded(Form):
         rounded = _rounded(kernel.astype(self.kernel.used_as) if is_cast else kernel, inputs, self.recipe.bits)
         return rounded.astype(kernel.dtype)
 
-    def lazy(self, found: Found, value: Any, read: Read) -> Lazy:
+    def lazy(self, found: BoundKernel, value: Any, read: Read) -> Lazy:
         traced = self.kernel.matrices
         if isinstance(value, dict) or value.ndim < len(traced.shape):
             raise EditError(f"{path_text(found.path)} is not the kernel that `{self.label}` was applied to.")
@@ -68,7 +68,7 @@ class _Rounded(Form):
             found, {KERNEL: value}, replace(traced, shape=stack.remove(value.shape), dtype=value.dtype), stack
         )
 
-    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: Nodes) -> Any:
+    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: FormContext) -> Any:
         rounded = functools.partial(self._round, inputs=lazy.layout.roles.contracted)
         return nodes.function(lazy, rounded, parts[KERNEL], is_view=True, function=_rounded)
 

@@ -13,7 +13,7 @@ from yax_nb._edit.storage import is_update, readers_in, stored_operands, use_tex
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import is_array
-from yax_nb._trace.folding.places import hits_around
+from yax_nb._trace.folding.spans import hits_around
 from yax_nb._trace.frames import MADE, Action, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.dataflow import differentiable
@@ -95,9 +95,9 @@ class _Freezing(Around, Neutral):
         draft.add(checks=[self._notice_new_uses])
 
     def run(self, visit: Visit) -> Any:
-        layers, names = visit.recorder.stack.open.layers, visit.frame.names
+        programs, names = visit.recorder.stack.open.programs, visit.frame.names
         later = visit.recorder.stack.after(visit.hit)
-        added = [(layers[depth], paths) for depth, plan in later for paths in plan.added_in(names[depth])]
+        added = [(programs[depth], paths) for depth, plan in later for paths in plan.added_in(names[depth])]
 
         # A kernel is plain here, also if it is stored as several arrays.
         own = {path[len(visit.frame.path) :][:length] for path in self.only or () for length in range(len(path) + 1)}
@@ -105,7 +105,7 @@ class _Freezing(Around, Neutral):
         def is_held(held: Held) -> bool:
             if self.only is not None and held.path not in own:
                 return False
-            known = ((layer.path_of(held), paths) for layer, paths in added)
+            known = ((program.path_of(held), paths) for program, paths in added)
             return not any(starts_with_any(path, paths) for path, paths in known)
 
         def frozen(host: Host, args: Args, kwargs: Kwargs) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,88 @@ from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
-from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_tracer, take_arrays
 from yax_nb._query.document import document_of
-from yax_nb._recipes.indices import Index, Part, own_index
 from yax_nb._rewrites.roll.rolling import LABEL as ROLL
-from yax_nb._trace.folding.places import hits_at
+from yax_nb._trace.folding.spans import hits_at
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.nodes import Expr, require_root
 from yax_nb._tree.symbols import shape_of
+
+# The `at` of `patch`: an index as NumPy reads it, into the axes that a node's `out_shape` shows.
+
+
+def own_index(at: Any) -> Any:
+    """Checked, and in a copy that the caller cannot change."""
+    return (tuple(map(_own_entry, at)) or ...) if isinstance(at, tuple) else _own_entry(at)
+
+
+def _own_entry(entry: Any) -> Any:
+    if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
+        return entry
+    index = np.array(entry) if isinstance(entry, list | tuple | range | np.ndarray | np.generic) else entry
+    if not is_array(index) or not (jnp.issubdtype(index.dtype, jnp.integer) or (index.dtype == bool and index.ndim)):
+        raise EditError(f"`at` is an index, as in `at=np.s_[:, -1]`, and {entry!r} cannot be part of one.")
+    return index
+
+
+class PatchedPart(NamedTuple):
+    """Of the result as an edit sees it."""
+
+    at: tuple[Any, ...]
+    shape: tuple[int, ...]
+    most_axes: int | None  # under `vmap`: how many a value may have, and surely no mapped one
+
+
+class PatchIndex:
+    def __init__(self, at: Any, node: Expr) -> None:
+        self._entries, self._unmapped = at if isinstance(at, tuple) else (at,), None
+        self.kind: Any = None  # equal for nodes at which it means the same
+        if parts.is_mapped(node):
+            self._unmapped = parts.Unmapped(node, "at", self._without)
+            self._rank = len(shape := shape_of(node.outputs[0].value))
+            self.kind = shape, node._is_call, getattr(node.outputs[0], "_mapped", ())
+            _part_shape(self._entries, shape, node.xpath)
+
+    def part(self, shape: tuple[int, ...], where: str) -> PatchedPart:
+        if self._unmapped is None or len(shape) == self._rank:
+            return PatchedPart(self._entries, _part_shape(self._entries, shape, where), None)
+        places, are_leading = self._unmapped.for_shape(shape)
+        at = tuple(slice(None) if place is None else self._entries[place] for place in places)
+        part = _part_shape(at, shape, where)
+        return PatchedPart(at, part, len(part) if are_leading else 0)
+
+    def _without(self, mapped: parts.Axes) -> list[int | None] | None:
+        """The places of the entries that stay, with None for a whole axis."""
+        widths = [
+            0 if e is None or e is ... else e.ndim if is_array(e) and e.dtype == bool else 1 for e in self._entries
+        ]
+        spelled: list[int | None] = []
+        for place, entry in enumerate(self._entries):
+            is_whole = isinstance(entry, slice) and entry == slice(None)
+            spelled += [None] * (self._rank - sum(widths)) if entry is ... else [None if is_whole else place]
+        kept, axis = [], 0
+        for each in spelled:
+            width = 1 if each is None else widths[each]
+            if set(range(axis, axis + width)).isdisjoint(mapped):
+                kept.append(each)
+            elif each is not None:
+                return None
+            axis += width
+        return kept
+
+
+def _part_shape(at: tuple[Any, ...], shape: tuple[int, ...], where: str) -> tuple[int, ...]:
+    """NumPy checks the index, since JAX would drop what is out of bounds."""
+    known = tuple(np.zeros(each.shape, each.dtype) if is_tracer(each) else each for each in at)
+    try:
+        part = np.broadcast_to(False, shape)[known].shape
+    except (IndexError, TypeError, ValueError) as error:
+        raise EditError(f"At {where}, `at` does not fit the result of shape {shape}: {error}.") from None
+    if 0 in part and 0 not in shape:
+        raise EditError(f"At {where}, `at` picks nothing of the result of shape {shape}. Pass indices that it has.")
+    return part
 
 
 class _Patch(Recipe):
@@ -33,7 +106,7 @@ class _Patch(Recipe):
         outer = node.parent
         if outer and any(isinstance(hit.action, _Patching) and not hit.action.index for hit in hits_at(outer)):
             draft.once((self, "overruled"), lambda: _warn_overruled(node, outer))
-        index = self.at if self.at is None else Index(self.at, node)
+        index = self.at if self.at is None else PatchIndex(self.at, node)
         keys = list(self.value) if isinstance(self.value, Mapping) else []
         if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
             return draft.once((self, index and index.kind), lambda: _Patching(self.value, index))
@@ -84,7 +157,9 @@ def _warn_overruled(node: Expr, outer: Expr) -> None:
 class _Patching(Around):
     label = "patch"
 
-    def __init__(self, value: Any, index: Index | None, trips: tuple[int, ...] = (), is_mapped: bool = False) -> None:
+    def __init__(
+        self, value: Any, index: PatchIndex | None, trips: tuple[int, ...] = (), is_mapped: bool = False
+    ) -> None:
         self.value, self.index, self.trips, self.is_mapped = value, index, trips, is_mapped
 
     def run(self, visit: Visit) -> Any:
@@ -110,7 +185,7 @@ class _Patching(Around):
                 f"At {visit.where}, `patch` has {Skeleton.of(self.value)}, which does not broadcast to {target}. {fix}"
             ) from error
 
-    def _fit(self, value: Any, result: Any, part: Part | None, visit: Visit) -> Any:
+    def _fit(self, value: Any, result: Any, part: PatchedPart | None, visit: Visit) -> Any:
         value = jnp.asarray(value)
         if self.trips:
             if value.shape[: len(self.trips)] != self.trips:

@@ -11,7 +11,7 @@ from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Instead, Visit
 from yax_nb._tree.nodes import Expr
@@ -31,7 +31,7 @@ class _Skip(Recipe):
     label = "skip"
 
     def action(self, node: Expr, draft: Draft) -> Action:
-        frame, function = place_of(node).frame, node._function if node.tag == "module_call" else None
+        frame, function = span_of(node).frame, node._function if node.tag == "module_call" else None
         if is_adapter(node) and node.tag == "module_call":
             raise EditError(f"{node.xpath} is a term that is added to a result. Switch it off with `patch(0)`.")
         takes: dict[Any, Any]

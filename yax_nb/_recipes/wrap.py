@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.handing import Handed, UserFunction, require_function
+from yax_nb._edit.handing import HandedArguments, UserFunction, require_function
 from yax_nb._edit.modules import fitted
 from yax_nb._edit.records import Recipe
 from yax_nb._trace.frames import Action
@@ -25,7 +25,9 @@ class _Wrapping(UserFunction, Around):
 
     def run(self, visit: Visit) -> Any:
         handed = (
-            self.hand(visit.args, visit.kwargs) if self.replaced else Handed(visit.args, visit.kwargs, [], [], True)
+            self.hand(visit.args, visit.kwargs)
+            if self.replaced
+            else HandedArguments(visit.args, visit.kwargs, [], [], True)
         )
         kwargs, count = fitted(self.source, visit, (None, *handed.args), handed.kwargs), len(visit.args)
         withheld = {key: value for key, value in visit.kwargs.items() if self.replaced or key not in kwargs}

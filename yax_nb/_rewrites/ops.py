@@ -8,7 +8,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Op
 from yax_nb._trace import callsites
 from yax_nb._trace.folding.grouping import differentiates, frames_in
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Frame
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.snippets import place
@@ -26,9 +26,9 @@ def is_differentiated(op: Op) -> bool:
 
 def outermost_undifferentiated(node: Expr, body: compat.Body, frames: Mapping[str, Frame]) -> Frame | None:
     """Returns the outermost call around an equation that does not differentiate it."""
-    around, jaxpr = compat.locate(body, place_of(node).address)
+    around, jaxpr = compat.locate(body, span_of(node).address)
     entries = [
-        entry for eqn in (*around, jaxpr.eqns[place_of(node).start]) for entry in eqn.source_info.name_stack.stack
+        entry for eqn in (*around, jaxpr.eqns[span_of(node).start]) for entry in eqn.source_info.name_stack.stack
     ]
     inside = itertools.takewhile(lambda entry: not differentiates(entry), reversed(entries))
     return next(frames_in(reversed([*inside]), frames), None)
@@ -39,7 +39,7 @@ def _traceback(op: Op) -> Any:
     return next(filter(compat.is_jaxs, op.around), op.eqn).source_info.traceback
 
 
-def spot_of(op: Op) -> callsites.Spot | None:
+def spot_of(op: Op) -> callsites.SourceSpot | None:
     return callsites.read(_traceback(op))[0]
 
 

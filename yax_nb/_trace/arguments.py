@@ -15,12 +15,12 @@ from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 
 @jax.tree_util.register_static
-class _Token:
+class _ContextToken:
     pass
 
 
-def _new_context() -> _Token:
-    return _Token()
+def _new_context() -> _ContextToken:
+    return _ContextToken()
 
 
 def jax_context() -> Hashable:

@@ -9,7 +9,7 @@ import jax
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Framework, Home, Model
+from yax_nb._frameworks.interface import Framework, Model, ModuleHome
 from yax_nb._frameworks.objects import MethodCaller, ObjectFramework, carried_plans
 from yax_nb._frameworks.pytrees import flatten, is_array, is_tracer
 from yax_nb._trace.frames import Plan, tokens
@@ -49,7 +49,9 @@ class AttachedEdits:
 
     def program(self, path: KeyPath, method: str, module: Any, given: Any) -> Traces | None:
         recorder = running_recorder()
-        in_force = tokens(plan for layer in recorder.stack.open.layers for plan in layer.plans) if recorder else ()
+        in_force = (
+            tokens(plan for program in recorder.stack.open.programs for plan in program.plans) if recorder else ()
+        )
         pending = tuple(plan for plan in self.plans if plan.token not in in_force)
         if not pending:
             return None
@@ -137,7 +139,7 @@ def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recor
     if not plans:
         return root
     attachment, family = _attachment_at(recording.mox, models_in(recording).index(model)), ((), model.title)
-    root = framework.rehome(root, lambda path, old: (Home(attachment, family, path), *_others(old, plans)))
+    root = framework.rehome(root, lambda path, old: (ModuleHome(attachment, family, path), *_others(old, plans)))
     if not has_backward_pass(recording.mox):  # or an optimiser among the arguments expects the params as they are
         location = model.location or ()
         places = (weight.argument or () for weight in frozen_weights(walk(recording.mox)).values())
@@ -153,5 +155,5 @@ def detach(root: Any, framework: ObjectFramework, recording: Recording) -> Any:
     return root
 
 
-def _others(homes: tuple[Home, ...], plans: Sequence[Plan]) -> tuple[Home, ...]:
+def _others(homes: tuple[ModuleHome, ...], plans: Sequence[Plan]) -> tuple[ModuleHome, ...]:
     return tuple(home for home in homes if not tokens(home.attachment.plans) <= tokens(plans))

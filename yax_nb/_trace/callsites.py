@@ -13,8 +13,8 @@ import jax
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr.compat import JAX_FOLDER
 
-Line = tuple[str, int]
-Spot = tuple[str, int, bytes, int]  # a function by its file, line and table of positions; an offset in its code
+SourceLine = tuple[str, int]
+SourceSpot = tuple[str, int, bytes, int]  # a function by its file, line and table of positions; an offset in its code
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(functools.__file__)
@@ -49,7 +49,7 @@ def is_inlined(code: CodeType) -> bool:
     return id(code) in _INLINED
 
 
-def spot_of(code: CodeType, offset: int) -> Spot:
+def spot_of(code: CodeType, offset: int) -> SourceSpot:
     return code.co_filename, code.co_firstlineno, code.co_linetable, offset
 
 
@@ -61,7 +61,7 @@ def is_users(filename: str) -> bool:
     return _INSTALLED in filename or not filename.startswith(_STANDARD)
 
 
-def read(traceback: Any) -> tuple[Spot | None, list[InlineCall]]:
+def read(traceback: Any) -> tuple[SourceSpot | None, list[InlineCall]]:
     """The innermost spot outside JAX, and the inlined functions that it called, outermost first."""
     calls: list[InlineCall] = []
     if traceback is None:
@@ -83,7 +83,7 @@ def is_einsum_scope(name: str, traceback: Any) -> bool:
     )
 
 
-def line_in(traceback: Any) -> Line | None:
+def line_in(traceback: Any) -> SourceLine | None:
     """Returns the innermost line of the user's in a traceback."""
     if traceback is None:
         return None
@@ -94,7 +94,7 @@ def line_in(traceback: Any) -> Line | None:
     return None
 
 
-def current_line() -> Line | None:
+def current_line() -> SourceLine | None:
     """The user's line that is running."""
     frame: Any = sys._getframe(1)
     while frame is not None and not is_users(frame.f_code.co_filename):
@@ -102,6 +102,6 @@ def current_line() -> Line | None:
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
-def definition(fn: Any) -> Line | None:
+def definition(fn: Any) -> SourceLine | None:
     code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
     return (code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.objects import CONSTRUCTOR, ObjectFramework, object_frameworks
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.places import module_frame, place_of, plans_at
+from yax_nb._trace.folding.spans import module_frame, plans_at, span_of
 from yax_nb._trace.frames import Anchor, ModuleFrame, Plan
 from yax_nb._trace.program import Program
 from yax_nb._tree.dataflow import dependents
@@ -22,17 +22,17 @@ def require_seen(root: Expr) -> None:
     }
     checked: set[Hashable] = set()
     for node in walk(root) if owners else ():
-        place = place_of(node)
+        span = span_of(node)
         if CONSTRUCTOR in node._setting.scope:
             continue
-        if place.spot and place.spot[:-1] in owners and (place.context.owner, place.spot[:-1]) not in checked:
-            if any(place_of(outer).spot == place.spot for outer in node._ancestry):
+        if span.spot and span.spot[:-1] in owners and (span.context.owner, span.spot[:-1]) not in checked:
+            if any(span_of(outer).spot == span.spot for outer in node._ancestry):
                 continue  # what JAX inlines into a rebuilt `scan` takes that one's traceback
-            checked.add((place.context.owner, place.spot[:-1]))
-            framework, classes = owners[place.spot[:-1]]
-            frames = (frame for frame in place.context.frames if isinstance(frame, ModuleFrame))
+            checked.add((span.context.owner, span.spot[:-1]))
+            framework, classes = owners[span.spot[:-1]]
+            frames = (frame for frame in span.context.frames if isinstance(frame, ModuleFrame))
             callers = [frame for frame in frames if issubclass(frame.module_ty, framework.base)]
-            own = (frame for frame in place.context.owner.lineage() if not getattr(frame, "is_group", False))
+            own = (frame for frame in span.context.owner.lineage() if not getattr(frame, "is_group", False))
             if not callers or next(own).kind in ("edit", "function"):
                 raise framework.unseen(classes[0].__name__)
             if not any(issubclass(frame.module_ty, classes) for frame in callers):
@@ -65,7 +65,7 @@ def require_applied(
     for node in walk(root) if program.plans else ():
         if any(plan in program.plans for plan in plans_at(node)):
             require_open(node)
-            if rule := place_of(node).context.custom_rule:
+            if rule := span_of(node).context.custom_rule:
                 raise EditError(
                     f"In this call {node.xpath} lies inside `{rule}`, whose custom derivative rule knows nothing "
                     "of the edit. Trace this call with `make_mox`, and edit that Mox."
@@ -73,7 +73,7 @@ def require_applied(
 
 
 def require_open(node: Expr) -> None:
-    if tag := place_of(node).context.opaque:
+    if tag := span_of(node).context.opaque:
         raise EditError(
             f"{node.xpath} lies inside `{tag}`, which has rules or a kernel of its own that would know nothing of "
             f"the edit. Leave it out with `[not(ancestor::{tag})]`, replace `//{tag}` as a whole, or edit the model "

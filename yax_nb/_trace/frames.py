@@ -8,12 +8,12 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Held, Model
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._trace.arguments import Signature
-from yax_nb._trace.callsites import Line, Spot
+from yax_nb._trace.callsites import SourceLine, SourceSpot
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath
 
 
-class Name(NamedTuple):
+class CallName(NamedTuple):
     """What a call is known by in every trace, from the most general to the most exact."""
 
     instance: tuple[Any, ...] = ()  # every call of the module: its family, path and type
@@ -32,24 +32,24 @@ class Name(NamedTuple):
         """The module's family and path, whatever its type."""
         return self.instance[:2]
 
-    def below(self, step: Hashable, exact_step: Hashable = None) -> "Name":
+    def below(self, step: Hashable, exact_step: Hashable = None) -> "CallName":
         """For something that an edit puts inside the call."""
-        return Name(self.instance, self.local, (self.general, step), (self.exact, step, exact_step), self.top)
+        return CallName(self.instance, self.local, (self.general, step), (self.exact, step, exact_step), self.top)
 
 
-class Position(NamedTuple):
+class EquationKey(NamedTuple):
     """An equation among those of its owner."""
 
     kind: str
-    spot: Spot | None
+    spot: SourceSpot | None
     occurrence: int | None  # None stands for every one of that kind made at that spot
 
 
 class Anchor(NamedTuple):
     """The one way to find a node again: a call, or the owner of an equation and its position there."""
 
-    name: Hashable  # a field of `Name`
-    position: Position | None = None
+    name: Hashable  # a field of `CallName`
+    position: EquationKey | None = None
 
 
 class Action:
@@ -143,7 +143,7 @@ class Plan:
         """The places of the weights that it drops, adds or converts."""
         return [*self.dropped, *(path for fresh in (*self.fresh, *self.converted) for path in fresh.paths)]
 
-    def added_in(self, name: Name) -> list[frozenset[KeyPath]]:
+    def added_in(self, name: CallName) -> list[frozenset[KeyPath]]:
         """The paths that it adds to the model that this call is in."""
         ours = (key for key in self.added_paths if key[0] == name.family and (key[1] == name.top or not self.by_call))
         return [self.added_paths[key] for key in ours]
@@ -156,8 +156,8 @@ def tokens(plans: Iterable[Plan]) -> set[Hashable]:
 class Hit(NamedTuple):
     """An action that is due at a call."""
 
-    depth: int  # of its layer
-    number: int  # of its plan in that layer
+    depth: int  # of its program
+    number: int  # of its plan in that program
     plan: Plan
     anchor: Anchor
     action: Action
@@ -171,7 +171,7 @@ class Hit(NamedTuple):
 class InForce(NamedTuple):
     """What the edits at and above a call pass down to the calls in it."""
 
-    first_plans: tuple[int, ...] = ()  # for each layer. Earlier plans were made for a module that is gone
+    first_plans: tuple[int, ...] = ()  # for each program. Earlier plans were made for a module that is gone
     rebuilt: tuple[Hit, ...] = ()  # those that have had their turn at an instance
     descending: tuple[Action, ...] = ()
 
@@ -185,13 +185,13 @@ class Frame:
 
     kind: str  # root, edit or original; for a call, function or module
     parent: "Frame | None"
-    names: tuple[Name, ...]  # one for each layer
+    names: tuple[CallName, ...]  # one for each program
     path: KeyPath = ()
     added: Plan | None = None  # the edit that put it in
     in_force: InForce = field(default_factory=InForce)
     depth: int = 0  # how many module calls are open
     hits: tuple[Hit, ...] = ()
-    line: Line | None = None
+    line: SourceLine | None = None
     resized: tuple[Any, ...] = ()  # the names of its module's weights that an edit has reshaped
     decodes: Collection[Any] = ()  # the forms that a boundary around it has applied
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._errors import EditError
-from yax_nb._trace.folding.places import holdings_of, is_in_model, place_of
+from yax_nb._trace.folding.spans import holdings_of, is_in_model, span_of
 from yax_nb._trace.folding.variables import Carried
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import dependents, reached
@@ -23,7 +23,7 @@ def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
     """The params that `freeze` holds at these calls. A kernel that is stored as several arrays counts whole."""
     by_model: dict[Carried, set[KeyPath]] = defaultdict(set)
     for node in nodes:
-        frame = place_of(node).frame
+        frame = span_of(node).frame
         if isinstance(node, Mox) and isinstance(frame, ModuleFrame) and frame.frozen:
             by_model[holdings_of(node).model] |= frame.frozen
     found = {}

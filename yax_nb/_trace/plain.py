@@ -20,8 +20,7 @@ from yax_nb._frameworks.plain import FRAMEWORK
 from yax_nb._frameworks.pytrees import is_array, is_atomic, is_tracer
 from yax_nb._jaxpr import compat
 from yax_nb._trace.frames import ModuleFrame
-from yax_nb._trace.groups.regrouping import Regrouper
-from yax_nb._trace.groups.scopes import scopes_in
+from yax_nb._trace.groups.regrouping import Regrouper, scopes_in
 from yax_nb._trace.groups.units import own_bodies
 from yax_nb._trace.running.isolation import Isolated
 from yax_nb._trace.running.recorder import running_recorder
@@ -78,7 +77,7 @@ class _Whole(Host):
 
         # No Python runs in a scope's call, so what edits need to see there is noted now.
         stack, known = recorder.stack, len(recorder.stack.frames)
-        actions = (each for layer in stack.open.layers for plan in layer.plans for each in plan.actions.values())
+        actions = (each for program in stack.open.programs for plan in program.plans for each in plan.actions.values())
         region = Region(stack, Isolated(call, None, args, kwargs), [getattr(each, "watched", None) for each in actions])
         if any(isinstance(frame, ModuleFrame) for frame in list(stack.frames.values())[known:]):
             raise TraceError("This function calls modules, which know their own weights. Leave out `weights=`.")

@@ -10,12 +10,12 @@ import jax
 
 from yax_nb._errors import EditError, TraceError
 from yax_nb._jaxpr import markers
-from yax_nb._jaxpr.wiring import Difference, Wiring, differences
+from yax_nb._jaxpr.wiring import Wiring, WiringDifference, differences
 from yax_nb._trace import callsites, checks
 from yax_nb._trace.arguments import Signature, jax_context
-from yax_nb._trace.folding.fold import Folder
-from yax_nb._trace.folding.grouping import Context
-from yax_nb._trace.folding.places import Place, place_of
+from yax_nb._trace.folding.fold import TreeBuilder
+from yax_nb._trace.folding.grouping import EquationContext
+from yax_nb._trace.folding.spans import JaxprSpan, span_of
 from yax_nb._trace.folding.variables import Inputs
 from yax_nb._trace.forms.boundary import wiring_by_place
 from yax_nb._trace.frames import ModuleFrame, Plan, tokens
@@ -59,8 +59,8 @@ class Recording:
         self.kept_whole, self._on_plain = recorder.boundaries.kept, recorder.boundaries.plain
         self.foreign_plans = recorder.plans - set(program.plans)  # of a Mox or a migrated model that it calls
         self.inputs = Inputs([Var(var.aval) for var in self.body.jaxpr.invars], signature.paths, signature.shardings)
-        folder = Folder(self.body, self.frames, self.inputs, census)
-        context = Context(recorder.stack.root, Setting(), ())
+        folder = TreeBuilder(self.body, self.frames, self.inputs, census)
+        context = EquationContext(recorder.stack.root, Setting(), ())
         children, outputs = folder.fold(context)
         self.consts, self.carried = folder.consts, folder.carried
         self.inputs.know(self.consts, self.carried, children)
@@ -82,7 +82,7 @@ class Recording:
             _setting=context.setting,
             _function=program.fn,
             _locate=lambda: callsites.definition(program.fn),
-            _place=Place(context, recorder.stack.root, (), 0, len(jaxpr.eqns), (), jaxpr.outvars[:shown]),
+            _span=JaxprSpan(context, recorder.stack.root, (), 0, len(jaxpr.eqns), (), jaxpr.outvars[:shown]),
             _is_call=True,
             _edits=tuple(plan.edit for plan in program.plans),
             _recording=self,
@@ -151,7 +151,7 @@ class Recording:
 
     def wiring(self, kept: Iterable[Expr], renamed: Mapping[Any, Hashable] = {}) -> Wiring:
         """The wiring of the equations `kept`, through all functions."""
-        places = (place_of(node) for node in kept if node.tag not in ("module_call", "function_call", "remat"))
+        places = (span_of(node) for node in kept if node.tag not in ("module_call", "function_call", "remat"))
         names = dict(zip(self.body.jaxpr.invars, self.signature.paths))
         return Wiring(self.body, names, {(at.address, at.start) for at in places}, renamed)
 
@@ -187,7 +187,7 @@ def walk_to(root: Expr, stops: Container[Expr]) -> Iterator[Expr]:
         stack.extend(() if node in stops else reversed(node.children))
 
 
-def change_text(found: Difference) -> str:
+def change_text(found: WiringDifference) -> str:
     """Says what an old and a new trace have in one place, and at which line of the user's code."""
     eqns = (eqn for step in reversed(found.steps) for eqn in (step.eqn, *reversed(step.around)) if eqn)
     line = next(filter(None, (callsites.line_in(eqn.source_info.traceback) for eqn in eqns)), None)

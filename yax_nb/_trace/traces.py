@@ -50,7 +50,7 @@ class Traces:
         if self._base is not None and self not in recorder.checked:
             recorder.checked.add(self)
             # Edits of the caller's may have changed the weights, so that we alone cannot run on them.
-            if self.program.plans and not any(layer.plans for layer in recorder.stack.open.layers):
+            if self.program.plans and not any(program.plans for program in recorder.stack.open.programs):
                 self._record_again(take_call(args, kwargs)[0])
             else:
                 self._base.require_unchanged()

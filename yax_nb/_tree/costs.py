@@ -17,7 +17,7 @@ from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import Weight, bytes_of, shape_of
 
 
-class _Op(NamedTuple):
+class _CostedPrimitive(NamedTuple):
     """What a rule reads of a primitive."""
 
     primitive: Any
@@ -73,7 +73,7 @@ def _work(node: Node) -> Work:
         loops = (each.tag for each in reversed(node._ancestry) if each.tag not in _COUNTED_BODIES)
         return Work(0, frozenset(["while" if "while" in setting.transforms else next(loops, node.tag)]))
     inputs, outputs = ([symbol.value for symbol in symbols] for symbols in (node.arguments, node.outputs))
-    once = rule(_Op(getattr(node, "prim", None), node._params, inputs, outputs)) if rule else None
+    once = rule(_CostedPrimitive(getattr(node, "prim", None), node._params, inputs, outputs)) if rule else None
     return Work(0, frozenset([node.tag])) if once is None else Work(once * (setting.repeat or 0) * setting.shards)
 
 
@@ -81,12 +81,12 @@ def _size(value: Any) -> int:
     return math.prod(shape_of(value))
 
 
-def _dot(op: _Op) -> int:
+def _dot(op: _CostedPrimitive) -> int:
     (contracted, _), _ = op.params["dimension_numbers"]
     return 2 * _size(op.outputs[0]) * math.prod(op.inputs[0].shape[axis] for axis in contracted)
 
 
-def _ragged_dot(op: _Op) -> int:
+def _ragged_dot(op: _CostedPrimitive) -> int:
     # Each row of the left operand meets one group of the right.
     numbers = op.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
@@ -95,7 +95,7 @@ def _ragged_dot(op: _Op) -> int:
     return 2 * _size(op.inputs[0]) * math.prod(free)
 
 
-def _conv(op: _Op) -> int:
+def _conv(op: _CostedPrimitive) -> int:
     values = (*op.inputs, *op.outputs)
     image, kernel, out = ([x.shape[axis] for axis in spec] for x, spec in zip(values, op.params["dimension_numbers"]))
     pairs = [taps * places for taps, places in zip(kernel[2:], out[2:])]
@@ -111,7 +111,7 @@ def _real_pairs(size: int, taps: int, places: int, stride: int, padding: Any, sp
     return sum(int(np.count_nonzero((at % spacing == 0) & (at >= 0) & (at < size * spacing))) for at in met)
 
 
-def _attention(op: _Op) -> int:
+def _attention(op: _CostedPrimitive) -> int:
     """The two products of cuDNN's kernel, whatever its mask. The gradient of each takes two more."""
     query, key, value = (x.shape for x in op.inputs[:3])
     length = key[2 if op.params["layout"] == 1 else 1]  # BNTH or BTNH
@@ -120,19 +120,19 @@ def _attention(op: _Op) -> int:
     return (4 if "bwd" in op.primitive.name else 2) * math.prod(query[:3]) * length * (query[3] + value[3])
 
 
-def _fft(op: _Op) -> int:
+def _fft(op: _CostedPrimitive) -> int:
     """The customary 5 n log2(n) for each complex transform, and half of that for a real one."""
     points, source, result = math.prod(op.params["fft_lengths"]), op.inputs[0], op.outputs[0]
     factor = 5 if source.dtype == result.dtype else 2.5
     return round(factor * max(_size(source), _size(result)) * math.log2(points or 1))
 
 
-def _window(op: _Op) -> int:
+def _window(op: _CostedPrimitive) -> int:
     """The elements of one window. A window belongs to each element of the result, or of an operand."""
     return math.prod(op.params["window_dimensions"])
 
 
-def _compound(op: _Op) -> int | None:
+def _compound(op: _CostedPrimitive) -> int | None:
     """A primitive that JAX defines by others, such as `searchsorted`."""
     try:
         traced = jax.jit(functools.partial(op.primitive.bind, **op.params)).trace(*op.inputs).lojax
@@ -147,7 +147,7 @@ def _in_jaxpr(jaxpr: Any) -> int | None:
         name, counts = eqn.primitive.name, []
         if name in _RULES:
             inputs, outputs = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
-            counts = [_RULES[name](_Op(eqn.primitive, eqn.params, inputs, outputs))]
+            counts = [_RULES[name](_CostedPrimitive(eqn.primitive, eqn.params, inputs, outputs))]
         elif name in ("jit", "scan", "cond", "custom_jvp_call", "custom_vjp_call", "remat2"):
             counts = list(map(_in_jaxpr, core.jaxprs_in_params(eqn.params)))
         if not counts or None in counts:
@@ -156,13 +156,15 @@ def _in_jaxpr(jaxpr: Any) -> int | None:
     return total
 
 
-def _for(rule: Callable[[_Op], int | None], names: str) -> dict[str, Callable[[_Op], int | None]]:
+def _for(
+    rule: Callable[[_CostedPrimitive], int | None], names: str
+) -> dict[str, Callable[[_CostedPrimitive], int | None]]:
     return dict.fromkeys(names.split(), rule)
 
 
 _NO_WORK = Work(0)
 _COMPOUND = "call_hi_primitive"
-_RULES: dict[str, Callable[[_Op], int | None]] = {
+_RULES: dict[str, Callable[[_CostedPrimitive], int | None]] = {
     _COMPOUND: _compound,
     "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": _conv,

@@ -103,7 +103,7 @@ def consumers(node: Expr) -> tuple[Expr, ...]:
     return flow.holders(node, reached(node.outputs, flow.targets), flow.users)
 
 
-class _Flow:
+class _Dataflow:
     """The nodes of all levels that make and use each value of a tree."""
 
     def __init__(self, root: Expr) -> None:
@@ -136,5 +136,5 @@ class _Flow:
 
 
 @kept_on_node
-def _flow_of(root: Expr) -> _Flow:
-    return _Flow(root)
+def _flow_of(root: Expr) -> _Dataflow:
+    return _Dataflow(root)

@@ -56,7 +56,7 @@ class Node:
     _function: Any  # the Python callable behind it, if known
     _locate: Callable[[], tuple[str, int] | None]  # the line of user code that made it
     _traceback: Any = None  # JAX's, if it is an equation
-    _place: object  # `place_of` reads it
+    _span: object  # `span_of` reads it
     _is_call = False  # its values were marked, so it may have no equation at all
     _is_group = False  # `group` has made it of its parent's own equations
     # These concern a Mox, and stand here so that any node can be asked.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from yax_nb._tree.nodes import Expr
 from yax_nb._views import rows
-from yax_nb._views.outline import Entry, Index, Outline
+from yax_nb._views.outline import Entry, Outline, OutlineIndex
 
 if TYPE_CHECKING:
     from yax_nb._views.widget.heat import Heat
@@ -22,19 +22,19 @@ _CUT = '<div class="yax-cut">Left out to keep this small. yax.show has it.</div>
 
 def to_html(node: Expr, highlighted: Collection[Expr] = (), heat: "Heat | None" = None) -> str:
     """A fragment for a cell's output."""
-    return _Writer(node, highlighted, CELL_ROWS, heat).html()
+    return _HtmlWriter(node, highlighted, CELL_ROWS, heat).html()
 
 
 def to_page(node: Expr, highlighted: Collection[Expr] = ()) -> str:
     """A whole document, light or dark as the browser prefers."""
-    title = escape(rows.name_and_type(next(iter(Index(node).modules), node))[0])
+    title = escape(rows.name_and_type(next(iter(OutlineIndex(node).modules), node))[0])
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta name="color-scheme" content="light dark"><title>{title}</title>'
         "<style>body{max-width:1100px;margin:16px auto;padding:0 16px}"
         "body .yax-plain{width:100%;max-height:calc(100vh - 32px)}</style></head>\n"
-        f"<body>{_Writer(node, highlighted, PAGE_ROWS).html()}</body></html>\n"
+        f"<body>{_HtmlWriter(node, highlighted, PAGE_ROWS).html()}</body></html>\n"
     )
 
 
@@ -43,9 +43,9 @@ def asset(name: str) -> str:
     return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
-class _Writer:
+class _HtmlWriter:
     def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int, heat: "Heat | None" = None) -> None:
-        self.index, self.heat = Index(node), heat
+        self.index, self.heat = OutlineIndex(node), heat
         self.highlighted = self.index.numbers.keys() & highlighted
         pinned = [*self.highlighted, *(each for each in (heat.nodes if heat else ()) if not each._helper)]
         self.outline = Outline(self.index, primitives=not self.index.modules, pinned=pinned)
@@ -110,7 +110,7 @@ class _Writer:
             return f"<li><details><summary{content}</summary>{_CUT}</details></li>"
         return f"<li><div{content}</div></li>"
 
-    def _cells(self, entry: Entry, row: rows.Row) -> str:
+    def _cells(self, entry: Entry, row: rows.OutlineRow) -> str:
         name = f"<b>{escape(row['name'])}</b>"
         if entry.kind == "node" and entry.nodes[0] in self.highlighted:
             name = f"<mark>{name}</mark>"

@@ -11,7 +11,7 @@ import jax
 from yax_nb._tree.naming import is_named_part, kind_of
 from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.symbols import Weight
-from yax_nb._views.runs import Run, fold_runs
+from yax_nb._views.runs import Repetition, fold_runs
 
 FANOUT = 100  # entries in one list
 SCREENFUL = 27  # rows
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     blocks: int = 1
 
 
-class Index:
+class OutlineIndex:
     """What every outline of one tree shares."""
 
     def __init__(self, root: Expr) -> None:
@@ -71,7 +71,7 @@ class Outline:
     """The rows of one view. It looks through a hidden node to what is inside. Lists are made on demand."""
 
     def __init__(
-        self, index: Index, *, primitives: bool = False, pinned: Collection[Expr] = (), only: bool = False
+        self, index: OutlineIndex, *, primitives: bool = False, pinned: Collection[Expr] = (), only: bool = False
     ) -> None:
         """`pinned` nodes show even if they are primitives. With `only`, just they and their ancestors do."""
         self.index, self._primitives, self._pinned = index, primitives, set(pinned)
@@ -89,7 +89,7 @@ class Outline:
         if node not in self._lists:
             visible = list(self._visible(node))
             items = fold_runs(visible) if self._kept is None else visible
-            entries = [self._run(item) if isinstance(item, Run) else self._entry(item) for item in items]
+            entries = [self._run(item) if isinstance(item, Repetition) else self._entry(item) for item in items]
             self._lists[node] = self._ranges(entries)
         return self._lists[node]
 
@@ -174,7 +174,7 @@ class Outline:
         key = f"{self.index.numbers[nodes[0]]}-{self.index.numbers[nodes[-1]]}-{kind}"
         return Entry(kind, key, nodes, tuple(inner), blocks)
 
-    def _run(self, run: Run) -> Entry:
+    def _run(self, run: Repetition) -> Entry:
         entries, period = [self._entry(node) for node in run.nodes], len(run.blocks[0])
         more = self._group("more", self._ranges(entries[period:]), len(run.blocks) - 1)
         return self._group("run", [*self._ranges(entries[:period]), more], len(run.blocks))

@@ -13,13 +13,13 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
 from yax_nb._tree.text import size
 from yax_nb._views.forms import form_names
-from yax_nb._views.outline import Entry, Index
+from yax_nb._views.outline import Entry, OutlineIndex
 
 MAX_NAME = 80
 _DTYPE = re.compile(r"^(b?f)loat|^(u)int|^(i)nt|^(c)omplex")
 
 
-class Row(TypedDict):
+class OutlineRow(TypedDict):
     key: str
     kind: str
     name: str
@@ -75,7 +75,7 @@ def flops_unit(work: Work) -> str:
     return f"FLOPs (uncounted: {', '.join(sorted(work.uncounted))})" if work.uncounted else "FLOPs"
 
 
-def summary(index: Index) -> str:
+def summary(index: OutlineIndex) -> str:
     costs = index.root._costs
     parts = [
         f"{costs.num_params:,} parameters ({size(costs.param_bytes)})" if costs.num_params else "",
@@ -90,14 +90,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def describe(entry: Entry, holder: Expr | None, index: Index) -> Row:
+def describe(entry: Entry, holder: Expr | None, index: OutlineIndex) -> OutlineRow:
     """`holder` is the nearest node above that has a row."""
     first, last = entry.nodes[0], entry.nodes[-1]
     name, type_name = name_and_type(first) if entry.kind == "node" else _group_name_and_type(entry)
     params, work = totals(entry.nodes)
     whole = index.root._costs
     has_shapes = entry.kind in ("node", "run")
-    return Row(
+    return OutlineRow(
         key=entry.key,
         kind=_kind(first) if entry.kind == "node" else entry.kind,
         name=name,
@@ -137,7 +137,7 @@ def _share(number: int, whole: int) -> float:
     return float(f"{min(1, number / whole):.3g}") if whole else 0
 
 
-def _badges(entry: Entry, holder: Expr | None, index: Index) -> list[tuple[str, str]]:
+def _badges(entry: Entry, holder: Expr | None, index: OutlineIndex) -> list[tuple[str, str]]:
     if entry.kind == "range":
         return [("plain", counted(len(entry.nodes), "node"))]
     if entry.kind == "more":

@@ -22,7 +22,7 @@ _LAYER_INDEX = re.compile(
 _NUMBER = re.compile(r"\d+")
 
 
-class Run(NamedTuple):
+class Repetition(NamedTuple):
     """Consecutive siblings, cut into like blocks. `[Dense, relu] x 8` has 8 blocks of 2 nodes."""
 
     blocks: tuple[tuple[Expr, ...], ...]
@@ -32,13 +32,13 @@ class Run(NamedTuple):
         return tuple(node for block in self.blocks for node in block)
 
 
-def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Run]:
-    """`siblings` in order, each run as one `Run`. They may be a node's children or only some of them."""
+def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Repetition]:
+    """`siblings` in order, each run as one `Repetition`. They may be a node's children or only some of them."""
     if len(siblings) < MIN_BLOCKS:
         return list(siblings)
     numbers = _likeness(siblings[0]._root)
     finder = _Finder(siblings, [numbers[node] for node in siblings])
-    items: list[Expr | Run] = []
+    items: list[Expr | Repetition] = []
     position = 0
     while position < len(siblings):
         start, run = finder.run_near(position)
@@ -68,7 +68,7 @@ class _Finder:
             for symbol in node.outputs:
                 makers.setdefault(symbol, position)
 
-    def run_near(self, start: int) -> tuple[int, Run | None]:
+    def run_near(self, start: int) -> tuple[int, Repetition | None]:
         """The longest run that begins at `start`, or at the first module after it if that loses no block."""
         spans = [(period, self._span(start, period)) for period in self._periods(start)]
         spans = [(period, span) for period, span in spans if span >= MIN_BLOCKS * period]
@@ -82,7 +82,7 @@ class _Finder:
             self.refused_until = first + period
             return start, None
         starts = range(first, first + count * period, period)
-        run = Run(tuple(tuple(self.siblings[i : i + period]) for i in starts))
+        run = Repetition(tuple(tuple(self.siblings[i : i + period]) for i in starts))
         if _reads_as_one(run):
             return first, run
         self.refused_until = first + (count - 1) * period
@@ -118,7 +118,7 @@ class _Finder:
         return end + period - start
 
 
-def _reads_as_one(run: Run) -> bool:
+def _reads_as_one(run: Repetition) -> bool:
     """Layers are numbered or follow on from each other. `query`, `key` and `value` are merely alike."""
     if all(node.tag != "module_call" and not node.children for node in run.blocks[0]):
         return len(run.nodes) >= MIN_PRIMITIVES

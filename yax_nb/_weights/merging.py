@@ -13,7 +13,7 @@ from yax_nb._frameworks.objects import object_framework
 from yax_nb._frameworks.pytrees import PyTree
 from yax_nb._trace.attached import detach, models_in
 from yax_nb._trace.forms.boundary import decoding_order
-from yax_nb._trace.forms.form import Form, Read, Stage
+from yax_nb._trace.forms.form import Form, FormOrder, Read
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Mox
@@ -129,7 +129,7 @@ def _require_decodable(merging: Sequence[Form], every: Sequence[Form], actions: 
             )
         if form.unmergeable:
             raise EditError(form.unmergeable)
-        if (other := staying.get(kernel.place)) and other.stage <= form.stage != Stage.STORED:
+        if (other := staying.get(kernel.place)) and other.order <= form.order != FormOrder.STORED:
             raise EditError(
                 f"{kernel} with this `{form.label}` in it cannot stay as `{other.label}` has it. Merge without "
                 f"`since`, and make the `{other.label}` edit again with the result."

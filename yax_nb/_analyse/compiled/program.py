@@ -16,7 +16,7 @@ from yax_nb._analyse.gradients import gradient_of
 from yax_nb._errors import YaxError
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import strip
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
@@ -29,7 +29,7 @@ class Owners:
     def __init__(self, mox: Mox) -> None:
         calls = (node for node in walk(mox) if is_module_or_scope(node))
         self.calls = [node for node in calls if node._setting.phase == "forward"]
-        self._by_frame = {place_of(node).frame: node for node in reversed(self.calls)}
+        self._by_frame = {span_of(node).frame: node for node in reversed(self.calls)}
 
     def of(self, frames: Iterable[Frame]) -> Expr:
         """Returns the node of the first of these frames that has one, or else the root."""

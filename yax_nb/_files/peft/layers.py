@@ -21,7 +21,7 @@ from yax_nb._frameworks.placement import Stack
 from yax_nb._kernels.finding import Candidate, kernels_in
 from yax_nb._recipes.lora.adapted import Adapted
 from yax_nb._recipes.lora.lora import lora
-from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.spans import module_frame
 from yax_nb._trace.forms.matrices import Matrices
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.dataflow import consumers, reached
@@ -35,7 +35,7 @@ _KERNEL_NAMES = ("w", "W", "kernel", "weight", "embedding", "embeddings")  # in 
 _BIAS_NAMES = ("b", "bias")
 
 
-class Slot(NamedTuple):
+class PeftSlot(NamedTuple):
     """How one layer of a stored array becomes a tensor of PyTorch's: its axes are put in `order`, and then merged."""
 
     weight: Weight
@@ -170,19 +170,19 @@ class PeftLayer:
         inputs = [inputs[-1], *inputs[:-1]]  # the channels come before the window
         return inputs, outputs, self.matrices.sizes(inputs)
 
-    def adapter_slots(self) -> dict[str, Slot]:
+    def adapter_slots(self) -> dict[str, PeftSlot]:
         """Returns the arrays of its adapter, by what follows the layer's name in their keys."""
         weights = {str(weight.path[-1]): weight for weight in self.adapters[0][0].weights}
         (inputs, outputs, fan_in), fan_out = self._torch_axes(), self.matrices.fans[1]
         rank, ones = self.adapters[0][0].params["rank"], (1,) * (len(fan_in) - 1)
         a, b = ("lora_embedding_A", "lora_embedding_B") if self.is_table else ("lora_A.weight", "lora_B.weight")
         slots = {
-            a: Slot(weights["a"], self.stack, [len(inputs), *map(sorted(inputs).index, inputs)], (rank, *fan_in)),
-            b: Slot(weights["b"], self.stack, [*range(1, len(outputs) + 1), 0], (fan_out, rank, *ones)),
+            a: PeftSlot(weights["a"], self.stack, [len(inputs), *map(sorted(inputs).index, inputs)], (rank, *fan_in)),
+            b: PeftSlot(weights["b"], self.stack, [*range(1, len(outputs) + 1), 0], (fan_out, rank, *ones)),
         }
         if "magnitude" in weights:
             shape = (1, fan_out, *ones) if ones else (fan_out,)
-            slots["lora_magnitude_vector"] = Slot(weights["magnitude"], self.stack, range(len(outputs)), shape)
+            slots["lora_magnitude_vector"] = PeftSlot(weights["magnitude"], self.stack, range(len(outputs)), shape)
         return slots
 
     def _is_bias(self, weight: Weight) -> bool:
@@ -190,7 +190,7 @@ class PeftLayer:
             return weight.symbol not in self.found.symbols
         return weight.path[-1] in _BIAS_NAMES
 
-    def own_slots(self) -> dict[str, Slot]:
+    def own_slots(self) -> dict[str, PeftSlot]:
         """Returns its own arrays, by PyTorch's names. Empty unless it has just a weight, and perhaps a bias."""
         named = {"bias" if self._is_bias(weight) else "weight": weight for weight in self.weights}
         if self.fault or len(named) < len(self.weights) or any(each.collection != "params" for each in self.weights):
@@ -198,14 +198,14 @@ class PeftLayer:
         slots = {}
         for name, weight in named.items():
             own = _layer_shape(weight, self.stack)
-            slots[name] = Slot(weight, self.stack, range(len(own)), (math.prod(own),))
+            slots[name] = PeftSlot(weight, self.stack, range(len(own)), (math.prod(own),))
         if self.kernels:
             (inputs, outputs, fan_in), fan_out = self._torch_axes(), self.matrices.fans[1]
             is_flipped = self.is_conv1d or self.is_table
             order, shape = (
                 (inputs + outputs, (*fan_in, fan_out)) if is_flipped else (outputs + inputs, (fan_out, *fan_in))
             )
-            slots["weight"] = Slot(named["weight"], self.stack, order, shape)
+            slots["weight"] = PeftSlot(named["weight"], self.stack, order, shape)
         return slots
 
 

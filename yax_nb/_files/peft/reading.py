@@ -11,12 +11,11 @@ import numpy as np
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError
 from yax_nb._files.peft.config import MERGE_THERE, Config, Scaling
-from yax_nb._files.peft.layers import PeftLayer, Slot, layers_of
+from yax_nb._files.peft.layers import PeftLayer, PeftSlot, layers_of
 from yax_nb._files.peft.naming import Names, by_suffix, some, translated, unknown_layers
 from yax_nb._files.peft.writing import PREFIX, is_tied
 from yax_nb._query.xpath import XPath
-from yax_nb._recipes.lora.dora import dora
-from yax_nb._recipes.lora.lora import lora
+from yax_nb._recipes.lora.lora import dora, lora
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, path_text
@@ -41,7 +40,7 @@ class _File:
         if not self.adapters:
             raise EditError("adapter_model.safetensors has no adapter. Save it again.")
 
-    def read(self, slot: Slot, keys: Sequence[str | None]) -> np.ndarray:
+    def read(self, slot: PeftSlot, keys: Sequence[str | None]) -> np.ndarray:
         """Returns a stored array from a key for each iteration. One with no key gets zeros."""
         dtype, layers = slot.weight.symbol.value.dtype, []
         for key in keys:

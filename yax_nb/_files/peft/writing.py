@@ -12,7 +12,7 @@ from yax_nb._errors import EditError
 from yax_nb._files import places
 from yax_nb._files.peft import config
 from yax_nb._files.peft.config import Scaling
-from yax_nb._files.peft.layers import PeftLayer, Slot, layers_of
+from yax_nb._files.peft.layers import PeftLayer, PeftSlot, layers_of
 from yax_nb._files.peft.naming import Names, some, translated
 from yax_nb._frameworks.pytrees import on_host
 from yax_nb._trace.provenance import ORIGINAL
@@ -40,7 +40,7 @@ def to_peft(
     every = layers_of(edited)
     adapted = _adapted_layers(edited, every)
     theirs = translated([name for layer in every for name in layer.names], names)
-    scalings, entries = dict[str, Scaling](), dict[str, tuple[Slot, int]]()  # the latter by the key of a tensor
+    scalings, entries = dict[str, Scaling](), dict[str, tuple[PeftSlot, int]]()  # the latter by the key of a tensor
     for layer, iterations in adapted.items():
         settings, slots = layer.adapters[0][0].params, layer.adapter_slots()
         for index in iterations:

@@ -17,7 +17,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Framework, Host, Kwargs, Spread, Store, set_to
 from yax_nb._frameworks.linen.calls import intercept, lifted_class
 from yax_nb._frameworks.linen.edited import OF_ONE_APPLY, edited_module
-from yax_nb._frameworks.linen.state import Scopes, fields_of
+from yax_nb._frameworks.linen.state import LinenStore, fields_of
 from yax_nb._frameworks.placement import Stack, dividing_axes, named_sharding, padded
 from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
 from yax_nb._frameworks.statics import Detached
@@ -75,7 +75,7 @@ class _Linen(Framework):
         return Detached(type(value).__name__) if isinstance(value, nn.Variable) else value
 
     def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store:
-        return Scopes(host and host.module, flatten((args, kwargs))[0])
+        return LinenStore(host and host.module, flatten((args, kwargs))[0])
 
     def adopt(self, module: Any) -> tuple[Any, str | None]:
         if module.scope is not None:

@@ -30,8 +30,7 @@ from yax_nb._frameworks.interface import (
     set_to,
 )
 from yax_nb._frameworks.linen.params import ShapeChecks
-from yax_nb._frameworks.linen.stacks import unstacking
-from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, put, rebound
+from yax_nb._frameworks.linen.state import bound_in, entries, fields_of, put, rebound, unstacking
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import markers
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys, starts_with

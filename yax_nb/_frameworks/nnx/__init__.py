@@ -10,10 +10,9 @@ from flax import nnx
 from yax_nb._frameworks.interface import Args, Host, Kwargs, Objects, Store, listener
 from yax_nb._frameworks.nnx.building import follow_builders, without_tags
 from yax_nb._frameworks.nnx.calls import NnxCalls, NnxNotes
-from yax_nb._frameworks.nnx.graph import Graph, attributes, clone, mapped, nodes
-from yax_nb._frameworks.nnx.metadata import axis_names
-from yax_nb._frameworks.nnx.state import Copies, Watch
-from yax_nb._frameworks.nnx.weights import NnxWeights
+from yax_nb._frameworks.nnx.graph import ObjectGraph, attributes, clone, mapped, nodes
+from yax_nb._frameworks.nnx.state import ChangeTracker, Copies
+from yax_nb._frameworks.nnx.weights import NnxWeights, axis_names
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack, padded
 from yax_nb._frameworks.pytrees import flatten
@@ -21,7 +20,7 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
-class _Graph(Graph):
+class _FollowedObjects(ObjectGraph):
     kinds: ClassVar[tuple[type, ...]] = (nnx.Pytree, nnx.Variable)
 
     @classmethod
@@ -32,7 +31,7 @@ class _Graph(Graph):
 
     def follow(self, objects: Sequence[Any], run: Callable[[], Any]) -> tuple[Any, dict[Any, Any]]:
         models = FRAMEWORK.models(zip(self.locations, objects))
-        watch, tags = Watch(objects, are_copies=True), []
+        watch, tags = ChangeTracker(objects, are_copies=True), []
         for (index, *path), (module, _) in watch.holders.items():
             if isinstance(module, nnx.Module):
                 tags.append((module, tag := FRAMEWORK.tag_of(module)))
@@ -45,11 +44,11 @@ class _Graph(Graph):
         return out, watch.changes()
 
     def update(self, objects: Sequence[Any], changes: dict[Any, Any]) -> None:
-        Watch(objects).commit(changes)
+        ChangeTracker(objects).commit(changes)
 
 
 class _Nnx(NnxCalls, NnxWeights):
-    namespace, objects = "flax.nnx", _Graph
+    namespace, objects = "flax.nnx", _FollowedObjects
     library, bridge = flax, "nnx.bridge.ToNNX(module).lazy_init(x)"
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
@@ -88,7 +87,7 @@ class _Nnx(NnxCalls, NnxWeights):
         return module
 
     def can_assemble(self, cls: type) -> bool:
-        return issubclass(cls, _Graph.kinds)
+        return issubclass(cls, _FollowedObjects.kinds)
 
     def parts(self, value: Any) -> dict[str, Any]:
         if isinstance(value, nnx.Variable):

@@ -1,21 +1,24 @@
 """Following the calls of NNX modules."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from flax import nnx
 
+from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Stacker, listening
-from yax_nb._frameworks.nnx.graph import TAG, Graph, attributes, clone, collection, held_by, nodes
-from yax_nb._frameworks.nnx.stacks import unstacking
+from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Stacker, listening
+from yax_nb._frameworks.nnx.graph import TAG, ObjectGraph, attributes, clone, collection, held_by, nodes
+from yax_nb._frameworks.nnx.state import ChangeTracker
+from yax_nb._frameworks.nnx.weights import set_at
 from yax_nb._frameworks.objects import ObjectFramework, ObjectHost, Tag, lost_write, user_class
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.registry import is_object
-from yax_nb._tree.symbols import KeyPath, plain_keys
+from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 
 class NnxNotes:
@@ -140,7 +143,7 @@ class _NnxHost(ObjectHost):
         own = {id(variable): paths.read(found, at) for at, variable in nodes(twin, nnx.Variable)}
         if not all(isinstance(variable, nnx.Variable) for variable in own.values()):
             return super()._in_place(None, module, path)
-        Graph.swap(twin, own)
+        ObjectGraph.swap(twin, own)
         return twin
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
@@ -155,3 +158,38 @@ class _NnxHost(ObjectHost):
                     below = plain_keys(keys)
                     found[*self.path, *path, *below] = held_by(module, below[:1], "params", value)
         return found
+
+
+# Showing a module's stacked children their own layers of the variables.
+
+
+@contextmanager
+def unstacking(host: ObjectHost, run: Sequence[KeyPath], stacker: Stacker) -> Iterator[None]:
+    """Works in place, on the copies that an isolated call has."""
+    module, layers = host.module, host.layers(run, stacker)
+    before = {(*block, *path): paths.read(module, (*block, *path)) for block in run for path in layers[0]}
+    for block, layer in zip(run, layers):
+        for path, value in layer.items():
+            set_at(module, (*block, *path), value)
+    watches = [ChangeTracker(list(layer.values())) for layer in layers]
+    yield
+    for path in layers[0]:
+        stack, values = before[*run[0], *path], [paths.read(module, (*block, *path)) for block in run]
+        if is_array(stack):
+            before[*run[0], *path] = stacker.stack(values)
+        elif any(value is not layer[path] for value, layer in zip(values, layers)):
+            raise _rebound((*run[0], *path))
+        for (_, variable), *own in zip(*(nodes(each, nnx.Variable) for each in (stack, *values))):
+            raw = (each.get_raw_value() for _, each in own)
+            variable.set_raw_value(jax.tree.map(lambda *xs: stacker.stack(xs) if is_array(xs[0]) else xs[0], *raw))
+    for name in (name for watch in watches for _, name in watch.changes() if name):
+        raise _rebound((*run[0], "...", name))
+    for path, value in before.items():
+        set_at(module, path, DROP if value is None else value)
+
+
+def _rebound(path: KeyPath) -> EditError:
+    return EditError(
+        f"The call sets the attribute {path_text(path)} anew, in blocks whose variables are stacked. Update the "
+        "variable in place, or leave these blocks unrolled."
+    )

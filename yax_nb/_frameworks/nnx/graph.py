@@ -35,7 +35,7 @@ class _Structure:
 
 
 @dataclass(frozen=True)
-class Graph:
+class ObjectGraph:
     """The NNX objects of a call, split together so that what they share stays shared."""
 
     graphdef: Any

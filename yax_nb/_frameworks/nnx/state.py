@@ -31,7 +31,7 @@ _DELETED = "\0deleted"
 _CONTAINERS = (dict, list, tuple)
 
 
-class Watch:
+class ChangeTracker:
     """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
 
     def __init__(self, objects: Sequence[Any], are_copies: bool = False) -> None:
@@ -150,12 +150,12 @@ class Copies(Store):
         self.objects = list(objects)
 
     @cached_property
-    def outside(self) -> Watch:
-        return Watch(self.objects)
+    def outside(self) -> ChangeTracker:
+        return ChangeTracker(self.objects)
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
         copies = clone(self.objects)
-        self.inside = Watch(copies, are_copies=True)
+        self.inside = ChangeTracker(copies, are_copies=True)
         twins = {id(original): twin for original, twin in zip(self.objects, copies)}
 
         def swapped(value: Any) -> Any:

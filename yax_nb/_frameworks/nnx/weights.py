@@ -10,15 +10,61 @@ from flax.errors import TraceContextError
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Spread
-from yax_nb._frameworks.nnx import metadata
-from yax_nb._frameworks.nnx.graph import FrozenParam, Graph, clone, collection, mapped, nodes, parts_of
-from yax_nb._frameworks.nnx.metadata import Names
+from yax_nb._frameworks.nnx.graph import FrozenParam, ObjectGraph, clone, collection, mapped, nodes, parts_of
 from yax_nb._frameworks.nnx.state import tell_lost
 from yax_nb._frameworks.objects import ObjectFramework
 from yax_nb._frameworks.placement import padded
 from yax_nb._frameworks.pytrees import flatten, is_tracer, take_arrays
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
+
+Names = tuple[Any, ...]
+
+
+# The metadata of a variable that names its axes.
+#
+# Flax has `out_sharding`, but a code base may keep the same names, or others, under keys of its own, and check each
+# against the array's rank. So an entry is known by its value: a name, or None, for each axis.
+
+
+def _is_name(entry: Any) -> bool:
+    return entry is None or isinstance(entry, str) or (isinstance(entry, tuple | list) and all(map(_is_name, entry)))
+
+
+def axis_names(variable: Any, gained: int = 0) -> dict[str, Names]:
+    """Returns the entries that name axes, by key. The array has `gained` so many axes since they were written.
+
+    A sharding may leave out the last axes, and any other entry must have all.
+    """
+    found, rank = {}, getattr(variable.get_raw_value(), "ndim", 0) - gained
+    for key, value in variable.get_metadata().items():
+        value = value.spec if isinstance(value, jax.NamedSharding) else value
+        if isinstance(value, tuple | list | jax.P) and len(value) and not key.endswith("rules"):
+            is_sharding = isinstance(value, jax.P) or "sharding" in key or key.endswith("axes")
+            if all(map(_is_name, value)) and (is_sharding or len(value) == rank):
+                found[key] = tuple(value)
+    return found
+
+
+def renamed(variable: Any, fn: Callable[[Names], Names], gained: int) -> Any:
+    """Returns the variable with what `fn` makes of each entry that names axes, in the type that this had.
+
+    It is a new one, since `set_metadata` would write an older key's names under Flax's present key.
+    """
+    metadata = dict(variable.get_metadata())
+    for key, names in axis_names(variable, gained).items():
+        old, new = metadata[key], fn(names)
+        if isinstance(old, jax.NamedSharding):
+            metadata[key] = old.update(spec=jax.P(*new))
+        else:
+            metadata[key] = jax.P(*new) if isinstance(old, jax.P) else type(old)(new)
+    return type(variable).from_metadata(variable.get_raw_value(), metadata)
+
+
+def adapter_like(kernel: Any, array: Any) -> Any:
+    """Returns an adapter's variable with its kernel's metadata, such as how it is stacked, but without its hooks."""
+    own = {key: x for key, x in kernel.get_metadata().items() if not key.startswith("on_") and key != "unfrozen"}
+    return nnx.LoRAParam.from_metadata(array, own)
 
 
 class Arrays(nnx.Module):
@@ -47,8 +93,8 @@ class NnxWeights(ObjectFramework):
 
     def rename_axes(self, tree: Any, fn: Callable[[Names], Names], gained: int) -> Any:
         """Returns `tree` with other names in its variables, which have `gained` so many axes. Its modules change."""
-        news = {id(variable): metadata.renamed(variable, fn, gained) for _, variable in nodes(tree, nnx.Variable)}
-        Graph.swap(tree, news)
+        news = {id(variable): renamed(variable, fn, gained) for _, variable in nodes(tree, nnx.Variable)}
+        ObjectGraph.swap(tree, news)
         outermost, around = take_arrays(tree, is_object)
         return around.fill(news.get(id(each), each) for each in outermost)
 
@@ -63,7 +109,7 @@ class NnxWeights(ObjectFramework):
         rank = paths.contents(kernel).ndim
 
         def variable(name: str, array: Any) -> Any:
-            made = metadata.adapter_like(kernel, array) if is_adapter else paths.refilled(kernel, array)
+            made = adapter_like(kernel, array) if is_adapter else paths.refilled(kernel, array)
             return self.rename_axes(made, lambda names: spread(padded(names, rank))[name], array.ndim - rank)
 
         return (LoRA if is_adapter else Arrays)({name: variable(name, array) for name, array in arrays.items()})
@@ -81,9 +127,9 @@ class NnxWeights(ObjectFramework):
         swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
         for path, old in olds.items():
             if isinstance(old, nnx.Variable) and isinstance(new := changes[path], nnx.Variable):
-                names = {key: new.get_metadata()[key] for key in metadata.axis_names(new)}
+                names = {key: new.get_metadata()[key] for key in axis_names(new)}
                 swaps[id(old)] = type(old).from_metadata(new.get_raw_value(), {**old.get_metadata(), **names})
-        Graph.swap(model, swaps)
+        ObjectGraph.swap(model, swaps)
         for path, value in changes.items():
             if id(olds.get(path)) not in swaps:
                 set_at(model, path, value)
@@ -100,7 +146,7 @@ class NnxWeights(ObjectFramework):
                 else:
                     kind = metadata.pop("unfrozen", nnx.Param)
                 swaps[id(variable)] = kind.from_metadata(variable.get_raw_value(), metadata)
-        Graph.swap(model, swaps)
+        ObjectGraph.swap(model, swaps)
 
     def require_resizable(self, arguments: Sequence[Any]) -> None:
         if any(isinstance(leaf, nnx.Optimizer | nnx.OptState) for leaf in flatten(list(arguments))[0]):

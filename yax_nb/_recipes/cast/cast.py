@@ -23,7 +23,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._kernels.uses import uses_in
 from yax_nb._recipes.cast.flow import CastChoices, CastFlow, Equations, ModuleMethod, arrays_by_path, lowers_itself
-from yax_nb._trace.folding.places import hits_around, module_frame, place_of
+from yax_nb._trace.folding.spans import hits_around, module_frame, span_of
 from yax_nb._trace.frames import Action, ModuleFrame, tokens
 from yax_nb._trace.running.actions import Around, Descending, Visit
 from yax_nb._trace.running.isolation import Inner, Isolated
@@ -61,8 +61,8 @@ class _Lowering(Walker):
     """Evaluates a region with these products in `dtype`. Their results go on in the dtype that they had."""
 
     def __init__(self, products: Sequence[Expr], dtype: np.dtype) -> None:
-        super().__init__(rewritten=[place_of(node).address for node in products])
-        self.places = {(place_of(node).address, place_of(node).start) for node in products}
+        super().__init__(rewritten=[span_of(node).address for node in products])
+        self.places = {(span_of(node).address, span_of(node).start) for node in products}
         self.dtype = dtype
 
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
@@ -84,7 +84,7 @@ class _Cast(Recipe):
             if not self.back:
                 raise EditError(f"What follows {node.xpath} was traced for its dtypes. Leave out `back=False`.")
             return draft.once(self, lambda: _ProductsCast(self.dtype))
-        frame = place_of(node).frame
+        frame = span_of(node).frame
         if frame is None and node.children:
             raise EditError(
                 f"{node.xpath} was traced for its dtypes. Cast the module that holds it, or use "
@@ -114,7 +114,7 @@ def _can_lower(node: Expr, region: Region) -> bool:
     """Whether it is a product of floats, and outside any function with a rule that was written for their dtypes."""
     if node.tag not in PRODUCTS or not all(jnp.issubdtype(x.value.dtype, jnp.floating) for x in node.arguments[:2]):
         return False
-    around = compat.locate(region.body, place_of(node).address)[0]
+    around = compat.locate(region.body, span_of(node).address)[0]
     return not any(compat.has_custom_rule(eqn) or compat.is_opaque(eqn) for eqn in around)
 
 
@@ -195,8 +195,8 @@ class _Casting(Descending):
 
     def _known_path(self, held: Held, stack: CallStack) -> KeyPath:
         """Returns the path that a variable had in the edited tree, where rolled blocks are all the first."""
-        layers = (layer for layer in reversed(stack.open.layers) if self.token in tokens(layer.plans))
-        return next((layer.path_of(held) for layer in layers), held.path)
+        programs = (program for program in reversed(stack.open.programs) if self.token in tokens(program.plans))
+        return next((program.path_of(held) for program in programs), held.path)
 
     def _method(self, host: Host, stack: CallStack) -> ModuleMethod:
         path = self._known_path(Held("params", host.path, None, homes=host.homes), stack)

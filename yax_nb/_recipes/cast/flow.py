@@ -17,8 +17,8 @@ from yax_nb._frameworks.interface import Host
 from yax_nb._frameworks.pytrees import Skeleton, is_array, is_atomic
 from yax_nb._kernels.finding import uses_of
 from yax_nb._kernels.uses import is_rounding
-from yax_nb._trace.folding.places import first_equation, module_frame, place_of
-from yax_nb._trace.forms.form import Stage
+from yax_nb._trace.folding.spans import first_equation, module_frame, span_of
+from yax_nb._trace.forms.form import FormOrder
 from yax_nb._trace.frames import ModuleFrame
 from yax_nb._tree.dataflow import aliases, feeding, makers_in
 from yax_nb._tree.nodes import Expr, Mox, walk
@@ -75,7 +75,7 @@ class CastFlow:
         kernels = {weight.path for node in draft.nodes for weight in node._held() if weight.symbol in stored}
         tops = (frame for frame in draft.recording.module_frames if frame.forms)
         self._kernel_paths = kernels | {
-            (*top.model.prefix, *path) for top in tops for path, form in top.forms if form.stage is Stage.STORED
+            (*top.model.prefix, *path) for top in tops for path, form in top.forms if form.order is FormOrder.STORED
         }
 
         # The bias of a last layer goes into a softmax too, but only as a part of that layer's result.
@@ -213,7 +213,7 @@ def _is_librarys(call: Host | ModuleFrame) -> bool:
 
 
 def _is_in_library(node: Expr) -> bool:
-    frame = next(place_of(node).context.owner.modules(), None)
+    frame = next(span_of(node).context.owner.modules(), None)
     return frame is not None and _is_librarys(frame)
 
 

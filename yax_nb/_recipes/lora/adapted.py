@@ -17,9 +17,9 @@ from yax_nb._frameworks.placement import Stack, in_device_memory, named_sharding
 from yax_nb._kernels.finding import Earlier, abstract
 from yax_nb._kernels.stored import holder_in, notice_zero
 from yax_nb._recipes.lora import factors
-from yax_nb._recipes.lora.factors import Layout
-from yax_nb._trace.forms.form import Form, Read, Stage
-from yax_nb._trace.forms.lazy import KERNEL, Found, Lazy, Nodes, Product
+from yax_nb._recipes.lora.factors import FactorLayout
+from yax_nb._trace.forms.form import Form, FormOrder, Read
+from yax_nb._trace.forms.lazy import KERNEL, BoundKernel, FormContext, Lazy, Product
 from yax_nb._trace.forms.matrices import Matrices, unsharded
 from yax_nb._tree.symbols import KeyPath, path_text
 
@@ -34,16 +34,16 @@ class LoRA(Adapter):
     is_linear = True  # so it can be added to a product's result, and no kernel is made for it
 
     @staticmethod
-    def change(kernel: Any, arrays: Mapping[str, Any], layout: Layout, scale: float) -> Any:
+    def change(kernel: Any, arrays: Mapping[str, Any], layout: FactorLayout, scale: float) -> Any:
         """What it adds to the kernel. All arrays are at least float32."""
         return scale * layout.product(arrays["a"], arrays["b"], kernel.ndim)
 
     @staticmethod
-    def entries(layout: Layout, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
+    def entries(layout: FactorLayout, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
         return layout.spread(per_axis, for_rank)
 
     @staticmethod
-    def initial(kernel: Any, layout: Layout) -> dict[str, Any]:
+    def initial(kernel: Any, layout: FactorLayout) -> dict[str, Any]:
         """The arrays beside `a` and `b`."""
         return {}
 
@@ -52,7 +52,7 @@ class LoRA(Adapter):
 class Adapted(Form):
     """One kernel's adapter. As a `Fresh` it is boxed and sharded like the kernel."""
 
-    stage = Stage.ADAPTED
+    order = FormOrder.ADAPTED
     kind: type[LoRA]
     rank: int
     alpha: float
@@ -63,13 +63,13 @@ class Adapted(Form):
     ignores_stops: bool = False
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.kernel.matrices.roles.ascending(), self.kernel.stack, self.rank)
+    def layout(self) -> FactorLayout:
+        return FactorLayout(self.kernel.matrices.roles.ascending(), self.kernel.stack, self.rank)
 
     def home(self, path: KeyPath) -> KeyPath:
         return self.owner
 
-    def lazy(self, found: Found, value: Any, read: Read) -> Lazy:
+    def lazy(self, found: BoundKernel, value: Any, read: Read) -> Lazy:
         arrays, where = paths.contents(read((*found.home, self.name))), path_text((*found.home, self.name))
         if not self._is_whole(arrays):
             raise EditError(f"The weights have no adapter at {where}. Pass `migrate(edited, weights)`.")
@@ -84,22 +84,22 @@ class Adapted(Form):
         layer = Matrices(layout.stack.remove(shape), value.dtype, layout.roles)
         return Lazy.of(found, {KERNEL: value, **arrays}, layer, layout.stack)
 
-    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: Nodes) -> Any:
+    def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: FormContext) -> Any:
         def change(kernel: Any, arrays: Mapping[str, Any], scale: float) -> Any:
-            layout = Layout(lazy.layout.roles, Stack(), self.rank)
+            layout = FactorLayout(lazy.layout.roles, Stack(), self.rank)
             return _change(self.kind, layout, scale, kernel, arrays).astype(kernel.dtype)
 
         return self._added(parts[KERNEL], change, parts[KERNEL], replace(lazy, parts=parts), nodes)
 
-    def product(self, lazy: Lazy, product: Product, nodes: Nodes) -> Any:
+    def product(self, lazy: Lazy, product: Product, nodes: FormContext) -> Any:
         """`x (W + A B)` is `x W + (x A) B`, which needs no array of the kernel's size."""
-        layout = Layout(lazy.layout.roles, Stack(), self.rank)
+        layout = FactorLayout(lazy.layout.roles, Stack(), self.rank)
         share = factors.share(product.eqn, product.side, lazy.axes or (), layout) if self.kind.is_linear else None
         if share is None or nodes.model(lazy) is None:
             return None
         return self._added(product.base(), share, product.x, lazy, nodes)
 
-    def _added(self, base: Any, compute: Compute, operand: Any, lazy: Lazy, nodes: Nodes) -> Any:
+    def _added(self, base: Any, compute: Compute, operand: Any, lazy: Lazy, nodes: FormContext) -> Any:
         """Adds the adapter's term. Outside the model's calls it can have no node."""
         arrays, model = {name: x for name, x in lazy.parts.items() if name != KERNEL}, nodes.model(lazy)
         with nodes.adding(lazy):
@@ -130,7 +130,7 @@ class Adapted(Form):
 
     def make(self, read: Read, key: Any) -> list[Any]:
         kernel, layout, rank = self.kernel, self.layout, len(self.kernel.shape)
-        is_stored = any(each.form.stage is Stage.STORED for each in self.earlier)
+        is_stored = any(each.form.order is FormOrder.STORED for each in self.earlier)
         holder = abstract(kernel) if is_stored or kernel.is_computed else holder_in(read, kernel)
         dtype = jax.dtypes.canonicalize_dtype(paths.contents(holder).dtype)
         dtype = dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)  # bfloat16 would round small updates away
@@ -164,7 +164,7 @@ class Adapted(Form):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # traced once for like kernels
-def _change(kind: type[LoRA], layout: Layout, scale: float, kernel: Any, arrays: Mapping[str, Any]) -> Any:
+def _change(kind: type[LoRA], layout: FactorLayout, scale: float, kernel: Any, arrays: Mapping[str, Any]) -> Any:
     def change(kernel: Any, arrays: Mapping[str, Any]) -> Any:
         wide = jnp.promote_types(kernel.dtype, jnp.float32)
         return kind.change(kernel.astype(wide), {name: x.astype(wide) for name, x in arrays.items()}, layout, scale)
@@ -184,7 +184,7 @@ def _initialiser(a: Any, b: Any, fan_in: int) -> Callable[[Any], dict[str, Any]]
 
 
 @functools.lru_cache(maxsize=64)
-def _merger(kind: Any, layout: Layout, scale: float, iterations: Any, sharding: Any) -> Callable[..., Any]:
+def _merger(kind: Any, layout: FactorLayout, scale: float, iterations: Any, sharding: Any) -> Callable[..., Any]:
     def merged(kernel: Any, arrays: Any) -> Any:
         change = layout.stack.select(iterations, _change(kind, layout, scale, kernel, arrays), 0)
         return (kernel + change).astype(kernel.dtype)
@@ -197,7 +197,7 @@ class _AdapterHost(Host):
     """Shows the adapter to the recorder as a submodule, in any framework."""
 
     adapter: Adapted
-    found: Found
+    found: BoundKernel
     model: Model
     compute: Compute
     alpha: float

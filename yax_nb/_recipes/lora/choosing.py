@@ -26,7 +26,7 @@ from yax_nb._kernels.finding import (
 )
 from yax_nb._kernels.scopes import limit, readers_outside
 from yax_nb._recipes.lora.adapted import Adapted, LoRA
-from yax_nb._trace.folding.places import hits_around
+from yax_nb._trace.folding.spans import hits_around
 from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action
 from yax_nb._trace.frozen import frozen_weights

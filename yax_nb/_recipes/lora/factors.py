@@ -13,7 +13,7 @@ from yax_nb._trace.forms.matrices import Roles
 
 
 @dataclass(frozen=True)
-class Layout:
+class FactorLayout:
     """`a` is (batch, contracted, rank) and `b` is (batch, rank, free), stacked on the kernel's stack axes."""
 
     roles: Roles  # by the axes of one layer's kernel as stored; the inputs and outputs ascending
@@ -30,10 +30,10 @@ class Layout:
             "b": self.stack.insert([*batch, for_rank, *free], outer),
         }
 
-    def transposed(self, a: Any, b: Any) -> tuple["Layout", Any, Any]:
+    def transposed(self, a: Any, b: Any) -> tuple["FactorLayout", Any, Any]:
         """The same adapter of one layer, for a product that takes the kernel's outputs as its inputs."""
         batch, contracted, free = self.roles
-        layout = Layout(Roles(batch, free, contracted), self.stack, self.rank)
+        layout = FactorLayout(Roles(batch, free, contracted), self.stack, self.rank)
         return layout, jnp.moveaxis(b, len(batch), -1), jnp.moveaxis(a, -1, len(batch))
 
     def product(self, a: Any, b: Any, rank: int) -> Any:
@@ -42,7 +42,7 @@ class Layout:
         return jnp.einsum(a, labels["a"], b, labels["b"], list(range(rank)), precision=lax.Precision.HIGHEST)
 
 
-def share(eqn: Any, side: int, axes: tuple[int, ...], layout: Layout) -> Callable[..., Any] | None:
+def share(eqn: Any, side: int, axes: tuple[int, ...], layout: FactorLayout) -> Callable[..., Any] | None:
     """Returns the adapter's share of an equation's result, as a function of its other operand, if it has such a way.
 
     The kernel is the operand at `side`, and `axes` are the kernel's for each of that operand's.
@@ -56,7 +56,7 @@ def share(eqn: Any, side: int, axes: tuple[int, ...], layout: Layout) -> Callabl
             return lambda indices, arrays, scale: _looked_up(eqn, indices, arrays["a"], arrays["b"], scale)
     if name != "dot_general" and (name, side) != ("conv_general_dilated", 1):
         return None
-    use = _Use(eqn, side, axes, Roles.of_operand(name, eqn.params, side, len(axes)))
+    use = _WholeProduct(eqn, side, axes, Roles.of_operand(name, eqn.params, side, len(axes)))
     batch, contracted, free = roles = use.roles.renamed(axes).ascending()
     if roles == layout.roles.ascending():
         return lambda x, arrays, scale: update(use, layout, x, arrays["a"], arrays["b"], scale)
@@ -70,7 +70,7 @@ def share(eqn: Any, side: int, axes: tuple[int, ...], layout: Layout) -> Callabl
     return transposed
 
 
-class _Use(NamedTuple):
+class _WholeProduct(NamedTuple):
     """A product that takes the whole kernel."""
 
     eqn: Any
@@ -89,7 +89,7 @@ def _looked_up(eqn: Any, indices: Any, a: Any, b: Any, scale: float) -> Any:
     return jnp.moveaxis(delta * scale, -1, axis)
 
 
-def update(found: _Use, layout: Layout, x: Any, a: Any, b: Any, scale: float) -> Any:
+def update(found: _WholeProduct, layout: FactorLayout, x: Any, a: Any, b: Any, scale: float) -> Any:
     """What the contraction would give for the kernel `scale * A B`, computed through the narrow middle."""
     dtype, result = found.eqn.invars[found.side].aval.dtype, found.eqn.outvars[0].aval
     through = _through_dot if found.eqn.primitive.name == "dot_general" else _through_conv
@@ -102,7 +102,7 @@ def update(found: _Use, layout: Layout, x: Any, a: Any, b: Any, scale: float) ->
     return delta
 
 
-def _through_dot(found: _Use, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+def _through_dot(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
     params, roles, other = found.eqn.params, found.roles, 1 - found.side
     x_contracted, x_batch = (tuple(pair[other]) for pair in params["dimension_numbers"])
     in_a = [*layout.roles.batch, *layout.roles.contracted]
@@ -130,7 +130,7 @@ def _through_dot(found: _Use, layout: Layout, axes: Sequence[int], x: Any, a: An
     return delta if order == sorted(order) else lax.transpose(delta, order)
 
 
-def _through_conv(found: _Use, layout: Layout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+def _through_conv(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
     params, channel = dict(found.eqn.params), found.eqn.params["dimension_numbers"].out_spec[1]
     grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
     # Each group sees other inputs, so there is no common middle.

@@ -18,7 +18,14 @@ from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.bounds import number
 from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._rewrites.attention.finding import Attention, Step
-from yax_nb._rewrites.attention.layout import Layout, Outline, back, head_parts, outline, pairs_heads_in_order
+from yax_nb._rewrites.attention.layout import (
+    AttentionOutline,
+    HeadLayout,
+    back,
+    head_parts,
+    outline,
+    pairs_heads_in_order,
+)
 from yax_nb._rewrites.attention.masks import MOVES, Scores, softmax_steps
 from yax_nb._rewrites.blocks.plan import Blocks
 from yax_nb._rewrites.blocks.recipe import Run
@@ -78,7 +85,7 @@ class _CudnnCall:
     def _onward(self, step: int) -> list[Step]:
         return [*self.found.path[step:], (self.found.second, self.found.weights_side), *self.shape.tail]
 
-    def _mask_layout(self, masks: Sequence[_Mask], softmax: range) -> Layout:
+    def _mask_layout(self, masks: Sequence[_Mask], softmax: range) -> HeadLayout:
         """Returns how to bring the scores into the order `(batch, query, head, key)`."""
         if len({mask.fill for mask in masks}) > 1 or (masks[1:] and any(mask.is_added for mask in masks)):
             raise _Unfit("its masks give hidden keys different scores, which matters for a query that sees no key")
@@ -90,7 +97,7 @@ class _CudnnCall:
         batch, length = ([back(way, part) for part in parts] for parts in (result.batch, result.length))
         if None in (*batch, *length):
             raise _Unfit("its scores are reshaped in a way that the mask cannot follow")
-        return Layout(value.shape, batch, length, [axes.Part.whole(value, self.scores.rows.columns or 0)])
+        return HeadLayout(value.shape, batch, length, [axes.AxisPart.whole(value, self.scores.rows.columns or 0)])
 
     def run(self, arrays: Sequence[Any]) -> Any:
         shape, leaves = self.shape, dict(zip(self.blocks.leaves, arrays))
@@ -121,7 +128,7 @@ class _CudnnCall:
         return out
 
 
-def _has_plain_heads(shape: Outline) -> bool:
+def _has_plain_heads(shape: AttentionOutline) -> bool:
     queries, keys, values, result = (layout.shape for layout in shape.layouts)
     if queries[:3] != result[:3] or keys[:3] != values[:3] or keys[0] != result[0] or result[2] % keys[2]:
         return False

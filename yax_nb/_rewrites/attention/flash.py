@@ -9,13 +9,12 @@ from yax_nb._errors import EditError
 from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Graph, Value, is_softmax, upstream
 from yax_nb._rewrites.attention import cudnn
-from yax_nb._rewrites.attention.finding import Attention
+from yax_nb._rewrites.attention.finding import Attention, Survey, absence, miss, search
 from yax_nb._rewrites.attention.masks import stretches_of
-from yax_nb._rewrites.attention.search import Survey, absence, miss, search
 from yax_nb._rewrites.blocks import running
-from yax_nb._rewrites.blocks.plan import Blocks, Job, Rows
-from yax_nb._rewrites.blocks.pruning import Pruner
+from yax_nb._rewrites.blocks.plan import BlockRows, Blocks, Job
 from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
+from yax_nb._rewrites.blocks.running import Pruner
 from yax_nb._rewrites.ops import where
 from yax_nb._trace.frames import Frame, Plan
 from yax_nb._trace.running.actions import Runner
@@ -105,7 +104,7 @@ def _job(found: Attention) -> Job:
     keys[second.operands[found.weights_side]] = found.key_axis
     axis = max(found.queries, key=lambda at: found.result.shape[at])
     summed: Sequence[int] = [int(each[0]) for each in second.params["dimension_numbers"][0]]
-    rows = Rows(result, found.rows[axis])
+    rows = BlockRows(result, found.rows[axis])
     return Job({result: rows}, found.result.shape[axis], {first, *found.scored}, keys, {second: [*summed]})
 
 

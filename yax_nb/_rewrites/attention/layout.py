@@ -9,22 +9,22 @@ import numpy as np
 from jax import lax
 
 from yax_nb._jaxpr import axes
-from yax_nb._jaxpr.axes import Part
+from yax_nb._jaxpr.axes import AxisPart
 from yax_nb._jaxpr.graph import Op, Value
 from yax_nb._rewrites.attention.finding import Attention, Step
 from yax_nb._tree.primitives import IDENTITIES, LAYOUT, SAME_AXES
 
 
-class Layout:
+class HeadLayout:
     """All of `shape` that is not batch, length or size is the heads, in the model's order."""
 
-    def __init__(self, shape: Sequence[int], *roles: Iterable[Part | None]) -> None:
+    def __init__(self, shape: Sequence[int], *roles: Iterable[AxisPart | None]) -> None:
         batch, length, size = ([part for part in role if part and part.size > 1] for role in roles)
-        known, pieces = [*batch, *length, *size], list[Part]()
+        known, pieces = [*batch, *length, *size], list[AxisPart]()
         for axis, whole in enumerate(shape):
             cuts = {cut for part in known if part.axis == axis for cut in (part.stride, part.stride * part.size)}
             pieces += (
-                Part(axis, low, high // low) for high, low in itertools.pairwise(sorted({1, whole, *cuts})[::-1])
+                AxisPart(axis, low, high // low) for high, low in itertools.pairwise(sorted({1, whole, *cuts})[::-1])
             )
         self.batch, self.length = batch, length
         self.heads = heads = [part for part in pieces if part not in known]
@@ -44,17 +44,19 @@ class Layout:
         return lax.reshape(array, self._shape)
 
 
-class Outline(NamedTuple):
+class AttentionOutline(NamedTuple):
     """An attention with the steps next to it. Each way runs from an operand to its product."""
 
     ways: Sequence[Sequence[Step]]  # of the queries, the keys and the values
     tail: Sequence[Step]  # after the second product
     whole_ways: Sequence[Sequence[Step]]  # each of `ways`, and on from there to `result`
     result: Value
-    layouts: Sequence[Layout]  # of those three and the result
+    layouts: Sequence[HeadLayout]  # of those three and the result
 
 
-def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callable[[Op], bool]) -> Outline | None:
+def outline(
+    attention: Attention, takes: Callable[[Op], bool], may_take: Callable[[Op], bool]
+) -> AttentionOutline | None:
     """It has the steps that `takes` asks for and, if it may, a scale before it and the transposes after it."""
     first, second = attention.first, attention.second
     entries = [(first, 1 - attention.key_side), (first, attention.key_side), (second, 1 - attention.weights_side)]
@@ -69,27 +71,27 @@ def outline(attention: Attention, takes: Callable[[Op], bool], may_take: Callabl
     q, k, v = (way or [] for way in ways)
     whole_q, whole_k, whole_v = [*q, *scores], [*k, *scores], [*v, *tail]
 
-    def layout(way: Sequence[Step], *roles: Iterable[Part | None]) -> Layout:
+    def layout(way: Sequence[Step], *roles: Iterable[AxisPart | None]) -> HeadLayout:
         op, slot = way[0]
-        return Layout(op.inputs[slot].shape, (back(way, part) for part in batch), *roles)
+        return HeadLayout(op.inputs[slot].shape, (back(way, part) for part in batch), *roles)
 
-    def along(way: Sequence[Step], chosen: Iterable[int]) -> list[Part | None]:
+    def along(way: Sequence[Step], chosen: Iterable[int]) -> list[AxisPart | None]:
         op, slot = way[-1]
-        return [back(way[:-1], Part.whole(op.operands[slot], at)) for at in chosen]
+        return [back(way[:-1], AxisPart.whole(op.operands[slot], at)) for at in chosen]
 
-    def summed(way: Sequence[Step]) -> list[Part | None]:
+    def summed(way: Sequence[Step]) -> list[AxisPart | None]:
         return along(way, way[-1][0].params["dimension_numbers"][0][way[-1][1]])
 
     layouts = [
         layout(whole_q, (back(whole_q, part) for part in length), summed(q)),
         layout(whole_k, along(k, [attention.keys]), summed(k)),
         layout(whole_v, summed(v), along(v, size)),
-        Layout(result.shape, batch, length, size_parts),
+        HeadLayout(result.shape, batch, length, size_parts),
     ]
-    return Outline((q, k, v), tail, (whole_q, whole_k, whole_v), result, layouts)
+    return AttentionOutline((q, k, v), tail, (whole_q, whole_k, whole_v), result, layouts)
 
 
-def pairs_heads_in_order(shape: Outline) -> bool:
+def pairs_heads_in_order(shape: AttentionOutline) -> bool:
     """Whether the node's heads pair as in `jax.nn.dot_product_attention`, where neighbours share a key head."""
     heads = head_parts(shape)
     for way in shape.whole_ways:
@@ -101,20 +103,20 @@ def pairs_heads_in_order(shape: Outline) -> bool:
     return True
 
 
-def head_parts(shape: Outline) -> list[Part]:
+def head_parts(shape: AttentionOutline) -> list[AxisPart]:
     """Returns the heads of the result, in parts that can be followed back."""
     return [part for whole in shape.layouts[3].heads for part in _factors(whole, shape.whole_ways[0])]
 
 
-def _factors(whole: Part, way: Sequence[Step]) -> list[Part]:
+def _factors(whole: AxisPart, way: Sequence[Step]) -> list[AxisPart]:
     """Splits an axis that reshapes on the way have merged into parts that can be followed, the outermost first."""
     for size in range(2, whole.size):
         if whole.size % size == 0 and back(way, inner := whole._replace(size=size)):
-            return [*_factors(Part(whole.axis, whole.stride * size, whole.size // size), way), inner]
+            return [*_factors(AxisPart(whole.axis, whole.stride * size, whole.size // size), way), inner]
     return [whole]
 
 
-def back(way: Sequence[Step], part: Part | None) -> Part | None:
+def back(way: Sequence[Step], part: AxisPart | None) -> AxisPart | None:
     """Follows a part of an axis from the end of these steps to their start. Returns None if it is lost there."""
     for op, slot in reversed(way):
         part = part and axes.part_in(op, slot, part)
@@ -175,11 +177,11 @@ def _long(attention: Attention) -> list[int]:
 def _origins(attention: Attention, tail: Sequence[Step]) -> dict[int, int]:
     """Which axis of the second product each one at the end of the tail is, if it is one."""
     result = tail[-1][0].results[0] if tail else attention.result
-    parts = {at: back(tail, Part.whole(result, at)) for at in range(len(result.shape))}
+    parts = {at: back(tail, AxisPart.whole(result, at)) for at in range(len(result.shape))}
     return {at: part.axis for at, part in parts.items() if part and part.size == attention.result.shape[part.axis]}
 
 
-def _roles(attention: Attention, tail: Sequence[Step], result: Value, sizes: Sequence[int]) -> list[list[Part]]:
+def _roles(attention: Attention, tail: Sequence[Step], result: Value, sizes: Sequence[int]) -> list[list[AxisPart]]:
     """The batch, length and size of the result. Shapes alone cannot tell heads from batch, but their next use can."""
     origins = _origins(attention, tail)
     size = [at for at, origin in origins.items() if origin in sizes]
@@ -196,7 +198,8 @@ def _roles(attention: Attention, tail: Sequence[Step], result: Value, sizes: Seq
         is_last = not length or length[0] == others[-1]
         others = before[:-1] if is_last and before[1:] else before
     return [
-        [Part.whole(result, at) for at in role] for role in ([at for at in others if at not in length], length, size)
+        [AxisPart.whole(result, at) for at in role]
+        for role in ([at for at in others if at not in length], length, size)
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.bounds import Bounds, bounds
 from yax_nb._rewrites.attention.finding import Attention
-from yax_nb._rewrites.blocks.plan import Blocks, Rows
+from yax_nb._rewrites.blocks.plan import BlockRows, Blocks
 from yax_nb._rewrites.blocks.running import Stretch
 from yax_nb._rewrites.ops import functions_of
 from yax_nb._tree.primitives import IDENTITIES, LAYOUT
@@ -34,7 +34,7 @@ class Scores:
 
     def __init__(self, blocks: Blocks, found: Attention, softmax: range) -> None:
         op, slot = found.path[softmax.start]
-        self.rows: Rows = next(rows for rows in blocks.steps if rows.value is op.operands[slot])
+        self.rows: BlockRows = next(rows for rows in blocks.steps if rows.value is op.operands[slot])
         self.raw = found.first.results[0]
         self.queries = np.arange(blocks.job.length)
         self.keys = found.second.operands[found.weights_side].shape[found.key_axis]

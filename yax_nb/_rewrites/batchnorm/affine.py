@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._kernels.uses import axes_after
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._tree.dataflow import aliases, consumers, dependents, feeding, first_alias, makers_in, reached
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE, LAYOUT, PRODUCTS, SAME_LAYOUT
@@ -20,7 +20,7 @@ _MOVES = (SAME_LAYOUT | LAYOUT) - {"stop_gradient"}
 _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
-class Step(NamedTuple):
+class AffineStep(NamedTuple):
     node: Expr
     side: int  # which operand is the data
 
@@ -65,14 +65,14 @@ def _unmapped(symbol: Symbol) -> tuple[list[int], list[int]]:
 
 
 def _is_gradient_of(node: Expr, step: Expr) -> bool:
-    return node._setting.phase == "backward" and place_of(node).context.owner is place_of(step).context.owner
+    return node._setting.phase == "backward" and span_of(node).context.owner is span_of(step).context.owner
 
 
 class Affine:
     def __init__(self, norm: Mox, draft: Draft) -> None:
         self.norm, self._inputs = norm, draft.recording.inputs.about
         self._makers: Mapping[Symbol, Expr] = draft.once(Affine, lambda: makers_in(draft.nodes))
-        self.steps: list[Step] = []
+        self.steps: list[AffineStep] = []
         self.product = self._follow_back()
         self._require_unbranched()
         self._require_same_layout()
@@ -99,7 +99,7 @@ class Affine:
                 sides = [side for side, symbol in enumerate(node.arguments) if not self._is_stored(symbol)]
                 if len(sides) != 1 or node.tag not in (*_MOVES, "add"):
                     break
-            self.steps.insert(0, Step(node, sides[0]))
+            self.steps.insert(0, AffineStep(node, sides[0]))
             node = self._makers.get(first_alias(node.arguments[sides[0]], self._makers))
         if node is None or node.tag not in PRODUCTS:
             source = f"a `{node.tag}`" if node else "an argument"

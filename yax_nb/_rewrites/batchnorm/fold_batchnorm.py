@@ -14,7 +14,7 @@ from yax_nb._frameworks.registry import is_state
 from yax_nb._kernels.finding import applied, with_initialising
 from yax_nb._rewrites.batchnorm.affine import route
 from yax_nb._rewrites.batchnorm.folding import Fold
-from yax_nb._trace.folding.places import module_frame, place_of
+from yax_nb._trace.folding.spans import module_frame, span_of
 from yax_nb._trace.frames import Action, Frame, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
@@ -125,7 +125,7 @@ def _run(calls: Sequence[Expr]) -> list[Expr]:
 
 
 def _modules_around(node: Expr) -> Iterator[ModuleFrame]:
-    return (frame for frame in place_of(node).context.frames if isinstance(frame, ModuleFrame))
+    return (frame for frame in span_of(node).context.frames if isinstance(frame, ModuleFrame))
 
 
 class _Scaled(Around, Mergeable):

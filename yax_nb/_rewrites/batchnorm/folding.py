@@ -20,12 +20,11 @@ from yax_nb._kernels.finding import holder_of, kernel_of, uses_of
 from yax_nb._kernels.stored import holder_in
 from yax_nb._kernels.uses import Use
 from yax_nb._rewrites.batchnorm.affine import Affine
-from yax_nb._trace.folding.places import module_frame
+from yax_nb._trace.folding.spans import module_frame
+from yax_nb._trace.forms.form import Read
 from yax_nb._trace.forms.matrices import each_layer, unsharded
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, path_text, plain_keys
-
-Read = Callable[[KeyPath], Any]
 
 
 class Fold:

@@ -13,7 +13,7 @@ from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.graph import Op, Value
 
 
-class Rows(NamedTuple):
+class BlockRows(NamedTuple):
     """What a block needs of a value."""
 
     value: Value
@@ -26,7 +26,9 @@ class Rows(NamedTuple):
 class Job(NamedTuple):
     """A computation that is to run in blocks."""
 
-    results: Mapping[Value, Rows]  # each with its rows, or with its maker's operand if the blocks' results are added
+    results: Mapping[
+        Value, BlockRows
+    ]  # each with its rows, or with its maker's operand if the blocks' results are added
     length: int  # the number of rows
     ops: Collection[Op]  # these must run in the blocks
     columns: Mapping[Value, int]  # that axis in the values that they make
@@ -43,8 +45,8 @@ class Blocks:
         levels = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*(op.address for op in makers)))
         self.address = tuple(steps[0] for steps in levels)
         self.index = min(_position(op)[len(self.address)][0] for op in makers)
-        self.steps: dict[Rows, list[Rows]] = {}  # made in each block from these operands; in order
-        self.leaves: dict[Rows, None] = {}  # made outside the blocks
+        self.steps: dict[BlockRows, list[BlockRows]] = {}  # made in each block from these operands; in order
+        self.leaves: dict[BlockRows, None] = {}  # made outside the blocks
         self.reads: dict[Value, None] = {}  # what the enclosing code must provide for the leaves
         self.repeated: dict[Op, None] = {}  # the leaves need them, and they run later or in another body
         self.lacks: Op | None = None  # a leaf depends on it, and it is out of reach
@@ -54,7 +56,7 @@ class Blocks:
             if rows.value is not result:
                 assert result.maker is not None
                 for operand in result.maker.operands[1:]:
-                    self._need(Rows(operand))
+                    self._need(BlockRows(operand))
 
     @property
     def large_leaves(self) -> list[Value]:
@@ -66,7 +68,7 @@ class Blocks:
         """The values that are made in the blocks and do not come out."""
         return [rows.value for rows in self.steps if rows.value not in self.job.results]
 
-    def _need(self, rows: Rows) -> None:
+    def _need(self, rows: BlockRows) -> None:
         if rows in self.steps or rows in self.leaves:
             return
         op, own = rows.value.maker, (rows.value, rows.axis, rows.columns)
@@ -77,7 +79,7 @@ class Blocks:
         for each in (rows.value, *(term[0] for term in rows.shift if isinstance(term, tuple))):
             self._provide(each)
 
-    def _step(self, rows: Rows, op: Op) -> None:
+    def _step(self, rows: BlockRows, op: Op) -> None:
         assert rows.axis is not None
         shift, folds, along = rows.shift, rows.folds, axes.carried(op, rows.axis) or []
         if op.name == "slice" and (offset := op.params["start_indices"][rows.axis]):
@@ -85,18 +87,18 @@ class Blocks:
         if op.name == "dynamic_slice" and (room := op.operands[0].shape[rows.axis] - rows.value.shape[rows.axis]):
             shift += ((op.operands[1 + rows.axis], room),)
         if op.name == "reshape" and not along:
-            part = axes.part_in(op, 0, axes.Part(rows.axis, 1, rows.value.shape[rows.axis] // folds))
+            part = axes.part_in(op, 0, axes.AxisPart(rows.axis, 1, rows.value.shape[rows.axis] // folds))
             assert part is not None
             along, folds = [part.axis], op.operands[0].shape[part.axis] // part.size
         across = self.job.summed.get(op) or (rows.columns is not None and axes.carried(op, rows.columns))
         operands = []
         for value, axis, columns in zip(op.inputs, along, across or [None] * len(along)):
-            whole = Rows(value, columns=self.job.columns.get(value, columns))
+            whole = BlockRows(value, columns=self.job.columns.get(value, columns))
             operands.append(whole if axis is None else whole._replace(axis=axis, shift=shift, folds=folds))
         if not op.is_identity or self._is_kept(op):  # a marker's other operands are the variables of its call
-            operands += map(Rows, op.operands[len(operands) :])
+            operands += map(BlockRows, op.operands[len(operands) :])
         if op.name == "iota":
-            operands += (Rows(term[0]) for term in shift if isinstance(term, tuple))
+            operands += (BlockRows(term[0]) for term in shift if isinstance(term, tuple))
         for operand in operands:
             self._need(operand)
         self.steps[rows] = operands

@@ -16,8 +16,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.graph import Graph, Op, Value
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._rewrites.blocks.plan import Blocks
-from yax_nb._rewrites.blocks.pruning import Pruner, Shortcut
-from yax_nb._rewrites.blocks.running import Scopes, leaves_of, loses_sharding
+from yax_nb._rewrites.blocks.running import Pruner, Scopes, Shortcut, leaves_of, loses_sharding
 from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, CallFrame, Frame

@@ -1,7 +1,7 @@
 """Runs the blocks of a plan in a loop. Each is under `jax.checkpoint`, so the backward pass computes it again."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,12 @@ from jax.extend import source_info_util
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.accumulating import with_gradient_to
-from yax_nb._jaxpr.graph import Op, Value, is_softmax
-from yax_nb._rewrites.blocks.plan import Blocks, Rows
+from yax_nb._jaxpr.compat import BodyAddress
+from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax, upstream
+from yax_nb._jaxpr.markers import is_call_note, mark
+from yax_nb._jaxpr.walker import BodyRun, Walker, enclosing
+from yax_nb._rewrites.blocks.plan import BlockRows, Blocks
+from yax_nb._tree.dataflow import reached
 
 Scopes = Callable[[Op], Any]  # gives the name stack for an op that runs in a block
 
@@ -75,13 +79,13 @@ def run(blocks: Blocks, arrays: Sequence[Any], size: int, stretches: Sequence[St
     return [_joined(parts, *result) for parts, result in zip(zip(*pieces), blocks.job.results.items())]
 
 
-def _joined(parts: Sequence[Any], value: Value, rows: Rows) -> Any:
+def _joined(parts: Sequence[Any], value: Value, rows: BlockRows) -> Any:
     stacked, sharding = jnp.concatenate(parts), value.aval.sharding
     result = _rows_back(stacked, rows) if rows.value is value else stacked.sum(0, dtype=stacked.dtype)
     return result if jax.typeof(result).sharding.spec == sharding.spec else jax.reshard(result, sharding)
 
 
-def _results(blocks: Blocks, known: dict[Rows, Any], block: _Block, scopes: Scopes) -> list[Any]:
+def _results(blocks: Blocks, known: dict[BlockRows, Any], block: _Block, scopes: Scopes) -> list[Any]:
     """Returns one block's part of each result: its rows first, or one term of a sum."""
     _evaluate(blocks.steps, known, block, scopes)
     parts = []
@@ -90,13 +94,13 @@ def _results(blocks: Blocks, known: dict[Rows, Any], block: _Block, scopes: Scop
         if op is None or rows.value is value:
             parts.append(_rows_first(known[rows], rows))
         elif op.name == "gather":
-            parts.append(_gathered_here(op, rows, known[rows], known[Rows(op.operands[1])], block)[None])
+            parts.append(_gathered_here(op, rows, known[rows], known[BlockRows(op.operands[1])], block)[None])
         else:
             parts.append(bind(op, [known[rows]])[0][None])
     return parts
 
 
-def _gathered_here(op: Op, rows: Rows, array: Any, indices: Any, block: _Block) -> Any:
+def _gathered_here(op: Op, rows: BlockRows, array: Any, indices: Any, block: _Block) -> Any:
     """Returns the elements that a gather takes from this block's rows, and zeros for the others."""
     assert rows.axis is not None
     at, total = op.params["dimension_numbers"].start_index_map.index(rows.axis), rows.value.shape[rows.axis]
@@ -111,7 +115,7 @@ def _gathered_here(op: Op, rows: Rows, array: Any, indices: Any, block: _Block) 
     return jnp.where(is_here, found, jnp.zeros_like(found))
 
 
-def with_all_rows(blocks: Blocks, known: Mapping[Rows, Any], wanted: Rows) -> Any:
+def with_all_rows(blocks: Blocks, known: Mapping[BlockRows, Any], wanted: BlockRows) -> Any:
     """Returns one value of the plan whole. `known` has the leaves, and any steps that are not to be computed."""
     steps, values = list(blocks.steps), dict(known)
     due = {rows: blocks.steps[rows] for rows in steps[: steps.index(wanted) + 1] if rows not in known}
@@ -119,7 +123,9 @@ def with_all_rows(blocks: Blocks, known: Mapping[Rows, Any], wanted: Rows) -> An
     return values[wanted]
 
 
-def _evaluate(steps: Mapping[Rows, Sequence[Rows]], known: dict[Rows, Any], block: _Block, scopes: Scopes) -> None:
+def _evaluate(
+    steps: Mapping[BlockRows, Sequence[BlockRows]], known: dict[BlockRows, Any], block: _Block, scopes: Scopes
+) -> None:
     base = source_info_util.current_name_stack()
     for rows, operands in steps.items():
         op, axis, args = rows.value.maker, rows.axis, [known[each] for each in operands]
@@ -138,7 +144,7 @@ def _evaluate(steps: Mapping[Rows, Sequence[Rows]], known: dict[Rows, Any], bloc
             else:
                 result = bind(op, args[: len(op.inputs)], params)[list(op.results).index(rows.value)]
             if op.name == "iota" and (counted := op.params["dimension"]) in starts:
-                shift = _offset(rows.shift if counted == axis else (), lambda value: known[Rows(value)])
+                shift = _offset(rows.shift if counted == axis else (), lambda value: known[BlockRows(value)])
                 result = (result + (starts[counted] + shift)).astype(op.params["dtype"])
         known[rows] = result
 
@@ -164,7 +170,7 @@ def loses_sharding(blocks: Blocks) -> bool:
     return any(_without(sharding, axis) is not sharding for sharding, axis in (*constraints, *types))
 
 
-def _rows_first(array: Any, rows: Rows) -> Any:
+def _rows_first(array: Any, rows: BlockRows) -> Any:
     axis = rows.axis or 0
     if rows.folds > 1:
         array, axis = array.reshape(*array.shape[:axis], rows.folds, -1, *array.shape[axis + 1 :]), axis + 1
@@ -174,21 +180,21 @@ def _rows_first(array: Any, rows: Rows) -> Any:
     return jnp.moveaxis(array, axis, 0)
 
 
-def _rows_back(array: Any, rows: Rows) -> Any:
+def _rows_back(array: Any, rows: BlockRows) -> Any:
     axis = rows.axis or 0
     if rows.folds == 1:
         return jnp.moveaxis(array, 0, axis)
     return lax.collapse(jnp.moveaxis(array, 0, axis + 1), axis, axis + 2)
 
 
-def _in_columns(arrays: Mapping[Rows, Any], columns: range | None) -> dict[Rows, Any]:
+def _in_columns(arrays: Mapping[BlockRows, Any], columns: range | None) -> dict[BlockRows, Any]:
     if columns is None:
         return dict(arrays)
     cut = functools.partial(lax.slice_in_dim, start_index=columns.start, limit_index=columns.stop)
     return {rows: x if rows.columns is None else cut(x, axis=rows.columns) for rows, x in arrays.items()}
 
 
-def _is_shared_and_coarse(rows: Rows) -> bool:
+def _is_shared_and_coarse(rows: BlockRows) -> bool:
     dtype = rows.value.aval.dtype
     is_coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return is_coarse and rows.axis is None and not rows.value.is_uniform
@@ -221,3 +227,79 @@ def _without(sharding: Any, axis: int | None) -> Any:
     if axis is None or axis >= len(spec) or spec[axis] in (None, jax.P.UNCONSTRAINED):
         return sharding
     return sharding.update(spec=sharding.spec.update(partitions=(*spec[:axis], None, *spec[axis + 1 :])))
+
+
+# Evaluates a jaxpr with some results computed in another way, and without what only the old way needed.
+
+
+class Shortcut(NamedTuple):
+    """Gives the results of some ops from values of one body or of those around it."""
+
+    results: Collection[Value]
+    before: tuple[BodyAddress, int]  # it runs before this equation
+    reads: Collection[Value]
+    bypasses: Iterable[Value]
+    fn: Callable[[Callable[[Value], Any]], Sequence[Any]]
+
+
+class Pruner(Walker):
+    """A value that is left out is None, which `jit` and its kin pass on like any other pytree."""
+
+    def __init__(self, graph: Graph, given: Sequence[Shortcut], emptied: Collection[Op]) -> None:
+        """`emptied` are the markers of calls that stay in the tree, with their weights, if their result is left out."""
+        shortcuts = {value.maker: each for each in given for value in each.results if value.maker}
+
+        def needs(value: Value) -> Iterable[Value]:
+            return shortcuts[value.maker].reads if value.maker and value.maker in shortcuts else upstream(value)
+
+        def feeds(value: Value) -> Iterable[Value]:
+            return (result for op in value.users if op not in shortcuts for result in op.results)
+
+        roots = [*graph.results, *(value for op in graph.ops if op.has_effects for value in op.operands)]
+        self.live = reached([*roots, *(op.results[0] for op in shortcuts)], needs)
+        bypassed = (value for each in shortcuts.values() for value in each.bypasses)
+        gone = reached((v for v in bypassed if v.maker and self.live.isdisjoint(v.maker.results)), feeds)
+        self.gone = {value.maker for value in gone if value.maker} | {
+            op for value in gone for op in value.users if op not in shortcuts
+        }
+        for op in reversed(graph.ops):  # what only served those
+            users = {user for value in op.results for user in value.users}
+            is_idle = users and all(user in self.gone or user in shortcuts for user in users)
+            if is_idle and self.live.isdisjoint(op.results) and not op.has_effects:
+                self.gone.add(op)
+        self._shortcuts: dict[tuple[BodyAddress, int], list[Shortcut]] = {}
+        for each in given:
+            self._shortcuts.setdefault(each.before, []).append(each)
+        self._results: dict[tuple[BodyAddress, int], Any] = {}
+        self._emptied = {(op.address, op.index) for op in emptied}
+        changed, kept = set[tuple[BodyAddress, int]](), set[tuple[BodyAddress, int]]()
+        for op in graph.ops:
+            own = (*op.address, (op.index, 0))
+            if op in self.gone:
+                changed |= enclosing([own])
+            elif op.slot is None:
+                kept |= enclosing([own]) if op.has_effects else {(op.address, op.index)}
+        self._skipped = changed - kept
+        opened = [(*address, (index, 0)) for address, index in changed & kept]
+        super().__init__(rewritten=[*opened, *(op.address for op in shortcuts)])
+        self._handed_on = graph.handed_on
+        self._runs: dict[BodyAddress, BodyRun] = {}
+
+    def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        self._runs[run.address] = run
+        results, handed = super().run(body, args, run), self._handed_on.get(run.address, {})
+        return [args[handed[at]] if at in handed else result for at, result in enumerate(results)]
+
+    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        here = run.address, index
+        for shortcut in self._shortcuts.get(here, ()):
+            results = shortcut.fn(lambda value: self._runs[value.address].read(value.atom))
+            makers = (value.maker for value in shortcut.results)
+            self._results.update(((op.address, op.index), x) for op, x in zip(makers, results) if op)
+        if here in self._results:
+            return [self._results[here]]
+        if here in self._emptied and args[0] is None:
+            mark(0, "empty", 0, args[1:])
+        if here in self._skipped or (is_call_note(eqn) and any(arg is None for arg in args)):
+            return [None] * len(eqn.outvars)
+        return super().bind(eqn, index, args, run)

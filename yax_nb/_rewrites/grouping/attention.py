@@ -8,12 +8,11 @@ import jax
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.handing import UserFunction
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._rewrites.attention.finding import Attention
+from yax_nb._rewrites.attention.finding import Attention, Survey, miss, search
 from yax_nb._rewrites.attention.layout import is_scale, outline, pairs_heads_in_order
-from yax_nb._rewrites.attention.search import Survey, miss, search
 from yax_nb._rewrites.grouping.patterns import Pattern
 from yax_nb._rewrites.ops import functions_of
 from yax_nb._trace.frames import Frame, Hit
@@ -38,7 +37,7 @@ class Attentions(Pattern):
         self._layers = survey.layers
         return set(survey.owners.values())
 
-    def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
+    def occurrences(self, region: Region, bodies: Mapping[BodyAddress, Units]) -> Iterator[Occurrence | Miss]:
         graph = Graph(region.body, is_softmax)
         for softmax, found in search(region, graph, self._layers):
             if isinstance(found, Miss):

@@ -15,7 +15,7 @@ from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import listening, set_to
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.graph import Graph, Op, Value, source, upstream
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._rewrites.grouping.normal_forms import Normaliser, Terms, TooLarge
@@ -94,7 +94,7 @@ class Examples(Pattern):
             self.misses.append(Miss(0.5, f"{text} `{failure.wanted}` where the model has {has}"))
         return found
 
-    def occurrences(self, region: Region, bodies: Mapping[Address, Units]) -> Iterator[Occurrence | Miss]:
+    def occurrences(self, region: Region, bodies: Mapping[BodyAddress, Units]) -> Iterator[Occurrence | Miss]:
         graph, done = Graph(region.body, compat.is_jaxs), set[Value]()
         for results, resemblance in Resembler(self._pattern.graph, self._pattern.arguments).find(graph):
             for arguments in self._choices(resemblance) if done.isdisjoint(results) else ():
@@ -116,7 +116,7 @@ class Examples(Pattern):
         return itertools.islice(itertools.product(*options), _MOST_CHOICES)
 
     def _compare(
-        self, results: Sequence[Value], arguments: Sequence[Value], bodies: Mapping[Address, Units], graph: Graph
+        self, results: Sequence[Value], arguments: Sequence[Value], bodies: Mapping[BodyAddress, Units], graph: Graph
     ) -> Occurrence | Miss | None:
         if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
             return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")

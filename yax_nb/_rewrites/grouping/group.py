@@ -15,12 +15,10 @@ from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Template, Verbatim, is_array, take_arrays
 from yax_nb._frameworks.registry import framework_of
-from yax_nb._rewrites.attention import search
+from yax_nb._rewrites.attention import finding
 from yax_nb._rewrites.grouping.attention import Attentions
-from yax_nb._rewrites.grouping.calls import Calls
 from yax_nb._rewrites.grouping.examples import Examples
-from yax_nb._rewrites.grouping.patterns import Pattern
-from yax_nb._rewrites.grouping.scopes import Scopes
+from yax_nb._rewrites.grouping.patterns import CallPattern, Pattern, ScopePattern
 from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, require_root
 from yax_nb._tree.results import takes_results
@@ -58,9 +56,11 @@ class Group(Equivalent):
     def action(self, node: Expr, draft: Draft) -> Action:
         label = self.name or (self.pattern if isinstance(self.pattern, str) else name_of(self.pattern))
         if isinstance(self.pattern, str):
-            pattern: Pattern = Scopes(label) if self.pattern == "scopes" else Attentions(label)
+            pattern: Pattern = ScopePattern(label) if self.pattern == "scopes" else Attentions(label)
         else:
-            pattern = Examples(label, self.pattern, *self._abstract) if self.examples else Calls(label, self.pattern)
+            pattern = (
+                Examples(label, self.pattern, *self._abstract) if self.examples else CallPattern(label, self.pattern)
+            )
         owners = list(pattern.owners(draft))
         if not owners:
             raise rewrites.absent(self, pattern.misses)
@@ -69,7 +69,7 @@ class Group(Equivalent):
 
     def absence(self, nearest: str | None) -> str:
         if self.pattern == "attention":
-            return search.absence("`group`", nearest)
+            return finding.absence("`group`", nearest)
         if self.pattern == "scopes":
             cause = "The traced code opens no `jax.named_scope` around a computation."
         elif self.examples:

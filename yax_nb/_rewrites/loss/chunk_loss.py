@@ -10,11 +10,11 @@ from yax_nb._errors import EditError
 from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._rewrites.blocks import running
 from yax_nb._rewrites.blocks.plan import Blocks, Job
-from yax_nb._rewrites.blocks.pruning import Pruner
 from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
+from yax_nb._rewrites.blocks.running import Pruner
 from yax_nb._rewrites.loss.finding import Loss, find, is_followed, jobs_of, made_from
 from yax_nb._rewrites.ops import frames_of, is_differentiated, where
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.frames import Frame, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.regions import Region
@@ -33,7 +33,7 @@ class _ChunkLoss(InBlocks):
 
     def landmarks(self, draft: Draft) -> Mapping[Expr, Frame]:
         products = (node for node in draft.nodes if node.tag == "dot_general" and node._setting.phase == "forward")
-        return {node: place_of(node).context.frames[-1] for node in products}
+        return {node: span_of(node).context.frames[-1] for node in products}
 
     def absence(self, nearest: str | None) -> str:
         cause = (

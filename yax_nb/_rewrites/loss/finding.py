@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from yax_nb._jaxpr import axes, compat
-from yax_nb._jaxpr.axes import Part
+from yax_nb._jaxpr.axes import AxisPart
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax, upstream
 from yax_nb._jaxpr.likeness import name_of
-from yax_nb._rewrites.blocks.plan import Job, Rows
+from yax_nb._rewrites.blocks.plan import BlockRows, Job
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.primitives import AXIS_REDUCTIONS, PRODUCTS
 
@@ -93,7 +93,7 @@ def jobs_of(loss: Loss) -> list[Job] | str:
         sizes = {size for value in loss.columns for size in value.shape if size > 1 and logits.shape[axis] % size == 0}
         for size in sorted(sizes, reverse=True):  # a reshape may split the rows into sequences
             found = _jobs(
-                loss, sorted(ops, key=lambda op: op.number), Rows(logits, axis, folds=logits.shape[axis] // size)
+                loss, sorted(ops, key=lambda op: op.number), BlockRows(logits, axis, folds=logits.shape[axis] // size)
             )
             if not isinstance(found, str):
                 return found
@@ -106,12 +106,12 @@ def made_from(value: Value) -> list[Value]:
     return [result for op in value.users if value in op.inputs for result in op.results]
 
 
-def _jobs(loss: Loss, ops: list[Op], start: Rows) -> list[Job] | str:
+def _jobs(loss: Loss, ops: list[Op], start: BlockRows) -> list[Job] | str:
     """Follows the rows from the logits to the results."""
     rows = {product.results[0]: start._replace(value=product.results[0]) for product in loss.products}
     if any(value.shape != start.value.shape for value in rows):
         return "it has logits of several shapes"
-    inside, results = set(ops), dict[Value, Rows]()
+    inside, results = set(ops), dict[Value, BlockRows]()
     for op in (op for op in ops if op not in loss.products):
         given = [(slot, rows[value]) for slot, value in enumerate(op.inputs) if value in rows]
         found = {_rows_after(op, *each) for each in given}
@@ -129,30 +129,30 @@ def _jobs(loss: Loss, ops: list[Op], start: Rows) -> list[Job] | str:
             return f"`{op.name}` goes over several rows. Reduce each row first, as in `logits.max(-1).max()`"
         else:
             return unknown
-    by_length: dict[int, dict[Value, Rows]] = {}
+    by_length: dict[int, dict[Value, BlockRows]] = {}
     for value, own in results.items():
         by_length.setdefault(_length(own), {})[value] = own
     return [Job(each, length, inside, loss.columns) for length, each in by_length.items()]
 
 
-def _length(rows: Rows) -> int:
+def _length(rows: BlockRows) -> int:
     return rows.value.shape[rows.axis or 0] // rows.folds
 
 
-def _rows_after(op: Op, slot: int, rows: Rows) -> Rows | None:
+def _rows_after(op: Op, slot: int, rows: BlockRows) -> BlockRows | None:
     assert rows.axis is not None
     result, length = op.results[0], _length(rows)
     if (axis := _axis_after(op, slot, rows.axis)) is not None:
         is_cut = result.shape[axis] != rows.value.shape[rows.axis]
         is_known = axes.is_rowwise(op, axis) and not (is_cut and rows.folds > 1)
-        return Rows(result, axis, folds=rows.folds) if is_known else None
+        return BlockRows(result, axis, folds=rows.folds) if is_known else None
     for axis, size in enumerate(result.shape if op.name == "reshape" else ()):
-        if size % length == 0 and axes.part_in(op, 0, Part(axis, 1, length)) == Part(rows.axis, 1, length):
-            return Rows(result, axis, folds=size // length)
+        if size % length == 0 and axes.part_in(op, 0, AxisPart(axis, 1, length)) == AxisPart(rows.axis, 1, length):
+            return BlockRows(result, axis, folds=size // length)
     return None
 
 
-def _adds_rows(op: Op, rows: Rows) -> bool:
+def _adds_rows(op: Op, rows: BlockRows) -> bool:
     """Whether its result is a sum of one term for each block: a total, or elements that are picked by their rows."""
     if op.name == "gather":
         numbers = op.params["dimension_numbers"]

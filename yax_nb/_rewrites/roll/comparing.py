@@ -14,7 +14,7 @@ from yax_nb._jaxpr.likeness import IN_ONE_TRACE, name_of
 from yax_nb._jaxpr.wiring import Constant, Wiring, differences, is_seed
 
 # Each equation that folds another number into a key in each row, with those numbers. By its body and its index there.
-Seeds = dict[tuple[compat.Address, int], tuple[Any, Any]]
+Seeds = dict[tuple[compat.BodyAddress, int], tuple[Any, Any]]
 
 
 class Unlike(Exception):

@@ -38,23 +38,25 @@ def yax_stack(layers: Sequence[Any]) -> Any:
     return jnp.stack(layers)
 
 
-class _Layer(NamedTuple):
+class _PendingSlice(NamedTuple):
     """A slice that has not been taken yet."""
 
     stack: Any
     position: int
 
 
-class Evaluation:
+class RolledEvaluation:
     """Of one body: `loop` for each run of stretches in turn, and then `finish`."""
 
     def __init__(self, body: compat.Body, args: Sequence[Any] = ()) -> None:
         self.jaxpr, self.eqns = body.jaxpr, body.jaxpr.eqns
         self.env: dict[Any, Any] = dict(zip(body.jaxpr.constvars, body.consts))
         self.env.update(zip(body.jaxpr.invars, args))
-        self.constants = {var for var, value in self.env.items() if not isinstance(value, jax.core.Tracer | _Layer)}
+        self.constants = {
+            var for var, value in self.env.items() if not isinstance(value, jax.core.Tracer | _PendingSlice)
+        }
         # For each `jit` or `remat` with loops in its body, what evaluates that.
-        self.nested: dict[int, Callable[[Evaluation], list[Any]]] = {}
+        self.nested: dict[int, Callable[[RolledEvaluation], list[Any]]] = {}
         self.aliases: dict[Any, Any] = {}  # the results of the markers in loops -> what they mark
         self.pending = dict.fromkeys(range(len(self.eqns)))
         self.names = source_info_util.current_name_stack()
@@ -87,7 +89,7 @@ class Evaluation:
     def read(self, atom: Any) -> Any:
         if isinstance(atom := self.resolve(atom), core.Literal):
             return atom.val
-        if isinstance(value := self.env[atom], _Layer) and atom not in self._slices:
+        if isinstance(value := self.env[atom], _PendingSlice) and atom not in self._slices:
             self._slices[atom] = lax.index_in_dim(*value, keepdims=False)
         return self._slices.get(atom, value)
 
@@ -95,7 +97,7 @@ class Evaluation:
         """Returns these values as one array. If they are all the layers of a stack, that is the stack itself."""
         found: list[Any] = [isinstance(atom, core.Var) and self.env[atom] for atom in map(self.resolve, atoms)]
         in_order = (
-            isinstance(x, _Layer) and x.stack is found[0].stack and x.position == i for i, x in enumerate(found)
+            isinstance(x, _PendingSlice) and x.stack is found[0].stack and x.position == i for i, x in enumerate(found)
         )
         if all(in_order) and len(found[0].stack) == len(found):
             return found[0].stack
@@ -109,12 +111,12 @@ class Evaluation:
             eqn.source_info.traceback, name_stack=self.names + eqn.source_info.name_stack
         ):
             if name == "yax_unstack":
-                values: Sequence[Any] = [_Layer(self.read(eqn.invars[0]), at) for at in range(len(eqn.outvars))]
+                values: Sequence[Any] = [_PendingSlice(self.read(eqn.invars[0]), at) for at in range(len(eqn.outvars))]
             elif name == "yax_stack":
                 values = [self.stacked(eqn.invars)]
             elif index in self.nested:
                 args = [self.env[x] if isinstance(x, core.Var) else x.val for x in map(self.resolve, eqn.invars)]
-                descent = _Descent(index, lambda body: self.nested[index](Evaluation(body, args)))
+                descent = _Descent(index, lambda body: self.nested[index](RolledEvaluation(body, args)))
                 values = descent.bind(eqn, index, [], BodyRun(()))
             else:
                 values = compat.bind(eqn, list(map(self.read, eqn.invars)))
@@ -158,7 +160,7 @@ class _Descent(Walker):
         return self._evaluate(body)
 
 
-class _Input(NamedTuple):
+class _LoopInput(NamedTuple):
     """A column, as the body gets it."""
 
     kind: str  # shared, carried or stacked
@@ -166,7 +168,7 @@ class _Input(NamedTuple):
 
 
 class _Loop:
-    def __init__(self, outer: Evaluation, stretches: Stretches) -> None:
+    def __init__(self, outer: RolledEvaluation, stretches: Stretches) -> None:
         self.outer, self.first, self.length, eqns = outer, stretches[0], len(stretches), outer.eqns
         self.steps = [[index for index in each if eqns[index].primitive is not marker_p] for each in stretches]
         self.slots: dict[Any, tuple[int, Slot]] = {
@@ -177,8 +179,8 @@ class _Loop:
         }
         self.seeds: Seeds = {}
         self.columns: dict[str, list[Sequence[Any]]] = {"shared": [], "carried": [], "stacked": []}
-        self.inputs: dict[tuple[int, int], _Input] = {}  # by the equation of the first stretch, and its operand
-        self._known: dict[tuple[Any, ...], _Input] = {}
+        self.inputs: dict[tuple[int, int], _LoopInput] = {}  # by the equation of the first stretch, and its operand
+        self._known: dict[tuple[Any, ...], _LoopInput] = {}
         marks = [[index for index in each if eqns[index].primitive is marker_p] for each in stretches]
         self._arguments = {
             atom
@@ -202,7 +204,7 @@ class _Loop:
     def _slot(self, atom: Any) -> tuple[int, Slot] | None:
         return self.slots.get(atom) if isinstance(atom, core.Var) else None
 
-    def _input(self, eqn: Any, operand: int, column: Sequence[Any]) -> _Input | None:
+    def _input(self, eqn: Any, operand: int, column: Sequence[Any]) -> _LoopInput | None:
         """None if each stretch has the operand from itself, or all have the same literal."""
         slots = list(map(self._slot, column))
         if any(slots):
@@ -228,10 +230,10 @@ class _Loop:
             raise Unlike(eqn, 1, "a `jax.Ref`", "another, and refs cannot be stacked")
         return self._add("stacked", column)
 
-    def _add(self, kind: str, column: Sequence[Any]) -> _Input:
+    def _add(self, kind: str, column: Sequence[Any]) -> _LoopInput:
         key = kind, *map(id, column)
         if key not in self._known:
-            self._known[key] = _Input(kind, len(self.columns[kind]))
+            self._known[key] = _LoopInput(kind, len(self.columns[kind]))
             self.columns[kind].append(column)
         return self._known[key]
 
@@ -243,8 +245,14 @@ class _Loop:
                 continue
             column = [outer.resolve(outer.eqns[each].invars[0]) for each in indices] if not operand else []
             found = None
-            if isinstance(layer := outer.env[atom], _Layer) and layer.position == 0 and len(layer.stack) == self.length:
-                layers = (var for var, x in outer.env.items() if isinstance(x, _Layer) and x.stack is layer.stack)
+            if (
+                isinstance(layer := outer.env[atom], _PendingSlice)
+                and layer.position == 0
+                and len(layer.stack) == self.length
+            ):
+                layers = (
+                    var for var, x in outer.env.items() if isinstance(x, _PendingSlice) and x.stack is layer.stack
+                )
                 known = [each for each in self.columns["stacked"] if each[0] is atom]
                 found = self._add("stacked", known[0] if known else list(layers))
             elif len(column) == self.length and all(each.aval == atom.aval for each in column):
@@ -274,7 +282,7 @@ class _Loop:
             last, layers = lax.scan(body, start, xs, length=self.length)
         for var, (row, slot) in wanted.items():
             is_last = row == self.length - 1 and slot in carried
-            outer.env[var] = last[carried.index(slot)] if is_last else _Layer(layers[collected.index(slot)], row)
+            outer.env[var] = last[carried.index(slot)] if is_last else _PendingSlice(layers[collected.index(slot)], row)
 
     def _stack(self, column: Sequence[Any]) -> Any:
         if all(isinstance(atom, core.Literal) for atom in column):
@@ -285,7 +293,7 @@ class _Loop:
         """Runs the first stretch on these inputs."""
         walker = Walker({place: _seeded(place[1], eqn, x) for (place, (eqn, _)), x in zip(self.seeds.items(), seeds)})
         run, names, made = BodyRun(()), source_info_util.current_name_stack(), dict[Slot, Any]()
-        passed: dict[Any, _Input | None] = {}  # what the result of a marker is, if that is an input
+        passed: dict[Any, _LoopInput | None] = {}  # what the result of a marker is, if that is an input
 
         def read(index: int, operand: int, atom: Any) -> Any:
             found = self.inputs.get((index, operand))

@@ -18,9 +18,9 @@ from yax_nb._frameworks.interface import Framework
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._frameworks.stacks import holders
 from yax_nb._query.selection import select
-from yax_nb._rewrites.roll.rolling import LABEL, Rolled, Rolling, Run, has_arrays
+from yax_nb._rewrites.roll.rolling import LABEL, LikeBlocks, Rolled, Rolling, has_arrays
 from yax_nb._rewrites.roll.stacking import Stacked
-from yax_nb._trace.folding.places import hits_at, module_frame
+from yax_nb._trace.folding.spans import hits_at, module_frame
 from yax_nb._trace.frames import Action, Anchor
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
@@ -66,7 +66,7 @@ class _Runs:
     def __init__(self, draft: Draft) -> None:
         self.draft, self.action = draft, Rolled()
         self._blocks: set[Hashable] = set()  # the instances that have been added
-        self._latest: dict[Mox, tuple[Mox, Run, list[Stacked]]] = {}  # by the call that holds the run
+        self._latest: dict[Mox, tuple[Mox, LikeBlocks, list[Stacked]]] = {}  # by the call that holds the run
         self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)
         for module in draft.modules:
             self._instances[module_frame(module).names[0].general].add(instance_of(module))
@@ -80,14 +80,14 @@ class _Runs:
         rolling = self._rolling(holder)
         is_known = instance_of(node) in self._blocks
         self._blocks.add(instance_of(node))
-        previous, run, stacks = self._latest.get(holder) or (None, Run([]), [])
+        previous, run, stacks = self._latest.get(holder) or (None, LikeBlocks([]), [])
         if path in run.blocks:  # called again
             self._latest[holder] = previous if previous in node._ancestry else node, run, stacks
             return
         gap = _gap(previous, node) if previous else None
         if previous is None or gap:
             run.alone = run.alone or gap
-            run, stacks = Run([], gap), [] if is_known else self._stacks(node, holder)
+            run, stacks = LikeBlocks([], gap), [] if is_known else self._stacks(node, holder)
             self.draft.add(converted=stacks)
             self.action.stacks += stacks
             rolling.runs.append(run)

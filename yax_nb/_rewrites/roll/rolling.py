@@ -7,24 +7,24 @@ body of a `scan`. This happens in every trace, since blocks may differ in one mo
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from yax_nb._edit.plan import Move, Neutral
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Args, Host, Kwargs
+from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr import compat
 from yax_nb._rewrites.roll.comparing import Unlike
-from yax_nb._rewrites.roll.loops import Evaluation, Stretches
-from yax_nb._rewrites.roll.spreading import spread_layers
+from yax_nb._rewrites.roll.loops import RolledEvaluation, Stretches
 from yax_nb._rewrites.roll.stacking import Stacked, TracedStacks, Unstacked
 from yax_nb._trace import callsites
-from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame, tokens
+from yax_nb._trace.frames import Anchor, CallFrame, CallName, Frame, Hit, ModuleFrame, Plan, tokens
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.regions import Region, iteration_p
+from yax_nb._trace.running.stack import ActiveProgram, CallStack
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
@@ -34,7 +34,7 @@ _MOST_FIELDS = 3
 
 
 @dataclass
-class Run:
+class LikeBlocks:
     blocks: list[KeyPath]  # below the module that holds them
     alone: str | None = None  # why it stops or starts where it does
 
@@ -78,7 +78,7 @@ class Rolling(Around, Neutral):
     label = LABEL
 
     def __init__(self) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[LikeBlocks] = []
 
     def run(self, visit: Visit) -> Any:
         stack, start = visit.recorder.stack, visit.frame.path
@@ -90,13 +90,13 @@ class Rolling(Around, Neutral):
         runs = list(dict.fromkeys(tuple(run.blocks) for run in self.runs))  # the module may be called again
         inner = visit.inner
         for blocks in runs:
-            stack.open.layers = spread_layers(stack, visit.hit, visit.frame.names, blocks)
+            stack.open.programs = spread_programs(stack, visit.hit, visit.frame.names, blocks)
             inner = functools.partial(_unstacked, inner, blocks, start)
         count = len(stack.frames)
         region = Region(stack, visit.isolated(inner))
         frames = dict(itertools.islice(stack.frames.items(), count, None))
-        calls = _Calls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
-        return region.isolated.finish(calls.evaluate(Evaluation(region.body)))
+        calls = _BlockCalls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
+        return region.isolated.finish(calls.evaluate(RolledEvaluation(region.body)))
 
 
 def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
@@ -105,7 +105,7 @@ def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Ho
     )
 
 
-class _Calls:
+class _BlockCalls:
     """The calls of the blocks, among the frames of one call of their holder."""
 
     def __init__(self, visit: Visit, frames: Mapping[str, Frame], runs: Sequence[Sequence[KeyPath]]) -> None:
@@ -125,7 +125,7 @@ class _Calls:
                 return {self.tags[entry.name]}
         return {block for body in compat.bodies(eqn) for each in body.jaxpr.eqns for block in self._blocks_in(each)}
 
-    def evaluate(self, evaluation: Evaluation) -> list[Any]:
+    def evaluate(self, evaluation: RolledEvaluation) -> list[Any]:
         owned = []
         for index, eqn in enumerate(evaluation.eqns):
             if len(blocks := self._blocks_in(eqn)) <= 1:
@@ -203,3 +203,53 @@ class _Calls:
                 if a != b:
                     seen.add(name)
                     yield f"{path_text((*path, name))} is {a} and {b}"
+
+
+# After blocks are rolled the tree shows only the first. An edit that is made of that one is due in each.
+
+
+def spread_programs(
+    stack: CallStack, hit: Hit, names: Sequence[CallName], run: Sequence[KeyPath]
+) -> tuple[ActiveProgram, ...]:
+    """The open programs, for a call of these `names` whose blocks, at these paths below it, `hit` has rolled."""
+    later = {plan for _, plan in stack.after(hit)}
+    places = (name.place for name in names)
+    spread = (
+        _Spread(program, later, family, [(*path, *block) for block in run])
+        for program, (family, path) in zip(stack.open.programs[: hit.depth + 1], places)
+    )
+    return (*spread, *stack.open.programs[hit.depth + 1 :])
+
+
+class _Spread(ActiveProgram):
+    def __init__(self, program: ActiveProgram, later: set[Plan], family: Hashable, blocks: Sequence[KeyPath]) -> None:
+        vars(self).update(vars(program))
+        self._program, self._later, self._family, self._blocks = program, later, family, blocks
+        self.calls, self.equations = self._spread(program.calls), self._spread(program.equations)
+
+    def path_of(self, held: Held) -> KeyPath:
+        path = self._program.path_of(held)
+        block = next((block for block in self._blocks if starts_with(path, block)), None)
+        return path if block is None else (*self._blocks[0], *path[len(block) :])
+
+    def _spread(self, table: dict[Hashable, list[Hit]]) -> dict[Hashable, list[Hit]]:
+        spread = dict(table)
+        for name, hits in table.items():
+            later = [hit for hit in hits if hit.plan in self._later]
+            if later and self._moved(name, self._blocks[1]) != name:
+                for moved in (self._moved(name, block) for block in self._blocks[1:]):
+                    spread[moved] = [*table.get(moved, ()), *later]
+        return spread
+
+    def _moved(self, name: Any, block: KeyPath) -> Any:
+        """A field of a `CallName` in the first block, or a part of one, as it is in this block."""
+        if isinstance(name, Anchor):
+            return name._replace(name=self._moved(name.name, block))
+        if type(name) is not tuple or (name and isinstance(name[0], Plan) and name[0] in self._later):
+            return name  # what a later edit puts in is named after its one anchor
+        parts, first = [self._moved(part, block) for part in name], self._blocks[0]
+        # An instance is its family, path and type. A call is its caller, path, method and occurrence.
+        has_path = len(name) == 4 or (len(name) == 3 and name[0] == self._family)
+        if has_path and type(name[1]) is tuple and starts_with(name[1], first):
+            parts[1] = (*block, *name[1][len(first) :])
+        return tuple(parts)

@@ -8,17 +8,17 @@ from typing import Any
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._trace.folding.grouping import Group, is_backward
+from yax_nb._trace.folding.grouping import CallEquations, is_backward
 from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import Literal, Symbol
 
 
-class Occurrence:
+class BodyInstance:
     """One occurrence of a jaxpr, with the symbols of its variables."""
 
-    def __init__(self, jaxpr: Any, address: Address, env: dict[Any, Symbol], outer: "Occurrence | None") -> None:
+    def __init__(self, jaxpr: Any, address: BodyAddress, env: dict[Any, Symbol], outer: "BodyInstance | None") -> None:
         self.jaxpr, self.address, self.env, self._outer = jaxpr, address, env, outer
 
     def read(self, atom: Any) -> Symbol:
@@ -34,7 +34,7 @@ class Occurrence:
                     uses[atom].append(index)
         return uses
 
-    def boundary(self, group: Group) -> tuple[list[Any], list[Any]]:
+    def boundary(self, group: CallEquations) -> tuple[list[Any], list[Any]]:
         """The variables that a run of equations reads from outside, and those that it gives out."""
         items, indices = list(group.items()), set(range(group.start, group.stop))
         made = {var: None for item in items for var in item.eqn.outvars}

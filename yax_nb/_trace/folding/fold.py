@@ -7,14 +7,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace import callsites
 from yax_nb._trace.folding import variables
-from yax_nb._trace.folding.bodies import Occurrence
+from yax_nb._trace.folding.bodies import BodyInstance
 from yax_nb._trace.folding.census import Census, check_depth
-from yax_nb._trace.folding.grouping import Context, Group, Item, group
-from yax_nb._trace.folding.places import Place, place_of
+from yax_nb._trace.folding.grouping import CallEquations, EquationContext, LocatedEquation, group
+from yax_nb._trace.folding.spans import JaxprSpan, span_of
 from yax_nb._trace.folding.variables import Carried, Holdings, Inputs
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._tree.nodes import Equation, Expr, Mox
@@ -22,7 +22,7 @@ from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
 
 
-class Folder:
+class TreeBuilder:
     def __init__(
         self, body: compat.Body, frames: Mapping[str, Frame], inputs: Inputs, census: Census | None = None
     ) -> None:
@@ -34,32 +34,32 @@ class Folder:
         self._born: dict[Symbol, int] = {}
         self._census = census or Census(self.body.jaxpr, frames)
 
-    def fold(self, context: Context) -> tuple[list[Expr], list[Symbol]]:
+    def fold(self, context: EquationContext) -> tuple[list[Expr], list[Symbol]]:
         return self._fold(self.body, self.inputs.symbols, context, (), 1, None)
 
     def _fold(
         self,
         body: compat.Body,
         operands: Sequence[Symbol],
-        context: Context,
-        address: Address,
+        context: EquationContext,
+        address: BodyAddress,
         depth: int,
-        outer: Occurrence | None,
+        outer: BodyInstance | None,
     ) -> tuple[list[Expr], list[Symbol]]:
         env = dict(zip(body.jaxpr.invars, operands, strict=True))
         for var, value in zip(body.jaxpr.constvars, body.consts):
             symbol = env[var] = self._const_symbols.setdefault(compat.identity_of(value), Var(var.aval))
             self.consts[symbol] = value
-        scope = Occurrence(body.jaxpr, address, env, outer)
+        scope = BodyInstance(body.jaxpr, address, env, outer)
         nodes = self._members(group(body.jaxpr, context, self.frames), scope, depth)
         return nodes, [scope.read(atom) for atom in body.jaxpr.outvars]
 
-    def _members(self, parent: Group, body: Occurrence, depth: int) -> list[Expr]:
+    def _members(self, parent: CallEquations, body: BodyInstance, depth: int) -> list[Expr]:
         check_depth(depth)
         nodes: list[Expr] = []
         first = len(self._born)
         for member in parent.members:
-            if isinstance(member, Item):
+            if isinstance(member, LocatedEquation):
                 if member.eqn.primitive is marker_p:
                     self._marker(member, parent, body, first)
                 elif body.is_hoisted(member.eqn):
@@ -80,7 +80,7 @@ class Folder:
         self._born[symbol] = len(self._born)
         return symbol
 
-    def _marker(self, item: Item, parent: Group, body: Occurrence, first: int) -> None:
+    def _marker(self, item: LocatedEquation, parent: CallEquations, body: BodyInstance, first: int) -> None:
         eqn, frame = item.eqn, parent.frame
         symbol, (mapped, *others) = body.read(eqn.invars[0]), eqn.params["mapped"]
         if eqn.params["role"] == "out" and frame is not None:
@@ -92,16 +92,16 @@ class Folder:
             self._latest[frame].marked = list(map(variables.as_mapped, map(body.read, eqn.invars[1:]), others))
         body.env[eqn.outvars[0]] = symbol
 
-    def _call(self, member: Group, frame: CallFrame, body: Occurrence, depth: int) -> list[Expr]:
+    def _call(self, member: CallEquations, frame: CallFrame, body: BodyInstance, depth: int) -> list[Expr]:
         context = member.context
         forward = context.setting.phase == "forward"
         marks: dict[str, list[Any]] = defaultdict(list)
         for item in member.members:
-            if isinstance(item, Item) and item.eqn.primitive is marker_p:
+            if isinstance(item, LocatedEquation) and item.eqn.primitive is marker_p:
                 marks[item.eqn.params["role"]].append(item.eqn)
         if self._census.is_ghost(frame):
             eqns, nodes = body.jaxpr.eqns, self._members(member, body, depth)
-            return [node for node in nodes if self._census.is_live(body.jaxpr, eqns[place_of(node).stop - 1])]
+            return [node for node in nodes if self._census.is_live(body.jaxpr, eqns[span_of(node).stop - 1])]
         if forward and marks.keys() <= {"in"} and frame in self._census.returned:
             # Differentiation has hoisted these equations out of the loop where the call is.
             return self._members(member, body, depth)
@@ -124,7 +124,7 @@ class Folder:
             "_function": frame.function,
             "_is_call": True,
             "_locate": functools.partial(_call_line, frame),
-            "_place": Place(context, frame, body.address, member.start, member.stop, operands, results),
+            "_span": JaxprSpan(context, frame, body.address, member.start, member.stop, operands, results),
         }
         if isinstance(frame, ModuleFrame):
             return [self._module(frame, children, common)]
@@ -159,7 +159,7 @@ class Folder:
             **common,
         )
 
-    def _likely_arguments(self, frame: CallFrame, reads: list[Any], body: Occurrence) -> list[Any]:
+    def _likely_arguments(self, frame: CallFrame, reads: list[Any], body: BodyInstance) -> list[Any]:
         """Differentiation may drop the markers of arguments. Then the values read are matched by type."""
         found = []
         for value in filter(None, frame.takes.values):
@@ -178,7 +178,7 @@ class Folder:
         about = origin and self.inputs.about.get(origin.stored)
         return bool(about and len(about.path) > 1)
 
-    def _inlined(self, member: Group, body: Occurrence, depth: int) -> Equation:
+    def _inlined(self, member: CallEquations, body: BodyInstance, depth: int) -> Equation:
         assert member.inline is not None
         function, items = member.inline.function, list(member.items())
         outer = member.context
@@ -198,10 +198,10 @@ class Folder:
             _setting=outer.setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, items[0].eqn.source_info.traceback),
-            _place=Place(outer, None, body.address, member.start, member.stop, operands, results, items[0].spot),
+            _span=JaxprSpan(outer, None, body.address, member.start, member.stop, operands, results, items[0].spot),
         )
 
-    def _equation(self, item: Item, body: Occurrence, depth: int) -> Equation:
+    def _equation(self, item: LocatedEquation, body: BodyInstance, depth: int) -> Equation:
         index, eqn, context, spot = item
         arguments = tuple(map(body.read, eqn.invars))
         tag, name, function = compat.tag_of(eqn), None, None
@@ -236,13 +236,13 @@ class Folder:
             _function=function,
             _locate=functools.partial(callsites.line_in, eqn.source_info.traceback),
             _traceback=eqn.source_info.traceback,
-            _place=Place(
+            _span=JaxprSpan(
                 context, None, body.address, index, index + 1, eqn.invars, [eqn.outvars[at] for at in shown], spot
             ),
         )
 
     def _function_body(
-        self, item: Item, name: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
+        self, item: LocatedEquation, name: str, arguments: Sequence[Symbol], body: BodyInstance, depth: int
     ) -> tuple[Sequence[Expr], list[Symbol]]:
         context, primitive = item.context, item.eqn.primitive.name
         setting = context.setting._replace(branch=None)
@@ -260,7 +260,7 @@ class Folder:
         return children, outputs
 
     def _control_flow(
-        self, item: Item, tag: str, arguments: Sequence[Symbol], body: Occurrence, depth: int
+        self, item: LocatedEquation, tag: str, arguments: Sequence[Symbol], body: BodyInstance, depth: int
     ) -> tuple[list[Expr], list[Symbol]]:
         """Folds the bodies of a loop, a branch, a `remat`, a `shard_map` or an opaque primitive."""
         eqn, bodies = item.eqn, compat.bodies(item.eqn)
@@ -317,7 +317,7 @@ def _carries(eqn: Any) -> list[slice]:
     return [slice(0)]
 
 
-def _context_inside(eqn: Any, context: Context) -> Context:
+def _context_inside(eqn: Any, context: EquationContext) -> EquationContext:
     """Returns the context of the bodies of an equation that is no call of a function."""
     tag, setting = compat.tag_of(eqn), context.setting
     setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
@@ -344,7 +344,7 @@ def _join_backward(nodes: list[Expr]) -> list[Expr]:
     """Recomputation and the transposed pass visit a module apart, but make one node."""
     joined: dict[Any, Expr] = {}
     for node in nodes:
-        key = place_of(node).frame if node._setting.phase == "backward" and place_of(node).frame else node
+        key = span_of(node).frame if node._setting.phase == "backward" and span_of(node).frame else node
         if key in joined:
             children = _join_backward([*joined.pop(key).children, *node.children])
             node = type(node)(**{**vars(node), "children": tuple(children)})
@@ -352,5 +352,5 @@ def _join_backward(nodes: list[Expr]) -> list[Expr]:
     return list(joined.values())
 
 
-def _call_line(frame: CallFrame) -> callsites.Line | None:
+def _call_line(frame: CallFrame) -> callsites.SourceLine | None:
     return frame.line or callsites.definition(frame.function)

@@ -11,7 +11,7 @@ from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import NOT_THE_USERS, SCOPE_PREFIX, is_call_note, marker_p
 from yax_nb._trace import callsites
-from yax_nb._trace.callsites import Spot
+from yax_nb._trace.callsites import SourceSpot
 from yax_nb._trace.frames import CallFrame, Frame
 from yax_nb._tree.node import Setting
 
@@ -19,7 +19,7 @@ _VISIBLE = ("module", "function")
 _JAX_SCOPES = ("checkpoint", "rematted_computation")
 
 
-class Context(NamedTuple):
+class EquationContext(NamedTuple):
     """Where an equation stands."""
 
     owner: Frame
@@ -28,47 +28,47 @@ class Context(NamedTuple):
     between: tuple[str, ...] = ()  # the transforms between the owner's code and the equation
     custom_rule: str | None = None  # the enclosing function with a derivative rule of its own
     opaque: str | None = None  # the enclosing primitive that `compat.is_opaque`
-    spot: Spot | None = None  # of the call of the JAX function that it is in, whose body may come from a cache
+    spot: SourceSpot | None = None  # of the call of the JAX function that it is in, whose body may come from a cache
     is_looped: bool = False  # by the owner's own code
     is_differentiated: bool = False  # by any code around it
 
 
-class Item(NamedTuple):
+class LocatedEquation(NamedTuple):
     position: int  # among the equations of its body
     eqn: Any
-    context: Context
-    spot: callsites.Spot | None
+    context: EquationContext
+    spot: callsites.SourceSpot | None
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class CallEquations:
     """The equations of a recorded call or of an inlined `jax.nn` function."""
 
-    context: Context
+    context: EquationContext
     start: int
     stop: int = 0  # one past its last equation
     frame: CallFrame | None = None
     inline: callsites.InlineCall | None = None
-    members: "list[Group | Item]" = field(default_factory=list)
+    members: "list[CallEquations | LocatedEquation]" = field(default_factory=list)
     offset: int = -1  # how far the inlined function has run
     direction: int = 0  # the sign of the last change of `offset`
     finished: bool = False  # its last result has been marked
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[LocatedEquation]:
         for member in self.members:
-            if isinstance(member, Group):
+            if isinstance(member, CallEquations):
                 yield from member.items()
             else:
                 yield member
 
 
-class _Scope(NamedTuple):
+class _ParsedNameStack(NamedTuple):
     """What a name stack says: the context of its equations, and the visible calls that it opens."""
 
-    context: Context
-    calls: tuple[tuple[CallFrame, Context], ...]
+    context: EquationContext
+    calls: tuple[tuple[CallFrame, EquationContext], ...]
 
-    def enter(self, entry: Any, frames: Mapping[str, Frame]) -> "_Scope":
+    def enter(self, entry: Any, frames: Mapping[str, Frame]) -> "_ParsedNameStack":
         context, calls = self
         frame, setting = frames.get(entry.name), context.setting
         if frame is not None and frame not in context.frames:
@@ -77,9 +77,9 @@ class _Scope(NamedTuple):
                 owner=frame, setting=setting, frames=(*context.frames, frame), between=(), spot=None, is_looped=False
             )
             if frame.kind not in _VISIBLE or not isinstance(frame, CallFrame):
-                return _Scope(context, calls)
+                return _ParsedNameStack(context, calls)
             inside = context if setting.branch is None else _with(context, branch=None)
-            return _Scope(inside, (*calls, (frame, context)))
+            return _ParsedNameStack(inside, (*calls, (frame, context)))
         if is_transform(entry):
             if entry.name == "vmap":
                 context = _with(context, transforms=(*setting.transforms, "vmap"))
@@ -87,12 +87,12 @@ class _Scope(NamedTuple):
                 context = context._replace(is_differentiated=True)
             elif entry.name == "transpose":  # the calls around it take a gradient, and go on forward themselves
                 context = _with(context, phase="backward")
-            return _Scope(context._replace(between=(*context.between, entry.name)), calls)
+            return _ParsedNameStack(context._replace(between=(*context.between, entry.name)), calls)
         if entry.name == NOT_THE_USERS:
-            return _Scope(_with(context, scope=setting.scope[:-1]), calls)
+            return _ParsedNameStack(_with(context, scope=setting.scope[:-1]), calls)
         if not _is_users(entry.name):
             return self
-        return _Scope(_with(context, scope=(*setting.scope, entry.name)), calls)
+        return _ParsedNameStack(_with(context, scope=(*setting.scope, entry.name)), calls)
 
 
 def _is_users(scope: str) -> bool:
@@ -101,7 +101,7 @@ def _is_users(scope: str) -> bool:
     return not (scope.startswith(SCOPE_PREFIX) or scope in _JAX_SCOPES or any(is_a_frameworks))
 
 
-def _with(context: Context, **changes: Any) -> Context:
+def _with(context: EquationContext, **changes: Any) -> EquationContext:
     return context._replace(setting=context.setting._replace(**changes))
 
 
@@ -140,12 +140,12 @@ def users_scopes(eqn: Any, frames: Mapping[str, Frame]) -> list[Any]:
 class _ScopeReader:
     """Reads name stacks from one base. They share long prefixes, and each prefix is read once."""
 
-    def __init__(self, base: _Scope, frames: Mapping[str, Frame]) -> None:
+    def __init__(self, base: _ParsedNameStack, frames: Mapping[str, Frame]) -> None:
         self._frames = frames
         self._entries: Sequence[Any] = ()
         self._trail = [base]  # the scope after each prefix of `_entries`
 
-    def read(self, eqn: Any) -> _Scope:
+    def read(self, eqn: Any) -> _ParsedNameStack:
         entries, trail = _entries(eqn), self._trail
         if compat.tag_of(eqn) == "remat":
             entries = _without_echo(entries)
@@ -177,9 +177,9 @@ def is_backward(eqn: Any) -> bool:
     return any(map(_is_transposed, eqn.source_info.name_stack.stack))
 
 
-def _scopes(eqns: Sequence[Any], base: Context, frames: Mapping[str, Frame]) -> list[_Scope]:
-    reader = _ScopeReader(_Scope(base, ()), frames)
-    scopes: list[_Scope] = []
+def _scopes(eqns: Sequence[Any], base: EquationContext, frames: Mapping[str, Frame]) -> list[_ParsedNameStack]:
+    reader = _ScopeReader(_ParsedNameStack(base, ()), frames)
+    scopes: list[_ParsedNameStack] = []
     running: dict[Frame, int] = {}  # for each outermost call that has not returned, its latest equation
     for index, eqn in enumerate(eqns):
         scope = reader.read(eqn)
@@ -208,15 +208,15 @@ def _ends(frame: CallFrame, eqn: Any) -> bool:
     )
 
 
-def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
+def group(jaxpr: Any, base: EquationContext, frames: Mapping[str, Frame]) -> CallEquations:
     eqns = jaxpr.eqns
-    stack = [Group(base, 0, len(eqns))]
+    stack = [CallEquations(base, 0, len(eqns))]
 
     def close(depth: int, index: int) -> None:
         while len(stack) > depth:
             stack.pop().stop = index
 
-    def begin(depth: int, new: Group) -> None:
+    def begin(depth: int, new: CallEquations) -> None:
         close(depth, new.start)
         stack[-1].members.append(new)
         stack.append(new)
@@ -232,30 +232,30 @@ def group(jaxpr: Any, base: Context, frames: Mapping[str, Frame]) -> Group:
         if scope is not previous or stack[-1].finished:
             for depth, (frame, outer) in enumerate(calls, 1):
                 if depth == len(stack) or not _continues(stack[depth], frame, outer, role):
-                    begin(depth, Group(outer, index, frame=frame))
+                    begin(depth, CallEquations(outer, index, frame=frame))
         previous = scope
         spot, inlined = (None, []) if role else callsites.read(eqn.source_info.traceback)
         if eqn.primitive is lax.logistic_p:
             inlined.append(callsites.SIGMOID)
         for depth, call in enumerate(inlined, len(calls) + 1):
             if depth == len(stack) or not _advance(stack[depth], call, context, eqn):
-                begin(depth, Group(context, index, inline=call, offset=call.offset))
+                begin(depth, CallEquations(context, index, inline=call, offset=call.offset))
         close(len(calls) + len(inlined) + 1, index)
         innermost = stack[-1]
-        innermost.members.append(Item(index, eqn, context, context.spot or spot))
+        innermost.members.append(LocatedEquation(index, eqn, context, context.spot or spot))
         if role == "out" and innermost.frame and _ends(innermost.frame, eqn):
             innermost.finished = context.setting.phase == "forward"
     close(1, len(eqns))
     return stack[0]
 
 
-def _continues(group: Group, frame: Frame, context: Context, role: str | None) -> bool:
+def _continues(group: CallEquations, frame: Frame, context: EquationContext, role: str | None) -> bool:
     # A body that JAX has cached and inlined twice repeats its calls, names and all.
     repeated = group.finished and role != "tangent"
     return group.frame is frame and group.context.setting.phase == context.setting.phase and not repeated
 
 
-def _advance(group: Group, call: callsites.InlineCall, context: Context, eqn: Any) -> bool:
+def _advance(group: CallEquations, call: callsites.InlineCall, context: EquationContext, eqn: Any) -> bool:
     """Moves an inlined function on to `call`. False if that is another call, as in a loop."""
     first, phase = group.inline, context.setting.phase
     if first is None or first[:2] != call[:2]:

@@ -16,7 +16,7 @@ from yax_nb._tree.primitives import SAME_LAYOUT
 from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of, shape_of, stored_of
 
 
-class Input(NamedTuple):
+class TracedInput(NamedTuple):
     path: KeyPath
     sharding: Any
 
@@ -26,7 +26,7 @@ class Inputs:
 
     def __init__(self, symbols: Sequence[Var], paths: Sequence[KeyPath], shardings: Sequence[Any]) -> None:
         self.symbols = symbols
-        self.about: dict[Symbol, Input] = dict(zip(symbols, map(Input, paths, shardings)))
+        self.about: dict[Symbol, TracedInput] = dict(zip(symbols, map(TracedInput, paths, shardings)))
         self.know((), (), ())
 
     def know(self, consts: Container[Symbol], carried: Sequence["Carried"], nodes: Sequence[Expr]) -> None:
@@ -47,7 +47,7 @@ class Inputs:
         return not any(carried.params for carried in self._carried if not carried.is_init)
 
 
-class View(NamedTuple):
+class WeightView(NamedTuple):
     """A weight, and how the code of one module sees it."""
 
     weight: Weight
@@ -97,7 +97,7 @@ class Carried:
         return self.inputs.only_initializes if self.is_init else stored not in self.inputs.derived
 
     @cached_property
-    def views(self) -> list[View]:
+    def views(self) -> list[WeightView]:
         prefix = self.frame.model.prefix
         views = []
         for (held, _), symbol in zip(self.frame.variables, self._symbols):
@@ -107,13 +107,13 @@ class Carried:
                 sharding = tuple(held.axis_names)
             is_counted = held.collection == "params" and self._is_counted(stored)
             weight = Weight(held.collection, (*prefix, *held.path), stored, stored, argument, sharding, is_counted)
-            views.append(View(weight, symbol))
+            views.append(WeightView(weight, symbol))
         return views
 
     @cached_property
-    def by_module(self) -> dict[KeyPath, list[View]]:
+    def by_module(self) -> dict[KeyPath, list[WeightView]]:
         """The views at and below each path."""
-        below: dict[KeyPath, list[View]] = defaultdict(list)
+        below: dict[KeyPath, list[WeightView]] = defaultdict(list)
         for view in self.views:
             for length in range(len(view.weight.path)):
                 below[view.weight.path[:length]].append(view)

@@ -16,17 +16,17 @@ import jax
 
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import DROP, Args, Home, Host, Kwargs, homes_below
+from yax_nb._frameworks.interface import DROP, Args, Host, Kwargs, ModuleHome, homes_below
 from yax_nb._frameworks.objects import is_followed
 from yax_nb._frameworks.pytrees import is_atomic, is_tracer
 from yax_nb._frameworks.registry import is_box, is_module, is_object
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.wiring import Wiring
-from yax_nb._trace.forms.form import Form, Read, Stage
+from yax_nb._trace.forms.form import Form, FormOrder, Read
 from yax_nb._trace.forms.interpreter import Interpreter, type_of
-from yax_nb._trace.forms.lazy import KERNEL, Computed, Found, Lazy
-from yax_nb._trace.frames import Name, Plan
+from yax_nb._trace.forms.lazy import KERNEL, BoundKernel, Computed, Lazy
+from yax_nb._trace.frames import CallName, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.stack import WHOLE_PROGRAM
@@ -58,10 +58,10 @@ class Boundaries:
 
     def around_function(self, run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
         """Runs the function of the innermost program."""
-        *outer, layer = self._stack.open.layers
-        forms = [form for plan in layer.plans for form in plan.forms if not form.is_local]
+        *outer, program = self._stack.open.programs
+        forms = [form for plan in program.plans for form in plan.forms if not form.is_local]
         # Edits of a caller's may have changed what is stored, and only a module's boundary sees the forms of both.
-        if layer.attachment or any(each.plans for each in outer) or not all(form.kernel.root for form in forms):
+        if program.attachment or any(each.plans for each in outer) or not all(form.kernel.root for form in forms):
             return run(host, args, kwargs)
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         roots = {form.kernel.root or (): form.kernel.calls for form in forms}
@@ -69,7 +69,7 @@ class Boundaries:
         for root, calls in roots.items():
             if (params := paths.read(arguments, root)) is not None:
                 family, top = next(iter(calls))
-                names = (*(Name() for _ in outer), Name((family, ()), top=top))
+                names = (*(CallName() for _ in outer), CallName((family, ()), top=top))
                 due = [each for each in self.due(names, None) if each.form.kernel.root == root]
                 own = self._lazy_values(due, (), (), functools.partial(paths.read, params), names)
                 values |= {(*root, *path): value for path, value in own[0].items()}
@@ -89,7 +89,7 @@ class Boundaries:
         return run(host, args, kwargs)
 
     def around_module(
-        self, due: Sequence[_Due], names: Sequence[Name], run: Inner, host: Host, args: Args, kwargs: Kwargs
+        self, due: Sequence[_Due], names: Sequence[CallName], run: Inner, host: Host, args: Args, kwargs: Kwargs
     ) -> Any:
         """Runs a call of a module with the forms that are `due` there."""
         values, changes = self._lazy_values(due, host.path, host.homes, host.read, names)
@@ -101,15 +101,15 @@ class Boundaries:
             top.forms |= {(path, lazy.form): lazy.stack for path, lazy in lazies}
         return out
 
-    def stores_in_other_layout(self, names: Sequence[Name], host: Host) -> bool:
+    def stores_in_other_layout(self, names: Sequence[CallName], host: Host) -> bool:
         """Whether the module itself has a kernel that it could not declare."""
         return any(each.form.has_other_layout and not each.home for each in self.due(names, host))
 
-    def due(self, names: Sequence[Name], host: Host | None) -> list[_Due]:
+    def due(self, names: Sequence[CallName], host: Host | None) -> list[_Due]:
         """Returns the forms at and below a module that no call around it has applied."""
         due: dict[Form, _Due] = {}
-        for depth, (layer, name) in enumerate(zip(self._stack.open.layers, names)):
-            for form, path in self._table(layer.plans).get(name.place, ()):
+        for depth, (program, name) in enumerate(zip(self._stack.open.programs, names)):
+            for form, path in self._table(program.plans).get(name.place, ()):
                 start = len(name.place[1])
                 each = _Due(form, depth, path[start:], form.home(path)[start:])
                 if form.is_by_call and (name.family, name.top) not in form.kernel.calls:
@@ -145,18 +145,18 @@ class Boundaries:
 
     def _ages(self) -> dict[Plan, int]:
         """Inner programs were edited first."""
-        plans = (plan for layer in reversed(self._stack.open.layers) for plan in layer.plans)
+        plans = (plan for program in reversed(self._stack.open.programs) for plan in program.plans)
         return {plan: age for age, plan in enumerate(plans)}
 
     def _lazy_values(
-        self, due: Sequence[_Due], start: KeyPath, homes: tuple[Home, ...], read: Read, names: Sequence[Name]
+        self, due: Sequence[_Due], start: KeyPath, homes: tuple[ModuleHome, ...], read: Read, names: Sequence[CallName]
     ) -> tuple[dict[KeyPath, Any], dict[KeyPath, Any]]:
         """Returns the lazy value of each kernel, and the changes with which the model sees a plain one there."""
         ages, values, changes = self._ages(), dict[KeyPath, Any](), dict[KeyPath, Any]()
         added = [
             (ages[plan], name.place[1], own)
-            for layer, name in zip(self._stack.open.layers, names)
-            for plan in layer.plans
+            for program, name in zip(self._stack.open.programs, names)
+            for plan in program.plans
             for own in plan.added_in(name)
         ]
         for each in sorted(due, key=lambda each: decoding_order(each.form, ages[each.form.plan])):
@@ -174,7 +174,9 @@ class Boundaries:
             value = values.get(path, paths.contents(holder))
             if isinstance(value, dict):  # its arrays may have forms of their own
                 value = {name: values.pop((*path, name), part) for name, part in value.items()}
-            found = Found(form, path, home, homes_below(homes, each.home), each.depth, _names(form, path, home, read))
+            found = BoundKernel(
+                form, path, home, homes_below(homes, each.home), each.depth, _names(form, path, home, read)
+            )
             values[path] = (_computed if form.kernel.is_computed else form.lazy)(found, value, read)
             if form.name:
                 changes[*home, form.name] = DROP
@@ -210,7 +212,7 @@ class Boundaries:
             _require_no_own_use(body, call_with.paths, host)
             call_with.rewind()
             return _HANDS_OUT_WEIGHTS
-        if host is None and len(self._stack.open.layers) == 1:
+        if host is None and len(self._stack.open.programs) == 1:
             places = {
                 var: self.inputs.get(id(x), ()) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)
             }
@@ -239,7 +241,7 @@ def wiring_by_place(body: compat.Body, places: Mapping[Any, KeyPath]) -> Wiring:
 
 def decoding_order(form: Form, age: int) -> tuple[int, int]:
     """What was stored last is decoded first. Roundings and adapters come after that, as they were made."""
-    return form.stage, -age if form.stage is Stage.STORED else age
+    return form.order, -age if form.order is FormOrder.STORED else age
 
 
 def _names(form: Form, path: KeyPath, home: KeyPath, read: Read) -> dict[str, Any]:
@@ -249,7 +251,7 @@ def _names(form: Form, path: KeyPath, home: KeyPath, read: Read) -> dict[str, An
     return {name: box.names for name, box in boxes.items() if is_box(box) and hasattr(box, "names")}
 
 
-def _computed(found: Found, value: Any, read: Read) -> Computed:
+def _computed(found: BoundKernel, value: Any, read: Read) -> Computed:
     before = value if isinstance(value, Computed) else Computed(value, lambda operand: operand)
     layer, own = found.form.kernel.matrices.shape, read((*found.home, found.form.name))
 

@@ -40,7 +40,7 @@ class Kernel:
         return self.stack.insert(self.matrices.shape, self.stack.sizes)
 
 
-class Stage(IntEnum):
+class FormOrder(IntEnum):
     """The forms of one kernel apply in this order, whichever edit was made first. So QLoRA has no order."""
 
     STORED = 0
@@ -55,7 +55,7 @@ class Form:
     A form holds for every use of its kernel, unless it has `scopes`. Then it holds in the calls that open one of those.
     """
 
-    stage: ClassVar[Stage]
+    order: ClassVar[FormOrder]
     name = ""  # under which its module holds its own arrays, beside the kernel
     ignores_stops = False  # those arrays train although the model stops the kernel's gradient
     recipe: Any

@@ -25,8 +25,8 @@ from yax_nb._jaxpr.accumulating import is_with_gradient_to
 from yax_nb._jaxpr.forwarding import forwarded_by
 from yax_nb._jaxpr.markers import marker_p, or_on_gpu
 from yax_nb._jaxpr.walker import BodyRun, Walker
-from yax_nb._trace.forms.form import Form, Stage
-from yax_nb._trace.forms.lazy import KERNEL, Computed, Lazy, Product, View
+from yax_nb._trace.forms.form import Form, FormOrder
+from yax_nb._trace.forms.lazy import KERNEL, Computed, DeferredOp, Lazy, Product
 from yax_nb._trace.frames import Frame, ModuleFrame
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.rewriting import edits_inside
@@ -76,7 +76,9 @@ class Interpreter(Walker):
             return lax.optimization_barrier(args)
         if is_with_gradient_to(eqn) and isinstance(wide := args[-1], Lazy):  # here the conversion costs no memory
             dtype = eqn.outvars[0].aval.dtype
-            narrow = View("convert_element_type", functools.partial(lax.convert_element_type, new_dtype=dtype), dtype)
+            narrow = DeferredOp(
+                "convert_element_type", functools.partial(lax.convert_element_type, new_dtype=dtype), dtype
+            )
             return [wide.with_view(narrow, (), range(eqn.outvars[0].aval.ndim))]
         if _can_enter(eqn):
             return self._enter(eqn, index, args, run)
@@ -155,7 +157,7 @@ class Interpreter(Walker):
         lazy, x = operands[side], operands[1 - side]
         if isinstance(x, Lazy) or lazy.axes is None or len(lazy.forms()) > 1:
             return result
-        plans = [plan for layer in self.recorder.stack.open.layers for plan in layer.plans]
+        plans = [plan for program in self.recorder.stack.open.programs for plan in program.plans]
         compute = lazy.form.product_for_gpu(lazy, eqn, side)
         if compute is None or edits_inside(lazy.form.plan, plans):  # it would pass by an edit of the decoding
             return result
@@ -262,7 +264,7 @@ class Interpreter(Walker):
         """The tree is to show the stored arrays as a call's weights, in the place of the plain kernels."""
         value, frame = args[0], self._frame()
         if eqn.params["role"] != "out":  # nothing reads this marker's result, so it needs no adapter
-            while isinstance(value, Lazy) and value.form.stage is not Stage.STORED:
+            while isinstance(value, Lazy) and value.form.order is not FormOrder.STORED:
                 value = value.viewed(value.parts[KERNEL])
         value, (mapped, *others) = self.whole(value, run), eqn.params["mapped"]
         operands = list(zip(args[1:], others))
@@ -291,13 +293,13 @@ class Interpreter(Walker):
         stack, owner, form = self.recorder.stack, self._frame(), lazy.form
         caller = next(owner.modules(), owner)
         self._counts[caller, form] += 1
-        layers = stack.layers[caller]
+        programs = stack.programs[caller]
         step = form.plan, form.kernel.path
         names = tuple(name.below(step, self._counts[caller, form]) for name in caller.names)
         # A `cast` around the product changes the view that the product takes, and not the decoding.
         in_force = owner.in_force._replace(descending=())
         frame = Frame("edit", owner, names, owner.path, form.plan, in_force, owner.depth, line=caller.line)
-        with stack.entered(frame, None, layers), source_info_util.user_context(self._here):
+        with stack.entered(frame, None, programs), source_info_util.user_context(self._here):
             yield
 
     def function(self, lazy: Lazy, fn: Callable[..., Any], *args: Any, **notes: Any) -> Any:
@@ -337,7 +339,7 @@ def _placed(values: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]
 
 
 def _is_stored(lazy: Lazy) -> bool:
-    return any(form.stage is Stage.STORED for form in lazy.forms())
+    return any(form.order is FormOrder.STORED for form in lazy.forms())
 
 
 def _has_product(eqn: Any) -> bool:
@@ -362,7 +364,7 @@ def _as_view(eqn: Any, side: int, args: Sequence[Any]) -> Lazy | None:
     # Rounding to a narrow type or to integers does not distribute over a sum, as an adapter's share would need.
     is_linear = jnp.issubdtype(result.dtype, jnp.inexact) and result.dtype.itemsize > 1
     order = range(result.ndim) if name in SAME_LAYOUT and is_linear else eqn.params.get("permutation")
-    view = View(name, functools.partial(_apply_view, eqn, literals, [side, *traced]), result.dtype)
+    view = DeferredOp(name, functools.partial(_apply_view, eqn, literals, [side, *traced]), result.dtype)
     return args[side].with_view(view, [args[at] for at in traced], order)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from yax_nb._frameworks.interface import Held, Home, Model
+from yax_nb._frameworks.interface import Held, Model, ModuleHome
 from yax_nb._frameworks.placement import Stack
 from yax_nb._trace.forms.form import Form
 from yax_nb._trace.forms.matrices import Matrices
@@ -22,18 +22,18 @@ KERNEL = ""
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class BoundKernel:
     """A form's kernel, as a boundary has found it. Paths are those of the running model."""
 
     form: Form
     path: KeyPath
     home: KeyPath  # of the module that holds the form's arrays
-    homes: tuple[Home, ...]  # of that module
-    depth: int  # of the layer that the form's plan is in
+    homes: tuple[ModuleHome, ...]  # of that module
+    depth: int  # of the program that the form's plan is in
     names: dict[str, Any]  # the axis names in the box of each part
 
 
-class View(NamedTuple):
+class DeferredOp(NamedTuple):
     """A step that the model has applied to a kernel, and that needs no arithmetic between its elements."""
 
     name: str
@@ -53,17 +53,17 @@ class Lazy:
     The layers of a stack count as batch axes of `layout`. Every part but `KERNEL` has the batch axes first.
     """
 
-    found: Found
+    found: BoundKernel
     parts: dict[str, Any]
     layout: Matrices
     stack: Stack  # as the boundary found it
     spec: tuple[Any, ...]  # the kernel's sharding, for a mesh with explicit axes
     axes: tuple[int, ...] | None  # the kernel's axis for each of the view's, while the view is the whole kernel
-    views: tuple[View, ...] = ()
+    views: tuple[DeferredOp, ...] = ()
     scalars: tuple[tuple[Any, ...], ...] = ()  # for each view
 
     @classmethod
-    def of(cls, found: Found, parts: Mapping[str, Any], layer: Matrices, stack: Stack, spec: Any = ()) -> "Lazy":
+    def of(cls, found: BoundKernel, parts: Mapping[str, Any], layer: Matrices, stack: Stack, spec: Any = ()) -> "Lazy":
         """Takes the parts as they are stored, with the stack's axes in the kernel's positions."""
         lifted = {name: x if name == KERNEL else _to_front(x, stack.places(x.ndim)) for name, x in parts.items()}
         layout = layer.stacked(stack)
@@ -104,7 +104,7 @@ class Lazy:
                 if not isinstance(part, Lazy):
                     yield Held("params", own if name == KERNEL else (*holder, name), part, lazy.found.names.get(name))
 
-    def with_view(self, view: View, scalars: Sequence[Any], order: Sequence[int] | None) -> "Lazy":
+    def with_view(self, view: DeferredOp, scalars: Sequence[Any], order: Sequence[int] | None) -> "Lazy":
         """`order` is the view's permutation of the axes, or None if it does more to them."""
         axes = None if self.axes is None or order is None else tuple(self.axes[axis] for axis in order)
         return replace(self, axes=axes, views=(*self.views, view), scalars=(*self.scalars, tuple(scalars)))
@@ -155,7 +155,9 @@ def _transposed(value: Any, order: Sequence[int]) -> Any:
     if list(order) == sorted(order):
         return value
     transpose = functools.partial(jnp.transpose, axes=order)
-    return value.with_view(View("transpose", transpose), (), order) if isinstance(value, Lazy) else transpose(value)
+    return (
+        value.with_view(DeferredOp("transpose", transpose), (), order) if isinstance(value, Lazy) else transpose(value)
+    )
 
 
 class Product(NamedTuple):
@@ -167,7 +169,7 @@ class Product(NamedTuple):
     base: Callable[[], Any]  # computes the equation with the part `KERNEL` in the kernel's place
 
 
-class Nodes(Protocol):
+class FormContext(Protocol):
     """What a form may ask of the interpreter, so that its work shows in the tree and can be edited."""
 
     recorder: Runner

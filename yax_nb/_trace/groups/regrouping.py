@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -231,3 +231,31 @@ def positional(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
 def bare(count: int) -> Template:
     """A result of one array, or a tuple of them."""
     return take_arrays(0 if count == 1 else (0,) * count, lambda _: True)[1]
+
+
+# The user's `jax.named_scope`s as groups.
+
+
+def scopes_in(body: Units, units: Sequence[int], weights: Container[Any] = (), depth: int = 0) -> Iterator[Occurrence]:
+    """Yields the outermost scopes among these units. Each takes what it reads as its arguments, but for `weights`."""
+    # Each `with` makes an entry of its own, so like scopes that follow each other stay apart.
+    for entry, run in itertools.groupby(units, lambda unit: [*map(id, body.scopes(unit)[depth : depth + 1])]):
+        if entry:
+            inside = list(run)
+            name, members = body.scopes(inside[0])[depth].name, set(inside)
+            given = [Port([var]) for var in body.reads(members) if var not in weights]
+            made = [Port([var]) for var in body.gives(members)]
+            found = Occurrence(body, members, name, given, positional, made, bare(len(made)))
+            found.inner = list(scopes_in(body, inside, weights, depth + 1))
+            if all(map(body.transforms, inside)):
+                found.refusal = refuse_functions
+            yield found
+
+
+def refuse_functions(hit: Hit) -> str | None:
+    if getattr(hit.action.ungated, "source", None) is None:
+        return None
+    return (
+        "it runs under a `jax.vmap` that its own caller applies, so your function would see whole batches. Trace "
+        "the function of one example, and map the edited Mox"
+    )

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.graph import Op
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._trace.folding.grouping import Group, differentiates, frames_in, group, is_transform, users_scopes
+from yax_nb._trace.folding.grouping import CallEquations, differentiates, frames_in, group, is_transform, users_scopes
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.watching import CallNote
 from yax_nb._tree.naming import IN_BLOCKS
@@ -31,9 +31,11 @@ class Unit(NamedTuple):
 class Units:
     """Of one body. `transforms` are the owner's own, around that body."""
 
-    def __init__(self, region: Region, jaxpr: Any, address: Address, transforms: tuple[Any, ...]) -> None:
+    def __init__(self, region: Region, jaxpr: Any, address: BodyAddress, transforms: tuple[Any, ...]) -> None:
         self.jaxpr, self.address, self._frames, self._transforms = jaxpr, address, region.frames, transforms
-        inlined = (each for each in group(jaxpr, region.context, self._frames).members if isinstance(each, Group))
+        inlined = (
+            each for each in group(jaxpr, region.context, self._frames).members if isinstance(each, CallEquations)
+        )
         starts = {at: each.start for each in inlined if each.inline for at in range(each.start, each.stop)}
         calls = [next(frames_in(eqn.source_info.name_stack.stack, self._frames), None) for eqn in jaxpr.eqns]
         runs = itertools.groupby(range(len(calls)), lambda at: calls[at] or starts.get(at, at))
@@ -138,7 +140,7 @@ def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
     return (atom for atom in atoms if isinstance(atom, core.Var))
 
 
-def own_bodies(region: Region) -> dict[Address, Units]:
+def own_bodies(region: Region) -> dict[BodyAddress, Units]:
     """The region's body, and those of the loops, branches and `jit`s that its own code makes."""
     found, pending = {}, [Units(region, region.body.jaxpr, (), ())]
     for units in pending:
@@ -157,7 +159,7 @@ def _can_hold_groups(eqn: Any) -> bool:
     return not is_closed and eqn.params.get("name") not in IN_BLOCKS
 
 
-def innermost(bodies: Mapping[Address, Units], ops: Collection[Op]) -> tuple[Units, set[int]] | None:
+def innermost(bodies: Mapping[BodyAddress, Units], ops: Collection[Op]) -> tuple[Units, set[int]] | None:
     """The innermost body that holds all of these, and their units there. None if they are in a single call."""
     addresses = {op.address for op in ops}
     address = min(addresses, key=len)

@@ -14,7 +14,7 @@ from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import is_call_note
-from yax_nb._trace.folding.places import place_of
+from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.running.watching import CallNote
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import describe
@@ -25,7 +25,7 @@ def code_of(node: Expr, eqns: Sequence[Any]) -> CodeType | None:
     if node._function is not None:
         function = inspect.unwrap(node._function)
         return function.__code__ if len(inspect.signature(function).parameters) > 1 else None
-    body = compat.bodies(eqns[place_of(node).start])[0].jaxpr
+    body = compat.bodies(eqns[span_of(node).start])[0].jaxpr
     line = body.debug_info.func_filename, body.debug_info.func_lineno
     tracebacks = filter(None, (eqn.source_info.traceback for eqn in body.eqns))
     codes = (code for traceback in tracebacks for code in traceback.raw_frames()[0])
@@ -51,7 +51,7 @@ class NamedCall(NamedTuple):
     @classmethod
     def find(cls, node: Expr, eqns: Sequence[Any], code: CodeType | None) -> "NamedCall | None":
         """Returns the call of `code` that a node stands for, provided that the node makes each of its results."""
-        span, operands = eqns[place_of(node).start : place_of(node).stop], list(map(id, place_of(node).operands))
+        span, operands = eqns[span_of(node).start : span_of(node).stop], list(map(id, span_of(node).operands))
         call = next(_calls_in(span, code), None)
         if call is None:
             return None

@@ -9,22 +9,22 @@ from typing import Any, TypeVar
 from yax_nb._frameworks.interface import Args, Attachment, Host, Kwargs, Model, listening
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._trace import callsites
-from yax_nb._trace.callsites import Line
+from yax_nb._trace.callsites import SourceLine
 from yax_nb._trace.forms.boundary import Boundaries
-from yax_nb._trace.frames import Action, Anchor, CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
+from yax_nb._trace.frames import Action, Anchor, CallFrame, CallName, Frame, Hit, InForce, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
 from yax_nb._trace.running.isolation import Inner
 from yax_nb._trace.running.marking import Marking
 from yax_nb._trace.running.regions import root_pass
-from yax_nb._trace.running.rewriting import Report, Rewrite, rewrite_call
+from yax_nb._trace.running.rewriting import Rewrite, RewriteReport, rewrite_call
 from yax_nb._trace.running.splicing import edit_equations
-from yax_nb._trace.running.stack import OF_A_CALL, OF_A_MODULE, CallStack, Layer
+from yax_nb._trace.running.stack import OF_A_CALL, OF_A_MODULE, ActiveProgram, CallStack
 from yax_nb._tree.symbols import KeyPath
 
 T = TypeVar("T")
 
 # Sees each model's outermost call first, with a way to make that call on another host.
-Hook = Callable[[Name, Host, Callable[[Host], Any]], None]
+Hook = Callable[[CallName, Host, Callable[[Host], Any]], None]
 
 
 class Recorder:
@@ -35,7 +35,7 @@ class Recorder:
         self.boundaries = Boundaries(self)
         self.hits: set[tuple[Plan, Anchor]] = set()
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
-        self.reports: list[Report] = []
+        self.reports: list[RewriteReport] = []
         self.plans: set[Plan] = set()  # of every program that ran
         self.checked: set[Hashable] = set()  # the other Moxes that it has called
         self.extra_inputs: dict[Plan, Args] = {}
@@ -58,8 +58,8 @@ class Recorder:
         stack, outer = self.stack, self.stack.open
         stack.note_nested_trace()
         self.plans.update(plans)
-        frame = stack.new(Frame, "root", (*outer.frame.names, Name()))
-        with stack.entered(frame, outer.host, (*outer.layers, Layer(plans, len(outer.layers), attachment))):
+        frame = stack.new(Frame, "root", (*outer.frame.names, CallName()))
+        with stack.entered(frame, outer.host, (*outer.programs, ActiveProgram(plans, len(outer.programs), attachment))):
             run = functools.partial(self.boundaries.around_function, functools.partial(self._body, frame, run))
             if any(plan.needs_root_pass for plan in plans):
                 return root_pass(stack, run, args, kwargs)
@@ -80,7 +80,13 @@ class Recorder:
         return self.boundaries.around_module(due, names, run, host, args, kwargs)
 
     def _module(
-        self, names: tuple[Name, ...], occurrence: Hashable, line: Line | None, host: Host, args: Args, kwargs: Kwargs
+        self,
+        names: tuple[CallName, ...],
+        occurrence: Hashable,
+        line: SourceLine | None,
+        host: Host,
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         stack, outer, top = self.stack, self.stack.open, self.stack.top(host.model)
         in_force, hits, added = stack.in_force_at(host, names), list[Hit](), outer.frame.added
@@ -144,7 +150,7 @@ class Recorder:
         def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
             names = owner.names if step is None else self.stack.names_below(step)
             frame = self.stack.new(Frame, "original", names, added=owner.added, path=owner.path)
-            with self.stack.entered(frame, host, self.stack.open.layers[: len(names)]):
+            with self.stack.entered(frame, host, self.stack.open.programs[: len(names)]):
                 return base(host, args, kwargs) if step is None else self._body(frame, base, host, args, kwargs)
 
         return run
@@ -168,7 +174,7 @@ class Recorder:
 
     @property
     def is_edited(self) -> bool:
-        return any(layer.plans for layer in self.stack.open.layers)
+        return any(program.plans for program in self.stack.open.programs)
 
     def callers(self) -> Iterator[tuple[Model, bool]]:
         return ((frame.model, frame.is_helper) for frame in self.stack.open.frame.modules())
@@ -189,7 +195,7 @@ class Recorder:
         self._hook = None
         return self.module(host, args, kwargs, occurrence)
 
-    def _next_rebuild(self, names: Sequence[Name], in_force: InForce) -> Hit | None:
+    def _next_rebuild(self, names: Sequence[CallName], in_force: InForce) -> Hit | None:
         """Of several modules that were put in one place only the last is there, and nothing before it matters."""
         hits = self.stack.due(names, in_force, OF_A_MODULE)
         pending = [hit for hit in hits if isinstance(hit.action, Rebuild) and hit not in in_force.rebuilt]
@@ -214,7 +220,7 @@ class Recorder:
             marked = self.marking.enter(frame, host, arrays, (*args, *kwargs.values()))
             return marked(self._checked(frame, run(host, args, kwargs)))
 
-    def _edit_frame(self, names: tuple[Name, ...], action: Action | None, **fields: Any) -> Frame:
+    def _edit_frame(self, names: tuple[CallName, ...], action: Action | None, **fields: Any) -> Frame:
         frame = self.stack.new(Frame, "edit", names, **fields)
         if isinstance(action, Descending):
             frame.in_force = frame.in_force._replace(descending=(*frame.in_force.descending, action))

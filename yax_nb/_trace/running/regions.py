@@ -18,11 +18,11 @@ from jax.interpreters import ad, batching
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import Address
+from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
-from yax_nb._trace.folding.fold import Folder
-from yax_nb._trace.folding.grouping import Context
-from yax_nb._trace.folding.places import place_of, plans_at
+from yax_nb._trace.folding.fold import TreeBuilder
+from yax_nb._trace.folding.grouping import EquationContext
+from yax_nb._trace.folding.spans import plans_at, span_of
 from yax_nb._trace.folding.variables import Inputs
 from yax_nb._trace.frozen import frozen_updates, frozen_weights
 from yax_nb._trace.running.isolation import Inner, Isolated
@@ -47,11 +47,11 @@ class Region:
 
         with noting(frozenset(filter(None, watched))):
             self.body = compat.body_of(jax.make_jaxpr(run)())
-        self.context, self.frames = Context(self.frame, Setting(path=self.frame.path), ()), stack.frames
+        self.context, self.frames = EquationContext(self.frame, Setting(path=self.frame.path), ()), stack.frames
 
     @cached_property
     def _folded(self) -> tuple[list[Expr], list[Symbol], dict[Var, Any]]:
-        folder = Folder(self.body, self.frames, Inputs((), (), ()))
+        folder = TreeBuilder(self.body, self.frames, Inputs((), (), ()))
         return *folder.fold(self.context), folder.consts
 
     @property
@@ -72,12 +72,12 @@ class Region:
         for top in self._folded[0]:
             yield from walk(top)
 
-    def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[Address] = ()) -> Any:
+    def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[BodyAddress] = ()) -> Any:
         """Evaluates the call, with these nodes replaced."""
-        placed: dict[tuple[Address, int], Splice] = {}
+        placed: dict[tuple[BodyAddress, int], Splice] = {}
         for node, splice in splices.items():
-            place = place_of(node)
-            if placed.setdefault((place.address, place.start), splice) is not splice:
+            span = span_of(node)
+            if placed.setdefault((span.address, span.start), splice) is not splice:
                 raise EditError(
                     f"`{kind_of(node)}` is the first step of a function that is edited too. "
                     "Edit the function or its steps, not both."
@@ -89,8 +89,8 @@ class Region:
 
 
 def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:
-    place = place_of(node)
-    return Splice(place.stop, place.operands, place.results, fn)
+    span = span_of(node)
+    return Splice(span.stop, span.operands, span.results, fn)
 
 
 # The index of the running iteration of the enclosing scans. Its operand only keeps it inside the loop.
@@ -110,14 +110,14 @@ ad.primitive_jvps[iteration_p] = _iteration_jvp
 
 def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
     """Runs a whole program. Then counts the iterations of scans, disarms outdated rules, and holds frozen weights."""
-    plans = stack.open.layers[-1].plans
+    plans = stack.open.programs[-1].plans
     region = Region(stack, Isolated(run, None, args, kwargs))
     splices, rewritten = {}, []
     for node in region.nodes():
         if node.tag == iteration_p.name:
             splices[node] = in_place_of(node, _iteration)
-        elif place_of(node).context.custom_rule and any(plan in plans for plan in plans_at(node)):
-            rewritten.append(place_of(node).address)
+        elif span_of(node).context.custom_rule and any(plan in plans for plan in plans_at(node)):
+            rewritten.append(span_of(node).address)
     splices |= region.hold_frozen()
     return region.finish(splices, rewritten)
 

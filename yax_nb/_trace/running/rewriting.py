@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Kwargs
-from yax_nb._trace.callsites import Spot
-from yax_nb._trace.frames import Action, Hit, Plan, Position
+from yax_nb._trace.callsites import SourceSpot
+from yax_nb._trace.frames import Action, EquationKey, Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
 
-EVERYWHERE = Position("*", None, None)  # in the anchor of a `Rewrite`
+EVERYWHERE = EquationKey("*", None, None)  # in the anchor of a `Rewrite`
 
 
 class Miss(NamedTuple):
@@ -28,10 +28,12 @@ class Outcome(NamedTuple):
     found: int
     misses: Sequence[Miss] = ()
     warnings: Sequence[str] = ()
-    moved: frozenset[Spot | None] = frozenset()  # of the equations that are no longer as their owner's code made them
+    moved: frozenset[SourceSpot | None] = (
+        frozenset()
+    )  # of the equations that are no longer as their owner's code made them
 
 
-class Report(NamedTuple):
+class RewriteReport(NamedTuple):
     plan: Plan
     owner: Hashable
     outcome: Outcome
@@ -46,7 +48,7 @@ class Rewrite(Action):
 
 
 def rewrite_call(
-    recorder: Runner, reports: list[Report], hit: Hit, base: Inner, host: Any, args: Args, kwargs: Kwargs
+    recorder: Runner, reports: list[RewriteReport], hit: Hit, base: Inner, host: Any, args: Args, kwargs: Kwargs
 ) -> Any:
     """Runs the code of the open frame with a `Rewrite`."""
     action, stack = hit.action, recorder.stack
@@ -56,11 +58,11 @@ def rewrite_call(
     watched = [getattr(each, "watched", None) for each in (action, *later)]
     region = Region(stack, Isolated(base, host, args, kwargs), watched)
     out, outcome = action.rewrite(recorder, hit.plan, region)
-    reports.append(Report(hit.plan, hit.anchor.name, outcome))
+    reports.append(RewriteReport(hit.plan, hit.anchor.name, outcome))
     return out
 
 
-def review(before: Sequence[Report], now: Sequence[Report], plans: Sequence[Plan]) -> None:
+def review(before: Sequence[RewriteReport], now: Sequence[RewriteReport], plans: Sequence[Plan]) -> None:
     """Tells what is new in another trace: of other shapes, or with a further edit."""
     fewest: dict[tuple[Plan, Hashable], int] = {}
     for plan, owner, outcome in before:

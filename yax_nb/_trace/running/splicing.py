@@ -16,8 +16,8 @@ from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Splice
-from yax_nb._trace.folding.places import place_of, positions
-from yax_nb._trace.frames import Hit, Position
+from yax_nb._trace.folding.spans import positions, span_of
+from yax_nb._trace.frames import EquationKey, Hit
 from yax_nb._trace.running.actions import Instead, Runner, Running
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.named_calls import NamedCall
@@ -31,7 +31,7 @@ from yax_nb._tree.symbols import path_text
 def edit_equations(recorder: Runner, hits: list[Hit], base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs the code of the open frame, with these edits of its equations."""
     region = Region(recorder.stack, Isolated(base, host, args, kwargs), [_running(hit).watched for hit in hits])
-    wanted: dict[Position | None, list[Hit]] = {}
+    wanted: dict[EquationKey | None, list[Hit]] = {}
     for hit in hits:
         wanted.setdefault(hit.anchor.position, []).append(hit)
     splices: dict[Expr, Splice] = {}
@@ -54,7 +54,7 @@ def _running(hit: Hit) -> Running:
 
 def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body, edited: Collection[Expr]) -> Splice:
     """Stands in for an equation of a region with this `body`, in which the nodes `edited` are replaced."""
-    place, action = place_of(node), _running(hit)
+    place, action = span_of(node), _running(hit)
     where = f"`{kind_of(node)}` in {path_text(node._setting.path) or 'the top level'}"
     if {"jvp", "transpose"} & set(place.context.between):
         raise EditError(
@@ -67,12 +67,12 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
         raise EditError(f"The arguments of {where} cannot be read here. Edit the function or module that calls it.")
     levels, atoms = place.context.between.count("vmap"), named.results if named else place.results
 
-    def stand_in(call: _Handed, arrays: Sequence[Any] | None = None) -> Any:
+    def stand_in(call: _EquationCall, arrays: Sequence[Any] | None = None) -> Any:
         args, kwargs = call[:2] if arrays is None else take_arrays(call[:2])[1].fill(arrays)
         inner = recorder.as_before(place.context.owner, "original", lambda _, args, kwargs: call.original(args, kwargs))
         return recorder.stand_in(hit, place.context.owner, host, inner, args, kwargs)
 
-    def results(call: _Handed, avals: Sequence[Any]) -> list[Any]:
+    def results(call: _EquationCall, avals: Sequence[Any]) -> list[Any]:
         out, shapes = stand_in(call), [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         expected, got = Skeleton.of(call.pack(shapes)), Skeleton.of(out)
         is_flat = is_array(out) or (isinstance(out, tuple | list) and len(atoms) > 1 and all(map(is_array, out)))
@@ -104,7 +104,7 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
             )
 
         def one_example(values: list[Any]) -> list[Any]:
-            call = _Handed(
+            call = _EquationCall(
                 *named.arguments(values, anew), lambda args, kwargs: anew(*args, **kwargs), named.note.result.fill
             )
             return results(call, named.unmapped_results())
@@ -115,7 +115,7 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     return Splice(place.stop, place.operands, atoms, run)
 
 
-class _Handed(NamedTuple):
+class _EquationCall(NamedTuple):
     """What an action is handed for an equation."""
 
     args: Args
@@ -126,9 +126,9 @@ class _Handed(NamedTuple):
 
 def _by_operands(
     node: Expr, action: Running, original: Callable[..., list[Any]], operands: list[Any], where: str
-) -> _Handed:
+) -> _EquationCall:
     """A named function's scalar settings go only to an action that needs them."""
-    atoms = place_of(node).operands
+    atoms = span_of(node).operands
     passed = [index for index, atom in enumerate(atoms) if not isinstance(atom, core.Literal)]
     if node.tag != "function_call" or not 0 < len(passed) < len(atoms) or action.takes_scalars(len(passed)):
         passed = list(range(len(atoms)))
@@ -139,7 +139,7 @@ def _by_operands(
         given = dict(zip(passed, args))
         return _bare(original(*(given.get(index, value) for index, value in enumerate(operands))))
 
-    return _Handed(tuple(_as_array(operands[index], atoms[index].aval) for index in passed), {}, again, _bare)
+    return _EquationCall(tuple(_as_array(operands[index], atoms[index].aval) for index in passed), {}, again, _bare)
 
 
 def _as_written(
@@ -150,7 +150,7 @@ def _as_written(
     operands: list[Any],
     anew: Any,
     where: str,
-) -> _Handed:
+) -> _EquationCall:
     def again(args: Args, kwargs: Kwargs) -> Any:
         if (changed := named.operands(values, operands, args, kwargs)) is not None:
             return named.note.result.fill(original(*changed))
@@ -161,7 +161,7 @@ def _as_written(
             )
         return anew(*args, **kwargs)
 
-    return _Handed(*named.arguments(values, node._function), again, named.note.result.fill)
+    return _EquationCall(*named.arguments(values, node._function), again, named.note.result.fill)
 
 
 def _outside_vmaps(levels: int) -> AbstractContextManager[Any]:
@@ -181,9 +181,9 @@ def _as_array(operand: Any, aval: Any) -> Any:
 
 
 def _leaves_owner(node: Expr, eqns: Any) -> bool:
-    results = set(map(id, place_of(node).results))
-    later = (eqn for eqn in eqns[place_of(node).stop :] if eqn.primitive is not marker_p)
-    return not place_of(node).address and not any(id(atom) in results for eqn in later for atom in eqn.invars)
+    results = set(map(id, span_of(node).results))
+    later = (eqn for eqn in eqns[span_of(node).stop :] if eqn.primitive is not marker_p)
+    return not span_of(node).address and not any(id(atom) in results for eqn in later for atom in eqn.invars)
 
 
 def _is_elementwise(fn: Callable[[Sequence[Any]], Any], arrays: Sequence[Any]) -> bool:

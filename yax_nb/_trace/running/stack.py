@@ -11,13 +11,13 @@ from jax.extend import core, source_info_util
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import Attachment, Held, Host, Model
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
-from yax_nb._trace.callsites import Line
-from yax_nb._trace.frames import CallFrame, Frame, Hit, InForce, ModuleFrame, Name, Plan
+from yax_nb._trace.callsites import SourceLine
+from yax_nb._trace.frames import CallFrame, CallName, Frame, Hit, InForce, ModuleFrame, Plan
 from yax_nb._tree.symbols import KeyPath
 
 MAX_CALL_DEPTH = 64
 MAX_CALLS = 200_000
-OF_A_MODULE, OF_A_CALL = slice(0, 4), slice(2, 4)  # the fields of a `Name` that an anchor can be
+OF_A_MODULE, OF_A_CALL = slice(0, 4), slice(2, 4)  # the fields of a `CallName` that an anchor can be
 # Opened where a whole program is traced on its own, in a nested trace that no cache of JAX's will keep.
 WHOLE_PROGRAM = f"{SCOPE_PREFIX}program"
 
@@ -25,8 +25,8 @@ _serial = itertools.count()
 F = TypeVar("F", bound=Frame)
 
 
-class Layer:
-    """The plans of one program. A Mox that is called inside a traced function adds a layer."""
+class ActiveProgram:
+    """The plans of a program that is running. A Mox that is called inside a traced function adds one."""
 
     def __init__(self, plans: Sequence[Plan], depth: int, attachment: Attachment | None) -> None:
         self.plans, self.attachment = plans, attachment
@@ -42,7 +42,7 @@ class Layer:
         """Where these plans know the variable to be."""
         return next((home.path for home in held.homes if home.attachment is self.attachment), held.path)
 
-    def home_of(self, host: Host, outer: Name) -> tuple[Hashable, KeyPath]:
+    def home_of(self, host: Host, outer: CallName) -> tuple[Hashable, KeyPath]:
         """The family and path under which these plans know the module."""
         for attachment, family, path in host.homes:
             if attachment is self.attachment:
@@ -53,10 +53,10 @@ class Layer:
 class _Open:
     """The live side of the innermost frame."""
 
-    __slots__ = ("counts", "frame", "host", "layers", "nested", "state")
+    __slots__ = ("counts", "frame", "host", "nested", "programs", "state")
 
-    def __init__(self, frame: Frame, host: Host | None, layers: tuple[Layer, ...]) -> None:
-        self.frame, self.host, self.layers = frame, host, layers
+    def __init__(self, frame: Frame, host: Host | None, programs: tuple[ActiveProgram, ...]) -> None:
+        self.frame, self.host, self.programs = frame, host, programs
         self.restart()
 
     def restart(self) -> None:
@@ -64,7 +64,7 @@ class _Open:
         self.counts: dict[Hashable, int] = {}
         self.nested: list[tuple[Any, dict[Hashable, int]]] = []
 
-    def occurrence(self, key: Hashable, line: Line | None) -> Hashable:
+    def occurrence(self, key: Hashable, line: SourceLine | None) -> Hashable:
         """Counts afresh in each nested trace, because `scan` may run its body more than once."""
         state, counts, where = core.get_opaque_trace_state(), self.counts, None
         if state != self.state:
@@ -81,11 +81,11 @@ class CallStack:
         self.root = CallFrame("root", None, ())
         self.frames: dict[str, Frame] = {}  # by the name of their scope
         self.open = _Open(self.root, None, ())
-        self.layers: dict[Frame, tuple[Layer, ...]] = {}  # those that were in force in each frame
+        self.programs: dict[Frame, tuple[ActiveProgram, ...]] = {}  # those that were in force in each frame
         self.decodes: frozenset[Any] = frozenset()  # the forms that the open boundaries have applied
         self.may_be_cached = False  # JAX may keep a jaxpr that has our scopes in it
 
-    def new(self, cls: type[F], kind: str, names: tuple[Name, ...], **fields: Any) -> F:
+    def new(self, cls: type[F], kind: str, names: tuple[CallName, ...], **fields: Any) -> F:
         """A frame below the open one."""
         parent = self.open.frame
         depth = parent.depth + (cls is ModuleFrame)
@@ -104,11 +104,13 @@ class CallStack:
         return cls(kind, parent, names, **inherited | fields)
 
     @contextmanager
-    def entered(self, frame: Frame, host: Host | None, layers: tuple[Layer, ...] | None = None) -> Iterator[None]:
+    def entered(
+        self, frame: Frame, host: Host | None, programs: tuple[ActiveProgram, ...] | None = None
+    ) -> Iterator[None]:
         outer, tag = self.open, f"{SCOPE_PREFIX}{next(_serial)}"
         self.frames[tag] = frame
-        self.open = _Open(frame, host, outer.layers if layers is None else layers)
-        self.layers[frame] = self.open.layers
+        self.open = _Open(frame, host, outer.programs if programs is None else programs)
+        self.programs[frame] = self.open.programs
         try:
             with jax.named_scope(tag):
                 yield
@@ -119,44 +121,46 @@ class CallStack:
         """The open call of that model."""
         return next((frame.top for frame in self.open.frame.modules() if frame.model is model), None)
 
-    def names(self, host: Host, occurrence: Hashable, top: ModuleFrame | None) -> tuple[Name, ...]:
+    def names(self, host: Host, occurrence: Hashable, top: ModuleFrame | None) -> tuple[CallName, ...]:
         names = []
-        for depth, (layer, outer) in enumerate(zip(self.open.layers, self.open.frame.names)):
-            family, path = layer.home_of(host, outer)
+        for depth, (program, outer) in enumerate(zip(self.open.programs, self.open.frame.names)):
+            family, path = program.home_of(host, outer)
             instance = (family, path, (host.module_ty.__name__, host.alias))
             exact = (outer.exact, path, host.method, occurrence)
             outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
-            names.append(Name(instance, (outermost, instance), (instance, host.method), exact, outermost))
+            names.append(CallName(instance, (outermost, instance), (instance, host.method), exact, outermost))
         return tuple(names)
 
-    def names_below(self, step: Hashable, exact_step: Hashable = None) -> tuple[Name, ...]:
+    def names_below(self, step: Hashable, exact_step: Hashable = None) -> tuple[CallName, ...]:
         return tuple(name.below(step, exact_step) for name in self.open.frame.names)
 
-    def due(self, names: Sequence[Name], in_force: InForce, keys: slice, equations: bool = False) -> list[Hit]:
+    def due(self, names: Sequence[CallName], in_force: InForce, keys: slice, equations: bool = False) -> list[Hit]:
         """The actions anchored at these fields of a call's names, earliest first."""
         found = [
             hit
-            for layer, name, first in zip(self.open.layers, names, (*in_force.first_plans, *[0] * len(names)))
-            if (table := layer.equations if equations else layer.calls)
+            for program, name, first in zip(self.open.programs, names, (*in_force.first_plans, *[0] * len(names)))
+            if (table := program.equations if equations else program.calls)
             for key in tuple(name)[keys]
             for hit in table.get(key, ())
             if hit.number >= first
         ]
         return sorted(found, key=lambda hit: hit.order) if found[1:] else found
 
-    def resized_at(self, names: Sequence[Name]) -> tuple[Any, ...]:
+    def resized_at(self, names: Sequence[CallName]) -> tuple[Any, ...]:
         """The names of the weights that the plans in force have reshaped in the module of this call."""
         found = (
-            plan.resized.get(name.place, ()) for layer, name in zip(self.open.layers, names) for plan in layer.plans
+            plan.resized.get(name.place, ())
+            for program, name in zip(self.open.programs, names)
+            for plan in program.plans
         )
         return tuple(itertools.chain(*found))
 
     def after(self, hit: Hit) -> Iterator[tuple[int, Plan]]:
-        """The plans in force that were made later, each with the depth of its layer."""
-        for depth, layer in enumerate(self.open.layers[: hit.depth + 1]):
-            yield from ((depth, plan) for plan in layer.plans[hit.number + 1 if depth == hit.depth else 0 :])
+        """The plans in force that were made later, each with the depth of its program."""
+        for depth, program in enumerate(self.open.programs[: hit.depth + 1]):
+            yield from ((depth, plan) for plan in program.plans[hit.number + 1 if depth == hit.depth else 0 :])
 
-    def in_force_at(self, host: Host, names: Sequence[Name]) -> InForce:
+    def in_force_at(self, host: Host, names: Sequence[CallName]) -> InForce:
         """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
         in_force = self.open.frame.in_force
         if in_force.first_plans:
@@ -165,8 +169,8 @@ class CallStack:
             owner = next((frame for frame in around if frame.model is host.model or not host.model.location), None)
             in_force = in_force._replace(first_plans=owner.in_force.first_plans if owner else ())
         # The parts of a module that a model holds can be called past it.
-        for depth, layer in enumerate(self.open.layers):
-            for number, plan in enumerate(layer.plans):
+        for depth, program in enumerate(self.open.programs):
+            for number, plan in enumerate(program.plans):
                 if plan.renewed:
                     family, known = names[depth].place
                     if any((family, known[:length]) in plan.renewed for length in range(len(known))):
@@ -174,9 +178,9 @@ class CallStack:
         return in_force
 
     def starting_at(self, in_force: InForce, host: Host, depth: int, number: int) -> InForce:
-        """For a module that this plan has put in. Inner layers are earlier, unless it has brought them along."""
+        """For a module that this plan has put in. Inner programs are earlier, unless it has brought them along."""
         own = {home.attachment for home in host.homes}
-        inner = [0 if layer.attachment in own else len(layer.plans) for layer in self.open.layers[depth + 1 :]]
+        inner = [0 if program.attachment in own else len(program.plans) for program in self.open.programs[depth + 1 :]]
         pairs = itertools.zip_longest(in_force.first_plans, [*[0] * depth, number, *inner], fillvalue=0)
         return in_force._replace(first_plans=tuple(map(max, pairs)))
 

@@ -13,14 +13,14 @@ from yax_nb._tree.naming import is_attention, kind_of
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._views.forms import form_names, is_decoding
-from yax_nb._views.graph.flow import Flow
-from yax_nb._views.graph.plan import FRAMED, PAGE_BOXES, DrawingPlan, Part, count_boxes, walk_parts
+from yax_nb._views.graph.flow import DrawnFlow
+from yax_nb._views.graph.plan import FRAMED, PAGE_BOXES, DrawingPlan, DrawnPart, count_boxes, walk_parts
 from yax_nb._views.graph.rendering import Digraph, crossed_headings
 
 FONT = "Helvetica,Arial,sans-serif"
 PAGE_INCHES = "7.5,10"  # inside the margins of both A4 and Letter
 MAX_NAME = 60
-QUICK_LENGTH, MAX_LENGTH = 1000, 3000  # see `Flow.length`
+QUICK_LENGTH, MAX_LENGTH = 1000, 3000  # see `DrawnFlow.length`
 INK, GREY, LINE = "#1f2933", "#5f6b7a", "#66717f"
 MATCH_INK, ADDED_INK, COUNT_INK = "#9a3412", "#166534", "#5b3cc4"
 LAYER = {"fillcolor": "#dfeafb", "color": "#6c94cf"}
@@ -58,7 +58,7 @@ def draw(plan: DrawingPlan, fit_page: bool, heat: Warmth | None = None) -> Digra
 
 class _Drawing:
     def __init__(self, plan: DrawingPlan, heat: Warmth | None) -> None:
-        self.plan, self.flow, self.heat = plan, Flow(plan.top, plan.only), heat
+        self.plan, self.flow, self.heat = plan, DrawnFlow(plan.top, plan.only), heat
         self.parts = list(walk_parts(plan.top))
         # A run of single nodes needs no frame of its own: the node wears the count.
         self.wearers = {part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1}
@@ -84,13 +84,13 @@ class _Drawing:
         self._edges(graph)
         return graph
 
-    def _add(self, graph: graphviz.Digraph, part: Part) -> None:
+    def _add(self, graph: graphviz.Digraph, part: DrawnPart) -> None:
         if part.parts is not None:
             graph.subgraph(self._cluster(part, part.parts))
         elif part not in self.flow.omitted:
             graph.node(self.names[part], **self._box(part))
 
-    def _cluster(self, part: Part, inside: Sequence[Part]) -> graphviz.Digraph:
+    def _cluster(self, part: DrawnPart, inside: Sequence[DrawnPart]) -> graphviz.Digraph:
         cluster = graphviz.Digraph()  # without a name, it has no frame
         is_root = part.kind == "node" and part.nodes[0].parent is None
         if not is_root and not (part.run and len(inside) == 1):
@@ -102,7 +102,7 @@ class _Drawing:
         self._shapes(cluster, part)
         return cluster
 
-    def _ends(self, graph: graphviz.Digraph, ends: Sequence[Part]) -> None:
+    def _ends(self, graph: graphviz.Digraph, ends: Sequence[DrawnPart]) -> None:
         top = self.plan.top.nodes[0]
         names = dict(zip(top.arguments[2::-1], ("value", "key", "query"))) if is_attention(top) else {}
         for index, end in enumerate(ends):
@@ -114,7 +114,7 @@ class _Drawing:
                 words.append(_span(text.symbols(end.symbols), GREY))
             graph.node(self.names[end], _label(words), shape="plaintext", style="", height="0.2")
 
-    def _shapes(self, graph: graphviz.Digraph, home: Part | None) -> None:
+    def _shapes(self, graph: graphviz.Digraph, home: DrawnPart | None) -> None:
         """Shapes are nodes on the arrows, since Graphviz bends arrows around real labels in a cluster."""
         look = {"shape": "plaintext", "style": "", "margin": "0.02,0.015", "fontsize": "8", "fontcolor": GREY}
         for index, arrow in enumerate(self.flow.arrows):
@@ -140,7 +140,7 @@ class _Drawing:
                 # Declared the other way round, so that the layout sees no cycle.
                 graph.edge(head_name, self.names[tail], dir="back", style="dashed", color=COUNT_INK)
 
-    def _box(self, part: Part) -> dict[str, str]:
+    def _box(self, part: DrawnPart) -> dict[str, str]:
         nodes = _main_nodes(part)
         node = nodes[0]
         if part.kind == "glue" or not (node.children or node.tag == "module_call"):
@@ -172,7 +172,7 @@ class _Drawing:
             words.append(_span(f"{inside:,} match{'es' * (inside > 1)} inside", MATCH_INK))
         return {**look, "label": _label(words)}
 
-    def _frame(self, part: Part, side: str) -> dict[str, str]:
+    def _frame(self, part: DrawnPart, side: str) -> dict[str, str]:
         node = part.nodes[0]
         look = {"style": "rounded,filled", "fillcolor": CLUSTER_FILLS[part.level % 2], "color": "#c3cad4"}
         look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(self._meant(part, node).xpath)}
@@ -184,7 +184,7 @@ class _Drawing:
             look |= {**MATCH, "fillcolor": "#fff6e8"}
         return {**look, "label": _heading([*self._title(part), *self._notes(part)], side)}
 
-    def _title(self, part: Part) -> list[str]:
+    def _title(self, part: DrawnPart) -> list[str]:
         node = part.nodes[0]
         if part.kind == "glue":
             names = list(dict.fromkeys(map(_operation, _main_nodes(part))))
@@ -205,7 +205,7 @@ class _Drawing:
             words.append(_span(f"{text.count(params)} params{each}", GREY))
         return words
 
-    def _notes(self, part: Part) -> list[str]:
+    def _notes(self, part: DrawnPart) -> list[str]:
         node = part.nodes[0]
         setting, outer = node._setting, (node.parent or node)._setting
         notes = self._count(self.wearers[part]) if part in self.wearers else []
@@ -227,26 +227,26 @@ class _Drawing:
             notes.append(_span(f"{len(matched):,} of {len(part.copies):,} {where}".strip(), MATCH_INK))
         return notes
 
-    def _count(self, part: Part) -> list[str]:
+    def _count(self, part: DrawnPart) -> list[str]:
         assert part.run is not None
         count = _span(f"×{len(part.run.blocks):,}", COUNT_INK, bold=True)
         return [count] if part in self.flow.chained else [count, _span("in parallel", GREY)]
 
-    def _meant(self, part: Part, node: Expr) -> Expr:
+    def _meant(self, part: DrawnPart, node: Expr) -> Expr:
         """Of the twins of `node` that a folded part stands for, the first that is or holds a match."""
         twins = [copy.nodes[part.nodes.index(node)] for copy in part.copies]
         wanted = (twin for found in (self.plan.matches, self.plan.above_matches) for twin in twins if twin in found)
         return next(wanted, node)
 
-    def _is_match(self, part: Part) -> bool:
+    def _is_match(self, part: DrawnPart) -> bool:
         return any(node in self.plan.matches for copy in part.copies for node in copy.nodes)
 
-    def _matches_inside(self, part: Part) -> int:
+    def _matches_inside(self, part: DrawnPart) -> int:
         tops = [node for copy in part.copies for node in copy.nodes if node in self.plan.above_matches]
         return sum(node in self.plan.matches and node is not top for top in tops for node in walk(top))
 
 
-def _main_nodes(part: Part) -> Sequence[Expr]:
+def _main_nodes(part: DrawnPart) -> Sequence[Expr]:
     """The nodes that compute, the dearest first; or all, if they only move data."""
     computing = [node for node in part.nodes if node._costs.flops != 0]
     return sorted(computing, key=lambda node: -node._costs.work.counted) or part.nodes

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from yax_nb._tree.dataflow import nearest_first
 from yax_nb._tree.nodes import Expr, walk
 from yax_nb._tree.symbols import Symbol, Var, describe
-from yax_nb._views.graph.plan import Copy, Part, walk_parts
+from yax_nb._views.graph.plan import Copy, DrawnPart, walk_parts
 
 MAX_ENDS = 4  # inputs, or outputs, that get a box each
 
@@ -16,24 +16,24 @@ MAX_ENDS = 4  # inputs, or outputs, that get a box each
 class Arrow(NamedTuple):
     """Values of these shapes, from one box to all that read them."""
 
-    tail: Part
-    heads: list[Part]
+    tail: DrawnPart
+    heads: list[DrawnPart]
     shapes: tuple[str, ...]
-    home: Part | None  # the cluster in which it forks
+    home: DrawnPart | None  # the cluster in which it forks
 
 
-class Flow:
+class DrawnFlow:
     """Follows every value under `top`, so that closures and tied weights count like arguments."""
 
-    def __init__(self, top: Part, only: Sequence[Expr] = ()) -> None:
+    def __init__(self, top: DrawnPart, only: Sequence[Expr] = ()) -> None:
         """`only` are the children of `top` that are drawn, if not all are."""
         root = top.nodes[0]
         arguments, outputs = _boundary(only) if only else (root.arguments, root.outputs)
         weights = {weight.symbol for weight in root._root.weights}
         self.inputs = _ends("input", [s for s in arguments if isinstance(s, Var) and s not in weights])
         self.outputs = _ends("output", outputs)
-        self._edges: dict[tuple[Part, Part], dict[Symbol, None]] = {}  # with an ordered set of values each
-        self.chained: set[Part] = set()  # runs in which a block feeds a later one
+        self._edges: dict[tuple[DrawnPart, DrawnPart], dict[Symbol, None]] = {}  # with an ordered set of values each
+        self.chained: set[DrawnPart] = set()  # runs in which a block feeds a later one
 
         boxes = [part for part in walk_parts(top) if part.parts is None]
         self._order = {part: index for index, part in enumerate([*self.inputs, *boxes, *self.outputs])}
@@ -50,17 +50,17 @@ class Flow:
                 self._connect(symbol, part, copy)
         self._omit_constants(boxes)
         self.arrows: list[Arrow] = []
-        self.carries: dict[Part, list[Part]] = {}  # to the next iteration of a loop
+        self.carries: dict[DrawnPart, list[DrawnPart]] = {}  # to the next iteration of a loop
         self._bundle(top)
 
-    def _omit_constants(self, boxes: Sequence[Part]) -> None:
+    def _omit_constants(self, boxes: Sequence[DrawnPart]) -> None:
         """Glue that reads only constants and weights, such as a causal mask, says nothing about the flow."""
         fed = {head for _, head in self._edges}
         results = {tail for tail, head in self._edges if head.kind == "output"}
         self.omitted |= {box for box in boxes if box.kind == "glue"} - fed - results
 
-    def _bundle(self, top: Part) -> None:
-        forks: dict[tuple[Part, tuple[Symbol, ...]], list[Part]] = {}
+    def _bundle(self, top: DrawnPart) -> None:
+        forks: dict[tuple[DrawnPart, tuple[Symbol, ...]], list[DrawnPart]] = {}
         for (tail, head), symbols in self._edges.items():
             if tail in self.omitted:
                 continue
@@ -68,7 +68,7 @@ class Flow:
                 self.carries.setdefault(tail, []).append(head)
             else:
                 forks.setdefault((tail, tuple(symbols)), []).append(head)
-        around: dict[Part, tuple[Part, ...]] = {}
+        around: dict[DrawnPart, tuple[DrawnPart, ...]] = {}
         for part in walk_parts(top):
             around.update(dict.fromkeys(part.parts or (), (*around.get(part, ()), part)))
         for (tail, values), heads in forks.items():
@@ -81,7 +81,7 @@ class Flow:
     def length(self) -> int:
         """Roughly how many rows all arrows cross together, which is what layout time depends on."""
         pairs = sorted(((a.tail, head) for a in self.arrows for head in a.heads), key=lambda p: self._order[p[0]])
-        rows: dict[Part, int] = defaultdict(int)
+        rows: dict[DrawnPart, int] = defaultdict(int)
         for tail, head in pairs:
             rows[head] = max(rows[head], rows[tail] + 1)
         # As in the layout, a box such as a reshaped bias sinks to just above its readers.
@@ -92,7 +92,7 @@ class Flow:
                 rows[tail] = min(below) - 1
         return sum(rows[head] - rows[tail] for tail, head in pairs)
 
-    def _register(self, box: Part, copy: Copy) -> Sequence[Symbol]:
+    def _register(self, box: DrawnPart, copy: Copy) -> Sequence[Symbol]:
         """Notes what the box makes, and returns what it takes from elsewhere."""
         maker = (box, copy)
         used: dict[Symbol, None] = {}
@@ -105,7 +105,7 @@ class Flow:
                         self._makers.setdefault(symbol, maker)
         return [symbol for symbol in used if self._makers.get(symbol) is not maker]
 
-    def _connect(self, symbol: Symbol, head: Part, copy: Copy) -> None:
+    def _connect(self, symbol: Symbol, head: DrawnPart, copy: Copy) -> None:
         for made, tail, made_in in self._sources(symbol):
             crossed = [a for (a, i), (b, j) in zip(made_in.blocks, copy.blocks) if a is b and i != j]
             if crossed:
@@ -113,7 +113,7 @@ class Flow:
             elif tail is not head:
                 self._edges.setdefault((tail, head), {})[made] = None
 
-    def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, Part, Copy]]:
+    def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, DrawnPart, Copy]]:
         def earlier(each: Symbol) -> Sequence[Symbol]:
             return () if each in self._makers else self._originals.get(each, each._sources)
 
@@ -130,12 +130,12 @@ def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
     return [s for s in taken if s not in made], [s for s in made if s in wanted or s not in taken]
 
 
-def _common(paths: Sequence[Sequence[Part]]) -> list[Part]:
+def _common(paths: Sequence[Sequence[DrawnPart]]) -> list[DrawnPart]:
     return [row[0] for row in zip(*paths) if len(set(row)) == 1]
 
 
-def _ends(kind: Literal["input", "output"], symbols: Sequence[Symbol]) -> list[Part]:
+def _ends(kind: Literal["input", "output"], symbols: Sequence[Symbol]) -> list[DrawnPart]:
     symbols = list(dict.fromkeys(symbols))
     if len(symbols) > MAX_ENDS:
-        return [Part(kind, symbols=symbols)]
-    return [Part(kind, symbols=[symbol]) for symbol in symbols]
+        return [DrawnPart(kind, symbols=symbols)]
+    return [DrawnPart(kind, symbols=[symbol]) for symbol in symbols]

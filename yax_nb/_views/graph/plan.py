@@ -13,7 +13,7 @@ from yax_nb._tree.nodes import Expr, ancestors_of, is_module, preorder, walk
 from yax_nb._tree.primitives import CONTROL_FLOW
 from yax_nb._tree.symbols import Symbol
 from yax_nb._views.forms import is_decoding
-from yax_nb._views.runs import Run, fold_runs
+from yax_nb._views.runs import Repetition, fold_runs
 
 PAGE_BOXES = 20  # about what a page holds
 MATCH_BOXES = 60  # how far a graph grows to show matches
@@ -26,18 +26,18 @@ class Copy(NamedTuple):
     """One of the places that a part stands for. Only a folded run makes more than one."""
 
     nodes: tuple[Expr, ...]
-    blocks: tuple[tuple["Part", int], ...] = ()  # for each run around it, which block this is
+    blocks: tuple[tuple["DrawnPart", int], ...] = ()  # for each run around it, which block this is
 
 
 @dataclass(eq=False)
-class Part:
+class DrawnPart:
     """A box or, once opened, a cluster: a node, a folded run, or the small operations between layers."""
 
     kind: Literal["node", "run", "glue", "input", "output"]
     copies: list[Copy] = field(default_factory=list)
-    run: Run | None = None
+    run: Repetition | None = None
     level: int = 0
-    parts: "list[Part] | None" = None
+    parts: "list[DrawnPart] | None" = None
     symbols: Sequence[Symbol] = ()  # of an input or an output
 
     @property
@@ -45,11 +45,11 @@ class Part:
         return self.copies[0].nodes
 
 
-def walk_parts(part: Part) -> Iterator[Part]:
+def walk_parts(part: DrawnPart) -> Iterator[DrawnPart]:
     return preorder([part], lambda each: each.parts or ())
 
 
-def count_boxes(part: Part) -> int:
+def count_boxes(part: DrawnPart) -> int:
     return sum(inner.parts is None for inner in walk_parts(part))
 
 
@@ -68,7 +68,7 @@ class DrawingPlan:
         module_levels = max((len(node._ancestry) - len(root._ancestry) for node in modules), default=0)
         # With at most one module there are no layers to tell the story, so the primitives do.
         self.detailed = bool(only) or len(modules) < 2 or (depth is not None and depth > module_levels)
-        self.top = Part("node", [Copy((root,))])
+        self.top = DrawnPart("node", [Copy((root,))])
         if only:
             self.top.parts = self._arrange([Copy(only)], 1)
             self._check_size(None)
@@ -106,9 +106,9 @@ class DrawingPlan:
 
     def _open_while_fitting(self, wanted: Collection[Expr], budget: int) -> None:
         """Level by level. Parts of one kind open together or, as in a paper, the first stands for all."""
-        tried: set[Part] = set()
+        tried: set[DrawnPart] = set()
         while True:
-            by_kind: dict[str, list[Part]] = defaultdict(list)
+            by_kind: dict[str, list[DrawnPart]] = defaultdict(list)
             for part in walk_parts(self.top):
                 if part.parts is None and part not in tried and _has_inside(part):
                     is_body = _is_framed(part.nodes[0]) and wanted is self.above_modules
@@ -121,7 +121,7 @@ class DrawingPlan:
                 if not self._try_opening(alike, budget):
                     self._try_opening(alike[:1], budget)
 
-    def _try_opening(self, parts: list[Part], budget: int) -> bool:
+    def _try_opening(self, parts: list[DrawnPart], budget: int) -> bool:
         before = count_boxes(self.top)
         for part in parts:
             part.parts = self._inside(part)
@@ -140,13 +140,13 @@ class DrawingPlan:
                 f"Pass {' or '.join(filter(None, fixes))}. `show` and .html have room for the whole tree."
             )
 
-    def _holds_layers(self, part: Part) -> bool:
+    def _holds_layers(self, part: DrawnPart) -> bool:
         return part.kind == "node" and (part.nodes[0] in self.above_modules or _is_framed(part.nodes[0]))
 
-    def _inside(self, part: Part) -> list[Part]:
+    def _inside(self, part: DrawnPart) -> list[DrawnPart]:
         return self._arrange([Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1)
 
-    def _arrange(self, copies: list[Copy], level: int) -> list[Part]:
+    def _arrange(self, copies: list[Copy], level: int) -> list[DrawnPart]:
         """The parts for a row of siblings. The copies are alike, so the first decides for all."""
         siblings = copies[0].nodes
         position = {node: index for index, node in enumerate(siblings)}
@@ -166,17 +166,17 @@ class DrawingPlan:
                 and not any(twin in self.matches or twin in self.above_matches for twin in twins)
             )
 
-        parts: list[Part] = []
+        parts: list[DrawnPart] = []
         glue: list[Expr] = []
         for item in [*(fold_runs(siblings) if self.fold else siblings), None]:
-            nodes = item.nodes if isinstance(item, Run) else (item,) if item else ()
+            nodes = item.nodes if isinstance(item, Repetition) else (item,) if item else ()
             if nodes and all(map(is_glue, nodes)):
                 glue += nodes
                 continue
-            parts += (Part("glue", copies_of(group), level=level) for group in _connected(glue))
+            parts += (DrawnPart("glue", copies_of(group), level=level) for group in _connected(glue))
             glue = []
-            if isinstance(item, Run):
-                run = Part("run", copies_of(nodes), item, level)
+            if isinstance(item, Repetition):
+                run = DrawnPart("run", copies_of(nodes), item, level)
                 blocks = [
                     Copy(copy.nodes, (*copy.blocks, (run, index)))
                     for index, block in enumerate(item.blocks)
@@ -185,7 +185,7 @@ class DrawingPlan:
                 run.parts = self._arrange(blocks, level)
                 parts.append(run)
             elif item:
-                parts.append(Part("node", copies_of(nodes), level=level))
+                parts.append(DrawnPart("node", copies_of(nodes), level=level))
         return parts
 
 
@@ -211,11 +211,11 @@ def _is_framed(node: Expr) -> bool:
     return node.tag in FRAMED and not is_decoding(node)
 
 
-def _has_inside(part: Part) -> bool:
+def _has_inside(part: DrawnPart) -> bool:
     return part.kind == "node" and bool(part.nodes[0].children) and not is_decoding(part.nodes[0])
 
 
-def _weight(parts: list[Part]) -> int:
+def _weight(parts: list[DrawnPart]) -> int:
     return sum(part.nodes[0]._costs.num_params * len(part.copies) for part in parts)
 
 

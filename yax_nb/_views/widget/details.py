@@ -12,7 +12,7 @@ from yax_nb._tree.snippets import place
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Weight, path_text
 from yax_nb._tree.text import size
-from yax_nb._views.outline import Index
+from yax_nb._views.outline import OutlineIndex
 from yax_nb._views.rows import flops_text, flops_unit, legible, name_and_type, short_shape
 
 Item = TypeVar("Item")
@@ -33,7 +33,7 @@ _TOKENS = {
 }
 
 
-def details(node: Expr, index: Index) -> dict[str, Any]:
+def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
     name, type_name = name_and_type(node)
     costs = node._costs
     figures = [(f"{costs.num_params:,}", "params"), size(costs.param_bytes).split()] * bool(costs.num_params)
@@ -74,14 +74,14 @@ def _some(items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_I
     return [show(item) for item in items[:limit]], max(0, len(items) - limit)
 
 
-def _outermost(nodes: Sequence[Expr], index: Index) -> list[Expr]:
+def _outermost(nodes: Sequence[Expr], index: OutlineIndex) -> list[Expr]:
     """Neighbours come at every level. The modules among them say enough about their own primitives."""
     modules = {node for node in nodes if node.tag in ("module_call", "function_call")}
     inside = [node for node in nodes if node in index.numbers]
     return [node for node in inside if is_module(node) or modules.isdisjoint(node._ancestry)]
 
 
-def _weight(weight: Weight, node: Expr, index: Index) -> dict[str, Any]:
+def _weight(weight: Weight, node: Expr, index: OutlineIndex) -> dict[str, Any]:
     prefix = node._setting.path
     path = weight.path[len(prefix) :] if weight.path[: len(prefix)] == prefix else weight.path
     notes = [] if weight.collection == "params" else [weight.collection]

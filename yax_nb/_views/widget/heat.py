@@ -15,7 +15,7 @@ from yax_nb._query.document import document_of
 from yax_nb._tree import text
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.text import size
-from yax_nb._views.outline import Entry, Index
+from yax_nb._views.outline import Entry, OutlineIndex
 from yax_nb._views.rows import legible
 
 DEFAULT_COLUMNS = ("time", "peak_bytes", "saved_bytes", "bytes", "change", "own", "std")
@@ -64,7 +64,7 @@ def _severity(value: float) -> float:
 class Heat:
     """Times and bytes add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
 
-    def __init__(self, frame: pd.DataFrame, column: str, index: Index) -> None:
+    def __init__(self, frame: pd.DataFrame, column: str, index: OutlineIndex) -> None:
         self._frame, self.column, self._index = frame, column, index
         # In a `table`, a module's `param_bytes` has those of the modules inside already.
         self._adds = column in _ADDITIVE or (column == "param_bytes" and frame.attrs.get(OWN_PARAM_BYTES, False))

@@ -24,7 +24,7 @@ _BINS = 40
 ROLES = ("tiles", "down", "across", "colour")
 
 
-class Axis(NamedTuple):
+class PictureAxis(NamedTuple):
     role: str
     span: range  # its step is how many elements share a cell
 
@@ -61,13 +61,13 @@ def usual_roles(shape: Sequence[int], names: Sequence[str]) -> list[str]:
     return [left.pop() if size > 1 and left else "one" for size in reversed(shape)][::-1]
 
 
-def arranged(shape: Sequence[int], wishes: Sequence[tuple[str, int, int]]) -> list[Axis]:
+def arranged(shape: Sequence[int], wishes: Sequence[tuple[str, int, int]]) -> list[PictureAxis]:
     """Returns the axes for a role, a start and a stop each, within the array and the limits of a picture."""
     axes = []
     for size, (role, start, stop) in zip(shape, wishes, strict=True):
         start = max(0, min(int(start), size - 1))
         most = {"one": 1, "tiles": _MAX_TILES, "colour": 3}.get(role, size)
-        axes.append(Axis(role, range(start, max(start + 1, min(int(stop), size, start + most)))))
+        axes.append(PictureAxis(role, range(start, max(start + 1, min(int(stop), size, start + most)))))
     room = MAX_CELLS // math.prod(len(span) for role, span in axes if role not in ("down", "across"))
     sides = sorted(
         (at for at, axis in enumerate(axes) if axis.role in ("down", "across")), key=lambda at: len(axes[at].span)
@@ -75,12 +75,12 @@ def arranged(shape: Sequence[int], wishes: Sequence[tuple[str, int, int]]) -> li
     for at in sides:  # the shorter one leaves to the longer what it does not need
         role, span = axes[at]
         cells = min(_MAX_SIDE, room if at == sides[-1] else math.isqrt(room))
-        axes[at] = Axis(role, span[:: math.ceil(len(span) / cells)])
+        axes[at] = PictureAxis(role, span[:: math.ceil(len(span) / cells)])
         room //= len(axes[at].span)
     return axes
 
 
-def cells_of(array: jax.Array, axes: Sequence[Axis]) -> np.ndarray:
+def cells_of(array: jax.Array, axes: Sequence[PictureAxis]) -> np.ndarray:
     """Returns a value for each cell. Each device reduces its own share, so no more than that reaches the host."""
     spans = [axis.span for axis in axes]
     low, high = (np.full(list(map(len, spans)), end) for end in (np.inf, -np.inf))
@@ -116,7 +116,7 @@ def _extremes(x: Any, starts: Sequence[int], blocks: Sequence[tuple[int, int, in
     return least, jnp.where(has_nan, jnp.nan, most)
 
 
-def picture(cells: np.ndarray, axes: Sequence[Axis]) -> dict[str, Any]:
+def picture(cells: np.ndarray, axes: Sequence[PictureAxis]) -> dict[str, Any]:
     """Returns the values as the page reads them, and the ends of the colour scale."""
     order = sorted(range(len(axes)), key=lambda at: ("one", *ROLES).index(axes[at].role))
     finite = cells[np.isfinite(cells)]

@@ -14,7 +14,7 @@ from yax_nb._query.xpath import XPath, answer
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import path_text, shape_of
-from yax_nb._views.outline import Index
+from yax_nb._views.outline import OutlineIndex
 from yax_nb._views.rows import legible
 
 _WORDS = re.compile(r"\w(?:[\w. -]|/(?!/)|(?<=\w)\[\d+\](?=\.|$))*")
@@ -24,12 +24,12 @@ _WEIGHT = re.compile(r"/(kernel|weight|bias|scale|embedding)$")
 _QUOTED = re.compile(r"(['\"])([/(].*)\1", re.DOTALL)  # as pasted from Python
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     nodes: tuple[Expr, ...] | None = None  # None if nothing was asked, or the answer is a value
     note: str = ""
 
 
-def search(text: str, index: Index, variables: Mapping[str, Any]) -> Found:
+def search(text: str, index: OutlineIndex, variables: Mapping[str, Any]) -> SearchResult:
     """A selection comes first. Other words are looked for inside names, types and paths, and numbers in shapes."""
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
@@ -40,22 +40,22 @@ def search(text: str, index: Index, variables: Mapping[str, Any]) -> Found:
     is_named = names_in(text) and select(text, index.root)  # so the box shows what a rule with that text would edit
     if is_words and not is_named:
         if nodes := _named(text.casefold(), index) or _holding(text, index):
-            return Found(nodes)
+            return SearchResult(nodes)
         if "/" not in text:
             hint = no_match_hint(text, index.root) if names_in(text) else "XPath starts with //."
-            return Found(
+            return SearchResult(
                 (), f"No name, type or path contains “{text}”. {hint.removeprefix(f'Nothing is called `{text}`. ')}"
             )
     xpath = XPath(text, **{**_notebook_variables(), **variables})
     result, notes = answer(xpath, index.root), " ".join(concerns(xpath, index.root))
     if result == ():
-        return Found((), no_match_hint(xpath, index.root))
+        return SearchResult((), no_match_hint(xpath, index.root))
     if isinstance(result, tuple) and all(isinstance(item, Expr) for item in result):
-        return Found(result, notes)
-    return Found(None, f"= {legible(repr(result), 400)} {notes or value_hint(xpath)}".strip())
+        return SearchResult(result, notes)
+    return SearchResult(None, f"= {legible(repr(result), 400)} {notes or value_hint(xpath)}".strip())
 
 
-def _of_shape(shape: tuple[int, ...], index: Index) -> Found:
+def _of_shape(shape: tuple[int, ...], index: OutlineIndex) -> SearchResult:
     """Returns the modules that give that shape or hold a weight of it, or else the primitives that give it."""
 
     def fits(node: Expr) -> bool:
@@ -63,10 +63,10 @@ def _of_shape(shape: tuple[int, ...], index: Index) -> Found:
         return any(shape_of(symbol.value) == shape for symbol in (*node.outputs, *own))
 
     nodes = tuple(filter(fits, index.modules)) or tuple(filter(fits, index.nodes[1:]))
-    return Found(nodes, "" if nodes else f"No output or weight has the shape {shape}.")
+    return SearchResult(nodes, "" if nodes else f"No output or weight has the shape {shape}.")
 
 
-def _holding(name: str, index: Index) -> tuple[Expr, ...]:
+def _holding(name: str, index: OutlineIndex) -> tuple[Expr, ...]:
     """Returns the modules with a weight of that name, such as `kernel`."""
     return tuple(node for node in index.modules if any(w.path == (*node._setting.path, name) for w in node._held()))
 
@@ -77,14 +77,14 @@ def _notebook_variables() -> dict[str, Any]:
     return {name: value for name, value in names.items() if isinstance(name, str)}
 
 
-def _named(text: str, index: Index) -> tuple[Expr, ...]:
+def _named(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
     """Several words are one name, as `layer norm` is, or else the steps of a path."""
     if "/" in text or "." in text:
         return _on_path(text, index) or _containing(text, index)
     return _containing(text, index) or _on_path(text, index)
 
 
-def _containing(text: str, index: Index) -> tuple[Expr, ...]:
+def _containing(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
     word = _SEPARATORS.sub("", text) or text
     labels = {(node.name or "", kind_of(node)) for node in index.nodes}
     fitting = {label for label in labels if any(word in _SEPARATORS.sub("", part.casefold()) for part in label)}
@@ -94,7 +94,7 @@ def _containing(text: str, index: Index) -> tuple[Expr, ...]:
     return tuple(node for node in wanted or hits if not node._helper and node.parent is not None)
 
 
-def _on_path(text: str, index: Index) -> tuple[Expr, ...]:
+def _on_path(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
     """`h.3` is `h/3` and `h_3`, and never `h/30`. A pasted name of a weight finds its module."""
 
     def steps(path: str) -> str:

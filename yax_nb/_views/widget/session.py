@@ -5,27 +5,28 @@ A request carries the whole view that it is about, so one widget can be on show 
 
 import functools
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from IPython.core.getipython import get_ipython
 
-from yax_nb._analyse.heat_map import SWEEP
-from yax_nb._analyse.ranking import OVER
+from yax_nb._analyse.ranking import OVER, SWEEP
 from yax_nb._errors import YaxError
 from yax_nb._query.document import document_of
-from yax_nb._tree.naming import is_attention, kind_of
-from yax_nb._tree.nodes import Expr, is_module
+from yax_nb._query.selection import select
+from yax_nb._tree.naming import is_attention, kind_of, quote
+from yax_nb._tree.nodes import Expr, is_module, walk
 from yax_nb._tree.symbols import path_text, shape_of
 from yax_nb._views import rows
 from yax_nb._views.graph.drawing import draw
 from yax_nb._views.graph.plan import DrawingPlan, glue_around
-from yax_nb._views.outline import SCREENFUL, Entry, Index, Outline
-from yax_nb._views.widget.details import MAX_ITEMS, details
+from yax_nb._views.outline import SCREENFUL, Entry, Outline, OutlineIndex
+from yax_nb._views.widget.details import MAX_ITEMS, details, like
 from yax_nb._views.widget.heat import Heat, heat_columns
-from yax_nb._views.widget.search import Found, search
-from yax_nb._views.widget.starter import starter_cell
-from yax_nb._views.widget.tensors import Tensors
+from yax_nb._views.widget.search import SearchResult, search
+from yax_nb._views.widget.tensors import TensorPanel
 
 Json = dict[str, Any]
 
@@ -37,7 +38,7 @@ class _Scene(NamedTuple):
 
     view: Json
     outline: Outline
-    found: Found
+    found: SearchResult
     matches: list[int]
     heat: Heat | None
 
@@ -53,14 +54,14 @@ class ViewerSession:
         given: tuple[Expr, ...] | None,
         frame: Any,
         variables: Mapping[str, Any],
-        tensors: Tensors | None,
+        tensors: TensorPanel | None,
     ) -> None:
         """`given` nodes are the matches while the query is empty. `frame` holds the heat columns."""
-        index = Index(root)
+        index = OutlineIndex(root)
 
         @functools.lru_cache(1)
-        def find(query: str) -> Found:
-            return search(query, index, variables) if query.strip() else Found(given)
+        def find(query: str) -> SearchResult:
+            return search(query, index, variables) if query.strip() else SearchResult(given)
 
         @functools.cache
         def heat(column: str | None) -> Heat | None:
@@ -260,3 +261,53 @@ class ViewerSession:
             "hits": last - first - is_match,
             "heat": scene.heat and scene.heat.cell(entry),
         }
+
+
+# A `%%yax` cell for the selected rows that runs as it is and changes nothing yet.
+
+UNCHANGED = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"
+
+
+def starter_cell(nodes: Sequence[Expr]) -> dict[str, str]:
+    """`nodes` are in document order."""
+    shell, mox = get_ipython(), nodes[0]._root
+    if shell is None:
+        raise YaxError("`%%yax` needs IPython. Here, copy the XPath and pass it to `yax.sub`.")
+    rules = "".join(f"{xpath} -> {UNCHANGED}\n" for xpath in _queries(_editable(nodes), mox))
+    if shell.find_cell_magic("yax") is None:
+        shell.run_line_magic("load_ext", "yax_nb")
+    header, note = shell.magics_manager.registry["YaxMagics"].session.header_for(mox, shell)
+    return {"text": f"{header}\n{rules}", "note": note}
+
+
+def _editable(nodes: Sequence[Expr]) -> list[Expr]:
+    """No rule can replace the traced function itself. Its outermost modules stand for it, or else its operations."""
+    root, *others = nodes
+    if root.parent is not None:
+        return list(nodes)
+    if not root.children:
+        raise YaxError("This function computes nothing that could be edited.")
+    outermost = [node for node in walk(root) if is_module(node) and not any(map(is_module, node._ancestry))]
+    return list(dict.fromkeys([*(outermost or root.children), *others]))
+
+
+def _queries(nodes: Sequence[Expr], mox: Expr) -> list[str]:
+    """One for each kind of node. Inner ones come first, while no edit has moved them."""
+    kinds: dict[str, list[Expr]] = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: -len(node._ancestry)):
+        kinds[like(node)].append(node)
+    return [_shortest(kind, alike, mox) for kind, alike in kinds.items()]
+
+
+def _shortest(kind: str, nodes: Collection[Expr], mox: Expr) -> str:
+    each = " | ".join(node.xpath for node in nodes)
+    if len(nodes) == 1:
+        return each
+    chosen = set(nodes)
+    places = [place for place, node in enumerate(select(kind, mox), 1) if node in chosen]
+    candidates = [
+        kind,
+        f"{kind}[@name={quote(next(iter(nodes)).name or '')}]",
+        f"({kind})[position() >= {places[0]} and position() <= {places[-1]}]",
+    ]
+    return next((xpath for xpath in candidates if set(select(xpath, mox)) == chosen), each)

@@ -36,7 +36,7 @@ class _Tensor(NamedTuple):
     decode: Callable[[], Any] | None = None
 
 
-class Tensors:
+class TensorPanel:
     """Keeps the last answer's arrays, on the device, so that another part of them needs no run."""
 
     def __init__(self, arguments: Arguments, tokens: Any = None) -> None:

@@ -16,7 +16,7 @@ from yax_nb._tree.nodes import Expr
 from yax_nb._views.html import asset, to_html
 from yax_nb._views.widget.heat import choose_column
 from yax_nb._views.widget.session import ViewerSession
-from yax_nb._views.widget.tensors import Arguments, Tensors
+from yax_nb._views.widget.tensors import Arguments, TensorPanel
 
 _CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter", "swept"})
 
@@ -74,7 +74,7 @@ class Viewer(anywidget.AnyWidget):
             given=None if column or is_node else nodes,
             frame=selection if column else None,
             variables=selection.variables if isinstance(selection, XPath) else {},
-            tensors=arguments and Tensors(arguments, tokens),
+            tensors=arguments and TensorPanel(arguments, tokens),
         )
         query = str(selection) if is_query else ""
         heat = session.heat(column)

@@ -53,7 +53,7 @@ def _free_names(tree: ast.AST, bound: frozenset[str]) -> list[ast.Name]:
     return [name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound)]
 
 
-class Scope:
+class Namespace:
     """The notebook's names, and the local ones if the magic stands in a function."""
 
     def __init__(self, shell: Any, local_names: dict[str, Any] | None = None) -> None:

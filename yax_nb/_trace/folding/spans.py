@@ -5,39 +5,39 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from yax_nb._jaxpr.compat import Address, Body, locate
-from yax_nb._trace.callsites import Spot
-from yax_nb._trace.folding.grouping import Context
+from yax_nb._jaxpr.compat import Body, BodyAddress, locate
+from yax_nb._trace.callsites import SourceSpot
+from yax_nb._trace.folding.grouping import EquationContext
 from yax_nb._trace.folding.variables import Holdings
-from yax_nb._trace.frames import Anchor, CallFrame, Frame, Hit, ModuleFrame, Plan, Position
+from yax_nb._trace.frames import Anchor, CallFrame, EquationKey, Frame, Hit, ModuleFrame, Plan
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 
 
-class Place(NamedTuple):
+class JaxprSpan(NamedTuple):
     """Where a node is in the jaxpr."""
 
-    context: Context
+    context: EquationContext
     frame: CallFrame | None  # its own, if it is a recorded call; otherwise `context.owner` made it
-    address: Address
+    address: BodyAddress
     start: int
     stop: int  # one past its last equation
     operands: Sequence[Any]
     results: Sequence[Any]  # atoms, one for each of the node's outputs
-    spot: Spot | None = None
+    spot: SourceSpot | None = None
 
 
-def place_of(node: Expr) -> Place:
-    return typing.cast(Place, node._place)
+def span_of(node: Expr) -> JaxprSpan:
+    return typing.cast(JaxprSpan, node._span)
 
 
 def first_equation(node: Expr, body: Body) -> Any:
     """Returns the equation at which a node starts, given the body that its tree was folded from."""
-    return locate(body, place_of(node).address)[1].eqns[place_of(node).start]
+    return locate(body, span_of(node).address)[1].eqns[span_of(node).start]
 
 
 def module_frame(node: Expr) -> ModuleFrame:
-    frame = place_of(node).frame
+    frame = span_of(node).frame
     assert isinstance(frame, ModuleFrame)
     return frame
 
@@ -48,43 +48,43 @@ def holdings_of(node: Mox) -> Holdings:
 
 
 def hits_at(node: Expr) -> tuple[Hit, ...]:
-    frame = place_of(node).frame
+    frame = span_of(node).frame
     return frame.hits if frame else ()
 
 
 def plans_at(node: Expr) -> list[Plan]:
     """Returns the plans that have an action at this call, or a form that it decodes."""
-    frame = place_of(node).frame
+    frame = span_of(node).frame
     decoding = [frame.added] if frame and frame.added and frame.added.forms else []
     return [*(hit.plan for hit in hits_at(node)), *decoding]
 
 
 def hits_around(node: Expr) -> Iterator[Hit]:
-    return (hit for frame in place_of(node).context.frames for hit in frame.hits)
+    return (hit for frame in span_of(node).context.frames for hit in frame.hits)
 
 
 def is_in_model(node: Expr) -> bool:
     """Whether the node lies in a module or in a loss that is differentiated, as an optimiser's work does not."""
-    context = place_of(node).context
+    context = span_of(node).context
     return context.is_differentiated or any(frame.kind == "module" for frame in context.frames)
 
 
-def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, Position]]:
+def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, EquationKey]]:
     """The equations among `nodes`, each with its owner and its position there."""
     counts: Counter[Hashable] = Counter()
     for node in nodes:
-        place = place_of(node)
-        if place.frame is None:
-            key = (place.context.owner, node._setting.phase, kind_of(node), place.spot)
+        span = span_of(node)
+        if span.frame is None:
+            key = (span.context.owner, node._setting.phase, kind_of(node), span.spot)
             counts[key] += 1
-            yield node, place.context.owner, Position(*key[2:], counts[key])
+            yield node, span.context.owner, EquationKey(*key[2:], counts[key])
 
 
 def anchors_of(nodes: Sequence[Expr]) -> dict[Expr, list[Anchor]]:
     """The anchors that take in each node, from the most general to its own. `nodes` are in document order."""
     found = {}
     for node in nodes:
-        if (frame := place_of(node).frame) and frame.names:
+        if (frame := span_of(node).frame) and frame.names:
             found[node] = [Anchor(frame.names[0].general), Anchor(frame.names[0].exact)]
     for node, owner, position in positions(nodes):
         names = (owner.names[0].general, owner.names[0].exact) if owner.names else (None, None)

@@ -1,1 +1,0 @@
-"""Writing a tree to a file."""
