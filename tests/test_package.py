@@ -5,6 +5,7 @@ import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import yax_nb as yax
@@ -53,6 +54,19 @@ def test_only_the_frameworks_package_names_a_framework():
 
 def test_each_folder_says_what_it_is_for():
     assert all(ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) for path in PACKAGE.rglob("__init__.py"))
+
+
+def test_each_class_has_a_name_of_its_own():
+    homes = defaultdict(list)
+    for module, path in sorted(FILES.items()):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module.removeprefix("yax_nb."))
+    # Users see these two names in their models and trees, so each framework has a class of that name.
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {
+        "Arrays": ["_frameworks.equinox.calls", "_frameworks.nnx.weights"],
+        "LoRA": ["_frameworks.equinox", "_frameworks.nnx.weights", "_recipes.lora.adapted"],
+    }
 
 
 def test_nothing_private_is_imported_from_jax_or_a_framework():

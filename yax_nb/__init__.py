@@ -4,20 +4,20 @@ In the examples `model` is a `Sequential` of `Dense(8)`, `relu` and `Dense(2)`, 
 `variables` is `model.init(key, x)`, and `mox` is `yax.make_mox(model.apply)(variables, x)`. `nn` has its layers.
 """
 
-from yax_nb._analyse.capture import capture
-from yax_nb._analyse.compare import compare
 from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.fitting.fit import fit
 from yax_nb._analyse.memory import memory
-from yax_nb._analyse.nans import find_nan
+from yax_nb._analyse.nans.find_nan import find_nan
 from yax_nb._analyse.profile import profile
-from yax_nb._analyse.stats import stats
-from yax_nb._analyse.sweep import sweep
-from yax_nb._analyse.weights import weight_table
+from yax_nb._analyse.sweep.sweep import sweep
+from yax_nb._analyse.values.capture import capture
+from yax_nb._analyse.values.compare import compare
+from yax_nb._analyse.values.stats import stats
+from yax_nb._analyse.weight_table import weight_table
 from yax_nb._edit import replaying as _replaying
+from yax_nb._edit.replacements.rules import rule
 from yax_nb._edit.replaying import replay
-from yax_nb._edit.rules import rule
 from yax_nb._edit.substitute import sub
 from yax_nb._errors import EditError, QueryError, TraceError, YaxError, YaxWarning
 from yax_nb._files.loading import load
@@ -25,7 +25,7 @@ from yax_nb._files.saving import save
 from yax_nb._jaxpr.announce import announce_transform
 from yax_nb._magics.extension import load_ipython_extension, unload_ipython_extension
 from yax_nb._query.query import query
-from yax_nb._query.table import table
+from yax_nb._query.tables.table import table
 from yax_nb._query.xpath import XPath
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast.cast import cast

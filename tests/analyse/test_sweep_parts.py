@@ -10,8 +10,8 @@ from jax.sharding import AxisType
 from support.checks import assert_near, normal
 
 import yax_nb as yax
-from yax_nb._analyse import resuming
-from yax_nb._analyse import sweep as sweeping
+from yax_nb._analyse.sweep import resuming
+from yax_nb._analyse.sweep import sweep as sweeping
 
 X = normal(2, 4)
 

@@ -15,7 +15,7 @@ import yax_nb as yax
 @pytest.fixture
 def shown(book, monkeypatch):
     objects = []
-    monkeypatch.setattr("yax_nb._magics.commands.display", objects.append)
+    monkeypatch.setattr("yax_nb._magics.line.commands.display", objects.append)
     return objects
 
 

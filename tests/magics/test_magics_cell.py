@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 from support.magic_shell import prints_warnings
 
-from yax_nb._magics import comparison, progress
+from yax_nb._magics import progress
+from yax_nb._magics.cell import comparison
 
 
 @pytest.fixture(autouse=True)

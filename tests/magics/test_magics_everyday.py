@@ -7,8 +7,10 @@ import lxml.html
 import pytest
 from support.magic_shell import TRACE, prints_warnings
 
-from yax_nb._magics import commands, comparison, progress
-from yax_nb._magics.commands import COMMANDS
+from yax_nb._magics import progress
+from yax_nb._magics.cell import comparison
+from yax_nb._magics.line import commands
+from yax_nb._magics.line.commands import COMMANDS
 from yax_nb._recipes.catalogue import RECIPES
 
 

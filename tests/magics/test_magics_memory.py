@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.checks import needs_cpu_remat
 
-from yax_nb._magics import comparison
+from yax_nb._magics.cell import comparison
 
 DEEP = """
 class Block(nn.Module):

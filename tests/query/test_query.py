@@ -15,7 +15,7 @@ from support.query_models import Block, Net, X, holding, net, paths, resblock, t
 from support.tracing_checks import nodes
 
 import yax_nb as yax
-from yax_nb._query.document import document_of
+from yax_nb._query.engine.document import document_of
 
 UP, DOWN = ["first/up", "second/up"], ["first/down", "second/down"]
 DENSE = ["first/up", "first/down", "second/up", "second/down"]

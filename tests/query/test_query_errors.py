@@ -4,7 +4,7 @@ import pytest
 from support.query_models import net, resblock
 
 import yax_nb as yax
-from yax_nb._query.completions import completions
+from yax_nb._query.advice.completions import completions
 
 MAX_LENGTH, MAX_NESTING = 10_000, 32  # as in docs/limits.md
 

@@ -10,9 +10,9 @@ from support.query_models import net, resblock
 from support.tracing_checks import nodes
 
 import yax_nb as yax
-from yax_nb._query.completions import completions
-from yax_nb._query.hints import no_match_hint
-from yax_nb._query.syntax import AXES, FUNCTIONS
+from yax_nb._query.advice.completions import completions
+from yax_nb._query.advice.hints import no_match_hint
+from yax_nb._query.language.syntax import AXES, FUNCTIONS
 from yax_nb._query.xpath import answer
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*only gives True or False:yax_nb.YaxWarning")

@@ -17,7 +17,7 @@ from support import viewer_models as models
 from support.viewer_models import ask
 
 import yax_nb as yax
-from yax_nb._query.table import frame
+from yax_nb._query.tables.table import frame
 from yax_nb._views.outline import FANOUT, Outline, OutlineIndex
 from yax_nb._views.widget.heat import format_value
 

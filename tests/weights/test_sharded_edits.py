@@ -19,7 +19,7 @@ from support.checks import KEY, assert_close, normal, randomised
 from support.sharded_step import Mlp, X, initial, mesh_of, place, step
 
 import yax_nb as yax
-from yax_nb._analyse.stats import summarise
+from yax_nb._analyse.values.stats import summarise
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from yax_nb._errors import YaxError
-from yax_nb._query.table import frame
+from yax_nb._query.tables.table import frame
 from yax_nb._tree.attributes import data_arguments, parts_of, plain
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of

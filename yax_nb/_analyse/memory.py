@@ -14,7 +14,7 @@ from yax_nb._analyse.gradients import pullback
 from yax_nb._errors import YaxError
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p, strip
-from yax_nb._query.stamps import stamp
+from yax_nb._query.tables.stamps import stamp
 from yax_nb._trace.folding.grouping import is_backward
 from yax_nb._trace.frames import Frame
 from yax_nb._trace.recording import Recording, recording_of
@@ -49,7 +49,7 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     >>> yax.memory(mox).head(1)[["path", "param_bytes", "saved_bytes", "largest"]].values.tolist()
     [['layers_2', 72, 96, 'float32[3,8]']]
     """
-    from yax_nb._query.rows import Rows
+    from yax_nb._query.tables.rows import Rows
 
     recording = recording_of(mox)
     check_grads(grads)

@@ -14,7 +14,7 @@ import jax
 from yax_nb._analyse.calls import prepare_concrete
 from yax_nb._analyse.compiled.listing import Listing, origin_of
 from yax_nb._errors import YaxError
-from yax_nb._query.stamps import stamp
+from yax_nb._query.tables.stamps import stamp
 from yax_nb._trace.folding.spans import counterparts, span_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container

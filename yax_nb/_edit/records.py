@@ -11,7 +11,7 @@ import jax
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.literals import python_call
-from yax_nb._edit.matches import Match
+from yax_nb._edit.matching.matches import Match
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Verbatim, is_array
 from yax_nb._query.xpath import XPath

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from yax_nb._edit.choices import Chosen
-from yax_nb._edit.matches import Match, MatchSite, find, sites_of
+from yax_nb._edit.matching.choices import Chosen
+from yax_nb._edit.matching.matches import Match, MatchSite, find, sites_of
 from yax_nb._edit.records import Edit
 from yax_nb._edit.rewrites import NoOccurrence
 from yax_nb._edit.substitute import make_edit

@@ -5,18 +5,22 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from yax_nb._edit import anchors, claims, discovery, gates, modules, notices, rewrites, verification
-from yax_nb._edit.choices import Choices, checked_matches, chosen_by
+from yax_nb._edit import rewrites, verification
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.gating import gates
+from yax_nb._edit.matching import anchors, notices
+from yax_nb._edit.matching.choices import Choices, checked_matches, chosen_by
 from yax_nb._edit.plan import check_matches, weight_changes
 from yax_nb._edit.records import Edit, Equivalent, Recipe
-from yax_nb._edit.rules import as_recipe
-from yax_nb._edit.storage import mirrors_of
+from yax_nb._edit.replacements import modules
+from yax_nb._edit.replacements.rules import as_recipe
+from yax_nb._edit.weights import claims, discovery
+from yax_nb._edit.weights.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
 from yax_nb._frameworks.objects import object_frameworks
-from yax_nb._query.names import names_in
+from yax_nb._query.language.names import names_in
 from yax_nb._query.selection import Selection, chosen
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.arguments import Signature, take_call

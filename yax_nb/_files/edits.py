@@ -9,12 +9,12 @@ from typing import Any, get_type_hints
 
 import jax
 
-from yax_nb._edit.choices import Chosen
-from yax_nb._edit.donors import Donor
-from yax_nb._edit.matches import Match, MatchSite
-from yax_nb._edit.modules import NewModule
+from yax_nb._edit.matching.choices import Chosen
+from yax_nb._edit.matching.matches import Match, MatchSite
 from yax_nb._edit.records import Edit, Recipe
-from yax_nb._edit.rules import as_recipe
+from yax_nb._edit.replacements.donors import Donor
+from yax_nb._edit.replacements.modules import NewModule
+from yax_nb._edit.replacements.rules import as_recipe
 from yax_nb._errors import YaxError
 from yax_nb._files.documents import damaged
 from yax_nb._files.values import ValueReader, ValueWriter

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.storage import collection_roots, outermost_calls
+from yax_nb._edit.weights.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._frameworks.paths import holder_path
 from yax_nb._frameworks.pytrees import is_atomic

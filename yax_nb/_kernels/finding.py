@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
+from yax_nb._edit.weights.contractions import is_adapter, params_of
+from yax_nb._edit.weights.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, abstract_stack

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit import gates
 from yax_nb._edit.draft import Draft, instance_of
+from yax_nb._edit.gating import gates
 from yax_nb._edit.plan import Neutral
-from yax_nb._edit.storage import is_update, readers_in, use_text
+from yax_nb._edit.weights.storage import is_update, readers_in, use_text
 from yax_nb._errors import warn
 from yax_nb._frameworks.pytrees import Skeleton
 from yax_nb._jaxpr.markers import SCOPE_PREFIX

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from yax_nb._edit.anchors import conflict
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.gating.switchboard import unsweepable
+from yax_nb._edit.matching.anchors import conflict
 from yax_nb._edit.records import Recipe, require_holder
-from yax_nb._edit.storage import Storage, readers_in, use_text
-from yax_nb._edit.switchboard import unsweepable
+from yax_nb._edit.weights.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
 from yax_nb._kernels.encoding import encoding_of
 from yax_nb._kernels.finding import (

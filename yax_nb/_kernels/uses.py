@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from yax_nb._edit.contractions import Contraction, is_adapter
-from yax_nb._edit.storage import is_view
+from yax_nb._edit.weights.contractions import Contraction, is_adapter
+from yax_nb._edit.weights.storage import is_view
 from yax_nb._jaxpr.axes import carried, gathered_axes
 from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.forms.matrices import Roles

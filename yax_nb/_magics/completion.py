@@ -9,15 +9,15 @@ from typing import Any
 from IPython.core import completer
 
 from yax_nb._errors import YaxError
-from yax_nb._magics.commands import COMMANDS
-from yax_nb._magics.core import is_root
-from yax_nb._magics.lines import Line, unquoted
-from yax_nb._magics.namespace import Namespace
-from yax_nb._magics.replacements import RECIPES
-from yax_nb._magics.result import Result
-from yax_nb._magics.rules import CELL_OPTIONS, unfinished_rule
+from yax_nb._magics.cell.result import Result
+from yax_nb._magics.following.core import is_root
+from yax_nb._magics.line.commands import COMMANDS
+from yax_nb._magics.parsing.lines import Line, unquoted
+from yax_nb._magics.parsing.namespace import Namespace
+from yax_nb._magics.parsing.replacements import RECIPES
+from yax_nb._magics.parsing.rules import CELL_OPTIONS, unfinished_rule
 from yax_nb._magics.session import Session
-from yax_nb._query.completions import completions
+from yax_nb._query.advice.completions import completions
 from yax_nb._rewrites.grouping.group import NAMED_PATTERNS
 from yax_nb._tree.nodes import Mox
 

@@ -13,11 +13,11 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 
 from yax_nb._errors import YaxError, YaxWarning
-from yax_nb._magics.cell import run_cell
-from yax_nb._magics.commands import help_text, run_line
+from yax_nb._magics.cell.cell import run_cell
 from yax_nb._magics.completion import add_matcher, offer_for
-from yax_nb._magics.lines import Line
-from yax_nb._magics.namespace import Namespace
+from yax_nb._magics.line.commands import help_text, run_line
+from yax_nb._magics.parsing.lines import Line
+from yax_nb._magics.parsing.namespace import Namespace
 from yax_nb._magics.session import Session
 
 # The fixes that messages offer are keyword arguments in Python, and options here.

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from yax_nb._errors import YaxError
-from yax_nb._magics import core, trained
-from yax_nb._magics.namespace import Namespace
-from yax_nb._magics.pinned import Made, Pinned
-from yax_nb._magics.result import Loaded, Result
-from yax_nb._magics.subject import Look, listed
-from yax_nb._magics.trace import FollowedTrace
-from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._magics.cell.result import Loaded, Result
+from yax_nb._magics.following import core, trained
+from yax_nb._magics.following.pinned import Made, Pinned
+from yax_nb._magics.following.subject import Look, listed
+from yax_nb._magics.following.trace import FollowedTrace
+from yax_nb._magics.parsing.namespace import Namespace
+from yax_nb._query.language.tokens import did_you_mean, nearest
 from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox, require_root

@@ -1,1 +1,1 @@
-"""XPath over a tree, and the DataFrames that answer it."""
+"""XPath over a tree, and the DataFrames that answer it. Start at `query.py`."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from yax_nb._errors import warn
-from yax_nb._query.hints import review, value_hint
+from yax_nb._query.advice.hints import review, value_hint
 from yax_nb._query.xpath import XPath, answer, checked, look_up
 from yax_nb._tree.nodes import Expr, require_node
 from yax_nb._tree.results import takes_results

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from yax_nb._errors import QueryError, YaxError
-from yax_nb._query import syntax
-from yax_nb._query.document import document_of
-from yax_nb._query.hints import no_match_hint, review, value_hint
-from yax_nb._query.stamps import is_frame, nodes_of_rows
+from yax_nb._query.advice.hints import no_match_hint, review, value_hint
+from yax_nb._query.engine.document import document_of
+from yax_nb._query.language import syntax
+from yax_nb._query.tables.stamps import is_frame, nodes_of_rows
 from yax_nb._query.xpath import XPath, checked, run
 from yax_nb._tree.nodes import Expr, require_node
 

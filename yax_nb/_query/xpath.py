@@ -6,12 +6,12 @@ from collections.abc import Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from yax_nb._errors import QueryError
-from yax_nb._query import syntax
-from yax_nb._query.document import Document, document_of
-from yax_nb._query.parser import parse
-from yax_nb._query.planning import plan
-from yax_nb._query.stamps import are_rows, nodes_of_rows
-from yax_nb._query.tokens import did_you_mean, mistake, nearest
+from yax_nb._query.engine.document import Document, document_of
+from yax_nb._query.engine.planning import plan
+from yax_nb._query.language import syntax
+from yax_nb._query.language.parser import parse
+from yax_nb._query.language.tokens import did_you_mean, mistake, nearest
+from yax_nb._query.tables.stamps import are_rows, nodes_of_rows
 from yax_nb._tree.attributes import plain
 from yax_nb._tree.nodes import Expr, require_node
 
@@ -73,7 +73,7 @@ def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
 
 def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
     """The document of `mox`, and a list of items in it or a single value."""
-    from yax_nb._query.evaluation import evaluate
+    from yax_nb._query.engine.evaluation import evaluate
 
     document = document_of(require_node(mox))
     if node := look_up(xpath.text, mox):

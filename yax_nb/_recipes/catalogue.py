@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from yax_nb._edit.records import Recipe
-from yax_nb._edit.rules import rule
+from yax_nb._edit.replacements.rules import rule
 from yax_nb._recipes.call import call
 from yax_nb._recipes.cast.cast import cast
 from yax_nb._recipes.configure import configure

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from yax_nb._edit.anchors import conflict
-from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.matching.anchors import conflict
 from yax_nb._edit.records import Recipe, require_holder
+from yax_nb._edit.weights.contractions import params_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.placement import Stack, through_device

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.plan import Neutral, calls_in
 from yax_nb._edit.records import Recipe, require_holder
-from yax_nb._edit.storage import is_update, readers_in, stored_operands, use_text
+from yax_nb._edit.weights.contractions import params_of
+from yax_nb._edit.weights.storage import is_update, readers_in, stored_operands, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import is_array

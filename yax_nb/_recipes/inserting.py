@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from yax_nb._edit.anchors import conflict
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.modules import MODE_KEYWORDS, NewModule, fitted
+from yax_nb._edit.matching.anchors import conflict
 from yax_nb._edit.records import Recipe
+from yax_nb._edit.replacements.modules import MODE_KEYWORDS, NewModule, fitted
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import take_arrays
 from yax_nb._frameworks.registry import framework_of

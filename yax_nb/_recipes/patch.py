@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._edit import gates, parts
 from yax_nb._edit.draft import Draft
+from yax_nb._edit.gating import gates, parts
 from yax_nb._edit.records import Recipe
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks.pytrees import Skeleton, flatten, is_array, is_tracer, take_arrays
-from yax_nb._query.document import document_of
+from yax_nb._query.engine.document import document_of
 from yax_nb._rewrites.roll.rolling import LABEL as ROLL
 from yax_nb._trace.folding.spans import hits_at
 from yax_nb._trace.frames import Action

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
+from yax_nb._edit.weights.contractions import is_adapter
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._frameworks.pytrees import flatten, is_array

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.handing import HandedArguments, UserFunction, require_function
-from yax_nb._edit.modules import fitted
 from yax_nb._edit.records import Recipe
+from yax_nb._edit.replacements.handing import HandedArguments, UserFunction, require_function
+from yax_nb._edit.replacements.modules import fitted
 from yax_nb._trace.frames import Action
 from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.nodes import Expr

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from yax_nb._errors import YaxError, warn
 from yax_nb._files.folders import local_path
+from yax_nb._query.engine.texts import text_of, xml_attrs, xml_name
 from yax_nb._query.selection import Selection
-from yax_nb._query.texts import text_of, xml_attrs, xml_name
 from yax_nb._tree.nodes import Expr, require_node, walk
 from yax_nb._tree.records import FORMAT_VERSION
 from yax_nb._tree.results import takes_results

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from yax_nb._edit import notices
+from yax_nb._edit.matching import notices
 from yax_nb._errors import EditError, warn
+from yax_nb._query.language.tokens import did_you_mean, nearest
 from yax_nb._query.selection import chosen, select
-from yax_nb._query.stamps import is_frame
-from yax_nb._query.tokens import did_you_mean, nearest
+from yax_nb._query.tables.stamps import is_frame
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.frozen import frozen_weights
 from yax_nb._tree.nodes import Expr, Mox, walk

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from yax_nb._edit.storage import collection_roots, outermost_calls
+from yax_nb._edit.weights.storage import collection_roots, outermost_calls
 from yax_nb._errors import EditError
 from yax_nb._trace.arguments import Signature, take_call
 from yax_nb._trace.frames import Plan

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.plan import weight_changes
-from yax_nb._edit.storage import mirrors_of
+from yax_nb._edit.weights.storage import mirrors_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs

@@ -10,7 +10,7 @@ import numpy as np
 from yax_nb._analyse.calls import Grads
 from yax_nb._analyse.compiled.listing import Instruction, sizes_of
 from yax_nb._analyse.compiled.program import Compiled
-from yax_nb._query.stamps import stamp
+from yax_nb._query.tables.stamps import stamp
 from yax_nb._tree.nodes import Mox
 from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text

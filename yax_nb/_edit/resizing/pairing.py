@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.resizing.primitives import Doubt, PairedOp
 from yax_nb._edit.resizing.widths import Width
-from yax_nb._edit.storage import is_update
+from yax_nb._edit.weights.storage import is_update
 from yax_nb._errors import EditError
 from yax_nb._jaxpr.likeness import are_equal
 from yax_nb._trace.folding.spans import module_frame, span_of

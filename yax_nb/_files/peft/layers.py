@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from yax_nb._edit.contractions import is_adapter, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Edit
-from yax_nb._edit.storage import Storage, lifts_of, stack_around
+from yax_nb._edit.weights.contractions import is_adapter, params_of
+from yax_nb._edit.weights.storage import Storage, lifts_of, stack_around
 from yax_nb._errors import EditError
 from yax_nb._frameworks.placement import Stack
 from yax_nb._kernels.finding import Candidate, kernels_in

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.records import Equivalent
-from yax_nb._edit.storage import readers_in
+from yax_nb._edit.weights.contractions import is_adapter
+from yax_nb._edit.weights.storage import readers_in
 from yax_nb._errors import EditError
 from yax_nb._files import places
 from yax_nb._files.peft import config

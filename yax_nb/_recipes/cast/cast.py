@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from yax_nb._edit.contractions import contractions, params_of
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Recipe
+from yax_nb._edit.weights.contractions import contractions, params_of
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, set_to

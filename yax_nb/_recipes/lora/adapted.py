@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.contractions import Adapter
+from yax_nb._edit.weights.contractions import Adapter
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, homes_below

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from yax_nb._edit.anchors import conflict
 from yax_nb._edit.draft import Draft, instance_of
+from yax_nb._edit.matching.anchors import conflict
 from yax_nb._edit.records import Recipe, is_count, require_holder
-from yax_nb._edit.storage import Storage, readers_in, use_text
+from yax_nb._edit.weights.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.plain import adapter_home

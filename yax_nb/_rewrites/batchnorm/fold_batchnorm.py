@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from yax_nb._edit.draft import Draft, instance_of
-from yax_nb._edit.modules import MODE_KEYWORDS
 from yax_nb._edit.plan import Mergeable, calls_in
 from yax_nb._edit.records import Recipe, require_module
+from yax_nb._edit.replacements.modules import MODE_KEYWORDS
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.pytrees import flatten, is_array

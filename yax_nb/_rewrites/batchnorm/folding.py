@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from yax_nb._edit.claims import Claim, claim, is_within
-from yax_nb._edit.contractions import params_of
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.storage import Storage, readers_in, use_text
+from yax_nb._edit.weights.claims import Claim, claim, is_within
+from yax_nb._edit.weights.contractions import params_of
+from yax_nb._edit.weights.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP

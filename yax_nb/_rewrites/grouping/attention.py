@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from yax_nb._edit.draft import Draft
-from yax_nb._edit.handing import UserFunction
+from yax_nb._edit.replacements.handing import UserFunction
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax

@@ -10,7 +10,7 @@ from yax_nb._edit import rewrites
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.literals import python, python_call
 from yax_nb._edit.records import Edit, Equivalent
-from yax_nb._edit.rules import name_of
+from yax_nb._edit.replacements.rules import name_of
 from yax_nb._edit.substitute import make_edit
 from yax_nb._errors import EditError
 from yax_nb._frameworks.pytrees import Template, Verbatim, is_array, take_arrays

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from yax_nb._edit.claims import Claim, claim, is_within
-from yax_nb._edit.contractions import is_adapter
 from yax_nb._edit.draft import Draft, instance_of
 from yax_nb._edit.records import Recipe, require_module
-from yax_nb._edit.storage import Storage, is_update, lifts_of, views_of
+from yax_nb._edit.weights.claims import Claim, claim, is_within
+from yax_nb._edit.weights.contractions import is_adapter
+from yax_nb._edit.weights.storage import Storage, is_update, lifts_of, views_of
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Framework

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from yax_nb._errors import QueryError, warn
-from yax_nb._query.hints import no_match_hint
+from yax_nb._query.advice.hints import no_match_hint
 from yax_nb._query.selection import Selection, chosen, select
 from yax_nb._query.xpath import XPath
 from yax_nb._tree.nodes import Expr, require_node

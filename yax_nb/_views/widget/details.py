@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from yax_nb._analyse.weights import placement
+from yax_nb._analyse.weight_table import placement
 from yax_nb._errors import YaxError
 from yax_nb._tree import attributes, naming, text
 from yax_nb._tree.dataflow import consumers, producers

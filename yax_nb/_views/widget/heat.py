@@ -11,7 +11,7 @@ import pandas as pd
 
 from yax_nb._analyse.memory import OWN_PARAM_BYTES
 from yax_nb._errors import YaxError
-from yax_nb._query.document import document_of
+from yax_nb._query.engine.document import document_of
 from yax_nb._tree import text
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.text import size

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from yax_nb._analyse.stats import figures
+from yax_nb._analyse.values.stats import figures
 
 MAX_CELLS = 2**15  # in a picture, which keeps a message far below 1 MB
 _MAX_SIDE, _MAX_TILES = 256, 64

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython
 
-from yax_nb._query.hints import concerns, no_match_hint, value_hint
-from yax_nb._query.names import names_in
+from yax_nb._query.advice.hints import concerns, no_match_hint, value_hint
+from yax_nb._query.language.names import names_in
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath, answer
 from yax_nb._tree.naming import kind_of

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from IPython.core.getipython import get_ipython
 
-from yax_nb._analyse.ranking import OVER, SWEEP
+from yax_nb._analyse.sweep.ranking import OVER, SWEEP
 from yax_nb._errors import YaxError
-from yax_nb._query.document import document_of
+from yax_nb._query.engine.document import document_of
 from yax_nb._query.selection import select
 from yax_nb._tree.naming import is_attention, kind_of, quote
 from yax_nb._tree.nodes import Expr, is_module, walk

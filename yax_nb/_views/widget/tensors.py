@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from yax_nb._analyse.calls import with_new_refs
-from yax_nb._analyse.capture import capture
-from yax_nb._analyse.weights import stored_array
+from yax_nb._analyse.values.capture import capture
+from yax_nb._analyse.weight_table import stored_array
 from yax_nb._errors import YaxError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs

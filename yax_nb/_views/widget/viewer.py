@@ -8,7 +8,7 @@ import pandas as pd
 import traitlets
 from IPython.display import display
 
-from yax_nb._analyse.ranking import as_numbers
+from yax_nb._analyse.sweep.ranking import as_numbers
 from yax_nb._errors import YaxError
 from yax_nb._query.selection import select
 from yax_nb._query.xpath import XPath

@@ -1,0 +1,1 @@
+"""The line magic `%yax` and its subcommands. Start at `commands.py`."""

@@ -1,0 +1,1 @@
+"""Help with writing a query: likely mistakes, what may have been meant, and completions."""

@@ -1,0 +1,1 @@
+"""Evaluates a parsed query on a tree. Start at `evaluation.py`."""

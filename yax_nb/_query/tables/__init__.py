@@ -1,0 +1,1 @@
+"""Nodes as rows of a DataFrame, and such rows as a selection of nodes."""
