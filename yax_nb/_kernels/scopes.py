@@ -6,6 +6,7 @@ a named scope, and the interpreter of forms leaves the form out wherever that sc
 
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,9 +62,7 @@ def limit(form: Form, calls: Sequence[Mox], outside: Sequence[Expr], draft: Draf
     actions: dict[Expr, Action] = {}
     for call in calls:
         name = f"{SCOPE_PREFIX}{uuid.uuid4().hex}"
-        actions[call] = scope = draft.once(
-            (_FormScope, instance_of(call)), lambda name=name: _FormScope(form.label, name)
-        )  # type: ignore[misc]
+        actions[call] = scope = draft.once((_FormScope, instance_of(call)), partial(_FormScope, form.label, name))
         form.scopes.add(scope.name)
         if draft.plan.edit.iterations is not None:
             form.iterations = gates.chosen_iterations(draft.plan.edit.iterations, call)

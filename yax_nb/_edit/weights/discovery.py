@@ -14,7 +14,8 @@ from jax.interpreters import partial_eval
 
 from yax_nb._edit.draft import Draft
 from yax_nb._edit.gating.parts import replicated
-from yax_nb._edit.resizing.pairing import Pairing, require_kept_meaning
+from yax_nb._edit.resizing.pairing import Pairing
+from yax_nb._edit.resizing.verdict import require_kept_meaning
 from yax_nb._edit.resizing.widths import NEW, Width
 from yax_nb._edit.weights.contractions import contractions, params_of
 from yax_nb._edit.weights.storage import Storage, stack_of, stored_operands

@@ -281,7 +281,7 @@ class Interpreter(Walker):
         params = {**eqn.params, "mapped": (mapped, *(axes for _, axes in operands))}
         return [marker_p.bind(value, *(operand for operand, _ in operands), **params)]
 
-    # `Nodes`
+    # `FormContext`
 
     def model(self, lazy: Lazy) -> Model | None:
         depth, families = lazy.found.depth, {family for family, _ in lazy.form.kernel.calls}
