@@ -1,1 +1,1 @@
-"""Checks yax_nb on other people's models, each operation against an oracle. See docs/models.md."""
+"""Checks yax_nb on other people's models, each operation against an oracle. See docs/reference/models.md."""

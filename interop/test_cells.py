@@ -1,4 +1,4 @@
-"""Runs each operation on each model. What comes of it must be what the table in docs/models.md says."""
+"""Runs each operation on each model. What comes of it must be what the table in docs/reference/models.md says."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ import yax_nb as yax
 from interop.models import MODELS
 from interop.operations import OPERATIONS, NotApplicable, Subject
 
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "models.md"
 
 # For each cell that is "refused" or "warned", a part of each of its messages. The page gives the cause.
 MESSAGES = {(model, "tied"): ["also used outside the selection"] for model in ("whisper", "bart_generate")}
@@ -56,7 +56,9 @@ def outcome(model, operation):
 def test_cell(model, operation):
     assert model.startswith("gemma") or "gemma" not in sys.modules, "Gemma has patched Flax: use `python -m interop`"
     entry, said = outcome(model, operation)
-    assert entry == documented().get((model, operation)), f"docs/models.md says otherwise. yax_nb said: {said}"
+    assert entry == documented().get((model, operation)), (
+        f"docs/reference/models.md says otherwise. yax_nb said: {said}"
+    )
     parts = MESSAGES.get((model, operation), [])
     assert [message for message in said if not any(part in message for part in parts)] == []
     assert [part for part in parts if not any(part in message for message in said)] == []

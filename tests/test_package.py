@@ -76,7 +76,7 @@ def test_nothing_private_is_imported_from_jax_or_a_framework():
 
 def test_every_export_is_listed_and_documented():
     assert sorted(name for name in vars(yax) if not name.startswith("_")) == sorted(yax.__all__)
-    manual = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
+    manual = (PACKAGE.parent / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
     assert [name for name in yax.__all__ if f"`{name}" not in manual and "ipython" not in name] == []
 
 

@@ -6,7 +6,7 @@ from support.query_models import net, resblock
 import yax_nb as yax
 from yax_nb._query.advice.completions import completions
 
-MAX_LENGTH, MAX_NESTING = 10_000, 32  # as in docs/limits.md
+MAX_LENGTH, MAX_NESTING = 10_000, 32  # as in docs/reference/limits.md
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each recipe on weights, with a decoder that is written by hand from the layouts in docs/weights.md.
+"""Each recipe on weights, with a decoder that is written by hand from the layouts in docs/reference/weights.md.
 
 yax_nb has no part in a decoder. They are JAX functions, so the model on a decoded kernel also gives the gradients
 that the stored arrays must get.

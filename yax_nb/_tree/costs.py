@@ -1,4 +1,4 @@
-"""Parameters and FLOPs, counted from shapes alone. docs/attributes.md states the rules."""
+"""Parameters and FLOPs, counted from shapes alone. docs/reference/attributes.md states the rules."""
 
 import functools
 import itertools

@@ -98,7 +98,7 @@ def _replace(target: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-# A tree as XML or YSON. docs/formats.md has the layouts.
+# A tree as XML or YSON. docs/reference/exports.md has the layouts.
 
 # What queries do not see has a namespace, so that no field of a module can collide with it.
 NAMESPACE = "urn:yax_nb"
