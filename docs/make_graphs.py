@@ -1,4 +1,4 @@
-"""Draws the picture in graphs.md: `python docs/make_graphs.py`."""
+"""Draws the picture in reference/exports.md: `python docs/make_graphs.py`."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Runs the Python blocks of the README and of each page of the manual, as a reader would in a notebook.
 
 Each page gets a process of its own, since an example may set up devices or a mesh.
-To try one page: `python tests/test_docs.py docs/graphs.md`.
+To try one page: `python tests/test_docs.py docs/guide/tour.md`.
 """
 
 import multiprocessing
@@ -16,9 +16,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md", "notebooks/README.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<language>.*)\n(?P<code>(?:.*\n)*?) *(?P=fence) *$", re.MULTILINE)
-LINK = re.compile(r"\]\(([^)\s#]+)[^)]*\)|(?:src|srcset|href)=\"([^\"#]+)")
+LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|(?:src|srcset|href)=\"([^\"]+)")
 
 
 def python_blocks(text):
@@ -27,6 +30,24 @@ def python_blocks(text):
         for block in FENCE.finditer(text)
         if block["language"].strip() == "python"
     ]
+
+
+def id_of(page):
+    """CI picks the tests that need `flax.nnx` by their ids."""
+    needs_nnx = any("nnx" in code for _, code in python_blocks(page.read_text(encoding="utf-8")))
+    return page.relative_to(ROOT).as_posix() + "-nnx" * needs_nnx
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
 
 
 def run_page(page):
@@ -47,6 +68,7 @@ def run_page(page):
         shell = Shell.instance(config=config, ipython_dir=folder, colors="nocolor")
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", category=DeprecationWarning, module="ipywidgets")  # as in pyproject.toml
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="transformers")  # its own, on JAX
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
         for line, code in blocks:
             if not shell.run_cell(code, store_history=True).success or shell.showed_traceback:
@@ -73,19 +95,17 @@ def run_in_process_of_its_own(page, folder):
     return process.exitcode, (folder / "log").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if python_blocks(page.read_text(encoding="utf-8"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page.read_text(encoding="utf-8"))], ids=id_of)
 def test_examples_run(page, tmp_path):
     code, output = run_in_process_of_its_own(page, tmp_path)
     assert code == 0, output[-6000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=id_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
     targets = [markdown or html for markdown, html in LINK.findall(prose)]
-    assert [target for target in targets if ":" not in target and not (page.parent / target).exists()] == []
+    assert [target for target in targets if ":" not in target and not leads_somewhere(target, page)] == []
 
 
 @pytest.mark.parametrize("bad", ["x + y", "type('Broken', (), {'_repr_html_': lambda self: 1 / 0})()"])
