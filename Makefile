@@ -26,13 +26,16 @@ BIN := $(VENV)/bin
 # circuits.ipynb takes minutes on the real GPT-2. Run it with `make notebook-circuits`.
 NOTEBOOKS := $(filter-out circuits,$(basename $(notdir $(wildcard notebooks/*.ipynb))))
 
-# Runs a copy in build/, so that what it writes lands there. With no widget state
-# stored, the page shows each widget's static fallback.
+PACKAGE := $(shell find yax_nb -type f -not -name '*.pyc')
+
+# Runs a copy in build/, so that what it writes lands there, and leaves the notebook with its outputs and a page.
+# With no widget state stored, each widget shows its static fallback.
 define execute
 	mkdir -p build
-	cp notebooks/$(1).ipynb build/
-	$(BIN)/python -m nbconvert --execute --to html --ExecutePreprocessor.store_widget_state=False build/$(1).ipynb
-	rm build/$(1).ipynb
+	cp notebooks/$(1).ipynb build/running-$(1).ipynb
+	$(BIN)/python -m nbconvert --execute --inplace --ExecutePreprocessor.store_widget_state=False build/running-$(1).ipynb
+	mv build/running-$(1).ipynb build/$(1).ipynb
+	$(BIN)/python -m nbconvert --to html build/$(1).ipynb
 endef
 
 # Makes an environment with the package and a file of requirements.
@@ -42,7 +45,7 @@ define install_beside
 	@touch $@
 endef
 
-.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks bundle benchmarks benchmark-lens gpu clean
+.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks docs bundle benchmarks benchmark-lens gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -90,10 +93,17 @@ lint: $(VENV)/.has-lint js/node_modules ## run ruff, mypy and tsc; needs Node
 	$(BIN)/mypy
 	cd js && npm run --silent check
 
-notebooks: $(NOTEBOOKS:%=notebook-%) ## run every notebook but circuits into build/; downloads distilgpt2 and SmolLM2
+notebooks: $(NOTEBOOKS:%=build/%.ipynb) ## run every notebook but circuits into build/; downloads distilgpt2 and SmolLM2
+
+build/%.ipynb: notebooks/%.ipynb $(PACKAGE) $(VENV)/.has-examples
+	$(call execute,$*)
 
 notebook-%: $(VENV)/.has-examples
 	$(call execute,$*)
+
+docs: notebooks $(VENV)/.has-docs ## build the site into build/site; with NOTEBOOKS= it runs no notebook first
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
+	@echo "To read it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site"
 
 bundle: js/node_modules ## rebuild the widget from js/; needs Node
 	cd js && npm run --silent build
