@@ -1,4 +1,4 @@
-"""`query`: the answer to a query, as nodes or as values."""
+"""The public `query`: it answers a query with nodes or values, and warns of likely mistakes in it."""
 
 from typing import Any
 
@@ -24,6 +24,7 @@ def query(xpath: str | XPath, mox: Expr, /, *, missing_ok: bool = False, **varia
     >>> [node.name for node in yax.query("layers_*", mox)]
     ['layers_0', 'layers_2']
     """
+    # A node's own `xpath` needs neither parsing nor review.
     if isinstance(xpath, str) and (node := look_up(xpath, require_node(mox))):
         return (node,)
     result = answer(xpath := checked(xpath, variables), mox)

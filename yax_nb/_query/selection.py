@@ -1,4 +1,8 @@
-"""Turns whatever a user offers as a selection into nodes."""
+"""Turns whatever a user offers as a selection into nodes.
+
+Use `chosen` where a user has just typed the selection, since it warns of mistakes. Use `select` to resolve one again,
+or one that we wrote ourselves.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,11 +20,10 @@ Selection = str | XPath | Expr | Iterable[Any]
 
 
 def select(selection: Any, mox: Expr) -> tuple[Expr, ...]:
-    """The nodes of a query, a node, rows of a table or a list of those: in document order, each once."""
-
+    """Returns the nodes of a query, a node, rows of a table or a list of those, in document order and each once."""
     numbers = document_of(require_node(mox)).numbers
     nodes = set(_nodes(selection, mox))
-    for node in nodes - numbers.keys():
+    if node := next(iter(nodes - numbers.keys()), None):
         where = "is outside this subtree" if node._root is mox._root else "belongs to another Mox"
         raise QueryError(
             f"The node {node.xpath} {where}. Every trace and edit makes new nodes: pass `node.xpath` to "
@@ -37,15 +40,18 @@ def chosen(
     error: type[YaxError] | None = QueryError,
     variables: Mapping[str, Any] = {},
 ) -> tuple[Expr, ...]:
-    """As `select`, for what a user has just typed: slips are told, and if nothing matches `error` is raised."""
+    """As `select`, but warns of likely mistakes, and raises `error` (unless that is None) if nothing matches."""
     members = list(_members(selection, variables))
-    nodes, queries = select(members, mox), [each for each in members if isinstance(each, XPath)]
+    nodes = select(members, mox)
+    queries = [member for member in members if isinstance(member, XPath)]
     is_refused = error is not None and not nodes and not missing_ok
+    # A refusal carries the advice itself, so it is not given as a warning too.
     for xpath in queries:
         review(xpath, mox, missing_ok=missing_ok or is_refused, is_arm=len(members) > 1)
     if error and is_refused:
         subject = f"`{', '.join(map(str, queries))}` matches nothing" if queries else "The selection is empty"
-        raise error(f"{subject}. {no_match_hint(queries, mox)}".rstrip())
+        hints = " ".join(no_match_hint(xpath, mox) for xpath in queries[:2])
+        raise error(f"{subject}. {hints}".rstrip())
     return nodes
 
 
@@ -75,11 +81,12 @@ def _members(selection: Any, variables: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def _is_opaque(value: Any) -> bool:
-    """Iterable, but not a list of selections. A named tuple is a row that has lost its stamp."""
+    """Returns whether an iterable is no list of selections. A named tuple is a row that has lost its stamp."""
     return isinstance(value, bytes | Mapping) or hasattr(value, "_fields") or hasattr(value, "dtype")
 
 
 def _matches(xpath: XPath, mox: Expr) -> list[Expr]:
+    """Returns the nodes that a query matches, and refuses one that gives values."""
     document, result = run(xpath, mox)
     if not isinstance(result, list):
         raise QueryError(

@@ -1,4 +1,7 @@
-"""`XPath`, a checked query with its variables, and how one is run."""
+"""`XPath`, a parsed query with its variables, and the functions that run one on a tree.
+
+Nothing here gives advice, because `advice/` itself runs queries to try out its suggestions.
+"""
 
 import re
 import sys
@@ -42,12 +45,14 @@ class XPath:
                 "The query comes first, and then the Mox."
             )
         self.text, self.missing_ok = text, missing_ok
+        # The syntax tree, and those uses of a variable that must hold nodes, as in `$block/Dense`.
         self._term, self._node_variables = parse(text)
         self._uses = [part for part in syntax.parts(self._term) if isinstance(part, syntax.Variable)]
         self.variable_names = tuple(dict.fromkeys(use.name for use in self._uses))
-        # A word that lacks its `$` may mean a variable too. No other is kept: a magic offers the whole notebook's.
+        # Advice may suggest `$n` for a bare `n`, so keep the value of each word in the text. Keep no other value:
+        # a magic offers all variables of the notebook.
         self._offered = {name: variables[name] for name in re.findall(r"\w+", text) if name in variables}
-        self._other_names = tuple(variables)
+        self._other_names = tuple(variables)  # for "Did you mean"
         self.variables = {name: variables[name] for name in self.variable_names if name in variables}
 
     def __str__(self) -> str:
@@ -59,7 +64,7 @@ class XPath:
 
 
 def answer(xpath: XPath, mox: Expr) -> Any:
-    """As `query`, with no review."""
+    """Returns what `query` does, but gives no advice."""
     document, result = run(xpath, mox)
     if isinstance(result, list):
         return tuple(map(document.value, result))
@@ -68,12 +73,13 @@ def answer(xpath: XPath, mox: Expr) -> Any:
 
 
 def checked(xpath: str | XPath, variables: Mapping[str, Any]) -> XPath:
+    """Returns a query as an `XPath` with these variables. One that is parsed already is reused if possible."""
     return xpath if isinstance(xpath, XPath) and not variables else XPath(xpath, **variables)
 
 
 def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
-    """The document of `mox`, and a list of items in it or a single value."""
-    from yax_nb._query.engine.evaluation import evaluate
+    """Returns the document of `mox` and the raw result: a list of items of that document, or a single value."""
+    from yax_nb._query.engine.evaluation import evaluate  # loads lxml
 
     document = document_of(require_node(mox))
     if node := look_up(xpath.text, mox):
@@ -81,18 +87,19 @@ def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
     if isinstance(term := xpath._term, syntax.Names):
         return document, document.as_path(term) or document.listed(term)
     result = evaluate(plan(xpath._term, _bind(xpath, document)), document)
-    if isinstance(result, list) and result[:1] == [0]:
-        result = result[1:] if result[1:2] == [1] else [1, *result[1:]]
+    if isinstance(result, list) and result and result[0] == 0:
+        # XPath's document node (0) is no node of the tree, so the root (1) stands for it.
+        result = [1, *(item for item in result if item not in (0, 1))]
     return document, result
 
 
 def look_up(text: str, mox: Expr) -> Expr | None:
-    """The node whose `xpath` is `text`. Searching for each node of a tree would take quadratic time."""
-
+    """Returns the node whose `xpath` is `text`, if any. Running each node's `xpath` would take quadratic time."""
     return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
 
 
 def _bind(xpath: XPath, document: Document) -> dict[str, syntax.Term]:
+    """Returns a term for each `$name`, or raises an error with a caret under the one that cannot be used."""
     bound: dict[str, syntax.Term] = {}
     for use in xpath._uses:
         if use.name not in xpath.variables:
@@ -106,13 +113,14 @@ def _bind(xpath: XPath, document: Document) -> dict[str, syntax.Term]:
         try:
             bound[use.name] = _term_for(xpath.variables[use.name], document, use in xpath._node_variables)
         except QueryError as error:
+            # The messages of `_term_for` start in lower case and continue the sentence. Others are whole.
             told = str(error) if str(error)[0].islower() else f"cannot be used. {error}"
             raise mistake(xpath.text, use.at, f"`${use.name}` {told}") from None
     return bound
 
 
 def nodes_in(value: Any, mox: Expr) -> list[Expr]:
-    """The nodes that a variable holds: one, several, or as rows of a table. Empty for any other value."""
+    """Returns the nodes that a variable holds: one, several, or rows of a table. Any other value holds none."""
     if are_rows(value):
         return nodes_of_rows(value, mox)
     members = value if isinstance(value, tuple | list | set | frozenset) else [value]
@@ -120,6 +128,7 @@ def nodes_in(value: Any, mox: Expr) -> list[Expr]:
 
 
 def _term_for(value: Any, document: Document, needs_nodes: bool) -> syntax.Term:
+    """Converts a variable's Python value to a term. `_bind` puts the variable's name before each error's text."""
     nodes = nodes_in(value, document.nodes[1])
     if nodes or are_rows(value) or (needs_nodes and isinstance(value, tuple | list | set | frozenset) and not value):
         if not all(node in document.numbers for node in nodes):
@@ -127,6 +136,7 @@ def _term_for(value: Any, document: Document, needs_nodes: bool) -> syntax.Term:
         return syntax.Fixed(tuple(sorted({document.numbers[node] for node in nodes})))
     if needs_nodes:
         raise QueryError(f"must hold nodes here, but is a {type(value).__name__}. Pass what `query` returned.")
+    # Anything else becomes a constant.
     if isinstance(value, Iterator):
         raise QueryError("is an iterator, which one query would use up. Make a list of it.")
     if isinstance(value, re.Pattern):

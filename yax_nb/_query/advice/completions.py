@@ -1,4 +1,7 @@
-"""The words that may come next in a query."""
+"""Offers the words that may come next in a query, for the Tab key.
+
+A query that is half typed does not parse, so regular expressions on its end tell what kind of word is due.
+"""
 
 import math
 import re
@@ -18,9 +21,10 @@ _MOST_VALUES = 200
 
 
 def completions(text_before_cursor: str, mox: Expr) -> list[str]:
-    """Whole words for the one being typed: the text after the last `/`, `@`, `[`, quote and so on."""
+    """Returns whole words for the one being typed, which is the text after the last `/`, `@`, `[` or quote."""
     document, text = document_of(mox), text_before_cursor
     bare = masked(text)
+    # A value, after `@name=`.
     if compared := re.search(r"""@([\w.-]+)\s*(?:!?=|[<>]=?)\s*(?:["']([^"']*)|([\w.-]*))\Z""", bare):
         name, quoted, word = compared.groups()
         values = document.values(name, _owners(text, compared.start(), mox))
@@ -28,16 +32,22 @@ def completions(text_before_cursor: str, mox: Expr) -> list[str]:
             return _starting(quoted, map(text_of, values))
         fitting = (value for value in values if text_of(value).lower().startswith(word.lower()))
         return list(map(_literal, fitting))[:_MOST_VALUES]
+    # A value, after `contains(@name, "`.
     if tested := re.search(r"""\(\s*@([\w.-]+)\s*,\s*["']([^"']*)\Z""", bare):
         return _starting(tested[2], map(text_of, document.values(tested[1], _owners(text, tested.start(), mox))))
+    # A class, after `is-a("`.
     if kind := re.search(r"""is-a\s*\(\s*["']([^"']*)\Z""", bare):
         return _starting(kind[1], document.class_names)
+    # Split off the word. Only the end is searched, since the pattern takes quadratic time.
     before = bare[:-200] + re.sub(r"[\w.-]*\Z", "", bare[-200:])
     word = bare[len(before) :]
+    # There is nothing to offer for a variable, or inside any other string.
     if before.endswith("$") or re.search("[\"']", re.sub(r""""_*"|'_*'""", "", bare)):
         return []
+    # The name of an attribute.
     if mark := next(filter(before.endswith, ("@", "attribute::")), None):
         return _starting(word, document.attribute_names_of(_owners(text, len(before) - len(mark), mox)))
+    # The name of a node and, where they fit, attributes, axes and functions.
     known = {*document.kinds, *filter(str.isidentifier, document.keys)}
     names = [name for name in known if re.fullmatch(r"[\w.-]+", name) and name not in ALIASES]
     if not re.search(r"[/(\[]", before):  # a selection by name, of which the last part is being typed
@@ -52,7 +62,8 @@ def completions(text_before_cursor: str, mox: Expr) -> list[str]:
 
 
 def _owners(text: str, at: int, mox: Expr) -> Sequence[Expr]:
-    """The nodes whose attribute begins at `at`, or all if that cannot be told."""
+    """Returns the nodes that an attribute at offset `at` would be read from, or all if that cannot be told."""
+    # Their path ends at the slash of `path/@`, or else at the innermost `[` that is still open.
     end = at - 1
     if not text.endswith("/", 0, at):
         opened: list[int] = []
@@ -67,9 +78,11 @@ def _owners(text: str, at: int, mox: Expr) -> Sequence[Expr]:
 
 
 def _literal(value: Any) -> str:
+    """Returns `value` as it is written in a query."""
     is_text = isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value))
     return quote(text_of(value)) if is_text else repr(value)
 
 
 def _starting(word: str, names: Iterable[str]) -> list[str]:
+    """Returns the sorted names that start with `word`, whatever the letter case and any `@`."""
     return sorted(name for name in set(names) if name.lower().removeprefix("@").startswith(word.lower()))[:_MOST_VALUES]

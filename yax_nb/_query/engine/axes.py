@@ -13,15 +13,16 @@ from typing import Any
 from yax_nb._query.engine.document import Document, Item
 from yax_nb._tree import dataflow
 
-# From one node, these can reach most of the tree.
+# From one node, these "wide" axes can reach most of the tree.
 WIDE = frozenset(
     {"descendant", "descendant-or-self", "following", "following-sibling", "preceding", "preceding-sibling"}
 )
+# Along these, positions count backwards from the context node.
 REVERSE = frozenset({"ancestor", "ancestor-or-self", "preceding", "preceding-sibling"})
 
 
 def narrow(document: Document, axis: str, item: Item) -> list[Item]:
-    """What an axis that is not wide reaches from `item`, in document order."""
+    """Returns what an axis that is not wide reaches from `item`, in document order."""
     if axis == "self":
         return [item]
     if axis == "parent":
@@ -45,7 +46,7 @@ def _parent(document: Document, item: Item) -> int:
 
 
 def covering(document: Document, axis: str, items: Sequence[Item]) -> Iterable[Item]:
-    """Enough of `items` for a wide axis to reach all that it does from them, and nothing twice."""
+    """Returns a few of `items` from which a wide axis reaches all that it does from them all, and nothing twice."""
     if axis == "preceding":
         return items[-1:]
     if axis == "following":
@@ -62,6 +63,7 @@ def covering(document: Document, axis: str, items: Sequence[Item]) -> Iterable[I
 
 
 def _after(document: Document, item: Item) -> int:
+    """Returns the number at which the `following` axis of `item` starts."""
     return int(item) + 1 if isinstance(item, float) else document.ends[item]
 
 
@@ -74,13 +76,14 @@ class Pool:
 
     @cached_property
     def families(self) -> dict[int, memoryview]:
+        """Maps the number of each parent to its children in the pool."""
         groups: dict[int, array] = defaultdict(lambda: array("q"))
         for number in filter(None, self.numbers):
             groups[self.document.parents[number]].append(number)
         return {parent: memoryview(group) for parent, group in groups.items()}
 
     def along(self, axis: str, item: Item) -> Sequence[Item]:
-        """In document order."""
+        """Returns the nodes of the pool that a wide axis reaches from `item`, in document order."""
         document, numbers = self.document, self.numbers
         if axis == "following":
             return numbers[bisect_left(numbers, _after(document, item)) :]
@@ -89,7 +92,7 @@ class Pool:
         if isinstance(item, float):
             return ()
         if axis.startswith("descendant"):
-            first = bisect_left(numbers, item + (axis == "descendant"))
+            first = bisect_left(numbers, item + 1 if axis == "descendant" else item)
             return numbers[first : bisect_left(numbers, document.ends[item])]
         family = self.families.get(document.parents[item], ()) if item else ()
         if axis == "following-sibling":
@@ -98,10 +101,11 @@ class Pool:
 
 
 class _Preceding(Sequence[Item]):
-    """The numbers before a node, without its ancestors."""
+    """A view of the numbers before a node that skips its ancestors, as the `preceding` axis does."""
 
     def __init__(self, before: memoryview, ancestors: list[Item]) -> None:
         self.before = before
+        # The gaps are the indices in `before` at which an ancestor stands.
         places = ((bisect_left(before, ancestor), ancestor) for ancestor in ancestors)
         self.gaps = [place for place, ancestor in places if place < len(before) and before[place] == ancestor]
 

@@ -1,4 +1,7 @@
-"""A tree as XPath sees it: numbered nodes, and their attributes as texts."""
+"""A tree as XPath sees it: numbered nodes, and their attributes as texts.
+
+Nodes are numbered in preorder. So a subtree is a range of numbers, and sorting gives XPath's document order.
+"""
 
 import re
 from collections import defaultdict
@@ -19,10 +22,12 @@ from yax_nb._tree.symbols import KeyPath, path_text
 # Items sort into document order. 0 is the document node, 1 the root, and an attribute is its node's
 # number plus a fraction.
 Item = int | float
-_SLOTS = 2**16
+_SLOTS = 2**16  # the fraction of a node's nth attribute is n / _SLOTS
 
 
 class Document:
+    """The index of one tree or subtree, whose tables are made on first use. Get it from `document_of`."""
+
     def __init__(self, root: Expr) -> None:
         self.nodes = [root, *walk(root)]  # as a result, the document node stands for the root
         self.numbers = {node: number for number, node in enumerate(self.nodes)}
@@ -32,11 +37,12 @@ class Document:
             parent = self.parents[number]
             self.ends[parent] = max(self.ends[parent], self.ends[number])
         self._names_at = cache(lambda number: tuple(xml_attrs(self.nodes[number])))
-        self.called, self.texts = lru_cache(maxsize=256)(self._called), cache(self._texts)
+        self.called = lru_cache(maxsize=256)(self._called)
+        self.texts = cache(self._texts)
 
     @cached_property
     def kinds(self) -> dict[str, list[int]]:
-        """The nodes of each tag, function and type. A tag hides a function or a module type of its name."""
+        """Maps each tag, function and module type to its nodes. A tag hides a function or a type of its name."""
         tags, kinds = defaultdict(list), defaultdict(list)
         for number, node in enumerate(self.nodes[1:], 1):
             tags[xml_name(node.tag)].append(number)
@@ -47,7 +53,7 @@ class Document:
 
     @cached_property
     def _paths(self) -> dict[tuple[str, ...], list[int]]:
-        """The modules at each path. In a model with none, the equations that read a weight at or below it."""
+        """Maps each path to its modules or, in a model with none, to the equations that read a weight under it."""
         paths, readings = defaultdict(list), self.nodes[0]._root._readings
         for number, node in enumerate(self.nodes[1:], 1):
             if is_module(node):
@@ -59,7 +65,7 @@ class Document:
 
     @cached_property
     def keys(self) -> set[str]:
-        """The parts of all paths."""
+        """The keys that occur in any path, such as `layers` and `q_proj`."""
         return {key.replace(ANY_NUMBER, "*") for path in self._paths for key in path}
 
     def named(self, test: str) -> Sequence[int]:
@@ -82,9 +88,14 @@ class Document:
         return sorted(wanted.difference(*outside))
 
     def as_path(self, term: Names) -> list[int]:
-        """Returns what the names select as XPath, where `Block/Dense` is a way down from the root. That comes first."""
+        """Returns what the names select as XPath, in which `Block/Dense` is a way down from the root.
+
+        If that is anything, it wins over `listed`.
+        """
+        if not term.is_xpath:
+            return []
         found: set[int] = set()
-        for name in term.names if term.is_xpath else ():
+        for name in term.names:
             level = {1}
             for test in name.split("/"):
                 fitting = range(len(self.nodes)) if test == "*" else self.kinds.get(test, ())
@@ -101,19 +112,20 @@ class Document:
         return self.attribute_names_of(self.nodes)
 
     def attribute_names_of(self, nodes: Iterable[Expr]) -> list[str]:
-        # The names that a node has depend on little else, and reading all of a big tree's takes seconds.
+        """Returns the sorted names of the attributes that any of `nodes` has."""
+        # Reading all attributes of a big tree takes seconds. Nodes that agree in this key have the same names.
         samples = {(node.tag, *node._params, *node._setting[1:], node._helper, kind_of(node)): node for node in nodes}
         return sorted({name for node in samples.values() for name in xml_attrs(node)})
 
     @cached_property
     def class_names(self) -> set[str]:
-        """What `is-a` may be asked."""
+        """The names of all module classes and their bases, which is what `is-a` can match."""
         types = {node._module_ty for node in self.nodes}
         return {base.__name__ for each in types if each for base in each.__mro__[:-1]}
 
     @cached_property
     def functions(self) -> dict[str, CodeType]:
-        """The code of each Python function that was running when an equation was made, by its qualified name."""
+        """Maps qualified names to the code of the Python functions that ran when an equation was made."""
         tracebacks = filter(None, (node._traceback for node in self.nodes))
         return {code.co_qualname: code for traceback in tracebacks for code in traceback.raw_frames()[0]}
 
@@ -123,6 +135,7 @@ class Document:
         return list({text_of(each[name]): each[name] for each in found if each}.values())
 
     def _texts(self, name: str) -> dict[str, None]:
+        """Returns the texts of an attribute's values, as an ordered set."""
         return dict.fromkeys(map(text_of, self.values(name)))
 
     def read(self, item: Item, names: Collection[str]) -> dict[str, Any]:
@@ -139,7 +152,7 @@ class Document:
         return values
 
     def may_have(self, item: Item, names: Collection[str]) -> bool:
-        """False if `item` has none of these attributes. Far quicker than working out all that it has."""
+        """Returns False if `item` surely has none of these attributes. That is far quicker than reading them."""
         if not item or isinstance(item, float) or not names:
             return False
         if not RESERVED.isdisjoint(names):
@@ -147,20 +160,24 @@ class Document:
         return not set(map(_stem, names)).isdisjoint(map(_stem, self.nodes[item]._params))
 
     def attributes(self, item: Item, test: str) -> list[Item]:
+        """Returns the items for those attributes of a node that pass the name test."""
         if not self.may_have(item, RESERVED if test in ("*", "node()") else [test]):
             return []
         names = enumerate(self._names_at(int(item)), 1)
         return [item + slot / _SLOTS for slot, name in names if test in (name, "*", "node()")]
 
     def name(self, item: Item) -> str:
+        """Returns what XPath's `name()` gives: the name of an attribute, or the tag of a node."""
         if isinstance(item, float):
             return self._names_at(int(item))[int(item % 1 * _SLOTS) - 1]
         return xml_name(self.nodes[item].tag) if item else ""
 
     def text(self, item: Item) -> str:
+        """Returns XPath's string value, which is empty for a node."""
         return text_of(self.value(item)) if isinstance(item, float) else ""
 
     def value(self, item: Item) -> Any:
+        """Returns what a user gets for `item`: the node, or the Python value of the attribute."""
         node = self.nodes[int(item)]
         if not isinstance(item, float):
             return node
@@ -170,12 +187,15 @@ class Document:
 
 @lru_cache(maxsize=4096)
 def _stem(name: str) -> str:
-    """The same for a field's name and for what a query calls it."""
+    """Returns a key that is the same for a field's own name and for the name that a query calls it by."""
     return xml_name(name).rpartition("field_")[2].rstrip("_")
 
 
 def _path_of(module: Expr) -> KeyPath:
-    """A rolled block has the path of the first of its run, and must not be taken for that one alone."""
+    """Returns a module's path, with `ANY_NUMBER` for the number of each rolled block in it.
+
+    A rolled block has the path of the first block of its run, and must not be taken for that one alone.
+    """
     path = list(module._setting.path)
     for block in (each for each in (*module._ancestry, module) if each._blocks):
         at = len(block._setting.path) - 1

@@ -1,9 +1,13 @@
-"""Evaluates a planned query: paths here, a whole set of nodes at a time, and values in lxml."""
+"""Evaluates a planned query.
+
+Paths are walked here, for a whole set of nodes at a time. Arithmetic, comparisons and string functions go to lxml as a
+`Formula`, and we fill in those parts of it that need the tree.
+"""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from yax_nb._query.engine import axes
@@ -24,11 +28,14 @@ from yax_nb._query.language.syntax import (
     Union,
 )
 from yax_nb._tree.attributes import plain
+from yax_nb._tree.nodes import Expr
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class ContextItem(NamedTuple):
+    """XPath's context: the current item, with what `position()` and `last()` give for it."""
+
     item: Item
     position: int = 1
     size: int = 1
@@ -43,7 +50,7 @@ class Texts(NamedTuple):
 
 
 def evaluate(term: Term, document: Document) -> Any:
-    """Items in document order, or a number, string or bool."""
+    """Returns a list of items in document order, or else a number, a string or a bool."""
     evaluation, root = _QueryEvaluation(document), ContextItem(1)
     if syntax.type_of(term) == "nodes":
         return list(evaluation.nodes(term, root))
@@ -51,7 +58,7 @@ def evaluate(term: Term, document: Document) -> Any:
 
 
 def _shared(method: Callable[[Any, Any, ContextItem], Any]) -> Callable[[Any, Any, ContextItem], Any]:
-    """Works out just once what is the same in every context, as `//a` is inside a predicate."""
+    """Makes a method remember its result for terms that ignore the context, as `//a` does inside a predicate."""
 
     def remembering(self: "_QueryEvaluation", term: Term, context: ContextItem) -> Any:
         if self.uses_context(term):
@@ -64,9 +71,11 @@ def _shared(method: Callable[[Any, Any, ContextItem], Any]) -> Callable[[Any, An
 
 
 class _QueryEvaluation:
+    """One run of one query. Its caches keep a predicate from being worked out again for each context node."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.results: dict[tuple[Any, Term], Any] = {}
+        self.results: dict[tuple[Any, Term], Any] = {}  # for `_shared`
         self.holds = functools.cache(lambda predicate, item: self.value(predicate, ContextItem(item)))
         self.pool = functools.cache(self._pool)
         self.uses_context = functools.cache(syntax.uses_context)
@@ -78,6 +87,7 @@ class _QueryEvaluation:
 
     @_shared
     def nodes(self, term: Term, context: ContextItem) -> Sequence[Item]:
+        """Returns the items that a term of the type `nodes` selects, in document order."""
         match term:
             case Path(start, steps):
                 items = [context.item] if start is None else self.nodes(start, context)
@@ -92,9 +102,11 @@ class _QueryEvaluation:
         return term.items
 
     def step(self, step: PathStep, items: Sequence[Item]) -> Sequence[Item]:
+        """Returns what a step reaches from any of `items`."""
         if len(items) == 1:
             return self.step_from(step, items[0])
-        contexts: Any = items
+        contexts: Iterable[Item] = items
+        # Where no predicate counts positions, it does not matter from which item a node is reached.
         if step.axis in axes.WIDE and not self.split(step)[1]:
             contexts = axes.covering(self.document, step.axis, items)
             if step.axis == "descendant-or-self":
@@ -102,7 +114,8 @@ class _QueryEvaluation:
         return sorted({found for item in contexts for found in self.step_from(step, item)})
 
     def step_from(self, step: PathStep, item: Item) -> Sequence[Item]:
-        axis, (leading, positional) = step.axis, self.split(step)
+        axis = step.axis
+        leading, positional = self.split(step)
         if axis == "descendant-or-self" and isinstance(item, float):
             axis = "self"
         found: Sequence[Item]
@@ -111,10 +124,11 @@ class _QueryEvaluation:
         elif axis == "attribute":
             found = self.filter(self.document.attributes(item, step.test), leading, reverse=False)
         else:
-            found = self.filter(self.test(axes.narrow(self.document, axis, item), step.test), leading, False)
+            found = self.filter(self.test(axes.narrow(self.document, axis, item), step.test), leading, reverse=False)
         return self.filter(found, positional, reverse=axis in axes.REVERSE)
 
     def test(self, items: Sequence[Item], test: str) -> Sequence[Item]:
+        """Returns the items that pass a step's node test."""
         if test == "node()":
             return items
         if test == "*":
@@ -123,22 +137,26 @@ class _QueryEvaluation:
         return [item for item in items if item in named]
 
     def _pool(self, step: PathStep) -> axes.Pool:
-        everything = range(step.test == "*", len(self.document.nodes))
+        """Returns the nodes of the whole tree that pass a step's test and its leading predicates."""
+        everything = range(1 if step.test == "*" else 0, len(self.document.nodes))  # `*` skips the document node
         named = everything if step.test in ("*", "node()") else self.document.named(step.test)
-        return axes.Pool(self.document, self.filter(named, self.split(step)[0], False))
+        return axes.Pool(self.document, self.filter(named, self.split(step)[0], reverse=False))
 
     def filter(self, items: Sequence[Item], predicates: Sequence[Term], reverse: bool) -> Sequence[Item]:
+        """Applies the predicates in turn. With `reverse`, position 1 is the last item."""
         for predicate in predicates:
             if not self.is_positional(predicate):
                 items = [item for item in items if self.holds(predicate, item)]
                 continue
             size = len(items)
+            # A plain range of positions is a slice.
             span = self.span(predicate, size)
             if span is not None:
                 first, last = max(span[0], 1), min(span[1], size)
                 low, high = (size - last, size - first + 1) if reverse else (first - 1, last)
                 items = items[low:high] if first <= last else ()
                 continue
+            # Anything else is tried at each position.
             is_number, kept = syntax.type_of(predicate) == "number", []
             for item, position in zip(items, range(size, 0, -1) if reverse else range(1, size + 1)):
                 value = self.value(predicate, ContextItem(item, position, size))
@@ -148,7 +166,10 @@ class _QueryEvaluation:
         return items
 
     def span(self, predicate: Term, size: int) -> tuple[int, int] | None:
-        """The first and last position that a predicate keeps, where that is plain without trying each."""
+        """Returns the first and last position that a predicate keeps, or None if each must be tried.
+
+        It knows `[n]`, `[last()]`, `[last() - n]`, and `position()` compared with one of those.
+        """
         match predicate:
             case Compare("=" | "<" | "<=" | ">" | ">=" as relation, FunctionTerm("position"), limit):
                 pass
@@ -168,19 +189,21 @@ class _QueryEvaluation:
 
     @_shared
     def value(self, term: Term, context: ContextItem) -> Any:
+        """Returns the number, string or bool that a term gives."""
         if self.needs_tree(term):
             return self.compare(term, context) if isinstance(term, Compare) else self.call(term, context)
         formula = self.formula(term)
         fillings = [self.value(hole, context) for hole in formula.holes]
         return formula(self.document.read(context.item, formula.attributes), fillings)
 
-    def call(self, term: Any, context: ContextItem) -> Any:
+    def call(self, term: Any, context: ContextItem) -> float | str | bool:
+        """Evaluates a function that needs the context or a set of nodes, which lxml does not have."""
         if term.name in ("position", "last"):
             return float(context.position if term.name == "position" else context.size)
         if term.name == "is-a":
             kind = term.args[0].value if isinstance(term.args[0], Const) else self.value(term.args[0], context)
-            is_node = context.item and isinstance(context.item, int)
-            return bool(is_node) and _is_a(self.document.value(context.item), kind)
+            is_node = isinstance(context.item, int) and context.item != 0
+            return is_node and _is_a(self.document.value(context.item), kind)
         items = self.nodes(term.args[0], context)
         match term.name:
             case "boolean":
@@ -196,8 +219,9 @@ class _QueryEvaluation:
         return ""
 
     def compare(self, term: Compare, context: ContextItem) -> bool:
-        """A node set against anything: true if it holds for some pair of members."""
+        """Compares a node set with anything. As in XPath, that is true if it holds for some pair of members."""
         relation, right = term.operator, term.right
+        # Against a bool, nodes count by whether there are any. Attributes count by their values.
         if syntax.type_of(right) == "boolean" and not syntax.gives_attributes(term.left):
             items = self.nodes(term.left, context)
             if not (items and isinstance(items[0], float)):
@@ -229,12 +253,13 @@ class _QueryEvaluation:
 
 
 def _split(step: PathStep) -> tuple[tuple[Term, ...], tuple[Term, ...]]:
-    """The predicates before the first that counts positions, and the rest."""
-    flags = [*map(syntax.is_positional, step.predicates), True]
-    return step.predicates[: flags.index(True)], step.predicates[flags.index(True) :]
+    """Returns the predicates before the first that counts positions, and the rest."""
+    first = next((at for at, each in enumerate(step.predicates) if syntax.is_positional(each)), len(step.predicates))
+    return step.predicates[:first], step.predicates[first:]
 
 
-def _is_a(node: Any, kind: Any) -> bool:
+def _is_a(node: Expr, kind: Any) -> bool:
+    """Returns whether a node's module is of the class `kind`, which may also be a name or a collection of either."""
     bases = getattr(node._module_ty, "__mro__", ())
     if isinstance(kind, type):
         return kind in bases

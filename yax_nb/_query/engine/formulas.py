@@ -1,4 +1,8 @@
-"""Hands the values in a query (comparisons, arithmetic, string functions) to lxml."""
+"""Hands the values in a query (comparisons, arithmetic, string functions) to lxml.
+
+lxml never sees the tree. It gets one element with the attributes of the context node, and a variable for each part that
+needs more: `@features > count(*)` has one "hole", for `count(*)`, which `evaluation.py` fills.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -28,8 +32,8 @@ class Formula:
     def __init__(self, term: Term) -> None:
         self.holes: list[Term] = []
         self.attributes: set[str] = set()
-        self._numbers: dict[str, float] = {}
-        self._sets: list[frozenset[str]] = []
+        self._numbers: dict[str, float] = {}  # constants that are passed as variables
+        self._sets: list[frozenset[str]] = []  # the texts for each call of `one-of`
         self._remembered = functools.lru_cache(4096)(self._evaluate)  # a big tree has few distinct values
         text, sets = self._render(term), self._sets
         extensions = {**_EXTENSIONS, (None, "one-of"): lambda _, text, index: text in sets[int(index)]}
@@ -40,6 +44,7 @@ class Formula:
             raise _too_much(error) from None
 
     def __call__(self, attributes: dict[str, Any], fillings: Sequence[Any]) -> Any:
+        """Returns the value for a node with these attributes. `fillings` has a value for each hole."""
         return self._remembered(tuple((name, text_of(value)) for name, value in attributes.items()), *fillings)
 
     def _evaluate(self, texts: tuple[tuple[str, str], ...], *fillings: Any) -> Any:
@@ -50,6 +55,7 @@ class Formula:
             raise _too_much(error) from None
 
     def _render(self, term: Term) -> str:
+        """Returns `term` as XPath for lxml, and notes the attributes and holes that it needs."""
         if name := own_attribute(term):
             self.attributes.add(name)
             return f"@{name}"
@@ -88,6 +94,7 @@ class Formula:
         return f"${name}"
 
     def _condition(self, attribute: str, operator: str, value: Any) -> str:
+        """Returns a predicate on the attribute itself (`.`) that compares it with a Python value."""
         if type_of(Const(value)) == "number" or operator not in ("=", "!="):
             return f"real(string(.)) {operator} {self._constant(value)}"
         texts = frozenset(spellings(value, attribute))
@@ -96,11 +103,13 @@ class Formula:
         return self._one_of(".", operator, texts)
 
     def _one_of(self, subject: str, operator: str, texts: frozenset[str]) -> str:
+        """Returns a test of whether `subject` is among `texts`. A long chain of `or` would be too much for libxml2."""
         self._sets.append(texts)
         return f"(one-of(string({subject}), {len(self._sets) - 1}) {operator} true())"
 
 
 def needs_tree(term: Term) -> bool:
+    """Returns whether the outermost operation of `term` needs more than the context node's own attributes."""
     match term:
         case FunctionTerm("position" | "last" | "is-a"):
             return True
@@ -112,6 +121,7 @@ def needs_tree(term: Term) -> bool:
 
 
 def _is_far(term: Term) -> bool:
+    """Returns whether `term` selects anything other than a plain `@name` of the context node."""
     return type_of(term) == "nodes" and not own_attribute(term)
 
 

@@ -29,11 +29,12 @@ _FLAGS = ("helper", "added")  # present or missing, never False
 
 
 def plan(term: Term, bound: Mapping[str, Term]) -> Term:
+    """Returns `term` with its variables replaced from `bound`, and XPath's implicit conversions written out."""
     match term:
         case Variable(name):
             return bound[name]
         case FunctionTerm("id"):
-            return Fixed(())
+            return Fixed(())  # no node has an ID
         case FunctionTerm(name, args):
             return _call(name, [plan(arg, bound) for arg in args])
         case Chain(operators, args):
@@ -47,12 +48,12 @@ def plan(term: Term, bound: Mapping[str, Term]) -> Term:
             return _filter(plan(base, bound), _predicates(predicates, bound))
         case Path(start, steps):
             planned = [PathStep(step.axis, step.test, _predicates(step.predicates, bound)) for step in steps]
-            return Path(start and plan(start, bound), _fuse(planned))
+            return Path(None if start is None else plan(start, bound), _fuse(planned))
     return term
 
 
 def own_attribute(term: Term) -> str | None:
-    """The name in a plain `@name`."""
+    """Returns the name if `term` is a plain `@name`, and otherwise None."""
     match term:
         case Path(None, (PathStep("attribute", name, ()),)) if name != "*" and not name.endswith(")"):
             return name
@@ -65,7 +66,7 @@ def _predicates(predicates: Sequence[Term], bound: Mapping[str, Term]) -> tuple[
 
 
 def _fuse(steps: Sequence[PathStep]) -> tuple[PathStep, ...]:
-    """`//a` as one step, where no position tells the two apart."""
+    """Turns the two steps of `//a` into `descendant::a`, unless a position would tell the two apart."""
     fused: list[PathStep] = []
     for step in steps:
         match fused[-1:]:
@@ -77,10 +78,12 @@ def _fuse(steps: Sequence[PathStep]) -> tuple[PathStep, ...]:
 
 
 def _is_plain(step: PathStep | Filter) -> bool:
+    """Returns whether no predicate counts positions."""
     return not any(map(is_positional, step.predicates))
 
 
 def _filter(base: Term, predicates: tuple[Term, ...]) -> Term:
+    """Returns `(base)[predicates]`, with the predicates moved to the last step where that means the same."""
     whole = Filter(base, predicates)
     if isinstance(base, Path) and _is_plain(whole):
         *steps, last = base.steps
@@ -89,8 +92,8 @@ def _filter(base: Term, predicates: tuple[Term, ...]) -> Term:
 
 
 def _call(name: str, args: list[Term]) -> Term:
-    parameters = FUNCTIONS[name].parameters
-    if parameters and not args:
+    """Returns a call with converted arguments. An optional argument that is left out means the context node."""
+    if FUNCTIONS[name].parameters and not args:
         args = [Path(None, (PathStep("self", "node()"),))]
     if name == "boolean":
         return _boolean(args[0])
@@ -100,10 +103,12 @@ def _call(name: str, args: list[Term]) -> Term:
 
 
 def _scalar(term: Term) -> Term:
+    """Converts a node set to the text of its first member, and leaves any other term as it is."""
     return FunctionTerm("string", (term,)) if type_of(term) == "nodes" else term
 
 
 def _boolean(term: Term) -> Term:
+    """Converts a term to a bool. For a node set that is whether it has any member."""
     if type_of(term) == "boolean":
         return term
     if isinstance(term, Union):
@@ -119,6 +124,7 @@ def _boolean(term: Term) -> Term:
 
 
 def _compare(operator: str, left: Term, right: Term) -> Term:
+    """Returns a comparison in a normal form, which has a node set on the left and a constant on the right."""
     if type_of(left) != "nodes" and (type_of(right) == "nodes" or isinstance(left, Const)):
         operator, left, right = _MIRRORED[operator], right, left
     if type_of(left) != "nodes":
@@ -128,9 +134,11 @@ def _compare(operator: str, left: Term, right: Term) -> Term:
     if isinstance(left, Path) and isinstance(right, Const):
         *steps, last = left.steps
         name = own_attribute(Path(None, (last,)))
+        # `a/@x = 1` holds where `a[@x = 1]` exists.
         if name and (steps or left.start):
             own = (_compare(operator, Path(None, (last,)), right),)
             return _boolean(_filter(Path(left.start, tuple(steps)) if steps else left.start or left, own))
+        # `@helper=False` must match the nodes that lack the attribute.
         if name in _FLAGS and str(right.value).lower() in ("true", "false"):
             return Compare(operator, _boolean(left), Const(str(right.value).lower() == "true"))
     return Compare(operator, left, right)

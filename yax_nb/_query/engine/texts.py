@@ -1,4 +1,8 @@
-"""Attributes as XML names and texts: what queries compare and `dump_xml` writes."""
+"""Turns attributes into XML names and texts, which is what queries compare and `dump_xml` writes.
+
+XPath knows only text, while users think in Python values. `spellings` bridges the two, so that `@shape="(2,3)"` finds
+the text `(2, 3)`.
+"""
 
 import ast
 import functools
@@ -22,18 +26,18 @@ NAME = f"[{_FIRST}][{_LATER}]*"
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _NUMBER = re.compile(r"[ \t\r\n]*-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?[ \t\r\n]*")
 _PYTHON_LITERAL = re.compile(r"""(?:[-+0-9eE., ()\[\]]|None|True|False|'[^'\\]*'|"[^"\\]*"){1,100}""")
-_ALWAYS_TEXT = ("path", "name", "type", "entrypoint")
+_ALWAYS_TEXT = ("path", "name", "type", "entrypoint")  # a value of these is never read as a number or a bool
 
 
 @functools.lru_cache(maxsize=4096)
 def xml_name(name: str) -> str:
-    """`name` with `_` for each character that XML does not allow there."""
+    """Returns `name` with `_` for each character that XML does not allow there."""
     name = re.sub(f"[^{_LATER}]", "_", name)
     return name if re.match(NAME, name) and name != "xmlns" else f"_{name}"
 
 
 def xml_attrs(node: Expr) -> dict[str, Any]:
-    """`node.attrs` under the names that a query uses. A changed name yields to an unchanged one."""
+    """Returns `node.attrs` under the names that a query uses. In a clash, the changed name gets another `_`."""
     result: dict[str, Any] = {}
     for name, value in node.attrs.items():
         legal = xml_name(name)
@@ -52,15 +56,20 @@ def text_of(value: Any) -> str:
 
 
 def _picture(found: re.Match[str]) -> str:
+    """Returns Unicode's picture of a control character, or the replacement character for any other."""
     return chr(0x2400 + ord(found[0])) if found[0] < " " else "\ufffd"
 
 
 def number_of(text: str) -> float:
+    """As XPath's `number`, but reads exponents and `inf` too."""
     return float(text) if _NUMBER.fullmatch(text) or text in ("inf", "-inf") else math.nan
 
 
 def spellings(value: Any, attribute: str | None) -> list[str]:
-    """The texts that `attribute` may have if it equals `value` in a Python user's eyes."""
+    """Returns the texts that `attribute` may have if it equals `value` in a Python user's eyes.
+
+    A list or a set means any of its members. So does a tuple, for an attribute that is never a tuple itself.
+    """
     is_choice = isinstance(value, tuple) and attribute in (*_ALWAYS_TEXT, "primitive")
     if is_choice or isinstance(value, set | frozenset | list):
         members = [text for member in value for text in spellings(member, attribute)]
@@ -71,6 +80,7 @@ def spellings(value: Any, attribute: str | None) -> list[str]:
         texts += [str(int(value)), f"{int(value)}.0"]
     if not isinstance(value, str) or attribute in _ALWAYS_TEXT:
         return texts
+    # A string may be another way to write a tag, a bool, a tuple or a float.
     if attribute == "primitive" and value in ALIASES:
         texts.append("function_call")
     if value.lower() in ("true", "false"):

@@ -4,7 +4,8 @@ import re
 from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 
-ANY_NUMBER = "#"  # in the path of a rolled block. Only a wildcard fits it, since the block stands for all of its run
+# Stands for the number in the path of a rolled block. Only a wildcard fits it, since that block is all of its run.
+ANY_NUMBER = "#"
 # A leading `!` leaves the name out, and a leading `.*` is the `*` of a regular expression.
 _NAME = re.compile(r"(?:!\s*)?(?:\.(?=\*))?(?!-)[\w*?-]+(?:[./][\w*?-]+)*")
 
@@ -34,11 +35,15 @@ def as_matches(text: str) -> str | None:
 
 
 def parts_of(name: str) -> list[str]:
+    """Splits a name at its dots and slashes. Several `**` in a row count as one."""
     return re.split(r"[./]", re.sub(r"(\*\*[./])+", "**.", name.lstrip(".")))
 
 
 def ends_with(path: tuple[str, ...], parts: Sequence[str], paths: Container[tuple[str, ...]]) -> bool:
-    """Whether the last keys of a path, one of `paths`, fit the parts of a name. `**` stands for any number of keys."""
+    """Returns whether the last keys of `path` fit the `parts` of a name. `**` stands for any number of keys.
+
+    `paths` are those of all modules in the tree.
+    """
     if not parts:
         return True
     *before, last = parts

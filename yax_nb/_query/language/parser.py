@@ -1,4 +1,9 @@
-"""Parses XPath 1.0 and our short forms, and says where and why a query is wrong."""
+"""Parses XPath 1.0 and our short forms, and says where and why a query is wrong.
+
+lxml could parse XPath, but gives no syntax tree and no place for an error. Beyond the standard, this parser takes
+Python's constants, tuples and lists, wildcards in names, `//[...]` for `//*[...]`, and `producers()` and `consumers()`
+as steps.
+"""
 
 import itertools
 import re
@@ -26,8 +31,9 @@ MAX_LENGTH = 10_000
 MAX_NESTING = 32
 _MOST_REWRITES = 8
 
+# The binary operators, from the loosest to the tightest. `_Parser.expression` calls an index into this a level.
 _PRECEDENCE = (("or",), ("and",), ("=", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "div", "mod"))
-_ORDERINGS = _PRECEDENCE[3]
+_EQUALITY, _ORDERING = 2, 3  # the levels that compare
 _CLOSERS = {"(": ")", "[": "]"}
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _WORD_FIXES = {
@@ -38,7 +44,10 @@ _WORD_FIXES = {
 
 
 def parse(text: str) -> tuple[Term, list[Variable]]:
-    """The query, and the variables in it that must hold nodes."""
+    """Returns the syntax tree, and the variables in it that must hold nodes.
+
+    A text such as `Block/Dense` is both a list of names and XPath. It becomes `Names`, and the tree decides later.
+    """
     if len(text) > MAX_LENGTH:
         raise QueryError(
             f"The query has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. "
@@ -57,29 +66,30 @@ def parse(text: str) -> tuple[Term, list[Variable]]:
         if names:
             left_out = tuple(name[1:].strip() for name in names if name[0] == "!")
             return Names(tuple(name for name in names if name[0] != "!"), left_out, is_xpath=False), []
+        # It is neither. Offer a corrected text if one can be found.
         if names_in(listed := with_commas(text)):
             message = f"Names are separated by commas, and `!` leaves one out. Write `{listed}`."
             raise mistake(text, error._at, message) from None
         if not (meant := _meant(text.strip())):
             raise
-        raise mistake(text, error._at, f"{' '.join(dict.fromkeys(meant[1:]))} Write `{meant[0]}`.") from None
+        raise mistake(text, error._at, meant) from None
 
 
-def _meant(text: str) -> list[str]:
-    """The query that a few rewrites make of it, and then the reasons for those. Empty if there is none."""
-    pending = [[text]]
+def _meant(text: str) -> str | None:
+    """Looks for a few rewrites after which `text` parses, and returns a message with their reasons and the result."""
+    pending = [[text]]  # each is a text and then the reasons for it; the list grows as it is read, breadth first
     for before, *reasons in itertools.islice(pending, _MOST_REWRITES):
         for reason, new in itertools.islice(as_xpath(before), _MOST_REWRITES):
             try:
                 _parsed(new)
+                return f"{' '.join(dict.fromkeys([*reasons, reason]))} Write `{new}`."
             except QueryError:
                 pending.append([new, *reasons, reason])
-            else:
-                return [new, *reasons, reason]
-    return []
+    return None
 
 
 def _parsed(text: str) -> tuple[Term, list[Variable]]:
+    """As `parse`, but for XPath alone and with no suggestions."""
     parser = _Parser(text)
     term = parser.expression()
     if parser.token.kind != "end":
@@ -88,11 +98,13 @@ def _parsed(text: str) -> tuple[Term, list[Variable]]:
 
 
 class _Parser:
+    """A recursive descent parser. Each method from `expression` on consumes one construct and returns its term."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = tokenize(text)
         self.index = 0
-        self.depth = 0
+        self.depth = 0  # limited, so that neither parsing nor evaluation overflows Python's stack
         self.node_variables: list[Variable] = []
 
     @property
@@ -100,6 +112,7 @@ class _Parser:
         return self.tokens[self.index]
 
     def peek(self) -> str:
+        """Returns the text of the token after the current one."""
         return self.tokens[min(self.index + 1, len(self.tokens) - 1)].text
 
     def take(self) -> Lexeme:
@@ -107,6 +120,7 @@ class _Parser:
         return self.tokens[self.index - 1]
 
     def accept(self, text: str) -> bool:
+        """Consumes the current token if it is `text`, and returns whether it was."""
         found = self.token.text == text
         self.index += found
         return found
@@ -115,6 +129,7 @@ class _Parser:
         return mistake(self.text, token.at, message)
 
     def unexpected(self, wanted: str) -> QueryError:
+        """Returns the error for finding the current token in place of `wanted`."""
         token, previous = self.token, self.tokens[self.index - 1]
         if token.kind == "end":
             return self.fail(token, f"The query ends too soon. Add {wanted}.")
@@ -135,6 +150,7 @@ class _Parser:
             )
 
     def open(self) -> Lexeme:
+        """Consumes an opening bracket, and returns it for `close`."""
         self.deepen()
         return self.take()
 
@@ -149,6 +165,7 @@ class _Parser:
         self.depth -= 1
 
     def need_nodes(self, term: Term, token: Lexeme, user: str) -> None:
+        """Refuses a term that gives no nodes to the operator or function `user`. A variable is checked later."""
         kind = syntax.type_of(term)
         if isinstance(term, Variable):
             self.node_variables.append(term)
@@ -157,20 +174,21 @@ class _Parser:
             raise self.fail(token, f"{user} needs nodes, but this is a {kind}. {fix}")
 
     def expression(self, level: int = 0) -> Term:
+        """Parses operands that are joined by the operators of `level` or tighter ones."""
         if level == len(_PRECEDENCE):
             return self.unary()
         operators: list[str] = []
         depth = self.depth
         starts, args = [self.token], [self.expression(level + 1)]
-        compares = level in (2, 3)
+        compares = level in (_EQUALITY, _ORDERING)
         while self.token.text in _PRECEDENCE[level]:
             if compares and operators:
-                if operators[-1] in _ORDERINGS and syntax.gives_attributes(args[-1]):
+                if operators[-1] in _PRECEDENCE[_ORDERING] and syntax.gives_attributes(args[-1]):
                     raise self.fail(self.token, "Comparisons do not chain. Write `1 < @x and @x < 5`.")
                 self.deepen()
             operators.append(self.take().text)
             starts.append(self.token)
-            args.append(self.compared() if level == 2 else self.expression(level + 1))
+            args.append(self.compared() if level == _EQUALITY else self.expression(level + 1))
         self.depth = depth
         if not operators:
             return args[0]
@@ -184,21 +202,23 @@ class _Parser:
         return term
 
     def compared(self) -> Term:
-        """What follows `=` or `!=`."""
+        """Parses what follows `=` or `!=`. Only there is `[1, 2]` a list, and a bare `true` a constant."""
         if self.token.text == "[":
             opener = self.open()
             return Const(list(self.constants(opener, self.members(opener)[0])))
         if self.token.text in ("true", "false") and self.peek() != "(":
             return Const(self.take().text == "true")
-        return self.expression(3)
+        return self.expression(_ORDERING)
 
     def check_alternatives(self, args: list[Term], starts: list[Lexeme]) -> None:
+        """Refuses `@x=1 or 2`, which is valid XPath but holds for every node."""
         for before, arg, start in zip(args, args[1:], starts[1:]):
             is_literal = isinstance(arg, Const) and start.kind in ("number", "string")
             if is_literal and isinstance(before, Compare) and syntax.gives_attributes(before.left):
                 raise self.fail(start, "Each side of `or` is a whole condition. Or list the values: `@x=[1, 2]`.")
 
     def unary(self) -> Term:
+        """Parses a path or a union of paths, with any minus signs before it."""
         signs = 0
         while self.accept("-"):
             signs += 1
@@ -219,6 +239,7 @@ class _Parser:
         return Chain(("*",), (term, Const((-1) ** signs)))
 
     def path(self) -> Term:
+        """Parses a path, or a value such as `$x` or `(a | b)` with any predicates and steps after it."""
         token = self.token
         if token.text == "/":
             self.take()
@@ -245,6 +266,7 @@ class _Parser:
         return self.token.kind == "name" or self.token.text in ("*", "@", ".", "..")
 
     def steps(self, steps: list[PathStep], joined: str | None = None) -> tuple[PathStep, ...]:
+        """Parses further steps after `steps`. If the token `joined` comes next, it starts one with no slash."""
         if self.token.text == joined:
             steps.append(self.step())
         depth = self.depth
@@ -308,6 +330,7 @@ class _Parser:
         return tuple(found)
 
     def primary(self) -> Term | None:
+        """Parses a literal, a variable, a call or round brackets. Returns None if none of them comes next."""
         token = self.token
         if token.kind == "number":
             digits = self.take().text.replace("_", "")
@@ -317,21 +340,17 @@ class _Parser:
         if token.kind == "variable":
             return Variable(self.take().text[1:], token.at)
         if token.text == "(":
-            return self.parenthesised()
+            opener = self.open()
+            members, is_tuple = self.members(opener)  # a tuple of constants such as a shape, or else a mere group
+            return Const(self.constants(opener, members)) if is_tuple else members[0]
         if token.kind == "name" and self.peek() == "(" and token.text not in syntax.NODE_TYPES:
             return self.call()
         if token.text in _PYTHON_CONSTANTS:
             return Const(_PYTHON_CONSTANTS[self.take().text])
         return None
 
-    def parenthesised(self) -> Term:
-        """A group, or a tuple of constants such as a shape."""
-        opener = self.open()
-        members, is_tuple = self.members(opener)
-        return Const(self.constants(opener, members)) if is_tuple else members[0]
-
     def members(self, opener: Lexeme) -> tuple[list[Term], bool]:
-        """Up to the closing bracket, and whether they are a collection and not one expression."""
+        """Parses up to the closing bracket. Returns the terms, and whether they are a collection as in Python."""
         members: list[Term] = []
         closer = _CLOSERS[opener.text]
         is_collection = self.token.text == closer
@@ -350,6 +369,7 @@ class _Parser:
         return values
 
     def call(self) -> Term:
+        """Parses a call of a function, and checks its arguments against `syntax.FUNCTIONS`."""
         token = self.take()
         name = token.text
         if name not in syntax.FUNCTIONS:
@@ -381,6 +401,7 @@ class _Parser:
 
 
 def regex(pattern: str) -> re.Pattern[str]:
+    """As `re.compile`, but raises `QueryError`."""
     try:
         return re.compile(pattern)
     except (re.error, OverflowError, RecursionError, FutureWarning) as error:

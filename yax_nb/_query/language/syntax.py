@@ -1,4 +1,12 @@
-"""The parts of a parsed query. They hash by identity, so that an evaluation can remember their results."""
+"""The terms of a parsed query, and what can be told from them without a tree.
+
+Terms hash by identity, so that an evaluation can remember their results. As an example, `//Dense[@features=8]` is
+
+    Path(DOCUMENT, (
+        PathStep("descendant-or-self", "node()"),
+        PathStep("child", "Dense", (Compare("=", Path(None, (PathStep("attribute", "features"),)), Const(8)),)),
+    ))
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +24,8 @@ class Const(Term):
 
 @dataclass(eq=False)
 class Variable(Term):
+    """A use of `$name`, at character `at` of the query."""
+
     name: str
     at: int
 
@@ -53,11 +63,13 @@ class Names(Term):
 
     names: tuple[str, ...]
     left_out: tuple[str, ...]  # those that had a `!`
-    is_xpath: bool  # it can be read as that too
+    is_xpath: bool  # whether the text is valid XPath too
 
 
 @dataclass(eq=False)
 class Filter(Term):
+    """`(base)[predicate]`. Positions count over all of `base`, whereas those of a step count for each context node."""
+
     base: Term
     predicates: tuple[Term, ...]
 
@@ -71,6 +83,8 @@ class Fixed(Term):
 
 @dataclass(eq=False)
 class PathStep(Term):
+    """One step of a path: `axis::test[predicate]`."""
+
     axis: str
     test: str  # a name, `*`, or a node type with its brackets: `node()`
     predicates: tuple[Term, ...] = ()
@@ -78,11 +92,15 @@ class PathStep(Term):
 
 @dataclass(eq=False)
 class Path(Term):
+    """Steps that are taken one after another, from the nodes of `start`."""
+
     start: Term | None  # None for the context node
     steps: tuple[PathStep, ...]
 
 
 class FunctionType(NamedTuple):
+    """The signature of a function of XPath."""
+
     result: str
     parameters: tuple[str, ...]  # a `?` marks one that may be left out, a `*` one that may repeat
 
@@ -127,11 +145,11 @@ AXES = (
 )
 DATAFLOW = ("producers", "consumers")
 NODE_TYPES = ("node", "text", "comment", "processing-instruction")
-DOCUMENT = Fixed((0,))
+DOCUMENT = Fixed((0,))  # XPath's node above the root, where `/` starts
 
 
 def type_of(term: Term) -> str:
-    """`nodes`, `boolean`, `number` or `string`. A variable is `unknown` until it is bound."""
+    """Returns `nodes`, `boolean`, `number` or `string`. A variable is `unknown` until it is bound."""
     match term:
         case Const(bool()) | Compare():
             return "boolean"
@@ -149,6 +167,7 @@ def type_of(term: Term) -> str:
 
 
 def gives_attributes(term: Term) -> bool:
+    """Returns whether all that `term` selects are attributes, as for `//Dense/@features`."""
     match term:
         case Path(_, (*_, last)):
             return last.axis == "attribute"
@@ -160,7 +179,7 @@ def gives_attributes(term: Term) -> bool:
 
 
 def operands(term: Term) -> tuple[Term, ...]:
-    """The parts of `term` that share its context, which predicates and steps do not."""
+    """Returns the parts of `term` that share its context node, which predicates and steps do not."""
     match term:
         case FunctionTerm(_, args) | Chain(_, args) | Union(args):
             return args
@@ -172,23 +191,26 @@ def operands(term: Term) -> tuple[Term, ...]:
 
 
 def parts(term: Term) -> Iterator[Term]:
-    """`term` and everything in it, left to right."""
+    """Yields `term` and everything in it, from left to right."""
     yield term
     for part in (*operands(term), *getattr(term, "steps", ()), *getattr(term, "predicates", ())):
         yield from parts(part)
 
 
 def uses_position(term: Term) -> bool:
+    """Returns whether `term` calls `position()` or `last()` for its own context."""
     if isinstance(term, FunctionTerm) and term.name in ("position", "last"):
         return True
     return any(map(uses_position, operands(term)))
 
 
 def is_positional(predicate: Term) -> bool:
+    """Returns whether a predicate depends on a node's position, as `[1]` and `[position() > 2]` do."""
     return type_of(predicate) == "number" or uses_position(predicate)
 
 
 def uses_context(term: Term) -> bool:
+    """Returns whether the result may depend on the context node or its position."""
     match term:
         case Path(None) | FunctionTerm("position" | "last" | "is-a"):
             return True

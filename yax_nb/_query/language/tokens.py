@@ -1,4 +1,4 @@
-"""Splits a query into tokens, and points at mistakes in it."""
+"""Splits a query into tokens, and words the errors that point at a place in it. The magics use those too."""
 
 import difflib
 import re
@@ -9,6 +9,8 @@ from typing import NamedTuple
 from yax_nb._errors import QueryError
 from yax_nb._query.engine.texts import NAME
 
+# A `name` is an XML name or, after `/` or `::`, a pattern with wildcards such as `layers_*`. Elsewhere `*` may
+# multiply. A `slip` is an operator of another language, which is matched only so that `_SLIPS` can explain it.
 _TOKEN = re.compile(
     rf"""(?P<space>\s+)
     |(?P<number>(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
@@ -43,12 +45,15 @@ _WINDOW = 50  # characters shown on each side of a mistake
 
 
 class Lexeme(NamedTuple):
-    kind: str
+    """One token, which starts at character `at` of the query."""
+
+    kind: str  # a group of `_TOKEN`, or "end"
     text: str
     at: int
 
 
 def tokenize(text: str) -> list[Lexeme]:
+    """Returns the tokens without spaces. The last is always of the kind "end"."""
     tokens, at = [], 0
     while at < len(text):
         found = _TOKEN.match(text, at)
@@ -61,6 +66,7 @@ def tokenize(text: str) -> list[Lexeme]:
 
 
 def _explain(piece: str) -> str:
+    """Returns the message for a piece of text that is no token."""
     if piece in ('"', "'"):
         return f"This string is never closed. Add the closing {piece}."
     if piece in tuple("“”‘’„«»`"):
@@ -70,7 +76,7 @@ def _explain(piece: str) -> str:
 
 
 def mistake(text: str, at: int, message: str) -> QueryError:
-    """An error that shows the query with a caret under character `at`."""
+    """Returns an error that shows the query with a caret under character `at`."""
     line = "".join(character if character.isprintable() else " " for character in text)
     before = line[:at] if at <= _WINDOW else "…" + line[at - _WINDOW : at]
     after = line[at:] if len(line) <= at + _WINDOW else line[at : at + _WINDOW] + "…"
@@ -81,7 +87,7 @@ def mistake(text: str, at: int, message: str) -> QueryError:
 
 
 def nearest(word: str, names: Iterable[str]) -> list[str]:
-    """Up to three of `names` that `word` may be a slip for, whatever the letter case."""
+    """Returns up to three of `names` that `word` may be a misspelling or a part of, whatever the letter case."""
     names, word = sorted(set(names)), word.lower()
     same = [name for name in names if name.lower() == word]
     close = difflib.get_close_matches(word, {name.lower() for name in names}, cutoff=0.7)
@@ -93,5 +99,6 @@ def nearest(word: str, names: Iterable[str]) -> list[str]:
 
 
 def did_you_mean(names: Iterable[str]) -> str:
+    """Returns a sentence to append to a message, with its leading space, or "" if there are no names."""
     listed = " or ".join(f"`{name}`" for name in names)
-    return listed and f" Did you mean {listed}?"
+    return f" Did you mean {listed}?" if listed else ""

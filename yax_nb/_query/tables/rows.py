@@ -1,8 +1,11 @@
-"""The DataFrame of `table`, `memory` and `compare`. It shows less than it holds, and sizes with their units."""
+"""The DataFrame that `table`, `memory` and `compare` return. It displays few columns, and sizes with their units.
+
+This module imports pandas, so import it only inside functions.
+"""
 
 from collections.abc import Iterable
 from html import escape
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pandas as pd
 
@@ -17,21 +20,22 @@ BYTES = ("param_bytes", "saved_bytes", "peak_bytes", "bytes")
 class Rows(pd.DataFrame):
     """A DataFrame that shows the columns that tell its nodes apart. Whatever is made from it is a plain one."""
 
-    _metadata: ClassVar[list[str]] = ["_hidden"]
+    _metadata: ClassVar[list[str]] = ["_hidden"]  # tells pandas that this attribute is no column
     _hidden: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, table: pd.DataFrame, named: Iterable[str]) -> "Rows":
-        """Those that the query has `named` are shown, and the first fields that are sizes."""
+        """Wraps `table`. It displays the usual columns, those that the query `named`, and the first integer fields."""
         sizes = [name for name in table if name not in RESERVED and table[name].dtype == "int64"]
         shown = {name for name in _ALWAYS if name in table and table[name].notna().any()}
-        shown |= {*named, *sizes[:_MOST_FIELDS], *["primitive"] * bool(table["type"].isna().any())}
+        shown |= {*named, *sizes[:_MOST_FIELDS], *(["primitive"] if table["type"].isna().any() else [])}
         rows = cls(table)
         rows.attrs = table.attrs
         rows._hidden = tuple(name for name in table if name not in shown) if len(table) else ()
         return rows
 
-    def _shown(self) -> tuple[Any, str]:
+    def _shown(self) -> tuple[pd.DataFrame, str]:
+        """Returns the plain DataFrame to display, and a note on the columns that it leaves out."""
         hidden = [name for name in self._hidden if name in self]
         shown = self.drop(columns=hidden).dropna(axis=1, how="all")
         texts = [name for name in shown if shown[name].dtype == "str"]
@@ -46,4 +50,4 @@ class Rows(pd.DataFrame):
     def _repr_html_(self) -> str | None:
         shown, note = self._shown()
         page = shown._repr_html_() if len(self) else None
-        return page and page + (note and f'<div style="opacity:.65;font-size:.85em">{escape(note)}</div>')
+        return f'{page}<div style="opacity:.65;font-size:.85em">{escape(note)}</div>' if page and note else page

@@ -1,4 +1,8 @@
-"""Rows of a DataFrame as nodes. A stamp tells which Mox they describe."""
+"""Leads from the rows of a DataFrame back to nodes.
+
+A row names its node in the `xpath` column. The same text may name a different node after an edit, so each table also
+carries a stamp that tells which Mox it describes.
+"""
 
 import sys
 import uuid
@@ -25,15 +29,18 @@ def _token(root: Expr) -> str:
 
 
 def is_frame(value: Any) -> bool:
+    """Returns whether `value` is a DataFrame or a Series, without importing pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
 def are_rows(value: Any) -> bool:
+    """Returns whether `value` is a DataFrame, one row of a table, or a table's `xpath` column."""
     return is_frame(value) and (value.ndim == 2 or "xpath" in value or value.name == "xpath")
 
 
 def nodes_of_rows(rows: Any, mox: Expr) -> list[Expr]:
+    """Returns the nodes that the rows name, and refuses rows that were not made from this Mox."""
     if rows.ndim == 1 and rows.name == "xpath":
         xpaths = list(rows)
     elif "xpath" in rows:

@@ -1,4 +1,4 @@
-"""Nodes as rows of a DataFrame."""
+"""Builds a DataFrame with a row for each node: `table` for users, and `frame` for the analyses."""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -40,6 +40,7 @@ def table(xpath: Selection, mox: Expr, /, *, missing_ok: bool = False, **variabl
 def _nodes_and_names(
     xpath: Selection, mox: Expr, missing_ok: bool, variables: dict[str, Any]
 ) -> tuple[Sequence[Expr], list[str]]:
+    """Returns the nodes that get a row, and the names of the attributes that the query mentions."""
     if not isinstance(xpath, str | XPath):
         return chosen(xpath, mox, missing_ok=missing_ok, error=None, variables=variables), []
     xpath = checked(xpath, variables)
@@ -47,6 +48,7 @@ def _nodes_and_names(
     named = [step.test for step in steps if step.axis == "attribute"]
     if not syntax.gives_attributes(xpath._term):
         return chosen(xpath, mox, missing_ok=missing_ok, error=None), named
+    # The query ends in `/@name`. The whole part of an attribute's number is the number of its node.
     document, items = run(xpath, mox)
     review(xpath, mox, missing_ok=missing_ok)
     owners = [document.nodes[number] for number in dict.fromkeys(map(int, items))]
@@ -56,7 +58,7 @@ def _nodes_and_names(
 def frame(
     nodes: Sequence[Expr], mox: Expr, named: Iterable[str] = (), *, columns: Sequence[str] | None = None
 ) -> "pd.DataFrame":
-    """A stamped row for each of `nodes`, which may repeat: the columns of `table`, or else just `columns`.
+    """Returns a stamped table of `nodes`, which may repeat. It has the columns of `table`, or else just `columns`.
 
     `named` adds attributes that some of the nodes have. `xpath` always comes last.
     """
@@ -77,12 +79,12 @@ def frame(
 
 
 def _column(values: list[Any], name: str) -> "pd.Series":
-    """Whole numbers and bools stay so when some are missing, and counts past 2**63 stay exact."""
+    """Returns a Series in which integers and bools stay so when some are missing, and huge counts stay exact."""
     import pandas as pd
 
-    kinds = set(map(type, values))
-    has_gaps = type(None) in kinds
-    kinds.discard(type(None))
+    kinds = {type(value) for value in values if value is not None}
+    has_gaps = any(value is None for value in values)
+    # A standard column has its usual dtype even when it holds nothing.
     if not kinds and name in ("num_params", "flops"):
         kinds = {int}
     elif not kinds and name in ("path", "primitive", "type", "name", "in_dtype", "out_dtype", "xpath"):
