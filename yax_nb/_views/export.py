@@ -1,4 +1,4 @@
-"""Writing a tree to a file, in the format that its suffix names."""
+"""Writes a tree to a file: `export` in the format that the suffix names, and `dump_xml` and `dump_yson`."""
 
 import io
 import json
@@ -49,9 +49,8 @@ def export(
     else:
         data = _document(*focus(mox, selection, root), format)
         given = {"a selection": selection is not None and format != "html", "`depth`": depth is not None}
-        if ignored := [option for option in given if given[option]]:
-            message = f"A .{format} file holds the whole tree, whatever {' and '.join(ignored)} may say."
-            warn(f"{message} `root=` writes one part of it.")
+        if ignored := " and ".join(option for option in given if given[option]):
+            warn(f"A .{format} file holds the whole tree, whatever {ignored} may say. `root=` writes one part of it.")
     try:
         _replace(target, data)
     except OSError as error:
@@ -60,6 +59,7 @@ def export(
 
 
 def _check(path: Any) -> tuple[Path, str]:
+    """Returns the path and its format, or refuses it before any work is done."""
     if not isinstance(path, str | os.PathLike):
         raise YaxError(f"Expected a file name, as in `export(mox, 'model.svg')`. Got {type(path).__name__}.")
     target = local_path(path)
@@ -73,7 +73,7 @@ def _check(path: Any) -> tuple[Path, str]:
 
 
 def _document(node: Expr, matches: tuple[Expr, ...], format: str) -> bytes:
-
+    """Returns the contents of a file in one of the formats that hold the whole tree."""
     if format == "html":
         return to_page(node, matches).encode()
     if format == "json":
@@ -162,7 +162,7 @@ def _symbols(symbols: Sequence[Symbol]) -> str:
 
 
 def _storable(value: Any) -> Any:
-    """YSON has 64-bit integers and UTF-8 strings. The FLOPs of a large model overflow the first."""
+    """Fits a value to YSON's 64-bit integers and UTF-8 strings. The FLOPs of a large model become a float."""
     if isinstance(value, dict):
         return {_storable(key): _storable(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -8,11 +8,12 @@ from yax_nb._tree.symbols import KeyPath
 
 @kept_on_node
 def stored_forms(root: Expr) -> dict[KeyPath, list[Stored]]:
-    """Returns them by the path of the module that holds the kernel."""
+    """Returns the forms that store a kernel, by the path of the module that holds it."""
     found: dict[KeyPath, list[Stored]] = {}
-    for form in (form for plan in recording_of(root).program.plans for form in plan.forms):
-        if isinstance(form, Stored):
-            found.setdefault(form.kernel.path[:-1], []).append(form)
+    for plan in recording_of(root).program.plans:
+        for form in plan.forms:
+            if isinstance(form, Stored):
+                found.setdefault(form.kernel.path[:-1], []).append(form)
     return found
 
 
@@ -27,5 +28,5 @@ def form_names(node: Expr) -> list[str]:
 
 
 def is_decoding(node: Expr) -> bool:
-    """Whether it is the `remat` in which a stored kernel is restored and used, so that it is not kept."""
+    """Returns whether `node` is the `remat` in which a stored kernel is decoded and used."""
     return node.tag == "remat" and any(child.tag == "optimization_barrier" for child in node.children)

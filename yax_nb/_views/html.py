@@ -1,4 +1,8 @@
-"""A tree as HTML that needs no kernel and no script. It still reads and folds with its styles stripped."""
+"""Writes a tree as HTML that needs no kernel and no script. It still reads and folds with its styles stripped.
+
+This is what a saved notebook shows. Every row must be in the text, so there is a budget of rows. Importing this module
+gives nodes their `_repr_html_`.
+"""
 
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -21,12 +25,12 @@ _CUT = '<div class="yax-cut">Left out to keep this small. yax.show has it.</div>
 
 
 def to_html(node: Expr, highlighted: Collection[Expr] = (), heat: "Heat | None" = None) -> str:
-    """A fragment for a cell's output."""
+    """Returns a fragment for a cell's output."""
     return _HtmlWriter(node, highlighted, CELL_ROWS, heat).html()
 
 
 def to_page(node: Expr, highlighted: Collection[Expr] = ()) -> str:
-    """A whole document, light or dark as the browser prefers."""
+    """Returns a whole document, which is light or dark as the browser prefers."""
     title = escape(rows.name_and_type(next(iter(OutlineIndex(node).modules), node))[0])
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -44,18 +48,20 @@ def asset(name: str) -> str:
 
 
 class _HtmlWriter:
+    """Chooses at most `budget` rows when it is made, and writes them in `html`."""
+
     def __init__(self, node: Expr, highlighted: Collection[Expr], budget: int, heat: "Heat | None" = None) -> None:
         self.index, self.heat = OutlineIndex(node), heat
         self.highlighted = self.index.numbers.keys() & highlighted
         pinned = [*self.highlighted, *(each for each in (heat.nodes if heat else ()) if not each._helper)]
         self.outline = Outline(self.index, primitives=not self.index.modules, pinned=pinned)
-        self.insides = Outline(self.index, primitives=True)
+        self.insides = Outline(self.index, primitives=True)  # for what is inside a leaf of `outline`
         self.budget = budget
-        self.lists: dict[str, tuple[Entry, ...]] = {}
+        self.lists: dict[str, tuple[Entry, ...]] = {}  # the rows that are written below each row, by its key
         self.open = {entry.key for entry in self._opening() if self._include(entry, self.outline)}
         self._include_more()
-        self.widths = {"type": 6, "in": 6, "out": 8}
-        self.marked = 0
+        self.widths = {"type": 6, "in": 6, "out": 8}  # of the columns, in characters; they grow as rows are written
+        self.marked = 0  # the highlighted rows written so far
 
     def html(self) -> str:
         tree = self._item(self.outline.root, None)
@@ -63,7 +69,7 @@ class _HtmlWriter:
         notes = [rows.summary(self.index)]
         if self.heat and self.heat.note:
             notes.append(escape(self.heat.note))
-        if len(self.highlighted) > bool(self.heat):  # the hottest node is marked, but is no match
+        if len(self.highlighted) > (1 if self.heat else 0):  # the hottest node is marked, but is no match
             notes.append(f"{self.marked:,} of {len(self.highlighted):,} matches shown")
         heading = "<span></span><span></span><samp></samp><samp></samp><span></span><span></span>"
         if self.heat:
@@ -75,11 +81,13 @@ class _HtmlWriter:
         )
 
     def _opening(self) -> Iterator[Entry]:
+        """Yields the rows that start open: the usual ones, and those above each highlighted node."""
         yield from self.outline.opening()
         for number in sorted(map(self.index.numbers.__getitem__, self.highlighted))[: self.budget]:
             yield from self.outline.path(number)[:-1]
 
     def _include(self, entry: Entry, outline: Outline) -> bool:
+        """Lists the children of `entry` if the budget allows, and returns whether they are listed."""
         if entry.key not in self.lists and 0 < len(children := outline.children(entry)) <= self.budget:
             self.lists[entry.key] = children
             self.budget -= len(children)
@@ -104,7 +112,7 @@ class _HtmlWriter:
             items = "".join(
                 [self._item(child, holder if entry.inner else entry.nodes[0]) for child in self.lists[entry.key]]
             )
-            heading = f"<details{' open' * (entry.key in self.open)}><summary{content}</summary>"
+            heading = f"<details{' open' if entry.key in self.open else ''}><summary{content}</summary>"
             return f"<li>{heading}{_LIST}{items}</ul></details></li>"
         if self.outline.opens(entry):
             return f"<li><details><summary{content}</summary>{_CUT}</details></li>"
@@ -119,7 +127,7 @@ class _HtmlWriter:
             name += f' <small class="yax-badge yax-badge-{kind}">{escape(label)}</small>'
         swatch = "" if row["hue"] is None else f'<i class="yax-swatch" style="--yax-hue:{row["hue"]}"></i>'
         ins, outs = _shapes(*row["ins"]), _shapes(*row["outs"])
-        outs = outs and f"→ {outs}"
+        outs = f"→ {outs}" if outs else ""
         for column, width in (("type", min(len(row["type"]), 36) + 2), ("in", len(ins)), ("out", len(outs))):
             self.widths[column] = max(self.widths[column], width)
         cells = [
@@ -140,6 +148,7 @@ def _shapes(shapes: list[tuple[str, str]], count: int) -> str:
 
 
 def _amount(number: str, share: float, unit: str) -> str:
+    """Returns a cell with a number and a bar for its share. A small share is widened so that it can be seen."""
     if not number:
         return "<span></span>"
     bar = max(share, 0.02) if share else 0
@@ -147,6 +156,7 @@ def _amount(number: str, share: float, unit: str) -> str:
 
 
 def _warmth(heat: "Heat", entry: Entry) -> str:
+    """Returns a row's cell in the heat column."""
     if (cell := heat.cell(entry)) is None:
         return '<span class="yax-warmth"></span>'
     value, strength, is_own = cell

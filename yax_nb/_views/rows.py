@@ -1,4 +1,4 @@
-"""What a row of an outline says. The widget and the static HTML both draw this."""
+"""Words one row of an outline: its name, shapes, costs and badges. The widget and the static HTML both draw that."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Work
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import Symbol, dtype_of, shape_of
-from yax_nb._tree.text import size
 from yax_nb._views.forms import form_names
 from yax_nb._views.outline import Entry, OutlineIndex
 
@@ -20,6 +19,8 @@ _DTYPE = re.compile(r"^(b?f)loat|^(u)int|^(i)nt|^(c)omplex")
 
 
 class OutlineRow(TypedDict):
+    """All that is displayed for one `Entry`. It goes to the widget's page as JSON."""
+
     key: str
     kind: str
     name: str
@@ -29,18 +30,17 @@ class OutlineRow(TypedDict):
     outs: tuple[list[tuple[str, str]], int]
     params: tuple[str, float]  # and its share of the whole
     flops: tuple[str, float]
-    badges: list[tuple[str, str]]
+    badges: list[tuple[str, str]]  # the style and the text of each
 
 
 def legible(value: object, limit: int = MAX_NAME) -> str:
-    """On one line, with control characters written out as Python would."""
-    whole = str(value)
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in whole[: limit + 1])
+    """Returns `value` as one line of at most `limit` characters, with control characters escaped as in Python."""
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value)[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 
 
 def short_shape(symbol: Symbol) -> tuple[str, str]:
-    """`("f32", "2,10")`, as in a jaxpr."""
+    """Returns a dtype and a shape as a jaxpr prints them: `("f32", "2,10")`."""
     dtype = _DTYPE.sub(lambda match: match[match.lastindex or 0], dtype_of(symbol.value))
     return dtype, ",".join(map(str, shape_of(symbol.value)))
 
@@ -57,7 +57,7 @@ def name_and_type(node: Expr) -> tuple[str, str]:
 
 
 def totals(nodes: Sequence[Expr]) -> tuple[int, Work]:
-    """Parameters and FLOPs of siblings together, by the rules for a node's own."""
+    """Returns the parameters and FLOPs of siblings together. A weight that they share counts once."""
     if len(nodes) == 1:
         return nodes[0]._costs.num_params, nodes[0]._costs.work
     sizes = {w.identity: w.size for node in nodes for w in node.weights if w.is_counted}
@@ -65,7 +65,7 @@ def totals(nodes: Sequence[Expr]) -> tuple[int, Work]:
 
 
 def flops_text(work: Work) -> str:
-    """`1.2K`, `≥1.2K` for a lower bound, or `?` where nothing is counted."""
+    """Returns `1.2K`, or `≥1.2K` for a lower bound, or `?` if no part of the work could be counted."""
     if work.uncounted:
         return f"≥{text.count(work.counted)}" if work.counted else "?"
     return text.count(work.counted)
@@ -76,9 +76,10 @@ def flops_unit(work: Work) -> str:
 
 
 def summary(index: OutlineIndex) -> str:
+    """Returns the line of totals for a whole tree."""
     costs = index.root._costs
     parts = [
-        f"{costs.num_params:,} parameters ({size(costs.param_bytes)})" if costs.num_params else "",
+        f"{costs.num_params:,} parameters ({text.size(costs.param_bytes)})" if costs.num_params else "",
         f"{flops_text(costs.work)} {flops_unit(costs.work)}",
         counted(len(index.modules), "module call") if index.modules else "",
         counted(len(index.nodes), "node"),
@@ -87,11 +88,12 @@ def summary(index: OutlineIndex) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns `1 node` or `1,024 nodes`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def describe(entry: Entry, holder: Expr | None, index: OutlineIndex) -> OutlineRow:
-    """`holder` is the nearest node above that has a row."""
+    """Returns what the row for `entry` displays. `holder` is the nearest node above that has a row."""
     first, last = entry.nodes[0], entry.nodes[-1]
     name, type_name = name_and_type(first) if entry.kind == "node" else _group_name_and_type(entry)
     params, work = totals(entry.nodes)
@@ -114,19 +116,21 @@ def describe(entry: Entry, holder: Expr | None, index: OutlineIndex) -> OutlineR
 def _kind(node: Expr) -> str:
     if node.tag == "module_call":
         return "root" if node._module_ty is None else "module"
-    return "function" if node.tag == "function_call" else "flow" if node.children else "primitive"
+    if node.tag == "function_call":
+        return "function"
+    return "flow" if node.children else "primitive"
 
 
 def _group_name_and_type(entry: Entry) -> tuple[str, str]:
     period = len(entry.nodes) // entry.blocks
     if entry.kind == "more":
         return f"{entry.blocks:,} more like {'it' if period == 1 else 'these'}", ""
-    last = entry.nodes[-period if entry.kind == "run" else -1]
-    names = dict.fromkeys(name_and_type(node)[0] for node in (entry.nodes[0], last))
-    types = [name_and_type(node)[1] for node in entry.nodes[:1]] if entry.kind == "run" else []
-    if types and period > 1:
-        types = [legible(", ".join(map(kind_of, entry.nodes[:period])), 32)]
-    return " … ".join(names), "".join(types)
+    last = entry.nodes[-period if entry.kind == "run" else -1]  # a run is named by the first node of each block
+    name = " … ".join(dict.fromkeys(name_and_type(node)[0] for node in (entry.nodes[0], last)))
+    if entry.kind == "range":
+        return name, ""
+    block = entry.nodes[:period]
+    return name, name_and_type(block[0])[1] if period == 1 else legible(", ".join(map(kind_of, block)), 32)
 
 
 def _shapes(symbols: Sequence[Symbol]) -> tuple[list[tuple[str, str]], int]:
@@ -138,6 +142,7 @@ def _share(number: int, whole: int) -> float:
 
 
 def _badges(entry: Entry, holder: Expr | None, index: OutlineIndex) -> list[tuple[str, str]]:
+    """Returns a style and a text for each badge. What the row of `holder` says already is not repeated."""
     if entry.kind == "range":
         return [("plain", counted(len(entry.nodes), "node"))]
     if entry.kind == "more":
@@ -162,12 +167,13 @@ def _badges(entry: Entry, holder: Expr | None, index: OutlineIndex) -> list[tupl
 
 
 def _branches(node: Expr, holder: Expr | None) -> list[int | None]:
+    """Returns the branch that leads to `node` in each `cond` from `holder` down."""
     chain = (*node._ancestry[len(holder._ancestry) :], node) if holder else ()
     return [inner._setting.branch for outer, inner in pairwise(chain) if outer.tag == "cond"]
 
 
 def _transforms(node: Expr, holder: Expr | None) -> list[str]:
-    """Those that begin between `holder` and `node`, and so have no row of their own."""
+    """Returns the transforms that begin between `holder` and `node`, and so have no row of their own."""
     if holder is None:
         return []
     between = node._ancestry[len(holder._ancestry) + 1 :]
@@ -175,5 +181,5 @@ def _transforms(node: Expr, holder: Expr | None) -> list[str]:
     names = list(node._setting.transforms[len(holder._setting.transforms) :])
     if holder.tag in names:
         names.remove(holder.tag)
-    shown = (f"scan ×{n:,}" if name == "scan" and (n := next(lengths, 0)) else name for name in names)
+    shown = (f"scan ×{length:,}" if name == "scan" and (length := next(lengths, 0)) else name for name in names)
     return list(dict.fromkeys(shown))

@@ -1,4 +1,8 @@
-"""Runs of like consecutive siblings, which every view shows once: `block_0` ... `block_31` as "x32"."""
+"""Finds runs of like consecutive siblings, which every view shows once: `block_0` ... `block_31` as "x32".
+
+Each node gets a number that is equal for like nodes (`_likeness`), so a run is a periodic stretch in the numbers of
+some siblings. It is folded only if its blocks are also wired alike, and read as repeats of one thing.
+"""
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -33,7 +37,7 @@ class Repetition(NamedTuple):
 
 
 def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Repetition]:
-    """`siblings` in order, each run as one `Repetition`. They may be a node's children or only some of them."""
+    """Returns `siblings` in order, with each run as one `Repetition`. They may be only some of a node's children."""
     if len(siblings) < MIN_BLOCKS:
         return list(siblings)
     numbers = _likeness(siblings[0]._root)
@@ -49,18 +53,21 @@ def fold_runs(siblings: Sequence[Expr]) -> list[Expr | Repetition]:
 
 
 class _Finder:
-    """Goes from left to right and compares no pair twice, so its time is linear."""
+    """Finds the runs in one list of siblings. It must be asked from left to right.
+
+    It compares no pair twice, so its time is linear. A period is the number of siblings in a block.
+    """
 
     def __init__(self, siblings: Sequence[Expr], keys: list[int]) -> None:
         self.siblings, self.keys = siblings, keys
-        self.next_like = [len(keys)] * len(keys)
+        self.next_like = [len(keys)] * len(keys)  # for each position, the next one with the same key
         latest: dict[int, int] = {}
         for position, key in enumerate(keys):
             if key in latest:
                 self.next_like[latest[key]] = position
             latest[key] = position
         self.reach: dict[int, int] = {}  # for each period, where the repetition last broke
-        self.refused_until = 0
+        self.refused_until = 0  # no run starts before this, since one was tried there and refused
         makers: dict[Symbol, int] = {}
         self.sources: list[list[int]] = []  # for each argument of each sibling, the sibling that made it, or -1
         for position, node in enumerate(siblings):
@@ -69,11 +76,15 @@ class _Finder:
                 makers.setdefault(symbol, position)
 
     def run_near(self, start: int) -> tuple[int, Repetition | None]:
-        """The longest run that begins at `start`, or at the first module after it if that loses no block."""
+        """Returns the longest run that begins at `start` and where it begins, or else `start` and None.
+
+        A run is shifted to begin with a module, if that loses no block.
+        """
         spans = [(period, self._span(start, period)) for period in self._periods(start)]
         spans = [(period, span) for period, span in spans if span >= MIN_BLOCKS * period]
         if not spans or start < self.refused_until:
             return start, None
+        # Take the period whose whole blocks cover the most.
         period, span = max(spans, key=lambda pair: pair[1] - pair[1] % pair[0])
         count, slack = divmod(span, period)
         first = next((i for i in range(start, start + slack + 1) if self.siblings[i].tag == "module_call"), start)
@@ -89,7 +100,7 @@ class _Finder:
         return start, None
 
     def _wired_alike(self, first: int, period: int, count: int) -> int:
-        """How many blocks take their inputs as the one before does: from as far back, or from outside the run."""
+        """Returns how many blocks are wired as the one before: to a source as far back, or to one outside the run."""
         settled = 0
         for block in range(1, count):
             positions = range(first + block * period, first + (block + 1) * period)
@@ -102,6 +113,7 @@ class _Finder:
         return settled
 
     def _periods(self, start: int) -> Iterator[int]:
+        """Yields the distances from `start` to the next siblings that are like it."""
         longest = min(MAX_PERIOD, (len(self.keys) - start) // MIN_BLOCKS)
         position = start
         for _ in range(MAX_TRIES):
@@ -111,6 +123,7 @@ class _Finder:
             yield position - start
 
     def _span(self, start: int, period: int) -> int:
+        """Returns the number of siblings from `start` on whose keys repeat with this period."""
         keys, end = self.keys, max(start, self.reach.get(period, 0))
         while end + period < len(keys) and keys[end] == keys[end + period]:
             end += 1
@@ -119,7 +132,10 @@ class _Finder:
 
 
 def _reads_as_one(run: Repetition) -> bool:
-    """Layers are numbered or follow on from each other. `query`, `key` and `value` are merely alike."""
+    """Returns whether a reader would take the blocks for repeats of one thing.
+
+    Layers are numbered or follow on from each other, whereas `query`, `key` and `value` are merely alike.
+    """
     if all(node.tag != "module_call" and not node.children for node in run.blocks[0]):
         return len(run.nodes) >= MIN_PRIMITIVES
     stems = {tuple(_NUMBER.sub("", node.name or "") for node in block) for block in run.blocks}
@@ -133,11 +149,11 @@ def _feeds(before: Sequence[Expr], after: Sequence[Expr]) -> bool:
 
 @kept_on_node
 def _likeness(root: Expr) -> dict[Expr, int]:
-    """A number for each node of the tree, equal for like nodes."""
+    """Returns a number for each node of the tree, which is equal for like nodes."""
     numbers: dict[Expr, int] = {}
     kinds: dict[Hashable, int] = {}
     values: dict[int, Any] = {}  # a config's repr is slow, and every layer holds the same one
-    for node in reversed(list(walk(root))):
+    for node in reversed(list(walk(root))):  # children first
         children = tuple(numbers[child] for child in node.children)
         kind = (_outline(node), _fields(node, values), children, _wiring(node))
         numbers[node] = kinds.setdefault(kind, len(kinds))
@@ -145,6 +161,7 @@ def _likeness(root: Expr) -> dict[Expr, int]:
 
 
 def _outline(node: Expr) -> Hashable:
+    """Returns what like nodes share apart from their fields and insides: their kind, setting and shapes."""
     setting = node._setting
     return (
         (node.tag, kind_of(node), node._entrypoint, node._helper),
@@ -158,23 +175,24 @@ def _types(symbols: Sequence[Symbol]) -> Hashable:
 
 
 def _fields(node: Expr, values: dict[int, Any]) -> Hashable:
+    """Returns a node's fields, less those that only tell which layer it is. `values` caches them by `id`."""
     fields = []
     for name, value in node._params.items():
         if name == "name" or (isinstance(value, int | tuple) and _LAYER_INDEX.fullmatch(name)):
             continue
         if id(value) not in values:
             text = repr(plain(value))  # as text, NaN equals itself
+            # A text that was cut short may hide a difference, so the value's parts are compared too.
             values[id(value)] = (text, *parts_of(value).items()) if "…" in text else text
         fields.append((name, values[id(value)]))
     return tuple(fields)
 
 
 def _wiring(node: Expr) -> Hashable:
-    """Which child feeds which, with values numbered as they first appear."""
+    """Returns which child feeds which, with values numbered as they first appear."""
     if not node.children:
         return None
-    symbols = [*node.arguments]
-    for child in node.children:
-        symbols += (*child.arguments, *child.outputs)
+    inner = (symbol for child in node.children for symbol in (*child.arguments, *child.outputs))
+    symbols = (*node.arguments, *inner, *node.outputs)
     seen: dict[Symbol, int] = {}
-    return tuple([seen.setdefault(s, len(seen)) if isinstance(s, Var) else None for s in (*symbols, *node.outputs)])
+    return tuple([seen.setdefault(each, len(seen)) if isinstance(each, Var) else None for each in symbols])

@@ -1,6 +1,6 @@
-"""The dataflow of a tree as a Graphviz graph."""
+"""The public `to_graphviz`, and how its `selection` and `root` are read."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from yax_nb._errors import QueryError, warn
 from yax_nb._query.advice.hints import no_match_hint
@@ -37,18 +37,13 @@ def to_graphviz(
     return draw(DrawingPlan(top, matches, depth, fold), fit_page=depth is None)
 
 
-def focus(mox: Expr, selection: Any, root: Any) -> tuple[Expr, tuple[Expr, ...]]:
-    """The node to show, and the nodes to highlight."""
+def focus(mox: Expr, selection: Selection | None, root: Selection | None) -> tuple[Expr, tuple[Expr, ...]]:
+    """Returns the node to show, and the nodes to highlight."""
     require_node(mox)
-    top = mox if root is None else _only(root, mox)
+    top, *others = (mox,) if root is None else chosen(root, mox)
+    if others:
+        raise QueryError(f"`root` matches {len(others) + 1:,} nodes. Choose one, such as {top.xpath}")
     if isinstance(selection, str | XPath) and not select(selection, mox):
         warn(f"`{selection}` matches nothing, so nothing is highlighted. {no_match_hint(selection, mox)}".strip())
         return top, ()
     return top, () if selection is None else chosen(selection, mox, error=None)
-
-
-def _only(root: Any, mox: Expr) -> Expr:
-    nodes = chosen(root, mox)
-    if len(nodes) > 1:
-        raise QueryError(f"`root` matches {len(nodes):,} nodes. Choose one, such as {nodes[0].xpath}")
-    return nodes[0]

@@ -1,4 +1,7 @@
-"""A plan and its dataflow as DOT: words, colours and escaping."""
+"""Writes a plan and its dataflow as DOT: the words, the colours and the escaping.
+
+In the DOT, `n3` is a part, `cluster_n3` is its frame once it is opened, and `v3` is the label of an arrow.
+"""
 
 import html
 import re
@@ -39,6 +42,7 @@ Warmth = Callable[[Sequence[Sequence[Expr]]], tuple[str, float, bool] | None]
 
 
 def draw(plan: DrawingPlan, fit_page: bool, heat: Warmth | None = None) -> Digraph:
+    """Returns the graph of a plan, or refuses one that would take too long to lay out."""
     drawing = _Drawing(plan, heat)
     length = drawing.flow.length()
     if length > MAX_LENGTH:
@@ -57,6 +61,8 @@ def draw(plan: DrawingPlan, fit_page: bool, heat: Warmth | None = None) -> Digra
 
 
 class _Drawing:
+    """Writes the DOT for one plan. `digraph` may be called again after `right_headed` has changed."""
+
     def __init__(self, plan: DrawingPlan, heat: Warmth | None) -> None:
         self.plan, self.flow, self.heat = plan, DrawnFlow(plan.top, plan.only), heat
         self.parts = list(walk_parts(plan.top))
@@ -64,7 +70,7 @@ class _Drawing:
         self.wearers = {part.parts[0]: part for part in self.parts if part.run and part.parts and len(part.parts) == 1}
         everything = [*self.flow.inputs, *self.parts, *self.flow.outputs]
         self.names = {part: f"n{index}" for index, part in enumerate(everything)}
-        self.right_headed: set[str] = set()
+        self.right_headed: set[str] = set()  # the clusters that have their heading on the right
 
     def digraph(self, fit_page: bool) -> Digraph:
         font = {"fontname": FONT, "fontcolor": INK, "fontsize": "10"}
@@ -103,23 +109,32 @@ class _Drawing:
         return cluster
 
     def _ends(self, graph: graphviz.Digraph, ends: Sequence[DrawnPart]) -> None:
+        """Adds the inputs or the outputs. One that has no arrow to bear its shape shows that itself."""
         top = self.plan.top.nodes[0]
+        # Reversed, so that an array that is passed several times gets its first name.
         names = dict(zip(top.arguments[2::-1], ("value", "key", "query"))) if is_attention(top) else {}
         for index, end in enumerate(ends):
             title = f"{end.kind} {index}" if len(ends) > 1 else end.kind
-            title = names.get(end.symbols[0], title) if end.kind == "input" else title
-            title = f"{len(end.symbols):,} {end.kind}s" if len(end.symbols) > 1 else title
+            if len(end.symbols) > 1:
+                title = f"{len(end.symbols):,} {end.kind}s"
+            elif end.kind == "input":
+                title = names.get(end.symbols[0], title)
             words = [_span(title, bold=True)]
             if not any(end is arrow.tail or end in arrow.heads for arrow in self.flow.arrows):
                 words.append(_span(text.symbols(end.symbols), GREY))
             graph.node(self.names[end], _label(words), shape="plaintext", style="", height="0.2")
 
     def _shapes(self, graph: graphviz.Digraph, home: DrawnPart | None) -> None:
-        """Shapes are nodes on the arrows, since Graphviz bends arrows around real labels in a cluster."""
+        """Adds the labels of the arrows that fork in `home`.
+
+        They are nodes on the arrows, since Graphviz bends arrows around real labels in a cluster.
+        """
         look = {"shape": "plaintext", "style": "", "margin": "0.02,0.015", "fontsize": "8", "fontcolor": GREY}
         for index, arrow in enumerate(self.flow.arrows):
             if arrow.home is home:
-                lines = [*arrow.shapes[:2], f"+{len(arrow.shapes) - 2:,} more"][: len(arrow.shapes)]
+                lines = (
+                    arrow.shapes if len(arrow.shapes) <= 2 else (*arrow.shapes[:2], f"+{len(arrow.shapes) - 2:,} more")
+                )
                 graph.node(f"v{index}", graphviz.nohtml(r"\n".join(lines)), width="0", height="0", **look)
 
     def _edges(self, graph: graphviz.Digraph) -> None:
@@ -128,12 +143,11 @@ class _Drawing:
         for index, arrow in enumerate(self.flow.arrows):
             forks[frozenset(arrow.heads)] = f"v{index}"
             graph.edge(self.names[arrow.tail], f"v{index}", arrowhead="none", weight="8")
-            is_fork = len(arrow.heads) > 1
             for head in arrow.heads:
                 # Heavy arrows come out short and straight; a fork's need room to turn.
-                is_residual = is_fork and head is arrow.heads[-1] and entering[head] > 1
-                weight = "1" if is_residual else "5" if is_fork else "4"
-                graph.edge(f"v{index}", self.names[head], weight=weight, minlen="2" if is_fork else None)
+                fork_weight = "1" if head is arrow.heads[-1] and entering[head] > 1 else "5"  # 1 for a residual
+                look = {"weight": fork_weight, "minlen": "2"} if len(arrow.heads) > 1 else {"weight": "4"}
+                graph.edge(f"v{index}", self.names[head], **look)
         for tail, heads in self.flow.carries.items():
             fork = forks.get(frozenset(heads))
             for head_name in [fork] if fork else [self.names[head] for head in heads]:
@@ -141,6 +155,7 @@ class _Drawing:
                 graph.edge(head_name, self.names[tail], dir="back", style="dashed", color=COUNT_INK)
 
     def _box(self, part: DrawnPart) -> dict[str, str]:
+        """Returns the DOT attributes of a part that is not opened."""
         nodes = _main_nodes(part)
         node = nodes[0]
         if part.kind == "glue" or not (node.children or node.tag == "module_call"):
@@ -153,7 +168,10 @@ class _Drawing:
         if part.kind == "glue" and len(part.nodes) > 1:
             look["id"] = f"glue_{self.names[part]}"  # a click on it in the widget opens the box, and not one operation
         inside = self._matches_inside(part)
-        look |= MATCH if self._is_match(part) else ABOVE_MATCH if inside else {}
+        if self._is_match(part):
+            look |= MATCH
+        elif inside:
+            look |= ABOVE_MATCH
         if len(nodes) == 1 and node.tag in SIGNS and not self._notes(part):
             return look | {
                 "shape": "circle",
@@ -165,14 +183,15 @@ class _Drawing:
                 "margin": "0",
             }
         words = [*self._title(part), *self._notes(part)]
-        if warmth := self.heat and self.heat([[each] for copy in part.copies for each in copy.nodes]):
+        if self.heat and (warmth := self.heat([[each] for copy in part.copies for each in copy.nodes])):
             look["fillcolor"] = f"0.02 {0.04 + 0.4 * warmth[1]:.2f} 1"  # hue, saturation and value
             words.append(_span(warmth[0], bold=True))
         if inside:
-            words.append(_span(f"{inside:,} match{'es' * (inside > 1)} inside", MATCH_INK))
+            words.append(_span(f"{inside:,} match{'es' if inside > 1 else ''} inside", MATCH_INK))
         return {**look, "label": _label(words)}
 
     def _frame(self, part: DrawnPart, side: str) -> dict[str, str]:
+        """Returns the DOT attributes of a cluster, with its heading on the `side` "l" or "r"."""
         node = part.nodes[0]
         look = {"style": "rounded,filled", "fillcolor": CLUSTER_FILLS[part.level % 2], "color": "#c3cad4"}
         look |= {"margin": "7", "penwidth": "0.8", "tooltip": _tooltip(self._meant(part, node).xpath)}
@@ -185,6 +204,7 @@ class _Drawing:
         return {**look, "label": _heading([*self._title(part), *self._notes(part)], side)}
 
     def _title(self, part: DrawnPart) -> list[str]:
+        """Returns the spans that name a part: its name, type and parameters, or its operations."""
         node = part.nodes[0]
         if part.kind == "glue":
             names = list(dict.fromkeys(map(_operation, _main_nodes(part))))
@@ -192,7 +212,7 @@ class _Drawing:
             return [_span(", ".join(names[:2])), *([_span(f"+{more:,} more", GREY)] if more else [])]
         if node.tag != "module_call":
             return [_span(_operation(node), bold=node.tag in FRAMED and not is_decoding(node))]
-        name = node.name and _names(copy.nodes[0] for copy in part.copies)
+        name = _names(copy.nodes[0] for copy in part.copies) if node.name else ""
         kind = text.label(node).removeprefix(f"{node.name}: ")
         # `Dense_0` says its type already.
         if not name or (node.name or "").rstrip("0123456789") == f"{kind}_":
@@ -206,6 +226,7 @@ class _Drawing:
         return words
 
     def _notes(self, part: DrawnPart) -> list[str]:
+        """Returns the spans that follow the title: counts, the branch, the phase, edits and matches."""
         node = part.nodes[0]
         setting, outer = node._setting, (node.parent or node)._setting
         notes = self._count(self.wearers[part]) if part in self.wearers else []
@@ -228,12 +249,13 @@ class _Drawing:
         return notes
 
     def _count(self, part: DrawnPart) -> list[str]:
+        """Returns the spans that say how many blocks a run has."""
         assert part.run is not None
         count = _span(f"×{len(part.run.blocks):,}", COUNT_INK, bold=True)
         return [count] if part in self.flow.chained else [count, _span("in parallel", GREY)]
 
     def _meant(self, part: DrawnPart, node: Expr) -> Expr:
-        """Of the twins of `node` that a folded part stands for, the first that is or holds a match."""
+        """Returns the node that a click on a folded part means: the first copy of `node` that is or holds a match."""
         twins = [copy.nodes[part.nodes.index(node)] for copy in part.copies]
         wanted = (twin for found in (self.plan.matches, self.plan.above_matches) for twin in twins if twin in found)
         return next(wanted, node)
@@ -247,20 +269,20 @@ class _Drawing:
 
 
 def _main_nodes(part: DrawnPart) -> Sequence[Expr]:
-    """The nodes that compute, the dearest first; or all, if they only move data."""
+    """Returns the nodes that compute, with the most FLOPs first, or all of them if they only move data."""
     computing = [node for node in part.nodes if node._costs.flops != 0]
     return sorted(computing, key=lambda node: -node._costs.work.counted) or part.nodes
 
 
 def _operation(node: Expr) -> str:
-    """The steps that restore a stored kernel are one operation, named for the product that they serve."""
+    """Returns an operation's name. The decoding of a stored kernel is named for the product that it serves."""
     if is_decoding(node):
         return next((each.tag for each in walk(node) if each.tag in PRODUCTS), "decode")
     return node._entrypoint or kind_of(node)
 
 
 def _names(nodes: Iterable[Expr]) -> str:
-    """`query`, or `block_0 … block_31`."""
+    """Returns one name, such as `query`, or the first and the last: `block_0 … block_31`."""
     first, *rest = dict.fromkeys(node.name or "" for node in nodes)
     return f"{first} … {rest[-1]}" if rest else first
 
@@ -270,6 +292,7 @@ def _printable(words: str) -> str:
 
 
 def _span(words: str, color: str = INK, bold: bool = False) -> str:
+    """Returns a piece of a label in Graphviz's HTML-like markup."""
     words = _printable(words if len(words) <= MAX_NAME else words[: MAX_NAME - 1] + "…")
     # Graphviz expands `\N` and the like even in markup.
     markup = html.escape(words).replace("\\", "\\\\") or " "
@@ -282,11 +305,11 @@ def _label(spans: Sequence[str]) -> str:
 
 
 def _heading(spans: Sequence[str], side: str) -> str:
-    """With as much room again beside it, so that one side of the cluster is free of arrows."""
+    """Returns a cluster's label with as much blank room beside it, so that it has a side that is free of arrows."""
     line = "   ".join(spans)
     room = round(5.5 * len(html.unescape(re.sub("<.*?>", "", line)))) + 12
     cells = [f"<TD>{line}</TD>", f'<TD WIDTH="{room}"></TD>']
-    return f'<<TABLE BORDER="0" CELLSPACING="0"><TR>{"".join(cells[:: 1 if side == "l" else -1])}</TR></TABLE>>'
+    return f'<<TABLE BORDER="0" CELLSPACING="0"><TR>{"".join(cells if side == "l" else reversed(cells))}</TR></TABLE>>'
 
 
 def _tooltip(words: str) -> str:

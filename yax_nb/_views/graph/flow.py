@@ -1,4 +1,7 @@
-"""The arrows of a graph: which box hands which values to which."""
+"""Finds the arrows of a graph: which box hands which values to which.
+
+An edge joins two boxes. The edges that carry the same values from one box are bundled into one `Arrow` that forks.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +26,10 @@ class Arrow(NamedTuple):
 
 
 class DrawnFlow:
-    """Follows every value under `top`, so that closures and tied weights count like arguments."""
+    """The arrows between the boxes of a plan.
+
+    It follows every value under `top`, so that closures and tied weights count like arguments.
+    """
 
     def __init__(self, top: DrawnPart, only: Sequence[Expr] = ()) -> None:
         """`only` are the children of `top` that are drawn, if not all are."""
@@ -38,11 +44,13 @@ class DrawnFlow:
         boxes = [part for part in walk_parts(top) if part.parts is None]
         self._order = {part: index for index, part in enumerate([*self.inputs, *boxes, *self.outputs])}
         self._makers = {symbol: (end, Copy(())) for end in self.inputs for symbol in end.symbols}
+        # A box of nothing but `copy` is not drawn. Its readers are joined to what it copied.
         self.omitted = {box for box in boxes if box.kind == "glue" and all(node.tag == "copy" for node in box.nodes)}
         self._originals = {
             node.outputs[0]: node.arguments for box in self.omitted for copy in box.copies for node in copy.nodes
         }
         boxes = [box for box in boxes if box not in self.omitted]
+        # All makers are noted before any use is connected, since in a loop a box may read from a later one.
         uses = [(box, copy, self._register(box, copy)) for box in boxes for copy in box.copies]
         uses += [(end, Copy(()), end.symbols) for end in self.outputs]
         for part, copy, symbols in uses:
@@ -54,12 +62,13 @@ class DrawnFlow:
         self._bundle(top)
 
     def _omit_constants(self, boxes: Sequence[DrawnPart]) -> None:
-        """Glue that reads only constants and weights, such as a causal mask, says nothing about the flow."""
+        """Omits glue that reads only constants and weights. A causal mask, for one, says nothing about the flow."""
         fed = {head for _, head in self._edges}
         results = {tail for tail, head in self._edges if head.kind == "output"}
         self.omitted |= {box for box in boxes if box.kind == "glue"} - fed - results
 
     def _bundle(self, top: DrawnPart) -> None:
+        """Sorts the edges into `arrows` and, if they point backwards, `carries`."""
         forks: dict[tuple[DrawnPart, tuple[Symbol, ...]], list[DrawnPart]] = {}
         for (tail, head), symbols in self._edges.items():
             if tail in self.omitted:
@@ -68,7 +77,7 @@ class DrawnFlow:
                 self.carries.setdefault(tail, []).append(head)
             else:
                 forks.setdefault((tail, tuple(symbols)), []).append(head)
-        around: dict[DrawnPart, tuple[DrawnPart, ...]] = {}
+        around: dict[DrawnPart, tuple[DrawnPart, ...]] = {}  # the clusters around each part, from the outermost
         for part in walk_parts(top):
             around.update(dict.fromkeys(part.parts or (), (*around.get(part, ()), part)))
         for (tail, values), heads in forks.items():
@@ -79,7 +88,7 @@ class DrawnFlow:
             self.arrows.append(Arrow(tail, heads, shapes, shared[-1] if shared else None))
 
     def length(self) -> int:
-        """Roughly how many rows all arrows cross together, which is what layout time depends on."""
+        """Returns roughly how many rows all arrows cross together, which is what the layout's time depends on."""
         pairs = sorted(((a.tail, head) for a in self.arrows for head in a.heads), key=lambda p: self._order[p[0]])
         rows: dict[DrawnPart, int] = defaultdict(int)
         for tail, head in pairs:
@@ -106,14 +115,18 @@ class DrawnFlow:
         return [symbol for symbol in used if self._makers.get(symbol) is not maker]
 
     def _connect(self, symbol: Symbol, head: DrawnPart, copy: Copy) -> None:
+        """Adds an edge to `head` from each maker of `symbol`. A value that passes between blocks of a run gets none."""
         for made, tail, made_in in self._sources(symbol):
-            crossed = [a for (a, i), (b, j) in zip(made_in.blocks, copy.blocks) if a is b and i != j]
+            pairs = zip(made_in.blocks, copy.blocks)
+            crossed = [run for (run, block), (other, other_block) in pairs if run is other and block != other_block]
             if crossed:
                 self.chained.add(crossed[0])
             elif tail is not head:
                 self._edges.setdefault((tail, head), {})[made] = None
 
     def _sources(self, symbol: Symbol) -> Iterator[tuple[Symbol, DrawnPart, Copy]]:
+        """Yields the nearest values behind `symbol` that a box makes, each with that box and its copy."""
+
         def earlier(each: Symbol) -> Sequence[Symbol]:
             return () if each in self._makers else self._originals.get(each, each._sources)
 
@@ -121,7 +134,7 @@ class DrawnFlow:
 
 
 def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
-    """What they take from elsewhere, and what they make for elsewhere."""
+    """Returns the values that the siblings take from elsewhere, and those that they make for elsewhere."""
     parent, inside = siblings[0].parent, set(siblings)
     assert parent is not None
     made = dict.fromkeys(symbol for node in siblings for symbol in node.outputs)
@@ -131,10 +144,12 @@ def _boundary(siblings: Sequence[Expr]) -> tuple[list[Symbol], list[Symbol]]:
 
 
 def _common(paths: Sequence[Sequence[DrawnPart]]) -> list[DrawnPart]:
+    """Returns the clusters that all these paths from the top have in common."""
     return [row[0] for row in zip(*paths) if len(set(row)) == 1]
 
 
 def _ends(kind: Literal["input", "output"], symbols: Sequence[Symbol]) -> list[DrawnPart]:
+    """Returns a box for each input or output, or one for all if there are many."""
     symbols = list(dict.fromkeys(symbols))
     if len(symbols) > MAX_ENDS:
         return [DrawnPart(kind, symbols=symbols)]

@@ -1,9 +1,14 @@
-"""What a graph shows: which nodes are opened as clusters, which are boxes, and which are drawn once."""
+"""Decides what a graph shows: which nodes are opened as clusters, which are boxes, and which are drawn once.
+
+The result is a tree of `DrawnPart`s. The small operations between two layers share one box, which we call glue. A run
+of like blocks is drawn once, so a part inside it stands for several copies.
+"""
 
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from yax_nb._errors import YaxError
@@ -36,12 +41,13 @@ class DrawnPart:
     kind: Literal["node", "run", "glue", "input", "output"]
     copies: list[Copy] = field(default_factory=list)
     run: Repetition | None = None
-    level: int = 0
-    parts: "list[DrawnPart] | None" = None
+    level: int = 0  # how many nodes are opened above it
+    parts: "list[DrawnPart] | None" = None  # None for a box
     symbols: Sequence[Symbol] = ()  # of an input or an output
 
     @property
     def nodes(self) -> tuple[Expr, ...]:
+        """The nodes of the first copy, which is the one that is drawn."""
         return self.copies[0].nodes
 
 
@@ -54,7 +60,10 @@ def count_boxes(part: DrawnPart) -> int:
 
 
 class DrawingPlan:
-    """Opens `root` to `depth` or, without one, as far as a page allows. Or shows `only` some of its children."""
+    """The parts to draw, as the tree `top`.
+
+    It opens `root` to `depth` or, without one, as far as a page allows. With `only`, it shows just those children.
+    """
 
     def __init__(
         self, root: Expr, matches: Collection[Expr], depth: int | None, fold: bool, only: tuple[Expr, ...] = ()
@@ -105,7 +114,10 @@ class DrawingPlan:
         self._open_while_fitting(self.above_matches, MATCH_BOXES)
 
     def _open_while_fitting(self, wanted: Collection[Expr], budget: int) -> None:
-        """Level by level. Parts of one kind open together or, as in a paper, the first stands for all."""
+        """Opens the `wanted` nodes level by level, as long as there are at most `budget` boxes.
+
+        Parts of one kind open together. If they do not fit, the first stands for all, as in a paper's figure.
+        """
         tried: set[DrawnPart] = set()
         while True:
             by_kind: dict[str, list[DrawnPart]] = defaultdict(list)
@@ -116,12 +128,13 @@ class DrawingPlan:
                         by_kind[kind_of(part.nodes[0])].append(part)
             if not by_kind:
                 return
-            for alike in sorted(by_kind.values(), key=_weight, reverse=True):
+            for alike in sorted(by_kind.values(), key=_num_params, reverse=True):
                 tried.update(alike)
                 if not self._try_opening(alike, budget):
                     self._try_opening(alike[:1], budget)
 
     def _try_opening(self, parts: list[DrawnPart], budget: int) -> bool:
+        """Opens the parts, closes them again if the graph gets too big, and returns whether they stay open."""
         before = count_boxes(self.top)
         for part in parts:
             part.parts = self._inside(part)
@@ -132,6 +145,7 @@ class DrawingPlan:
         return fits
 
     def _check_size(self, shallower: str | None) -> None:
+        """Refuses a graph with too many boxes. `shallower` is a `depth` argument to suggest."""
         size = len(list(walk_parts(self.top)))
         if size > MAX_BOXES:
             fixes = [None if self.fold else "`fold=True`", shallower, "`root=` with a query for one part"]
@@ -147,10 +161,11 @@ class DrawingPlan:
         return self._arrange([Copy(copy.nodes[0].children, copy.blocks) for copy in part.copies], part.level + 1)
 
     def _arrange(self, copies: list[Copy], level: int) -> list[DrawnPart]:
-        """The parts for a row of siblings. The copies are alike, so the first decides for all."""
+        """Returns the parts for a row of siblings. The copies are alike, so the first decides for all."""
         siblings = copies[0].nodes
         position = {node: index for index, node in enumerate(siblings)}
         tags = Counter(node.tag for node in siblings)
+        # Where functions far outnumber the modules, they count as glue too.
         crowded = tags["function_call"] > 2 * tags["module_call"] + PAGE_BOXES
 
         def copies_of(nodes: Sequence[Expr]) -> list[Copy]:
@@ -166,31 +181,32 @@ class DrawingPlan:
                 and not any(twin in self.matches or twin in self.above_matches for twin in twins)
             )
 
+        def part_for(item: Expr | Repetition) -> DrawnPart:
+            if not isinstance(item, Repetition):
+                return DrawnPart("node", copies_of([item]), level=level)
+            # The blocks of a run become further copies of its first block.
+            run = DrawnPart("run", copies_of(item.nodes), item, level)
+            blocks = [
+                Copy(copy.nodes, (*copy.blocks, (run, index)))
+                for index, block in enumerate(item.blocks)
+                for copy in copies_of(block)
+            ]
+            run.parts = self._arrange(blocks, level)
+            return run
+
         parts: list[DrawnPart] = []
-        glue: list[Expr] = []
-        for item in [*(fold_runs(siblings) if self.fold else siblings), None]:
-            nodes = item.nodes if isinstance(item, Repetition) else (item,) if item else ()
-            if nodes and all(map(is_glue, nodes)):
-                glue += nodes
-                continue
-            parts += (DrawnPart("glue", copies_of(group), level=level) for group in _connected(glue))
-            glue = []
-            if isinstance(item, Repetition):
-                run = DrawnPart("run", copies_of(nodes), item, level)
-                blocks = [
-                    Copy(copy.nodes, (*copy.blocks, (run, index)))
-                    for index, block in enumerate(item.blocks)
-                    for copy in copies_of(block)
-                ]
-                run.parts = self._arrange(blocks, level)
-                parts.append(run)
-            elif item:
-                parts.append(DrawnPart("node", copies_of(nodes), level=level))
+        folded: Sequence[Expr | Repetition] = fold_runs(siblings) if self.fold else siblings
+        for is_all_glue, items in groupby(folded, key=lambda item: all(map(is_glue, _nodes_of(item)))):
+            if is_all_glue:
+                glue = [node for item in items for node in _nodes_of(item)]
+                parts += (DrawnPart("glue", copies_of(group), level=level) for group in _connected(glue))
+            else:
+                parts += map(part_for, items)
         return parts
 
 
 def glue_around(node: Expr, matches: Collection[Expr]) -> tuple[Expr, ...]:
-    """The operations that are one box with `node` in a graph of the whole. Empty if it has a box of its own."""
+    """Returns the operations that share a box with `node` in a graph of the whole, or none if it has its own."""
     assert node.parent is not None
     plan = DrawingPlan(node._root, matches, 0, fold=True)
     boxes = (box for part in plan._arrange([Copy(node.parent.children)], 1) for box in walk_parts(part))
@@ -198,8 +214,12 @@ def glue_around(node: Expr, matches: Collection[Expr]) -> tuple[Expr, ...]:
     return next((nodes for nodes in groups if node in nodes and len(nodes) > 1), ())
 
 
+def _nodes_of(item: Expr | Repetition) -> tuple[Expr, ...]:
+    return item.nodes if isinstance(item, Repetition) else (item,)
+
+
 def _is_small(node: Expr) -> bool:
-    """A primitive, a helper method, or one of the private functions that `jax.numpy` is made of."""
+    """Returns whether a node is a primitive, a helper method, or a function that is private or has no FLOPs."""
     if node.tag == "module_call":
         return not is_module(node)
     if node.tag == "function_call":
@@ -215,7 +235,7 @@ def _has_inside(part: DrawnPart) -> bool:
     return part.kind == "node" and bool(part.nodes[0].children) and not is_decoding(part.nodes[0])
 
 
-def _weight(parts: list[DrawnPart]) -> int:
+def _num_params(parts: list[DrawnPart]) -> int:
     return sum(part.nodes[0]._costs.num_params * len(part.copies) for part in parts)
 
 

@@ -17,6 +17,7 @@ _LOCK = threading.Lock()  # Graphviz keeps global state
 
 
 def lay_out(digraph: graphviz.Digraph, format: str, engine: str | None = None) -> bytes:
+    """Returns the laid-out graph as the contents of a file in this format."""
     with _LOCK:
         _load_fonts()
         graph = pygraphviz.AGraph().from_string(digraph.source)
@@ -27,11 +28,12 @@ def lay_out(digraph: graphviz.Digraph, format: str, engine: str | None = None) -
 
 
 def crossed_headings(digraph: graphviz.Digraph) -> set[str]:
-    """The clusters whose label more arrows cross on the left than would on the right.
+    """Returns the clusters whose heading more arrows cross on the left than would on the right.
 
-    Half of each label is taken to be blank.
+    Half of each label is taken to be blank, as `drawing._heading` makes it.
     """
     layout = json.loads(lay_out(digraph, "json0"))
+    # A point that starts with `e` or `s` is the tip of an arrowhead.
     splines = [
         [_numbers(point) for point in edge["pos"].split() if point[0] not in "es"] for edge in layout.get("edges", ())
     ]
@@ -39,7 +41,8 @@ def crossed_headings(digraph: graphviz.Digraph) -> set[str]:
     crossed = set()
     for cluster in (item for item in layout["objects"] if item["name"].startswith("cluster")):
         (left, _, right, _), (_, y) = _numbers(cluster["bb"]), _numbers(cluster["lp"])
-        width = 72 * float(cluster["lwidth"]) / 2
+        width = 72 * float(cluster["lwidth"]) / 2  # inches to points
+        # These are the places at which arrows pass the height of the heading.
         xs = [x0 + (x1 - x0) * (y0 - y) / (y0 - y1) for (x0, y0), (x1, y1) in segments if y1 <= y < y0]
         if sum(left < x < left + width for x in xs) > sum(right - width < x < right for x in xs):
             crossed.add(cluster["name"])
@@ -52,7 +55,7 @@ def _numbers(words: str) -> list[float]:
 
 @functools.cache
 def _load_fonts() -> None:
-    """The wheel's Fontconfig is older than the system's files, and grumbles about them as it starts."""
+    """Starts Fontconfig with stderr silenced. The wheel's is older than the system's files, and grumbles at them."""
     stderr = os.dup(2)
     try:
         with open(os.devnull, "wb") as sink:

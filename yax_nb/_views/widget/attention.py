@@ -1,11 +1,15 @@
-"""The weights of a grouped attention as (batch, head, query, key), whatever the model's own layout.
+"""Arranges the weights of a grouped attention as (batch, head, query, key), whatever the model's own layout.
 
-The group's result is (batch, query, head, size). So the axes of its softmax are followed to that.
+The group's result is known to be (batch, query, head, size). So we follow the axes of its softmax through each
+primitive to that result. A reshape may split or merge axes, so each is tracked as factors, which are known by their
+strides in the softmax's array.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import jax
 
 from yax_nb._jaxpr.axes import carried
 from yax_nb._tree.dataflow import first_alias
@@ -27,7 +31,7 @@ Axis = tuple[_Factor, ...]  # none if its size is 1, and several after a reshape
 
 
 def softmax_of(node: Expr) -> Expr | None:
-    """If `node` is a grouped attention. Of a softmax that is written out, its division."""
+    """Returns the softmax of a grouped attention, or its division if it is written out. Other nodes give None."""
     if not is_attention(node):
         return None
     inside = list(walk(node))
@@ -36,14 +40,18 @@ def softmax_of(node: Expr) -> Expr | None:
     return next(named, None) or next((each for each in inside[last_sum:] if each.tag == "div"), None)
 
 
-def by_head(weights: Any, attention: Expr, softmax: Expr) -> Any | None:
-    """Axes that loops have put in front stay there. None if the axes cannot be followed."""
+def by_head(weights: jax.Array, attention: Expr, softmax: Expr) -> jax.Array | None:
+    """Returns the softmax's output `weights` with the axes `AXES`, or None if its axes cannot be followed.
+
+    Axes that loops have put in front stay there.
+    """
     shape, result = shape_of(softmax.outputs[0].value), _followed(attention, softmax)
     if result is None or len(result) < 3 or weights.shape[weights.ndim - len(shape) :] != shape:
         return None
     *batch, query, head, _ = result
     groups = [sum(batch, ()), head, query]
     rows = [factor for group in groups for factor in group]
+    # List all factors of the softmax as they lie in memory.
     spans = {factor.stride: factor.size for factor in rows}
     stored, stride = list[_Factor](), 1
     while stride < math.prod(shape):  # the keys are what lies between the others
@@ -53,6 +61,7 @@ def by_head(weights: Any, attention: Expr, softmax: Expr) -> Any | None:
     keys = [factor for factor in stored if factor not in rows]
     if len(keys) > 1 or sorted([*rows, *keys]) != sorted(stored):
         return None
+    # Split the array into those, sort them, and merge them into the four axes.
     leading = weights.shape[: weights.ndim - len(shape)]
     order = [*range(len(leading)), *(len(leading) + stored.index(factor) for factor in (*rows, *keys))]
     split = weights.reshape(*leading, *(factor.size for factor in stored))
@@ -64,10 +73,12 @@ def _size(factors: Sequence[_Factor]) -> int:
 
 
 def _foreign(size: int) -> Axis:
+    """Returns an axis that does not come from the softmax."""
     return (_Factor(0, size),) if size != 1 else ()
 
 
 def _followed(attention: Expr, softmax: Expr) -> list[Axis] | None:
+    """Returns the axes of the attention's result in factors of the softmax, or None if they get lost on the way."""
     shape = shape_of(softmax.outputs[0].value)
     first = [(_Factor(math.prod(shape[at + 1 :]), size),) if size > 1 else () for at, size in enumerate(shape)]
     known: dict[Symbol, list[Axis] | None] = {softmax.outputs[0]: list(first)}
@@ -83,7 +94,7 @@ def _followed(attention: Expr, softmax: Expr) -> list[Axis] | None:
 
 
 def _through(node: Expr, operand: int, axes: list[Axis]) -> list[Axis] | None:
-    """The axes of a primitive's result, from those of one operand."""
+    """Returns the axes of a primitive's result, given those of one operand."""
     shape = shape_of(node.outputs[0].value)
     if node.tag == "reshape" and node.params["dimensions"] is None:
         return _regrouped([factor for axis in axes for factor in axis], shape)
@@ -97,6 +108,7 @@ def _through(node: Expr, operand: int, axes: list[Axis]) -> list[Axis] | None:
 
 
 def _regrouped(factors: list[_Factor], shape: Sequence[int]) -> list[Axis] | None:
+    """Deals the factors out to the axes of a reshape's result, and splits one where needed. None if sizes clash."""
     axes = []
     for size in shape:
         axis: Axis = ()

@@ -1,4 +1,4 @@
-"""All that the widget's panel says about one node."""
+"""Collects all that the widget's panel says about one node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +11,6 @@ from yax_nb._tree.nodes import Expr, is_module
 from yax_nb._tree.snippets import place
 from yax_nb._tree.source import source
 from yax_nb._tree.symbols import Weight, path_text
-from yax_nb._tree.text import size
 from yax_nb._views.outline import OutlineIndex
 from yax_nb._views.rows import flops_text, flops_unit, legible, name_and_type, short_shape
 
@@ -20,6 +19,7 @@ Item = TypeVar("Item")
 MAX_ITEMS = 200  # in one list
 MAX_VALUE = 400  # characters
 MAX_SOURCE = 20_000  # characters
+# The page's style for each kind of token that Pygments gives.
 _TOKENS = {
     "Keyword": "keyword",
     "Operator.Word": "keyword",
@@ -34,9 +34,10 @@ _TOKENS = {
 
 
 def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
+    """Returns the panel's contents as JSON. `ViewerSession.details` fills in those that need a table or arguments."""
     name, type_name = name_and_type(node)
     costs = node._costs
-    figures = [(f"{costs.num_params:,}", "params"), size(costs.param_bytes).split()] * bool(costs.num_params)
+    figures = [(f"{costs.num_params:,}", "params"), text.size(costs.param_bytes).split()] if costs.num_params else []
     figures.append((flops_text(costs.work), flops_unit(costs.work)))
     shown = [(legible(key), legible(value, MAX_VALUE)) for key, value in node.attrs.items()][:MAX_ITEMS]
 
@@ -66,16 +67,17 @@ def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
 
 
 def like(node: Expr) -> str:
-    """A query for every module of the same type, or every call of the same function, helper or primitive."""
+    """Returns a query for every module of the same type, or every call of the same function, helper or primitive."""
     return node.xpath.removeprefix("(").partition("[@path=")[0]
 
 
 def _some(items: Sequence[Item], show: Callable[[Item], Any], limit: int = MAX_ITEMS) -> tuple[list[Any], int]:
+    """Returns the first `limit` items as `show` gives them, and how many are left out."""
     return [show(item) for item in items[:limit]], max(0, len(items) - limit)
 
 
 def _outermost(nodes: Sequence[Expr], index: OutlineIndex) -> list[Expr]:
-    """Neighbours come at every level. The modules among them say enough about their own primitives."""
+    """Drops the neighbours that lie inside another, unless they are modules. Dataflow gives them at every level."""
     modules = {node for node in nodes if node.tag in ("module_call", "function_call")}
     inside = [node for node in nodes if node in index.numbers]
     return [node for node in inside if is_module(node) or modules.isdisjoint(node._ancestry)]
@@ -97,6 +99,7 @@ def _weight(weight: Weight, node: Expr, index: OutlineIndex) -> dict[str, Any]:
 
 
 def _source(node: Expr) -> dict[str, Any] | None:
+    """Returns a node's source as lines of (style, text) pieces, or None if it has none."""
     try:
         code = source(node)
     except YaxError:
@@ -108,7 +111,7 @@ def _source(node: Expr) -> dict[str, Any] | None:
             break
         style = next((style for prefix, style in _TOKENS.items() if kind.startswith(prefix)), "")
         first, *rest = code.text[start : start + min(length, MAX_SOURCE)].split("\n")
-        if lines[-1] and lines[-1][-1][0] == style:
+        if lines[-1] and lines[-1][-1][0] == style:  # join pieces of one style
             first = lines[-1].pop()[1] + first
         lines[-1].append((style, first))
         lines += ([(style, piece)] for piece in rest)

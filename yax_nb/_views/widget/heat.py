@@ -1,4 +1,4 @@
-"""A column of a table such as `stats` or `memory` gives, spread over the rows of the tree."""
+"""Spreads a column of a table, such as `stats` or `memory` gives, over the rows of the tree as colours."""
 
 import math
 from bisect import bisect_left
@@ -14,7 +14,6 @@ from yax_nb._errors import YaxError
 from yax_nb._query.engine.document import document_of
 from yax_nb._tree import text
 from yax_nb._tree.nodes import Expr
-from yax_nb._tree.text import size
 from yax_nb._views.outline import Entry, OutlineIndex
 from yax_nb._views.rows import legible
 
@@ -22,16 +21,24 @@ DEFAULT_COLUMNS = ("time", "peak_bytes", "saved_bytes", "bytes", "change", "own"
 _SIZES = ("saved_bytes", "peak_bytes", "bytes")
 # A row of `profile`, `memory` or `collectives` leaves out the modules inside.
 _ADDITIVE = frozenset({"time", "share", *_SIZES})
-_LABELS = ("step", "iteration", "position", "phase", "kind", "axes")
+_LABELS = (
+    "step",
+    "iteration",
+    "position",
+    "phase",
+    "kind",
+    "axes",
+)  # these tell a node's rows apart, and are no measurements
 
 
 def heat_columns(frame: pd.DataFrame) -> list[str]:
+    """Returns the columns that can be drawn."""
     numeric = frame.infer_objects().select_dtypes(["number", "bool"], exclude=["complex", "timedelta"])
     return [name for name in numeric if isinstance(name, str) and name not in _LABELS]
 
 
 def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
-    """None for a frame that only selects nodes."""
+    """Checks `column`, or else picks a usual one. Returns None for a frame that only selects nodes."""
     columns = heat_columns(frame)
     if column is None:
         return next((name for name in DEFAULT_COLUMNS if name in columns), None)
@@ -42,10 +49,11 @@ def choose_column(frame: pd.DataFrame, column: str | None) -> str | None:
 
 
 def format_value(value: Any, column: str) -> str:
+    """Returns a short text for a value, in the unit that its column has."""
     if value is None or value is pd.NA:
         return ""
     if column in (*_SIZES, "param_bytes") and isinstance(value, int | float) and 0 <= value < math.inf:
-        return size(round(value))
+        return text.size(round(value))
     if not isinstance(value, float) or not math.isfinite(value):
         return legible(value, 24)
     if column == "time":
@@ -58,16 +66,21 @@ def format_value(value: Any, column: str) -> str:
 
 
 def _severity(value: float) -> float:
+    """Returns a key by which the value that is largest in size comes last, and NaN after all."""
     return math.inf if math.isnan(value) else abs(value)
 
 
 class Heat:
-    """Times and bytes add up, over a node's phases and over a subtree. Of other values the largest in size stands."""
+    """One column's value for each row of the tree.
+
+    Times and bytes add up, over a node's phases and over a subtree. Of other values, the largest in size is shown.
+    """
 
     def __init__(self, frame: pd.DataFrame, column: str, index: OutlineIndex) -> None:
         self._frame, self.column, self._index = frame, column, index
         # In a `table`, a module's `param_bytes` has those of the modules inside already.
         self._adds = column in _ADDITIVE or (column == "param_bytes" and frame.attrs.get(OWN_PARAM_BYTES, False))
+        # The rows of the frame for each node. Those of no node are under None.
         self._positions: dict[Expr | None, list[int]] = defaultdict(list)
         known = document_of(index.root._root).by_xpath
         for position, xpath in enumerate(frame["xpath"]):
@@ -82,7 +95,7 @@ class Heat:
                 own[node] = self._combine(values)
         rest = own.pop(None, None)
         self.note = "" if rest is None else f"unattributed {column}: {format_value(rest, column)}"
-        self._own = {index.numbers[node]: value for node, value in own.items() if node is not None}
+        self._own = {index.numbers[node]: value for node, value in own.items() if node is not None}  # by number
         self._numbers = sorted(self._own)
         sizes = [abs(value) for value in self._own.values() if math.isfinite(value)]
         self._scale = (sum(sizes) if self._adds else max(sizes, default=0)) or 1
@@ -97,7 +110,7 @@ class Heat:
         return None if number is None else self._index.nodes[number]
 
     def cell(self, entry: Entry) -> tuple[str, float, bool] | None:
-        """Its text, its strength from 0 to 1, and whether the value is the row's own."""
+        """Returns a row's text, its strength from 0 to 1, and whether the value is its own and not from inside it."""
         return self.of([entry.nodes], is_one=entry.kind == "node")
 
     def of(self, rows: Sequence[Sequence[Expr]], is_one: bool = False) -> tuple[str, float, bool] | None:
@@ -108,7 +121,7 @@ class Heat:
         if not inside:
             return None
         # A module adds little to an error once its parts are set right, and that figure would hide theirs.
-        is_own = is_own and (self.column != "own" or not inside[1:])
+        is_own = is_own and (self.column != "own" or len(inside) == 1)
         value = self._own[first] if is_own else self._combine(inside)
         strength = min(1, _severity(value) / self._scale)
         # Shares of a whole are mostly small, and would all look cold.
@@ -116,7 +129,7 @@ class Heat:
         return format_value(value, self.column), round(strength, 3), is_own or self._adds
 
     def table(self, node: Expr, limit: int) -> dict[str, Any] | None:
-        """The frame's rows about `node`."""
+        """Returns the frame's rows about `node` for the panel, or None if there are none."""
         positions = self._positions.get(node)
         if not positions:
             return None
@@ -133,6 +146,7 @@ class Heat:
         return {"columns": columns, "rows": (list(zip(*cells)), len(positions) - len(part)), "note": note}
 
     def _values_in(self, nodes: Sequence[Expr]) -> list[float]:
+        """Returns the values of these siblings and of all nodes inside them."""
         span = self._index.span(nodes)
         inside = self._numbers[bisect_left(self._numbers, span.start) : bisect_left(self._numbers, span.stop)]
         return [self._own[number] for number in inside]

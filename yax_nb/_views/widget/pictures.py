@@ -1,4 +1,4 @@
-"""One array for the page: a picture of all of it or of a part, and a histogram and figures of the whole.
+"""Reduces an array for the page, to a picture of all or a part of it, and a histogram and figures of the whole.
 
 Where a picture has fewer cells than the array has elements, a cell shows the element of its block that is largest in
 size. So an outlier or a NaN is never lost.
@@ -25,11 +25,14 @@ ROLES = ("tiles", "down", "across", "colour")
 
 
 class PictureAxis(NamedTuple):
+    """How one axis of the array is shown. Its role is one of `ROLES`, or "one" for a single index."""
+
     role: str
     span: range  # its step is how many elements share a cell
 
 
-def summary(array: Any) -> dict[str, Any]:
+def summary(array: jax.Array) -> dict[str, Any]:
+    """Returns the figures and the histogram of the whole array."""
     found = figures(array)
     shown = [(f"{found[name]:.4g}", name) for name in ("mean", "std", "min", "max")]
     shown += [(f"{found[name]:,}", name) for name in ("zeros", "nans", "infs") if found[name]]
@@ -40,8 +43,8 @@ def summary(array: Any) -> dict[str, Any]:
 
 
 @jax.jit
-def _cumulative(x: Any) -> tuple[Any, Any, Any]:
-    """The range of the finite elements, and how many lie up to the end of each bin. It makes no copy of `x`."""
+def _cumulative(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the range of the finite elements, and how many lie up to the end of each bin. It does not copy `x`."""
     x = (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(jnp.promote_types(jnp.float32, x.real.dtype))
     is_finite = jnp.isfinite(x)
     low, high = jnp.where(is_finite, x, jnp.inf).min(), jnp.where(is_finite, x, -jnp.inf).max()
@@ -68,6 +71,7 @@ def arranged(shape: Sequence[int], wishes: Sequence[tuple[str, int, int]]) -> li
         start = max(0, min(int(start), size - 1))
         most = {"one": 1, "tiles": _MAX_TILES, "colour": 3}.get(role, size)
         axes.append(PictureAxis(role, range(start, max(start + 1, min(int(stop), size, start + most)))))
+    # Then give the two sides a step, so that all cells fit.
     room = MAX_CELLS // math.prod(len(span) for role, span in axes if role not in ("down", "across"))
     sides = sorted(
         (at for at, axis in enumerate(axes) if axis.role in ("down", "across")), key=lambda at: len(axes[at].span)
@@ -84,15 +88,17 @@ def cells_of(array: jax.Array, axes: Sequence[PictureAxis]) -> np.ndarray:
     """Returns a value for each cell. Each device reduces its own share, so no more than that reaches the host."""
     spans = [axis.span for axis in axes]
     low, high = (np.full(list(map(len, spans)), end) for end in (np.inf, -np.inf))
-    for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+    for shard in array.addressable_shards:
+        # For each axis: the indices that this shard holds, and those of them that are in the picture.
         held = [range(*at.indices(size)) for at, size in zip(shard.index, array.shape)]
-        both = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, spans)]
-        if all(both):
-            starts = [each.start - own.start for each, own in zip(both, held)]
+        shown = [range(max(own.start, span.start), min(own.stop, span.stop)) for own, span in zip(held, spans)]
+        if shard.replica_id == 0 and all(shown):
+            starts = [each.start - own.start for each, own in zip(shown, held)]
+            # A shard may begin inside a cell: `firsts` is that cell, and `gaps` how far inside.
             firsts, gaps = np.divmod(
-                [each.start - span.start for each, span in zip(both, spans)], [s.step for s in spans]
+                [each.start - span.start for each, span in zip(shown, spans)], [span.step for span in spans]
             )
-            blocks = tuple((len(each), span.step, int(gap)) for each, span, gap in zip(both, spans, gaps))
+            blocks = tuple((len(each), span.step, int(gap)) for each, span, gap in zip(shown, spans, gaps))
             with jax.set_mesh(None):
                 least, most = jax.device_get(_extremes(shard.data, starts, blocks))
             target: Any = (*(slice(int(first), int(first) + size) for first, size in zip(firsts, least.shape)), ...)
@@ -101,12 +107,19 @@ def cells_of(array: jax.Array, axes: Sequence[PictureAxis]) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _extremes(x: Any, starts: Sequence[int], blocks: Sequence[tuple[int, int, int]]) -> tuple[Any, Any]:
-    """Each axis has a length, the size of a block, and how much of the first block lies before the start."""
+def _extremes(
+    x: jax.Array, starts: Sequence[int], blocks: Sequence[tuple[int, int, int]]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the least and the greatest element of each block of `x`, from `starts` on.
+
+    For each axis, `blocks` has the length to read, the size of a block, and how much of the first block lies before the
+    start.
+    """
     x = lax.dynamic_slice(x, starts, [length for length, _, _ in blocks])
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = x.astype(jnp.float32) if x.itemsize < 4 else x
-    steps, padding = [step for _, step, _ in blocks], [(gap, -(gap + length) % step) for length, step, gap in blocks]
+    steps = [step for _, step, _ in blocks]
+    padding = [(gap, -(gap + length) % step) for length, step, gap in blocks]
     is_whole = jnp.issubdtype(x.dtype, jnp.integer)
     ends = np.array([jnp.iinfo(x.dtype).max, jnp.iinfo(x.dtype).min] if is_whole else [np.inf, -np.inf], x.dtype)
     least, most = (lax.reduce_window(x, end, op, steps, steps, padding) for end, op in zip(ends, (lax.min, lax.max)))

@@ -1,4 +1,7 @@
-"""What the widget's query box finds."""
+"""Finds what is typed into the widget's query box.
+
+The box is more forgiving than `query`: it also takes a part of a name, the name of a weight, or a shape.
+"""
 
 import re
 import sys
@@ -17,7 +20,9 @@ from yax_nb._tree.symbols import path_text, shape_of
 from yax_nb._views.outline import OutlineIndex
 from yax_nb._views.rows import legible
 
+# Plain words, such as `layer norm` or `h[3].mlp`.
 _WORDS = re.compile(r"\w(?:[\w. -]|/(?!/)|(?<=\w)\[\d+\](?=\.|$))*")
+# A shape, such as `(2, 8)`, `f32[2,8]` or `2x8`.
 _SHAPE = re.compile(r"(?:\w*\[|\()?(\d+(?:\s*[,x×]\s*\d+)+|(?<=[\[(])\d+(?=,)),?[\])]?")
 _SEPARATORS = re.compile(r"[\s_-]")
 _WEIGHT = re.compile(r"/(kernel|weight|bias|scale|embedding)$")
@@ -25,20 +30,25 @@ _QUOTED = re.compile(r"(['\"])([/(].*)\1", re.DOTALL)  # as pasted from Python
 
 
 class SearchResult(NamedTuple):
+    """The nodes that were found, and a note to display with them."""
+
     nodes: tuple[Expr, ...] | None = None  # None if nothing was asked, or the answer is a value
     note: str = ""
 
 
 def search(text: str, index: OutlineIndex, variables: Mapping[str, Any]) -> SearchResult:
-    """A selection comes first. Other words are looked for inside names, types and paths, and numbers in shapes."""
+    """Returns what `text` finds.
+
+    A shape is looked for among outputs and weights. Words that select nothing as names are looked for inside names,
+    types and paths. Anything else is a query.
+    """
     text = text.strip()
     if quoted := _QUOTED.fullmatch(text):
         text = quoted[2]
     if shape := _SHAPE.fullmatch(text):
         return _of_shape(tuple(map(int, re.findall(r"\d+", shape[1]))), index)
-    is_words = bool(_WORDS.fullmatch(text))
-    is_named = names_in(text) and select(text, index.root)  # so the box shows what a rule with that text would edit
-    if is_words and not is_named:
+    is_named = bool(names_in(text) and select(text, index.root))  # then the box shows what a rule would edit
+    if _WORDS.fullmatch(text) and not is_named:
         if nodes := _named(text.casefold(), index) or _holding(text, index):
             return SearchResult(nodes)
         if "/" not in text:
@@ -78,13 +88,14 @@ def _notebook_variables() -> dict[str, Any]:
 
 
 def _named(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
-    """Several words are one name, as `layer norm` is, or else the steps of a path."""
+    """Returns the nodes for plain words. Several are one name, as `layer norm` is, or else the steps of a path."""
     if "/" in text or "." in text:
         return _on_path(text, index) or _containing(text, index)
     return _containing(text, index) or _on_path(text, index)
 
 
 def _containing(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
+    """Returns the nodes whose name or type contains `text`, whatever the letter case and the separators."""
     word = _SEPARATORS.sub("", text) or text
     labels = {(node.name or "", kind_of(node)) for node in index.nodes}
     fitting = {label for label in labels if any(word in _SEPARATORS.sub("", part.casefold()) for part in label)}
@@ -95,14 +106,17 @@ def _containing(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
 
 
 def _on_path(text: str, index: OutlineIndex) -> tuple[Expr, ...]:
-    """`h.3` is `h/3` and `h_3`, and never `h/30`. A pasted name of a weight finds its module."""
+    """Returns the modules whose path contains `text`. A pasted name of a weight finds its module.
+
+    `h.3` finds `h/3` and `h_3`, but never `h/30`.
+    """
 
     def steps(path: str) -> str:
         return re.sub(r"[\s./_\[\]]+", "/", path.casefold()).strip("/")
 
     wanted = steps(text)
-    ending = "/" if text.endswith(("/", ".")) else r"(?!\d)" if wanted[-1:].isdigit() else ""
-    pattern = re.compile(re.escape(wanted) + ending)
+    after_number = r"(?!\d)" if wanted[-1:].isdigit() else ""
+    pattern = re.compile(re.escape(wanted) + ("/" if text.endswith(("/", ".")) else after_number))
     paths = {node: steps(path_text(node._setting.path)) for node in index.modules}
     if nodes := tuple(node for node, path in paths.items() if wanted and pattern.search(path)):
         return nodes

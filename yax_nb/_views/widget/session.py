@@ -31,15 +31,16 @@ from yax_nb._views.widget.tensors import TensorPanel
 Json = dict[str, Any]
 
 READY_ROWS = 150  # sent ahead, so that they unfold while the kernel is busy
+UNCHANGED = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"  # the replacement in a starter cell
 
 
 class _Scene(NamedTuple):
-    """A view, worked out."""
+    """All that is worked out for one view. The last one is kept, since most requests are about the same view."""
 
-    view: Json
+    view: Json  # the query, the switches, the heat column and the pinned rows, as the page sends them
     outline: Outline
     found: SearchResult
-    matches: list[int]
+    matches: list[int]  # the numbers of the nodes found, in order
     heat: Heat | None
 
 
@@ -48,6 +49,8 @@ def _title(node: Expr) -> str:
 
 
 class ViewerSession:
+    """Answers the requests of one widget. The methods that the page may call are listed in `viewer._CALLS`."""
+
     def __init__(
         self,
         root: Expr,
@@ -72,17 +75,18 @@ class ViewerSession:
         self._scene: _Scene | None = None
 
     def nodes_of(self, key: str) -> tuple[Expr, ...]:
-        """The node of a row, or the like blocks of a run."""
+        """Returns the nodes of the row `key`: one, or all those of a group."""
         first, _, rest = key.partition("-")
         if not rest:
             return (self.index.nodes[int(first)],)
+        # The key of a group may come from another view than the current one.
         outlines = [self._scene.outline] if self._scene else []
         outlines += [Outline(self.index), Outline(self.index, primitives=True)]
         entries = (outline.find(key)[-1] for outline in outlines)
         return next((entry.nodes for entry in entries if entry.key == key), self.nodes_of(first))
 
     def opening(self, query: str, column: str | None, picked: Sequence[str]) -> Json:
-        target = picked[-1] if picked else None
+        """Returns the widget's first state, which the page draws without asking. `picked` are the keys of rows."""
         view = {
             "query": query,
             "primitives": not self.index.modules,
@@ -93,7 +97,7 @@ class ViewerSession:
         scene = self._look(view)
         opened = scene.outline.opening()
         keys = [entry.key for entry in opened]
-        page = self.page(view, keys, reveal=target, match=0, spread=True)
+        page = self.page(view, keys, reveal=picked[-1] if picked else None, match=0, spread=True)
         sent = sum(map(len, page["lists"].values()))
         page["lists"] |= self._lists(scene, scene.outline.breadth_first(opened, READY_ROWS - sent))
         return {
@@ -115,10 +119,10 @@ class ViewerSession:
         keep: Sequence[str] = (),
         fresh: bool = False,
     ) -> Json:
-        """The children of the open rows, and of those that must open to show the rest of the arguments.
+        """Returns the rows to display: the children of the `open` rows, and of those that must open as well.
 
-        Those are the row `reveal` or else the `match`th match; with `spread`, more matches; and `keep`. With `fresh`
-        the query is answered anew, since its variables may have changed.
+        Rows open to show the row `reveal`, or else the match numbered `match`; to show more matches, with `spread`; and
+        to show the rows `keep`. With `fresh` the query is answered anew, since its variables may have changed.
         """
         if fresh:
             self.find.cache_clear()
@@ -130,13 +134,14 @@ class ViewerSession:
         outline = scene.outline
         if reveal is None and match is not None and scene.matches:
             reveal = str(scene.matches[match % len(scene.matches)])
+        # Find the rows that must open, and then walk down through all open ones.
         *revealed, target = outline.find(reveal) if reveal else [outline.root]
         if spread:
             revealed += self._spread(scene)
         revealed += (entry for key in keep for entry in outline.find(key)[:-1])
         wanted = {*open, *(entry.key for entry in revealed)}
         opened = [outline.root]
-        for entry in opened:
+        for entry in opened:  # it grows as it is read
             opened += (child for child in outline.children(entry) if child.key in wanted)
         count = None if scene.found.nodes is None else len(scene.matches)
         hottest = scene.heat.hottest if scene.heat else None
@@ -145,18 +150,20 @@ class ViewerSession:
             "root": self._row(scene, outline.root, None),
             "lists": self._lists(scene, opened),
             "revealed": list(dict.fromkeys(entry.key for entry in revealed)),
-            "target": reveal and target.key,
+            "target": target.key if reveal else reveal,
             "found": {"count": count, "note": scene.found.note, "error": error},
             "heatNote": scene.heat.note if scene.heat else "",
             "hottest": None if hottest is None else str(self.index.numbers[hottest]),
         }
 
     def children(self, view: Json, key: str) -> Json:
+        """Returns the rows below `key`, and some below those in advance."""
         scene = self._look(view)
         entry = scene.outline.find(key)[-1]
         return self._lists(scene, [entry, *scene.outline.breadth_first([entry], READY_ROWS)])
 
     def details(self, key: str, column: str | None) -> Json:
+        """Returns what the panel says about the row `key`."""
         node, *others = self.nodes_of(key)
         answer = details(node, self.index) | {"key": key}
         if others:
@@ -168,6 +175,7 @@ class ViewerSession:
         return answer
 
     def tensor(self, key: str, kind: str, index: int | None, axes: list[Any] | None, at: Any = None) -> Json:
+        """Returns a picture of one of a node's arrays. See `TensorPanel.draw`."""
         if self._tensors is None:
             raise YaxError("This widget has no arguments to run the model with. Pass them: `show(mox, args=...)`.")
         return self._tensors.draw(self.nodes_of(key)[0], kind, index, axes, at)
@@ -180,17 +188,29 @@ class ViewerSession:
         is_head = is_attention(node) and set(at) <= {0, 1, 2}
         # The weights are (batch, head, query, key), where the result is (batch, query, head, size).
         at = {(0, 2, 1)[axis]: index for axis, index in at.items()} if is_head else at
+        # Each scan around the node puts an axis in front, and `iteration` counts through all of those.
         lengths = [outer.params["length"] for outer in node._ancestry if outer.tag == "scan"]
         steps = np.unravel_index(max(iteration, 0), lengths) if lengths else ()
         at = dict(enumerate(map(int, steps))) | {len(lengths) + axis: index for axis, index in at.items()}
         return {"key": key, "kind": "Attention" if is_head else "Output", "at": list(at.items())}
 
     def starter(self, keys: list[str]) -> Json:
-        nodes = {node for key in keys for node in self.nodes_of(key)}
-        return starter_cell(sorted(nodes, key=self.index.numbers.__getitem__))
+        """Returns a `%%yax` cell for the selected rows, which runs as it is and changes nothing yet."""
+        nodes = sorted({node for key in keys for node in self.nodes_of(key)}, key=self.index.numbers.__getitem__)
+        shell, mox = get_ipython(), nodes[0]._root
+        if shell is None:
+            raise YaxError("`%%yax` needs IPython. Here, copy the XPath and pass it to `yax.sub`.")
+        rules = "".join(f"{xpath} -> {UNCHANGED}\n" for xpath in _queries(_editable(nodes), mox))
+        if shell.find_cell_magic("yax") is None:
+            shell.run_line_magic("load_ext", "yax_nb")
+        header, note = shell.magics_manager.registry["YaxMagics"].session.header_for(mox, shell)
+        return {"text": f"{header}\n{rules}", "note": note}
 
     def graph(self, query: str, key: str, depth: int | None, around: bool = False, column: str | None = None) -> Json:
-        """With `around`, and for a leaf, the small operations that share a box with the node, or else its parent."""
+        """Returns the graph of the row `key` as SVG, with a title and links to the modules above it.
+
+        With `around`, and for a leaf, it shows the small operations that share a box with the node, or else its parent.
+        """
         node, matches = self.nodes_of(key)[0], self.find(query).nodes or ()
         glue: tuple[Expr, ...] = ()
         if (around or not node.children) and node is not self.index.root:
@@ -199,9 +219,8 @@ class ViewerSession:
         picture = draw(
             DrawingPlan(node, matches, depth, fold=True, only=glue), depth is None, heat.of if heat else None
         )
-        around_it = (*node._ancestry, node) if glue else node._ancestry
+        around_it = filter(self.index.numbers.__contains__, (*node._ancestry, node) if glue else node._ancestry)
         above = [each for each in around_it if is_module(each) or each is self.index.root]
-        above = [each for each in above if each in self.index.numbers]
         return {
             "svg": picture.pipe(format="svg", encoding="utf-8"),
             "title": f"{rows.counted(len(glue), 'operation')} in {_title(node)}" if glue else _title(node),
@@ -210,11 +229,12 @@ class ViewerSession:
         }
 
     def locate(self, xpath: str) -> str | None:
-        """The row of a box in the graph, which knows its node's `xpath`."""
+        """Returns the key of the row for a box in the graph, which knows only its node's `xpath`."""
         node = document_of(self.index.root._root).by_xpath.get(xpath)
         return str(self.index.numbers[node]) if node in self.index.numbers else None
 
     def _look(self, view: Json) -> _Scene:
+        """Returns the scene for a view, and keeps it for the next request."""
         scene = self._scene
         if scene is None or scene.view != view:
             found, heat = self.find(view["query"]), self.heat(view["column"])
@@ -229,7 +249,7 @@ class ViewerSession:
         return scene
 
     def _spread(self, scene: _Scene) -> list[Entry]:
-        """Rows to open so that the first few screens of matches show. Repeats of a block stay folded."""
+        """Returns the rows to open so that the first few screens of matches show. Repeats of a block stay folded."""
         opened: dict[str, Entry] = {}
         budget = 4 * SCREENFUL
         for number in scene.matches[: 2 * budget]:
@@ -244,6 +264,7 @@ class ViewerSession:
         return list(opened.values())
 
     def _lists(self, scene: _Scene, entries: Iterable[Entry]) -> Json:
+        """Returns the rows below each of `entries`, by its key."""
         lists = {}
         for entry in entries:
             holder = next(each for each in reversed(scene.outline.find(entry.key)) if not each.inner).nodes[0]
@@ -258,30 +279,16 @@ class ViewerSession:
             **rows.describe(entry, holder, self.index),
             "opens": scene.outline.opens(entry),
             "match": is_match,
-            "hits": last - first - is_match,
-            "heat": scene.heat and scene.heat.cell(entry),
+            "hits": last - first - is_match,  # the matches inside
+            "heat": scene.heat.cell(entry) if scene.heat else None,
         }
 
 
-# A `%%yax` cell for the selected rows that runs as it is and changes nothing yet.
-
-UNCHANGED = "wrap(lambda original, *args, **kwargs: original(*args, **kwargs))"
-
-
-def starter_cell(nodes: Sequence[Expr]) -> dict[str, str]:
-    """`nodes` are in document order."""
-    shell, mox = get_ipython(), nodes[0]._root
-    if shell is None:
-        raise YaxError("`%%yax` needs IPython. Here, copy the XPath and pass it to `yax.sub`.")
-    rules = "".join(f"{xpath} -> {UNCHANGED}\n" for xpath in _queries(_editable(nodes), mox))
-    if shell.find_cell_magic("yax") is None:
-        shell.run_line_magic("load_ext", "yax_nb")
-    header, note = shell.magics_manager.registry["YaxMagics"].session.header_for(mox, shell)
-    return {"text": f"{header}\n{rules}", "note": note}
-
-
 def _editable(nodes: Sequence[Expr]) -> list[Expr]:
-    """No rule can replace the traced function itself. Its outermost modules stand for it, or else its operations."""
+    """Returns `nodes`, which are in document order, with the root replaced, since no rule can edit that.
+
+    Its outermost modules stand for it, or else its operations.
+    """
     root, *others = nodes
     if root.parent is not None:
         return list(nodes)
@@ -292,7 +299,7 @@ def _editable(nodes: Sequence[Expr]) -> list[Expr]:
 
 
 def _queries(nodes: Sequence[Expr], mox: Expr) -> list[str]:
-    """One for each kind of node. Inner ones come first, while no edit has moved them."""
+    """Returns a query for each kind among `nodes`. Inner ones come first, while no edit has moved them."""
     kinds: dict[str, list[Expr]] = defaultdict(list)
     for node in sorted(nodes, key=lambda node: -len(node._ancestry)):
         kinds[like(node)].append(node)
@@ -300,6 +307,7 @@ def _queries(nodes: Sequence[Expr], mox: Expr) -> list[str]:
 
 
 def _shortest(kind: str, nodes: Collection[Expr], mox: Expr) -> str:
+    """Returns a short query for just these nodes, which are some of those that the query `kind` matches."""
     each = " | ".join(node.xpath for node in nodes)
     if len(nodes) == 1:
         return each

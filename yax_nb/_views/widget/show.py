@@ -1,4 +1,4 @@
-"""`show`. The widget's libraries load on first use."""
+"""The public `show`. The widget's libraries are loaded only when it is called."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -44,7 +44,7 @@ def show(
 
     if not isinstance(args, tuple | None) or not isinstance(kwargs, Mapping | None):
         raise YaxError("`args` is a tuple and `kwargs` a dict, as in `show(mox, args=(variables, x))`.")
-    call = args or (), dict(kwargs or {}), ""
+    call = args or (), dict(kwargs or {}), ""  # see `tensors.Arguments`
     return Viewer(
         require_node(mox), selection, column, None if args is None and kwargs is None else lambda: call, tokens
     )

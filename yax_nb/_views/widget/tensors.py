@@ -1,4 +1,4 @@
-"""A node's output or weights, computed when the page asks for them."""
+"""Computes a node's output, attention or weights when the page asks for them."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -26,10 +26,12 @@ from yax_nb._views.widget.details import MAX_ITEMS, MAX_VALUE
 
 # Gives the arguments to run the Mox with as they are now, and what the user should know about them.
 Arguments = Callable[[], tuple[Args, Kwargs, str]]
-_LEADING = {"scan": "iteration", "while": "step", "shard_map": "device"}
+_LEADING = {"scan": "iteration", "while": "step", "shard_map": "device"}  # `capture` puts an axis in front for each
 
 
 class _Tensor(NamedTuple):
+    """One array that the user can choose to draw."""
+
     label: str
     array: Any  # or only its shape, if `decode` is to make it once it is chosen
     names: Sequence[str] = ()  # of its first axes
@@ -37,33 +39,35 @@ class _Tensor(NamedTuple):
 
 
 class TensorPanel:
-    """Keeps the last answer's arrays, on the device, so that another part of them needs no run."""
+    """Draws a node's arrays. It keeps the last ones on the device, so that another part of them needs no run."""
 
     def __init__(self, arguments: Arguments, tokens: Any = None) -> None:
         if tokens is not None and (isinstance(tokens, str) or np.ndim(tokens) != 1):
             raise YaxError("`tokens` is a list with a label for each position, as `convert_ids_to_tokens` gives.")
-        self._arguments, self._tokens = arguments, [] if tokens is None else [legible(each, 16) for each in tokens]
-        self._last: tuple[Expr, str, list[_Tensor], str] | None = None
+        self._arguments = arguments
+        self._tokens = [] if tokens is None else [legible(each, 16) for each in tokens]
+        self._last: tuple[Expr, str, list[_Tensor], str] | None = None  # the node, kind, tensors and note
 
     def kinds(self, node: Expr) -> list[str]:
-        """What there is to draw."""
+        """Returns the kinds of array that can be drawn for `node`."""
         offers = {"Output": node.outputs, "Attention": attention.softmax_of(node), "Weights": node.weights}
         return [kind for kind, offer in offers.items() if offer]
 
     def draw(self, node: Expr, kind: str, index: int | None, wishes: Any, at: Any = None) -> dict[str, Any]:
-        """With no `index` the arrays are computed anew, and the first of the largest is drawn.
+        """Returns a picture of the array `index`. With none, the arrays are computed anew and the largest is drawn.
 
         `wishes` are a role, a start and a stop for each axis. Or `at` has pairs of an axis and its one index.
         """
         last = self._last  # read once: JupyterLab's messages arrive on a thread of their own
         if index is None or last is None or last[:2] != (node, kind):
-            last = self._last = None
+            last = self._last = None  # frees the old arrays before the new ones are made
             last = self._last = node, kind, *self._compute(node, kind)
         tensors, note = last[2:]
         if index is None or not 0 <= index < len(tensors[:MAX_ITEMS]):
             index = max(range(len(tensors[:MAX_ITEMS])), key=lambda at: tensors[at].array.size)
         _, array, names, decode = tensors[index]
         array = decode() if decode else jnp.asarray(array[...] if isinstance(array, jax.Ref) else array)
+        # Without wishes that fit, each axis is shown whole in its usual role.
         if wishes is None or len(wishes) != array.ndim:
             fixed = dict(at or ())
             roles = pictures.usual_roles([1 if axis in fixed else size for axis, size in enumerate(array.shape)], names)
@@ -88,10 +92,12 @@ class TensorPanel:
         }
 
     def _labels(self, name: str, size: int, shape: Sequence[int]) -> list[str] | None:
+        """Returns the tokens if this axis is surely the sequence."""
         is_sequence = name in ("query", "key") or (name.startswith("axis") and shape.count(size) == 1)
         return self._tokens if is_sequence and size == len(self._tokens) else None
 
     def _compute(self, node: Expr, kind: str) -> tuple[list[_Tensor], str]:
+        """Returns the arrays of one kind, and a note on them for the user."""
         args, kwargs, note = self._arguments()
         signature, arrays, _ = take_call(args, kwargs)
         require_values(arrays, signature)
@@ -115,6 +121,7 @@ def _kernels(node: Expr, arguments: Any) -> Iterator[_Tensor]:
     forms = [form for some in stored_forms(node._root).values() for form in some if form.has_other_layout]
     holders = {w.argument[:length] for w in node.weights if w.argument for length in range(len(w.argument) + 1)}
     around = {place[:length] for form in forms if (place := form.kernel.place) for length in range(len(place))}
+    # Only the kernels that this node's weights belong to, and none whose place holds another kernel.
     for form in (form for form in forms if form.kernel.place in holders - around):
         stored = paths.contents(paths.read(arguments, form.kernel.place or ()))
         stack = form.encoding.stack_of(stored, form.kernel.stack) or form.kernel.stack
@@ -127,13 +134,15 @@ def _has_numbers(array: Any) -> bool:
 
 
 def _outputs(node: Expr, args: Args, kwargs: Kwargs) -> tuple[list[_Tensor], str]:
+    """Runs the model, and returns each array that `node` gives, with a remark on them."""
     (value,) = capture(node, require_root(node._root))(*args, **kwargs)[1].values()
     names = [_LEADING[outer.tag] for outer in node._ancestry if outer.tag in _LEADING]
     tensors = [_Tensor(jax.tree_util.keystr(keys), leaf, names) for keys, leaf in jax.tree.leaves_with_path(value)]
-    return tensors, "It is zero where its branch did not run." * ("cond" in node._setting.transforms)
+    return tensors, "It is zero where its branch did not run." if "cond" in node._setting.transforms else ""
 
 
 def _attention(node: Expr, args: Args, kwargs: Kwargs) -> tuple[list[_Tensor], str]:
+    """As `_outputs`, for the weights of a grouped attention."""
     softmax = attention.softmax_of(node)
     assert softmax is not None
     (weights, *_), remark = _outputs(softmax, args, kwargs)

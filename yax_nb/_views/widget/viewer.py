@@ -1,4 +1,4 @@
-"""The widget that `show` returns."""
+"""The widget that `show` returns. It keeps Python and the page in step, and leaves all answers to `ViewerSession`."""
 
 import secrets
 from typing import Any
@@ -18,11 +18,12 @@ from yax_nb._views.widget.heat import choose_column
 from yax_nb._views.widget.session import ViewerSession
 from yax_nb._views.widget.tensors import Arguments, TensorPanel
 
+# The methods of `ViewerSession` that the page may call.
 _CALLS = frozenset({"page", "children", "details", "tensor", "graph", "locate", "starter", "swept"})
 
 
 class _Selection(traitlets.TraitType):
-    """Takes any selection, and holds its nodes."""
+    """A trait that takes any selection, and holds its nodes."""
 
     default_value = ()
 
@@ -46,11 +47,11 @@ class Viewer(anywidget.AnyWidget):
 
     query = traitlets.Unicode().tag(sync=True)
     selected = _Selection()
-    _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)
-    _opening = traitlets.Dict().tag(sync=True)
+    _picked = traitlets.List(traitlets.Unicode()).tag(sync=True)  # `selected`, as keys of rows
+    _opening = traitlets.Dict().tag(sync=True)  # see `ViewerSession.opening`
     _token = traitlets.Unicode().tag(sync=True)  # the model's id, which also marks the static trees that the page hides
 
-    _session: ViewerSession | None = None
+    _session: ViewerSession | None = None  # None once it is closed
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class Viewer(anywidget.AnyWidget):
         arguments: Arguments | None = None,
         tokens: Any = None,
     ) -> None:
+        # A query goes in the box, a DataFrame may give a heat column, a node is revealed, and other nodes are marked.
         is_frame = isinstance(selection, pd.DataFrame)
         if column is not None and not is_frame:
             raise YaxError("`column` names a column of a DataFrame: `show(mox, stats(...)(*args), column=...)`.")
@@ -68,17 +70,17 @@ class Viewer(anywidget.AnyWidget):
         if is_frame:
             selection, changes = as_numbers(selection)
             column = choose_column(selection, next(iter(changes), None) if column is None else column)
-        is_node = isinstance(selection, Expr)
+        node = selection if isinstance(selection, Expr) else None
         session = ViewerSession(
             mox,
-            given=None if column or is_node else nodes,
+            given=None if column or node else nodes,
             frame=selection if column else None,
             variables=selection.variables if isinstance(selection, XPath) else {},
-            tensors=arguments and TensorPanel(arguments, tokens),
+            tensors=TensorPanel(arguments, tokens) if arguments else None,
         )
         query = str(selection) if is_query else ""
         heat = session.heat(column)
-        first = heat.hottest if heat else selection if is_node else None
+        first = heat.hottest if heat else node
         picked = [] if first is None else [str(session.index.numbers[first])]
         opening = session.opening(query, column, picked)
         # Nothing above has opened a comm, so a refusal leaves no widget behind.
@@ -112,9 +114,9 @@ class Viewer(anywidget.AnyWidget):
         return {**data, "text/html": self._static_tree()}, metadata
 
     def _ipython_display_(self, **_: Any) -> None:
-        """Two outputs: a static tree, which the live one hides once it is drawn.
+        """Displays two outputs: a static tree, and the live one, which hides the first once it is drawn.
 
-        In one, a reopened notebook would prefer the widget, find it gone, and show an error in place of both.
+        With one output, a reopened notebook would prefer the widget, find it gone, and show an error.
         """
         if self._session is None:
             display({"text/plain": repr(self)}, raw=True)
@@ -151,6 +153,7 @@ class Viewer(anywidget.AnyWidget):
             self._picked = [str(self._live().index.numbers[node]) for node in self.selected]
 
     def _answer(self, request: dict[str, Any], _buffers: Any) -> None:
+        """Answers one request of the page. It replies even if that fails, so that the page is not left waiting."""
         if request.get("name") not in _CALLS:
             return
         reply = {"id": request["id"]}
