@@ -1,4 +1,9 @@
-"""Edits that travel with a model, so that calling the model is calling the edited computation."""
+"""Lets a model carry its edits, so that calling the model runs the edited computation.
+
+An NNX or Equinox model holds its own weights, and `migrate` returns such a model. `attach` gives each of its modules a
+`ModuleHome`, which points to an `AttachedEdits`. When a method of the module is called, the framework asks
+`AttachedEdits.program` what to run in its place.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +28,7 @@ from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 
 
 class AttachedEdits:
-    """The `Attachment` of a recording's plans, for one of its models."""
+    """The edits of one recording, as one of its models carries them. It implements `Attachment`."""
 
     def __init__(self, recording: Recording, model: Model) -> None:
         self._recording, self._model, self.plans = recording, model, recording.program.plans
@@ -36,6 +41,7 @@ class AttachedEdits:
             )
         frames = [frame for frame in recording.module_frames if frame.model is model]
         anchors = {anchor.name for plan in self.plans for anchor in plan.actions}
+        # Modules are known by their paths here. One is edited whole if an action rebuilds it for every method.
         self._traced = {(frame.path, frame.method) for frame in frames}
         self._edited_whole = {frame.path for frame in frames if frame.in_force.rebuilt}
         self._edited_methods = {frame.path: frame.method for frame in frames if frame.names[0].general in anchors}
@@ -48,6 +54,11 @@ class AttachedEdits:
         return _attachment_at, (self._recording.mox, models_in(self._recording).index(self._model))
 
     def program(self, path: KeyPath, method: str, module: Any, given: Any) -> Traces | None:
+        """Returns what runs this method with the edits, taking the module first. None if plain Python is right.
+
+        `path` is where the module lies in the model, and `given` holds the arguments of the call.
+        """
+        # A caller may have put these edits in force already, and they must not apply twice.
         recorder = running_recorder()
         in_force = (
             tokens(plan for program in recorder.stack.open.programs for plan in program.plans) if recorder else ()
@@ -80,14 +91,19 @@ class AttachedEdits:
         return self._programs[key]
 
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
+        """If this attribute of the module at `path` holds a kernel with a form, returns the kernel's owner."""
         return self._owners.get((*path, key))
 
     def kernels_below(self, path: KeyPath) -> list[KeyPath]:
+        """Returns the attributes at and below `path` that hold such kernels, by their paths from there."""
         return [each[len(path) :] for each in self._owners if starts_with(each, path)]
 
     @cached_property
     def _owners(self) -> dict[KeyPath, KeyPath]:
-        """A kernel may lie in a list or a dict, so its attribute is the key after its innermost module's path."""
+        """Maps each attribute that holds a kernel with a form to the innermost module that has all its arrays.
+
+        A kernel may lie in a list or a dict, so its attribute is the key after its innermost module's path.
+        """
         framework, arguments = self._model.framework, self._recording.signature.abstract()
         root = paths.read({**dict(enumerate(arguments[0])), **arguments[1]}, self._model.location or ())
         family, owners, places = ((), self._model.title), dict[KeyPath, KeyPath](), _places(framework, root)
@@ -97,10 +113,12 @@ class AttachedEdits:
             for path in places.get(id(paths.read(root, first)), ()):
                 length = max(n for n in range(len(path)) if framework.is_module(paths.read(root, path[:n])))
                 owner, home = owners.get(path[: length + 1], path[:length]), form.home(path if path in known else first)
+                # Several forms may have their arrays in several modules, so take the longest common prefix.
                 owners[path[: length + 1]] = max(owner[:n] for n in range(len(owner) + 1) if owner[:n] == home[:n])
         return owners
 
     def running(self, fn: Callable[..., Any]) -> Traces:
+        """Returns `fn`, which takes a module first, with the edits in force."""
         return self._programs.setdefault(fn, Traces(Program(fn, self.plans, self)))
 
 
@@ -116,7 +134,7 @@ def _places(framework: Framework, root: Any) -> dict[int, list[KeyPath]]:
 
 @kept_on_node
 def _attachments(_: Expr) -> dict[int, AttachedEdits]:
-    """One for all results of `migrate`, which so have one pytree structure."""
+    """Returns a Mox's attachments by model. All results of `migrate` share them, and so one pytree structure."""
     return {}
 
 
@@ -129,11 +147,12 @@ def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
 
 
 def models_in(recording: Recording) -> list[Model]:
+    """Returns the models that the recording calls, in the order of their first calls."""
     return list({frame.model: None for frame in recording.module_frames})
 
 
 def attach(root: Any, framework: ObjectFramework, model: Model, recording: Recording) -> Any:
-    """A copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
+    """Returns a copy of `root` that computes what `model` does in the recording. Edits that its parts carry stay."""
     plans = recording.program.plans
     recording.require_known(carried_plans(root))
     if not plans:
@@ -156,4 +175,5 @@ def detach(root: Any, framework: ObjectFramework, recording: Recording) -> Any:
 
 
 def _others(homes: tuple[ModuleHome, ...], plans: Sequence[Plan]) -> tuple[ModuleHome, ...]:
+    """Returns the homes whose attachments have some edit that is not among `plans`."""
     return tuple(home for home in homes if not tokens(home.attachment.plans) <= tokens(plans))

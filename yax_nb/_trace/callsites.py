@@ -1,11 +1,16 @@
-"""Where in the Python source an equation or a call was made."""
+"""Finds where in the Python source an equation or a call was made.
+
+A `SourceLine` is for people, and is always in the user's code. A `SourceSpot` is one bytecode instruction outside JAX,
+by which an edit finds an equation again in the next trace. Tracebacks also show the `jax.nn` functions that JAX
+inlines, which `folding/grouping.py` turns into nodes.
+"""
 
 import functools
 import inspect
 import os
 import re
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +18,7 @@ import jax
 from yax_nb._frameworks.registry import frameworks
 from yax_nb._jaxpr.compat import JAX_FOLDER
 
-SourceLine = tuple[str, int]
+SourceLine = tuple[str, int]  # a file and a line number
 SourceSpot = tuple[str, int, bytes, int]  # a function by its file, line and table of positions; an offset in its code
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -35,9 +40,9 @@ _SUBSCRIPTS = re.compile(r"[\w.,\s]*(->[\w.\s]*)?")
 class InlineCall(NamedTuple):
     """A frame of a `jax.nn` function that leaves no mark in the jaxpr but its equations' tracebacks."""
 
-    function: Any
-    caller: tuple[CodeType, int] | None
-    offset: int
+    function: Any  # the public function, such as `jax.nn.softmax`
+    caller: tuple[CodeType, int] | None  # the code that called it, and the offset of that call
+    offset: int  # how far its own code had run
     inner: tuple[int, ...]  # the offsets in the frames that it called
 
 
@@ -46,6 +51,7 @@ SIGMOID = InlineCall(jax.nn.sigmoid, None, 0, ())
 
 
 def is_inlined(code: CodeType) -> bool:
+    """Whether this is the code of a `jax.nn` function that JAX inlines."""
     return id(code) in _INLINED
 
 
@@ -55,14 +61,15 @@ def spot_of(code: CodeType, offset: int) -> SourceSpot:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
+    """Whether a file is none of JAX, a framework, IPython, the standard library or this package."""
     libraries = (os.path.dirname(str(each.library.__file__)) + os.sep for each in frameworks())
-    if filename.startswith((JAX_FOLDER, _OURS, *libraries)) or filename.startswith("<frozen") or _IPYTHON in filename:
+    if filename.startswith((JAX_FOLDER, _OURS, "<frozen", *libraries)) or _IPYTHON in filename:
         return False
     return _INSTALLED in filename or not filename.startswith(_STANDARD)
 
 
 def read(traceback: Any) -> tuple[SourceSpot | None, list[InlineCall]]:
-    """The innermost spot outside JAX, and the inlined functions that it called, outermost first."""
+    """Returns a traceback's innermost spot outside JAX, and the inlined functions called there, outermost first."""
     calls: list[InlineCall] = []
     if traceback is None:
         return None, calls
@@ -77,7 +84,7 @@ def read(traceback: Any) -> tuple[SourceSpot | None, list[InlineCall]]:
 
 
 def is_einsum_scope(name: str, traceback: Any) -> bool:
-    """`jnp.einsum` opens a named scope with its subscripts."""
+    """Whether this is the named scope that `jnp.einsum` opens with its subscripts."""
     return bool(_SUBSCRIPTS.fullmatch(name) and traceback) and any(
         code is _EINSUM for code in traceback.raw_frames()[0]
     )
@@ -95,13 +102,14 @@ def line_in(traceback: Any) -> SourceLine | None:
 
 
 def current_line() -> SourceLine | None:
-    """The user's line that is running."""
-    frame: Any = sys._getframe(1)
+    """Returns the innermost line of the user's code that is running now."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
 def definition(fn: Any) -> SourceLine | None:
+    """Returns the line where a function is defined, if that is in the user's code."""
     code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
     return (code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None

@@ -1,4 +1,8 @@
-"""What a finished trace must hold to: every module was seen, and every edit could be right."""
+"""Checks a finished trace: every module must have been seen, and every edit must be able to hold.
+
+`Recording` runs these on each trace. Without them a module that we could not follow would silently show as bare
+equations, and an edit could silently do nothing or leave a gradient as it was.
+"""
 
 from collections.abc import Hashable
 
@@ -15,13 +19,16 @@ from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 
 def require_seen(root: Expr) -> None:
     """Refuses a tree in which the code of a module ran with no node of its own."""
+    # A spot without its offset names a function. These are the methods that could run without our seeing the call.
     owners = {
         callsites.spot_of(code, 0)[:-1]: (framework, classes)
         for framework in object_frameworks()
         for code, classes in framework.unseen_code().items()
     }
     checked: set[Hashable] = set()
-    for node in walk(root) if owners else ():
+    if not owners:
+        return
+    for node in walk(root):
         span = span_of(node)
         if CONSTRUCTOR in node._setting.scope:
             continue
@@ -54,15 +61,21 @@ def require_passed(root: Mox) -> None:
 def require_applied(
     root: Mox, program: Program, missed: set[tuple[Plan, Anchor]], hits: set[tuple[Plan, Anchor]]
 ) -> None:
+    """Refuses a trace in which an edit has lost its match, or lies where a rule of JAX's would ignore it.
+
+    `hits` are the anchors at which an action ran. `missed` are those of equations that their owner did not make.
+    """
     applied = {plan for plan, _ in hits}
     # A model that carries its edits has no first trace to be compared with.
-    for plan, anchor in missed if program.attachment else ():
-        if plan not in applied and anchor.position:
+    for plan, anchor in missed:
+        if program.attachment and plan not in applied and anchor.position:
             raise EditError(
                 f"This model carries an edit of `{anchor.position.kind}`, and its code no longer calls that "
                 "from the same place. Trace the unedited model as it is now, and edit that."
             )
-    for node in walk(root) if program.plans else ():
+    if not program.plans:
+        return
+    for node in walk(root):
         if any(plan in program.plans for plan in plans_at(node)):
             require_open(node)
             if rule := span_of(node).context.custom_rule:
@@ -73,6 +86,7 @@ def require_applied(
 
 
 def require_open(node: Expr) -> None:
+    """Refuses an edit of a node that lies inside an opaque primitive, such as a Pallas kernel."""
     if tag := span_of(node).context.opaque:
         raise EditError(
             f"{node.xpath} lies inside `{tag}`, which has rules or a kernel of its own that would know nothing of "

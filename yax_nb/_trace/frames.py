@@ -1,4 +1,11 @@
-"""What is noted about each call while tracing, and the plan in which an edit names the calls that it is for."""
+"""Defines what is noted about each call while tracing, and how an edit names the calls that it is for.
+
+An edit is applied by tracing again, so it must find its matches in a trace that does not exist yet:
+- Each call gets a `CallName`, which comes out the same in every trace.
+- A `Plan` maps each `Anchor`, which is one field of such a name, to an `Action`.
+- When a call has that name, the action is due there, as a `Hit`.
+- A `Frame` notes what happened in the call, for the node that is made afterwards.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +21,10 @@ from yax_nb._tree.symbols import KeyPath
 
 
 class CallName(NamedTuple):
-    """What a call is known by in every trace, from the most general to the most exact."""
+    """The names by which a call is known in every trace. The first four go from general to exact.
+
+    Their order matters: `OF_A_MODULE` and `OF_A_CALL` in `running/stack.py` are slices of this tuple.
+    """
 
     instance: tuple[Any, ...] = ()  # every call of the module: its family, path and type
     local: Hashable = ("local",)  # every call of the module within one call of its model
@@ -24,7 +34,7 @@ class CallName(NamedTuple):
 
     @property
     def family(self) -> Hashable:
-        """Equal for the modules of like models."""
+        """A key that is equal for the modules of like models. None for a call outside any module."""
         return self.instance[0] if self.instance else None
 
     @property
@@ -33,12 +43,12 @@ class CallName(NamedTuple):
         return self.instance[:2]
 
     def below(self, step: Hashable, exact_step: Hashable = None) -> "CallName":
-        """For something that an edit puts inside the call."""
+        """Returns the name of something that an edit puts inside this call."""
         return CallName(self.instance, self.local, (self.general, step), (self.exact, step, exact_step), self.top)
 
 
 class EquationKey(NamedTuple):
-    """An equation among those of its owner."""
+    """Identifies an equation among those that its owner's code makes."""
 
     kind: str
     spot: SourceSpot | None
@@ -46,7 +56,7 @@ class EquationKey(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """The one way to find a node again: a call, or the owner of an equation and its position there."""
+    """Finds a node again in another trace. It names a call, or an equation's owner and its position there."""
 
     name: Hashable  # a field of `CallName`
     position: EquationKey | None = None
@@ -60,10 +70,11 @@ class Action:
 
     @property
     def ungated(self) -> "Action":
-        """What it does where it is on."""
+        """The action that runs where this one is switched on. Only a gate differs from its `ungated`."""
         return self
 
     def is_like(self, other: "Action") -> bool:
+        """Whether the two actions do the same, so that one anchor can serve the matches of both."""
         return self is other
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
@@ -76,7 +87,7 @@ class Action:
             )
 
     def confirm(self, nodes: Sequence[Expr]) -> None:
-        """Sees the calls that it has edited, in the tree that `sub` returns."""
+        """Lets the action inspect the calls that it has edited, in the tree that `sub` returns."""
 
 
 class Fresh(Protocol):
@@ -87,7 +98,7 @@ class Fresh(Protocol):
         """Where they go among the arguments of the traced call."""
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
-        """A value for each path, abstract if `key` is None. `read` gives the weights that exist."""
+        """Returns a value for each path, abstract if `key` is None. `read` gives the weights that exist."""
 
 
 # Raises or warns if an edit would be wrong in a trace. It gets the plan, the root of that trace, and the Mox that the
@@ -131,7 +142,7 @@ class Plan:
 
     @property
     def token(self) -> Hashable:
-        """The same for the plans of one edit, in whichever trace it was replayed."""
+        """A key that is the same for all plans of one edit, in whichever trace it was replayed."""
         return self.edit.token
 
     @property
@@ -144,9 +155,12 @@ class Plan:
         return [*self.dropped, *(path for fresh in (*self.fresh, *self.converted) for path in fresh.paths)]
 
     def added_in(self, name: CallName) -> list[frozenset[KeyPath]]:
-        """The paths that it adds to the model that this call is in."""
-        ours = (key for key in self.added_paths if key[0] == name.family and (key[1] == name.top or not self.by_call))
-        return [self.added_paths[key] for key in ours]
+        """Returns the sets of paths that the plan adds to the model that this call is in."""
+        return [
+            paths
+            for (family, top), paths in self.added_paths.items()
+            if family == name.family and (top == name.top or not self.by_call)
+        ]
 
 
 def tokens(plans: Iterable[Plan]) -> set[Hashable]:
@@ -164,16 +178,17 @@ class Hit(NamedTuple):
 
     @property
     def order(self) -> tuple[int, int]:
-        """Inner programs were edited first."""
+        """A sort key that puts earlier edits first. Those of inner programs were made before those of outer ones."""
         return -self.depth, self.number
 
 
 class InForce(NamedTuple):
     """What the edits at and above a call pass down to the calls in it."""
 
-    first_plans: tuple[int, ...] = ()  # for each program. Earlier plans were made for a module that is gone
-    rebuilt: tuple[Hit, ...] = ()  # those that have had their turn at an instance
-    descending: tuple[Action, ...] = ()
+    # For each program, the number of the first plan that applies. Earlier ones were made for a module that is gone.
+    first_plans: tuple[int, ...] = ()
+    rebuilt: tuple[Hit, ...] = ()  # the `Rebuild` actions that have been applied already
+    descending: tuple[Action, ...] = ()  # the `Descending` actions that are running
 
 
 @dataclass(eq=False, slots=True)
@@ -183,26 +198,27 @@ class Frame:
     A plain frame makes no node. It tells whose code made the equations in it: an edit's, or the original's.
     """
 
-    kind: str  # root, edit or original; for a call, function or module
+    kind: str  # "root", "edit" or "original"; for a call that gets a node, "function" or "module"
     parent: "Frame | None"
     names: tuple[CallName, ...]  # one for each program
-    path: KeyPath = ()
+    path: KeyPath = ()  # of its module, or of the one around it
     added: Plan | None = None  # the edit that put it in
     in_force: InForce = field(default_factory=InForce)
     depth: int = 0  # how many module calls are open
-    hits: tuple[Hit, ...] = ()
+    hits: tuple[Hit, ...] = ()  # the actions that ran at it
     line: SourceLine | None = None
     resized: tuple[Any, ...] = ()  # the names of its module's weights that an edit has reshaped
     decodes: Collection[Any] = ()  # the forms that a boundary around it has applied
 
     def lineage(self) -> Iterator["Frame"]:
+        """Yields this frame and all those around it, innermost first."""
         frame: Frame | None = self
         while frame is not None:
             yield frame
             frame = frame.parent
 
     def modules(self) -> Iterator["ModuleFrame"]:
-        """The module calls at and around it, innermost first."""
+        """Yields the module calls at and around this frame, innermost first."""
         return (frame for frame in self.lineage() if isinstance(frame, ModuleFrame))
 
 
@@ -215,11 +231,11 @@ class CallFrame(Frame):
 
     label: str | None = None
     function: Any = None
-    is_group: bool = False  # of its caller's own equations
+    is_group: bool = False  # it is made of its caller's own equations
     signature: Any = None  # a function with that group's parameters, if it has any
-    takes: Skeleton = _NOTHING
+    takes: Skeleton = _NOTHING  # its `(args, kwargs)`
     statics: Sequence[Any] = ()  # the leaves of its arguments, with None for an array
-    gives: Skeleton = _NOTHING
+    gives: Skeleton = _NOTHING  # its result
     is_view: bool = False  # returns its argument in another precision
 
 
@@ -228,14 +244,16 @@ MADE = -1  # in place of an index: the call made this variable, as `init` and `s
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class ModuleFrame(CallFrame):
+    """A call of a module's method."""
+
     model: Model
     module_ty: type
     method: str
-    fields: Mapping[str, Any]
+    fields: Mapping[str, Any]  # the module's settings, as copies that hold no tracer
     rngs: tuple[str, ...]
     is_helper: bool  # its own instance called it
-    outermost: "ModuleFrame | None"  # the call of its model that it is in
-    initializes: bool = False
+    outermost: "ModuleFrame | None"  # the outermost call of its model, or None if it is that call
+    initializes: bool = False  # for an outermost call: it is an `init`
     blocks: Sequence[KeyPath] = ()  # if `roll` has made it the body of a loop: the paths of all that it stands for
     frozen: set[KeyPath] = field(default_factory=set)  # the paths of the params that a `freeze` of this call holds
     # For an outermost call: the `Stack` of each kernel that has a form, by the kernel's path and that form.
@@ -245,4 +263,5 @@ class ModuleFrame(CallFrame):
 
     @property
     def top(self) -> "ModuleFrame":
+        """The outermost call of its model, which may be this one."""
         return self.outermost or self

@@ -20,7 +20,7 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, path_text, shape_
 
 
 def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
-    """The params that `freeze` holds at these calls. A kernel that is stored as several arrays counts whole."""
+    """Returns the params that `freeze` holds at these calls. A kernel stored as several arrays counts whole."""
     by_model: dict[Carried, set[KeyPath]] = defaultdict(set)
     for node in nodes:
         frame = span_of(node).frame
@@ -35,23 +35,27 @@ def frozen_weights(nodes: Iterable[Expr]) -> dict[Symbol, Weight]:
 
 
 def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], results: Sequence[Symbol]) -> dict[Expr, int]:
-    """In a training step, the sums of a frozen weight and its update, each with the weight's place in the operands.
+    """Finds the sums of a frozen weight and its update in a training step, with which operand is the weight.
 
-    Such a sum is one that the step hands on as it is. So the search goes backward from the results.
+    Such a sum is one that the step hands on as it is, so the search goes backward from `results`. `tops` are the step's
+    top-level nodes. Raises if the step changes a frozen weight in any other way.
     """
     nodes = [node for top in tops for node in walk(top)]
     before_gradient = list(itertools.takewhile(lambda node: node._setting.phase == "forward", nodes))
     frozen, after_gradient = _with_ingredients(frozen, before_gradient), nodes[len(before_gradient) :]
+    # Go backward through the optimiser's work. `handed_on` has the values that reach a result unchanged.
     handed_on, updates = _with_sources(results), dict[Expr, int]()
     for node in reversed(after_gradient):
         if not _is_outside_model(node) or handed_on.isdisjoint(node.outputs):
             continue
         if node.tag in ("select_n", "broadcast_in_dim"):  # as in a step that is skipped, or mapped
             handed_on |= _with_sources(node.arguments)
+        # The weight may be either operand of a sum, but only the first of a difference.
         for side, operand in enumerate(node.arguments[: {"add": 2, "sub": 1}.get(node.tag, 0)]):
             if stored_of(operand) in frozen:
                 updates[node] = side
                 handed_on |= _with_sources([operand])
+    # A frozen weight that is neither in such a sum nor returned as it came may be updated in some other way.
     held = {stored_of(node.arguments[side]) for node, side in updates.items()} | set(map(stored_of, results))
     readers = defaultdict(list)
     for node in filter(_is_outside_model, nodes):
@@ -64,7 +68,7 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
 
 
 def _with_ingredients(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) -> dict[Any, Weight]:
-    """Where the model is handed a scaled, noisy or rounded weight, what that is made of is frozen too."""
+    """Adds what frozen values are made of, for a model that is handed a scaled, noisy or rounded weight."""
     found: dict[Any, Weight] = dict(frozen)
     for node in reversed(nodes):
         if (node.tag in ELEMENTWISE or node.tag == "select_n") and (weight := found.get(node.outputs[0])):
@@ -75,12 +79,12 @@ def _with_ingredients(frozen: Mapping[Symbol, Weight], nodes: Sequence[Expr]) ->
 
 
 def _with_sources(symbols: Iterable[Symbol]) -> set[Symbol]:
-    """These values, and those that they are views of or are handed on from, across the edges of loops and branches."""
+    """Returns these values and all that they are views of or are handed on from, also across loops and branches."""
     return reached(symbols, lambda symbol: (stored_of(symbol), *symbol._sources))
 
 
 def _is_outside_model(node: Expr) -> bool:
-    """Whether it is a primitive outside every module and outside the loss."""
+    """Whether the node is a primitive outside every module and outside the loss."""
     return node._is_primitive and node._setting.phase == "forward" and not is_in_model(node)
 
 

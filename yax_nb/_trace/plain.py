@@ -30,7 +30,7 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class WithWeights:
-    """`fn`, whose argument at the position or keyword `where` holds its weights."""
+    """Wraps `fn` so that a trace sees it as one module. The argument at `where` holds its weights."""
 
     def __init__(self, fn: Callable[..., Any], where: int | str) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -55,7 +55,7 @@ class WithWeights:
 
 @dataclass
 class _Whole(Host):
-    """The call of the whole function, whose arguments are all but the weights."""
+    """Hosts the call of the whole function as if it were a module's. Its arguments are all but the weights."""
 
     traced: WithWeights
     weights: Any
@@ -66,6 +66,7 @@ class _Whole(Host):
         self.method, self.function = "__call__", self.traced.fn
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
+        """Traces the function in a region, and evaluates that with each named scope as a group."""
         recorder, where = running_recorder(), self.traced.where
         assert recorder is not None
 
@@ -81,6 +82,7 @@ class _Whole(Host):
         region = Region(stack, Isolated(call, None, args, kwargs), [getattr(each, "watched", None) for each in actions])
         if any(isinstance(frame, ModuleFrame) for frame in list(stack.frames.values())[known:]):
             raise TraceError("This function calls modules, which know their own weights. Leave out `weights=`.")
+        # A scope owns the weights that it reads, and what is made of those alone. All else is its arguments.
         own = set(map(id, jax.tree.leaves(self.weights)))
         kinds = [_WEIGHT if id(x) in own else _DATA if is_tracer(x) else _CONSTANT for x in region.body.consts]
         weights = _made_of_weights(region.body.jaxpr, dict(zip(region.body.jaxpr.constvars, kinds)))
@@ -109,13 +111,15 @@ class _Whole(Host):
 _CONSTANT, _WEIGHT, _DATA = range(3)  # a result is of the highest kind among its operands
 
 
-def _made_of_weights(jaxpr: Any, kinds: dict[Any, int]) -> set[Any]:
+def _made_of_weights(jaxpr: core.Jaxpr, kinds: dict[core.Var, int]) -> set[core.Var]:
     """Returns the variables that depend on weights and on no data, also in bodies. `kinds` has those of the inputs."""
     found = set()
     for eqn in jaxpr.eqns:
         given: Sequence[int] = [kinds.get(x, _CONSTANT) if isinstance(x, core.Var) else _CONSTANT for x in eqn.invars]
         kinds.update(dict.fromkeys(eqn.outvars, max(given, default=_CONSTANT)))
-        for body, slots in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
+        if not compat.bodies(eqn):
+            continue
+        for body, slots in zip(compat.bodies(eqn), compat.body_operands(eqn)):
             inner = [_DATA] * len(body.jaxpr.invars) if slots is None else [given[slot] for slot in slots]
             found |= _made_of_weights(body.jaxpr, dict(zip(body.jaxpr.invars, inner)))
     return found | {var for var, kind in kinds.items() if kind == _WEIGHT}

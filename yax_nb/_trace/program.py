@@ -1,4 +1,8 @@
-"""A function with its edits, and how it is run under `jax.make_jaxpr`."""
+"""Holds a function with its edits, and runs it under `jax.make_jaxpr`.
+
+JAX traces a flat function from arrays to arrays. `Signature` rebuilds the user's call on the way in, and `Results`
+takes its result apart on the way out, so that it can be put together again after each evaluation.
+"""
 
 import functools
 import itertools
@@ -11,7 +15,7 @@ import jax
 
 from yax_nb._errors import EditError, TraceError
 from yax_nb._frameworks import paths
-from yax_nb._frameworks.interface import Args, Attachment, Kwargs, Objects, listening
+from yax_nb._frameworks.interface import Args, Attachment, Kwargs, Objects, listening, set_to
 from yax_nb._frameworks.pytrees import Template, is_tracer, take_arrays
 from yax_nb._frameworks.registry import frameworks, is_object, objects_of
 from yax_nb._jaxpr import compat
@@ -31,13 +35,17 @@ _clean_epochs: list[int] = []
 
 @dataclass(frozen=True)
 class _Object:
-    """Stands for an object."""
+    """Stands for a mutable object in a result, whose arrays are returned apart from it."""
 
-    argument: int | None  # which of the call's own it is
+    argument: int | None  # its index among the objects that the call was given, or None if it is new
 
 
 class Results:
-    """The arrays come in three parts: the result's own, those of the objects in it, and changed state."""
+    """Knows how to make a function's result from the flat results of its jaxpr.
+
+    The arrays come in three parts: the result's own, those of the objects in it, and the state that the call changed in
+    the objects that it was given. `count` is the number in the first two parts, which the tree shows.
+    """
 
     def __init__(self, template: Template, returned: Objects | None, given: Objects | None, keys: list[Any]) -> None:
         self._template, self._returned, self._given, self._keys = template, returned, given, keys
@@ -48,7 +56,7 @@ class Results:
     def take(
         cls, out: Any, changes: dict[Any, Any], structure: Objects | None, given: Sequence[Any]
     ) -> tuple["Results", list[Any]]:
-        """The call had the objects `given`, of that structure, and made these changes to them."""
+        """Takes a result apart, and returns its arrays too. The call made `changes` to the objects `given`."""
         objects, around = take_arrays(out, is_object)
         graph, inside = None, list[Any]()
         if objects:
@@ -66,18 +74,19 @@ class Results:
         return cls(template, graph, structure, list(changes)), arrays
 
     def paths(self) -> list[KeyPath]:
-        """Of the result's own arrays."""
+        """Returns the path of each of the result's own arrays."""
         count = self.treedef.num_leaves
         keyed = jax.tree.leaves_with_path(self.treedef.unflatten([_Object(None)] * count))
         return [plain_keys(keyed[slot][0]) for slot in self._template.slots if slot < count]
 
     def fill(self, arrays: Sequence[Any], given: Sequence[Any]) -> Any:
-        """The result. Updates the objects that the call was given."""
+        """Returns the function's result, and writes the changed state into the objects `given`."""
         out, inside, state = self._template.fill(arrays)
         if self._given and self._keys and given:
             self._given.update(given, dict(zip(self._keys, state)))
         if self._returned is None:
             return out
+        # An object that the function was given and returned must be the caller's own again.
         slots, around = take_arrays(out, lambda leaf: isinstance(leaf, _Object))
         pairs = zip(slots, self._returned.build(inside))
         return around.fill(given[slot.argument] if given and slot.argument is not None else new for slot, new in pairs)
@@ -85,20 +94,23 @@ class Results:
 
 @dataclass(frozen=True)
 class Program:
+    """A function with the plans of its edits, earliest first."""
+
     fn: Callable[..., Any]
     plans: tuple[Plan, ...] = ()
     attachment: Attachment | None = None  # if a model carries the plans
     provenance: Provenance = field(default_factory=Provenance)  # one for a trace and all its edits
 
     def run(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
-        """Inside a running trace."""
+        """Runs the function with its edits, inside a trace that is running already."""
+        # Each edit's extra inputs were appended to the positional arguments, so the last edit's come off first.
         for plan in reversed(self.plans):
             if count := plan.extra_inputs:
                 args, recorder.extra_inputs[plan] = args[:-count], args[-count:]
         return recorder.program(self.plans, self.attachment, lambda _, a, k: self.fn(*a, **k), args, kwargs)
 
     def trace(self, signature: Signature, recorder: Recorder) -> tuple[compat.Body, Results, Census]:
-        """The marked jaxpr, how to put its results together, and its census."""
+        """Returns the marked jaxpr, how to put its results together, and its census."""
         results: list[Results] = []
 
         def flat(*arrays: Any) -> list[Any]:
@@ -110,6 +122,7 @@ class Program:
                     return self.run(recorder, args, kwargs), {}
                 return signature.objects.follow(objects, lambda: self.run(recorder, args, kwargs))
 
+            # Each framework reports the calls of its modules to the recorder.
             for framework in frameworks():
                 run = functools.partial(framework.follow, run)  # type: ignore[assignment]
             taken, flat_results = Results.take(*run(args, kwargs), signature.objects, objects)
@@ -117,10 +130,11 @@ class Program:
             return flat_results
 
         try:
+            # No test before the `pop`, since another thread could take the last one in between.
             epoch = _clean_epochs.pop()
         except IndexError:
             epoch = next(_epochs)
-        with _listening(recorder, self.plans), _cache_epoch(epoch):
+        with set_to(listening, recorder), _explaining(recorder, self.plans), _cache_epoch(epoch):
             body = compat.body_of(jax.make_jaxpr(flat)(*signature.avals))
         census = Census(body.jaxpr, recorder.stack.frames)
         if not recorder.stack.may_be_cached and not census.has_users_body:
@@ -129,8 +143,8 @@ class Program:
 
 
 @contextmanager
-def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
-    token = listening.set(recorder)
+def _explaining(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
+    """Replaces the errors of a trace that we can explain better, and ends the recorder in any case."""
     try:
         yield
     except RecursionError:
@@ -138,8 +152,9 @@ def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
             "The model is nested too deeply for Python's stack. Trace a part of it, or turn recursion into a scan."
         ) from None
     except Exception as error:
-        for explained in filter(None, (each.explain(error) for each in frameworks())):
-            raise explained from error
+        for framework in frameworks():
+            if explained := framework.explain(error):
+                raise explained from error
         converts = any(plan.converted for plan in plans)
         if converts and isinstance(error, AttributeError) and isinstance(paths.contents(error.obj), dict):
             raise EditError(
@@ -149,5 +164,4 @@ def _listening(recorder: Recorder, plans: tuple[Plan, ...]) -> Iterator[None]:
             ) from error
         raise
     finally:
-        listening.reset(token)
         recorder.end()

@@ -1,4 +1,8 @@
-"""One trace of a program."""
+"""Makes one trace of a program, and the tree that shows it.
+
+The root of every Mox points to its `Recording`, and `recording_of(mox)` is how the other packages get at the jaxpr, the
+frames and the signature behind a tree.
+"""
 
 import gc
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +26,7 @@ from yax_nb._trace.frames import ModuleFrame, Plan, tokens
 from yax_nb._trace.program import Program
 from yax_nb._trace.running.recorder import Recorder
 from yax_nb._tree.node import Setting
-from yax_nb._tree.nodes import Expr, Mox, require_root, walk
+from yax_nb._tree.nodes import Expr, Mox, preorder, require_root, walk
 from yax_nb._tree.reading import Function
 from yax_nb._tree.snippets import place
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
@@ -30,7 +34,7 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A trace makes many objects that all stay alive. Searching them for garbage would take a quarter of its time."""
+    """Pauses garbage collection. A trace's objects all stay alive, and searching them takes a quarter of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -41,7 +45,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class Recording:
-    """A program's jaxpr for one signature, and the tree `mox` that shows it. Calling that calls `runner`."""
+    """A program's jaxpr for one signature, and the tree `mox` that shows it. Calling that Mox calls `runner`."""
 
     @collector_paused()
     def __init__(
@@ -53,17 +57,20 @@ class Recording:
     ) -> None:
         self.program, self.signature, self.context = program, signature, jax_context()
         self._settings = _settings()
+        # Trace, and keep what the recorder has seen.
         recorder = recorder or Recorder()
         self.body, self._results, census = program.trace(signature, recorder)
         self.hits, self.frames, self.reports = recorder.hits, recorder.stack.frames, recorder.reports
         self.kept_whole, self._on_plain = recorder.boundaries.kept, recorder.boundaries.plain
         self.foreign_plans = recorder.plans - set(program.plans)  # of a Mox or a migrated model that it calls
+        # Fold the jaxpr into nodes.
         self.inputs = Inputs([Var(var.aval) for var in self.body.jaxpr.invars], signature.paths, signature.shardings)
-        folder = TreeBuilder(self.body, self.frames, self.inputs, census)
+        builder = TreeBuilder(self.body, self.frames, self.inputs, census)
         context = EquationContext(recorder.stack.root, Setting(), ())
-        children, outputs = folder.fold(context)
-        self.consts, self.carried = folder.consts, folder.carried
+        children, outputs = builder.fold(context)
+        self.consts, self.carried = builder.consts, builder.carried
         self.inputs.know(self.consts, self.carried, children)
+        # Make the root. The inputs that some module holds are its weights, and the others are its arguments.
         views = (view for carried in reversed(self.carried) for view in carried.views)
         weights = {view.weight.symbol: view.weight for view in views if view.weight.argument is not None}
         shown, jaxpr = self._results.count, self.body.jaxpr
@@ -88,6 +95,7 @@ class Recording:
             _recording=self,
             _runner=runner,
         )
+        # Refuse a tree that would mislead.
         if signature.objects is not None:
             signature.objects.check(self.consts.values())
         checks.require_seen(self.mox)
@@ -98,9 +106,10 @@ class Recording:
     @cached_property
     def returned(self) -> list[Symbol]:
         """The weights that the function returns as values, and not under their own paths in a tree of weights."""
-        origins = [origin and origin.stored for origin in map(origin_of, self.mox.outputs)]
+        origins = [origin.stored if origin else None for origin in map(origin_of, self.mox.outputs)]
         if not any(stored in self.inputs.about for stored in origins):
             return []
+        # A weight under its own path, as in the new params of a training step, does not count.
         ends = {w.symbol: w.argument[-len(w.path) :] for w in self.mox._held() if w.argument and w.collection != "rngs"}
         pairs = ((stored, path) for stored, path in zip(origins, self._results.paths()) if stored in ends)
         return [stored for stored, path in pairs if stored and path[-len(ends[stored]) :] != ends[stored]]
@@ -111,19 +120,24 @@ class Recording:
 
     @cached_property
     def plain(self) -> Any:
+        """The jaxpr without our markers and scopes, which is what gets evaluated."""
         return markers.strip(self.body.jaxpr)
 
     @cached_property
     def unordered(self) -> frozenset[KeyPath]:
+        """The paths of the containers of weights among the arguments. See `Signature.key`."""
         found = [weight.argument for weight in self.mox._held() if weight.argument]
         return frozenset(path[:length] for path in found for length in range(1, len(path)))
 
     def finish(self, results: Sequence[Any], objects: Sequence[Any] = ()) -> Any:
-        """The function's result from the jaxpr's. Updates the objects that the call was given."""
+        """Returns the function's result, given the jaxpr's. Updates the objects that the call was given."""
         return self._results.fill(results, objects)
 
     def ignored_additions(self, base: "Recording | None" = None) -> list[KeyPath]:
-        """The weights that some other edit has added to a module that runs here, and that `base` did not have."""
+        """Returns the weights that another Mox's edit has added, and that no module here reads.
+
+        That happens when adapted weights are passed to the unedited function. Those that `base` had too are left out.
+        """
         if self.foreign_plans:
             return []
         known = {weight.path for weight in base.mox._held()} if base else set()
@@ -143,6 +157,7 @@ class Recording:
         return [weight.path for weight in added if weight.symbol not in read]
 
     def require_known(self, carried: Iterable[Plan]) -> None:
+        """Refuses a model that carries a plan which this recording did not run with."""
         if not tokens(carried) <= tokens((*self.foreign_plans, *self.program.plans)):
             raise EditError(
                 "This model carries the edits of another Mox, perhaps of an earlier run of the same `sub`, and "
@@ -150,7 +165,7 @@ class Recording:
             )
 
     def wiring(self, kept: Iterable[Expr], renamed: Mapping[Any, Hashable] = {}) -> Wiring:
-        """The wiring of the equations `kept`, through all functions."""
+        """Returns the wiring of the equations `kept`, looking through all calls of modules and functions."""
         places = (span_of(node) for node in kept if node.tag not in ("module_call", "function_call", "remat"))
         names = dict(zip(self.body.jaxpr.invars, self.signature.paths))
         return Wiring(self.body, names, {(at.address, at.start) for at in places}, renamed)
@@ -162,7 +177,10 @@ class Recording:
         return theirs is not None and not any(differences(ours, theirs))
 
     def require_unchanged(self) -> None:
-        """A new trace runs the function as it is now, which must be what the user looked at and edited."""
+        """Raises unless a new trace of the function computes what this one does.
+
+        Any later trace runs the function as it is now, which must still be what the user looked at and edited.
+        """
         x64, precision, mesh = self._settings
         with jax.enable_x64(x64), jax.default_matmul_precision(precision), jax.sharding.use_abstract_mesh(mesh):
             now = Recording(self.program, self.signature)
@@ -175,16 +193,13 @@ class Recording:
 
 
 def primitives(root: Expr, skipped: Container[Expr] = ()) -> Iterator[Expr]:
-    """The primitives below `root` in document order, without those at and below `skipped`."""
+    """Yields the primitives below `root` in document order, without those at and below `skipped`."""
     return (node for node in walk_to(root, skipped) if node._is_primitive and node not in skipped)
 
 
 def walk_to(root: Expr, stops: Container[Expr]) -> Iterator[Expr]:
-    """As `walk`, but without what lies below the nodes in `stops`."""
-    stack = [root]
-    while stack:
-        yield (node := stack.pop())
-        stack.extend(() if node in stops else reversed(node.children))
+    """Yields the nodes as `walk` does, but leaves out what lies below those in `stops`."""
+    return preorder([root], lambda node: () if node in stops else node.children)
 
 
 def change_text(found: WiringDifference) -> str:
@@ -195,18 +210,21 @@ def change_text(found: WiringDifference) -> str:
 
 
 def recording_of(mox: Any) -> Recording:
-    """The recording whose root `mox` is."""
+    """Returns the recording whose root `mox` is."""
     recording = require_root(mox)._recording
     assert isinstance(recording, Recording)
     return recording
 
 
 def _settings() -> tuple[Any, ...]:
+    """Returns the settings of JAX's that `require_unchanged` restores, so that only the function can differ."""
     config: Any = jax.config
     return config.jax_enable_x64, config.jax_default_matmul_precision, jax.sharding.get_abstract_mesh()
 
 
 class _RootHoldings(NamedTuple):
+    """The root's counterpart of `Holdings`: the weights among the traced call's arguments."""
+
     weights: tuple[Weight, ...]
     kernels: tuple[KeyPath, ...] = ()
 

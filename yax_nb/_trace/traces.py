@@ -1,4 +1,8 @@
-"""What calling a Mox does: it evaluates the recording that fits the call, and makes one if there is none."""
+"""Runs a Mox: evaluates the recording that fits the call, and makes one if there is none.
+
+A Mox behaves like a jitted function. Other shapes or static values cause a new trace, with the same edits. Each new
+trace is checked against the first one, because that is the one that the user has seen and edited.
+"""
 
 import threading
 from collections import OrderedDict
@@ -34,6 +38,7 @@ class Traces:
         self._lock = threading.Lock()
 
     def start(self, signature: Signature) -> Recording:
+        """Makes the first recording, whose tree the user gets."""
         self._base = Recording(self.program, signature, self)
         self._check(self._base, None)
         self._base_key = signature.key(self._base.unordered)
@@ -47,6 +52,7 @@ class Traces:
             results = jax.core.eval_jaxpr(recording.plain, recording.body.consts, *arrays)
             # A constant result is a literal of the jaxpr, which may be a Python number.
             return recording.finish([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results], objects)
+        # We are called inside another trace. Check once there that the function has not changed.
         if self._base is not None and self not in recorder.checked:
             recorder.checked.add(self)
             # Edits of the caller's may have changed the weights, so that we alone cannot run on them.
@@ -57,7 +63,7 @@ class Traces:
         return self.program.run(recorder, args, kwargs)  # so that the outer tree has our modules too
 
     def prepare(self, args: Args, kwargs: Kwargs) -> tuple[Recording, list[Any], list[Any]]:
-        """The recording for a call, the call's arrays, and its objects."""
+        """Returns the recording for a call, the call's arrays, and its objects."""
         signature, arrays, objects = take_call(args, kwargs)
         key = (jax_context(), signature.key(self._base.unordered if self._base else frozenset()))
         with self._lock:
@@ -68,6 +74,7 @@ class Traces:
         return recording, arrays, objects
 
     def _record_again(self, signature: Signature) -> Recording:
+        """Traces the program for another signature, and refuses weights that belong to other edits."""
         base = self._base
         # Once a static argument has been changed in place, the first call cannot be made again.
         if base and base.signature.key(base.unordered) == self._base_key:
@@ -80,6 +87,7 @@ class Traces:
                 base.require_known(recorder.plans)
             raise
         except Exception as error:
+            # If the call has weights that some edit added and the first call lacked, they are the likely cause.
             unknown = set(signature.paths).difference(base.signature.paths) if base else ()
             if added := sorted(filter(self.program.provenance.is_added, unknown), key=repr):
                 raise _other_edit(added[0][1:]) from error
@@ -94,11 +102,13 @@ class Traces:
         return recording
 
     def _check(self, recording: Recording, first: Mox | None) -> None:
+        """Runs the plans' own checks. `first` is the Mox that the user holds, or None if this recording is that."""
         for plan in self.program.plans:
             for check in plan.checks:
                 check(plan, recording.mox, first)
 
     def _remember(self, key: Hashable, recording: Recording) -> None:
+        """Caches a recording, and drops the least recently used one if there are too many."""
         if any(map(is_tracer, recording.body.consts)):
             return  # the function closes over a value of a trace that will end
         with self._lock:
@@ -116,12 +126,14 @@ def _other_edit(path: KeyPath) -> EditError:
 
 
 def traces_of(mox: Any) -> Traces:
+    """Returns what runs when the root `mox` is called."""
     traces = require_root(mox)._runner
     assert isinstance(traces, Traces)
     return traces
 
 
 def require_values(arrays: Sequence[Any], signature: Signature) -> None:
+    """Refuses a call that has a `ShapeDtypeStruct` in place of an array."""
     for array, path in zip(arrays, signature.paths):
         if isinstance(array, jax.ShapeDtypeStruct):
             raise YaxError(

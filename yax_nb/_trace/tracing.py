@@ -1,4 +1,4 @@
-"""`make_mox` and `eval_mox`."""
+"""Defines `make_mox` and `eval_mox`, the public ways into this package."""
 
 import inspect
 from collections.abc import Callable
@@ -56,10 +56,10 @@ def make_mox(fn: Callable[..., Any], *, weights: int | str | None = None) -> Cal
         recording = Traces(Program(whole)).start(signature)
         require_no_keras_model(function, recording.consts.values())
         recording.program.provenance.note(ORIGINAL, zip(signature.paths, arrays))
-        for path in recording.ignored_additions()[:1]:
+        if ignored := recording.ignored_additions():
             warn(
-                f"These weights have {path_text(path)}, which the traced function does not read, so this is a trace "
-                "of the model without its adapters. For the edited model, trace a call of the edited Mox."
+                f"These weights have {path_text(ignored[0])}, which the traced function does not read, so this is a "
+                "trace of the model without its adapters. For the edited model, trace a call of the edited Mox."
             )
         return recording.mox
 
@@ -67,7 +67,7 @@ def make_mox(fn: Callable[..., Any], *, weights: int | str | None = None) -> Cal
 
 
 def _where(fn: Callable[..., Any], weights: int | str, kwargs: Kwargs) -> int | str:
-    """A parameter may be named although the call passes it by position."""
+    """Returns the position or keyword of the weights in this call, which may pass a named parameter by position."""
     if isinstance(weights, int) or weights in kwargs:
         return weights
     names = list(inspect.signature(fn).parameters)
@@ -75,7 +75,7 @@ def _where(fn: Callable[..., Any], weights: int | str, kwargs: Kwargs) -> int | 
 
 
 def as_function(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Callable[..., Any], Args]:
-    """The function behind a call, and the positional arguments of its Mox: weights first, if `fn` is a module."""
+    """Returns the function behind a call, and its Mox's positional arguments: weights first, if `fn` is a module."""
     owner, method = (fn.__self__, fn.__name__) if hasattr(fn, "__func__") else (fn, "__call__")
     framework = framework_of(owner)
     if found := framework and framework.as_function(owner, method, args, kwargs):
