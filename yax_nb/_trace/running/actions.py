@@ -40,7 +40,11 @@ class Runner(Protocol):
         """Runs an action in a function's node, where the call `frame` or one of its equations would have been."""
 
     def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
-        """`base`, to be run from inside an edit but credited to the code that `owner` had before it."""
+        """Returns `base`, to be run from inside an edit but credited to the code that `owner` had before it.
+
+        With no `step` it runs under the owner's names. With one it gets names below the open frame's, and later edits
+        of its equations apply.
+        """
 
     def adding(self, step: Hashable, action: Action | None = None) -> AbstractContextManager[None]:
         """Credits equations to the running edit, although they are spliced in among the original's."""
@@ -50,31 +54,35 @@ class Visit(NamedTuple):
     """What an action is given at a match."""
 
     recorder: Runner
-    frame: Frame
+    frame: Frame  # the matched call; for an equation, its owner
     host: Any  # a `Host`; for an equation that of its owner, and None if that is no module
     args: Args
     kwargs: Kwargs
-    inner: Inner
+    inner: Inner  # makes the call as the earlier edits left it
     hit: Hit
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
-        """The match as the earlier edits left it."""
+        """Makes the matched call, as the earlier edits left it."""
         return self.inner(self.host, args, kwargs)
 
     def isolated(self, inner: Inner | None = None) -> Isolated:
-        """The call as a pure function, for a JAX transform."""
+        """Returns the call as a pure function, for a JAX transform."""
         return Isolated(inner or self.inner, self.host, self.args, self.kwargs)
 
     @property
     def where(self) -> str:
+        """The match's path, for an error message."""
         return path_text(self.frame.path) or "the top level"
 
 
 class Running(Action):
+    """An action that has code to run at its match."""
+
     source: Any = None  # the user's callable, for `yax.source`
     watched: CodeType | None = None  # if the match is a function and it gets the user's call: that function's code
 
     def run(self, visit: Visit) -> Any:
+        """Returns what the match is to return."""
         raise NotImplementedError
 
     def takes_call(self, args: Args, kwargs: Kwargs, operands: int) -> bool:
@@ -86,21 +94,24 @@ class Running(Action):
         return False
 
     def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """The arguments of the node that stands in for the match."""
+        """Returns the arguments of the node that stands in for the match."""
         return args, kwargs
 
 
 class Around(Running):
-    pass
+    """Runs inside the match's node, and may call `visit.original`."""
 
 
 class Descending(Around):
+    """Runs around the match, and also has a turn at every module that is called inside it."""
+
     def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
+        """Returns the host and the function with which a module inside the match is to be called."""
         return host, inner
 
 
 class Instead(Running):
-    pass
+    """Takes the match away, and runs in a function's node in its place."""
 
 
 class ModuleInstead(Instead):
@@ -108,13 +119,15 @@ class ModuleInstead(Instead):
 
 
 class Rebuild(Action):
+    """Sends every call of a module to a changed twin of it."""
+
     def rebuild(self, host: Host) -> Host:
         return host
 
     def keeps_variables(self) -> bool:
-        """False if the module's own are gone or have other shapes, so that it cannot be set up as it was."""
+        """Whether the module can be set up as it was, because its own variables keep their places and shapes."""
         return False
 
 
 class Renew(Rebuild, Running):
-    pass
+    """Sends every call of a module to another module, to which earlier edits do not apply."""

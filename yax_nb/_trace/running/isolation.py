@@ -1,4 +1,9 @@
-"""Running a call inside a JAX transform although it changes state: variables, or a list that it was given."""
+"""Runs a call inside a JAX transform although it changes state: variables, or a list that it was given.
+
+A tracer that is written to such state would leak out of the transform. So each `Store` undoes the call's changes
+inside, they leave as further results, and the store makes them again outside. For example,
+`isolated.finish(jax.checkpoint(isolated.run)())` is the call under `remat`.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +26,7 @@ _filled: ContextVar[tuple[dict[Any, Any], ...]] = ContextVar("yax_filled", defau
 
 
 def filling(values: dict[Any, Any]) -> AbstractContextManager[None]:
-    """What a call puts into this dict comes out of the transforms that edits put around it, as its state does."""
+    """Has what a call puts into this dict carried out of the transforms that edits put around it, like its state."""
     return set_to(_filled, (*_filled.get(), values))
 
 
@@ -32,6 +37,7 @@ class _Containers(Store):
         self.containers = [value for value in values if type(value) in (list, dict)]
 
         def note(value: Any) -> bool:
+            """Collects the attributes of each pytree node. It is an `is_leaf` only to be shown every node."""
             if hasattr(value, "__dict__") and not is_object(value) and not jax.tree_util.all_leaves([value]):
                 self.containers.append(vars(value))
             return is_atomic(value)
@@ -71,27 +77,28 @@ class _Flattened:
 
 
 class Isolated:
-    """A call as a pure function: `run` inside the transform, `finish` outside with what came out of it."""
+    """Makes a call a pure function. Call `run` inside the transform, and `finish` outside with what came out."""
 
     def __init__(self, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> None:
         self.inner, self.call = inner, (host, args, kwargs)
         stores = (framework.store(host, args, kwargs) for framework in frameworks())
         self.stores: list[Store] = [*filter(None, stores), _Containers([*args, *kwargs.values(), *_filled.get()])]
-        self._kept: set[tuple[Store, Any]] = set()
+        self._kept: set[tuple[Store, Any]] = set()  # the changes that `finish` leaves out; see `keep`
 
     def rewinder(self) -> Callable[[], Any]:
-        """Winds the call's random streams back to where they are now."""
+        """Returns a function that winds the call's random streams back to where they are now."""
         rewinders = [store.rewinder() for store in self.stores]
         return lambda: [rewind() for rewind in rewinders]
 
     def evaluate(self) -> tuple[Any, list[dict[Any, Any]]]:
+        """Makes the call and undoes its changes. Returns its result, and those changes for each store."""
         call, entered = self.call, []
         try:
             for store in self.stores:
                 call = store.enter(*call)
                 entered.append(store)
             host, args, kwargs = call
-            out = self.inner(host and host.isolated(), args, kwargs)
+            out = self.inner(host.isolated() if host else None, args, kwargs)
             for store in entered:
                 out = store.returned(out)
         finally:
@@ -99,6 +106,7 @@ class Isolated:
         return out, changes
 
     def run(self) -> list[Any]:
+        """Makes the call, and returns the tracers in its result and its changes. The rest is kept for `finish`."""
         out, changes = self.evaluate()
         self.keys = [list(changed) for changed in changes]
         made, rest = take_arrays(out, lambda x: is_object(x) and not any(store.has(x) for store in self.stores))
@@ -110,6 +118,7 @@ class Isolated:
     def keep(self, array: Any, results: Sequence[Any]) -> list[Any]:
         """Has `finish` leave this stored array in its place. Returns the `results` of `run` that would replace it."""
         dropped = []
+        # The last store is `_Containers`, which holds no variables.
         for store, keys, values in zip(self.stores[:-1], self.keys, self.template.fill(results)[1]):
             found = {key: value for key, value in zip(keys, values) if paths.contents(store.read(key)) is array}
             self._kept.update((store, key) for key in found)
@@ -117,6 +126,7 @@ class Isolated:
         return dropped
 
     def finish(self, arrays: Sequence[Any]) -> Any:
+        """Takes what the transform has made of the results of `run`. Commits the changes, and returns the result."""
         out, values = self.template.fill(arrays)
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
@@ -128,12 +138,16 @@ class Isolated:
 
 
 def either(predicate: Any, first: Inner, second: Inner, host: Any, args: Args, kwargs: Kwargs, label: str) -> Any:
-    """As `lax.cond`, for two ways of making one call. Each sees the state and random streams as they are now."""
+    """Chooses between two ways of making one call, as `lax.cond` does.
+
+    Each sees the state and random streams as they are now. `label` names the edit in an error.
+    """
     isolated = Isolated(first, host, args, kwargs)
     rewind = isolated.rewinder()
     branches = [_stage(isolated, first)]
     rewind()
     branches.append(_stage(isolated, second))
+    # Both branches must return the same state: for each store, all that either of them changes.
     keys = [list(dict.fromkeys((*a, *b))) for a, b in zip(branches[0][2], branches[1][2])]
     templates: list[tuple[Template, Skeleton]] = []
 

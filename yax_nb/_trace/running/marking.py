@@ -1,10 +1,17 @@
-"""Marks the values of a call in the jaxpr: its arguments, its results, and the variables that it holds."""
+"""Marks the values of a call in the jaxpr: its arguments, its results, and the variables that it holds.
+
+A named scope tells which equations a call made, but not which values went in and out. A marker, which is an identity
+primitive, does. Arguments are marked on the side and passed on as they are, since rebuilding them would break `q is kv`
+and lists that the callee fills.
+
+Frames outlive the trace, so `Detacher` makes copies of their static values that hold no tracer.
+"""
 
 import dataclasses
 import functools
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -22,12 +29,15 @@ _RESULTS_WITH_VARIABLES = 4  # any one result may turn out dead, and take its ma
 
 
 class Marking:
+    """Marks the calls of one trace, and notes their structure in their frames."""
+
     def __init__(self) -> None:
         self.detach = Detacher()
         self.inputs: dict[int, int] = {}  # id of a tracer -> its index among the traced call's arrays
         self._shapes: dict[Frame, dict[tuple[str, KeyPath], tuple[int, ...]]] = {}  # of each model's variables
 
     def note_arguments(self, frame: CallFrame, args: Args, kwargs: Kwargs) -> list[Any]:
+        """Notes the structure and the static values of a call's arguments in its frame. Returns the arrays."""
         leaves, treedef = flatten((args, kwargs))
         frame.takes = Skeleton(leaves, treedef)
         frame.statics = [None if value else self.detach(leaf) for leaf, value in zip(leaves, frame.takes.values)]
@@ -38,10 +48,12 @@ class Marking:
         before = self._before(frame, host) if host and isinstance(frame, ModuleFrame) and frame.top is frame else []
         for index, array in enumerate(arrays):
             mark(array, "in", index)
+        # The ids of the containers that the caller holds too. If the call returns one, it must not be rebuilt.
         shared = {*map(id, given), *map(id, dicts_in(given))} if not all(map(is_array, given)) else set()
         return functools.partial(self._leave, frame, host, before, shared)
 
     def _leave(self, frame: CallFrame, host: Host | None, before: list[Held], shared: set[int], out: Any) -> Any:
+        """Marks each array of a call's result, and returns the result with the marked arrays in it."""
         variables = self._after(frame, host, before) if host and isinstance(frame, ModuleFrame) else []
         leaves, treedef = flatten(out)
         frame.gives, marked = Skeleton(leaves, treedef), dict[int, Any]()
@@ -54,6 +66,7 @@ class Marking:
         return _handed_on(out, marked, shared)
 
     def _before(self, frame: ModuleFrame, host: Host) -> list[Held]:
+        """Returns the model's variables at the start of its outermost call, and notes their shapes."""
         held, frame.initializes = host.all_variables(), host.is_initializing()
         self._shapes[frame] = {item[:2]: shape_of(item.value) for item in held}
         return held
@@ -61,6 +74,8 @@ class Marking:
     def _after(self, frame: ModuleFrame, host: Host, before: list[Held]) -> list[Any]:
         """Notes the variables that the tree needs from this call. Returns those that only a marker can tell."""
         shapes, held, made = self._shapes[frame.top], before, []
+        # The outermost call notes all variables. An inner one notes only those that look different from there, as one
+        # layer of a stack does.
         if frame.top is frame:
             now = host.all_variables() if host.model.framework.declares_weights else ()
             made = [item for item in now if item[:2] not in shapes]
@@ -73,7 +88,7 @@ class Marking:
 
 
 def _handed_on(value: Any, marked: Mapping[int, Any], shared: set[int]) -> Any:
-    """`value` with the tracers in its built-in containers marked.
+    """Returns `value` with the tracers in its built-in containers replaced by their marked twins.
 
     Other objects, and containers that the caller holds too, must keep their identity and stay as they are.
     """
@@ -104,7 +119,7 @@ class Detacher:
         self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def __call__(self, value: Any) -> Any:
-        """`value` itself if it is safe."""
+        """Returns `value` itself if it is safe to keep, and else a copy or a description that is."""
         key = id(value)
         if type(value) in _ATOMS or isinstance(value, type) or key in self._safe:
             return value
@@ -119,6 +134,7 @@ class Detacher:
         return copy
 
     def _copy(self, value: Any) -> Any:
+        """Does the work of `__call__` for a value that is not cached."""
         if is_array(value):
             return jax.ShapeDtypeStruct(value.shape, value.dtype) if is_tracer(value) else value
         for framework in frameworks():
@@ -141,12 +157,12 @@ class Detacher:
             return Detached(type(value).__name__)
         return value
 
-    def _is_safe(self, values: Any) -> bool:
+    def _is_safe(self, values: Iterable[Any]) -> bool:
         return all(self(value) is value for value in values)
 
 
 def _hollow(fn: Any) -> Any:
-    """A function that `source` can show but that nobody can call."""
+    """Returns a copy of a function without its closure and defaults, which `source` can show but nobody should call."""
     cells = tuple(types.CellType() for _ in fn.__code__.co_freevars)
     copy = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, None, cells)
     vars(copy)["_yax_detached"] = True

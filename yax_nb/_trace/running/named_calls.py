@@ -1,4 +1,8 @@
-"""The call of a named function as its user wrote it, read from the marker that `watching` left."""
+"""Recovers the call of a function as its user wrote it, from the marker that `watching.py` left.
+
+The equations of `softmax(x, axis=0)` have one operand and no `axis`. But a replacement should get the same Python
+arguments as the function did, and be able to call the original with them.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,7 +25,7 @@ from yax_nb._tree.symbols import describe
 
 
 def code_of(node: Expr, eqns: Sequence[Any]) -> CodeType | None:
-    """The code behind a function's node, unless its one operand is all that there is to know."""
+    """Returns the code to watch for a function's node. None if it is not found, or if there is only one parameter."""
     if node._function is not None:
         function = inspect.unwrap(node._function)
         return function.__code__ if len(inspect.signature(function).parameters) > 1 else None
@@ -55,6 +59,7 @@ class NamedCall(NamedTuple):
         call = next(_calls_in(span, code), None)
         if call is None:
             return None
+        # Each traced result of the call must be a different variable that the node's own equations make.
         made = {id(var) for eqn in span for var in eqn.outvars}
         if not len({*map(id, call.results)} & made) == len(call.results) == len(call.note.result.slots):
             return None
@@ -67,6 +72,7 @@ class NamedCall(NamedTuple):
         return set(counts[: len(self.atoms)]) <= {0, levels} and set(counts[len(self.atoms) :]) == {levels}
 
     def unmapped_results(self) -> list[Any]:
+        """Returns the shapes and dtypes of the results for one example."""
         pairs = zip((atom.aval for atom in self.results), self.mapped[len(self.atoms) :])
         return [jax.ShapeDtypeStruct(np.delete(aval.shape, axes).tolist(), aval.dtype) for aval, axes in pairs]
 
@@ -87,6 +93,7 @@ class NamedCall(NamedTuple):
 
     def operands(self, values: Sequence[Any], old: Sequence[Any], args: Args, kwargs: Kwargs) -> list[Any] | None:
         """Returns the operands with which the traced equations make this other call. None if they cannot make it."""
+        # The new call must have the same parameters and structure as the traced one.
         before = self.note.arguments.fill(values)
         names = [name for name, _ in before]
         changes = {**dict(zip(names, args)), **kwargs}
@@ -94,6 +101,7 @@ class NamedCall(NamedTuple):
         (old_leaves, structure), (leaves, new_structure) = flatten(before), flatten(after)
         if len(args) > len(names) or not changes.keys() <= set(names) or structure != new_structure:
             return None
+        # A leaf with an operand may change its value but not its type. Any other leaf must stay as it was.
         slots, given = dict(zip(self.note.arguments.slots, self.slots)), dict[int, Any]()
         for at, (was, now) in enumerate(zip(old_leaves, leaves)):
             if (slot := slots.get(at)) is None:
@@ -122,9 +130,14 @@ def _calls_in(eqns: Sequence[Any], code: CodeType | None) -> Iterator[NamedCall]
 def as_written(
     given: Sequence[tuple[Any, Any]], parameters: Mapping[str, inspect.Parameter], literals: Collection[int]
 ) -> tuple[Args, Kwargs]:
-    """Passes the leading arrays by position and the rest by keyword, without known defaults. `literals` are ids."""
+    """Splits a call's values by parameter into `(args, kwargs)`, as a person would have written them.
+
+    The leading arrays go by position and the rest by keyword, without those that equal their defaults. `literals` has
+    the ids of the values that were constants in the jaxpr, which do not count as arrays.
+    """
 
     def is_leading(index: int, name: Any, value: Any) -> bool:
+        """Whether this value may go by position. The items of `*args` have an int for a name."""
         parameter = parameters.get(name)
         if parameter and (parameter.default is not parameter.empty or parameter.kind is parameter.KEYWORD_ONLY):
             return False
@@ -140,6 +153,7 @@ def as_written(
         return value is default or (isinstance(value, int | float | str) and value == default)
 
     count = next((index for index, item in enumerate(given) if not is_leading(index, *item)), len(given))
+    # Positional-only parameters and the items of `*args` have no other way.
     by_position = (name for name, each in parameters.items() if each.kind is each.POSITIONAL_ONLY)
     count = max([count, len([*by_position]), *(at + 1 for at, (name, _) in enumerate(given) if isinstance(name, int))])
     args = tuple(value for _, value in given[:count])
@@ -152,5 +166,6 @@ def is_same_setting(now: Any, was: Any) -> bool:
 
 
 def is_typed_like(now: Any, was: Any) -> bool:
+    """Whether `now` can take the place of the operand `was` in equations that are traced already."""
     is_value = is_array(now) or isinstance(now, int | float)
     return now is was or (is_value and describe(jax.typeof(now)) == describe(jax.typeof(was)))

@@ -1,4 +1,13 @@
-"""Runs each call of a trace with the edits that are due at it."""
+"""Runs each call of a trace with the edits that are due at it.
+
+A call of a module passes through four methods of `Recorder`:
+- `module` names it, and has any forms of its kernels applied.
+- `_module` lets `Rebuild` actions swap the module, and makes the frame.
+- `_call` wraps the other actions around it, enters the frame and marks the values.
+- `_body` runs the module's own code, in a region if its equations are edited.
+
+Each of them stays on Python's stack for every level of the model, so think twice before adding a fifth.
+"""
 
 import functools
 import itertools
@@ -8,8 +17,7 @@ from typing import Any, TypeVar
 
 from yax_nb._frameworks.interface import Args, Attachment, Host, Kwargs, Model, listening
 from yax_nb._frameworks.pytrees import Skeleton
-from yax_nb._trace import callsites
-from yax_nb._trace.callsites import SourceLine
+from yax_nb._trace.callsites import SourceLine, current_line
 from yax_nb._trace.forms.boundary import Boundaries
 from yax_nb._trace.frames import Action, Anchor, CallFrame, CallName, Frame, Hit, InForce, ModuleFrame, Plan
 from yax_nb._trace.running.actions import Around, Descending, Instead, ModuleInstead, Rebuild, Renew, Running, Visit
@@ -28,12 +36,12 @@ Hook = Callable[[CallName, Host, Callable[[Host], Any]], None]
 
 
 class Recorder:
-    """To the frameworks it is a `Listener`, and to the actions a `Runner`."""
+    """Listens to one trace. To the frameworks it is a `Listener`, and to the actions a `Runner`."""
 
     def __init__(self, hook: Hook | None = None) -> None:
         self.stack, self.marking, self._hook = CallStack(), Marking(), hook
         self.boundaries = Boundaries(self)
-        self.hits: set[tuple[Plan, Anchor]] = set()
+        self.hits: set[tuple[Plan, Anchor]] = set()  # the anchors at which an action has run
         self.sought: set[tuple[Plan, Anchor]] = set()  # the anchors of equations whose owners ran
         self.reports: list[RewriteReport] = []
         self.plans: set[Plan] = set()  # of every program that ran
@@ -42,7 +50,7 @@ class Recorder:
         self._notes: dict[type, Any] = {}
 
     def begin(self, arrays: Sequence[Any], places: Sequence[KeyPath]) -> None:
-        """Called first thing inside the trace."""
+        """Notes the tracers of the traced call's arrays, and their paths. It is called first inside the trace."""
         self.marking.inputs = {id(array): index for index, array in enumerate(arrays)}
         self.boundaries.inputs = dict(zip(map(id, arrays), places))
         self.stack.open.restart()
@@ -66,7 +74,8 @@ class Recorder:
             return run(None, args, kwargs)
 
     def module(self, host: Host, args: Args, kwargs: Kwargs, occurrence: Hashable = None) -> Any:
-        stack, line = self.stack, callsites.current_line()
+        """Makes a call that gets a module's node. `occurrence` is given if the call has been counted already."""
+        stack, line = self.stack, current_line()
         outer, top = stack.open, stack.top(host.model)
         if top is None:
             stack.note_nested_trace()
@@ -88,8 +97,10 @@ class Recorder:
         args: Args,
         kwargs: Kwargs,
     ) -> Any:
+        """Makes the frame of a module's call, for the module that the edits have put there, and runs the call."""
         stack, outer, top = self.stack, self.stack.open, self.stack.top(host.model)
         in_force, hits, added = stack.in_force_at(host, names), list[Hit](), outer.frame.added
+        # Swap the module first. A new one has other names, under which later edits may swap it again.
         while hit := self._next_rebuild(names, in_force):
             assert isinstance(hit.action, Rebuild)
             self.hits.add((hit.plan, hit.anchor))
@@ -99,6 +110,7 @@ class Recorder:
                 added, in_force = hit.plan, stack.starting_at(in_force, host, hit.depth, hit.number)
                 renamed = stack.names(host, occurrence, top)
                 names = tuple(new._replace(exact=old.exact, top=old.top) for new, old in zip(renamed, names))
+        # Then the actions around it that descend, such as `cast`, have their turn.
         base: Inner = _run_method
         for action in in_force.descending:
             assert isinstance(action, Descending)
@@ -130,11 +142,13 @@ class Recorder:
     def function(
         self, label: str, step: Hashable, fn: Callable[..., Any], args: Args, kwargs: Kwargs, **notes: Any
     ) -> Any:
+        """Makes a call that gets a function's node. `notes` are fields of its frame."""
         names = notes.pop("names", None) or self.stack.names_below(step, self.stack.open.occurrence(step, None))
         frame = self.stack.new(CallFrame, notes.pop("kind", "function"), names, label=label, **notes)
         return self._call(frame, None, lambda _, args, kwargs: fn(*args, **kwargs), args, kwargs)
 
     def stand_in(self, hit: Hit, frame: Frame, host: Any, inner: Inner, args: Args, kwargs: Kwargs) -> Any:
+        """Runs an action in a function's node, where the call `frame` or one of its equations would have been."""
         action = hit.action
         assert isinstance(action, Running)
 
@@ -142,9 +156,17 @@ class Recorder:
             return action.run(Visit(self, frame, host, args, kwargs, inner, hit))
 
         self.hits.add((hit.plan, hit.anchor))
-        kind = "edit" if isinstance(action, ModuleInstead) else "function"
-        notes = {"kind": kind, "added": hit.plan, "function": action.source, "hits": (hit,), "line": frame.line}
-        return self.function(action.label, (hit.plan, hit.anchor), run, *action.fit(args, kwargs), **notes)
+        return self.function(
+            action.label,
+            (hit.plan, hit.anchor),
+            run,
+            *action.fit(args, kwargs),
+            kind="edit" if isinstance(action, ModuleInstead) else "function",
+            added=hit.plan,
+            function=action.source,
+            hits=(hit,),
+            line=frame.line,
+        )
 
     def as_before(self, owner: Frame, step: Hashable | None, base: Inner) -> Inner:
         def run(host: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -192,20 +214,25 @@ class Recorder:
         return self._notes[kind]
 
     def _unhooked(self, args: Args, kwargs: Kwargs, occurrence: Hashable, host: Host) -> Any:
+        """Makes a call for the hook, and takes the hook off so that it is not asked again."""
         self._hook = None
         return self.module(host, args, kwargs, occurrence)
 
     def _next_rebuild(self, names: Sequence[CallName], in_force: InForce) -> Hit | None:
-        """Of several modules that were put in one place only the last is there, and nothing before it matters."""
+        """Returns the `Rebuild` to apply next at a call, or None if all have been.
+
+        Of several modules that were put in one place only the last is there, and nothing before it matters.
+        """
         hits = self.stack.due(names, in_force, OF_A_MODULE)
         pending = [hit for hit in hits if isinstance(hit.action, Rebuild) and hit not in in_force.rebuilt]
         return next((hit for hit in reversed(pending) if isinstance(hit.action, Renew)), next(iter(pending), None))
 
     def _call(self, frame: CallFrame, host: Host | None, base: Inner, args: Args, kwargs: Kwargs) -> Any:
+        """Runs `base` in its frame, inside the actions that are due there, and marks its arguments and result."""
         arrays = self.marking.note_arguments(frame, args, kwargs)
         run: Inner = functools.partial(self._body, frame, base)
-        for hit in [hit for hit in frame.hits if isinstance(hit.action, Renew)][-1:]:
-            run = functools.partial(self._around, hit, frame, run)
+        if renewals := [hit for hit in frame.hits if isinstance(hit.action, Renew)]:
+            run = functools.partial(self._around, renewals[-1], frame, run)
         hits = self.stack.due(frame.names, frame.in_force, OF_A_MODULE if frame.kind == "module" else OF_A_CALL)
         for hit in hits:  # a later edit runs around an earlier one
             if isinstance(hit.action, Instead):
@@ -215,18 +242,20 @@ class Recorder:
                 frame.hits += (hit,)
                 run = functools.partial(self._around, hit, frame, run)
         with self.stack.entered(frame, host):
-            if frame.kind == "edit":
+            if frame.kind == "edit":  # it gets no node, and so needs no markers
                 return run(host, args, kwargs)
-            marked = self.marking.enter(frame, host, arrays, (*args, *kwargs.values()))
-            return marked(self._checked(frame, run(host, args, kwargs)))
+            mark_result = self.marking.enter(frame, host, arrays, (*args, *kwargs.values()))
+            return mark_result(self._checked(frame, run(host, args, kwargs)))
 
     def _edit_frame(self, names: tuple[CallName, ...], action: Action | None, **fields: Any) -> Frame:
+        """Returns a frame for an edit's own code. A `Descending` action is in force from there down."""
         frame = self.stack.new(Frame, "edit", names, **fields)
         if isinstance(action, Descending):
             frame.in_force = frame.in_force._replace(descending=(*frame.in_force.descending, action))
         return frame
 
     def _around(self, hit: Hit, frame: Frame, inner: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs an action inside the call `frame`. `inner` is what the action gets as the original."""
         action, original = hit.action, self.as_before(frame, None, inner)
         assert isinstance(action, Running)
 
@@ -248,17 +277,21 @@ class Recorder:
         for is_rewrite, stage in itertools.groupby(hits, lambda hit: isinstance(hit.action, Rewrite)):
             due = list(stage)
             (self.hits if is_rewrite else self.sought).update((hit.plan, hit.anchor) for hit in due)
-            for hit in due if is_rewrite else ():
-                base = functools.partial(rewrite_call, self, self.reports, hit, base)
-            base = base if is_rewrite else functools.partial(edit_equations, self, due, base)
+            if is_rewrite:
+                for hit in due:
+                    base = functools.partial(rewrite_call, self, self.reports, hit, base)
+            else:
+                base = functools.partial(edit_equations, self, due, base)
         if base is _run_method:  # this spares a frame of Python's stack for each level of the model
             return host.run(args, kwargs)
         return base(host, args, kwargs)
 
     def _checked(self, frame: CallFrame, out: Any) -> Any:
+        """Returns `out`, after the call's actions have checked it against what the unedited call returned."""
         got = Skeleton.of(out) if frame.hits else None
         for hit in frame.hits:
             known = hit.plan.expected.get(frame.names[hit.depth].exact)
+            # `known` has the old arguments, the old result and a name. Other arguments may well give another result.
             if got and known and not known[1].matches(got) and known[0].matches(frame.takes):
                 plans = (*(each.plan for each in frame.hits), *(plan for _, plan in self.stack.after(hit)))
                 # A later `cast` around the call decides its dtypes.
@@ -274,5 +307,6 @@ def _run_method(host: Host, args: Args, kwargs: Kwargs) -> Any:
 
 
 def running_recorder() -> Recorder | None:
+    """Returns the recorder of the trace that is running, or None outside a trace."""
     active = listening.get()
     return active if isinstance(active, Recorder) else None

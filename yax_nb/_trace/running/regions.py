@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import jax
@@ -18,7 +19,6 @@ from jax.interpreters import ad, batching
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Kwargs
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun, Splice, Walker
 from yax_nb._trace.folding.fold import TreeBuilder
 from yax_nb._trace.folding.grouping import EquationContext
@@ -30,14 +30,17 @@ from yax_nb._trace.running.stack import WHOLE_PROGRAM, CallStack
 from yax_nb._trace.running.watching import noting
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.node import Setting
-from yax_nb._tree.nodes import Expr, walk
+from yax_nb._tree.nodes import Expr, preorder
 from yax_nb._tree.symbols import Symbol, Var
 
 
 class Region:
-    """One call, traced on its own. `watched` has the `watched` of some actions: code whose calls are noted, or None."""
+    """One call, traced on its own as `body`, and not evaluated yet. `finish` or `evaluate` does that.
 
-    def __init__(self, stack: CallStack, isolated: Isolated, watched: Iterable[Any] = ()) -> None:
+    `watched` has the code of the functions whose Python arguments are to be noted. Entries that are None are ignored.
+    """
+
+    def __init__(self, stack: CallStack, isolated: Isolated, watched: Iterable[CodeType | None] = ()) -> None:
         self.frame, self.isolated = stack.open.frame, isolated
 
         def run() -> list[Any]:
@@ -51,11 +54,13 @@ class Region:
 
     @cached_property
     def _folded(self) -> tuple[list[Expr], list[Symbol], dict[Var, Any]]:
-        folder = TreeBuilder(self.body, self.frames, Inputs((), (), ()))
-        return *folder.fold(self.context), folder.consts
+        """The region's top-level nodes, its results and its constants."""
+        builder = TreeBuilder(self.body, self.frames, Inputs((), (), ()))
+        return *builder.fold(self.context), builder.consts
 
     @property
     def consts(self) -> dict[Var, Any]:
+        """The values that the call has closed over, by their symbols. Its arguments and weights are among them."""
         return self._folded[2]
 
     def hold_frozen(self) -> dict[Expr, Splice]:
@@ -69,12 +74,12 @@ class Region:
         return {node: in_place_of(node, functools.partial(_unmoved, side)) for node, side in updates.items()}
 
     def nodes(self) -> Iterator[Expr]:
-        for top in self._folded[0]:
-            yield from walk(top)
+        """Yields all the region's nodes in document order."""
+        return preorder(self._folded[0], lambda node: node.children)
 
-    def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[BodyAddress] = ()) -> Any:
-        """Evaluates the call, with these nodes replaced."""
-        placed: dict[tuple[BodyAddress, int], Splice] = {}
+    def finish(self, splices: Mapping[Expr, Splice], rewritten: Sequence[compat.BodyAddress] = ()) -> Any:
+        """Evaluates the call with these nodes replaced. The bodies `rewritten` are issued anew in any case."""
+        placed: dict[tuple[compat.BodyAddress, int], Splice] = {}
         for node, splice in splices.items():
             span = span_of(node)
             if placed.setdefault((span.address, span.start), splice) is not splice:
@@ -85,10 +90,12 @@ class Region:
         return self.evaluate(Walker(placed, rewritten=rewritten))
 
     def evaluate(self, walker: Walker) -> Any:
+        """Evaluates the call with this walker in the enclosing trace, and commits the state that it changes."""
         return self.isolated.finish(walker.run(self.body, (), BodyRun(())))
 
 
 def in_place_of(node: Expr, fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]) -> Splice:
+    """Returns a splice that calls `fn(run, original, operands)` in place of a node's equations."""
     span = span_of(node)
     return Splice(span.stop, span.operands, span.results, fn)
 
@@ -109,7 +116,11 @@ ad.primitive_jvps[iteration_p] = _iteration_jvp
 
 
 def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
-    """Runs a whole program. Then counts the iterations of scans, disarms outdated rules, and holds frozen weights."""
+    """Runs a whole program in a region, for the edits that need to see all of it.
+
+    It puts the scans' indices in place of `iteration_p`, guards the custom derivative rules that have an edit inside,
+    and drops the updates of frozen weights.
+    """
     plans = stack.open.programs[-1].plans
     region = Region(stack, Isolated(run, None, args, kwargs))
     splices, rewritten = {}, []
@@ -118,8 +129,7 @@ def root_pass(stack: CallStack, run: Inner, args: Args, kwargs: Kwargs) -> Any:
             splices[node] = in_place_of(node, _iteration)
         elif span_of(node).context.custom_rule and any(plan in plans for plan in plans_at(node)):
             rewritten.append(span_of(node).address)
-    splices |= region.hold_frozen()
-    return region.finish(splices, rewritten)
+    return region.finish(splices | region.hold_frozen(), rewritten)
 
 
 def _unmoved(side: int, _: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> list[Any]:
@@ -128,6 +138,7 @@ def _unmoved(side: int, _: BodyRun, original: Callable[..., list[Any]], operands
 
 
 def _iteration(run: BodyRun, *_: Any) -> list[Any]:
+    """Returns the index that the walker has given the enclosing scans, in place of an `iteration_p`."""
     if run.iteration is None:
         raise EditError(
             "An edit that goes by iteration met its match outside any scan, or with arguments that are the "

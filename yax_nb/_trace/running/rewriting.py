@@ -1,4 +1,8 @@
-"""Actions that go through all the equations of a call, and what they tell `sub` of it."""
+"""Runs the actions that go through all the equations of a call, such as `group` and `flash_attention`.
+
+A `Rewrite` searches anew in every trace, so it needs no anchor for each occurrence. But then another trace may have
+fewer occurrences than the one that was edited. So each run leaves a report, and `review` compares those.
+"""
 
 from collections.abc import Hashable, Sequence
 from types import CodeType
@@ -23,27 +27,30 @@ class Miss(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Of one `Rewrite` of one call."""
+    """What one `Rewrite` has found and done in one call."""
 
-    found: int
+    found: int  # the number of occurrences
     misses: Sequence[Miss] = ()
     warnings: Sequence[str] = ()
-    moved: frozenset[SourceSpot | None] = (
-        frozenset()
-    )  # of the equations that are no longer as their owner's code made them
+    # The spots of the equations that are no longer as their owner's code made them.
+    moved: frozenset[SourceSpot | None] = frozenset()
 
 
 class RewriteReport(NamedTuple):
+    """An outcome, with the plan and the name of the call that it is of."""
+
     plan: Plan
     owner: Hashable
     outcome: Outcome
 
 
 class Rewrite(Action):
+    """An action that is handed a whole call as a region."""
+
     watched: CodeType | None = None  # a function whose calls it has to see
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
-        """Evaluates the region."""
+        """Evaluates the region in its own way. Returns the call's result, and what it has found."""
         raise NotImplementedError
 
 
@@ -63,7 +70,10 @@ def rewrite_call(
 
 
 def review(before: Sequence[RewriteReport], now: Sequence[RewriteReport], plans: Sequence[Plan]) -> None:
-    """Tells what is new in another trace: of other shapes, or with a further edit."""
+    """Compares the reports of a new trace, for other shapes or with a further edit, with those of an earlier one.
+
+    Raises if an occurrence is lost that a later edit needs, and gives the warnings that are new.
+    """
     fewest: dict[tuple[Plan, Hashable], int] = {}
     for plan, owner, outcome in before:
         fewest[plan, owner] = min(outcome.found, fewest.get((plan, owner), outcome.found))
@@ -80,9 +90,10 @@ def review(before: Sequence[RewriteReport], now: Sequence[RewriteReport], plans:
 
 
 def edits_inside(plan: Plan, plans: Sequence[Plan]) -> list[Any]:
-    """The edits of calls that `plan` makes, or of what is in those."""
+    """Returns the edits of the calls that `plan` makes, or of what is in those."""
     return [each.edit for each in plans if any(is_below(anchor.name, plan) for anchor in each.actions)]
 
 
 def is_below(name: Hashable, plan: Plan) -> bool:
+    """Whether an anchor's name lies inside something that `plan` has put in. Such a name has the plan nested in it."""
     return name is plan or (isinstance(name, tuple) and any(is_below(part, plan) for part in name))

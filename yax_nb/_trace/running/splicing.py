@@ -1,4 +1,9 @@
-"""Calling an action in the place of an equation, and checking that this can be right."""
+"""Calls an action in the place of an equation, and checks that this can be right.
+
+`edit_equations` traces the equation's owner in a region, finds the matches by their positions, and evaluates the region
+with a `Splice` for each. The later equations are traced already, so the result must keep its type. And the owner's own
+`vmap` or `grad` has been applied already, which limits what can be edited.
+"""
 
 import dataclasses
 import functools
@@ -35,7 +40,7 @@ def edit_equations(recorder: Runner, hits: list[Hit], base: Inner, host: Any, ar
     for hit in hits:
         wanted.setdefault(hit.anchor.position, []).append(hit)
     splices: dict[Expr, Splice] = {}
-    gone: set[Expr] = set()
+    gone: set[Expr] = set()  # the nodes that an `Instead` takes away, with all that is in them
     for node, owner, position in positions(region.nodes()):
         found = [*wanted.get(position, ()), *wanted.get(position._replace(occurrence=None), ())]
         if found and owner is region.frame and gone.isdisjoint(node._ancestry):
@@ -53,7 +58,10 @@ def _running(hit: Hit) -> Running:
 
 
 def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body, edited: Collection[Expr]) -> Splice:
-    """Stands in for an equation of a region with this `body`, in which the nodes `edited` are replaced."""
+    """Returns the splice that runs a hit's action in place of `node`.
+
+    `body` is the region's, and `edited` has the nodes that are replaced in it. Some are added after this call.
+    """
     place, action = span_of(node), _running(hit)
     where = f"`{kind_of(node)}` in {path_text(node._setting.path) or 'the top level'}"
     if {"jvp", "transpose"} & set(place.context.between):
@@ -68,11 +76,13 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     levels, atoms = place.context.between.count("vmap"), named.results if named else place.results
 
     def stand_in(call: _EquationCall, arrays: Sequence[Any] | None = None) -> Any:
+        """Runs the action in its own node, on the call's arrays or on these others."""
         args, kwargs = call[:2] if arrays is None else take_arrays(call[:2])[1].fill(arrays)
         inner = recorder.as_before(place.context.owner, "original", lambda _, args, kwargs: call.original(args, kwargs))
         return recorder.stand_in(hit, place.context.owner, host, inner, args, kwargs)
 
     def results(call: _EquationCall, avals: Sequence[Any]) -> list[Any]:
+        """Runs the action, checks its result against these types, and returns its arrays."""
         out, shapes = stand_in(call), [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         expected, got = Skeleton.of(call.pack(shapes)), Skeleton.of(out)
         is_flat = is_array(out) or (isinstance(out, tuple | list) and len(atoms) > 1 and all(map(is_array, out)))
@@ -90,12 +100,15 @@ def _splice(recorder: Runner, hit: Hit, node: Expr, host: Any, body: compat.Body
     def run(walked: BodyRun, original: Callable[..., list[Any]], operands: list[Any]) -> Sequence[Any]:
         # A function of `jax.nn` can be called anew, unless that would lose the edits of its steps.
         anew = None if any(node in other._ancestry for other in edited) else node._function
+        # The action gets the call as the user wrote it if that is known and suits it, and else the operands.
         values = list(map(walked.read, named.atoms)) if named else []
-        call = named and _as_written(node, named, values, original, operands, None if levels else anew, where)
+        unmapped = None if levels else anew
+        call = _as_written(node, named, values, original, operands, unmapped, where) if named else None
         if not call or not action.takes_call(call.args, call.kwargs, len(operands)):
             call = _by_operands(node, action, original, operands, where)
         if not levels or _is_elementwise(functools.partial(stand_in, call), take_arrays(call[:2])[0]):
             return results(call, [atom.aval for atom in atoms])
+        # The owner maps this equation, and the action would notice. So it has to be mapped in the same way.
         if not (named and anew and named.is_mapped_whole(levels)):
             raise EditError(
                 f"{where} runs under a `jax.vmap` that its own caller applies, so `{action.label}` would see whole "
@@ -127,7 +140,10 @@ class _EquationCall(NamedTuple):
 def _by_operands(
     node: Expr, action: Running, original: Callable[..., list[Any]], operands: list[Any], where: str
 ) -> _EquationCall:
-    """A named function's scalar settings go only to an action that needs them."""
+    """Returns a call whose arguments are the equation's operands.
+
+    The literal operands of a function are its scalar settings, which go only to an action that needs them.
+    """
     atoms = span_of(node).operands
     passed = [index for index, atom in enumerate(atoms) if not isinstance(atom, core.Literal)]
     if node.tag != "function_call" or not 0 < len(passed) < len(atoms) or action.takes_scalars(len(passed)):
@@ -151,6 +167,8 @@ def _as_written(
     anew: Any,
     where: str,
 ) -> _EquationCall:
+    """Returns the call as its user wrote it. `anew` is the function, if it may be called for other arguments."""
+
     def again(args: Args, kwargs: Kwargs) -> Any:
         if (changed := named.operands(values, operands, args, kwargs)) is not None:
             return named.note.result.fill(original(*changed))
@@ -165,7 +183,7 @@ def _as_written(
 
 
 def _outside_vmaps(levels: int) -> AbstractContextManager[Any]:
-    """Takes them off the name stack, since they are about to be applied again."""
+    """Takes the innermost `levels` vmaps off the name stack, since they are about to be applied again."""
     names = source_info_util.current_name_stack()
     dropped = [index for index, entry in enumerate(names.stack) if entry.name == "vmap"][-levels:]
     kept = tuple(entry for index, entry in enumerate(names.stack) if index not in dropped)
@@ -173,6 +191,7 @@ def _outside_vmaps(levels: int) -> AbstractContextManager[Any]:
 
 
 def _bare(results: Sequence[Any]) -> Any:
+    """Returns a single result as it is, and several as a tuple."""
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -180,7 +199,8 @@ def _as_array(operand: Any, aval: Any) -> Any:
     return operand if is_array(operand) else jax.numpy.asarray(operand, None if aval.weak_type else aval.dtype)
 
 
-def _leaves_owner(node: Expr, eqns: Any) -> bool:
+def _leaves_owner(node: Expr, eqns: Sequence[core.JaxprEqn]) -> bool:
+    """Whether the node is in the region's own body and no later equation reads it, so its type may change."""
     results = set(map(id, span_of(node).results))
     later = (eqn for eqn in eqns[span_of(node).stop :] if eqn.primitive is not marker_p)
     return not span_of(node).address and not any(id(atom) in results for eqn in later for atom in eqn.invars)

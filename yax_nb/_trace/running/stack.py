@@ -1,4 +1,10 @@
-"""Follows the calls of a running trace: gives each one a name, a frame and a named scope."""
+"""Follows the calls of a running trace, and gives each one a name, a frame and a named scope.
+
+JAX copies the open named scopes into every equation, so `folding/` can tell afterwards which frame made it.
+
+Programs nest: a Mox that is called inside a traced function brings plans of its own, which know the modules by the
+names of its own trace. So each frame has one `CallName` for each open program, outermost first.
+"""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -30,6 +36,7 @@ class ActiveProgram:
 
     def __init__(self, plans: Sequence[Plan], depth: int, attachment: Attachment | None) -> None:
         self.plans, self.attachment = plans, attachment
+        # The actions by the name in their anchor: those for calls, and those for the equations that a call owns.
         self.calls: dict[Hashable, list[Hit]] = {}
         self.equations: dict[Hashable, list[Hit]] = {}
         self._families: dict[Model, Hashable] = {}
@@ -39,11 +46,11 @@ class ActiveProgram:
                 table.setdefault(anchor.name, []).append(Hit(depth, number, plan, anchor, action))
 
     def path_of(self, held: Held) -> KeyPath:
-        """Where these plans know the variable to be."""
+        """Returns the path at which these plans know the variable to be."""
         return next((home.path for home in held.homes if home.attachment is self.attachment), held.path)
 
     def home_of(self, host: Host, outer: CallName) -> tuple[Hashable, KeyPath]:
-        """The family and path under which these plans know the module."""
+        """Returns the family and path under which these plans know the module."""
         for attachment, family, path in host.homes:
             if attachment is self.attachment:
                 return family, path
@@ -51,7 +58,7 @@ class ActiveProgram:
 
 
 class _Open:
-    """The live side of the innermost frame."""
+    """The state of the innermost frame that must not outlive the trace: its host, and its counts of calls."""
 
     __slots__ = ("counts", "frame", "host", "nested", "programs", "state")
 
@@ -60,12 +67,17 @@ class _Open:
         self.restart()
 
     def restart(self) -> None:
+        """Forgets the calls so far, and takes the current JAX trace for the frame's own."""
         self.state = core.get_opaque_trace_state()
         self.counts: dict[Hashable, int] = {}
         self.nested: list[tuple[Any, dict[Hashable, int]]] = []
 
     def occurrence(self, key: Hashable, line: SourceLine | None) -> Hashable:
-        """Counts afresh in each nested trace, because `scan` may run its body more than once."""
+        """Counts a call, and returns what tells it from the frame's other calls with this key.
+
+        Each nested trace counts afresh, because `scan` may run its body more than once. There the line is part of the
+        result, which keeps apart the calls in two different loops.
+        """
         state, counts, where = core.get_opaque_trace_state(), self.counts, None
         if state != self.state:
             counts = next((known for at, known in reversed(self.nested) if at == state), {})
@@ -77,6 +89,8 @@ class _Open:
 
 
 class CallStack:
+    """The frames of one trace, and which of them is open."""
+
     def __init__(self) -> None:
         self.root = CallFrame("root", None, ())
         self.frames: dict[str, Frame] = {}  # by the name of their scope
@@ -86,7 +100,7 @@ class CallStack:
         self.may_be_cached = False  # JAX may keep a jaxpr that has our scopes in it
 
     def new(self, cls: type[F], kind: str, names: tuple[CallName, ...], **fields: Any) -> F:
-        """A frame below the open one."""
+        """Returns a frame below the open one, which inherits the fields that are not given. It is not entered yet."""
         parent = self.open.frame
         depth = parent.depth + (cls is ModuleFrame)
         if depth > MAX_CALL_DEPTH or len(self.frames) >= MAX_CALLS:
@@ -107,6 +121,7 @@ class CallStack:
     def entered(
         self, frame: Frame, host: Host | None, programs: tuple[ActiveProgram, ...] | None = None
     ) -> Iterator[None]:
+        """Makes `frame` the open one, under a named scope of its own. By default the same programs stay in force."""
         outer, tag = self.open, f"{SCOPE_PREFIX}{next(_serial)}"
         self.frames[tag] = frame
         self.open = _Open(frame, host, outer.programs if programs is None else programs)
@@ -118,50 +133,63 @@ class CallStack:
             self.open = outer
 
     def top(self, model: Model) -> ModuleFrame | None:
-        """The open call of that model."""
+        """Returns the outermost open call of that model, if there is one."""
         return next((frame.top for frame in self.open.frame.modules() if frame.model is model), None)
 
     def names(self, host: Host, occurrence: Hashable, top: ModuleFrame | None) -> tuple[CallName, ...]:
+        """Returns the name of a module's call in each open program. `top` is the open call of its model."""
         names = []
         for depth, (program, outer) in enumerate(zip(self.open.programs, self.open.frame.names)):
             family, path = program.home_of(host, outer)
             instance = (family, path, (host.module_ty.__name__, host.alias))
             exact = (outer.exact, path, host.method, occurrence)
-            outermost = top.names[depth].top if top and depth < len(top.names) else (top and outer.top) or exact
+            if top and depth < len(top.names):
+                outermost = top.names[depth].top
+            else:  # this call is the outermost, or the program began inside that one
+                outermost = outer.top if top and outer.top else exact
             names.append(CallName(instance, (outermost, instance), (instance, host.method), exact, outermost))
         return tuple(names)
 
     def names_below(self, step: Hashable, exact_step: Hashable = None) -> tuple[CallName, ...]:
+        """Returns the names of something that an edit puts inside the open frame."""
         return tuple(name.below(step, exact_step) for name in self.open.frame.names)
 
     def due(self, names: Sequence[CallName], in_force: InForce, keys: slice, equations: bool = False) -> list[Hit]:
-        """The actions anchored at these fields of a call's names, earliest first."""
+        """Returns the actions that are anchored at the fields `keys` of a call's names, earliest edit first.
+
+        With `equations`, they are those for the equations that the call owns, and not for the call itself.
+        """
         found = [
             hit
             for program, name, first in zip(self.open.programs, names, (*in_force.first_plans, *[0] * len(names)))
+            # Most tables are empty, and then the deeply nested names need no hashing.
             if (table := program.equations if equations else program.calls)
             for key in tuple(name)[keys]
             for hit in table.get(key, ())
             if hit.number >= first
         ]
-        return sorted(found, key=lambda hit: hit.order) if found[1:] else found
+        return sorted(found, key=lambda hit: hit.order)
 
     def resized_at(self, names: Sequence[CallName]) -> tuple[Any, ...]:
-        """The names of the weights that the plans in force have reshaped in the module of this call."""
-        found = (
-            plan.resized.get(name.place, ())
+        """Returns the names of the weights that the plans in force have reshaped in the module of this call."""
+        return tuple(
+            weight
             for program, name in zip(self.open.programs, names)
             for plan in program.plans
+            for weight in plan.resized.get(name.place, ())
         )
-        return tuple(itertools.chain(*found))
 
     def after(self, hit: Hit) -> Iterator[tuple[int, Plan]]:
-        """The plans in force that were made later, each with the depth of its program."""
+        """Yields the plans in force that were made after this hit's, each with the depth of its program."""
         for depth, program in enumerate(self.open.programs[: hit.depth + 1]):
             yield from ((depth, plan) for plan in program.plans[hit.number + 1 if depth == hit.depth else 0 :])
 
     def in_force_at(self, host: Host, names: Sequence[CallName]) -> InForce:
-        """Earlier edits miss the parts of a new module, but not a module from elsewhere that it is handed."""
+        """Returns what a call of this module inherits from the edits around it.
+
+        Earlier edits do not apply to the parts of a new module. They do apply to a module from elsewhere that it is
+        handed, so that one goes by the call that owns it, and not by its caller.
+        """
         in_force = self.open.frame.in_force
         if in_force.first_plans:
             path = (*host.model.prefix, *host.path)
@@ -178,14 +206,20 @@ class CallStack:
         return in_force
 
     def starting_at(self, in_force: InForce, host: Host, depth: int, number: int) -> InForce:
-        """For a module that this plan has put in. Inner programs are earlier, unless it has brought them along."""
+        """Returns `in_force` without the plans before the one at `depth` and `number`, which put `host` in.
+
+        The plans of inner programs are earlier too, unless the new module has brought them along.
+        """
         own = {home.attachment for home in host.homes}
         inner = [0 if program.attachment in own else len(program.plans) for program in self.open.programs[depth + 1 :]]
         pairs = itertools.zip_longest(in_force.first_plans, [*[0] * depth, number, *inner], fillvalue=0)
         return in_force._replace(first_plans=tuple(map(max, pairs)))
 
     def note_nested_trace(self) -> None:
-        """The transforms that cache a function's jaxpr start a new name stack, unlike `grad` and `vmap`."""
+        """Sets `may_be_cached` if we are inside a transform that caches a function's jaxpr.
+
+        Such a transform starts a new name stack, unlike `grad` and `vmap`, so the root's scope is missing from it.
+        """
         if root := next(iter(self.frames), None):
             scopes = source_info_util.current_name_stack().stack
             self.may_be_cached |= all(scope.name not in (root, WHOLE_PROGRAM) for scope in scopes)

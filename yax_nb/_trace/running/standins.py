@@ -33,11 +33,13 @@ class StandIns:
         left: list[Any] = []
 
         def call(read: Any, host: Host | None, args: Args, kwargs: Kwargs) -> Any:
+            """Makes the call, and notes what it leaves in the places of the stand-ins."""
             out = inner(host, args, kwargs)
             left.extend(paths.contents(read(path)) for path in self.paths)
             return out
 
         def swapped(changes: Mapping[KeyPath, Any], host: Host | None, args: Args, kwargs: Kwargs) -> Any:
+            """Makes the call with `changes` put into the host's weights, or into the arguments."""
             if host is not None:
                 return host.with_weights(changes, lambda twin: call(twin.read, twin, args, kwargs))
             with paths.swapped({**dict(enumerate(args)), **kwargs}, changes) as arguments:
@@ -55,14 +57,15 @@ class StandIns:
         self.rewind = self._isolated.rewinder()
         self.body = compat.body_of(jax.make_jaxpr(run)(*(paths.contents(changes[path]) for path in self.paths)))
         self._count, kept = len(self.body.jaxpr.outvars) - len(self.paths), forwarded(self.body.jaxpr)
+        # These are the paths at which the call leaves something other than the stand-in that it was given.
         self.written = [path for at, path in enumerate(self.paths) if kept.get(self._count + at) != at]
 
     def finish(self, walker: Walker, values: Sequence[Any], then: Any = lambda value, run: value) -> Any:
         """Evaluates the call with these values for the stand-ins. `then` makes an array of each result."""
-        for path in self.written:
+        if self.written:
             raise EditError(
-                f"The model writes to a param in its call, {path_text(path)}, as some weight norms and spectral "
-                "norms do. This edit hands it a changed copy, so the write would be lost or spoil the "
+                f"The model writes to a param in its call, {path_text(self.written[0])}, as some weight norms and "
+                "spectral norms do. This edit hands it a changed copy, so the write would be lost or spoil the "
                 "stored weight. Leave that module out of the selection, or edit it with `wrap`."
             )
         results = walker.run(self.body, values, run := BodyRun(()))

@@ -29,22 +29,23 @@ _running: ContextVar[dict[int, Any]] = ContextVar("yax_running")  # arguments, b
 
 @dataclass(frozen=True, eq=False)
 class CallStart:
-    """In a marker before the equations of a call. Those of `jax.nn` need none."""
+    """The note in a marker before the equations of a call. Inlined `jax.nn` functions get no such marker."""
 
     code: CodeType
 
 
 @dataclass(frozen=True, eq=False)
 class CallNote:
-    """The marker's operands are the tracers of `arguments`, then those of `result`."""
+    """The note in the marker that ends a call. Its operands are the tracers of `arguments`, then of `result`."""
 
     code: CodeType
-    arguments: Template  # a dict by parameter; the items of `*args` go by their index
+    arguments: Template  # pairs of a parameter's name and its value; the items of `*args` go by their index
     result: Template
     start: CallStart
 
 
 def _on_call(frame: FrameType) -> None:
+    """Keeps the arguments of a watched function as it starts, before its code can rebind them."""
     if frame.f_code in _watched.value:
         names, rest, keywords, values = inspect.getargvalues(frame)
         count = frame.f_code.co_argcount
@@ -57,6 +58,7 @@ def _on_call(frame: FrameType) -> None:
 
 
 def _on_return(frame: FrameType, value: Any) -> None:
+    """Emits the marker that ends the call of a watched function."""
     if frame.f_code in _watched.value and id(frame) in _running.get():
         (operands, arguments, start), (results, result) = _running.get().pop(id(frame)), take_arrays(value, is_tracer)
         markers.mark(0, "call", CallNote(frame.f_code, arguments, result, start), [*operands, *results])
@@ -64,6 +66,7 @@ def _on_return(frame: FrameType, value: Any) -> None:
 
 @contextmanager
 def noting(codes: frozenset[CodeType]) -> Iterator[None]:
+    """Watches the functions with this code until the block ends, beside those that are watched already."""
     if codes <= _watched.value:
         yield
     else:
@@ -77,6 +80,7 @@ if sys.version_info >= (3, 12):
     _NAME, _EVENTS = "yax_nb", sys.monitoring.events
 
     def _tool() -> int:
+        """Returns our tool id of `sys.monitoring`. If we have none, claims one and registers the callbacks."""
         names = {sys.monitoring.get_tool(number): number for number in (4, 3)}  # the rest are spoken for
         if _NAME not in names and None not in names:
             raise TraceError(f"This edit needs a tool id of `sys.monitoring`, and {list(names)} hold the free ones.")
@@ -87,6 +91,7 @@ if sys.version_info >= (3, 12):
         return names[_NAME]
 
     def _count(codes: frozenset[CodeType], change: int) -> None:
+        """Changes the number of users of each code. Events are on while it has any, and the last one frees the id."""
         with _lock:
             tool = _tool()
             for code in codes:
@@ -124,4 +129,7 @@ else:
         finally:
             sys.setprofile(None)
             # `cProfile` shows as an object that is no function.
-            before.enable() if before is not None and not callable(before) else sys.setprofile(before)
+            if before is not None and not callable(before):
+                before.enable()
+            else:
+                sys.setprofile(before)
