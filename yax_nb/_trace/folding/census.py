@@ -1,4 +1,8 @@
-"""What can be told about the calls only from the whole jaxpr: its size, and which calls are real."""
+"""Tells what only the whole jaxpr can tell: whether it is too big, and which of its calls are real.
+
+Python may run a call that leaves next to nothing in the jaxpr, as in the trial run that `nn.scan` makes of its body.
+Such a ghost has a frame like any other call, but must not become a node.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
@@ -19,6 +23,7 @@ MAX_DEPTH = 100
 
 
 def check_depth(depth: int) -> None:
+    """Refuses a level of nesting that a tree cannot hold."""
     if depth > MAX_DEPTH:
         raise TraceError(
             f"The trace is nested more than {MAX_DEPTH} levels deep, the most that a tree can hold. "
@@ -27,21 +32,22 @@ def check_depth(depth: int) -> None:
 
 
 class Census:
-    """Refuses a jaxpr that is too big for a tree, before any node is made."""
+    """A survey of one jaxpr and all its bodies. Making it refuses one that is too big, before any node is made."""
 
-    def __init__(self, jaxpr: Any, frames: Mapping[str, Frame]) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, frames: Mapping[str, Frame]) -> None:
         self._top, self._frames = jaxpr, frames
-        self._sizes: dict[Any, int] = {}
-        self._live: dict[Any, set[Any]] = {}
+        self._sizes: dict[core.Jaxpr, int] = {}  # has every body as a key
+        self._live: dict[core.Jaxpr, set[core.Var]] = {}
         self._has_scan = False
-        self.has_users_body = False  # which JAX may have cached, with the globals of now
+        self.has_users_body = False  # JAX may have cached such a body, with the values that its globals have now
         if self._size(jaxpr, 0) > MAX_NODES:
             raise TraceError(
                 f"The trace has more than {MAX_NODES:,} equations, the most that a tree can hold. "
                 "Trace a part of the model, or turn long Python loops into a scan."
             )
 
-    def _size(self, jaxpr: Any, depth: int) -> int:
+    def _size(self, jaxpr: core.Jaxpr, depth: int) -> int:
+        """Returns the number of equations at and below a jaxpr, without markers. Sets the flags on the way."""
         check_depth(depth)
         if jaxpr not in self._sizes:
             size = 0
@@ -68,12 +74,13 @@ class Census:
             frame not in self._real.get(_identity(frame), (frame,)) for frame in frame.lineage()
         )
 
-    def is_live(self, jaxpr: Any, eqn: Any) -> bool:
+    def is_live(self, jaxpr: core.Jaxpr, eqn: core.JaxprEqn) -> bool:
+        """Whether an equation of this jaxpr has an effect, or leads to an effect or a result."""
         return bool(eqn.effects) or not self._live_vars(jaxpr).isdisjoint(eqn.outvars)
 
     @cached_property
     def _real(self) -> dict[Hashable, set[Frame]]:
-        """Of each set of twins, those whose results are used; failing that, those that have results."""
+        """The real calls for each `_identity`: those whose results are used, or failing that, those with results."""
         real: dict[Hashable, set[Frame]] = {}
         for jaxpr in reached([self._top], self._live_bodies):
             for frame, result in self._results(jaxpr):
@@ -84,18 +91,22 @@ class Census:
             unused.setdefault(_identity(frame), set()).add(frame)
         return unused | real
 
-    def _live_bodies(self, jaxpr: Any) -> list[Any]:
+    def _live_bodies(self, jaxpr: core.Jaxpr) -> list[core.Jaxpr]:
         return [body.jaxpr for eqn in jaxpr.eqns if self.is_live(jaxpr, eqn) for body in compat.bodies(eqn)]
 
-    def _results(self, jaxpr: Any) -> Iterator[tuple[Frame, Any]]:
+    def _results(self, jaxpr: core.Jaxpr) -> Iterator[tuple[Frame, Any]]:
+        """Yields each marked result in one body, after the frame of its call."""
         for eqn in jaxpr.eqns:
             if eqn.primitive is marker_p and eqn.params["role"] in ("out", "empty"):
                 around = frames_in(reversed(eqn.source_info.name_stack.stack), self._frames)
                 if frame := next(around, None):
                     yield frame, eqn.invars[0]
 
-    def _live_vars(self, jaxpr: Any) -> set[Any]:
-        """One pass over one body. A `Graph` would copy a shared body for each call, on every trace with a scan."""
+    def _live_vars(self, jaxpr: core.Jaxpr) -> set[core.Var]:
+        """Returns the variables of one body that lead to its results or effects.
+
+        A `Graph` could tell too, but it would copy a shared body for each call, on every trace with a scan.
+        """
         if jaxpr not in self._live:
             live = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
             for eqn in reversed(jaxpr.eqns):
@@ -106,5 +117,5 @@ class Census:
 
 
 def _identity(frame: Frame) -> Hashable:
-    """Equal for the calls that each run of a body makes at one point."""
+    """Returns a key that is equal for the calls that each run of a body makes at one point."""
     return (frame.parent, frame.names[-1].exact) if frame.kind in ("module", "function") else frame

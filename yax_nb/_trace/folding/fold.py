@@ -1,4 +1,11 @@
-"""Folds a marked jaxpr into a tree of nodes."""
+"""Folds a marked jaxpr into a tree of nodes.
+
+For each body, `grouping.group` nests the equations by their calls. `TreeBuilder` then walks that as `eval_jaxpr` would,
+but with a `Symbol` for each value. Markers make no nodes: they tell a call its arguments and results.
+
+Most special cases here are for differentiation, which drops markers, splits functions, and moves equations out of
+loops.
+"""
 
 import functools
 import math
@@ -6,16 +13,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from jax.extend import core
+
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace import callsites
-from yax_nb._trace.folding import variables
 from yax_nb._trace.folding.bodies import BodyInstance
 from yax_nb._trace.folding.census import Census, check_depth
 from yax_nb._trace.folding.grouping import CallEquations, EquationContext, LocatedEquation, group
 from yax_nb._trace.folding.spans import JaxprSpan, span_of
-from yax_nb._trace.folding.variables import Carried, Holdings, Inputs
+from yax_nb._trace.folding.variables import Carried, Holdings, Inputs, as_mapped, view_origin
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._tree.nodes import Equation, Expr, Mox
 from yax_nb._tree.primitives import VIEWS
@@ -23,18 +30,21 @@ from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
 
 
 class TreeBuilder:
+    """Makes the nodes of one jaxpr. After `fold`, `consts` has its constants and `carried` its calls' variables."""
+
     def __init__(
         self, body: compat.Body, frames: Mapping[str, Frame], inputs: Inputs, census: Census | None = None
     ) -> None:
         self.body, self.frames, self.inputs = body, frames, inputs
         self.consts: dict[Var, Any] = {}
         self.carried: list[Carried] = []
-        self._const_symbols: dict[Hashable, Var] = {}
-        self._latest: dict[Frame, Carried] = {}
-        self._born: dict[Symbol, int] = {}
+        self._const_symbols: dict[Hashable, Var] = {}  # bodies that close over one array share its symbol
+        self._latest: dict[Frame, Carried] = {}  # see `_carried`
+        self._born: dict[Symbol, int] = {}  # numbers the symbols in the order in which they were made
         self._census = census or Census(self.body.jaxpr, frames)
 
     def fold(self, context: EquationContext) -> tuple[list[Expr], list[Symbol]]:
+        """Returns the top-level nodes, and the symbols of the jaxpr's results."""
         return self._fold(self.body, self.inputs.symbols, context, (), 1, None)
 
     def _fold(
@@ -42,10 +52,11 @@ class TreeBuilder:
         body: compat.Body,
         operands: Sequence[Symbol],
         context: EquationContext,
-        address: BodyAddress,
+        address: compat.BodyAddress,
         depth: int,
         outer: BodyInstance | None,
     ) -> tuple[list[Expr], list[Symbol]]:
+        """Returns the nodes and the results of one body, which is given `operands`."""
         env = dict(zip(body.jaxpr.invars, operands, strict=True))
         for var, value in zip(body.jaxpr.constvars, body.consts):
             symbol = env[var] = self._const_symbols.setdefault(compat.identity_of(value), Var(var.aval))
@@ -55,6 +66,7 @@ class TreeBuilder:
         return nodes, [scope.read(atom) for atom in body.jaxpr.outvars]
 
     def _members(self, parent: CallEquations, body: BodyInstance, depth: int) -> list[Expr]:
+        """Returns the nodes for what lies directly in a call. Hoisted functions show as their bare primitives."""
         check_depth(depth)
         nodes: list[Expr] = []
         first = len(self._born)
@@ -81,6 +93,10 @@ class TreeBuilder:
         return symbol
 
     def _marker(self, item: LocatedEquation, parent: CallEquations, body: BodyInstance, first: int) -> None:
+        """Binds a marker's result, and notes the variables that it carries.
+
+        `first` is the number that the first symbol made inside the call has in `_born`.
+        """
         eqn, frame = item.eqn, parent.frame
         symbol, (mapped, *others) = body.read(eqn.invars[0]), eqn.params["mapped"]
         if eqn.params["role"] == "out" and frame is not None:
@@ -89,10 +105,11 @@ class TreeBuilder:
             assert isinstance(symbol, Var)
             symbol._mapped = mapped
         if others and frame in self._latest and item.context.setting.phase == "forward":
-            self._latest[frame].marked = list(map(variables.as_mapped, map(body.read, eqn.invars[1:]), others))
+            self._latest[frame].marked = list(map(as_mapped, map(body.read, eqn.invars[1:]), others))
         body.env[eqn.outvars[0]] = symbol
 
     def _call(self, member: CallEquations, frame: CallFrame, body: BodyInstance, depth: int) -> list[Expr]:
+        """Returns the node of a recorded call. If these are only leftovers of the call, returns their nodes instead."""
         context = member.context
         forward = context.setting.phase == "forward"
         marks: dict[str, list[Any]] = defaultdict(list)
@@ -108,6 +125,7 @@ class TreeBuilder:
         if isinstance(frame, ModuleFrame) and frame.variables:
             self._carried(frame, afresh=forward)
         children = self._members(member, body, depth + 1)
+        # The markers tell the arguments and results. Where they are missing, the dataflow has to.
         operands = [eqn.invars[0] for eqn in marks["in" if forward else "tangent"]]
         results = [eqn.outvars[0] for eqn in marks["out"]] if forward else []
         if not (forward and marks["in"] and results):
@@ -123,7 +141,7 @@ class TreeBuilder:
             "_setting": context.setting._replace(edited_in=gated[-1]) if gated else context.setting,
             "_function": frame.function,
             "_is_call": True,
-            "_locate": functools.partial(_call_line, frame),
+            "_locate": lambda: frame.line or callsites.definition(frame.function),
             "_span": JaxprSpan(context, frame, body.address, member.start, member.stop, operands, results),
         }
         if isinstance(frame, ModuleFrame):
@@ -136,13 +154,17 @@ class TreeBuilder:
         return [Equation(tag="function_call", prim=None, children=tuple(children), _params={}, **common)]
 
     def _carried(self, frame: ModuleFrame, afresh: bool = False) -> Carried:
-        """A cached `jit` repeats a call, and each time it may be given other variables."""
+        """Returns the record of a call's variables. With `afresh`, starts a new one if the last is filled in.
+
+        A cached `jit` repeats a call, and each time it may be given other variables.
+        """
         if frame not in self._latest or (afresh and self._latest[frame].marked is not None):
             self._latest[frame] = Carried(frame, self.inputs)
             self.carried.append(self._latest[frame])
         return self._latest[frame]
 
     def _module(self, frame: ModuleFrame, children: list[Expr], common: dict[str, Any]) -> Mox:
+        """Returns a module's node. `common` has the fields that a function's node has too."""
         own = self._latest.get(frame) if frame is not frame.top else None
         return Mox(
             tag="module_call",
@@ -160,7 +182,10 @@ class TreeBuilder:
         )
 
     def _likely_arguments(self, frame: CallFrame, reads: list[Any], body: BodyInstance) -> list[Any]:
-        """Differentiation may drop the markers of arguments. Then the values read are matched by type."""
+        """Guesses a call's arguments among the values that it reads, since differentiation may drop their markers.
+
+        They are matched by dtype and trailing shape, as `vmap` may have added axes. Weights are the last choice.
+        """
         found = []
         for value in filter(None, frame.takes.values):
             rank = len(value.shape)
@@ -174,14 +199,15 @@ class TreeBuilder:
         return found
 
     def _is_weight(self, symbol: Symbol) -> bool:
+        """Whether a value comes from inside a container among the traced call's arguments, as weights do."""
         origin = origin_of(symbol)
-        about = origin and self.inputs.about.get(origin.stored)
+        about = self.inputs.about.get(origin.stored) if origin else None
         return bool(about and len(about.path) > 1)
 
     def _inlined(self, member: CallEquations, body: BodyInstance, depth: int) -> Equation:
+        """Returns the node of a `jax.nn` function that JAX has inlined."""
         assert member.inline is not None
         function, items = member.inline.function, list(member.items())
-        outer = member.context
         children = self._members(member, body, depth + 1)
         while len(children) == 1 and (children[0].name or "").lstrip("_") == function.__name__:
             children = list(children[0].children)  # its private twin, behind a jit or a custom_jvp
@@ -195,13 +221,16 @@ class TreeBuilder:
             arguments=tuple(map(body.read, operands)),
             outputs=tuple(map(body.read, results)),
             _params={},
-            _setting=outer.setting,
+            _setting=member.context.setting,
             _function=function,
             _locate=functools.partial(callsites.line_in, items[0].eqn.source_info.traceback),
-            _span=JaxprSpan(outer, None, body.address, member.start, member.stop, operands, results, items[0].spot),
+            _span=JaxprSpan(
+                member.context, None, body.address, member.start, member.stop, operands, results, items[0].spot
+            ),
         )
 
     def _equation(self, item: LocatedEquation, body: BodyInstance, depth: int) -> Equation:
+        """Returns the node of one equation, with the nodes of its bodies as children, and binds its results."""
         index, eqn, context, spot = item
         arguments = tuple(map(body.read, eqn.invars))
         tag, name, function = compat.tag_of(eqn), None, None
@@ -218,9 +247,10 @@ class TreeBuilder:
             if tag == "dynamic_slice" and eqn.invars[0].aval.ndim == 2 and any(context.owner.modules()):
                 # Unless a loop indexes a stack, a module looks a row up in a table, as an embedding does.
                 is_view = context.is_looped
-            origin = variables.view_origin(eqn, arguments[0]) if is_view else None
+            origin = view_origin(eqn, arguments[0]) if is_view else None
             outputs = [self._new(var.aval, (), origin) for var in eqn.outvars]
         body.env.update(zip(eqn.outvars, outputs))
+        # A differentiated function also returns residuals, which its node hides.
         shown = body.primal(eqn.outvars) if tag == "function_call" else range(len(outputs))
         if tag == "scan" and setting.repeat is not None:
             setting = setting._replace(repeat=setting.repeat * eqn.params["length"])
@@ -244,6 +274,7 @@ class TreeBuilder:
     def _function_body(
         self, item: LocatedEquation, name: str, arguments: Sequence[Symbol], body: BodyInstance, depth: int
     ) -> tuple[Sequence[Expr], list[Symbol]]:
+        """Returns the children and the results of a `jit` or of a function with a custom derivative rule."""
         context, primitive = item.context, item.eqn.primitive.name
         setting = context.setting._replace(branch=None)
         if primitive == "jit" and not compat.is_jaxs(item.eqn):
@@ -280,11 +311,13 @@ class TreeBuilder:
             )
             children += nodes
             results.append(outputs)
+        # Link the results to where they come from. From here on, `outputs` are those of the last body.
         if tag == "remat":
             return children, outputs
         if compat.is_opaque(eqn):  # each result may come from anything
             everything = (*arguments, *(symbol for each in results for symbol in each))
             return children, [self._new(var.aval, everything) for var in eqn.outvars]
+        # A carry comes from the loop's operand at first, and from the body's result after that.
         for carry in carries:
             for symbol, output in zip(carry, outputs):
                 symbol._sources += (output,)
@@ -292,22 +325,23 @@ class TreeBuilder:
         return children, [self._new(var.aval, source) for var, source in zip(eqn.outvars, sources)]
 
     def _enter(self, aval: Any, outer: Symbol) -> Var:
+        """Returns the symbol by which a loop's or a `shard_map`'s body knows the value `outer`."""
         origin = origin_of(outer)
         if origin and origin.axes and len(origin.axes) > len(getattr(aval, "shape", ())):
             origin = origin._replace(axes=origin.axes[1:])  # one layer of a stack
         return self._new(aval, (outer,), origin)
 
 
-def _body_operands(eqn: Any, arguments: Sequence[Symbol]) -> list[Sequence[Symbol]]:
-    """What each body is given. Where that is not known, each of its arguments may come from any operand."""
+def _body_operands(eqn: core.JaxprEqn, arguments: Sequence[Symbol]) -> list[Sequence[Symbol]]:
+    """Returns what each body is given. Where that is not known, each of its arguments may come from any operand."""
     return [
         [Var(var.aval, tuple(arguments)) for var in body.jaxpr.invars] if at is None else [arguments[i] for i in at]
         for body, at in zip(compat.bodies(eqn), compat.body_operands(eqn))
     ]
 
 
-def _carries(eqn: Any) -> list[slice]:
-    """For each body of a loop, which of its arguments the next iteration replaces."""
+def _carries(eqn: core.JaxprEqn) -> list[slice]:
+    """Returns, for each body of a loop, which of its arguments the next iteration replaces."""
     match eqn.primitive.name:
         case "scan":
             consts, carries = compat.scan_layout(eqn)
@@ -317,12 +351,12 @@ def _carries(eqn: Any) -> list[slice]:
     return [slice(0)]
 
 
-def _context_inside(eqn: Any, context: EquationContext) -> EquationContext:
+def _context_inside(eqn: core.JaxprEqn, context: EquationContext) -> EquationContext:
     """Returns the context of the bodies of an equation that is no call of a function."""
     tag, setting = compat.tag_of(eqn), context.setting
     setting = setting._replace(transforms=(*setting.transforms, tag), branch=None)
     if tag == "scan":
-        setting = setting._replace(repeat=setting.repeat and setting.repeat * eqn.params["length"])
+        setting = setting._replace(repeat=None if setting.repeat is None else setting.repeat * eqn.params["length"])
     elif tag == "while":
         setting = setting._replace(repeat=None)
     elif tag == "shard_map":
@@ -337,11 +371,12 @@ def _context_inside(eqn: Any, context: EquationContext) -> EquationContext:
 
 
 def _primitives(node: Expr) -> list[Expr]:
+    """Returns the node, or if it is a function, what is in it with all functions opened."""
     return [leaf for child in node.children for leaf in _primitives(child)] if node.tag == "function_call" else [node]
 
 
 def _join_backward(nodes: list[Expr]) -> list[Expr]:
-    """Recomputation and the transposed pass visit a module apart, but make one node."""
+    """Merges the backward nodes of each call, which recomputation and the transposed pass visit apart."""
     joined: dict[Any, Expr] = {}
     for node in nodes:
         key = span_of(node).frame if node._setting.phase == "backward" and span_of(node).frame else node
@@ -350,7 +385,3 @@ def _join_backward(nodes: list[Expr]) -> list[Expr]:
             node = type(node)(**{**vars(node), "children": tuple(children)})
         joined[key] = node
     return list(joined.values())
-
-
-def _call_line(frame: CallFrame) -> callsites.SourceLine | None:
-    return frame.line or callsites.definition(frame.function)

@@ -1,9 +1,11 @@
-"""What ties a node to the trace that it came from, and how to find it again in another."""
+"""Leads from a node back to the trace that it came from, and finds the node again in another trace.
 
-import typing
+`_tree` knows nothing of jaxprs or frames, so it keeps `node._span` untyped. Other packages read it through here.
+"""
+
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from yax_nb._jaxpr.compat import Body, BodyAddress, locate
 from yax_nb._trace.callsites import SourceSpot
@@ -19,7 +21,7 @@ class JaxprSpan(NamedTuple):
 
     context: EquationContext
     frame: CallFrame | None  # its own, if it is a recorded call; otherwise `context.owner` made it
-    address: BodyAddress
+    address: BodyAddress  # of the body that it is in
     start: int
     stop: int  # one past its last equation
     operands: Sequence[Any]
@@ -28,7 +30,7 @@ class JaxprSpan(NamedTuple):
 
 
 def span_of(node: Expr) -> JaxprSpan:
-    return typing.cast(JaxprSpan, node._span)
+    return cast(JaxprSpan, node._span)
 
 
 def first_equation(node: Expr, body: Body) -> Any:
@@ -37,17 +39,20 @@ def first_equation(node: Expr, body: Body) -> Any:
 
 
 def module_frame(node: Expr) -> ModuleFrame:
+    """Returns the frame of a node that is known to be a module's call."""
     frame = span_of(node).frame
     assert isinstance(frame, ModuleFrame)
     return frame
 
 
 def holdings_of(node: Mox) -> Holdings:
+    """Returns the variables of a node that is known to be a module's call."""
     assert isinstance(node._variables, Holdings)
     return node._variables
 
 
 def hits_at(node: Expr) -> tuple[Hit, ...]:
+    """Returns the actions that ran at this call. An equation has none."""
     frame = span_of(node).frame
     return frame.hits if frame else ()
 
@@ -60,6 +65,7 @@ def plans_at(node: Expr) -> list[Plan]:
 
 
 def hits_around(node: Expr) -> Iterator[Hit]:
+    """Yields the actions that ran at the calls which the node is in, outermost first."""
     return (hit for frame in span_of(node).context.frames for hit in frame.hits)
 
 
@@ -70,7 +76,7 @@ def is_in_model(node: Expr) -> bool:
 
 
 def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, EquationKey]]:
-    """The equations among `nodes`, each with its owner and its position there."""
+    """Yields the equations among `nodes`, each with its owner and its position there. Pass them in document order."""
     counts: Counter[Hashable] = Counter()
     for node in nodes:
         span = span_of(node)
@@ -81,7 +87,7 @@ def positions(nodes: Iterable[Expr]) -> Iterator[tuple[Expr, Frame, EquationKey]
 
 
 def anchors_of(nodes: Sequence[Expr]) -> dict[Expr, list[Anchor]]:
-    """The anchors that take in each node, from the most general to its own. `nodes` are in document order."""
+    """Returns the anchors that take in each node, from the most general to its own. `nodes` are in document order."""
     found = {}
     for node in nodes:
         if (frame := span_of(node).frame) and frame.names:
@@ -93,7 +99,11 @@ def anchors_of(nodes: Sequence[Expr]) -> dict[Expr, list[Anchor]]:
 
 
 def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
-    """Finds a node of one trace in another of the same program. None where the code took another path."""
+    """Returns a function that finds a node of `source` in `target`, another trace of the same program.
+
+    The nodes under one anchor are paired in order. If their numbers differ, the code took another path, and the
+    function gives None for them.
+    """
     if source is target:
         return lambda node: node
     ours, theirs = _by_anchor(source), _by_anchor(target)
@@ -102,6 +112,7 @@ def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
 
 
 def _by_anchor(root: Expr) -> dict[Hashable, list[Expr]]:
+    """Groups a tree's nodes by their most general anchor and their phase."""
     found: dict[Hashable, list[Expr]] = defaultdict(list)
     for node, anchors in anchors_of(list(walk(root))).items():
         found[anchors[0], node._setting.phase].append(node)

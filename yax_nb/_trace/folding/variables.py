@@ -1,4 +1,8 @@
-"""Ties the variables that modules saw to the arrays that the traced call was given."""
+"""Ties the variables that modules saw to the arrays that the traced call was given.
+
+A call notes its variables in `frame.variables` (`running/marking.py`). `Carried` turns those into `Weight`s, and a
+node's `Holdings` picks the ones under its path. All of it is lazy, since most nodes are never asked.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -17,6 +21,8 @@ from yax_nb._tree.symbols import KeyPath, Origin, Symbol, Var, Weight, origin_of
 
 
 class TracedInput(NamedTuple):
+    """Where an array lies among the traced call's arguments, and how it was sharded."""
+
     path: KeyPath
     sharding: Any
 
@@ -30,10 +36,14 @@ class Inputs:
         self.know((), (), ())
 
     def know(self, consts: Container[Symbol], carried: Sequence["Carried"], nodes: Sequence[Expr]) -> None:
-        """Once the trace is folded: what tells a model's weights from those that the function makes."""
+        """Takes what tells a model's weights from those that the function makes.
+
+        It is called once the tree is folded.
+        """
         self._consts, self._carried, self._nodes = consts, carried, nodes
 
     def is_stored(self, symbol: Symbol) -> bool:
+        """Whether the value is an argument or a constant, and so not computed by the function."""
         return symbol in self.about or symbol in self._consts
 
     @cached_property
@@ -44,6 +54,7 @@ class Inputs:
 
     @cached_property
     def only_initializes(self) -> bool:
+        """Whether every call that holds params is an `init`."""
         return not any(carried.params for carried in self._carried if not carried.is_init)
 
 
@@ -77,6 +88,7 @@ class Carried:
 
     @cached_property
     def _symbols(self) -> list[Symbol]:
+        """The symbol of each variable: an input, an operand of the marker, or a new one if neither is known."""
         marked = iter(self.marked or ())
 
         def symbol(held: Held, index: int | None) -> Symbol:
@@ -88,16 +100,22 @@ class Carried:
 
     @cached_property
     def params(self) -> list[Symbol]:
+        """The stored arrays behind its params."""
         pairs = zip(self.frame.variables, self._symbols)
         return [stored_of(symbol) for (held, _), symbol in pairs if held.collection == "params"]
 
     def _is_counted(self, stored: Symbol) -> bool:
+        """Whether a param counts towards the number of params.
+
+        One that is computed from stored params does not, nor one from an `init` beside calls on real weights.
+        """
         if self.inputs.is_stored(stored):
             return True
         return self.inputs.only_initializes if self.is_init else stored not in self.inputs.derived
 
     @cached_property
     def views(self) -> list[WeightView]:
+        """A `Weight` for each variable, with the symbol by which this call sees it."""
         prefix = self.frame.model.prefix
         views = []
         for (held, _), symbol in zip(self.frame.variables, self._symbols):
@@ -121,13 +139,17 @@ class Carried:
 
 
 class Holdings:
-    """A module node's variables: nothing is computed for nodes that nobody asks."""
+    """The variables of a module's node, worked out when they are asked for.
+
+    `model` has those of the outermost call of its model, and `own` those that this call noted itself, if any.
+    """
 
     def __init__(self, model: Carried, own: Carried | None, path: KeyPath, name: str | None) -> None:
         self.model, self.own, self.path, self.name = model, own, path, name
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
+        """The weights at and below the module, sorted by collection and path."""
         weights = {weight[:2]: weight for weight, _ in self.model.by_module.get(self.path, ())}
         for weight, _ in self.own.views if self.own else ():
             # While initialising under scan, only the outermost call has seen the whole stack.
@@ -136,9 +158,11 @@ class Holdings:
 
     @property
     def kernels(self) -> list[KeyPath]:
+        """The paths of the kernels that have a form, in the whole model."""
         return [(*self.model.frame.model.prefix, *path) for path, _ in self.model.frame.forms]
 
     def owns(self, weight: Weight) -> bool:
+        """Whether a weight under its path is its own. It may not be where several modules share one path."""
         model = self.model.frame.model
         if self.path not in model.declared:
             return True
@@ -146,11 +170,13 @@ class Holdings:
         return model.declared[self.path].get(weight.path[len(self.path)], home) == self.name
 
     def structure(self) -> Any:
+        """Returns the pytree structure of its weights, as nested dicts by collection and path."""
         places = [(weight.collection, *map(str, weight.path[len(self.path) :])) for weight in self.weights]
         return jax.tree.structure(rewrite({}, dict.fromkeys(places, 0)))
 
 
 def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
+    """Returns a view of `symbol` that knows which of its axes a `vmap` maps, or `symbol` itself if none."""
     if not mapped:
         return symbol
     view = Var(symbol.value, (symbol,), origin_of(symbol))
@@ -159,7 +185,7 @@ def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
 
 
 def view_origin(eqn: Any, operand: Symbol) -> Origin | None:
-    """The origin of the result of a primitive in `VIEWS`."""
+    """Returns the origin of the result of a primitive in `VIEWS`."""
     origin, name = origin_of(operand), eqn.primitive.name
     if origin and name == "stop_gradient":
         return origin._replace(stops=origin.stops + 1)
