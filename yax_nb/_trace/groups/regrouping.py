@@ -1,4 +1,9 @@
-"""Evaluates a region with chosen equations as calls of functions, each of which gets a node."""
+"""Evaluates a region with chosen equations as calls of functions, each of which gets a node.
+
+The caller describes each group as an `Occurrence`. `Regrouper` orders the body so that a group's equations run in one
+go, and makes that a call of `recorder.function`. So later edits can match it like any other call, and what they get as
+the original is the model's own equations.
+"""
 
 import contextlib
 import dataclasses
@@ -40,24 +45,26 @@ class Port(NamedTuple):
     atoms: Sequence[Any]  # the equations know it by all of these
     use: tuple[int, int] | None = None  # the equation and operand, if the array is an argument in that use only
     outward: Callable[[Any], Any] = _same  # from the layout of the equations to that of the node
-    inward: Callable[[Any], Any] = _same
+    inward: Callable[[Any], Any] = _same  # and back
 
 
 @dataclass(eq=False)
 class Occurrence:
+    """One group: which units of which body it has, and how it looks as a call."""
+
     body: Units
     units: set[int]
     label: str
     arguments: Sequence[Port]
     call: Callable[[Sequence[Any]], tuple[Args, Kwargs]]  # from an array for each argument
     results: Sequence[Port]
-    result: Template
+    result: Template  # makes what the call returns from an array for each result
     function: Any = None  # what the user sees as its source
-    signature: Any = None
+    signature: Any = None  # a function with the parameters that the call has, if it has named ones
     anew: Callable[..., Any] | None = None  # computes the same from the call alone, for any shapes
     mapped: NamedCall | None = None  # its call, if that is to be made with `anew`, an example at a time
     refusal: Callable[[Hit], str | None] = lambda _: None  # why an edit of the node cannot be right
-    inner: "list[Occurrence]" = field(default_factory=list)
+    inner: "list[Occurrence]" = field(default_factory=list)  # the groups directly inside it
 
     @functools.cached_property
     def extras(self) -> list[Any]:
@@ -67,7 +74,10 @@ class Occurrence:
 
 
 class Regrouper(Walker):
-    """`groups` are the outermost, and share no unit. `plan` is that of the edit which makes them, if any."""
+    """A walker that runs each of `groups` as a call.
+
+    `groups` are the outermost ones, and share no unit. `plan` is that of the edit which makes them, if any.
+    """
 
     counts_iterations = False
 
@@ -76,12 +86,13 @@ class Regrouper(Walker):
         for each in groups:
             self._groups[each.body.address].append(each)
         super().__init__(rewritten=list(self._groups))
+        # Number the groups of each label in the order of their first equations. That number is part of a call's name.
         nested = preorder(groups, lambda group: group.inner)
         ordered = sorted(nested, key=lambda each: (*each.body.address, (_first_equation(each), -1)))
         counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._numbers = {each: next(counts[each.label]) for each in ordered}
 
-    def evaluate(self, eqns: Sequence[Any], run: BodyRun) -> None:
+    def evaluate(self, eqns: Sequence[core.JaxprEqn], run: BodyRun) -> None:
         if groups := self._groups.get(run.address):
             self._steps(groups[0].body, range(len(groups[0].body.units)), groups, run, 0, {})
         else:
@@ -90,18 +101,23 @@ class Regrouper(Walker):
     def _steps(
         self, body: Units, units: Sequence[int], groups: Sequence[Occurrence], run: BodyRun, cut: int, uses: Any
     ) -> None:
-        """The first `cut` entries of the name stacks are open already. `uses` are operands that are given."""
-        base, led = source_info_util.current_name_stack(), {max(each.units): each for each in groups}
+        """Runs these units of a body, with each of `groups` as one call.
+
+        The first `cut` entries of the equations' name stacks are open already. `uses` overrides single operands, by the
+        index of the equation and of the operand.
+        """
+        base, by_last_unit = source_info_util.current_name_stack(), {max(each.units): each for each in groups}
         if (order := body.schedule(units, [each.units for each in groups])) is None:
             raise EditError(f"Two occurrences of `{groups[0].label}` need each other's results. Group a smaller part.")
         for unit in order:
-            if group := led.get(unit):
+            if group := by_last_unit.get(unit):
                 outside = _outer_scopes(group, cut)
                 with source_info_util.set_name_stack(dataclasses.replace(base, stack=(*base.stack, *outside))):
                     self._group(group, run, cut + len(outside))
                 continue
             for index in body.units[unit].eqns:
                 eqn = body.jaxpr.eqns[index]
+                # A note is left out if a group keeps some of its values inside.
                 if is_call_note(eqn) and any(isinstance(a, core.Var) and a not in run.env for a in eqn.invars):
                     continue
                 names = dataclasses.replace(base, stack=(*base.stack, *eqn.source_info.name_stack.stack[cut:]))
@@ -109,25 +125,34 @@ class Regrouper(Walker):
                 self.execute(eqn, index, args, run, names)
 
     def _group(self, group: Occurrence, run: BodyRun, cut: int) -> None:
+        """Runs one group as a call, and binds its results in `run`."""
         values = [port.outward(run.read(port.atoms[0])) for port in group.arguments]
-        extras: dict[int, Any] = {}
+        extras: dict[int, Any] = {}  # the values of `group.extras` by index, which leave the call on the side
 
         def call(values: list[Any]) -> list[Any]:
             stack, step = self._recorder.stack, (self._plan, group.label)
             names, in_force = stack.names_below(step, self._numbers[group]), stack.open.frame.in_force
-            hits = stack.due(names, in_force, OF_A_CALL)
-            for hit in hits:
+            for hit in stack.due(names, in_force, OF_A_CALL):
                 if reason := group.refusal(hit):
                     raise EditError(f"`{hit.action.label}` cannot stand at {self._where(group)}: {reason}.")
                 if group.extras and not extras and hit.action is not hit.action.ungated:  # both branches must have them
                     extras.update(self._extras(group, run, cut))
+            # Calling the function anew would pass by the edits of its equations.
             anew = None if stack.due(names, in_force, OF_A_CALL, equations=True) else group.anew
             original = functools.partial(self._original_call, group, values, run, cut, extras, anew)
             fn = group.anew if group.mapped and group.anew else original
-            line = callsites.line_in(group.body.first(min(group.units)).source_info.traceback)
-            notes = {"names": names, "function": group.function, "signature": group.signature, "line": line}
             with filling(extras) if group.extras else contextlib.nullcontext():
-                out = self._recorder.function(group.label, step, fn, *group.call(values), is_group=True, **notes)
+                out = self._recorder.function(
+                    group.label,
+                    step,
+                    fn,
+                    *group.call(values),
+                    is_group=True,
+                    names=names,
+                    function=group.function,
+                    signature=group.signature,
+                    line=callsites.line_in(group.body.first(min(group.units)).source_info.traceback),
+                )
             leaves = flatten(out)[0]
             if len(leaves) != len(group.result.statics):
                 raise self._misfit(group, out)
@@ -137,6 +162,7 @@ class Regrouper(Walker):
         if group.extras and not extras:  # the replacement has not called it
             extras.update(self._extras(group, run, cut))
         run.env.update((var, extras[at]) for at, var in enumerate(group.extras))
+        # The equations after the group are traced already, so each result must have its old type.
         for port, result in zip(group.results, results):
             for atom in (atom for atom in port.atoms if isinstance(atom, core.Var)):
                 like: Any = jax.eval_shape(port.outward, atom.aval) if port.outward is not _same else atom.aval
@@ -157,6 +183,7 @@ class Regrouper(Walker):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        """Runs a group's own equations on these arguments, or `anew` if they do not fit. Fills in `extras`."""
         if (given := _bindings(group, values, args, kwargs)) is None:
             if anew is None:
                 raise EditError(
@@ -171,7 +198,7 @@ class Regrouper(Walker):
         return group.result.fill(port.outward(run.read(port.atoms[0])) for port in group.results)
 
     def _extras(self, group: Occurrence, outer: BodyRun, cut: int) -> dict[int, Any]:
-        """As the unedited equations give them."""
+        """Computes a group's extras from the unedited equations, running only those that they need."""
         makers, run = (group.body.makers[var] for var in group.extras), outer.fork()
         needed = reached(makers, lambda unit: group.body.needs(unit) & group.units)
         self._steps(group.body, sorted(needed), (), run, cut, {})
@@ -209,7 +236,10 @@ def _bindings(group: Occurrence, values: Sequence[Any], args: Args, kwargs: Kwar
 
 
 def _outer_scopes(group: Occurrence, cut: int) -> tuple[Any, ...]:
-    """The user's scopes around all of it, which stay around its node. Those within a transform stay in the node."""
+    """Returns the user's scopes around all of a group, which stay around its node.
+
+    Those within a transform stay inside the node. The first `cut` entries are open already, and are left out.
+    """
     body = group.body
     stack = body.first(min(group.units)).source_info.name_stack.stack
     scopes = [body.scopes(unit) for unit in group.units]
@@ -225,11 +255,12 @@ def _first_equation(group: Occurrence) -> int:
 
 
 def positional(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
+    """Returns a call that has each array as a positional argument."""
     return tuple(arrays), {}
 
 
 def bare(count: int) -> Template:
-    """A result of one array, or a tuple of them."""
+    """Returns the template of a result that is one array, or a tuple of `count` arrays."""
     return take_arrays(0 if count == 1 else (0,) * count, lambda _: True)[1]
 
 
@@ -253,6 +284,7 @@ def scopes_in(body: Units, units: Sequence[int], weights: Container[Any] = (), d
 
 
 def refuse_functions(hit: Hit) -> str | None:
+    """The `refusal` of a group under its owner's `vmap`. It objects to actions that run a function of the user's."""
     if getattr(hit.action.ungated, "source", None) is None:
         return None
     return (
