@@ -1,4 +1,4 @@
-"""Where stored weights become plain kernels: around the traced function, or else around a call of a module.
+"""Swaps stored weights for plain kernels: around the traced function, or else around a call of a module.
 
 The function is the better boundary, since then every use of a kernel is decoded, also a penalty outside the model.
 But a function that trains or returns the weights must get them as they are stored, or its gradient would be that of
@@ -38,9 +38,9 @@ class _Due(NamedTuple):
     """A form that a call has yet to apply. Its paths start at the module that is called, or at the model's root."""
 
     form: Form
-    depth: int
-    path: KeyPath
-    home: KeyPath
+    depth: int  # of the program that its plan is in
+    path: KeyPath  # of the kernel
+    home: KeyPath  # of the module that holds the form's arrays
 
 
 _HANDS_OUT_WEIGHTS = object()  # in place of the result of a call that cannot be a boundary
@@ -57,12 +57,13 @@ class Boundaries:
         self.plain: Wiring | None = None  # of the traced function on plain kernels
 
     def around_function(self, run: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
-        """Runs the function of the innermost program."""
+        """Runs the function of the innermost program, as the boundary of its forms if it can be that."""
         *outer, program = self._stack.open.programs
         forms = [form for plan in program.plans for form in plan.forms if not form.is_local]
         # Edits of a caller's may have changed what is stored, and only a module's boundary sees the forms of both.
         if program.attachment or any(each.plans for each in outer) or not all(form.kernel.root for form in forms):
             return run(host, args, kwargs)
+        # Find the forms of each model whose params are among the arguments, by their places there.
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         roots = {form.kernel.root or (): form.kernel.calls for form in forms}
         values, changes, covered = dict[KeyPath, Any](), dict[KeyPath, Any](), set[Form]()
@@ -71,9 +72,9 @@ class Boundaries:
                 family, top = next(iter(calls))
                 names = (*(CallName() for _ in outer), CallName((family, ()), top=top))
                 due = [each for each in self.due(names, None) if each.form.kernel.root == root]
-                own = self._lazy_values(due, (), (), functools.partial(paths.read, params), names)
-                values |= {(*root, *path): value for path, value in own[0].items()}
-                changes |= {(*root, *path): value for path, value in own[1].items()}
+                lazies, swaps = self._lazy_values(due, (), (), functools.partial(paths.read, params), names)
+                values |= {(*root, *path): value for path, value in lazies.items()}
+                changes |= {(*root, *path): value for path, value in swaps.items()}
                 covered.update(each.form for each in due)
         if not values:
             return run(host, args, kwargs)
@@ -84,7 +85,7 @@ class Boundaries:
         return out
 
     def _restarted(self, run: Inner, host: None, args: Args, kwargs: Kwargs) -> Any:
-        """The function's calls get the names that they have without a boundary."""
+        """Runs the function with its counts reset, so that its calls get the names that they have with no boundary."""
         self._stack.open.restart()
         return run(host, args, kwargs)
 
@@ -144,7 +145,7 @@ class Boundaries:
         return self._tables[id(plans)][1]
 
     def _ages(self) -> dict[Plan, int]:
-        """Inner programs were edited first."""
+        """Numbers the plans in force, the earliest first. Inner programs were edited before outer ones."""
         plans = (plan for program in reversed(self._stack.open.programs) for plan in program.plans)
         return {plan: age for age, plan in enumerate(plans)}
 
@@ -153,6 +154,7 @@ class Boundaries:
     ) -> tuple[dict[KeyPath, Any], dict[KeyPath, Any]]:
         """Returns the lazy value of each kernel, and the changes with which the model sees a plain one there."""
         ages, values, changes = self._ages(), dict[KeyPath, Any](), dict[KeyPath, Any]()
+        # A form is void if a later edit has put a new module in the place of its own.
         added = [
             (ages[plan], name.place[1], own)
             for program, name in zip(self._stack.open.programs, names)
@@ -162,15 +164,16 @@ class Boundaries:
         for each in sorted(due, key=lambda each: decoding_order(each.form, ages[each.form.plan])):
             form, path, home = each.form, (*start, *each.path), (*start, *each.home)
             later = ((known, own) for age, known, own in added if age > ages[form.plan])
+            # Going up `height` levels from the form's home gives the module that its edit selected.
             is_renewed = any(starts_with_any((*at, *each.home)[: -form.height or None], own) for at, own in later)
             if is_renewed:
                 continue
-            if not jax.tree.leaves(
-                holder := read(path)
-            ):  # a later edit has dropped it, but may have left empty bundles
+            # A later edit may have dropped the kernel, and left empty bundles that the model must not see.
+            if not jax.tree.leaves(holder := read(path)):
                 husks = (path, (*home, form.name))
                 changes |= {at: DROP for at in husks if read(at) is not None and not jax.tree.leaves(read(at))}
                 continue
+            # Wrap this form around what the earlier ones have made of the kernel, and hide the form's own arrays.
             value = values.get(path, paths.contents(holder))
             if isinstance(value, dict):  # its arrays may have forms of their own
                 value = {name: values.pop((*path, name), part) for name, part in value.items()}
@@ -194,7 +197,10 @@ class Boundaries:
         args: Args,
         kwargs: Kwargs,
     ) -> Any:
-        """Returns the call's result, or else `_HANDS_OUT_WEIGHTS`, and then it has changed nothing."""
+        """Traces a call on plain kernels, and evaluates it on the lazy `values`. `covered` are their forms.
+
+        Returns the call's result. If the call cannot be a boundary, returns `_HANDS_OUT_WEIGHTS` and changes nothing.
+        """
         own_paths = {path for form in covered for path in form.kernel.paths} if host is None else set()
         hands_out = False
 
@@ -206,26 +212,28 @@ class Boundaries:
             return None if hands_out else out
 
         with self._applying(covered):
-            call_with = StandIns(changes, call, host, args, kwargs)
-        body = call_with.body
-        if hands_out or (host is None and call_with.written):  # a function may write, as an optimiser does
-            _require_no_own_use(body, call_with.paths, host)
-            call_with.rewind()
+            traced = StandIns(changes, call, host, args, kwargs)
+        body = traced.body
+        if hands_out or (host is None and traced.written):  # a function may write, as an optimiser does
+            _require_no_own_use(body, traced.paths, host)
+            traced.rewind()
             return _HANDS_OUT_WEIGHTS
+        # Keep the wiring of the plain function, which `Recording.has_same_model` compares.
         if host is None and len(self._stack.open.programs) == 1:
             places = {
                 var: self.inputs.get(id(x), ()) for var, x in zip(body.jaxpr.constvars, body.consts) if is_tracer(x)
             }
-            self.plain = wiring_by_place(body, places | dict(zip(body.jaxpr.invars, call_with.paths)))
-            del self.plain.steps[-1].operands[-len(call_with.paths) :]  # what it has left of the stand-ins
+            self.plain = wiring_by_place(body, places | dict(zip(body.jaxpr.invars, traced.paths)))
+            del self.plain.steps[-1].operands[-len(traced.paths) :]  # what it has left of the stand-ins
         interpreter = Interpreter(self._recorder, self._ages())
         with self._applying(covered):
-            out = call_with.finish(interpreter, [values[path] for path in call_with.paths], interpreter.whole)
+            out = traced.finish(interpreter, [values[path] for path in traced.paths], interpreter.whole)
         self.kept |= interpreter.kept
         return out
 
     @contextmanager
     def _applying(self, forms: set[Form]) -> Iterator[None]:
+        """Notes that these forms are applied until the block ends, so that no call inside applies them again."""
         before = self._stack.decodes
         self._stack.decodes = before | forms
         try:
@@ -235,12 +243,15 @@ class Boundaries:
 
 
 def wiring_by_place(body: compat.Body, places: Mapping[Any, KeyPath]) -> Wiring:
-    """Names each input by its place among the arguments, which is that of its box if it has one."""
+    """Returns a body's wiring, with each input named by its place among the arguments, or by that of its box."""
     return Wiring(body, {var: place[:-1] if place[-1:] == ("value",) else place for var, place in places.items()})
 
 
 def decoding_order(form: Form, age: int) -> tuple[int, int]:
-    """What was stored last is decoded first. Roundings and adapters come after that, as they were made."""
+    """Returns a sort key for the forms of one kernel.
+
+    What was stored last is decoded first. Roundings and adapters come after that, as they were made.
+    """
     return form.order, -age if form.order is FormOrder.STORED else age
 
 
@@ -252,6 +263,7 @@ def _names(form: Form, path: KeyPath, home: KeyPath, read: Read) -> dict[str, An
 
 
 def _computed(found: BoundKernel, value: Any, read: Read) -> Computed:
+    """Takes the place of `form.lazy` for a kernel that the model computes, whose form must wait for the product."""
     before = value if isinstance(value, Computed) else Computed(value, lambda operand: operand)
     layer, own = found.form.kernel.matrices.shape, read((*found.home, found.form.name))
 
@@ -287,7 +299,10 @@ def _has_weights(out: Any, own_paths: set[KeyPath]) -> bool:
 
 
 def _require_no_own_use(body: compat.Body, kernels: Sequence[KeyPath], host: Host | None) -> None:
-    """The modules inside a call can be boundaries in its place, but not for the kernels of its own module."""
+    """Refuses a method that hands out weights and also computes with a kernel of its own module.
+
+    The modules inside such a call can be boundaries in its place, but only for their own kernels.
+    """
     read = {id(atom) for eqn in body.jaxpr.eqns if eqn.primitive is not marker_p for atom in eqn.invars}
     for path, var in zip(kernels, body.jaxpr.invars):
         if host and path[:-1] == host.path and id(var) in read:

@@ -1,4 +1,8 @@
-"""A kernel as the model's own code sees it, and the base of the forms that recipes give it."""
+"""Defines `Kernel`, a weight as the model's own code sees it, and `Form`, what a recipe does with one.
+
+A form must be able to `decode` its kernel, and that alone makes it right for every use. `product` and `product_for_gpu`
+are optional shortcuts.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -20,8 +24,8 @@ class Kernel:
 
     path: KeyPath  # in the tree
     place: KeyPath | None  # among the arguments, of its box or variable
-    matrices: Matrices
-    stack: Stack
+    matrices: Matrices  # the layout of one layer
+    stack: Stack  # the axes along which its layers are stacked, if any
     like: Any  # that box or variable, with an abstract array
     framework: Framework
     paths: tuple[KeyPath, ...]  # in its model; a tied variable has several
@@ -37,6 +41,7 @@ class Kernel:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the whole stack."""
         return self.stack.insert(self.matrices.shape, self.stack.sizes)
 
 

@@ -1,7 +1,7 @@
 """Evaluates the jaxpr of a plain model, some of whose kernels are lazy values.
 
 A lazy kernel passes through views, functions, branches and loops. A product that its form knows is done the cheap way.
-Every other equation gets the decoded array.
+Every other equation gets the decoded array. Start at `Interpreter._apply`, which chooses among those.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from yax_nb._errors import EditError
-from yax_nb._frameworks.interface import Model
+from yax_nb._frameworks.interface import Held, Model
 from yax_nb._frameworks.pytrees import is_array
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.accumulating import is_with_gradient_to
@@ -38,7 +38,10 @@ _VIEWS = VIEWS | {"broadcast_in_dim", "slice", "mul", "div"}
 
 
 class Interpreter(Walker):
-    """`ages` numbers the plans in force, the earliest first."""
+    """A walker whose values may be `Lazy` or `Computed`. To the forms it is a `FormContext`.
+
+    `ages` numbers the plans in force, the earliest first.
+    """
 
     counts_iterations = False
 
@@ -46,12 +49,13 @@ class Interpreter(Walker):
         super().__init__()
         self.recorder, self._ages, self._start = recorder, ages, recorder.stack.open.frame
         self.kept: dict[Form, str] = {}  # the stored forms that had to be decoded whole and kept, with the primitive
-        self._eqns: list[Any] = []  # the equation that is being bound, after those whose bodies it is in
+        self._eqns: list[core.JaxprEqn] = []  # the one that is being bound, after those whose bodies it is in
         self._here = source_info_util.current().traceback  # or a form's equations would pass for the model's own code
-        self._variables: dict[Frame, Sequence[Any]] = {}
-        self._counts: Counter[tuple[Frame, Form]] = Counter()
+        self._variables: dict[Frame, Sequence[Any]] = {}  # of each call, as they were before `_marker` changed them
+        self._counts: Counter[tuple[Frame, Form]] = Counter()  # how often each form has added to each call
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        """Evaluates a body. Lazy results may leave a function, but are decoded at the end of a loop or a branch."""
         results = super().run(body, args, run)
         if not self._eqns or compat.tag_of(eqn := self._eqns[-1]) in ("function_call", "remat"):
             return results
@@ -62,7 +66,7 @@ class Interpreter(Walker):
                 results[out] = args[at] if out < compat.scan_layout(eqn)[1] else None
         return [x if at in handed_on else self.whole(x, run) for at, x in enumerate(results)]
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def bind(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if not any(isinstance(arg, Lazy | Computed) for arg in args):
             return super().bind(eqn, index, args, run)
         self._eqns.append(eqn)
@@ -72,6 +76,8 @@ class Interpreter(Walker):
             self._eqns.pop()
 
     def _apply(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Evaluates one equation by the first rule that fits it."""
+        # First come the rules that can leave a kernel lazy.
         if eqn.primitive is lax.optimization_barrier_p:
             return lax.optimization_barrier(args)
         if is_with_gradient_to(eqn) and isinstance(wide := args[-1], Lazy):  # here the conversion costs no memory
@@ -95,6 +101,7 @@ class Interpreter(Walker):
             return [jax.tree.map(lambda array: _bind(eqn, array)[0], args[0])]
         if len(lazies) == 1 and (view := _as_view(eqn, lazies[0], args)):
             return [view]
+        # The equation really uses the kernel. Take off the forms that do not hold here, and try the cheap product.
         self._require_no_scope_inside(eqn, [args[at] for at in lazies])
         if any(not self._is_on(args[at].form) for at in lazies):
             return self._apply(eqn, index, list(map(self._in_force, args)), run)
@@ -113,7 +120,7 @@ class Interpreter(Walker):
     # Decoding
 
     def whole(self, value: Any, run: BodyRun) -> Any:
-        """Returns the array, which stays alive for as long as the model needs it."""
+        """Returns a value as an array. A decoded kernel then stays alive for as long as the model needs it."""
         if not isinstance(value := self._in_force(value), Lazy):
             return value.value if isinstance(value, Computed) else value
         self._note_kept(value)
@@ -126,18 +133,22 @@ class Interpreter(Walker):
         return value.viewed(run.env[key][1])
 
     def _decoded(self, value: Any) -> Any:
+        """Decodes a value and the lazy values in it, with no cache."""
         if not isinstance(value := self._in_force(value), Lazy):
             return value
         parts = {name: self._decoded(part) for name, part in value.parts.items()}
         return value.viewed(value.form.decode(value, parts, self))
 
-    def _on_decoded(self, eqn: Any, args: list[Any], run: BodyRun) -> Sequence[Any]:
-        """XLA would decode all kernels at once and keep them for the backward pass, which takes more memory than
-        floats do. So a stored kernel waits behind a barrier for the other operands, and is decoded again there.
+    def _on_decoded(self, eqn: core.JaxprEqn, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Evaluates an equation on decoded kernels.
+
+        XLA would decode all kernels at once and keep them for the backward pass, which takes more memory than floats
+        do. So a stored kernel waits behind a barrier for the other operands, and a checkpoint decodes it again later.
         """
         stored = [arg for arg in args if isinstance(arg, Lazy) and _is_stored(arg)]
         if not stored or eqn.effects or compat.tag_of(eqn) in ("scan", "while"):
             return _bind(eqn, *(self.whole(arg, run) for arg in args))
+        # If the result is as large as the kernel and is no product, the memory is spent all the same.
         size = max((math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars), default=0)
         for lazy in stored:
             if size >= math.prod(lazy.layout.shape) and not _has_product(eqn):
@@ -151,7 +162,7 @@ class Interpreter(Walker):
 
         return jax.checkpoint(use)({at: x for at, x in enumerate(args) if not isinstance(eqn.invars[at], core.Literal)})
 
-    def _for_gpu(self, eqn: Any, operands: list[Any], result: Any) -> Any:
+    def _for_gpu(self, eqn: core.JaxprEqn, operands: list[Any], result: Any) -> Any:
         """Returns the result of a product, with the form's own way to compute it on a GPU if it has one."""
         side = int(isinstance(operands[1], Lazy))
         lazy, x = operands[side], operands[1 - side]
@@ -165,6 +176,7 @@ class Interpreter(Walker):
         return or_on_gpu(result, lambda x, *parts: compute(x, dict(zip(names, parts))), [x, *lazy.parts.values()])
 
     def _note_kept(self, lazy: Lazy) -> None:
+        """Notes that the current equation makes a stored kernel take its full size, so that `sub` can say so."""
         if self._eqns and self._eqns[-1].primitive is not marker_p:
             self.kept |= {form: compat.tag_of(self._eqns[-1]) for form in lazy.forms() if form.has_other_layout}
 
@@ -176,18 +188,21 @@ class Interpreter(Walker):
             yield from (entry.name for entry in reversed(eqn.source_info.name_stack.stack))
 
     def _frame(self) -> Frame:
+        """Returns the frame whose code made the current equation."""
         return next(filter(None, map(self.recorder.stack.frames.get, self._scopes())), self._start)
 
     def _is_on(self, form: Form) -> bool:
+        """Whether a form holds at the current equation."""
         return not form.scopes or not form.scopes.isdisjoint(self._scopes())
 
     def _in_force(self, value: Any) -> Any:
+        """Returns the value without its outer forms that do not hold at the current equation."""
         while isinstance(value, Lazy) and not self._is_on(value.form):
             value = value.viewed(value.parts[KERNEL])
         return value
 
-    def _require_no_scope_inside(self, eqn: Any, lazies: Sequence[Lazy]) -> None:
-        """The equation is about to get decoded kernels, so a call in its body cannot tell their forms apart."""
+    def _require_no_scope_inside(self, eqn: core.JaxprEqn, lazies: Sequence[Lazy]) -> None:
+        """Refuses to hand decoded kernels to an equation if a call in its body must tell their forms apart."""
         inside = {entry.name for each in compat.equations_in(eqn) for entry in each.source_info.name_stack.stack}
         frames = [frame for frame in map(self.recorder.stack.frames.get, inside) if frame and frame.kind == "edit"]
         freezes = [frame for frame in frames if isinstance(frame.parent, ModuleFrame) and frame.parent.frozen]
@@ -204,7 +219,7 @@ class Interpreter(Walker):
 
     # Rules for equations
 
-    def _enter(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def _enter(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         """Issues an equation with bodies anew, around its lazy operands."""
         handed_on = forwarded_by(eqn) if compat.tag_of(eqn) == "scan" else {}
         given = [self._entering(eqn, at, arg, at in handed_on.values(), run) for at, arg in enumerate(args)]
@@ -213,11 +228,12 @@ class Interpreter(Walker):
         results = _placed(results, eqn.params.get("out_shardings"))
         return [args[handed_on[out]] if out in handed_on else result for out, result in enumerate(results)]
 
-    def _entering(self, eqn: Any, at: int, arg: Any, is_handed_on: bool, run: BodyRun) -> Any:
+    def _entering(self, eqn: core.JaxprEqn, at: int, arg: Any, is_handed_on: bool, run: BodyRun) -> Any:
         """Returns what the equation is given: a lazy kernel, where its rule can carry one."""
         if not isinstance(arg, Lazy):
             return arg
         entered: Lazy | None = arg
+        # A scan can slice a stack of kernels. A carry that changes and an operand that is sharded need the array.
         match compat.tag_of(eqn):
             case "scan" if at >= sum(compat.scan_layout(eqn)):
                 entered = arg.layers()
@@ -245,7 +261,8 @@ class Interpreter(Walker):
         parts = {name: x if trains and name != KERNEL else self._stopped(x, frame) for name, x in value.parts.items()}
         return replace(value, parts=parts, scalars=lax.stop_gradient(value.scalars))
 
-    def _computed(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def _computed(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Evaluates an equation on `Computed` values. A product makes the kernel lazy, and other results still wait."""
         plain = [arg.value if isinstance(arg, Computed) else arg for arg in args]
         side, wrap = [(at, arg.wrap) for at, arg in enumerate(args) if isinstance(arg, Computed)][-1]
         if eqn.primitive.name in PRODUCTS:
@@ -260,8 +277,8 @@ class Interpreter(Walker):
             return results
         return [result if isinstance(result, Lazy) else Computed(result, wrap) for result in results]
 
-    def _marker(self, eqn: Any, args: list[Any], run: BodyRun) -> Sequence[Any]:
-        """The tree is to show the stored arrays as a call's weights, in the place of the plain kernels."""
+    def _marker(self, eqn: core.JaxprEqn, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Emits a marker with the stored arrays in place of plain kernels, so that the tree shows those as weights."""
         value, frame = args[0], self._frame()
         if eqn.params["role"] != "out":  # nothing reads this marker's result, so it needs no adapter
             while isinstance(value, Lazy) and value.form.order is not FormOrder.STORED:
@@ -269,6 +286,7 @@ class Interpreter(Walker):
         value, (mapped, *others) = self.whole(value, run), eqn.params["mapped"]
         operands = list(zip(args[1:], others))
         if isinstance(frame, ModuleFrame) and any(isinstance(arg, Lazy) for arg in args[1:]):
+            # One kernel may become several arrays. The frame's variables and the marker's operands must stay in step.
             given, operands = iter(operands), []
             before, frame.variables = self._variables.setdefault(frame, frame.variables), []
             for held, number in before:
@@ -310,6 +328,7 @@ class Interpreter(Walker):
         with self.adding(lazy):
             if not any(isinstance(leaf, Lazy) for leaf in leaves):
                 return call(*args)
+            # `fn` is written for arrays. So trace it on plain kernels, and interpret that jaxpr in turn.
             types = map(type_of, leaves)
             body = compat.body_of(jax.make_jaxpr(lambda *leaves: call(*jax.tree.unflatten(tree, leaves)))(*types))
             inner = Interpreter(self.recorder, self._ages)
@@ -324,13 +343,14 @@ def type_of(value: Any) -> Any:
     return jax.typeof(jax.eval_shape(value.viewed, kernel)) if value.views else kernel
 
 
-def _bind(eqn: Any, *args: Any) -> list[Any]:
+def _bind(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
+    """Evaluates an equation on plain arrays, under its own traceback."""
     with source_info_util.user_context(eqn.source_info.traceback):
         return list(Walker().bind(eqn, 0, list(args), BodyRun(())))
 
 
 def _placed(values: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]:
-    """A `jit` that is issued anew would lose the shardings that its user asked for."""
+    """Constrains values to the shardings that the user gave a `jit`, which is about to be issued anew without them."""
     pairs = zip(values, shardings or [None] * len(values))
     return [
         lax.with_sharding_constraint(x, at) if isinstance(at, jax.NamedSharding) and is_array(x) else x
@@ -342,11 +362,12 @@ def _is_stored(lazy: Lazy) -> bool:
     return any(form.order is FormOrder.STORED for form in lazy.forms())
 
 
-def _has_product(eqn: Any) -> bool:
+def _has_product(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation is a product or a lookup, or has one in its bodies."""
     return any(each.primitive.name in PRODUCTS | LOOKUPS for each in (eqn, *compat.equations_in(eqn)))
 
 
-def _can_enter(eqn: Any) -> bool:
+def _can_enter(eqn: core.JaxprEqn) -> bool:
     """Whether the walker can issue the equation anew around lazy operands. A custom rule needs the real ones."""
     if compat.tag_of(eqn) == "function_call":
         return not compat.has_custom_rule(eqn) and (not compat.is_jaxs(eqn) or _has_product(eqn))
@@ -354,6 +375,7 @@ def _can_enter(eqn: Any) -> bool:
 
 
 def _as_view(eqn: Any, side: int, args: Sequence[Any]) -> Lazy | None:
+    """Returns the lazy operand at `side` with this equation as a further view, or None if it is no view."""
     name, result = eqn.primitive.name, eqn.outvars[0].aval if len(eqn.outvars) == 1 else None
     if name not in _VIEWS or result is None or any(atom.aval.shape for at, atom in enumerate(eqn.invars) if at != side):
         return None
@@ -368,12 +390,13 @@ def _as_view(eqn: Any, side: int, args: Sequence[Any]) -> Lazy | None:
     return args[side].with_view(view, [args[at] for at in traced], order)
 
 
-def _apply_view(eqn: Any, literals: Sequence[Any], places: Sequence[int], *values: Any) -> Any:
+def _apply_view(eqn: core.JaxprEqn, literals: Sequence[Any], places: Sequence[int], *values: Any) -> Any:
+    """Evaluates a view's equation with `values` as the operands at `places`, and its literals as the others."""
     given = dict(zip(places, values))
     return _bind(eqn, *(given.get(at, literal) for at, literal in enumerate(literals)))[0]
 
 
-def _stored_arrays(frame: ModuleFrame, held: Any, value: Any, mapped: tuple[int, ...]) -> list[tuple[Any, Any]]:
+def _stored_arrays(frame: ModuleFrame, held: Held, value: Any, mapped: tuple[int, ...]) -> list[tuple[Any, Any]]:
     """Returns what stands for one variable of a call: the stored arrays, each with the axes that `vmap` maps."""
     if not isinstance(value, Lazy):
         return [(held._replace(value=value), mapped)]

@@ -1,4 +1,8 @@
-"""A kernel that has not been decoded yet. It is a pytree of the stored arrays, so JAX's transforms can carry it."""
+"""Defines `Lazy`, a kernel that has not been decoded yet.
+
+It is a pytree of the stored arrays, so JAX's transforms can carry it. What the model does to the kernel on the way to
+its product, such as a transpose or a cast, is noted as a view and repeated after decoding.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,7 +58,7 @@ class Lazy:
     """
 
     found: BoundKernel
-    parts: dict[str, Any]
+    parts: dict[str, Any]  # the stored arrays, by name
     layout: Matrices
     stack: Stack  # as the boundary found it
     spec: tuple[Any, ...]  # the kernel's sharding, for a mesh with explicit axes
@@ -75,6 +79,7 @@ class Lazy:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the view, which must be the whole kernel."""
         assert self.axes is not None
         return self.layout.sizes(self.axes)
 
@@ -94,6 +99,7 @@ class Lazy:
                 yield from part.chain(path if name == KERNEL else (*path, name))
 
     def forms(self) -> list[Form]:
+        """Returns its own form and those of the lazy values in it."""
         return [each.form for _, each in self.chain()]
 
     def held(self, path: KeyPath) -> Iterator[Held]:
@@ -105,7 +111,10 @@ class Lazy:
                     yield Held("params", own if name == KERNEL else (*holder, name), part, lazy.found.names.get(name))
 
     def with_view(self, view: DeferredOp, scalars: Sequence[Any], order: Sequence[int] | None) -> "Lazy":
-        """`order` is the view's permutation of the axes, or None if it does more to them."""
+        """Returns this value with one more view.
+
+        `order` is the view's permutation of the axes, or None if it does more to them.
+        """
         axes = None if self.axes is None or order is None else tuple(self.axes[axis] for axis in order)
         return replace(self, axes=axes, views=(*self.views, view), scalars=(*self.scalars, tuple(scalars)))
 
@@ -123,6 +132,7 @@ class Lazy:
         commutes = all(view.name in (*IDENTITIES, "transpose", "convert_element_type") for view in self.views)
         if not commutes or not self.axes or self.axes[0] not in self.layout.roles.batch:
             return None
+        # Bring the scanned axis to the front of each part. The layout is then that of what the scan's body sees.
         axis, parts = self.axes[0], {}
         for name, part in self.parts.items():
             part = _to_front(part, [axis if name == KERNEL else self.layout.roles.batch.index(axis)])
@@ -131,6 +141,7 @@ class Lazy:
                 return None
         layout, spec = self.layout.without(axis), self.spec[:axis] + self.spec[axis + 1 :]
         layer = Lazy(self.found, parts, layout, self.stack, spec, tuple(range(len(layout.shape))))
+        # The views were made for the whole stack. Make the casts again for one layer, and the transposes as one.
         for view in self.views:
             if view.name == "convert_element_type":
                 cast = functools.partial(jax.lax.convert_element_type, new_dtype=view.dtype)
@@ -148,10 +159,12 @@ class Computed:
 
 
 def _to_front(value: Any, axes: Sequence[int]) -> Any:
+    """Moves these axes of an array or a lazy value to the front."""
     return _transposed(value, [*axes, *(axis for axis in range(value.ndim) if axis not in axes)])
 
 
 def _transposed(value: Any, order: Sequence[int]) -> Any:
+    """Transposes an array or a lazy value, unless `order` changes nothing."""
     if list(order) == sorted(order):
         return value
     transpose = functools.partial(jnp.transpose, axes=order)

@@ -1,4 +1,8 @@
-"""A kernel of any layout as `(fan_in, fan_out)` matrices, one for each expert and each layer of a stack."""
+"""Views a kernel of any layout as `(fan_in, fan_out)` matrices, one for each expert and each layer of a stack.
+
+A recipe can then be written for one matrix. For example, an attention kernel of shape `(512, 8, 64)` that is contracted
+over its first axis flattens to `(512, 512)`.
+"""
 
 import functools
 import math
@@ -14,10 +18,10 @@ from yax_nb._frameworks.placement import Stack
 
 
 class Roles(NamedTuple):
-    """The axes of a kernel."""
+    """The axes of a kernel, sorted by what a product does with them."""
 
     batch: tuple[int, ...]  # one kernel for each, as with experts
-    contracted: tuple[int, ...]
+    contracted: tuple[int, ...]  # the input channels
     free: tuple[int, ...]  # the output channels
 
     @classmethod
@@ -31,6 +35,7 @@ class Roles(NamedTuple):
         return cls(batch, contracted, tuple(axis for axis in range(rank) if axis not in (*batch, *contracted)))
 
     def renamed(self, names: Sequence[int]) -> "Roles":
+        """Returns the roles with each axis `i` replaced by `names[i]`."""
         return Roles(*(tuple(names[axis] for axis in group) for group in self))
 
     def ascending(self) -> "Roles":
@@ -47,10 +52,12 @@ class Matrices:
 
     @property
     def batch(self) -> tuple[int, ...]:
+        """The sizes of the batch axes."""
         return self.sizes(self.roles.batch)
 
     @property
     def fans(self) -> tuple[int, int]:
+        """The shape `(fan_in, fan_out)` of one matrix."""
         return math.prod(self.sizes(self.roles.contracted)), math.prod(self.sizes(self.roles.free))
 
     def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
@@ -69,19 +76,21 @@ class Matrices:
         return Matrices(self.shape[:axis] + self.shape[axis + 1 :], self.dtype, roles.renamed(names))
 
     def flatten(self, kernel: Any) -> Any:
+        """Returns the kernel with the shape `(*batch, fan_in, fan_out)`."""
         return jnp.transpose(kernel, sum(self.roles, ())).reshape(*self.batch, *self.fans)
 
     def unflatten(self, matrices: Any) -> Any:
+        """Undoes `flatten`."""
         order = sum(self.roles, ())
         return jnp.transpose(matrices.reshape(self.sizes(order)), np.argsort(order).tolist())
 
     def each(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """From a function of one matrix's arrays, one of all."""
+        """Maps a function of one matrix's arrays over all the batch axes."""
         return functools.reduce(lambda fn, _: jax.vmap(fn), self.batch, fn)
 
 
 def each_layer(fn: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
-    """From a function of one layer's arrays, one of the stacked arrays."""
+    """Maps a function of one layer's arrays over the layers of a stack."""
     mapped = functools.reduce(lambda fn, _: jax.vmap(fn), stack.axes, fn)
     if not stack.axes:
         return fn
@@ -89,7 +98,10 @@ def each_layer(fn: Callable[..., Any], stack: Stack) -> Callable[..., Any]:
 
 
 def unsharded(fn: Callable[..., Any], like: Any, shardings: Any) -> Callable[..., Any]:
-    """`fn` need not know explicit sharding: the compiler places its values, and its results get `shardings`."""
+    """Wraps `fn` so that it need not know explicit sharding, if an array in `like` has that.
+
+    The compiler then places its values, and its results get `shardings`.
+    """
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(like))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
@@ -101,6 +113,7 @@ def unsharded(fn: Callable[..., Any], like: Any, shardings: Any) -> Callable[...
             return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
     def explicit(entry: Any) -> Any:
+        """Returns the explicit mesh axes in one entry of a partition spec."""
         return tuple(axis for axis in (entry if isinstance(entry, tuple) else (entry,)) if axis in mesh.explicit_axes)
 
     return run
