@@ -32,20 +32,26 @@ class Attachment(Protocol):
     plans: tuple[Any, ...]
 
     def program(self, path: KeyPath, method: str, module: Any, given: Any) -> Callable[..., Any] | None:
-        """What to call, with the module first, in place of its method. None if the method itself is right."""
+        """Returns what to call, with the module first, in place of its method. Returns None if the method will do."""
 
     def owner_of(self, path: KeyPath, key: Any) -> KeyPath | None:
-        """If this attribute of the module at `path` is a kernel with a form: the module that has all its arrays."""
+        """Returns the path of the module that has all the arrays of a kernel with a form.
+
+        The kernel is the attribute `key` of the module at `path`. For any other attribute this returns None.
+        """
 
     def kernels_below(self, path: KeyPath) -> list[KeyPath]:
-        """The paths of the kernels with a form in the module at `path`, from that module."""
+        """Returns the paths, from the module at `path`, of its kernels that have a form."""
 
     def running(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, which takes a module first, with the edits in force."""
+        """Returns `fn`, which takes a module first, with the edits in force."""
 
 
 class ModuleHome(NamedTuple):
-    """For a module of a model that carries edits: where those know it to be, wherever it is put later."""
+    """Where a module was when `migrate` attached edits to its model.
+
+    The edits find the module by this path, wherever the user puts it later.
+    """
 
     attachment: Attachment
     family: Hashable
@@ -53,6 +59,7 @@ class ModuleHome(NamedTuple):
 
 
 def homes_below(homes: tuple[ModuleHome, ...], below: KeyPath) -> tuple[ModuleHome, ...]:
+    """Returns the homes of the part that lies at `below` in a module with these homes."""
     return tuple(home._replace(path=(*home.path, *below)) for home in homes)
 
 
@@ -62,7 +69,7 @@ class Held(NamedTuple):
     collection: str
     path: KeyPath
     value: Any
-    axis_names: Any = None  # of its box
+    axis_names: Any = None  # those that its box gives to its axes, if it has one
     homes: tuple[ModuleHome, ...] = ()
 
 
@@ -89,21 +96,26 @@ class Model:
 class Stacker(Protocol):
     """Takes the arrays of a stack of layers apart, and puts them together."""
 
-    def unstack(self, stack: Any) -> Sequence[Any]: ...
+    def unstack(self, stack: Any) -> Sequence[Any]:
+        """Returns one array for each layer."""
 
-    def stack(self, layers: Sequence[Any]) -> Any: ...
+    def stack(self, layers: Sequence[Any]) -> Any:
+        """Undoes `unstack`."""
 
 
 class Host(ABC):
-    """A method of a live module, about to be called."""
+    """A method of a live module, about to be called.
+
+    An edit changes a call by making it on a twin: another host for the same module, with other fields or weights.
+    """
 
     module: Any
     model: Model
-    module_ty: type
+    module_ty: type  # the user's class, and not a subclass that the library or we have made
     name: str | None
-    path: KeyPath
+    path: KeyPath  # from the top of its model
     method: str
-    function: Any
+    function: Any  # the method as its class has it, unbound
     alias: str | None = None  # its name, if it keeps its variables under another module's path
     homes: tuple[ModuleHome, ...] = ()
 
@@ -123,11 +135,11 @@ class Host(ABC):
 
     @abstractmethod
     def all_variables(self) -> list[Held]:
-        """Returns those of the whole model, as far as this module can see them."""
+        """Returns the variables of the whole model, as far as this module can see them."""
 
     @abstractmethod
     def own_variables(self) -> list[Held]:
-        """Returns its own that may look different from outside: one layer of a stack, or held under two paths."""
+        """Returns its own variables if they may look different from outside, as one layer of a stack does."""
 
     def params(self) -> dict[KeyPath, Held]:
         """Returns the params at and below it, in their boxes or variables, by the paths that `with_weights` takes."""
@@ -166,10 +178,11 @@ class Host(ABC):
     # Only where the framework `declares_weights`
 
     def is_initializing(self) -> bool:
+        """Whether the call makes its variables, as under `init`."""
         return False
 
     def may_train(self, collections: Collection[str]) -> bool:
-        """Whether a norm might learn that it is training from this call's leave to write to these collections."""
+        """Whether a norm might conclude that it is training because this call may write to these collections."""
         return False
 
     def initialize(self, key: Any, call: Callable[["Host"], Any], anew: Collection[KeyPath]) -> dict[KeyPath, Any]:
@@ -181,10 +194,14 @@ class Host(ABC):
 
 
 class Store:
-    """State that a call may change, and that must be carried out of a JAX transform by hand."""
+    """State that a call may change, and that must be carried out of a JAX transform by hand.
+
+    `enter` and `leave` run inside the transform, around the call. The changes that `leave` returns come out as results
+    of the transform, and `commit` applies them outside. The defaults are those of a store with no state.
+    """
 
     def enter(self, host: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
-        """Called inside the transform. Returns what the call is to use there."""
+        """Returns the host and the arguments that the call is to use inside the transform."""
         return host, args, kwargs
 
     def returned(self, out: Any) -> Any:
@@ -200,21 +217,24 @@ class Store:
         return {}
 
     def read(self, key: Any) -> Any:
-        """A value as it was before the call."""
+        """Returns the value under a key of the changes, as it was before the call."""
 
     def commit(self, changes: dict[Any, Any]) -> None:
         """Makes the changes for good."""
 
     def hold(self, out: Any, changes: dict[Any, Any], is_held: Callable[[Held], bool]) -> tuple[Any, dict[Any, Any]]:
-        """A call's result and changes, less its updates of these statistics. Caches and random streams go on."""
+        """Returns a call's result and changes without its updates of the statistics that `is_held` picks.
+
+        Caches and random streams are still updated.
+        """
         return out, changes
 
     def caches(self) -> dict[Any, Any]:
-        """The decode caches as they are now."""
+        """Returns the decode caches as they are now, under keys that `commit` takes."""
         return {}
 
     def rewinder(self) -> Callable[[], None]:
-        """Winds the random streams back to where they are now, if `leave` does not."""
+        """Returns a function that winds the random streams back to where they are now, if `leave` does not."""
         return lambda: None
 
 
@@ -225,21 +245,27 @@ class Objects(Protocol):
 
     @classmethod
     def take(cls, objects: Sequence[tuple[KeyPath, Any]]) -> tuple["Objects", list[tuple[KeyPath, Any]]]:
-        """Takes objects apart. They and their arrays have paths among the arguments; a result's have the empty one."""
+        """Returns the structure of these objects, and their arrays.
+
+        Objects and arrays come with their paths among the arguments. An object in a result has the empty path.
+        """
 
     @staticmethod
     def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
         """Replaces parts of these objects in place, by their ids. Returns what undoes that."""
 
     @property
-    def key(self) -> Hashable: ...
+    def key(self) -> Hashable:
+        """A cache key, which is equal for objects that differ only in their arrays."""
 
-    def build(self, arrays: Sequence[Any]) -> list[Any]: ...
+    def build(self, arrays: Sequence[Any]) -> list[Any]:
+        """Returns new objects of this structure around these arrays."""
 
     def follow(self, objects: Sequence[Any], run: Callable[[], Any]) -> tuple[Any, dict[Any, Any]]:
         """Runs a call on what `build` gave. Returns its result, and what it changed in them."""
 
-    def update(self, objects: Sequence[Any], changes: dict[Any, Any]) -> None: ...
+    def update(self, objects: Sequence[Any], changes: dict[Any, Any]) -> None:
+        """Applies the changes that `follow` found to the caller's own objects."""
 
     def check(self, consts: Iterable[Any]) -> None:
         """Refuses a trace that has closed over these arrays, if it should have got them from the objects."""
@@ -315,7 +341,8 @@ class Modules(Protocol):
     namespace: str  # the Python module that has its `Module`
     bridge: str = ""  # how to write a module of another framework as one of this
 
-    def is_module(self, value: Any) -> bool: ...
+    def is_module(self, value: Any) -> bool:
+        """Whether the value is an instance of one of this library's modules."""
 
     def settings(self, module: Any) -> tuple[type, dict[str, Any]]:
         """Returns the user's class of a module, and the fields that tell it from others of that class."""
@@ -349,6 +376,7 @@ class Framework(Calls, Weights, Modules):
     """One library of modules. Each adapter has one instance, called `FRAMEWORK`."""
 
     def __reduce__(self) -> str:
+        """Pickles the instance by its global name, so that it stays the only one."""
         return "FRAMEWORK"
 
     # A framework writes the first of these if it `declares_weights`, and the second if not.
@@ -372,7 +400,7 @@ class Listener(Protocol):
 
     @property
     def path(self) -> KeyPath:
-        """Of that module."""
+        """The path of that module."""
 
     @property
     def is_edited(self) -> bool:
@@ -382,15 +410,16 @@ class Listener(Protocol):
         """Makes the call, with its edits, and notes it for the tree."""
 
     def callers(self) -> Iterator[tuple[Model, bool]]:
-        """For each module call that is open, innermost first: its model, and whether it is a helper method."""
+        """Yields, for each open call of a module from the innermost, its model and whether it is a helper method."""
 
     def needs_setup(self, host: Host) -> bool:
-        """False if an edit does away with the module's own variables, or reshapes them."""
+        """Whether to run the module's `setup`. An edit that drops or reshapes its own variables rules that out."""
 
     def notes(self, kind: type[T]) -> T:
-        """What a framework keeps for this trace: one `kind()`."""
+        """Returns this trace's one instance of `kind`, in which a framework keeps what it needs meanwhile."""
 
 
+# The trace that is running in this context, if any.
 listening: ContextVar[Listener | None] = ContextVar("yax_listener", default=None)
 
 
@@ -405,6 +434,7 @@ def set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 def listener() -> Listener:
+    """Returns the running trace. Code that may also run outside one asks `listening` instead."""
     found = listening.get()
     assert found is not None
     return found

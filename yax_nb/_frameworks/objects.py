@@ -1,7 +1,11 @@
 """What NNX and Equinox share: a model is its own weights, and there is no interceptor for its calls.
 
-We follow copies, each of which has a `Tag`. While a trace runs, the methods of their classes are wrapped, and
-pass straight through for any other instance. A model that carries edits is of a subclass that is always wrapped.
+We follow copies, each of which has a `Tag`. While a trace runs, the methods of their classes are wrapped, and pass
+straight through for any other instance. A model that carries edits is of a subclass that is always wrapped.
+
+That subclass is called a carrier. Every wrapper leads to `ObjectFramework._dispatch`, which is the place to start
+reading. A carrier's method that needs no edit itself runs as plain Python (a "plain method"). If it reads a kernel that
+an edit stores in another form, `_as_plain` decodes that for it.
 """
 
 import copy
@@ -45,7 +49,7 @@ CONSTRUCTOR = "__init__"  # the scope of what a model computes while the traced 
 
 
 class Tag(NamedTuple):
-    """Kept in a module so that it survives the framework's transforms."""
+    """Our note on a module. It is kept in the module itself, so that it survives the framework's transforms."""
 
     model: Model | None = None  # None outside a trace
     path: KeyPath = ()
@@ -53,11 +57,11 @@ class Tag(NamedTuple):
     is_added: bool = False  # an edit put it in
 
 
+# Classes are shared by all threads, so this guards `_users` and `_replaced`.
 _lock = threading.Lock()
 _users: Counter[type] = Counter()  # how many running traces follow each class
 _replaced: dict[type, dict[str, Any]] = {}  # what the class itself had under each wrapped name, or None
 _carriers: dict[type, type] = {}  # our subclasses, and the user's class of each
-_subclasses: dict[tuple[type, Hashable], type] = {}
 _migrated_code: set[tuple[str, str]] = set()  # the module and the name of each class that a migrated model is made of
 
 
@@ -69,6 +73,7 @@ _READ = "reading a kernel"  # the name of `_leaves_at` as a method
 
 
 def _leaves_at(module: Any, path: KeyPath, structures: list[Any]) -> list[Any]:
+    """Returns the leaves of an attribute, and appends its structure to `structures`. It runs as the method `_READ`."""
     leaves, structure = jax.tree.flatten(paths.read(module, path))
     structures.append(structure)
     return leaves
@@ -79,11 +84,12 @@ class _Followed(set[type]):
 
 
 def user_class(module: Any) -> type:
+    """Returns the class of a module, or the one that its carrier was made from."""
     return _carriers.get(type(module), type(module))
 
 
 def own_method(cls: type, name: str) -> Any:
-    """What the user wrote, whether or not it is wrapped at the moment."""
+    """Returns the method as the user wrote it, whether or not it is wrapped at the moment."""
     found = _leaves_at if name == _READ else next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
     return getattr(found, "_yax_wrapped", found)
 
@@ -116,21 +122,27 @@ def carried_plans(model: Any) -> set[Any]:
 
 
 class ObjectFramework(Framework):
-    base: type
+    """A framework whose models hold their own weights. A subclass says how to tag, copy and split its modules."""
+
+    base: type  # the library's `Module`
     evaluation: str  # what to call on a module to put it in that mode
-    mode_fields: frozenset[str]  # True in evaluation
+    mode_fields: frozenset[str]  # the fields that are True in evaluation
+    # A field whose name ends so is read only while the module is built.
     built_from = ("features", "channels", "size", "heads", "embeddings", "use_bias", "use_scale", "use_weight", "_init")
 
     # What this file needs of a library
 
     @abstractmethod
-    def tag_of(self, module: Any) -> Tag | None: ...
+    def tag_of(self, module: Any) -> Tag | None:
+        """Returns the module's tag, or None if it has none."""
 
     @abstractmethod
-    def modules(self, model: Any) -> Iterable[Any]: ...
+    def modules(self, model: Any) -> Iterable[Any]:
+        """Returns all the modules in a model, itself too."""
 
     @abstractmethod
-    def host(self, module: Any, method: str, tag: Tag) -> Host: ...
+    def host(self, module: Any, method: str, tag: Tag) -> Host:
+        """Returns the host for a call of this method."""
 
     @abstractmethod
     def retagged(self, tree: Any, fn: Callable[[KeyPath, Tag], Tag]) -> Any:
@@ -161,14 +173,16 @@ class ObjectFramework(Framework):
         """Refuses a call with a value that is tied to the model's present weights."""
 
     @abstractmethod
-    def mask(self, model: Any, picked: set[KeyPath]) -> Any: ...
+    def mask(self, model: Any, picked: set[KeyPath]) -> Any:
+        """Returns a tree like the model, with True for each array at a picked path and False for the others."""
 
     @abstractmethod
-    def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]: ...
+    def split(self, model: Any, picked: set[KeyPath]) -> tuple[Any, Any]:
+        """Returns the weights at the picked paths, and the rest of the model."""
 
     @abstractmethod
     def join(self, picked: Any, rest: Any) -> Any:
-        """Returns None unless `rest` is a model of this library, or what `split` left of one."""
+        """Undoes `split`. Returns None unless `rest` is a model of this library, or what `split` left of one."""
 
     # The rest is the same for all libraries.
 
@@ -179,6 +193,7 @@ class ObjectFramework(Framework):
         return MethodCaller(method), module
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+        """Makes the call, and then undoes each `patch` that no other trace still needs."""
         followed = listener().notes(_Followed)
         try:
             return run(args, kwargs)
@@ -189,35 +204,42 @@ class ObjectFramework(Framework):
                     if not _users[holder]:
                         del _users[holder]
                         for name, old in _replaced.pop(holder, {}).items():  # none if an interrupt came first
-                            delattr(holder, name) if old is None else setattr(holder, name, old)
+                            if old is None:
+                                delattr(holder, name)
+                            else:
+                                setattr(holder, name, old)
 
     def followed(self, module: Any, model: Model, path: KeyPath) -> Any:
         """Returns a copy of a module, as a part of this model in the running trace."""
         return self.retagged(module, lambda below, tag: tag._replace(model=model, path=(*path, *below)))
 
     def wrap(self, cls: type) -> None:
-        """Until the running trace ends."""
+        """Wraps the methods of a class until the running trace ends. Those of a carrier are wrapped already."""
         if cls not in _carriers:
             patch(cls, lambda: self._wrappers(cls, lambda module: type(module) is cls))  # not in a call of `super()`
 
+    @functools.cache  # noqa: B019 (a framework lives as long as the process)
     def carrier(self, cls: type, variant: Hashable) -> type:
-        """The subclass of `cls` whose methods are always wrapped."""
-        if (cls, variant) not in _subclasses:
-            _subclasses[cls, variant] = self._subclass(cls, variant)
-        return _subclasses[cls, variant]
+        """Returns the subclass of `cls` whose methods are always wrapped. `variant` goes to `subclassing`."""
 
-    def _subclass(self, cls: type, variant: Hashable) -> type:
+        # Pickle cannot find the subclass by its name, which is that of the user's class.
         def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
             return _blank_carrier, (self, cls, variant), *cls.__reduce_ex__(module, 2)[2:]  # type: ignore[call-arg]
 
         def attribute(module: Any, name: str) -> Any:
             value = cls.__getattribute__(module, name)  # type: ignore[arg-type,call-arg]
-            return value if name[:2] == "__" else self._as_plain(module, name, value)
+            return value if name.startswith("__") else self._as_plain(module, name, value)
 
         members, options = self.subclassing(variant)
-        namespace = {**self._wrappers(cls, lambda _: True), **members}
-        namespace.update(__reduce_ex__=reduce, __getattribute__=attribute)
-        namespace.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
+        namespace = {
+            **self._wrappers(cls, lambda _: True),
+            **members,
+            "__reduce_ex__": reduce,
+            "__getattribute__": attribute,
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__doc__": cls.__doc__,
+        }
         subclass = type(cls)(cls.__name__, (cls,), dict(namespace), **options)
         # The user's `__init_subclass__` has run again, without their class keywords.
         for name in vars(subclass).keys() - namespace.keys():
@@ -230,6 +252,8 @@ class ObjectFramework(Framework):
         return subclass
 
     def _wrappers(self, cls: type, is_ours: Callable[[Any], bool]) -> dict[str, Any]:
+        """Returns a wrapper for each method of the model's own, by name. It acts on tagged modules that `is_ours`."""
+
         def wrapped(name: str, function: Any) -> Any:
             @functools.wraps(function, updated=())
             def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -250,8 +274,10 @@ class ObjectFramework(Framework):
         }
 
     def _dispatch(self, module: Any, method: str, tag: Tag, args: Args, kwargs: Kwargs) -> Any:
+        """Makes a call of a tagged module: by the edits that it carries, as plain Python, or in the running trace."""
         active = listening.get()
         function = own_method(type(module), method)
+        # A module of a migrated model runs the program that its edits have for this method, if there is one.
         for home in tag.homes:
             if active is not None and tag.model is None:
                 raise self.unseen(type(module).__name__)
@@ -261,6 +287,7 @@ class ObjectFramework(Framework):
             if program := home.attachment.program(home.path, method, module, (args, kwargs)):
                 with _in_plain_method(False):
                     return program(module, *args, **kwargs)
+        # No trace follows this module. The outermost such call notes what it was given, for `_require_own_kernels`.
         if active is None or tag.model is None:
             call = _plain_call.get() or ([module, *args, *kwargs.values()], set())
             with _in_plain_method(True), set_to(_plain_call, call):
@@ -293,7 +320,9 @@ class ObjectFramework(Framework):
         Returns the module's home, the path of the module that has all the kernel's arrays, and the calling modules.
         """
         tag = self.tag_of(module) or Tag()
-        for home in tag.homes if tag.model is None else ():
+        if tag.model is not None:  # a trace follows it, and decodes its kernels
+            return None
+        for home in tag.homes:
             owner = home.attachment.owner_of(home.path, int(name) if name.isdigit() else name)
             if owner is not None and (frames := list(_own_frames())):
                 return home, owner, [x for frame in frames for x in frame.f_locals.values() if type(x) in _carriers]
@@ -329,7 +358,7 @@ class ObjectFramework(Framework):
         return holder
 
     def models(self, roots: Iterable[tuple[KeyPath, Any]]) -> list[Model]:
-        """One for each outermost module among a call's arguments, given with its path."""
+        """Returns a model for each outermost module among a call's arguments, which is given with its path."""
         counts: Counter[str] = Counter()
         models = []
         for location, root in roots:
@@ -342,9 +371,12 @@ class ObjectFramework(Framework):
         owners: dict[CodeType, tuple[type, ...]] = {}
         classes = [self.base]
         for cls in classes:
+            # The list grows as we go, and so reaches the subclasses at any depth, but for our carriers.
             classes += itertools.filterfalse(_carriers.__contains__, type.__subclasses__(cls))
-            for function in () if self.is_plumbing(cls) else vars(cls).values():
-                code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+            if self.is_plumbing(cls):
+                continue
+            for function in filter(inspect.isfunction, vars(cls).values()):
+                code = getattr(inspect.unwrap(function), "__code__", None)
                 if code is not None and code.co_name not in ("__init__", "__post_init__"):
                     owners[code] = (*owners.get(code, ()), cls)
         return owners
@@ -364,6 +396,7 @@ class ObjectFramework(Framework):
         return user_class(module), self.host(module, "__init__", Tag(Model(self, None))).fields()
 
     def require_unedited(self, module: Any) -> None:
+        """Refuses a module that carries edits of its own."""
         if (self.tag_of(module) or Tag()).homes:
             raise EditError(
                 f"The {type(module).__name__} in it carries edits of its own. Put the unedited module in, and edit "
@@ -371,11 +404,11 @@ class ObjectFramework(Framework):
             )
 
     def is_evaluating(self, fields: Mapping[str, Any]) -> set[Any]:
-        """Says, for each of these fields that keeps a mode, whether that is evaluation."""
+        """Returns the set of modes that these fields keep: True for evaluation, and False for training."""
         return {fields[name] for name in self.mode_fields & fields.keys() if not is_array(fields[name])}
 
     def modes(self, module: Any) -> set[Any]:
-        """Says the same for a module and all modules in it."""
+        """Returns the set of modes of a module and of all modules in it."""
         return {mode for each in self.modules(module) for mode in self.is_evaluating(vars(each))}
 
     def is_fixed(self, name: str, has_parts: bool) -> bool:
@@ -401,6 +434,7 @@ def _own_frames() -> Iterator[FrameType]:
 
 
 def lost_write(kernel: str) -> EditError:
+    """Returns the error for a plain method that assigns to a kernel with a form."""
     return EditError(
         f"A method that was not traced replaces {kernel}, which an edit stores, rounds or adapts. The model's own code "
         "has only a decoded copy. Change the original model before `migrate`, or the stored arrays from outside it."
@@ -416,6 +450,7 @@ def is_followed(value: Any) -> bool:
 
 
 def _blank_carrier(framework: ObjectFramework, cls: type, variant: Hashable) -> Any:
+    """Returns an empty instance of a carrier, for pickle and `copy` to fill."""
     return object.__new__(framework.carrier(cls, variant))
 
 
@@ -435,6 +470,8 @@ def patch(holder: Any, wrappers: Callable[[], Mapping[str, Any]]) -> None:
 
 
 class ObjectHost(Host):
+    """What the hosts of NNX and Equinox share. Its paths are from the top of the model, not from the module."""
+
     def __init__(self, framework: ObjectFramework, module: Any, method: str, tag: Tag) -> None:
         assert tag.model is not None
         self.framework, self.module, self.method, self.tag = framework, module, method, tag
@@ -455,7 +492,10 @@ class ObjectHost(Host):
             return then(twin)
 
     def layers(self, run: Sequence[KeyPath], stacker: Stacker) -> list[dict[KeyPath, Any]]:
-        """What each of these parts lacks, by the path in it. A module that only the first has is copied for all."""
+        """Returns what each block of the run lacks, by its path in the block.
+
+        That is its layer of the stacked weights, and a copy of each module that only the first block has.
+        """
 
         def own(path: KeyPath, part: Any) -> Any:
             if not self.framework.is_module(part):
@@ -468,13 +508,14 @@ class ObjectHost(Host):
         return [{path: own((*block, *path), x) for path, x in layer.items()} for block, layer in zip(run, layers)]
 
     def replaced(self, module: Any, name: str | None, method: str) -> Host:
-        """A module is its weights, so `migrate` has put the replacement in already."""
+        """Returns a host for the replacement. A module is its weights, so `migrate` has put it in already."""
         return self.framework.host(self._in_place(self.module, module, self.path), method, self.tag)
 
     def child(self, module: Any, name: str) -> Callable[..., Any]:
         return self._in_place(vars(self.module).get(name), module, (*self.path, name))
 
     def _in_place(self, found: Any, module: Any, path: KeyPath) -> Any:
+        """Returns `found` if `migrate` has put it there for `module`. A module without weights can do without that."""
         tag = self.framework.tag_of(found) if found is not None else None
         if tag and tag.is_added and user_class(found) is user_class(module):
             return found

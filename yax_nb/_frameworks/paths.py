@@ -1,4 +1,8 @@
-"""Reading and rewriting nested weights by key path. The input is never changed."""
+"""Reading and rewriting nested weights by key path. Only `swapped` changes its input, and it undoes that.
+
+A path is a tuple of plain keys, such as `("params", "Dense_0", "kernel")`. Each is a dict's key, an index or the name
+of an attribute, so the same code serves Linen's dicts and the models of NNX and Equinox.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +17,7 @@ from yax_nb._tree.symbols import KeyPath, plain_keys, starts_with
 
 
 def read(tree: Any, path: KeyPath) -> Any:
-    """None if there is nothing at `path`."""
+    """Returns what lies at `path`, or None if there is nothing."""
     for key in path:
         if is_object(tree):
             tree = getattr(tree, "__dict__", {}).get(str(key))  # a variable has none
@@ -27,26 +31,26 @@ def read(tree: Any, path: KeyPath) -> Any:
 
 
 def read_part(part: Any, prefix: KeyPath, path: KeyPath) -> Any:
-    """Reads a place among a call's arguments from `part`, which lies at `prefix` there. None if it is elsewhere."""
+    """Reads a place among a call's arguments from `part`, which lies at `prefix`. Returns None if it is elsewhere."""
     return read(part, path[len(prefix) :]) if starts_with(path, prefix) else None
 
 
 def contents(holder: Any) -> Any:
-    """The array in a box or variable, or those of a bundle as a dict. None for anything else."""
+    """Returns the array in a box or variable, those of a bundle as a dict, or None for anything else."""
     if isinstance(holder, Mapping) or is_module(holder):
-        items = (holder if isinstance(holder, Mapping) else vars(holder)).items()
-        return {name: contents(part) for name, part in items if not str(name).startswith("_")}
+        parts = holder if isinstance(holder, Mapping) else vars(holder)
+        return {name: contents(part) for name, part in parts.items() if not str(name).startswith("_")}
     leaves = jax.tree.leaves(holder)
     return leaves[0] if len(leaves) == 1 else None
 
 
 def refilled(holder: Any, array: Any) -> Any:
-    """`array` in a box or variable like `holder`."""
+    """Returns `array` in a box or variable like `holder`."""
     return jax.tree.unflatten(jax.tree.structure(holder), [array])
 
 
 def holder_path(tree: Any, path: KeyPath) -> KeyPath:
-    """The path of an array's box, or its own if it has none."""
+    """Returns the path of an array's box, or the array's own if it has none."""
     return path[:-1] if is_box(read(tree, path[:-1])) else path
 
 
@@ -69,6 +73,7 @@ def items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def by_first_key(changes: Mapping[KeyPath, Any]) -> dict[Any, dict[KeyPath, Any]]:
+    """Groups changes by the first key of their paths, which it takes off them."""
     grouped: dict[Any, dict[KeyPath, Any]] = {}
     for path, value in changes.items():
         grouped.setdefault(path[0], {})[path[1:]] = value
@@ -76,15 +81,19 @@ def by_first_key(changes: Mapping[KeyPath, Any]) -> dict[Any, dict[KeyPath, Any]
 
 
 def rewrite(tree: Any, changes: Mapping[KeyPath, Any]) -> Any:
-    """A copy with a value, or `DROP`, at each path. Mappings that become empty go too, unless set to `{}`."""
+    """Returns a copy with a value, or `DROP`, at each path. Mappings that become empty go too, unless set to `{}`."""
+    # The tree itself is replaced. Outside a model, changes below it win, and start from an empty dict.
     if () in changes:
         below = {path: value for path, value in changes.items() if path}
         return rewrite({}, below) if below and not framework_of(tree) else changes[()]
     if not isinstance(tree, dict) and (framework := framework_of(tree)):
         return framework.rewrite(tree, changes)
+    # Rewrite each part that changes. One that is missing starts as an empty dict.
     by_key = by_first_key(changes)
     own = items(tree) if isinstance(tree, Mapping) else {key: read(tree, (key,)) for key in by_key}
     new = {key: rewrite({} if own.get(key) is None else own[key], below) for key, below in by_key.items()}
+
+    # Put the parts into a container of the same type. Only a mapping can lose an entry; the others get None.
     if isinstance(tree, Mapping):
         emptied = {key for key, value in new.items() if _is_empty(value) and not _is_empty(by_key[key].get(()))}
         kept = {key: value for key, value in {**own, **new}.items() if value is not DROP and key not in emptied}
@@ -105,7 +114,7 @@ def holds_adapters(item: Any) -> bool:
 
 
 def _with_last(sequence: Any, new: Mapping[int, Any]) -> Any:
-    """A sequence may gain a last item, a dict that holds adapters. That goes again once it is empty."""
+    """Rewrites a list or tuple whose last item changes or is new. A dict of adapters there goes once it is empty."""
     whole = [None if item is DROP else item for item in {**dict(enumerate(sequence)), **new}.values()]
     is_emptied = _is_empty(whole[-1]) and holds_adapters(sequence[-1])
     return type(sequence)(whole[:-1] if is_emptied else whole)
@@ -113,7 +122,10 @@ def _with_last(sequence: Any, new: Mapping[int, Any]) -> Any:
 
 @contextmanager
 def swapped(tree: Any, changes: Mapping[KeyPath, Any]) -> Iterator[Any]:
-    """As `rewrite`, but mutable objects keep their identity: they are changed in place until the block ends."""
+    """Yields what `rewrite` returns, but changes mutable objects in place until the block ends.
+
+    So those keep their identity, and what a call does to them is not lost on a copy.
+    """
     objects, news, others = dict[int, Any](), dict[int, Any](), dict[KeyPath, Any]()
     for path, value in changes.items():
         outermost = next(filter(is_object, (read(tree, path[:length]) for length in range(len(path)))), None)
@@ -130,7 +142,7 @@ def swapped(tree: Any, changes: Mapping[KeyPath, Any]) -> Iterator[Any]:
 
 
 def rewrite_call(arguments: dict[Any, Any], changes: Mapping[KeyPath, Any]) -> tuple[Args, Kwargs]:
-    """For a call given by position and keyword. An argument stays even if it becomes empty."""
+    """Rewrites a call's arguments, given by position and keyword. An argument stays even if it becomes empty."""
     own = by_first_key(changes)
     new = {name: rewrite(value, own[name]) if name in own else value for name, value in arguments.items()}
     args = tuple(value for name, value in new.items() if isinstance(name, int))

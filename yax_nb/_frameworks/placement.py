@@ -1,4 +1,8 @@
-"""How weights are stacked and sharded, and in which memory they are."""
+"""How weights are stacked and sharded, and in which memory they are.
+
+A `Stack` says which axes of a weight count layers, so that other code can think of one layer at a time. The functions
+keep new arrays sharded like the old ones, and fetch those that are offloaded to the host.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +19,10 @@ class Stack(NamedTuple):
     sizes: tuple[int, ...] = ()
 
     def insert(self, inner: Sequence[Any], outer: Sequence[Any]) -> tuple[Any, ...]:
-        """A shape, or anything else with an entry for each axis, with the stack's entries in their places."""
+        """Returns a shape, or anything else with an entry for each axis, with the stack's entries in their places.
+
+        For the axes `(1,)`, `insert((4, 8), (12,))` is `(4, 12, 8)`.
+        """
         merged = list(inner)
         for axis, item in zip(self.axes, outer):
             merged.insert(axis, item)
@@ -35,7 +42,7 @@ class Stack(NamedTuple):
 
     def in_array(self, shape: Sequence[int], layer_rank: int) -> "Stack":
         """Returns the stack as an array has it now. `roll` adds axes in front, and a scan takes the first away."""
-        extra = max(len(shape) - layer_rank, 0) - len(self.axes)
+        extra = max(len(shape) - layer_rank, 0) - len(self.axes)  # axes gained in front, or lost if negative
         axes = (*range(extra), *(axis + extra for axis in self.axes[max(-extra, 0) :]))
         return Stack(axes, tuple(shape[at] for at in Stack(axes).places(len(shape))))
 
@@ -44,7 +51,7 @@ class Stack(NamedTuple):
         return tuple(item for axis, item in enumerate(items) if axis not in self.axes)
 
     def select(self, iterations: tuple[int, ...] | None, on: Any, off: Any) -> Any:
-        """`on` for these layers of a scan, and `off` for the others."""
+        """Returns an array that is `on` in these layers of a scan and `off` in the others. None means all layers."""
         if iterations is None:
             return on
         layer = jax.lax.broadcasted_iota(jnp.int32, on.shape, self.axes[0])
@@ -52,7 +59,7 @@ class Stack(NamedTuple):
 
 
 def named_sharding(value: Any) -> jax.NamedSharding | None:
-    """Of an array, or of the array in a box or variable."""
+    """Returns the sharding of an array, or of the array in a box or variable, or None if it is on no mesh."""
     leaves = jax.tree.leaves(value)
     if not leaves:
         return None
@@ -64,7 +71,7 @@ def named_sharding(value: Any) -> jax.NamedSharding | None:
 
 
 def in_device_memory(tree: Any) -> Any:
-    """JAX computes nothing from arrays in pinned host memory, so this copies those to their devices."""
+    """Copies the arrays that are in pinned host memory to their devices, since JAX computes nothing from them."""
     return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if _is_pinned(x) else x, tree)
 
 
@@ -80,7 +87,7 @@ def _is_pinned(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 
-def dividing_axes(entries: Sequence[Any], size: int, mesh: Any, usable: Sequence[Any]) -> Any:
+def dividing_axes(entries: Sequence[Any], size: int, mesh: Any, usable: Sequence[Any]) -> tuple[Any, ...] | None:
     """Joins entries of a `PartitionSpec` for an axis of that size. Returns None if their devices do not divide it."""
     named = (axis for entry in entries for axis in (entry if isinstance(entry, tuple | list) else (entry,)))
     axes = tuple(axis for axis in named if axis in usable)
@@ -88,11 +95,12 @@ def dividing_axes(entries: Sequence[Any], size: int, mesh: Any, usable: Sequence
 
 
 def padded(spec: Any, rank: int) -> tuple[Any, ...]:
+    """Returns the entries of a `PartitionSpec`, with None for the last axes that it leaves out."""
     return (*spec, *[None] * (rank - len(spec)))
 
 
 def abstract_stack(layer: Any, axis: int, count: int) -> jax.ShapeDtypeStruct:
-    """Of so many arrays like `layer`. The new axis is not sharded."""
+    """Returns the type of `count` arrays like `layer`, stacked along `axis`. The new axis is not sharded."""
     if sharding := named_sharding(layer):
         spec = padded(sharding.spec, layer.ndim)
         sharding = sharding.update(spec=jax.P(*spec[:axis], None, *spec[axis:]))

@@ -1,4 +1,7 @@
-"""Models with no modules, whose weights are a pytree of arrays: plain JAX, Haiku, and Keras' `stateless_call`."""
+"""Models with no modules, whose weights are a pytree of arrays: plain JAX, Haiku, and Keras' `stateless_call`.
+
+The tracing of such a model is in `_trace/plain.py`. Here is only what the recipes need of a framework.
+"""
 
 import inspect
 import sys
@@ -15,7 +18,7 @@ from yax_nb._tree.symbols import KeyPath, path_text
 
 
 class _Plain(Framework):
-    """It follows no calls and has no modules, so it is not among the `frameworks()`."""
+    """Stands in for a framework. It follows no calls and has no modules, so it is not among the `frameworks()`."""
 
     name, library = "plain JAX", jax
 
@@ -39,7 +42,8 @@ def adapter_home(weights: Any, kernel: KeyPath) -> tuple[KeyPath, KeyPath]:
         if isinstance(around, Mapping) and all(isinstance(key, str) for key in around):
             return kernel[:length], kernel[length:]
         if type(around) in (list, tuple):
-            return (*kernel[:length], len(around) - paths.holds_adapters(around[-1])), kernel[length:]
+            index = len(around) - 1 if paths.holds_adapters(around[-1]) else len(around)
+            return (*kernel[:length], index), kernel[length:]
     raise EditError(
         f"An adapter for {path_text(kernel) or 'this kernel'} needs a list, or a dict whose keys are strings, and the "
         "weights have none around it. Put them in one: "
@@ -51,14 +55,15 @@ def require_no_keras_model(fn: Any, consts: Iterable[Any]) -> None:
     """Refuses a trace that has closed over the weights of a Keras model, which it would keep as they are now."""
     if (keras := sys.modules.get("keras")) is None or not hasattr(keras, "Layer"):
         return
+    # Look for the model in what the function is bound to, closes over, or reads as a global.
     inner = getattr(fn, "func", fn)  # of a partial
     near = [inner, getattr(inner, "__self__", None), *getattr(fn, "args", ())]
     if inspect.isfunction(inner := inspect.unwrap(inner)) or inspect.ismethod(inner):
         found = inspect.getclosurevars(inner)
         near += [*found.nonlocals.values(), *found.globals.values()]
     read = set(map(identity_of, consts))
-    for layer in (each for each in near if isinstance(each, keras.Layer)):
-        if any(identity_of(variable.value) in read for variable in layer.trainable_variables):
+    for layer in near:
+        if isinstance(layer, keras.Layer) and any(identity_of(x.value) in read for x in layer.trainable_variables):
             raise TraceError(
                 f"The function calls the Keras model `{layer.name}`, whose weights would be frozen into the trace. "
                 "Pass them in: `make_mox(model.stateless_call, weights=0)([v.value for v in model.trainable_variables],"

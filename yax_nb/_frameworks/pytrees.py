@@ -1,4 +1,11 @@
-"""Taking users' values apart and putting them together as they were: same key order, same static leaves."""
+"""Taking users' values apart and putting them together as they were: same key order, same static leaves.
+
+`jax.tree.flatten` alone will not do: it sorts the keys of dicts, and takes apart NNX objects, whose identity matters.
+The usual way is:
+
+    arrays, template = take_arrays(tree)
+    same_tree = template.fill(arrays)
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,6 +23,7 @@ _ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct, jax.Array, jax.Ref)
 
 
 def is_array(leaf: Any) -> bool:
+    """Whether JAX can take it as an array. Python's scalars are not counted, nor NumPy's objects, text and dates."""
     if isinstance(leaf, _NUMPY):
         return leaf.dtype.kind not in "OSUMm"
     return isinstance(leaf, _ARRAYS)
@@ -26,7 +34,7 @@ def is_tracer(leaf: Any) -> bool:
 
 
 def on_host(array: Any) -> np.ndarray:
-    """The values as NumPy has them. `np.asarray` would leave a host copy with the array for as long as that lives."""
+    """Returns the values as a NumPy array. `np.asarray` would leave a host copy with the array while that lives."""
     if not isinstance(array, jax.Array):
         return np.asarray(array, array.dtype.newbyteorder("="), order="C")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -39,15 +47,18 @@ def on_host(array: Any) -> np.ndarray:
 
 
 def is_atomic(value: Any) -> bool:
+    """Whether we treat it as a leaf, although JAX might look into it."""
     # JAX sorts keys, so a dict with keys of mixed types is opaque to it.
     return is_object(value) or (type(value) is dict and len(set(map(type, value))) > 1)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Returns the leaves and the structure of a tree, without looking into what `is_atomic`."""
     return jax.tree.flatten(tree, is_leaf=is_atomic)
 
 
 def dicts_in(tree: Any) -> list[dict[Any, Any]]:
+    """Returns the dicts in a tree, in the order in which JAX visits them."""
     found = []
 
     def note(value: Any) -> bool:
@@ -59,39 +70,38 @@ def dicts_in(tree: Any) -> list[dict[Any, Any]]:
     return found
 
 
-def reorder(tree: Any, orders: Sequence[tuple[Any, ...]]) -> Any:
-    """Gives the dicts of a freshly unflattened `tree` their keys in the old order. JAX sorts them."""
-    for mapping, keys in zip(dicts_in(tree) if orders else (), orders):
-        for key in keys:
-            mapping[key] = mapping.pop(key)
-    return tree
-
-
 class Template:
-    """A pytree with its arrays taken out."""
+    """A pytree with its arrays taken out. `slots` are their indices among its leaves, and `statics` has the rest."""
 
     def __init__(self, tree: Any, leaves: list[Any], treedef: Any, slots: list[int]) -> None:
         self.treedef, self.slots = treedef, slots
-        self.orders = [tuple(mapping) for mapping in dicts_in(tree)]
+        self.orders = [tuple(mapping) for mapping in dicts_in(tree)]  # the keys of each dict, in the user's order
         self.statics = list(leaves)
         for slot in slots:
             self.statics[slot] = None
 
     def fill(self, arrays: Iterable[Any]) -> Any:
+        """Returns the tree with these arrays in it, and with the keys of its dicts in their old order."""
         leaves = list(self.statics)
         for slot, array in zip(self.slots, arrays, strict=True):
             leaves[slot] = array
-        return reorder(self.treedef.unflatten(leaves), self.orders)
+        tree = self.treedef.unflatten(leaves)
+        if self.orders:  # spares a walk
+            for mapping, keys in zip(dicts_in(tree), self.orders):
+                for key in keys:
+                    mapping[key] = mapping.pop(key)
+        return tree
 
 
 def take_arrays(tree: Any, taken: Callable[[Any], bool] = is_array) -> tuple[list[Any], Template]:
+    """Returns the leaves that `taken` picks, and the template that puts them, or others, back."""
     leaves, treedef = flatten(tree)
     slots = [index for index, leaf in enumerate(leaves) if taken(leaf)]
     return [leaves[slot] for slot in slots], Template(tree, leaves, treedef, slots)
 
 
 class Skeleton:
-    """The structure, shapes and dtypes of a pytree."""
+    """The structure, shapes and dtypes of a pytree. `values` has the type of each leaf, or None for a static one."""
 
     __slots__ = ("treedef", "values")
 
@@ -104,10 +114,11 @@ class Skeleton:
         return cls(*flatten(tree))
 
     def matches(self, other: "Skeleton") -> bool:
+        """Whether both have the same structure, shapes and dtypes. Shardings and weak types may differ."""
         return self.treedef == other.treedef and self._types() == other._types()
 
     def _types(self) -> list[Any]:
-        return [value and (shape_of(value), dtype_of(value)) for value in self.values]
+        return [(shape_of(value), dtype_of(value)) if value else None for value in self.values]
 
     def __str__(self) -> str:
         texts = [Verbatim(describe(value) if value else "a static value") for value in self.values]

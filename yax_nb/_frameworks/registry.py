@@ -1,4 +1,7 @@
-"""Which frameworks there are. None is imported before the user has imported its library."""
+"""Which frameworks there are. None is imported before the user has imported its library.
+
+A value can belong to a library only once that is imported, so `sys.modules` tells which adapters are needed.
+"""
 
 import functools
 import importlib
@@ -7,7 +10,7 @@ from typing import Any
 
 from yax_nb._frameworks.interface import Framework, Objects
 
-# The module that the user imports: our adapter for it, and where its layers are.
+# For each module that a user may import: the folder of our adapter, and the module that has its layers.
 _ADAPTERS = {
     "flax.linen": ("linen", "flax.linen"),
     "flax.nnx": ("nnx", "flax.nnx"),
@@ -18,6 +21,7 @@ LIBRARIES = {name.partition(".")[0] for name in _ADAPTERS}
 
 
 def frameworks() -> tuple[Framework, ...]:
+    """Returns the adapters of the libraries that are imported now."""
     return _load(tuple([name for name in _ADAPTERS if name in sys.modules]))
 
 
@@ -27,7 +31,7 @@ def _load(libraries: tuple[str, ...]) -> tuple[Framework, ...]:
 
 
 def framework_of(value: Any) -> Framework | None:
-    """Of a module, or of another object that calls may change."""
+    """Returns the framework of a module, or of another object that calls may change. Returns None for all else."""
     objects = objects_of(value)
     return next((each for each in frameworks() if each.is_module(value) or (objects and each.objects is objects)), None)
 
@@ -37,6 +41,7 @@ def is_module(value: Any) -> bool:
 
 
 def is_box(value: Any) -> bool:
+    """Whether it wraps one array with notes on it, as `nn.Partitioned` does."""
     return any(isinstance(value, framework.box_types) for framework in frameworks())
 
 

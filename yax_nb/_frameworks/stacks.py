@@ -1,4 +1,8 @@
-"""Like modules whose weights are stacked in the first of them. The others keep their settings, and no weight."""
+"""Like modules whose weights are stacked in the first of them. The others keep their settings, and no weight.
+
+This is how `roll` stores a run of blocks. To run one of them, `stacked_parts` finds what the first holds for all, and
+`layers_of` cuts that into a layer for each.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +17,10 @@ from yax_nb._tree.symbols import KeyPath
 
 
 def holders(framework: Framework, tree: Any, other: Any = None) -> Iterator[tuple[KeyPath, Any]]:
-    """The arrays in `tree`, or their boxes or variables, under each of their paths. Not those that `other` shares."""
+    """Yields the arrays in `tree`, or their boxes or variables, under each of their paths.
+
+    It leaves out the objects that `other` has in the same place.
+    """
 
     def below(tree: Any, other: Any, path: KeyPath, around: tuple[int, ...]) -> Iterator[tuple[KeyPath, Any]]:
         is_shared = tree is other and not is_array(tree) and not isinstance(tree, (dict, *framework.box_types))
@@ -29,7 +36,7 @@ def holders(framework: Framework, tree: Any, other: Any = None) -> Iterator[tupl
 
 
 def stacked_parts(framework: Framework, first: Any, other: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
-    """What `first` holds for both: the weights that `other` lacks, and the modules that edits have put in since."""
+    """Returns, by path, what `first` holds for both: the weights that `other` lacks, and modules that edits added."""
     parts = framework.children(first)
     if first is other:
         return {}
@@ -44,8 +51,8 @@ def stacked_parts(framework: Framework, first: Any, other: Any, path: KeyPath = 
 def layers_of(
     framework: Framework, parts: dict[KeyPath, Any], count: int, unstack: Callable[[Any], Sequence[Any]], axis: int = 0
 ) -> list[dict[KeyPath, Any]]:
-    """For each of `count` blocks, its own layer of each stacked part."""
-    slices: dict[int, Sequence[Any]] = {}
+    """Returns, for each of `count` blocks, its own layer of each stacked part."""
+    slices: dict[int, Sequence[Any]] = {}  # by id, so that each array is unstacked once for all blocks
 
     def take(index: int, array: Any) -> Any:
         if is_array(array) and id(array) not in slices:

@@ -1,9 +1,13 @@
-"""Keys for the static values of a call. They tell what a value was then, although it may be changed later."""
+"""Keys for the static values of a call. They tell what a value was then, although it may be changed later.
+
+A key that only held a config object would go on comparing equal to it after the user has changed a field, and the old
+trace would be used. So a key also has a snapshot of the contents.
+"""
 
 import copy
 import enum
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -18,12 +22,9 @@ class _UnhashableKey:
     """A value that cannot be hashed, compared with what it was at the time of the call."""
 
     def __init__(self, value: Any) -> None:
-        leaves = (leaf for _, item in _attributes(value) for leaf in jax.tree.leaves(item))
-        # A copy of a jitted function equals nothing.
-        self.value = copy.deepcopy(
-            value,
-            {id(leaf): leaf for leaf in (*leaves, *jax.tree.leaves(value)) if callable(leaf) and leaf is not value},
-        )
+        leaves = jax.tree.leaves([value, *(item for _, item in _attributes(value))])
+        # A copy of a jitted function equals nothing, so the memo has `deepcopy` keep the functions themselves.
+        self.value = copy.deepcopy(value, {id(leaf): leaf for leaf in leaves if callable(leaf) and leaf is not value})
 
     def __hash__(self) -> int:
         return hash(type(self.value))
@@ -33,7 +34,7 @@ class _UnhashableKey:
 
 
 def static_key(leaf: Any) -> Hashable:
-    """Equal for equal values of one type, as long as neither has changed."""
+    """Returns a key that is equal for equal values of one type, as long as neither has changed."""
     if isinstance(leaf, float):
         return contents(leaf)
     try:
@@ -44,7 +45,7 @@ def static_key(leaf: Any) -> Hashable:
 
 
 def contents(value: Any, depth: int = 0) -> Any:
-    """What `==` against the same live object would miss: its type, its items and its public attributes."""
+    """Returns what `==` against the same live object would miss: its type, its items and its public attributes."""
     kind = type(value)
     if kind in _ATOMS:
         return kind, value
@@ -63,13 +64,10 @@ def contents(value: Any, depth: int = 0) -> Any:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    slots = (name for name in _slots(type(value)) if hasattr(value, name))
+    """Returns the names and values in an object's `__dict__` and in its slots."""
+    members = (item for base in type(value).__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    slots = (name for name, each in members if isinstance(each, types.MemberDescriptorType) and hasattr(value, name))
     return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name)) for name in slots)]
-
-
-def _slots(cls: type) -> Iterator[str]:
-    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return (name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 class Detached:

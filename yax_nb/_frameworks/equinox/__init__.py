@@ -1,4 +1,8 @@
-"""Equinox: a model is an immutable pytree, and its state is passed in and out."""
+"""Equinox: a model is an immutable pytree, and its state is passed in and out.
+
+`calls.py` tags modules and follows their calls. This file adds how weights are laid out, how a module is saved, and how
+`freeze` holds the statistics in a `State`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -18,6 +22,8 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class _Equinox(EquinoxCalls):
+    """The adapter. `interface.py` and `objects.py` say what each method is for."""
+
     library, namespace, evaluation = eqx, "equinox", "`eqx.nn.inference_mode`"
     own_scopes, state_types = ("eqx.",), (eqx.nn.State,)
 
@@ -46,7 +52,7 @@ class _Equinox(EquinoxCalls):
         return self.copy(model, self.tag_of(model), fields)
 
     def instantiate(self, module: Any, place: Callable[[Any], Any], near: Any, stack: Stack) -> Any:
-        if any(isinstance(each, eqx.nn.StateIndex) for each in self.modules(module)):
+        if any(map(is_index, self.modules(module))):
             raise EditError(
                 f"{type(module).__name__} keeps statistics, for which the model's `State` has no place. Put it in "
                 "with `eqx.tree_at`, and make the state anew."
@@ -83,7 +89,7 @@ class LoRA(eqx.Module):
 
 
 class _Statistics(Store):
-    """A module's updates of a `State` are in its result, so there is nothing to carry out."""
+    """The `State` arguments of a call. Their updates are in its result, so there is nothing to carry out."""
 
     def __init__(self, host: Host, states: list[eqx.nn.State]) -> None:
         self.host, self.states = host, states
@@ -93,10 +99,13 @@ class _Statistics(Store):
         return host, args, kwargs
 
     def hold(self, out: Any, changes: dict[Any, Any], is_held: Callable[[Held], bool]) -> tuple[Any, dict[Any, Any]]:
-        host, found = self.host, jax.tree.leaves_with_path(self.host.module, is_leaf=is_index)
+        """Puts the old values of the held statistics back into each `State` in the result."""
+        host = self.host
+        leaves = jax.tree.leaves_with_path(host.module, is_leaf=is_index)
+        found = [(plain_keys(keys), leaf) for keys, leaf in leaves if is_index(leaf)]
         indices = [
             index
-            for path, index in ((plain_keys(keys), leaf) for keys, leaf in found if is_index(leaf))
+            for path, index in found
             if is_held(Held("batch_stats", (*host.path, *path), None, homes=homes_below(host.homes, path)))
         ]
 

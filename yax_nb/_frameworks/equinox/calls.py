@@ -1,4 +1,8 @@
-"""Following the calls of Equinox modules, on copies whose pytree structure holds their tags."""
+"""Following the calls of Equinox modules, on copies whose pytree structure holds their tags.
+
+Equinox's transforms flatten a module and build it anew, which would lose an extra attribute. Its `__doc__` survives
+that, so the tag rides on a `_Docstring`.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -25,10 +29,10 @@ class _Docstring(str):
     """
 
     tag: Tag
-    trace: object
+    trace: object  # stands for the running trace, or is None outside one
 
     def _key(self) -> Hashable:
-        return self.tag[1:], self.trace
+        return self.tag[1:], self.trace  # all of the tag but its model
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Docstring) and self._key() == other._key()
@@ -45,6 +49,7 @@ class Arrays(eqx.Module):
 
 
 def is_index(value: Any) -> bool:
+    """Whether it is a module's key into a `State`."""
     return isinstance(value, eqx.nn.StateIndex)
 
 
@@ -66,14 +71,17 @@ def _map_modules(fn: Callable[[KeyPath, Any], Any], tree: Any, path: KeyPath = (
 
 
 def _is_plumbing(cls: type) -> bool:
-    """As `eqx.Partial` and what `eqx.filter_jit` returns are."""
+    """Whether the class is Equinox's machinery, as `eqx.Partial` and what `eqx.filter_jit` returns are."""
     return cls.__module__.partition(".")[0] in ("equinox", "builtins", "typing") and ".nn." not in cls.__module__
 
 
 class EquinoxCalls(ObjectFramework):
+    """The half of the adapter that tags modules and follows their calls."""
+
     name, base, mode_fields = "Equinox", eqx.Module, frozenset({"inference"})
 
     def subclassing(self, added: tuple[str, ...]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Declares a field for each name that an edit has added, since Equinox flattens only declared fields."""
         fields = {name: eqx.field(default=None) for name in added}
         return fields | {"__annotations__": dict.fromkeys(added, Any)}, {}
 
@@ -95,20 +103,22 @@ class EquinoxCalls(ObjectFramework):
             yield from self.modules(jax.tree.leaves(module, is_leaf=lambda part: part is not module))  # noqa: B023
 
     def copy(self, module: Any, tag: Tag | None, changes: Mapping[str, Any] | None = None) -> Any:
-        """With this tag and these fields. A field that its class lacks, as `lora`, makes it one of a subclass."""
+        """Returns a copy with this tag and these fields. A field that its class lacks, as `lora`, needs a carrier."""
         cls, tag = user_class(module), None if tag == Tag() else tag
         declared = {each.name for each in dataclasses.fields(cls)}
         fields = {each.name: vars(module)[each.name] for each in dataclasses.fields(module)} | dict(changes or {})
+        # A dropped field becomes None if the class declares it, and goes altogether if an edit had added it.
         fields = {name: None if x is DROP else x for name, x in fields.items() if x is not DROP or name in declared}
         added = tuple(sorted(fields.keys() - declared))
         if added or (tag and tag.homes and tag.model is None):
             cls = self.carrier(cls, added)
         if tag:
             note = _Docstring(cls.__doc__ or "")
-            note.tag, note.trace = tag, tag.model and listener().notes(object)
+            note.tag, note.trace = tag, listener().notes(object) if tag.model else None
             fields.update(__module__=cls.__module__, __name__=cls.__name__, __qualname__=cls.__qualname__, __doc__=note)
             if tag.model is not None:
                 self.wrap(cls)
+        # This runs no `__init__`, and gets past the frozen dataclass.
         new: Any = object.__new__(cls)
         vars(new).update(fields)
         return new
@@ -120,6 +130,7 @@ class EquinoxCalls(ObjectFramework):
         return visit((), tree) if self.is_module(tree) else _map_modules(visit, tree)
 
     def follow(self, run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+        """Makes the call on tagged copies of the modules among its arguments, and untags those that it returns."""
         roots: list[tuple[KeyPath, Any]] = []
 
         def note(path: KeyPath, root: Any) -> Any:
@@ -158,7 +169,7 @@ class _EquinoxHost(ObjectHost):
         return {name: value for name, value in values if not name.startswith("_") and is_setting(value)}
 
     def _held(self, keys: Any, array: Any) -> Held:
-        """As for `eqx.filter_grad`, every float array is a param. So are the integers that a kernel is stored as."""
+        """Sorts an array into a collection. Floats are params, as for `eqx.filter_grad`, and so is a stored kernel."""
         path, is_float = plain_keys(keys), jnp.issubdtype(array.dtype, jnp.inexact)
         collection = "params" if is_float or isinstance(paths.read(self.module, path[:-1]), Arrays) else "buffers"
         return Held(collection, (*self.path, *path), array, None, homes_below(self.homes, path))

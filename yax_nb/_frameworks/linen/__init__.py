@@ -1,4 +1,12 @@
-"""Flax Linen: an interceptor sees the calls, the weights are dicts, and calls declare them."""
+"""Flax Linen: an interceptor sees the calls, the weights are dicts, and calls declare them.
+
+- `calls.py`: the interceptor and the `Host`. Start here
+- `state.py`: twins of bound modules, their mutable variables, and stacked blocks
+- `params.py`: a shortcut that makes tracing quicker
+- `edited.py`: the module that `as_module` returns
+
+This file joins them in the `Framework`, and adds how weights are boxed and sharded.
+"""
 
 import dataclasses
 import functools
@@ -26,6 +34,8 @@ _is_intercepting: ContextVar[bool] = ContextVar("yax_intercepting", default=Fals
 
 
 class _Linen(Framework):
+    """The adapter. `interface.py` says what each method is for."""
+
     namespace = "flax.linen"
     name, library, bridge = "Linen", flax, "nnx.bridge.ToLinen(cls, args=...)"
     declares_weights, box_types = True, (meta.AxisMetadata,)
@@ -34,6 +44,7 @@ class _Linen(Framework):
         return isinstance(value, nn.Module)
 
     def as_function(self, module: Any, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, Any] | None:
+        # A bound module has its weights already, and Flax's own methods, such as `apply`, are functions as they are.
         if module.scope is not None or (method != "__call__" and hasattr(nn.Module, method)):
             return None
         arrays, call = take_arrays((args, {key: kwargs[key] for key in kwargs if key not in OF_ONE_APPLY}))
@@ -75,7 +86,7 @@ class _Linen(Framework):
         return Detached(type(value).__name__) if isinstance(value, nn.Variable) else value
 
     def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store:
-        return LinenStore(host and host.module, flatten((args, kwargs))[0])
+        return LinenStore(host.module if host else None, flatten((args, kwargs))[0])
 
     def adopt(self, module: Any) -> tuple[Any, str | None]:
         if module.scope is not None:
@@ -126,7 +137,7 @@ class _Linen(Framework):
 
         def stacked(x: Any) -> Any:
             shape, beside = stack.insert(x.shape, stack.sizes), named_sharding(near)
-            sharding = beside and _sharding_for(value, shape, old, is_new, beside.mesh)
+            sharding = _sharding_for(value, shape, old, is_new, beside.mesh) if beside else None
             return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
 
         return jax.tree.map(stacked, value)
@@ -134,7 +145,7 @@ class _Linen(Framework):
 
 @dataclass(frozen=True)
 class _Blueprint:
-    """A module that another holds as a field."""
+    """What a trace keeps of a module that another holds as a field. The bound module itself would hold tracers."""
 
     module_ty: type
     fields: dict[str, Any]
@@ -144,6 +155,7 @@ class _Blueprint:
 
 
 def _revived(value: Any, made: dict[int, Any]) -> Any:
+    """Builds the modules of the blueprints in `value`. `made` has them by id, so that a shared one stays shared."""
     if isinstance(value, _Blueprint):
         if id(value) not in made:
             fields = {name: _revived(item, made) for name, item in value.fields.items()}
@@ -162,7 +174,7 @@ def _revived(value: Any, made: dict[int, Any]) -> Any:
 
 
 def _sharding_for(value: Any, shape: tuple[int, ...], old: Any, is_new: bool, mesh: Any) -> jax.NamedSharding:
-    """As the variable that it replaces, unless its box says otherwise."""
+    """Returns the sharding of a new variable: that of the one it replaces, unless its box says otherwise."""
     spec: Any = ()
     before = named_sharding(old)
     names = value.names if isinstance(value, nn.Partitioned) else None

@@ -1,4 +1,10 @@
-"""Following the calls of Linen modules."""
+"""Following the calls of Linen modules.
+
+Flax hands each call of a method to `intercept`, which makes a `_LinenHost` of it for the running trace. A compact
+method cannot simply run twice on one module, since it would declare its names again. So a second or changed call is
+made on a twin: a fresh instance on the same variables. Flax intercepts the twin too, and `intercept` must tell that
+from a new call.
+"""
 
 import inspect
 import itertools
@@ -41,7 +47,10 @@ _twin_in: ContextVar[Listener | None] = ContextVar("yax_twin_in", default=None)
 
 
 class _NeverTheSame:
-    """In a scope's flags, makes `nn.jit` trace each instance instead of reusing the first one's jaxpr."""
+    """A flag of a scope whose hash always changes, so that `nn.jit` traces each instance anew.
+
+    It would otherwise reuse the first one's jaxpr, and we would not see the calls of the others.
+    """
 
     _count = itertools.count(1)
 
@@ -54,14 +63,16 @@ class _LinenNotes:
     """What we keep during one trace."""
 
     models: dict[int, tuple[Model, Any]] = field(default_factory=dict)  # by id of the counters, which are held
-    drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)
-    in_setup: list[Any] = field(default_factory=list)
+    drawn_in_setup: set[tuple[Model, KeyPath]] = field(default_factory=set)  # the modules whose `setup` drew a key
+    in_setup: list[Any] = field(default_factory=list)  # the modules whose `setup` is running
 
 
 def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs: Kwargs, context: Any) -> Any:
+    """Hands a call of a bound module's method to the running trace. This is what `nn.intercept_methods` calls."""
     active, module = listening.get(), context.module
     if active is None:
         return proceed(*args, **kwargs)
+    # Flax's own scope around the call must not pass for one that the user has opened.
     with jax.named_scope(markers.NOT_THE_USERS) if _has_named_scope(module, context.method_name) else nullcontext():
         function, is_bound = context.orig_method.func, module.scope is not None
         # The helpers of `setup` are part of it, and a lifted transform dresses plain functions as methods.
@@ -72,7 +83,8 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
             return proceed(*args, **kwargs)
         host = _LinenHost(module, method, function, _model(linen, active, module), proceed)
         running = active.running
-        running = running if isinstance(running, _LinenHost) and running.is_instance(host) else None
+        # From here on `running` is the innermost open call only if that is a call of this same module.
+        running = running if isinstance(running, _LinenHost) and running.identity == host.identity else None
         if method == "setup":
             return _set_up(active, host, proceed) if running or active.needs_setup(host) else None
         if running and running.method == method and running.active != (id(module), function):
@@ -82,14 +94,17 @@ def intercept(linen: Framework, proceed: Callable[..., Any], args: Args, kwargs:
 
 
 def _has_named_scope(module: nn.Module, method: str) -> bool:
-    """Flax opens one for each call, unless that is turned off."""
+    """Whether the innermost named scope is the one that Flax opens for this call. It can be turned off."""
     scopes = source_info_util.current_name_stack().stack
     name = (module.name or type(module).__name__) + ("" if method == "__call__" else f".{method}")
     return bool(scopes) and scopes[-1].name == name
 
 
 def _method_name(cls: type, function: Any, name: str) -> str | None:
-    """A lambda, or a method behind a careless decorator, is not called what the class calls it."""
+    """Returns the name under which the class has this function, or None if it is no method of it.
+
+    A lambda, or a method behind a careless decorator, is not called what the class calls it.
+    """
     if hasattr(cls, name):
         return name
     members = (item for base in cls.__mro__ for item in vars(base).items() if inspect.isfunction(item[1]))
@@ -97,7 +112,7 @@ def _method_name(cls: type, function: Any, name: str) -> str | None:
 
 
 def _set_up(active: Listener, host: "_LinenHost", proceed: Callable[[], None]) -> None:
-    """Edits work on twins of a module, which run `setup` again. That is harmless unless it draws a key."""
+    """Runs a module's `setup`. Its twins run that again, which is harmless unless it draws a key, and refused then."""
     counters = host.module.scope.rng_counters
     before = [counters[stream] for stream in host.rngs()]
     notes = active.notes(_LinenNotes)
@@ -118,7 +133,7 @@ def _set_up(active: Listener, host: "_LinenHost", proceed: Callable[[], None]) -
 
 
 def _flag(module: nn.Module) -> None:
-    """Children inherit the flag, but those among the fields have their scopes already."""
+    """Puts `_NeverTheSame` into a module's scope. Children inherit it, but those among the fields need their own."""
     assert module.scope is not None
     if not module.scope.has_flag(_FLAG):
         for bound in (module, *bound_in(fields_of(module))):
@@ -127,11 +142,15 @@ def _flag(module: nn.Module) -> None:
 
 
 def _model(linen: Framework, active: Listener, module: Any) -> Model:
-    """The `apply` that the module belongs to. Its scopes, lifted ones too, share their counters."""
+    """Returns the model of the `apply` that the module belongs to.
+
+    All scopes of one `apply`, lifted ones too, share their counters, so those identify it.
+    """
     root, models = module.scope.root, active.notes(_LinenNotes).models
     if id(root.rng_counters) not in models:
         callers = [model for model, _ in active.callers()]
         model = next((model for model in callers if model.framework is linen), None)
+        # The root scope of a lifted transform has a path, and stays in its caller's model. That of an `apply` has none.
         if model is None or not root.path:
             top = module
             while isinstance(top.parent, nn.Module):
@@ -143,13 +162,14 @@ def _model(linen: Framework, active: Listener, module: Any) -> Model:
 
 
 def lifted_class(cls: type) -> type:
-    """`Cell` for `ScanCell`."""
+    """Returns the class that a lifted transform was applied to, such as `Cell` for `ScanCell`."""
     while cls.__module__ == nn.transforms.__name__:
         cls = cls.__bases__[0]
     return cls
 
 
 def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
+    """Returns a `Held` for each array in these collections, whose paths start at `prefix`. A box adds no key."""
     found = []
     for (collection, *path), value in entries(variables):
         if is_array(value):
@@ -163,25 +183,27 @@ def _held(variables: Mapping[str, Any], prefix: KeyPath) -> list[Held]:
 
 
 class _LinenHost(Host):
+    """A method of a bound module. One that `intercept` makes has `proceed`, and one for a twin has not."""
+
     def __init__(self, module: Any, method: str, function: Any, model: Model, proceed: Any = None) -> None:
         self.module, self.method, self.function, self.model = module, method, function, model
         self.module_ty, self.name, self.path = lifted_class(type(module)), module.name, module.path
         self.alias = self.name if self.name != (self.path[-1] if self.path else model.root_name) else None
-        self.active: tuple[int, Any] | None = None
+        self.active: tuple[int, Any] | None = None  # the id of the instance and the function that are running
         self._proceed = proceed  # Flax's way on to the method, good for one call
         self._used = False
 
-    def is_instance(self, other: "_LinenHost") -> bool:
-        return (self.path, self.alias, self.model, self.module_ty) == (
-            other.path,
-            other.alias,
-            other.model,
-            other.module_ty,
-        )
+    @property
+    def identity(self) -> tuple[KeyPath, str | None, Model, type]:
+        """What a module has in common with its twins, and with no other."""
+        return self.path, self.alias, self.model, self.module_ty
 
     @contextmanager
     def declaring(self, module: Any) -> Iterator[None]:
-        """After `nn.share_scope`, only the names that a module reserves tell its variables from the others'."""
+        """Notes which names the module declares during the block.
+
+        After `nn.share_scope`, only the names that a module reserves tell its variables from the others'.
+        """
         path = (*self.model.prefix, *self.path)
         if self.alias is None and path not in self.model.declared:
             yield
@@ -193,6 +215,7 @@ class _LinenHost(Host):
             owners.setdefault(name, self.name)
 
     def go_on(self, module: Any, function: Any, proceed: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Lets Flax run the method of `module`, which is this host's own or a twin, as a part of this call."""
         before, self.active = self.active, (id(module), function)
         try:
             with listener().notes(ShapeChecks).sparing(module), self.declaring(module):
@@ -210,6 +233,7 @@ class _LinenHost(Host):
         used, self._used = self._used, True
         if self._proceed is not None and (not used or self._is_helper()):
             return self.go_on(self.module, self.function, self._proceed, args, kwargs)
+        # Call the method anew. `intercept` sees that it is the same call, and comes back to `go_on`.
         module: Any = rebound(self.module) if used else self.module
         with set_to(_twin_in, listener()):
             out = getattr(module, self.method)(*args, **kwargs)
@@ -220,14 +244,15 @@ class _LinenHost(Host):
         return out
 
     def _is_helper(self) -> bool:
-        """A helper may use what the running method has declared, which a twin would not have."""
+        """Whether this is a helper method. It may use what the running method has declared, which a twin lacks."""
         return next((is_helper for _, is_helper in listener().callers()), False)
 
     def _twin(self, module: Any) -> "_LinenHost":
+        """Returns a host for the same method of this other instance."""
         return _LinenHost(module, self.method, getattr(type(module), self.method), self.model)
 
     def isolated(self) -> "_LinenHost":
-        """For a nested trace: what `setup` computes there must not outlive it."""
+        """Returns a twin if `setup` may compute something, which must not outlive the nested trace."""
         is_lazy = type(self.module).setup is not nn.Module.setup or bound_in(self.fields())
         return self._twin(rebound(self.module)) if is_lazy and not self._is_helper() else self
 
@@ -265,10 +290,9 @@ class _LinenHost(Host):
 
     def initialize(self, key: Any, call: Callable[[Host], Any], anew: Collection[KeyPath]) -> dict[KeyPath, Any]:
         # A decoding step may have a mask that fits only a filled cache.
-        cache = unfreeze(self.module.variables.get("cache", {}))
-        cache = (
-            {} if self.path in anew else paths.rewrite(cache, {path: DROP for path in anew if paths.read(cache, path)})
-        )
+        cache = {} if self.path in anew else unfreeze(self.module.variables.get("cache", {}))
+        cache = paths.rewrite(cache, {path: DROP for path in anew if paths.read(cache, path)})
+        # Make the call in a scope of its own, as `init` would, but as a part of the same model.
         streams = {name: jax.random.fold_in(key, index) for index, name in enumerate(self.rngs())}
         scope = Scope(
             {"cache": cache} if cache else {},
@@ -279,7 +303,7 @@ class _LinenHost(Host):
             flags={"initializing": True},
         )
         listener().notes(_LinenNotes).models[id(scope.rng_counters)] = self.model, scope.rng_counters
-        call(self._twin(_bind(self.module, scope, self.name)))
+        call(self._twin(self.module.copy(parent=scope, name=self.name)))
         found = entries(scope.variables())
         return {(path[0], *self.path, *path[1:]): value for path, value in found if not isinstance(value, tuple)}
 
@@ -287,15 +311,14 @@ class _LinenHost(Host):
         return self._twin(rebound(self.module, **fields))
 
     def _holders(self) -> list[Any]:
-        """The module, and those among its fields, which have scopes of their own."""
+        """Returns the module, and those among its fields, which have scopes of their own."""
         return [self.module, *bound_in(self.fields())]
 
     def _holder(self, path: KeyPath) -> Any:
-        return (
-            self.module
-            if starts_with(path, self.path)
-            else next(m for m in self._holders() if starts_with(path, m.path))
-        )
+        """Returns the first of `_holders` that has the variable at `path`."""
+        if starts_with(path, self.path):
+            return self.module
+        return next(module for module in self._holders() if starts_with(path, module.path))
 
     def read(self, path: KeyPath) -> Any:
         module = self._holder(path)
@@ -305,7 +328,7 @@ class _LinenHost(Host):
         def identity(name: Any, value: Any) -> tuple[Any, ...]:
             return name, *map(id, jax.tree.leaves(value))
 
-        # By identity, since Flax does not say which scope it is mapping.
+        # The params to swap are known by name and identity, since Flax does not say which scope it is mapping.
         stored = {path: self.read(path) for path in changes}
         wanted, names = {identity(at[-1], stored[at]): x for at, x in changes.items()}, {at[-1] for at in changes}
 
@@ -321,9 +344,10 @@ class _LinenHost(Host):
         with set_to(_twin_in, listener()):
             # A lifted call leaves its count of automatic names in the module, which may be called again.
             out = lifted(self.module if self._is_helper() else rebound(self.module))
-        for path, value in stored.items() if mutable else ():
-            module = self._holder(path)
-            put(module.scope, "params", path[len(module.path) :], value)
+        if mutable:  # `map_variables` has written the swapped values back
+            for path, value in stored.items():
+                module = self._holder(path)
+                put(module.scope, "params", path[len(module.path) :], value)
         return out
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
@@ -345,11 +369,7 @@ class _LinenHost(Host):
                 f"{path_text(self.path)} is lifted by a transform, so its replacement cannot be named {name!r}. "
                 "Leave out `name=`."
             )
-        return _LinenHost(_bind(module, scope, name), method, getattr(type(module), method), self.model)
+        return _LinenHost(module.copy(parent=scope, name=name), method, getattr(type(module), method), self.model)
 
     def child(self, module: Any, name: str) -> Callable[..., Any]:
-        return _bind(module, self.module.scope.push(name, reuse=True), name)
-
-
-def _bind(module: nn.Module, scope: Any, name: str | None) -> nn.Module:
-    return module.copy(parent=scope, name=name)
+        return module.copy(parent=self.module.scope.push(name, reuse=True), name=name)

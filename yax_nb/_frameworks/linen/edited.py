@@ -1,4 +1,8 @@
-"""A Linen module that runs an edited `apply` on the variables of its own scope."""
+"""A Linen module that runs an edited `apply` on the variables of its own scope.
+
+This is what `as_module` returns. It has the original's variables under the same names, and draws the same random keys,
+so it can take the original's place in a parent module.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -12,12 +16,17 @@ from flax.core import unfreeze
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Kwargs
 
+# The keywords that `apply` takes for itself, and does not hand to the method.
 OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
 
 
 def edited_module(
     fn: Any, traced: Kwargs, apply: Callable[..., Any], migrate: Callable[..., Any], name: str | None = None
 ) -> nn.Module | None:
+    """Returns a module that runs the edited `apply`, or None unless `fn` is a module's `apply` or a partial of one.
+
+    `traced` are the keywords of the traced call, and `migrate(variables, key)` converts what `init` gives.
+    """
     preset: Kwargs = {}
     while isinstance(fn, functools.partial) and not fn.args:
         fn, preset = fn.func, fn.keywords | preset
@@ -33,6 +42,7 @@ def edited_module(
             # The scope's keys are lazy: each layer folds its whole path and its count of draws into them at once.
             kwargs, rngs, mutable = fixed | kwargs, dict(self.scope.rngs), self.scope.mutable
             kwargs["method"] = _CountingMethod(kwargs.get("method"), _DrawCounts.of(self.scope.rng_counters))
+            # Under `init`, the original makes its variables, and `migrate` converts them.
             counts_of_init = None
             if self.is_initializing() and not any(self.variables.values()):
                 (_, counts_of_init), made = original.init_with_output(rngs, *args, mutable=mutable, **kwargs)
@@ -41,6 +51,7 @@ def edited_module(
             if self.is_initializing():
                 variables.pop("cache", None)  # `init` takes a whole sequence, and a filled cache only one step
             out = apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)
+            # `apply` also returns the changed variables, unless nothing is mutable.
             (result, counts), changed = (out, {}) if mutable is False else out
             (counts_of_init or counts).write_to(self.scope.rng_counters)
             if not self.is_initializing():  # which leaves statistics as they start
@@ -107,6 +118,8 @@ class _CountingMethod:
 
 
 def _put(module: nn.Module, variables: Mapping[str, Any]) -> None:
+    """Writes these variables into the module's scope, as far as their collections are mutable."""
     for collection, tree in variables.items():
-        for name, value in tree.items() if module.is_mutable_collection(collection) else ():
-            module.put_variable(collection, name, value)
+        if module.is_mutable_collection(collection):
+            for name, value in tree.items():
+                module.put_variable(collection, name, value)

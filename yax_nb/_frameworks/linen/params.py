@@ -1,4 +1,8 @@
-"""Flax traces a param's initialiser in every call, to check the stored shape. That is half of a Linen trace."""
+"""Spares Flax from checking like params again and again.
+
+Flax traces a param's initialiser in every call, to check the stored shape. That is half of a Linen trace. Once it has
+passed an initialiser with some arguments, the next param with the same ones is read as a plain variable.
+"""
 
 import enum
 import functools
@@ -36,6 +40,7 @@ class ShapeChecks:
                 del vars(module)["param"]
 
     def _param(self, module: nn.Module, /, name: str, init_fn: Any, *args: Any, unbox: bool = True, **kw: Any) -> Any:
+        """Stands in for `nn.Module.param`, and leaves any call that is not known to pass to that."""
         check = _check(init_fn, args, module.get_variable("params", name)) if unbox and not kw else None
         if check in self._passed:
             return module.variable("params", name).value
@@ -46,7 +51,7 @@ class ShapeChecks:
 
 
 def _check(init_fn: Any, args: tuple[Any, ...], stored: Any) -> Hashable:
-    """None unless the call is `init_fn(key, shape, dtype)` for the very shape that is stored."""
+    """Returns a key for Flax's check, or None unless the call is `init_fn(key, shape, dtype)` for the stored shape."""
     shape = getattr(stored.value if isinstance(stored, meta.Partitioned) else stored, "shape", None)
     if not args or type(args[0]) is not tuple:
         return None
@@ -58,7 +63,7 @@ def _check(init_fn: Any, args: tuple[Any, ...], stored: Any) -> Hashable:
 
 
 def _settings(value: Any, depth: int) -> Hashable:
-    """All that an initialiser goes by. LookupError if it can reach more, such as a module's random streams."""
+    """Returns all that an initialiser goes by. Raises `LookupError` if it can reach more, such as random streams."""
     if value is None or isinstance(value, int | float | str | type | np.dtype | enum.Enum):
         return value
     if type(value) is tuple:

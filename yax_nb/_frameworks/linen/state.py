@@ -1,4 +1,8 @@
-"""The variables and random streams of bound Linen modules."""
+"""The variables and random streams of bound Linen modules.
+
+Flax keeps both in a module's `Scope`, and changes them in place. A module that another holds as a field may have a
+scope elsewhere in the tree, so most functions here also go through `bound_in`.
+"""
 
 import dataclasses
 import functools
@@ -22,12 +26,13 @@ def _field_names(module_ty: Any) -> tuple[str, ...]:
 
 
 def fields_of(module: nn.Module) -> dict[str, Any]:
+    """Returns the arguments of a module's constructor, without `parent` and `name`."""
     module_ty: Any = type(module)
     return {name: getattr(module, name) for name in _field_names(module_ty)}
 
 
 def entries(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """The values in nested mappings. A box such as `nn.Partitioned` is one value."""
+    """Yields the values in nested mappings with their paths. A box such as `nn.Partitioned` is one value."""
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from entries(value, (*path, key))
@@ -40,15 +45,15 @@ def is_bound(value: Any) -> bool:
 
 
 def bound_in(fields: Mapping[str, Any]) -> list[nn.Module]:
-    """The bound modules among a module's fields, and among theirs."""
+    """Returns the bound modules among a module's fields, and among theirs."""
     holders = [value for value in fields.values() if isinstance(value, nn.Module | tuple | list | Mapping)]
     direct = [leaf for leaf in jax.tree.leaves(holders) if is_bound(leaf)] if holders else []
     return [found for module in direct for found in (module, *bound_in(fields_of(module)))]
 
 
 def rebound(module: nn.Module, **changes: Any) -> nn.Module:
-    """A twin on the same variables and random streams that has not been set up or called yet."""
-    twins: dict[int, nn.Module] = {}
+    """Returns a twin on the same variables and random streams that has not been set up or called yet."""
+    twins: dict[int, nn.Module] = {}  # by id, so that a shared module stays shared
 
     def twin(module: Any, changes: Mapping[str, Any]) -> Any:
         if id(module) not in twins:
@@ -64,13 +69,17 @@ def rebound(module: nn.Module, **changes: Any) -> nn.Module:
 
 
 def put(scope: Any, collection: str, path: Sequence[Any], value: Any) -> None:
+    """Sets the variable at a path below a scope."""
     for key in reversed(path[1:]):
         value = {key: value}
     scope.put_variable(collection, path[0], value)  # merges into what is there
 
 
 class LinenStore(Store):
-    """The mutable variables that a call can reach. It works in place."""
+    """The mutable variables that a call can reach. It works in place.
+
+    A key is the index of a scope, a collection, and then the path in that scope.
+    """
 
     def __init__(self, module: Any, arguments: Sequence[Any]) -> None:
         self.module = module
@@ -91,6 +100,7 @@ class LinenStore(Store):
 
     def leave(self) -> dict[Any, Any]:
         changes = {key: value for key, value in self._read().items() if self.before.get(key) is not value}
+        # Put the old values back, and take away the variables that the call has made.
         self.commit({key: self.before[key] for key in changes if key in self.before})
         for index, *path in changes.keys() - self.before.keys():
             branch = paths.read(self.scopes[index].mutable_variables(), tuple(path[:-1]))
@@ -134,8 +144,11 @@ class LinenStore(Store):
 
 @contextmanager
 def unstacking(linen: Framework, module: Any, run: Sequence[KeyPath], stacker: Stacker) -> Iterator[None]:
-    """`module` is lifted, so its dicts of variables are its own to change. What `init` makes is stacked too."""
-    stacked: dict[str, list[KeyPath]] = {}
+    """Gives each block of the run its own layer of the variables, and stacks them again afterwards.
+
+    `module` is lifted, so its dicts of variables are its own to change. What `init` makes is stacked too.
+    """
+    stacked: dict[str, list[KeyPath]] = {}  # by collection, the paths within a block
     for collection, tree in module.scope.variables().items():
         parts = stacked_parts(linen, paths.read(tree, run[0]), paths.read(tree, run[1]))
         layers = layers_of(linen, parts, len(run), stacker.unstack)
@@ -154,13 +167,14 @@ def unstacking(linen: Framework, module: Any, run: Sequence[KeyPath], stacker: S
 
 
 def _put(tree: dict[Any, Any], path: KeyPath, value: Any) -> None:
+    """Sets a value in nested dicts, in place, and makes those that are missing."""
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
     tree[path[-1]] = value
 
 
 def _pop(tree: dict[Any, Any], path: KeyPath) -> Any:
-    """A dict that becomes empty goes too."""
+    """Takes a value out of nested dicts and returns it, or None. A dict that becomes empty goes too."""
     if len(path) == 1 or path[0] not in tree:
         return tree.pop(path[0], None)
     value = _pop(tree[path[0]], path[1:])

@@ -1,4 +1,15 @@
-"""Flax NNX: a model is a graph of mutable objects, and calls change their variables in place."""
+"""Flax NNX: a model is a graph of mutable objects, and calls change their variables in place.
+
+A trace runs on copies of the objects, and what it changed in those is then applied to the user's own.
+
+- `graph.py`: takes objects apart, copies them and walks them. Start here
+- `state.py`: finds what a call has changed, and applies it
+- `calls.py`: tags modules, and has the `Host`
+- `weights.py`: rewrites, splits and joins a model's variables
+- `building.py`: follows the models that the traced function builds itself
+
+This file joins them in the `Framework`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -21,11 +32,13 @@ from yax_nb._tree.symbols import KeyPath, plain_keys
 
 
 class _FollowedObjects(ObjectGraph):
+    """The `Objects` of NNX: an `ObjectGraph` that also tags its modules while a call runs."""
+
     kinds: ClassVar[tuple[type, ...]] = (nnx.Pytree, nnx.Variable)
 
     @classmethod
     def take(cls, objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Objects, list[tuple[KeyPath, Any]]]:
-        if not objects[0][0]:  # a gradient has the tags of its model
+        if not objects[0][0]:  # they are results, which lose their tags: a gradient has those of its model
             objects = [((), each) for each in FRAMEWORK.rehome([each for _, each in objects], lambda _, homes: homes)]
         return cls.of(objects)
 
@@ -48,6 +61,8 @@ class _FollowedObjects(ObjectGraph):
 
 
 class _Nnx(NnxCalls, NnxWeights):
+    """The adapter. `interface.py` and `objects.py` say what each method is for."""
+
     namespace, objects = "flax.nnx", _FollowedObjects
     library, bridge = flax, "nnx.bridge.ToNNX(module).lazy_init(x)"
 
@@ -67,11 +82,12 @@ class _Nnx(NnxCalls, NnxWeights):
         return None
 
     def explain(self, error: Exception) -> Exception | None:
+        """Explains Flax's refusal of a write if we have seen no module yet: the function has closed over its model."""
         is_unseen = isinstance(error, flax.errors.TraceContextError) and not listener().notes(NnxNotes).was_called
         return self.unseen("module") if is_unseen else None
 
     def store(self, host: Host | None, args: Args, kwargs: Kwargs) -> Store | None:
-        objects = list(filter(is_object, [host and host.module, *flatten((args, kwargs))[0]]))
+        objects = list(filter(is_object, [host.module if host else None, *flatten((args, kwargs))[0]]))
         return Copies(objects) if objects else None
 
     def adopt(self, module: Any) -> tuple[Any, str | None]:

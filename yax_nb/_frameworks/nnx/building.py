@@ -29,8 +29,8 @@ from yax_nb._tree.symbols import KeyPath
 class _Building:
     """What we keep during one trace."""
 
-    is_constructing: bool = False
-    has_built: bool = False
+    is_constructing: bool = False  # a constructor is running, and will tag all that it builds at its end
+    has_built: bool = False  # a new module has been tagged, so the result may hold tags
     loose: set[tuple[Model, KeyPath]] = field(default_factory=set)  # they may yet become parts of another module
 
 
@@ -70,6 +70,7 @@ def follow_builders(framework: NnxCalls) -> None:
     patch(nnx.Module, lambda: {"__setattr__": setting})
 
 
+# Flax's own, taken on import, before any trace has wrapped them.
 construct, set_attribute = type(nnx.Module).__call__, nnx.Module.__setattr__
 
 
@@ -86,6 +87,7 @@ def _is_followed(graphdef: Any) -> bool:
 def _followed(framework: NnxCalls, root: Any, *, is_loose: bool = False) -> Any:
     """Tags a new module and its parts in place. Those of another model keep their tags."""
     active, notes = listener(), _notes()
+    # Inside a Linen module it is a part of that one's model. Anywhere else it is a model of its own.
     if active.running and active.running.model.framework.declares_weights:
         model, start = active.running.model, active.running.path
     else:
@@ -95,13 +97,15 @@ def _followed(framework: NnxCalls, root: Any, *, is_loose: bool = False) -> Any:
         if tag.model is not None and (tag.model, tag.path) not in notes.loose:
             return tag
         notes.has_built = True
-        notes.loose.update([(model, (*start, *path))] if is_loose else [])
+        if is_loose:
+            notes.loose.add((model, (*start, *path)))
         return tag._replace(model=model, path=(*start, *path))
 
     return framework.retagged(root, tagged, in_place=True)
 
 
 def _blank(graphdef: Any) -> Any:
+    """Returns the model of a graph definition, with placeholders for its arrays."""
     return merge(graphdef, [jax.ShapeDtypeStruct((), bool)] * graphdef.num_leaves)
 
 
@@ -112,6 +116,7 @@ def _fitted(framework: NnxCalls, graphdef: Any, states: Sequence[Any]) -> Any:
     known = dict(nnx.to_flat_state(nnx.state(model)))
     if known.keys() == given.keys():
         return graphdef
+    # Group the new variables by where they start: at the first key of their path that is missing, or was a variable.
     new: dict[KeyPath, dict[KeyPath, Any]] = defaultdict(dict)
     for path in given.keys() - known.keys():
         starts = (path[:length] for length in range(1, len(path) + 1))

@@ -1,8 +1,11 @@
-"""Following the calls of NNX modules."""
+"""Following the calls of NNX modules.
+
+A module's tag is an attribute, which NNX keeps in the graph definition through its transforms. Modules are mutable, so
+a host changes the trace's own copy in place and undoes that afterwards.
+"""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,14 +25,20 @@ from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 
 class NnxNotes:
+    """Notes whether any NNX module has been handed in during one trace."""
+
     was_called = False
 
 
 class NnxCalls(ObjectFramework):
+    """The half of the adapter that tags modules and follows their calls."""
+
     name, base, evaluation = "NNX", nnx.Module, "`.eval()`"
     mode_fields = frozenset({"deterministic", "use_running_average"})
 
     def subclassing(self, is_pytree: bool) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """Gives a carrier a `__setattr__` that refuses a plain method's write to a kernel with a form."""
+
         def write(module: Any, name: str, value: Any) -> None:
             if self.owner_of(module, name) and value is not vars(module).get(name):
                 raise lost_write(f"`{name}`")
@@ -41,7 +50,7 @@ class NnxCalls(ObjectFramework):
         return vars(module)[TAG].tag if TAG in vars(module) else None
 
     def retag(self, module: Any, tag: Tag | None) -> None:
-        """Only ever called on our own copies."""
+        """Sets a module's tag in place, and its class to match. It is only ever called on our own copies."""
         cls = user_class(module)
         if tag is None or tag == Tag():
             vars(module).pop(TAG, None)
@@ -89,6 +98,7 @@ class _Static:
 
 
 def _held(variables: Iterable[tuple[KeyPath, Any]], prefix: KeyPath) -> list[Held]:
+    """Returns a `Held` for each array in these variables. Where one has several, their index ends the path."""
     found = []
     for path, variable in variables:
         value = variable.get_raw_value()
@@ -136,7 +146,10 @@ class _NnxHost(ObjectHost):
         return twin
 
     def _in_place(self, found: Any, module: Any, path: KeyPath) -> Any:
-        """A model that is built from a `State` has only the variables of its new modules, and gets the modules here."""
+        """Also serves a model that is built from a `State`, which has only the variables of its new modules.
+
+        Such a model gets a copy of the module here, with those variables in it.
+        """
         if self.model.location is not None:
             return super()._in_place(found, module, path)
         twin = self.framework.followed(module, self.model, path)
@@ -147,8 +160,34 @@ class _NnxHost(ObjectHost):
         return twin
 
     def unstacked(self, run: Sequence[KeyPath], stacker: Stacker, then: Callable[[Host], Any]) -> Any:
-        with unstacking(self, run, stacker):
-            return then(self)
+        """Works in place, on the copies that an isolated call has."""
+        # Give each block its own layer.
+        module, layers = self.module, self.layers(run, stacker)
+        before = {(*block, *path): paths.read(module, (*block, *path)) for block in run for path in layers[0]}
+        for block, layer in zip(run, layers):
+            for path, value in layer.items():
+                set_at(module, (*block, *path), value)
+        watches = [ChangeTracker(list(layer.values())) for layer in layers]
+        out = then(self)
+
+        # Stack what the blocks have now, since the call may have updated their variables.
+        for path in layers[0]:
+            stack, values = before[*run[0], *path], [paths.read(module, (*block, *path)) for block in run]
+            if is_array(stack):
+                before[*run[0], *path] = stacker.stack(values)
+            elif any(value is not layer[path] for value, layer in zip(values, layers)):
+                raise _rebound((*run[0], *path))
+            for (_, variable), *own in zip(*(nodes(each, nnx.Variable) for each in (stack, *values))):
+                raw = (each.get_raw_value() for _, each in own)
+                variable.set_raw_value(jax.tree.map(lambda *xs: stacker.stack(xs) if is_array(xs[0]) else xs[0], *raw))
+        assigned = (name for watch in watches for _, name in watch.changes() if name)
+        if name := next(assigned, None):
+            raise _rebound((*run[0], "...", name))
+
+        # Put the stacks back into the first block, and leave the others without.
+        for path, value in before.items():
+            set_at(module, path, DROP if value is None else value)
+        return out
 
     def params(self) -> dict[KeyPath, Held]:
         found = {}
@@ -160,35 +199,8 @@ class _NnxHost(ObjectHost):
         return found
 
 
-# Showing a module's stacked children their own layers of the variables.
-
-
-@contextmanager
-def unstacking(host: ObjectHost, run: Sequence[KeyPath], stacker: Stacker) -> Iterator[None]:
-    """Works in place, on the copies that an isolated call has."""
-    module, layers = host.module, host.layers(run, stacker)
-    before = {(*block, *path): paths.read(module, (*block, *path)) for block in run for path in layers[0]}
-    for block, layer in zip(run, layers):
-        for path, value in layer.items():
-            set_at(module, (*block, *path), value)
-    watches = [ChangeTracker(list(layer.values())) for layer in layers]
-    yield
-    for path in layers[0]:
-        stack, values = before[*run[0], *path], [paths.read(module, (*block, *path)) for block in run]
-        if is_array(stack):
-            before[*run[0], *path] = stacker.stack(values)
-        elif any(value is not layer[path] for value, layer in zip(values, layers)):
-            raise _rebound((*run[0], *path))
-        for (_, variable), *own in zip(*(nodes(each, nnx.Variable) for each in (stack, *values))):
-            raw = (each.get_raw_value() for _, each in own)
-            variable.set_raw_value(jax.tree.map(lambda *xs: stacker.stack(xs) if is_array(xs[0]) else xs[0], *raw))
-    for name in (name for watch in watches for _, name in watch.changes() if name):
-        raise _rebound((*run[0], "...", name))
-    for path, value in before.items():
-        set_at(module, path, DROP if value is None else value)
-
-
 def _rebound(path: KeyPath) -> EditError:
+    """Returns the error for a call that assigns to an attribute of a stacked block."""
     return EditError(
         f"The call sets the attribute {path_text(path)} anew, in blocks whose variables are stacked. Update the "
         "variable in place, or leave these blocks unrolled."

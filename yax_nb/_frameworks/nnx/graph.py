@@ -1,4 +1,8 @@
-"""NNX objects as a structure and a list of arrays."""
+"""NNX objects as a structure and a list of arrays.
+
+`nnx.split` and `nnx.merge` do the work. This file adds what they lose or do slowly: the order of a dict's keys, a key
+by which a trace can be cached, and a quick walk over the graph.
+"""
 
 import functools
 import types
@@ -23,7 +27,7 @@ from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 TAG = "_pytree__yax_tag"
 
 
-_SETTINGS = frozenset({type(None), bool, int, float, str, type, types.FunctionType})
+_SETTINGS = frozenset({type(None), bool, int, float, str, type, types.FunctionType})  # a walk need not look into these
 Orders = dict[KeyPath, tuple[Any, ...]]  # of the dicts whose keys NNX would sort
 
 
@@ -41,12 +45,13 @@ class ObjectGraph:
     graphdef: Any
     treedef: Any
     statics: Sequence[Any]  # the leaves of the state, with `...` for an array
-    locations: Sequence[KeyPath]
+    locations: Sequence[KeyPath]  # of each object among the call's arguments
     orders: Orders
-    closures: Sequence[tuple[str, Any]]
+    closures: Sequence[tuple[str, Any]]  # see `_closures`
 
     @classmethod
     def of(cls, objects: Sequence[tuple[KeyPath, Any]]) -> tuple[Self, list[tuple[KeyPath, Any]]]:
+        """Returns the structure of these objects and their arrays. Both come with their paths among the arguments."""
         locations = [path for path, _ in objects]
         roots = [item for _, item in objects]
         graphdef, state = nnx.split(roots, graph=True)
@@ -77,8 +82,10 @@ class ObjectGraph:
     @staticmethod
     def swap(objects: Any, news: Mapping[int, Any]) -> Callable[[], None]:
         """Replaces modules and variables by their ids, under all their paths. Returns what undoes that."""
+        if not news:  # spares a walk
+            return lambda: None
         before = []
-        for _, holder in nodes(objects, nnx.Pytree) if news else ():
+        for _, holder in nodes(objects, nnx.Pytree):
             for name, item in parts_of(holder):
                 leaves, treedef = flatten(item)
                 if any(id(leaf) in news for leaf in leaves):
@@ -94,7 +101,7 @@ class ObjectGraph:
         return undo
 
     def check(self, consts: Iterable[Any]) -> None:
-        """A function among the attributes goes on reading the object that it was made for, and not our copy."""
+        """Refuses a function among the attributes that reads the weights of the user's object, and not of our copy."""
         read = set(map(identity_of, consts)) if self.closures else set()
         for name, part in self.closures:
             arrays = [leaf for leaf in jax.tree.leaves(nnx.state(part, nnx.Not(nnx.RngState))) if is_array(leaf)]
@@ -107,7 +114,7 @@ class ObjectGraph:
 
 
 def _require_plain_variables(state: Any) -> None:
-    """We follow a call on copies. A copy of these gets memory of its own, whose changes we would not see."""
+    """Refuses a variable that is a reference. Its copy gets memory of its own, whose changes we would not see."""
     for path, variable in nnx.to_flat_state(state):
         if isinstance(variable, nnx.Variable) and (variable.ref or variable.hijax):
             raise TraceError(
@@ -117,17 +124,18 @@ def _require_plain_variables(state: Any) -> None:
 
 
 def clone(tree: Any) -> Any:
-    """New objects and variables around the very same arrays."""
+    """Returns new objects and variables around the very same arrays."""
     return mapped(lambda leaf: leaf, tree)  # a variable may hold a dict, which is copied too
 
 
 def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """As `jax.tree.map`, but what is shared stays shared."""
+    """Maps the leaves as `jax.tree.map` does, but what is shared stays shared."""
     graphdef, state = nnx.split(tree, graph=True)
     return _reordered(merge(graphdef, jax.tree.map(fn, state), copy=True), _orders(tree, graphdef))
 
 
 def _orders(tree: Any, graphdef: Any) -> Orders:
+    """Returns the keys of each dict that is not in sorted order, by its path."""
     kinds = {getattr(node, "type", None) for node in graphdef.nodes}
     if not any(isinstance(kind, type) and issubclass(kind, dict | nnx.Dict) for kind in kinds):
         return {}  # spares a slow walk
@@ -136,15 +144,20 @@ def _orders(tree: Any, graphdef: Any) -> Orders:
 
 
 def _reordered(tree: Any, orders: Orders) -> Any:
-    for path, node in nodes(tree, dict | nnx.Dict) if orders else ():
-        mapping = node if isinstance(node, dict) else vars(node)
-        for key in orders.get(path, ()):
-            mapping[key] = mapping.pop(key)
+    """Gives the dicts of a freshly merged tree their old order, in place, and returns the tree."""
+    if orders:  # the walk is slow, and seldom needed
+        for path, node in nodes(tree, dict | nnx.Dict):
+            mapping = node if isinstance(node, dict) else vars(node)
+            for key in orders.get(path, ()):
+                mapping[key] = mapping.pop(key)
     return tree
 
 
 def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
-    """As `nnx.iter_graph`, each node under its first path and after its parts, but several times quicker."""
+    """Returns the nodes of this kind, each under its first path and after its parts.
+
+    `nnx.iter_graph` gives the same, but is several times slower.
+    """
     found, seen = [], set()
 
     def visit(path: KeyPath, node: Any) -> None:
@@ -160,13 +173,11 @@ def nodes(tree: Any, kind: Any) -> list[tuple[Any, Any]]:
 
 
 def parts_of(node: Any) -> list[tuple[Any, Any]]:
+    """Returns the children of an object or a container with their keys, sorted as NNX sorts them."""
     if is_object(node):
-        parts = (
-            [item for item in attributes(node).items() if type(item[1]) not in _SETTINGS]
-            if isinstance(node, nnx.Pytree)
-            else []
-        )
-        if isinstance(node, nnx.List):
+        members = attributes(node) if isinstance(node, nnx.Pytree) else {}  # a variable has none
+        parts = [(name, value) for name, value in members.items() if type(value) not in _SETTINGS]
+        if isinstance(node, nnx.List):  # its items are attributes with names such as "0"
             return sorted(
                 ((int(name) if name.isdigit() else name, x) for name, x in parts),
                 key=lambda item: (type(item[0]) is str, item[0]),
@@ -179,11 +190,12 @@ def parts_of(node: Any) -> list[tuple[Any, Any]]:
 
 
 def attributes(node: Any) -> dict[str, Any]:
+    """Returns an object's attributes, without NNX's own and our tag."""
     return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
 
 
 def _closures(roots: Sequence[Any], graphdef: Any) -> list[tuple[str, Any]]:
-    """The attributes that are functions and hold a part of their own model, each with that part."""
+    """Returns the names of the attributes that are functions and hold a part of their own model, with that part."""
     values = ((name, getattr(item, "value", None)) for name, item in graphdef.attributes)
     found = [(str(name), part) for name, value in values if callable(value) for part in _captured(value)]
     own = {id(node) for _, node in nodes(list(roots), nnx.Pytree | nnx.Variable)} if found else set()
@@ -191,6 +203,7 @@ def _closures(roots: Sequence[Any], graphdef: Any) -> list[tuple[str, Any]]:
 
 
 def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
+    """Yields the NNX objects that a function is bound to or closes over, through at most `depth` functions."""
     inner: Iterable[Any] = ()
     if is_object(value):
         yield value
@@ -200,8 +213,9 @@ def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
         inner = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, types.FunctionType):
         inner = [*closed_over(value).values(), *(value.__defaults__ or ())]
-    for item in inner if depth else ():
-        yield from _captured(item, depth - 1)
+    if depth:
+        for item in inner:
+            yield from _captured(item, depth - 1)
 
 
 class FrozenParam(nnx.Variable):
@@ -219,6 +233,7 @@ class FrozenParam(nnx.Variable):
 
 
 def collection(variable: Any) -> str:
+    """Returns the name that Linen would give to this variable's collection, or else that of its type."""
     known = {
         FrozenParam: "params",
         nnx.Param: "params",
@@ -230,7 +245,7 @@ def collection(variable: Any) -> str:
 
 
 def held_by(module: Any, below: KeyPath, collection: str, value: Any) -> Held:
-    """Under the module's own path, whichever way a shared one was reached."""
+    """Returns a `Held` under the module's own path, whichever way a shared module was reached."""
     if module is None or TAG not in vars(module):
         return Held(collection, below, value)
     tag = vars(module)[TAG].tag

@@ -1,4 +1,8 @@
-"""The changes that a call makes to NNX objects."""
+"""The changes that a call makes to NNX objects.
+
+Changes are a dict that can leave a JAX transform as a pytree. The key `(path, None)` has the new value of the variable
+at `path`, and `(path, name)` that of an object's attribute. A path starts with the index of its object in the call.
+"""
 
 import copy
 from collections import Counter
@@ -27,7 +31,7 @@ class _NewVariable:
     treedef: Any = field(metadata={"static": True})
 
 
-_DELETED = "\0deleted"
+_DELETED = "\0deleted"  # among the changes, the value of an attribute that is gone
 _CONTAINERS = (dict, list, tuple)
 
 
@@ -35,8 +39,9 @@ class ChangeTracker:
     """Notes how objects are, to tell later what has changed. Keys are paths, good for any copy of them."""
 
     def __init__(self, objects: Sequence[Any], are_copies: bool = False) -> None:
-        """Copies get containers of their own: NNX shares the static ones with the original."""
+        """Takes a snapshot. Copies get containers of their own, since NNX shares static ones with the original."""
         found = nodes(list(objects), nnx.Variable | nnx.Pytree)
+        # By path: each variable with its value, and each other object with its attributes.
         self.variables = {path: (v, _copied(v.get_raw_value())) for path, v in found if isinstance(v, nnx.Variable)}
         self.holders = {path: (node, attributes(node)) for path, node in found if path not in self.variables}
         self._containers = [
@@ -46,10 +51,12 @@ class ChangeTracker:
             for container in _mutable_containers(value)
         ]
         for node, before in self.holders.values():
+            # The snapshot and the object must not share a container. The user's own object keeps the one that it has.
             twins = {name: _copied(value) for name, value in before.items() if type(value) in _CONTAINERS}
             (vars(node) if are_copies else before).update(twins)
 
     def changes(self) -> dict[Any, Any]:
+        """Returns what has changed since the snapshot."""
         changes: dict[Any, Any] = {
             (path, None): variable.get_raw_value()
             for path, (variable, value) in self.variables.items()
@@ -65,7 +72,7 @@ class ChangeTracker:
         return changes
 
     def _require_unshared(self, changes: dict[Any, Any]) -> None:
-        """Each attribute has a copy of a shared list or dict in the trace, and would miss the others' changes."""
+        """Refuses a change to a shared list or dict. In the trace each attribute has a copy, which would miss it."""
         counts = Counter(id(container) for _, container in self._containers)
         for (path, name), container in self._containers:
             if counts[id(container)] > 1 and changes.get((path, name), _DELETED) is not _DELETED:
@@ -75,6 +82,7 @@ class ChangeTracker:
                 )
 
     def commit(self, changes: dict[Any, Any]) -> None:
+        """Applies changes, which may be those of a copy, to these objects."""
         self._require_unshared(changes)  # only the user's own objects still share a container of arrays
         for (path, name), value in changes.items():
             if name is None:
@@ -98,7 +106,7 @@ def _mutable_containers(value: Any) -> Iterator[Any]:
 
 
 def _copied(value: Any) -> Any:
-    """New containers around the same leaves, since a call may change a list or dict in place."""
+    """Returns new containers around the same leaves, since a call may change a list or dict in place."""
     kind = type(value)
     if kind is dict:
         return {key: _copied(item) for key, item in value.items()}
@@ -106,7 +114,7 @@ def _copied(value: Any) -> Any:
 
 
 def _same(old: Any, new: Any) -> bool:
-    """NNX's transforms rebuild the containers that they pass through, so those compare by content."""
+    """Whether a value is unchanged. Containers compare by content, since NNX's transforms rebuild them."""
     if old is new:
         return True
     (old_leaves, old_def), (new_leaves, new_def) = flatten(old), flatten(new)
@@ -117,6 +125,8 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _portable(value: Any, path: KeyPath, name: str) -> Any:
+    """Returns an attribute's value in a form that can leave a transform. Refuses one that holds a new module."""
+
     def leaf(item: Any) -> Any:
         if isinstance(item, nnx.Variable):
             (inner,), treedef = jax.tree.flatten(item, is_leaf=lambda part: part is not item)
@@ -132,19 +142,21 @@ def _portable(value: Any, path: KeyPath, name: str) -> Any:
 
 
 def _restored(value: Any) -> Any:
+    """Undoes `_portable`, and marks a value that holds arrays as data for NNX."""
+
     def is_new(item: Any) -> bool:
         return isinstance(item, _NewVariable)
 
-    def leaf(item: Any) -> Any:
-        return item.treedef.unflatten([item.value]) if is_new(item) else item
-
-    restored = jax.tree.map(leaf, value, is_leaf=is_new)
+    restored = jax.tree.map(lambda x: x.treedef.unflatten([x.value]) if is_new(x) else x, value, is_leaf=is_new)
     holds_data = any(is_new(item) or is_array(item) for item in jax.tree.leaves(value, is_leaf=is_new))
     return nnx.data(restored) if holds_data else restored
 
 
 class Copies(Store):
-    """NNX objects can be changed only in the trace that made them."""
+    """Gives a call copies of its objects, since NNX lets an object change only in the trace that made it.
+
+    `outside` tracks the caller's objects, and `inside` the copies.
+    """
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self.objects = list(objects)
@@ -195,11 +207,13 @@ class Copies(Store):
         return out, {key: x for key, x in changes.items() if not ((held := self._statistic(key)) and is_held(held))}
 
     def _statistic(self, key: Any) -> Held | None:
+        """Returns the statistic that a change updates. Returns None for attributes, sown values, streams and caches."""
         path, name = key
         variable, value = self.outside.variables[path] if name is None else (None, ())
         if isinstance(value, tuple) or isinstance(variable, nnx.RngState | nnx.Intermediate | nnx.Cache):
             return None
         holders = self.outside.holders
+        # The variable belongs to the innermost tagged module on its path.
         depth = max(
             (n for n in range(len(path)) if path[:n] in holders and TAG in vars(holders[path[:n]][0])), default=0
         )
@@ -215,7 +229,7 @@ class Copies(Store):
 
 
 def tell_lost(variable: Any, value: Any) -> Any:
-    """The hook on a variable that `join` has had to copy. It refuses a write, as Flax does for the original."""
+    """Refuses a write, as Flax does for the original. It is the hook on a variable that `join` has had to copy."""
     raise EditError(
         f"The joined model changes a {type(variable).__name__}, and here that cannot reach what was joined, so each "
         "step would start from the same state. Pass `rest` as an argument of `nnx.jit` and `nnx.grad` too."

@@ -1,4 +1,8 @@
-"""The weights of NNX models, which are the model objects themselves."""
+"""The weights of NNX models, which are the model objects themselves.
+
+A weight is an `nnx.Variable`, which may be shared and has metadata. So a rewrite swaps variables by identity, under all
+their paths, and keeps the names of their axes in step with their arrays.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +32,7 @@ Names = tuple[Any, ...]
 
 
 def _is_name(entry: Any) -> bool:
+    """Whether it can be one axis's entry in a sharding: None, a name, or several."""
     return entry is None or isinstance(entry, str) or (isinstance(entry, tuple | list) and all(map(_is_name, entry)))
 
 
@@ -87,6 +92,8 @@ class Rest(NamedTuple):
 
 
 class NnxWeights(ObjectFramework):
+    """The half of the adapter that reads and rewrites the variables of a model."""
+
     def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
         is_leaf = isinstance(value, nnx.Variable) or (not is_object(value) and jax.tree_util.all_leaves([value]))
         return None if is_leaf else parts_of(value)
@@ -121,15 +128,18 @@ class NnxWeights(ObjectFramework):
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         model = clone(model)
         olds = {path: paths.read(model, path) for path, value in changes.items() if value is not DROP}
+        # What may be shared is swapped by identity: a module, or a kernel that becomes several arrays.
         shared = (
             path for path, old in olds.items() if isinstance(old, nnx.Module) or isinstance(changes[path], Arrays)
         )
         swaps = {id(olds[path]): changes[path] for path in shared if olds[path] is not None}
+        # So is a variable, which keeps its type and metadata, but for the names of its axes.
         for path, old in olds.items():
             if isinstance(old, nnx.Variable) and isinstance(new := changes[path], nnx.Variable):
                 names = {key: new.get_metadata()[key] for key in axis_names(new)}
                 swaps[id(old)] = type(old).from_metadata(new.get_raw_value(), {**old.get_metadata(), **names})
         ObjectGraph.swap(model, swaps)
+        # All else is set or dropped at its one path.
         for path, value in changes.items():
             if id(olds.get(path)) not in swaps:
                 set_at(model, path, value)
@@ -156,7 +166,7 @@ class NnxWeights(ObjectFramework):
             )
 
     def mask(self, model: Any, picked: set[KeyPath]) -> Any:
-        """In a pytree a shared variable stands under each of its paths."""
+        """Flags a shared variable under all its paths if one is picked, since in a pytree it stands under each."""
 
         def is_variable(value: Any) -> bool:
             return isinstance(value, nnx.Variable)
@@ -176,10 +186,11 @@ class NnxWeights(ObjectFramework):
         if not isinstance(rest, Rest) and not is_object(rest):
             return None
         graphdef, state = rest if isinstance(rest, Rest) else nnx.split(rest, graph=True)
-        flat: Any = () if isinstance(rest, Rest) else nnx.to_flat_state(picked)
-        for path, _ in flat:
-            if paths.read(rest, path) is None:
-                raise EditError(f"The model has no {path_text(path)}. Join into `migrate(edited, model)`.")
+        if not isinstance(rest, Rest):
+            flat: Any = nnx.to_flat_state(picked)
+            for path, _ in flat:
+                if paths.read(rest, path) is None:
+                    raise EditError(f"The model has no {path_text(path)}. Join into `migrate(edited, model)`.")
         state = nnx.merge_state(state, picked)
         if not any(map(is_tracer, jax.tree.leaves(state))):
             return nnx.merge(graphdef, state, copy=True)
@@ -195,6 +206,7 @@ class NnxWeights(ObjectFramework):
 
 
 def set_at(model: Any, path: KeyPath, value: Any) -> None:
+    """Sets or drops the value at a path, in place, by way of the innermost object on it."""
     depth = max(n for n in range(len(path)) if is_object(paths.read(model, path[:n])))
     holder, name, below = paths.read(model, path[:depth]), str(path[depth]), path[depth + 1 :]
     if below:
@@ -206,7 +218,7 @@ def set_at(model: Any, path: KeyPath, value: Any) -> None:
 
 
 def _can_write(variable: Any) -> bool:
-    """One of an enclosing trace cannot be changed in this one."""
+    """Whether the variable can be changed in this trace. One of an enclosing trace cannot."""
     try:
         variable.set_raw_value(variable.get_raw_value())
     except TraceContextError:
