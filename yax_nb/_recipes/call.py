@@ -1,4 +1,4 @@
-"""`call`."""
+"""`call`: runs a function of the user's in place of a node. `_edit/replacements/handing.py` matches the arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,11 +24,15 @@ class _CallRecipe(Recipe):
 
 
 class _Calling(UserFunction, Instead):
+    """Calls the user's function, and never the original."""
+
     def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Hands a named function's arguments to its replacement, and refuses to lose one that changes the meaning."""
         if self.replaced is None:
             return args, kwargs
         handed = self.hand(args, kwargs)
-        for key in handed.lost:
+        if handed.lost:
+            key = handed.lost[0]
             raise EditError(
                 f"The model calls `{self.replaced}` with {key}={plain(kwargs[key])}, and `{self.label}` would not be "
                 f"told. Give it a parameter `{key}`, or `**_` if it is to do without."

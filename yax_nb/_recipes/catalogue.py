@@ -1,4 +1,7 @@
-"""The recipes by name, as `%%yax` and saved files know them."""
+"""The recipes by name, as `%%yax` and saved files know them.
+
+A new recipe must be added here, or it cannot be saved.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,7 @@
-"""`configure`."""
+"""`configure`: runs a module with other fields, on the same weights.
+
+The module is rebuilt at each call, by `Host.with_fields`. A field that would have no effect that late is refused.
+"""
 
 import difflib
 import functools
@@ -29,19 +32,22 @@ class _Configure(Recipe):
     def arguments(self) -> dict[str, Any]:
         return dict(self.fields)
 
+    # `fields` is a read-only view, which cannot be pickled.
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(configure, **self.fields), ()
 
     def action(self, node: Expr, draft: Draft) -> Action:
         known = require_module(node, self.label).params
-        for name in self.fields.keys() - known.keys():
+        if unknown := self.fields.keys() - known.keys():
+            name = next(iter(unknown))
             near = difflib.get_close_matches(name, list(known), 1)
             fix = f"Did you mean `{near[0]}`?" if near else f"Its fields are: {', '.join(known) or 'none'}."
             raise EditError(f"{kind_of(node)} at {node.xpath} has no field `{name}`. {fix}")
+        # Refuse a field that the module has used already, or that a `cast` would overrule.
         frame, framework = module_frame(node), module_frame(node).model.framework
         has_parts = any(each._module_ty and each._setting.path != node._setting.path for each in walk(node))
-        for name in self.fields if node.weights else ():
-            if isinstance(framework, ObjectFramework) and framework.is_fixed(name, has_parts):
+        for name in self.fields:
+            if isinstance(framework, ObjectFramework) and node.weights and framework.is_fixed(name, has_parts):
                 raise EditError(
                     f"An {framework.name} module reads `{name}` when it is built, so setting it at "
                     f"{node.xpath} would not reach its weights or submodules. Configure those, or put in a new "
@@ -57,11 +63,14 @@ class _Configure(Recipe):
 
 
 class _Configured(Rebuild):
+    """Sets the fields at each call. It warns if the user has set one to something else on a migrated model."""
+
     label = "configure"
 
     def __init__(self, fields: Mapping[str, Any], resize: bool) -> None:
         self.fields, self.resize = fields, resize
-        self.expected = {(name, repr(plain(value))) for name, value in fields.items()}  # and as they were traced
+        # The values that cause no warning: the new ones, and those that `action` adds from the trace.
+        self.expected = {(name, repr(plain(value))) for name, value in fields.items()}
 
     def keeps_variables(self) -> bool:
         return not self.resize

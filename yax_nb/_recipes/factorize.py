@@ -1,4 +1,7 @@
-"""`factorize`."""
+"""`factorize`: stores a kernel as two thin matrices.
+
+This is the simplest form of weights. `Storing` hands it one `(fan_in, fan_out)` matrix at a time, whatever the layout.
+"""
 
 from typing import Any
 

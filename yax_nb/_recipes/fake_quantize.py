@@ -1,4 +1,8 @@
-"""`fake_quantize`: the model computes with the kernels that `quantize` would store, and trains the floats."""
+"""`fake_quantize`: the model computes with the kernels that `quantize` would store, and trains the floats.
+
+`actions` only collects the kernels of each match. Once all matches are known, `_round` decides for each kernel whether
+it is rounded everywhere or only in the selected calls.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -41,7 +45,8 @@ _WHICH = "It rounds what reaches a matrix product or a convolution, and an embed
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "bits"), inline=True)  # traced once for like kernels
-def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
+def _rounded(kernel: jax.Array, axes: tuple[int, ...], bits: int) -> jax.Array:
+    """Rounds a kernel, with one scale over `axes`. The last term is zero, and carries the gradient straight through."""
     exact = lax.stop_gradient(kernel)
     wide = exact.astype(jnp.promote_types(exact.dtype, jnp.float32))
     scale = jnp.max(jnp.abs(wide), axis=axes, keepdims=True) / (2 ** (bits - 1) - 1)
@@ -51,9 +56,11 @@ def _rounded(kernel: Any, axes: tuple[int, ...], bits: int) -> Any:
 
 @dataclass(eq=False)
 class _Rounded(Form):
+    """The form of a kernel that is stored as it was, and rounded wherever it is used."""
+
     order = FormOrder.ROUNDED
 
-    def _round(self, kernel: Any, inputs: tuple[int, ...]) -> Any:
+    def _round(self, kernel: jax.Array, inputs: tuple[int, ...]) -> jax.Array:
         # In an older folder, a layer that computes in another dtype than it stores has its kernel rounded in that one.
         is_cast = not self.plan.edit.every_use and self.kernel.is_plain and not self.kernel.is_table
         rounded = _rounded(kernel.astype(self.kernel.used_as) if is_cast else kernel, inputs, self.recipe.bits)
@@ -113,11 +120,15 @@ class _FakeQuantize(Recipe):
 
 
 def _round(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
-    """A kernel is rounded for all its uses, unless the edit singles out calls or iterations of one module."""
+    """Adds the forms to the draft, and returns the actions that limit some of them to their calls.
+
+    A kernel is rounded for all its uses, unless the edit singles out calls or iterations of one module.
+    """
     actions: dict[Expr, Action] = {}
     for form, candidate, calls in chosen.values():
         outside, methods = readers_outside(candidate.symbols, calls), {module_frame(x).names[0].general for x in calls}
         around = (outer for reader in outside for outer in reader._ancestry if is_module(outer))
+        # Is the kernel also read in an unselected call of a selected method?
         is_one_call = any(module_frame(outer).names[0].general in methods for outer in around)
         if is_one_call or draft.is_gated or not draft.plan.edit.every_use:
             actions |= limit(form, calls, outside, draft)

@@ -1,4 +1,8 @@
-"""`freeze`."""
+"""`freeze`: runs a module on params whose gradient is stopped, and drops its updates of statistics.
+
+In a traced training step a zero gradient is not enough, since weight decay would still move the weights. There the edit
+also asks for a pass over the whole trace, which drops their updates.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,7 +39,7 @@ class _Freeze(Recipe):
 
 
 def _freezing(draft: Draft) -> "_Freezing":
-    """The one action of an edit. In a training step it asks for the pass that drops the updates of frozen weights."""
+    """Returns the one action of an edit. In a training step it asks for the pass that drops frozen weights' updates."""
     root = draft.recording.mox
     if draft.is_differentiated:
         readers = (reader for symbol in params_of(root) for reader in readers_in(root)[symbol])
@@ -67,6 +71,7 @@ def _returns_master_copy(root: Mox) -> bool:
 
 def _require_own_params(module: Mox, draft: Draft) -> None:
     """Refuses a module that is handed a weight made from params that are to train: they would get no gradient."""
+    # If a module around it is frozen too, nothing is left there that was meant to train.
     if not draft.once(_require_own_params, lambda: set(draft.matches)).isdisjoint(module._ancestry):
         return
     for symbol, weight in params_of(module).items():
@@ -84,17 +89,20 @@ def _require_own_params(module: Mox, draft: Draft) -> None:
 
 
 class _Freezing(Around, Neutral):
+    """Makes the call on a twin with stopped params. What a later edit adds, such as an adapter, still trains."""
+
     label = "freeze"
     only: set[KeyPath] | None = None  # in a model with no modules, the paths of the selected arrays
 
     def __init__(self, draft: Draft) -> None:
         given = (item for carried in draft.recording.carried for item in carried.frame.variables)
         collections = {(held.collection, index == MADE) for held, index in given}
-        # Such a collection is a result of the call, as sown losses are.
+        # A collection that is only made, and never passed in, is a result of the call, as sown losses are.
         self.made = {name for name, is_made in collections if is_made and (name, False) not in collections}
         draft.add(checks=[self._notice_new_uses])
 
     def run(self, visit: Visit) -> Any:
+        # Find the paths of the weights that later edits have added in this call.
         programs, names = visit.recorder.stack.open.programs, visit.frame.names
         later = visit.recorder.stack.after(visit.hit)
         added = [(programs[depth], paths) for depth, plan in later for paths in plan.added_in(names[depth])]
@@ -114,9 +122,13 @@ class _Freezing(Around, Neutral):
             params, frame = {path: held for path, held in host.params().items() if is_held(held)}, visit.frame
             if isinstance(frame, ModuleFrame) and any(hit.action is self for hit in frame.hits):  # it is always on
                 frame.frozen.update((*frame.model.prefix, *held.path) for held in params.values())
-            stopped = {path: jax.tree.map(_stop_gradient, held.value) for path, held in params.items()}
+            stopped = {
+                path: jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_array(x) else x, held.value)
+                for path, held in params.items()
+            }
             return host.with_weights(stopped, lambda twin: visit.inner(twin, args, kwargs))
 
+        # Make the call apart from the model's state, and then apply all its changes but those of frozen statistics.
         isolated = visit.isolated(frozen)
         out, changes = isolated.evaluate()
         for store, changed in zip(isolated.stores, changes):
@@ -128,20 +140,19 @@ class _Freezing(Around, Neutral):
         _notice_uses(_unfrozen_uses(nodes))
 
     def _notice_new_uses(self, plan: Plan, root: Mox, first: Mox | None) -> None:
+        """Warns of the uses outside what is frozen that a later trace has, and the first had not."""
         if first is not None and (uses := _unfrozen_uses(calls_in(root)[plan, self])):
             known = _unfrozen_uses(calls_in(first)[plan, self])
             _notice_uses({path: node for path, node in uses.items() if path not in known})
 
 
-def _stop_gradient(leaf: Any) -> Any:
-    return jax.lax.stop_gradient(leaf) if is_array(leaf) else leaf
-
-
 def _unfrozen_uses(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
     """Returns, by the path of each param of these calls, the first node through which it still gets a gradient."""
     params = {symbol: weight for call in calls for symbol, weight in params_of(call).items()}
+    if not params:
+        return {}
     uses: dict[KeyPath, Expr] = {}
-    for node in differentiable(calls[0]._root) if params else ():
+    for node in differentiable(calls[0]._root):
         used = [params[symbol] for symbol in stored_operands(node) if symbol in params]
         if used and not is_update(node) and not any(isinstance(hit.action, _Freezing) for hit in hits_around(node)):
             uses.setdefault(used[0].path, node)
@@ -149,6 +160,7 @@ def _unfrozen_uses(calls: Sequence[Expr]) -> dict[KeyPath, Expr]:
 
 
 def _notice_uses(uses: dict[KeyPath, Expr]) -> None:
+    """Warns of the first of these uses, if there is any."""
     if uses:
         path, node = next(iter(uses.items()))
         warn(

@@ -1,4 +1,7 @@
-"""`before` and `after`."""
+"""`before` and `after`: run a new module on a node's first argument or first result.
+
+The new module becomes a child of the module that the node is or lies in, so its weights go under that one's path.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +28,7 @@ class _Before(Recipe):
             raise EditError(f"`{self.label}` gives every layer of a scan new weights. Leave out `iterations`.")
         new = NewModule(self.module, self.name)
         owner = new.owner_of(node)
+        # The matches at one site share one new module, and so its weights.
         site = self.label, new.site(node, owner, draft)
         action = draft.once(site, lambda: _Inserted(self.label, new, new.add(node, owner, draft, self.label)))
         if action.new.outline != new.outline:
@@ -37,6 +41,8 @@ class _After(_Before):
 
 
 class _Inserted(Around):
+    """Runs the new module, as the child `name` of the host, before or after the original call."""
+
     def __init__(self, label: str, new: NewModule, name: str) -> None:
         self.label, self.new, self.name = label, new, name
 
@@ -47,6 +53,7 @@ class _Inserted(Around):
         return visit.original(*args, **dict(zip(visit.kwargs, values)))
 
     def _on_first(self, visit: Visit, tree: Any) -> Any:
+        """Returns `tree` with the new module applied to its first array. The module also gets the call's mode."""
         arrays, template = take_arrays(tree)
         if not arrays:
             raise EditError(f"At {visit.where}, there is no array for the module of `{self.label}` to work on.")
@@ -57,6 +64,7 @@ class _Inserted(Around):
 
 
 def _adopted(module: Any, name: Any) -> tuple[Any, str | None]:
+    """Checks the arguments, and returns the module as an edit keeps it, with its name."""
     if not ((framework := framework_of(module)) and framework.is_module(module) and callable(module)):
         raise EditError(
             f"This takes a module that can be called, not {type(module).__name__}. For a function, use `wrap`."

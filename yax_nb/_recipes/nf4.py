@@ -1,4 +1,7 @@
-"""`nf4`: four bits a value, on levels that suit normally distributed weights (Dettmers et al. 2023, "QLoRA")."""
+"""`nf4`: four bits a value, on levels that suit normally distributed weights (Dettmers et al. 2023, "QLoRA").
+
+Two codes share a byte, and each group of inputs of an output channel shares a scale.
+"""
 
 from statistics import NormalDist
 from typing import Any
@@ -27,7 +30,7 @@ _CANDIDATES = np.array([1, -1, 0.95, -0.95, 0.9, -0.9, 0.85, -0.85, 1.05, -1.05]
 _SHIFTS = np.array([[0], [4]], np.uint8)  # an even input is in the low half of a byte, and the next in the high
 
 
-def _nearest(values: Any, table: np.ndarray) -> Any:
+def _nearest(values: jax.Array, table: np.ndarray) -> jax.Array:
     """Returns the entry of `table` for the nearest level. XLA fuses these selects, where a search would be a loop."""
     found = jnp.full(values.shape, table[0])
     for midpoint, entry in zip(_MIDPOINTS, table[1:]):
@@ -35,8 +38,8 @@ def _nearest(values: Any, table: np.ndarray) -> Any:
     return found
 
 
-def _in_groups(matrix: Any, group: int) -> Any:
-    """Returns the shape `(groups, group, outputs)`. Zeros fill the last group."""
+def _in_groups(matrix: jax.Array, group: int) -> jax.Array:
+    """Returns the matrix in the shape `(groups, group, outputs)`. Zeros fill the last group."""
     return jnp.pad(matrix, ((0, -len(matrix) % group), (0, 0))).reshape(-1, group, matrix.shape[1])
 
 
@@ -44,12 +47,13 @@ class _Nf4(Storing):
     label = "nf4"
     group: int = 64
 
-    def encode(self, kernel: Any, key: Any) -> dict[str, Any]:
+    def encode(self, kernel: jax.Array, key: Any) -> dict[str, jax.Array]:
         groups = _in_groups(kernel.astype(jnp.float32), min(self.group, len(kernel)))
         largest = jnp.abs(groups).max(axis=1, keepdims=True)
         unit = groups / jnp.where(largest == 0, 1, largest)
 
-        def error(factor: Any) -> Any:
+        def error(factor: jax.Array) -> jax.Array:
+            """Returns each group's squared error with this scale, or infinity if the scale overflows the dtype."""
             squares = jnp.square(factor * _nearest(unit * (1 / factor), _LEVELS) - unit).sum(axis=1, keepdims=True)
             return jnp.where(jnp.abs(factor) * largest > float(jnp.finfo(kernel.dtype).max), jnp.inf, squares)
 
@@ -58,7 +62,7 @@ class _Nf4(Storing):
         pairs = _in_groups(codes[: len(kernel)], 2)
         return {"codes": pairs[:, 0] | (pairs[:, 1] << 4), "scale": (best * largest)[:, 0]}
 
-    def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
+    def decode(self, stored: Any, fans: tuple[int, int]) -> jax.Array:
         fan_in, fan_out = fans
         codes = ((stored["codes"][:, None] >> _SHIFTS) & 15).reshape(-1, fan_out)[:fan_in]
         levels = jnp.asarray(_LEVELS, stored["scale"].dtype).at[codes].get(mode="promise_in_bounds")

@@ -1,4 +1,8 @@
-"""`patch`."""
+"""`patch`: replaces a node's result, or a part of it, with a given value.
+
+`_Patch` picks the value for each match, and `_Patching` fits it to the result in each trace. `PatchIndex` is for `at`:
+under `vmap` the user indexes the shape that the tree shows, while the edit sees one without the mapped axes.
+"""
 
 import math
 from collections import OrderedDict
@@ -22,15 +26,14 @@ from yax_nb._trace.running.actions import Around, Visit
 from yax_nb._tree.nodes import Expr, require_root
 from yax_nb._tree.symbols import shape_of
 
-# The `at` of `patch`: an index as NumPy reads it, into the axes that a node's `out_shape` shows.
 
-
-def own_index(at: Any) -> Any:
-    """Checked, and in a copy that the caller cannot change."""
+def _own_index(at: Any) -> Any:
+    """Checks `at`, and returns it in a copy that the caller cannot change. The empty index becomes `...`."""
     return (tuple(map(_own_entry, at)) or ...) if isinstance(at, tuple) else _own_entry(at)
 
 
 def _own_entry(entry: Any) -> Any:
+    """Checks one entry of an index, and copies a sequence into an array."""
     if entry is None or entry is ... or isinstance(entry, slice) or type(entry) is int:
         return entry
     index = np.array(entry) if isinstance(entry, list | tuple | range | np.ndarray | np.generic) else entry
@@ -40,7 +43,7 @@ def _own_entry(entry: Any) -> Any:
 
 
 class PatchedPart(NamedTuple):
-    """Of the result as an edit sees it."""
+    """The part that `at` picks of a result, as an edit sees that result."""
 
     at: tuple[Any, ...]
     shape: tuple[int, ...]
@@ -48,6 +51,8 @@ class PatchedPart(NamedTuple):
 
 
 class PatchIndex:
+    """The `at` of `patch` for one node: an index as NumPy reads it, into the axes that its `out_shape` shows."""
+
     def __init__(self, at: Any, node: Expr) -> None:
         self._entries, self._unmapped = at if isinstance(at, tuple) else (at,), None
         self.kind: Any = None  # equal for nodes at which it means the same
@@ -55,9 +60,10 @@ class PatchIndex:
             self._unmapped = parts.Unmapped(node, "at", self._without)
             self._rank = len(shape := shape_of(node.outputs[0].value))
             self.kind = shape, node._is_call, getattr(node.outputs[0], "_mapped", ())
-            _part_shape(self._entries, shape, node.xpath)
+            _part_shape(self._entries, shape, node.xpath)  # only to refuse an index that does not fit
 
     def part(self, shape: tuple[int, ...], where: str) -> PatchedPart:
+        """Returns the part of a result of this shape, which may lack the mapped axes. `where` is for errors."""
         if self._unmapped is None or len(shape) == self._rank:
             return PatchedPart(self._entries, _part_shape(self._entries, shape, where), None)
         places, are_leading = self._unmapped.for_shape(shape)
@@ -66,14 +72,25 @@ class PatchIndex:
         return PatchedPart(at, part, len(part) if are_leading else 0)
 
     def _without(self, mapped: parts.Axes) -> list[int | None] | None:
-        """The places of the entries that stay, with None for a whole axis."""
-        widths = [
-            0 if e is None or e is ... else e.ndim if is_array(e) and e.dtype == bool else 1 for e in self._entries
-        ]
+        """Returns the places of the entries that stay without the mapped axes, with None for a whole axis.
+
+        Returns None if the index picks from a mapped axis.
+        """
+
+        def width_of(entry: Any) -> int:
+            """Returns how many axes of the result an entry takes up. `...` is spelled out below."""
+            if entry is None or entry is ...:
+                return 0
+            return entry.ndim if is_array(entry) and entry.dtype == bool else 1
+
+        widths = [width_of(entry) for entry in self._entries]
         spelled: list[int | None] = []
         for place, entry in enumerate(self._entries):
             is_whole = isinstance(entry, slice) and entry == slice(None)
-            spelled += [None] * (self._rank - sum(widths)) if entry is ... else [None if is_whole else place]
+            if entry is ...:
+                spelled += [None] * (self._rank - sum(widths))
+            else:
+                spelled.append(None if is_whole else place)
         kept, axis = [], 0
         for each in spelled:
             width = 1 if each is None else widths[each]
@@ -86,7 +103,7 @@ class PatchIndex:
 
 
 def _part_shape(at: tuple[Any, ...], shape: tuple[int, ...], where: str) -> tuple[int, ...]:
-    """NumPy checks the index, since JAX would drop what is out of bounds."""
+    """Returns the shape of what `at` picks. NumPy checks the index, since JAX would drop what is out of bounds."""
     known = tuple(np.zeros(each.shape, each.dtype) if is_tracer(each) else each for each in at)
     try:
         part = np.broadcast_to(False, shape)[known].shape
@@ -105,11 +122,16 @@ class _Patch(Recipe):
     def action(self, node: Expr, draft: Draft) -> Action:
         outer = node.parent
         if outer and any(isinstance(hit.action, _Patching) and not hit.action.index for hit in hits_at(outer)):
-            draft.once((self, "overruled"), lambda: _warn_overruled(node, outer))
-        index = self.at if self.at is None else PatchIndex(self.at, node)
+            message = (
+                f"{node.xpath} lies inside {outer.xpath}, whose result an earlier `patch` replaces, so this one does "
+                "not change that. Patch each node once, or select the outer one and pass the value itself."
+            )
+            draft.once((self, "overruled"), lambda: warn(message))
+        index = None if self.at is None else PatchIndex(self.at, node)
+        # Anything but a mapping from xpaths, as `capture` gives, is one value for all matches.
         keys = list(self.value) if isinstance(self.value, Mapping) else []
         if not keys or not all(isinstance(key, str) and key.startswith(("/", "(")) for key in keys):
-            return draft.once((self, index and index.kind), lambda: _Patching(self.value, index))
+            return draft.once((self, index.kind if index else None), lambda: _Patching(self.value, index))
         if node.xpath not in self.value:
             raise EditError(
                 f"The values given to `patch` have no entry for {node.xpath}. Capture that node too, "
@@ -120,6 +142,7 @@ class _Patch(Recipe):
                 f"{node.xpath} is inside a `while` loop, and `patch` cannot hand out captured values by step. "
                 "Pass one array for all steps, such as `values[xpath][0]`."
             )
+        # An xpath such as `(//relu)[2]` counts nodes, so it may mean another one if some of its group are gone.
         group = node.xpath.rpartition("[")[0] if node.xpath.startswith("(") else None
         for key in draft.once((self, "gone"), lambda: set(keys) - document_of(node._root).by_xpath.keys()):
             if key.rpartition("[")[0] == group:
@@ -127,6 +150,7 @@ class _Patch(Recipe):
                     f"The values given to `patch` have {key}, which this Mox lacks, so {node.xpath} may have stood "
                     "for another node there. Capture from this Mox, or pass the one value itself."
                 )
+        # In a scan, a capture has a value for each iteration.
         trips = tuple(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
         if trips:
             draft.add(needs_root_pass=True, needs_same_trips=True)
@@ -135,7 +159,10 @@ class _Patch(Recipe):
 
 
 def _require_each_iteration(value: Any, node: Expr, trips: tuple[int, ...]) -> None:
-    """A rolled block has the xpaths of the first one, whose batch may by chance be as long as the loop."""
+    """Refuses a value that lacks a leading axis for each scan around the node.
+
+    A rolled block has the xpaths of the first one, whose batch may by chance be as long as the loop.
+    """
     is_rolled = any(edit.recipe.label == ROLL for edit in require_root(node._root).edits)
     of_one = {shape_of(output.value) for output in node.outputs} if is_rolled else set()
     for shape in map(np.shape, jax.tree.leaves(value)):
@@ -147,14 +174,9 @@ def _require_each_iteration(value: Any, node: Expr, trips: tuple[int, ...]) -> N
             )
 
 
-def _warn_overruled(node: Expr, outer: Expr) -> None:
-    warn(
-        f"{node.xpath} lies inside {outer.xpath}, whose result an earlier `patch` replaces, so this one does not "
-        "change that. Patch each node once, or select the outer one and pass the value itself."
-    )
-
-
 class _Patching(Around):
+    """Returns the value in place of the result. `trips` are the lengths of the scans that it has axes for."""
+
     label = "patch"
 
     def __init__(
@@ -186,6 +208,7 @@ class _Patching(Around):
             ) from error
 
     def _fit(self, value: Any, result: Any, part: PatchedPart | None, visit: Visit) -> Any:
+        """Returns one array of the result, patched. If the value does not fit, `run` explains the error."""
         value = jnp.asarray(value)
         if self.trips:
             if value.shape[: len(self.trips)] != self.trips:
@@ -196,14 +219,11 @@ class _Patching(Around):
             return parts.broadcast_like(value, result)
         if part.most_axes is not None and value.ndim > part.most_axes:
             raise ValueError("it may have a mapped axis")
-        if part.most_axes is not None or not _is_whole(value, result):
+        is_whole = value.ndim == result.ndim and all(size in (1, full) for size, full in zip(value.shape, result.shape))
+        if part.most_axes is not None or not is_whole:
             # Apart from the result, whose explicit sharding a scatter could not follow.
             value = jnp.zeros(result.shape, result.dtype).at[part.at].set(parts.replicated(value))
         return parts.where(jnp.zeros(result.shape, bool).at[part.at].set(True), value, result)
-
-
-def _is_whole(value: Any, result: Any) -> bool:
-    return value.ndim == result.ndim and all(size in (1, whole) for size, whole in zip(value.shape, result.shape))
 
 
 def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at: Any = None) -> Recipe:
@@ -225,5 +245,5 @@ def patch(value: jax.typing.ArrayLike | Mapping[str, Any] | Sequence[Any], *, at
     value = OrderedDict(value) if isinstance(value, OrderedDict) else value  # without a capture's `steps`
     return _Patch(
         jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, value),
-        None if at is None else own_index(at),
+        _own_index(at),
     )

@@ -1,4 +1,7 @@
-"""`prune`."""
+"""`prune`: zeroes the smallest values of a kernel.
+
+No mask is stored. The zeros themselves say what is pruned, so the weights keep their layout.
+"""
 
 import numbers
 import re
@@ -20,19 +23,21 @@ class _Prune(Storing):
         return self.decode(kernel, kernel.shape)
 
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
-        """A zero gets no gradient, so it stays one. Weights with too few zeros are pruned again."""
+        """Masks the kernel, so that a zero gets no gradient and stays zero. One with too few zeros is pruned again."""
         if isinstance(self.amount, str):
             kept, size = map(int, self.amount.split(":"))
             if fans[0] % size:
                 raise EditError(f'"{self.amount}" needs a multiple of {size} inputs. Prune this one by a fraction.')
         else:
             kept, size = stored.size - round(self.amount * stored.size), stored.size
+        # Along axis 1, `kept` of `size` values stay: of each run of inputs for a pattern, or else of the whole kernel.
         groups = lax.stop_gradient(stored).reshape(
             (-1, size, fans[1]) if isinstance(self.amount, str) else (1, size, 1)
         )
         nonzero = groups != 0
 
         def largest() -> Any:
+            """Returns the mask of the largest values. Sorting their order once more gives the rank of each."""
             places = lax.broadcasted_iota(jnp.int32, groups.shape, 1)
             order = lax.sort_key_val(lax.abs(groups), places, 1)[1]
             return nonzero & (lax.sort_key_val(order, places, 1)[1] >= size - kept)

@@ -1,4 +1,7 @@
-"""`quantize`."""
+"""`quantize`: stores a kernel as signed integers, with scales.
+
+The largest magnitude of a group becomes the largest integer, and zero stays zero. With 4 bits, two values share a byte.
+"""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +41,7 @@ class _Quantize(Storing):
         return {"q": q, "scale": scale[:, 0] if self.group else scale[0, 0]}
 
     def advice(self, kernels: Sequence[Kernel]) -> str:
+        """Suggests the largest group, up to the one that was asked for, that divides the inputs of all kernels."""
         common = math.gcd(*(kernel.matrices.fans[0] for kernel in kernels))
         fitting = max(size for size in range(1, min(self.group or 1, common) + 1) if common % size == 0)
         return f" Pass `group={fitting}`, which fits all the selected kernels, or leave it out."
@@ -45,6 +49,7 @@ class _Quantize(Storing):
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
         q, scale = stored["q"], stored["scale"].reshape(-1, 1, fans[1])
         if self.bits == 4:
+            # Each half moves to the top of its byte, so that the shift back extends its sign.
             q = ((q[:, None] << _SHIFTS) >> 4).reshape(-1, fans[1])[: fans[0]]
         return (q.astype(scale.dtype).reshape(len(scale), -1, fans[1]) * scale).reshape(fans)
 
@@ -63,4 +68,4 @@ def quantize(bits: int = 8, group: int | None = None) -> Recipe:
         raise EditError(f"`bits` is 8 or 4, not {bits!r}. `fake_quantize(bits)` shows what other widths would give.")
     if group is not None and not is_count(group):
         raise EditError(f"`group` is a number of inputs such as 64, or None for all, not {group!r}.")
-    return _Quantize(int(bits), group and int(group))
+    return _Quantize(int(bits), None if group is None else int(group))

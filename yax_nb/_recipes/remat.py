@@ -1,4 +1,4 @@
-"""`remat`."""
+"""`remat`: puts a node under `jax.checkpoint`. Copy this file to start a new recipe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +12,13 @@ from yax_nb._trace.running.actions import Around, Visit
 
 
 class _Remat(Recipe, Around, Neutral):
+    """Does the same at every match, and so is its own action."""
+
     label = "remat"
     policy: Callable[..., bool] | None = None
 
     def run(self, visit: Visit) -> Any:
+        # The call may change state, which has to leave the checkpoint as a result. `finish` then applies it.
         isolated = visit.isolated()
         return isolated.finish(jax.checkpoint(lambda: isolated.run(), policy=self.policy)())
 

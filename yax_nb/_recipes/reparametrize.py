@@ -1,4 +1,4 @@
-"""`reparametrize`."""
+"""`reparametrize`: a form of weights whose `encode`, `decode` and `product` are functions of the user's."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,8 @@
-"""`skip`."""
+"""`skip`: returns a node's arguments in place of its results.
+
+The argument for each result is chosen once, from the traced call. It is known by a slot, which is its parameter and its
+index among that one's leaves, so that it is found whether a call passes it by position or by keyword.
+"""
 
 import inspect
 from typing import Any
@@ -19,7 +23,7 @@ from yax_nb._tree.symbols import describe
 
 
 def _by_parameter(function: Any, args: Args, kwargs: Kwargs) -> dict[tuple[Any, int], Any]:
-    """The leaves of a call in the order of the method's parameters, by parameter and index within it."""
+    """Returns the leaves of a call by their slots, in the order of the method's parameters."""
     names = list(inspect.signature(function).parameters)[1:] if inspect.isfunction(function) else []
     given: dict[Any, Any] = dict(enumerate(args))
     given.update((names.index(name), kwargs[name]) for name in names if name in kwargs)
@@ -34,6 +38,7 @@ class _Skip(Recipe):
         frame, function = span_of(node).frame, node._function if node.tag == "module_call" else None
         if is_adapter(node) and node.tag == "module_call":
             raise EditError(f"{node.xpath} is a term that is added to a result. Switch it off with `patch(0)`.")
+        # Get the types of the arguments and results: from the frame if the node has one, or else from its symbols.
         takes: dict[Any, Any]
         if frame:
             values = frame.takes.values
@@ -44,6 +49,7 @@ class _Skip(Recipe):
             takes = {(index, 0): symbol.value for index, symbol in enumerate(node.arguments)}
             gives = [symbol.value for symbol in node.outputs]
             treedef = jax.tree.structure(0 if len(gives) == 1 else (0,) * len(gives))
+        # Each result gets the first unused argument of its type. With `resize`, any unused one will do.
         picks: list[Any] = []
         for value in gives:
             free = [slot for slot in takes if value and slot not in picks]
@@ -60,6 +66,8 @@ class _Skip(Recipe):
 
 
 class _Skipping(Instead):
+    """Returns the arguments in the slots `picks`, in the structure `treedef` of the original result."""
+
     label = "skip"
 
     def __init__(self, function: Any, treedef: Any, picks: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""`wrap`."""
+"""`wrap`: runs a function of the user's around a node, and gives it the original call as its first argument."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,16 +21,18 @@ class _Wrap(Recipe):
 
 
 class _Wrapping(UserFunction, Around):
-    leading = (None,)
+    leading = (None,)  # `original` comes before the node's own arguments
 
     def run(self, visit: Visit) -> Any:
         handed = (
             self.hand(visit.args, visit.kwargs)
             if self.replaced
-            else HandedArguments(visit.args, visit.kwargs, [], [], True)
+            else HandedArguments(visit.args, visit.kwargs, moved=[], lost=[], is_complete=True)
         )
         kwargs, count = fitted(self.source, visit, (None, *handed.args), handed.kwargs), len(visit.args)
+        # `original` passes these keywords by itself, unless the wrapper gives others.
         withheld = {key: value for key, value in visit.kwargs.items() if self.replaced or key not in kwargs}
+        # For a named function, positional arguments beyond the model's own go back to being keywords, with these names.
         others = (list(self.known)[count:] or visit.kwargs) if self.replaced else ()
         names = [*handed.moved, *(key for key in others if key not in handed.moved)]
 

@@ -1,4 +1,9 @@
-"""`cast`, which computes a node in another dtype. `flow.py` says what may be lowered before a product."""
+"""`cast`, which computes a node in another dtype. `flow.py` says what may be lowered before a product.
+
+To lower a value is to convert it to that dtype, and a value is precise if that would round it. `_Casting` runs at the
+selected node and descends into its modules, each of which gets a `_ModuleCall`. That lowers a value as late as it can:
+by the module's `dtype` field, at its entry, or at the product itself, with `_Lowering`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,13 +50,11 @@ def _is_float(value: Any) -> bool:
 
 def _map_floats(fn: Callable[[KeyPath, Any], Any], tree: Any) -> Any:
     """Maps each float, given with its path. Statistics that are passed in and out stay precise."""
-    kept = {
-        id(x)
-        for state in filter(is_state, jax.tree.leaves(tree, is_leaf=lambda x: is_atomic(x) or is_state(x)))
-        for x in jax.tree.leaves(state)
-    }
+    states = filter(is_state, jax.tree.leaves(tree, is_leaf=lambda x: is_atomic(x) or is_state(x)))
+    kept = {id(x) for x in jax.tree.leaves(list(states))}
     arrays = arrays_by_path(tree)
     mapped = [fn(path, x) if _is_float(x) and id(x) not in kept else x for path, x in arrays]
+    # Keep the very same containers if nothing changes, since a callee may fill them.
     if all(new is old or new.dtype == old.dtype for new, (_, old) in zip(mapped, arrays)):
         return tree
     return take_arrays(tree)[1].fill(mapped)
@@ -119,6 +122,11 @@ def _can_lower(node: Expr, region: Region) -> bool:
 
 
 class _Casting(Descending):
+    """Casts a selected node, and the modules that it calls.
+
+    `takes` and `gives` are the dtypes of the node's float arguments and results, as they were traced.
+    """
+
     label = "cast"
 
     def __init__(
@@ -139,6 +147,7 @@ class _Casting(Descending):
         return bool(casts) and (casts[-1].age, casts[-1].dtype, casts[-1].back) == (self.age, self.dtype, self.back)
 
     def inherit(self, host: Host, inner: Inner, stack: CallStack) -> tuple[Host, Inner]:
+        """Returns the host with its `dtype` field set, and a function that makes its call under this cast."""
         if self._is_overruled(stack):
             return host, inner
         fields = host.fields()
@@ -154,6 +163,7 @@ class _Casting(Descending):
             call = _ModuleCall(self, host, inner, stack)
             if not _keeps_dtypes.get():
                 return call.run(args, kwargs)
+            # The caller keeps its traced dtypes. Its helpers are a part of it, and other modules must return those.
             if call.is_helper:
                 return inner(host, args, kwargs)
             with set_to(_keeps_dtypes, False):
@@ -163,6 +173,7 @@ class _Casting(Descending):
         return host, run
 
     def run(self, visit: Visit) -> Any:
+        """Makes the selected call with its arguments and caches converted, and converts its results."""
         stack, frame = visit.recorder.stack, visit.frame
         module = frame if isinstance(frame, ModuleFrame) and visit.hit.anchor.position is None else None
         if self._is_overruled(stack) or (module and self._is_running(module)):
@@ -175,6 +186,7 @@ class _Casting(Descending):
             if "dtype" in module.fields:
                 module.fields = {**module.fields, "dtype": host.fields()["dtype"]}
 
+        # An equation or a function has all its floats cast. A module's precise ones are left to `_ModuleCall`.
         def argument(_: KeyPath, x: Any) -> Any:
             return jnp.asarray(x, self.dtype) if method is None or self._holds(x) else x
 
@@ -199,6 +211,7 @@ class _Casting(Descending):
         return next((program.path_of(held) for program in programs), held.path)
 
     def _method(self, host: Host, stack: CallStack) -> ModuleMethod:
+        """Returns the key under which `choices` has this call."""
         path = self._known_path(Held("params", host.path, None, homes=host.homes), stack)
         return ModuleMethod(path, host.module_ty.__name__, host.method)
 
@@ -207,7 +220,7 @@ class _Casting(Descending):
         return self._known_path(held, stack) in self.choices.precise_variables and not self._holds(held.value)
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
-        """Dtypes may differ: without `back`, and in a call that lies in another of the same cast."""
+        """Compares only structure and shapes. Dtypes may differ without `back`, and inside a call of the same cast."""
         shapes = [[value and shape_of(value) for value in each.values] for each in (expected, got)]
         if expected.treedef != got.treedef or shapes[0] != shapes[1]:
             super().check(where, expected, got)
@@ -218,6 +231,7 @@ class _Casting(Descending):
         return all(action is self or action.age < self.age or action.dtype == self.dtype for action in casts)
 
     def confirm(self, nodes: Sequence[Expr]) -> None:
+        """Warns of the first product with a kernel that still computes in another dtype."""
         for node in nodes:
             start = len(module_frame(node).model.prefix) if isinstance(node, Mox) else 0
             tables = self.choices.precise_variables
@@ -234,6 +248,7 @@ class _Casting(Descending):
                 return
 
     def _old_dtypes(self, visit: Visit) -> tuple[Any, ...]:
+        """Returns the dtypes of the results without this cast. For arguments of other dtypes, it traces the call."""
         given = take_arrays((visit.args, visit.kwargs), _is_float)[0]
         if self.gives and tuple(jax.typeof(x).dtype for x in given) == self.takes:
             return self.gives
@@ -253,10 +268,11 @@ class _ModuleCall:
         self.cast, self.choices, self.host, self.inner, self.stack = cast, cast.choices, host, inner, stack
         self.method, self.fields = cast._method(host, stack), host.fields()
         self.is_helper = next(stack.open.frame.modules()).is_helper
+        # That the module's `dtype` field alone would not lower.
         self.has_kernels = self.method.path in self.choices.kernel_owners and not lowers_itself(host, self.fields)
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
-        """A result that the next like block takes keeps a precise argument's dtype, so that a loop can carry it."""
+        """Makes the call. A result that the next like block takes keeps a precise argument's dtype, as a carry must."""
         given = {path[1:]: x for path, x in arrays_by_path((args, kwargs)) if _is_float(x)}
 
         def result(path: KeyPath, x: Any) -> Any:
@@ -267,9 +283,10 @@ class _ModuleCall:
         return out if all(map(self.cast._holds, given.values())) else _map_floats(result, out)
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        """Lowered values flow on as by hand. If a loop or a cache refuses that, the module keeps its traced dtypes."""
+        """Lets lowered values flow on. If a loop or a cache refuses that, the module keeps its traced dtypes."""
         if self.is_helper or self.method.path not in self.choices.strict_modules:
             return self._lowered(self.host, args, kwargs)
+        # Try it in a trace of its own, which can be thrown away if JAX finds that the types clash.
         isolated = Isolated(self._lowered, self.host, args, kwargs)
         rewind = isolated.rewinder()
         try:
@@ -289,13 +306,17 @@ class _ModuleCall:
             ) from error
 
     def as_traced(self, dtypes: dict[tuple[ModuleMethod, KeyPath], Any], path: KeyPath, x: Any) -> Any:
+        """Converts a lowered argument or result back to the dtype that `dtypes` has for it."""
         return jnp.asarray(x, dtypes.get((self.method, path))) if x.dtype == self.cast.dtype else x
 
     def _lowered(self, host: Host, args: Args, kwargs: Kwargs) -> Any:
-        """A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
+        """Makes the call with its operands and params lowered.
 
-        So its kernels are cast too. Any other has the rest of its params cast as well, so that they do not promote
-        what is lowered already. That leaves out masks and frequencies, and a call that has only precise arguments.
+        A module with a `dtype` field knows what to keep precise, but may use the field only to initialise.
+        So its kernels are cast too.
+
+        Any other has the rest of its params cast as well, so that they do not promote what
+        is lowered already. That leaves out masks and frequencies, and a call that has only precise arguments.
         """
         cast, dtype = self.cast, self.cast.dtype
         if lowers_itself(host, self.fields):
@@ -328,7 +349,7 @@ class _ModuleCall:
             return StandIns(holders, proceed, host, args, kwargs).finish(Walker(), list(lowered.values()))
 
     def _in_traced_dtypes(self, args: Args, kwargs: Kwargs) -> Any:
-        """The module's own code sees the dtypes that it was traced with. Only its products and its parts are cast."""
+        """Makes the call so that its own code sees the traced dtypes. Only its products and its parts are cast."""
 
         def is_foreign(held: Held) -> bool:
             return held.path[:-1] != self.host.path
@@ -350,6 +371,7 @@ class _ModuleCall:
         kernels = {
             id(held.value): (*host.model.prefix, *held.path) for held in _own_params(host) if self._is_kernel(held)
         }
+        # Trace the call alone. Its kernels and `sources` are constants of that trace, and are found there by identity.
         region = Region(self.stack, Isolated(self.inner, host, args, kwargs))
         params: dict[Symbol, KeyPath] = {at: kernels[id(x)] for at, x in region.consts.items() if id(x) in kernels}
         constants = {symbol for symbol, value in region.consts.items() if not is_tracer(value)}
@@ -373,7 +395,8 @@ def _own_params(host: Host) -> list[Held]:
     return [held._replace(path=path, value=paths.contents(held.value)) for path, held in own]
 
 
-def _widest_operand(product: Expr) -> Any:
+def _widest_operand(product: Expr) -> np.dtype:
+    """Returns the dtype of the wider operand of a product."""
     return max((symbol.value.dtype for symbol in product.arguments[:2]), key=lambda dtype: dtype.itemsize)
 
 
@@ -397,10 +420,12 @@ def _converted_arguments(
 
 @contextmanager
 def _converted_caches(call: Isolated, dtype: Any, is_kept: Callable[[Held], bool]) -> Iterator[None]:
-    """The caches are in `dtype` meanwhile, but for kept ones and counters, which would stop at 256 in bfloat16."""
+    """Converts the caches to `dtype` for the block, but for kept ones and counters, which stop at 256 in bfloat16."""
     stores, host = call.stores, call.call[0]
-    caches = [{key: x for key, x in store.caches().items() if _is_float(x)} for store in stores]
-    caches = [{key: x for key, x in found.items() if x.ndim and x.dtype != dtype} for found in caches]
+    caches = [
+        {key: x for key, x in store.caches().items() if _is_float(x) and x.ndim and x.dtype != dtype}
+        for store in stores
+    ]
     variables = host.all_variables() if host is not None and any(caches) else ()
     kept = {id(held.value) for held in variables if _is_float(held.value) and is_kept(held)}
     caches = [{key: x for key, x in found.items() if id(x) not in kept} for found in caches]

@@ -25,10 +25,11 @@ from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import CONTROL_FLOW, MOVES, PRODUCTS
 from yax_nb._tree.symbols import KeyPath, Symbol, Var, plain_keys
 
+# These magnify a rounding error, so what feeds them stays precise.
 _EXPONENTIALS = ("exp", "exp2")
 _PERIODIC = ("sin", "cos", "tan", "sinpi", "cospi", "tanpi", "floor", "ceil", "round", "rem")
 _CACHE_WRITES = ("dynamic_update_slice", "scatter")
-_UNPROMOTING = ("dynamic_update_slice", "conv_general_dilated")
+_UNPROMOTING = ("dynamic_update_slice", "conv_general_dilated")  # these refuse operands of two dtypes
 
 
 class ModuleMethod(NamedTuple):
@@ -46,14 +47,16 @@ class CastChoices:
     An argument is known by its position or keyword and then its keys, and a variable by its path in its model.
     """
 
+    # Whether an argument is lowered on entry.
     is_operand: dict[tuple[ModuleMethod, KeyPath], bool] = field(default_factory=dict)
+    # The dtypes as they were traced.
     argument_dtypes: dict[tuple[ModuleMethod, KeyPath], Any] = field(default_factory=dict)
     result_dtypes: dict[tuple[ModuleMethod, KeyPath], Any] = field(default_factory=dict)
     carries: dict[tuple[ModuleMethod, KeyPath], KeyPath] = field(default_factory=dict)  # a result's argument
-    precise_results: set[tuple[ModuleMethod, KeyPath]] = field(default_factory=set)
+    precise_results: set[tuple[ModuleMethod, KeyPath]] = field(default_factory=set)  # they feed an `exp` or an angle
     kernels: set[KeyPath] = field(default_factory=set)
-    kernel_owners: set[KeyPath] = field(default_factory=set)
-    precise_variables: set[KeyPath] = field(default_factory=set)
+    kernel_owners: set[KeyPath] = field(default_factory=set)  # the modules that hold those
+    precise_variables: set[KeyPath] = field(default_factory=set)  # masks, positions and frequencies
     strict_modules: set[KeyPath] = field(default_factory=set)  # their own code has values that must agree in dtype
 
 
@@ -93,6 +96,7 @@ class CastFlow:
                 self._add_call(node)
 
     def _add_variables(self, node: Mox) -> None:
+        """Notes which of a module's variables are kernels, and which must stay precise."""
         start = len(module_frame(node).model.prefix)
         for weight in node._held():
             # A stored kernel is a dict of arrays, in the place where the module sees the kernel.
@@ -103,6 +107,7 @@ class CastFlow:
                 self.choices.precise_variables.add(weight.path[start:])
 
     def _add_call(self, node: Mox) -> None:
+        """Notes which arguments of a call may be lowered, and what must become of its results."""
         frame, choices = module_frame(node), self.choices
         method = ModuleMethod(frame.names[0].place[1], frame.module_ty.__name__, frame.method)
         own = [each for each in walk(node) if each._setting.path == node._setting.path]
@@ -133,17 +138,17 @@ class CastFlow:
         if lowers_itself(frame, frame.fields) or not any(each.tag in (*PRODUCTS, *_CACHE_WRITES) for each in own):
             return set()
         inside = Equations(walk(node))
-        products = {each for each in inside.nodes if each.tag in PRODUCTS and not self._gives_angles(each)}
+        products = {each for each in inside.nodes if each.tag in PRODUCTS}
+        # A product that gives angles, as that of positions and frequencies does, stays precise.
+        products -= {each for each in products - self._kernel_products if each.outputs[0] in self._to_periodic}
         # A module with a `dtype` field decides for itself about its products without a kernel.
         due = products & self._kernel_products if "dtype" in frame.fields else products
+        # Take what is moved to a product or into a cache for one, unless other arithmetic reads it too.
         direct = inside.moved_to(_arguments(due.intersection(own))) - inside.moved_to(node.outputs)
         cached = inside.moved_to(_arguments(each for each in own if each.tag in _CACHE_WRITES))
         cached &= inside.moved_to(_arguments(products))
         readers = (each for each in inside.nodes if each not in products and not _is_move(each))
         return (direct | cached) - inside.moved_to(_arguments(readers))
-
-    def _gives_angles(self, product: Expr) -> bool:
-        return product.outputs[0] in self._to_periodic and product not in self._kernel_products
 
 
 class Equations:
@@ -164,7 +169,7 @@ class Equations:
         return self.feeding(ends, self._computed)
 
     def feeding_exp(self, stops: Set[Symbol] = frozenset()) -> set[Symbol]:
-        """Returns masks and the like. Queries and keys are none, since a product lies between."""
+        """Returns what feeds an `exp`, such as masks. Queries and keys do not count, since a product lies between."""
         # The `exp` in `softplus` and `mish` is a part of an activation function.
         nodes = (node for node in self.nodes if node.tag in _EXPONENTIALS)
         nodes = (node for node in nodes if all(outer.name != "softplus" for outer in node._ancestry))
@@ -178,7 +183,10 @@ class Equations:
 
 
 def _carries(modules: Iterable[Expr]) -> dict[Expr, dict[KeyPath, KeyPath]]:
-    """Returns which result of a block becomes which argument of the next like block, or of its own next iteration."""
+    """Returns which result of a block becomes which argument of the next like block, or of its own next iteration.
+
+    Blocks are alike if they have the same class and the same parent.
+    """
     blocks = [node for node in modules if node._setting.phase == "forward"]
     makers = {
         (node._module_ty, node._setting.path[:-1], symbol): (node, path)
@@ -198,7 +206,7 @@ def _carries(modules: Iterable[Expr]) -> dict[Expr, dict[KeyPath, KeyPath]]:
 
 
 def _by_path(skeleton: Skeleton, symbols: Sequence[Symbol]) -> list[tuple[KeyPath, Symbol]]:
-    """Returns a call's arguments or results with their paths. None, if differentiation has changed them."""
+    """Returns a call's arguments or results with their paths, or nothing if differentiation has changed them."""
     leaves = _typed_leaves(skeleton)
     return [(path, symbol) for (path, _), symbol in zip(leaves, symbols)] if len(leaves) == len(symbols) else []
 
@@ -209,21 +217,24 @@ def lowers_itself(call: Host | ModuleFrame, fields: Collection[str]) -> bool:
 
 
 def _is_librarys(call: Host | ModuleFrame) -> bool:
+    """Whether the module's class is the framework's own, and not the user's."""
     return call.module_ty.__module__.startswith(f"{call.model.framework.library.__name__}.")
 
 
 def _is_in_library(node: Expr) -> bool:
+    """Whether the innermost module around an equation is the framework's own."""
     frame = next(span_of(node).context.owner.modules(), None)
     return frame is not None and _is_librarys(frame)
 
 
 def _is_move(node: Expr) -> bool:
+    """Whether an equation only moves floats, and computes nothing from them."""
     is_move = node.tag in MOVES or node.tag in _CACHE_WRITES
     return node.tag == "optimization_barrier" or (is_move and _has_dtype(node.outputs[0], jnp.floating))
 
 
 def _is_periodic(node: Expr) -> bool:
-    """A conversion to integers counts, since it rounds as `floor` does."""
+    """Whether it is a periodic or a rounding function. A conversion to integers counts, as `floor` does."""
     return node.tag in _PERIODIC or (node.tag == "convert_element_type" and _has_dtype(node.outputs[0], jnp.integer))
 
 
@@ -244,7 +255,7 @@ def _results(nodes: Iterable[Expr]) -> set[Symbol]:
 
 
 def _results_like(value: Any, node: Expr) -> list[Symbol]:
-    """Under `vmap` a symbol has more axes than the module sees."""
+    """Returns the node's results of this type. Under `vmap` only the dtype counts, since they have more axes."""
     typed = [symbol for symbol in node.outputs if getattr(symbol.value, "dtype", None) == value.dtype]
     if "vmap" in node._setting.transforms:
         return typed
@@ -252,9 +263,11 @@ def _results_like(value: Any, node: Expr) -> list[Symbol]:
 
 
 def _typed_leaves(skeleton: Skeleton) -> list[tuple[KeyPath, Any]]:
+    """Returns the shape and dtype of each array of a skeleton, with its path."""
     leaves = [jax.ShapeDtypeStruct(value.shape, value.dtype) if value else 0 for value in skeleton.values]
     return arrays_by_path(skeleton.treedef.unflatten(leaves))
 
 
 def arrays_by_path(tree: Any) -> list[tuple[KeyPath, Any]]:
+    """Returns the arrays of a tree with their paths, in the order of `take_arrays`."""
     return [(plain_keys(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree, is_atomic) if is_array(leaf)]

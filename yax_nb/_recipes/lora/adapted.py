@@ -1,4 +1,8 @@
-"""The form of a kernel with an adapter: `W + alpha / rank * A B`, and the node that shows the adapter in the tree."""
+"""The form of a kernel with an adapter: `W + alpha / rank * A B`, and the node that shows the adapter in the tree.
+
+A product that `factors.share` knows gets the cheap term `(x A) B`, in `Adapted.product`. Any other use gets the whole
+adapted kernel, from `Adapted.decode`.
+"""
 
 import functools
 import math
@@ -16,8 +20,7 @@ from yax_nb._frameworks.interface import DROP, Args, Held, Host, Kwargs, Model, 
 from yax_nb._frameworks.placement import Stack, in_device_memory, named_sharding, padded, through_device
 from yax_nb._kernels.finding import Earlier, abstract
 from yax_nb._kernels.stored import holder_in, notice_zero
-from yax_nb._recipes.lora import factors
-from yax_nb._recipes.lora.factors import FactorLayout
+from yax_nb._recipes.lora.factors import FactorLayout, share, update
 from yax_nb._trace.forms.form import Form, FormOrder, Read
 from yax_nb._trace.forms.lazy import KERNEL, BoundKernel, FormContext, Lazy, Product
 from yax_nb._trace.forms.matrices import Matrices, unsharded
@@ -30,21 +33,22 @@ Compute = Callable[[Any, Mapping[str, Any], float], Any]
 class LoRA(Adapter):
     """The type of an adapter's node: `alpha / rank * x A B`. A subclass says what else its kind of adapter does."""
 
-    __call__ = staticmethod(factors.update)
+    __call__ = staticmethod(update)
     is_linear = True  # so it can be added to a product's result, and no kernel is made for it
 
     @staticmethod
     def change(kernel: Any, arrays: Mapping[str, Any], layout: FactorLayout, scale: float) -> Any:
-        """What it adds to the kernel. All arrays are at least float32."""
+        """Returns what the adapter adds to the kernel. All arrays are at least float32."""
         return scale * layout.product(arrays["a"], arrays["b"], kernel.ndim)
 
     @staticmethod
     def entries(layout: FactorLayout, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
+        """Returns each array's share of the kernel's sizes or names, as `FactorLayout.spread` does."""
         return layout.spread(per_axis, for_rank)
 
     @staticmethod
     def initial(kernel: Any, layout: FactorLayout) -> dict[str, Any]:
-        """The arrays beside `a` and `b`."""
+        """Returns the first values of the adapter's arrays other than `a` and `b`."""
         return {}
 
 
@@ -59,8 +63,8 @@ class Adapted(Form):
     owner: KeyPath  # the path in the model of the module that holds it
     place: KeyPath  # among the arguments
     earlier: Sequence[Earlier]  # what other recipes do to the kernel before the adapter sees it
-    name: str = "lora"
-    ignores_stops: bool = False
+    name: str = "lora"  # its key in that module
+    ignores_stops: bool = False  # it gets a gradient although the model stops that of the kernel
 
     @property
     def layout(self) -> FactorLayout:
@@ -70,6 +74,7 @@ class Adapted(Form):
         return self.owner
 
     def lazy(self, found: BoundKernel, value: Any, read: Read) -> Lazy:
+        """Reads the adapter's arrays, checks them against the kernel of this call, and returns both as a lazy value."""
         arrays, where = paths.contents(read((*found.home, self.name))), path_text((*found.home, self.name))
         if not self._is_whole(arrays):
             raise EditError(f"The weights have no adapter at {where}. Pass `migrate(edited, weights)`.")
@@ -92,12 +97,12 @@ class Adapted(Form):
         return self._added(parts[KERNEL], change, parts[KERNEL], replace(lazy, parts=parts), nodes)
 
     def product(self, lazy: Lazy, product: Product, nodes: FormContext) -> Any:
-        """`x (W + A B)` is `x W + (x A) B`, which needs no array of the kernel's size."""
+        """Computes `x (W + A B)` as `x W + (x A) B`, with no array of the kernel's size. Returns None if it cannot."""
         layout = FactorLayout(lazy.layout.roles, Stack(), self.rank)
-        share = factors.share(product.eqn, product.side, lazy.axes or (), layout) if self.kind.is_linear else None
-        if share is None or nodes.model(lazy) is None:
+        compute = share(product.eqn, product.side, lazy.axes or (), layout) if self.kind.is_linear else None
+        if compute is None or nodes.model(lazy) is None:
             return None
-        return self._added(product.base(), share, product.x, lazy, nodes)
+        return self._added(product.base(), compute, product.x, lazy, nodes)
 
     def _added(self, base: Any, compute: Compute, operand: Any, lazy: Lazy, nodes: FormContext) -> Any:
         """Adds the adapter's term. Outside the model's calls it can have no node."""
@@ -109,6 +114,7 @@ class Adapted(Form):
             return jax.lax.add(base, nodes.recorder.module(host, (operand,), {}))
 
     def _is_whole(self, arrays: Any) -> bool:
+        """Whether these are all the arrays of this kind of adapter, and no others."""
         names = self.kind.entries(self.layout, self.kernel.shape, None).keys()
         return isinstance(arrays, dict) and arrays.keys() == names and all(x is not None for x in arrays.values())
 
@@ -129,6 +135,7 @@ class Adapted(Form):
         return [self.place]
 
     def make(self, read: Read, key: Any) -> list[Any]:
+        """Returns the new adapter, as the one value for `paths`. Without a key it has only shapes."""
         kernel, layout, rank = self.kernel, self.layout, len(self.kernel.shape)
         is_stored = any(each.form.order is FormOrder.STORED for each in self.earlier)
         holder = abstract(kernel) if is_stored or kernel.is_computed else holder_in(read, kernel)
@@ -140,12 +147,13 @@ class Adapted(Form):
             name: jax.ShapeDtypeStruct(
                 shape,
                 dtype,
-                sharding=sharding and jax.NamedSharding(sharding.mesh, jax.P(*specs[name])),
+                sharding=jax.NamedSharding(sharding.mesh, jax.P(*specs[name])) if sharding else None,
             )
             for name, shape in shapes.items()
         }
         if key is not None:
             made = _initialiser(arrays["a"], arrays["b"], kernel.matrices.fans[0])(key)
+            # DoRA's magnitude starts from the values of the kernel.
             if others := {name: x.sharding for name, x in arrays.items() if name not in made}:
                 value = self._kernel_so_far(read)
                 notice_zero(self.kind.__name__.lower(), kernel, value)
@@ -156,6 +164,7 @@ class Adapted(Form):
         return [kernel.framework.bundle(arrays, spread, holder, is_adapter=True)]
 
     def _kernel_so_far(self, read: Read) -> Any:
+        """Returns the plain kernel, as the earlier recipes leave it."""
         stored = {"kernel": in_device_memory(paths.contents(read(self.kernel.place or ())))}
         for form, stack, below in self.earlier:
             at = ("kernel", *below)
@@ -165,6 +174,8 @@ class Adapted(Form):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # traced once for like kernels
 def _change(kind: type[LoRA], layout: FactorLayout, scale: float, kernel: Any, arrays: Mapping[str, Any]) -> Any:
+    """Returns what an adapter adds to a kernel, computed in at least float32."""
+
     def change(kernel: Any, arrays: Mapping[str, Any]) -> Any:
         wide = jnp.promote_types(kernel.dtype, jnp.float32)
         return kind.change(kernel.astype(wide), {name: x.astype(wide) for name, x in arrays.items()}, layout, scale)
@@ -174,6 +185,8 @@ def _change(kind: type[LoRA], layout: FactorLayout, scale: float, kernel: Any, a
 
 @functools.lru_cache(maxsize=64)
 def _initialiser(a: Any, b: Any, fan_in: int) -> Callable[[Any], dict[str, Any]]:
+    """Returns a jitted function from a key to `a` and `b` of these types. Like kernels share its compilation."""
+
     def initialise(key: Any) -> dict[str, Any]:
         return {
             "a": (jax.random.normal(key, a.shape) / math.sqrt(fan_in)).astype(a.dtype),
@@ -185,6 +198,8 @@ def _initialiser(a: Any, b: Any, fan_in: int) -> Callable[[Any], dict[str, Any]]
 
 @functools.lru_cache(maxsize=64)
 def _merger(kind: Any, layout: FactorLayout, scale: float, iterations: Any, sharding: Any) -> Callable[..., Any]:
+    """Returns a jitted function that adds an adapter to its kernel, in these iterations of a scan or in all."""
+
     def merged(kernel: Any, arrays: Any) -> Any:
         change = layout.stack.select(iterations, _change(kind, layout, scale, kernel, arrays), 0)
         return (kernel + change).astype(kernel.dtype)

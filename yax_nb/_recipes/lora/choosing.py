@@ -1,10 +1,14 @@
-"""The base of `lora` and `dora`: which kernels of a selected module get an adapter, and where that is kept."""
+"""The base of `lora` and `dora`: which kernels of a selected module get an adapter, and where that is kept.
+
+`Adapting.actions` makes an `Adapted` for each kernel of a match. Once all matches are known, `_limit_where_needed`
+decides whether an adapter holds for every use of its kernel, or only in the selected calls.
+"""
 
 import math
 import numbers
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from yax_nb._edit.draft import Draft, instance_of
@@ -50,6 +54,7 @@ _WHICH = (
 
 
 def checked(rank: Any, alpha: Any, kernels: Any) -> tuple[int, float | None, tuple[str, ...] | None]:
+    """Checks the arguments of `lora` or `dora`, and returns them as the recipe keeps them."""
     if not is_count(rank):
         raise EditError(f"`rank` is an int of at least 1, not {rank!r}.")
     if alpha is not None and (not isinstance(alpha, numbers.Real) or not math.isfinite(alpha)):
@@ -61,6 +66,8 @@ def checked(rank: Any, alpha: Any, kernels: Any) -> tuple[int, float | None, tup
 
 
 class Adapting(Recipe):
+    """A recipe that gives kernels an adapter of its `kind`."""
+
     kind: ClassVar[type[LoRA]]
     rank: int
     alpha: float | None = None
@@ -74,6 +81,7 @@ class Adapting(Recipe):
             raise EditError(f"{kind_of(node)} at {node.xpath} has no kernel for `{self.label}`. {_WHICH}")
         taken = found if self.kernels else [each for each, _ in targets]
         notice_others(self.label, module, [each.kernel for each in taken], _WHICH, draft)
+        # The calls of one module share the adapter of each kernel.
         chosen: _Chosen = draft.collect(_limit_where_needed, dict)
         for each, at in targets:
             storage = Storage.of(at, draft)
@@ -91,18 +99,19 @@ class Adapting(Recipe):
         return float(self.rank) if self.alpha is None else self.alpha
 
     def _chosen(self, module: Mox, found: list[Candidate]) -> list[Candidate]:
+        """Returns the candidates that `kernels` names. Without it, `but_tables` chooses."""
         if self.kernels is None or not found:
             return but_tables(found)
         texts = [path_text(_below(module, each.kernel) or each.kernel.path) for each in found]
         named = {
             name: [each for each, text in zip(found, texts) if f"/{name}/" in f"/{text}/"] for name in self.kernels
         }
-        for name in (name for name in named if not named[name]):
-            raise EditError(f"{module.xpath} has no kernel `{name}`. Its kernels are: {', '.join(texts)}.")
+        if missing := [name for name in named if not named[name]]:
+            raise EditError(f"{module.xpath} has no kernel `{missing[0]}`. Its kernels are: {', '.join(texts)}.")
         return [each for each in found if any(each in some for some in named.values())]
 
     def _targets(self, module: Mox, found: Candidate, draft: Draft) -> list[Mox]:
-        """A sole plain kernel is adapted at the selected module, and any other at the module that holds it."""
+        """Returns the calls that get the adapter: the selected one for a sole plain kernel, or else its holders."""
         kernel, holders = found.kernel, found.holders
         is_lifted = kernel.stack.axes and any(at._setting.transforms != module._setting.transforms for at in holders)
         is_plain = self.kind.is_linear and kernel.is_plain and not (kernel.is_table or found.stored_by or is_lifted)
@@ -110,6 +119,7 @@ class Adapting(Recipe):
         return [module] if not others and (is_plain or not holders) else list(holders)
 
     def _adapter(self, node: Mox, found: Candidate, draft: Draft) -> Adapted:
+        """Makes the form of one kernel's adapter, and adds it and its new weights to the draft."""
         kernel = found.kernel
         if kernel.is_computed and not self.kind.is_linear:
             raise EditError(f"The model computes its kernel from the integers {kernel}. Use `lora` there.")
@@ -140,20 +150,20 @@ class Adapting(Recipe):
         return form
 
     def _name(self, node: Mox, found: Candidate, draft: Draft) -> str:
-        """`lora`, or with the kernel's name where several share a path."""
+        """Returns a free name for the adapter: `lora`, or `lora_<kernel>` where several share a path."""
         path, kernel, owner = node._setting.path, found.kernel, Storage.of(node, draft).own_path(node._setting.path)
         is_adapted = any(isinstance(each.form, Adapted) and each.form.owner == owner for each in found.earlier)
         unread = draft.once(Recording.ignored_additions, draft.recording.ignored_additions)
         is_adapted |= (*path, NAME, "a") in unread  # by another Mox, whose weights were traced
         rivals = draft.once(Adapting, lambda: self._rivals(draft))[path, instance_of(node)[1]] | {kernel.path}
         own = _named_after(_below(node, kernel) or kernel.path)
-        for name in () if is_adapted else (own,) if len(rivals) > 1 else (NAME, own):
-            if (*path, name) not in draft.taken_in(node):
+        for name in [own] if len(rivals) > 1 else [NAME, own]:
+            if not is_adapted and (*path, name) not in draft.taken_in(node):
                 return name
         raise _adapted_already(kernel)
 
     def _rivals(self, draft: Draft) -> Mapping[tuple[KeyPath, Any], set[KeyPath]]:
-        """For each path in each model, the kernels of the selection that would be adapted there."""
+        """Returns, for each path in each model, the kernels of the selection that would be adapted there."""
         rivals = defaultdict(set)
         for module in (node for node in draft.matches if isinstance(node, Mox) and is_module(node)):
             for found in but_tables(kernels_in(module, draft)):
@@ -182,9 +192,9 @@ def _in_pytree(model: Mox, found: Candidate, draft: Draft) -> tuple[KeyPath, str
 
 
 def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
-    """An adapter holds for every use of its kernel, but for the documented exceptions.
+    """Returns the actions that limit adapters to their calls. Most need none, and hold for every use of a kernel.
 
-    It is limited to its calls if it is on one use of a tied table or of a shared layer, in some iterations, or on a
+    An adapter is limited if it is on one use of a tied table or of a shared layer, in some iterations, or on a
     kernel that the model has normalised before.
     """
     actions: dict[Expr, Action] = {}
@@ -198,18 +208,14 @@ def _limit_where_needed(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
         is_exception = form.is_local or (outside and (kernel.is_table or is_shared))
         if is_exception or draft.is_gated or not draft.plan.edit.every_use:
             actions |= limit(form, calls, outside, draft)
-        if kernel.is_table and outside:
-            _notice_tied(form, [each for each in outside if set(draft.matches).isdisjoint(each._ancestry)])
+        unselected = (each for each in outside if set(draft.matches).isdisjoint(each._ancestry))
+        if kernel.is_table and (tied := next(unselected, None)) is not None:
+            warn(
+                f"{kernel} is also used outside the selection, {use_text(tied)}, which `{form.label}` does not adapt, "
+                "so `merge` will refuse. To adapt both, select a module around them, with "
+                f'`kernels="{kernel.path[-1]}"`.'
+            )
     return actions
-
-
-def _notice_tied(form: Adapted, unselected: Sequence[Expr]) -> None:
-    if unselected:
-        warn(
-            f"{form.kernel} is also used outside the selection, {use_text(unselected[0])}, which `{form.label}` does "
-            "not adapt, so `merge` will refuse. To adapt both, select a module around them, with "
-            f'`kernels="{form.kernel.path[-1]}"`.'
-        )
 
 
 def _is_normed(node: Mox, found: Candidate, draft: Draft) -> bool:
@@ -231,9 +237,11 @@ def _is_always_stopped(node: Mox, found: Candidate, draft: Draft) -> bool:
         return False
     uses = uses_of(node._root, draft)[found.symbols[0]]
     is_frozen = found.symbols[0] in draft.once(frozen_weights, lambda: frozen_weights(draft.modules))
+    # Each `freeze` around the product accounts for one of the stops.
     freezes = [hit for hit in hits_around(uses[0].node) if is_frozen and hit.action.label == "freeze"]
     return len({use.track.stops for use in uses}) < 2 and uses[0].track.stops > len(freezes)
 
 
 def _below(node: Mox, kernel: Kernel) -> KeyPath | None:
+    """Returns the kernel's path from this module, or None if it lies elsewhere."""
     return kernel.path[len(node._setting.path) :] if starts_with(kernel.path, node._setting.path) else None

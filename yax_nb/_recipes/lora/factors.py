@@ -1,4 +1,9 @@
-"""The arrays of a low-rank adapter: their layout, and the narrow way to apply them."""
+"""The arrays of a low-rank adapter: their layout, and the narrow way to apply them.
+
+A kernel may have any number of axes, in any order. `Roles` sorts them into batch axes, inputs (contracted) and outputs
+(free). `share` looks at one equation that uses the kernel, and returns a function that repeats it with `a` and then
+multiplies by `b`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +19,20 @@ from yax_nb._trace.forms.matrices import Roles
 
 @dataclass(frozen=True)
 class FactorLayout:
-    """`a` is (batch, contracted, rank) and `b` is (batch, rank, free), stacked on the kernel's stack axes."""
+    """The axes of an adapter: `a` is (batch, contracted, rank) and `b` is (batch, rank, free).
+
+    Both are stacked on the kernel's stack axes.
+    """
 
     roles: Roles  # by the axes of one layer's kernel as stored; the inputs and outputs ascending
     stack: Stack
     rank: int
 
     def spread(self, per_axis: Sequence[Any], for_rank: Any) -> dict[str, tuple[Any, ...]]:
-        """From something that the stored kernel has for each axis, the same for `a` and `b`."""
+        """Takes something that the stored kernel has for each axis, such as sizes, and returns it for `a` and `b`.
+
+        For a plain matrix, `spread((4, 8), 2)` is `{"a": (4, 2), "b": (2, 8)}`.
+        """
         inner = self.stack.remove(per_axis)
         outer = [per_axis[axis] for axis in self.stack.axes]
         batch, contracted, free = ([inner[axis] for axis in axes] for axes in self.roles)
@@ -31,13 +42,13 @@ class FactorLayout:
         }
 
     def transposed(self, a: Any, b: Any) -> tuple["FactorLayout", Any, Any]:
-        """The same adapter of one layer, for a product that takes the kernel's outputs as its inputs."""
+        """Returns the same adapter of one layer, for a product that takes the kernel's outputs as its inputs."""
         batch, contracted, free = self.roles
         layout = FactorLayout(Roles(batch, free, contracted), self.stack, self.rank)
         return layout, jnp.moveaxis(b, len(batch), -1), jnp.moveaxis(a, -1, len(batch))
 
     def product(self, a: Any, b: Any, rank: int) -> Any:
-        """`A B` in the layout of the stored kernel, which has `rank` axes."""
+        """Returns `A B` in the layout of the stored kernel, which has `rank` axes."""
         labels = self.spread(range(rank), rank)
         return jnp.einsum(a, labels["a"], b, labels["b"], list(range(rank)), precision=lax.Precision.HIGHEST)
 
@@ -48,7 +59,8 @@ def share(eqn: Any, side: int, axes: tuple[int, ...], layout: FactorLayout) -> C
     The kernel is the operand at `side`, and `axes` are the kernel's for each of that operand's.
     """
     name, kernel = eqn.primitive.name, eqn.invars[side].aval
-    if name == "gather" and not side and axes == (0, 1) and layout.roles == Roles((), (0,), (1,)):
+    # An embedding looks up whole rows of its table.
+    if name == "gather" and side == 0 and axes == (0, 1) and layout.roles == Roles((), (0,), (1,)):
         is_rows = (
             eqn.params["slice_sizes"] == (1, kernel.shape[1]) and eqn.params["dimension_numbers"].collapsed_slice_dims
         )
@@ -56,6 +68,7 @@ def share(eqn: Any, side: int, axes: tuple[int, ...], layout: FactorLayout) -> C
             return lambda indices, arrays, scale: _looked_up(eqn, indices, arrays["a"], arrays["b"], scale)
     if name != "dot_general" and (name, side) != ("conv_general_dilated", 1):
         return None
+    # A product takes the kernel as the adapter was made for it, or transposed, as a tied output layer does.
     use = _WholeProduct(eqn, side, axes, Roles.of_operand(name, eqn.params, side, len(axes)))
     batch, contracted, free = roles = use.roles.renamed(axes).ascending()
     if roles == layout.roles.ascending():
@@ -74,13 +87,13 @@ class _WholeProduct(NamedTuple):
     """A product that takes the whole kernel."""
 
     eqn: Any
-    side: int
-    axes: tuple[int, ...]
+    side: int  # which operand the kernel is
+    axes: tuple[int, ...]  # the kernel's axis for each of that operand's
     roles: Roles  # by the operand's axes
 
 
 def _looked_up(eqn: Any, indices: Any, a: Any, b: Any, scale: float) -> Any:
-    """What a lookup of whole rows would give for the table `scale * A B`."""
+    """Returns what a lookup of whole rows would give for the table `scale * A B`."""
     (axis,), dtype = eqn.params["dimension_numbers"].offset_dims, eqn.outvars[0].aval.dtype
     own = {"slice_sizes": (1, a.shape[1]), "fill_value": 0}  # an index past the table gets the table's filling alone
     rows = lax.gather_p.bind(a.astype(dtype), indices, **{**eqn.params, **own})
@@ -90,10 +103,10 @@ def _looked_up(eqn: Any, indices: Any, a: Any, b: Any, scale: float) -> Any:
 
 
 def update(found: _WholeProduct, layout: FactorLayout, x: Any, a: Any, b: Any, scale: float) -> Any:
-    """What the contraction would give for the kernel `scale * A B`, computed through the narrow middle."""
+    """Returns what the contraction would give for the kernel `scale * A B`, computed through the narrow middle."""
     dtype, result = found.eqn.invars[found.side].aval.dtype, found.eqn.outvars[0].aval
     through = _through_dot if found.eqn.primitive.name == "dot_general" else _through_conv
-    delta = through(found, layout, found.axes, x, a.astype(dtype), b.astype(dtype))
+    delta = through(found, layout, x, a.astype(dtype), b.astype(dtype))
     if scale != 1:
         delta = delta * scale
     delta = delta.astype(result.dtype)
@@ -102,15 +115,21 @@ def update(found: _WholeProduct, layout: FactorLayout, x: Any, a: Any, b: Any, s
     return delta
 
 
-def _through_dot(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+def _through_dot(found: _WholeProduct, layout: FactorLayout, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns `(x A) B` with the axes, precision and sharding of the `dot_general` in `found`."""
     params, roles, other = found.eqn.params, found.roles, 1 - found.side
     x_contracted, x_batch = (tuple(pair[other]) for pair in params["dimension_numbers"])
+    # Find the axes of `a` that stand for the kernel's in this product.
     in_a = [*layout.roles.batch, *layout.roles.contracted]
-    a_contracted, a_batch = (tuple(in_a.index(axes[i]) for i in group) for group in (roles.contracted, roles.batch))
+    a_contracted, a_batch = (
+        tuple(in_a.index(found.axes[i]) for i in group) for group in (roles.contracted, roles.batch)
+    )
     batch, x_free = len(x_batch), [i for i in range(x.ndim) if i not in (*x_contracted, *x_batch)]
+    # `(x A) B` has the axes (batch, free of x, free of the kernel). `order` takes them to those of the equation.
     of_x = list(range(batch, batch + len(x_free)))
-    of_kernel = [batch + len(x_free) + layout.roles.free.index(axes[axis]) for axis in roles.free]
+    of_kernel = [batch + len(x_free) + layout.roles.free.index(found.axes[axis]) for axis in roles.free]
     order = [*range(batch), *(of_x + of_kernel if found.side else of_kernel + of_x)]
+    # If the equation asks for a sharding, so do both products. The rank's axis is never sharded.
     narrow = wide = None
     if (asked := params.get("out_sharding")) is not None:
         spec = padded(asked.spec, len(order))
@@ -130,7 +149,8 @@ def _through_dot(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int]
     return delta if order == sorted(order) else lax.transpose(delta, order)
 
 
-def _through_conv(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int], x: Any, a: Any, b: Any) -> Any:
+def _through_conv(found: _WholeProduct, layout: FactorLayout, x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Convolves `x` with `a` as the equation in `found` does with the kernel, and mixes the channels with `b`."""
     params, channel = dict(found.eqn.params), found.eqn.params["dimension_numbers"].out_spec[1]
     grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1
     # Each group sees other inputs, so there is no common middle.
@@ -142,7 +162,9 @@ def _through_conv(found: _WholeProduct, layout: FactorLayout, axes: Sequence[int
         wide = asked.update(spec=jax.P(*others, last))
         params["out_sharding"] = asked.update(spec=jax.P(*others[:channel], None, *others[channel:]))
     stored = [*layout.roles.contracted, *layout.roles.free]
-    result = lax.conv_general_dilated_p.bind(x, jnp.transpose(kernel, [stored.index(axis) for axis in axes]), **params)
+    result = lax.conv_general_dilated_p.bind(
+        x, jnp.transpose(kernel, [stored.index(axis) for axis in found.axes]), **params
+    )
     if grouped:
         return result
     delta = jnp.tensordot(result, b, (channel, 0), precision=params["precision"], out_sharding=wide)

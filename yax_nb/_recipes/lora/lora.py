@@ -1,4 +1,4 @@
-"""`lora` and `dora`."""
+"""`lora` and `dora`. They differ only in their `kind`, which says what the adapter adds to a kernel."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,10 +35,12 @@ class DoRA(LoRA):
 
     @staticmethod
     def change(kernel: Any, arrays: Mapping[str, Any], layout: FactorLayout, scale: float) -> Any:
+        """Returns what takes the kernel to `magnitude * (W + update) / norm`, with a norm for each output column."""
         update = LoRA.change(kernel, arrays, layout, scale)
         axes = list(range(kernel.ndim))
         squares = _squares(kernel + update, layout)
         ratio = arrays["magnitude"] / jnp.sqrt(jnp.where(squares == 0, 1, squares))
+        # Give the ratio the kernel's order of axes, and a size of one along its inputs.
         kept = DoRA.entries(layout, axes, None)["magnitude"]
         ratio = jnp.expand_dims(jnp.einsum(ratio, kept, sorted(kept)), [axis for axis in axes if axis not in kept])
         return (ratio - 1) * kernel + ratio * update
@@ -57,7 +59,7 @@ class DoRA(LoRA):
 
 
 def _squares(kernel: Any, layout: FactorLayout) -> Any:
-    """Of the length of each output column."""
+    """Returns the squared length of each output column."""
     axes = list(range(kernel.ndim))
     return jnp.einsum(kernel * kernel, axes, DoRA.entries(layout, axes, None)["magnitude"])
 
