@@ -1,4 +1,8 @@
-"""Lets a loop read an array in half precision, and sum its gradient in float32."""
+"""Lets a loop read an array in half precision, and sum its gradient in float32.
+
+The gradient of an array that every step reads is a sum over the steps. In half precision that sum stalls once it is
+large beside its terms. So the loop reads the narrow array, and its gradient goes to a float32 twin.
+"""
 
 from typing import Any
 
@@ -17,4 +21,5 @@ with_gradient_to.defjvp(lambda xs, tangents: (with_gradient_to(*xs), tangents[1]
 
 
 def is_with_gradient_to(eqn: Any) -> bool:
+    """Whether an equation is a call of `with_gradient_to`, the only function with a derivative rule in this file."""
     return compat.has_custom_rule(eqn) and compat.bodies(eqn)[0].jaxpr.debug_info.func_filename == __file__

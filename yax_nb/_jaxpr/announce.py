@@ -1,4 +1,8 @@
-"""`announce_transform`: an identity that reports what JAX does to it."""
+"""`announce_transform`: an identity that reports what JAX does to it.
+
+It is a primitive of its own. Each of its rules binds it again with one more transform in the param `trail`, and the
+rule that finally runs, traces or lowers it reports that trail.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,12 +32,13 @@ def announce_transform(
         raise YaxError(f"`announce` is a function of a string, such as `print`, not {announce!r}.")
     leaves, structure = jax.tree.flatten(x)
     chosen = [isinstance(leaf, jax.Array) or _is_numeric_numpy(leaf) for leaf in leaves]
-    trail = _Trail(name, intermediates, announce)
-    return jax.tree.unflatten(structure, _bind_some(leaves, chosen, trail))
+    return jax.tree.unflatten(structure, _bind_some(leaves, chosen, _Trail(name, intermediates, announce)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # by identity, so that no cache of JAX swallows a report
 class _Trail:
+    """The transforms that have reached one call so far, and how to report them."""
+
     name: str | None
     intermediates: bool
     announce: Callable[[str], Any]
@@ -44,6 +49,7 @@ class _Trail:
         self.announce(prefix + ":".join((*self.transforms, last)))
 
     def through(self, transform: str) -> "_Trail":
+        """Returns the trail with one more transform."""
         if self.intermediates:
             self.report(transform)
         return _Trail(self.name, self.intermediates, self.announce, (*self.transforms, transform))
@@ -57,11 +63,14 @@ def _is_numeric_numpy(leaf: Any) -> bool:
 
 
 def _bind_some(values: Sequence[Any], chosen: Sequence[bool], trail: _Trail) -> list[Any]:
+    """Returns `values`, of which the chosen ones have gone through the primitive."""
     results = iter(announce_p.bind(*(value for value, keep in zip(values, chosen) if keep), trail=trail))
     return [next(results) if keep else value for value, keep in zip(values, chosen)]
 
 
 def _identity(stage: str) -> Callable[..., list[Any]]:
+    """Returns a rule that reports this last stage and hands on its operands."""
+
     def rule(*values: Any, trail: _Trail) -> list[Any]:
         trail.report(stage)
         return list(values)

@@ -19,9 +19,10 @@ _ALONG = {
     **dict.fromkeys(("concatenate", "sort"), "dimension"),
     "rev": "dimensions",
 }
+# These keep the rank, and may change the size of any axis.
 _WINDOWS = frozenset({"slice", "dynamic_slice", "pad", "tile"})
 
-Axes = list[int | None]
+Axes = list[int | None]  # an axis for each input, or None for an input that lacks it
 
 
 def _read(op: Op | Expr) -> tuple[str, Mapping[str, Any], list[tuple[int, ...]], tuple[int, ...]]:
@@ -40,7 +41,7 @@ def free_axes(product: Op | Expr, side: int) -> list[int]:
 
 
 def gathered_axes(gather: Expr) -> dict[int, int]:
-    """For each axis of the result that runs along a slice, the axis of the table that it is."""
+    """Maps each axis of a gather's result that runs along a slice to that axis of the table."""
     numbers = gather.params["dimension_numbers"]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = (axis for axis in range(gather.arguments[0].value.ndim) if axis not in gone)
@@ -48,7 +49,11 @@ def gathered_axes(gather: Expr) -> dict[int, int]:
 
 
 def carried(op: Op | Expr, axis: int) -> Axes | None:
-    """For each input, the axis that runs along this one of the result, if it has one. None if that is not known."""
+    """Returns, for each input, the axis that runs along this axis of the result.
+
+    An entry is None if that input has no such axis, as when it is broadcast. The whole result is None if the primitive
+    has no rule here. For `x @ w` with two matrices, axis 0 gives `[0, None]` and axis 1 gives `[None, 1]`.
+    """
     name, params, inputs, shape = _read(op)
     if name in SAME_AXES:
         return [axis if each and each[axis] == shape[axis] else None for each in inputs]
@@ -68,6 +73,7 @@ def carried(op: Op | Expr, axis: int) -> Axes | None:
         case "reshape" if params["dimensions"] is None:
             return _reshaped(inputs[0], shape, axis)
         case "dot_general":
+            # The result has the batch axes first, then the free axes of the left operand, then those of the right.
             table: list[Axes] = [[int(a), int(b)] for a, b in zip(*params["dimension_numbers"][1])]
             table += ([each, None] for each in free_axes(op, 0))
             table += ([None, each] for each in free_axes(op, 1))
@@ -79,6 +85,8 @@ def carried(op: Op | Expr, axis: int) -> Axes | None:
 
 
 def _reshaped(old: Sequence[int], new: Sequence[int], axis: int) -> Axes | None:
+    """Applies `carried` to a reshape. An axis survives if it keeps its size, and the axes before it their product."""
+
     def like(shape: Sequence[int]) -> list[int]:
         wanted = math.prod(new[:axis]), new[axis]
         return [at for at, size in enumerate(shape) if (math.prod(shape[:at]), size) == wanted]
@@ -107,11 +115,20 @@ def is_rowwise(op: Op | Expr, axis: int) -> bool:
     return True
 
 
+def is_cut(op: Op, axis: int) -> bool:
+    """Whether the op is a slice that leaves out some entries along this axis."""
+    return op.name in ("slice", "dynamic_slice") and op.operands[0].shape[axis] != op.results[0].shape[axis]
+
+
 class AxisPart(NamedTuple):
-    """An axis, or one of several that a reshape has merged."""
+    """An axis, or one of several that a reshape has merged.
+
+    If 4 heads of size 8 are merged into axis 2, the heads are `AxisPart(2, 8, 4)` and their entries `AxisPart(2, 1,
+    8)`.
+    """
 
     axis: int
-    stride: int
+    stride: int  # the step along `axis` from one entry of the part to the next
     size: int
 
     @classmethod
@@ -120,7 +137,7 @@ class AxisPart(NamedTuple):
 
 
 def part_in(op: Op, slot: int, part: AxisPart) -> AxisPart | None:
-    """Where a part of the result is in one input."""
+    """Returns where a part of the result is in the input at `slot`, or None if it is not there in one piece."""
     old, new = op.inputs[slot].shape, op.results[0].shape
     if op.name == "reshape" and op.params["dimensions"] is None and part.size > 1:
         stride = part.stride * math.prod(new[part.axis + 1 :])
@@ -129,11 +146,7 @@ def part_in(op: Op, slot: int, part: AxisPart) -> AxisPart | None:
             if own and not rest and size % (own * part.size) == 0:
                 return AxisPart(axis, own, part.size)
         return None
-    at = (carried(op, part.axis) or [None] * (slot + 1))[slot]
-    return (
-        None
-        if at is None
-        else AxisPart.whole(op.inputs[slot], at)
-        if part.size == new[part.axis]
-        else AxisPart(at, *part[1:])
-    )
+    along = carried(op, part.axis)
+    if not along or (at := along[slot]) is None:
+        return None
+    return AxisPart.whole(op.inputs[slot], at) if part.size == new[part.axis] else part._replace(axis=at)

@@ -3,6 +3,7 @@
 This is interval arithmetic on a `Graph`. A primitive with no rule here may give any value, so a bound is never wrong.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from yax_nb._tree.primitives import LAYOUT, SAME_LAYOUT
 Bounds = tuple[Any, Any]  # the least and the greatest, as numbers or as arrays for many cases at once
 
 _MOVES = LAYOUT | SAME_LAYOUT | {"slice"}
+# A rule gets the bounds of each operand. A bool counts as 0 or 1, so the bounds of a comparison are whether it surely
+# holds, and whether it may.
 _RULES: dict[str, Callable[..., Bounds]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
@@ -51,16 +54,15 @@ def number(value: Value) -> Any:
 
 def bounds(value: Value, indices: Mapping[int, Bounds], given: Mapping[Value, Bounds]) -> Bounds:
     """Returns bounds on the elements whose indices are within `indices`, by axis. `given` has those of some values."""
-    known: dict[Any, Bounds] = {}
 
+    @functools.cache
     def visit(value: Value, places: tuple[tuple[int, int, int], ...]) -> Bounds:
-        """Each place is an axis of the value, the key in `indices` that runs along it, and an offset."""
-        if (value, places) not in known:
-            with np.errstate(invalid="ignore", over="ignore"):
-                known[value, places] = _in_dtype(given.get(value) or compute(value, places), value.aval.dtype)
-        return known[value, places]
+        """Returns a value's bounds. A place is one of its axes, the key in `indices` along that, and an offset."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            return _in_dtype(given.get(value) or compute(value, places), value.aval.dtype)
 
     def compute(value: Value, places: tuple[tuple[int, int, int], ...]) -> Bounds:
+        """Returns the bounds in exact arithmetic. `visit` allows for the dtype."""
         op = value.maker
         if value.is_uniform:
             return (float(number(value).real),) * 2
@@ -70,6 +72,7 @@ def bounds(value: Value, indices: Mapping[int, Bounds], given: Mapping[Value, Bo
             return low + offset, high + offset
         if isinstance(value.const, np.ndarray | jax.Array) and not isinstance(value.const, jax.core.Tracer):
             return _of_constant(value.const, [(indices[key][0] + by, indices[key][1] + by) for _, key, by in places])
+        # Otherwise the places are followed back into the operands. One that is lost there only loosens the bounds.
         if op is None or (rule := _rule(op)) is None:
             return -np.inf, np.inf
         starts = op.params["start_indices"] if op.name == "slice" else [0] * len(value.shape)
@@ -89,7 +92,7 @@ def bounds(value: Value, indices: Mapping[int, Bounds], given: Mapping[Value, Bo
 
 
 def _of_constant(array: Any, indices: Sequence[Bounds]) -> Bounds:
-    """Positions are often a constant vector that ascends. Any other constant may hold anything."""
+    """Bounds a constant vector of integers, as positions often are. Any other constant may hold anything."""
     if array.ndim != 1 or not indices or not jnp.issubdtype(array.dtype, jnp.integer):
         return -np.inf, np.inf
     array = np.asarray(array)
@@ -99,6 +102,7 @@ def _of_constant(array: Any, indices: Sequence[Bounds]) -> Bounds:
 
 
 def _rule(op: Op) -> Callable[..., Bounds] | None:
+    """Returns the function from the bounds of an op's inputs to those of its result, if there is one."""
     dtype = op.results[0].aval.dtype
     if op.name == "convert_element_type" and dtype == jnp.bool_:
         return lambda a: _RULES["ne"](a, (0, 0))
@@ -114,11 +118,13 @@ def _rule(op: Op) -> Callable[..., Bounds] | None:
 
 
 def _selected(which: Bounds, a: Bounds, b: Bounds) -> Bounds:
+    """Bounds a `select_n` of two cases by those that `which` may choose."""
     low = np.minimum(np.where(which[0] < 1, a[0], np.inf), np.where(which[1] > 0, b[0], np.inf))
     return low, np.maximum(np.where(which[0] < 1, a[1], -np.inf), np.where(which[1] > 0, b[1], -np.inf))
 
 
 def _hull(*values: Any) -> Bounds:
+    """Returns the least and the greatest of these values, element by element."""
     stacked = np.stack(np.broadcast_arrays(*values))
     return stacked.min(0), stacked.max(0)
 

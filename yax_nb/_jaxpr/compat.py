@@ -1,4 +1,8 @@
-"""Reading and rebuilding the equations that hold bodies. All that differs between JAX versions is here."""
+"""Reads and rebuilds the equations that hold bodies. All that differs between JAX versions is here.
+
+A body is a jaxpr among an equation's params, as that of a `jit` or a `scan`. JAX renames such primitives and their
+params between releases, so other code asks `tag_of` and `bodies`, and does not look for itself.
+"""
 
 import functools
 import os
@@ -23,26 +27,29 @@ _TAGS = {
 }
 
 
-# Which body: for each level, the index of the equation and of the body among that equation's.
+# Locates a body in a jaxpr. For each level it has the index of the equation, and that of the body among that
+# equation's. The jaxpr itself is at `()`.
 BodyAddress = tuple[tuple[int, int], ...]
 
 
 class Body(NamedTuple):
+    """An open jaxpr with the values of its constants."""
+
     jaxpr: Any
     consts: Sequence[Any]
 
 
 def body_of(jaxpr: Any) -> Body:
-    """From a `ClosedJaxpr` or a `Jaxpr`, which are one class since JAX 0.12."""
+    """Returns the body of a `ClosedJaxpr` or a `Jaxpr`, which are one class since JAX 0.12."""
     return Body(jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else Body(jaxpr, ())
 
 
 def jitted(jaxpr: Any) -> Any:
-    """A function of `(consts, *arrays)`. As constants, closed-over weights would be copied into the program."""
+    """Returns a jitted function of `(consts, *arrays)`. Closed-over weights would be copied into the program."""
     return jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))
 
 
-def bind(eqn: Any, args: Sequence[Any], params: dict[str, Any] | None = None) -> Sequence[Any]:
+def bind(eqn: core.JaxprEqn, args: Sequence[Any], params: dict[str, Any] | None = None) -> Sequence[Any]:
     """Applies an equation's primitive to `args`, with its own params or with these. Returns all its results."""
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params if params is None else params))
@@ -53,25 +60,27 @@ def in_jax(filename: str) -> bool:
     return filename.startswith(JAX_FOLDER)
 
 
-def _kind(eqn: Any) -> str:
-    """Under `jax_remat3` and its kin one primitive stands for many, and a param says which."""
+def _kind(eqn: core.JaxprEqn) -> str:
+    """Returns the primitive's name. Under `jax_remat3` and its kin one primitive stands for many, and `_prim` tells."""
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
 
 
-def params_of(eqn: Any) -> dict[str, Any]:
+def params_of(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """Returns an equation's params, or those of the primitive that it stands for (see `_kind`)."""
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
 
 
-def tag_of(eqn: Any) -> str:
+def tag_of(eqn: core.JaxprEqn) -> str:
+    """Returns the tag of an equation's node, which does not depend on the version of JAX."""
     return _TAGS.get(_kind(eqn), eqn.primitive.name)
 
 
-def has_custom_rule(eqn: Any) -> bool:
+def has_custom_rule(eqn: core.JaxprEqn) -> bool:
     return _kind(eqn) in _CUSTOM_RULES
 
 
-def is_jaxs(eqn: Any) -> bool:
-    """Whether it calls a function of JAX's own, and with no derivative rule of the user's."""
+def is_jaxs(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation calls a function of JAX's own, and with no derivative rule of the user's."""
     if tag_of(eqn) != "function_call":
         return False
     file = bodies(eqn)[0].jaxpr.debug_info.func_filename or ""
@@ -84,7 +93,7 @@ def is_jaxs(eqn: Any) -> bool:
     return rule == file or (in_jax(rule) and function_name(eqn) in ("relu", "relu6"))
 
 
-def is_opaque(eqn: Any) -> bool:
+def is_opaque(eqn: core.JaxprEqn) -> bool:
     """Whether it has bodies, but what it does with them is not known here: `custom_vmap`, a linear solve."""
     return bool(bodies(eqn)) and _kind(eqn) not in _TAGS
 
@@ -95,13 +104,17 @@ def holds_jaxpr(value: Any) -> bool:
 
 
 def _carried(value: Any) -> Iterator[Body]:
+    """Yields the bodies in a param for which `holds_jaxpr` is true."""
     for item in value if isinstance(value, tuple) else (value,):
         if item is not None:
             yield body_of(item.jaxpr if isinstance(item, jax.stages.Traced) else item)
 
 
-def bodies(eqn: Any) -> list[Body]:
-    """The jaxprs that an equation carries. None of those that are JAX's own detail, as the sum of a scatter is."""
+def bodies(eqn: core.JaxprEqn) -> list[Body]:
+    """Returns the jaxprs that an equation carries. Of a `while`, the test comes first.
+
+    Those that are only JAX's own detail are left out, as the sum of a scatter is.
+    """
     if eqn.primitive in _plain:
         return []
     params = params_of(eqn)
@@ -112,7 +125,7 @@ def bodies(eqn: Any) -> list[Body]:
     return found if not found or _kind(eqn) in _TAGS or any(map(_runs_user_code, found)) else []
 
 
-def equations_in(eqn: Any) -> Iterator[Any]:
+def equations_in(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """Yields the equations in an equation's bodies, at any depth."""
     for body in bodies(eqn):
         for inner in body.jaxpr.eqns:
@@ -121,7 +134,7 @@ def equations_in(eqn: Any) -> Iterator[Any]:
 
 
 def locate(body: Body, address: BodyAddress) -> tuple[list[Any], Any]:
-    """The equations around a body, outermost first, and its jaxpr."""
+    """Returns the equations around the body at `address`, outermost first, and its jaxpr."""
     around, jaxpr = [], body.jaxpr
     for index, branch in address:
         around.append(jaxpr.eqns[index])
@@ -130,6 +143,7 @@ def locate(body: Body, address: BodyAddress) -> tuple[list[Any], Any]:
 
 
 def _runs_user_code(body: Body) -> bool:
+    """Whether a body, or one inside it, was written outside JAX or holds a marker of ours."""
     file = body.jaxpr.debug_info.func_filename
     if file and not in_jax(file):
         return True
@@ -137,8 +151,8 @@ def _runs_user_code(body: Body) -> bool:
     return any(eqn.primitive.name == MARKER for eqn in body.jaxpr.eqns) or any(map(_runs_user_code, inner))
 
 
-def body_operands(eqn: Any) -> list[Sequence[int] | None]:
-    """For each body, which of the equation's operands it is given. None where that is not known."""
+def body_operands(eqn: core.JaxprEqn) -> list[Sequence[int] | None]:
+    """Returns, for each body, the indices of the equation's operands that it is given, or None if that is not known."""
     every, params = range(len(eqn.invars)), eqn.params
     if eqn.primitive.name == "while":
         tested, used = params["cond_nconsts"], params["body_nconsts"]
@@ -157,8 +171,8 @@ def body_operands(eqn: Any) -> list[Sequence[int] | None]:
     ]
 
 
-def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None = None) -> dict[str, Any]:
-    """The params of `eqn` with `fn` applied to each open jaxpr among them. The same dict if `fn` changes none.
+def map_bodies(fn: Callable[[Any], Any], eqn: core.JaxprEqn, done: dict[Any, Any] | None = None) -> dict[str, Any]:
+    """Returns the params of `eqn` with `fn` applied to each open jaxpr. That is the same dict if `fn` changes none.
 
     Equations that are mapped with the same `done` go on sharing their bodies, which are then lowered once.
     """
@@ -166,9 +180,10 @@ def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None =
 
     def apply(item: Any) -> Any:
         if isinstance(item, tuple):
-            mapped = [each and apply(each) for each in item]
-            is_same = all(new is old for new, old in zip(mapped, item))
-            return item if is_same else item._make(mapped) if hasattr(item, "_make") else tuple(mapped)
+            mapped = [apply(each) if each else each for each in item]  # a linear solve has None for a missing body
+            if all(new is old for new, old in zip(mapped, item)):
+                return item
+            return item._make(mapped) if hasattr(item, "_make") else tuple(mapped)
         if item not in known:
             jaxpr, consts = body_of(item)
             if (new := fn(jaxpr)) is jaxpr:
@@ -181,15 +196,16 @@ def map_bodies(fn: Callable[[Any], Any], eqn: Any, done: dict[Any, Any] | None =
     return eqn.params if all(new is eqn.params[key] for key, new in mapped.items()) else eqn.params | mapped
 
 
-def scan_layout(eqn: Any) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried."""
+def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """Returns how many operands of a scan are constants, and how many are carried."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
 
 
-def function_name(eqn: Any) -> str:
+def function_name(eqn: core.JaxprEqn) -> str:
+    """Returns the name of the function that an equation with a body calls."""
     body = bodies(eqn)[0].jaxpr
     name = eqn.params.get("name") or body.debug_info.func_name
     if name == "<unknown>" and len(body.eqns) == 1 and tag_of(body.eqns[0]) == "function_call":
@@ -197,10 +213,9 @@ def function_name(eqn: Any) -> str:
     return name
 
 
-def shown_params(eqn: Any) -> dict[str, Any]:
-    """The params that mean something to a reader: no bodies, thunks or compiler settings."""
-    name = eqn.primitive.name
-    if name == "scan":
+def shown_params(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """Returns the params that mean something to a reader: no bodies, thunks or compiler settings."""
+    if eqn.primitive.name == "scan":
         consts, carry = scan_layout(eqn)
         kept = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
         return {**kept, "num_consts": consts, "num_carry": carry}
@@ -211,7 +226,7 @@ def shown_params(eqn: Any) -> dict[str, Any]:
 
 
 def identity_of(const: Any) -> Hashable:
-    """JAX wraps a NumPy array anew for each use, so those are told apart by their memory."""
+    """Returns a key for a constant. JAX wraps a NumPy array anew for each use, so such a one goes by its memory."""
     if isinstance(const, np.ndarray) and const.size:
         return const.ctypes.data, const.shape, const.strides, jax.typeof(const)
     return id(const)

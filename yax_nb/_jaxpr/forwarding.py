@@ -10,7 +10,7 @@ from yax_nb._tree.primitives import IDENTITIES
 
 
 def forwarded(jaxpr: Any) -> dict[int, int]:
-    """Returns the index of the argument that each such result is, by the result's index."""
+    """Maps the index of each result that is an argument, with its axes in their old order, to that argument's index."""
     # For each value that is an argument: its index, and the order of its axes.
     known = {id(var): (at, tuple(range(getattr(var.aval, "ndim", 0)))) for at, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
@@ -25,7 +25,7 @@ def forwarded(jaxpr: Any) -> dict[int, int]:
 
 
 def forwarded_by(eqn: Any) -> dict[int, int]:
-    """Returns the same for the results and operands of one equation, but for the order of their axes."""
+    """Maps the index of each result that an equation only hands on to that of its operand. A transpose counts too."""
     if eqn.primitive.name in (*IDENTITIES, compat.MARKER, "transpose", "reshard"):
         return {0: 0}
     if compat.tag_of(eqn) not in ("function_call", "remat", "shard_map", "scan"):

@@ -1,4 +1,9 @@
-"""The dataflow of a jaxpr as one graph, which runs through `jit`, `remat` and the constants of loops."""
+"""The dataflow of a jaxpr as one graph, which runs through `jit`, `remat` and the constants of loops.
+
+A pattern such as attention may start in one function and end in another. So a call has no op here. The equations of its
+body do, and ops named `LINK` hand the values in and out. A loop or a branch keeps an op of its own for all that changes
+in it, which a search does not go through.
+"""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,11 +26,13 @@ _CONTROL = CONTROL_FLOW | {"shard_map"}  # its body sees only a shard of each op
 
 @dataclass(eq=False, slots=True)
 class Value:
-    atom: Any
+    """A variable or a literal of one body, with the op that makes it and those that read it."""
+
+    atom: Any  # a `core.Var` or a `core.Literal`
     address: BodyAddress
-    maker: "Op | None" = None
-    const: Any = None  # if it is a literal or a constant of its body
-    is_uniform: bool = False  # it is one number that is written in the code
+    maker: "Op | None" = None  # None for a constant, and for an argument that no link leads to
+    const: Any = None  # its value, if it is a literal or a constant of its body
+    is_uniform: bool = False  # all its elements are one number that is written in the code
     users: "list[Op]" = field(default_factory=list)
 
     @property
@@ -43,12 +50,14 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """An equation, or a link that hands one value into a body or out of it."""
+
     name: str
-    eqn: Any  # for a link, the equation that has the body
+    eqn: core.JaxprEqn  # for a link, the equation that has the body
     address: BodyAddress
     index: int  # of `eqn` in its body
-    number: int  # makers come before users
-    around: tuple[Any, ...]  # the equations that hold its body, outermost first
+    number: int  # its place in `Graph.ops`, where makers come before users
+    around: tuple[core.JaxprEqn, ...]  # the equations that hold its body, outermost first
     operands: Sequence[Value]
     results: Sequence[Value]
     slot: int | None = None  # for a link into a body, which operand of `eqn` it hands on
@@ -59,11 +68,12 @@ class Op:
 
     @property
     def is_identity(self) -> bool:
+        """Whether it is a link or a marker, and so only hands on its first operand."""
         return self.name in _LINKS
 
     @property
     def inputs(self) -> Sequence[Value]:
-        """The operands that its results are computed from."""
+        """The operands that its results are computed from. A marker's further operands are only notes."""
         return self.operands[:1] if self.is_identity else self.operands
 
     @property
@@ -72,27 +82,35 @@ class Op:
 
     @property
     def is_control(self) -> bool:
-        """Then its operands are those that change in its bodies, and the results of these."""
+        """Whether it is a loop, a branch or a `shard_map`.
+
+        Its operands are then those of the equation that change in its bodies, and the results of these bodies.
+        """
         return self.name != LINK and compat.tag_of(self.eqn) in _CONTROL
 
     def scopes(self) -> Iterator[Any]:
-        """Its whole name stack."""
+        """Yields its whole name stack, from the outermost equation around it inward."""
         return (entry for eqn in (*self.around, self.eqn) for entry in eqn.source_info.name_stack.stack)
 
 
 class Graph:
-    """A function with a derivative rule is one op unless `opens` accepts it. So is what runs in blocks."""
+    """The ops and values of a jaxpr and of all its bodies.
+
+    A function with a derivative rule is one op, unless `opens` accepts its equation. What already runs in blocks is
+    always one op.
+    """
 
     def __init__(self, body: compat.Body, opens: Callable[[Any], bool]) -> None:
         self.ops: list[Op] = []
-        self.values: dict[BodyAddress, dict[Any, Value]] = {}
-        self.handed_on: dict[
-            BodyAddress, dict[int, int]
-        ] = {}  # by the body of a loop: a result, and the argument that it is
+        self.values: dict[BodyAddress, dict[Any, Value]] = {}  # by body, and then by variable
+        self.handed_on: dict[BodyAddress, dict[int, int]] = {}  # `_handed_on`, by the address of the loop's body
         self._opens = opens
         self.results = self._add(body, (), (), [Value(var, ()) for var in body.jaxpr.invars])
 
-    def _add(self, body: compat.Body, address: BodyAddress, around: tuple[Any, ...], given: list[Value]) -> list[Value]:
+    def _add(
+        self, body: compat.Body, address: BodyAddress, around: tuple[core.JaxprEqn, ...], given: list[Value]
+    ) -> list[Value]:
+        """Adds the ops of a body whose arguments are `given`. Returns its results."""
         env = self.values[address] = {value.atom: value for value in given}
         env.update((var, Value(var, address, None, const)) for var, const in zip(body.jaxpr.constvars, body.consts))
 
@@ -110,8 +128,16 @@ class Graph:
         return read(body.jaxpr.outvars)
 
     def _equation(
-        self, eqn: Any, address: BodyAddress, index: int, around: tuple[Any, ...], given: list[Value], made: list[Value]
+        self,
+        eqn: Any,
+        address: BodyAddress,
+        index: int,
+        around: tuple[core.JaxprEqn, ...],
+        given: list[Value],
+        made: list[Value],
     ) -> None:
+        """Adds the ops of one equation, whose operands are `given` and whose results are `made`."""
+
         def add(name: str, operands: list[Value], results: list[Value], slot: int | None = None) -> None:
             self.ops.append(op := Op(name, eqn, address, index, len(self.ops), around, operands, results, slot))
             for value in operands:
@@ -124,6 +150,7 @@ class Graph:
         if tag not in _CONTROL and not self._is_open(eqn):
             return add(eqn.primitive.name, given, made)
         handed = self._handed_on(eqn) if tag == "scan" else {}
+        # Add each body, with a link for each operand that it sees unchanged.
         fixed, returned = {*_fixed_operands(eqn), *handed.values()}, []
         for branch, (body, slots) in enumerate(zip(compat.bodies(eqn), compat.body_operands(eqn))):
             inside = (*address, (index, branch))
@@ -132,40 +159,37 @@ class Graph:
                 if slot in fixed:
                     add(LINK, [given[slot]], [value], slot)
             returned += self._add(body, inside, (*around, eqn), entered)
+        # The results of a call are linked out. Those of a loop or a branch come from an op of its own.
         if tag not in _CONTROL:
             for inner, outer in zip(returned, made):
                 add(LINK, [inner], [outer])
             return None
         self.handed_on[(*address, (index, 0))] = handed
-        changing = [*_without(given, fixed), *_without(returned, handed)]
-        add(tag, changing, _without(made, handed))
+        add(tag, [*_without(given, fixed), *_without(returned, handed)], _without(made, handed))
         for at, slot in handed.items():
             add(LINK, [given[slot]], [made[at]])
 
-    def _handed_on(self, scan: Any) -> dict[int, int]:
-        """The results that are carried round unchanged, as T5's position bias is, each with its operand."""
+    def _handed_on(self, scan: core.JaxprEqn) -> dict[int, int]:
+        """Maps each result that a scan carries round unchanged, as T5's position bias, to the index of its operand."""
         consts, carries = compat.scan_layout(scan)
         return {at: consts + at for at in range(carries) if self._returns(scan, at) == consts + at}
 
-    def _returns(self, eqn: Any, at: int) -> int | None:
-        """Which of its arguments the body gives as this result, if it does."""
+    def _returns(self, eqn: core.JaxprEqn, at: int) -> int | None:
+        """Returns the index of the argument that the equation's body gives as its result `at`, if it is one."""
         jaxpr = compat.bodies(eqn)[0].jaxpr
         atom = jaxpr.outvars[at]
         for each in reversed(jaxpr.eqns):
             if (own := _place(atom, each.outvars)) is not None:
-                slot = (
-                    0
-                    if each.primitive.name == compat.MARKER
-                    else self._returns(each, own)
-                    if self._is_open(each)
-                    else None
-                )
-                if slot is None:
+                if each.primitive.name == compat.MARKER:
+                    atom = each.invars[0]
+                elif self._is_open(each) and (slot := self._returns(each, own)) is not None:
+                    atom = each.invars[slot]
+                else:
                     return None
-                atom = each.invars[slot]
         return _place(atom, jaxpr.invars)
 
-    def _is_open(self, eqn: Any) -> bool:
+    def _is_open(self, eqn: core.JaxprEqn) -> bool:
+        """Whether the equation is a call whose body takes its place in the graph."""
         if compat.has_custom_rule(eqn):
             return self._opens(eqn)
         return compat.tag_of(eqn) in ("function_call", "remat") and eqn.params.get("name") not in IN_BLOCKS
@@ -179,8 +203,8 @@ def _without(values: Sequence[Value], places: Container[int]) -> list[Value]:
     return [value for at, value in enumerate(values) if at not in places]
 
 
-def _fixed_operands(eqn: Any) -> range:
-    """Those that each run of a body sees as they are."""
+def _fixed_operands(eqn: core.JaxprEqn) -> range:
+    """Returns the indices of the operands that each run of a body sees as they are."""
     match compat.tag_of(eqn):
         case "scan":
             return range(compat.scan_layout(eqn)[0])
@@ -193,17 +217,18 @@ def _fixed_operands(eqn: Any) -> range:
     return range(len(eqn.invars))
 
 
-def is_softmax(eqn: Any) -> bool:
+def is_softmax(eqn: core.JaxprEqn) -> bool:
     """Whether it calls JAX's softmax, the one function with a derivative rule that a rewrite looks into."""
     return compat.is_jaxs(eqn) and compat.function_name(eqn).lstrip("_") == "softmax"
 
 
 def source(value: Value) -> Value:
-    """The same array, where it was made."""
+    """Follows a value back through links and markers, and returns it where it was made."""
     while value.maker and value.maker.is_identity:
         value = value.maker.operands[0]
     return value
 
 
 def upstream(value: Value) -> Sequence[Value]:
+    """Returns the operands of the op that makes this value."""
     return value.maker.operands if value.maker else ()

@@ -41,11 +41,15 @@ class Likeness(NamedTuple):
         return [eqn.primitive, operands, [self.type_of(var.aval) for var in eqn.outvars]]
 
     def _counts(self, setting: Any) -> bool:
+        """Whether a setting is of a class that is compared."""
         return all(map(self._counts, setting)) if isinstance(setting, tuple) else isinstance(setting, self.settings)
 
 
 def _type(aval: Any) -> tuple[Any, ...]:
-    """A plain input has no mesh in its type, and gets that of the first weights that it meets."""
+    """Returns the shape, the dtype, and either the whole type, if that is sharded, or whether it is weak.
+
+    The mesh of an unsharded value must not count: a plain input has none, and gets that of the first weights it meets.
+    """
     is_sharded = not isinstance(aval, jax.core.ShapedArray) or any(aval.sharding.spec)
     return shape_of(aval), getattr(aval, "dtype", None), aval if is_sharded else aval.weak_type
 
@@ -82,10 +86,12 @@ def _same_setting(a: Any, b: Any) -> bool:
 
 
 def name_of(eqn: Any) -> str:
+    """Returns what a message calls an equation: the function that it calls, or else its tag."""
     return compat.function_name(eqn) if compat.tag_of(eqn) == "function_call" else compat.tag_of(eqn)
 
 
 def _text(eqn: Any) -> str:
+    """Describes an equation and its first few types for a message."""
     if eqn is None:
         return "nothing more"
     operands, results = (", ".join(describe(atom.aval) for atom in atoms[:3]) for atoms in (eqn.invars, eqn.outvars))

@@ -26,9 +26,11 @@ mlir.register_lowering(marker_p, lambda _, x, *__, **___: [x])
 
 
 def mark(x: Any, role: str, index: Any, variables: Sequence[Any] = ()) -> Any:
-    """`role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role.
+    """Returns `x`, and leaves a note on it in the jaxpr.
 
-    With the role `call`, `index` describes a call of a function that has just returned.
+    `role` is `in`, `out`, `tangent` or `empty`, and `index` counts the arrays of that role. With the role `call`,
+    `index` describes a call of a function that has just returned. The param `mapped` collects, for each operand, the
+    axes that `vmap` adds.
     """
     return marker_p.bind(x, *variables, role=role, index=index, mapped=((),) * (1 + len(variables)))
 
@@ -41,10 +43,6 @@ def or_on_gpu(x: Any, fn: Callable[..., Any], operands: Sequence[Any]) -> Any:
     return marker_p.bind(x, *operands, role="gpu", index=fn, mapped=((),))
 
 
-def is_for_gpu(eqn: Any) -> bool:
-    return eqn.primitive is marker_p and eqn.params["role"] == "gpu"
-
-
 def _lower_for_gpu(context: Any, x: Any, *operands: Any, role: str, index: Any, **_: Any) -> Sequence[Any]:
     if role != "gpu":
         return [x]
@@ -54,11 +52,13 @@ def _lower_for_gpu(context: Any, x: Any, *operands: Any, role: str, index: Any, 
 mlir.register_lowering(marker_p, _lower_for_gpu, platform="cuda")
 
 
-def is_call_note(eqn: Any) -> bool:
+def is_call_note(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a marker with the role `call`, whose result nothing reads."""
     return eqn.primitive is marker_p and eqn.params["role"] == "call"
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    """Marks the tangent of a call's result too, so that its gradient can be found after transposition."""
     tangent = tangents[0]
     primal = marker_p.bind(*primals, **params)
     if params["role"] == "out" and not isinstance(tangent, ad.Zero):
@@ -73,6 +73,7 @@ def _transpose(cotangent: Any, _: Any, *variables: Any, index: int, **__: Any) -
 
 
 def _batch(args: Any, dims: Any, *, mapped: Any, **params: Any) -> tuple[Any, Any]:
+    """Notes the new axis of each operand in `mapped`, and shifts those that are there already."""
     if params["role"] == "gpu":  # that way was chosen for the operands' old shapes
         return args[0], dims[0]
     mapped = tuple(
@@ -92,7 +93,10 @@ def renamed(atoms: Sequence[Any], names: Mapping[Any, Any]) -> list[Any]:
 
 
 def strip(jaxpr: Any, *, keeps_scopes: bool = False) -> Any:
-    """`jaxpr` without markers and our named scopes: what `jax.make_jaxpr` gives for the function."""
+    """Returns `jaxpr` without markers and our named scopes, which is what `jax.make_jaxpr` gives for the function.
+
+    The markers of `or_on_gpu` stay, since they choose what is lowered. With `keeps_scopes`, our scopes stay too.
+    """
     stripped: dict[Any, Any] = {}
 
     @functools.cache
@@ -101,11 +105,11 @@ def strip(jaxpr: Any, *, keeps_scopes: bool = False) -> Any:
         return dataclasses.replace(name_stack, stack=kept)
 
     def visit(jaxpr: Any) -> Any:
-        aliases: dict[Any, Any] = {}
+        aliases: dict[Any, Any] = {}  # for the result of each dropped marker, what it marked
 
         eqns, changed = [], False
         for eqn in jaxpr.eqns:
-            if eqn.primitive is marker_p and not is_for_gpu(eqn):
+            if eqn.primitive is marker_p and eqn.params["role"] != "gpu":
                 (aliases[eqn.outvars[0]],) = renamed(eqn.invars[:1], aliases)
                 continue
             params, info = compat.map_bodies(visit, eqn, stripped), eqn.source_info

@@ -1,4 +1,9 @@
-"""As `jax.core.eval_jaxpr`, but chosen equations are replaced or watched, at any depth."""
+"""As `jax.core.eval_jaxpr`, but chosen equations are replaced or watched, at any depth.
+
+An equation whose bodies hold nothing of interest is bound as it is. Any other is opened: its rule in `_RULES` calls
+`jax.jit`, `lax.scan` or their kin anew, on a function that walks the body. Values may pass through such an equation on
+the side, in as feeds and out as taps.
+"""
 
 import functools
 from collections import ChainMap
@@ -18,7 +23,7 @@ from yax_nb._jaxpr.compat import BodyAddress
 
 # Values that enter or leave a body on the side. A key is the body's address and anything else.
 Channel = dict[tuple[BodyAddress, Hashable], Any]
-STEPS = -1  # a number, as the keys beside it are: JAX sorts them
+STEPS = -1  # the tap that counts a `while`'s steps; a number like the keys beside it, since JAX sorts them
 
 
 @dataclass
@@ -29,7 +34,7 @@ class BodyRun:
     iteration: Any = None  # counts through all enclosing scans; None outside any
     feeds: Channel = field(default_factory=dict)  # each enclosing scan has taken one leading axis off
     taps: Channel = field(default_factory=dict)  # each enclosing scan will put one leading axis on
-    env: MutableMapping[Any, Any] = field(default_factory=dict)
+    env: MutableMapping[Any, Any] = field(default_factory=dict)  # the value of each variable so far
 
     def read(self, atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else self.env[atom]
@@ -40,23 +45,26 @@ class BodyRun:
 
 
 class Splice(NamedTuple):
-    """Stands in for the equations from its key up to `stop`."""
+    """A function that stands in for the equations from its key in `Walker.splices` up to `stop`."""
 
     stop: int
     operands: Sequence[Any]
     results: Sequence[Any]
-    # Given the run, the equations as a function of `operands`, and the operands' values.
+    # It gets the run, the replaced equations as a function of `operands`, and the operands' values.
     fn: Callable[[BodyRun, Callable[..., list[Any]], list[Any]], Sequence[Any]]
 
 
 class Walker:
-    """Keys are a body's address and the index of an equation in it. Watchers run after their equation.
+    """Evaluates a jaxpr with splices and watchers. A subclass may override `run`, `evaluate` or `bind`.
+
+    The keys of both are a body's address and the index of an equation in it. Watchers run after their equation.
+    `rewritten` has further bodies that are to be opened, because a subclass changes them.
 
     Of what is tapped in a body of a `while`, the first `max_steps` steps come out along a leading axis, with zeros
     for those that did not run. How many ran is tapped too, as that body's `STEPS`.
     """
 
-    counts_iterations = True  # it gives each scan an index to go by
+    counts_iterations = True  # whether each opened scan gets an index, for `BodyRun.iteration`
 
     def __init__(
         self,
@@ -66,20 +74,29 @@ class Walker:
         max_steps: int = 1,
     ) -> None:
         self.splices, self.watchers, self.max_steps = splices or {}, watchers or {}, max_steps
+        # These three sets have the keys of equations that hold bodies.
         self.watched = enclosing([address for address, _ in self.watchers])
         self.rewritten = enclosing([*(address for address, _ in self.splices), *rewritten])
         self.opened = self.rewritten | self.watched
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
+        """Returns the results of a body for these arguments."""
         run.env.update(zip(body.jaxpr.constvars, body.consts))
         run.env.update(zip(body.jaxpr.invars, args, strict=True))
         self.evaluate(body.jaxpr.eqns, run)
         return [run.read(atom) for atom in body.jaxpr.outvars]
 
-    def evaluate(self, eqns: Sequence[Any], run: BodyRun) -> None:
+    def evaluate(self, eqns: Sequence[core.JaxprEqn], run: BodyRun) -> None:
+        """Runs all equations of a body, whose arguments are in `run` already."""
         self._walk(eqns, 0, len(eqns), run, source_info_util.current_name_stack())
 
-    def _walk(self, eqns: Any, index: int, stop: int, run: BodyRun, names: Any, spliced: int = -1) -> None:
+    def _walk(
+        self, eqns: Sequence[core.JaxprEqn], index: int, stop: int, run: BodyRun, names: Any, spliced: int = -1
+    ) -> None:
+        """Runs the equations from `index` up to `stop`, under the name stack `names`.
+
+        `spliced` is the index of the splice whose original equations these are, which must not apply again.
+        """
         while index < stop:
             eqn, splice = eqns[index], self.splices.get((run.address, index)) if index != spliced else None
             # Inside a splice the equations' scopes are open already.
@@ -95,7 +112,11 @@ class Walker:
             for watcher in self.watchers.get((run.address, index - 1), ()):
                 watcher(run)
 
-    def _original(self, eqns: Any, start: int, splice: Splice, outer: BodyRun) -> Callable[..., list[Any]]:
+    def _original(
+        self, eqns: Sequence[core.JaxprEqn], start: int, splice: Splice, outer: BodyRun
+    ) -> Callable[..., list[Any]]:
+        """Returns the equations that a splice replaces, as a function of its operands."""
+
         def original(*values: Any) -> list[Any]:
             run, names = outer.fork(), source_info_util.current_name_stack()
             if splice.stop == start + 1 and len(eqns[start].invars) == len(values):
@@ -108,12 +129,12 @@ class Walker:
 
         return original
 
-    def execute(self, eqn: Any, index: int, args: list[Any], run: BodyRun, names: Any) -> None:
+    def execute(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun, names: Any) -> None:
         """Binds an equation with its own traceback under the name stack `names`, and notes its results in `run`."""
         with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
             run.env.update(zip(eqn.outvars, self.bind(eqn, index, args, run)))
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def bind(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         """Returns the results of one equation."""
         if (run.address, index) not in self.opened:
             return compat.bind(eqn, args)
@@ -124,8 +145,8 @@ class Walker:
         return outputs
 
 
-def last_uses(jaxpr: Any) -> dict[Any, int]:
-    """For each variable that is read, the index of the last equation that does. Results are read last."""
+def last_uses(jaxpr: core.Jaxpr) -> dict[Any, int]:
+    """Maps each variable that is read to the index of the last equation that reads it. Results are read last."""
     readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
     return {atom: at for at, atoms in enumerate(readers) for atom in atoms if isinstance(atom, core.Var)}
 
@@ -138,7 +159,7 @@ def enclosing(addresses: Sequence[BodyAddress]) -> set[tuple[BodyAddress, int]]:
 class _Nested:
     """An equation whose bodies are walked. It is issued anew, so that they may close over new values."""
 
-    def __init__(self, walker: Walker, eqn: Any, index: int, outer: BodyRun) -> None:
+    def __init__(self, walker: Walker, eqn: core.JaxprEqn, index: int, outer: BodyRun) -> None:
         self.walker, self.eqn, self.params, self.index, self.outer = walker, eqn, compat.params_of(eqn), index, outer
         depth = len(outer.address)
         self.feeds = {
@@ -146,10 +167,14 @@ class _Nested:
         }
 
     def body(self, args: Sequence[Any], branch: int = 0, **changes: Any) -> tuple[list[Any], Channel]:
+        """Walks one of the bodies, and returns its results and taps. `changes` are fields of its `BodyRun`."""
         address = (*self.outer.address, (self.index, branch))
         run = BodyRun(address, **{"iteration": self.outer.iteration, "feeds": self.feeds, **changes})
         body = compat.bodies(self.eqn)[branch]
         return self.walker.run(body, args[: len(body.jaxpr.invars)], run), run.taps
+
+
+# The rules. Each gets an opened equation and its operands, and returns its results and the taps from its bodies.
 
 
 def _function(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
@@ -161,6 +186,11 @@ def _function(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
 
 
 def _custom(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
+    """Opens a function with a derivative rule, which cannot be issued anew with that rule.
+
+    If its body is edited, the results get a guard. If it is only watched, it runs twice: walked for the taps, and as it
+    was for the results.
+    """
     eqn, name = nested.eqn, compat.function_name(nested.eqn)
     if (nested.outer.address, nested.index) in nested.walker.rewritten:
         outputs, taps = _function(nested, args)
@@ -216,7 +246,7 @@ def _staged(nested: _Nested, branch: int, consts: list[Any], args: Sequence[Any]
 
 
 def _cond(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
-    """Each branch gives zeros for the taps of the others."""
+    """Opens a `cond`. All branches must return the same types, so each gives zeros for the taps of the others."""
     staged = [_staged(nested, branch, args[1:], ()) for branch in range(len(nested.params["branches"]))]
     avals = {key: aval for _, taps in staged for key, aval in taps.items()}
 
@@ -250,9 +280,13 @@ def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
 
 
 def _watched_while(nested: _Nested, consts: list[list[Any]], first: list[Any]) -> tuple[list[Any], Channel]:
-    """The test moves to the end of a step, so that its taps can be carried too. Its predicate is a scalar."""
+    """Opens a `while` with taps, which are carried in buffers of `max_steps` rows. Its predicate is a scalar.
+
+    The test moves to the end of a step, so that its taps can be carried too.
+    """
 
     def recording(branch: int) -> tuple[Callable[[list[Any], Any, Channel], tuple[list[Any], Channel]], Channel]:
+        """Returns the test (0) or the body (1) as a function that also fills buffers, and those buffers, empty."""
         body, avals = _staged(nested, branch, consts[branch], first)
 
         def run(carry: list[Any], count: Any, buffers: Channel) -> tuple[list[Any], Channel]:
@@ -277,13 +311,13 @@ def _watched_while(nested: _Nested, consts: list[list[Any]], first: list[Any]) -
 
 
 def _written(buffer: Any, value: Any, index: Any) -> Any:
-    """Past the end nothing changes, where `dynamic_update_slice` alone would overwrite the last row."""
+    """Sets a row of the buffer. Past the end it does nothing, where JAX alone would overwrite the last row."""
     old = lax.dynamic_index_in_dim(buffer, index, keepdims=False)
     return lax.dynamic_update_index_in_dim(buffer, jnp.where(index < len(buffer), value, old), index, 0)
 
 
 def _shard_map(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
-    """Each tap gets a leading axis, over the devices. Feeds must have one."""
+    """Opens a `shard_map`. Each tap gets a leading axis over the devices, and each feed must have one."""
     params = nested.params
     axes = tuple(name for name in params["mesh"].axis_names if name in params["newly_manual_axes"])
 

@@ -2,6 +2,9 @@
 
 The values of each jaxpr are numbered by the step that makes them. So two jaxprs compute the same if their steps are
 alike and read equal numbers. Our markers compute nothing, and hand on the number of their operand.
+
+A value's number is `(step, result)`, or `(step, body, argument)` for an argument of one of that step's bodies. In its
+place may stand `("input", name)`, a `Constant` or `UNKNOWN`.
 """
 
 import itertools
@@ -21,6 +24,8 @@ UNKNOWN = object()  # in place of the number of a value that comes out of a blac
 
 
 class Constant(NamedTuple):
+    """Stands in place of a number for a literal or a constant, which is compared by its value."""
+
     value: Any
 
 
@@ -59,6 +64,7 @@ class Wiring:
         )
 
     def read(self, address: compat.BodyAddress, atom: Any) -> Any:
+        """Returns the number of a variable of the body at `address`, or a `Constant` for a literal."""
         if isinstance(atom, core.Literal):
             return Constant(np.asarray(atom.val).astype(getattr(atom.aval, "dtype", None)))
         return self._renamed.get((address, atom), self.values[address, atom])
@@ -69,6 +75,7 @@ class Wiring:
         return any(x is UNKNOWN for at in before for x in self.steps[at].operands)
 
     def _body(self, body: compat.Body, given: dict[Any, Any], address: compat.BodyAddress, around: Any) -> list[Any]:
+        """Adds the steps of a body whose arguments have the numbers in `given`. Returns the numbers of its results."""
         constants = {var: Constant(value) for var, value in zip(body.jaxpr.constvars, body.consts)}
         self.values.update(((address, var), value) for var, value in (constants | given).items())
         for index, eqn in enumerate(body.jaxpr.eqns):
@@ -77,6 +84,7 @@ class Wiring:
         return [self.read(address, atom) for atom in body.jaxpr.outvars]
 
     def _results(self, step: WiredEquation) -> Sequence[Any]:
+        """Adds an equation's step, if it is kept, and those of its bodies. Returns the numbers of its results."""
         eqn, number, (address, index) = step.eqn, len(self.steps), step.place
         is_kept = self._kept is None or step.place in self._kept
         if eqn.primitive.name == compat.MARKER or (eqn.primitive.name == "convert_element_type" and not is_kept):
@@ -91,6 +99,7 @@ class Wiring:
             results = self._body(body, given, (*address, (index, branch)), (*step.around, eqn))
             if is_kept:
                 self.steps.append(WiredEquation(None, results, step.place, (*step.around, eqn)))
+        # The list may be too long: the caller takes only as many as the equation has results.
         return [(number, at) for at in range(len(eqn.outvars))] if is_kept else results + [UNKNOWN] * len(eqn.outvars)
 
 
@@ -114,6 +123,7 @@ def needed_differences(a: Wiring, b: Wiring, likeness: Likeness) -> list[WiringD
 
     An edit may set a module up again or not at all, which repeats or drops what the module computes in advance.
     """
+    # Start from the steps that hand values on. Comparing two operands adds the pair of steps that make them.
     pending = list(zip(*([at for at, step in enumerate(each.steps) if step.eqn is None] for each in (a, b))))
     found: dict[tuple[int, int], list[WiringDifference]] = {}
 
@@ -135,12 +145,14 @@ def needed_differences(a: Wiring, b: Wiring, likeness: Likeness) -> list[WiringD
 
 
 def _is_made(value: Any) -> bool:
+    """Whether this number is that of a step's value, and so starts with the index of that step."""
     return type(value) is tuple and isinstance(value[0], int)
 
 
 def _contrasts(
     ours: WiredEquation, theirs: WiredEquation, likeness: Likeness, same: Callable[[Any, Any], bool]
 ) -> Iterator[WiringDifference]:
+    """Yields the differences between two steps. `same` compares a pair of their operands."""
     if texts := likeness.contrast(ours.eqn, theirs.eqn):
         yield WiringDifference((ours, theirs), *texts)
     elif len(ours.operands) != len(theirs.operands):
@@ -152,6 +164,7 @@ def _contrasts(
 
 
 def _same(x: Any, y: Any) -> bool:
+    """Whether two numbers may stand for the same value."""
     if isinstance(x, Constant) and isinstance(y, Constant):
         # What an enclosing transform hands in may be new in each trace, and has no value to compare.
         return any(isinstance(each.value, jax.core.Tracer) for each in (x, y)) or are_equal(x.value, y.value)
