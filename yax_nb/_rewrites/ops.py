@@ -1,4 +1,4 @@
-"""What the trace knows of an op in a `Graph`: the calls around it, and its place in the source."""
+"""Tells what the trace knows of an op in a `Graph`: the calls around it, and its place in the source."""
 
 import itertools
 from collections.abc import Mapping
@@ -35,7 +35,10 @@ def outermost_undifferentiated(node: Expr, body: compat.Body, frames: Mapping[st
 
 
 def _traceback(op: Op) -> Any:
-    """The body of a function of JAX's may come from a cache, with the traceback of another call."""
+    """Returns the traceback of an op, or of the outermost call of JAX's own function that it is in.
+
+    The body of such a function may come from a cache, with the traceback of another call.
+    """
     return next(filter(compat.is_jaxs, op.around), op.eqn).source_info.traceback
 
 
@@ -44,7 +47,7 @@ def spot_of(op: Op) -> callsites.SourceSpot | None:
 
 
 def functions_of(op: Op) -> list[Any]:
-    """The inlined functions of `jax.nn` that it is in."""
+    """Returns the inlined functions of `jax.nn` that an op is in."""
     return [call.function for call in callsites.read(_traceback(op))[1]]
 
 

@@ -39,10 +39,12 @@ class _Unfit(Exception):
 
 
 class _Mask(NamedTuple):
+    """A step that hides keys, by choosing or adding a very low score."""
+
     step: int  # in the attention's path
     value: Value  # the operand that it comes in by
     fill: float  # the score of a hidden key
-    is_added: bool
+    is_added: bool  # it is a bias of zeros and `fill`, and no `where` on the scores
 
 
 def prepare(blocks: Blocks, found: Attention, where: str) -> Run:
@@ -73,21 +75,24 @@ class _CudnnCall:
             raise _Unfit("it divides by its sum only after the product with the values")
         if (softmax := softmax_steps(found)) is None:
             raise _Unfit("it has several softmaxes, or one that is written by hand or has `where`")
+        # Take in no step before the products, and the transposes and reshapes after them.
         shape = outline(found, lambda _: False, lambda op: op.number > found.second.number)
         assert shape is not None
         self.blocks, self.found, self.shape, self.scores = blocks, found, shape, Scores(blocks, found, softmax)
         self.scale, masks = _scoring(found, softmax)
         if not _has_plain_heads(shape):
             raise _Unfit("its heads are not laid out as groups that share a key")
+        # A mask is passed only if it hides more than a causal window does.
         self.is_causal, self.window, is_complete = _band(self.scores) if masks else (False, None, True)
         self.mask_layout = None if is_complete else self._mask_layout(masks, softmax)
 
     def _onward(self, step: int) -> list[Step]:
+        """Returns the way from this step of the attention's path to its result."""
         return [*self.found.path[step:], (self.found.second, self.found.weights_side), *self.shape.tail]
 
     def _mask_layout(self, masks: Sequence[_Mask], softmax: range) -> HeadLayout:
         """Returns how to bring the scores into the order `(batch, query, head, key)`."""
-        if len({mask.fill for mask in masks}) > 1 or (masks[1:] and any(mask.is_added for mask in masks)):
+        if len({mask.fill for mask in masks}) > 1 or (len(masks) > 1 and any(mask.is_added for mask in masks)):
             raise _Unfit("its masks give hidden keys different scores, which matters for a query that sees no key")
         for mask in masks:
             heads = (back(self._onward(mask.step + 1), part) for part in head_parts(self.shape))
@@ -100,6 +105,7 @@ class _CudnnCall:
         return HeadLayout(value.shape, batch, length, [axes.AxisPart.whole(value, self.scores.rows.columns or 0)])
 
     def run(self, arrays: Sequence[Any]) -> Any:
+        """Calls the kernel on the plan's leaves. Returns what the second product gave, in its layout and dtype."""
         shape, leaves = self.shape, dict(zip(self.blocks.leaves, arrays))
         by_value = {rows.value: array for rows, array in leaves.items()}
         q, k, v = (
@@ -109,6 +115,7 @@ class _CudnnCall:
         if self.mask_layout is None:
             out = jax.nn.dot_product_attention(q, k, v, **options, implementation="cudnn")
         else:
+            # The model's own steps, run on products of zero, show which keys it hides.
             raw = next(rows for rows in self.blocks.steps if rows.value is self.scores.raw)
             zeros = jnp.zeros(raw.value.shape, raw.value.aval.dtype)
             scores = with_all_rows(self.blocks, leaves | {raw: zeros}, self.scores.rows)
@@ -120,6 +127,7 @@ class _CudnnCall:
             mean = jnp.repeat(v.mean(1, keepdims=True), q.shape[2] // v.shape[2], axis=2)
             out = jnp.where(is_blind[..., None], mean, out)
         out = shape.layouts[3].inward(out).astype(self.found.result.aval.dtype)
+        # The model's steps after the second product still run, so they are undone here.
         for op, _ in reversed(shape.tail):
             if op.name == "transpose":
                 out = lax.transpose(out, np.argsort(op.params["permutation"]).tolist())
@@ -129,6 +137,7 @@ class _CudnnCall:
 
 
 def _has_plain_heads(shape: AttentionOutline) -> bool:
+    """Whether the four layouts fit the kernel, in which each key head serves a group of neighbouring query heads."""
     queries, keys, values, result = (layout.shape for layout in shape.layouts)
     if queries[:3] != result[:3] or keys[:3] != values[:3] or keys[0] != result[0] or result[2] % keys[2]:
         return False
@@ -144,7 +153,7 @@ def _scoring(found: Attention, softmax: range) -> tuple[float, list[_Mask]]:
             raise _Unfit(f"it rounds to {dtype} between the products")
         if at in softmax or op.is_identity or op.name in MOVES:
             continue
-        others = [value for value in op.operands if value.maker not in scored]
+        others = [value for value in op.operands if value.maker not in scored]  # all operands but the scores
         if at > softmax.start or len(others) != len(op.operands) - 1:
             raise _Unfit(f"it has no `{op.name}` between the products")
         if op.name in ("mul", "div") and others[0].is_uniform and not masks and (op.name == "mul" or not slot):
@@ -154,8 +163,9 @@ def _scoring(found: Attention, softmax: range) -> tuple[float, list[_Mask]]:
         elif op.name == "add" and (fill := _fill(_choices(others[0]))) is not None:
             masks.append(_Mask(at, others[0], fill, True))
         else:
-            what = "takes no bias but a mask" if op.name == "add" else f"has no `{op.name}` between the products"
-            raise _Unfit(f"it {what}")
+            raise _Unfit(
+                "it takes no bias but a mask" if op.name == "add" else f"it has no `{op.name}` between the products"
+            )
     return scale, masks
 
 
@@ -187,6 +197,7 @@ def _band(scores: Scores) -> tuple[bool, tuple[int, int] | None, bool]:
     def hides_before(reach: int) -> bool:
         return are_hidden(queries[reach + 1 :], 0, queries[reach + 1 :] - reach - 1)
 
+    # The mask is causal if each query's later keys are hidden. Its window is the least reach that hides all earlier.
     if not are_hidden(queries[:last], queries[:last] + 1, last):
         return False, None, are_open(0, last)
     reach = bisect.bisect_left(range(len(queries) - 1), True, key=hides_before)
@@ -195,7 +206,7 @@ def _band(scores: Scores) -> tuple[bool, tuple[int, int] | None, bool]:
 
 
 def _varies(value: Value, axis: int | None) -> bool:
-    """Whether it may differ along this axis."""
+    """Whether a value may differ along this axis."""
     if axis is None or value.is_uniform or value.shape[axis] == 1:
         return False
     op: Op | None = value.maker

@@ -1,8 +1,12 @@
 """Finds attention in a graph by its shape: a product, a function of the scores, a softmax and a second product.
 
 The softmax may divide by its sum only after that product, as MaxText's does.
+
+The search starts at each division by a sum of exponentials, and follows the axis of that sum back to one product and on
+to another. A softmax that is no attention gives a `Miss`, so that an error can say what came closest.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -35,20 +39,23 @@ Step = tuple[Op, int]  # an op, and the input by which the scores enter it
 
 
 class Attention(NamedTuple):
+    """The ops of one attention: `first` makes the scores, and `second` sums the values by their weights."""
+
     first: Op
     key_side: int  # which operand of `first` holds the keys
     keys: int  # the axis of that operand
     softmax: Op  # its division
     second: Op
-    weights_side: int
+    weights_side: int  # which operand of `second` holds the weights
     path: Sequence[Step]  # one way from `first` to `second`, without these
-    between: frozenset[Op]  # all ways
+    between: frozenset[Op]  # the ops on all such ways
     queries: Sequence[int]  # the axes of the result along which each row is computed alone; heads may be among them
     after: frozenset[Op] = frozenset()  # if the division comes last: that, and the ways to it that `between` lacks
     rows: Mapping[int, int] = {}  # for each of `queries`, that axis in the result of `last`
 
     @property
     def last(self) -> Op:
+        """The op that gives the attention's result."""
         return self.softmax if self.after else self.second
 
     @property
@@ -63,7 +70,7 @@ class Attention(NamedTuple):
 
     @property
     def key_axis(self) -> int:
-        """Of the weights, where they enter the second product."""
+        """The axis of the keys in the weights, where these enter the second product."""
         return int(self.second.params["dimension_numbers"][0][self.weights_side][0])
 
 
@@ -81,14 +88,16 @@ def find(graph: Graph) -> Iterator[tuple[Op, Attention | Miss]]:
 
 
 def _is_weighted_by(value: Value, exp: Op) -> bool:
+    """Whether the value is a product with these exponentials, as in a softmax that divides last."""
     product = _behind(value, "dot_general")
     return product is not None and any(exp is _behind(operand, "exp") for operand in product.operands)
 
 
 def _behind(value: Value, name: str) -> Op | None:
+    """Returns the nearest op of this name before a value, if only what may stand within a softmax lies between."""
     pending = [value]
-    for _ in range(_MOST_STEPS):
-        if op := pending and pending.pop(0).maker:
+    for visited in itertools.islice(pending, _MOST_STEPS):  # the list grows meanwhile
+        if op := visited.maker:
             if op.name == name:
                 return op
             if op.is_identity or op.name in _BETWEEN:
@@ -98,12 +107,14 @@ def _behind(value: Value, name: str) -> Op | None:
 
 
 def _around(graph: Graph, softmax: Op, weights: Value, axis: int) -> Attention | Miss:
+    """Returns the attention around a softmax, whose `weights` have the keys along `axis`, or why there is none."""
     if isinstance(before := _first_product(weights, axis), str):
         return Miss(0, f"its scores come from {before}, and not from a product along its axis")
     if isinstance(after := _second_product(weights, axis), str):
         return Miss(0.5, f"its weights go to {after}, and not to a product that sums along its axis")
     keys, ((first, key_side), *rising) = before
     *falling, (second, side) = after
+    # Find all that is computed from the first product, and of that, what leads to the weights or to the division.
     scored = set(first.results)
     for op in graph.ops[first.number + 1 : max(second.number, softmax.number) + 1]:
         if not scored.isdisjoint(op.inputs):
@@ -118,6 +129,7 @@ def _around(graph: Graph, softmax: Op, weights: Value, axis: int) -> Attention |
     between = leading_to(second.operands[side])
     late = frozenset() if softmax in between else leading_to(softmax.results[0]) - between - {second}
     found = Attention(first, key_side, keys, softmax, second, side, [*rising, *falling], between, (), late)
+    # Find the axes of the result that are queries. Only an attention with a single query may have none.
     traced = {at: _query_axis(found, at) for at in range(len(found.last.results[0].shape))}
     rows = {axis: at for at, axis in traced.items() if isinstance(axis, int)}
     asking = [first.operands[1 - key_side].shape[at] for at in axes.free_axes(first, 1 - key_side)]
@@ -128,15 +140,19 @@ def _around(graph: Graph, softmax: Op, weights: Value, axis: int) -> Attention |
 
 
 def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
-    """The keys' axis, and the way from the product. A bias may come from a product too, but not from a larger one."""
+    """Follows the keys back to a product. Returns their axis in its operand and the way from it, or what is there.
+
+    A bias may come from a product too, but not from a larger one. So the largest is taken, and of those the earliest.
+    """
     ways: dict[Value, list[Step]] = {weights: []}
-    products: list[tuple[Any, ...]] = []
+    products: list[tuple[Any, ...]] = []  # the candidates, each as it would be returned
     pending, ends = [(weights, axis)], []
     for value, at in pending:
         op = value.maker
-        along = op and not op.is_control and axes.carried(op, at)
-        if not op or not along:
-            ends += [f"`{name_of(op.eqn)}`"] if op else []
+        if op is None:
+            continue
+        if op.is_control or not (along := axes.carried(op, at)):
+            ends.append(f"`{name_of(op.eqn)}`")
         elif op.name == "dot_general" and op.params["dimension_numbers"][0][0]:
             sides = [(side, inner) for side, inner in enumerate(along) if inner is not None and None in along]
             products += ((inner, [(op, side), *ways[value]]) for side, inner in sides)
@@ -151,6 +167,7 @@ def _first_product(weights: Value, axis: int) -> tuple[int, list[Step]] | str:
 
 
 def _second_product(weights: Value, axis: int) -> list[Step] | str:
+    """Follows the keys on to the nearest product that sums along them. Returns the way to it, or what is there."""
     ways: dict[Value, list[Step]] = {weights: []}
     pending, ends = [(weights, axis)], []
     for value, at in pending:
@@ -178,7 +195,7 @@ def _query_axis(attention: Attention, axis: int) -> int | str:
         at = next(known[result] for result in op.results if result in known)
         if op is attention.second and (axes.carried(op, at) or [])[1 - attention.weights_side] is not None:
             return _OWN_VALUES
-        if not axes.is_rowwise(op, at) or (op.name in ("slice", "dynamic_slice") and _is_cut(op, at)):
+        if not axes.is_rowwise(op, at) or axes.is_cut(op, at):
             return f"`{name_of(op.eqn)}` between its products is not known to treat each query alone"
         for operand, inner in zip(op.inputs, axes.carried(op, at) or ()):
             if operand.maker in makers and (inner is None or known.setdefault(operand, inner) != inner):
@@ -187,31 +204,29 @@ def _query_axis(attention: Attention, axis: int) -> int | str:
     return known[attention.result] if along[attention.key_side] is None else "each query has keys of its own"
 
 
-def _is_cut(op: Op, axis: int) -> bool:
-    return op.operands[0].shape[axis] != op.results[0].shape[axis]
-
-
 # Where a trace may have attention, and what is there when such a call is traced on its own.
-
-WHAT = "a product of queries and keys, a softmax along the keys, and a product with values"
 
 
 class Survey(NamedTuple):
+    """What the whole tree tells about attention, before any call is traced on its own."""
+
     # Each exponential belongs to the innermost call that has a product before it, and a product and a division after.
     owners: dict[Expr, Frame]
-    layers: frozenset[SourceSpot | None]  # of the products that always take a weight
+    layers: frozenset[SourceSpot | None]  # the places in the source whose products always take a weight
 
     @classmethod
     def of(cls, draft: Draft) -> "Survey":
+        """Returns the survey of the trace that is being edited, which is made once for an edit."""
         return draft.once(_survey, lambda: _survey(draft))
 
 
 def _survey(draft: Draft) -> Survey:
     weights = {weight.symbol for weight in draft.recording.mox.weights if weight.collection == "params"}
+    # For each call, the numbers of the nodes that are its first product, its last product and its last division.
     first: dict[Frame, int] = {}
     last: dict[Frame, int] = {}
     last_division: dict[Frame, int] = {}
-    spots: dict[bool, set[SourceSpot | None]] = {False: set(), True: set()}
+    spots: dict[bool, set[SourceSpot | None]] = {False: set(), True: set()}  # by whether the product takes a weight
     exponentials = []
     for number, node in enumerate(draft.nodes):
         if node.tag == "dot_general":
@@ -249,10 +264,15 @@ def search(region: Region, graph: Graph, layers: frozenset[SourceSpot | None]) -
 
 
 def miss(region: Region, softmax: Op, reason: str, closeness: float = 1) -> Miss:
+    """Returns a miss that gives the softmax's place before the reason."""
     return Miss(closeness, f"at the softmax {where(softmax, region.frames, region.frame.path)}, {reason}")
 
 
 def absence(subject: str, nearest: str | None) -> str:
+    """Returns the error's text for an edit that finds no attention. `nearest` is the text of the closest miss."""
     hidden = "There is no softmax, unless within `flash_attention` or a function with a derivative rule of its own."
     cause = f"The nearest miss: {nearest}." if nearest else hidden
-    return f"{subject} finds no attention: {WHAT}. {cause}"
+    return (
+        f"{subject} finds no attention: a product of queries and keys, a softmax along the keys, and a product with "
+        f"values. {cause}"
+    )

@@ -1,6 +1,10 @@
-"""`flash_attention`: each attention runs a block of queries at a time, with all that goes into its scores."""
+"""`flash_attention`: each attention runs a block of queries at a time, with all that goes into its scores.
 
-from collections.abc import Iterator, Mapping, Sequence
+The blocks run the model's own primitives, so any mask, bias or cap on the scores keeps working. This file only
+describes each attention as a `Job` for `blocks/`, and warns of what stays quadratic.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from yax_nb._edit.draft import Draft
@@ -28,6 +32,8 @@ _RANDOM = ("random_bits", "threefry2x32", "rng_bit_generator")
 
 
 class _FlashAttention(InBlocks):
+    """The recipe that `flash_attention` returns."""
+
     label = "flash_attention"
     block: int = 128
     implementation: str | None = None
@@ -43,36 +49,36 @@ class _FlashAttention(InBlocks):
 
 
 class _Flash(BlockRewrite):
-    label = _FlashAttention.label
+    """Runs each selected attention of a region in blocks, or with cuDNN."""
 
     def __init__(self, recipe: _FlashAttention, draft: Draft) -> None:
-        super().__init__(draft)
-        self.recipe, self.layers = recipe, Survey.of(draft).layers
+        super().__init__(recipe.label, recipe.block, draft)
+        self.implementation, self.layers = recipe.implementation, Survey.of(draft).layers
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
         graph, calls = Graph(region.body, is_softmax), MovingCalls(region.frames)
-        found, misses = list[Attention](), list[Miss]()
-        for softmax, result in search(region, graph, self.layers):
-            if self.is_selected(softmax, region):
-                found.append(result) if isinstance(result, Attention) else misses.append(result)
+        selected = [each for softmax, each in search(region, graph, self.layers) if self.is_selected(softmax, region)]
+        found = [each for each in selected if isinstance(each, Attention)]
+        misses = [each for each in selected if isinstance(each, Miss)]
         # A single query, as in decoding, is linear as it is.
         long = {each.last.results[0]: each for each in found if any(each.result.shape[at] > 1 for at in each.queries)}
         planned = {Blocks(_job(each), long, calls.moves): each for each in long.values()}
         for blocks in [blocks for blocks in planned if blocks.lacks]:
             reason = "its scores come out of a `jit` or `remat` that cannot be run again"
             misses.append(miss(region, planned.pop(blocks).softmax, reason))
-        count = len(found) - len(long) + len(planned)
+        count = len(found) - len(long) + len(planned)  # one with a single query counts as found
         pruner, moved = self.pruner(graph, {each: self._run(each, planned[each], region) for each in planned})
         warnings = list(self.warnings("the attention", self._troubles(planned, pruner, region)))
+        # Of the softmaxes that have all the steps of an attention and are left alone, the first is reported.
         warnings += [f"`{self.label}` leaves an attention as it is: {m.text}." for m in misses if m.closeness >= 1][:1]
         return region.evaluate(pruner), Outcome(count, misses, warnings, moved)
 
     def _run(self, blocks: Blocks, found: Attention, region: Region) -> Run:
-        if self.recipe.implementation == "cudnn":
+        """Returns the function that computes one attention from its leaves."""
+        if self.implementation == "cudnn":
             return cudnn.prepare(blocks, found, where(found.softmax, region.frames, region.frame.path))
-        size = self.recipe.block
-        stretches, scopes = stretches_of(blocks, found, size), MovingCalls(region.frames).scopes(blocks)
-        return lambda arrays: running.run(blocks, arrays, size, stretches, scopes)
+        stretches, scopes = stretches_of(blocks, found, self.block), MovingCalls(region.frames).scopes(blocks)
+        return lambda arrays: running.run(blocks, arrays, self.block, stretches, scopes)
 
     def _troubles(
         self, planned: Mapping[Blocks, Attention], pruner: Pruner, region: Region
@@ -91,7 +97,7 @@ class _Flash(BlockRewrite):
 
 
 def _job(found: Attention) -> Job:
-    """The rows are the queries, and the columns are the keys."""
+    """Describes an attention as a job, whose rows are the queries and whose columns are the keys."""
     first, second, result = found.first, found.second, found.last.results[0]
     along = [(axes.carried(first, at) or ())[found.key_side] for at in range(len(first.results[0].shape))]
     # The keys are followed forward, since going back from the weights loses them behind a sum.
@@ -102,13 +108,15 @@ def _job(found: Attention) -> Job:
             if any(inner is not None and keys.get(value) == inner for value, inner in pairs):
                 keys.update(dict.fromkeys(op.results, at))
     keys[second.operands[found.weights_side]] = found.key_axis
+    # Of the axes whose entries are computed alone, the blocks go along the longest.
     axis = max(found.queries, key=lambda at: found.result.shape[at])
-    summed: Sequence[int] = [int(each[0]) for each in second.params["dimension_numbers"][0]]
-    rows = BlockRows(result, found.rows[axis])
-    return Job({result: rows}, found.result.shape[axis], {first, *found.scored}, keys, {second: [*summed]})
+    summed: axes.Axes = [int(each[0]) for each in second.params["dimension_numbers"][0]]
+    rows = {result: BlockRows(result, found.rows[axis])}
+    return Job(rows, found.result.shape[axis], {first, *found.scored}, keys, {second: summed})
 
 
 def _cause(value: Value) -> str:
+    """Returns the end of a warning, which says why this array with queries and keys is not made in the blocks."""
     kind = value.aval.dtype.name
 
     def as_large(value: Value) -> list[Value]:

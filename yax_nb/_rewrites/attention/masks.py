@@ -1,4 +1,8 @@
-"""Proves which keys a fixed mask hides from which queries, so that those scores need not be computed."""
+"""Proves which keys a fixed mask hides from which queries, so that those scores need not be computed.
+
+With a causal mask, the early queries see only the early keys. The proof is by interval arithmetic (`_jaxpr/bounds.py`)
+on the model's own mask. Where it fails, all keys are used, which is only slower.
+"""
 
 import itertools
 from typing import Any
@@ -8,6 +12,7 @@ import numpy as np
 
 from yax_nb._jaxpr import axes
 from yax_nb._jaxpr.bounds import Bounds, bounds
+from yax_nb._jaxpr.graph import Op
 from yax_nb._rewrites.attention.finding import Attention
 from yax_nb._rewrites.blocks.plan import BlockRows, Blocks
 from yax_nb._rewrites.blocks.running import Stretch
@@ -30,14 +35,14 @@ def softmax_steps(found: Attention) -> range | None:
 
 
 class Scores:
-    """What goes into an attention's softmax. Ranges of queries and of keys include both ends."""
+    """Bounds the scores that go into an attention's softmax. Ranges of queries and of keys include both ends."""
 
     def __init__(self, blocks: Blocks, found: Attention, softmax: range) -> None:
         op, slot = found.path[softmax.start]
         self.rows: BlockRows = next(rows for rows in blocks.steps if rows.value is op.operands[slot])
-        self.raw = found.first.results[0]
-        self.queries = np.arange(blocks.job.length)
-        self.keys = found.second.operands[found.weights_side].shape[found.key_axis]
+        self.raw = found.first.results[0]  # the products of queries and keys, before any scale or mask
+        self.queries = np.arange(blocks.job.length)  # the index of each
+        self.keys = found.second.operands[found.weights_side].shape[found.key_axis]  # their number
 
     def within(self, queries: Bounds, keys: Bounds, largest: float = 0) -> Bounds:
         """Returns bounds on the scores, if the products are no larger than `largest`."""
@@ -52,9 +57,11 @@ def stretches_of(blocks: Blocks, found: Attention, size: int) -> list[Stretch]:
     if length < 2 * _STRETCHES * size or softmax is None or not _can_cut_keys(blocks, found, softmax):
         return [Stretch(range(length))]
     scores = Scores(blocks, found, softmax)
-    # A query that sees no key attends to all of them alike, so each must be known to see one.
+    # A query that sees no key attends to all of them alike, so each must be known to see one. Try the key at its own
+    # position, counted from the start and from the end. Every query then has a score of at least `least`.
     own = [np.clip(scores.queries + offset, 0, scores.keys - 1) for offset in (0, scores.keys - length)]
     least: Any = np.maximum(*(scores.within((scores.queries,) * 2, (key, key), _LARGEST)[0] for key in own)).min()
+    # For each stretch, find the tiles of keys whose scores may come near that, and keep all from first to last.
     starts = np.arange(0, scores.keys, size)
     tiles = starts, np.minimum(starts + size, scores.keys) - 1
     edges = [length * at // _STRETCHES // size * size for at in range(_STRETCHES)]
@@ -65,7 +72,7 @@ def stretches_of(blocks: Blocks, found: Attention, size: int) -> list[Stretch]:
         keys = range(starts[seen[0]], tiles[1][seen[-1]] + 1)
         columns = keys if len(keys) < scores.keys else None
         if stretches and stretches[-1].columns == columns:
-            first = stretches.pop().rows.start
+            first = stretches.pop().rows.start  # neighbours with the same keys share a loop
         stretches.append(Stretch(range(first, stop), columns))
     return stretches
 
@@ -83,9 +90,11 @@ def _can_cut_keys(blocks: Blocks, found: Attention, softmax: range) -> bool:
                 return False
         elif not axes.is_rowwise(op, rows.columns) or op.name == "dynamic_slice" or _starts_late(op, rows.columns):
             return False
+    # Keys that are split over devices cannot be cut either.
     types = ((rows.value.aval.sharding.spec, rows.columns) for rows in (*blocks.steps, *blocks.leaves))
     return not any(columns is not None and spec[columns:][:1] not in ((), (None,)) for spec, columns in types)
 
 
-def _starts_late(op: Any, axis: int) -> bool:
+def _starts_late(op: Op, axis: int) -> bool:
+    """Whether the op is a slice that skips the first entries along this axis."""
     return op.name == "slice" and op.params["start_indices"][axis] > 0

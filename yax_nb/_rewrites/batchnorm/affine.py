@@ -1,4 +1,8 @@
-"""Reads the equations from a product to the end of a norm as `gain * y + shift`, with one of each for a channel."""
+"""Reads the equations from a product to the end of a norm as `gain * y + shift`, with one of each for a channel.
+
+The norm is known only by its equations. They may move the data, and add, subtract, multiply or divide it by stored
+coefficients. Anything else is refused, with the reason.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -21,16 +25,19 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 class AffineStep(NamedTuple):
+    """One equation on the way from the product to the norm's result."""
+
     node: Expr
     side: int  # which operand is the data
 
     @property
     def coefficient(self) -> Symbol | None:
+        """The operand that is not the data, or None if the step only moves the data."""
         return self.node.arguments[1 - self.side] if self.node.tag in _ARITHMETIC else None
 
 
 def route(layer: Expr, norms: Sequence[Expr]) -> Hashable:
-    """What a layer computes, and what takes its result, but for changes of shape and dtype."""
+    """Returns a key for what a layer computes and what takes its result, but for changes of shape and dtype."""
 
     def users(node: Expr) -> list[Expr]:
         return [user for user in consumers(node) if user._setting.phase == "forward"]
@@ -49,26 +56,30 @@ def route(layer: Expr, norms: Sequence[Expr]) -> Hashable:
 
 
 def _computes(node: Expr) -> frozenset[str]:
+    """Returns the tags of the primitives in a node that do more than move data."""
     return frozenset(each.tag for each in walk(node) if each._is_primitive) - _MOVES
 
 
 def _returned(root: Expr, stops: Collection[Symbol]) -> set[Symbol]:
-    """The values that the caller gets, by all their names."""
+    """Returns the values that the caller gets, by all their names, but none from `stops` backward."""
     found = feeding(root.outputs, {}, lambda symbol: symbol in stops)
     return {symbol for symbol in found if isinstance(symbol, Var) and symbol not in stops}
 
 
 def _unmapped(symbol: Symbol) -> tuple[list[int], list[int]]:
-    """Its shape as the model's code sees it under `vmap`, and where those axes are."""
+    """Returns a value's shape as the model's code sees it under `vmap`, and where those axes are."""
     axes = [axis for axis in range(symbol.value.ndim) if axis not in getattr(symbol, "_mapped", ())]
     return [symbol.value.shape[axis] for axis in axes], axes
 
 
 def _is_gradient_of(node: Expr, step: Expr) -> bool:
+    """Whether a node belongs to the backward pass of the call that made `step`."""
     return node._setting.phase == "backward" and span_of(node).context.owner is span_of(step).context.owner
 
 
 class Affine:
+    """The steps from a product to the result of one call of a norm. Making it raises if they cannot be folded."""
+
     def __init__(self, norm: Mox, draft: Draft) -> None:
         self.norm, self._inputs = norm, draft.recording.inputs.about
         self._makers: Mapping[Symbol, Expr] = draft.once(Affine, lambda: makers_in(draft.nodes))
@@ -81,11 +92,13 @@ class Affine:
         return EditError(f"{self.norm.xpath} cannot be folded: {why}")
 
     def _follow_back(self) -> Expr:
+        """Fills `steps` by going back from the norm's result, and returns the product that they start from."""
         if not (self.norm.arguments and self.norm.outputs):
             raise self.refusal("it takes or gives no array. Select a BatchNorm.")
         data = {self.norm.arguments[0], *dependents([self.norm], {self.norm.arguments[0]})}
         node = self._makers.get(first_alias(self.norm.outputs[0], self._makers))
         while node is not None and (node.tag not in PRODUCTS or self.norm in node._ancestry):
+            # Inside the norm the data may be scaled and shifted. Before it, only a stored bias may be added.
             if self.norm in node._ancestry:
                 sides = [side for side, symbol in enumerate(node.arguments) if symbol in data]
                 if len(sides) > 1:
@@ -110,12 +123,14 @@ class Affine:
         return node
 
     def _is_stored(self, symbol: Symbol) -> bool:
+        """Whether a value is a weight, or is only moved from one."""
         maker = self._makers.get(symbol := first_alias(symbol, self._makers))
         if maker is not None:
             return maker.tag in _MOVES and self._is_stored(maker.arguments[0])
         return any(weight.symbol is symbol for weight in self.norm._root.weights)
 
     def _require_unbranched(self) -> None:
+        """Raises if anything but the next step uses a value on the way, since folding changes those values."""
         returned = aliases(self.norm._root.outputs)
         nodes = [self.product, *(step.node for step in self.steps)]
         for node, following in itertools.pairwise(nodes):
@@ -125,7 +140,7 @@ class Affine:
                 raise self.refusal(f"its input is also used by {other or 'the caller'}. Leave it out of the selection.")
 
     def _require_same_layout(self) -> None:
-        """The folded norm hands on its argument as it is."""
+        """Raises if the norm rearranges its input, since the folded norm hands on its argument as it is."""
         (x, *_), (y, *_) = self.norm.arguments, self.norm.outputs
         axes: Any = tuple(frozenset([each]) for each in range(x.value.ndim))
         inside = [step.node for step in self.steps if self.norm in step.node._ancestry]
@@ -145,7 +160,7 @@ class Affine:
         for step in self.steps:
             result = step.node.outputs[0]
             axes = axes_after(step.node, axes, result.value.shape)
-            places = [at for at, each in enumerate(axes or ()) if axis in each]
+            places = [at for at, each in enumerate(axes or ()) if axis in each]  # where the channels are now
             sizes = enumerate(shape_of(step.coefficient.value) if step.coefficient else ())
             is_same = not step.coefficient or result.value.shape == step.node.arguments[step.side].value.shape
             if (
@@ -159,11 +174,12 @@ class Affine:
         return found.get(first_alias(symbol, self._makers))
 
     def leaves(self, *tags: str) -> list[Symbol]:
-        """The stored arrays behind the coefficients of these kinds of step."""
+        """Returns the stored arrays behind the coefficients of the steps with these tags, or of all steps."""
         steps = (step for step in self.steps if step.node.tag in (tags or _ARITHMETIC))
         return list({leaf: None for step in steps if step.coefficient for leaf in self._leaves(step.coefficient)})
 
     def _leaves(self, symbol: Symbol) -> Iterator[Symbol]:
+        """Yields the arguments of the trace that a coefficient is computed from. Raises if it needs more than those."""
         maker = self._makers.get(symbol := first_alias(symbol, self._makers))
         is_vector = sum(size > 1 for size in shape_of(symbol.value)) < 2
         if maker and (maker.tag in _MOVES or (is_vector and maker.tag in (*ELEMENTWISE, "select_n", "stop_gradient"))):
@@ -177,7 +193,7 @@ class Affine:
             )
 
     def evaluate(self, read: Callable[[Symbol], Any]) -> tuple[Any, Any]:
-        """The gain and the shift as vectors, from one layer's arrays."""
+        """Returns the gain and the shift as vectors. `read` gives one layer's array for each leaf."""
 
         def value(symbol: Symbol) -> Any:
             maker = self._makers.get(symbol := first_alias(symbol, self._makers))

@@ -1,4 +1,8 @@
-"""`fold_batchnorm`."""
+"""`fold_batchnorm`: the recipe, and its actions at the norm and at the layer before it.
+
+`migrate` changes the weights (`folding.py`), so the norm has only to hand on its argument. That is right only while the
+model runs as it was traced, and so most of this file refuses the calls in which it does not.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,11 +24,11 @@ from yax_nb._trace.running.actions import Around, Instead, Visit
 from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import KeyPath, path_text, starts_with
 
-_LABEL = "fold_batchnorm"
-
 
 class _FoldBatchNorm(Recipe):
-    label = _LABEL
+    """The recipe that `fold_batchnorm` returns."""
+
+    label = "fold_batchnorm"
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
         norm = applied(require_module(node, self.label), draft)
@@ -34,6 +38,7 @@ class _FoldBatchNorm(Recipe):
 
 
 def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
+    """Adds the fold of one norm to the draft. Returns the actions for all calls of it, and of the layer before it."""
     like = (call for call in draft.modules if call._setting.path == norm._setting.path and not call._helper)
     norms = [call for call in like if call.arguments and call.outputs and instance_of(call) == instance_of(norm)]
     fold = Fold(norms or [norm], draft)
@@ -46,7 +51,10 @@ def _fold(norm: Mox, draft: Draft) -> dict[Expr, Action]:
 
 
 def _require_frozen_alike(fold: Fold, norm: Mox) -> None:
-    """The norm's weights go into the layer's, and a new bias lies outside a `freeze` of the layer."""
+    """Raises if folding would change what trains.
+
+    The norm's weights go into the layer's, and a new bias lies outside a `freeze` of the layer.
+    """
 
     def freezes(node: Expr) -> set[Frame]:
         return {frame for frame in _modules_around(node) if frame.frozen}
@@ -60,27 +68,36 @@ def _require_frozen_alike(fold: Fold, norm: Mox) -> None:
 
 
 def _mode(fields: Mapping[str, Any], statics: Any) -> list[Any]:
+    """Returns the settings that may say whether a norm trains: its mode fields, and a call's flags and strings."""
     modes = [value for name, value in fields.items() if name in MODE_KEYWORDS]
     return [*modes, *(value for value in statics if isinstance(value, bool | str))]
 
 
 class _Folded(Instead, Mergeable):
+    """Stands in for the norm. It hands on its argument, once it has checked that the fold holds for this call."""
+
     is_for_evaluation = True
-    label = _LABEL
+    label = _FoldBatchNorm.label
 
     def __init__(self, fold: Fold, norm: Mox) -> None:
-        self.fold, self.kernel, self.dtype = fold, fold.kernel, norm.outputs[0].value.dtype
-        self.mode, self.takes = _mode(norm.params, module_frame(norm).statics), norm.arguments[0].value.dtype
+        self.fold, self.kernel = fold, fold.kernel
+        self.takes, self.gives = norm.arguments[0].value.dtype, norm.outputs[0].value.dtype
+        self.mode = _mode(norm.params, module_frame(norm).statics)
+        # The collections that hold them.
         self.statistics = {weight.collection for weight in norm._held()} - {"params", "rngs"}
+        # Settings such as epsilon are in the folded weights, and so must not change. Momentum only matters in training.
         self.numbers = {name: x for name, x in norm.params.items() if type(x) is float and name != "momentum"}
         self.layer = _Scaled(self)
 
     def require_same_route(self, plan: Plan, root: Mox, first: Mox | None) -> None:
-        """The layer's result is normalised already, so it must go to the norm alone, and nothing else may."""
+        """Raises if, in the trace of another call, the layer and the norm are not wired as they were in `first`.
+
+        The layer's result is normalised already, so it must go to the norm alone, and nothing else may.
+        """
         if first is None or not (calls_in(root)[plan, self.layer] or calls_in(root)[plan, self]):
             return
-        layers, norms = (_run(calls_in(first)[plan, action]) for action in (self.layer, self))
-        now, norms_now = (_run(calls_in(root)[plan, action]) for action in (self.layer, self))
+        layers, norms = (_applying(calls_in(first)[plan, action]) for action in (self.layer, self))
+        now, norms_now = (_applying(calls_in(root)[plan, action]) for action in (self.layer, self))
         routes = {route(layer, norms) for layer in layers}
         if len(now) - len(norms_now) != len(layers) - len(norms) or any(route(x, norms_now) not in routes for x in now):
             raise EditError(
@@ -100,10 +117,10 @@ class _Folded(Instead, Mergeable):
                 f"The norm at {path_text(host.path)} was folded with its running statistics, and cannot run in another "
                 "mode. Keep it evaluating, or train the model from before this edit, and fold it afterwards."
             )
-        for name in (name for name, value in self.numbers.items() if host.fields().get(name, value) != value):
+        if changed := [name for name, value in self.numbers.items() if host.fields().get(name, value) != value]:
             raise EditError(
-                f"The norm at {path_text(host.path)} was folded with {name}={self.numbers[name]}, and has another now. "
-                "Trace the model as it is, and fold that."
+                f"The norm at {path_text(host.path)} was folded with {changed[0]}={self.numbers[changed[0]]}, and has "
+                "another now. Trace the model as it is, and fold that."
             )
         if host.may_train(self.statistics):
             raise EditError(
@@ -115,11 +132,13 @@ class _Folded(Instead, Mergeable):
                 f"These weights still have the norm {path_text(host.path)}. Pass `migrate(edited, weights)`."
             )
         x = next(filter(is_array, given))
-        x, states = x.astype(self.dtype) if x.dtype == self.takes else x, list(filter(is_state, given))
+        x = x.astype(self.gives) if x.dtype == self.takes else x
+        states = list(filter(is_state, given))  # an Equinox norm returns its state too
         return (x, *states) if states else x
 
 
-def _run(calls: Sequence[Expr]) -> list[Expr]:
+def _applying(calls: Sequence[Expr]) -> list[Expr]:
+    """Returns those of the calls that compute on arrays, and are neither helpers nor a part of an `init`."""
     computing = (call for call in calls if call.arguments and call.outputs and not call._helper)
     return [call for call in computing if not any(frame.top.initializes for frame in _modules_around(call))]
 
@@ -129,9 +148,9 @@ def _modules_around(node: Expr) -> Iterator[ModuleFrame]:
 
 
 class _Scaled(Around, Mergeable):
-    """At the layer. Adds the bias if that is new; the layer itself does not see it, or some would add it too."""
+    """Runs the layer, and adds the bias if that is new. The layer does not see it then, or some would add it too."""
 
-    label = _LABEL
+    label = _FoldBatchNorm.label
 
     def __init__(self, norm: _Folded) -> None:
         self.norm = norm
@@ -139,7 +158,8 @@ class _Scaled(Around, Mergeable):
     def run(self, visit: Visit) -> Any:
         if self.norm.fold.old_bias or visit.host.is_initializing():
             return visit.original(*visit.args, **visit.kwargs)
-        if (bias := paths.contents(visit.host.read(path := (*visit.host.path, "bias")))) is None:
+        path = (*visit.host.path, "bias")
+        if (bias := paths.contents(visit.host.read(path))) is None:
             raise EditError(f"These weights have no folded bias at {visit.where}. Pass `migrate(edited, weights)`.")
         y = visit.host.with_weights({path: None}, lambda twin: visit.inner(twin, visit.args, visit.kwargs))
         return y + bias.astype(y.dtype).reshape(*[1] * (y.ndim - bias.ndim), *bias.shape)

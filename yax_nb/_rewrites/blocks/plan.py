@@ -14,7 +14,7 @@ from yax_nb._jaxpr.graph import Op, Value
 
 
 class BlockRows(NamedTuple):
-    """What a block needs of a value."""
+    """Says what a block needs of a value: its rows along one axis, or all of it."""
 
     value: Value
     axis: int | None = None  # of the rows; None if it needs all of it
@@ -26,17 +26,20 @@ class BlockRows(NamedTuple):
 class Job(NamedTuple):
     """A computation that is to run in blocks."""
 
-    results: Mapping[
-        Value, BlockRows
-    ]  # each with its rows, or with its maker's operand if the blocks' results are added
+    # Each result has its own rows. If it is a sum over the blocks, it has those of its maker's operand instead.
+    results: Mapping[Value, BlockRows]
     length: int  # the number of rows
     ops: Collection[Op]  # these must run in the blocks
-    columns: Mapping[Value, int]  # that axis in the values that they make
+    columns: Mapping[Value, int]  # the axis of the columns in the values that these ops make
     summed: Mapping[Op, axes.Axes] = {}  # for a product that sums along the columns, that axis in its operands
 
 
 class Blocks:
-    """The plan for one job. `replaced` are the results of all jobs, and `is_kept` picks the markers that move along."""
+    """The plan for one job: the steps of a block, and the leaves that it is given from outside.
+
+    `replaced` are the results of all jobs in the region, and `is_kept` picks the markers that move into the blocks. The
+    plan cannot run if `lacks` is set. Its dicts of None are ordered sets.
+    """
 
     def __init__(self, job: Job, replaced: Collection[Value], is_kept: Callable[[Op], bool]) -> None:
         self.job, self._replaced, self._is_kept = job, replaced, is_kept
@@ -69,10 +72,11 @@ class Blocks:
         return [rows.value for rows in self.steps if rows.value not in self.job.results]
 
     def _need(self, rows: BlockRows) -> None:
+        """Makes these rows a step if the job demands it or it saves memory, and otherwise a leaf."""
         if rows in self.steps or rows in self.leaves:
             return
         op, own = rows.value.maker, (rows.value, rows.axis, rows.columns)
-        is_movable = op and not (rows.folds > 1 and _counts_rows(op, rows.axis))
+        is_movable = op is not None and not (rows.folds > 1 and _counts_rows(op, rows.axis))
         if op and (op in self.job.ops or (is_movable and self._inside(*own) < self._outside(*own))):
             return self._step(rows, op)
         self.leaves[rows] = None
@@ -80,8 +84,10 @@ class Blocks:
             self._provide(each)
 
     def _step(self, rows: BlockRows, op: Op) -> None:
+        """Adds the step in which `op` makes these rows, after all that its operands need."""
         assert rows.axis is not None
         shift, folds, along = rows.shift, rows.folds, axes.carried(op, rows.axis) or []
+        # Find the rows in the operands. A slice shifts them, and a reshape may change how many sequences they have.
         if op.name == "slice" and (offset := op.params["start_indices"][rows.axis]):
             shift += (offset,)
         if op.name == "dynamic_slice" and (room := op.operands[0].shape[rows.axis] - rows.value.shape[rows.axis]):
@@ -90,13 +96,14 @@ class Blocks:
             part = axes.part_in(op, 0, axes.AxisPart(rows.axis, 1, rows.value.shape[rows.axis] // folds))
             assert part is not None
             along, folds = [part.axis], op.operands[0].shape[part.axis] // part.size
-        across = self.job.summed.get(op) or (rows.columns is not None and axes.carried(op, rows.columns))
+        across = self.job.summed.get(op) or (None if rows.columns is None else axes.carried(op, rows.columns))
         operands = []
         for value, axis, columns in zip(op.inputs, along, across or [None] * len(along)):
             whole = BlockRows(value, columns=self.job.columns.get(value, columns))
             operands.append(whole if axis is None else whole._replace(axis=axis, shift=shift, folds=folds))
         if not op.is_identity or self._is_kept(op):  # a marker's other operands are the variables of its call
             operands += map(BlockRows, op.operands[len(operands) :])
+        # An iota counts from the block's first row, so it needs the indices that shift that row.
         if op.name == "iota":
             operands += (BlockRows(term[0]) for term in shift if isinstance(term, tuple))
         for operand in operands:
@@ -116,16 +123,18 @@ class Blocks:
         return self._costs[value, axis, columns]
 
     def _outside(self, value: Value, axis: int | None, columns: int | None) -> float:
+        """Returns the bytes of large arrays that remain if this value is made whole, outside the blocks."""
         if axis is None or columns is None:
             return 0
         return math.prod(value.shape) * value.aval.dtype.itemsize if self._is_in_sight(value) else math.inf
 
     def _is_in_sight(self, value: Value) -> bool:
-        """Whether it exists where the blocks run."""
+        """Whether a value exists already where the blocks run."""
         is_made = value.maker is None or _position(value.maker) < (*self.address, (self.index,))
         return value.const is not None or (is_made and self.address[: len(value.address)] == value.address)
 
     def _provide(self, value: Value) -> None:
+        """Notes how to get a value before the blocks run: by reading it, or by repeating the ops that make it."""
         op = value.maker
         if self._is_in_sight(value):
             self.reads[value] = None
@@ -138,12 +147,10 @@ class Blocks:
 
 
 def _position(op: Op) -> tuple[tuple[int, ...], ...]:
-    """Positions sort in the order in which ops run."""
+    """Returns a key that sorts ops in the order in which they run."""
     return (*op.address, (op.index,))
 
 
 def _counts_rows(op: Op, axis: int | None) -> bool:
-    """Whether it goes by the index along this axis, which is no row's number once sequences are merged."""
-    if op.name in ("slice", "dynamic_slice") and axis is not None:
-        return op.operands[0].shape[axis] != op.results[0].shape[axis]
-    return op.name == "iota" and op.params["dimension"] == axis
+    """Whether the op goes by the index along this axis, which is no row's number once sequences are merged."""
+    return axis is not None and (axes.is_cut(op, axis) or (op.name == "iota" and op.params["dimension"] == axis))

@@ -1,7 +1,6 @@
 """What `flash_attention` and `chunk_loss` share as edits: where they search, and what the tree shows afterwards."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,9 +30,14 @@ Run = Callable[[Sequence[Any]], Sequence[Any]]  # from a plan's leaves to its re
 
 
 class InBlocks(Equivalent):
-    """The base of both recipes."""
+    """The base of both recipes.
+
+    A mask or labels may be made outside the selected node. So the rewrite is filed at the widest call around it, and
+    the node itself only gets a `_Selected`, by which the rewrite knows the occurrences that are meant.
+    """
 
     def rewriter(self, draft: Draft) -> "BlockRewrite":
+        """Returns the action that all matches of one edit share."""
         raise NotImplementedError
 
     def landmarks(self, draft: Draft) -> Mapping[Expr, Frame]:
@@ -52,7 +56,7 @@ class InBlocks(Equivalent):
         return draft.once((self, label), lambda: _Selected(rewrite, label))
 
     def _widest_calls(self, draft: Draft) -> dict[Expr, set[Frame]]:
-        """Masks and labels may be made anywhere, so all is rewritten that has not been differentiated: by node."""
+        """Maps each node to the calls to rewrite for it: the widest undifferentiated one around each landmark."""
         found: dict[Expr, set[Frame]] = {}
         for node, owner in self.landmarks(draft).items():
             widest = outermost_undifferentiated(node, draft.recording.body, draft.recording.frames) or owner
@@ -75,22 +79,27 @@ class _Selected(Descending):
 class BlockRewrite(Rewrite):
     """The base of both recipes' actions."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.is_everywhere = False
-        signature, recording = draft.recording.signature, draft.recording
-        pairs = zip(recording.inputs.symbols, signature.shardings)
-        data = [(shape_of(symbol.value), each) for symbol, each in pairs if each and symbol in recording.mox.arguments]
-        sizes = (zip(shape[1:], sharding.shard_shape(shape)[1:]) for shape, sharding in data)
+    def __init__(self, label: str, block: int, draft: Draft) -> None:
+        self.label, self.block = label, block
+        self.is_everywhere = False  # the root is selected
+        recording = draft.recording
         # The sizes of the axes, but the first, along which the data of the traced call is split over devices.
-        self._split_lengths = {whole for whole, part in itertools.chain(*sizes) if whole != part}
+        self._split_lengths: set[int] = set()
+        for symbol, sharding in zip(recording.inputs.symbols, recording.signature.shardings):
+            if sharding and symbol in recording.mox.arguments:
+                shape = shape_of(symbol.value)
+                sizes = zip(shape[1:], sharding.shard_shape(shape)[1:])
+                self._split_lengths.update(whole for whole, part in sizes if whole != part)
 
     def is_selected(self, op: Op, region: Region) -> bool:
+        """Whether an op lies in a node that the edit's query matched."""
         actions = (
             each for frame in (region.frame, *frames_of(op, region.frames)) for each in frame.in_force.descending
         )
         return self.is_everywhere or any(isinstance(each, _Selected) and each.rewrite is self for each in actions)
 
     def loses_sharding(self, blocks: Blocks) -> bool:
+        """Whether the rows are split over devices, by the model or, to judge by their number, by the call's data."""
         return loses_sharding(blocks) or blocks.job.length in self._split_lengths
 
     def pruner(self, graph: Graph, runs: Mapping[Blocks, Run], emptied: Collection[Op] = ()) -> tuple[Pruner, Any]:
@@ -102,6 +111,8 @@ class BlockRewrite(Rewrite):
         return pruner, frozenset({*map(spot_of, (*pruner.gone, *lasts)), callsites.read(here)[0]})
 
     def _shortcut(self, blocks: Blocks, run: Run, here: Any) -> Shortcut:
+        """Wraps `run` in a `jit` that is named after the recipe, which becomes its node. `here` is its traceback."""
+
         def in_blocks(*arrays: Any) -> Any:
             # With the model's traceback, the tree would take these for the steps of another function.
             with source_info_util.user_context(here):
@@ -115,7 +126,7 @@ class BlockRewrite(Rewrite):
 
     def warnings(self, subject: str, troubles: Iterable[tuple[str, str]]) -> Iterator[str]:
         """Yields one warning for each trouble, with the first of its places."""
-        places: dict[str, dict[str, None]] = {}
+        places: dict[str, dict[str, None]] = {}  # by trouble; the inner dicts are ordered sets
         for trouble, place in troubles:
             places.setdefault(trouble, {})[place] = None
         for trouble, (first, *others) in places.items():
@@ -133,6 +144,7 @@ class MovingCalls:
         self.frames, self.staying = frames, staying
 
     def ended_by(self, op: Op) -> Frame | None:
+        """Returns the call whose result this op marks, if it is such a marker."""
         around = frames_of(op, self.frames) if op.name == compat.MARKER and op.params["role"] == "out" else []
         return around[-1] if around else None
 
@@ -142,11 +154,13 @@ class MovingCalls:
         return isinstance(frame, CallFrame) and sum(map(bool, frame.gives.values)) == 1 and frame not in self.staying
 
     def scopes(self, blocks: Blocks) -> Scopes:
+        """Returns a function from an op to its name stack in the blocks, with the scopes of the calls that move."""
         ops = (rows.value.maker for rows in blocks.steps if rows.value.maker)
         moved = {self.ended_by(op) for op in ops if self.moves(op)}
 
         def scopes(op: Op) -> Any:
             kept, is_inside = [], False
+            # The marker of a call that stays outside gets no scopes, and is then not bound in the blocks.
             for entry in op.scopes() if op.name != compat.MARKER or self.moves(op) else ():
                 is_inside |= self.frames.get(entry.name) in moved
                 # A scope of ours that is no frame turns a form on, as the adapter on one use of a tied table.

@@ -1,6 +1,9 @@
-"""Runs the blocks of a plan in a loop. Each is under `jax.checkpoint`, so the backward pass computes it again."""
+"""Runs the blocks of a plan in a loop. Each is under `jax.checkpoint`, so the backward pass computes it again.
 
-import functools
+The first half of this file computes a job's results from its leaves. The second half is the `Pruner`, which evaluates
+the rest of the region around those results.
+"""
+
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +32,8 @@ class Stretch(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """The rows and columns of one block. `start` is traced in a loop, and `columns` is None for all."""
+
     start: Any
     size: int
     columns: range | None
@@ -57,7 +62,8 @@ def run(blocks: Blocks, arrays: Sequence[Any], size: int, stretches: Sequence[St
     wide = {rows: array.astype(jnp.float32) for rows, array in given.items() if _is_shared_and_coarse(rows)}
     whole = {rows: lax.stop_gradient(x) if rows in wide else x for rows, x in given.items() if rows.axis is None}
     pieces = []
-    for (rows, columns), count in ((each, len(each.rows) // size) for each in stretches):
+    for rows, columns in stretches:
+        count = len(rows) // size
         shared, sums = _in_columns(whole, columns), _in_columns(wide, columns)
 
         def block(start: Any, *parts: Any, shared: Any = shared, sums: Any = sums, columns: Any = columns) -> Any:
@@ -65,6 +71,7 @@ def run(blocks: Blocks, arrays: Sequence[Any], size: int, stretches: Sequence[St
             own |= {leaf: with_gradient_to(shared[leaf], sums[leaf]) for leaf in sums}
             return _results(blocks, shared | own, _Block(start, len(parts[0]), columns), scopes)
 
+        # The full blocks run in a loop, and the rows that are left over as one smaller block.
         rest = rows.start + count * size
         if count:
             starts = jnp.arange(rows.start, rest, size, dtype=jnp.int32)
@@ -79,7 +86,8 @@ def run(blocks: Blocks, arrays: Sequence[Any], size: int, stretches: Sequence[St
     return [_joined(parts, *result) for parts, result in zip(zip(*pieces), blocks.job.results.items())]
 
 
-def _joined(parts: Sequence[Any], value: Value, rows: BlockRows) -> Any:
+def _joined(parts: Sequence[jax.Array], value: Value, rows: BlockRows) -> jax.Array:
+    """Returns one result from its parts, which are either its rows or the terms of its sum."""
     stacked, sharding = jnp.concatenate(parts), value.aval.sharding
     result = _rows_back(stacked, rows) if rows.value is value else stacked.sum(0, dtype=stacked.dtype)
     return result if jax.typeof(result).sharding.spec == sharding.spec else jax.reshard(result, sharding)
@@ -100,7 +108,7 @@ def _results(blocks: Blocks, known: dict[BlockRows, Any], block: _Block, scopes:
     return parts
 
 
-def _gathered_here(op: Op, rows: BlockRows, array: Any, indices: Any, block: _Block) -> Any:
+def _gathered_here(op: Op, rows: BlockRows, array: jax.Array, indices: jax.Array, block: _Block) -> jax.Array:
     """Returns the elements that a gather takes from this block's rows, and zeros for the others."""
     assert rows.axis is not None
     at, total = op.params["dimension_numbers"].start_index_map.index(rows.axis), rows.value.shape[rows.axis]
@@ -126,6 +134,7 @@ def with_all_rows(blocks: Blocks, known: Mapping[BlockRows, Any], wanted: BlockR
 def _evaluate(
     steps: Mapping[BlockRows, Sequence[BlockRows]], known: dict[BlockRows, Any], block: _Block, scopes: Scopes
 ) -> None:
+    """Runs these steps for one block, with their shapes narrowed to it, and adds their results to `known`."""
     base = source_info_util.current_name_stack()
     for rows, operands in steps.items():
         op, axis, args = rows.value.maker, rows.axis, [known[each] for each in operands]
@@ -137,7 +146,7 @@ def _evaluate(
             params = _narrowed(params, op.name, rows.columns, len(block.columns))
             starts[rows.columns] = block.columns.start
         if op.name == "dynamic_slice":
-            args[1 + axis] = jnp.zeros_like(args[1 + axis])
+            args[1 + axis] = jnp.zeros_like(args[1 + axis])  # the operand's rows are shifted by this index already
         with source_info_util.set_name_stack(base + names):
             if op.name == compat.MARKER and names:
                 result = op.eqn.primitive.bind(*args, **op.params)
@@ -170,7 +179,8 @@ def loses_sharding(blocks: Blocks) -> bool:
     return any(_without(sharding, axis) is not sharding for sharding, axis in (*constraints, *types))
 
 
-def _rows_first(array: Any, rows: BlockRows) -> Any:
+def _rows_first(array: jax.Array, rows: BlockRows) -> jax.Array:
+    """Moves the rows to axis 0, apart from their sequences, and replicated over the devices."""
     axis = rows.axis or 0
     if rows.folds > 1:
         array, axis = array.reshape(*array.shape[:axis], rows.folds, -1, *array.shape[axis + 1 :]), axis + 1
@@ -180,7 +190,8 @@ def _rows_first(array: Any, rows: BlockRows) -> Any:
     return jnp.moveaxis(array, axis, 0)
 
 
-def _rows_back(array: Any, rows: BlockRows) -> Any:
+def _rows_back(array: jax.Array, rows: BlockRows) -> jax.Array:
+    """Moves the rows from axis 0 back to their place, and merges their sequences again."""
     axis = rows.axis or 0
     if rows.folds == 1:
         return jnp.moveaxis(array, 0, axis)
@@ -188,19 +199,24 @@ def _rows_back(array: Any, rows: BlockRows) -> Any:
 
 
 def _in_columns(arrays: Mapping[BlockRows, Any], columns: range | None) -> dict[BlockRows, Any]:
+    """Returns the arrays, with those that have columns cut down to this range."""
     if columns is None:
         return dict(arrays)
-    cut = functools.partial(lax.slice_in_dim, start_index=columns.start, limit_index=columns.stop)
-    return {rows: x if rows.columns is None else cut(x, axis=rows.columns) for rows, x in arrays.items()}
+    return {
+        rows: x if rows.columns is None else lax.slice_in_dim(x, columns.start, columns.stop, axis=rows.columns)
+        for rows, x in arrays.items()
+    }
 
 
 def _is_shared_and_coarse(rows: BlockRows) -> bool:
+    """Whether all blocks read this leaf whole, and it is a float of less than 32 bits."""
     dtype = rows.value.aval.dtype
     is_coarse = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return is_coarse and rows.axis is None and not rows.value.is_uniform
 
 
 def _offset(shift: Sequence[int | tuple[Value, int]], read: Callable[[Value], Any]) -> Any:
+    """Adds up a `BlockRows.shift`. An index is clamped, as `dynamic_slice` clamps it."""
     return sum(jnp.clip(read(term[0]), 0, term[1]) if isinstance(term, tuple) else term for term in shift)
 
 
@@ -217,6 +233,7 @@ def _narrowed(given: Mapping[str, Any], primitive: str, axis: int, count: int) -
 
 
 def _unsharded(given: Mapping[str, Any], axis: int | None) -> dict[str, Any]:
+    """Returns a primitive's params, with each sharding among them replicated along this axis."""
     names = given.keys() & {"sharding", "out_sharding", "dst_sharding"}
     return {**given, **{name: _without(given[name], axis) for name in names}}
 
@@ -233,17 +250,21 @@ def _without(sharding: Any, axis: int | None) -> Any:
 
 
 class Shortcut(NamedTuple):
-    """Gives the results of some ops from values of one body or of those around it."""
+    """Another way to compute some results, from values of one body or of those around it."""
 
     results: Collection[Value]
     before: tuple[BodyAddress, int]  # it runs before this equation
-    reads: Collection[Value]
-    bypasses: Iterable[Value]
-    fn: Callable[[Callable[[Value], Any]], Sequence[Any]]
+    reads: Collection[Value]  # what it needs
+    bypasses: Iterable[Value]  # what only the old way may have needed
+    fn: Callable[[Callable[[Value], Any]], Sequence[Any]]  # it gets a function that reads those values
 
 
 class Pruner(Walker):
-    """A value that is left out is None, which `jit` and its kin pass on like any other pytree."""
+    """Evaluates a jaxpr with shortcuts, and without what they make needless.
+
+    A value that is left out is None, which `jit` and its kin pass on like any other pytree. `live` has the values that
+    are still needed, and `gone` the ops that are left out.
+    """
 
     def __init__(self, graph: Graph, given: Sequence[Shortcut], emptied: Collection[Op]) -> None:
         """`emptied` are the markers of calls that stay in the tree, with their weights, if their result is left out."""
@@ -255,6 +276,7 @@ class Pruner(Walker):
         def feeds(value: Value) -> Iterable[Value]:
             return (result for op in value.users if op not in shortcuts for result in op.results)
 
+        # Find what is still needed. A bypassed value that is not goes, with all that is computed from it.
         roots = [*graph.results, *(value for op in graph.ops if op.has_effects for value in op.operands)]
         self.live = reached([*roots, *(op.results[0] for op in shortcuts)], needs)
         bypassed = (value for each in shortcuts.values() for value in each.bypasses)
@@ -270,8 +292,10 @@ class Pruner(Walker):
         self._shortcuts: dict[tuple[BodyAddress, int], list[Shortcut]] = {}
         for each in given:
             self._shortcuts.setdefault(each.before, []).append(each)
+        # What the shortcuts gave, by the equation that it replaces.
         self._results: dict[tuple[BodyAddress, int], Any] = {}
         self._emptied = {(op.address, op.index) for op in emptied}
+        # An equation is skipped if all of its ops are gone, and opened if only some are.
         changed, kept = set[tuple[BodyAddress, int]](), set[tuple[BodyAddress, int]]()
         for op in graph.ops:
             own = (*op.address, (op.index, 0))
@@ -283,11 +307,12 @@ class Pruner(Walker):
         opened = [(*address, (index, 0)) for address, index in changed & kept]
         super().__init__(rewritten=[*opened, *(op.address for op in shortcuts)])
         self._handed_on = graph.handed_on
-        self._runs: dict[BodyAddress, BodyRun] = {}
+        self._runs: dict[BodyAddress, BodyRun] = {}  # the latest run of each body, for the shortcuts to read
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         self._runs[run.address] = run
         results, handed = super().run(body, args, run), self._handed_on.get(run.address, {})
+        # A carry that is only handed on keeps its value, though the equations that hand it on may be gone.
         return [args[handed[at]] if at in handed else result for at, result in enumerate(results)]
 
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:

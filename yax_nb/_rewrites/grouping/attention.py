@@ -1,4 +1,7 @@
-"""The pattern `"attention"`."""
+"""Has the pattern `"attention"`, whose nodes take queries, keys and values as `jax.nn.dot_product_attention` does.
+
+So one replacement fits any model, whatever its own layout. `_rewrites/attention/` finds the attention and that layout.
+"""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,10 +31,15 @@ _PLAIN = LAYOUT | IDENTITIES | {"convert_element_type", "stop_gradient"}
 
 
 def _signature(query: Any, key: Any, value: Any, *, score_inputs: tuple[Any, ...] | None = None) -> None:
-    """`score_inputs` is there if the scores are more than scaled: the masks, biases and keys that go into them."""
+    """Lends its signature to the nodes.
+
+    `score_inputs` is there if the scores are more than scaled: the masks, biases and keys that go into them.
+    """
 
 
 class Attentions(Pattern):
+    """The pattern `"attention"`."""
+
     def owners(self, draft: Draft) -> set[Frame]:
         survey = Survey.of(draft)
         self._layers = survey.layers
@@ -47,6 +55,8 @@ class Attentions(Pattern):
                 yield self._occurrence(graph, found, *where) or miss(region, softmax, reason)
 
     def _occurrence(self, graph: Graph, found: Attention, body: Units, units: set[int]) -> Occurrence | None:
+        """Returns the occurrence for an attention in these units, or None if it cannot be taken out as one call."""
+
         def takes(op: Op) -> bool:
             return op.address[: len(body.address)] == body.address and body.holding([op]) <= units
 
@@ -59,6 +69,7 @@ class Attentions(Pattern):
         if (shape := outline(found, takes, may_take)) is None:
             return None
         units = units | body.holding(op for way in (*shape.ways, shape.tail) for op, _ in way)
+        # A port goes by its use and not by its array, since one array may be the queries, the keys and the values.
         ports = []
         for ((op, slot), *_), layout in zip(shape.ways, shape.layouts):
             use = op.index, slot if op.slot is None else op.slot
@@ -88,7 +99,7 @@ class Attentions(Pattern):
 
 
 def _other_inputs(body: Units, units: set[int], uses: Container[Any], values: Mapping[Any, Value]) -> list[Any]:
-    """What the units compute with beside those uses, less the numbers that are written in the code."""
+    """Returns what the units compute with beside those uses, less the numbers that are written in the code."""
     eqns = ((index, body.jaxpr.eqns[index]) for unit in units for index in body.units[unit].eqns)
     computing = ((index, eqn) for index, eqn in eqns if eqn.primitive is not marker_p)
     read = {id(atom) for index, eqn in computing for slot, atom in enumerate(eqn.invars) if (index, slot) not in uses}
@@ -96,5 +107,6 @@ def _other_inputs(body: Units, units: set[int], uses: Container[Any], values: Ma
 
 
 def _is_plain(op: Op) -> bool:
+    """Whether an op only moves or scales the scores, or is a step of an unmasked `jax.nn.softmax`."""
     is_softmaxs = jax.nn.softmax in functions_of(op) and op.name != "select_n"
     return op.is_identity or op.name in _PLAIN or is_scale(op) or is_softmaxs

@@ -16,7 +16,7 @@ from yax_nb._frameworks.interface import listening, set_to
 from yax_nb._frameworks.pytrees import Template, take_arrays
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import BodyAddress
-from yax_nb._jaxpr.graph import Graph, Op, Value, source, upstream
+from yax_nb._jaxpr.graph import Graph, Value, source, upstream
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._rewrites.grouping.normal_forms import Normaliser, Terms, TooLarge
 from yax_nb._rewrites.grouping.patterns import Pattern
@@ -33,25 +33,30 @@ _MOST_CHOICES = 64  # of arguments, at one resemblance
 
 
 class _Traced(NamedTuple):
+    """The pattern's function, traced for one set of types."""
+
     graph: Graph
     arguments: list[Value]
     result: Template
 
 
 class Examples(Pattern):
+    """A function with example arguments as the pattern. `types` are those of the arrays in `examples`."""
+
     def __init__(self, label: str, fn: Callable[..., Any], examples: Template, types: Sequence[Any]) -> None:
         super().__init__(label)
         self.fn, self.examples, self.types = fn, examples, types
+        # By the types of the arrays; None if the function fails on them.
         self._traces: dict[Hashable, _Traced | None] = {}
         self._pattern = pattern = self._trace(types)
         used = reached(pattern.graph.results, upstream)
-        for at in (at for at, value in enumerate(pattern.arguments) if value not in used):
+        if unused := [at for at, value in enumerate(pattern.arguments) if value not in used]:
             raise EditError(
-                f"`{label}` does not use its array number {at + 1}, so nothing could stand for it. Drop it."
+                f"`{label}` does not use its array number {unused[0] + 1}, so nothing could stand for it. Drop it."
             )
         if not pattern.graph.results or any(not source(value).maker for value in pattern.graph.results):
             raise EditError(f"`{label}` must return arrays that it computes, and nothing that it was given.")
-        for op in (op for op in pattern.graph.ops if op.is_control or op.has_effects):
+        if op := next((op for op in pattern.graph.ops if op.is_control or op.has_effects), None):
             raise EditError(
                 f"`{label}` has a `{op.name}`, which cannot be compared. Leave out the examples, to group its calls."
             )
@@ -71,6 +76,7 @@ class Examples(Pattern):
         return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])
 
     def _traced_for(self, arguments: Sequence[Value]) -> _Traced | None:
+        """Returns the pattern traced for the types of these values, or None if it fails on them."""
         key = tuple(value.aval for value in arguments)
         if key not in self._traces:
             try:
@@ -83,6 +89,7 @@ class Examples(Pattern):
         resembler, found = Resembler(self._pattern.graph, self._pattern.arguments), set[Frame]()
         for results, resemblance in resembler.find(Graph(draft.recording.body, compat.is_jaxs)):
             ops = (*resemblance.ops, *filter(None, (value.maker for value in results)))
+            # Take the innermost call around the matched steps, and that around the makers of the results too.
             for last in (len(resemblance.ops), None):
                 stacks = [frames_of(op, draft.recording.frames) for op in ops[:last]]
                 shared = itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks))
@@ -97,7 +104,9 @@ class Examples(Pattern):
     def occurrences(self, region: Region, bodies: Mapping[BodyAddress, Units]) -> Iterator[Occurrence | Miss]:
         graph, done = Graph(region.body, compat.is_jaxs), set[Value]()
         for results, resemblance in Resembler(self._pattern.graph, self._pattern.arguments).find(graph):
-            for arguments in self._choices(resemblance) if done.isdisjoint(results) else ():
+            if not done.isdisjoint(results):
+                continue
+            for arguments in self._choices(resemblance):
                 found = self._compare(results, arguments, bodies, graph)
                 if isinstance(found, Occurrence):
                     done.update(results)
@@ -108,7 +117,10 @@ class Examples(Pattern):
                     yield Miss(found.closeness, f"{place}, {found.text}")
 
     def _choices(self, resemblance: Resemblance) -> Iterator[Sequence[Value]]:
-        """First those that are most like the examples, and of these the ones that take in most."""
+        """Yields the ways to choose a value for each of the pattern's arguments.
+
+        First come those that are most like the examples, and of these the ones that take in most.
+        """
         options = [
             sorted(resemblance.options[value], key=lambda each: len(each.shape) == len(value.shape))[::-1]
             for value in self._pattern.arguments
@@ -118,6 +130,10 @@ class Examples(Pattern):
     def _compare(
         self, results: Sequence[Value], arguments: Sequence[Value], bodies: Mapping[BodyAddress, Units], graph: Graph
     ) -> Occurrence | Miss | None:
+        """Returns the occurrence if the model computes `results` from `arguments` as the pattern does, or else a miss.
+
+        Returns None if it does, but this region has no units to make a node of, as when all lies in one inner call.
+        """
         if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
             return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")
         terms = Terms()
@@ -133,11 +149,12 @@ class Examples(Pattern):
             is_same = False
         if not is_same:
             return _difference(ours, theirs)
-        aliases = reached(arguments, lambda value: (op.results[0] for op in value.users if _renames(op, value)))
+        # Only the ops that depend on the arguments go into the node. The constants that they use may be shared.
+        aliases = reached(arguments, lambda x: (op.results[0] for op in x.users if op.is_identity and x in op.inputs))
         varying = reached(aliases, lambda value: (x for op in value.users if op in theirs.ops for x in op.results))
         ops = [op for op in theirs.ops if op.results[0] in varying]
         found = innermost(bodies, [op for op in ops if op.slot is None]) if ops else None
-        return found and self._occurrence(*found, results, arguments, varying, pattern.result, graph)
+        return self._occurrence(*found, results, arguments, varying, pattern.result, graph) if found else None
 
     def _occurrence(
         self,
@@ -149,6 +166,10 @@ class Examples(Pattern):
         result: Template,
         graph: Graph,
     ) -> Occurrence | Miss:
+        """Returns the occurrence for these units, or why they cannot become one call.
+
+        `varying` are the values in it that depend on the arguments. Of those, only the results may be used outside.
+        """
         values = graph.values[body.address]
         reads = body.reads(units)
         made = [var for eqn in body.eqns(units) for var in eqn.outvars]
@@ -158,11 +179,13 @@ class Examples(Pattern):
         ]
         if not all(port.atoms for port in (*taken, *given)) or any(eqn.effects for eqn in body.eqns(units)):
             return Miss(2, "it is there, but begins or ends inside a function or a module")
-        found = Occurrence(body, units, self.label, taken, self._call, given, result, self.fn, self.fn)
-        for var in (var for var in found.extras if values[var] in varying or source(values[var]) in varying):
-            reader = max(body.readers[var] - units)
+        found = Occurrence(
+            body, units, self.label, taken, lambda xs: (self.examples.fill(xs), {}), given, result, self.fn, self.fn
+        )
+        if leaked := [var for var in found.extras if values[var] in varying or source(values[var]) in varying]:
+            reader = max(body.readers[leaked[0]] - units)
             user = "is returned" if reader == RESULT else f"also goes to a `{_name(body.first(reader))}`"
-            maker = source(values[var]).maker
+            maker = source(values[leaked[0]]).maker
             assert maker is not None
             return Miss(3, f"it is there, but the result of its `{_name(maker.eqn)}` {user}")
         if not body.is_convex(units):
@@ -171,19 +194,13 @@ class Examples(Pattern):
             found.anew = self.fn
         return found
 
-    def _call(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.examples.fill(arrays), {}
-
-
-def _renames(op: Op, value: Value) -> bool:
-    return op.is_identity and op.operands[0] is value
-
 
 def _name(eqn: Any) -> str:
     return "module" if eqn.primitive is marker_p else eqn.params.get("name") or eqn.primitive.name
 
 
 def _difference(ours: Normaliser, theirs: Normaliser) -> Miss:
+    """Describes the constants and settings that only one side has. The fewer there are, the closer the miss."""
     only = [[note for note in one.notes if note not in other.notes] for one, other in ((ours, theirs), (theirs, ours))]
     wanted, found = (" and ".join(notes[:3]) or "nothing" for notes in only)
     if not any(only):

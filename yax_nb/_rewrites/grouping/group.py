@@ -1,4 +1,4 @@
-"""`group`."""
+"""`group`: checks the pattern, and files it at the calls whose code may have an occurrence."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -27,6 +27,8 @@ NAMED_PATTERNS = ("attention", "scopes")
 
 
 class Group(Equivalent):
+    """The recipe behind `group`. Of the example arrays it keeps only the types, so that it can be saved."""
+
     label = "group"
     pattern: Any
     examples: tuple[Any, ...] = ()  # with `...` for each array
@@ -50,6 +52,7 @@ class Group(Equivalent):
 
     @property
     def _abstract(self) -> tuple[Template, list[Any]]:
+        """The examples as a template, and an abstract array for each gap in it."""
         types = [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in self.types]
         return take_arrays(self.examples, lambda leaf: leaf is ...)[1], types
 

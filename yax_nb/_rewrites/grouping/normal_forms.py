@@ -1,9 +1,10 @@
-"""A form for each value that is the same however its arithmetic is spelled, and differs if it computes another thing.
+"""Gives each value a form that is the same however its arithmetic is spelled, and differs if it computes otherwise.
 
 Sums and products are flattened and sorted, with their constants gathered. Nothing is cancelled or multiplied out.
 Transposes and broadcasts vanish: each leaf says which axis of the whole each of its own runs along.
 """
 
+import functools
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -22,16 +23,21 @@ POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _HINTS = frozenset({"sharding", "out_sharding", "weak_type", "precision", "preferred_element_type", "accuracy"})
 _MOST_FACTORS = 8
 
-Labels = tuple[int | None, ...]  # one for each axis; None if its size is 1
-Term = int
+# For each axis of a value, the axis of the whole that it runs along; None if its size is 1.
+Labels = tuple[int | None, ...]
+Term = int  # the number of a form in `Terms`
 
 
 class TooLarge(Exception):
-    pass
+    """Ends a comparison whose form has grown past the limits. The two sides then count as different."""
 
 
 class Terms:
-    """Equal forms have one number."""
+    """Numbers the forms, so that equal forms have one number. Both sides of a comparison share it.
+
+    A form is a tuple that starts with its kind, as `("constant", number)`, `("sum", offset, terms)` and `("product",
+    scale, ((term, power), ...))` do.
+    """
 
     def __init__(self) -> None:
         self.forms: list[Any] = []
@@ -45,32 +51,32 @@ class Terms:
         return self._numbers[form]
 
     def snap(self, number: float, dtype: Any) -> float:
-        """`x / 3` and `x * (1 / 3)` differ in the last bit."""
+        """Returns an earlier constant that is nearly this number, or else the number.
+
+        Without that, `x / 3` and `x * (1 / 3)` would differ in the last bit.
+        """
         tolerance = 2 * float(jnp.finfo(jnp.promote_types(dtype, jnp.float32)).eps)
         self._constants.append(number)
         return next((each for each in self._constants if math.isclose(each, number, rel_tol=tolerance)), number)
 
 
 class Normaliser:
-    """For one graph, in which `arguments` are not looked into."""
+    """Works out the forms of one graph's values. It stops at `arguments`, and gives up after `most_ops` ops."""
 
     def __init__(self, terms: Terms, arguments: Sequence[Value], most_ops: float = math.inf) -> None:
         self.terms, self._most_ops = terms, most_ops
         self.arguments = {source(value): at for at, value in reversed(list(enumerate(arguments)))}
-        self.ops: dict[Op, None] = {}
+        self.ops: dict[Op, None] = {}  # those that it has gone through, as an ordered set
         self.notes: dict[str, None] = {}  # its constants and settings, for telling how two differ
-        self._known: dict[tuple[Value, Labels], Term] = {}
+        self._term = functools.cache(self._make)
 
     def whole(self, value: Value) -> Hashable:
+        """Returns a key that is equal for values with the same form, shape and dtype."""
         labels = tuple(None if size == 1 else at for at, size in enumerate(value.shape))
         return self._term(value, labels), value.shape, str(value.aval.dtype)
 
-    def _term(self, value: Value, labels: Labels) -> Term:
-        if (value, labels) not in self._known:
-            self._known[value, labels] = self._make(value, labels)
-        return self._known[value, labels]
-
     def _make(self, value: Value, labels: Labels) -> Term:
+        """Returns the term for a value whose axes have these labels. `_term` caches it."""
         terms, op, long = self.terms, value.maker, tuple(label for label in labels if label is not None)
         if (at := self.arguments.get(source(value))) is not None:
             return terms("argument", at, long)
@@ -90,6 +96,7 @@ class Normaliser:
             return self._elementwise(op, list(map(self._term, op.operands, moved)))
         if op.name == "dot_general":
             return self._product_of_arrays(op, labels)
+        # Any other op equals only the same primitive with the same settings, on operands in the same layout.
         operands = tuple(map(self.whole, op.operands))
         return terms(op.name, self._settings(op), operands, list(op.results).index(value), long)
 
@@ -98,6 +105,7 @@ class Normaliser:
         return self.terms("constant", self.terms.snap(number, dtype) if isinstance(number, float) else number)
 
     def _elementwise(self, op: Op, operands: list[Term]) -> Term:
+        """Returns the term for an elementwise op. Arithmetic on floats becomes sums and products."""
         dtype, name = op.results[0].aval.dtype, op.name
         if name == "convert_element_type":
             if op.operands[0].aval.dtype == dtype:
@@ -126,6 +134,7 @@ class Normaliser:
         return self._product(-1, [(term, 1)], dtype)
 
     def _product(self, scale: float, factors: list[tuple[Term, float]], dtype: Any) -> Term:
+        """Returns the term for `scale` times these terms, each to its power, with inner products flattened."""
         flat: list[tuple[Term, float]] = []
         for term, power in factors:
             form = self.terms.forms[term]
@@ -141,18 +150,17 @@ class Normaliser:
         scale = self.terms.snap(scale, dtype)
         if not flat:
             return self.terms("constant", scale)
-        return (
-            flat[0][0]
-            if (scale, len(flat), flat[0][1]) == (1, 1, 1)
-            else self.terms("product", scale, tuple(sorted(flat)))
-        )
+        is_single = scale == 1 and len(flat) == 1 and flat[0][1] == 1
+        return flat[0][0] if is_single else self.terms("product", scale, tuple(sorted(flat)))
 
     def _sum(self, operands: list[Term], dtype: Any) -> Term:
+        """Returns the term for the sum of these, with inner sums flattened and the constants added up."""
         offset, flat = 0.0, list[Term]()
         for term in operands:
             form = self.terms.forms[term]
             offset += form[1] if form[0] in ("constant", "sum") else 0
-            flat += form[2] if form[0] == "sum" else () if form[0] == "constant" else [term]
+            if form[0] != "constant":
+                flat += form[2] if form[0] == "sum" else [term]
         if len(flat) > _MOST_FACTORS**2:
             raise TooLarge
         offset = self.terms.snap(offset, dtype)
@@ -161,6 +169,7 @@ class Normaliser:
         return flat[0] if (offset, len(flat)) == (0, 1) else self.terms("sum", offset, tuple(sorted(flat)))
 
     def _product_of_arrays(self, op: Op, labels: Labels) -> Term:
+        """Returns the term for a `dot_general`. Each summed pair of axes gets a label, so the sides may be swapped."""
         inner = list(map(list, _moved(op, labels) or ()))
         summed = [pair for pair in zip(*op.params["dimension_numbers"][0]) if op.operands[0].shape[pair[0]] != 1]
         first = 1 + max((label for label in labels if label is not None), default=-1)
@@ -172,6 +181,7 @@ class Normaliser:
         return self.terms("dot_general", str(op.results[0].aval.dtype), first, sizes, *operands)
 
     def _settings(self, op: Op) -> Hashable:
+        """Returns a key for what an op does to its operands, without the params that are only hints."""
         if op.has_effects or op.is_control:
             return op  # like no other
         if bodies := compat.bodies(op.eqn):
@@ -184,7 +194,7 @@ class Normaliser:
 
 
 def _moved(op: Op, labels: Labels) -> list[Labels] | None:
-    """The labels of the operands, unless axes are merged or split."""
+    """Returns the labels of each operand, or None if axes are merged or split."""
     inner: list[list[int | None]] = [[None] * len(value.shape) for value in op.operands]
     for at, label in enumerate(labels):
         if label is not None:
@@ -197,6 +207,7 @@ def _moved(op: Op, labels: Labels) -> list[Labels] | None:
 
 
 def _plain(value: Any) -> Hashable:
+    """Returns a param as a value that can be hashed and compared."""
     if type(value) in (tuple, list):
         return tuple(map(_plain, value))
     if isinstance(value, Mapping):
@@ -209,4 +220,5 @@ def _plain(value: Any) -> Hashable:
 
 
 def _bytes(array: Any) -> Hashable:
+    """Returns a key for an array's contents, which ignores its axes of size 1."""
     return str(array.dtype), tuple(size for size in array.shape if size != 1), array.tobytes()

@@ -1,4 +1,8 @@
-"""What the kinds of pattern share, and the two simple kinds: scopes, and the calls of a function."""
+"""Holds the base of all patterns, and the two simple kinds: scopes, and the calls of a function.
+
+A pattern is searched twice. `owners` looks at the whole trace once, to choose the calls that are worth tracing on their
+own. `occurrences` then searches such a call in every trace.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,16 +28,18 @@ from yax_nb._tree.symbols import path_text
 
 
 class Pattern(Rewrite):
+    """The action of `group`. `label` is the tag of the new nodes."""
+
     def __init__(self, label: str) -> None:
         self.label = label
-        self.misses: list[Miss] = []  # that `owners` has seen
+        self.misses: list[Miss] = []  # those that `owners` has seen
 
     def owners(self, draft: Draft) -> Iterable[Frame]:
-        """The calls whose own code may have an occurrence."""
+        """Returns the calls whose own code may have an occurrence."""
         raise NotImplementedError
 
     def occurrences(self, region: Region, bodies: Mapping[BodyAddress, Units]) -> Iterator[Occurrence | Miss]:
-        """Of those that overlap, the first is taken."""
+        """Yields the occurrences and near misses in one call. Of those that overlap, the first is taken."""
         raise NotImplementedError
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
@@ -49,15 +55,17 @@ class Pattern(Rewrite):
                 )
                 misses.append(Miss(2, text))
             elif taken.isdisjoint(units := {(found.body.address, unit) for unit in found.units}):
-                for span, _ in found.body.calls:  # a watched call that lies in it, for a later `group`
-                    found.units.update(span if span[2:] and found.units.issuperset(span[1:-1]) else ())
+                # A watched call that lies in it brings its two notes along, for a later `group`.
+                for span, _ in found.body.calls:
+                    if len(span) > 2 and found.units.issuperset(span[1:-1]):
+                        found.units.update(span)
                 taken |= units
                 groups.append(found)
         return region.evaluate(Regrouper(recorder, plan, groups)), Outcome(len(groups), misses)
 
 
 def callers(node: Expr) -> Iterator[Frame]:
-    """The call whose code made a node, and the frames of edits between the two."""
+    """Yields the frames of edits around a node, the innermost first, and then the call whose code made it."""
     for frame in reversed(span_of(node).context.frames):
         if frame is not span_of(node).frame:
             yield frame
@@ -65,10 +73,9 @@ def callers(node: Expr) -> Iterator[Frame]:
                 return
 
 
-# The pattern `"scopes"`.
-
-
 class ScopePattern(Pattern):
+    """The pattern `"scopes"`, which finds each `jax.named_scope`."""
+
     def owners(self, draft: Draft) -> set[Frame]:
         opening = (node for node in draft.nodes if node.parent and node._setting.scope != node.parent._setting.scope)
         return {frame for node in opening for frame in callers(node)}
@@ -78,10 +85,9 @@ class ScopePattern(Pattern):
             yield from scopes_in(body, range(len(body.units)))
 
 
-# A function alone as the pattern: its calls.
-
-
 class CallPattern(Pattern):
+    """A function without examples as the pattern. It finds the calls of that function, by watching its code."""
+
     def __init__(self, label: str, fn: Callable[..., Any]) -> None:
         super().__init__(label)
         self.fn = inspect.unwrap(getattr(fn, "__func__", fn))
@@ -107,10 +113,11 @@ class CallPattern(Pattern):
     def occurrences(self, region: Region, bodies: Mapping[BodyAddress, Units]) -> Iterator[Occurrence]:
         for body in bodies.values():
             for span, marker in sorted(body.calls, key=lambda call: call[0].start):
-                if marker.params["index"].code is self.watched and span[2:]:
+                if marker.params["index"].code is self.watched and len(span) > 2:  # it has more than its two notes
                     yield self._occurrence(body, set(span), NamedCall.of(marker))
 
     def _occurrence(self, body: Units, units: set[int], named: NamedCall) -> Occurrence:
+        """Returns the occurrence for one call, with a refusal if an edit of its node could not be right."""
         note, parameters = named.note, inspect.signature(self.fn).parameters
 
         def call(arrays: Sequence[Any]) -> tuple[Args, Kwargs]:
@@ -118,6 +125,7 @@ class CallPattern(Pattern):
 
         taken, given = ([Port([atom]) for atom in atoms] for atoms in (named.atoms, named.results))
         found = Occurrence(body, units, self.label, taken, call, given, note.result, self.fn, self.fn)
+        # The function can be called anew only if it needs nothing but its arguments, and calls no module.
         is_closed = {*map(id, body.reads(units))} <= {*map(id, named.atoms)} and not self.fn.__closure__
         if is_closed and not found.extras and all(body.units[unit].is_own for unit in units):
             found.anew = self.fn

@@ -1,4 +1,8 @@
-"""`chunk_loss`: the logits are made and reduced a block of rows at a time, and never exist whole."""
+"""`chunk_loss`: the logits are made and reduced a block of rows at a time, and never exist whole.
+
+With a large vocabulary the logits are often the largest array of a training step, though only a number or two for each
+row is needed of them.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -25,11 +29,13 @@ from yax_nb._tree.primitives import PRODUCTS
 
 
 class _ChunkLoss(InBlocks):
+    """The recipe that `chunk_loss` returns."""
+
     label = "chunk_loss"
     block: int = 512
 
     def rewriter(self, draft: Draft) -> BlockRewrite:
-        return _Chunk(self.block, draft)
+        return _Chunk(self.label, self.block, draft)
 
     def landmarks(self, draft: Draft) -> Mapping[Expr, Frame]:
         products = (node for node in draft.nodes if node.tag == "dot_general" and node._setting.phase == "forward")
@@ -48,19 +54,17 @@ class _ChunkLoss(InBlocks):
 
 
 class _Chunk(BlockRewrite):
-    label = _ChunkLoss.label
-
-    def __init__(self, block: int, draft: Draft) -> None:
-        super().__init__(draft)
-        self.block = block
+    """Runs each selected loss of a region in blocks."""
 
     def rewrite(self, recorder: Runner, plan: Plan, region: Region) -> tuple[Any, Outcome]:
         graph = Graph(region.body, is_followed)
         found = [each for each in find(graph) if self.is_selected(each[0], region) and not is_differentiated(each[0])]
+        # A call with any other product does more than the head, so its node stays outside the blocks.
         heads = {product for _, loss in found if isinstance(loss, Loss) for product in loss.products}
         others = (op for op in graph.ops if op.name in PRODUCTS and op not in heads)
         calls = MovingCalls(region.frames, {frame for op in others for frame in frames_of(op, region.frames)})
         planned, misses = dict[Blocks, Op](), dict[Op, Miss]()
+        # Each stage gives a string if it fails, which says why. The later a product is, the closer its miss.
         for product, loss in found:
             jobs = loss if isinstance(loss, str) else jobs_of(loss)
             plans = jobs if isinstance(jobs, str) else _plans(jobs, calls)
@@ -78,6 +82,7 @@ class _Chunk(BlockRewrite):
         return region.evaluate(pruner), Outcome(len(set(planned.values())), [*misses.values()], warnings, moved)
 
     def _run(self, blocks: Blocks, product: Op, calls: MovingCalls) -> Run:
+        """Returns the function that computes one job from its leaves, about `block` rows of logits at a time."""
         # One step along the rows takes a row from each sequence of the batch.
         own = next(rows for rows in blocks.steps if rows.value.maker is product)
         sizes = (size for at, size in enumerate(own.value.shape) if at not in (own.axis, own.columns))
@@ -86,6 +91,7 @@ class _Chunk(BlockRewrite):
         return lambda arrays: running.run(blocks, arrays, size, stretches, scopes)
 
     def _troubles(self, planned: Mapping[Blocks, Op], pruner: Pruner, region: Region) -> Iterator[tuple[str, str]]:
+        """Yields what stays as large as the logits or loses its sharding, and where."""
         for blocks, product in planned.items():
             place = where(product, region.frames, region.frame.path)
             if product.results[0] in pruner.live:
@@ -107,6 +113,7 @@ def _is_last(product: Op) -> bool:
 
 
 def _plans(jobs: list[Job], calls: MovingCalls) -> list[Blocks] | str:
+    """Returns a plan for each job of one loss, or why they cannot run."""
     results = [value for job in jobs for value in job.results]
     plans = [Blocks(job, results, calls.moves) for job in jobs]
     return "its labels or weights come from code that cannot be run earlier" if any(x.lacks for x in plans) else plans

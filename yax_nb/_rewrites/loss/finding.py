@@ -4,7 +4,9 @@ We call that result the logits, and that axis the columns. What follows them is 
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax.extend import core
 
 from yax_nb._jaxpr import axes, compat
 from yax_nb._jaxpr.axes import AxisPart
@@ -16,12 +18,14 @@ from yax_nb._tree.primitives import AXIS_REDUCTIONS, PRODUCTS
 
 
 class Loss(NamedTuple):
+    """The products that make the logits of one loss, and what follows them until the columns are reduced."""
+
     products: list[Op]  # a teacher's and a student's logits meet in one loss
     columns: dict[Value, int]  # the wide values, each with that axis
     ends: set[Op]  # these reduce the columns
 
 
-def is_followed(eqn: Any) -> bool:
+def is_followed(eqn: core.JaxprEqn) -> bool:
     """Whether it calls one of JAX's functions whose derivative rule gives what its own steps do."""
     return compat.has_custom_rule(eqn) and (is_softmax(eqn) or (compat.is_jaxs(eqn) and "logsumexp" in name_of(eqn)))
 
@@ -38,6 +42,7 @@ def find(graph: Graph) -> Iterator[tuple[Op, Loss | str]]:
             (each for each in tried if isinstance(each, Loss)), key=lambda each: len(each.columns), default=None
         )
         obstacle = next((each for each in tried if isinstance(each, str)), None)
+        # A product that is no loss is reported only if something stood in its way. Losses with a common end are one.
         if found is None or (obstacle and isinstance(jobs_of(found), str)):
             if obstacle:
                 yield product, obstacle
@@ -51,7 +56,10 @@ def find(graph: Graph) -> Iterator[tuple[Op, Loss | str]]:
 
 
 def _downstream(product: Op, axis: int) -> Loss | str | None:
-    """Follows one axis of a product's result. Returns None if that reaches another product, as a hidden layer does."""
+    """Follows one axis of a product's result to its reductions. Returns the loss, or what stands in its way.
+
+    Returns None if the axis is never reduced, or reaches another product or a loop, as a hidden layer does.
+    """
     loss, pending, obstacles = Loss([product], {product.results[0]: axis}, set()), [product.results[0]], []
     for value in pending:
         for op in (op for op in value.users if value in op.inputs):
@@ -61,7 +69,7 @@ def _downstream(product: Op, axis: int) -> Loss | str | None:
             if (onward := _axis_after(op, slot, own)) is not None:
                 pending += (result for result in op.results if result not in loss.columns)
                 loss.columns.update(dict.fromkeys(op.results, onward))
-            elif op.name in (*AXIS_REDUCTIONS, "squeeze") or (op.name == "gather" and _picks_elements(op, slot, own)):
+            elif op.name in (*AXIS_REDUCTIONS, "squeeze") or _picks_elements(op, slot, own):
                 loss.ends.add(op)
             else:
                 obstacles.append(f"its result goes to `{name_of(op.eqn)}`, which cannot run on a few rows at a time")
@@ -69,12 +77,14 @@ def _downstream(product: Op, axis: int) -> Loss | str | None:
 
 
 def _axis_after(op: Op, slot: int, axis: int) -> int | None:
+    """Returns the axis of an op's result that runs along this axis of the input at `slot`, if there is one."""
     every = range(len(op.results[0].shape)) if op.results else ()
     return next((at for at in every if (along := axes.carried(op, at)) and along[slot] == axis), None)
 
 
-def _picks_elements(gather: Op, slot: int, axis: int) -> bool:
-    return slot == 0 and gather.params["slice_sizes"][axis] == 1
+def _picks_elements(op: Op, slot: int, axis: int) -> bool:
+    """Whether the op gathers single entries along this axis of the input at `slot`, as for a label's logit."""
+    return op.name == "gather" and slot == 0 and op.params["slice_sizes"][axis] == 1
 
 
 def jobs_of(loss: Loss) -> list[Job] | str:
@@ -87,18 +97,18 @@ def jobs_of(loss: Loss) -> list[Job] | str:
     # A function with a derivative rule cannot be taken apart, so all of it runs there.
     whole = {id(eqn) for op in ops for eqn in op.around if is_followed(eqn)}
     ops |= {op for value in later if (op := value.maker) and not whole.isdisjoint(map(id, (*op.around, op.eqn)))}
-    logits, reason = loss.products[0].results[0], "it has only one row"
-    # The first axis is usually the batch, which may be split over devices.
-    for axis in [at for at in range(len(logits.shape)) if at != loss.columns[logits] and logits.shape[at] > 1][-1:]:
-        sizes = {size for value in loss.columns for size in value.shape if size > 1 and logits.shape[axis] % size == 0}
-        for size in sorted(sizes, reverse=True):  # a reshape may split the rows into sequences
-            found = _jobs(
-                loss, sorted(ops, key=lambda op: op.number), BlockRows(logits, axis, folds=logits.shape[axis] // size)
-            )
-            if not isinstance(found, str):
-                return found
-            reason = found
-    return reason
+    logits = loss.products[0].results[0]
+    long = [at for at, size in enumerate(logits.shape) if at != loss.columns[logits] and size > 1]
+    if not long:
+        return "it has only one row"
+    axis = long[-1]  # the first is usually the batch, which may be split over devices
+    # A reshape may split the rows into sequences, so each size that divides their number is tried, the largest first.
+    sizes = {size for value in loss.columns for size in value.shape if size > 1 and logits.shape[axis] % size == 0}
+    for size in sorted(sizes, reverse=True):
+        start = BlockRows(logits, axis, folds=logits.shape[axis] // size)
+        if not isinstance(found := _jobs(loss, sorted(ops, key=lambda op: op.number), start), str):
+            break
+    return found
 
 
 def made_from(value: Value) -> list[Value]:
@@ -107,7 +117,7 @@ def made_from(value: Value) -> list[Value]:
 
 
 def _jobs(loss: Loss, ops: list[Op], start: BlockRows) -> list[Job] | str:
-    """Follows the rows from the logits to the results."""
+    """Follows the rows from the logits through `ops` to the results. Returns the jobs, or why the rows are lost."""
     rows = {product.results[0]: start._replace(value=product.results[0]) for product in loss.products}
     if any(value.shape != start.value.shape for value in rows):
         return "it has logits of several shapes"
@@ -117,10 +127,11 @@ def _jobs(loss: Loss, ops: list[Op], start: BlockRows) -> list[Job] | str:
         found = {_rows_after(op, *each) for each in given}
         result, unknown = op.results[0], f"`{name_of(op.eqn)}` is not known to treat each row alone"
         is_used_outside = not result.users or not inside.issuperset(result.users)
+        # An op must either keep the rows, on which all its operands agree, or be a last one that adds them up.
         if len(found) == 1 and (own := found.pop()) is not None:
             rows.update({value: own._replace(value=value) for value in op.results})
             if result not in loss.columns and is_used_outside:
-                if op.slot is not None or op.eqn.outvars[1:]:
+                if op.slot is not None or len(op.eqn.outvars) > 1:
                     return unknown
                 results[result] = own
         elif op in loss.ends and inside.isdisjoint(result.users) and _adds_rows(op, given[0][1]):
@@ -136,16 +147,19 @@ def _jobs(loss: Loss, ops: list[Op], start: BlockRows) -> list[Job] | str:
 
 
 def _length(rows: BlockRows) -> int:
+    """Returns the number of rows in one sequence."""
     return rows.value.shape[rows.axis or 0] // rows.folds
 
 
 def _rows_after(op: Op, slot: int, rows: BlockRows) -> BlockRows | None:
+    """Returns where the rows of the input at `slot` are in the op's result, or None if it may mix them."""
     assert rows.axis is not None
     result, length = op.results[0], _length(rows)
     if (axis := _axis_after(op, slot, rows.axis)) is not None:
         is_cut = result.shape[axis] != rows.value.shape[rows.axis]
         is_known = axes.is_rowwise(op, axis) and not (is_cut and rows.folds > 1)
         return BlockRows(result, axis, folds=rows.folds) if is_known else None
+    # A reshape may also merge sequences of rows into one axis, or take them apart.
     for axis, size in enumerate(result.shape if op.name == "reshape" else ()):
         if size % length == 0 and axes.part_in(op, 0, AxisPart(axis, 1, length)) == AxisPart(rows.axis, 1, length):
             return BlockRows(result, axis, folds=size // length)

@@ -18,7 +18,10 @@ Seeds = dict[tuple[compat.BodyAddress, int], tuple[Any, Any]]
 
 
 class Unlike(Exception):
-    """What the first row does at `eqn`, and what another does in its place."""
+    """Says what the first row does at `eqn`, and what row number `row` does in its place.
+
+    `around` are the equations that hold `eqn`, outermost first. `rolling.py` makes the user's error of this.
+    """
 
     def __init__(self, eqn: Any, row: int, first: str, other: str, around: Sequence[Any] = ()) -> None:
         self.eqns = [each for each in (eqn, *reversed(around)) if each]  # innermost first
@@ -45,12 +48,17 @@ def require_alike(eqns: Sequence[Any], index: int, seeds: Seeds) -> None:
 def _require_same_bodies(
     bodies: Sequence[compat.Body], holder: Any, seeds: Seeds, where: tuple[int, int] = (0, 0), note: str = ""
 ) -> list[Wiring]:
-    """The first row's body is at `where` in the equation `holder`. A `note` goes into the error."""
+    """Raises `Unlike` unless these bodies, one from each row, differ only in seeds. Returns their wirings.
+
+    The seeds are added to `seeds`. The first row's body is at `where` in the equation `holder`, and `note` goes into
+    the error.
+    """
     rows = [Wiring(body, {var: at for at, var in enumerate(body.jaxpr.invars)}) for body in bodies]
     for row, wiring in enumerate(rows[1:], 1):
         for found in differences(rows[0], wiring, IN_ONE_TRACE):
             ours, theirs = found.steps
             around = (holder, *ours.around)
+            # A constant seed may differ, but not in a body that the loop cannot issue anew to pass it in.
             if not (
                 is_seed(ours.eqn, found.operand)
                 and all(isinstance(step.operands[1], Constant) for step in found.steps)
@@ -64,7 +72,10 @@ def _require_same_bodies(
 
 
 def _require_same_rules(eqns: Sequence[Any]) -> None:
-    """A rule may close over what the function never shows, as the factor of a gradient reversal."""
+    """Raises `Unlike` if these equations have derivative rules whose backward passes differ.
+
+    A rule may close over what the function never shows, as the factor of a gradient reversal.
+    """
 
     def derivative(eqn: Any) -> compat.Body:
         def call(*operands: Any) -> list[Any]:

@@ -46,7 +46,7 @@ class _PendingSlice(NamedTuple):
 
 
 class RolledEvaluation:
-    """Of one body: `loop` for each run of stretches in turn, and then `finish`."""
+    """The evaluation of one body. Call `loop` for each run of stretches in turn, and then `finish`."""
 
     def __init__(self, body: compat.Body, args: Sequence[Any] = ()) -> None:
         self.jaxpr, self.eqns = body.jaxpr, body.jaxpr.eqns
@@ -58,10 +58,10 @@ class RolledEvaluation:
         # For each `jit` or `remat` with loops in its body, what evaluates that.
         self.nested: dict[int, Callable[[RolledEvaluation], list[Any]]] = {}
         self.aliases: dict[Any, Any] = {}  # the results of the markers in loops -> what they mark
-        self.pending = dict.fromkeys(range(len(self.eqns)))
+        self.pending = dict.fromkeys(range(len(self.eqns)))  # the equations that have not run yet, as an ordered set
         self.names = source_info_util.current_name_stack()
         self.has_joined = False  # equations between the stretches went into a loop
-        self._slices: dict[Any, Any] = {}
+        self._slices: dict[Any, Any] = {}  # the pending slices that have been taken, by variable
 
     def loop(self, stretches: Stretches) -> Sequence[int]:
         """Runs all up to the last stretch, but for what has to wait for the loop's results. Returns the loop's body."""
@@ -79,14 +79,17 @@ class RolledEvaluation:
         return stretches[0]
 
     def finish(self) -> list[Any]:
+        """Runs the remaining equations, and returns the body's results."""
         for index in list(self.pending):
             self._run(index)
         return list(map(self.read, self.jaxpr.outvars))
 
     def resolve(self, atom: Any) -> Any:
+        """Returns what a marker in a loop marks, if `atom` is the result of one, and otherwise `atom`."""
         return self.aliases.get(atom, atom) if isinstance(atom, core.Var) else atom
 
     def read(self, atom: Any) -> Any:
+        """Returns an atom's value. A pending slice is taken now, and only once."""
         if isinstance(atom := self.resolve(atom), core.Literal):
             return atom.val
         if isinstance(value := self.env[atom], _PendingSlice) and atom not in self._slices:
@@ -95,7 +98,7 @@ class RolledEvaluation:
 
     def stacked(self, atoms: Sequence[Any]) -> Any:
         """Returns these values as one array. If they are all the layers of a stack, that is the stack itself."""
-        found: list[Any] = [isinstance(atom, core.Var) and self.env[atom] for atom in map(self.resolve, atoms)]
+        found: list[Any] = [self.env[x] if isinstance(x, core.Var) else None for x in map(self.resolve, atoms)]
         in_order = (
             isinstance(x, _PendingSlice) and x.stack is found[0].stack and x.position == i for i, x in enumerate(found)
         )
@@ -104,6 +107,7 @@ class RolledEvaluation:
         return jnp.stack(list(map(self.read, atoms)))
 
     def _run(self, index: int) -> None:
+        """Runs one equation outside any loop. Unstacking only makes pending slices, which a loop may never need."""
         del self.pending[index]
         eqn = self.eqns[index]
         name = eqn.params["name"] if eqn.primitive.name == "jit" else None
@@ -123,9 +127,12 @@ class RolledEvaluation:
         self.env.update(zip(eqn.outvars, values))
 
     def _dependent(self, inside: set[int], stop: int) -> Iterator[int]:
-        """The other equations that need a result of these. Notes the markers among these as aliases."""
+        """Yields the other pending equations, up to `stop`, that need a result of those `inside`.
+
+        On the way it adds the markers among those `inside` to `aliases`.
+        """
         made: set[Any] = set()
-        for index in itertools.takewhile(stop.__ge__, self.pending):
+        for index in itertools.takewhile(lambda index: index <= stop, self.pending):
             eqn = self.eqns[index]
             if index in inside and eqn.primitive is marker_p:
                 self.aliases[eqn.outvars[0]] = self.resolve(eqn.invars[0])
@@ -135,7 +142,7 @@ class RolledEvaluation:
                     yield index
 
     def _with_joints(self, stretches: Stretches) -> Stretches:
-        """If a stretch needs what is computed after the one before, as in `x = x + block(x)`, each takes that in."""
+        """Adds to each stretch the equations after it, if the next one needs them, as in `x = x + block(x)`."""
         inside = {index for stretch in stretches for index in stretch}
         dependent = list(self._dependent(inside, stop=len(self.eqns)))
         made = {var for index in dependent for var in self.eqns[index].outvars}
@@ -145,7 +152,7 @@ class RolledEvaluation:
         self.has_joined = True
         bounds = itertools.pairwise([*(stretch[0] for stretch in stretches), len(self.eqns)])
         joints = [[index for index in dependent if start < index < stop] for start, stop in bounds]
-        joints[-1] = joints[-1][: len(joints[0])]
+        joints[-1] = joints[-1][: len(joints[0])]  # the rest of the model depends on the last stretch too
         return [sorted([*stretch, *joint]) for stretch, joint in zip(stretches, joints)]
 
 
@@ -168,9 +175,13 @@ class _LoopInput(NamedTuple):
 
 
 class _Loop:
+    """One `scan`. Making it compares the stretches and sorts their operands into columns, and `run` issues it."""
+
     def __init__(self, outer: RolledEvaluation, stretches: Stretches) -> None:
         self.outer, self.first, self.length, eqns = outer, stretches[0], len(stretches), outer.eqns
+        # Each stretch's equations, without the markers.
         self.steps = [[index for index in each if eqns[index].primitive is not marker_p] for each in stretches]
+        # For each variable that a stretch makes: the number of that stretch, and the variable's slot in it.
         self.slots: dict[Any, tuple[int, Slot]] = {
             var: (row, (step, at))
             for row, steps in enumerate(self.steps)
@@ -180,8 +191,9 @@ class _Loop:
         self.seeds: Seeds = {}
         self.columns: dict[str, list[Sequence[Any]]] = {"shared": [], "carried": [], "stacked": []}
         self.inputs: dict[tuple[int, int], _LoopInput] = {}  # by the equation of the first stretch, and its operand
-        self._known: dict[tuple[Any, ...], _LoopInput] = {}
+        self._known: dict[tuple[Any, ...], _LoopInput] = {}  # by kind and atoms, so that a column is passed only once
         marks = [[index for index in each if eqns[index].primitive is marker_p] for each in stretches]
+        # The arguments of the calls in the stretches. Unlike other constants, these may differ between stretches.
         self._arguments = {
             atom
             for index in itertools.chain(*marks)
@@ -191,22 +203,22 @@ class _Loop:
         for indices in itertools.zip_longest(*self.steps):
             require_alike([None if index is None else eqns[index] for index in indices], indices[0], self.seeds)
         for indices in zip(*self.steps):
-            self._wire(indices)
+            for operand, atoms in enumerate(zip(*(eqns[index].invars for index in indices))):
+                if found := self._input(eqns[indices[0]], operand, list(map(outer.resolve, atoms))):
+                    self.inputs[indices[0], operand] = found
         for number, index in enumerate(marks[0]):
             self._place_marker(index, [each[number] for each in marks if len(each) == len(marks[0])])
-
-    def _wire(self, indices: Sequence[int]) -> None:
-        eqns = [self.outer.eqns[index] for index in indices]
-        for operand, atoms in enumerate(zip(*(eqn.invars for eqn in eqns))):
-            if found := self._input(eqns[0], operand, list(map(self.outer.resolve, atoms))):
-                self.inputs[indices[0], operand] = found
 
     def _slot(self, atom: Any) -> tuple[int, Slot] | None:
         return self.slots.get(atom) if isinstance(atom, core.Var) else None
 
-    def _input(self, eqn: Any, operand: int, column: Sequence[Any]) -> _LoopInput | None:
-        """None if each stretch has the operand from itself, or all have the same literal."""
+    def _input(self, eqn: core.JaxprEqn, operand: int, column: Sequence[Any]) -> _LoopInput | None:
+        """Returns how the body gets the column of one operand. Raises `Unlike` if no loop can provide it.
+
+        Returns None if no input is needed: each stretch makes the operand itself, or all have the same literal.
+        """
         slots = list(map(self._slot, column))
+        # What stretches make must come from the same slot each time, of the stretch itself or of the one before.
         if any(slots):
             is_own = slots[0] is not None
             lead = slots[0] or slots[1]
@@ -217,6 +229,7 @@ class _Loop:
                         eqn, row, f"an operand from {source}", "one from an earlier block that no loop carries"
                     )
             return None if is_own else self._add("carried", column)
+        # Constants must be equal, unless they are seeds or were passed to the blocks.
         if all(isinstance(atom, core.Literal) or atom in self.outer.constants for atom in column):
             values = list(map(self.outer.read, column))
             is_given = is_seed(eqn, operand) or all(isinstance(x, core.Var) and x in self._arguments for x in column)
@@ -231,6 +244,7 @@ class _Loop:
         return self._add("stacked", column)
 
     def _add(self, kind: str, column: Sequence[Any]) -> _LoopInput:
+        """Returns the input for a column, which is added if it is new."""
         key = kind, *map(id, column)
         if key not in self._known:
             self._known[key] = _LoopInput(kind, len(self.columns[kind]))
@@ -238,7 +252,11 @@ class _Loop:
         return self._known[key]
 
     def _place_marker(self, index: int, indices: Sequence[int]) -> None:
-        """Markers compute nothing, and need not agree: one stretch may be handed state that only another reads."""
+        """Finds inputs for the operands of the first stretch's marker at `index`. `indices` has its twin in each.
+
+        Markers compute nothing, and need not agree: one stretch may be handed state that only another reads. So an
+        operand that fits no column is shared.
+        """
         outer, eqn = self.outer, self.outer.eqns[index]
         for operand, atom in enumerate(map(outer.resolve, eqn.invars)):
             if isinstance(atom, core.Literal) or atom in self.slots:
@@ -261,10 +279,12 @@ class _Loop:
             self.inputs[index, operand] = found or self._add("shared", [atom])
 
     def run(self) -> None:
+        """Issues the scan, and gives the outer evaluation those values of the stretches that it still needs."""
         outer, eqns = self.outer, self.outer.eqns
         carried = [self.slots[column[1]][1] for column in self.columns["carried"]]
         atoms = itertools.chain(outer.jaxpr.outvars, *(eqns[index].invars for index in outer.pending))
         wanted = {atom: found for atom in map(outer.resolve, atoms) if (found := self._slot(atom))}
+        # A wanted value comes out as the final carry if it can, and otherwise as a layer of the scan's stacked results.
         collected = sorted({slot for row, slot in wanted.values() if row < self.length - 1 or slot not in carried})
         # The loop stands where the stretches did, and only their own scopes go inside.
         scopes = [
@@ -290,7 +310,7 @@ class _Loop:
         return self.outer.stacked(column)
 
     def _iterate(self, given: dict[str, Sequence[Any]], seeds: Sequence[Any], depth: int) -> dict[Slot, Any]:
-        """Runs the first stretch on these inputs."""
+        """Runs the first stretch on these inputs, and returns what it makes. `depth` of its scopes are open already."""
         walker = Walker({place: _seeded(place[1], eqn, x) for (place, (eqn, _)), x in zip(self.seeds.items(), seeds)})
         run, names, made = BodyRun(()), source_info_util.current_name_stack(), dict[Slot, Any]()
         passed: dict[Any, _LoopInput | None] = {}  # what the result of a marker is, if that is an input
@@ -315,5 +335,6 @@ class _Loop:
         return made
 
 
-def _seeded(index: int, eqn: Any, seed: Any) -> Splice:
+def _seeded(index: int, eqn: core.JaxprEqn, seed: Any) -> Splice:
+    """Returns a splice that folds `seed` into the key, in place of the equation's own constant."""
     return Splice(index + 1, eqn.invars, eqn.outvars, lambda _, original, operands: original(operands[0], seed))

@@ -1,4 +1,8 @@
-"""`roll`: finds the runs of blocks in a selection, and plans the stacking of their weights."""
+"""`roll`: finds the runs of blocks in a selection, and plans the stacking of their weights.
+
+A run is a row of blocks of one type that one module, their holder, calls in turn. This file checks what the tree and
+the weights show. Whether the blocks compute the same is checked in each trace, by `rolling.py`.
+"""
 
 import itertools
 from collections import defaultdict
@@ -47,6 +51,8 @@ def roll() -> Recipe:
 
 
 class _Roll(Recipe):
+    """The recipe that `roll` returns."""
+
     label = LABEL
 
     def action(self, node: Expr, draft: Draft) -> Action:
@@ -66,12 +72,14 @@ class _Runs:
     def __init__(self, draft: Draft) -> None:
         self.draft, self.action = draft, Rolled()
         self._blocks: set[Hashable] = set()  # the instances that have been added
-        self._latest: dict[Mox, tuple[Mox, LikeBlocks, list[Stacked]]] = {}  # by the call that holds the run
-        self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)
+        # For each call of a holder: the latest block, its run, and the stacks of that run's weights.
+        self._latest: dict[Mox, tuple[Mox, LikeBlocks, list[Stacked]]] = {}
+        self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)  # those that share each general name
         for module in draft.modules:
             self._instances[module_frame(module).names[0].general].add(instance_of(module))
 
     def add(self, node: Mox) -> None:
+        """Adds a block to its holder's latest run, or starts a new run with it."""
         holder = _holder(node)
         for outer in (each for each in node._ancestry[1:] if isinstance(each, Mox) and is_module(each)):
             if instance_of(outer) in self._blocks and outer._setting.path != node._setting.path:
@@ -87,7 +95,8 @@ class _Runs:
         gap = _gap(previous, node) if previous else None
         if previous is None or gap:
             run.alone = run.alone or gap
-            run, stacks = LikeBlocks([], gap), [] if is_known else self._stacks(node, holder)
+            run = LikeBlocks([], gap)
+            stacks = [] if is_known else self._stacks(node, holder)  # a block that is known has its stacks already
             self.draft.add(converted=stacks)
             self.action.stacks += stacks
             rolling.runs.append(run)
@@ -99,7 +108,7 @@ class _Runs:
             _require_same_forms(previous, node)
 
     def _rolling(self, holder: Mox) -> Rolling:
-        """The action at the call that holds a run: at all such calls, unless some are on other weights."""
+        """Returns the action at a run's holder. It is due at all such calls, unless some have other weights."""
         name = module_frame(holder).names[0]
         is_shared = len(self._instances[name.general]) > 1
         anchor = Anchor(name.exact if is_shared else name.general)
@@ -108,7 +117,7 @@ class _Runs:
         return action
 
     def _places(self, node: Mox) -> dict[KeyPath, KeyPath]:
-        """Where each collection of its weights is among the arguments, by where that collection starts."""
+        """Returns where each collection of a block's weights is among the arguments, by where it starts."""
         storage = Storage.of(node, self.draft)
         own = storage.own_path(node._setting.path)
         given = {w.collection for w in node._held() if w.argument or w.collection == "params"}
@@ -116,10 +125,11 @@ class _Runs:
         return {place[: -len(own)]: place for place in places}
 
     def _stacks(self, node: Mox, holder: Mox) -> list[Stacked]:
-        framework = module_frame(node).model.framework
-        return [Stacked(framework, _stack_axis(node, holder), []) for _ in self._places(node)]
+        """Returns an empty stack for each collection of a block's weights."""
+        return [Stacked(module_frame(node).model.framework, _stack_axis(node, holder), []) for _ in self._places(node)]
 
     def _add_weights(self, node: Mox, holder: Mox, stacks: list[Stacked]) -> None:
+        """Adds a block's weights to the stacks. Raises unless they are like the first block's, and are not tied."""
         # Only the call that holds the blocks sees their weights apart. An optimiser follows the stack.
         method = module_frame(holder).names[0].general
         terms = Claim(lambda reader: is_within(reader, method) or is_update(reader), _USED_OUTSIDE)
@@ -144,7 +154,10 @@ class _Runs:
             self.draft.add(dropped=[(*place, *path) for path in ours])
 
     def _require_untied(self, node: Mox, stack: Stacked) -> None:
-        """A layer of a stack is no variable of its own, so it can be tied only as the other layers are."""
+        """Raises if stacking would untie a variable of the first or the latest block.
+
+        A layer of a stack is no variable of its own, so it can be tied only as the other layers are.
+        """
         arguments, root = self.draft.arguments, module_frame(node).model.location
         if root is None:
             return
@@ -170,7 +183,10 @@ class _Runs:
 
 
 def _require_same_forms(previous: Mox, node: Mox) -> None:
-    """The blocks are compared on plain kernels, and the loop then decodes all layers as the first."""
+    """Raises unless earlier edits have given the kernels of two blocks the same forms and adapters.
+
+    The blocks are compared on plain kernels, and the loop then decodes all layers as the first.
+    """
 
     def forms(block: Mox) -> list[tuple[Any, ...]]:
         top, start = module_frame(block).top, block._setting.path[len(module_frame(block).model.prefix) :]
@@ -185,7 +201,7 @@ def _require_same_forms(previous: Mox, node: Mox) -> None:
 
 
 def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[KeyPath]]:
-    """All paths of each variable object. Bare arrays are values, and tie nothing."""
+    """Returns all paths of each variable object, by its id. Bare arrays are values, and tie nothing."""
     found = defaultdict(list)
     for path, holder in holders(framework, model):
         if not is_array(holder):
@@ -194,7 +210,10 @@ def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[
 
 
 def _stack_axis(node: Mox, holder: Mox) -> int:
-    """The stored axis that is the first to the holder's code: scans and vmaps around that take theirs away."""
+    """Returns the axis along which a block's weights are stacked.
+
+    That is the first which the holder's code sees, since the scans and vmaps around it take theirs away.
+    """
     if not (depth := len(lifts_of(holder))):
         return 0
     seen: dict[Hashable, tuple[int, ...] | None] = {}
@@ -211,7 +230,7 @@ def _stack_axis(node: Mox, holder: Mox) -> int:
 
 
 def _holder(node: Mox) -> Mox:
-    """The innermost call of a module that has the block among its parts."""
+    """Returns the innermost call of a module that has the block among its parts."""
     frame = module_frame(node)
     for outer in reversed(node._ancestry):
         if isinstance(outer, Mox) and is_module(outer) and module_frame(outer).model is frame.model:
@@ -225,9 +244,10 @@ def _holder(node: Mox) -> Mox:
 
 
 def _gap(previous: Mox, node: Mox) -> str | None:
-    """Why `node` starts a new run, if it does. A module that stands between two blocks is no part of either."""
+    """Returns why `node` starts a new run, or None. A module that stands between two blocks is no part of either."""
     if previous.module_ty is not node.module_ty:
         return f"{previous.xpath} and {node.xpath} are of different types"
+    # Follow the earlier block's results through the nodes between the two, under their innermost common parent.
     shared = [a for a, b in zip(previous._ancestry, node._ancestry) if a is b]
     ours, theirs = ((*each._ancestry, each)[len(shared)] for each in (previous, node))
     siblings = shared[-1].children
@@ -236,7 +256,7 @@ def _gap(previous: Mox, node: Mox) -> str | None:
         if sources := [reached[symbol] for symbol in between.arguments if symbol in reached]:
             module = next(filter(None, (*sources, *filter(is_module, walk(between)))), None)
             reached.update(dict.fromkeys(between.outputs, module))
-    for module in filter(None, map(reached.get, theirs.arguments)):
+    if module := next(filter(None, map(reached.get, theirs.arguments)), None):
         return f"{module.xpath} stands between {previous.xpath} and {node.xpath}"
     takes = [[describe(symbol.value) for symbol in each.arguments[:1]] for each in (previous, node)]
     if takes[0] != takes[1]:
@@ -245,7 +265,7 @@ def _gap(previous: Mox, node: Mox) -> str | None:
 
 
 def _unlike(node: Mox, cause: str) -> EditError:
-    """The fix is a query for the longest stretch of blocks of this kind whose weights have the same shapes."""
+    """Returns the error for a block that differs. It suggests a query for the longest stretch with like weights."""
     kind = node.xpath.removeprefix("(").partition("[@path=")[0]
     blocks = list(enumerate(select(kind, node._root), 1))
     stretches = itertools.groupby(blocks, lambda pair: [describe(weight.symbol.value) for weight in pair[1].weights])

@@ -1,4 +1,4 @@
-"""What `roll` does in a trace.
+"""Makes one loop of the blocks of each run, while their holder is traced.
 
 The module that holds the blocks is traced as it was written, on their weights taken apart. So each block has its own
 settings, random keys, state and earlier edits. Their equations are then compared, and those of the first become the
@@ -35,17 +35,19 @@ _MOST_FIELDS = 3
 
 @dataclass
 class LikeBlocks:
-    blocks: list[KeyPath]  # below the module that holds them
-    alone: str | None = None  # why it stops or starts where it does
+    """One run of blocks, in the order of their calls."""
+
+    blocks: list[KeyPath]  # their paths below the module that holds them
+    alone: str | None = None  # why the run starts or stops where it does, for the error if it has only one block
 
 
 def has_arrays(frame: CallFrame) -> bool:
-    """Not so a method that only tells something about the block, as whether it keeps state."""
+    """Whether a call takes or gives arrays. A method that only tells something about its block does not."""
     return any(frame.takes.values) or any(frame.gives.values)
 
 
 class Rolled(Around, Neutral):
-    """At each block."""
+    """The action at each block. It refuses a call from outside the holder, where the weights are still stacked."""
 
     label = LABEL
 
@@ -56,7 +58,7 @@ class Rolled(Around, Neutral):
         return [Unstacked(stack, read) for stack in self.stacks]
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
-        """The block returns what it always did, which a flag such as `output_attentions` may change."""
+        """Accepts any result, since the block's own code runs. A flag such as `output_attentions` may change it."""
 
     def run(self, visit: Visit) -> Any:
         hits = (hit for frame in visit.frame.lineage() for hit in frame.hits)
@@ -73,7 +75,7 @@ class Rolled(Around, Neutral):
 
 
 class Rolling(Around, Neutral):
-    """At the module that holds the blocks."""
+    """The action at the holder. It traces the call on unstacked weights, and then makes a loop of each run."""
 
     label = LABEL
 
@@ -82,7 +84,7 @@ class Rolling(Around, Neutral):
 
     def run(self, visit: Visit) -> Any:
         stack, start = visit.recorder.stack, visit.frame.path
-        for run in (run for run in self.runs if len(run.blocks) == 1):
+        if run := next((run for run in self.runs if len(run.blocks) == 1), None):
             raise EditError(
                 f"`roll` needs two or more like blocks in a row, and {path_text((*start, *run.blocks[0]))} stands alone"
                 f"{f': {run.alone}' if run.alone else ''}. Select the whole run, and leave out a block that differs."
@@ -94,12 +96,13 @@ class Rolling(Around, Neutral):
             inner = functools.partial(_unstacked, inner, blocks, start)
         count = len(stack.frames)
         region = Region(stack, visit.isolated(inner))
-        frames = dict(itertools.islice(stack.frames.items(), count, None))
+        frames = dict(itertools.islice(stack.frames.items(), count, None))  # those that this call has opened
         calls = _BlockCalls(visit, frames, [[(*start, *block) for block in blocks] for blocks in runs])
         return region.isolated.finish(calls.evaluate(RolledEvaluation(region.body)))
 
 
 def _unstacked(inner: Inner, blocks: Sequence[KeyPath], start: KeyPath, host: Host, args: Args, kwargs: Kwargs) -> Any:
+    """Calls `inner` on a twin of the holder, in which each of these blocks has its own layer of the stacks."""
     return host.unstacked(
         blocks, TracedStacks(len(blocks), (*start, *blocks[0])), lambda twin: inner(twin, args, kwargs)
     )
@@ -110,22 +113,26 @@ class _BlockCalls:
 
     def __init__(self, visit: Visit, frames: Mapping[str, Frame], runs: Sequence[Sequence[KeyPath]]) -> None:
         self.visit, self.frames = visit, frames
+        # The edits that were made after `roll`.
         self.later = {plan for _, plan in visit.recorder.stack.after(visit.hit)}
-        self.runs = {block: blocks for blocks in runs for block in blocks}
+        self.runs = {block: blocks for blocks in runs for block in blocks}  # the run of each block
         self.modules = [x for x in frames.values() if isinstance(x, ModuleFrame) and x.model is visit.host.model]
         ours = {frame for frame in self.modules if frame.path in self.runs and has_arrays(frame)}
         for frame in ours:
             frame.blocks = self.runs[frame.path]
+        # The block that each named scope is a call of.
         self.tags = {tag: frame.path for tag, frame in frames.items() if frame in ours}
 
     def _blocks_in(self, eqn: Any) -> set[KeyPath]:
-        """A block that is lifted by `remat` or `jit` has its scope inside the equation."""
+        """Returns the blocks that an equation belongs to. One lifted by `remat` or `jit` has its scope inside it."""
         for entry in eqn.source_info.name_stack.stack:
             if entry.name in self.tags:
                 return {self.tags[entry.name]}
         return {block for body in compat.bodies(eqn) for each in body.jaxpr.eqns for block in self._blocks_in(each)}
 
     def evaluate(self, evaluation: RolledEvaluation) -> list[Any]:
+        """Returns the results of one body, with a loop for each pass through a run."""
+        # Find each equation's block. A `jit` or `remat` that holds several is evaluated in this same way.
         owned = []
         for index, eqn in enumerate(evaluation.eqns):
             if len(blocks := self._blocks_in(eqn)) <= 1:
@@ -147,7 +154,7 @@ class _BlockCalls:
         return evaluation.finish()
 
     def _rounds(self, owned: Sequence[tuple[KeyPath, int]]) -> Iterator[tuple[Sequence[KeyPath], Stretches]]:
-        """Each pass through a run: its blocks, and their equations."""
+        """Yields each pass through a run: its blocks, and the indices of each one's equations."""
         calls = [(block, [index for _, index in group]) for block, group in itertools.groupby(owned, lambda x: x[0])]
         while calls:
             run = self.runs[calls[0][0]]
@@ -161,7 +168,7 @@ class _BlockCalls:
             yield run, [indices for _, indices in taken]
 
     def _require_no_earlier_count(self, eqns: Iterable[Any]) -> None:
-        """Iterations count through all scans, so one more would give an earlier edit other layers."""
+        """Raises if an earlier edit in the loop goes by iteration. One more scan would give it other layers."""
         for eqn in (each for top in eqns for each in (top, *compat.equations_in(top))):
             if eqn.primitive is iteration_p and eqn.params["edit"] not in tokens(self.later):
                 raise EditError(
@@ -170,7 +177,10 @@ class _BlockCalls:
                 )
 
     def _require_uncounted(self) -> None:
-        """The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly."""
+        """Raises if a later edit picks one of several like equations around the blocks by its number.
+
+        The tree shows the equations between the blocks once, so it numbers the later ones of their kind wrongly.
+        """
         for frame in self.frames.values():
             if frame.kind != "module" and not any(each.path in self.runs for each in frame.modules()):
                 for hit in (hit for hit in frame.hits if hit.plan in self.later):
@@ -181,17 +191,20 @@ class _BlockCalls:
                         )
 
     def _difference(self, blocks: Sequence[KeyPath], error: Unlike) -> EditError:
+        """Returns the error for two blocks that differ, with the source line and the fields that may explain it."""
         first, other = path_text(blocks[0]), path_text(blocks[error.row])
         lines = (callsites.line_in(eqn.source_info.traceback) for eqn in error.eqns)
         line = next((f" (at {place(file, number)})" for file, number in filter(None, lines)), "")
         fields = "; ".join(itertools.islice(self._other_fields(blocks[0], blocks[error.row]), _MOST_FIELDS))
         return EditError(
             f"The blocks {first} and {other} do not compute the same, so they cannot be one loop. {first} has "
-            f"{error.first}{line}, and {other} has {error.other}.{fields and f' These fields differ: {fields}.'} "
+            f"{error.first}{line}, and {other} has {error.other}."
+            f"{f' These fields differ: {fields}.' if fields else ''} "
             "Select only blocks that are alike, or pass what differs to each block as an array."
         )
 
     def _other_fields(self, first: KeyPath, other: KeyPath) -> Iterator[str]:
+        """Describes the fields that differ between two blocks or their parts, each name once."""
         ours, theirs = (
             {frame.path[len(block) :]: frame for frame in self.modules if starts_with(frame.path, block)}
             for block in (first, other)
@@ -211,7 +224,10 @@ class _BlockCalls:
 def spread_programs(
     stack: CallStack, hit: Hit, names: Sequence[CallName], run: Sequence[KeyPath]
 ) -> tuple[ActiveProgram, ...]:
-    """The open programs, for a call of these `names` whose blocks, at these paths below it, `hit` has rolled."""
+    """Returns the open programs, with what later edits do in the first block of a run made due in the others too.
+
+    `names` are those of the holder's call, `run` has the blocks' paths below it, and `hit` is the `roll`.
+    """
     later = {plan for _, plan in stack.after(hit)}
     places = (name.place for name in names)
     spread = (
@@ -222,17 +238,21 @@ def spread_programs(
 
 
 class _Spread(ActiveProgram):
+    """A copy of a program in which the hits of `later` plans in the first of `blocks` are due in all of them."""
+
     def __init__(self, program: ActiveProgram, later: set[Plan], family: Hashable, blocks: Sequence[KeyPath]) -> None:
         vars(self).update(vars(program))
         self._program, self._later, self._family, self._blocks = program, later, family, blocks
         self.calls, self.equations = self._spread(program.calls), self._spread(program.equations)
 
     def path_of(self, held: Held) -> KeyPath:
+        """Returns a weight's path, as if it were in the first block."""
         path = self._program.path_of(held)
         block = next((block for block in self._blocks if starts_with(path, block)), None)
         return path if block is None else (*self._blocks[0], *path[len(block) :])
 
     def _spread(self, table: dict[Hashable, list[Hit]]) -> dict[Hashable, list[Hit]]:
+        """Returns a table of hits by name, with the later ones in the first block filed for each other block too."""
         spread = dict(table)
         for name, hits in table.items():
             later = [hit for hit in hits if hit.plan in self._later]
@@ -242,7 +262,7 @@ class _Spread(ActiveProgram):
         return spread
 
     def _moved(self, name: Any, block: KeyPath) -> Any:
-        """A field of a `CallName` in the first block, or a part of one, as it is in this block."""
+        """Translates a field of a `CallName`, or a part of one, from the first block to this block."""
         if isinstance(name, Anchor):
             return name._replace(name=self._moved(name.name, block))
         if type(name) is not tuple or (name and isinstance(name[0], Plan) and name[0] in self._later):

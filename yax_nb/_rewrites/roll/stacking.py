@@ -1,4 +1,8 @@
-"""The weights of a run of blocks: how `migrate` stacks them, and how `merge` takes them apart."""
+"""Stacks the weights of a run of blocks, and takes them apart again.
+
+`migrate` uses `Stacked`, and `merge` uses `Unstacked`. `TracedStacks` does both within a trace, around the holder's
+call.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,12 +24,12 @@ from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
 
 @dataclass
 class Stacked:
-    """A `Fresh`: one collection of the blocks' weights, in the first block's place."""
+    """The `Fresh` that stacks one collection of the blocks' weights, and puts it in the first block's place."""
 
     framework: Framework
     axis: int  # after those of the scans and vmaps around the blocks
-    below: list[KeyPath]  # within a block, of each array or its box or variable
-    blocks: list[KeyPath] = field(default_factory=list)  # among the arguments
+    below: list[KeyPath]  # the path within a block of each array, or of its box or variable
+    blocks: list[KeyPath] = field(default_factory=list)  # the path of each block among the arguments
 
     @property
     def paths(self) -> list[KeyPath]:
@@ -35,14 +39,14 @@ class Stacked:
         return [self.stack_at(read, path, is_abstract=key is None) for path in self.below]
 
     def stack_at(self, read: Callable[[KeyPath], Any], below: KeyPath, is_abstract: bool = False) -> Any:
-        stack = functools.partial(_stack, self.axis, is_abstract)
+        """Returns the stack of what each block has at the path `below`."""
         layers = [read((*block, *below)) for block in self.blocks]
-        stacked = jax.tree.map(lambda *xs: stack(xs) if is_array(xs[0]) else xs[0], *layers)
+        stacked = jax.tree.map(lambda *xs: _stack(self.axis, is_abstract, xs) if is_array(xs[0]) else xs[0], *layers)
         return self.framework.with_axis(stacked, self.axis)
 
 
 class Unstacked:
-    """A `Move`: the layers of a stack, with all that later edits have put into it, each in its own block again."""
+    """The `Move` that puts each layer of a stack back in its own block, with all that later edits have added to it."""
 
     def __init__(self, stack: Stacked, read: Callable[[KeyPath], Any]) -> None:
         self._stack, self._unstack = stack, functools.partial(_unstack, stack.axis)
@@ -62,12 +66,13 @@ class Unstacked:
         return changes | dropped | self._spread({below: x for below, x in ours.items() if x is not DROP})
 
     def _spread(self, parts: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
+        """Takes apart stacks that are given by their paths within a block. Returns the layers by their whole paths."""
         stack = self._stack
         layers = layers_of(stack.framework, parts, len(stack.blocks), self._unstack, stack.axis)
         return {(*block, *path): x for block, layer in zip(stack.blocks, layers) for path, x in layer.items()}
 
     def _below(self, path: KeyPath) -> KeyPath | None:
-        """None for what is outside the first block, or is shared by all."""
+        """Returns a path relative to the first block, or None if it is outside that or is shared by all blocks."""
         first = self._stack.blocks[0]
         below = path[len(first) :]
         is_shared = any(starts_with(shared, below) for shared in self._shared)
@@ -75,7 +80,7 @@ class Unstacked:
 
 
 def _stack(axis: int, is_abstract: bool, layers: Sequence[Any]) -> Any:
-    """Host arrays stay on the host, and sharded ones on their devices."""
+    """Stacks arrays along `axis`. Host arrays stay on the host, and sharded ones on their devices."""
     stack = abstract_stack(layers[0], axis, len(layers))
     if is_abstract or isinstance(layers[0], jax.ShapeDtypeStruct):
         return stack
@@ -90,6 +95,7 @@ def _stacker(axis: int, sharding: Any) -> Callable[[Sequence[Any]], Any]:
 
 
 def _unstack(axis: int, stack: Any) -> Sequence[Any]:
+    """Returns the layers of a stack along `axis`, each where the stack is and sharded as it is."""
     if isinstance(stack, np.ndarray):
         return list(np.moveaxis(stack, axis, 0))
     if sharding := named_sharding(stack):
@@ -112,6 +118,7 @@ class TracedStacks:
 
     def __init__(self, count: int, first: KeyPath) -> None:
         self._count, self._first = count, first
+        # Each stack by the ids of its layers. The layers are kept too, so that no id is used again.
         self._taken: dict[tuple[int, ...], tuple[Any, Sequence[Any]]] = {}
 
     def unstack(self, stack: Any) -> Sequence[Any]:
