@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from typing import Any
+from types import FrameType
 
 
 class YaxError(ValueError):
@@ -62,8 +62,9 @@ class YaxWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Points at the line that called into this package."""
-    frame: Any = sys._getframe()
+    """Issues a `YaxWarning` that points at the user's line: the one that made the outermost call into this package."""
+    frame: FrameType | None = sys._getframe()
+    # Both count as `stacklevel` does. `level` is that of the caller of `frame`.
     level = calling = 1
     while frame is not None:
         level += 1

@@ -1,4 +1,8 @@
-"""The attributes of a node: what queries, tables and every view read."""
+"""The attributes of a node: what queries, tables and every view read.
+
+They are plain data, unlike `params`, so that they can be compared in XPath, exported, and matched between two traces.
+To add one, add a line to `BUILT_IN`.
+"""
 
 import enum
 import functools
@@ -46,7 +50,7 @@ BUILT_IN: dict[str, Callable[[Node], Any]] = {
 }
 # A field of such a name is `field_<name>`. One named `scope` or `weight` keeps its name, as released queries expect.
 RESERVED = frozenset({*BUILT_IN, "xpath"})
-_SHADOWED = {"scope", "weight"}
+_SHADOWED = {"scope", "weight"}  # a field of one of these names takes the place of the built-in attribute
 UNSHADOWED = BUILT_IN.keys() - _SHADOWED
 MAX_REPR = 200  # characters of a field that is shown by its repr
 MAX_PARTS = 200  # items of a config
@@ -56,6 +60,7 @@ _REPR.maxother = sys.maxsize
 
 
 def collect(node: Node) -> dict[str, Any]:
+    """Returns a node's `attrs`: the built-in ones, and then its fields or primitive params as plain values."""
     attrs = {name: value for name, read in BUILT_IN.items() if (value := read(node)) is not None}
     for name, value in node._params.items():
         attrs[f"field_{name}" if name in RESERVED and name not in _SHADOWED else name] = plain(value)
@@ -63,11 +68,12 @@ def collect(node: Node) -> dict[str, Any]:
 
 
 def _of_first(read: Callable[[Any], Any], symbols: tuple[Symbol, ...]) -> Any:
+    """Returns `read` of the first symbol's abstract value, or None if there is no symbol."""
     return read(symbols[0].value) if symbols else None
 
 
 def data_arguments(node: Node) -> tuple[Symbol, ...]:
-    """The arguments that a signature shows. A scan, say, is also handed the weights of the modules in it."""
+    """Returns the arguments that a signature shows: all but weights, which a scan, say, is handed for its modules."""
     if node.tag == "module_call" or not node.children:
         return node.arguments
     arguments = node.arguments[1:] if node.tag == "cond" else node.arguments  # first is the branch's index
@@ -76,7 +82,7 @@ def data_arguments(node: Node) -> tuple[Symbol, ...]:
 
 
 def plain(value: Any) -> Any:
-    """`value` as a number, bool, string, None or tuple of those."""
+    """Returns `value` as a number, bool, string, None or tuple of those."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, enum.Enum | np.dtype):
@@ -87,6 +93,7 @@ def plain(value: Any) -> Any:
         return value.__name__
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return plain(value.item())
+    # An instance of a subclass becomes one of the built-in type.
     for kind in (int, float, str):
         if isinstance(value, kind):
             return kind(value)
@@ -106,21 +113,23 @@ def plain(value: Any) -> Any:
 
 
 def closed_over(fn: types.FunctionType) -> dict[str, Any]:
-    """The values in a function's closure, less those that are not assigned yet."""
+    """Returns the values in a function's closure by name, less those that are not assigned yet."""
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or ())
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
 def parts_of(value: Any, depth: int = 3) -> dict[str, str]:
-    """What `plain` may hide, by `.name`: a config's items, and the settings that an initialiser closes over."""
+    """Returns what `plain` may hide, by `.name`: a config's items, and the settings that an initialiser closes over."""
     if isinstance(value, types.FunctionType):
         items = list(closed_over(value).items())
     elif isinstance(value, Mapping):
         items = list(value.items())
     else:
         items = [] if callable(value) else list(getattr(value, "__dict__", {}).items())
+    if not depth or len(items) > MAX_PARTS:
+        return {}
     parts: dict[str, str] = {}
-    for name, item in items if depth and len(items) <= MAX_PARTS else ():
+    for name, item in items:
         if not str(name).startswith("_"):
             inner = parts_of(item, depth - 1) or {"": str(plain(item))}
             parts.update((f".{name}{rest}", text) for rest, text in inner.items())
@@ -132,7 +141,7 @@ def _shortened(text: str) -> str:
 
 
 def function_name(fn: Any) -> str:
-    """A lambda's source; for a closure such as an initialiser, the name of the function that made it."""
+    """Returns a name to show: a lambda's source, or for an initialiser the name of the function that made it."""
     if fn.__name__ == "<lambda>":
         return _shortened(lambda_text(fn))
     maker, _, _ = getattr(fn, "__qualname__", "").rpartition(".<locals>.")

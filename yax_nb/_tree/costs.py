@@ -1,4 +1,8 @@
-"""Parameters and FLOPs, counted from shapes alone. docs/reference/attributes.md states the rules."""
+"""Parameters and FLOPs, counted from shapes alone. docs/reference/attributes.md states the rules.
+
+A primitive is free, has a rule in `_RULES`, or is reported as uncounted. We never guess, so a total is either exact or
+marked as a lower bound. XLA's own `cost_analysis` would miss the library matmuls of a GPU.
+"""
 
 import functools
 import itertools
@@ -18,9 +22,9 @@ from yax_nb._tree.symbols import Weight, bytes_of, shape_of
 
 
 class _CostedPrimitive(NamedTuple):
-    """What a rule reads of a primitive."""
+    """Holds what a rule reads of a primitive, so that the rules serve both nodes and raw equations."""
 
-    primitive: Any
+    primitive: Any  # a `core.Primitive`
     params: Mapping[str, Any]
     inputs: Sequence[Any]  # abstract values
     outputs: Sequence[Any]
@@ -31,13 +35,15 @@ _COUNTED_BODIES = ("module_call", "function_call", "scan", "cond", "remat", "sha
 
 
 def total(node: Node) -> Costs:
-    held = reading.weights if (reading := node._reading) else node._held()
+    """Returns the costs of a node with all below it. A shared or tied weight counts once."""
+    held = node._reading.weights if node._reading else node._held()
     if not node.children and not held:
         return Costs((), 0, 0, _work(node))
     weights: dict[Hashable, Weight] = {}
     # An adapter in a model with no modules may read the kernel too, and does not own it.
     is_adapter = node._module_ty and node.parent and plain_model_of(node.parent)
-    for weight in itertools.chain(held, *(child._costs.weights for child in node.children if not is_adapter)):
+    children = () if is_adapter else node.children
+    for weight in itertools.chain(held, *(child._costs.weights for child in children)):
         weights.setdefault(weight.identity, weight)
     params = [weight for weight in weights.values() if weight.is_counted]
     param_bytes = sum(bytes_of(weight.symbol.value) for weight in params)
@@ -45,31 +51,31 @@ def total(node: Node) -> Costs:
 
 
 def is_container(node: Node) -> bool:
-    """Whether its FLOPs are those of its children."""
+    """Returns whether a node's FLOPs are those of its children, and not given by a rule of its own."""
     if node.children and node.tag == _COMPOUND:
         return True
     return node.tag in _COUNTED_BODIES or (bool(node.children) and node.tag not in FREE and node.tag not in _RULES)
 
 
 def together(siblings: Sequence[Node]) -> Work:
-    """Of a `cond`'s branches, only the dearest counts."""
+    """Returns the sum of the siblings' FLOPs. Of a `cond`'s branches, only the dearest counts."""
     by_branch: dict[int | None, int] = defaultdict(int)
-    uncounted: frozenset[str] = frozenset()
     for node in siblings:
-        work, is_branch = node._costs.work, node.parent is not None and node.parent.tag == "cond"
-        by_branch[node._setting.branch if is_branch else None] += work.counted
-        if work.uncounted:
-            uncounted |= work.uncounted
+        is_branch = node.parent is not None and node.parent.tag == "cond"
+        by_branch[node._setting.branch if is_branch else None] += node._costs.work.counted
+    uncounted = frozenset(name for node in siblings for name in node._costs.work.uncounted)
     return Work(by_branch.pop(None, 0) + max(by_branch.values(), default=0), uncounted)
 
 
 def _work(node: Node) -> Work:
+    """Returns the FLOPs of a node, over all iterations and devices that run it."""
     if is_container(node):
         return together(node.children)
     if node.tag in FREE or node.tag == "while":  # a loop with no children does nothing
-        return _NO_WORK
+        return Work(0)
     rule, setting = _RULES.get(node.tag), node._setting
     if rule and setting.repeat is None:
+        # It runs an unknown number of times, so we name the construct around it that is to blame.
         loops = (each.tag for each in reversed(node._ancestry) if each.tag not in _COUNTED_BODIES)
         return Work(0, frozenset(["while" if "while" in setting.transforms else next(loops, node.tag)]))
     inputs, outputs = ([symbol.value for symbol in symbols] for symbols in (node.arguments, node.outputs))
@@ -96,9 +102,12 @@ def _ragged_dot(op: _CostedPrimitive) -> int:
 
 
 def _conv(op: _CostedPrimitive) -> int:
+    """Counts a multiplication and an addition for each pair of a kernel's tap and a place in the result."""
     values = (*op.inputs, *op.outputs)
+    # Each shape is put in the order: batch or output channels, the other channels, and then the spatial axes.
     image, kernel, out = ([x.shape[axis] for axis in spec] for x, spec in zip(values, op.params["dimension_numbers"]))
     pairs = [taps * places for taps, places in zip(kernel[2:], out[2:])]
+    # A transposed convolution spreads its input out with zeros, which cost nothing.
     if any(spacing > 1 for spacing in op.params["lhs_dilation"]):
         layout = (op.params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
         pairs = list(map(_real_pairs, image[2:], kernel[2:], out[2:], *layout))
@@ -106,34 +115,35 @@ def _conv(op: _CostedPrimitive) -> int:
 
 
 def _real_pairs(size: int, taps: int, places: int, stride: int, padding: Any, spacing: int, dilation: int) -> int:
-    """Along one axis: how often a tap of the kernel meets an element of the input, and no inserted zero."""
+    """Counts, along one axis, how often a tap of the kernel meets an element of the input and no inserted zero."""
     met = (np.arange(places) * stride + tap * dilation - padding[0] for tap in range(taps))
     return sum(int(np.count_nonzero((at % spacing == 0) & (at >= 0) & (at < size * spacing))) for at in met)
 
 
 def _attention(op: _CostedPrimitive) -> int:
-    """The two products of cuDNN's kernel, whatever its mask. The gradient of each takes two more."""
+    """Counts the two products of cuDNN's kernel, whatever its mask. The gradient of each takes two more."""
     query, key, value = (x.shape for x in op.inputs[:3])
     length = key[2 if op.params["layout"] == 1 else 1]  # BNTH or BTNH
+    # In paged attention the keys' length is that of one page.
     if "fp8" not in op.primitive.name and len(pages := op.inputs[8].shape) == 4:
         length *= pages[2]
     return (4 if "bwd" in op.primitive.name else 2) * math.prod(query[:3]) * length * (query[3] + value[3])
 
 
 def _fft(op: _CostedPrimitive) -> int:
-    """The customary 5 n log2(n) for each complex transform, and half of that for a real one."""
+    """Counts the customary 5 n log2(n) for each complex transform, and half of that for a real one."""
     points, source, result = math.prod(op.params["fft_lengths"]), op.inputs[0], op.outputs[0]
     factor = 5 if source.dtype == result.dtype else 2.5
     return round(factor * max(_size(source), _size(result)) * math.log2(points or 1))
 
 
 def _window(op: _CostedPrimitive) -> int:
-    """The elements of one window. A window belongs to each element of the result, or of an operand."""
+    """Returns the number of elements in one window of a pooling primitive."""
     return math.prod(op.params["window_dimensions"])
 
 
 def _compound(op: _CostedPrimitive) -> int | None:
-    """A primitive that JAX defines by others, such as `searchsorted`."""
+    """Counts a primitive that JAX defines by others, such as `searchsorted`, by tracing it into those."""
     try:
         traced = jax.jit(functools.partial(op.primitive.bind, **op.params)).trace(*op.inputs).lojax
     except Exception:  # it runs code of its author's, which may need a device or a mesh that is not here
@@ -141,9 +151,10 @@ def _compound(op: _CostedPrimitive) -> int | None:
     return _in_jaxpr(traced.jaxpr.jaxpr)
 
 
-def _in_jaxpr(jaxpr: Any) -> int | None:
+def _in_jaxpr(jaxpr: core.Jaxpr) -> int | None:
+    """Returns the FLOPs of a raw jaxpr, or None if any of its equations has no rule."""
     total = 0
-    for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive.name not in FREE):
+    for eqn in (each for each in jaxpr.eqns if each.primitive.name not in FREE):
         name, counts = eqn.primitive.name, []
         if name in _RULES:
             inputs, outputs = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
@@ -156,14 +167,8 @@ def _in_jaxpr(jaxpr: Any) -> int | None:
     return total
 
 
-def _for(
-    rule: Callable[[_CostedPrimitive], int | None], names: str
-) -> dict[str, Callable[[_CostedPrimitive], int | None]]:
-    return dict.fromkeys(names.split(), rule)
-
-
-_NO_WORK = Work(0)
 _COMPOUND = "call_hi_primitive"
+# Each rule gives the FLOPs of one run of a primitive, or None if it cannot tell.
 _RULES: dict[str, Callable[[_CostedPrimitive], int | None]] = {
     _COMPOUND: _compound,
     "ragged_dot_general": _ragged_dot,
@@ -173,18 +178,22 @@ _RULES: dict[str, Callable[[_CostedPrimitive], int | None]] = {
     "polynomial": lambda op: 2 * (len(op.inputs) - 2) * _size(op.outputs[0]),
     **dict.fromkeys(ELEMENTWISE, lambda op: _size(op.outputs[0])),
     **dict.fromkeys(REDUCTIONS, lambda op: sum(map(_size, op.inputs[: len(op.outputs)]))),
-    **_for(_dot, "dot_general scaled_dot"),
-    **_for(lambda op: 2 * _size(op.outputs[0]) * op.inputs[0].shape[-1], "scaled_matmul scaled_matmul_wrapper"),
+    **dict.fromkeys(("dot_general", "scaled_dot"), _dot),
+    **dict.fromkeys(
+        ("scaled_matmul", "scaled_matmul_wrapper"), lambda op: 2 * _size(op.outputs[0]) * op.inputs[0].shape[-1]
+    ),
     **{
         f"dot_product_attention_{kind}{suffix}": _attention
         for kind, suffix in itertools.product(("fwd", "bwd", "fp8_fwd", "fp8_bwd"), ("", "_wrapper"))
     },
-    **_for(lambda op: 2 * _size(op.outputs[0]), "fma fmuladd"),
-    **_for(
+    **dict.fromkeys(("fma", "fmuladd"), lambda op: 2 * _size(op.outputs[0])),
+    **dict.fromkeys(
+        ("reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_gather_add"),
         lambda op: _size(op.outputs[0]) * _window(op),
-        "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add",
     ),
     "select_and_scatter_add": lambda op: _size(op.inputs[0]) * _window(op),
     "select_and_scatter": lambda op: _size(op.inputs[1]) * _window(op),
-    **_for(lambda op: _size(op.inputs[2]), "scatter-add scatter-sub scatter-mul scatter-min scatter-max"),
+    **dict.fromkeys(
+        ("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), lambda op: _size(op.inputs[2])
+    ),
 }

@@ -28,6 +28,7 @@ def nearest_first(starts: Iterable[T], following: Callable[[T], Iterable[T]]) ->
 
 
 def reached(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """Returns `starts` and all that steps with `following` lead to."""
     return set(nearest_first(starts, following))
 
 
@@ -104,7 +105,7 @@ def consumers(node: Expr) -> tuple[Expr, ...]:
 
 
 class _Dataflow:
-    """The nodes of all levels that make and use each value of a tree."""
+    """Indexes the nodes of all levels that make and use each value of a tree."""
 
     def __init__(self, root: Expr) -> None:
         self.order = {node: number for number, node in enumerate(walk(root))}
@@ -124,9 +125,11 @@ class _Dataflow:
                         self._stops.update((source, result) for source in result._sources if source in arguments)
 
     def sources(self, symbol: Symbol) -> list[Symbol]:
+        """Returns the symbols that this one is handed on from, unless a call that returns its argument lies between."""
         return [source for source in symbol._sources if (source, symbol) not in self._stops]
 
     def targets(self, symbol: Symbol) -> list[Symbol]:
+        """As `sources`, but forward."""
         return [target for target in self._targets.get(symbol, ()) if (symbol, target) not in self._stops]
 
     def holders(self, node: Expr, symbols: set[Symbol], table: Mapping[Symbol, list[Expr]]) -> tuple[Expr, ...]:

@@ -1,4 +1,8 @@
-"""Finds the source of a callable or of a line, in files and in notebook cells."""
+"""Finds the source of a callable or of a line, in files and in notebook cells.
+
+`inspect.getsource` is not enough: it cannot tell two lambdas on one line apart, or find a class that a cell defined. So
+we parse the whole file, and match its definitions against code objects.
+"""
 
 import ast
 import functools
@@ -16,6 +20,7 @@ _CONSTANT_PARTS = (ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator
 
 
 def of_callable(target: Any) -> Source:
+    """Returns the definition of a function or class. For any other callable it is that of its class."""
     target = _unwrap(target)
     if inspect.isfunction(target):
         return _of_code(target.__code__, target.__globals__)
@@ -25,7 +30,7 @@ def of_callable(target: Any) -> Source:
 
 
 def around_line(file: str, line: int, name: str) -> Source:
-    """The innermost function that holds the line, or else its statement. `name` is for the error."""
+    """Returns the innermost function that holds the line, or else its statement. `name` is for the error."""
     text, tree = _parsed(file, None, name)
     around = [each for each in ast.walk(tree) if isinstance(each, ast.stmt) and line in _lines(each)]
     if not around:
@@ -35,7 +40,7 @@ def around_line(file: str, line: int, name: str) -> Source:
 
 
 def lambda_text(fn: Any) -> str:
-    """A lambda's source on one line, or `<lambda>` if it has none."""
+    """Returns a lambda's source on one line, or `<lambda>` if it has none."""
     try:
         code = _unwrap(fn).__code__
         return _lambda_text(code, code.co_filename)
@@ -59,6 +64,7 @@ def _missing(name: str) -> YaxError:
 
 
 def _unwrap(target: Any) -> Any:
+    """Returns what is behind any partials, properties, bound methods and decorators."""
     for _ in range(100):  # a wrapper may wrap itself
         if isinstance(target, type):
             break
@@ -76,6 +82,7 @@ def _unwrap(target: Any) -> Any:
 
 
 def _parsed(file: str, namespace: dict[str, Any] | None, name: str) -> tuple[str, ast.AST]:
+    """Returns the text and syntax tree of a file or cell. `name` is for the error."""
     import executing
 
     found = executing.Source.for_filename(file, namespace or {})
@@ -85,13 +92,14 @@ def _parsed(file: str, namespace: dict[str, Any] | None, name: str) -> tuple[str
 
 
 def _lines(tree: Any) -> range:
+    """Returns the line numbers of a statement or lambda, with its decorators."""
     first = min(each.lineno for each in (tree, *getattr(tree, "decorator_list", ())))
     return range(first, tree.end_lineno + 1)
 
 
 @functools.lru_cache(maxsize=32)
 def _definitions(tree: ast.AST) -> dict[tuple[str, int], list[Any]]:
-    """By name and first line, as a code object knows them. Outer ones come first."""
+    """Returns all definitions by name and first line, as a code object knows them. Outer ones come first."""
     found: dict[tuple[str, int], list[Any]] = {}
     for each in ast.walk(tree):
         if isinstance(each, (*_FUNCTIONS, ast.Lambda, ast.ClassDef)):
@@ -100,8 +108,10 @@ def _definitions(tree: ast.AST) -> dict[tuple[str, int], list[Any]]:
 
 
 def _of_code(code: CodeType, namespace: dict[str, Any] | None) -> Source:
+    """Returns the `def` or lambda that a code object was compiled from."""
     text, tree = _parsed(code.co_filename, namespace, code.co_qualname)
     candidates = _definitions(tree).get((code.co_name, code.co_firstlineno), [])
+    # Only lambdas can share a name and a line.
     if len(candidates) > 1:
         candidates = [each for each in candidates if _could_be(each, code)]
     if not candidates:
@@ -110,13 +120,13 @@ def _of_code(code: CodeType, namespace: dict[str, Any] | None) -> Source:
 
 
 def _could_be(tree: ast.Lambda, code: CodeType) -> bool:
-    """Whether the body holds all instructions of `code`. So does that of a lambda around the right one."""
+    """Returns whether the lambda's body holds all instructions of `code`, as one around the right one does too."""
     body: Any = tree.body
     spans: list[Any] = [span for span in code.co_positions() if None not in span and any(span[2:])]
     if spans:
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         return all(start <= (line, column) and (last, stop) <= end for line, last, column, stop in spans)
-    # Since Python 3.12, returning a constant has no position.
+    # Since Python 3.12, returning a constant has no position. So we compile the lambda and compare the constants.
     if not all(isinstance(each, _CONSTANT_PARTS) for each in ast.walk(body)):
         return False
     constants = compile(ast.Expression(tree), "", "eval").co_consts
@@ -125,6 +135,7 @@ def _could_be(tree: ast.Lambda, code: CodeType) -> bool:
 
 
 def _of_class(cls: type) -> Source:
+    """Returns the definition of a class, found by its methods, or else by its name."""
     # `inspect` cannot find a class of a notebook cell, nor tell two of one name apart. Its methods can.
     for member in vars(cls).values():
         function = _unwrap(member)
@@ -135,6 +146,7 @@ def _of_class(cls: type) -> Source:
             if around:
                 return _cut(text, code.co_filename, around[-1])
     try:
+        # No method led to it, so we search by name: in its file, and then in the cells from the newest on.
         files = [inspect.getfile(cls)]
     except (OSError, TypeError):
         files = []
@@ -148,9 +160,8 @@ def _of_class(cls: type) -> Source:
             if found := _classes(tree, cls):
                 return _cut(text, file, found[-1])
     # `nn.scan(Cell)` and its like make a subclass `ScanCell` that wraps the methods of `Cell`.
-    base = cls.__mro__[1] if cls is not object else cls
-    if base is not cls and cls.__name__.endswith(base.__name__):
-        return _of_class(base)
+    if cls is not object and cls.__name__.endswith(cls.__mro__[1].__name__):
+        return _of_class(cls.__mro__[1])
     raise _missing(cls.__name__)
 
 
@@ -159,6 +170,7 @@ def _classes(tree: ast.AST, cls: type) -> list[ast.ClassDef]:
 
 
 def _cut(text: str, file: str, tree: Any, marked: int | None = None) -> Source:
+    """Returns the lines of `tree`, cut from the file's `text` and dedented. `marked` is a line to highlight."""
     span = _lines(tree)
     lines = text.split("\n")[span.start - 1 : span.stop - 1]
     indent = lines[0][: len(lines[0]) - len(lines[0].lstrip())]

@@ -1,4 +1,8 @@
-"""A short, stable query for each node."""
+"""Names nodes: the kind that a query asks for, and a short query that selects just one node.
+
+A node's `xpath` is made of its kind and its module's path, as in `//Dense[@path="layers_0"]`. It does not spell out the
+way from the root, so it still holds in another trace, and after an edit elsewhere.
+"""
 
 import re
 from collections import defaultdict
@@ -17,7 +21,7 @@ OTHER_NAMES = {"silu": "swish", "hard_silu": "hard_swish"}  # `jax.nn` has two f
 
 
 def quote(text: str) -> str:
-    """`text` as an XPath string, which has no escapes."""
+    """Returns `text` as an XPath string. XPath has no escapes, so a text with both kinds of quotes needs `concat`."""
     if '"' not in text:
         return f'"{text}"'
     if "'" not in text:
@@ -26,25 +30,27 @@ def quote(text: str) -> str:
 
 
 def kind_of(node: Node) -> str:
-    """A module's type, a function's name, or else the tag."""
-    module_ty = node._module_ty
-    if module_ty is not None:
-        return module_ty.__name__
-    return (node.tag == "function_call" and node.name) or node.tag
+    """Returns the name of a module's type, a function's name, or else the tag."""
+    if node._module_ty is not None:
+        return node._module_ty.__name__
+    return node.name if node.tag == "function_call" and node.name else node.tag
 
 
 def is_attention(node: Node) -> bool:
-    """Whether `group("attention")` has made it."""
+    """Returns whether `group("attention")` has made this node."""
     return (node.tag, node.name) == ("function_call", "attention")
 
 
 def is_named_part(node: Node) -> bool:
-    """A function that the user asked for, which the views show as they do a module."""
+    """Returns whether it is a function that the user asked for, which the views show as they do a module."""
     return node._is_group or (node.tag == "function_call" and node.name in IN_BLOCKS)
 
 
 def xpaths(nodes: Sequence[N]) -> dict[N, str]:
-    """For a whole tree in document order. Nodes that one query would match are told apart by position."""
+    """Returns the query of each node, given a whole tree in document order.
+
+    Nodes that one query would match are told apart by position.
+    """
     root, *rest = nodes
     taken = {node.tag for node in nodes} | ALIASES
     groups: dict[str, list[N]] = defaultdict(list)
@@ -60,6 +66,7 @@ def xpaths(nodes: Sequence[N]) -> dict[N, str]:
 
 
 def _test(node: Node, taken: set[str]) -> str:
+    """Returns the XPath step for nodes of this one's kind. The names in `taken` already mean a tag in a query."""
     kind = kind_of(node)
     if node.tag not in ("module_call", "function_call"):
         return kind if _PLAIN_NAME.match(kind) else f"*[@primitive={quote(kind)}]"

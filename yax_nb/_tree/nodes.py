@@ -1,4 +1,8 @@
-"""The nodes of a module expression."""
+"""The public classes of nodes, and the plain ways to walk a tree.
+
+A node never changes, so all that is derived from it is a cached property. What concerns a whole tree, such as
+`_xpaths`, is worked out once on the root, and the other nodes look themselves up there.
+"""
 
 import functools
 import json
@@ -28,6 +32,7 @@ class Expr(Node):
     children: tuple["Expr", ...]
 
     def __init__(self, **fields: Any) -> None:
+        # `__setattr__` refuses every write. A tree is built from its leaves up, so the parent sets `parent`.
         vars(self).update(fields, parent=None)
         for child in self.children:
             vars(child)["parent"] = self
@@ -89,10 +94,12 @@ class Expr(Node):
 
     @cached_property
     def _modules(self) -> list["Mox"]:
+        """Lists the calls of modules in the subtree."""
         return [node for node in walk(self) if isinstance(node, Mox) and node._module_ty]
 
     @cached_property
     def _readings(self) -> dict[Node, reading.Reading]:
+        """Maps each primitive that reads a weight of a model with no modules to what it reads."""
         models = (node for node in self._modules if node._module_ty is reading.Function)
         return {at: each for model in models for at, each in reading.readings(model, model._variables.kernels).items()}
 
@@ -117,12 +124,14 @@ class Equation(Expr):
 
 
 class Variables(Protocol):
+    """Describes the variables of one call. `_trace` implements it, since that takes knowledge of the frameworks."""
+
     @property
     def weights(self) -> tuple[Weight, ...]: ...
 
     @property
     def kernels(self) -> Sequence[KeyPath]:
-        """The paths of its model's weights that have a form."""
+        """Lists the paths of its model's weights that have a form."""
 
     def structure(self) -> Any: ...
 
@@ -188,7 +197,7 @@ def require_node(mox: Any) -> Expr:
 
 
 def is_module(node: Expr) -> bool:
-    """Whether it is a call into a module: not the root, and no helper method."""
+    """Returns whether it is a call into a module: not the root, and no helper method."""
     return node._module_ty is not None and not node._helper
 
 
@@ -205,6 +214,7 @@ def kept_on_node(make: Callable[[Expr], T]) -> Callable[[Expr], T]:
 
 
 def require_root(mox: Any) -> Mox:
+    """Returns `mox` if it is the root of a trace, and raises otherwise."""
     require_node(mox)
     if not isinstance(mox, Mox) or mox._recording is None:
         raise YaxError(
@@ -224,7 +234,7 @@ def preorder(tops: Sequence[T], children: Callable[[T], Sequence[T]]) -> Iterato
 
 
 def walk(node: Expr) -> Iterator[Expr]:
-    """`node` and all below it, in document order."""
+    """Yields `node` and all below it, in document order."""
     return preorder([node], lambda each: each.children)
 
 

@@ -1,4 +1,8 @@
-"""Works out which weights the equations of a model with no modules read. The scopes around those own the weights."""
+"""Works out which weights the equations of a model with no modules read. The scopes around those own the weights.
+
+A module says which variables it holds, but a function that is traced with `weights=` does not. So we go through its
+equations once, and sort each value into data, which depends on an argument, and what is made of weights alone.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -9,10 +13,12 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Weight, starts_with, stored_of
 
 
 class Function:
-    """The type of the one module of a function that is traced with `weights=`. It holds all those weights."""
+    """Serves as the type of the one module of a function that is traced with `weights=`. It holds them all."""
 
 
 class Reading(NamedTuple):
+    """Tells which weight a primitive reads."""
+
     weights: tuple[Weight, ...]  # the stored arrays
     path: KeyPath  # of the weight that they stand for
 
@@ -23,12 +29,12 @@ def plain_model_of(node: Node) -> Node | None:
 
 
 def is_scope(node: Node) -> bool:
-    """Whether it is a group in a model with no modules, where it takes the place of one."""
+    """Returns whether it is a group in a model with no modules, where it takes the place of one."""
     return node._is_group and plain_model_of(node) is not None
 
 
 def is_module_or_scope(node: Node) -> bool:
-    """Whether `memory` and `profile` give it a row. The root and helper methods have one too."""
+    """Returns whether `memory` and `profile` give it a row. The root and helper methods have one too."""
     return node.tag == "module_call" or is_scope(node)
 
 
@@ -37,6 +43,7 @@ def readings(model: Node, kernels: Sequence[KeyPath]) -> Mapping[Node, Reading]:
 
     `kernels` are the paths of the weights that have a form, and so may be stored as several arrays.
     """
+    # `made` has the values that no argument feeds, each with the weights behind it. `data` has the others.
     made: dict[Symbol, tuple[Weight, ...]] = {weight.symbol: (weight,) for weight in model._held()}
     data = {stored_of(symbol) for symbol in model.arguments}
     found = {}
@@ -44,22 +51,26 @@ def readings(model: Node, kernels: Sequence[KeyPath]) -> Mapping[Node, Reading]:
     def outside(symbol: Symbol) -> Symbol | None:
         """Follows a value out of the loops and branches that it is handed into. A carry has no one source."""
         while (symbol := stored_of(symbol)) not in made and symbol not in data and symbol._sources:
-            if symbol._sources[1:]:
+            if len(symbol._sources) > 1:
                 return None
             symbol = symbol._sources[0]
         return None if symbol in data else symbol
 
+    def weights_behind(symbols: Sequence[Symbol | None]) -> tuple[Weight, ...]:
+        return tuple(dict.fromkeys(weight for symbol in symbols if symbol for weight in made.get(symbol, ())))
+
     for node in _steps(model):
         operands = list(map(outside, node.arguments))
-        weights = tuple({each: None for symbol in operands if symbol for each in made.get(symbol, ())})
+        weights = weights_behind(operands)
         if weights and node._is_primitive:
             largest = max(weights, key=lambda weight: weight.size).path
             own = (path for weight in weights for path in kernels if starts_with(weight.path, path))
             found[node] = Reading(weights, min(own, key=len, default=largest))
+        # Sort the results. A barrier hands on each operand by itself, and None stands for data.
         for at, result in enumerate(node.outputs):
             sources = operands[at : at + 1] if node.tag == "optimization_barrier" else operands
             if None not in sources:
-                made[result] = tuple({each: None for symbol in sources if symbol for each in made.get(symbol, ())})
+                made[result] = weights_behind(sources)
             elif stored_of(result) is result:
                 data.add(result)
     return found

@@ -1,4 +1,7 @@
-"""Nodes as plain data: the layout that the JSON and YSON exports share."""
+"""Nodes as plain data: the layout that the JSON and YSON exports share.
+
+Other programs read this layout, so docs/reference/exports.md fixes it and `FORMAT_VERSION` numbers it.
+"""
 
 import math
 from typing import Any
@@ -30,6 +33,7 @@ def _symbol(symbol: Symbol) -> dict[str, Any]:
 
 
 def _portable(value: Any) -> Any:
+    """Returns an attribute's value in a form that JSON can hold."""
     if isinstance(value, tuple):
         return [_portable(item) for item in value]
     # JSON has no inf or nan.

@@ -1,4 +1,7 @@
-"""Lets the result of a `%%yax` cell go wherever a Mox does."""
+"""Lets the result of a `%%yax` cell go wherever a Mox does.
+
+That result's class is in `_magics`, which the other packages may not import. They know it only as a `HasMox`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +12,13 @@ T = TypeVar("T")
 
 
 class HasMox:
-    """Something that stands for the Mox that it holds."""
+    """Marks an object that stands for the Mox that it holds."""
 
     mox: Any
 
 
 def takes_results(fn: Callable[P, T]) -> Callable[P, T]:
-    """Has a public function see the Mox of each argument that holds one."""
+    """Decorates a public function so that each `HasMox` among its arguments is replaced by its Mox."""
 
     def plain(value: Any) -> Any:
         return value.mox if isinstance(value, HasMox) else value

@@ -1,4 +1,4 @@
-"""A piece of Python, and how it shows."""
+"""`Source`, a piece of Python with its place, and how it shows as text and as HTML."""
 
 import ast
 import functools
@@ -25,6 +25,8 @@ _COLOURS = {
 
 
 class Token(NamedTuple):
+    """Locates one token in a `Source`'s text."""
+
     kind: str  # as Pygments names it: `Keyword`, `Name.Function`, `Literal.String.Double`
     start: int
     length: int
@@ -63,7 +65,7 @@ class Source:
 
 
 def place(file: str, line: int, *, is_short: bool = False) -> str:
-    """`model.py:24`, or for a notebook, whose cells have made-up file names, as its tracebacks put it."""
+    """Returns a text such as `model.py:24`. A cell has a made-up file name, so it is named as in a traceback."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)  # not in IPython 7
     if cell := name_of and name_of(file):
@@ -76,7 +78,8 @@ def place(file: str, line: int, *, is_short: bool = False) -> str:
 
 
 def highlighted(code: Source) -> str:
-    """A `<pre>` with line numbers and inline styles only, for light and dark pages."""
+    """Returns a `<pre>` with line numbers and inline styles only, for light and dark pages."""
+    # A token may span lines, so each of its lines gets a `<span>` of its own.
     lines = [""]
     for kind, start, length in code.tokens:
         colour = next((value for name, value in _COLOURS.items() if kind.startswith(name)), None)
@@ -87,6 +90,7 @@ def highlighted(code: Source) -> str:
                 style = f"color:var(--jp-mirror-editor-{colour[0]}-color,{colour[1]})"
                 piece = f'<span style="{style}">{piece}</span>'
             lines[-1] += piece
+    # Number the lines, and mark the one that made the node.
     width, rows = len(str(code.line + len(lines))), []
     for number, line in enumerate(lines, code.line):
         row = f'<span style="opacity:.5;user-select:none">{number:{width}}  </span>{line}'

@@ -20,18 +20,20 @@ def source(node_or_callable: Expr | Callable[..., Any] | property) -> Source:
     >>> "def relu" in yax.source(yax.query("//relu", mox)[0]).text
     True
     """
-    target: Any = node_or_callable
-    if isinstance(target, Expr):
-        return _of_node(target)
-    if not callable(target) and not isinstance(target, property | classmethod | functools.partialmethod):
+    if isinstance(node_or_callable, Expr):
+        return _of_node(node_or_callable)
+    if not callable(node_or_callable) and not isinstance(
+        node_or_callable, property | classmethod | functools.partialmethod
+    ):
         raise YaxError(
-            f"`source` takes one node, function or class, but this is a {type(target).__name__}. "
+            f"`source` takes one node, function or class, but this is a {type(node_or_callable).__name__}. "
             "For a query, pick one of its results: `source(query(xpath, mox)[0])`."
         )
-    return of_callable(target)
+    return of_callable(node_or_callable)
 
 
 def _of_node(node: Expr) -> Source:
+    """Returns the function behind a node. If it has none, or one without source, returns the code that called it."""
     if node._function is not None:
         try:
             return source(node._function)

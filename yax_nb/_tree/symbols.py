@@ -1,4 +1,8 @@
-"""The values that flow between nodes."""
+"""The values that flow between nodes, and small helpers for shapes, dtypes and key paths.
+
+A symbol is to the tree what a variable is to a jaxpr. Nodes are connected where the output of one is the argument of
+another, or is among that argument's `_sources`. `dataflow.py` follows both.
+"""
 
 import functools
 import math
@@ -12,7 +16,7 @@ KeyPath = tuple[Key, ...]
 
 
 class Origin(NamedTuple):
-    """The stored array that a value is a view of: transposed, cast, or one layer of a stack."""
+    """Names the stored array that a value is a view of: transposed, cast, or one layer of a stack."""
 
     stored: "Var"
     # For each axis of the view, the stored axis that it is. None once a reshape has mixed them.
@@ -87,19 +91,19 @@ class Weight(NamedTuple):
 
 
 def origin_of(symbol: Symbol) -> Origin | None:
-    """The array that `symbol` is a view of, which may be itself. None for a literal."""
+    """Returns the array that `symbol` is a view of, which may be itself. A literal gives None."""
     if not isinstance(symbol, Var):
         return None
     return symbol._origin or Origin(symbol, tuple(range(len(shape_of(symbol.value)))))
 
 
 def stored_of(symbol: Symbol) -> Symbol:
-    """The array that `symbol` is a view of, or else `symbol` itself."""
+    """Returns the array that `symbol` is a view of, or else `symbol` itself."""
     return origin.stored if (origin := origin_of(symbol)) else symbol
 
 
 def plain_keys(path: Iterable[Any]) -> KeyPath:
-    """JAX's key path as bare keys, indices and attribute names."""
+    """Returns JAX's key path as bare keys, indices and attribute names."""
     return tuple([k.key if hasattr(k, "key") else k.idx if hasattr(k, "idx") else k.name for k in path])
 
 
@@ -112,7 +116,7 @@ def starts_with_any(path: KeyPath, prefixes: Container[KeyPath]) -> bool:
 
 
 def path_text(path: Iterable[Any]) -> str:
-    """`block_0/attn/query`."""
+    """Returns a text such as `block_0/attn/query`."""
     return "/".join(map(str, path))
 
 
@@ -125,11 +129,12 @@ def bytes_of(value: Any) -> int:
 
 
 def is_key(value: Any) -> bool:
-    """Whether it is an array of random keys."""
+    """Returns whether it is an array of random keys."""
     return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def dtype_of(value: Any) -> str:
+    """Returns the name of a value's dtype. JAX's tokens, which order effects, have none and give "token"."""
     return _dtype_name(getattr(value, "dtype", "token"))
 
 
@@ -138,5 +143,5 @@ _dtype_name = functools.lru_cache(maxsize=256, typed=True)(str)
 
 
 def describe(value: Any) -> str:
-    """`float32[2,10]`."""
+    """Returns a text such as `float32[2,10]`."""
     return f"{dtype_of(value)}[{','.join(map(str, shape_of(value)))}]"

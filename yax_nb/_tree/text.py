@@ -13,7 +13,7 @@ MAX_SYMBOLS = 3
 
 
 def count(number: float) -> str:
-    """`81.9M`."""
+    """Returns a text such as `81.9M`."""
     for unit in ("", "K", "M", "G", "T", "P"):
         if abs(number) < 999.5:
             return f"{number:.3g}{unit}"
@@ -22,18 +22,18 @@ def count(number: float) -> str:
 
 
 def label(node: Node) -> str:
-    """`query: Dense`, `Embed_0: Embed.attend`, `relu` or `add`."""
+    """Returns a text such as `query: Dense`, `Embed_0: Embed.attend`, `relu` or `add`."""
     kind = kind_of(node)
     if node.tag != "module_call":
         return kind
-    entrypoint = node._entrypoint
     if node._module_ty is None:
-        return f"Mox {entrypoint}"
-    method = "" if entrypoint == "__call__" else f".{entrypoint}"
+        return f"Mox {node._entrypoint}"
+    method = "" if node._entrypoint == "__call__" else f".{node._entrypoint}"
     return f"{node.name}: {kind}{method}" if node.name else f"{kind}{method}"
 
 
 def symbols(values: Sequence[Symbol]) -> str:
+    """Returns the types of the first few values, as in `float32[2,10], int32[2]`."""
     shown = [describe(symbol.value) for symbol in values[:MAX_SYMBOLS]]
     if len(values) > MAX_SYMBOLS:
         shown.append(f"+{len(values) - MAX_SYMBOLS} more")
@@ -41,11 +41,13 @@ def symbols(values: Sequence[Symbol]) -> str:
 
 
 def render(node: Node) -> str:
-    """As many whole levels as fit in `MAX_LINES`. Function bodies stay closed."""
+    """Returns a node's repr: as many whole levels as fit in `MAX_LINES`. Function bodies stay closed."""
+    # Choose the depth. Two levels are always opened, even if they must be cut short.
     depth, lines, level = 0, 1, _shown_children(node, top=True)
     while level and (depth < 2 or lines + len(level) <= MAX_LINES):
         depth, lines = depth + 1, lines + len(level)
         level = [child for parent in level for child in _shown_children(parent)]
+    # Write the lines, depth first.
     out: list[str] = []
     stack = [(node, 0)]
     while stack and len(out) < MAX_LINES:
@@ -61,18 +63,20 @@ def render(node: Node) -> str:
 
 
 def _shown_children(node: Node, top: bool = False) -> Sequence[Node]:
+    """Returns the children to list. A function shows its own only if it is the `top` node, or holds a part."""
     is_leaf_function = node.tag == "function_call" and not top and not _holds_parts(node)
     return () if is_leaf_function else node.children
 
 
 def _holds_parts(node: Node) -> bool:
+    """Returns whether a module or a named part is anywhere below the node."""
     return any(child.tag == "module_call" or is_named_part(child) or _holds_parts(child) for child in node.children)
 
 
 def _line(node: Node) -> str:
+    """Returns one node's line of the repr: its label, its signature, and any notes."""
     name = label(node)
-    parts = [name if name.isprintable() else repr(name)]
-    parts.append(f"{symbols(data_arguments(node))} -> {symbols(node.outputs)}")
+    parts = [name if name.isprintable() else repr(name), f"{symbols(data_arguments(node))} -> {symbols(node.outputs)}"]
     if node.tag == "scan":
         parts.append(f"x{node._params['length']}")
     if node._costs.num_params:
@@ -87,8 +91,9 @@ def _line(node: Node) -> str:
 
 
 def only_in(iterations: Sequence[int]) -> str:
-    listed = ", ".join(map(str, iterations[:4])) + (f", … {iterations[-1]}" if iterations[4:] else "")
-    return f"edited in iteration{'s' * (len(iterations) > 1)} {listed}"
+    """Returns a text such as `edited in iterations 0, 2`."""
+    listed = ", ".join(map(str, iterations[:4])) + (f", … {iterations[-1]}" if len(iterations) > 4 else "")
+    return f"edited in iteration{'s' if len(iterations) > 1 else ''} {listed}"
 
 
 def size(num_bytes: int) -> str:

@@ -1,4 +1,7 @@
-"""`traverse`: hand-written passes over a tree."""
+"""`traverse`: hand-written passes over a tree.
+
+A query gives a flat list of nodes. `traverse` is for a pass that hands something down each branch as it goes.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -49,6 +52,7 @@ def traverse(
     ]
     holders = [_holders(nodes, matches, skipped) for matches in stages]
 
+    # Each entry of the stack is a node, the index of the kind that is sought next, and the branch's parameters.
     module = next(filter(_is_module, reversed(mox._ancestry)), None)
     stack = [(mox, 0, {"mox": mox, "module": module, **(parameters or {})})]
     while stack:
@@ -69,15 +73,17 @@ def traverse(
 
 
 def _listed(value: Any) -> list[Any]:
+    """Returns the items of a collection, or else a list of this one value."""
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | type) else [value]
 
 
 def _is_module(node: Expr) -> bool:
+    """Unlike `nodes.is_module`, this counts a helper method too."""
     return node._module_ty is not None
 
 
 def _matcher(kind: Kind, tags: set[str]) -> Callable[[Expr], bool]:
-    """Names mean what they do in a query."""
+    """Returns a test for nodes of one kind. Names mean what they do in a query, so one of the tree's `tags` wins."""
     if isinstance(kind, type):
         if issubclass(kind, Expr):
             return lambda node: isinstance(node, kind)
@@ -91,7 +97,7 @@ def _matcher(kind: Kind, tags: set[str]) -> Callable[[Expr], bool]:
 
 
 def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[Callable[[Expr], bool]]) -> set[Expr]:
-    """The nodes that match, or from which a match can be reached."""
+    """Returns the nodes that match, or from which a match can be reached without entering a skipped node."""
     found: set[Expr] = set()
     for node in reversed(nodes):
         if matches(node) or (not found.isdisjoint(node.children) and not any(skip(node) for skip in skipped)):
@@ -100,7 +106,7 @@ def _holders(nodes: list[Expr], matches: Callable[[Expr], bool], skipped: list[C
 
 
 def _caller(action: _Callback) -> Callable[[Expr, dict[str, Any]], dict[str, Any]]:
-    """Calls `action` with the parameters that it names, and returns those of the branch below."""
+    """Returns a function that calls `action` with the parameters that it names, and gives those of the branch below."""
     if not callable(action):
         raise YaxError(f"An action is a function of a node, but this is a {type(action).__name__}.")
     label = getattr(action, "__name__", type(action).__name__)
