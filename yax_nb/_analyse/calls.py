@@ -1,4 +1,8 @@
-"""What every analysis does with a call: find its recording, and the user's nodes in that."""
+"""What every analysis does with a call: find its recording, and the user's nodes in that.
+
+The user selects nodes in one Mox, but may then pass arguments of other shapes. Those get a recording of their own, with
+another tree. So an analysis calls `prepare` for the recording, and `find_again` for the nodes' twins in it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,22 +19,26 @@ from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import require_values, traces_of
 from yax_nb._tree.nodes import Expr, Mox
 
-Grads = bool | Callable[[Any], Any]
+Grads = bool | Callable[[Any], Any]  # True for a scalar output, or a function from the output to a scalar
 
 
 class PreparedCall(NamedTuple):
+    """Holds the recording that fits a call's arguments, and those arguments taken apart."""
+
     recording: Recording
-    arrays: list[Any]
-    objects: list[Any]
+    arrays: list[Any]  # one for each input of the jaxpr
+    objects: list[Any]  # what `Recording.finish` updates with the new state
 
 
 def prepare(mox: Mox, args: Args, kwargs: Kwargs) -> PreparedCall:
+    """Returns the recording for these arguments, which it traces if need be."""
     call = PreparedCall(*traces_of(mox).prepare(args, kwargs))
     require_values(call.arrays, call.recording.signature)
     return call
 
 
 def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> PreparedCall:
+    """As `prepare`, but refuses tracers. `name` is that of the analysis, for the error."""
     call = prepare(mox, args, kwargs)
     if any(map(is_tracer, [*call.arrays, *call.recording.body.consts])):
         raise YaxError(f"`{name}` runs the model itself, on real values. Call it outside `jit`, `grad` and `vmap`.")
@@ -38,11 +46,13 @@ def prepare_concrete(name: str, mox: Mox, args: Args, kwargs: Kwargs) -> Prepare
 
 
 def matches(selection: Any, mox: Mox) -> tuple[Expr, ...]:
+    """Returns the selected nodes, after checking that `mox` is a whole trace."""
     recording_of(mox)
     return chosen(selection, mox)
 
 
 def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Expr]:
+    """Returns the twin in `recording` of each of these nodes of `mox`, and raises if one has none."""
     twins = list(map(counterparts(mox, recording.mox), nodes))
     for node, twin in zip(nodes, twins):
         if twin is None:
@@ -54,11 +64,13 @@ def find_again(nodes: Sequence[Expr], mox: Mox, recording: Recording) -> list[Ex
 
 
 def devices_of(arrays: Sequence[Any]) -> frozenset[Any]:
+    """Returns the devices that these arrays lie on, or else the first local one."""
     placed = (array for array in arrays if isinstance(array, jax.Array) and not is_tracer(array))
     return frozenset(device for array in placed for device in array.devices()) or frozenset(jax.local_devices()[:1])
 
 
 def free_bytes(devices: frozenset[Any]) -> int:
+    """Estimates the free memory of these devices together, as if each had as little as the fullest."""
     import psutil
 
     local = [device.memory_stats() for device in devices if device.process_index == jax.process_index()]
@@ -76,7 +88,7 @@ def is_ref(value: Any) -> bool:
 
 
 def with_new_refs(arrays: Sequence[Any]) -> list[Any]:
-    """So that a run leaves the user's as they are."""
+    """Returns the arrays with each `jax.Ref` copied, so that a run leaves the user's refs as they are."""
     return [jax.new_ref(array[...]) if is_ref(array) else array for array in arrays]
 
 
@@ -89,7 +101,7 @@ def check_grads(grads: Any) -> None:
 
 
 def objective(grads: Grads, output: Any) -> Any:
-    """The scalar that is differentiated."""
+    """Returns the scalar to differentiate, and raises if `grads` does not lead to one."""
     value = output if isinstance(grads, bool) else grads(output)
     if is_array(value) and not value.shape and jax.dtypes.issubdtype(value.dtype, jnp.floating):
         return value

@@ -1,9 +1,13 @@
-"""`diff`: what differs between two trees."""
+"""`diff`: what differs between two trees.
+
+The trees are paired from the roots down: the children of each pair are aligned as the lines of two files are. A pair
+gets a row if its fields, types, weights or own FLOPs differ, and a node with no partner gets one for its subtree.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._query.tables.table import frame
@@ -20,10 +24,12 @@ if TYPE_CHECKING:
 
 _LONG_RUN = 200  # past this many siblings, an exact alignment takes too long
 
-Pair = tuple[Expr | None, Expr | None]
+Pair = tuple[Expr | None, Expr | None]  # the old node and the new; None on the side that lacks it
 
 
 class _DiffRow(NamedTuple):
+    """Describes one node that was added, removed or changed. `params` and `work` are differences."""
+
     old: Expr | None
     new: Expr | None
     params: int
@@ -68,7 +74,7 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
     del table["xpath"]
     table["params_change"] = pd.Series([row.params for row in rows], dtype="int64")
     flops, counted = [row.work.exact for row in rows], [row.work.counted for row in rows]
-    fits = sum(map(abs, counted)) < 2**63
+    fits = sum(map(abs, counted)) < 2**63  # or their sum would overflow
     table["flops_change"] = pd.Series(flops, dtype=("Int64" if None in flops else "int64") if fits else object)
     if None in flops:
         table["counted_flops_change"] = pd.Series(counted, dtype="int64" if fits else object)
@@ -80,9 +86,11 @@ def diff(before: Expr, after: Expr) -> "pd.DataFrame":
 
 
 class _Comparison:
+    """Pairs the nodes of two trees, and gives the rows for any pair."""
+
     def __init__(self, before: Expr, after: Expr) -> None:
-        self.children: dict[Expr, list[Pair]] = {}
-        # These stand before their own children, so that adding one does not seem to replace those.
+        self.children: dict[Expr, list[Pair]] = {}  # by the old node of a pair, the pairs below it
+        # A `remat` or a new group is aligned as a sibling of its own children, so it does not seem to replace them.
         known = {node.name for node in walk(before) if node._is_group}
         nodes = (*walk(before), *walk(after))
         self.enclosing = {node for node in nodes if node.tag == "remat" or (node._is_group and node.name not in known)}
@@ -95,6 +103,7 @@ class _Comparison:
         self.owned = _owned_weights(before, paired) | _owned_weights(after, paired)
 
     def rows(self, old: Expr | None, new: Expr | None) -> list[_DiffRow]:
+        """Returns the rows for a pair and all below it."""
         if old is None or new is None:
             node, sign = (new, 1) if new else (old, -1)
             assert node is not None
@@ -103,7 +112,8 @@ class _Comparison:
             flops, uncounted = Work(0) if node in self.enclosing else node._costs.work
             return [_DiffRow(old, new, sign * params, Work(sign * flops, uncounted))]
         inner = _told_of_rolls([row for pair in self.children[old] for row in self.rows(*pair)], old, new)
-        details = _differences(self._facts(old, new), self._facts(new, old))
+        details = list(_differences(self._facts(old, new), self._facts(new, old)))
+        # Its own FLOPs are the part of the difference that the rows below it do not explain.
         (flops, uncounted), was, now = Work(0), old._costs.work, new._costs.work
         if new not in self.enclosing:
             flops = now.counted - was.counted - sum(row.work.counted for row in inner)
@@ -112,6 +122,7 @@ class _Comparison:
         params = self._params(new) - self._params(old)
         if not (details or flops or uncounted):
             return inner
+        # The row of a changed call takes in those of its own primitives.
         if old.tag in ("module_call", "function_call"):
             is_own = [self._owner(row.node) in (old, new) and _is_plumbing(row.node) for row in inner]
             own = [row for row, flag in zip(inner, is_own) if flag]
@@ -122,9 +133,11 @@ class _Comparison:
         return [_DiffRow(old, new, params, Work(flops, uncounted), details), *inner]
 
     def _owner(self, node: Expr) -> Expr | None:
+        """Returns the node among whose `_members` this one is."""
         return next((outer for outer in reversed(node._ancestry) if outer not in self.enclosing), None)
 
     def _members(self, node: Expr) -> Iterator[Expr]:
+        """Yields the children to align. Each `enclosing` one is followed by its own, and so has none itself."""
         tops = () if node in self.enclosing else node.children
         return preorder(tops, lambda member: member.children if member in self.enclosing else ())
 
@@ -132,9 +145,11 @@ class _Comparison:
         return sum(weight.size for weight in self.owned.get(node, ()) if weight.collection == "params")
 
     def _facts(self, node: Expr, other: Expr) -> dict[str, str]:
+        """Returns what is compared of `node`, as texts by name. `other` is its partner."""
         facts = {}
         for name, value in node._params.items():
             facts[name], twin = str(plain(value)), other._params.get(name, value)
+            # Two objects that look alike may still differ inside.
             if twin is not value and facts[name] == str(plain(twin)):
                 facts.update((name + part, text) for part, text in parts_of(value).items())
         if node._setting.edited_in:
@@ -153,14 +168,17 @@ def _listed(symbols: Sequence[Symbol]) -> str:
 
 
 def _is_plumbing(node: Expr) -> bool:
-    """A primitive, or the `remat` in which a stored kernel is restored."""
+    """Returns whether it is a primitive, or the `remat` in which a stored kernel is restored."""
     if node.tag == "remat":
         return any(child.tag == "optimization_barrier" for child in node.children)
     return not node.children and node.tag not in ("module_call", "function_call")
 
 
 def _told_of_rolls(rows: list[_DiffRow], old: Expr, new: Expr) -> list[_DiffRow]:
-    """Blocks that have gone into a new `scan` beside them, which has the first one's path, are not just removed."""
+    """Returns the rows with a note on each block that `roll` has put into a new `scan`, and on that scan.
+
+    Such blocks would seem just removed. We know them because the scan beside them holds the first one's path.
+    """
     gone = {row.old: row for row in rows if row.old and not row.new and row.old.parent is old and row.old._module_ty}
     notes: dict[Expr, str] = {}
     for scan in (row.node for row in rows if not row.old and row.node.tag == "scan" and row.node.parent is new):
@@ -174,6 +192,7 @@ def _told_of_rolls(rows: list[_DiffRow], old: Expr, new: Expr) -> list[_DiffRow]
 
 
 def _key(node: Expr) -> Hashable:
+    """Returns what two nodes must share to be paired."""
     return (
         node.tag,
         node._is_group,
@@ -186,7 +205,11 @@ def _key(node: Expr) -> Hashable:
 
 
 def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pair]:
-    """Siblings, paired in order. A long list is first cut at its rare members."""
+    """Yields the siblings of both trees, paired in order.
+
+    The `coarse` pass lets difflib ignore the common keys of a long list, and so cuts it at its rare members. Each piece
+    that differs is then aligned exactly.
+    """
     a, b = list(map(_key, old)), list(map(_key, new))
     if a == b or (not coarse and len(a) == len(b) > _LONG_RUN):
         for x, y in zip(old, new):
@@ -203,7 +226,7 @@ def _align(old: list[Expr], new: list[Expr], coarse: bool = True) -> Iterator[Pa
 
 
 def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
-    """Each weight once, with an innermost node that holds it: one that both trees have, if there is one."""
+    """Assigns each weight to one innermost node that holds it: one that both trees have, if there is one."""
 
     def rank(node: Expr) -> tuple[int, bool, bool]:
         return len(node._setting.path), not node._helper, node in paired
@@ -221,19 +244,19 @@ def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
     return owned
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [
-        f"+{name} {new[name]}"
-        if name not in old
-        else f"-{name} {old[name]}"
-        if name not in new
-        else f"{name}: {old[name]} -> {new[name]}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
-    ]
+def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    """Yields a text for each fact that was added, removed or changed."""
+    for name in {**old, **new}:
+        if name not in old:
+            yield f"+{name} {new[name]}"
+        elif name not in new:
+            yield f"-{name} {old[name]}"
+        elif old[name] != new[name]:
+            yield f"{name}: {old[name]} -> {new[name]}"
 
 
 def _summary(rows: Sequence[_DiffRow]) -> list[str]:
+    """Returns one detail such as `+mul x2, -add` for these rows, or none if there is no row."""
     signs = {"added": "+", "removed": "-", "changed": "~"}
     counts = Counter(signs[row.status] + row.node.tag for row in rows)
     parts = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]

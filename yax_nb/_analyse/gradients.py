@@ -1,4 +1,7 @@
-"""The gradient of a traced call that `memory` describes, `fit` plans for and `%%yax --grads` measures."""
+"""The gradient of a traced call that `memory` describes, `fit` plans for and `%%yax --grads` measures.
+
+All three take it from here, so that they speak of the same program.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +16,7 @@ from yax_nb._trace.recording import Recording
 
 
 def trained(recording: Recording) -> list[int]:
-    """The params, by their index among the trace's constants and then its arrays.
+    """Returns the params, by their index among the trace's constants and then its arrays.
 
     Where the function computes its params, or has no module, all float arguments stand for them.
     """
@@ -22,11 +25,11 @@ def trained(recording: Recording) -> list[int]:
     params = {weight.symbol for weight in recording.mox.weights if weight.collection == "params"}
     if not params or not params <= set(symbols):
         params |= set(recording.inputs.symbols)
-    return [index for index, symbol in enumerate(symbols) if symbol in params and _is_float(symbol.value)]
-
-
-def _is_float(aval: Any) -> bool:
-    return is_inexact(aval) and not isinstance(aval, jax.ref.AbstractRef)
+    return [
+        index
+        for index, symbol in enumerate(symbols)
+        if symbol in params and is_inexact(symbol.value) and not isinstance(symbol.value, jax.ref.AbstractRef)
+    ]
 
 
 def pullback(

@@ -1,4 +1,9 @@
-"""`memory`: the bytes of weights, and of values that are kept for the backward pass, by module."""
+"""`memory`: the bytes of weights, and of values that are kept for the backward pass, by module.
+
+A value is saved if a forward equation makes it and a backward equation reads it. So we trace the gradient, look for
+those values in its jaxpr, and charge each to the module whose scope its last reader has. The peak is another question,
+which `compiled/peak.py` answers.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,6 +33,7 @@ from yax_nb._tree.symbols import bytes_of, describe, path_text
 if TYPE_CHECKING:
     import pandas as pd
 
+# From a weight, these make nothing that has to be saved.
 _REARRANGING = (VIEWS - {"convert_element_type"}) | {"slice", compat.MARKER}
 OWN_PARAM_BYTES = "yax_nb.own_param_bytes"  # among a table's `attrs`, if that column leaves out the modules inside
 
@@ -58,7 +64,10 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     owners = Owners(mox)
     calls, saved = owners.calls, defaultdict[Expr, list[Any]](list)
     if grads:
-        jaxpr, fixed = _with_backward_pass(recording, grads)
+        jaxpr = _with_backward_pass(recording, grads)
+        stored = {weight.symbol for weight in mox.weights}
+        # The jaxpr may take the constants first, so its inputs are paired with the arguments from the end.
+        fixed = {var for var, symbol in zip(jaxpr.invars[::-1], recording.inputs.symbols[::-1]) if symbol in stored}
         for aval, reader in _saved(jaxpr, fixed, recording.frames):
             saved[owners.of(reader.lineage() if reader else ())].append(aval)
     program = Compiled(mox, grads, device) if peak else None
@@ -67,6 +76,7 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     weights = _own_param_bytes(calls)
     totals = {node: sum(map(bytes_of, saved[node])) for node in calls}
     rows = sorted(calls, key=lambda node: (-alive[node], -totals[node], -weights[node]))
+    whole = sum(totals.values()) or 1
     table = Rows(
         {
             "path": [path_text(node._setting.path) for node in rows],
@@ -74,7 +84,7 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
             "name": [node.name for node in rows],
             "param_bytes": [weights[node] for node in rows],
             "saved_bytes": [totals[node] for node in rows],
-            "share": [totals[node] / whole for whole in [sum(totals.values()) or 1] for node in rows],
+            "share": [totals[node] / whole for node in rows],
             "largest": [describe(max(saved[node], key=bytes_of)) if saved[node] else None for node in rows],
             "xpath": [node.xpath for node in rows],
         }
@@ -83,13 +93,13 @@ def memory(mox: Mox, *, grads: Grads = True, peak: bool = False, device: str | N
     if program:
         table.insert(4, "peak_bytes", [alive[node] for node in rows])
         table.attrs |= {"scratch_bytes": program.scratch, "needed_bytes": program.needed, "device": program.device}
-    for name in () if grads else ("saved_bytes", "share", "largest"):
-        del table[name]
+    if not grads:
+        del table["saved_bytes"], table["share"], table["largest"]
     return stamp(table, mox)
 
 
 def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
-    """Each weight counts once: for the first call of the innermost module that holds it."""
+    """Returns each call's bytes of params. A weight counts once, for the first call of its innermost module."""
     sizes, seen = dict.fromkeys(calls, 0), set()
 
     def depth(node: Expr) -> int:
@@ -103,18 +113,13 @@ def _own_param_bytes(calls: Sequence[Expr]) -> dict[Expr, int]:
     return sizes
 
 
-def _with_backward_pass(recording: Recording, grads: Grads) -> tuple[Any, set[Any]]:
-    """Returns a jaxpr whose equations have the scopes of the recording's frames, and its inputs that are weights."""
-    jaxpr, weights = recording.body.jaxpr, {weight.symbol for weight in recording.mox.weights}
-
-    def with_weights(jaxpr: Any) -> tuple[Any, set[Any]]:
-        given = zip(reversed(jaxpr.invars), reversed(recording.inputs.symbols))
-        return jaxpr, {var for var, symbol in given if symbol in weights}
-
+def _with_backward_pass(recording: Recording, grads: Grads) -> core.Jaxpr:
+    """Returns the jaxpr of the gradient, whose equations have the scopes of the recording's frames."""
+    jaxpr = recording.body.jaxpr
     if has_backward_pass(recording.mox):
         if callable(grads):
             raise YaxError("This trace has a backward pass of its own, which `memory` describes. Leave out `grads`.")
-        return with_weights(jaxpr)
+        return jaxpr
 
     def gradient(inputs: list[Any]) -> Any:
         results, pull = pullback(recording, strip(jaxpr, keeps_scopes=True), grads, inputs)
@@ -122,7 +127,7 @@ def _with_backward_pass(recording: Recording, grads: Grads) -> tuple[Any, set[An
 
     try:
         types = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
-        return with_weights(compat.body_of(jax.make_jaxpr(gradient)(types)).jaxpr)
+        return compat.body_of(jax.make_jaxpr(gradient)(types)).jaxpr
     except Exception as error:
         error.add_note("`memory` differentiates the traced call. To count its weights alone, pass `grads=False`.")
         raise
@@ -134,16 +139,20 @@ cotangent_p.def_abstract_eval(lambda *, aval: aval)
 
 
 def _saved(
-    jaxpr: Any, weights: Collection[Any], frames: Mapping[str, Frame], around: Frame | None = None
+    jaxpr: core.Jaxpr, weights: Collection[Any], frames: Mapping[str, Frame], around: Frame | None = None
 ) -> Iterator[tuple[Any, Frame | None]]:
-    """Yields the type and the last reader of each value that the forward pass makes and the backward pass reads."""
+    """Yields the type and the last reader of each value that the forward pass makes and the backward pass reads.
+
+    `weights` are the variables to leave out, since they are in memory anyway. `around` is the frame of the equation
+    that holds this jaxpr, which answers for a reader that has none.
+    """
     weights = _with_views(jaxpr, weights)
     made: dict[Any, Any] = {}  # a value, or a marker's alias of it -> that value
-    readers: dict[Any, tuple[Any, int]] = {}
+    readers: dict[Any, tuple[Any, int]] = {}  # a value -> its last reader, and which operand of that it is
     for eqn in jaxpr.eqns:
         operands = [(made.get(atom), at) for at, atom in enumerate(eqn.invars) if isinstance(atom, core.Var)]
         if eqn.primitive is marker_p:
-            made.update((eqn.outvars[0], value) for value, at in operands[:1] if not at)
+            made.update((eqn.outvars[0], value) for value, at in operands if at == 0)
         elif is_backward(eqn):
             readers.update((value, (eqn, at)) for value, at in operands if value is not None)
         elif eqn.primitive is not cotangent_p:
@@ -156,7 +165,7 @@ def _saved(
         yield value.aval, _reader(eqn, at, frames) or around
 
 
-def _with_views(jaxpr: Any, weights: Collection[Any]) -> set[Any]:
+def _with_views(jaxpr: core.Jaxpr, weights: Collection[Any]) -> set[Any]:
     """Returns these weights and what only rearranges them. XLA need not keep a transposed weight beside the weight."""
     found = set(weights)
     for eqn in jaxpr.eqns:
@@ -172,22 +181,23 @@ def _with_views(jaxpr: Any, weights: Collection[Any]) -> set[Any]:
     return found
 
 
-def _bodies(eqn: Any, weights: Collection[Any]) -> Iterator[tuple[Any, set[Any]]]:
+def _bodies(eqn: core.JaxprEqn, weights: Collection[Any]) -> Iterator[tuple[Any, set[Any]]]:
     """Yields each body of an equation, with those of its inputs that are weights."""
-    for body, slots in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
+    for body, slots in zip(compat.bodies(eqn), compat.body_operands(eqn)):
         pairs = zip(body.jaxpr.invars, (eqn.invars[slot] for slot in slots or ()))
         yield body.jaxpr, {var for var, atom in pairs if isinstance(atom, core.Var) and atom in weights}
 
 
-def _frame(eqn: Any, frames: Mapping[str, Frame]) -> Frame | None:
+def _frame(eqn: core.JaxprEqn, frames: Mapping[str, Frame]) -> Frame | None:
+    """Returns the innermost frame among the equation's named scopes."""
     return next(
         (frames[entry.name] for entry in reversed(eqn.source_info.name_stack.stack) if entry.name in frames), None
     )
 
 
-def _reader(eqn: Any, operand: int, frames: Mapping[str, Frame]) -> Frame | None:
-    """The innermost frame in which the equation uses that operand."""
-    for body, given in zip(compat.bodies(eqn), compat.body_operands(eqn)) if compat.bodies(eqn) else ():
+def _reader(eqn: core.JaxprEqn, operand: int, frames: Mapping[str, Frame]) -> Frame | None:
+    """Returns the innermost frame in which the equation uses the operand with that index, looking into its bodies."""
+    for body, given in zip(compat.bodies(eqn), compat.body_operands(eqn)):
         if given is None or operand not in given:
             continue
         var = body.jaxpr.invars[given.index(operand)]

@@ -1,4 +1,8 @@
-"""`profile`: measured kernel time, by module and phase."""
+"""`profile`: measured kernel time, by module and phase.
+
+Each call of a module is traced under a named scope of ours, which XLA keeps in the `op_name` of its instructions. The
+profiler gives a time for each instruction, and `Listing` leads from there to the scope, and so to the node.
+"""
 
 import bisect
 import tempfile
@@ -58,7 +62,7 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
         compiled = _compile(recording, arrays)
         listing = Listing(compiled.as_text())
         measured = measure(lambda: compiled(recording.body.consts, *arrays), repeats, listing)
-        if listing.computes and not any(map(listing.has, measured)):
+        if listing.computes and measured.keys().isdisjoint(listing.instructions):
             raise YaxError(
                 "The profiler's trace holds no kernel of this program, so there are no times to give. Either it "
                 f"cannot reach the {jax.default_backend().upper()} (on a GPU it needs CUPTI), or its trace has a "
@@ -76,13 +80,14 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
 
 
 def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
+    """Compiles the recording with its scopes, and with options that keep each kernel's origin known."""
+
     def program(consts: Any, *arrays: Any) -> Any:
         return jax.core.eval_jaxpr(recording.body.jaxpr, consts, *arrays)
 
     # JAX's cache on disk ignores scopes, and would hand back a program with those of another trace.
     program.__name__ = f"yax_{uuid.uuid4().hex}"
-    lowered = jax.jit(program).lower(recording.body.consts, *arrays)
-    return lowered.compile(_KEEP_KERNELS_APART)
+    return jax.jit(program).lower(recording.body.consts, *arrays).compile(_KEEP_KERNELS_APART)
 
 
 def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], Expr]) -> Row | None:
@@ -90,11 +95,11 @@ def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], E
     frames, phase = origin_of(scopes, recording.frames)
     if not frames:
         return None
-    found = (calls.get((frame, phase)) for frame in frames)
-    return next(filter(None, found), recording.mox), phase
+    return next((calls[frame, phase] for frame in frames if (frame, phase) in calls), recording.mox), phase
 
 
 def _own_flops(root: Expr) -> dict[Row, int | None]:
+    """Returns each row's FLOPs, less those of the modules inside it. None stands for an unknown number."""
     flops: dict[Row, int | None] = {}
     for node in preorder([root], lambda each: each.children if is_container(each) else ()):
         owner = next(each for each in (node, *node._ancestry[::-1]) if is_module_or_scope(each))
@@ -107,29 +112,27 @@ def _own_flops(root: Expr) -> dict[Row, int | None]:
 
 
 def _table(times: dict[Row | None, float], recording: Recording, mox: Mox) -> "pd.DataFrame":
+    """Builds the result. In `times`, the key None has the kernels that belong to no row."""
     import pandas as pd
 
-    flops, users = _own_flops(recording.mox), counterparts(recording.mox, mox)
+    flops, twin_of = _own_flops(recording.mox), counterparts(recording.mox, mox)
     records: list[tuple[Any, ...]] = []
     for row in sorted(dict.fromkeys([*flops, *filter(None, times)]), key=lambda row: -times.get(row, 0)):
         node, phase = row
-        path, twin = path_text(node._setting.path), users(node)
+        path, twin = path_text(node._setting.path), twin_of(node)
         kind = kind_of(node) if node.parent else None
-        records.append((path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin and twin.xpath))
-    records.append((UNATTRIBUTED, None, None, None, times.get(None, 0.0), None, None))
+        records.append((path, kind, node.name, phase, times.get(row, 0.0), flops.get(row), twin.xpath if twin else ""))
+    records.append((UNATTRIBUTED, None, None, None, times.get(None, 0.0), None, ""))
     table = pd.DataFrame(records, columns=["path", "type", "name", "phase", "time", "flops", "xpath"])
     table["flops"] = table["flops"].astype("float64")
-    table["xpath"] = table["xpath"].fillna("")
     table.insert(5, "share", table["time"] / (table["time"].sum() or 1))
     table.insert(7, "flops_per_s", table["flops"] / table["time"].where(table["time"] > 0))
     return stamp(table, mox)
 
 
-# Measures the kernels of a compiled program with JAX's profiler.
-
-
 def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[str]:
-    """Nanoseconds by instruction, summed over the repeats and over this process's devices."""
+    """Returns nanoseconds by instruction, summed over the repeats and over this process's devices."""
+    # The first run warms up, and is not measured.
     results = jax.tree.leaves(jax.block_until_ready(run()))
     is_accelerated = any(device.platform != "cpu" for result in results for device in result.devices())
     del results
@@ -143,7 +146,7 @@ def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[s
         (file,) = Path(folder).rglob("*.xplane.pb")
         data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
     # With an accelerator, the host's plane only shows the launches.
-    by_plane: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+    by_device: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}  # True for an accelerator
     with warnings.catch_warnings():
         # jaxlib's iterators raise this, and abort the process if warnings are errors.
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
@@ -151,12 +154,12 @@ def measure(run: Callable[[], Any], repeats: int, listing: Listing) -> Counter[s
             read = _by_line if plane.name.startswith("/device:TPU") else _by_notes
             for name, nanoseconds in read(plane, listing.name):
                 if not listing.is_container(name):
-                    by_plane[plane.name.startswith("/device:")][name] += nanoseconds
-    return by_plane[True] if by_plane[True] or is_accelerated else by_plane[False]
+                    by_device[plane.name.startswith("/device:")][name] += nanoseconds
+    return by_device[True] if by_device[True] or is_accelerated else by_device[False]
 
 
 def _by_notes(plane: Any, module: str) -> Iterator[tuple[str, int]]:
-    """On a CPU or GPU, a kernel's event notes its instruction and its module."""
+    """Yields each kernel's instruction and nanoseconds on a CPU or GPU, where its event notes the instruction."""
     for event in (event for line in plane.lines for event in line.events):
         notes = dict(event.stats)
         if notes.get("hlo_op") and notes.get("hlo_module") == module:
@@ -164,7 +167,10 @@ def _by_notes(plane: Any, module: str) -> Iterator[tuple[str, int]]:
 
 
 def _by_line(plane: Any, module: str) -> Iterator[tuple[str, int]]:
-    """On a TPU, an event's name is its HLO text, and its module is the one that runs then on another line."""
+    """Yields each kernel's instruction and nanoseconds on a TPU.
+
+    There an event's name is its HLO text, and its module is the one that runs at that time on another line.
+    """
     lines = {line.name: line.events for line in plane.lines}
     runs = sorted(
         (run.start_ns, run.end_ns) for run in lines.get("XLA Modules", ()) if run.name.split("(")[0] == module

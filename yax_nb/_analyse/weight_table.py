@@ -1,4 +1,7 @@
-"""`weight_table`: a row for each array that a model stores."""
+"""`weight_table`: a row for each array that a model stores.
+
+Without weights the rows come from the trace alone. With them, each array is also summarised on its device.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,6 +24,7 @@ from yax_nb._weights.locating import arrays_in, prefix_of
 if TYPE_CHECKING:
     import pandas as pd
 
+# The columns that need real values, with their dtypes.
 _MEASURED = dict.fromkeys(("norm", "mean", "std", "min", "max"), "float64") | dict.fromkeys(
     ("zeros", "nans", "infs"), "Int64"
 )
@@ -47,12 +51,12 @@ def weight_table(selection: Selection, mox: Mox, weights: PyTree = None, *, leaf
 
 
 def stored_array(weight: Weight, mox: Mox, given: Mapping[KeyPath, Any]) -> Any:
-    """From among the arguments `given`, or what the function closes over. None if it is neither."""
+    """Returns a weight's array from among the arguments `given`, or from the function's constants, or else None."""
     return given.get(weight.argument) if weight.argument else recording_of(mox).consts.get(weight.symbol)  # type: ignore[call-overload]
 
 
 def tabulate(chosen: list[Weight], mox: Mox, given: Mapping[KeyPath, Any] | None) -> "pd.DataFrame":
-    """`given` has arrays by their paths in the traced call."""
+    """Returns the table of these weights. `given` has the real arrays by their paths in the traced call."""
     import pandas as pd
 
     modules, rows = modules_by_path(mox), {}
@@ -61,8 +65,17 @@ def tabulate(chosen: list[Weight], mox: Mox, given: Mapping[KeyPath, Any] | None
             array = None if given is None else stored_array(weight, mox, given)
             rows[weight.identity] = _row(weight, array) | {"xpath": _holder(weight, modules, mox).xpath}
     is_measured = any("norm" in row for row in rows.values())
-    columns = {"path": "str", "collection": "str", "shape": object, "dtype": "str", "size": "int64", "bytes": "int64"}
-    columns |= {"sharding": object, **(_MEASURED if is_measured else {}), "xpath": "str"}
+    columns = {
+        "path": "str",
+        "collection": "str",
+        "shape": object,
+        "dtype": "str",
+        "size": "int64",
+        "bytes": "int64",
+        "sharding": object,
+        **(_MEASURED if is_measured else {}),
+        "xpath": "str",
+    }
     data = {name: pd.Series([row.get(name) for row in rows.values()], dtype=kind) for name, kind in columns.items()}
     table = pd.DataFrame(data)
     table.attrs[ROWS_ARE_WEIGHTS] = True
@@ -70,20 +83,30 @@ def tabulate(chosen: list[Weight], mox: Mox, given: Mapping[KeyPath, Any] | None
 
 
 def _holder(weight: Weight, modules: Mapping[KeyPath, list[Expr]], mox: Mox) -> Expr:
+    """Returns the first call of the weight's own module that holds it, or else the root."""
     calls = modules[home_of(weight, modules)]
     return next((node for node in calls if any(each.identity == weight.identity for each in node.weights)), mox)
 
 
 def _row(weight: Weight, array: Any) -> dict[str, Any]:
+    """Returns a weight's columns. `array` is None where only the trace is known."""
     if is_tracer(array):
         raise YaxError("`weight_table` reads real values. Call it outside `jit`, `grad` and `vmap`.")
     value = weight.symbol.value if array is None else array
     size, sharding = math.prod(shape_of(value)), weight.sharding
-    if array is not None and not (isinstance(sharding, tuple) and not _is_named(array)):  # a box names its axes
-        sharding = getattr(array, "sharding", None)
-    row: dict[str, Any] = {"path": path_text(weight.path), "collection": weight.collection, "shape": shape_of(value)}
-    row |= {"dtype": dtype_of(value), "size": size, "bytes": size * value.dtype.itemsize}
-    row["sharding"] = None if sharding is None else placement(sharding)
+    actual = getattr(array, "sharding", None)
+    # A tuple has the axis names from the weight's box. Those say more than a real sharding that names none.
+    if array is not None and (isinstance(actual, jax.NamedSharding) or not isinstance(sharding, tuple)):
+        sharding = actual
+    row: dict[str, Any] = {
+        "path": path_text(weight.path),
+        "collection": weight.collection,
+        "shape": shape_of(value),
+        "dtype": dtype_of(value),
+        "size": size,
+        "bytes": size * value.dtype.itemsize,
+        "sharding": None if sharding is None else placement(sharding),
+    }
     if array is not None and not isinstance(array, jax.ShapeDtypeStruct) and (found := figures(array[...])):
         row |= found | {"norm": math.sqrt(size) * math.hypot(found["mean"], found["std"])}
         if found["infs"] and not found["nans"]:
@@ -91,12 +114,8 @@ def _row(weight: Weight, array: Any) -> dict[str, Any]:
     return row
 
 
-def _is_named(array: Any) -> bool:
-    return isinstance(getattr(array, "sharding", None), jax.NamedSharding)
-
-
 def placement(sharding: Any) -> str:
-    """`cpu:0`, or the axes that it is split over: `P('data', None)`."""
+    """Returns where an array lies: on a device, as in `cpu:0`, or split over axes, as in `P('data', None)`."""
     spec = getattr(sharding, "spec", sharding)
     if isinstance(spec, tuple | jax.P):
         return f"P({', '.join(map(repr, spec))})"

@@ -13,7 +13,7 @@ _KIB, _MIB = 2**10, 2**20
 
 
 class Card(NamedTuple):
-    """NVIDIA's published figures."""
+    """Holds NVIDIA's published figures for one GPU."""
 
     name: str
     capability: tuple[int, int]
@@ -57,6 +57,7 @@ def card_named(name: Any) -> Card:
 
 
 def devices_of(card: Card, count: int) -> list[Any]:
+    """Returns `count` stand-ins for this card. A program can be compiled for them, but not run."""
     from jax.experimental import topologies
 
     try:

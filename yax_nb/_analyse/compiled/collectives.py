@@ -1,4 +1,7 @@
-"""`collectives`: the transfers between devices that XLA has put into a sharded program."""
+"""`collectives`: the transfers between devices that XLA has put into a sharded program.
+
+Most are in no jaxpr, since XLA adds them when it partitions the program. So we read them from the compiled text.
+"""
 
 import math
 import re
@@ -36,16 +39,19 @@ def collectives(mox: Mox, *, grads: Grads = False, device: str | None = None) ->
 
     program = Compiled(mox, grads, device)
     records = [record for each in program.listing.instructions.values() for record in _records(each, program)]
+    # Sort by bytes times repeats.
     records.sort(key=lambda record: -record[2] * (record[5] or 1))
     table = pd.DataFrame(records, columns=["path", "kind", "bytes", "axes", "phase", "repeat", "xpath"])
     return stamp(table.astype({"bytes": "int64", "repeat": "Int64"}), mox)
 
 
 def _records(instruction: Instruction, program: Compiled) -> Iterator[tuple[Any, ...]]:
+    """Yields a row for each array that an instruction transfers, and nothing if it is no collective."""
     listing, kind = program.listing, instruction.opcode.removesuffix("-start")
     if kind not in _KINDS:
         return
     groups = _groups(instruction.text, program.mesh.size)
+    # It crosses an axis of the mesh if the devices of a group differ along that.
     places = np.unravel_index(groups, program.mesh.axis_sizes)
     axes = tuple(name for name, at in zip(program.mesh.axis_names, places) if (at != at[:, :1]).any())
     loops = (each.text for each in listing.around(instruction) if each.opcode == "while")
@@ -75,6 +81,7 @@ def _groups(text: str, count: int) -> np.ndarray:
 
 
 def _groups_in_mesh(mesh: str, order: str, crossed: str, count: int) -> np.ndarray:
+    """Reads the form that names a `mesh`, the `order` of its devices, and the axes that are `crossed`."""
     sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
     shape, _, permutation = order.partition("T")
     devices = np.arange(count)

@@ -1,4 +1,9 @@
-"""Reads the text of a compiled program: its instructions in the order of their schedule, and where each came from."""
+"""Reads the text of a compiled program: its instructions in the order of their schedule, and where each came from.
+
+JAX has no stable API for this, so a new XLA may break these patterns. An instruction looks like this:
+
+    ROOT %add.1 = f32[3,8]{1,0} add(%dot.2, %broadcast.3), metadata={op_name="jit(f)/<our scopes>/add"}
+"""
 
 import math
 import re
@@ -23,26 +28,28 @@ _HEAVY = ("dot", "convolution", "ragged-dot")
 
 
 class Instruction(NamedTuple):
+    """Holds the parts of one line of HLO."""
+
     name: str
     opcode: str
     types: str  # of its result, as XLA writes them
     scopes: str  # its `op_name`, if that has a scope of ours
     operands: list[str]
-    called: list[str]
-    computation: str
+    called: list[str]  # the computations that it runs
+    computation: str  # the one that it is in
     text: str  # all that follows the opcode's bracket
 
 
 class Listing:
-    """The instructions of an optimised HLO module."""
+    """Indexes the instructions of an optimised HLO module."""
 
     def __init__(self, text: str) -> None:
         self.name = text.split(maxsplit=2)[1].rstrip(",")
         self.instructions: dict[str, Instruction] = {}
         self.members: dict[str, list[Instruction]] = defaultdict(list)  # by computation
-        self.roots: dict[str, Instruction] = {}
+        self.roots: dict[str, Instruction] = {}  # by computation, the instruction that is its result
         self._users: dict[str, list[str]] = defaultdict(list)
-        self._callers: dict[str, str] = {}
+        self._callers: dict[str, str] = {}  # by computation, the instruction that runs it
         computation = self.entry = ""
         for line in text.splitlines():
             if found := _INSTRUCTION.match(line):
@@ -64,10 +71,8 @@ class Listing:
 
     @property
     def computes(self) -> bool:
+        """Tells whether the program must run any kernel."""
         return any(instruction.opcode not in _IDLE for instruction in self.instructions.values())
-
-    def has(self, name: str) -> bool:
-        return name in self.instructions
 
     def is_container(self, name: str) -> bool:
         return name in self.instructions and self.instructions[name].opcode in CONTAINERS
@@ -89,17 +94,19 @@ class Listing:
         return next(made, "") or self.scopes(self._callers.get(instruction.computation, ""))
 
     def _own_scopes(self, name: str) -> str:
-        """A fusion counts as its matmul or convolution if it has one, and otherwise as its result."""
+        """Returns an instruction's scopes. A fusion counts as its matmul or convolution, or else as its result."""
         instruction = self.instructions[name]
         fused = [each for each in self._fused(instruction) if each.scopes][::-1]
         heavy = (each.scopes for each in fused if each.opcode in _HEAVY)
         return next(heavy, "") or instruction.scopes or next((each.scopes for each in fused), "")
 
     def _fused(self, instruction: Instruction) -> Iterator[Instruction]:
-        for computation in instruction.called if instruction.opcode == "fusion" else ():
-            for member in self.members[computation]:
-                yield from self._fused(member)
-                yield member
+        """Yields the instructions inside a fusion, at any depth."""
+        if instruction.opcode == "fusion":
+            for computation in instruction.called:
+                for member in self.members[computation]:
+                    yield from self._fused(member)
+                    yield member
 
 
 def origin_of(scopes: str, frames: Mapping[str, Frame]) -> tuple[list[Frame], str]:

@@ -7,33 +7,42 @@ that makes it to the last that reads it, and scratch that fits in a result's pla
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from jax.tree import leaves
 
 from yax_nb._analyse.compiled.listing import Instruction, Listing, sizes_of
 from yax_nb._analyse.compiled.program import Compiled
 from yax_nb._tree.nodes import Expr
 
+# Their result lies in their first operand's buffer.
 _ALIASES = ("bitcast", "opt-barrier", "add-dependency", "dynamic-update-slice", "all-reduce-done")
 
 
 @dataclass(eq=False)
 class _Buffer:
-    maker: str
+    """Describes one array in memory. `start` and `stop` are times, which count the instructions of the schedule."""
+
+    maker: str  # the name of an instruction
     size: int
     start: int
     stop: int  # the last instruction that needs it
 
 
 class _Schedule:
-    """A program's buffers, with the bodies of its loops and branches put in line. A tuple of buffers is a list."""
+    """Lists a program's buffers, with the bodies of its loops and branches put in line.
+
+    What XLA calls a tuple of buffers is a list here.
+    """
 
     def __init__(self, listing: Listing) -> None:
         self.listing, self.buffers, self.now = listing, list[_Buffer](), 0
-        self.results = set(_flat(self._run(listing.entry, None)))
+        self.results = set(leaves(self._run(listing.entry, None)))
 
     def _run(self, computation: str, given: Sequence[Any] | None) -> Any:
+        """Goes through a computation whose parameters are `given`, and returns the buffers of its result."""
         made: dict[str, Any] = {}
         for each in self.listing.members[computation]:
             operands = [made[name] for name in each.operands]
@@ -46,11 +55,12 @@ class _Schedule:
             else:
                 self.now += 1
                 made[each.name] = self._result(each, operands)
-                for buffer in _flat([operands, made[each.name]]):
+                for buffer in leaves([operands, made[each.name]]):
                     buffer.stop = self.now
         return made[self.listing.roots[computation].name]
 
     def _result(self, instruction: Instruction, operands: list[Any]) -> Any:
+        """Returns the buffers of an instruction's result, which are new or are those of an operand."""
         if instruction.opcode == "call":
             return self._run(instruction.called[0], operands)
         if instruction.opcode in _ALIASES:
@@ -58,14 +68,17 @@ class _Schedule:
         if instruction.opcode.endswith("-done"):  # its start has made the result
             return operands[0][1 if instruction.opcode != "copy-done" else 0]
         result = operands[0] if instruction.opcode == "while" else self._new(instruction)
-        for at, body in enumerate(instruction.called if instruction.opcode in ("while", "conditional") else ()):
+        if instruction.opcode not in ("while", "conditional"):
+            return result
+        for at, body in enumerate(instruction.called):
             first = self.now
-            for buffer in _flat(self._run(body, operands if instruction.opcode == "while" else operands[at + 1 :])):
+            for buffer in leaves(self._run(body, operands if instruction.opcode == "while" else operands[at + 1 :])):
                 if buffer.start > first:  # a body writes its result into the place of the whole instruction's
                     buffer.size = 0
         return result
 
     def _new(self, instruction: Instruction) -> Any:
+        """Returns new buffers, nested as the instruction's type is. Parameters and constants take no scratch."""
         nested: list[list[Any]] = [[]]
         for token in re.findall(r"[()]|\w+\[[^]]*\]", re.sub(r"\{[^}]*\}|/\*.*?\*/", "", instruction.types)):
             if token == "(":
@@ -81,12 +94,14 @@ class _Schedule:
 
     def scratch(self) -> list[_Buffer]:
         """Returns the buffers that need a place of their own, each ending before one that takes that place over."""
+        # An elementwise kernel may write over a buffer of the same size that it is the last to read.
         ending = {(buffer.stop, buffer.size): buffer for buffer in self.buffers if buffer.start < buffer.stop}
         for buffer in self.buffers:
             maker, old = self.listing.instructions[buffer.maker], ending.get((buffer.start, buffer.size))
             if old and ("kind=kLoop" in maker.text or "output_to_operand_aliasing" in maker.text):
                 del ending[old.stop, old.size]
                 old.stop -= 1
+        # The largest buffers choose first. Each takes the place of the smallest result that it fits in.
         places = [[result] for result in sorted(self.results, key=lambda result: result.size) if result.size]
         rest: list[_Buffer] = []
         for buffer in sorted(self.buffers, key=lambda buffer: -buffer.size):
@@ -96,16 +111,10 @@ class _Schedule:
 
 
 def _fits(buffer: _Buffer, place: Sequence[_Buffer]) -> bool:
-    """Whether it can lie where a result will. The result comes first in `place`, and then what lies there already."""
+    """Returns whether it can lie where a result will. `place` has the result, and then what lies there already."""
     if buffer.size > place[0].size or buffer.stop >= place[0].start:
         return False
     return all(buffer.stop < other.start or other.stop < buffer.start for other in place[1:])
-
-
-def _flat(buffers: Any) -> Iterator[_Buffer]:
-    if isinstance(buffers, list):
-        return itertools.chain.from_iterable(map(_flat, buffers))
-    return iter([buffers])
 
 
 def peak_by_module(program: Compiled) -> Counter[Expr]:

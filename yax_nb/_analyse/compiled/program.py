@@ -1,4 +1,7 @@
-"""Compiles a Mox or its gradient from shapes alone, with the scopes that tell where each instruction came from."""
+"""Compiles a Mox or its gradient from shapes alone, with the scopes that tell where each instruction came from.
+
+`memory(peak=True)`, `collectives` and `fit` all start from a `Compiled`.
+"""
 
 import functools
 import uuid
@@ -8,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from yax_nb._analyse.calls import Grads, check_grads
 from yax_nb._analyse.compiled.cards import card_named, devices_of
@@ -24,7 +28,7 @@ from yax_nb._tree.reading import is_module_or_scope
 
 
 class Owners:
-    """The nodes that have a row in a table by module: the calls of modules, and the scopes that stand for them."""
+    """Finds the nodes that have a row in a table by module: module calls, and the scopes that stand for them."""
 
     def __init__(self, mox: Mox) -> None:
         calls = (node for node in walk(mox) if is_module_or_scope(node))
@@ -43,7 +47,10 @@ def bytes_needed(sizes: Any) -> int:
 
 
 class Compiled:
-    """XLA's plan for the traced call, or with `grads` for its gradient. A traced training step has its own."""
+    """Holds XLA's plan for the traced call, or with `grads` for its gradient. A traced training step has its own.
+
+    `needed`, `arguments` and `scratch` are bytes on one device.
+    """
 
     def __init__(self, mox: Mox, grads: Grads, device: str | None) -> None:
         check_grads(grads)
@@ -71,6 +78,7 @@ class Compiled:
         self.device: str = self.mesh.devices.flat[0].device_kind
 
     def _shape(self, aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+        """Returns an abstract argument that is sharded as the traced one was, but over this program's mesh."""
         spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else aval.sharding.spec
         placed = jax.NamedSharding(self.mesh, spec)
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=placed, weak_type=aval.weak_type)
@@ -85,7 +93,7 @@ class Compiled:
         return self.owners.of(frames), phase
 
 
-def _mesh_for(recording: Recording, device: str | None) -> Any:
+def _mesh_for(recording: Recording, device: str | None) -> jax.sharding.Mesh:
     """Returns the mesh of the traced call, with this machine's devices or those of a card."""
     shardings = [*recording.signature.shardings, *(aval.sharding for aval in recording.signature.avals)]
     meshes = [each.mesh for each in shardings if isinstance(each, jax.NamedSharding)]
@@ -102,14 +110,15 @@ def _mesh_for(recording: Recording, device: str | None) -> Any:
     return jax.sharding.Mesh(np.reshape(devices[:count], traced.axis_sizes), traced.axis_names, traced.axis_types)
 
 
-def _meshes_in(eqn: Any) -> Iterable[Any]:
+def _meshes_in(eqn: core.JaxprEqn) -> Iterable[Any]:
+    """Yields the meshes that an equation, or any in its bodies, names in its params."""
     values = (value for each in (eqn, *compat.equations_in(eqn)) for value in each.params.values())
     return (
         getattr(value, "mesh", value) for value in values if isinstance(value, jax.NamedSharding | jax.sharding.Mesh)
     )
 
 
-def _on_mesh(jaxpr: Any, mesh: Any) -> Any:
+def _on_mesh(jaxpr: core.Jaxpr, mesh: Any) -> Any:
     """Moves the constraints that name real devices to this mesh."""
     done: dict[Any, Any] = {}
 
@@ -118,7 +127,7 @@ def _on_mesh(jaxpr: Any, mesh: Any) -> Any:
             return value.update(mesh=mesh) if value.mesh.shape == mesh.shape else value
         return tuple(map(moved, value)) if type(value) is tuple else value
 
-    def visit(jaxpr: Any) -> Any:
+    def visit(jaxpr: core.Jaxpr) -> Any:
         params = (compat.map_bodies(visit, eqn, done) for eqn in jaxpr.eqns)
         eqns = [eqn.replace(params={k: moved(v) for k, v in own.items()}) for eqn, own in zip(jaxpr.eqns, params)]
         return jaxpr.replace(eqns=eqns)
@@ -126,7 +135,7 @@ def _on_mesh(jaxpr: Any, mesh: Any) -> Any:
     return visit(jaxpr) if mesh.axis_names else jaxpr
 
 
-def _donated(jaxpr: Any) -> Sequence[int]:
+def _donated(jaxpr: core.Jaxpr) -> Sequence[int]:
     """Returns the places of the arrays that the traced function donates to a `jit`, counted after the constants."""
     pairs = (pair for eqn in jaxpr.eqns for pair in zip(eqn.invars, eqn.params.get("donated_invars", ())))
     donated = {id(atom) for atom, is_donated in pairs if is_donated}

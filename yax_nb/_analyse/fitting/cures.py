@@ -1,4 +1,7 @@
-"""Tells which edit would lower the memory that a module takes. None of these changes the function or its weights."""
+"""Tells which edit would lower the memory that a module takes. None of these changes the function or its weights.
+
+They are guesses from shapes. A wrong one costs a compilation, since `fit` keeps only what lowers XLA's plan.
+"""
 
 import math
 import re
@@ -47,6 +50,7 @@ class Cures:
         """Returns a short query for the first few blocks, or for all."""
         every = " | ".join({f"//{kind_of(block)}": None for block in blocks})
         forward = f"({every})[@phase='forward']" if has_backward_pass(self.mox) else f"({every})"
+        # Take the shortest query that selects exactly these blocks.
         for query in (every, forward, f"{forward}[position() <= {len(blocks)}]"):
             if all(kind_of(block).isidentifier() for block in blocks) and list(select(query, self.mox)) == list(blocks):
                 return query
@@ -54,6 +58,7 @@ class Cures:
 
 
 def _unless_in_blocks(node: Expr) -> Sequence[Expr]:
+    """Returns a node's children, or none if a rewrite already runs it in blocks."""
     return () if node.tag == "function_call" and node.name in IN_BLOCKS else node.children
 
 
@@ -75,7 +80,7 @@ def _extent(node: Expr) -> tuple[int, int]:
 def _blocks(parent: Expr) -> Iterator[Expr]:
     """Yields the outermost calls of a kind that is repeated, and that has no checkpoint yet."""
     calls = [node for node in _own(parent) if _is_call(node) and node._setting.phase == "forward"]
-    runs: dict[str, int] = defaultdict(int)
+    runs: dict[str, int] = defaultdict(int)  # how often each family is called, with each iteration of a scan
     for call in calls:
         runs[_family(call)] += (call._setting.repeat or 1) // (parent._setting.repeat or 1)
     for call in calls:
@@ -93,7 +98,7 @@ def _family(call: Expr) -> str:
 
 
 def _has_checkpoint(call: Expr) -> bool:
-    """Whether a `remat` is right around this call, or right around all that it does."""
+    """Returns whether a `remat` is right around this call, or right around all that it does."""
     if call.parent and call.parent.tag == "remat":
         return True
     return [node.tag for node in call.children if node.children or node.tag in PRODUCTS] == ["remat"]

@@ -1,4 +1,8 @@
-"""`fit`: look at the peak, make the cheapest edit that lowers it, and look again."""
+"""`fit`: look at the peak, make the cheapest edit that lowers it, and look again.
+
+The search is greedy, because each look costs a compilation. An attempt is a small record, `Edits`, from which `_make`
+builds the Mox anew. So the rewrites always come before the checkpoints, in whatever order they were chosen.
+"""
 
 import functools
 import itertools
@@ -22,20 +26,21 @@ from yax_nb._tree.nodes import Mox, has_backward_pass, require_root, walk
 from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import bytes_of
 
-COMPILATIONS = 8
+COMPILATIONS = 8  # the most that one search makes, with that of the unedited Mox
 _GPU_SHARE = 0.75  # of a card's memory, JAX takes this much by default
+# The groups are the number, the unit's letter, and the `i` of a binary unit.
 _AMOUNT = re.compile(r"\s*((?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 class Edits(NamedTuple):
-    """A choice of edits."""
+    """Describes a choice of edits."""
 
-    rewrites: tuple[str, ...] = ()
+    rewrites: tuple[str, ...] = ()  # the names of recipes
     checkpoints: tuple[int, ...] = ()  # how many blocks get one: of the outermost, then of the blocks in those
 
 
 class Attempt(NamedTuple):
-    """A choice of edits, with XLA's plan for it."""
+    """Holds a choice of edits, with XLA's plan for it."""
 
     edits: Edits
     mox: Mox
@@ -58,7 +63,7 @@ def fit(mox: Mox, budget: int | float | str | None = None, *, grads: Grads = Tru
 
 
 class Search:
-    """One run of `fit`. The magic also prints its attempts."""
+    """Carries out one run of `fit`. The magic also prints its attempts."""
 
     def __init__(self, mox: Mox, budget: Any, grads: Grads, device: str | None) -> None:
         self.mox, self.grads, self.device = require_root(mox), grads, device
@@ -73,6 +78,7 @@ class Search:
 
         with tqdm(total=COMPILATIONS, desc="fit: compiling", unit="plan", leave=False) as progress:
             kept = [Attempt(Edits(), self.mox, Compiled(self.mox, self.grads, self.device), "unedited")]
+            # `useless` has the recipes that did not lower the present peak.
             useless, left = set[str](), COMPILATIONS - 1
             while kept[-1].program.needed > self.budget:
                 if not left or (choice := self._choose(kept[-1], useless, is_last=left == 1)) is None:
@@ -100,9 +106,10 @@ class Search:
     def _choose(self, last: Attempt, useless: set[str], is_last: bool) -> tuple[str, Edits, str] | None:
         """Returns the cheapest edit that takes on a good part of the peak: its name, all edits then, and its text."""
         peak, cures, excess = peak_by_module(last.program), Cures(last.mox), last.program.needed - self.budget
+        # Work out how much of the peak each recipe that is still on offer could take on.
         names = [name for name in (ATTENTION, LOSS) if name not in last.edits.rewrites]
         names += [REMAT] if cures.blocks and (self.grads or has_backward_pass(self.mox)) else []
-        shares = dict.fromkeys((name for name in names if name not in useless and name not in self._refusals), 0)
+        shares = {name: 0 for name in names if name not in useless and name not in self._refusals}
         for node, size in peak.items():
             shares.update((name, shares[name] + size) for name in set(cures.of(node)) & shares.keys())
         self._wanted |= {name for name, share in shares.items() if share}
@@ -115,12 +122,14 @@ class Search:
         freed = itertools.accumulate(sum(map(peak.__getitem__, walk(block))) for block in cures.blocks)
         count = next((at for at, size in enumerate(freed, 1) if size >= excess and not is_last), len(cures.blocks))
         *outer, before = last.edits.checkpoints or (0,)
+        # Once every block of a level has a checkpoint, we go on with the blocks inside them.
         if before and before == len(Cures(self._edited(Edits(last.edits.rewrites, tuple(outer)))).blocks):
             outer, before = [*outer, before], 0
         text = f"`remat` on {before + count} {'inner ' if outer else ''}block{'s' if before + count > 1 else ''}"
         return name, last.edits._replace(checkpoints=(*outer, before + count)), text
 
     def _make(self, edits: Edits) -> Mox:
+        """Returns the Mox with these edits. It makes the last one, on top of the cached Mox with the others."""
         if edits.checkpoints:
             cures = Cures(self._edited(edits._replace(checkpoints=edits.checkpoints[:-1])))
             return sub(cures.query(cures.blocks[: edits.checkpoints[-1]]), RECIPES[REMAT](), cures.mox)
@@ -129,6 +138,7 @@ class Search:
         return self.mox
 
     def _failure(self, least: Attempt, useless: set[str]) -> YaxError:
+        """Returns the error for a budget that is out of reach, with what else the user could try."""
         program, mox = least.program, self.mox
         made = ", ".join(f"`{edit.recipe.label}`" for edit in least.mox.edits[len(mox.edits) :]) or "no edit"
         lines = [
@@ -144,6 +154,7 @@ class Search:
             lines.append(
                 f"- `lora`, training the adapters alone: up to {saved} of gradients, and their optimiser state"
             )
+        # `nf4` takes 0.5625 bytes for each element, with its scales.
         if matrices:
             lines.append(
                 f"- `nf4`: about {binary(share * sum(bytes_of(x) - 0.5625 * x.size for x in matrices))} of weights"
@@ -164,6 +175,7 @@ class Search:
 
 
 def _memory_of(device: str | None) -> int:
+    """Returns the default budget: what JAX may use of this card, or of this machine's first device."""
     import psutil
 
     if device is not None:
@@ -172,6 +184,7 @@ def _memory_of(device: str | None) -> int:
 
 
 def _bytes_in(budget: Any) -> int:
+    """Parses a budget, and raises unless it is a size of at least 256 bytes."""
     size = float(budget) if isinstance(budget, numbers.Real) else math.nan
     if isinstance(budget, str) and (found := _AMOUNT.fullmatch(budget)):
         size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower())

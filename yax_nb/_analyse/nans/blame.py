@@ -1,4 +1,8 @@
-"""Runs a jaxpr and follows each NaN and inf from where it began. Values that none has touched carry nothing."""
+"""Runs a jaxpr and follows each NaN and inf from where it began. Values that none has touched carry nothing.
+
+A value is a bare array, or a `Blamed` with codes that index `_Tracker.origins` (see `spread.py`). Stepping is slow, so
+a body with clean operands is first run compiled, and stepped through only if that shows or hides a NaN or inf.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -22,6 +26,8 @@ from yax_nb._tree.symbols import dtype_of, is_key
 
 
 class Onset(NamedTuple):
+    """Tells where a NaN or inf began: at which node, and in which iteration of the loops around it."""
+
     node: Expr
     steps: Steps
     given: Any = None  # the array, if it came in with one
@@ -30,25 +36,34 @@ class Onset(NamedTuple):
 
 
 def _opened(value: Any) -> Blamed:
+    """Returns any value as a `Blamed`."""
     return value if isinstance(value, Blamed) else Blamed(value)
 
 
 def _closed(array: Any, codes: Any, hidden: Any) -> Any:
+    """Undoes `_opened`: returns the bare array if it has nothing to answer for."""
     return array if codes is None and hidden is None else Blamed(array, codes, hidden)
 
 
 class _Tracker(Stepper):
+    """Steps through a jaxpr, and keeps with each value the origins of its NaNs and infs."""
+
     def __init__(self, root: Expr, label: Label) -> None:
         super().__init__(root, label)
         self.origins: dict[int, Onset] = {}  # by code
         self._stored: dict[int, tuple[Any, Any]] = {}  # by id, each ref and its contents
 
-    def begin(self, origin: Onset, is_written: bool = False) -> Any:
-        code = 2 * len(self.origins) + WRITTEN * is_written
+    def begin(self, origin: Onset, is_written: bool = False) -> np.int32:
+        """Notes a new origin, and returns its code."""
+        code = 2 * len(self.origins) + (WRITTEN if is_written else 0)
         self.origins[code] = origin
         return np.int32(code)
 
     def given(self, array: Any, is_constant: bool, source: Any = None) -> Any:
+        """Returns an argument or constant, blamed for any NaN or inf in it. The -inf of a mask or constant is meant.
+
+        `source` is the user's own ref, if `array` is our copy of it or the contents of that.
+        """
         if is_ref(array):
             self._stored[id(array)] = array, self.given(array[...], False, source)
             return array
@@ -60,7 +75,7 @@ class _Tracker(Stepper):
         return Blamed(array, self.begin(Onset(self.node, {}, array if source is None else source)))
 
     def contents(self, value: Any) -> Any:
-        """Of a ref. Any other value is itself."""
+        """Returns what a ref holds, with its blame. Any other value is returned as it is."""
         if not is_ref(value):
             return value
         return self._stored[id(value)][1] if id(value) in self._stored else value[...]
@@ -70,7 +85,8 @@ class _Tracker(Stepper):
         results = super().step_through(compat.Body(body.jaxpr, consts), args, address)
         return list(map(_written, body.jaxpr.outvars, results))
 
-    def equation(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def equation(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Tries a loop with clean operands compiled, before it is run step by step."""
         args = list(map(_written, eqn.invars, args))
         if compat.tag_of(eqn) in ("scan", "while") and not eqn.effects and not _any_blamed(args):
             results, hid = self._alone(eqn, args)
@@ -79,12 +95,12 @@ class _Tracker(Stepper):
             del results
         return super().equation(eqn, index, args, run)
 
-    def _alone(self, eqn: Any, arrays: list[Any]) -> tuple[list[Any], Any]:
-        """The results of an equation with bodies, compiled, and whether it hid anything."""
+    def _alone(self, eqn: core.JaxprEqn, arrays: list[Any]) -> tuple[list[Any], Any]:
+        """Runs an equation with bodies compiled. Returns its results, and whether it hid anything."""
         return self.cached(hiding.watched, self.cached(_jaxpr_of, eqn))((), *arrays)
 
     def call(self, body: compat.Body, args: list[Any], address: BodyAddress) -> list[Any]:
-        """Compiled if that gives finite results and hides nothing, for then nothing inside it matters."""
+        """Runs a body compiled if that gives finite results and hides nothing, for then nothing inside it matters."""
         if body.jaxpr.effects or _any_blamed(args):
             return self.step_through(body, args, address)
         run = functools.partial(self.cached(hiding.watched, body.jaxpr), body.consts, *args)
@@ -101,20 +117,22 @@ class _Tracker(Stepper):
         return [Blamed(x, code) if state else x for x, state in zip(run()[0], states)]
 
     def earliest(self, results: Sequence[Any]) -> Onset | None:
-        """Where the first of the NaNs began, or else the first of the infs that are not meant."""
+        """Returns where the first of the NaNs began, or else the first of the infs that are not meant."""
         keys = [spread.least_keys(value) for value in results if isinstance(value, Blamed)]
         code = min(map(min, keys), default=int(CLEAN)) % spread.INF
         if code >= DELIBERATE:
             return None
         return self.origins[code]._replace(is_hidden=all(shown % spread.INF >= DELIBERATE for shown, _ in keys))
 
-    def primitive(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def primitive(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+        """Runs a primitive on the bare arrays, and then blames its results and the refs that it writes."""
         name, arrays = eqn.primitive.name, [_opened(arg).array for arg in args]
         operands = [_opened(self.contents(arg)) for arg in args]
         if compat.tag_of(eqn) == "shard_map" and not eqn.effects:
             results, hid = self._alone(eqn, arrays)
         else:
             results, hid = list(super().primitive(eqn, index, arrays, run)), False
+        # A ref cannot carry blame itself, so `_stored` keeps its blamed contents.
         if name == "new_ref":
             self._stored[id(results[0])] = results[0], args[0]
             return results
@@ -130,19 +148,19 @@ class _Tracker(Stepper):
         self._stored.update((id(ref), (ref, value)) for ref, value in zip(changed, blamed[len(results) :]))
         return blamed[: len(results)]
 
-    def _blame(self, eqn: Any, position: int, operands: list[Blamed], out: Any, hid: bool) -> Any:
+    def _blame(self, eqn: core.JaxprEqn, position: int, operands: list[Blamed], out: Any, hid: bool) -> Any:
+        """Returns the result `out` with its codes and hidden keys. `hid` says that a body of `eqn` hid something."""
         is_broken = state_of(out) != FINITE
-        if not (is_broken or hid or any(x.codes is not None or x.hidden is not None for x in operands)):
-            return out
-        if not _is_array(out):
+        is_touched = is_broken or hid or any(x.codes is not None or x.hidden is not None for x in operands)
+        if not is_touched or not _is_array(out):
             return out
         origin = Onset(self.node, self.steps, traceback=eqn.source_info.traceback)
         args = [x._replace(array=_as_numbers(x.array)) for x in operands if _is_array(x.array)]
         codes = hider = None
         with eqn.ctx.manager:
             if is_broken:
-                is_written = any(map(_is_bad_literal, args))
-                codes = spread.codes_of(eqn, position, args, out, self.begin(origin, is_written))
+                fresh = self.begin(origin, is_written=any(map(_is_bad_literal, args)))
+                codes = spread.codes_of(eqn, position, args, out, fresh)
             if compat.tag_of(eqn) != "shard_map" and not _skips_nans(self.node):
                 hider = hiding.hider_of(eqn, position, [x.array for x in operands])
             hidden = spread.hidden_in(eqn, position, args, _as_numbers(out), hider)
@@ -155,6 +173,7 @@ class _Tracker(Stepper):
         return _opened(value).array
 
     def decided(self, values: list[Any], predicate: Any, operands: list[Any]) -> list[Any]:
+        """If a hidden NaN decided the predicate, marks all that the branch or step gives or writes as decided by it."""
         doubt = _opened(predicate).hidden
         if doubt is None:
             return values
@@ -195,11 +214,12 @@ class _Tracker(Stepper):
         return _closed(jnp.stack(arrays), stacked(codes, any_code), stacked(hidden, CLEAN))
 
 
-def _jaxpr_of(eqn: Any) -> Any:
+def _jaxpr_of(eqn: core.JaxprEqn) -> Any:
+    """Returns a jaxpr of just this equation."""
     operands = [core.Var(atom.aval) for atom in eqn.invars]
     results = [core.Var(var.aval) for var in eqn.outvars]
     debug_info = compat.bodies(eqn)[0].jaxpr.debug_info.with_unknown_names()
-    return core.Jaxpr([], operands, results, [eqn.replace(invars=operands, outvars=results)], debug_info=debug_info)
+    return core.Jaxpr([], operands, results, [eqn.replace(invars=[*operands], outvars=results)], debug_info=debug_info)
 
 
 def _any_blamed(values: Sequence[Any]) -> bool:
@@ -207,12 +227,12 @@ def _any_blamed(values: Sequence[Any]) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    """Refs and tokens are not."""
+    """Returns False for refs and tokens."""
     return not is_ref(value) and isinstance(jax.typeof(value), jax.core.ShapedArray)
 
 
 def _as_numbers(array: Any) -> Any:
-    """A random key stands as one number."""
+    """Returns an array of the same shape that can be computed with. A random key becomes one number."""
     return jax.random.key_data(array).sum(-1) if is_key(jax.typeof(array)) else array
 
 
@@ -221,14 +241,14 @@ def _skips_nans(node: Expr) -> bool:
 
 
 def _is_bad_literal(value: Blamed) -> bool:
-    """Any other array has been checked, so it would have a code."""
+    """Returns whether it is a NaN or inf that stands in the code. Any other has been checked, and has a code."""
     x = value.array
     is_unchecked = value.codes is None and (not isinstance(x, jax.Array) or (is_inexact(x) and not x.ndim))
     return is_unchecked and state_of(np.asarray(x)) != FINITE
 
 
 def _written(atom: Any, value: Any) -> Any:
-    """A -inf that stands in the code is meant. For any other such literal its first reader answers."""
+    """Marks a literal -inf as meant. For any other literal NaN or inf, its first reader answers."""
     if not isinstance(atom, core.Literal) or not is_inexact(atom.aval):
         return value
     array = np.asarray(value, dtype_of(atom.aval))
@@ -240,16 +260,17 @@ def _is_mask(array: Any) -> bool:
 
 
 def _masked(results: Sequence[Any]) -> list[int]:
-    """The states of results that hold at most a mask's -inf."""
+    """Returns the states of results that are known to hold at most a mask's -inf."""
     return [FINITE if _opened(value).codes is None else ONLY_MINUS_INF for value in results]
 
 
 def _accounts_for(allowed: Sequence[int], states: Sequence[int]) -> bool:
+    """Returns whether no result of the compiled run, with these `states`, is worse than stepping has `allowed`."""
     return all(state <= limit for state, limit in zip(states, allowed))
 
 
 def first_origin(root: Expr, label: Label, body: compat.Body, arrays: list[Any]) -> Onset | None:
-    """Where the NaN or inf in the results began, whether the program runs step by step or compiled."""
+    """Returns where the NaN or inf in the results began, or None if both stepped and compiled runs are sound."""
     tracker = _Tracker(root, label)
     own_body, own_arrays = with_own_refs(body, arrays)
     refs = [
@@ -261,6 +282,7 @@ def first_origin(root: Expr, label: Label, body: compat.Body, arrays: list[Any])
     results = tracker.step_through(own_body, args, ())
     if origin := tracker.earliest([*results, *map(tracker.contents, refs)]):
         return origin
+    # Stepping found nothing, but the fused program may still overflow.
     allowed = _masked(results)
     del results
     states = list(map(state_of, tracker.at_once(*with_own_refs(body, arrays))))

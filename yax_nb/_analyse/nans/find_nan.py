@@ -1,4 +1,8 @@
-"""`find_nan`: where the NaN or inf in a result began."""
+"""`find_nan`: where the NaN or inf in a result began.
+
+`blame.py` does the search on a jaxpr. This file gives it the recording's jaxpr and then that of the gradient, and turns
+the `Onset` that it finds into a `Finding` about the user's own Mox.
+"""
 
 import ast
 import functools
@@ -23,7 +27,7 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.walker import BodyRun, Walker
 from yax_nb._trace import callsites
-from yax_nb._trace.folding.spans import counterparts, span_of
+from yax_nb._trace.folding.spans import counterparts, first_equation, span_of
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._trace.traces import CACHE_SIZE
 from yax_nb._tree.dataflow import consumers, producers, reached
@@ -34,8 +38,6 @@ from yax_nb._tree.snippets import Source, highlighted, place
 from yax_nb._tree.symbols import describe, path_text
 
 _SCOPE = "yax_node:"
-
-
 _CONTEXT = 2  # lines of source before and after
 
 
@@ -50,7 +52,7 @@ class Finding:
     argument: str | None  # where the call takes that array: `0/params/Dense_0/kernel`
     source: tuple[str, int] | None  # file and line
     hidden: bool  # the result looks sound, but an `argmax` or a comparison, say, has read the NaN
-    _cause: str
+    _cause: str  # the middle of the headline, such as "began in `sqrt`"
 
     @property
     def module(self) -> Expr:
@@ -58,9 +60,7 @@ class Finding:
         return next(node for node in (self.node, *self.node._ancestry[::-1]) if node.tag == "module_call")
 
     def __repr__(self) -> str:
-        code = []
-        if self.source:
-            code = [place(*self.source), f"  {linecache.getline(*self.source).strip()}"]
+        code = [place(*self.source), f"  {linecache.getline(*self.source).strip()}"] if self.source else []
         return "\n".join(filter(str.strip, [self._headline(), *code, *self._operands(), self.node.xpath]))
 
     def _repr_html_(self) -> str:
@@ -78,10 +78,10 @@ class Finding:
     def _headline(self) -> str:
         where, module = "", self.module
         if module.parent is not None:
-            where = f" of {path_text(module._setting.path)} ({kind_of(module)})"
-            where = where if module._setting.path else f" of {kind_of(module)}"
+            path = module._setting.path
+            where = f" of {path_text(path)} ({kind_of(module)})" if path else f" of {kind_of(module)}"
         when = "" if self.iteration is None else f", in iteration {self.iteration}"
-        hidden = " It does not show in the result, but decides a part of it." * self.hidden
+        hidden = " It does not show in the result, but decides a part of it." if self.hidden else ""
         return f"The NaN or inf {self._cause}{where}{when}.{hidden}"
 
     def _operands(self) -> list[str]:
@@ -89,6 +89,7 @@ class Finding:
 
 
 def _contents(array: Any) -> str:
+    """Returns a note on an array's values, such as `, from -1 to 3, 2 NaN`."""
     if not (found := figures(array)):
         return ""
     low, high = found["min"], found["max"]
@@ -130,16 +131,20 @@ def find_nan(mox: Mox, *, grads: Grads = False) -> Callable[..., Finding | None]
 
 
 def _on_their_mesh(arrays: Sequence[Any]) -> AbstractContextManager[Any]:
-    """Run alone, an equation that makes a sharded array from scalars must be told the devices."""
+    """Returns a context that sets the arrays' mesh, if it has explicit axes and none is set.
+
+    Run alone, an equation that makes a sharded array from scalars must be told the devices.
+    """
     meshes = (sharding.mesh for sharding in filter(None, map(named_sharding, arrays)))
     mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
     return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else nullcontext()
 
 
 class _Derivative(Walker):
-    """The jaxpr of the gradient. A named scope ties each of its equations to the node that it came from."""
+    """Traces `body`, the jaxpr of the gradient. A named scope ties each equation to the node that it came from."""
 
     def __init__(self, recording: Recording, grads: Grads) -> None:
+        # A walker goes only into bodies that have watchers, so each body that we can open gets an empty list of them.
         addresses = {span_of(node).address for node in walk(recording.mox) if not span_of(node).context.custom_rule}
         opened = (address for address in addresses if all(map(can_open, compat.locate(recording.body, address)[0])))
         super().__init__(watchers={(address, 0): () for address in opened})
@@ -172,12 +177,16 @@ class _Derivative(Walker):
             return super().bind(eqn, index, args, run)
 
     def label_of(self, eqn: Any, _: BodyAddress, __: int) -> Expr | None:
+        """Returns the node that an equation of the gradient came from. This is the `Label` for `body`."""
         nodes = (self._nodes.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
         return next(filter(None, nodes), None)
 
 
 def _learned(recording: Recording) -> list[int]:
-    """The float arrays of each argument that holds params, but for other collections. All, if none does."""
+    """Returns the indices of the arrays to differentiate by.
+
+    They are the floats of each argument that holds params, less the other collections. If no argument does, all count.
+    """
     weights = {weight.symbol: weight for weight in recording.mox._held()}
     holders = {weight.argument[0] for weight in weights.values() if weight.collection == "params" and weight.argument}
     return [
@@ -189,15 +198,14 @@ def _learned(recording: Recording) -> list[int]:
 
 
 def _finding(origin: Onset, in_gradient: bool, call: PreparedCall, mox: Mox) -> Finding:
+    """Describes an onset: one that came in with an array, one outside every node, or one at an equation."""
     node, steps, argument = origin.node, origin.steps, None
     phase = "backward" if in_gradient else node._setting.phase
     inputs: tuple[Any, ...] = ()
     if origin.given is not None:
         node, phase, argument, cause = _arrival(origin.given, call)
-        inputs, source = (
-            (origin.given[...] if is_ref(origin.given) else origin.given,),
-            node._location if phase == "weight" else None,
-        )
+        inputs = (origin.given[...] if is_ref(origin.given) else origin.given,)
+        source = node._location if phase == "weight" else None
         iteration = _iteration(node, steps) if steps else None
     elif node.parent is None:
         iteration, source = None, callsites.line_in(origin.traceback)
@@ -212,24 +220,22 @@ def _finding(origin: Onset, in_gradient: bool, call: PreparedCall, mox: Mox) -> 
         inputs = operands_of(node, steps, call.recording.body, call.arrays)
         owned = [each for each in node._ancestry if span_of(each).context.owner is span_of(node).context.owner]
         named = [kind_of(each) for each in owned if each.tag == "function_call"]
-        cause = f"began in {'the derivative of ' * (phase != node._setting.phase)}`{kind_of(node)}`"
+        cause = f"began in {'' if phase == node._setting.phase else 'the derivative of '}`{kind_of(node)}`"
         cause += f" in `{named[-1]}`" if named else ""
     node = counterparts(call.recording.mox, mox)(node) or node
     return Finding(node, iteration, phase, inputs, argument, source, origin.is_hidden, cause)
 
 
 def _arrival(array: Any, call: PreparedCall) -> tuple[Expr, str, str | None, str]:
-    """The node, phase, argument and cause for a NaN or inf that came in with `array`."""
+    """Returns the node, phase, argument and cause for a NaN or inf that came in with `array`."""
     recording = call.recording
     index = next((index for index, given in enumerate(call.arrays) if given is array), None)
-    identity = compat.identity_of(array)
-    symbols = [symbol for symbol, const in recording.consts.items() if compat.identity_of(const) == identity]
-    argument = None
-    if index is not None:
-        symbols, argument = (
-            [recording.inputs.symbols[index]],
-            path_text(recording.signature.paths[index]),
-        )
+    argument = None if index is None else path_text(recording.signature.paths[index])
+    if index is None:
+        identity = compat.identity_of(array)
+        symbols = [symbol for symbol, const in recording.consts.items() if compat.identity_of(const) == identity]
+    else:
+        symbols = [recording.inputs.symbols[index]]
     held = [(node, weight) for node in walk(recording.mox) for weight in node._held() if weight.symbol in symbols]
     if not held:
         what = f"argument {argument}" if argument else "an array that the function closes over"
@@ -243,7 +249,10 @@ def _scans(node: Expr) -> list[Expr]:
 
 
 def _iteration(node: Expr, steps: Steps) -> int | None:
-    """What does not change in a loop may have been moved out of it. It counts as the first iteration."""
+    """Returns one index through all scans around the node, or None if there is no scan.
+
+    What does not change in a loop may have been moved out of it. It counts as the first iteration.
+    """
     flat = None
     for scan in _scans(node):
         flat = (flat or 0) * scan._params["length"] + steps.get(scan, 0)
@@ -251,7 +260,7 @@ def _iteration(node: Expr, steps: Steps) -> int | None:
 
 
 def _primal(node: Expr) -> Expr | None:
-    """In a traced `grad`: the forward equation whose derivative `node` is a part of, if it is.
+    """Returns the forward equation whose derivative `node` is a part of in a traced `grad`, or None.
 
     JAX gives such a part the traceback of that equation, apart from some frames of its own at the top.
     """
@@ -260,10 +269,11 @@ def _primal(node: Expr) -> Expr | None:
     body, owner = recording_of(node._root).body, span_of(node).context.owner
 
     def frames(each: Expr) -> list[Any]:
-        traceback = compat.locate(body, span_of(each).address)[1].eqns[span_of(each).start].source_info.traceback
+        traceback = first_equation(each, body).source_info.traceback
         return list(zip(*traceback.raw_frames()))[::-1] if traceback else []
 
     def shared(each: Expr) -> int:
+        """Counts the outermost Python frames that its traceback has in common with that of `node`."""
         return next((n for n, (a, b) in enumerate(zip(frames(each), own)) if a != b), len(own))
 
     own, near = frames(node), set(producers(node))
@@ -277,10 +287,12 @@ def _primal(node: Expr) -> Expr | None:
         peers = [each for each in peers[: peers.index(node)] if shared(each) == len(own)]
     # Of the equations that one call left, the first is the primal and the rest serve its derivative.
     best = max(peers, key=lambda each: (shared(each), each in near), default=None)
-    return best and (_primal(best) or best)
+    return None if best is None else _primal(best) or best
 
 
 def _serves_only_backward(node: Expr) -> bool:
+    """Returns whether all that a forward node leads to ends in the backward pass, as a residual does."""
+
     def users(each: Expr) -> list[Expr]:
         return [user for user in consumers(each) if not user.children]
 

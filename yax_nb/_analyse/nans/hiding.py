@@ -1,4 +1,8 @@
-"""The primitives that turn a NaN into an ordinary value, and a compiled run that notices when one does."""
+"""The primitives that turn a NaN into an ordinary value, and a compiled run that notices when one does.
+
+`argmax` of NaNs is an index, and `nan < 0` is False. The result then looks sound, and is wrong. So finite results alone
+do not clear a body, and `blame.py` runs it with `watched`.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.stepping import OPENED, keep_finished
@@ -23,11 +28,13 @@ SKIP_NANS = ("fmax", "fmin", "nanmedian", "nanpercentile", "nanquantile")
 
 
 class Hider(NamedTuple):
+    """Describes a primitive that hides NaNs. It is hashable, so that it can be a static argument."""
+
     name: str
-    axes: tuple[int, ...]
+    axes: tuple[int, ...]  # of an `argmax` or `argmin`
 
     def elements(self, xp: Any, arrays: Sequence[Any], at: int) -> Any:
-        """Which elements of an operand spoil the result: NaNs, and infs where their lost size would matter."""
+        """Returns which elements of operand `at` spoil the result: NaNs, and infs whose lost size would matter."""
         x = arrays[at]
         if self.name in _COMPARISONS:  # one with inf asks whether it is finite
             return xp.isnan(x) & ~xp.isinf(arrays[1 - at]).all()
@@ -39,8 +46,8 @@ class Hider(NamedTuple):
         return ~xp.isfinite(x) if self.name == "convert_element_type" else xp.isnan(x)
 
 
-def hider_of(eqn: Any, position: int, arrays: Sequence[Any]) -> Hider | None:
-    """None if a NaN among the operands either shows in this result or has no bearing on it."""
+def hider_of(eqn: core.JaxprEqn, position: int, arrays: Sequence[Any]) -> Hider | None:
+    """Returns the `Hider` of one result, or None if a NaN among the operands shows there or has no bearing on it."""
     name = eqn.primitive.name
     if name in _HARMLESS or position >= len(eqn.outvars) or not any(is_inexact(atom.aval) for atom in eqn.invars):
         return None
@@ -52,16 +59,17 @@ def hider_of(eqn: Any, position: int, arrays: Sequence[Any]) -> Hider | None:
 
 
 class _HidingWalker(Walker):
-    """Each body taps a flag: whether a primitive in it hid anything."""
+    """Walks a jaxpr, and taps a flag at each hider: whether it hid anything."""
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
         super().__init__(watchers={(address, 0): () for address in _addresses(jaxpr, ())})
 
     def flagged(self, body: compat.Body, args: Sequence[Any], address: BodyAddress) -> tuple[list[Any], Any]:
+        """Runs a body. Returns its results, and whether any flag in it was set."""
         results = self.run(body, args, run := BodyRun(address))
         return results, functools.reduce(jnp.logical_or, map(jnp.any, run.taps.values()), _unset())
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def bind(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         if (run.address, index) in self.opened:
             if compat.tag_of(eqn) == "while":
                 with eqn.ctx.manager:
@@ -73,7 +81,8 @@ class _HidingWalker(Walker):
             run.taps.update(((run.address, (index, at)), hider.elements(jnp, arrays, at).any()) for at in floats)
         return super().bind(eqn, index, args, run)
 
-    def _while(self, eqn: Any, index: int, args: list[Any], address: BodyAddress) -> tuple[list[Any], Any]:
+    def _while(self, eqn: core.JaxprEqn, index: int, args: list[Any], address: BodyAddress) -> tuple[list[Any], Any]:
+        """Runs a loop with the flag in its carry, since taps would keep only the first steps."""
         tested, used = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
 
         def call(branch: int, operands: list[Any]) -> tuple[list[Any], Any]:
@@ -92,17 +101,17 @@ class _HidingWalker(Walker):
 
 
 def _unset() -> Any:
-    """False. Inside `shard_map` it differs between devices by its type, as a flag may."""
+    """Returns a flag that is False. Inside `shard_map` its type says that it may differ between devices."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     return lax.pcast(jnp.asarray(False), axes, to="varying") if axes else jnp.asarray(False)
 
 
-def _any_hider(eqn: Any, arrays: Sequence[Any]) -> Hider | None:
+def _any_hider(eqn: core.JaxprEqn, arrays: Sequence[Any]) -> Hider | None:
     return next(filter(None, (hider_of(eqn, at, arrays) for at in range(len(eqn.outvars)))), None)
 
 
-def _addresses(jaxpr: Any, address: BodyAddress) -> Iterator[BodyAddress]:
-    """The bodies that hold a hider. The walker opens those around them too."""
+def _addresses(jaxpr: core.Jaxpr, address: BodyAddress) -> Iterator[BodyAddress]:
+    """Yields the bodies that hold a hider. The walker opens those around them too."""
     for index, eqn in enumerate(jaxpr.eqns):
         if compat.tag_of(eqn) in (*OPENED, "shard_map"):
             for branch, body in enumerate(compat.bodies(eqn)):
@@ -111,7 +120,7 @@ def _addresses(jaxpr: Any, address: BodyAddress) -> Iterator[BodyAddress]:
             yield address
 
 
-def watched(jaxpr: Any) -> Callable[..., tuple[list[Any], Any]]:
+def watched(jaxpr: core.Jaxpr) -> Callable[..., tuple[list[Any], Any]]:
     """As `compat.jitted`, but it also tells whether a NaN or inf was hidden on the way."""
     watch = _HidingWalker(jaxpr)
     return jax.jit(lambda consts, *args: watch.flagged(compat.Body(jaxpr, consts), args, ()))

@@ -1,6 +1,8 @@
 """Which elements of its operands each element of a primitive's result is computed from.
 
 Each element of an operand has a key. A route gives each element of the result the least key that reaches it.
+
+To teach `find_nan` a primitive, add it to `ROUTES`. One that is not there gets `everything`, which is safe but coarse.
 """
 
 import functools
@@ -17,18 +19,20 @@ CLEAN = np.int32(2**31 - 1)  # the key of an element with nothing to answer for
 
 
 class Operand(NamedTuple):
+    """Holds an array, and a key for each of its elements."""
+
     value: Any
     keys: Any
 
 
 class RouteStep(NamedTuple):
-    """One result of one primitive. A ref is an operand, and a further result, by its contents."""
+    """Describes one result of one primitive. A ref is an operand, and a further result, by its contents."""
 
     xp: Any  # NumPy, or `jnp` under `jit`
     primitive: Any
     params: dict[str, Any]
     operands: Sequence[Operand]
-    position: int
+    position: int  # which of the results `out` is
     out: Any
 
     @property
@@ -36,13 +40,15 @@ class RouteStep(NamedTuple):
         return [operand.keys for operand in self.operands]
 
     def least(self, keys: Sequence[Any]) -> Any:
+        """Returns the elementwise minimum of these keys."""
         return functools.reduce(self.xp.minimum, keys, CLEAN)
 
     def only(self, where: Any, keys: Any) -> Any:
+        """Returns `keys` at the places `where`, and `CLEAN` elsewhere."""
         return self.xp.where(where, keys, CLEAN)
 
     def along(self, keys: Any, axes: Sequence[int]) -> Any:
-        """`keys`, whose axes are these of the result, repeated along the others."""
+        """Broadcasts `keys`, whose axes are these axes of the result, along the others."""
         shape = self.out.shape
         if self.xp is np:
             return np.expand_dims(keys, tuple(axis for axis in range(len(shape)) if axis not in axes))
@@ -58,6 +64,7 @@ def elementwise(step: RouteStep) -> Any:
 
 
 def everything(step: RouteStep) -> Any:
+    """Lets every element of every operand reach the whole result."""
     return step.least([keys.min(initial=CLEAN) for keys in step.keys])
 
 
@@ -66,7 +73,7 @@ def reduce(step: RouteStep) -> Any:
 
 
 def select(step: RouteStep) -> Any:
-    """A doubtful choice between equal values is none."""
+    """Takes the keys of the chosen case, and those of the predicate only where the cases differ."""
     which, first, *others = step.operands
     keys = first.keys
     for number, case in enumerate(others, 1):
@@ -76,12 +83,13 @@ def select(step: RouteStep) -> Any:
 
 
 def order(step: RouteStep) -> Any:
-    """By row."""
+    """Lets each element of a sorted row reach that whole row."""
     axis = next((step.params[name] for name in ("dimension", "axis", "reduction_dimension") if name in step.params), -1)
     return step.least([keys.min(axis, initial=CLEAN, keepdims=True) for keys in step.keys])
 
 
 def dot(step: RouteStep) -> Any:
+    """Lets each element reach the row or column of the product that it is summed into."""
     numbers, sides = step.params["dimension_numbers"], []
     start = len(numbers[1][0])
     for keys, contracted, batch in zip(step.keys, *numbers):
@@ -94,7 +102,7 @@ def dot(step: RouteStep) -> Any:
 
 
 def conv(step: RouteStep) -> Any:
-    """By example and by output channel, not by position."""
+    """Follows keys by example and by output channel, but not by position."""
     numbers, sides = step.params["dimension_numbers"], []
     for keys, spec, target in zip(step.keys, (numbers.lhs_spec, numbers.rhs_spec), numbers.out_spec):
         keys = keys.min(tuple(spec[1:]), initial=CLEAN)
@@ -103,7 +111,7 @@ def conv(step: RouteStep) -> Any:
 
 
 def move(step: RouteStep) -> Any:
-    """The primitive itself, on keys in place of its data. A doubtful index puts all in doubt."""
+    """Applies the primitive itself to the keys in place of its data. The key of an index reaches the whole result."""
     data = _DATA.get(step.primitive.name, range(len(step.operands)))
     moved = (operand.keys if at in data else operand.value for at, operand in enumerate(step.operands))
     keys = step.primitive.bind(*moved, **step.params)
@@ -137,7 +145,7 @@ def window(step: RouteStep) -> Any:
 
 
 def access(step: RouteStep) -> Any:
-    """A read or write of a ref, done on a ref of keys."""
+    """Repeats a read or write of a ref on a ref of keys."""
     name = step.primitive.name
     count = 1 if name == "get" else 2
     (before, *given), indices = step.keys[:count], step.operands[count:]
@@ -156,11 +164,12 @@ def access(step: RouteStep) -> Any:
 
 
 def named(route: Route, names: str) -> dict[str, Route]:
+    """Returns entries for `ROUTES` that give one route to each of the space-separated names."""
     return dict.fromkeys(names.split(), route)
 
 
 _DATA = {"dynamic_slice": (0,), "dynamic_update_slice": (0, 1), "scatter": (0, 2)}  # the others are indices
-NEED_JAX = (move, gather, scatter, accumulate, window, access)
+NEED_JAX = (move, gather, scatter, accumulate, window, access)  # these bind primitives, so they cannot run on NumPy
 ROUTES: dict[str, Route] = {
     **dict.fromkeys(SAME_AXES | {"complex"}, elementwise),
     **dict.fromkeys(MOVES - SAME_LAYOUT, move),

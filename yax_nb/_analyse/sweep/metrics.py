@@ -16,12 +16,15 @@ Measured = dict[str | None, Any]
 
 
 class SweepValues(NamedTuple):
+    """Holds the metric of the unedited model, and of each edit."""
+
     baseline: Measured
     values: Measured  # with a first axis over the rows
     changes: Measured  # likewise
 
 
 def parts_of(value: Any) -> Measured:
+    """Checks a metric's result, which may be traced, and returns its arrays by key."""
     is_dict = isinstance(value, Mapping)
     parts = OrderedDict(value if is_dict else {None: value})  # JAX would sort a plain dict
     if not parts or not all(map(_is_real, parts.values())) or (is_dict and not all(type(k) is str for k in parts)):
@@ -41,7 +44,7 @@ def _is_real(value: Any) -> bool:
 
 
 def measured(value: Any, like: Measured | None = None) -> Measured:
-    """As NumPy's floats. `like` is what the same metric gave before."""
+    """Returns a metric's result as NumPy's floats. It must have the form of `like`, which the metric gave before."""
     parts = {key: np.array(part, np.float64) for key, part in parts_of(value).items()}
     if like is not None and _shapes(parts) != _shapes(like):
         raise YaxError(

@@ -1,4 +1,8 @@
-"""The table that `sweep` returns, and its heat map."""
+"""The table that `sweep` returns, and its heat map.
+
+This file imports pandas, so it is itself imported only on first use. What the map needs beside the columns is kept in
+the table's `attrs`.
+"""
 
 import json
 import math
@@ -18,11 +22,13 @@ from yax_nb._query.tables.table import NAMES, frame
 from yax_nb._tree.naming import ATTENTION_AXES, is_attention
 from yax_nb._tree.nodes import Expr, Mox
 
-_ORDER = "yax_nb.order"
+_ORDER = "yax_nb.order"  # among the table's `attrs`: the nodes' xpaths, in the order of the selection
 OVER = "yax_nb.over"  # among the table's `attrs`: the swept axes
 
 
 class SweepRow(NamedTuple):
+    """Tells what one edit changes: a node, in one iteration of its scans, at one index of the swept axes."""
+
     node: Expr
     iteration: int | None
     position: tuple[int, ...]
@@ -32,24 +38,27 @@ class Ranking(pd.DataFrame):
     """A DataFrame that shows as a heat map. Whatever is made from it is a plain one."""
 
     def _repr_html_(self) -> str | None:
-        columns = _columns(self, 1)
         is_whole = {*NAMES, "iteration", "position", "xpath"} <= set(self) and _ORDER in self.attrs
-        return (is_whole and heat_maps(self, columns, self.attrs[_ORDER])) or super()._repr_html_()
+        maps = heat_maps(self, _columns(self, 1), self.attrs[_ORDER]) if is_whole else None
+        return maps or super()._repr_html_()
 
 
 def _names(key: str | None) -> tuple[str, str]:
+    """Returns the names of a metric's two columns: its value, and its change."""
     return ("metric", "change") if key is None else (key, f"{key}_change")
 
 
 def _columns(table: pd.DataFrame, side: int) -> list[str]:
-    """Those with the metrics, or with their changes, if it is a sweep's table or is cut from one."""
+    """Returns the columns of metrics (`side` 0) or of changes (1), if it is a sweep's table or is cut from one."""
     baseline = table.attrs.get("baseline")
-    keys = () if baseline is None else baseline if isinstance(baseline, dict) else [None]
+    if baseline is None:
+        return []
+    keys = baseline if isinstance(baseline, dict) else [None]
     return [name for key in keys if (name := _names(key)[side]) in table]
 
 
 def as_numbers(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """A copy in which a sweep's arrays stand by their means, and its columns of changes."""
+    """Returns a copy in which a sweep's arrays stand by their means, and the names of its columns of changes."""
     copy, changes = table.copy(), _columns(table, 1)
     for name in (name for name in (*_columns(table, 0), *changes) if table[name].dtype == object):
         with np.errstate(invalid="ignore"):
@@ -58,7 +67,7 @@ def as_numbers(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
 
 
 def ranking(rows: Sequence[SweepRow], found: SweepValues, mox: Mox, over: Any, estimate: bool) -> pd.DataFrame:
-    """`over` is an axis, or a tuple of them."""
+    """Builds the table, with the largest change first. `over` is an axis, or a tuple of them."""
     columns: dict[str, Any] = {"iteration": pd.Series([row.iteration for row in rows], dtype="Int64")}
     if over != ():
         positions = [row.position if isinstance(over, tuple) else row.position[0] for row in rows]
@@ -98,7 +107,7 @@ _LABEL = "padding:2px 6px 2px 0;font-weight:400;opacity:.7;white-space:nowrap;ma
 
 
 def heat_maps(table: pd.DataFrame, columns: Sequence[str], order: Sequence[str]) -> str | None:
-    """A map for each of `columns`. `order` has the nodes' xpaths. None if that would be too large."""
+    """Returns a map for each of `columns`, or None if that would be too large. `order` has the nodes' xpaths."""
     if not 0 < len(table) * len(columns) <= MAX_CELLS:
         return None
     ranks = {xpath: rank for rank, xpath in enumerate(order)}
@@ -111,13 +120,16 @@ def heat_maps(table: pd.DataFrame, columns: Sequence[str], order: Sequence[str])
         places.append(((ranks.get(xpath, -1), iteration, tuple(leading), xpath, label), last))
     kind = "estimated " if table.attrs.get("estimate") else ""
     maps = "".join(_map(f"{kind}{name}", places, list(table[name]), table.attrs[ACROSS]) for name in columns)
-    note = f"A DataFrame of {len(table):,} rows. <code>.head()</code> lists the largest changes."
-    footer = f'<div style="font-size:11px;opacity:.7">{note}</div>'
-    return f'<div class="yax-heat-map" data-sweep="{table.attrs[SWEEP]}">{maps}{footer}</div>'
+    return (
+        f'<div class="yax-heat-map" data-sweep="{table.attrs[SWEEP]}">{maps}'
+        '<div style="font-size:11px;opacity:.7">'
+        f"A DataFrame of {len(table):,} rows. <code>.head()</code> lists the largest changes."
+        "</div></div>"
+    )
 
 
 def _labels(table: pd.DataFrame) -> dict[str, str]:
-    """A node's path, and as much more as tells it from the others."""
+    """Returns a label for each xpath: the node's path, and as much more as tells it from the others."""
     nodes = table.drop_duplicates("xpath").fillna({"path": "", "name": ""})
     choices = {
         xpath: (path, f"{path} {name or primitive}".strip(), xpath)
@@ -128,6 +140,7 @@ def _labels(table: pd.DataFrame) -> dict[str, str]:
 
 
 def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any], axis: str) -> str:
+    """Returns one heat map as HTML. `places` has the row and the position of each of `cells`."""
     if np.ndim(cells[0]):
         title += f", mean of {np.size(cells[0]):,}"
     with np.errstate(invalid="ignore"):
@@ -169,6 +182,7 @@ def _cell(value: float | None, position: int, scale: float, has_text: bool) -> s
 
 
 def _tint(value: float, scale: float) -> str:
+    """Returns the CSS for a cell's colour, which is strongest at `scale`, and amber for a NaN or inf."""
     if not math.isfinite(value):
         return "background-color:rgba(245,169,11,.8)"
     return f"background-color:rgba({'240,80,60' if value < 0 else '59,130,246'},{0.85 * abs(value) / scale:.2f})"

@@ -1,4 +1,7 @@
-"""A jaxpr that is run again and again with a change in one of its inputs, without redoing what comes before that."""
+"""A jaxpr that is run again and again with a change in one of its inputs, without redoing what comes before that.
+
+An edit in layer 20 leaves layers 0 to 19 as they were. So its run takes their values from the unedited one.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,19 +21,20 @@ Resume = Callable[[Sequence[Any], Any], list[Any]]  # of the arguments and a sta
 
 
 class Resumable:
-    """The equations are cut into stages, each beginning where one of the inputs `changing` is first read.
+    """Cuts a jaxpr into stages, each beginning where one of the inputs `changing` is first read.
 
-    It is one program. Each stage stands in a `cond`, whose other branch hands on what the first run kept of it.
-    Cuts are left out until that takes no more than `budget` bytes.
+    It stays one program. Each stage stands in a `cond`, whose other branch hands on what the first run kept of it. Cuts
+    are left out until that takes no more than `budget` bytes.
     """
 
-    def __init__(self, jaxpr: Any, changing: Sequence[int], budget: int) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, changing: Sequence[int], budget: int) -> None:
         watched = [jaxpr.invars[index] for index in changing]
         self._jaxpr = jaxpr = _opened(jaxpr, set(watched))
         self._last_use = last_uses(jaxpr)
         readers = reversed(list(enumerate(jaxpr.eqns)))
         first_use = {atom: at for at, eqn in readers for atom in eqn.invars if isinstance(atom, core.Var)}
         firsts = [first_use.get(var, len(jaxpr.eqns)) for var in watched]
+        # A stage with an effect cannot be skipped.
         cuts = [] if jaxpr.effects else sorted(set(firsts) - {0, len(jaxpr.eqns)})
         while cuts and sum(_bytes(var.aval) for kept in self._kept(cuts) for var in kept) > budget:
             cuts = cuts[1::2]
@@ -39,7 +43,7 @@ class Resumable:
         self._compiled: dict[Any, Any] = {}
 
     def start(self, consts: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], Resume]:
-        """The results of a whole run, and a way to run again from a later stage."""
+        """Runs all stages. Returns the results, and a function that runs again from a later stage."""
         blank = [[np.zeros(var.aval.shape, var.aval.dtype) for var in kept] for kept in self._outputs]
         # Ahead of time, since `jit` would compile again once what is kept lies on a device.
         key = tuple(getattr(array, "sharding", None) for array in (*consts, *args))
@@ -54,11 +58,12 @@ class Resumable:
         return results, lambda args, stage: run(args, kept, stage)[0]
 
     def _kept(self, cuts: Sequence[int]) -> list[list[Any]]:
-        """For each stage but the last, what it makes for later ones."""
+        """Returns, for each stage but the last, the variables that it makes for later ones."""
         made = ((self._jaxpr.eqns[start:stop], stop) for start, stop in zip([0, *cuts], cuts))
         return [[v for eqn in eqns for v in eqn.outvars if self._last_use.get(v, -1) >= stop] for eqns, stop in made]
 
     def _run(self, consts: Sequence[Any], args: Sequence[Any], kept: Any, stage: Any) -> tuple[list[Any], Any]:
+        """Runs from `stage` on, with the earlier stages' values from `kept`. Returns the results and what to keep."""
         jaxpr = self._jaxpr
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
         for number, (start, stop, outputs) in enumerate(zip([0, *self._cuts], self._cuts, self._outputs)):
@@ -73,21 +78,21 @@ class Resumable:
 
 
 def _bytes(aval: Any) -> float:
-    """Only what NumPy can hold is kept, and so no random key."""
+    """Returns the cost of keeping a value. It is infinite for what NumPy cannot hold, such as a random key."""
     is_plain = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype) and aval.dtype.itemsize
     return math.prod(aval.shape) * aval.dtype.itemsize if is_plain else math.inf
 
 
-def _evaluate(eqns: Sequence[Any], known: dict[Any, Any], wanted: Sequence[Any]) -> list[Any]:
+def _evaluate(eqns: Sequence[core.JaxprEqn], known: dict[Any, Any], wanted: Sequence[Any]) -> list[Any]:
     run = BodyRun((), env=dict(known))
     Walker().evaluate(eqns, run)
     return list(map(run.read, wanted))
 
 
-def _opened(jaxpr: Any, watched: set[Any]) -> Any:
-    """With the `jit`s that take a watched variable written out, so that there can be a cut inside them."""
+def _opened(jaxpr: core.Jaxpr, watched: set[Any]) -> Any:
+    """Inlines the `jit`s that take a watched variable, so that there can be a cut inside them."""
 
-    def walk(eqns: Sequence[Any], names: dict[Any, Any], is_copy: bool) -> Iterator[Any]:
+    def walk(eqns: Sequence[core.JaxprEqn], names: dict[Any, Any], is_copy: bool) -> Iterator[Any]:
         for eqn in eqns:
             operands = renamed(eqn.invars, names)
             is_watched = any(isinstance(atom, core.Var) and atom in watched for atom in operands)

@@ -1,4 +1,9 @@
-"""`sweep`: one edit at a time, and what each does to a metric."""
+"""`sweep`: one edit at a time, and what each does to a metric.
+
+A `sub` for each row would trace and compile each time. So `switchboard` makes one edit that puts every match behind a
+dial, an extra argument with an element for each iteration and position. A row is a run with one element on. For an
+estimate the dials are floats that stay 0, and the gradient by them gives all rows at once.
+"""
 
 import functools
 import operator
@@ -49,7 +54,7 @@ _NOT_TRACEABLE = (
 
 
 class _SwitchboardCall(NamedTuple):
-    """A call of the switchboard, with all dials off."""
+    """Holds a call of the switchboard, with all dials off."""
 
     recording: Recording
     consts: list[Any]
@@ -58,7 +63,7 @@ class _SwitchboardCall(NamedTuple):
 
     @property
     def edits(self) -> list[tuple[int, tuple[int, ...]]]:
-        """Each is a match, and an index into its dial."""
+        """Lists the edits, one for each row. Each is the number of a match, and an index into its dial."""
         return [(match, at) for match, slot in enumerate(self.slots) for at in np.ndindex(self.arrays[slot].shape)]
 
 
@@ -126,10 +131,12 @@ def sweep(
 
 
 def _placed(arrays: Sequence[Any]) -> list[Any]:
+    """Puts the arrays on a device once, so that no run has to copy them again."""
     return [array if is_ref(array) else jax.device_put(array) for array in arrays]
 
 
 def _axes(over: Any, nodes: Sequence[Expr]) -> tuple[int, ...]:
+    """Checks `over`, and returns it as a tuple of axis numbers."""
     given = () if over is None else over if isinstance(over, tuple | list) else (over,)
     for name in (axis for axis in given if isinstance(axis, str)):
         if name.lower() not in ATTENTION_AXES or not all(map(is_attention, nodes)):
@@ -149,12 +156,12 @@ def _require_differentiable(nodes: Sequence[Expr], mox: Mox) -> None:
             "This Mox holds a backward pass, and an estimate would miss what an edit does to that. Leave "
             "out `estimate`, or trace the function that is differentiated."
         )
-    for node in (node for node in nodes if span_of(node).context.is_differentiated):
+    if node := next((node for node in nodes if span_of(node).context.is_differentiated), None):
         raise YaxError(
             f"The model differentiates {node.xpath}, and an estimate would miss what an edit does to that. Leave out "
             "`estimate`."
         )
-    for node in (node for node in nodes if "while" in node._setting.transforms):
+    if node := next((node for node in nodes if "while" in node._setting.transforms), None):
         raise YaxError(f"{node.xpath} is inside a `while` loop, which has no backward pass. Leave out `estimate`.")
 
 
@@ -164,6 +171,7 @@ def _resumable(recording: Recording, slots: tuple[int, ...], devices: frozenset[
 
 
 def _run_each(call: _SwitchboardCall, metric: Callable[[Any], Any], program: Resumable) -> SweepValues:
+    """Measures the unedited model, and then each edit with only its element of a dial on."""
     from tqdm.auto import tqdm
 
     values = []
@@ -183,6 +191,7 @@ def _run_each(call: _SwitchboardCall, metric: Callable[[Any], Any], program: Res
 
 
 def _estimate(call: _SwitchboardCall, first_order: Callable[..., Any]) -> SweepValues:
+    """Returns first-order values for all edits, from the compiled `_first_order`."""
     found = jax.device_get(first_order(*map(with_new_refs, (call.consts, call.arrays))))
     baseline, changes = ({key: np.array(part, np.float64) for key, part in each.items()} for each in found)
     if not any(change.any() for change in changes.values()):
@@ -196,9 +205,10 @@ def _estimate(call: _SwitchboardCall, first_order: Callable[..., Any]) -> SweepV
 def _first_order(
     metric: Callable[[Any], Any], recording: Recording, slots: Sequence[int], consts: Any, arrays: Any
 ) -> tuple[Measured, Measured]:
-    """The baseline, and the changes."""
+    """Returns the baseline, and the metric's derivative by each element of each dial."""
 
     def measure(dials: Sequence[Any]) -> Measured:
+        """Returns the metric as a differentiable function of the dials."""
         given = dict(enumerate(arrays)) | dict(zip(slots, dials))
         results = jax.core.eval_jaxpr(recording.plain, consts, *given.values())
         output = recording.finish(list(map(jnp.asarray, results)))
@@ -225,6 +235,7 @@ def _first_order(
     def effects(cotangent: Any) -> Any:
         return jnp.concatenate([each.ravel() for each in pull_back(unravel(cotangent))[0]])
 
+    # Each number of the metric takes one backward pass.
     basis = jnp.eye(flat.size, dtype=flat.dtype)
     changes = effects(basis[0])[None] if flat.size == 1 else lax.map(effects, basis)
     pieces = jnp.split(changes, np.cumsum([part.size for part in baseline.values()])[:-1])

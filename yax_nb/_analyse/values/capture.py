@@ -1,4 +1,7 @@
-"""`capture`: the values of chosen nodes, or their gradients."""
+"""`capture`: the values of chosen nodes, or their gradients.
+
+`taps.py` does the work. This file checks the arguments, compiles once for each recording, and names the results.
+"""
 
 import functools
 from collections import OrderedDict
@@ -49,7 +52,6 @@ def capture(
     check_grads(grads)
     if reduce is not None and not callable(reduce):
         raise YaxError(f"`reduce` is a function of one array, such as `jnp.mean`, not {reduce!r}.")
-
     if not isinstance(inputs, bool):
         raise YaxError(f"`inputs` is True or False, not {inputs!r}.")
     if inputs and grads:
@@ -81,6 +83,7 @@ def capture(
 
 
 def _require_room(nodes: Sequence[Expr], shapes: Sequence[Any], arrays: Sequence[Any]) -> None:
+    """Raises if values of these shapes would not fit in memory, before anything is run."""
     sizes = [sum(map(bytes_of, jax.tree.leaves(shape))) for shape in shapes]
     free = free_bytes(devices_of(arrays))
     if sum(sizes) > free:

@@ -1,4 +1,8 @@
-"""`compare`: how far each node's output is from a reference, and how much of that is the node's own doing."""
+"""`compare`: how far each node's output is from a reference, and how much of that is the node's own doing.
+
+The model runs twice. In the free run errors add up, which gives `error`. In the forced run each chosen node hands on
+the reference's value in place of its own, so what is left at the next one is `own`.
+"""
 
 import functools
 import math
@@ -44,7 +48,7 @@ def compare(selection: Selection, mox: Mox, reference: Mapping[str, Any]) -> Cal
     """
     nodes = matches(selection, mox)
     known = Reference(reference, nodes)
-    for node in (node for node in nodes if "while" in node._setting.transforms):
+    if node := next((node for node in nodes if "while" in node._setting.transforms), None):
         raise YaxError(
             f"{node.xpath} is inside a `while` loop, whose steps two models need not share. Leave out what is inside "
             "it with `[not(ancestor::while)]`, or trace one step."
@@ -138,6 +142,7 @@ def _moment(node: Expr, iteration: int) -> list[float]:
 
 
 def _table(nodes: Sequence[Expr], sites: Sequence[TapPoint], free: Any, forced: Any, mox: Mox) -> "pd.DataFrame":
+    """Builds the result from the figures of both runs, with the rows in the order in which the nodes finish."""
     import pandas as pd
 
     from yax_nb._query.tables.rows import Rows

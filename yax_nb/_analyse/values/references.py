@@ -1,4 +1,8 @@
-"""Finds each node's value in the reference of `compare`, whose keys are xpaths or another library's paths."""
+"""Finds each node's value in the reference of `compare`, whose keys are xpaths or another library's paths.
+
+The two models need not spell their paths alike, and one may scan the layers that the other lists. So paths are compared
+as words, a common prefix is guessed, and a scanned node is also sought under each layer's number.
+"""
 
 import math
 import operator
@@ -17,21 +21,26 @@ from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import path_text
 
 Words = tuple[str, ...]
+# The groups of a node's `xpath`: its test, path and position.
 _XPATH = re.compile(r"""\(?//(.*)\[@path=["'](.*)["']\](?:\)\[(\d+)\])?""")
 
 
 class _Known(NamedTuple):
+    """Holds one entry of the reference."""
+
     test: str | None  # what its xpath asks of a node beside the path; None for a bare path
     position: int  # among the nodes of that kind at that path
     value: Any
 
 
 def words_of(path: str) -> Words:
-    """`layers.0.mlp`, `layers/0/mlp` and `layers_0/mlp` are the same words."""
+    """Splits a path, so that `layers.0.mlp`, `layers/0/mlp` and `layers_0/mlp` give the same words."""
     return tuple(filter(None, re.split(r"[./]|_(?=\d+(?:[./]|$))", path)))
 
 
 class Reference:
+    """Indexes the reference's values by the words of their paths."""
+
     def __init__(self, values: Any, nodes: Sequence[Expr]) -> None:
         if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
             raise YaxError(
@@ -43,6 +52,7 @@ class Reference:
             found = _XPATH.fullmatch(key)
             test, path, position = found.groups() if found else (None, key, None)
             self._entries[words_of(path)].append(_Known(test, int(position or 1), value))
+        # Each pair is what to take off our paths, and what to put in its place. An xpath has our own paths.
         self._prefixes = (
             [((), ())] if any(map(_XPATH.fullmatch, values)) else [self._likeliest_prefixes(nodes), ((), ())]
         )
@@ -60,7 +70,7 @@ class Reference:
         votes.update((path[:at], ()) for path in ours for at in range(1, len(path)) if path[at:] in theirs)
         most = max(votes.values())
         best = [pair for pair, count in votes.items() if count == most]
-        if best[1:] and ((), ()) not in best:
+        if len(best) > 1 and ((), ()) not in best:
             one, other = (".".join(ours + theirs) for ours, theirs in sorted(best)[:2])
             raise YaxError(f"The paths under `{one}` and `{other}` fit equally well. Compare one part at a time.")
         return min(best)
@@ -77,7 +87,7 @@ class Reference:
             for index, *parts in zip(order, *map(_leaves, layers)):
                 wanted = site.atoms[index].aval
                 if jnp.issubdtype(wanted.dtype, jnp.inexact):
-                    array = np.stack(list(map(_array, parts))) if parts[1:] else _array(parts[0])
+                    array = np.stack(list(map(_array, parts))) if len(parts) > 1 else _array(parts[0])
                     if fits(array.shape, leading + wanted.shape):
                         arrays[index] = array.reshape(leading + wanted.shape)
                     elif not arrays:
@@ -107,6 +117,7 @@ class Reference:
                     yield values
 
     def _value(self, node: Expr, words: Words) -> Any:
+        """Returns the reference's value for this call under the path `words`, or None if it has no sure one."""
         if (own := _XPATH.fullmatch(node.xpath)) is None:
             return None
         entries = self._entries.get(words, [])
@@ -119,7 +130,7 @@ class Reference:
         alike = _alike(node._root)[own[1], own[2]] if not node._setting.added else [node]
         values = {entry.position: entry.value for entry in fitting}
         is_hook = any(entry.test is None for entry in fitting)  # it has kept only one of the calls
-        if max(values, default=0) > len(alike) or (is_hook and alike[1:]):
+        if max(values, default=0) > len(alike) or (is_hook and len(alike) > 1):
             return None
         return values.get(alike.index(node) + 1)
 
@@ -135,7 +146,7 @@ def _alike(root: Expr) -> dict[tuple[str, str], list[Expr]]:
 
 
 def _leaves(value: Any) -> list[Any]:
-    """Transformers' outputs are mappings that JAX does not know."""
+    """Returns the arrays of a value. Transformers' outputs are mappings that JAX does not know."""
     is_foreign = isinstance(value, Mapping) and type(value) is not dict
     return jax.tree.leaves(tuple(value.values()) if is_foreign else value)
 
@@ -151,6 +162,6 @@ def _array(value: Any) -> Any:
 
 
 def _is_regrouping(one: Sequence[int], other: Sequence[int]) -> bool:
-    """Whether one shape only merges axes of the other, as when heads are kept apart or not."""
+    """Returns whether one shape only merges axes of the other, as when heads are kept apart or not."""
     ours, theirs = ({math.prod(shape[:at]) for at in range(len(shape) + 1)} for shape in (one, other))
     return math.prod(one) == math.prod(other) and (ours <= theirs or theirs <= ours)

@@ -1,4 +1,8 @@
-"""`stats`: a few numbers about each chosen value, computed on the device."""
+"""`stats`: a few numbers about each chosen value, computed on the device.
+
+`summarise` reduces each array where it arises, so that no activation is kept. `_pool` then merges the summaries of a
+node's arrays and devices on the host.
+"""
 
 import functools
 import math
@@ -32,7 +36,9 @@ _PART, _ROW = 2**12, 2**16  # the most elements that one loop adds up: of severa
 
 
 class Summary(NamedTuple):
-    moments: Any
+    """Holds what is kept of one array."""
+
+    moments: Any  # in the order of `MOMENTS`
     counts: Any  # zeros, NaNs, infs and 1, for each of a few parts of the array. All 0 in an untaken branch.
 
 
@@ -83,11 +89,13 @@ def stats(
 
 @jax.jit
 def summarise(x: Any) -> Summary | None:
+    """Returns the summary of an array in two passes over it, or None if it holds no numbers."""
     if not x.size or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         return None
     flags = [flag.astype(jnp.int32) for flag in (x == 0, jnp.isnan(x), jnp.isinf(x))]
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = x.astype(x.dtype if x.dtype == np.float64 else jnp.float32)
+    # The first pass gives the range, the counts and a rough mean. The counts stay in parts that an int32 can hold.
     low, high, rough, *counts = _by_parts(
         (lax.min, x), (lax.max, x), *((lax.add, y) for y in (x / float(x.size), *flags))
     )
@@ -98,6 +106,7 @@ def summarise(x: Any) -> Summary | None:
     # Exploding values are what one looks for here, and their squares would overflow.
     limit = 2.0 ** (jnp.finfo(x.dtype).maxexp - 28)
     scale = jnp.where(is_finite, jnp.clip(jnp.maximum(-low, high), 1 / limit, limit), 1)
+    # The second pass corrects the mean, and gives the spread around it.
     offsets = (x / 2 - rough / 2) / scale
     shift, square = (y.sum() / float(x.size) for y in _by_parts((lax.add, offsets), (lax.add, offsets**2)))
     mean = jnp.where(is_finite, rough + shift * scale * 2, rough)
@@ -107,7 +116,7 @@ def summarise(x: Any) -> Summary | None:
 
 
 def figures(x: Any) -> dict[str, Any]:
-    """The columns of `stats` for one array. Empty if it holds no numbers."""
+    """Returns the columns of `stats` for one array, or an empty dict if it holds no numbers."""
     summary = jax.device_get(summarise(x))
     if summary is None:
         return {}
@@ -132,7 +141,10 @@ def _by_parts(*pairs: tuple[Callable[..., Any], Any]) -> Sequence[Any]:
 
 
 def _pool(site: TapPoint, found: Sequence[Summary | None]) -> dict[str, Any]:
-    """The columns, by step and iteration, over all of a node's arrays and devices. Floats, if any, count alone."""
+    """Returns a node's columns by step and iteration, over all its arrays and devices.
+
+    If it has floats, only they count.
+    """
     pairs = [(atom.aval, summary) for atom, summary in zip(site.atoms, found) if summary is not None]
     pairs = [pair for pair in pairs if is_inexact(pair[0])] or pairs
     if not pairs:
@@ -142,8 +154,10 @@ def _pool(site: TapPoint, found: Sequence[Summary | None]) -> dict[str, Any]:
     devices = math.prod(axis.size for axis in site.axes if axis.tag == "shard_map")
 
     def arrange(values: Any) -> Any:
+        """Reshapes four figures behind the site's leading axes to `(iterations, devices, 4)`."""
         return np.moveaxis(values, order, range(len(order))).reshape(iterations, devices, 4)
 
+    # Add up each array's parts. Its last count tells only whether it ran, and becomes its size here.
     tallies = []
     for aval, summary in pairs:
         parts = tuple(range(len(order) + 1, summary.counts.ndim))
@@ -161,15 +175,17 @@ def _pool(site: TapPoint, found: Sequence[Summary | None]) -> dict[str, Any]:
 
 
 def _turn(site: TapPoint, row: int) -> tuple[Any, int | None]:
-    """A row's step, which is a tuple in nested `while` loops, and its scan iteration."""
+    """Returns a row's step, which is a tuple in nested `while` loops, and its scan iteration."""
     loops, scans = ([axis.size for axis in site.axes if axis.tag == tag] for tag in ("while", "scan"))
     *steps, iteration = map(int, np.unravel_index(row, (*loops, math.prod(scans))))
-    return tuple(steps) if steps[1:] else steps[0] if steps else None, iteration if scans else None
+    step = tuple(steps) if len(steps) > 1 else next(iter(steps), None)
+    return step, iteration if scans else None
 
 
 def _table(
     nodes: Sequence[Expr], sites: Sequence[TapPoint], pooled: Sequence[dict[str, Any]], mox: Mox
 ) -> "pd.DataFrame":
+    """Builds the result, with a row for each node, step and iteration that ran."""
     import pandas as pd
 
     ran = [np.flatnonzero(columns["size"]) for columns in pooled]

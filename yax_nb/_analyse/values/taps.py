@@ -1,4 +1,11 @@
-"""Brings chosen values, or their gradients, out of a recording. Each is reduced where it arises."""
+"""Brings chosen values, or their gradients, out of a recording. Each is reduced where it arises.
+
+Nothing is traced again. A `Walker` evaluates the recording's jaxpr, and a watcher after each chosen node puts its
+values among the run's taps. The walker carries those out of loops and branches.
+
+A gradient leaves the other way round: each value goes through a `_probe` with an extra input, a feed, and the probe's
+backward rule gives the reduced gradient as that feed's cotangent.
+"""
 
 import math
 from collections import defaultdict
@@ -30,7 +37,7 @@ Reduce = Callable[[Any], Any]
 
 
 class LeadingAxis(NamedTuple):
-    """A leading axis that control flow puts on a tapped value."""
+    """Describes a leading axis that control flow puts on a tapped value."""
 
     tag: str  # `scan`, `while`, or `shard_map`, whose axis runs over the devices
     size: int
@@ -38,7 +45,11 @@ class LeadingAxis(NamedTuple):
 
 
 class TapPoint:
-    """Where a node's outputs, or its `inputs`, are in the jaxpr, and how they make up what it returned or took."""
+    """Locates a node's outputs, or its `inputs`, in the jaxpr, and knows how they make up what it returned or took.
+
+    `atoms` are those values, and `axes` are what the control flow around the node puts in front of them. For a recorded
+    call, each output is the result of a marker, whose first operand is the array that the call really made.
+    """
 
     def __init__(self, node: Expr, recording: Recording, max_steps: int, inputs: bool) -> None:
         self.node, self.span, self._recording, self._inputs = node, span_of(node), recording, inputs
@@ -64,7 +75,8 @@ class TapPoint:
         if inputs:
             self._require_arguments(eqns)
 
-    def _require_arguments(self, eqns: Sequence[Any]) -> None:
+    def _require_arguments(self, eqns: Sequence[core.JaxprEqn]) -> None:
+        """Raises unless each array that the node was called with is known."""
         if self.node.parent is None:
             raise YaxError(
                 "The selection includes the root, whose inputs are the arguments that you pass. Leave it out: add "
@@ -81,7 +93,7 @@ class TapPoint:
                 )
 
     def assemble(self, values: Sequence[Any]) -> Any:
-        """One value for each atom, in the structure of the node's result. None stands for a static leaf."""
+        """Puts one value for each atom into the structure of the node's result. None stands for a static leaf."""
         if self._inputs:
             return self._arguments(values)
         if self.node.parent is None:
@@ -94,7 +106,7 @@ class TapPoint:
         return self._gives.treedef.unflatten(leaves)
 
     def _arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """The positional ones, and then a dict of the keywords that hold arrays, if any do."""
+        """Returns the positional arguments, and then a dict of the keywords that hold arrays, if any do."""
         if not (self._is_call and self.span.frame):
             return tuple(values)
         takes, found = self.span.frame.takes, iter(values)
@@ -103,23 +115,27 @@ class TapPoint:
         return (*args, kwargs) if kwargs else tuple(args)
 
     def _slot(self, atom: Any) -> int:
+        """Returns the index of an atom among the leaves of the call's result, which include static ones."""
         slots = [slot for slot, value in enumerate(self._gives.values) if value is not None]
         return slots[self._made[atom].params["index"]]
 
     def aliases(self, index: int, last_use: Mapping[Any, int], warns: bool = True) -> list[Any]:
-        """The variables through which later code reads a result, the first of which holds it.
+        """Returns the variables through which later code reads a result, the first of which holds it.
 
-        Empty if it has no gradient.
+        Later code may read the marker's result or its operand, and a probe or a replacement has to reach each reader.
+        The list is empty if the result has no gradient.
         """
-        atom, tell = self.atoms[index], warn if warns else str
+        atom, tell = self.atoms[index], warn if warns else lambda message: None
         if not is_inexact(atom.aval):
             return []
         if not self._is_call:
             return [atom]
-        (operand,) = self._made[atom].invars[:1]
+        operand = self._made[atom].invars[0]
+        # A call may return one array several times. `is_marked` says that later code reads it through a marker.
         twins = [other for other in self.atoms if self._made[other].invars[0] is operand]
         is_marked = any(last_use.get(twin, -1) >= self.span.stop for twin in twins)
-        if operand not in (self._made if isinstance(operand, core.Var) else ()):
+        # The call did not make this array, so it hands back a constant or an argument.
+        if not isinstance(operand, core.Var) or operand not in self._made:
             origin = origin_of(self.node.outputs[index])
             is_constant = origin is None or origin.stored in self._recording.consts
             if isinstance(operand, core.Literal) or (is_constant and not is_marked):
@@ -139,7 +155,7 @@ class TapPoint:
         return [*twins, operand]
 
     def _is_hidden(self, atom: Any) -> bool:
-        """Whether the result lies in a custom pytree node, which is handed on without its marker."""
+        """Returns whether the result lies in a custom pytree node, which is handed on without its marker."""
         treedef, slot = self._gives.treedef, self._slot(atom)
         while data := treedef.node_data():
             if data[0] not in (list, dict) and not issubclass(data[0], tuple):
@@ -151,7 +167,8 @@ class TapPoint:
         return False
 
 
-def _axis(eqn: Any, body: BodyAddress, max_steps: int) -> LeadingAxis | None:
+def _axis(eqn: core.JaxprEqn, body: BodyAddress, max_steps: int) -> LeadingAxis | None:
+    """Returns the axis that this equation puts on what is tapped in its `body`, if it puts any."""
     match tag := compat.tag_of(eqn):
         case "shard_map":
             return LeadingAxis(
@@ -165,15 +182,16 @@ def _axis(eqn: Any, body: BodyAddress, max_steps: int) -> LeadingAxis | None:
 
 
 class Taps(NamedTuple):
+    """Holds what one run of a `Tapped` gives."""
+
     results: list[Any]  # the recording's own, flat
     values: list[list[Any]]  # for each atom of each site
-    steps: dict[
-        BodyAddress, Any
-    ]  # how often each body of a `while` around a site ran, for each index of the axes outside
+    # How often each body of a `while` around a site ran, for each index of the axes outside it.
+    steps: dict[BodyAddress, Any]
 
 
 class Tapped:
-    """A recording as a function that gives its `Taps`. Those in a `while` have room for `max_steps`."""
+    """Turns a recording into a function that gives its `Taps`. Those in a `while` have room for `max_steps`."""
 
     def __init__(
         self,
@@ -189,7 +207,10 @@ class Tapped:
         self.loops = {axis.body for site in self.sites for axis in site.axes if axis.tag == "while"}
 
     def __call__(self, consts: Sequence[Any], arrays: Sequence[Any]) -> Taps:
-        """Constants are arguments, so that `jit` does not copy closed-over weights into the program."""
+        """Runs the recording.
+
+        Constants are arguments, so that `jit` does not copy closed-over weights into the program.
+        """
         body = compat.Body(self.recording.body.jaxpr, consts)
         return self._gradients(body, arrays) if self.grads else self._values(body, arrays)
 
@@ -204,7 +225,7 @@ class Tapped:
         return Taps(results, values, {loop: run.taps[loop, STEPS] for loop in self.loops})
 
     def _gradients(self, body: compat.Body, arrays: Sequence[Any]) -> Taps:
-        """Each value gets a small extra input, whose cotangent is made to be the reduced gradient."""
+        """Taps gradients. Each value gets a small extra input, whose cotangent is made to be the reduced gradient."""
         keys: list[list[Any]] = []  # for each atom of each site; None if it has no gradient
         probed: list[Channel] = []  # for each site, the variables that each of its keys stands for
         uses = cache(last_uses)
@@ -228,6 +249,7 @@ class Tapped:
             return (objective(self.grads, self.recording.finish(results)), run.taps), results
 
         def feed(key: Any) -> Any:
+            """Returns zeros in the packed form of one reduced gradient, with its site's leading axes."""
             leading = tuple(axis.size for axis in self.sites[key[1][0]].axes)
             return jax.tree.map(partial(_zeros, leading), jax.eval_shape(partial(jax.tree.map, _pack), shapes[key]))
 
@@ -271,11 +293,13 @@ def _require_differentiable(site: TapPoint) -> None:
 
 
 def _abstract(aval: Any) -> jax.ShapeDtypeStruct:
+    """Returns a value's shape and dtype, with its sharding if it has a mesh and is not inside `shard_map`."""
     is_explicit = not aval.sharding.mesh.empty and not aval.sharding.mesh.manual_axes
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding if is_explicit else None)
 
 
 def _zeros(leading: tuple[int, ...], like: jax.ShapeDtypeStruct) -> Any:
+    """Returns zeros with the shape and sharding of `like`, behind `leading` axes that are not sharded."""
     sharding = like.sharding
     if sharding is not None:
         sharding = sharding.update(spec=jax.P(*[None] * len(leading), *sharding.spec))
@@ -283,7 +307,10 @@ def _zeros(leading: tuple[int, ...], like: jax.ShapeDtypeStruct) -> Any:
 
 
 def _probe(reduce: Reduce, x: Any, feed: Any) -> tuple[Any, Any]:
-    """`x`, and a scalar whose cotangent makes the backward rule run even if nothing uses `x`."""
+    """Returns `x`, and a scalar whose cotangent makes the backward rule run even if nothing uses `x`.
+
+    That rule hands the gradient of `x` on unchanged, and gives its reduction as the cotangent of `feed`.
+    """
     aval, feed_types = jax.typeof(x), jax.tree.map(jax.typeof, feed)
 
     @jax.custom_vjp
@@ -301,13 +328,16 @@ def _probe(reduce: Reduce, x: Any, feed: Any) -> tuple[Any, Any]:
 
 
 def _vary_as(value: Any, aval: Any) -> Any:
-    """Inside `shard_map` a feed differs between devices by its type, and so must its cotangent."""
+    """Casts a cotangent to vary over the same mesh axes as its feed, as `shard_map` demands."""
     missing = aval.mat.varying - jax.typeof(value).mat.varying
     return lax.pcast(value, tuple(missing), to="varying") if missing else value
 
 
 def _pack(value: Any) -> Any:
-    """A cotangent has to be a float. Whole numbers travel in pieces that a float holds exactly."""
+    """Returns `value` as floats, which a cotangent has to be.
+
+    Whole numbers travel in pieces that a float holds exactly.
+    """
     value = jnp.asarray(value)
     if is_inexact(value):
         return value
@@ -316,6 +346,7 @@ def _pack(value: Any) -> Any:
 
 
 def _unpack(packed: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """Undoes `_pack`."""
     if is_inexact(like) or like.dtype.itemsize <= 2:
         return packed.astype(like.dtype)
     return lax.bitcast_convert_type(packed.astype(jnp.uint16), like.dtype)

@@ -1,4 +1,8 @@
-"""Taps inside `while`, whose number of steps is known only once the loop has run."""
+"""Taps inside `while`, whose number of steps is known only once the loop has run.
+
+A compiled loop needs buffers of a fixed size. `Room` guesses one, and runs again if that was too small. Afterwards
+`cut_to_steps` takes off what was not filled.
+"""
 
 import copy
 import functools
@@ -19,7 +23,7 @@ from yax_nb._tree.nodes import Expr
 
 
 class Room:
-    """For how many steps the taps have room: `max_steps`, or else as many as the longest run so far has needed."""
+    """Keeps the number of steps that taps have room for: `max_steps`, or else the most that a run has needed."""
 
     def __init__(self, max_steps: Any, first_guess: int) -> None:
         is_whole = isinstance(max_steps, int | np.integer) and not isinstance(max_steps, bool)
@@ -41,7 +45,10 @@ class Room:
             most = functools.reduce(jnp.maximum, (count.max(initial=0) for count in taps.steps.values()))
             if self._is_fixed:
                 tell = functools.partial(_tell_overflow, self._steps)
-                jax.debug.callback(tell, most) if is_tracer(most) else tell(most)
+                if is_tracer(most):
+                    jax.debug.callback(tell, most)
+                else:
+                    tell(most)
                 return tapped, taps
             if is_tracer(most):
                 raise _needs_max_steps(looped, "under `jit` or `vmap` its steps cannot be counted first")
@@ -60,7 +67,7 @@ def _tell_overflow(room: int, steps: Any) -> None:
 
 
 def cut_to_steps(site: TapPoint, values: Sequence[Any], steps: Mapping[BodyAddress, Any]) -> Sequence[Any]:
-    """Without the steps that did not run. Those that must stay, to keep a shape, are filled with `_missing`."""
+    """Returns the values without the steps that did not run. Any that must stay for the shape become `_missing`."""
     for at, axis in reversed(list(enumerate(site.axes))):
         if axis.tag == "while":
             values = jax.tree.map(functools.partial(_cut, at, steps[axis.body]), values)
@@ -68,13 +75,14 @@ def cut_to_steps(site: TapPoint, values: Sequence[Any], steps: Mapping[BodyAddre
 
 
 def _trimmed(axis: int, counts: Any, value: Any) -> Any:
+    """Cuts `axis` to the longest run among `counts`, unless those are tracers."""
     if is_tracer(counts):
         return value
     return jax.lax.slice_in_dim(value, 0, min(int(counts.max(initial=0)), value.shape[axis]), axis=axis)
 
 
 def _cut(axis: int, counts: Any, value: Any) -> Any:
-    """`counts` has the axes before `axis`."""
+    """Trims the steps along `axis`, and blanks those past each run's own end. `counts` has the axes before `axis`."""
     value = _trimmed(axis, counts, value)
     is_full = not is_tracer(counts) and (counts >= value.shape[axis]).all()
     if is_full or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
@@ -84,6 +92,7 @@ def _cut(axis: int, counts: Any, value: Any) -> Any:
 
 
 def _missing(dtype: Any) -> Any:
+    """Returns the filler for a step that did not run: NaN, False, or the integer that is farthest from 0."""
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)
     return np.array(np.nan if jnp.issubdtype(dtype, jnp.inexact) else False, dtype)
@@ -101,13 +110,15 @@ class Stepped(OrderedDict[str, Any]):
 
     @classmethod
     def of(cls, values: Mapping[str, Any], sites: Sequence[TapPoint], steps: Mapping[BodyAddress, Any]) -> "Stepped":
+        """Returns `values` with the number of steps of the innermost `while` around each site."""
         counts = {}
         for site in sites:
             loops = [(at, axis.body) for at, axis in enumerate(site.axes) if axis.tag == "while"]
-            for _, loop in loops[-1:]:
-                count = functools.reduce(
-                    lambda x, outer: _trimmed(outer[0], steps[outer[1]], x), loops[:-1], steps[loop]
-                )
+            if loops:
+                _, loop = loops.pop()
+                count = steps[loop]
+                for at, outer in loops:
+                    count = _trimmed(at, steps[outer], count)
                 counts[loop] = count if is_tracer(count) or count.ndim else int(count)
         inner = {key: axis.body for key, site in zip(values, sites) for axis in site.axes if axis.tag == "while"}
         first, *others = set(inner.values())
@@ -119,7 +130,7 @@ class Stepped(OrderedDict[str, Any]):
         return copy.copy(self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        """Counts that are Python's numbers are no leaves, so that a map over the values leaves them alone."""
+        """Keeps counts that are Python's numbers out of the leaves, so that a map over the values leaves them alone."""
         children = [(jax.tree_util.DictKey(key), value) for key, value in self.items()]
         counts, structure = jax.tree.flatten(self.steps)
         if all(type(count) is int for count in counts):
