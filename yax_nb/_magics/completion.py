@@ -1,8 +1,12 @@
-"""Tab completion in `%yax` lines and `%%yax` cells."""
+"""Tab completion in `%yax` lines and `%%yax` cells.
+
+`offer_for` works out from the text before the cursor whether that is in a command, an option, a query or Python.
+`add_matcher` hooks it into IPython. Completion never traces: a Mox that is known to be outdated offers nothing.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +16,7 @@ from yax_nb._errors import YaxError
 from yax_nb._magics.cell.result import Result
 from yax_nb._magics.following.core import is_root
 from yax_nb._magics.line.commands import COMMANDS
-from yax_nb._magics.parsing.lines import Line, unquoted
+from yax_nb._magics.parsing.lines import Line, Option, unquoted
 from yax_nb._magics.parsing.namespace import Namespace
 from yax_nb._magics.parsing.replacements import RECIPES
 from yax_nb._magics.parsing.rules import CELL_OPTIONS, unfinished_rule
@@ -25,12 +29,14 @@ _LINE_MAGIC = re.compile(r"\s*(?:[\w.,\s]+=\s*)?%yax\s+(.*)")
 _CELL_MAGIC = re.compile(r"\s*%%yax\b(.*)")
 _NAMED = re.compile(r"(?:^|\s)-m[\s=]+([^\W\d]\w*)\s")
 
-# The text that is being completed, the words that may replace it, and what they are.
+# The text that is being completed, the words that may replace it, and IPython's name for their kind.
+# An offer of the kind "function" is shown beside IPython's own completions. Any other replaces them.
 Offer = tuple[str, list[str], str]
 _NOTHING: Offer = ("", [], "")
 
 
 def offer_for(typed: str, namespace: Namespace, session: Session) -> Offer:
+    """Returns the completions for `typed`, which is the cell up to the cursor."""
     try:
         return _offer(typed, namespace, session)
     except YaxError:  # nothing is traced, or the line has a mistake that running it will explain
@@ -42,6 +48,7 @@ def _offer(typed: str, namespace: Namespace, session: Session) -> Offer:
         named = _NAMED.search(line + " ")
         return session.peek(named[1] if named else None, namespace)
 
+    # In a `%%yax` cell, the cursor is in the first line or on one side of a rule's arrow.
     if header := _CELL_MAGIC.match(typed):
         if header.end() == len(typed):
             return _option(header[1], CELL_OPTIONS, namespace) or _in_python(header[1], namespace)
@@ -50,6 +57,7 @@ def _offer(typed: str, namespace: Namespace, session: Session) -> Offer:
             return _in_xpath(xpath, mox(header[1]), namespace)
         word = re.search(r"(?<![\w.])\w*\Z", python)
         return _in_replacement(python, word[0]) if word else _NOTHING
+    # In a `%yax` line come the command, its options, and then a query or Python.
     if not (found := _LINE_MAGIC.fullmatch(typed.rpartition("\n")[2])):
         return _NOTHING
     name, space, rest = found[1].partition(" ")
@@ -79,7 +87,10 @@ def _offer(typed: str, namespace: Namespace, session: Session) -> Offer:
 
 
 def _in_replacement(python: str, word: str) -> Offer:
-    """Recipes and their keywords come alone if one fits, since IPython would put `locals` before `lora`."""
+    """Completes the right side of a rule, which ends in `word`.
+
+    Recipes and their keywords come alone if one fits, since IPython would put `locals` before `lora`.
+    """
     called = re.search(r"(\w+)\((?:[^()]*,)?\s*\w*\Z", python)
     if called and called[1] in RECIPES:
         words = [f"{name}=" for name in inspect.signature(RECIPES[called[1]]).parameters]
@@ -88,12 +99,12 @@ def _in_replacement(python: str, word: str) -> Offer:
     return _starting(word, [*RECIPES, "node"], "keyword" if is_first else "function")
 
 
-def _option(text: str, known: Any, namespace: Namespace) -> Offer | None:
-    """For an option's name or value, if the text ends in one."""
+def _option(text: str, known: Mapping[str, Option], namespace: Namespace) -> Offer | None:
+    """Completes an option's name or value. Returns None if the text ends in neither."""
     if word := re.search(r"(?<=\s)-[\w-]*\Z", text):
         return _starting(word[0], known, "keyword")
     found = re.search(r"(?<=\s)(-[\w-]+)(=|\s+)([\w.]*)\Z", text)
-    option = found and known.get(found[1])
+    option = known.get(found[1]) if found else None
     if not (found and option and option.value) or (option.may_be_bare and found[2] != "="):
         return None
     if found[1] == "-m":
@@ -102,37 +113,39 @@ def _option(text: str, known: Any, namespace: Namespace) -> Offer | None:
 
 
 def _moxes(word: str, namespace: Namespace) -> Offer:
+    """Offers the variables that hold a Mox or a `%%yax` result."""
     names = (name for name, value in namespace.own_items() if is_root(value) or type(value) is Result)
     return word, sorted(name for name in names if name.startswith(word)), "instance"
 
 
 def _in_python(text: str, namespace: Namespace, more: Iterable[str] = ()) -> Offer:
-    """IPython completes no Python in a magic's line."""
+    """Completes a variable, an attribute or one of `more`, since IPython completes no Python in a magic's line."""
     found = re.search(r"(?<![\w.)\]\"'])(?:[^\W\d][\w.]*)?\Z", text)
     if found is None:
         return _NOTHING
     if "." in (word := found[0]):
         endings = [each.rpartition(".")[2] for each in namespace.shell.Completer.attr_matches(word)]
-        return (last := word.rpartition(".")[2]), [each for each in endings if last or each[:1] != "_"], "property"
+        last = word.rpartition(".")[2]
+        return last, [each for each in endings if last or not each.startswith("_")], "property"
     names = {*more, *(name for name, _ in namespace.own_items() if name not in namespace.shell.user_ns_hidden)}
     return word, sorted(name for name in names if str(name).startswith(word)), "instance"
 
 
-def _starting(word: str, names: Any, kind: str) -> Offer:
+def _starting(word: str, names: Iterable[str], kind: str) -> Offer:
     return word, [name for name in names if name.startswith(word.lower())], kind
 
 
 def _in_xpath(text: str, mox: Mox | None, namespace: Namespace) -> Offer:
+    """Completes a query from the tree, or a variable after `$` or `{`."""
     if re.search(r"[${]\w*\Z", text):
         return _in_python(text, namespace)
     if mox is None:
         return _NOTHING
-    text = text.lstrip()
-    text = text[1:] if text[:1] in "\"'" else text
-    words = completions(text, mox)
+    text = re.sub(r"""^\s*["']?""", "", text)  # the whole query may stand in quotes
+    # Inside a string that is still open, all of that string is being completed.
     unclosed = re.sub(r""""[^"]*"|'[^']*'""", "", text)
     quoted = re.search(r"""["']([^"']*)\Z""", unclosed)
-    return quoted[1] if quoted else re.split(r"[^\w.-]", text)[-1], words, "property"
+    return quoted[1] if quoted else re.split(r"[^\w.-]", text)[-1], completions(text, mox), "property"
 
 
 # Hooks our completions into IPython: as a matcher since 8.6, and around all others before that. Colab has 7.34.

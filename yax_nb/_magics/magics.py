@@ -1,4 +1,8 @@
-"""`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell."""
+"""`%yax` and `%%yax` as IPython sees them: how results and errors reach the cell.
+
+A `YaxError` is a mistake that its message explains, so it is shown without a traceback. Any other error keeps its
+traceback, which is cut down to start in the user's code.
+"""
 
 import contextlib
 import dis
@@ -45,6 +49,8 @@ _SPELLINGS = {
 
 @magics_class
 class YaxMagics(Magics):
+    """Holds the `Session` of one shell, and serves both magics from one method."""
+
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self.session = Session()
@@ -95,6 +101,7 @@ def _plain_warnings() -> Iterator[None]:
 
 
 def _with_magic_options(message: str) -> str:
+    """Respells the keyword arguments that a message suggests as the options of a magic."""
     for keyword, option in _SPELLINGS.items():
         message = re.sub(keyword, option, message)
     return message
@@ -109,7 +116,7 @@ def _is_assigning(frame: FrameType) -> bool:
 
 
 def _from_users_code(traceback: TracebackType | None) -> TracebackType | None:
-    """Starts at the notebook's own code and leaves out our frames, unless the error was raised in one."""
+    """Returns the traceback from the notebook's own code on. Our frames are left out, unless one of them raised."""
     entries = []
     while traceback is not None:
         entries.append(traceback)
@@ -119,6 +126,7 @@ def _from_users_code(traceback: TracebackType | None) -> TracebackType | None:
         return entries[0]
     raised_here = modules[-1].startswith("yax_nb.")
     first = modules.index("__main__")
+    # A traceback is a linked list, so the new one is built from its innermost frame. `traceback` is None here.
     for entry, module in reversed(list(zip(entries, modules))[first:]):
         if raised_here or not module.startswith("yax_nb."):
             traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

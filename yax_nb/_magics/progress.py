@@ -14,7 +14,10 @@ DELAY = 1.0  # seconds
 
 
 class _Output:
-    """One output that is overwritten. A stream would leave each state of the bar in an executed notebook."""
+    """A file for tqdm that overwrites one output.
+
+    A stream would leave each state of the bar in an executed notebook.
+    """
 
     encoding = "utf-8"
     _handle: DisplayHandle | None = None
@@ -29,12 +32,12 @@ class _Output:
             self._handle.update(bundle, raw=True)
 
     def flush(self) -> None:
-        pass
+        """Does nothing, but tqdm expects it of a file."""
 
 
 @contextlib.contextmanager
 def working(what: str) -> Iterator[None]:
-    """For work that has no stages: a clock, where someone may be watching."""
+    """Shows a running clock for work that has no stages, if there is a notebook or a terminal to see it."""
     is_watched = _is_in_kernel() or sys.stdout.isatty()
     with stages(1, "{desc} [{elapsed}]") if is_watched else contextlib.nullcontext(str) as begin:
         begin(what)

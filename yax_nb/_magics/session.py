@@ -1,4 +1,9 @@
-"""What the magics remember from one cell to the next."""
+"""What the magics remember from one cell to the next.
+
+The session answers two questions: which Mox does a command mean (`choose`), and with which arguments does that run
+(`look`)? A Mox holds no arrays, so its arguments come from a *source*: the followed trace, `%%yax` result or load that
+it is, or is an edit of. Arguments can fill a device, so a source is kept only while the user has a use for it.
+"""
 
 import contextlib
 import itertools
@@ -23,19 +28,22 @@ from yax_nb._tree.nodes import Expr, Mox, require_root
 
 
 class Session:
+    """The state of the magics in one shell. `current` is what a command without `-m` works on."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
+        """Returns to the state in which nothing has been traced."""
         self.current: FollowedTrace | Pinned | None = None
-        self._failed: str | None = None
+        self._failed: str | None = None  # the text of the last `%yax trace`, until that has succeeded
         self._sources: list[FollowedTrace | Made] = []  # the traces and loads whose arguments a named Mox may need
         self._released: weakref.WeakSet[FollowedTrace] = weakref.WeakSet()  # earlier traces that a widget still shows
         self._last_result: Callable[[], Result | None] = lambda: None  # since the last trace, and held weakly
-        self._said: tuple[Any, str] | None = None  # in which cell, and about what
+        self._said: tuple[Any, str] | None = None  # the cell and the text of the last "About ..." line
 
     def begin_trace(self, text: str) -> None:
-        """Until it succeeds, no other model may answer in its place."""
+        """Drops the current trace, so that no other model answers in the place of one whose trace fails."""
         self.current, self._failed = None, text
 
     def make_current(self, current: FollowedTrace | Pinned, namespace: Namespace) -> None:
@@ -51,11 +59,13 @@ class Session:
         self._last_result = lambda: None
 
     def _remember(self, source: FollowedTrace | Made | None, namespace: Namespace) -> None:
+        """Adds `source` to the sources, and drops those that neither are current nor lead to a named Mox."""
         # `Out` keeps every Mox that was shown, so only a name of the user's keeps a trace's arguments alive.
         named = [value for _, value in namespace.own_items() if core.is_root(value)]
         kept = [
             each for each in self._sources if each is self.current or any(core.leads_to(each.mox, mox) for mox in named)
         ]
+        # The other traces let go of their arguments, but can still be found for as long as a widget holds them.
         self._released.update(each for each in self._sources if isinstance(each, FollowedTrace))
         self._released.difference_update(each for each in (*kept, source) if isinstance(each, FollowedTrace))
         for each in self._released:
@@ -63,9 +73,10 @@ class Session:
         self._sources = kept if source is None or any(each is source for each in kept) else [*kept, source]
 
     def look(self, name: str | None, namespace: Namespace, *, runs: bool, weights: str | None = None) -> Look:
-        """What a command is about. A Mox that was named gets arguments only if the command `runs` it.
+        """Returns what a command works on, brought up to date with the notebook.
 
-        `weights` is the Python after `-w`.
+        `name` is the text after `-m`, and `weights` the Python after `-w`. A named edit of a trace gets arguments only
+        if the command `runs` it, since migrating them takes time and memory.
         """
         chosen = self.choose(name, namespace)
         if isinstance(chosen, FollowedTrace):
@@ -74,6 +85,7 @@ class Session:
                 self.make_current(trace, namespace)
             return trained.with_weights(look, weights, namespace) if weights else look
         look = _look_at(chosen, namespace, runs, weights or chosen.weights)
+        # A pinned Mox stays what it was, also when its variable is assigned anew.
         if chosen.name.isidentifier() and namespace.names.get(chosen.name, chosen.value) is not chosen.value:
             caveat = f"This is still the earlier `{chosen.name}`. For the new one: `%yax use {chosen.name}`."
             return look._replace(caveat=f"{caveat} {look.caveat}".strip())
@@ -94,25 +106,26 @@ class Session:
                 f"These weights may belong to {listed(sorted(results))}. Say which they were trained with, as in "
                 f"`-m {next(reversed(results))}`."
             )
-        shown = (
-            name for name in namespace.names if re.fullmatch(r"_\d+", str(name))
-        )  # IPython numbers each cell's value
+        # A result with no variable may still be a cell's value, which IPython keeps as `_3` or so.
+        shown = (name for name in namespace.names if re.fullmatch(r"_\d+", str(name)))
         return next((name for name in (*results, *shown) if namespace.names[name] is last), None)
 
     def mox_to_save(self, mox: Mox, namespace: Namespace) -> Mox:
-        """For a trace that only calls an edited Mox, itself or as a migrated model, that Mox."""
+        """Returns `mox`, or if it only calls an edited Mox (itself or as a migrated model), that edited Mox."""
         called = recording_of(mox).foreign_plans
         if not called or not has_only_groups(mox):
             return mox
-        values = [value for _, value in namespace.own_items()]
-        known = [value for value in values if core.is_root(value)] + [each.mox for each in self._sources]
-        known += [value.mox for value in values if type(value) is Result]
+        known = [
+            *(value for _, value in namespace.own_items() if core.is_root(value)),
+            *(each.mox for each in self._sources),
+            *(value.mox for _, value in namespace.own_items() if type(value) is Result),
+        ]
         return next((each for each in known if set(recording_of(each).program.plans) == called), mox)
 
     def announce(self, look: Look, namespace: Namespace, *, is_quiet: bool) -> None:
-        """Says what answers are about, once for a run of them in a cell. A change is told even if they are hidden."""
+        """Prints the "About ..." line, once for a run of commands in a cell. News is printed even if `is_quiet`."""
         running = namespace.shell.displayhook.exec_result
-        cell = running and weakref.ref(running)  # it will hold the cell's value
+        cell = weakref.ref(running) if running else None  # weakly, since it will hold the cell's value
         is_repeat = cell is not None and self._said == (cell, look.about)
         if look.news or not (is_quiet or is_repeat):
             print(f"About {look.about}. {look.news}".rstrip(), flush=True)
@@ -121,18 +134,26 @@ class Session:
             print(look.caveat, file=sys.stderr)
 
     def peek(self, name: str | None, namespace: Namespace) -> Mox | None:
-        """For completion, which calls and traces nothing. None if the Mox is known to be outdated."""
+        """Returns the Mox for completion, which calls and traces nothing.
+
+        Returns None if that is known to be outdated.
+        """
         chosen = self.choose(name, namespace)
         return None if isinstance(chosen, FollowedTrace) and chosen.is_outdated() else chosen.mox
 
     def arguments_later(
         self, mox: Mox, namespace: Namespace, weights: str | None
     ) -> Callable[[], tuple[Any, Any, str]] | None:
-        """For a widget, which outlives its cell: it finds the arguments anew each time, and keeps none alive."""
+        """Returns a function that gives the args and kwargs of `mox` with a note, or None if it cannot run.
+
+        This is for a widget, which outlives its cell. So the function finds the arguments anew each time, and keeps
+        none alive.
+        """
         source = self._source_of(mox, namespace)
         if source is None or source.subject.obstacle():
             return None
-        notebook, trace = Namespace(namespace.shell), source if isinstance(source, FollowedTrace) else None
+        notebook = Namespace(namespace.shell)  # without the local names of a function, which would stay alive
+        trace = source if isinstance(source, FollowedTrace) else None
         if isinstance(self.current, Pinned) and core.is_same(self.current.mox, mox):
             weights = weights or self.current.weights
 
@@ -166,6 +187,7 @@ class Session:
         return f"%%yax -m {name} -o {target}", f"No variable held this model, so `{name}` now does."
 
     def _call_that_gives(self, mox: Expr) -> str | None:
+        """Returns the text of the current call, if tracing that now would give `mox` again."""
         trace = self.current
         if isinstance(trace, FollowedTrace) and trace.mox is mox and not trace.mox.edits:
             with contextlib.suppress(YaxError):  # it can no longer be evaluated
@@ -174,7 +196,7 @@ class Session:
         return None
 
     def choose(self, name: str | None, namespace: Namespace) -> FollowedTrace | Pinned:
-        """What `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""
+        """Returns what `-m NAME` gives, else the last `trace` or `use`, else the only Mox in the namespace."""
         if name is not None:
             return self.look_up(name, namespace)
         if self.current is not None:
@@ -184,6 +206,7 @@ class Session:
                 f"There is no current trace, since `%yax trace {self._failed}` failed. "
                 "Put that right and run it again, or name a Mox with `-m` or `%yax use`."
             )
+        # Several names for one Mox count once.
         names = list({id(value): name for name, value in namespace.own_items() if core.is_root(value)}.values())
         if len(names) == 1:
             return self.look_up(names[0], namespace)
@@ -197,6 +220,7 @@ class Session:
         raise YaxError(f"Nothing has been traced yet. Start with `%yax trace model.apply(variables, x)`.{other}")
 
     def look_up(self, text: str, namespace: Namespace) -> Pinned:
+        """Evaluates `text`, which must give a Mox, a `%%yax` result or the result of `%yax load`."""
         text = text.removeprefix("$")
         if text.isidentifier() and text not in namespace.names:
             names = [name for name, value in namespace.own_items() if core.is_root(value) or type(value) is Result]
@@ -216,10 +240,13 @@ class Session:
         return Pinned(text, value, mox, self._source_of(mox, namespace))
 
     def _source_of(self, mox: Mox, namespace: Namespace) -> FollowedTrace | Made | None:
-        """The trace or result with arguments that `mox` is, or is the fewest edits away from."""
-        known: list[FollowedTrace | Made | None] = [*self._sources]
-        known += [Made(name, value._subject) for name, value in namespace.own_items() if type(value) is Result]
-        known += [self.current.source] if isinstance(self.current, Pinned) else []
+        """Returns the trace or result with arguments that `mox` is, or is the fewest edits away from."""
+        known: list[FollowedTrace | Made | None] = [
+            *self._sources,
+            *(Made(name, value._subject) for name, value in namespace.own_items() if type(value) is Result),
+            self.current.source if isinstance(self.current, Pinned) else None,
+        ]
+        # A released trace gets its arguments back if its call is still the same.
         for each in [each for each in self._released if core.leads_to(each.mox, mox)]:
             with contextlib.suppress(YaxError):  # its call is another by now
                 each.stay()
@@ -229,6 +256,7 @@ class Session:
 
 
 def _look_at(pinned: Pinned, namespace: Namespace, runs: bool, weights: str | None) -> Look:
+    """Returns the look of a pinned Mox, on `weights` if given, else with a reminder of any trained ones."""
     if weights:
         return trained.with_weights(pinned.look(runs=True, has_weights=True), weights, namespace)
     look = pinned.look(runs=runs)

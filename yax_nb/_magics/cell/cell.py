@@ -32,6 +32,7 @@ USAGE = "`%%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize] [--seed N] [--grads]
 
 
 def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> Result:
+    """Runs one `%%yax` cell. `line` is its first line, and `cell` holds the rules."""
     _read_header(line)
     options, should_run = line.options, "--no-run" not in line.options
     seed = whole_number("--seed", options.get("--seed") or "0", namespace)
@@ -40,7 +41,9 @@ def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> R
     rules, ends_quietly = parse_rules(cell)
     line.is_quiet |= ends_quietly
 
-    with stages(len(rules) + 3 + comparison.STAGES * should_run * (1 + bool(grads))) as begin:
+    runs = 2 if grads else 1
+    # Beside the rules and the runs, the stages are tracing, migrating and comparing the trees.
+    with stages(len(rules) + 3 + (comparison.STAGES * runs if should_run else 0)) as begin:
         begin("tracing")
         if line.rest:
             look = Look(trace(line.rest, namespace).subject, f"`{line.rest}`")
@@ -49,7 +52,7 @@ def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> R
         session.announce(look, namespace, is_quiet=True)  # the report says what it is about
         before = look.subject.fitted()
         name = new_name("edited")
-        resize = (options.get("--resize") or "").lower() or "--resize" in options
+        resize = (options.get("--resize") or "").lower() or "--resize" in options  # the typed value, else a bool
         mox, script, applied = _apply(rules, before, name, namespace, resize, begin)
         begin("migrating the weights")
         after, weights, changes = _migrated(replace(before, script=script), mox, name, seed)
@@ -70,6 +73,7 @@ def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> R
         if why_not_run is None:
             output, baseline, report = _run(before, after, report, grads, begin)
 
+    # The script may assign to a variable that holds the Mox it starts from, but to no other.
     taken = [str(name) for name, value in namespace.names.items() if value is not before.mox]
     code = after.script.code(taken, run=why_not_run is None)
     result = Result(mox, weights, output, baseline, report, code, after)
@@ -80,6 +84,7 @@ def run_cell(line: Line, cell: str, namespace: Namespace, session: Session) -> R
 
 
 def _read_header(line: Line) -> None:
+    """Takes the options off the first line, so that only a call may be left, and refuses what does not go together."""
     line.drop_ending(python=True)
     line.take_options(CELL_OPTIONS, USAGE)
     line.refuse_late_options(CELL_OPTIONS, "call")
@@ -104,9 +109,14 @@ def _read_header(line: Line) -> None:
 
 
 def _apply(
-    rules: list[CellRule], before: Subject, name: str, namespace: Namespace, resize: Any, begin: Callable[[str], None]
+    rules: list[CellRule],
+    before: Subject,
+    name: str,
+    namespace: Namespace,
+    resize: Any,
+    begin: Callable[[str], None],
 ) -> tuple[Mox, Script, tuple[Applied, ...]]:
-    """The edited Mox, the script that makes it as `name`, and what each rule did."""
+    """Applies the rules in turn. Returns the edited Mox, the script that makes it as `name`, and what each rule did."""
     mox, script = before.mox, before.script
     applied: list[Applied] = []
     for rule in rules:
@@ -119,13 +129,15 @@ def _apply(
             mox = sub(xpath, replacement.value(), mox, resize=resize)
         old = name if applied else script.mox
         script, recipe = replacement.write(script)
-        query, options = _query_text(xpath, before.mox, old, namespace), f", resize={resize!r}" if resize else ""
+        query = _query_text(xpath, before.mox, old, namespace)
+        options = f", resize={resize!r}" if resize else ""
         script = script.then(f"{name} = yax.sub({query}, {recipe}, {old}{options})")
         applied.append(Applied(rule.line, rule.xpath, rule.expression.text, count, len(replacement.left)))
     return mox, script, tuple(applied)
 
 
 def _migrated(before: Subject, edited: Mox, name: str, seed: int) -> tuple[Subject, Any, WeightChanges]:
+    """Calls `Subject.migrated`, and gives advice if that runs out of memory."""
     try:
         return before.migrated(edited, name, seed)
     except Exception as error:
@@ -138,6 +150,7 @@ def _migrated(before: Subject, edited: Mox, name: str, seed: int) -> tuple[Subje
 
 
 def _obstacle(before: Subject, after: Subject) -> str | None:
+    """Returns why the two models cannot be run, or None if they can."""
     if before.call is not None and after.call is None:
         return "the edited model takes more arguments. Call `.mox` with them at the end"
     return before.obstacle()
@@ -174,7 +187,7 @@ def _run(
 
 
 def _query_text(xpath: XPath, mox: Mox, mox_name: str, namespace: Namespace) -> str:
-    """The script traces anew, so it must find again the nodes that a variable holds."""
+    """Returns the query as Python. The script traces anew, so it must find again the nodes that a variable holds."""
     arguments = [repr(xpath.text)]
     for name, value in xpath.variables.items():
         places = [node.xpath for node in nodes_in(value, mox)]
@@ -186,6 +199,7 @@ def _query_text(xpath: XPath, mox: Mox, mox_name: str, namespace: Namespace) -> 
 
 
 def _figures(mox: Mox) -> Figures:
+    """Returns the figures that are known without running the model."""
     return Figures(
         mox._costs.num_params,
         mox.attrs.get("flops"),

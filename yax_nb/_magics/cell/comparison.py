@@ -1,4 +1,7 @@
-"""Compiles and runs the edited and the original model, and measures both."""
+"""Compiles and runs the edited and the original model, and measures both.
+
+Running out of memory is a finding here and no error: an edit is often made because the original does not fit.
+"""
 
 import contextlib
 import math
@@ -21,7 +24,7 @@ from yax_nb._trace.traces import traces_of
 from yax_nb._tree.nodes import Mox, has_backward_pass
 from yax_nb._tree.symbols import describe, is_key, path_text
 
-STAGES = 3
+STAGES = 3  # how often `run_both` calls `begin`
 TIME_BUDGET = 0.5  # seconds of repeated runs, after the least number
 MIN_ROUNDS, MAX_ROUNDS = 3, 100
 SLOW = 2.0  # seconds; runs this long vary little, and one round is enough
@@ -44,13 +47,14 @@ class Measured:
         plain = self.recording.plain
         self.jitted = jax.jit(gradient_of(self.recording, plain, grads)) if grads else compat.jitted(plain)
         self.compile_time: float | None = None
-        self.output: Any = None
+        self.output: Any = None  # with `grads`: the gradients, by the path of their weight
         self.peak_memory: int | None = None
-        self.devices: set[Any] = set()
+        self.devices: set[jax.Device] = set()
         self.times: list[float] = []
         self.has_run = self.is_out_of_memory = False
 
     def start(self) -> None:
+        """Compiles the program and runs it once, for its output, its compile time and its memory."""
         with self._noting_out_of_memory():
             # Moved once, so that no time goes to transfers. What is on a device stays where it is.
             self.inputs = jax.tree.map(_on_device, (list(self.recording.body.consts), *self.arrays))
@@ -66,8 +70,9 @@ class Measured:
             self.output = self._by_weight(results[1][0]) if self.grads else self.recording.finish(results)
             self.has_run = True
 
-    def _by_weight(self, gradients: list[Any]) -> dict[str, Any]:
-        """Returns those by the arguments, in the host's memory: the other model needs the device's."""
+    def _by_weight(self, gradients: list[jax.Array]) -> dict[str, Any]:
+        """Returns the gradients by their weights' paths, in the host's memory: the other model needs the device's."""
+        # The program's inputs are its constants, which have no path, and then the arrays of the arguments.
         paths = [*[None] * len(self.recording.body.consts), *self.recording.signature.paths]
         own = {
             path_text(path[1:] or path): x for at, x in zip(trained(self.recording), gradients) if (path := paths[at])
@@ -82,6 +87,7 @@ class Measured:
 
     @contextlib.contextmanager
     def _noting_out_of_memory(self) -> Iterator[None]:
+        """Turns running out of memory into a flag, and frees the inputs for the other model."""
         try:
             yield
         except Exception as error:
@@ -97,6 +103,7 @@ def _on_device(array: Any) -> Any:
 
 
 def run_both(before: Measured, after: Measured, begin: Callable[[str], None]) -> None:
+    """Compiles both, and then times them until the budget is spent."""
     what = "gradient" if after.grads else "model"
     begin(f"compiling the edited {what}")
     after.start()
@@ -115,8 +122,8 @@ def run_both(before: Measured, after: Measured, begin: Callable[[str], None]) ->
             break
 
 
-def describe_devices(devices: Iterable[Any]) -> str:
-    """`cpu`, `gpu (NVIDIA H100)` or `8 x cpu`."""
+def describe_devices(devices: Iterable[jax.Device]) -> str:
+    """Returns a text such as `cpu`, `gpu (NVIDIA H100)` or `8 x cpu`."""
     kinds = Counter(
         device.platform + ("" if device.device_kind == device.platform else f" ({device.device_kind})")
         for device in devices or jnp.zeros(()).devices()
@@ -138,7 +145,7 @@ class OutputDifference(NamedTuple):
 
 
 def difference_of(before: Measured, after: Measured) -> OutputDifference | None:
-    """None if memory did not last for both outputs and their comparison."""
+    """Compares the outputs of two runs. Returns None if memory did not last for both and their comparison."""
     try:
         return compare(before.output, after.output) if before.has_run and after.has_run else None
     except Exception as error:
@@ -157,9 +164,10 @@ def gradient_difference(before: Measured, after: Measured) -> OutputDifference |
 
 
 def compare(baseline: Any, output: Any) -> OutputDifference:
+    """Compares two pytrees leaf by leaf. They may differ in structure, shapes and dtypes."""
     old, new = _by_place(baseline), _by_place(output)
     worst, gaps, spoiled, mismatches = OutputDifference(None, 0.0, "", 0, ()), [], 0, []
-    errors, norms = [], []
+    errors, norms = [], []  # for each float array, the norm of the difference and that of the original
     for place in {**old, **new}:
         one, other = old.get(place, _ABSENT), new.get(place, _ABSENT)
         if _describe(one) != _describe(other):
@@ -173,6 +181,7 @@ def compare(baseline: Any, output: Any) -> OutputDifference:
             spoiled += int(count)
             if finite_gap >= 0 and (worst.largest_finite is None or finite_gap > worst.largest_finite):
                 worst = worst._replace(largest_finite=float(finite_gap), scale=float(scale), place=place)
+        # Arrays that cannot be compared by element still show whether NaNs are new.
         elif not _count_not_finite(one):
             spoiled += _count_not_finite(other)
     was, now = (sum(map(_count_not_finite, tree.values())) for tree in (old, new))
@@ -188,7 +197,7 @@ def compare(baseline: Any, output: Any) -> OutputDifference:
     )
 
 
-_ABSENT = object()
+_ABSENT = object()  # stands for a leaf that only the other output has
 
 
 def _by_place(tree: Any) -> dict[str, Any]:
@@ -196,6 +205,7 @@ def _by_place(tree: Any) -> dict[str, Any]:
 
 
 def _describe(leaf: Any) -> str:
+    """Returns a leaf as a mismatch shows it: an array by its type, and a number or a string by its value."""
     if is_array(leaf):
         return describe(leaf)
     if leaf is _ABSENT:
@@ -213,10 +223,20 @@ def _count_not_finite(leaf: Any) -> int:
 
 @jax.jit
 def _gap(one: jax.Array, other: jax.Array) -> tuple[jax.Array, ...]:
-    """Reduced on the device, so that a sharded output is never gathered."""
+    """Compares two arrays of one shape on the device, so that a sharded output is never gathered.
+
+    Returns six scalars:
+    - the largest difference, which is infinite where only one has a NaN;
+    - the largest difference where both are finite;
+    - the largest finite magnitude in `one`;
+    - the number of elements that are finite only in `one`;
+    - the norm of the difference, in units of the second;
+    - the norm of `one`, in units of the third. Both norms are over the elements that are finite in both.
+    """
     if is_key(one):
         one, other = jax.random.key_data(one), jax.random.key_data(other)
     with jax.numpy_dtype_promotion("standard"):
+        # Both become floats of at least 32 bits, so that the difference of small types is exact enough.
         a, b = (x.astype(jnp.float32 if x.itemsize < 4 else jnp.result_type(x, 1.0)) for x in (one, other))
         gap = jnp.where((a == b) | (jnp.isnan(a) & jnp.isnan(b)), 0, jnp.abs(a - b))
         if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in (one, other)):

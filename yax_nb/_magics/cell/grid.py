@@ -1,4 +1,7 @@
-"""Small tables, as aligned text and as HTML."""
+"""Small tables, as aligned text and as HTML.
+
+A report is a title and a few grids, so that its words are chosen once for terminals and notebooks alike.
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,20 +20,24 @@ _RULE = "1px solid rgba(128,128,128,.3)"
 
 
 class Cell(NamedTuple):
+    """The text of one cell, and how to style it."""
+
     text: str
-    tone: str = ""
+    tone: str = ""  # a key of `_TONES`; only HTML shows it
 
 
 class Grid(NamedTuple):
+    """One table. A column with no text in any row is not shown."""
+
     heading: Sequence[str] | None
     alignment: str  # `<` or `>` for each column
     rows: Sequence[Sequence[Cell]]
-    note: str = ""
+    note: str = ""  # a line below the table
 
     def without_empty_columns(self) -> "Grid":
         kept = [index for index in range(len(self.alignment)) if any(row[index].text for row in self.rows)]
         return self._replace(
-            heading=self.heading and [self.heading[index] for index in kept],
+            heading=[self.heading[index] for index in kept] if self.heading else self.heading,
             alignment="".join(self.alignment[index] for index in kept),
             rows=[[row[index] for index in kept] for row in self.rows],
         )
@@ -62,6 +69,7 @@ def as_html(title: str, grids: Sequence[Grid]) -> str:
 
 
 def _marked_up(cell: Cell) -> str:
+    """Returns the cell's text as HTML, with what stands in backticks set as code."""
     text = escape(cell.text)
     return text if cell.tone == "code" else re.sub("`([^`]+)`", rf'<span style="{_TONES["code"]}">\1</span>', text)
 
@@ -78,7 +86,7 @@ def _html(grid: Grid) -> str:
 
     heading = row("th", [Cell(text, "muted") for text in grid.heading]) if grid.heading else ""
     body = "".join(row("td", cells) for cells in grid.rows)
-    note = grid.note and f'<div style="padding:2px 12px;{_TONES["muted"]}">{escape(grid.note)}</div>'
+    note = f'<div style="padding:2px 12px;{_TONES["muted"]}">{escape(grid.note)}</div>' if grid.note else ""
     table = "margin:0;border:0;border-collapse:collapse;table-layout:auto;font-size:inherit;color:inherit"
     return (
         f'<div style="padding:6px 2px;border-top:{_RULE};overflow-x:auto">'

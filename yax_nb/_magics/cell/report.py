@@ -23,6 +23,8 @@ COMPILE_NOISE, COMPILE_SPREAD = 0.1, 0.25
 
 
 class Applied(NamedTuple):
+    """What one rule did."""
+
     line: int
     xpath: str
     replacement: str
@@ -31,7 +33,7 @@ class Applied(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """Of one model. None where it is not known."""
+    """The costs of one model. A figure is None where it is not known."""
 
     num_params: int
     flops: int | None
@@ -47,6 +49,8 @@ class Figures(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
+    """How an edited model compares with its original. It shows as tables, and has the figures as attributes."""
+
     rules: tuple[Applied, ...]
     before: Figures
     after: Figures
@@ -84,6 +88,7 @@ class Report:
         return Grid(("line", "rule", "matches"), "><>", rows)
 
     def _comparison(self) -> Grid:
+        """Returns the table with the costs of both models side by side."""
         old, new = self.before, self.after
         rows = [
             _compared("parameters", old.num_params, new.num_params, "{:,}".format, is_cost=False),
@@ -100,6 +105,7 @@ class Report:
         return Grid(("", "original", "edited", "change"), "<>>>", rows)
 
     def _summary(self) -> Grid:
+        """Returns the table on what became of the weights, the output and the gradient."""
         parts = [
             f"{len(group):,} {fate}" + (f" ({count(sum(w.size for w in group))} values)" if group else "")
             for fate, group in self.weights._asdict().items()
@@ -114,6 +120,7 @@ class Report:
         return Grid(None, "<<", rows)
 
     def _output(self) -> list[Cell]:
+        """Returns a cell for each thing to say about how the outputs differ."""
         if self.difference is None:
             return [] if self.why_not_run else [self._not_compared()]
         largest, scale, place, _, mismatches, finite_gap, not_finite, relative = self.difference
@@ -121,12 +128,13 @@ class Report:
         cells += [Cell(legible(text, 120), "code") for text in mismatches[:MAX_MISMATCHES]]
         if len(mismatches) > MAX_MISMATCHES:
             cells.append(Cell(f"and {len(mismatches) - MAX_MISMATCHES:,} more such changes", "muted"))
-        where = place and f" in {legible(place, 60)}"
+        where = f" in {legible(place, 60)}" if place else ""
         if largest is None:
             return cells if mismatches else [Cell("not compared: the function returns no array")]
         if finite_gap:
             cells.append(Cell(f"differs by up to {finite_gap:.3g}{where}, where values reach {scale:.3g}"))
-            cells += [Cell(f"relative error {relative:.2g}")] if relative else []
+            if relative:
+                cells.append(Cell(f"relative error {relative:.2g}"))
         elif any(not_finite):
             cells.append(Cell("equal where both are finite" if finite_gap == 0 else "no value is finite in both"))
         else:
@@ -140,6 +148,7 @@ class Report:
         return Cell(f"not compared: the {'original' if self.before.out_of_memory else 'comparison'} ran out of memory")
 
     def _not_finite(self, difference: OutputDifference) -> list[Cell]:
+        """Returns a cell on NaNs and infinities, if either output has any."""
         was, now = difference.not_finite
         hint = f"`%yax nan -m {self.name or '_'}` finds where"
         if difference.spoiled:
@@ -150,6 +159,7 @@ class Report:
         return [Cell(f"is now finite: the original had NaN or inf in {counted(was, 'value')}", "good")] if was else []
 
     def _changes(self) -> list[Grid]:
+        """Returns the diff as a table, if it has rows. Like rows are merged, and only the largest changes are shown."""
         groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in self.diff.astype(object).where(self.diff.notna(), None).to_dict("records"):
             is_root = row["primitive"] == "module_call" and not row["type"]
@@ -171,6 +181,7 @@ def _gradient(difference: OutputDifference) -> Cell:
     if not difference.largest_finite:
         return Cell("identical where finite" if any(difference.not_finite) else "identical")
     error = f"relative error {difference.relative:.2g}, and " if difference.relative else ""
+    # The place is a key of a dict, as in `['a/b']`, and is shown without the brackets and quotes.
     return Cell(f"{error}up to {difference.largest_finite:.3g} in {legible(difference.place[2:-2], 60)}")
 
 
@@ -179,6 +190,7 @@ def _one_line(text: str) -> str:
 
 
 def _measured(what: str, old: Figures, new: Figures) -> list[list[Cell]]:
+    """Returns the rows for time, peak memory and compile time, with `what` before their names."""
     times = _compared(f"{what}time", old.time, new.time, _duration, noise=max(old.time_noise, new.time_noise))
     for column, figures in enumerate((old, new), 1):
         if figures.out_of_memory:
@@ -194,6 +206,10 @@ def _measured(what: str, old: Figures, new: Figures) -> list[list[Cell]]:
 def _compared(
     name: str, old: Any, new: Any, show: Callable[[Any], str], *, is_cost: bool = True, noise: float = 0.0
 ) -> list[Cell]:
+    """Returns the row for one figure: its name, both values as `show` writes them, and the change.
+
+    Only a cost is coloured, since fewer parameters are neither good nor bad.
+    """
     cells = [Cell(name), *(Cell("unknown", "muted") if x is None else Cell(show(x)) for x in (old, new))]
     if old is None or new is None:
         return [*cells, Cell("")]
@@ -205,10 +221,11 @@ def _compared(
     share = _share(old, new)
     if is_cost:
         return [*cells, Cell(share or f"+{show(new)}", tone)]
-    return [*cells, Cell(f"{new - old:+,}" + (share and f" ({share})"))]
+    return [*cells, Cell(f"{new - old:+,}" + (f" ({share})" if share else ""))]
 
 
 def _share(old: float, new: float) -> str:
+    """Returns a relative change in percent, or as a factor from twice on. Returns '' if `old` is zero."""
     if not old:
         return ""
     if new >= 2 * old:
@@ -227,11 +244,12 @@ def _duration(seconds: float) -> str:
 
 
 def _impact(rows: Sequence[dict[str, Any]]) -> list[int]:
+    """Returns the key by which changes are ranked: parameters first, then FLOPs."""
     return [sum(abs(row[column] or 0) for row in rows) for column in ("params_change", "flops_change")]
 
 
 def _change(status: str, kind: str, rows: Sequence[dict[str, Any]]) -> list[Cell]:
-    """One line for all rows of the diff that did the same to the same kind of node."""
+    """Returns one line for all rows of the diff that did the same to the same kind of node."""
     flops = [row["flops_change"] for row in rows]
     details = {row["detail"] or "" for row in rows}
     return [
@@ -249,10 +267,11 @@ def _signed(number: int) -> str:
 
 
 def _pattern(paths: Sequence[str]) -> str:
-    """`block_*/mlp` for `block_0/mlp` and `block_1/mlp`."""
+    """Returns one text for several paths, such as `block_*/mlp` for `block_0/mlp` and `block_1/mlp`."""
     parts = [path.split("/") for path in paths]
     if len(set(map(len, parts))) == 1:
         return "/".join(map(_step, zip(*parts)))
+    # Paths of several lengths keep the steps that all begin and end with, around a `**`.
     shortest = min(map(len, parts))
     start = list(takewhile(lambda step: "*" not in step, map(_step, zip(*parts))))
     end = list(takewhile(lambda step: "*" not in step, map(_step, zip(*map(reversed, parts)))))
@@ -260,6 +279,7 @@ def _pattern(paths: Sequence[str]) -> str:
 
 
 def _step(names: Sequence[str]) -> str:
+    """Returns one text for the names that several paths have at one step: that name, `block_*` or `*`."""
     if len(set(names)) == 1:
         return names[0]
     stems = {name.rstrip("0123456789") for name in names}

@@ -35,12 +35,12 @@ class Result(HasMox):
     @property
     def args(self) -> tuple[Any, ...] | None:
         """The call's positional arguments, with every weight in them migrated. None if they are not known."""
-        return self._subject.call and self._subject.call.args
+        return self._subject.call.args if self._subject.call else None
 
     @property
     def kwargs(self) -> dict[str, Any] | None:
         """As `args`, for the keyword arguments."""
-        return self._subject.call and dict(self._subject.call.kwargs)
+        return dict(self._subject.call.kwargs) if self._subject.call else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.mox(*args, **kwargs)
@@ -68,4 +68,4 @@ class Loaded(tuple[Mox, Any]):
         return self.summary
 
     def _ipython_display_(self) -> None:
-        pass
+        """Displays nothing, where IPython would show the repr."""

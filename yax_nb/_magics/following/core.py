@@ -17,6 +17,8 @@ from yax_nb._tree.symbols import KeyPath, path_text
 
 
 class CallArguments(NamedTuple):
+    """The positional and keyword arguments of one call. Paths into them start with a position or a keyword."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -29,6 +31,7 @@ class CallArguments(NamedTuple):
         return dict(zip(signature.paths, arrays))
 
     def identities(self) -> dict[KeyPath, int]:
+        """Returns the `id` of each array, which tells whether `migrate` has replaced it."""
         return {path: id(array) for path, array in self.arrays().items()}
 
     def settings(self) -> Hashable:
@@ -37,22 +40,21 @@ class CallArguments(NamedTuple):
         return signature.objects.key if signature.objects else None
 
     def obstacle(self) -> str | None:
-        """Why this call cannot be run, if it cannot."""
+        """Returns why this call cannot be run, or None if it can."""
         for path, array in self.arrays().items():
-            place = path_text(path)
             if isinstance(array, jax.ShapeDtypeStruct):
-                return f"argument {place} is only a shape"
+                return f"argument {path_text(path)} is only a shape"
             if isinstance(array, jax.Array) and not is_tracer(array) and array.is_deleted():
-                return f"argument {place} has been deleted or donated"
+                return f"argument {path_text(path)} has been deleted or donated"
         return None
 
     def in_own_containers(self) -> "CallArguments":
-        """The user may put other arrays into theirs."""
+        """Returns the same arrays in new containers, since the user may put other arrays into theirs."""
         arrays, template = take_arrays(tuple(self))
         return CallArguments(*template.fill(arrays))
 
     def copy(self) -> "CallArguments":
-        """The same arrays in new objects and refs, so that a run updates nothing of the user's."""
+        """Returns the same arrays in new objects and refs, so that a run updates nothing of the user's."""
         signature, arrays, _ = take_call(*self)
         return CallArguments(*signature.fill(with_new_refs(arrays))[:2])
 
@@ -64,17 +66,21 @@ class FrozenCall:
         self._signature, self._arrays, _ = take_call(*call)
 
     def thaw(self) -> CallArguments:
+        """Builds the arguments as they were, in new containers and objects."""
         return CallArguments(*self._signature.fill(self._arrays)[:2])
 
     def form(self, mox: Mox) -> tuple[Any, ...]:
-        """Its structure, shapes, dtypes and meshes. `mox` knows the dicts of weights, whose order says nothing."""
+        """Returns its structure, shapes, dtypes and meshes.
+
+        `mox` knows the dicts of weights, whose order is ignored.
+        """
         signature, unordered = self._signature, recording_of(mox).unordered
         named = [each if isinstance(each, jax.NamedSharding) else None for each in signature.shardings]
         orders = {path: keys for path, keys in signature.orders.items() if path not in unordered}
         return signature.template.treedef, signature.avals, named, orders
 
     def statics(self) -> list[Any]:
-        """All in it that is no array: settings, functions, and the classes of its objects."""
+        """Returns all in it that is no array: settings, functions, and the classes of its objects."""
         template = self._signature.template
         return [template.statics, template.treedef, self._signature.objects]
 
@@ -82,18 +88,19 @@ class FrozenCall:
 class Original(NamedTuple):
     """The model that an edit was made from, for `%yax compare`. It keeps no weight alive that the edit has freed."""
 
-    mox: Mox
-    weights: dict[KeyPath, weakref.ref[Any]]
+    mox: Mox  # before the first of the edits
+    weights: dict[KeyPath, weakref.ref[Any]]  # by path among its arguments
     settings: Hashable  # of the edited call, for as long as the two models are in the same mode
 
 
 def stateful_owner(fn: Any) -> Any:
-    """The model that holds its weights and that `fn` is, or is a method of. Its Mox takes that first."""
+    """Returns the model that `fn` is or is a method of, if that holds its weights. Its Mox takes it first."""
     owner = fn.__self__ if hasattr(fn, "__func__") else fn
     return owner if object_framework(owner) else None
 
 
 def is_root(value: Any) -> bool:
+    """Whether the value is a whole trace, and not a node inside one."""
     # Not `isinstance`, which would wake any lazy proxy in the namespace.
     return type(value) is Mox and value._recording is not None
 
@@ -113,5 +120,6 @@ def leads_to(original: Mox, mox: Mox) -> bool:
     """Whether `mox` is `original` or an edit of it."""
     old = recording_of(original)
     plans, count = recording_of(mox).program.plans, len(original.edits)
+    # An edit has the original's plans first, and its next plan was made on that very trace.
     is_edit = len(plans) > count and plans[:count] == old.program.plans and plans[count].before is old.signature
     return is_edit or is_same(mox, original)

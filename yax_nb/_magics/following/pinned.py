@@ -1,4 +1,8 @@
-"""A Mox that the user has named, with `-m` or `%yax use`: it stays that very Mox."""
+"""A Mox that the user has named, with `-m` or `%yax use`.
+
+Unlike a followed trace it stays that very Mox when the notebook changes. To run, it borrows the arguments of its
+source, and migrates them if it has more edits than that.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,19 +28,24 @@ class Made:
         return self.subject.mox
 
     def stay(self) -> Look:
+        """Returns its subject, with a caveat if the variables that it was made from have changed since."""
         changes = list(dict.fromkeys(name for watch in self.subject.watches for name in watch.changes()))
         name, mox, about = f"`{self.name}`", f"`{self.name}.mox`", f"`{self.name}.args`"
         if self.folder is not None:
             name, mox, about = "the loaded Mox", "it", f"the weights from {self.folder}"
-        caveat = changes and (
+        caveat = (
             f"{listed(changes)} changed after {name} was made, and it does not follow. Run its cell again, "
             f"or trace a call of {mox} with the arguments that you mean."
+            if changes
+            else ""
         )
-        return Look(self.subject.fitted(), about, caveat=caveat or "")
+        return Look(self.subject.fitted(), about, caveat=caveat)
 
 
 @dataclass(frozen=True)
 class Pinned:
+    """A named Mox, and where it can get arguments."""
+
     name: str
     value: Any  # what the name gave
     mox: Mox
@@ -44,9 +53,14 @@ class Pinned:
     weights: str | None = None  # the Python that `%yax use -w` was given
 
     def look(self, *, runs: bool, has_weights: bool = False) -> Look:
+        """Returns the subject, and migrates arguments for it only if it `runs`.
+
+        `has_weights` says that `-w` follows.
+        """
         alone, source = Subject(self.mox, None, Script(self.name)), self.source
         if source is None:
             return Look(alone, f"`{self.name}`")
+        # The source is either this Mox itself (`is_own`), or one that it is an edit of.
         is_own, origin = core.is_same(source.mox, self.mox), source.subject.origin
         kind = "a trace" if is_own and isinstance(source, FollowedTrace) else "an edit"
         about = f"`{self.name}`, {kind} of `{origin}`" if origin else f"`{self.name}`"

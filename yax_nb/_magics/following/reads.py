@@ -1,4 +1,8 @@
-"""Which outer names a piece of code reads, by its bytecode, and whose code it is."""
+"""Finds which outer names a piece of code reads, by its bytecode, and whose code it is.
+
+Nothing here may run code of the user's, so it avoids `getattr`, `vars` and `isinstance` on their objects: a property
+could have effects, and a lazy proxy would load whatever it stands for.
+"""
 
 import dis
 import functools
@@ -12,14 +16,14 @@ from typing import Any
 
 from yax_nb._tree.nodes import preorder
 
-UNDEFINED = object()
+UNDEFINED = object()  # the value of a name that has none, so that defining it later is a change
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_BY_COMPUTED_NAME = ("globals", "eval", "exec")
+_BY_COMPUTED_NAME = ("globals", "eval", "exec")  # code that uses these may read any variable
 
 
 def reads(code: CodeType, names: Mapping[str, Any]) -> dict[str, Any]:
-    """All that `code` can read from `names`, under the text that reads it: `model`, `state.params`.
+    """Returns all that `code` can read from `names`, under the text that reads it: `model`, `state.params`.
 
     An attribute is followed only where that runs no code. Else the object that has it counts as a whole.
     """
@@ -42,7 +46,7 @@ def reads(code: CodeType, names: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def variables_in(names: Mapping[str, Any]) -> dict[str, Any]:
-    """Without Python's `__loader__` and IPython's history: `In`, `_`, `_i3` and the like."""
+    """Returns `names` without Python's `__loader__` and the like, and without IPython's `In`, `_`, `_i3` and so on."""
     return {name: value for name, value in list(names.items()) if not _is_bookkeeping(str(name))}
 
 
@@ -53,7 +57,7 @@ def _is_bookkeeping(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _outer_names(code: CodeType) -> tuple[list[list[str]], list[tuple[str, int]]]:
-    """Each global with the attributes that are taken of it at once, and each import with its level."""
+    """Returns each global with its attributes, as `["state", "params"]`, and each import with its level."""
     chains: list[list[str]] = []
     imports: list[tuple[str, int]] = []
     for each in preorder([code], lambda outer: [inner for inner in outer.co_consts if isinstance(inner, CodeType)]):
@@ -67,18 +71,20 @@ def _outer_names(code: CodeType) -> tuple[list[list[str]], list[tuple[str, int]]
             else:
                 chain = []
             if step.opname == "IMPORT_NAME":
+                # The level of an import, which counts its leading dots, is loaded two instructions earlier.
                 imports.append((step.argval, instructions[index - 2].argval))
     return chains, imports
 
 
 def _stored(owner: Any, name: str) -> Any:
+    """Returns an attribute if reading it would only look it up in `__dict__`, and else `UNDEFINED`."""
     value = attributes_of(owner).get(name, UNDEFINED)
     is_plain = not inspect.isfunction(type(owner).__getattribute__) and not issubclass(type(owner), type)
     return value if is_plain and inspect.getattr_static(owner, name, UNDEFINED) is value else UNDEFINED
 
 
 def attributes_of(value: Any) -> Mapping[str, Any]:
-    """As `vars`, but wakes no lazy proxy."""
+    """Returns `vars(value)`, or an empty dict, without waking a lazy proxy."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -64,26 +64,32 @@ class _Same:
 
 
 class _Mark(NamedTuple):
-    """What one place held."""
+    """A record of what one place held, which equals a later one if nothing has changed there."""
 
     kind: type
-    identity: Any
-    contents: Any = None  # None where it was not opened
+    identity: Any  # tells which object it was; for a number or a string, its value
+    contents: Any = None  # a checksum, or the slots of its parts; None where it was not opened
 
     def is_same_but_for_opening(self, other: "_Mark") -> bool:
+        """Whether both record the same object, and at least one did not look inside it."""
         return self[:2] == other[:2] and (self.contents is None or other.contents is None)
 
 
 class _Reachable(NamedTuple):
+    """A value that the walk has come to, and how it got there."""
+
     path: ObjectPath
     value: Any
-    owner: Any = None
-    by_value: bool = False
+    owner: Any = None  # the object that holds it, in the slot `path[-1]`
+    by_value: bool = False  # whether an equal container counts as the same, here and below
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Says how to look, and after `of` also what was seen."""
+    """The marks of all that some roots lead to, and the settings with which to take them again.
+
+    `Snapshot()` has only settings. Take `old = Snapshot().of(roots)`, and later ask `old.changes(old.of(roots))`.
+    """
 
     scratch: Scratch = field(default_factory=dict)  # not looked at
     budget: float = math.inf  # in bytes
@@ -91,22 +97,26 @@ class Snapshot:
     is_complete: bool = True  # False if the budget did not last
 
     def of(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any] = {}) -> "Snapshot":
-        """`rebuilt` are roots whose containers are made anew each time, so that only their contents count."""
+        """Returns a snapshot of `roots` as they are now, with the settings of this one.
+
+        `rebuilt` are roots whose containers are made anew each time, so that only their contents count.
+        """
         walk = _Walk(self.scratch, self.budget)
         marks = {place.path: mark for place, mark in walk.over(roots, rebuilt)}
         return replace(self, marks=marks, is_complete=walk.is_complete)
 
     def changes(self, now: "Snapshot") -> list[str]:
-        """The names behind which something is different."""
+        """Returns the names behind which something is different in `now`."""
         paths = [path for path, mark in self.marks.items() if now.marks.get(path, mark) != mark]
         # A shared object is opened where it is met first, and a change elsewhere can move that place.
         causes = [path for path in paths if not self.marks[path].is_same_but_for_opening(now.marks[path])]
         return list(dict.fromkeys(str(path[0]) for path in causes or paths or self.marks.keys() ^ now.marks.keys()))
 
     def written(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any] = {}) -> Scratch:
-        """The counters and logs that a call, made since this snapshot, has moved on.
+        """Returns the counters and logs that a call, made since this snapshot, has moved on.
 
-        Not what it has filled in for the first time, which may be a setting from then on.
+        Later snapshots skip those, or every trace would call for another. What the call has filled in for the first
+        time is not included, since that may be a setting from then on.
         """
         found: dict[tuple[int, Hashable], Any] = {}
         for place, mark in _Walk(self.scratch, self.budget).over(roots, rebuilt):
@@ -122,9 +132,11 @@ class Snapshot:
 
 
 class _Walk:
+    """One breadth-first pass over objects, which looks inside them for as long as its budget lasts."""
+
     def __init__(self, scratch: Scratch, budget: float) -> None:
         self.scratch, self.budget, self.is_complete = scratch, budget, True
-        self.seen: dict[int, _Reachable] = {}
+        self.seen: dict[int, _Reachable] = {}  # where each object was met first; this also keeps its id its own
 
     def over(self, roots: Mapping[str, Any], rebuilt: Mapping[str, Any]) -> Iterator[tuple[_Reachable, _Mark]]:
         queue = deque(_Reachable((name,), value) for name, value in roots.items())
@@ -137,8 +149,10 @@ class _Walk:
                 queue += inner
 
     def _look(self, place: _Reachable) -> tuple[_Mark, Iterable[_Reachable]]:
+        """Returns the mark of one place, and the places inside it that are still to visit."""
         path, value, _, by_value = place
         kind = type(value)  # not `isinstance`, which would wake a lazy proxy
+        # First come the values with nothing inside to look at.
         if kind in _ATOMS:
             return _Mark(kind, value), ()
         if kind in (float, complex, slice) or issubclass(kind, np.generic | np.dtype):
@@ -149,6 +163,7 @@ class _Walk:
         if not is_array and _is_sealed(value):
             return _Mark(kind, _Same(value)), ()
 
+        # Then the identity. What is rebuilt each time has none, except for being shared with an earlier place.
         by_value &= not (is_array or issubclass(kind, type | FunctionType | ModuleType))
         is_made_on_access = kind in (tuple, MethodType, BuiltinMethodType)
         first = place if is_made_on_access else self.seen.setdefault(id(value), place)
@@ -157,6 +172,7 @@ class _Walk:
             identity = None if first is place else first.path
         else:  # the contents of a container tell it from a later one at its address
             identity = id(value) if issubclass(kind, dict | list | tuple) else _Same(value)
+        # Last come the contents, which are looked at only where the object is met first.
         if first is not place or (id(value), _ITEMS) in self.scratch:
             return _Mark(kind, identity), ()
         if is_array:
@@ -166,6 +182,7 @@ class _Walk:
             return _Mark(kind, identity, size), ()
         parts = dict(_parts(value))
         inner = [_Reachable((*path, slot), part, value, by_value) for slot, part in parts.items()]
+        # A global starts a path of its own, so that a change is reported under its name.
         if kind is FunctionType and is_users(names := value.__globals__):
             inner += (
                 _Reachable((text, id(names), text), part, names) for text, part in reads(value.__code__, names).items()
@@ -173,6 +190,7 @@ class _Walk:
         return _Mark(kind, identity, tuple(parts)), inner
 
     def _checksum(self, array: Any) -> Any:
+        """Returns the shape and dtype, with a checksum if the array can change in place and the budget allows."""
         if _is_read_only(array) or not self._can_afford(bytes_of(array)):
             return array.shape, array.dtype
         if isinstance(array, jax.Ref):
@@ -183,6 +201,7 @@ class _Walk:
         return array.shape, array.dtype, zlib.crc32(data)
 
     def _can_afford(self, cost: int) -> bool:
+        """Takes `cost` from the budget if it can, and else notes that the walk is incomplete."""
         if cost > self.budget:
             self.is_complete = False
             return False
@@ -191,6 +210,7 @@ class _Walk:
 
 
 def _is_read_only(array: Any) -> bool:
+    """Whether it is a NumPy array that cannot be written, even through an array that it is a view of."""
     if not isinstance(array, np.ndarray) or array.flags.writeable:
         return False
     return not isinstance(array.base, np.ndarray) or _is_read_only(array.base)
@@ -213,11 +233,13 @@ def _is_sealed(value: Any) -> bool:
         return False
     if issubclass(kind, Iterator) and not callable(value):
         return True
+    # A function from `jax.jit` or the like wraps one of the user's, which must be followed.
     is_transformed = callable(value) and _package(kind) in ("jax", "jaxlib", "numpy")
     return _package(kind) in _SEALED and not is_transformed
 
 
 def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
+    """Yields each thing that `value` holds, with a slot that names it."""
     kind: Any = type(value)
     if issubclass(kind, type):
         yield "__bases__", value.__bases__
@@ -233,6 +255,7 @@ def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
     if issubclass(kind, ModuleType):
         yield from variables_in(attributes_of(value)).items()
         return
+    # Items are read with the methods of the built-in class, since a subclass may override them.
     if issubclass(kind, dict | MappingProxyType):
         items = dict.items(value) if issubclass(kind, dict) else value.items()
         yield from (((_ITEMS, key), item) for key, item in list(items))
@@ -241,6 +264,7 @@ def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
             yield from enumerate(list(base.__iter__(value)))  # type: ignore[arg-type]
     if kind in (dict, list, tuple):
         return
+    # Any other object also has a class, and attributes in its slots, its extension's fields or its `__dict__`.
     yield "__class__", kind
     for name in _fields(kind):
         with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
@@ -251,8 +275,8 @@ def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
     yield from (item for item in list(attributes_of(value).items()) if not (is_ours and item[0].startswith("_")))
 
 
-def _static_fields(treedef: Any) -> Iterator[Any]:
-    """The class of each custom node, and what it keeps beside its children, as a `TrainState` does `apply_fn`."""
+def _static_fields(treedef: PyTreeDef) -> Iterator[Any]:
+    """Yields each custom node's class and what it keeps beside its children, as a `TrainState` does `apply_fn`."""
     if (data := treedef.node_data()) and data[0] not in (dict, list, tuple):
         yield data
     for child in treedef.children():
@@ -279,7 +303,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 
 @functools.lru_cache(maxsize=256)
 def _fields(kind: type) -> Iterable[str]:
-    """The attributes that an object keeps outside its `__dict__`."""
+    """Returns the names of the attributes that an object keeps outside its `__dict__`."""
     if kind in _FIELDS:
         return _FIELDS[kind]
     members = (item for base in kind.__mro__ for item in vars(base).items())

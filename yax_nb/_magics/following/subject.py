@@ -24,31 +24,33 @@ MAX_NAMES = 4
 
 @dataclass(frozen=True)
 class Subject:
+    """A Mox, the arguments to run it with, and the script that gives both."""
+
     mox: Mox
     call: CallArguments | None  # None for a Mox that was made outside the magics
     script: Script
     origin: str | None = None  # the text of the CALL that it was traced or edited from
     watches: tuple[Watched, ...] = ()  # of what that CALL read, when it gave the arguments
-    original: Original | None = None
+    original: Original | None = None  # what `%yax compare` compares an edited Mox with
 
     def obstacle(self) -> str | None:
-        """Why it cannot be run and what to do about it, or None."""
+        """Returns why it cannot be run and what to do about that, or None if it can."""
         if self.call is None:
             return "its arguments are not known. Trace a call of the Mox: `%yax trace mox(variables, x)`"
         if None in self.script.arguments.values():
             return f"the module was traced without weights. Trace {EXAMPLE}"
         obstacle = self.call.obstacle()
-        return obstacle and f"{obstacle}. Trace the call again with real arrays"
+        return f"{obstacle}. Trace the call again with real arrays" if obstacle else None
 
     def arguments(self) -> CallArguments:
-        """Arguments to run it with."""
+        """Returns a copy of the arguments that is safe to run with. Raises if there is an `obstacle`."""
         if obstacle := self.obstacle():
             raise YaxError(f"This command runs the model, but {obstacle}.")
         assert self.call is not None
         return self.call.copy()
 
     def fitted(self) -> "Subject":
-        """Traced again, if the model of a `%%yax` result has been changed in place."""
+        """Returns it with the trace for its arguments of now, since a result's model may have been changed in place."""
         return self if self.call is None else replace(self, mox=traces_of(self.mox).prepare(*self.call)[0].mox)
 
     def original_of(self, edited: CallArguments) -> Original | None:
@@ -66,13 +68,13 @@ class Subject:
 
         Returns the new subject, its weights, and how those differ from the old ones.
         """
+        # If the arguments are not known, their shapes stand in, so that the report can still count weights.
         before = self.call or CallArguments(*recording_of(self.mox).signature.abstract())
         since = self.mox if self.mox.edits else None
         args, kwargs, weights = migrate_arguments(edited, *before, jax.random.key(seed), since=since)
-        after, plans = (
-            CallArguments(tuple(args), dict(kwargs)),
-            recording_of(edited).program.plans[len(self.mox.edits) :],
-        )
+        after = CallArguments(tuple(args), dict(kwargs))
+        plans = recording_of(edited).program.plans[len(self.mox.edits) :]
+        # The script migrates each argument whose arrays have changed, and each model that holds its weights.
         old, new = before.identities(), after.identities()
         changed = {path[0] for path, _ in old.items() ^ new.items()}
         with_weights = {place[0] for place in weight_places(recording_of(edited))}
@@ -97,19 +99,21 @@ class Look(NamedTuple):
     """A subject, and what the user is told about it."""
 
     subject: Subject
-    about: str
+    about: str  # names the subject, as in "About `model(x)`."
     news: str = ""  # a sentence, if the notebook has changed and the subject with it
     caveat: str = ""  # if the notebook has changed and the subject has not
 
 
 def listed(names: Sequence[str]) -> str:
-    """As in "`a`, `b` and `c`"."""
+    """Returns a text such as "`a`, `b` and `c`". There must be at least one name."""
     words = [f"`{name}`" for name in names[:MAX_NAMES]]
-    *first, last = [*words, f"{len(names) - MAX_NAMES} more"] if names[MAX_NAMES:] else words
+    *first, last = [*words, f"{len(names) - MAX_NAMES} more"] if len(names) > MAX_NAMES else words
     return f"{', '.join(first)} and {last}" if first else last
 
 
 class WeightChanges(NamedTuple):
+    """What became of the weights in an edit. The report prints the names of these fields."""
+
     kept: tuple[Weight, ...]
     added: tuple[Weight, ...]
     dropped: tuple[Weight, ...]

@@ -1,4 +1,8 @@
-"""One trace of a typed call, and whether it is still a trace of what that call is now."""
+"""One trace of a typed call, and whether it is still a trace of what that call is now.
+
+New values of the arguments need no new trace. That is needed once their form, JAX's settings, or anything that the
+function or a static argument leads to has changed. `follow` then traces again, and `stay` keeps the old Mox.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,12 +19,15 @@ from yax_nb._trace.arguments import jax_context
 from yax_nb._trace.tracing import as_function, make_mox
 from yax_nb._tree.nodes import Mox, walk
 
+# The roots of a trace's snapshot, named as a message would: "the function changed".
 _FUNCTION, _CLASSES, _STATICS = "the function", "the class of a module", "a static argument"
 
 
 class FollowedTrace:
+    """A typed call, its Mox, and all that tells whether the two still agree."""
+
     subject: Subject
-    _frozen: FrozenCall | None
+    _frozen: FrozenCall | None  # the last arguments that fitted; None once they are released
 
     def __init__(self, typed: TypedCall, now: Evaluated) -> None:
         self.typed = typed
@@ -30,8 +37,9 @@ class FollowedTrace:
         before = Snapshot().of(*self._roots(now, frozen))
         function, args = as_function(now.fn, *now.call)
         self.mox = make_mox(function, weights=now.weights)(*args, **now.call.kwargs)
-        if stateful_owner(now.fn) is None:
+        if stateful_owner(now.fn) is None:  # `as_function` has put any weights before the user's arguments
             self._shapes = args[: len(args) - len(now.call.args)]
+        # What the model itself changes as it runs, such as a counter, must not look like a change of the user's.
         scratch = before.written(*self._roots(now, frozen))
         typed.settle(scratch)
         # Only the trace knows the classes that a library's model is built of.
@@ -43,7 +51,7 @@ class FollowedTrace:
         self._adopt(now, frozen)
 
     def follow(self) -> tuple["FollowedTrace", Look]:
-        """The trace of the call as it is now: this one with new values, or a new one."""
+        """Returns the trace of the call as it is now, which is this one with new values or a new one, and its look."""
         changes, about = self.typed.check(since=self._version), f"`{self.typed.text}`"
         with self._explained("evaluated", changes):
             now = self.typed.evaluate()
@@ -56,7 +64,7 @@ class FollowedTrace:
         return trace, Look(trace.subject, about, f"Traced again: {reason}.")
 
     def stay(self) -> Look:
-        """This very Mox, with the call's arguments of now if it is still their trace, and else with its last."""
+        """Returns this very Mox, with the call's present arguments if they still fit it, and else with its last."""
         text = self.typed.text
         changes = self.typed.check(since=self._version)
         try:
@@ -83,7 +91,7 @@ class FollowedTrace:
         self.typed.release()
 
     def is_outdated(self) -> bool:
-        """As far as can be told without calling anything."""
+        """Whether a new trace is needed, as far as can be told without calling a function of the user's."""
         self.typed.check(since=self._version)
         if self.typed.is_due_to_call:
             return False
@@ -92,6 +100,7 @@ class FollowedTrace:
             return self._misfit(now, self._freeze(now), []) is not None
 
     def _whole_call(self, now: Evaluated) -> CallArguments:
+        """Returns the arguments as the Mox takes them, with any model or shapes of weights in front."""
         owner = stateful_owner(now.fn)
         leading = self._shapes if owner is None else (owner,)
         return CallArguments((*leading, *now.call.args), now.call.kwargs)
@@ -100,13 +109,13 @@ class FollowedTrace:
         return FrozenCall(self._whole_call(now))
 
     def _roots(self, now: Evaluated, frozen: FrozenCall) -> tuple[dict[str, Any], dict[str, Any]]:
-        """All that a trace depends on, but for the form of its arguments."""
+        """Returns the arguments for `Snapshot.of`: all that a trace depends on, but for the form of its arguments."""
         is_argument = stateful_owner(now.fn) is not None
         function = getattr(now.fn, "__func__", None) if is_argument else now.fn
         return {_FUNCTION: function, _CLASSES: self._module_types}, {_STATICS: frozen.statics()}
 
     def _misfit(self, now: Evaluated, frozen: FrozenCall, changes: list[str]) -> str | None:
-        """Why the call needs a new trace, if it does."""
+        """Returns why the call needs a new trace, or None. `changes` are the variables to blame, if any."""
         inside = self._snapshot.changes(self._snapshot.of(*self._roots(now, frozen)))
         if inside or frozen.form(self.mox) != self._form:
             names = changes or [name for name in inside if name not in (_FUNCTION, _CLASSES, _STATICS)]
@@ -114,7 +123,9 @@ class FollowedTrace:
         return None if jax_context() == self._context else "JAX's settings changed"
 
     def _adopt(self, now: Evaluated, frozen: FrozenCall) -> None:
+        """Makes these arguments, which fit the trace, the subject's."""
         call, script = self._whole_call(now), now.script
+        # The Mox takes a model or its weights first, so the script's arguments move up by one.
         if len(call.args) > len(now.call.args):
             moved = {key + 1 if isinstance(key, int) else key: text for key, text in script.arguments.items()}
             script = replace(script, arguments={0: self.typed.owner_text(now.fn), **moved})
@@ -123,6 +134,7 @@ class FollowedTrace:
 
     @contextlib.contextmanager
     def _explained(self, done: str, changes: list[str]) -> Iterator[None]:
+        """Says in any error that it comes from the current call, which the user has not typed in this cell."""
         try:
             yield
         except Exception as error:
@@ -142,5 +154,6 @@ def _summary(error: Exception) -> str:
 
 
 def trace(text: str, namespace: Namespace, weights: str | None = None) -> FollowedTrace:
+    """Evaluates and traces the call in `text`. `weights` is the text after `--weights`."""
     typed = TypedCall(text, namespace, weights)
     return FollowedTrace(typed, typed.evaluate())

@@ -26,7 +26,7 @@ from yax_nb._weights.locating import arrays_in
 
 
 def with_weights(look: Look, text: str, namespace: Namespace) -> Look:
-    """The same look, with the weights that `text` gives in the place of its own. They may be only a part."""
+    """Returns the look with the weights that `text` gives in the place of its own. They may be only a part."""
     subject, weights = look.subject, namespace.value_of(text)
     if subject.call is None:
         raise YaxError(f"This command runs the model, but {subject.obstacle()}.")
@@ -39,6 +39,7 @@ def with_weights(look: Look, text: str, namespace: Namespace) -> Look:
             "`%%yax` result that it was trained with: `-m NAME`."
         )
     call = CallArguments(*signature.fill([given.get(path, array) for path, array in zip(signature.paths, arrays)])[:2])
+    # The script can say the same only if the weights are one argument, and not several or a place inside one.
     (key, *below), script = next(iter(parts)), subject.script
     is_whole = all(path in given for path in signature.paths if path[0] == key)
     if is_whole and _carries_only(weights, subject.mox):  # it has a mode of its own too
@@ -57,7 +58,7 @@ def _carries_only(weights: Any, mox: Mox) -> bool:
 
 
 def with_reminder(look: Look, namespace: Namespace) -> Look:
-    """The same look, with a caveat if the notebook has trained weights and the look has not."""
+    """Returns the look, with a caveat if the notebook has trained weights and the look has not."""
     mox, call = look.subject.mox, look.subject.call
     if call is None or not (names := names_in(namespace, mox)) or not _are_untrained(call.arrays(), mox):
         return look
@@ -71,19 +72,21 @@ def is_untrained(weights: Any, mox: Mox) -> bool:
 
 
 def names_in(namespace: Namespace, mox: Mox) -> list[str]:
-    """Python for each variable that holds other values of the weights that an edited Mox would train."""
+    """Returns Python for each variable that holds other values of the weights that an edited Mox would train."""
     if has_only_groups(mox):
         return []
     telling, names = _telling(mox), list[str]()
     for name, value in _candidates(namespace):
+        # A variable may hold a whole argument, or a part of it one level down, such as `variables["params"]`.
         if any(paths.read(value, path[start:]) is not None for path in telling for start in (1, 2)):
             with contextlib.suppress(YaxError):  # they are another model's
-                names += [] if is_untrained(value, mox) else [name]
-    return sorted(names, key=lambda name: "grad" in name)
+                if not is_untrained(value, mox):
+                    names.append(name)
+    return sorted(names, key=lambda name: "grad" in name)  # gradients have the same structure, so they come last
 
 
 def _candidates(namespace: Namespace) -> Iterator[tuple[str, Any]]:
-    """The dicts and the objects of a framework. Only their types are looked at, which wakes no lazy proxy."""
+    """Yields the dicts and the objects of a framework. They are picked by type, which wakes no lazy proxy."""
     for name, value in namespace.own_items():
         if type(value) is dict or any(base.__module__.partition(".")[0] in LIBRARIES for base in type(value).__mro__):
             is_train_state = dataclasses.is_dataclass(value) and "params" in vars(value)
@@ -91,12 +94,13 @@ def _candidates(namespace: Namespace) -> Iterator[tuple[str, Any]]:
 
 
 def _arrays(weights: Any, mox: Mox) -> dict[KeyPath, Any]:
+    """Returns the arrays in `weights`, by their paths among the arguments of `mox`."""
     parts = places.parts_of(weights, recording_of(mox))
     return {path: array for prefix, part in parts for path, array in arrays_in(part, prefix).items()}
 
 
 def _telling(mox: Mox) -> set[KeyPath]:
-    """The paths of the weights that the edits have added, or if there are none, of all params."""
+    """Returns the paths of the weights that show training: those that the edits have added, or else all params."""
     params = (weight.argument for weight in mox.weights if weight.collection == "params")
     return places.initialised(recording_of(mox)) or set(filter(None, params))
 

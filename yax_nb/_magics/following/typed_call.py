@@ -36,9 +36,11 @@ class Watched(NamedTuple):
     snapshot: Snapshot
 
     def now(self) -> Snapshot:
+        """Returns a new snapshot of what the code reads."""
         return self.snapshot.of(reads(self.code, self.names))
 
     def changes(self) -> list[str]:
+        """Returns the names behind which something has changed since `snapshot`."""
         return self.snapshot.changes(self.now())
 
 
@@ -49,8 +51,9 @@ class _CallPart:
         self, expression: Expression, tree: ast.expr, namespace: Namespace, *, is_unpacked: bool = False
     ) -> None:
         self.expression, self.namespace, self.is_unpacked = expression, namespace, is_unpacked
-        self.inner: dict[str, _CallPart] = {}
+        self.inner: dict[str, _CallPart] = {}  # by the names that stand for them in `tree`
         self.tree = self._without_calls(tree)
+        # A part such as `data[:8]` calls nothing, and so may be evaluated again whenever there is doubt.
         self.only_looks_up = not any(isinstance(each, (ast.Call, *_LAZY)) for each in ast.walk(self.tree))
         code = compile(ast.Expression(self.tree), "<call>", "eval", dont_inherit=True)
         self.watch = Watched(code, namespace.names, Snapshot(budget=BUDGET if self.only_looks_up else math.inf))
@@ -69,8 +72,9 @@ class _CallPart:
 
         # Not `deepcopy`: after a traceback, IPython has linked the nodes that all trees share to whole modules.
         tree = copy.copy(tree)
-        for field, child in () if isinstance(tree, _LAZY) else ast.iter_fields(tree):
-            setattr(tree, field, list(map(replaced, child)) if isinstance(child, list) else replaced(child))
+        if not isinstance(tree, _LAZY):
+            for field, child in ast.iter_fields(tree):
+                setattr(tree, field, list(map(replaced, child)) if isinstance(child, list) else replaced(child))
         return tree
 
     def check(self) -> list[str]:
@@ -82,6 +86,7 @@ class _CallPart:
         return changes
 
     def evaluate(self) -> Any:
+        """Returns its value, which is computed anew only if it is due."""
         if not self.is_due:
             return self.value
         for part in self.inner.values():
@@ -89,19 +94,22 @@ class _CallPart:
         values = {name: part.evaluate() for name, part in self.inner.items()}
         before = None if self.only_looks_up else self.watch.now()
         value = self.namespace.evaluate(self.expression, self.tree, **values)
+        # An iterator behind a `*` would be empty the next time, so its items are kept.
         self.is_listed = self.is_unpacked and not isinstance(value, Sequence)
         self.value = [*value] if self.is_listed else value
-        written = {} if before is None else before.written(reads(self.watch.code, self.watch.names))
-        self.settle(written)
+        self.settle({} if before is None else before.written(reads(self.watch.code, self.watch.names)))
         self.is_due = False
         return self.value
 
     def settle(self, scratch: Scratch) -> None:
+        """Takes the present state as unchanged, and ignores the places in `scratch` from now on."""
         blank = replace(self.watch.snapshot, scratch={**self.watch.snapshot.scratch, **scratch})
         self.watch = self.watch._replace(snapshot=blank.of(reads(self.watch.code, self.watch.names)))
 
 
 class Evaluated(NamedTuple):
+    """What a typed call comes to at one moment: the function and its arguments, before that is called."""
+
     fn: Any
     call: CallArguments
     script: Script  # gives the Mox and its arguments, but for the weights of a module
@@ -109,6 +117,8 @@ class Evaluated(NamedTuple):
 
 
 class TypedCall:
+    """The text of a call, split into parts that each keep their last value. `check` must precede a new `evaluate`."""
+
     def __init__(self, text: str, namespace: Namespace, weights: str | None = None) -> None:
         """`weights` is an argument as the call writes it, or its position or keyword."""
         self.text, self._expression, self._weights = text, Expression(text), weights
@@ -125,7 +135,7 @@ class TypedCall:
         ]
         self._parts = list(preorder([self._function, *self._arguments], lambda part: list(part.inner.values())))
         self.version = 0  # counts the checks that found a change
-        self._changed_in: dict[str, int] = {}
+        self._changed_in: dict[str, int] = {}  # for each name, the version in which it last changed
 
     @property
     def watches(self) -> tuple[Watched, ...]:
@@ -144,7 +154,7 @@ class TypedCall:
         return sorted(name for name, last in self._changed_in.items() if last > since)
 
     def settle(self, scratch: Scratch) -> None:
-        """What evaluating or tracing the call has changed is no change of the user's."""
+        """Takes the present state as unchanged: what evaluating or tracing has changed is no change of the user's."""
         for part in self._parts:
             part.settle(scratch)
 
@@ -155,6 +165,7 @@ class TypedCall:
                 part.value, part.is_due = None, True
 
     def evaluate(self) -> Evaluated:
+        """Evaluates the parts that are due. It does not make the outermost call."""
         has_effects = self.is_due_to_call
         fn = self._function.evaluate()
         if isinstance(fn, type):
@@ -164,14 +175,15 @@ class TypedCall:
         if has_effects:
             self.settle({})
         function, name = self._expression.text_of(self._tree.func), new_name("mox")
+        # `--weights` may give an argument's text, and `make_mox` needs its position or keyword.
         named = (key for key, text in script.arguments.items() if self._weights in (text, str(key)))
-        weights = self._weights and next(named, self._weights)
+        weights = next(named, self._weights) if self._weights else self._weights
         function += "" if weights is None else f", weights={weights!r}"
         script = replace(script.then(f"{name} = {script.call(f'yax.make_mox({function})')}"), mox=name)
         return Evaluated(fn, call, script, weights)
 
     def owner_text(self, fn: Any) -> str | None:
-        """Python for the model that holds its weights behind `fn`, if there is one."""
+        """Returns Python for the model that holds its weights behind `fn`, if there is one."""
         owner, function = stateful_owner(fn), self._tree.func
         if owner is None:
             return None
@@ -182,7 +194,7 @@ class TypedCall:
         return f"{self._expression.text_of(function)}.__self__"
 
     def _evaluate_arguments(self) -> tuple[CallArguments, Script]:
-        """Also notes how the script can name each argument."""
+        """Returns the arguments, and a script that has an expression for each."""
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         texts: dict[int | str, str | None] = {}
@@ -194,6 +206,7 @@ class TypedCall:
             has_effect = any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(inner))
             if part.is_listed:
                 text, has_effect = f"list({text})", True
+            # The script uses each argument several times, so one that must be evaluated just once gets a variable.
             if has_effect or (is_spread and not isinstance(inner, ast.Name | ast.Attribute)):
                 name = new_name(getattr(written, "arg", None) or "argument")
                 script, text = script.then(f"{name} = {text}"), name
@@ -210,10 +223,12 @@ class TypedCall:
 
 
 def _unwrapped(argument: ast.expr | ast.keyword) -> ast.expr:
+    """Returns the expression of an argument, without its `*`, `**` or keyword."""
     return argument.value if isinstance(argument, ast.Starred | ast.keyword) else argument
 
 
 def _not_a_call(tree: ast.expr) -> str:
+    """Returns the message for an expression that should have been a call."""
     if any(isinstance(part, ast.Call) for part in ast.walk(tree)) and not isinstance(tree, ast.Lambda):
         return f"The line must end with the call, as in {EXAMPLE}. Put what follows it in a function."
     return f"A call is needed here, with its arguments, as in {EXAMPLE}. For a Mox there is `%yax use`."

@@ -12,7 +12,7 @@ from yax_nb._rewrites.grouping.group import has_only_groups
 from yax_nb._trace.recording import recording_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.primitives import PRODUCTS
-from yax_nb._tree.symbols import path_text
+from yax_nb._tree.symbols import KeyPath, path_text
 
 
 def layers_of(mox: Mox) -> list[Expr]:
@@ -27,7 +27,10 @@ def layers_of(mox: Mox) -> list[Expr]:
 
 
 def values_of_original(edited: Subject, xpath: XPath | None) -> dict[str, Any]:
-    """The original gets the params that it had when it was edited, and the data and state that the edited one has."""
+    """Runs the original of an edited model, and returns its values as the reference that `compare` takes.
+
+    The original gets the params that it had when it was edited, and the data and state that the edited one has.
+    """
     original = edited.original
     if original is None or has_only_groups(edited.mox):
         raise YaxError(
@@ -38,6 +41,7 @@ def values_of_original(edited: Subject, xpath: XPath | None) -> dict[str, Any]:
     if call.settings() != original.settings:
         raise YaxError("Its settings have changed since it was edited. Set the original's alike, and edit that again.")
     signature, arrays = recording_of(original.mox).signature, call.arrays()
+    # Only weak references to the original's weights are held, so each may be gone by now.
     params = {weight.argument for weight in original.mox.weights if weight.is_counted}
     arrays |= {path: held() for path, held in original.weights.items() if path in params or path not in arrays}
     if any(arrays[path] is None for path in signature.paths):
@@ -49,6 +53,7 @@ def values_of_original(edited: Subject, xpath: XPath | None) -> dict[str, Any]:
 
 
 def verdict(rows: Any, edited: Subject) -> str:
+    """Returns the sentences that sum up the DataFrame of `compare`: which layer adds the largest error of its own."""
     if (rows.own == 0).all():
         return "No compared layer differs from the reference."
     worst = rows.loc[[rows.own.fillna(math.inf).idxmax()]]
@@ -59,11 +64,13 @@ def verdict(rows: Any, edited: Subject) -> str:
         f"The layer that loses most is {place}, with any inline code before it. Alone it puts a relative error of "
         f"{worst.own.item():.2g} on its own output. All layers together put {rows.error.iloc[-1]:.2g} on the last."
     )
+    # A layer that is gone has no row, so its effect shows in another. Only the outermost ones are named.
     gone = _paths(edited.original.mox) - _paths(edited.mox) if edited.original else set()
     if outermost := sorted(path_text(path) for path in gone if path[:-1] not in gone):
         return f"The edits have taken out {listed(outermost)}. What that changes is put down to the next layer. {text}"
     return text
 
 
-def _paths(mox: Mox) -> set[Any]:
+def _paths(mox: Mox) -> set[KeyPath]:
+    """Returns the paths of the modules that are called, and of the blocks around them."""
     return {path for node in walk(mox) if is_module(node) for path in (node._setting.path, *node._blocks)}

@@ -1,4 +1,12 @@
-"""The subcommands of `%yax`. Each reads its line and calls one function."""
+"""The subcommands of `%yax`. Each reads its line and calls one function.
+
+`run_line` parses the command and its options, and hands a `Request` to the function in `COMMANDS`. What that returns is
+the cell's value. To add a command, write such a function and add it to `COMMANDS`, with any new option in `OPTIONS` and
+`_HELP`. Usage, help and completion are made from those.
+
+A command that also prints or displays something leaves that out if the line ends in `;` (`is_quiet`), unless it is the
+only report of what was done.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,7 +16,7 @@ from typing import Any, NamedTuple
 from IPython.display import SVG, Image, display
 from IPython.utils.text import FullEvalFormatter
 
-from yax_nb._analyse.calls import matches
+from yax_nb._analyse.calls import Grads, matches
 from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.fitting.fit import Search
@@ -80,9 +88,10 @@ class Request:
     line: Line
     namespace: Namespace
     session: Session
-    file: str = ""
+    file: str = ""  # the FILE or FOLDER, for a command that takes one
 
     def look(self, *, runs: bool = False) -> Look:
+        """Returns what the command works on, and tells the user. Set `runs` if it needs the arguments."""
         look = self.session.look(
             self.line.options.get("-m"), self.namespace, runs=runs, weights=self.line.options.get("-w")
         )
@@ -97,10 +106,24 @@ class Request:
         return subject.mox, subject.arguments()
 
     def xpath(self) -> XPath:
+        """Returns the rest of the line as a query."""
         return self.namespace.xpath(unquote(self.line.rest))
 
     def highlight(self) -> XPath | None:
+        """Returns the rest of the line as a query, or None if there is none."""
         return self.xpath() if self.line.rest else None
+
+    def file_name(self) -> str:
+        """Returns `file` with `$stem`, `${stem}` and `{expression}` filled in.
+
+        Unlike in IPython, a dot ends the name of a variable: it begins the suffix.
+        """
+        try:
+            return FullEvalFormatter().vformat(
+                re.sub(r"\$(\w+)", r"{\1}", self.file.replace("${", "{")), [], dict(self.namespace.names)
+            )
+        except Exception as error:
+            raise YaxError(f"Cannot fill in the file name `{self.file}`: {error}.") from None
 
     def picture_options(self) -> dict[str, Any]:
         root = self.line.options.get("--root")
@@ -110,17 +133,20 @@ class Request:
             "fold": "--no-fold" not in self.line.options,
         }
 
-    def grads(self, by_default: bool = False) -> Any:
+    def grads(self, by_default: bool = False) -> Grads:
+        """Returns the function after `--grads=`, or else whether gradients are wanted."""
         if self.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", self.line.rest):
             raise self.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
         function = self.line.options.get("--grads")
         return self.namespace.value_of(function) if function else by_default or "--grads" in self.line.options
 
     def device(self) -> str | None:
+        """Returns the card after `--device`, which is a name or a `$variable`."""
         name = self.line.options.get("--device")
         return self.python("--device") if name and name.startswith("$") else name
 
     def python(self, option: str) -> Any:
+        """Evaluates an option's value as Python. Returns None if the option is not given."""
         text = self.line.options.get(option)
         return None if text is None else self.namespace.value_of(text.removeprefix("$"))
 
@@ -129,6 +155,7 @@ class Request:
         return None if text is None else whole_number(option, text, self.namespace)
 
     def viewer(self, mox: Mox, selection: Any, column: str | None = None) -> Any:
+        """Returns the tree widget for `mox`, which can run it later with the arguments of then."""
         from yax_nb._views.widget.viewer import Viewer
 
         arguments = self.session.arguments_later(mox, self.namespace, self.line.options.get("-w"))
@@ -136,7 +163,7 @@ class Request:
 
 
 def whole_number(option: str, text: str, namespace: Namespace) -> int:
-    """Digits, or a variable as `n`, `$n` or `{n}`."""
+    """Reads an option's value, which is digits or a variable as `n`, `$n` or `{n}`."""
     value = int(text) if text.isdecimal() and len(text) < 10 else namespace.names.get(text.strip("${}"))
     if type(value) is not int or not 0 <= value < 2**31:
         raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
@@ -156,7 +183,7 @@ def _use(request: Request) -> Mox:
 
 
 def _group(request: Request) -> Mox:
-    request.look()
+    request.look()  # brings the trace up to date, and says which it is
     return group_current(request.line.rest, request.line.options.get("-m"), request.namespace, request.session)
 
 
@@ -179,28 +206,15 @@ def _tree(request: Request) -> Any:
 
 
 def _graph(request: Request) -> Any:
-    mox = request.mox()
-    return to_graphviz(mox, request.highlight(), **request.picture_options())
+    return to_graphviz(request.mox(), request.highlight(), **request.picture_options())
 
 
 def _export(request: Request) -> Any:
-    mox = request.mox()
-    file = _filled_in(request.file, request.namespace)
-    path = export(mox, file, request.highlight(), **request.picture_options())
+    path = export(request.mox(), request.file_name(), request.highlight(), **request.picture_options())
     picture = {".svg": SVG, ".png": Image}.get(path.suffix.lower())
     if picture and not request.line.is_quiet:
         display(picture(data=path.read_bytes()))
     return path
-
-
-def _filled_in(file: str, namespace: Namespace) -> str:
-    """`$stem`, `${stem}` and `{expression}`. Unlike in IPython, a dot ends the name: it begins the suffix."""
-    try:
-        return FullEvalFormatter().vformat(
-            re.sub(r"\$(\w+)", r"{\1}", file.replace("${", "{")), [], dict(namespace.names)
-        )
-    except Exception as error:
-        raise YaxError(f"Cannot fill in the file name `{file}`: {error}.") from None
 
 
 def _source(request: Request) -> Any:
@@ -229,13 +243,14 @@ def _sweep(request: Request) -> Any:
     line, namespace = request.line, request.namespace
     arrow = next((at for at, _ in unquoted(line.rest) if line.rest.startswith("->", at)), len(line.rest))
     xpath, python = namespace.xpath(unquote(line.rest[:arrow].strip())), line.rest[arrow + 2 :].strip()
-    if line.rest[arrow:] and not python:
+    if arrow < len(line.rest) and not python:
         raise line.mistake("The replacement is missing, as in `-> patch(0)`.", len(line.text))
     mox, call = request.runnable()
     if "--metric" not in line.options and any(output.value.shape for output in mox.outputs):
         raise line.mistake("The call returns no scalar, so say what to measure: `--metric=(lambda out: out.sum())`.")
     metric = request.python("--metric") if "--metric" in line.options else lambda output: output
     repl = RuleValue(Expression(python), namespace).value() if python else patch(0)
+    # `--over` takes the name of an attention axis, or else Python.
     over = name if (name := line.options.get("--over") or "").lower() in ATTENTION_AXES else request.python("--over")
     rows = sweep(xpath, repl, mox, metric, over=over, estimate="--estimate" in line.options)(*call.args, **call.kwargs)
     if over is not None and not line.is_quiet:  # a click on the heat map draws that position in it
@@ -245,6 +260,7 @@ def _sweep(request: Request) -> Any:
 
 def _compare(request: Request) -> Any:
     line, namespace, session = request.line, request.namespace, request.session
+    # With nothing named, the line means the result of the last `%%yax`.
     if not {"-m", "--to"} & line.options.keys() and (name := session.name_of_last_result(namespace, has_weights=False)):
         line.options["-m"] = name
     subject, xpath = request.look(runs=True).subject, request.highlight()
@@ -275,15 +291,16 @@ def _nan(request: Request) -> Any:
         return None
     if not request.line.is_quiet:
         _display_last(request.viewer(mox, found.node), request.namespace.shell)
+    # If the NaN came in with an argument, call that by the variable that the user typed.
     key, _, below = (found.argument or "").partition("/")
     typed = subject.script.arguments.get(int(key) if key.isdecimal() else key) or ""
     if found.phase == "input" and typed.isidentifier():
-        return replace(found, _cause=f"came in with `{typed}`" + (below and f", at {below}"))
+        return replace(found, _cause=f"came in with `{typed}`" + (f", at {below}" if below else ""))
     return found
 
 
 def _display_last(view: Any, shell: Any) -> None:
-    """Below the cell's value, which IPython shows once the cell has run."""
+    """Displays a view below the cell's value, which IPython shows only once the cell has run."""
 
     def show_view(*_: Any) -> None:
         shell.events.unregister("post_execute", show_view)
@@ -329,11 +346,12 @@ def _collectives(request: Request) -> Any:
 
 def _fit(request: Request) -> Mox:
     line, text = request.line, unquote(request.line.rest)
+    # A size such as `16GiB` is passed on as text, and so is an empty one. Anything else is Python.
     budget = text if text[:1] in "0123456789." else request.namespace.value_of(text.removeprefix("$"))
     search = Search(request.mox(), budget or None, request.grads(by_default=True), request.device())
     attempts = search.run()
-    options = [f"-m {line.options['-m']}"] if "-m" in line.options else []
-    print(fit_summary(attempts, search.budget, " ".join([*options, "-o fitted --no-run"])))
+    named = f"-m {line.options['-m']} " if "-m" in line.options else ""
+    print(fit_summary(attempts, search.budget, f"{named}-o fitted --no-run"))
     return attempts[-1].mox
 
 
@@ -343,7 +361,8 @@ def _diff(request: Request) -> Any:
 
 def _save(request: Request) -> Any:
     line, namespace, session = request.line, request.namespace, request.session
-    folder, weights = _filled_in(request.file, namespace), line.rest
+    folder, weights = request.file_name(), line.rest
+    # With no `-m` and no edits in the current Mox, the line means the result of the last `%%yax`.
     if "-m" not in line.options:
         if not session.has_edits() and (name := session.name_of_last_result(namespace, has_weights=bool(weights))):
             line.options["-m"] = name
@@ -360,7 +379,7 @@ def _save(request: Request) -> Any:
 def _load(request: Request) -> Any:
     line, namespace, session = request.line, request.namespace, request.session
     look = session.look(line.options.get("-m"), namespace, runs=True)
-    loaded = load_folder(_filled_in(request.file, namespace), look, line.rest, line.options, namespace)
+    loaded = load_folder(request.file_name(), look, line.rest, line.options, namespace)
     session.note_loaded(loaded, namespace)
     session.announce(look, namespace, is_quiet=True)
     print(loaded.summary)
@@ -368,11 +387,13 @@ def _load(request: Request) -> Any:
 
 
 class Command(NamedTuple):
+    """One subcommand: its function, and how its line is written."""
+
     run: Callable[[Request], Any]
-    takes: str
-    options: str
+    takes: str  # what follows the options, as the help shows it; the parser and completion read it too
+    options: str  # keys of `OPTIONS`, with spaces between them
     summary: str
-    example: str = ""
+    example: str = ""  # of what it takes, and only if that is required
 
     @property
     def known(self) -> dict[str, Option]:
@@ -470,11 +491,13 @@ def help_text() -> str:
 
 
 def run_line(line: Line, namespace: Namespace, session: Session) -> Any:
+    """Parses and runs one `%yax` line, and returns its value."""
     words = line.rest.split()
     line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "group", "diff", "save", "load"))
     if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
         print(help_text())
         return None
+    # Options may stand before the command, after it, and after its file.
     line.take_options(OPTIONS, "`%yax COMMAND [OPTIONS] ...`")
     name = _take_command(line)
     command, request = COMMANDS[name], Request(line, namespace, session)
@@ -484,14 +507,13 @@ def run_line(line: Line, namespace: Namespace, session: Session) -> Any:
         return None
     if name == "trace" and line.rest:
         session.begin_trace(line.rest)
-    for option in line.options.keys() - command.known:
+    if option := next(iter(line.options.keys() - command.known), None):
         raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
     line.take_options(command.known, usage)
-    for option in (option for option, value in line.options.items() if value == "lambda"):
-        raise line.mistake(f"Put a lambda in brackets: `{option}=(lambda out: out.sum())`.")
+    if unbracketed := [option for option, value in line.options.items() if value == "lambda"]:
+        raise line.mistake(f"Put a lambda in brackets: `{unbracketed[0]}=(lambda out: out.sum())`.")
     if command.example and not line.rest:
-        needed = command.takes.split()[0]
-        raise line.mistake(f"The {needed} is missing, as in `%yax {name} {command.example}`.")
+        raise line.mistake(f"The {command.takes.split()[0]} is missing, as in `%yax {name} {command.example}`.")
     if command.takes.startswith(("FILE", "FOLDER")):
         request.file = unquote(line.take_word())
         line.take_options(command.known, usage)
@@ -502,6 +524,7 @@ def run_line(line: Line, namespace: Namespace, session: Session) -> Any:
 
 
 def _take_command(line: Line) -> str:
+    """Takes the command's name, which a query may follow with no space. If there is none, it raises with a guess."""
     start, rest = line.at, line.rest
     word = next(iter(rest.replace("/", " /").replace("'", " '").replace('"', ' "').split()), "")
     if word.lower() in COMMANDS:

@@ -1,4 +1,8 @@
-"""`%yax save` and `%yax load`: which Mox and which weights a line means."""
+"""`%yax save` and `%yax load`: which Mox and which weights a line means.
+
+The trap in a notebook is to save a result's initial weights while the trained ones lie in another variable. So a `save`
+that names no weights is refused if the notebook seems to have such a variable.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -36,15 +40,14 @@ def save_folder(
         given, what = namespace.value_of(weights), f"`{weights}`"
     else:
         given, what = _default_weights(folder, mox, look.subject, command, namespace)
-    rest, format = options.get("--rest"), (options.get("--format") or "yax").lower()
-    settings: dict[str, Any] = {"format": format, "overwrite": "--overwrite" in options}
-    settings["names"] = namespace.value_of(names) if (names := options.get("--names")) else None
-    path = save(folder, mox, given, rest=namespace.value_of(rest) if rest else None, **settings)
+    format: Any = (options.get("--format") or "yax").lower()  # `save` checks it
+    values = {name: namespace.value_of(text) for name in ("names", "rest") if (text := options.get(f"--{name}"))}
+    path = save(folder, mox, given, format=format, overwrite="--overwrite" in options, **values)
     return path, f"Saved {counted(len(mox.edits), 'edit')} and {what}."
 
 
 def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, namespace: Namespace) -> tuple[Any, str]:
-    """The subject's own weights and what to call them, unless the user is likely to mean others."""
+    """Returns the subject's own weights and what to call them. Raises if the user is likely to mean others."""
     if folder in namespace.names and is_weights(namespace.names[folder]):
         raise YaxError(
             f"`{folder}` holds weights, and the folder comes before them: `{command} FOLDER {folder}`. For a folder "
@@ -65,6 +68,7 @@ def _default_weights(folder: str, mox: Mox, subject: Subject, command: str, name
 
 
 def load_folder(folder: str, look: Look, weights: str, options: Options, namespace: Namespace) -> Loaded:
+    """Loads a folder onto the look's Mox, over the weights that the Python in `weights` gives, or over its own."""
     subject = look.subject
     typed = {name: text for name in ("functions", "names") if (text := options.get(f"--{name}"))}
     if not has_only_groups(subject.mox):
@@ -82,13 +86,14 @@ def load_folder(folder: str, look: Look, weights: str, options: Options, namespa
 
 
 def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, typed: Mapping[str, str]) -> Subject:
-    """The subject that runs `edited` on the loaded weights and the call's other arguments, if it can be run."""
+    """Returns the subject that runs `edited` on the loaded weights and the call's other arguments, if it can run."""
     recording = recording_of(edited)
     needs_more = any(plan.mirrors or plan.extra_inputs for plan in recording.program.plans)
     if subject.call is None or loaded is None or needs_more:
         return replace(subject, mox=edited, call=None)
     parts = dict(places.parts_of(loaded, recording))
     call = CallArguments(*paths.rewrite_call(subject.call.by_key, parts))
+    # The script makes the same call of `load`. It can run the result only if the weights are one argument.
     (key, *below), mox, name = next(iter(parts)), new_name("loaded"), new_name("loaded_weights")
     texts = [
         repr(folder),
@@ -104,13 +109,16 @@ def _with_loaded(subject: Subject, edited: Mox, loaded: Any, folder: str, typed:
 
 
 def _own_weights(subject: Subject) -> Any:
-    """Those among its arguments, if it has real ones. Statistics that are passed apart come with them in a tuple."""
+    """Returns the weights among its arguments, if they are real.
+
+    Statistics that are passed apart join them in a tuple.
+    """
     if subject.obstacle():
         return None
     arguments, recording = subject.arguments().by_key, recording_of(subject.mox)
     found = places_of_weights(arguments, recording)
     outermost = [place for place in found if not any(place[:length] in found for length in range(len(place)))]
-    if outermost[1:]:
+    if len(outermost) > 1:
         raise YaxError("Several arguments of this call hold weights. Name the ones that you mean after the folder.")
     parts = tuple(paths.read(arguments, place) for place in (*outermost, *places.state_places(recording)))
-    return parts if parts[1:] else next(iter(parts), None)
+    return parts if len(parts) > 1 else next(iter(parts), None)

@@ -29,6 +29,7 @@ def memory_summary(rows: Any, mox: Mox) -> tuple[str, str]:
 
 
 def transfers_summary(rows: Any) -> str:
+    """Returns the total and the largest transfer, from the DataFrame of `collectives`."""
     if not len(rows):
         return "The program moves nothing between devices."
     totals, first = rows["bytes"] * rows["repeat"].fillna(1), rows.iloc[0]
@@ -43,7 +44,7 @@ def fit_summary(attempts: list[Attempt], budget: int, options: str) -> str:
     """Returns the plan, and the cell that makes its edits. `options` go on that cell's first line."""
     first, last = attempts[0], attempts[-1]
     lines = [f"XLA's plan for each {last.program.device}, with a budget of {binary(budget)}:"]
-    lines += (f"{binary(each.program.needed):>12}  {'+ ' * (each is not first)}{each.change}" for each in attempts)
+    lines += (f"{binary(each.program.needed):>12}  {'' if each is first else '+ '}{each.change}" for each in attempts)
     if last is first:
         return "\n".join([*lines, "It fits as it is."])
     rules = (f"{edit.query} -> {edit.recipe.label}()" for edit in last.mox.edits[len(first.mox.edits) :])

@@ -1,4 +1,8 @@
-"""`%yax group`: the current trace with groups, which go along when it follows the notebook."""
+"""`%yax group`: the current trace with groups, which go along when it follows the notebook.
+
+A group is an edit, and an edit would be lost at the next trace. So the grouped trace wraps the followed one, and
+applies its pattern again whenever either has changed.
+"""
 
 import ast
 from dataclasses import replace
@@ -18,10 +22,11 @@ from yax_nb._tree.nodes import Mox
 
 
 class _TypedPattern:
-    """The line's text: what `group` takes, without the Mox."""
+    """The arguments of `group` as the line writes them, without the Mox."""
 
     def __init__(self, text: str, namespace: Namespace) -> None:
         self.text = repr(text) if text in NAMED_PATTERNS else text
+        # Python parses the text as arguments of a call. The line break ends any comment in it.
         source = f"(lambda *args, **options: (args, options))({self.text}\n)"
         self._args, self._options = namespace.value_of(source)
         self._namespace, code = namespace, compile(source, "<pattern>", "eval", dont_inherit=True)
@@ -36,6 +41,7 @@ class _TypedPattern:
         return group(pattern, mox, *examples, **self._options)
 
     def python(self, mox: str) -> str:
+        """Returns the call of `yax.group` for a script, on the Mox that `mox` names."""
         source = f"f({self.text}\n)"
         call: Any = ast.parse(source, mode="eval").body
         first, *others = (ast.get_source_segment(source, each) or "" for each in (*call.args, *call.keywords))
@@ -43,6 +49,11 @@ class _TypedPattern:
 
 
 class _Grouped(FollowedTrace):
+    """A followed trace with one pattern grouped.
+
+    It overrides all that uses the base's state, and leaves that to `inner`.
+    """
+
     def __init__(self, inner: FollowedTrace, pattern: _TypedPattern) -> None:
         self._inner, self._pattern, self._name = inner, pattern, new_name("grouped")
         self.typed, self.mox = inner.typed, pattern.apply(inner.mox)
@@ -69,12 +80,13 @@ class _Grouped(FollowedTrace):
         return look._replace(subject=self.subject, about=f"{look.about}, grouped by `{self._pattern.text}`")
 
     def _adapt(self, subject: Subject) -> None:
+        """Takes over the arguments and the script of the inner trace's subject."""
         script = subject.script.then(f"{self._name} = {self._pattern.python(subject.script.mox)}")
         self.subject = replace(subject, mox=self.mox, script=replace(script, mox=self._name))
 
 
 def group_current(text: str, name: str | None, namespace: Namespace, session: Session) -> Mox:
-    """Of the trace or Mox that the session has just looked at. The result is the current one from now on."""
+    """Groups the trace or Mox that the session has just looked at, and makes the result the current one."""
     pattern, chosen = _TypedPattern(text, namespace), session.choose(name, namespace)
     if isinstance(chosen, FollowedTrace):
         session.make_current(grouped := _Grouped(chosen, pattern), namespace)

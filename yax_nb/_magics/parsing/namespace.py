@@ -18,8 +18,8 @@ class Expression:
     """Python that has been parsed. `line` is where it starts in its cell, for tracebacks."""
 
     def __init__(self, text: str, line: int = 1) -> None:
-        self.text, self.line = text, line
-        self.padded = "\n" * (line - 1) + text
+        self.text = text
+        self.padded = "\n" * (line - 1) + text  # so that its line numbers are those of the cell
         try:
             with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # `compile` repeats them
                 self.tree = ast.parse(self.padded, mode="eval").body
@@ -28,7 +28,7 @@ class Expression:
             lines = self.padded.split("\n")
             shown = lines[min(max(error.lineno or line, line), len(lines)) - 1]
             at = error.offset - 1 if error.offset else len(shown)
-            fix = " Await it in an earlier cell, and use the variable here." * ("'await'" in error.msg)
+            fix = " Await it in an earlier cell, and use the variable here." if "'await'" in error.msg else ""
             raise mistake(shown, at, f"This is not a Python expression: {error.msg}.{fix}") from None
 
     @property
@@ -37,6 +37,7 @@ class Expression:
         return _free_names(self.tree, frozenset())
 
     def text_of(self, part: ast.AST) -> str:
+        """Returns the source of a node of `tree`, as it was typed."""
         return str(ast.get_source_segment(self.padded, part))
 
 
@@ -48,6 +49,7 @@ def _free_names(tree: ast.AST, bound: frozenset[str]) -> list[ast.Name]:
         return _free_names(tree.args, bound) + _free_names(tree.body, bound | parameters)
     if loops := getattr(tree, "generators", None):
         targets = {name.id for loop in loops for name in _free_names(loop.target, frozenset())}
+        # The first iterable is evaluated outside the comprehension, so the `x` after `for x in` is free.
         first = [name for name in _free_names(loops[0].iter, bound) if name.id in targets]
         return first + [name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound | targets)]
     return [name for part in ast.iter_child_nodes(tree) for name in _free_names(part, bound)]
@@ -62,7 +64,7 @@ class Namespace:
         self.names = ChainMap({} if local_names is None else local_names, shell.user_ns, shell.user_global_ns)
 
     def evaluate(self, expression: Expression, part: ast.expr | None = None, /, **extra: Any) -> Any:
-        """The value of `expression`, or of a part of it."""
+        """Returns the value of `expression`, or of a part of it. `extra` are names that hide the notebook's."""
         # Only the names that it uses: a lambda keeps its globals alive, and would follow their changes.
         used = {"__name__", *(name.id for name in expression.free_names)}
         names = {name: self.names[name] for name in used if name in self.names}
@@ -76,8 +78,9 @@ class Namespace:
         return self.evaluate(Expression(text))
 
     def xpath(self, text: str) -> XPath:
-        """The query, with the notebook's variables as its `$names`, and the queries that they hold written out."""
+        """Returns the query, with the notebook's variables as its `$names`, and any `{query}` written out."""
         variables = {name: value for name, value in self.names.items() if isinstance(name, str)}
+        # Either all of the text names a variable, or `{name}`s stand in it. Those go last first, to keep positions.
         whole = re.fullmatch(r"\s*\$?\{?(\w+)\}?\s*", text)
         for found in [whole] if whole else reversed(list(find(HELD_QUERY, text))):
             held = self.names.get(found[1])
@@ -89,7 +92,7 @@ class Namespace:
         return XPath(text, **variables)
 
     def own_items(self) -> list[tuple[str, Any]]:
-        """The user's variables, without IPython's `_`, `_3` and the like."""
+        """Returns the user's variables, without IPython's `_`, `_3` and the like."""
         return [(name, value) for name, value in self.names.items() if str(name).strip("_0123456789")]
 
 

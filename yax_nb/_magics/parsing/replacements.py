@@ -1,4 +1,8 @@
-"""Turns the Python of a rule into a replacement for `sub`, and into the same as text for a script."""
+"""Turns the Python of a rule into a replacement for `sub`, and into the same as text for a script.
+
+A rule may be shorter than a call of `sub`: recipes need no `yax.`, a plain function stands for `yax.call` of it, and an
+expression that mentions `node` is evaluated for each match. `RuleValue.write` spells all three out.
+"""
 
 import ast
 import functools
@@ -8,7 +12,6 @@ import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from yax_nb._edit.replacements.rules import rule
 from yax_nb._errors import EditError
@@ -21,10 +24,13 @@ from yax_nb._recipes.catalogue import RECIPES
 from yax_nb._tree.nodes import Expr
 
 _LIBRARIES = {*LIBRARIES, "jax", "optax", "pytest", "yax_nb", *sys.stdlib_module_names} - {"__main__"}
+# Our keyword for each that users know from elsewhere.
 _PEFT_NAMES = {"r": "rank", "lora_alpha": "alpha", "group_size": "group"}
 
 
 class RuleValue:
+    """The right side of a rule. If that mentions `node`, this object is the function that `yax.rule` gets."""
+
     def __init__(self, expression: Expression, namespace: Namespace) -> None:
         self.expression, self.namespace = expression, namespace
         self.recipes = _recipes_in(expression, namespace)
@@ -33,6 +39,7 @@ class RuleValue:
         self._kinds: set[str | None] = set()  # the `_kind` of each value that it gave
 
     def value(self) -> Any:
+        """Returns the replacement to hand to `sub`."""
         return rule(self) if self.per_node else self._evaluate()
 
     def __repr__(self) -> str:
@@ -68,10 +75,8 @@ class RuleValue:
         if isinstance(error, NameError):
             name = error.name or ""
             is_typed = any(each.id == name for each in self.expression.free_names)
-            known = (
-                f"{text}.{name}" for text, module in (("jax.nn", jax.nn), ("jax.numpy", jnp)) if hasattr(module, name)
-            )
-            return did_you_mean([*known][:1] or nearest(name, RECIPES)).strip() * is_typed
+            in_jax = [f"{module.__name__}.{name}" for module in (jax.nn, jax.numpy) if hasattr(module, name)]
+            return did_you_mean(in_jax[:1] or nearest(name, RECIPES)).strip() if is_typed else ""
         name = str(error).partition("()")[0]
         if name not in self.recipes:
             return ""
@@ -82,7 +87,7 @@ class RuleValue:
         return f"It takes: {', '.join(parameters) or 'nothing'}."
 
     def write(self, script: Script) -> tuple[Script, str]:
-        """The script with what this needs, and the replacement as Python. Known once it has been applied."""
+        """Returns the script with what this needs, and the replacement as Python. Call it only after `sub` has run."""
         text = self._with_prefixes()
         if self._kinds == {None}:
             text = f"yax.call({text})"
@@ -91,6 +96,7 @@ class RuleValue:
         path = new_name("path")
         if None not in self._kinds or len(self._kinds) == 1:
             return script, f"yax.rule(lambda {path}, node: {text})"
+        # Only some of its values were plain functions, so the script must tell those apart as it runs.
         name, new, classes = new_name("choose"), new_name("new"), sorted(filter(None, self._kinds))
         test = f"callable({new})" + "".join(f" and not isinstance({new}, {kind})" for kind in classes)
         lines = [
@@ -102,6 +108,7 @@ class RuleValue:
         return script.then(*lines, imports=imports), f"yax.rule({name})"
 
     def _with_prefixes(self) -> str:
+        """Returns the expression's text with `yax.` before each recipe."""
         lines = [line.encode() for line in self.expression.padded.split("\n")]  # `ast` counts bytes
         places = [(name.lineno - 1, name.col_offset) for name in self.expression.free_names if name.id in self.recipes]
         for row, column in sorted(set(places), reverse=True):
@@ -110,7 +117,7 @@ class RuleValue:
 
 
 def _kind(value: Any) -> str | None:
-    """None for a plain function, the class of another callable, and '' for anything else."""
+    """Returns None for a plain function, the class to test for if it is a node or a module, and else ''."""
     if isinstance(value, Expr):
         return "yax.Expr"
     if (framework := framework_of(value)) and framework.is_module(value):
@@ -119,10 +126,10 @@ def _kind(value: Any) -> str | None:
 
 
 def _recipes_in(expression: Expression, namespace: Namespace) -> set[str]:
-    """The names that mean a recipe.
+    """Returns the names in the expression that mean a recipe.
 
-    Importing a library's `freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means,
-    but a function of the user's own is the one meant.
+    Importing a library's `freeze` or `%%yax -o lora` must not change what `freeze()` or `lora(8)` means, but a function
+    of the user's own is the one meant.
     """
     called = {part.func for part in ast.walk(expression.tree) if isinstance(part, ast.Call)}
     uses = [name for name in expression.free_names if name.id in RECIPES]

@@ -1,4 +1,9 @@
-"""Reads the body of a `%%yax` cell: one `XPATH -> PYTHON_EXPRESSION` a line."""
+"""Reads the body of a `%%yax` cell: one `XPATH -> PYTHON_EXPRESSION` a line.
+
+Either side may go on in the next line, inside brackets or after a backslash, and may have comments. The two languages
+quote differently, so each side is scanned on its own. `_drafts` only splits and never raises, which lets completion use
+it on a cell that is half typed.
+"""
 
 import contextlib
 import re
@@ -22,22 +27,26 @@ CELL_OPTIONS = {
 }
 EXAMPLE = "`//relu -> jax.nn.gelu`"
 _FIRST_LINE = 2  # the cell's first is `%%yax`
-_BLANK = re.compile(r"(?:\s|#.*)*")
-_GAP = re.compile(r"(?:[^\S\n]|\\\n)*")
+_BLANK = re.compile(r"(?:\s|#.*)*")  # empty lines and comments between rules
+_GAP = re.compile(r"(?:[^\S\n]|\\\n)*")  # what may stand between the arrow and the Python
 
 
 class CellRule(NamedTuple):
+    """One parsed rule, with the number of its line in the cell."""
+
     line: int
     xpath: str
     expression: Expression
 
 
 class _RuleText(NamedTuple):
+    """The two sides of a rule as they were typed, without comments and not yet checked."""
+
     line: int
     xpath: str
     python: str | None  # None if there is no arrow
     python_line: int
-    end: int
+    end: int  # its position in the cell
 
 
 @contextlib.contextmanager
@@ -53,7 +62,7 @@ def at_line(line: int) -> Iterator[None]:
 
 
 def parse_rules(cell: str) -> tuple[list[CellRule], bool]:
-    """The rules, and whether the last one ends in `;`. Nothing is evaluated."""
+    """Returns the rules, and whether the last one ends in `;`. Nothing is evaluated."""
     rules, is_quiet = [], False
     for draft in _drafts(re.sub(r"\r\n?", "\n", cell)):
         with at_line(draft.line):
@@ -68,7 +77,7 @@ def parse_rules(cell: str) -> tuple[list[CellRule], bool]:
 
 
 def unfinished_rule(cell: str) -> tuple[str, str | None]:
-    """The query and the Python of the rule that `cell` ends in."""
+    """Returns the query and the Python of the rule that `cell` ends in. The Python is None before the arrow."""
     for draft in _drafts(cell):
         if draft.end == len(cell):
             return draft.xpath, draft.python
@@ -76,6 +85,7 @@ def unfinished_rule(cell: str) -> tuple[str, str | None]:
 
 
 def _python(draft: _RuleText) -> str:
+    """Returns the right side of a rule, or raises with advice if the rule is malformed."""
     xpath = draft.xpath.strip()
     if draft.python is None:
         arrow = re.search(r"=>|→|<-|- >", xpath)
@@ -108,14 +118,15 @@ def _drafts(cell: str) -> Iterator[_RuleText]:
 
 
 def _skip(pattern: re.Pattern[str], cell: str, at: int) -> int:
+    """Returns the position after what `pattern` matches at `at`."""
     found = pattern.match(cell, at)
     return found.end() if found else at
 
 
 def _scan(cell: str, start: int, *, python: bool) -> tuple[str, int]:
-    """One side of a rule without its comments, and where it ends."""
+    """Returns one side of a rule without its comments, and where it ends."""
     text, open_before = "", 0
-    while True:
+    while True:  # each round goes up to a comment, a backslash that continues a query, or the end
         for at, depth in unquoted(cell, start, python=python):
             is_open = open_before + depth > 0
             if cell[at] == "#":
