@@ -1,4 +1,7 @@
-"""JSON files, read within limits."""
+"""JSON files, read within limits.
+
+A folder may come from anyone, so the size and depth of a document are bounded before other code walks it.
+"""
 
 import json
 import os
@@ -11,7 +14,9 @@ MAX_BYTES, MAX_DEPTH = 16 * 2**20, 100
 
 
 def read(file: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file. Raises if that is damaged or over a limit."""
     with file.open("rb") as stream:
+        # One byte more than the limit is enough to tell that a file is over it.
         data = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_BYTES) + 1)
     try:
         return _parsed(data)
@@ -20,7 +25,7 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def dumped(document: dict[str, Any]) -> bytes:
-    """Never what `read` would refuse."""
+    """Returns the document as the bytes of a file. Raises if `read` would refuse those."""
     data = json.dumps(document, indent=2).encode() + b"\n"
     try:
         _parsed(data)
@@ -30,6 +35,7 @@ def dumped(document: dict[str, Any]) -> bytes:
 
 
 def damaged(file: Path, cause: object) -> YaxError:
+    """Returns the error for a file that cannot be read."""
     return YaxError(f"Cannot read {file}: {cause}. It is cut or damaged, so copy or save the folder again.")
 
 
@@ -45,6 +51,7 @@ def _parsed(data: bytes) -> dict[str, Any]:
         raise too_deep from None
     if not isinstance(document, dict):
         raise ValueError("it is no JSON object")
+    # Go down one level of containers at a time. Whatever is left in the end lies too deep.
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
         items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
@@ -55,6 +62,7 @@ def _parsed(data: bytes) -> dict[str, Any]:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes the dict for a JSON object. By itself, `json` would quietly keep the last of two equal keys."""
     if len(found := dict(pairs)) != len(pairs):
         raise ValueError("an object has one key twice")
     return found

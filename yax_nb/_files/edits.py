@@ -1,4 +1,8 @@
-"""Edits as the content of `edits.json`."""
+"""Turns edits into the content of `edits.json`, and back.
+
+An entry has an edit's query, its recipe by name with its arguments, its options, and its matches. `load` goes by the
+matches. The queries have a checksum, so that someone who changes one by hand learns that this does not work.
+"""
 
 import json
 import numbers
@@ -24,7 +28,7 @@ from yax_nb._rewrites.grouping.group import Group
 from yax_nb._trace.frames import Plan
 
 _RECIPES: dict[str, Callable[..., Recipe]] = {"group": Group, "replace": lambda by: as_recipe(by), **RECIPES}
-_NO_NODE = "/*[false()]"
+_NO_NODE = "/*[false()]"  # is saved in the place of a query that cannot be
 _OPTIONS = ("resize", "missing_ok", "iterations")
 # How a file writes `resize`. Its `true` keeps the corner of each weight, on which stored adapters were trained.
 _RESIZE: dict[bool | str, bool | str] = {False: False, True: "keep", "force": "force", "corner": True}
@@ -33,7 +37,7 @@ _MATCH = get_type_hints(MatchSite) | {"label": str, "patterns": list}  # a file 
 
 
 def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The document's entries, and the arrays that they name."""
+    """Returns the document's entries for these edits, and the arrays that the entries name."""
     writer, entries = ValueWriter(), []
     for plan in plans:
         try:
@@ -45,7 +49,7 @@ def written(plans: Sequence[Plan]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
-    """The user's own code in these edits, by the names that a file has for it."""
+    """Returns the user's own code in these edits, by the names that a file has for it."""
     writer = ValueWriter()
     for edit in edits:
         _entry(edit, edit.recipe, writer)
@@ -53,7 +57,11 @@ def functions_in(edits: Sequence[Edit]) -> dict[str, Any]:
 
 
 def _recipe_to_save(plan: Plan) -> Recipe:
-    """A rule is saved as what it chose, unless `load` could be given the rule more easily than the code in those."""
+    """Returns the edit's recipe, or for a rule the recipes that it chose, so that `load` does not need the rule.
+
+    The rule itself is saved if its choices cannot be. It is also saved if they hold code of the user's, unless all of
+    that has plain names and the rule has none.
+    """
     if plan.chosen is None:
         return plan.edit.recipe
     writer = ValueWriter()
@@ -69,7 +77,11 @@ def _recipe_to_save(plan: Plan) -> Recipe:
 
 
 def _entry(edit: Edit, recipe: Recipe, writer: ValueWriter) -> dict[str, Any]:
-    if isinstance(query := edit.query, XPath) and not all(map(_is_plain, jax.tree.leaves(query.variables))):
+    """Returns the JSON for one edit. The query is written first, as `_edit` reads it."""
+    query = edit.query
+    if isinstance(query, XPath) and not all(
+        isinstance(x, str | numbers.Number) for x in jax.tree.leaves(query.variables)
+    ):
         query = _NO_NODE  # it holds nodes of this trace, which the matches describe
     options = {name: getattr(edit, name) for name in _OPTIONS} | {"resize": _RESIZE[edit.resize or False]}
     return {
@@ -83,6 +95,7 @@ def _entry(edit: Edit, recipe: Recipe, writer: ValueWriter) -> dict[str, Any]:
 
 
 def _recipe_entry(recipe: Recipe, matches: Sequence[Match], writer: ValueWriter) -> dict[str, Any]:
+    """Returns a recipe's name and arguments as JSON. The choices of a rule become one recipe for each match."""
     if isinstance(recipe, Chosen):
         recipes = [_recipe_entry(recipe.at(match), (), writer) for match in matches]
         return {"recipe": recipe.label, "arguments": {"text": recipe.text, "recipes": recipes}}
@@ -98,13 +111,10 @@ def _checksum(entries: Sequence[Any]) -> int:
     return zlib.crc32(json.dumps([entry["query"] for entry in entries], sort_keys=True).encode())
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, str | numbers.Number)
-
-
 def read(
     file: Path, document: Mapping[str, Any], arrays: Mapping[str, Any], functions: Mapping[str, Any], mesh: Any
 ) -> list[Edit]:
+    """Returns the edits in a document. `file` is for messages, and `mesh` is where their sharded arrays go."""
     try:
         if missing := [name for name in document["functions"] if name not in functions]:
             entries = ", ".join(f"{name!r}: {name if name.isidentifier() else '...'}" for name in missing)
@@ -123,8 +133,9 @@ def read(
 
 
 def _edit(entry: Any, reader: ValueReader) -> Edit:
-    for name in entry.keys() - {"query", "recipe", "arguments", "matches", "placed", "every_use", *_OPTIONS}:
-        raise ValueError(f"an edit has no {name!r}")
+    """Reads one entry. A malformed one may raise any exception, which `read` reports as damage."""
+    if unknown := entry.keys() - {"query", "recipe", "arguments", "matches", "placed", "every_use", *_OPTIONS}:
+        raise ValueError(f"an edit has no {unknown.pop()!r}")
     query = reader.value(entry["query"])  # in the order of writing, by which shared objects are numbered
     matches = tuple(map(_match, entry["matches"]))
     recipe = _recipe(entry, matches, reader)
@@ -149,6 +160,7 @@ def _recipe(entry: Any, matches: Sequence[Match], reader: ValueReader) -> Recipe
 def _match(fields: Any) -> Match:
     site = {name: value for name, value in fields.items() if name not in ("label", "patterns")}
     is_typed = all(isinstance(fields[name], kind) for name, kind in _MATCH.items())
+    # A pattern is a string of 0s and 1s, with a digit for each node at the site: 1 if that is edited.
     if not is_typed or not fields["patterns"] or any(not each or each.strip("01") for each in fields["patterns"]):
         raise ValueError(f"{str(fields)[:200]} is no match")
     return Match(MatchSite(**site), fields["label"], tuple(fields["patterns"]))

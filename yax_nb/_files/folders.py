@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 from yax_nb._errors import YaxError
 from yax_nb._files import documents, tensors
 
-_OURS, _LOCK = ".yax-saving-", ".yax-lock"
-_ATTEMPTS = 5
+_OURS, _LOCK = ".yax-saving-", ".yax-lock"  # how the names of our temporary files begin; the lock file
+_ATTEMPTS = 5  # to open a folder that another process is saving to
 _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/")  # `Path` keeps only one of the slashes
 
 
 class FileNames(NamedTuple):
+    """The two files of a format."""
+
     document: str
     arrays: str
     mark: str  # a key that tells such a document from another file of that name
@@ -36,19 +38,22 @@ FORMATS = {
 
 
 class Opened(NamedTuple):
+    """A save that is open for reading."""
+
     format: str
     document: dict[str, Any]
     arrays: tensors.TensorFile
 
 
 def path_of(folder: Any) -> Path:
+    """Returns the `folder` argument of `save` or `load` as a path, after checking it."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise YaxError(f"The name of a folder comes first, such as 'tuned'. Got {type(folder).__name__}.")
     return local_path(folder)
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which would otherwise become a local folder such as `gs:`."""
+    """Returns the path with `~` expanded. Refuses a URL, which would otherwise become a local folder such as `gs:`."""
     if _URL.match(text := os.fspath(name)):
         raise YaxError(
             f"{text} is a URL, and only local paths work here. Use a local one and copy it, as with "
@@ -62,6 +67,7 @@ def formats_in(folder: Path) -> list[str]:
 
 
 def _waiting(folder: Path, document: Mapping[str, Any]) -> Path:
+    """Returns the name under which the arrays of this document wait while a save is replaced."""
     return folder / (_OURS + hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:32])
 
 
@@ -72,10 +78,11 @@ def opened(folder: Path) -> Iterator[Opened]:
         if not (formats := formats_in(folder)):
             fault = "has no edits.json or adapter_config.json" if folder.is_dir() else "is no folder"
             raise YaxError(f"{folder} {fault}. Pass a folder that `save` or PEFT wrote.")
-        if formats[1:]:
+        if len(formats) > 1:
             raise YaxError(f"{folder} has both edits.json and adapter_config.json. Move one of them away.")
         files = FORMATS[formats[0]]
         failure = YaxError(f"Another process keeps replacing the save in {folder}. Load it again.")
+        # A reader takes no lock. The two files belong together if the document is the same before and after.
         for _ in range(_ATTEMPTS):
             document = documents.read(folder / files.document)
             with ExitStack() as stack:
@@ -93,6 +100,7 @@ def opened(folder: Path) -> Iterator[Opened]:
 
 
 def _arrays_file(folder: Path, files: FileNames, document: Mapping[str, Any]) -> Path:
+    """Returns the file with this document's arrays: the usual one, or the one that an unfinished save has left."""
     file, waiting = folder / files.arrays, _waiting(folder, document)
     if not waiting.is_file():
         pickled = file.with_suffix(".bin")
@@ -152,19 +160,23 @@ def write(
 
 
 def _commit(draft: Path, folder: Path, files: FileNames) -> None:
-    arrays, new, old = folder / files.arrays, _waiting(folder, documents.read(draft / files.document)), None
+    """Moves the two files from `draft` into `folder`, in the order that the top of this module explains."""
+    arrays = folder / files.arrays
+    new, old = _waiting(folder, documents.read(draft / files.document)), None  # where the arrays of each save wait
     with suppress(YaxError, FileNotFoundError):
         old = _waiting(folder, documents.read(folder / files.document))
     if new == old:  # as in a training loop that saves for PEFT
         (draft / files.arrays).replace(arrays)
         return
     try:
+        # Both sets of arrays go to their waiting names, so that either document finds its own.
         (draft / files.arrays).replace(new)
         if old and arrays.exists() and not old.exists():
             arrays.replace(old)
         arrays.unlink(missing_ok=True)
-        (draft / files.document).replace(folder / files.document)
+        (draft / files.document).replace(folder / files.document)  # this commits
     finally:
+        # Whatever has happened, the arrays of the document that is in place get the proper name.
         is_committed = not (draft / files.document).exists()
         if is_committed:
             new.replace(arrays)
@@ -175,7 +187,10 @@ def _commit(draft: Path, folder: Path, files: FileNames) -> None:
 
 
 def _finish(file: Path, old: Path) -> None:
-    """Puts a file on disk before it gets its name, or a power cut could leave that name to an empty file."""
+    """Flushes a file to disk, and gives it the permissions of the `old` one that it will replace.
+
+    That must come before it gets its name, or a power cut could leave that name to an empty file.
+    """
     with file.open("r+b") as stream:
         os.fsync(stream.fileno())
     if old.exists():

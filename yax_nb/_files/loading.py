@@ -1,4 +1,8 @@
-"""`load`: makes the edits of a folder on a trace, and lays its arrays over the migrated weights."""
+"""`load`: makes the edits of a folder on a trace, and lays its arrays over the migrated weights.
+
+Either format is first turned into an edited Mox and `_SavedWeights`. From there on the steps are the same. A file may
+hold only a part of the weights, such as the adapters, and `migrate` gives the rest.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -30,8 +34,10 @@ from yax_nb._weights.migration import migrate
 
 
 class _SavedWeights(NamedTuple):
-    shapes: Mapping[str, tuple[int, ...]]
-    read: Callable[[str], Any]
+    """The weights of a folder, in either format."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # of each saved weight, by its name
+    read: Callable[[str], Any]  # gives an array by its name, and may do so only once
     named: Callable[[KeyPath, Any, Any], dict[str, KeyPath]]  # as `places.named`
 
 
@@ -92,6 +98,7 @@ def _require_version(file: Path, document: Mapping[str, Any]) -> None:
 def _from_yax(
     folder: Path, document: Mapping[str, Any], arrays: tensors.TensorFile, mox: Mox, functions: Mapping[str, Any]
 ) -> tuple[Mox, _SavedWeights]:
+    """Checks a save in our own format, and replays its edits on `mox`."""
     file, recording = folder / "edits.json", recording_of(mox)
     _require_version(file, document)
     if arrays.metadata.get("id", "") != document.get("id"):
@@ -125,7 +132,11 @@ def _from_peft(config: dict[str, Any], arrays: tensors.TensorFile, mox: Mox, nam
 
 
 def _require_same_model(file: Path, document: Mapping[str, Any], recording: Recording) -> None:
-    """A call may have several models, as a teacher and its student. One must be the same."""
+    """Raises unless the trace has the weights and the inner edits of the model that was saved.
+
+    A call may have several models, as a teacher and its student. One must be the same.
+    """
+    # All that was saved must be here, in any collection. Of what is here, only the params must be in the file.
     here = list(zip(places.models(recording), places.models(recording, only_params=False))) or [({}, {})]
     try:
         inner = list(map(str, document["inner_edits"]))
@@ -154,9 +165,13 @@ def _other_model(folder: Path, faults: list[str]) -> EditError:
 
 
 def _blank(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox) -> Any:
-    """The shapes and shardings that `mox` was traced with, of the arguments that the file has all of."""
+    """Returns abstract weights to load into, for a caller who gave none. Raises unless the file can fill them all.
+
+    They have the shapes and shardings that `mox` was traced with.
+    """
     recording = recording_of(edited)
     before, after = (places.arguments_of(recording_of(each).signature) for each in (mox, edited))
+    # Collect places, outermost first, whose weights are all in the file, until they account for the whole file.
     found: dict[KeyPath, set[str]] = {}
     for place in sorted([*weight_places(recording), *places.state_places(recording)], key=len) or [(0,)]:
         wanted = set(stored.named(place, paths.read(after, place), shapes_at(recording.signature, place)))
@@ -164,14 +179,16 @@ def _blank(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox) -> Any:
             found[place] = wanted
         if found and set[str]().union(*found.values()) == stored.shapes.keys():
             parts = tuple(paths.read(before, place) for place in found)
-            return parts if parts[1:] else parts[0]
+            return parts if len(parts) > 1 else parts[0]
     raise EditError(
         f"{folder} holds only a part of the weights. Pass the model's own for the rest: `load(folder, mox, weights)`."
     )
 
 
 def _overlaid(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox, weights: Any) -> Any:
+    """Returns `weights` migrated to `edited`, with the saved arrays in their places."""
     recording, provenance = recording_of(edited), recording_of(edited).program.provenance
+    # Migrate the given weights, and check that each saved array has a place of its shape among them.
     is_several = type(weights) is tuple and len(places.parts_of(weights, recording_of(mox))) > 1
     parts = [
         part if is_state(part) else migrate(edited, part, since=mox) for part in (weights if is_several else (weights,))
@@ -181,19 +198,22 @@ def _overlaid(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox, weight
     del parts, _  # so that each new weight is freed as the saved one takes its place
     if faults := places.differences(stored.shapes, {name: arrays[slot].shape for name, (slot, _) in slots.items()}):
         raise _other_model(folder, faults)
+    # Warn of the weights that the edits have added, and that neither the file nor the caller gave values.
     new = places.initialised(recording)
-    unsaved = (at for name, at in slots.items() if name not in stored.shapes and at[1] in new)
+    unsaved = ((slot, path) for name, (slot, path) in slots.items() if name not in stored.shapes and path in new)
     if fresh := [path_text(path[1:]) for slot, path in unsaved if provenance.came_from(path, arrays[slot])]:
         warn(
             f"{folder} does not hold these weights of the edits, so they are untrained:{places.listed(fresh)}"
             "Pass them to `save`. For new ones with no warning: `edited, _ = load(folder, mox)`, and then `migrate`."
         )
+    # Swap in the saved arrays one at a time, each sharded like the one that it replaces.
     for name in stored.shapes:
         slot, path = slots[name]
         sharding = signature.shardings[slot] if getattr(arrays[slot], "committed", True) else None
         arrays[slot] = None
         arrays[slot] = tensors.placed(stored.read(name), sharding)
         provenance.note(LOADED, [(path, arrays[slot])])
+    # If the file held only a part, a later `save` must hold that part too: see `places.irreplaceable`.
     passing = places.passing(recording)
     is_part = any(name not in stored.shapes and path not in passing for name, (_, path) in slots.items())
     laid_over = {slots[name][1] for name in stored.shapes if is_part}
@@ -205,7 +225,10 @@ def _overlaid(folder: Path, stored: _SavedWeights, edited: Mox, mox: Mox, weight
 def _slots(
     stored: _SavedWeights, parts: Sequence[Any], flat: Sequence[KeyPath], recording: Recording
 ) -> dict[str, tuple[int, KeyPath]]:
-    """By its name in a file, each array's index in `flat` and its path among the arguments of the traced call."""
+    """Returns, by its name in a file, each array's index in `flat` and its path among the arguments of the traced call.
+
+    `flat` has the paths of all arrays in `parts`, each beginning with the index of its part.
+    """
     slots: dict[str, tuple[int, KeyPath]] = {}
     for index, part in enumerate(parts):
         ((prefix, _),) = places.parts_of(part, recording)

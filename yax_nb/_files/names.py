@@ -1,4 +1,8 @@
-"""The names that stand for code in a file."""
+"""The names that stand for code in a file.
+
+Loading imports nothing that a file names. A name is looked up either in `library`, a fixed set of JAX's functions and
+the frameworks' layers, or in the `functions` that the user passes. `name_of` makes the names for the latter.
+"""
 
 import enum
 import inspect
@@ -18,13 +22,13 @@ from yax_nb._tree.attributes import closed_over
 from yax_nb._tree.definitions import lambda_text
 from yax_nb._tree.nodes import Expr
 
-_JAX = ("nn", "nn.initializers", "numpy", "lax", "checkpoint_policies")
+_JAX = ("nn", "nn.initializers", "numpy", "lax", "checkpoint_policies")  # the parts of `jax` that a file may name
 _EFFECTS = re.compile("load|save$|savez|file|print")  # a trace would call these with a file's arguments
 _LONGEST = 80
 
 
 def library() -> dict[str, Any]:
-    """All that a file can name without `functions`. The first name of a value is the one that is written."""
+    """Returns all that a file can name without `functions`. The first name of a value is the one that is written."""
     return dict(_jax()) | dict(_layers())
 
 
@@ -33,9 +37,11 @@ def _public(holder: Any) -> list[tuple[str, Any]]:
 
 
 def _jax() -> Iterator[tuple[str, Any]]:
+    """Yields JAX's public functions, classes and members of enums, each with its full name."""
     for path in _JAX:
         holder = operator.attrgetter(path)(jax)
         members = _public(holder) + (_public(type(holder)) if not inspect.ismodule(holder) else [])
+        # A function's own name comes before its aliases, so that it is the one written.
         for name, _ in sorted(members, key=lambda item: item[0] != getattr(item[1], "__name__", None)):
             value = getattr(holder, name)
             is_own = str(getattr(value, "__module__", "")).startswith("jax")
@@ -46,7 +52,7 @@ def _jax() -> Iterator[tuple[str, Any]]:
 
 
 def _layers() -> Iterator[tuple[str, Any]]:
-    """With the functions that they have by default, many of which have no public name."""
+    """Yields the layers of the imported frameworks, and their default functions, many of which have no public name."""
     defaults = []
     for namespace in filter(sys.modules.__contains__, NAMESPACES):
         for name, cls in _public(sys.modules[namespace]):
@@ -58,9 +64,10 @@ def _layers() -> Iterator[tuple[str, Any]]:
 
 
 def name_of(value: Any) -> str:
-    """Of something of the user's. It is an identifier only if the code alone says what it does.
+    """Returns the name for a function, class or object of the user's.
 
-    So `functions=globals()` never answers for a lambda, a closure, a transformed function or an older definition.
+    It is an identifier only if the code alone says what the value does. So `functions=globals()` never answers for a
+    lambda, a closure, a transformed function or an older definition.
     """
     name = getattr(value, "__name__", None)
     if isinstance(name, str) and _is_defined_as(value, name):
@@ -80,10 +87,12 @@ def name_of(value: Any) -> str:
 
 
 def text_of(value: Any, longest: int | None = _LONGEST) -> str:
+    """Returns a value as Python on one line, without addresses, so that it is the same in another process."""
     return re.sub(r" at 0x\w+", "", " ".join(python(value).split()))[:longest]
 
 
 def _is_defined_as(value: Any, name: str) -> bool:
+    """Whether `name` alone identifies the value: it closes over nothing, and its module has no other of that name."""
     module = sys.modules.get(getattr(value, "__module__", ""))
     home: Any = getattr(value, "__globals__", None) or getattr(module, "__dict__", {})
     if home.get(name) is value:  # perhaps behind decorators
@@ -94,6 +103,7 @@ def _is_defined_as(value: Any, name: str) -> bool:
 
 
 def _held_by(value: Any) -> dict[str, Any]:
+    """Returns the values that affect a callable beside its code: its closure and defaults, or its attributes."""
     if inspect.ismethod(value):
         return {"self": value.__self__} | getattr(value.__self__, "__dict__", {})
     if inspect.isfunction(value):

@@ -1,4 +1,8 @@
-"""`save`: collects the edits and the weights that `load` will need, and writes them in one of two formats."""
+"""`save`: collects the edits and the weights that `load` will need, and writes them in one of two formats.
+
+Much of this file guards against losing trained weights quietly. A save is refused if it leaves out what `load` could
+not make again (`_indispensable`), or if it would replace anything but an earlier state of itself (`_loss`).
+"""
 
 import json
 import os
@@ -76,6 +80,7 @@ def save(
         )
     if weights is None and rest is not None:
         raise EditError("`rest` goes with the weights that were picked: `save(folder, edited, picked, rest=rest)`.")
+    # All is collected and checked before the folder is touched.
     arrays, labels = _located(weights, recording)
     spare, spare_labels = _located(_joined(weights, rest), recording)
     arrays |= _indispensable(arrays, spare, recording)
@@ -86,10 +91,10 @@ def save(
     else:
         contents = _for_yax(recording, arrays, spare_labels | labels)
     with folders.locked(target):
-        for other in set(folders.formats_in(target)) - {format}:
-            raise YaxError(f"{target} holds a save in the format {other!r}. Give each format a folder of its own.")
-        if not overwrite:
-            require_nothing_lost(target, contents)
+        if others := [other for other in folders.formats_in(target) if other != format]:
+            raise YaxError(f"{target} holds a save in the format {others[0]!r}. Give each format a folder of its own.")
+        if not overwrite and (cause := _loss(target, contents)):
+            raise YaxError(f"{target} {cause}. Choose another folder, or pass `overwrite=True` to replace it.")
         if format == "peft":
             contents.document.update(kept_fields(target, contents.arrays))
         folders.write(target, format, contents.document, contents.arrays, contents.metadata)
@@ -97,22 +102,28 @@ def save(
 
 
 def inner_edits(recording: Recording) -> list[str]:
-    """Those of a Mox or a migrated model that the traced function calls. They are a part of that function."""
+    """Returns as text the edits of a Mox or migrated model that the traced function calls. They are a part of it."""
     return sorted(text_of(plan.edit, None) for plan in recording.foreign_plans)
 
 
 def _for_yax(recording: Recording, arrays: Mapping[KeyPath, Any], labels: Mapping[KeyPath, str]) -> Contents:
+    """Returns the contents in our own format. `labels` has the name in the file for each path in `arrays`."""
     entries, held = edits.written(recording.program.plans)
     if entries["functions"]:
         recording.require_unchanged()  # a closure is named by its variables, which may have moved on
     paths = {labels[path]: path for path in arrays}
-    for name in (name for name in paths if name.startswith(ARRAYS) or name == "__metadata__"):
-        raise EditError(f"The file keeps the name {name} for itself. Give that weight another key.")
+    if reserved := [name for name in paths if name.startswith(ARRAYS) or name == "__metadata__"]:
+        raise EditError(f"The file keeps the name {reserved[0]} for itself. Give that weight another key.")
     if len(paths) < len(arrays):
         raise EditError("Two of these arguments have weights of the same names. Save each in a folder of its own.")
     mark = {"id": uuid.uuid4().hex}  # in both files, to tell that they belong together
-    model = {"inner_edits": inner_edits(recording), "models": places.models(recording)}
-    document = {"yax_format": VERSION, **mark, **entries, **model}
+    document = {
+        "yax_format": VERSION,
+        **mark,
+        **entries,
+        "inner_edits": inner_edits(recording),
+        "models": places.models(recording),
+    }
     stored = {name: arrays[path] for name, path in paths.items()} | held
     return Contents("yax", document, stored, mark, _untrained(recording, arrays, paths))
 
@@ -127,11 +138,8 @@ def _untrained(
     recording: Recording, arrays: Mapping[KeyPath, Any], paths: Mapping[str, KeyPath]
 ) -> Callable[[str], bool]:
     """Returns a test, by its name in the file, of whether a weight is still as it was traced, migrated or loaded."""
-    provenance, passing, initialised = (
-        recording.program.provenance,
-        places.passing(recording),
-        places.initialised(recording),
-    )
+    provenance = recording.program.provenance
+    passing, initialised = places.passing(recording), places.initialised(recording)
 
     def is_untrained(name: str) -> bool:
         path = paths.get(name)
@@ -144,15 +152,14 @@ def _untrained(
 
 
 def _joined(weights: Any, rest: Any) -> Any:
-    """`rest` as weights. For some frameworks `split` leaves a record, which only `join` makes a model of."""
-    is_record = isinstance(rest, tuple) and type(rest) is not tuple
-    if is_record:
+    """Returns `rest` as weights. For some frameworks `split` leaves a record, which only `join` makes a model of."""
+    if isinstance(rest, tuple) and type(rest) is not tuple:  # such a record is a named tuple
         return join(weights, rest)
     return rest if jax.tree.leaves(rest) else None
 
 
 def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], dict[KeyPath, str]]:
-    """The arrays in `weights` and their names in a file, both by path among the arguments."""
+    """Returns the arrays in `weights` and their names in a file, both by path among the arguments."""
     arrays: dict[KeyPath, Any] = {}
     labels: dict[KeyPath, str] = {}
     if weights is None:
@@ -169,6 +176,7 @@ def _located(weights: Any, recording: Recording) -> tuple[dict[KeyPath, Any], di
 
 
 def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], recording: Recording) -> None:
+    """Raises unless `load` could give this Mox the weights `part`, which has these `arrays` and lies at `prefix`."""
     if any(starts_with(mirror, prefix) for plan in recording.program.plans for mirror in plan.mirrors):
         raise EditError(
             "These weights come with an optimiser's state, which `load` could not migrate. Pass the params alone, "
@@ -190,7 +198,7 @@ def _require_taken(part: Any, prefix: KeyPath, arrays: Mapping[KeyPath, Any], re
 def _indispensable(
     given: Mapping[KeyPath, Any], spare: Mapping[KeyPath, Any], recording: Recording
 ) -> dict[KeyPath, Any]:
-    """Of `spare`, the arrays that `given` lacks and that `load` could not make from the original weights."""
+    """Returns the arrays of `spare` that `given` lacks, and that `load` could not make from the original weights."""
     wanted = [path for path in places.irreplaceable(recording, given) if path not in given]
     if missing := [path_text(path[1:]) or f"argument {path[0]}" for path in wanted if path not in spare]:
         raise EditError(
@@ -206,12 +214,8 @@ def _indispensable(
 # Decides whether a save may replace the one in its folder: only a later state of the same weights may.
 
 
-def require_nothing_lost(folder: Path, new: Contents) -> None:
-    if cause := _loss(folder, new):
-        raise YaxError(f"{folder} {cause}. Choose another folder, or pass `overwrite=True` to replace it.")
-
-
 def _loss(folder: Path, new: Contents) -> str | None:
+    """Says what writing `new` would destroy, as words that follow the folder's name. Returns None if it is safe."""
     files = folders.FORMATS[new.format]
     there = [name for name in (files.arrays, files.document) if (folder / name).exists()]
     try:
@@ -240,6 +244,7 @@ def _difference(old: folders.Opened, new: Contents) -> str | None:
         return None
     if new.format == "peft" and not old.arrays.has_checksums:
         return "holds an adapter that PEFT, another program or an earlier release wrote"
+    # The new document goes through JSON, so that its tuples compare as the lists that the old one has.
     if new.format == "yax" and (other := _other_subject(old.document, json.loads(json.dumps(new.document)))):
         return f"holds the weights of {other}"
     for name in old.arrays:
@@ -248,6 +253,7 @@ def _difference(old: folders.Opened, new: Contents) -> str | None:
         if old.arrays.shape(name) != new.arrays[name].shape:
             return f"holds {name} in the shape {old.arrays.shape(name)}, so it is a save of other edits"
     for name in old.arrays:
+        # Running a notebook again from the top must not put fresh weights over trained ones.
         if new.is_untrained(name) and old.arrays.checksum(name) != tensors.checksum(new.arrays[name]):
             return (
                 f"holds other values of {name}, and the given ones have not been trained since they were traced, "
@@ -257,7 +263,10 @@ def _difference(old: folders.Opened, new: Contents) -> str | None:
 
 
 def _other_subject(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
-    """Compares two `edits.json`. The queries may differ, since the matches say what they selected."""
+    """Says whether two `edits.json` are of "another model" or "other edits". Returns None if of neither.
+
+    The queries may differ, since the matches say what they selected.
+    """
 
     def edits(document: Mapping[str, Any]) -> Any:
         entries = document.get("edits")

@@ -1,4 +1,9 @@
-"""Reads and writes safetensors files, one array at a time, with a checksum for each."""
+"""Reads and writes safetensors files, one array at a time, with a checksum for each.
+
+Such a file is the length of its header in 8 bytes, the header as JSON, and the bytes of the arrays. The header's
+metadata has our checksums, and a *note* for each array whose type the format cannot express: a PRNG key, a weakly typed
+array, or a dtype such as `int4`.
+"""
 
 import json
 import math
@@ -21,17 +26,20 @@ from yax_nb._tree.symbols import is_key
 # What safetensors reads into NumPy, with its name there. Any other is stored as its bytes, and named in the metadata.
 _CODES = {"bool": "BOOL", "bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64", "complex64": "C64"}
 _CODES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+# A note is filed under `_NOTE` and the array's name. It is `_KEY` and an implementation, `_WEAK`, or a dtype.
 _KEY, _WEAK, _NOTE = "key:", "weak", "type:"
 _CHECKSUM = "crc32:"
 
 
 def dtype_named(name: str) -> np.dtype:
+    """Returns the dtype that a file names. Refuses those of objects, strings and dates."""
     if not name.isidentifier() or (dtype := np.dtype(name)).kind in "OSUMm" or not dtype.itemsize:
         raise ValueError(f"{name!r} is no dtype of an array")
     return dtype
 
 
 def require_values(array: Any, name: str) -> None:
+    """Raises unless this process can read all values of the array. `name` is for the message."""
     if isinstance(array, jax.ShapeDtypeStruct) or is_tracer(array):
         raise YaxError(f"{name} is only a shape or a tracer. Call `save` with real arrays, outside `jit`.")
     if isinstance(array, jax.Ref):
@@ -47,7 +55,7 @@ def require_values(array: Any, name: str) -> None:
 
 
 def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
-    """The library's own writer needs all arrays on the host at once."""
+    """Writes a file with one array on the host at a time. The library's own writer needs them all there at once."""
     stored = {name: _stored(array) for name, array in arrays.items()}
     notes = {_NOTE + name: note for name, (_, _, note) in stored.items() if note}
     notes |= {_CHECKSUM + name: checksum(np.zeros(0)) for name in stored}  # keeps the room for them
@@ -58,6 +66,7 @@ def write(file: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str]) ->
         start, end = end, end + dtype.itemsize * math.prod(shape)
         header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
     with file.open("wb") as stream:
+        # The header is written last, once the checksums are known.
         stream.seek(len(_header(header)))
         for name in names:
             header["__metadata__"][_CHECKSUM + name] = _append(stream, on_host(arrays[name]))
@@ -72,7 +81,7 @@ def _header(header: Mapping[str, Any]) -> bytes:
 
 
 def _append(stream: BinaryIO, data: np.ndarray) -> str:
-    """Writes an array, and returns its checksum."""
+    """Writes an array, and returns its checksum. As a function, it lets go of that array before the next is fetched."""
     stream.write(data.reshape(-1).view(np.uint8).data)
     return checksum(data)
 
@@ -82,13 +91,13 @@ def checksum(array: Any) -> str:
 
 
 def _stored(array: Any) -> tuple[np.dtype, tuple[int, ...], str]:
-    """Its dtype and shape in the file, and what those leave out."""
+    """Returns an array's dtype and shape in the file, and the note on what those leave out, or ''."""
     if is_key(array):
         data = jax.eval_shape(jax.random.key_data, array)
         return data.dtype, data.shape, f"{_KEY}{jax.random.key_impl(array)}"
     if array.dtype.name not in _CODES:
         return np.dtype(np.uint8), (*array.shape, array.dtype.itemsize), array.dtype.name
-    return array.dtype, array.shape, _WEAK * getattr(array, "weak_type", False)
+    return array.dtype, array.shape, _WEAK if getattr(array, "weak_type", False) else ""
 
 
 class TensorFile(Mapping[str, Any]):
@@ -109,7 +118,9 @@ class TensorFile(Mapping[str, Any]):
         return name in self._names
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape that the array will have, without reading it."""
         shape = tuple(self._opened.get_slice(name).get_shape())
+        # Keys and raw bytes are stored with one more axis.
         return shape if self.metadata.get(_NOTE + name, _WEAK) == _WEAK else shape[:-1]
 
     def checksum(self, name: str) -> str:
@@ -128,6 +139,7 @@ class TensorFile(Mapping[str, Any]):
 
 
 def _restored(data: Any, note: str | None) -> Any:
+    """Returns the array that `_stored` described with this note."""
     if note is None:
         return data
     if note == _WEAK:  # an update keeps the weak type, which no public function sets
@@ -150,8 +162,11 @@ def opened(file: Path) -> Iterator[TensorFile]:
         yield TensorFile(file, handle)
 
 
-def placed(array: Any, sharding: Any) -> Any:
-    """Each device gets only its own part. What JAX would round, as float64 without x64, stays in NumPy."""
+def placed(array: Any, sharding: jax.sharding.Sharding | None) -> Any:
+    """Puts an array on its devices, each of which gets only its own part.
+
+    What JAX would round, as float64 without x64, stays in NumPy.
+    """
     if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) != array.dtype:
         return array
     if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):

@@ -1,4 +1,9 @@
-"""A recipe's arguments as JSON. What JSON lacks is an object with one key, which says what it is."""
+"""Turns a recipe's arguments into JSON, and back.
+
+What JSON lacks is an object with one key, which says what it is: `(1, 2)` is `{"tuple": [1, 2]}`, and `jax.nn.gelu` is
+`{"library": "jax.nn.gelu"}`. Arrays go into the file of weights, and are named here. A new kind of value needs a branch
+in `ValueWriter.value` and a case in `ValueReader.value`.
+"""
 
 import dataclasses
 import functools
@@ -20,19 +25,24 @@ from yax_nb._query.xpath import XPath
 ARRAYS = "edits:"  # begins the names of these arrays among the weights
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
+# Their arguments.
 _NUMBERS = {"slice": ("start", "stop", "step"), "range": ("start", "stop", "step"), "complex": ("real", "imag")}
 _BUILT = {"slice": slice, "range": range, "complex": complex}
 _CONSTANTS = {"...": ..., "bool": bool, "int": int, "float": float, "complex": complex}
 
 
 def _is_record(cls: type) -> bool:
+    """Whether it is a named tuple or a dataclass, whose fields say all about an instance."""
     is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
     return is_named_tuple or (dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping | list | tuple))
 
 
 class ValueWriter:
+    """Writes the values of one document, and collects the arrays and the user's code that they hold."""
+
     def __init__(self) -> None:
         self.arrays: dict[str, Any] = {}
+        # These three go by `id`. The last two also hold each value, so that its id stays its own.
         self._library = {id(value): name for name, value in reversed((names.library() | _CONSTANTS).items())}
         self._users: dict[int, tuple[Any, dict[str, str]]] = {}
         self._objects: dict[int, tuple[Any, int]] = {}  # what is shared stays shared
@@ -48,7 +58,10 @@ class ValueWriter:
         return {entry["function"]: value for value, entry in self._users.values()}
 
     def fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """In sorted order, as the reader goes: shared objects are numbered, and an editor may move keys."""
+        """Writes named values.
+
+        They are visited in sorted order, as the reader does: shared objects are numbered, and an editor may move keys.
+        """
         written = {name: self.value(fields[name]) for name in sorted(fields)}
         return {name: written[name] for name in fields}
 
@@ -88,9 +101,10 @@ class ValueWriter:
         if not isinstance(array, jax.Array):
             return {"numpy" if isinstance(array, np.ndarray) else "scalar": name}
         sharding = named_sharding(array)
-        return {"array": [name, sharding and list(map(self.value, sharding.spec))]}
+        return {"array": [name, list(map(self.value, sharding.spec)) if sharding else None]}
 
     def _object(self, value: Any) -> Any:
+        """Writes a module or record as its class and parts, and anything else as the name of code of the user's."""
         if id(value) in self._objects:
             return {"same": self._objects[id(value)][1]}
         if (parts := _parts(value)) is None:
@@ -103,6 +117,7 @@ class ValueWriter:
 
 
 def _parts(value: Any) -> dict[str, Any] | None:
+    """Returns the fields from which `_assembled` can make the value again, or None if it must go by a name."""
     if framework := next((each for each in frameworks() if each.can_assemble(type(value))), None):
         return framework.parts(value)
     if not _is_record(type(value)) or type(value).__module__.startswith("yax_nb."):
@@ -113,7 +128,10 @@ def _parts(value: Any) -> dict[str, Any] | None:
 
 
 class ValueReader:
-    """Raises what Python does for a value of the wrong form, and leaves it to the caller to name the file."""
+    """Reads what a `ValueWriter` wrote.
+
+    For a malformed value it raises Python's own errors, and the caller names the file.
+    """
 
     def __init__(self, arrays: Mapping[str, Any], functions: Mapping[str, Any], mesh: Any) -> None:
         self._arrays, self._functions, self._mesh = arrays, functions, mesh
@@ -161,6 +179,7 @@ class ValueReader:
             case [("same", int(number))]:
                 return self._objects[number]
             case [("object", [cls, parts])]:
+                # An object is numbered after its parts, as it was by the writer.
                 made = _assembled(self.value(cls), self.fields(parts))
                 return self._objects.setdefault(len(self._objects), made)
         raise ValueError(f"{str(written)[:80]} is no value")
@@ -173,15 +192,16 @@ class ValueReader:
             )
         return self._library[name]
 
-    def _sharding(self, spec: Any) -> Any:
-        """On the mesh of the model that is being loaded, if it has those axes."""
+    def _sharding(self, spec: Any) -> jax.NamedSharding | None:
+        """Returns a sharding on the mesh of the model that is being loaded, or None if that lacks the axes."""
         fits = spec is not None and self._mesh and set(jax.tree.leaves(spec)) <= set(self._mesh.axis_names)
         return jax.NamedSharding(self._mesh, jax.P(*spec)) if fits else None
 
 
 def _assembled(cls: Any, parts: dict[str, Any]) -> Any:
+    """Makes a module or a record from its parts. Any other class is refused, so that a file cannot call it."""
     if isinstance(cls, type) and not any(name.startswith("__") for name in parts):
-        for framework in (each for each in frameworks() if each.can_assemble(cls)):
+        if framework := next((each for each in frameworks() if each.can_assemble(cls)), None):
             return framework.assemble(cls, parts)
         if _is_record(cls):
             if issubclass(cls, tuple):

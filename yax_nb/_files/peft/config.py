@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from yax_nb._errors import EditError, YaxError, warn
 from yax_nb._files import folders
 
-Test = Callable[[str], bool]
+Test = Callable[[str], bool]  # of a layer's dotted name
 
 MERGE_THERE = "Fold the adapter into the model in PyTorch, with `merge_and_unload()`, and load that model's weights."
 # These describe the adapter, or belong to a feature that another field turns on. `fan_in_fan_out` is about the base
@@ -44,15 +44,20 @@ _UNSUPPORTED = re.compile(r"\(\?(?![:=!]|P<)|\(\*|\\[1-9]|[*+?}]\+")
 _REPEAT = re.compile(r"(\)?)(?:\+|\{(\d+))")
 
 
-# Matches the regular expressions of a file that anyone may have written.
-#
-# With `re`, a pattern of twenty characters can take years. The `regex` package has a time limit for a match, but none
-# for compiling, where it writes out every round that a repeat must make. So we count those first.
+def _regex(field: str, pattern: str) -> Test:
+    """Returns a test like `re.compile(pattern).fullmatch`, for a pattern that anyone may have written into `field`.
 
-
-def matcher(pattern: str, refusal: Callable[[object], Exception]) -> Callable[[str], bool]:
-    """As `re.compile(pattern).fullmatch`. If a pattern is wrong or too costly, this or its result raises `refusal`."""
+    With `re`, a pattern of twenty characters can take years. The `regex` package has a time limit for a match, but none
+    for compiling, where it writes out every round that a repeat must make. So we count those first. If a pattern is
+    wrong or too costly, this or the test raises an `EditError`.
+    """
     import regex
+
+    def refusal(reason: object) -> EditError:
+        return EditError(
+            f"In adapter_config.json, `{field}` has the pattern {reprlib.repr(pattern)}, which cannot be read: "
+            f"{reason}. Name the modules there one by one."
+        )
 
     if found := _UNSUPPORTED.search(re.sub(r"\\\W", "_", pattern)):
         raise refusal(f"{found[0]!r} is not supported")
@@ -82,12 +87,14 @@ def _copies(pattern: str) -> int:
 
 
 class Scaling(NamedTuple):
+    """The first two arguments of `lora`, for one layer."""
+
     rank: int
     alpha: float
 
 
 def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str], is_dora: bool) -> dict[str, Any]:
-    """The config for adapters on these modules and no others. The layers `whole` are saved with all their weights."""
+    """Returns the config for adapters on these modules and no others. The layers `whole` are saved with all weights."""
     usual = Counter(scalings.values()).most_common(1)[0][0]
     # A list would match by suffix. It would take in other modules, and let PEFT start blank adapters in a model
     # whose names have another prefix.
@@ -111,11 +118,12 @@ def write(scalings: Mapping[str, Scaling], fan_in_fan_out: bool, whole: list[str
 
 
 def kept_fields(folder: Path, names: Collection[str]) -> dict[str, Any]:
-    """The fields of a folder's config that still hold when a save with these tensors replaces it."""
+    """Returns the fields of a folder's config that still hold when a save with these tensors replaces it."""
     try:
         with folders.opened(folder) as old:
             if not set(old.arrays) <= set(names):
                 return {}  # it is another adapter
+            # With the very same tensors, the old `modules_to_save` still holds.
             ours = _OURS - {"modules_to_save"} if len(old.arrays) == len(names) else _OURS
             plain = (name for name, x in old.document.items() if name == "lora_dropout" or _is_plain(name, x))
             return {name: old.document[name] for name in plain if name not in ours}
@@ -124,11 +132,16 @@ def kept_fields(folder: Path, names: Collection[str]) -> dict[str, Any]:
 
 
 def _short(number: float) -> float:
+    """Returns a whole number as an int, so that JSON has `16` and not `16.0`."""
     return int(number) if float(number).is_integer() else float(number)
 
 
 class Config:
-    """Each field is taken out as it is read. What is left must be inert or switched off."""
+    """A checked `adapter_config.json`, which answers questions about a layer by its name in PyTorch.
+
+    Each field is taken out as it is read. What is left must be inert or switched off, so that no feature of PEFT's is
+    ignored quietly.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._left = dict(config)
@@ -151,6 +164,7 @@ class Config:
             )
 
     def targets(self, name: str) -> bool:
+        """Whether PEFT would give this layer an adapter."""
         return self._is_named(name) and not self._is_excluded(name)
 
     def saves_whole(self, name: str) -> bool:
@@ -159,9 +173,11 @@ class Config:
 
     def scaling(self, name: str) -> Scaling:
         rank, alpha = self._rank(name), self._alpha(name)
+        # rsLoRA divides alpha by the root of the rank and `lora` by the rank, so alpha makes up for that.
         return Scaling(rank, float(alpha) * (math.sqrt(rank) if self._is_stabilised else 1))
 
     def _take(self, field: str, default: Any, is_valid: Callable[[Any], bool], wanted: str) -> Any:
+        """Takes a field out and checks it. `wanted` describes a valid value, and null stands for an empty default."""
         value = self._left.pop(field, default)
         if value is None and not default:
             return default
@@ -170,6 +186,8 @@ class Config:
         return value
 
     def _numbers(self, field: str, exceptions: str, is_valid: Callable[[Any], bool], each: str) -> Callable[[str], Any]:
+        """Returns a function that gives a layer's number: that of a pattern in `exceptions`, or else of `field`."""
+
         def is_table(value: Any) -> bool:
             return isinstance(value, Mapping) and all(map(is_valid, value.values()))
 
@@ -179,6 +197,7 @@ class Config:
         return lambda name: next((value for test, value in tests if test(name)), table.get(name, usual))
 
     def _targets(self) -> Test:
+        """Returns the test for `target_modules`, narrowed to the `layers_to_transform` if there are any."""
         targets = self._take("target_modules", [], _is_texts, "text or a list of names")
         indices = self._take("layers_to_transform", [], _is_indices, "an int or a list of ints")
         lists = self._take("layers_pattern", [], _is_texts, "text or a list of names")
@@ -197,6 +216,7 @@ class Config:
 
 
 def _is_plain(field: str, value: Any) -> bool:
+    """Whether a field with this value leaves the adapter a plain LoRA, and so can be ignored."""
     if field == "init_lora_weights":
         return isinstance(value, bool) or value in _PLAIN_STARTS
     if field == "bias":
@@ -225,23 +245,13 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _regex(field: str, pattern: str) -> Test:
-    def refusal(reason: object) -> EditError:
-        return EditError(
-            f"In adapter_config.json, `{field}` has the pattern {reprlib.repr(pattern)}, which cannot be read: "
-            f"{reason}. Name the modules there one by one."
-        )
-
-    return matcher(pattern, refusal)
-
-
 def _tail(field: str, pattern: str) -> Test:
-    """Whether the pattern matches a name, or what follows one of its dots."""
+    """Returns a test of whether the pattern matches a name, or what follows one of its dots."""
     return _regex(field, rf"(.*\.)?({pattern})")
 
 
 def _names(field: str, value: str | list[str]) -> Test:
-    """Text is a pattern for the whole name. A list has names, or their last parts."""
+    """Returns the test for a field. Text is a pattern for the whole name, and a list has names or their last parts."""
     if isinstance(value, str):
         return _regex(field, value)
     tails = tuple(f".{item}" for item in value)
@@ -249,7 +259,11 @@ def _names(field: str, value: str | list[str]) -> Test:
 
 
 def _layer_of(name: str, holders: list[Test]) -> int | None:
-    """The first number below one of these lists of layers. With none given, the first from the third part on."""
+    """Returns the index of the block that a name lies in, as 3 for `model.layers.3.mlp`, or None.
+
+    That is the first number below a list of layers that passes one of the `holders`. With none given, it is the first
+    from the third part on.
+    """
     parts = name.split(".")
     numbers = [(".".join(parts[:at]), int(part)) for at, part in enumerate(parts[:-1]) if at and part.isdecimal()]
     holders = holders or [lambda holder: "." in holder]

@@ -39,16 +39,17 @@ class PeftSlot(NamedTuple):
     """How one layer of a stored array becomes a tensor of PyTorch's: its axes are put in `order`, and then merged."""
 
     weight: Weight
-    stack: Stack
+    stack: Stack  # the axes over which `scan` has stacked the weight
     order: Sequence[int]
     shape: tuple[int, ...]  # of the tensor
 
     def to_peft(self, array: np.ndarray, index: int) -> np.ndarray:
+        """Returns the tensor for iteration `index` of a stored array."""
         layers = np.moveaxis(array, self.stack.places(array.ndim)[0], 0) if self.stack.axes else array[None]
         return layers[index].transpose(self.order).reshape(self.shape)
 
     def from_peft(self, tensors: Sequence[np.ndarray]) -> np.ndarray:
-        """Takes a tensor for each layer."""
+        """Returns the stored array, from a tensor for each iteration."""
         places, own = self.stack.places(self.weight.symbol.value.ndim), _layer_shape(self.weight, self.stack)
         layers = [
             x.reshape([own[axis] for axis in self.order]).transpose(np.argsort(self.order).tolist()) for x in tensors
@@ -72,14 +73,16 @@ class PeftLayer:
     adapters: list[list[Mox]] = field(default_factory=list)  # for each call, those of its adapters
     kernels: dict[Any, Candidate] = field(default_factory=dict)  # by its first array
     weights: list[Weight] = field(default_factory=list)  # its own, without the adapters
-    is_borrowed: bool = False
+    is_borrowed: bool = False  # whether its kernel is another module's, as a tied head's is
 
     @property
     def found(self) -> Candidate:
+        """Its kernel, or the first of them. A norm has none."""
         return next(iter(self.kernels.values()))
 
     @property
     def is_table(self) -> bool:
+        """Whether it is an embedding."""
         return bool(self.kernels) and any(step.tag in LOOKUPS for step in self.steps) and self.found.kernel.is_table
 
     @property
@@ -93,9 +96,11 @@ class PeftLayer:
 
     @cached_property
     def stack(self) -> Stack:
+        """The axes over which its weights are stacked, if any."""
         if not self.kernels:
             return stack_around(self.calls[0])
         kernel = self.found.kernel
+        # With no modules nothing declares a stack. Inside a scan, a leading batch axis of the kernel is one.
         if plain_model_of(self.calls[0]) and "scan" in lifts_of(self.calls[0]) and kernel.matrices.roles.batch == (0,):
             return Stack((0,), kernel.shape[:1])
         return kernel.stack
@@ -108,7 +113,10 @@ class PeftLayer:
 
     @cached_property
     def names(self) -> list[str]:
-        """Returns one for each iteration. Its number follows the scan's outermost module, or the first key."""
+        """Returns its dotted name in each iteration.
+
+        The number follows the scan's outermost module, or the first key.
+        """
         parts = list(map(str, self.path))
         if not self.stack.axes:
             return [".".join(parts)]
@@ -128,13 +136,14 @@ class PeftLayer:
         )
 
     def require_plain(self, fix: str) -> None:
+        """Raises, with the advice `fix`, unless PyTorch has a layer like it."""
         if fault := self.fault:
             where = f"The layer {path_text(self.path)}" if self.path else "The top layer"
             raise EditError(f"{where}, at {self.calls[0].xpath}, cannot go to or from PEFT: {fault}. {fix}")
 
     @cached_property
     def fault(self) -> str | None:
-        """Says why PyTorch has no layer like it."""
+        """Says why PyTorch has no layer like it, or is None."""
         if not self.path:
             return "it is the whole model, and PEFT adapts the modules inside one"
         if len(self.stack.axes) > 1 or (self.stack.axes and "scan" not in lifts_of(self.calls[0])):
@@ -176,6 +185,7 @@ class PeftLayer:
         (inputs, outputs, fan_in), fan_out = self._torch_axes(), self.matrices.fans[1]
         rank, ones = self.adapters[0][0].params["rank"], (1,) * (len(fan_in) - 1)
         a, b = ("lora_embedding_A", "lora_embedding_B") if self.is_table else ("lora_A.weight", "lora_B.weight")
+        # PEFT's A is (rank, in, *window), and its B is (out, rank, 1, ...). Ours have the rank at the other end.
         slots = {
             a: PeftSlot(weights["a"], self.stack, [len(inputs), *map(sorted(inputs).index, inputs)], (rank, *fan_in)),
             b: PeftSlot(weights["b"], self.stack, [*range(1, len(outputs) + 1), 0], (fan_out, rank, *ones)),
@@ -202,23 +212,25 @@ class PeftLayer:
         if self.kernels:
             (inputs, outputs, fan_in), fan_out = self._torch_axes(), self.matrices.fans[1]
             is_flipped = self.is_conv1d or self.is_table
-            order, shape = (
-                (inputs + outputs, (*fan_in, fan_out)) if is_flipped else (outputs + inputs, (fan_out, *fan_in))
-            )
+            order = inputs + outputs if is_flipped else outputs + inputs
+            shape = (*fan_in, fan_out) if is_flipped else (fan_out, *fan_in)
             slots["weight"] = PeftSlot(named["weight"], self.stack, order, shape)
         return slots
 
 
 def layers_of(mox: Mox) -> list[PeftLayer]:
+    """Returns the layers of a trace. All calls of one module make one layer."""
+    # `kernels_in` needs the draft of an edit. This one is never applied.
     draft, layers = Draft(recording_of(mox), Edit("/*", lora(1))), dict[KeyPath, PeftLayer]()
     # `generate` initialises the model for its cache, without adapters.
     calls = (each for each in draft.modules if is_module(each) and not module_frame(each).top.initializes)
     for call in (call for call in calls if not is_adapter(call)):
         for new in _in_function(call, draft) if plain_model_of(call) else _in_module(call, draft):
-            layer = layers.setdefault(new.path, new)
-            if layer is not new and new.is_table > layer.is_table:  # of a tied table, only the lookups are PyTorch's
+            layer = layers.get(new.path)
+            # Of a tied table, only the lookups are PyTorch's layer. So they replace its products, or drop them.
+            if layer is None or (new.is_table and not layer.is_table):
                 layers[new.path] = new
-            elif layer is not new and new.is_table == layer.is_table:
+            elif new.is_table == layer.is_table:
                 layer.calls += new.calls
                 layer.adapters += new.adapters
                 layer.kernels |= new.kernels
@@ -227,7 +239,9 @@ def layers_of(mox: Mox) -> list[PeftLayer]:
 
 def _in_module(call: Mox, draft: Draft) -> Iterator[PeftLayer]:
     """Yields this one call as a layer, if it is one."""
-    own, path = list(preorder(call.children, lambda node: () if is_module(node) else node.children)), call._setting.path
+    path = call._setting.path
+    # Its own nodes reach down to the modules that it calls, and not into those.
+    own = list(preorder(call.children, lambda node: () if is_module(node) else node.children))
     steps = [node for node in own if node.tag in PRODUCTS | LOOKUPS and node._setting.phase == "forward"]
     adapters = [node for node in own if isinstance(node, Mox) and is_module(node) and is_adapter(node)]
     inner = {symbol for node in own if is_module(node) for symbol in params_of(node)}

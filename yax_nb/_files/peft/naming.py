@@ -1,4 +1,7 @@
-"""From the dotted names of our layers to PyTorch's."""
+"""Pairs the dotted names of our layers with PyTorch's.
+
+The user's `names` says how (`translated`). Without it, `load` lets the two differ by a prefix (`by_suffix`).
+"""
 
 import difflib
 import re
@@ -12,8 +15,9 @@ _EXAMPLE = '`names={"^layers": "model.layers"}`'
 
 
 def some(items: Iterable[str]) -> str:
+    """Returns the first few items in sorted order, for a message."""
     ordered = sorted(items)
-    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if ordered[4:] else "")
+    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")
 
 
 def translated(ours: Iterable[str], names: Names) -> dict[str, str]:
@@ -46,13 +50,13 @@ def _replaced(name: str, replacements: Mapping[str, str]) -> str:
 
 def by_suffix(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     """Returns PyTorch's name for each of ours: one of `theirs` that differs only by a prefix, or else its own."""
-    ending: dict[str, list[str]] = defaultdict(list)
+    ending: dict[str, list[str]] = defaultdict(list)  # our names, by each of their suffixes
     for own in ours:
         for suffix in _suffixes(own):
             ending[suffix].append(own)
     found: dict[str, str] = {}
     for name in sorted(theirs):
-        # The longer that the shared part is, the better is the match.
+        # Best is the same name, then ours that end in it, and last the longest of ours that it ends in.
         fitting = [name] if name in ours else ending.get(name) or [x for x in _suffixes(name) if x in ours][:1]
         if len(fitting) > 1:
             raise EditError(f"The adapter's {name} may be {some(fitting)} here. Say which, as in {_EXAMPLE}.")
@@ -66,11 +70,13 @@ def by_suffix(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
 
 
 def _suffixes(name: str) -> list[str]:
+    """Returns `a.b.c`, `b.c` and `c` for `a.b.c`."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 def unknown_layers(theirs: Collection[str], known: Collection[str]) -> EditError:
+    """Returns the error for an adapter on layers that this trace lacks."""
     near = "".join(f"The nearest is {own}. " for own in difflib.get_close_matches(min(theirs)[:200], known, n=1))
     return EditError(
         f"The adapter is for {some(theirs)}, and this trace calls no layer by that name. {near}Trace the class that "

@@ -1,4 +1,9 @@
-"""From PEFT's config and tensors to an edited Mox and its arrays."""
+"""Makes an edited Mox and its arrays from PEFT's config and tensors.
+
+The tensors say which layers have an adapter, and the config must agree. Every tensor must find its place, since one
+that was dropped would give another model than PEFT's. Below, `named` has PyTorch's name for each iteration of a layer,
+by the layer's path.
+"""
 
 import re
 from collections import defaultdict
@@ -21,6 +26,7 @@ from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, path_text
 
 _ADAPTER = r"lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector"
+# Its groups are the layer's name, and either the part of an adapter or the layer's own "weight" or "bias".
 _KEY = re.compile(rf"{re.escape(PREFIX)}(.+?)\.(?:({_ADAPTER})(?:\.weight)?|(?:base_layer\.)?(weight|bias))")
 
 
@@ -30,7 +36,7 @@ class _File:
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         self.tensors = tensors
         self.adapters: dict[str, dict[str, str]] = defaultdict(dict)
-        self.whole: dict[str, dict[str, str]] = defaultdict(dict)
+        self.whole: dict[str, dict[str, str]] = defaultdict(dict)  # the layers that are saved with their own weights
         matches = {key: _KEY.fullmatch(key) for key in tensors}
         if others := [key for key, match in matches.items() if not match]:
             raise _unreadable(others)
@@ -58,6 +64,7 @@ class _File:
 
 
 def _unreadable(keys: Collection[str]) -> EditError:
+    """Returns the error for tensors that have no place in this trace."""
     is_copy = all(".base_layer." in key for key in keys)
     fix = "If those were not trained, save with `save_embedding_layers=False`." if is_copy else MERGE_THERE
     return EditError(
@@ -71,6 +78,7 @@ def from_peft(
 ) -> tuple[Mox, dict[KeyPath, np.ndarray]]:
     """Returns `mox` with the adapters, and their arrays by path among the call's arguments."""
     settings, file, layers = Config(config), _File(tensors), layers_of(mox)
+    # Pair our layers with the file's.
     ours = dict.fromkeys(name for layer in layers for name in layer.names)
     theirs = by_suffix(ours, {*file.adapters, *file.whole}) if names is None else translated(ours, names)
     named = {layer.path: [theirs[name] for name in layer.names] for layer in layers}
@@ -78,6 +86,7 @@ def from_peft(
     if unknown := file.adapters.keys() - with_kernels:
         raise unknown_layers(unknown, with_kernels)
     _require_targeted(file.adapters.keys(), with_kernels, settings)
+    # Make the edits, and then read the tensors into the layouts that the edited Mox has.
     edited = _with_adapters(mox, layers, named, file, settings)
     arrays = _whole_layers(mox, layers, named, file, settings)
     for layer in (layer for layer in layers_of(edited) if any(layer.adapters)):
@@ -114,6 +123,7 @@ def _with_adapters(
         path = layer.path if method else layer.found.kernel.path
         groups[scaling, method, tuple(on) if is_partial else None].append(path_text(path))
     for (scaling, method, iterations), paths in groups.items():
+        # A model with no modules has its layers selected by their kernels.
         query = XPath("//*[@weight=$paths]", paths=paths)
         if method:
             text = "//module_call[@path=$paths][@entrypoint=$method][not(@helper)]"
@@ -147,7 +157,10 @@ def _whole_layers(
 
 
 def _require_targeted(names: Collection[str], layers: Collection[str], settings: Config) -> None:
-    """PEFT goes by the config: it drops other tensors, and leaves an adapter without tensors as initialised."""
+    """Raises unless the config targets just those of `layers` that have tensors, which are `names`.
+
+    PEFT goes by the config: it drops other tensors, and leaves an adapter without tensors as initialised.
+    """
     targeted = set(filter(settings.targets, layers))
     if dropped := set(names) - targeted:
         raise EditError(

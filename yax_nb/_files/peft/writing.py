@@ -1,4 +1,8 @@
-"""From an edited Mox and its weights to PEFT's config and tensors."""
+"""Makes PEFT's config and tensors from an edited Mox and its weights.
+
+The format holds adapters, and whole layers such as a trained head. Any other edit or changed weight is refused, since
+PEFT would load another model than this one.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -40,6 +44,7 @@ def to_peft(
     every = layers_of(edited)
     adapted = _adapted_layers(edited, every)
     theirs = translated([name for layer in every for name in layer.names], names)
+    # Decide on the keys: first the adapters', then those of the layers that are saved with their own weights.
     scalings, entries = dict[str, Scaling](), dict[str, tuple[PeftSlot, int]]()  # the latter by the key of a tensor
     for layer, iterations in adapted.items():
         settings, slots = layer.adapters[0][0].params, layer.adapter_slots()
@@ -49,9 +54,11 @@ def to_peft(
     whole, adapters = [], {slot.weight.argument for slot, _ in entries.values()}
     for layer in _changed_layers(edited, every, arrays, adapters, theirs):
         for index, name in enumerate(map(theirs.__getitem__, layer.names)):
-            start = f"{PREFIX}{name}{'.base_layer' * (name in scalings)}"
+            start = f"{PREFIX}{name}.base_layer" if name in scalings else f"{PREFIX}{name}"
             entries |= {f"{start}.{ending}": (slot, index) for ending, slot in layer.own_slots().items()}
-            whole += [] if name in scalings else [name]
+            if name not in scalings:
+                whole.append(name)
+    # Fetch each weight once, though a stacked one gives a tensor for each iteration.
     at_hand = {**spare, **arrays}
     values = {weight: _value(weight, at_hand) for weight in {slot.weight for slot, _ in entries.values()}}
     tensors = {key: slot.to_peft(values[slot.weight], index) for key, (slot, index) in entries.items()}
@@ -61,10 +68,11 @@ def to_peft(
 
 
 def _require_only_adapters(edited: Mox) -> None:
+    """Raises if the Mox has an edit that changes its values and that PEFT's format cannot hold."""
     recording = recording_of(edited)
     for plan in (*recording.foreign_plans, *recording.program.plans):
-        for action in () if isinstance(plan.edit.recipe, Equivalent) else (*plan.forms, *plan.actions.values()):
-            if action.label not in _FITTING:
+        for action in (*plan.forms, *plan.actions.values()):
+            if not isinstance(plan.edit.recipe, Equivalent) and action.label not in _FITTING:
                 raise EditError(
                     f"PEFT's format holds LoRA and DoRA alone, and this Mox has a `{action.label}` edit: "
                     f"{plan.edit!r}. Make only the adapters' edits on the original Mox. Or: {_OWN_FORMAT}"
@@ -90,7 +98,7 @@ def _adapted_layers(edited: Mox, layers: Sequence[PeftLayer]) -> dict[PeftLayer,
         arguments = {
             frozenset(each.argument for each in adapter.weights) for call in layer.adapters for adapter in call
         }
-        iterations = layer.form and layer.form.iterations
+        iterations = layer.form.iterations if layer.form else None
         if not all(layer.adapters) or len(arguments) != 1 or (iterations and not layer.stack.axes):
             raise EditError(
                 f"PEFT gives all calls of a module one adapter, and those of {layer.names[0]} do not have just that. "
@@ -116,8 +124,10 @@ def _changed_layers(
         return recording.program.provenance.came_from(path, arrays[path], source)
 
     changed = {path for path in arrays.keys() - {*adapters, *places.passing(recording)} if not is_original(path)}
+    if not changed:
+        return []
     found, lost = [], set(changed)
-    for layer in layers if changed else ():
+    for layer in layers:
         own = {slot.weight.argument for slot in layer.own_slots().values()}
         if own & changed and (any(layer.adapters) or can_stand_alone(layer, edited, theirs)):
             found.append(layer)
@@ -147,6 +157,7 @@ def can_stand_alone(layer: PeftLayer, mox: Mox, theirs: Mapping[str, str]) -> bo
 
 
 def _value(weight: Weight, arrays: Mapping[KeyPath, Any]) -> np.ndarray:
+    """Returns a weight's array on the host. Raises if it is missing or has another shape."""
     if weight.argument is None or weight.argument not in arrays:
         raise EditError(
             f"The weights lack {path_text(weight.path)}. Pass those that the edited Mox takes, or the adapters from "
