@@ -1,12 +1,13 @@
-"""An edit in the making.
+"""`Draft`: an edit in the making, which the recipes of one `sub` work on together.
 
-A plan never changes. A recipe adds to the draft, which then holds a new plan, so a recipe must not keep `draft.plan`.
-The plan that counts is the one of the last `program`.
+A plan never changes. A recipe adds to the draft, which then holds a new plan, so a recipe must not keep
+`draft.plan`. The plan that counts is the one of the last `program`. The draft also caches what recipes need to know
+about the old trace, so that an edit with a thousand matches works it out once.
 """
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -18,23 +19,34 @@ from yax_nb._trace.recording import Recording
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
+def grouped(pairs: Iterable[tuple[K, T]]) -> defaultdict[K, list[T]]:
+    """Returns the values of each key, in their order. A key that did not occur gives an empty list."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
+
+
 class Draft:
-    """What the recipes of one `sub` work on together: the trace that is edited, and the plan so far."""
+    """Holds the trace that is edited, and the plan so far."""
 
     def __init__(self, recording: Recording, edit: Any) -> None:
         self.recording, self.plan = recording, Plan(edit, recording.signature)
-        self.matches: Sequence[Expr] = ()
-        self.extra_inputs: list[Any] = []
-        self.new_modules: list[tuple[Mox, KeyPath]] = []  # that declare their weights; each with its path in its model
+        self.matches: Sequence[Expr] = ()  # the selected nodes, in the forward pass
+        self.extra_inputs: list[Any] = []  # the types of the arguments that the edit appends to the call
+        # For each new module that declares its weights when called: a node of its model, and its path there.
+        self.new_modules: list[tuple[Mox, KeyPath]] = []
         self.configured: set[KeyPath] = set()  # modules that may have gained variables
         self.is_gated = False  # the edit is on in some iterations or runs only
-        self.collected: dict[Callable[..., Mapping[Expr, Action]], Any] = {}
+        self.collected: dict[Callable[..., Mapping[Expr, Action]], Any] = {}  # see `collect`
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns `make()`, which runs only the first time that this `sub` asks for `key`."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
@@ -62,6 +74,8 @@ class Draft:
         return frozenset(self._model_calls[_model_of(node)])
 
     def add_form(self, form: Form) -> None:
+        """Adds a form. If a like model runs on other weights in this trace, the form is tied to its own calls."""
+
         def applying() -> set[tuple[Hashable, Hashable]]:
             frames = map(module_frame, self.modules)
             return {(each.names[0].family, each.names[0].top) for each in frames if not each.top.initializes}
@@ -72,7 +86,7 @@ class Draft:
         self.add(forms=[form], by_call=form.is_by_call)
 
     def note_added(self, node: Mox, path: KeyPath) -> None:
-        """A new module or weight in the node's model, in all calls of that on the same weights."""
+        """Notes a new module or weight in the node's model, for all calls of that model on the same weights."""
         known = self.plan.added_paths
         self.add(added_paths={call: known.get(call, frozenset()) | {path} for call in self.calls_of(node)})
 
@@ -82,30 +96,29 @@ class Draft:
         self.add(resized={place: self.plan.resized.get(place, frozenset()) | {path[-1]}})
 
     @cached_property
-    def _model_calls(self) -> dict[Hashable, set[tuple[Hashable, Hashable]]]:
-        calls = defaultdict(set)
-        for node in self.modules:
-            name = module_frame(node).names[0]
-            calls[_model_of(node)].add((name.family, name.top))
-        return calls
+    def _model_calls(self) -> Mapping[Hashable, list[tuple[Hashable, Hashable]]]:
+        names = ((node, module_frame(node).names[0]) for node in self.modules)
+        return grouped((_model_of(node), (name.family, name.top)) for node, name in names)
 
     @cached_property
     def arguments(self) -> dict[Any, Any]:
-        """The traced call, abstract, by position and keyword."""
+        """The arguments of the traced call by position and keyword, with abstract arrays."""
         args, kwargs = self.recording.signature.abstract()
         return {**dict(enumerate(args)), **kwargs}
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        """Those of the forward pass."""
+        """The nodes of the forward pass in document order, the root first."""
         return [node for node in walk(self.recording.mox) if node._setting.phase == "forward"]
 
     @cached_property
     def modules(self) -> list[Mox]:
+        """The calls of modules in the forward pass."""
         return [node for node in self.nodes[1:] if isinstance(node, Mox)]
 
     @cached_property
     def anchors(self) -> dict[Expr, list[Anchor]]:
+        """The anchors that take in each node, from the most general to the most exact."""
         return anchors_of(self.nodes)
 
     @cached_property
@@ -119,9 +132,8 @@ class Draft:
 
     @cached_property
     def taken(self) -> set[KeyPath]:
-        """The paths of modules and variables, and those at which an earlier edit would catch a new module."""
-        found = {*(node._setting.path for node in self.nodes), *(w.path for w in self.recording.mox.weights)}
-        return self._with_parents(found)
+        """The paths that a new module cannot have: those in use, and those at which an earlier edit would catch it."""
+        return self._with_parents({n._setting.path for n in self.nodes} | {w.path for w in self.recording.mox.weights})
 
     def taken_in(self, node: Mox) -> set[KeyPath]:
         """As `taken`, but only in the model of `node`. Another set of weights may have the same paths."""
@@ -134,12 +146,13 @@ class Draft:
         return self.once((Draft.taken_in, key), paths)
 
     def _with_parents(self, paths: set[KeyPath]) -> set[KeyPath]:
+        """Returns these paths and those that earlier edits have vacated, with all their prefixes."""
         paths = paths.union(*(plan.vacated for plan in self.earlier))
         return {path[:length] for path in paths for length in range(len(path) + 1)}
 
 
 def _weights_key(node: Mox) -> Hashable:
-    """Equal for the calls of a model on one set of weights."""
+    """Returns a key that is equal for the calls of a model on one set of weights."""
     views = holdings_of(node).model.views
     return views[0].weight.identity if views else None
 
@@ -149,5 +162,5 @@ def _model_of(node: Mox) -> Hashable:
 
 
 def instance_of(node: Mox) -> tuple[Hashable, Hashable]:
-    """Equal for the calls of one module on one set of weights."""
+    """Returns a key that is equal for the calls of one module on one set of weights."""
     return module_frame(node).names[0].instance, _weights_key(node)

@@ -1,4 +1,4 @@
-"""Values as the Python that makes them."""
+"""Writes values as the Python that makes them, so that the repr of a recipe or an edit can be pasted into code."""
 
 import functools
 import math
@@ -20,11 +20,12 @@ _MOST_ELEMENTS = 16  # of an array that is written out
 
 
 def python_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Returns the text `name(*args, **kwargs)`."""
     return f"{name}({', '.join([*map(python, args), *(f'{key}={python(value)}' for key, value in kwargs.items())])})"
 
 
 def python(value: Any) -> str:
-    """A function of the user's stands by its name, and a large array by its type."""
+    """Returns source text for a value. A function of the user's is shown by its name, and a large array by its type."""
     if isinstance(value, XPath):
         return python_call("yax.XPath", [value.text], value.variables) if value.variables else repr(value.text)
     if isinstance(value, Expr):
@@ -50,7 +51,7 @@ def python(value: Any) -> str:
 
 
 def _name(value: Callable[..., Any]) -> str:
-    """With the shortest public path to it, if it belongs to JAX or a framework."""
+    """Returns the name of a function or class, with its shortest public path if it belongs to JAX or a framework."""
     if value.__name__ == "<lambda>":
         return lambda_text(value)
     for module in filter(sys.modules.__contains__, ("jax.nn", "jax.numpy", "jax.lax", *NAMESPACES)):

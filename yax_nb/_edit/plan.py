@@ -4,13 +4,13 @@ The plan itself is plain data in `_trace/frames.py`, since a trace needs it and 
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from yax_nb._edit.draft import grouped
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
@@ -29,44 +29,51 @@ class Mergeable(Action):
     """An action whose effect `merge` can put into the weights."""
 
     is_for_evaluation = False  # the merged weights give that function only while the model is evaluating
-    kernel: Kernel | None = None  # that it changes
+    kernel: Kernel | None = None  # the kernel that it changes, if any
 
     def merged(self, read: Callable[[KeyPath], Any]) -> dict[KeyPath, Any]:
-        """A value or `DROP` for paths among the arguments, with which the function does without this action."""
+        """Returns a value or `DROP` for paths among the arguments, with which the function does without this action."""
         return {}
 
 
 class Move(Protocol):
-    """Weights that an edit has moved, on their way back."""
+    """Tells `merge` how to put back the weights that an edit has moved, as `roll` does when it stacks them."""
 
     @property
     def back(self) -> dict[KeyPath, Any]:
         """A value for each of the paths that they had before the edit."""
 
     def read(self, read: Callable[[KeyPath], Any], path: KeyPath) -> Any:
-        """What a later edit expects at `path`, from weights that are back."""
+        """Returns what a later edit expects at `path`, given weights that have been moved back."""
 
     def carried(self, changes: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
-        """A later edit's changes, for weights that are back."""
+        """Returns a later edit's changes as they apply to weights that have been moved back."""
 
 
 class Neutral(Action):
-    """The function computes what it did. The action may move weights, which `merge` moves back before all else."""
+    """An action that changes no value. It may move weights, which `merge` moves back before all else."""
 
     def moves(self, read: Callable[[KeyPath], Any]) -> list[Move]:
         return []
 
 
-def weight_changes(plan: Plan, tree: Any, prefix: KeyPath, key: Any, mirrored: bool) -> dict[KeyPath, Any]:
-    """Returns what a plan does to `tree`, which is the part of the call's arguments at `prefix`."""
+def weight_changes(plan: Plan, tree: Any, prefix: KeyPath, key: jax.Array | None, mirrored: bool) -> dict[KeyPath, Any]:
+    """Returns what a plan does to `tree`, which is the part of the call's arguments at `prefix`.
+
+    The result has a new value or `DROP` for each path in `tree` that changes. With `key=None` the values are
+    abstract, which is how `sub` learns the new signature. With `mirrored`, an optimiser's moments change with their
+    params.
+    """
     read, mirrors = functools.partial(paths.read_part, tree, prefix), plan.mirrors if mirrored else {}
     wanted = [prefix, *(root for mirror, root in mirrors.items() if starts_with(mirror, prefix))]
     found: dict[KeyPath, Any] = dict.fromkeys(plan.dropped, DROP) | {path: {} for path in plan.kept_empty}
+    # Make only the weights that lie in `tree`, or whose moments do.
     for index, fresh in enumerate((*plan.fresh, *plan.converted)):
         if any(starts_with(path, start) for path in fresh.paths for start in wanted):
             own_key = key if key is None or not index else jax.random.fold_in(key, index)
             made = zip(fresh.paths, fresh.make(read, own_key))
             found.update((path, paths.as_stored_at(read, path, value)) for path, value in made)
+    # A moment gets the shape of its new param, and starts at zero.
     for mirror, root in mirrors.items():
         for path, value in list(found.items()):
             if starts_with(path, root):
@@ -79,7 +86,10 @@ def _zeros(leaf: Any) -> Any:
 
 
 def check_matches(query: str | XPath | None, plan: Plan, root: Mox, first: Mox | None) -> None:
-    """Refuses a call in which none of the edit's matches runs, and warns if `query` has more matches there."""
+    """Refuses a call in which none of the edit's matches runs, and warns if `query` has more matches there.
+
+    This is a `Check`. `first` is the trace that the user holds, and `root` is that of the new call.
+    """
     if first is None or not _is_same_method(first, root):
         return
     name = "An edit" if query is None else f"The edit of {query}"
@@ -96,8 +106,8 @@ def check_matches(query: str | XPath | None, plan: Plan, root: Mox, first: Mox |
         )
     if query is None:
         return
-    known = _unedited(query, plan, first)
-    if more := [node for anchor, node in _unedited(query, plan, root).items() if anchor not in known]:
+    known = _unedited_matches(query, plan, first)
+    if more := [node for anchor, node in _unedited_matches(query, plan, root).items() if anchor not in known]:
         warn(
             f"{name} stays with the nodes that it first matched. In this call the query matches "
             f"{len(more)} more, such as {more[0].xpath}. To edit those too, trace this call and edit that."
@@ -105,15 +115,16 @@ def check_matches(query: str | XPath | None, plan: Plan, root: Mox, first: Mox |
 
 
 def _is_same_method(first: Mox, other: Mox) -> bool:
-    """A model that carries its edits is also traced for the methods that the user has not traced."""
+    """Whether both traces are of one method. A model that carries its edits is traced for its others too."""
     return len({getattr(recording_of(each).program.fn, "method", None) for each in (first, other)}) == 1
 
 
 def _is_hit(plan: Plan, root: Mox) -> bool:
+    """Whether anything of the plan has run in this trace."""
     return any(each is plan for each, _ in recording_of(root).hits)
 
 
-def _edited(plan: Plan, root: Mox) -> set[Expr]:
+def _edited_nodes(plan: Plan, root: Mox) -> set[Expr]:
     """Returns the calls that have an action of the plan, and the modules around its forms."""
     whole = (form.kernel.path for form in plan.forms if not form.scopes)
     around = {path[:length] for path in whole for length in range(len(path))}
@@ -125,12 +136,13 @@ def _edited(plan: Plan, root: Mox) -> set[Expr]:
 
 
 def _trips(plan: Plan, root: Mox) -> set[int | None]:
-    return {node._setting.repeat for node in _edited(plan, root)}
+    """Returns how often the scans around the edited nodes repeat them."""
+    return {node._setting.repeat for node in _edited_nodes(plan, root)}
 
 
-def _unedited(query: str | XPath, plan: Plan, root: Mox) -> dict[Anchor, Expr]:
-    """What the query matches beside what was edited, told apart as finely as the edit's own matches are."""
-    edited = _edited(plan, root)
+def _unedited_matches(query: str | XPath, plan: Plan, root: Mox) -> dict[Anchor, Expr]:
+    """Returns the query's matches that the plan has not edited, by anchors about as exact as the plan's own."""
+    edited = _edited_nodes(plan, root)
     nodes = [
         node
         for node in select(query, root)
@@ -139,14 +151,18 @@ def _unedited(query: str | XPath, plan: Plan, root: Mox) -> dict[Anchor, Expr]:
     ]
     is_counted = any(anchor.position and anchor.position.occurrence for anchor in plan.actions)
     anchors = anchors_of(list(walk(root))) if nodes else {}
-    return {anchors[node][-1 if plan.by_call else is_counted and not node._is_call]: node for node in reversed(nodes)}
+
+    def anchor_of(node: Expr) -> Anchor:
+        # The anchors go from general to exact. An equation's second tells apart those from one place in the source.
+        if plan.by_call:
+            return anchors[node][-1]
+        return anchors[node][1 if is_counted and not node._is_call else 0]
+
+    return {anchor_of(node): node for node in reversed(nodes)}
 
 
 @kept_on_node
 def calls_in(root: Expr) -> Mapping[tuple[Plan, Action], Sequence[Expr]]:
     """Returns the calls of the forward pass at which each action of each plan has run."""
-    calls = defaultdict(list)
-    for node in (node for node in walk(root) if node._setting.phase == "forward"):
-        for hit in hits_at(node):
-            calls[hit.plan, hit.action.ungated].append(node)
-    return calls
+    forward = (node for node in walk(root) if node._setting.phase == "forward")
+    return grouped(((hit.plan, hit.action.ungated), node) for node in forward for hit in hits_at(node))

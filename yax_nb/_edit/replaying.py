@@ -1,4 +1,8 @@
-"""`replay`: the edits of one trace, made on another trace of the model. Pickling is built on it."""
+"""`replay`: the edits of one trace, made on another trace of the model. Pickling is built on it.
+
+`replay` does not rely on the query, which may mean other nodes there. It finds the nodes by the `Match`es in each
+edit's record, and then runs steps 2 to 5 of `sub` on them.
+"""
 
 import copyreg
 import dataclasses
@@ -39,14 +43,15 @@ def replay(edited: Mox | Iterable[Edit], mox: Mox, *, missing_ok: bool = False) 
     (2, 8)
     """
     edits = _edits_of(edited)
+    # Skip the first edits if `mox` has just those already.
     done = [edit.token for edit in require_root(mox).edits]
     if [edit.token for edit in edits[: len(done)]] == done:
         edits = edits[len(done) :]
     in_force = {*done, *(plan.token for plan in recording_of(mox).foreign_plans)}
-    for edit in (edit for edit in edits if edit.token in in_force):
+    if twice := [edit for edit in edits if edit.token in in_force]:
         raise EditError(
-            f"This trace has the edit of {edit.query} already, and it would apply twice. Trace the function with "
-            "the unedited model, replay on that, and call the result with the migrated weights."
+            f"This trace has the edit of {twice[0].query} already, and it would apply twice. Trace the function "
+            "with the unedited model, replay on that, and call the result with the migrated weights."
         )
     for edit in edits:
         nodes, matches = _find(edit, mox, missing_ok)
@@ -66,13 +71,13 @@ def _edits_of(edited: object) -> tuple[Edit, ...]:
     if isinstance(edited, Expr):
         return require_root(edited).edits
     edits = tuple(edited) if isinstance(edited, Iterable) else (edited,)
-    for edit in (edit for edit in edits if not isinstance(edit, Edit)):
-        raise EditError(f"`replay` takes an edited Mox or its `.edits`, and then a trace. Got {type(edit).__name__}.")
+    if wrong := [type(edit).__name__ for edit in edits if not isinstance(edit, Edit)]:
+        raise EditError(f"`replay` takes an edited Mox or its `.edits`, and then a trace. Got {wrong[0]}.")
     return edits
 
 
 def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tuple[Match, ...]]:
-    """The nodes to edit, each with its match, and those of the edit's matches that this trace has."""
+    """Returns the nodes to edit, each with its match, and those of the edit's matches that this trace has."""
     forward = [node for node in walk(mox) if node._setting.phase == "forward"]
     try:
         selected = set(select(edit.query, mox))
@@ -96,12 +101,14 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
         if match.site.is_module and match.is_whole:
             nodes += any_method[match.site._replace(method="")]
         found |= dict.fromkeys(nodes, match)
-        missing += [] if nodes else [match.site]
+        if not nodes:
+            missing.append(match.site)
     if missing and not (missing_ok or edit.missing_ok):
         raise EditError(
             f"The edit of {edit.query} has matches that this trace lacks: {listed(missing)}. If this call does not "
             "run that part of the model, pass `missing_ok=True` to `replay`."
         )
+    # Warn of what the query selects here beside the matches and their insides.
     more = [node for node in forward if node in selected and found.keys().isdisjoint((node, *node._ancestry))]
     if more := [node for node in more if node.parent and edit.recipe.choose(node)]:
         warn(
@@ -113,6 +120,7 @@ def _find(edit: Edit, mox: Mox, missing_ok: bool) -> tuple[dict[Expr, Match], tu
 
 
 def listed(items: Sequence[object]) -> str:
+    """Joins the first few items for a message, and counts the rest."""
     more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
     return ", ".join(map(str, items[:_MOST_LISTED])) + more
 
@@ -126,6 +134,7 @@ def register_pickling() -> None:
 
 
 def _reduce(node: Expr) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Tells `pickle` how to make a node again. One below the root is found by its index in the root."""
     if node.parent is not None:
         return _node_at, (node._root, list(walk(node._root)).index(node))
     recording = recording_of(node)

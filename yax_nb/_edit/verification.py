@@ -7,7 +7,6 @@ wiring of the new trace is compared with that of the old one. `_rest_follows` ha
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +64,7 @@ def explaining(draft: Draft) -> Iterator[None]:
 
 
 def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor], edited: Recording) -> None:
+    """Refuses the edited trace unless it is the old one with just the planned actions."""
     if any(map(_has_escaped, filter(is_tracer, edited.body.consts))):
         raise EditError(
             "A value has escaped from a JAX transform inside the replacement, probably the state of a module that "
@@ -78,8 +78,8 @@ def verify(draft: Draft, planned: dict[Expr, Action], chosen: dict[Expr, Anchor]
             action.confirm(nodes)
 
 
-def _has_escaped(tracer: Any) -> bool:
-    """One of a transform around `sub` is alive, and may be closed over."""
+def _has_escaped(tracer: jax.Array) -> bool:
+    """Whether a tracer has outlived its transform. One of a transform around `sub` is still alive."""
     try:
         jnp.copy(tracer)
     except jax.errors.UnexpectedTracerError:
@@ -91,7 +91,9 @@ def _require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Rec
     """Refuses a trace that differs from the old one in more than the edit, and a function that has changed."""
     old, plan = draft.recording, draft.plan
     if plan.forms:  # the model sees plain kernels, so the edit cannot change what it does
-        return None if not planned and old.has_same_model(edited) else old.require_unchanged()
+        if planned or not old.has_same_model(edited):
+            old.require_unchanged()
+        return
     calls = {node for node in walk(edited.mox) if any(hit.plan is plan for hit in hits_at(node))}
     gone = {node for node, action in planned.items() if isinstance(action, Instead | Renew)}
     is_cast = any(isinstance(action.ungated, Descending) for action in plan.actions.values())
@@ -99,7 +101,7 @@ def _require_same_rest(draft: Draft, planned: Mapping[Expr, Action], edited: Rec
     # Most edits leave all the code that still runs as it was. That saves a trace of the unedited function.
     before, after = _wiring(old, planned, gone, [plan], is_cast), _wiring(edited, calls, (), [plan], is_cast)
     if not any(differences(before, after, likeness)):
-        return None
+        return
     old.require_unchanged()
     # So the edit has made the difference, as it may inside the calls that it edits.
     sides = (old, planned), (edited, calls)
@@ -123,7 +125,7 @@ def _wiring(
     is_cast: bool,
     is_exact: bool = True,
 ) -> Wiring:
-    """The wiring around the edited `calls`, without the insides of `boxes` and the code that the `unseen` plans add.
+    """Returns the wiring around the edited `calls`, less the insides of `boxes` and the code that `unseen` plans add.
 
     Unless `is_exact`, it leaves out what loops and branches are handed and what state the function updates. Both
     change with the variables of those calls, whose results then match any value: a replacement may give a constant.
@@ -197,6 +199,7 @@ def _inputs_read(recording: Recording, calls: Collection[Expr]) -> set[KeyPath]:
 def _require_all_reached(
     plan: Plan, planned: dict[Expr, Action], chosen: dict[Expr, Anchor], edited: Recording
 ) -> None:
+    """Refuses a match whose action never ran, unless it lies in another match or its module was replaced."""
     reached = {anchor for each, anchor in edited.hits if each is plan}
     renewals = {plan.actions[anchor] for anchor in reached if isinstance(plan.actions[anchor], Renew)}
     for node, anchor in chosen.items():
@@ -212,7 +215,9 @@ def _require_earlier_kept(draft: Draft, planned: dict[Expr, Action], edited: Rec
     rewriters, vacated = {report.plan for report in draft.recording.reports}, draft.plan.vacated
     old, new = ({form for frame in at.module_frames for _, form in frame.forms} for at in (draft.recording, edited))
     unapplied = {form.kernel.path[:-1]: form.label for form in old - new}
-    for node in draft.nodes if vacated or rewriters else ():
+    if not vacated and not rewriters:  # only a moved module or a rewrite can take an earlier edit's anchor away
+        return
+    for node in draft.nodes:
         lost, path = [hit for hit in hits_at(node) if (hit.plan, hit.anchor) not in edited.hits], node._setting.path
         labels = [hit.action.label for hit in lost]
         if node._module_ty and path in unapplied:

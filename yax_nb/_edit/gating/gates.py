@@ -20,6 +20,7 @@ from yax_nb._tree.reading import Function
 
 
 def iteration(visit: Visit) -> Any:
+    """Returns a placeholder for the index of the enclosing scan, which `root_pass` fills in at the end of the trace."""
     return iteration_p.bind(*filter(is_tracer, flatten((visit.args, visit.kwargs))[0]), edit=visit.hit.plan.token)
 
 
@@ -28,12 +29,13 @@ def is_scanned(node: Expr) -> bool:
 
 
 def frozen(iterations: Any) -> Any:
-    """As a record keeps them."""
+    """Returns `iterations` as a record keeps them: any iterable becomes a tuple."""
     is_scalar = is_array(iterations) and not iterations.ndim
     return tuple(iterations) if isinstance(iterations, Iterable) and not is_scalar else iterations
 
 
 def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
+    """Returns the sorted indices that `iterations` means at a node, and refuses what does not fit its scan."""
     count = span_of(node).context.setting.repeat
     if node._module_ty is Function:
         raise EditError(
@@ -62,6 +64,7 @@ def chosen_iterations(iterations: Any, node: Expr) -> tuple[int, ...]:
 
 
 def _counts_from_the_end(iterations: Any) -> bool:
+    """Whether these iterations would mean other layers in a scan of another length."""
     if isinstance(iterations, slice):
         return iterations.stop is None or min(iterations.start or 0, iterations.stop) < 0
     return any(index < 0 for index in (iterations if isinstance(iterations, tuple) else [iterations]))
@@ -98,11 +101,13 @@ class Gated(Around):
         return self.choose(visit)
 
     def choose(self, visit: Visit) -> Any:
-        edited = self.edited(visit)
-        return either(self.is_on(visit), edited, visit.inner, visit.host, visit.args, visit.kwargs, self.label)
+        """Runs the edited call where the gate is on, and the original elsewhere."""
+        return either(
+            self.is_on(visit), self.edited(visit), visit.inner, visit.host, visit.args, visit.kwargs, self.label
+        )
 
     def edited(self, visit: Visit) -> Inner:
-        """The call with the action in force."""
+        """Returns the call with the action in force."""
         action, recorder = self.action, visit.recorder
         hit = visit.hit._replace(action=action)
 
@@ -119,7 +124,7 @@ class Gated(Around):
 
 
 def in_iterations(action: Action, node: Expr, draft: Draft) -> Gated:
-    """The gate of an edit that has `iterations`."""
+    """Gates an action to the edit's `iterations`."""
     chosen = chosen_iterations(draft.plan.edit.iterations, node)
     draft.add(needs_root_pass=True, needs_same_trips=_counts_from_the_end(draft.plan.edit.iterations))
     return draft.once(

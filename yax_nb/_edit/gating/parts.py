@@ -16,7 +16,7 @@ Axes = tuple[int, ...]
 
 
 def common_shape(arrays: Sequence[Any], option: str, where: str) -> tuple[int, ...]:
-    """In arrays of different shapes, one axis would mean different things."""
+    """Returns the one shape of these arrays. In arrays of different shapes, an axis would mean different things."""
     shapes = set(map(shape_of, arrays))
     if len(shapes) != 1:
         raise EditError(
@@ -27,9 +27,10 @@ def common_shape(arrays: Sequence[Any], option: str, where: str) -> tuple[int, .
 
 
 class Unmapped(Generic[T]):
-    """Users count a node's axes as its `out_shape` shows them, and under `vmap` an edit does not see the mapped ones.
+    """Translates an option that names axes of a node's output, for a node under `vmap`.
 
-    `translate` says what the user's option comes to without those axes, or None if it picks along one of them.
+    Users count the axes as `out_shape` shows them, but an edit does not see the mapped ones. `translate` gets those,
+    and says what the option comes to without them, or None if it picks along one of them.
     """
 
     def __init__(self, node: Expr, option: str, translate: Callable[[Axes], T | None]) -> None:
@@ -39,7 +40,7 @@ class Unmapped(Generic[T]):
         self._known: dict[int, tuple[T, bool]] = {}
 
     def for_shape(self, seen: tuple[int, ...]) -> tuple[T, bool]:
-        """The translation, and whether the mapped axes surely come first.
+        """Returns the translation for the shape that the edit sees, and whether the mapped axes surely come first.
 
         It is worked out in the trace that `sub` makes. Later ones have other sizes, and the same axes.
         """
@@ -48,6 +49,7 @@ class Unmapped(Generic[T]):
         return self._known[len(seen)]
 
     def _worked_out(self, seen: tuple[int, ...]) -> tuple[T, bool]:
+        """Tries each set of axes whose removal leaves the shape `seen`. All of them must give the same translation."""
         shape = self._shape
         choices = itertools.combinations(range(len(shape)), max(0, len(shape) - len(seen)))
         fitting = [axes for axes in choices if tuple(n for at, n in enumerate(shape) if at not in axes) == seen]
@@ -72,15 +74,17 @@ def is_mapped(node: Expr) -> bool:
 
 
 def where(is_edited: Any, new: Any, old: Any) -> Any:
+    """As `jnp.where`, but the result has the shape and the sharding of `old`."""
     return jnp.where(broadcast_like(is_edited, old), broadcast_like(new, old), old)
 
 
 def broadcast_like(value: Any, like: Any) -> Any:
-    """To its shape, and to its sharding along explicit axes."""
+    """Broadcasts `value` to the shape of `like`, and to its sharding along explicit axes."""
     value, sharding = jnp.broadcast_to(value, like.shape), jax.typeof(like).sharding
     return jax.sharding.reshard(value, sharding) if any(sharding.spec) else replicated(value)
 
 
 def replicated(value: Any) -> Any:
+    """Returns the value with no sharding along explicit axes."""
     sharding = jax.typeof(value).sharding
     return jax.sharding.reshard(value, sharding.update(spec=jax.P())) if any(sharding.spec) else value

@@ -30,11 +30,12 @@ from yax_nb._tree.symbols import describe, shape_of
 
 
 def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: Any) -> Mox:
+    """Returns a Mox with `repl` at each node behind a dial of this dtype. `over` are the swept axes of the output."""
     indices = {node: index for index, node in enumerate(nodes)}
 
     def gate(action: Action, node: Expr, draft: Draft) -> Action:
         has_other_weights = draft.plan.fresh or draft.plan.converted or draft.new_modules
-        if has_other_weights or draft.extra_inputs[1:] or node not in indices:
+        if has_other_weights or len(draft.extra_inputs) > 1 or node not in indices:
             raise unsweepable(action.label, node)
         draft.add(needs_root_pass=gates.is_scanned(node))
         return _Dialled(action, node, indices[node], over)
@@ -47,6 +48,7 @@ def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: A
 
 
 def unsweepable(label: str, node: Expr) -> EditError:
+    """Returns the error for a recipe that a sweep cannot try."""
     return EditError(
         f"A sweep runs on the model's own weights and forward pass, so it cannot try `{label}` at {node.xpath}. Use "
         "`skip()`, `patch(0)`, `call`, `wrap`, `cast` or `fake_quantize`."
@@ -54,6 +56,7 @@ def unsweepable(label: str, node: Expr) -> EditError:
 
 
 def dial_shape(node: Expr, over: Axes) -> tuple[int, ...]:
+    """Returns the shape of a node's dial: its number of scan iterations, and then the sizes of the swept axes."""
     iterations = math.prod(outer.params["length"] for outer in node._ancestry if outer.tag == "scan")
     if not over:
         return (iterations,)
@@ -62,20 +65,24 @@ def dial_shape(node: Expr, over: Axes) -> tuple[int, ...]:
 
 
 def _from_the_front(over: Axes, shape: tuple[int, ...], where: str) -> list[int]:
+    """Returns the axes as non-negative numbers, and refuses those that the shape lacks or that come twice."""
     axes = [axis % len(shape) for axis in over if -len(shape) <= axis < len(shape)]
     if len(set(axes)) != len(over):
         raise EditError(
-            f"`over={over if over[1:] else over[0]}` does not fit {where}, whose result has the shape {shape}. "
+            f"`over={over if len(over) > 1 else over[0]}` does not fit {where}, whose result has the shape {shape}. "
             "Name axes of that, each once."
         )
     return axes
 
 
 def _without(axes: Sequence[int], mapped: Axes) -> Axes | None:
+    """Renumbers `axes` for an array that lacks the `mapped` ones. Returns None if one of them is mapped."""
     return None if set(axes) & set(mapped) else tuple(axis - sum(each < axis for each in mapped) for axis in axes)
 
 
 class _Dialled(gates.Gated):
+    """Gates an action by the dial with this index."""
+
     def __init__(self, action: Action, node: Expr, index: int, over: Axes) -> None:
         super().__init__(action, lambda visit: self._setting(visit).any(), node)
         self._index, self._over, self._where, self._is_scanned = index, over, node.xpath, gates.is_scanned(node)
@@ -85,11 +92,13 @@ class _Dialled(gates.Gated):
             self._unmapped = parts.Unmapped(node, "over", functools.partial(_without, axes))
 
     def _setting(self, visit: Visit) -> Any:
+        """Returns the dial's entries for the running scan iteration."""
         dial = visit.recorder.extra_inputs[visit.hit.plan][-1][self._index]
         return dial[gates.iteration(visit) if self._is_scanned else 0]
 
     def choose(self, visit: Visit) -> Any:
         is_switch = visit.recorder.extra_inputs[visit.hit.plan][-1][self._index].dtype == bool
+        # A switch for the whole output is an ordinary gate. Otherwise the old and the new result are mixed.
         if is_switch and not self._over:
             return super().choose(visit)
         setting = self._setting(visit)
@@ -119,15 +128,15 @@ class _Dialled(gates.Gated):
 
         if is_switch:
             return template.fill(lax.cond(setting.any(), lambda: mixed(parts.where), lambda: olds))
-        for old in (old for old in olds if not jnp.issubdtype(old.dtype, jnp.floating)):
+        if wrong := [old for old in olds if not jnp.issubdtype(old.dtype, jnp.floating)]:
             raise EditError(
-                f"{self._where} returns {describe(old)}, and an estimate follows gradients, which need real floats. "
-                "Select the node that makes the floats, or leave out `estimate`."
+                f"{self._where} returns {describe(wrong[0])}, and an estimate follows gradients, which need real "
+                "floats. Select the node that makes the floats, or leave out `estimate`."
             )
         return template.fill(mixed(_nudged))
 
     def _laid_out(self, setting: Any, arrays: Sequence[Any]) -> Any:
-        """With the swept axes where the result has them."""
+        """Reshapes the setting so that it broadcasts against the result, with each swept axis in its place."""
         if not self._over:
             return setting
         shape = parts.common_shape(arrays, "over", self._where)
@@ -137,14 +146,15 @@ class _Dialled(gates.Gated):
         return jnp.moveaxis(spread, range(len(axes)), axes)
 
 
-def _nudged(weights: Any, new: Any, old: Any) -> Any:
+def _nudged(weights: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     """As `old + weights * (new - old)` at zero weights, but a NaN in `new` spoils only their own derivative."""
     new, fixed = (lax.stop_gradient(x).astype(jnp.promote_types(old.dtype, weights.dtype)) for x in (new, old))
     return _nudge(jnp.asarray(old), weights, jnp.where(new == fixed, 0, new - fixed))  # both may be -inf
 
 
 @jax.custom_jvp
-def _nudge(old: Any, weights: Any, step: Any) -> Any:
+def _nudge(old: jax.Array, weights: jax.Array, step: jax.Array) -> jax.Array:
+    """Returns `old`, with the derivative of `old + weights * step`."""
     return old
 
 

@@ -1,4 +1,9 @@
-"""From the matched nodes to the anchors by which a new trace finds them again."""
+"""From the matched nodes to the anchors by which a new trace finds them again.
+
+A node belongs to one trace. An `Anchor` names a call, or an equation in a call, by what stays the same when the
+function runs again. The most general anchor that fits is chosen, so that the edit also holds when the Mox is called
+with other arguments and makes, say, more calls of the same layer.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -13,7 +18,7 @@ from yax_nb._tree.nodes import Expr, Mox
 
 
 def forward_twins(nodes: tuple[Expr, ...], draft: Draft) -> list[Expr]:
-    """Edits come before differentiation, so a backward node stands for the forward one."""
+    """Returns the matches with each backward node replaced by its forward one, as edits come before differentiation."""
     by_frame = {span_of(node).frame: node for node in draft.nodes if node._is_call}
     spots = {_spot(node) for node in nodes if node._setting.phase == "forward"}
     twins: dict[Expr, None] = {}
@@ -31,11 +36,12 @@ def forward_twins(nodes: tuple[Expr, ...], draft: Draft) -> list[Expr]:
 
 
 def _spot(node: Expr) -> Hashable:
+    """Returns the call whose code made the node, and the place in the source."""
     return span_of(node).context.owner, span_of(node).spot
 
 
 def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:
-    """`planned`, and the other calls of the modules that are edited as a whole."""
+    """Returns `planned`, extended to the other calls of each module that is replaced or configured as a whole."""
     whole = {instance_of(n): each for n, each in planned.items() if isinstance(n, Mox) and isinstance(each, Rebuild)}
     others: dict[Expr, Action] = {n: whole[key] for n in draft.modules if whole and (key := instance_of(n)) in whole}
     for node in planned:
@@ -45,6 +51,7 @@ def spread(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Action]:
 
 
 def conflict(node: Expr, first: str, second: str) -> EditError:
+    """Returns the error for two actions, with these labels, that cannot both apply to one module."""
     return EditError(
         f"The calls of the module at {node.xpath} are given different replacements, `{first}` and `{second}`, and "
         "one of those concerns all its calls. Give them the same, or make a `sub` for each."
@@ -52,13 +59,15 @@ def conflict(node: Expr, first: str, second: str) -> EditError:
 
 
 def _of_instance(node: Expr) -> list[Anchor]:
+    """Returns the anchors for all calls of a module: in every call of its model, and in this one alone."""
     name = module_frame(node).names[0] if node._module_ty else None
     return [Anchor(name.instance), Anchor(name.local)] if name else []
 
 
 def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
-    """For each match, the most general anchor that takes in no node that is to be treated differently."""
+    """Returns for each match the most general anchor that takes in no node that is to be treated differently."""
     options = anchors_of(draft.modules) if all(node._module_ty for node in planned) else draft.anchors
+    # Collect the actions of all nodes that each anchor takes in. None stands for a node that is left alone.
     actions: dict[Anchor, set[Action | None]] = defaultdict(set)
     for node, as_call in options.items():
         for anchor in (*as_call, *_of_instance(node)):
@@ -72,6 +81,7 @@ def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
                 f"{node.xpath} and another node come from one run of the same code, which JAX has reused, so "
                 "they cannot be edited apart. Select both, and give them the same replacement."
             )
+        # Counting equations is unsafe under these transforms, which add equations of their own.
         counted = fitting.position is not None and fitting.position.occurrence is not None
         transformed = draft.is_differentiated or "vmap" in node._setting.transforms
         if counted and transformed and node.tag != "function_call":

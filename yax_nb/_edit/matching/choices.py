@@ -2,16 +2,16 @@
 
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from yax_nb._edit.draft import grouped
 from yax_nb._edit.matching.matches import Match, MatchSite, matches_of, sites_of
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._errors import EditError
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 
-Choices = dict[Expr, Recipe | None]
+Choices = dict[Expr, Recipe | None]  # the recipe at each match; None where a rule has left the node as it is
 
 _NOTHING = "nothing"
 
@@ -34,7 +34,7 @@ class Chosen(Recipe):
 
 
 def chosen_by(edit: Edit, choices: Choices) -> Chosen | None:
-    """What the edit's rule chose. None if it is no rule, or chose things that one match cannot tell apart."""
+    """Returns what the edit's rule chose. None if it is no rule, or chose things that one match cannot tell apart."""
     if isinstance(edit.recipe, Chosen) or all(recipe is edit.recipe for recipe in choices.values()):
         return None
     recipes: dict[tuple[MatchSite, str], Recipe] = {}
@@ -47,18 +47,22 @@ def chosen_by(edit: Edit, choices: Choices) -> Chosen | None:
 
 
 def _label(recipe: Recipe | None, edit: Edit | None) -> str:
+    """Returns the text by which a choice is compared between traces. It is empty for the edit's own recipe."""
     if edit and recipe is edit.recipe:
         return ""
     return _NOTHING if recipe is None else re.sub(r" at 0x[0-9a-f]+", "", repr(recipe))
 
 
 def checked_matches(edit: Edit, choices: Choices, nodes: Sequence[Expr]) -> tuple[Match, ...]:
-    """The matches for the record. One that has them already is being replayed."""
+    """Returns the matches for the record.
+
+    An edit that has matches already is being replayed, and is refused if its rule now chooses something else.
+    """
     if isinstance(edit.recipe, Chosen):
         return edit.matches
     matches = matches_of({node: _label(recipe, edit) for node, recipe in choices.items()}, nodes)
     before, now = _labels(edit.matches), _labels(matches)
-    for site in (site for site in now if site in before and now[site] != before[site]):
+    if site := next((site for site in now if site in before and now[site] != before[site]), None):
         raise EditError(
             f"The edit of {edit.query} put {' and '.join(before[site])} at {site}, and in this trace its rule chooses "
             f"{' and '.join(now[site])}. Let the rule go by what is the same in every trace, such as `@path`."
@@ -67,7 +71,4 @@ def checked_matches(edit: Edit, choices: Choices, nodes: Sequence[Expr]) -> tupl
 
 
 def _labels(matches: Iterable[Match]) -> dict[MatchSite, list[str]]:
-    found = defaultdict(list)
-    for match in sorted(matches):
-        found[match.site].append(match.label)
-    return found
+    return grouped((match.site, match.label) for match in sorted(matches))

@@ -30,21 +30,28 @@ class MatchSite(NamedTuple):
 
 
 class Match(NamedTuple):
+    """Says which of the nodes at one site an edit has edited."""
+
     site: MatchSite
-    label: str  # what a rule chose there
-    # For each call around them, "1" for a node that was edited and "0" for one that was not. One if all are alike.
+    label: str  # what a rule chose there; empty if the edit has no rule
+    # A string for each round, with "1" for a node that was edited and "0" for one that was not. So ("01",) means the
+    # second of two. Rounds that are all alike share one string.
     patterns: tuple[str, ...]
 
     @property
     def is_whole(self) -> bool:
+        """Whether every node at the site was edited."""
         return "0" not in "".join(self.patterns)
 
 
-Rounds = list[list[Expr]]
+Rounds = list[list[Expr]]  # the nodes at one site, with a list for each call around them
 
 
 def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[MatchSite, Rounds]:
-    """The nodes of these kinds, by the call around them: an equation's module, and a module's model."""
+    """Groups the nodes of these kinds by site, and then by round.
+
+    For an equation, a round is one call of its module. For a module, it is one call of its model.
+    """
     found: dict[MatchSite, dict[object, list[Expr]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
         if (kind := kind_of(node)) in kinds:
@@ -57,17 +64,20 @@ def sites_of(nodes: Sequence[Expr], kinds: Container[str]) -> dict[MatchSite, Ro
 
 
 def matches_of(labels: Mapping[Expr, str], nodes: Sequence[Expr]) -> tuple[Match, ...]:
-    """`labels` has those of `nodes` that are edited."""
+    """Returns the record of the edited nodes, which are the keys of `labels`. `nodes` are all those of the trace."""
     matches = []
     for site, rounds in sites_of(nodes, set(map(kind_of, labels))).items():
         for label in {labels[node]: None for each in rounds for node in each if node in labels}:
-            patterns = tuple("".join("01"[labels.get(node) == label] for node in each) for each in rounds)
+            patterns = tuple("".join("1" if labels.get(node) == label else "0" for node in each) for each in rounds)
             matches.append(Match(site, label, patterns[:1] if len(set(patterns)) == 1 else patterns))
     return tuple(matches)
 
 
 def find(match: Match, rounds: Rounds, selected: Container[Expr]) -> list[Expr] | None:
-    """The match among the nodes at its site in another trace, of which its query picks `selected`. None if unsure."""
+    """Returns the nodes that a match stands for in another trace, or None if that cannot be told.
+
+    `rounds` are the nodes at its site there. Where their number has changed, the query's selection decides.
+    """
     if match.site.is_module and match.is_whole:
         return [node for nodes in rounds for node in nodes]
     patterns = match.patterns * len(rounds) if len(match.patterns) == 1 else match.patterns

@@ -1,1 +1,7 @@
-"""What may take the place of a node (a module, a node of another trace, a rule), and the arguments that it gets."""
+"""What may take the place of a node, and the arguments that it gets. Start at `as_recipe` in `rules.py`.
+
+- `rules.py`: turns any `repl` into a recipe, and has `rule`.
+- `modules.py`: a module as the replacement.
+- `donors.py`: a node of another trace as the replacement.
+- `handing.py`: which arguments a user's function gets, for `call`, `wrap` and their kin.
+"""

@@ -1,4 +1,8 @@
-"""A node of another trace as the replacement."""
+"""A node of another trace, the donor, as the replacement.
+
+A module is built again from its settings, a root is called, and an equation is cut out of its jaxpr. If the donor
+takes more arrays than the match has, the edited Mox takes the rest as extra arguments.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -26,6 +30,8 @@ from yax_nb._tree.symbols import Literal, describe
 
 
 class Donor(Recipe):
+    """The recipe for a `repl` that is a node."""
+
     node: Expr
 
     def __repr__(self) -> str:
@@ -33,6 +39,10 @@ class Donor(Recipe):
 
     @cached_property
     def donor(self) -> Expr:
+        """The node that is really used.
+
+        A root with weights stands for its only child, and an equation that is all of its trace stands for the root.
+        """
         donor, root = self.node, self.node._root
         is_whole = root.children == (donor,) and donor.arguments == root.arguments and donor.outputs == root.outputs
         if donor is root and donor.weights and len(donor.children) == 1:
@@ -46,6 +56,7 @@ class Donor(Recipe):
         return found.action(node, draft) if isinstance(found, Recipe) else found
 
     def _replacement(self, count: int, draft: Draft) -> Recipe | Action:
+        """Returns what stands in for the matches that have `count` arrays as arguments."""
         donor = self.donor
         if isinstance(donor, Mox) and not donor.is_ephemeral:
             return self._module(donor, count, draft)
@@ -69,6 +80,7 @@ class Donor(Recipe):
         return _DonorCall(kind_of(donor), lambda visit: _evaluate(donor, free, arrays(visit), visit))
 
     def _module(self, donor: Mox, count: int, draft: Draft) -> Recipe:
+        """Builds the donor's module anew. If its arguments differ from the match's, `adapt` supplies them."""
         frame = module_frame(donor)
         module = frame.model.framework.revive(frame.module_ty, donor.params)
         if any(node._setting.added or hits_at(node) for node in walk(donor)):
@@ -92,7 +104,7 @@ class Donor(Recipe):
 
 
 class _DonorArrays:
-    """The donor's arrays: the match's own, and then the root's new trailing arguments."""
+    """Gives the donor its arrays at a visit: first the match's own, and then the root's new trailing arguments."""
 
     def __init__(self, avals: Any, count: int, draft: Draft) -> None:
         self.count, self.start = min(count, len(avals)), len(draft.extra_inputs)
@@ -106,6 +118,8 @@ class _DonorArrays:
 
 
 class _DonorCall(Instead):
+    """Runs a donor that is no module."""
+
     def __init__(self, label: str, run: Callable[[Visit], Any]) -> None:
         self.label, self._run = label, run
 
@@ -114,6 +128,7 @@ class _DonorCall(Instead):
 
 
 def _evaluate(donor: Expr, free: list[Any], arrays: list[Any], visit: Visit) -> Any:
+    """Runs the donor's equations with `arrays` in place of its operands `free`."""
     place, recording = span_of(donor), recording_of(donor._root)
     same_types = all(describe(symbol.value) == describe(array) for symbol, array in zip(free, arrays))
     if not same_types and donor.tag not in ELEMENTWISE:

@@ -1,4 +1,8 @@
-"""Which of a call's arguments a replacement is handed, and how."""
+"""Which of a call's arguments a replacement is handed, and how.
+
+A replacement seldom has the parameters of the function that it replaces. It gets what it can take, by name or else
+in order. An argument that changes the meaning, as the `axis` of a softmax does, is never dropped silently.
+"""
 
 import functools
 import inspect
@@ -35,6 +39,8 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class HandedArguments(NamedTuple):
+    """A call, rearranged for a replacement."""
+
     args: Args
     kwargs: Kwargs
     moved: list[str]  # the keywords that have gone to the end of `args`
@@ -50,11 +56,13 @@ def parameters_of(fn: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def preset(fn: Any) -> Kwargs:
+    """Returns the keywords that `functools.partial` has bound."""
     return {**preset(fn.func), **fn.keywords} if isinstance(fn, functools.partial) else {}
 
 
 def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, inspect.Parameter]) -> HandedArguments:
-    """The call `name(*args, **kwargs)` as `fn` can take it. `known` are the old function's parameters, if any."""
+    """Rearranges the call `name(*args, **kwargs)` for `fn`. `known` are the old function's parameters, if any."""
+    # Find the parameters of `fn` that the positional arguments leave free.
     parameters, fixed = parameters_of(fn), preset(fn)
     kinds = {parameter.kind for parameter in parameters.values()}
     filled = [key for key, parameter in parameters.items() if parameter.kind in _POSITIONAL][: len(args)]
@@ -64,6 +72,7 @@ def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, in
         if key not in filled and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
     required = [key for key, parameter in free.items() if parameter.default is parameter.empty]
+    # Fill those by name. A required one, or `axis`, gets the old function's default if the call has left it out.
     defaults = {key: known[key].default for key in (*required, "axis") if key in known and key in free}
     offered = {key: value for key, value in defaults.items() if value is not inspect.Parameter.empty} | kwargs
     taken = {key: value for key, value in offered.items() if key not in fixed and key in free}
@@ -71,6 +80,7 @@ def _hand(fn: Any, args: Args, kwargs: Kwargs, name: str, known: Mapping[str, in
     missing = [key for key in required if key not in taken]
     # Parameters with other names are filled in order, by arrays first if there are too few for all.
     moved = sorted(sorted(rest, key=lambda key: not _holds_array(kwargs[key]))[: len(missing)], key=rest.index)
+    # What is still left goes to `**kwargs`, or to `*args` if `fn` takes nothing else.
     if inspect.Parameter.VAR_KEYWORD in kinds:
         # `axis=-1` cannot be told from the default. A function that only passes its call on needs neither.
         if "axis" in known and filled and "axis" not in (*parameters, *fixed, *kwargs):
@@ -97,6 +107,7 @@ def _holds_array(value: Any) -> bool:
 
 
 def require_function(fn: Any, recipe: str) -> Callable[..., Any]:
+    """Returns `fn`, or refuses it for this recipe if it is a module or cannot be called."""
     if not callable(fn) or framework_of(fn):
         fix = "Pass a module as the replacement itself." if callable(fn) else "Pass the function, uncalled."
         raise EditError(f"`{recipe}` takes a function, not {type(fn).__name__}. {fix}")
@@ -114,7 +125,9 @@ class UserFunction(Running):
 
     @classmethod
     def of(cls, recipe: Recipe, fn: Callable[..., Any], node: Expr, draft: Draft) -> Self:
+        """Returns the action for a match. Matches that replace the same function share one."""
         name, place, code = kind_of(node), span_of(node), None
+        # The old parameters are known for a function of `jax.nn`, and for a group that has a signature.
         function = getattr(node._function, "func", node._function)
         function = function if function is NN_FUNCTIONS.get(name) else None
         if node.tag == "function_call" and not node._is_call:
@@ -125,6 +138,7 @@ class UserFunction(Running):
         return draft.once((recipe, replaced, code), lambda: cls(fn, replaced, function, code))
 
     def hand(self, args: Args, kwargs: Kwargs) -> HandedArguments:
+        """Returns the call as the user's function can take it."""
         return _hand(functools.partial(self.source, *self.leading), args, kwargs, self.replaced or "", self.known)
 
     def takes_call(self, args: Args, kwargs: Kwargs, operands: int) -> bool:

@@ -1,4 +1,8 @@
-"""A module as the replacement: in the place of another module, or of an equation."""
+"""A module as the replacement: in the place of another module, or of an equation.
+
+Some frameworks keep the weights in the module, and the new one is then copied into the model (`_ModuleCopy`). In
+others a module declares its weights when it is called, and `weights/discovery.py` finds them later.
+"""
 
 import contextlib
 import inspect
@@ -40,7 +44,7 @@ MODE_KEYWORDS = frozenset({"deterministic", "inference", "train", "training", "u
 
 
 def fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs) -> Kwargs:
-    """The keywords with which `fn` can stand in for a call."""
+    """Returns the keywords with which `fn` can stand in for a call, or refuses a call that it cannot take."""
     fits, call = listener().notes(_Fits), (id(fn), len(args), *kwargs)
     if call not in fits:
         fits[call] = fn, list(_fitted(fn, visit, args, kwargs))
@@ -52,6 +56,7 @@ class _Fits(dict[tuple[Any, ...], tuple[Any, list[str]]]):
 
 
 def _fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Does the work of `fitted`, which caches the result."""
     try:
         signature = inspect.signature(fn)
     except ValueError:  # a builtin
@@ -76,9 +81,11 @@ def _fitted(fn: Any, visit: Visit, args: Args, kwargs: Kwargs) -> Kwargs:
 
 
 class NewModule(Recipe):
+    """The recipe for a `repl` that is a module."""
+
     module: Any
-    name: str | None = None
-    method: str | None = None
+    name: str | None = None  # the name that it would like to have in its parent
+    method: str | None = None  # the method to call, if not that of the match
     adapt: Callable[[Visit], tuple[Args, Kwargs]] | None = None  # gives its arguments, if not those of the match
 
     @cached_property
@@ -89,7 +96,7 @@ class NewModule(Recipe):
 
     @cached_property
     def outline(self) -> tuple[str, Any, Any]:
-        """Its type's name first. Equal for modules that a rule has built alike."""
+        """Its type's name, its settings and its shapes. This is equal for modules that a rule has built alike."""
         cls, settings = self.framework.settings(self.module)
         return cls.__name__, plain(list(settings.items())), list(map(shape_of, jax.tree.leaves(self.module)))
 
@@ -106,7 +113,7 @@ class NewModule(Recipe):
         return action
 
     def owner_of(self, node: Expr) -> Mox:
-        """The module at or around a node, if ours can be a part of its model."""
+        """Returns the module at or around a node, and refuses one whose model cannot hold the new module."""
         owner, kind = next(n for n in (node, *reversed(node._ancestry)) if isinstance(n, Mox)), self.outline[0]
         if owner.is_ephemeral or plain_model_of(owner):
             raise EditError(
@@ -128,6 +135,7 @@ class NewModule(Recipe):
         return owner
 
     def _for_module(self, node: Mox, draft: Draft) -> "_InPlaceOfModule":
+        """Plans to replace a module: the old one's weights go, and the new one's come."""
         storage, path = Storage.of(node, draft), node._setting.path
         own, name = storage.own_path(path), node.name
         if path in storage.model.declared:
@@ -146,7 +154,7 @@ class NewModule(Recipe):
         return _InPlaceOfModule(self, name)
 
     def site(self, node: Expr, owner: Mox, draft: Draft) -> Hashable:
-        """Equal for the nodes that share one new module."""
+        """Returns a key that is equal for the nodes that share one new module."""
         if node is owner:
             return instance_of(owner), owner.entrypoint
         span = span_of(node)
@@ -160,7 +168,7 @@ class NewModule(Recipe):
     def add(self, node: Expr, owner: Mox, draft: Draft, stem: str | None = None) -> str:
         """Makes it a new part of `owner`, for use at `node`. Returns its name."""
         path = owner._setting.path
-        names = (f"{stem or self.outline[0]}_{index}" for index in range(bool(stem), len(draft.taken) + 2))
+        names = (f"{stem or self.outline[0]}_{index}" for index in range(1 if stem else 0, len(draft.taken) + 2))
         name = next(
             name for name in itertools.chain([self.name, stem], names) if name and (*path, name) not in draft.taken
         )
@@ -169,6 +177,7 @@ class NewModule(Recipe):
         return name
 
     def _add_weights(self, node: Expr, owner: Mox, path: KeyPath, draft: Draft) -> None:
+        """Tells the draft that the module's weights go to `path` in the model of `owner`."""
         storage = Storage.of(owner, draft)
         draft.note_added(owner, path)
         if not isinstance(self.framework, ObjectFramework):
@@ -190,7 +199,7 @@ class NewModule(Recipe):
 
     @contextlib.contextmanager
     def taking(self, visit: Visit, inputs: Any) -> Iterator[None]:
-        """Around its call, so that a size of its own is not blamed on the rest of the model."""
+        """Explains a shape error in the new module's call, which would otherwise be blamed on the rest of the model."""
         try:
             yield
         except (TypeError, ValueError) as error:
@@ -205,12 +214,13 @@ class NewModule(Recipe):
             ) from error
 
     def call_of(self, visit: Visit, method: str) -> tuple[Args, Kwargs]:
+        """Returns the arguments with which the new module's `method` is called at a visit."""
         args, kwargs = self.adapt(visit) if self.adapt else (visit.args, visit.kwargs)
         return args, fitted(getattr(self.module, method), visit, args, kwargs)
 
 
 def _claim_for_its_model(node: Mox, draft: Draft) -> None:
-    """Weights that are made anew must not be handed to a model of another kind too, unless that is edited as well."""
+    """Claims the module's weights, so that the new ones are not handed to an unedited model of another kind too."""
     family = module_frame(node).names[0].family
     edited = draft.once(
         Claim, lambda: {module_frame(each).names[0].instance for each in draft.matches if is_module(each)}
@@ -235,9 +245,10 @@ class _ModuleCopy:
     module: Any
     framework: ObjectFramework
     stack: Stack
-    number: int
+    number: int  # how many `Fresh` came before it; its random keys are folded with this
 
     def make(self, read: Callable[[KeyPath], Any], key: Any) -> list[Any]:
+        """Returns the copy, stacked like the layers around it, and on the mesh of the weights near it."""
         near = old if jax.tree.leaves(old := read(self.paths[0])) else read(self.paths[0][:-1])
         sharding = named_sharding(list(filter(is_array, jax.tree.leaves(near))))
 
@@ -258,6 +269,7 @@ class _ModuleCopy:
         return [self.framework.instantiate(self.module, placed, near, self.stack)]
 
     def _stacked(self, x: Any) -> Any:
+        """Repeats an array for each layer of the stack. A random key is split instead."""
         is_key, sizes = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.shape, self.stack.sizes
         x = jax.random.fold_in(x, self.number) if is_key and self.number else x
         if is_key and sizes:
@@ -266,6 +278,8 @@ class _ModuleCopy:
 
 
 class _InPlaceOfModule(Renew):
+    """Sends every call of a module to the new one."""
+
     def __init__(self, new: NewModule, name: str | None) -> None:
         self.new, self.name, self.label = new, name, new.outline[0]
 
@@ -285,6 +299,8 @@ class _InPlaceOfModule(Renew):
 
 
 class _InPlaceOfEquation(ModuleInstead):
+    """Calls the new module in an equation's place, as a child of the equation's owner."""
+
     def __init__(self, new: NewModule, name: str) -> None:
         self.new, self.name, self.label = new, name, new.outline[0]
 
@@ -296,23 +312,27 @@ class _InPlaceOfEquation(ModuleInstead):
 
 
 def require_unshared(planned: dict[Expr, Action], draft: Draft) -> None:
-    """A shared module that declares its weights does so under its first holder, and a new one would lose them."""
+    """Refuses to replace the holder of a module that is also called from elsewhere.
+
+    A shared module that declares its weights does so under its first holder, and a new holder would lose them.
+    """
     renewed = {(module_frame(n).model, n._setting.path): n for n, each in planned.items() if isinstance(each, Renew)}
-    for node in draft.modules if renewed else ():
+    for node in draft.modules:
         model, path = module_frame(node).model, node._setting.path
-        if model.framework.declares_weights and node.weights:
-            holder = next(filter(None, (renewed.get((model, path[:n])) for n in range(len(path)))), None)
-            if holder and not any(isinstance(planned.get(outer), Renew) for outer in node._ancestry):
-                raise EditError(
-                    f"{holder.xpath} holds the weights of {node.xpath}, which is also called from elsewhere, and "
-                    "they would be lost. Replace the other modules inside it, or use `wrap`."
-                )
+        holder = next(filter(None, (renewed.get((model, path[:n])) for n in range(len(path)))), None)
+        is_renewed_here = holder is not None and any(isinstance(planned.get(outer), Renew) for outer in node._ancestry)
+        if holder and not is_renewed_here and model.framework.declares_weights and node.weights:
+            raise EditError(
+                f"{holder.xpath} holds the weights of {node.xpath}, which is also called from elsewhere, and "
+                "they would be lost. Replace the other modules inside it, or use `wrap`."
+            )
 
 
 def drop_unused(planned: dict[Expr, Action], draft: Draft) -> None:
     """Drops the weights of the modules that functions replace, unless something else needs them."""
     gone = [n for n, action in planned.items() if isinstance(action, Instead) and isinstance(n, Mox) and n._held()]
     gone = [node for node in gone if not is_adapter(node)]  # its owner still reads it
+    # Find what the rest of the model still reads and calls.
     inside = {below for node in gone for below in walk(node)}
     outside = [node for node in draft.nodes if node not in inside] if gone else []
     used = {symbol for node in outside for symbol in stored_operands(node)}
@@ -328,4 +348,4 @@ def drop_unused(planned: dict[Expr, Action], draft: Draft) -> None:
 
 
 class _NotSetUp(Rebuild, Mergeable):
-    """For a module whose weights are gone. What stands in its place decides whether that can be merged."""
+    """Keeps a module whose weights are gone from being set up. Its replacement decides whether `merge` works."""

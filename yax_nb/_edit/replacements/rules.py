@@ -18,6 +18,8 @@ def name_of(fn: Any) -> str:
 
 
 class _Rule(Recipe):
+    """Asks a function of the user's for the recipe at each match."""
+
     label = "rule"
     fn: Callable[..., Any]
 
@@ -41,7 +43,7 @@ class _Rule(Recipe):
 
 
 class _BareRule(_Rule):
-    """A function that was passed as it is, perhaps to stand in the node's place."""
+    """A function that was passed to `sub` as it is. Its errors suggest `call(fn)`, which the user may have meant."""
 
     def _call(self, path: tuple[str, ...], node: Expr) -> Any:
         try:
@@ -49,9 +51,8 @@ class _BareRule(_Rule):
         except YaxError:
             raise
         except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
             raise EditError(
-                f"`{name_of(self.fn)}` failed at {node.xpath}: {failure}\n{self._hint().strip()}"
+                f"`{name_of(self.fn)}` failed at {node.xpath}: {type(error).__name__}: {error}\n{self._hint().strip()}"
             ) from error
 
     def _hint(self) -> str:
@@ -76,6 +77,7 @@ def rule(fn: Callable[[tuple[str, ...], Expr], Any]) -> Recipe:
 
 
 def as_recipe(repl: Any) -> Recipe:
+    """Returns the recipe that a `repl` stands for: a recipe, a node, a module, or a function that acts as a rule."""
     if isinstance(repl, Recipe):
         return repl
     if isinstance(repl, Expr):

@@ -4,12 +4,11 @@ Primitives are paired by their place in the source. That need not be right to be
 take values that are not a pair, the function has changed, and that is a doubt unless the edit has put the value there.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import Draft
+from yax_nb._edit.draft import Draft, grouped
 from yax_nb._edit.resizing.primitives import Doubt, PairedOp
 from yax_nb._edit.resizing.widths import Width
 from yax_nb._jaxpr.likeness import are_equal
@@ -37,24 +36,26 @@ class Pairing:
         self.before, self.after = draft.recording, edited
         self.doubts: list[Doubt] = []
         self.altered: set[Symbol] = set()  # replaced or narrowed, so that nobody expects them to be what they were
-        self.unpaired: set[Expr] = set()
+        self.unpaired: set[Expr] = set()  # the primitives of the edited trace that have no partner
         self._widths: dict[tuple[Symbol, Symbol], list[Width]] = {}
         self.results: set[Symbol] = set()  # the floats that a model returns in the shape that they had
-        self.data = _data_in(edited.mox)
+        self.data = _data_in(edited.mox)  # the values that depend on the inputs
         nodes = (*walk(self.before.mox), *walk(edited.mox))
         self._aliases = {node.outputs[0]: node.arguments[0] for node in nodes if node.tag in _IGNORED}
 
+        # Pair the primitives, leaving out the code that the edit has taken out or put in.
         gone = {node for node in draft.matches if _is_replaced(node, draft)}
         added = [node for node in walk(edited.mox) if getattr(span_of(node).frame, "added", None) is draft.plan]
         self._replaced = {self._plain(symbol): node for node in gone for symbol in node.outputs}
         self._added = {self._plain(symbol): node for node in added for symbol in node.outputs}
-        news = primitives(edited.mox)
-        own = (node for node in news if span_of(node).context.owner.added is not draft.plan)
+        own = (node for node in primitives(edited.mox) if span_of(node).context.owner.added is not draft.plan)
         pairs = list(self._pair(primitives(self.before.mox, gone), own))
 
+        # `twins` maps a new value to its old one: an argument by its path, and a result by its primitive.
         by_path = {about.path: symbol for symbol, about in self.before.inputs.about.items()}
         self.twins = {new: by_path[about.path] for new, about in edited.inputs.about.items() if about.path in by_path}
         self.twins.update(twins for old, new in pairs for twins in zip(new.outputs, old.outputs))
+        # Relate the axes of all pairs, and collect the doubts.
         self._follow(pairs)
         self._doubt_zeros([new for _, new in pairs if _fails_at_zero(new)])
         for old, new in zip(_model_calls(self.before.mox), _model_calls(edited.mox)):
@@ -62,16 +63,16 @@ class Pairing:
                 self._note_results(old, new)
 
     def known_widths(self, new: Symbol) -> list[Width] | None:
-        """The axes of a value, if a paired primitive has met it."""
+        """Returns the axes of a value, if a paired primitive has met it."""
         return self._widths.get((self.twins[new], new))
 
     def _plain(self, symbol: Symbol) -> Symbol:
+        """Returns the value that this one is, apart from casts and `stop_gradient`."""
         return self._plain(self._aliases[symbol]) if symbol in self._aliases else symbol
 
     def _pair(self, olds: Iterable[Expr], news: Iterable[Expr]) -> Iterator[tuple[Expr, Expr]]:
-        waiting = defaultdict(list)
-        for node in olds:
-            waiting[_likeness(node)].append(node)
+        """Pairs each new primitive with the first old one that is like it and still free."""
+        waiting = grouped((_likeness(node), node) for node in olds)
         for node in (node for node in news if node._setting.phase == "forward" and node.tag not in _IGNORED):
             if candidates := waiting[_likeness(node)]:
                 yield candidates.pop(0), node
@@ -79,6 +80,7 @@ class Pairing:
                 self.unpaired.add(node)
 
     def _follow(self, pairs: list[tuple[Expr, Expr]]) -> None:
+        """Applies the rule of each pair of primitives to its axes."""
         wholes: list[Width] = []
         choices: list[PairedOp] = []
         for index, (old, new) in enumerate(pairs):
@@ -98,7 +100,7 @@ class Pairing:
             _ = whole.sources  # solving an axis reports its conflicts
 
     def _doubt_zeros(self, fragile: list[Expr]) -> None:
-        """New rows cannot start at zero if the model divides by something that it makes of them, as by their norm."""
+        """Doubts new rows that start at zero if the model divides by something made of them, such as a norm."""
         widened = {new for (_, new), widths in self._widths.items() if any(each.new > each.old for each in widths)}
         fragile = [node for node in fragile if self._plain(_divisor(node)) in widened - self.data]
         if not fragile:
@@ -113,7 +115,7 @@ class Pairing:
                         width.starts_at_zero = False  # so that a forced edit can be trained
 
     def _note_results(self, old: Expr, new: Expr) -> None:
-        """A scalar counts too, since nothing tells a loss from an energy or a score."""
+        """Notes the floats that a model returns in their old shape. A scalar counts, as it need not be a loss."""
         for before, after in zip(old.outputs, new.outputs):
             if shape_of(before.value) == shape_of(after.value) and jnp.issubdtype(after.value.dtype, jnp.inexact):
                 self.results.add(after)
@@ -127,7 +129,7 @@ class Pairing:
         return ids is previous.arguments[0] and ids in self.data and jnp.issubdtype(ids.value.dtype, jnp.integer)
 
     def _widths_of(self, old: Symbol, new: Symbol, reader: Expr) -> list[Width]:
-        """The axes of two values that stand in the same place. The first call also finds out where they come from."""
+        """Returns the axes of two values in the same place. The first call also accounts for their sources."""
         old, new = self._plain(old), self._plain(new)
         if (old, new) not in self._widths:
             widths = self._widths[old, new] = list(map(Width, shape_of(old.value), shape_of(new.value)))
@@ -192,38 +194,39 @@ def _chooses_a_class(node: Expr) -> bool:
 
 
 def _fails_at_zero(node: Expr) -> bool:
+    """Whether the primitive or its derivative is not finite where its `_divisor` is zero."""
     if node.tag == "integer_pow":
         return node.params["y"] < 0
     return node.tag in ("div", "sqrt", "rsqrt", "cbrt", "pow", "log")
 
 
 def _divisor(node: Expr) -> Symbol:
-    """The operand that the primitive or its derivative divides by."""
+    """Returns the operand that the primitive or its derivative divides by."""
     return node.arguments[1 if node.tag == "div" else 0]
 
 
 def _likeness(node: Expr) -> Hashable:
-    """What two primitives must share to be a pair."""
-    params = [(name, value) for name, value in node.params.items() if name not in _SIZE_PARAMS]
-    settings = repr([item for item in params if isinstance(item[1], int | float | tuple)])
+    """Returns what two primitives must share to be a pair."""
+    settings = [(k, x) for k, x in node.params.items() if k not in _SIZE_PARAMS and isinstance(x, int | float | tuple)]
     ranks = tuple(len(shape_of(symbol.value)) for symbol in (*node.arguments, *node.outputs))
-    return node._setting.phase, node._setting.path, span_of(node).spot, node.tag, settings, ranks
+    return node._setting.phase, node._setting.path, span_of(node).spot, node.tag, repr(settings), ranks
 
 
 def _is_replaced(node: Expr, draft: Draft) -> bool:
+    """Whether the edit takes this match out, rather than wrapping it."""
     if node._module_ty and node._setting.path in draft.plan.vacated:
         return True
     return any(isinstance(draft.plan.actions.get(anchor), Instead) for anchor in draft.anchors.get(node, ()))
 
 
 def _model_calls(root: Mox) -> list[Expr]:
-    """The outermost calls of modules in the forward pass."""
+    """Returns the outermost calls of modules in the forward pass."""
     modules = (node for node in walk(root) if node._module_ty and node._setting.phase == "forward")
     return [node for node in modules if module_frame(node).outermost is None]
 
 
 def _data_in(root: Mox) -> set[Symbol]:
-    """The values that depend on what the function or a model in it is given, other than weights and keys."""
+    """Returns the values that depend on what the function or a model in it is given, other than weights and keys."""
     given = {symbol for node in (root, *_model_calls(root)) for symbol in node.arguments}
     given -= {weight.symbol for weight in root.weights}
     given = {symbol for symbol in given if not is_key(symbol.value)}
@@ -231,6 +234,7 @@ def _data_in(root: Mox) -> set[Symbol]:
 
 
 def _constant(symbol: Symbol, recording: Recording) -> object:
+    """Returns the value of a literal or a closed-over constant, and None for any other variable."""
     if isinstance(symbol, Var):
         return recording.consts.get(symbol)
     assert isinstance(symbol, Literal)
@@ -238,4 +242,5 @@ def _constant(symbol: Symbol, recording: Recording) -> object:
 
 
 def _array_shapes(node: Expr) -> list[tuple[int, ...]]:
+    """Returns the shapes of the operands that are no scalars."""
     return [shape for symbol in node.arguments if (shape := shape_of(symbol.value))]

@@ -42,7 +42,7 @@ class PairedOp:
     data: Container[Symbol]  # the values that depend on the function's inputs
     doubts: list[Doubt]
     wholes: list[Width]  # the axes that have inlays, which are checked at the end
-    explained: set[Width] = field(default_factory=set)
+    explained: set[Width] = field(default_factory=set)  # the axes that a rule has accounted for
 
     def follow(self) -> None:
         """Relates the axes of the results to those of the operands."""
@@ -70,7 +70,7 @@ class PairedOp:
                 first.join(other)
 
     def carry(self, result: Width, along: Sequence[Width | None]) -> None:
-        """`along` has for each operand the axis that runs along `result`, or None."""
+        """Hands an axis on to the result. `along` has for each operand the axis that runs along `result`, or None."""
         widths = [width or Width(1, 1) for width in along]
         self.join(*(width for width in widths if width.sizes != (1, 1)), result)
         if self.new.tag in _KEEP_ZERO:
@@ -81,6 +81,7 @@ class PairedOp:
             result.rows = widths[0].rows
 
     def inlay(self, whole: Width, parts: Sequence[Width], old: np.ndarray, new: np.ndarray) -> None:
+        """Notes that `parts` lie within `whole`, at the indices `old` in the old trace and `new` in the edited one."""
         if whole.is_resized or not np.array_equal(old, new):
             cause = "needs the old entries in other places than the rest of the model does"
             whole.contain(Inlay(parts, old, new, lambda: self.doubt(cause)))
@@ -88,7 +89,7 @@ class PairedOp:
         self.explained.update((whole, *parts))
 
     def window(self, whole: Width, part: Width, starts: Sequence[int], steps: Sequence[int] = (1, 1)) -> None:
-        """`part` is a stretch of `whole`. `starts` and `steps` are for the old trace and the new."""
+        """Notes that `part` is a stretch of `whole`. `starts` and `steps` are for the old trace and the new."""
         if part.sizes == whole.sizes:
             self.join(whole, part)
         else:
@@ -101,7 +102,7 @@ class PairedOp:
         self.window(width, Width(size, size), (0, 0))
 
     def merged(self, parts: Sequence[Width]) -> Width:
-        """The axis that a reshape makes of several."""
+        """Returns the axis that a reshape makes of several."""
         parts = [part for part in parts if part.sizes != (1, 1)]
         if len(parts) == 1:
             return parts[0]
@@ -114,12 +115,12 @@ class PairedOp:
         return whole
 
     def contract(self, left: Width, right: Width) -> None:
-        """A product sums over these axes, so the new entries must be zero in one operand, which has to be a weight."""
+        """Follows a product's sum over these axes. The new entries must be zero in an operand that is a weight."""
         self.join(left, right)
         if left.new <= left.old:
             return
-        rows = [width.rows for width, value in zip((left, right), self.new.arguments) if value not in self.data]
-        rows = list(filter(None, rows))
+        sides = zip((left, right), self.new.arguments)
+        rows = [width.rows for width, value in sides if width.rows and value not in self.data]
         if rows and left.rows != right.rows:  # a weight times itself is a penalty or a norm, and not a layer
             for row in rows[-1]:
                 row.starts_at_zero = True
@@ -166,6 +167,7 @@ def _reshape(pair: PairedOp) -> None:
 
 
 def _end_to_end(pair: PairedOp, whole: list[Width], pieces: list[list[Width]], axis: int) -> None:
+    """Follows a concatenation or a split: the pieces lie one after the other along `axis` of the whole."""
     starts = np.zeros(2, int)
     for piece in pieces:
         pair.window(whole[axis], piece[axis], list(starts))
@@ -216,7 +218,7 @@ def _dot(pair: PairedOp) -> None:
 
 
 def _convolution(pair: PairedOp) -> None:
-    """The channels on both sides are the groups, each with its own channels. A plain convolution has one group."""
+    """Follows the channels, which on both sides are the groups times each group's own. A plain one has one group."""
     specs = zip((*pair.operands, *pair.results), pair.new.params["dimension_numbers"])
     (batch, inputs), (columns, rows), (result_batch, outputs) = (
         [value[at] for at in spec[:2]] for value, spec in specs

@@ -19,9 +19,13 @@ _WAY_ROUND = 'Pass `resize="force"` to make the edit all the same, and train the
 
 
 def require_kept_meaning(pairing: Pairing, resized: Container[Symbol], renewed: set[Symbol]) -> None:
-    """`resized` are the kept weights that get a new shape, and `renewed` are the weights of new modules."""
+    """Refuses a resize after which a kept weight or a result would mean something else.
+
+    `resized` are the kept weights that get a new shape, and `renewed` are the weights of new modules.
+    """
     root = pairing.after.mox
 
+    # Find the primitives that compute with kept weights, or with what is made of those alone.
     weights = {weight.symbol for weight in root.weights if weight.symbol in pairing.twins or weight.argument is None}
     kept = _reach(root, weights - renewed) - pairing.data
     readers = [node for node in walk(root) if _computes_with(node, kept, pairing.data) and not is_initialising(node)]
@@ -50,7 +54,10 @@ def require_kept_meaning(pairing: Pairing, resized: Container[Symbol], renewed: 
 
 
 def _require_harmless(root: Expr, doubts: list[Doubt], losses: dict[Symbol, str]) -> None:
-    """Searches from all doubts at once, and from each alone only to name the cause of a refusal."""
+    """Refuses a doubt that reaches a value in `losses`.
+
+    It searches from all doubts at once, and from each alone only to name the cause of a refusal.
+    """
 
     def first_loss(some: list[Doubt]) -> str | None:
         reached = dependents([root], {symbol for doubt in some for symbol in doubt.values})
@@ -63,11 +70,12 @@ def _require_harmless(root: Expr, doubts: list[Doubt], losses: dict[Symbol, str]
 
 
 def _reach(root: Expr, values: set[Symbol]) -> set[Symbol]:
+    """Returns these values and all that depend on them."""
     return values | dependents([root], values)
 
 
 def _conditions(root: Expr) -> Iterator[Symbol]:
-    """The values that choose a branch or end a loop. They reach what follows, although no dataflow shows it."""
+    """Yields the values that choose a branch or end a loop. They reach what follows, although no dataflow shows it."""
     for node in (node for node in walk(root) if node._setting.phase == "forward" and not is_update(node)):
         if node.tag == "cond":
             yield node.arguments[0]
@@ -76,7 +84,10 @@ def _conditions(root: Expr) -> Iterator[Symbol]:
 
 
 def _computes_with(node: Expr, weights: set[Symbol], data: set[Symbol]) -> bool:
-    """Scalars that are made of weights alone do not count, so that a loss may have a penalty on the weights."""
+    """Whether it is a primitive of the forward pass with an array among `weights` as an operand.
+
+    Scalars that are made of weights alone do not count, so that a loss may have a penalty on the weights.
+    """
     if not node._is_primitive or node._setting.phase != "forward" or is_update(node):
         return False
     if data.isdisjoint(node.arguments) and not any(shape_of(symbol.value) for symbol in node.outputs):

@@ -25,7 +25,7 @@ class Inlay(NamedTuple):
     on_conflict: Callable[[], None]
 
     def sources(self) -> np.ndarray:
-        """The old index in the whole for each entry of the table `new`."""
+        """Returns the old index in the whole for each entry of the table `new`."""
         padded = np.pad(self.old, (0, 1), constant_values=NEW)  # so that the index `NEW` finds `NEW`
         return padded[np.ix_(*(part.sources for part in self.parts))]
 
@@ -66,6 +66,7 @@ class Width:
             ours._inlays += theirs._inlays
 
     def contain(self, inlay: Inlay) -> None:
+        """Notes that other axes lie within this one."""
         self._leader._inlays.append(inlay)
 
     @cached_property
@@ -80,6 +81,7 @@ class Width:
         sources = np.full(self.new, _OPEN) if self.is_resized else np.arange(self.new)
         unplaced = np.arange(self.old)
         for inlay in self._inlays:
+            # Take the inlay only if it agrees with the earlier ones, repeats no entry, and leaves room for the rest.
             tried = sources.copy()
             tried[inlay.new] = inlay.sources()
             rest = np.setdiff1d(unplaced, inlay.old)
@@ -89,6 +91,7 @@ class Width:
                 sources, unplaced = tried, rest
             else:
                 inlay.on_conflict()
+        # The old entries that no inlay has placed fill the first open places.
         free = np.flatnonzero(sources == _OPEN)
         sources[free] = NEW
         sources[free[: len(unplaced)]] = unplaced[: len(free)]
@@ -96,7 +99,7 @@ class Width:
 
 
 def rows_of_all(widths: Sequence[Width]) -> tuple[Width, ...]:
-    """The `rows` of an axis that is zero only where each of these is."""
+    """Returns the `rows` of an axis that is zero only where each of these is."""
     if all(width.rows for width in widths):
         return tuple(dict.fromkeys(row for width in widths for row in width.rows))
     return ()

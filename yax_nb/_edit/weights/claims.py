@@ -22,6 +22,8 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Weight, path_text, starts_with
 
 
 class Claim(NamedTuple):
+    """The terms on which a claimed weight may be read."""
+
     may_read: Callable[[Expr], bool]
     refusal: str  # what is said of the weight, with {use} in place of the other reader
 
@@ -41,13 +43,15 @@ def is_within(reader: Expr, method: Hashable) -> bool:
 
 
 def require_decoded(plan: Plan, root: Mox, first: Mox | None) -> None:
-    """Refuses a use of a kernel that no boundary is around, and that so gets what is stored in its place.
+    """Refuses a use of a kernel outside every boundary, which would get the stored arrays and not the kernel.
 
-    A penalty on the weights of a training step may as well be meant for an adapter's kernel as it is stored.
+    A mere penalty on an adapted or rounded kernel only gets a warning, as it may be meant for the stored array.
     """
-    for call in outermost_calls(recording_of(root)) if plan.forms else ():
+    if not plan.forms:
+        return
+    for call in outermost_calls(recording_of(root)):
         forms = {path: form for path, form in call.frame.forms if form.plan is plan and not form.scopes}
-        for weight, _ in call.views if forms else ():
+        for weight, _ in call.views:
             own = weight.path[len(call.frame.model.prefix) :]
             if (form := forms.get(own) or forms.get(own[:-1])) is None:
                 continue
@@ -68,6 +72,7 @@ class _Claims:
         draft.add(checks=[self.check])
 
     def check(self, plan: Plan, root: Mox, first: Mox | None) -> None:
+        """Refuses a trace in which a claimed weight has a reader that no claim allows. This is a `Check`."""
         plans = recording_of(root).program.plans
         # This edit and later ones bring code that was written for the new weights.
         knowing = plans[plans.index(plan) :] if plan in plans else ()
@@ -82,7 +87,9 @@ class _Claims:
                     own = (terms for top, terms in claims.items() if top == name.top or not plan.by_call)
                     found[weight.symbol] |= dict.fromkeys(own, weight.path)
         for symbol, paths in found.items():
-            for reader in readers_in(root)[symbol] if paths else ():
+            if not paths:
+                continue
+            for reader in readers_in(root)[symbol]:
                 if any(each.may_read(reader) for each in paths) or span_of(reader).context.owner.added in knowing:
                     continue
                 terms, path = next(iter(paths.items()))

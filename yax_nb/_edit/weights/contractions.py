@@ -1,22 +1,24 @@
 """The matrix products and convolutions that take one of a module's weights as it is."""
 
 from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from yax_nb._trace.forms.matrices import Roles
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import PLAIN_PRODUCTS
-from yax_nb._tree.symbols import Origin, origin_of
+from yax_nb._tree.symbols import Origin, Symbol, Weight, origin_of
 
 
 class Contraction(NamedTuple):
+    """A product or a convolution with a kernel as one operand."""
+
     node: Expr
     side: int  # which operand the kernel is
-    origin: Origin
+    origin: Origin  # the stored array that this operand is a view of
 
     @property
     def roles(self) -> Roles:
-        """By the axes of the operand, as the equation has it."""
+        """The batch, contracted and free axes of the kernel, numbered as the equation's operand has them."""
         rank = len(self.node.arguments[self.side].value.shape)
         return Roles.of_operand(self.node.tag, self.node.params, self.side, rank)
 
@@ -31,8 +33,8 @@ def is_adapter(node: Expr) -> bool:
     return any(call._module_ty and issubclass(call._module_ty, Adapter) for call in calls)
 
 
-def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Contraction]:
-    """Those with one of the stored arrays `kernels` on exactly one side. Adapters are not kernels."""
+def contractions(nodes: Iterable[Expr], kernels: Container[Symbol]) -> Iterator[Contraction]:
+    """Yields the products with one of the stored arrays `kernels` on exactly one side, except those of adapters."""
     for node in nodes:
         if node.tag in PLAIN_PRODUCTS and node._setting.phase == "forward":
             origins = [origin_of(symbol) for symbol in node.arguments]
@@ -41,5 +43,6 @@ def contractions(nodes: Iterable[Expr], kernels: Container[Any]) -> Iterator[Con
                 yield Contraction(node, *sides[0])
 
 
-def params_of(node: Expr) -> dict[Any, Any]:
+def params_of(node: Expr) -> dict[Symbol, Weight]:
+    """Returns the params at and below a node, by symbol."""
     return {weight.symbol: weight for weight in node.weights if weight.collection == "params"}

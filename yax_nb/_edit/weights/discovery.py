@@ -1,4 +1,9 @@
-"""Finds the weights of new and resized modules that declare them when called, by initialising the edited model."""
+"""Finds the weights of new and resized modules that declare them when called, by initialising the edited model.
+
+Such a module has no weights until it runs. So the edited function is traced as far as the model's call, and there
+`init` is staged instead. Its jaxpr is cut down to the new variables and kept in the plan, and `migrate` runs that. A
+variable is named here by a key: its collection, followed by its path.
+"""
 
 import functools
 import math
@@ -10,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from yax_nb._edit.draft import Draft
@@ -44,7 +50,7 @@ class _InitialVariables:
 
     paths: list[KeyPath]
     shapes: list[Any]  # as one layer sees them, boxes included
-    jaxpr: Any
+    jaxpr: core.Jaxpr  # from `consts` and a key to one layer's arrays
     consts: list[Any]
     framework: Framework
     stack: Stack
@@ -70,14 +76,16 @@ class _InitialVariables:
 
         def initialise(kept: list[list[Any]], key: Any) -> list[Any]:
             values = jax.tree.unflatten(treedef, self._initialise(key))
-            return jax.tree.leaves(list(map(_keeping, values, kept, self.inputs, map(self.sources.get, self.paths))))
+            return jax.tree.leaves(
+                list(map(_with_old_entries, values, kept, self.inputs, map(self.sources.get, self.paths)))
+            )
 
         made = through_device(jax.jit(initialise, out_shardings=[leaf.sharding for leaf in leaves]), kept, key)
         return jax.tree.unflatten(treedef, made)
 
-    def _initialise(self, key: Any) -> list[Any]:
-        def layer(key: Any) -> list[Any]:
-            return jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, key)
+    def _initialise(self, key: jax.Array) -> list[jax.Array]:
+        """Returns the initial arrays, with a key of its own for each layer of the stack."""
+        layer = functools.partial(jax.core.eval_jaxpr, self.jaxpr, (), *self.consts)
 
         if not self.stack.axes:
             return layer(key)
@@ -85,8 +93,8 @@ class _InitialVariables:
         return [self.stack.arrange(x.reshape(*self.stack.sizes, *x.shape[1:])) for x in stacked]
 
 
-def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...], sources: list[np.ndarray] | None) -> Any:
-    """`value` with the entries of the old weight where `sources` has them, or else in the corner.
+def _with_old_entries(value: Any, olds: list[Any], inputs: tuple[int, ...], sources: list[np.ndarray] | None) -> Any:
+    """Returns `value` with the entries of the old weight where `sources` has them, or else in the corner.
 
     A kernel's new inputs start at zero.
     """
@@ -106,7 +114,7 @@ def _keeping(value: Any, olds: list[Any], inputs: tuple[int, ...], sources: list
 
 
 def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
-    """By the place of each kernel among the arguments."""
+    """Returns the axes of each kernel that its product sums over, by the kernel's place among the arguments."""
     params = params_of(draft.recording.mox)
     axes = {}
     for found in contractions(draft.nodes, params):
@@ -117,6 +125,7 @@ def _contracted_axes(draft: Draft) -> dict[KeyPath, tuple[int, ...]]:
 
 def discover(draft: Draft, signature: Callable[[], Signature]) -> None:
     """Adds to the edit what `init` makes under the new modules' paths, and whatever has a new shape."""
+    # Group the new modules' paths by model. With `resize`, any model may have new shapes.
     tops: dict[Hashable, tuple[Mox, Storage, list[KeyPath]]] = {}
     resized = [(node, None) for node in draft.modules if draft.plan.resize and _is_declaring_top(node)]
     for node, path in [*draft.new_modules, *resized]:
@@ -124,6 +133,7 @@ def discover(draft: Draft, signature: Callable[[], Signature]) -> None:
         if path is not None or storage.can_change():
             key = top.names[0].general, tuple(storage.roots.values())
             tops.setdefault(key, (node, storage, []))[2].extend([] if path is None else [path])
+    # Initialise each of those models, in the order of their calls.
     order = {frame: index for index, frame in enumerate(draft.recording.frames.values())}
     for node, storage, paths in sorted(tops.values(), key=lambda item: order[module_frame(item[0]).top]):
         exact = module_frame(node).top.names[0].exact
@@ -132,8 +142,8 @@ def discover(draft: Draft, signature: Callable[[], Signature]) -> None:
             anew.discard(())  # the empty path is then that of another model, as of a tied head with its own `apply`
         if initialised := _initialise(signature(), draft.program(), exact, anew):
             unedited = functools.partial(_initialise, draft.recording.signature, draft.recording.program, exact, anew)
-            wanted = _wanted(draft, storage, set(paths), initialised[1], functools.cache(unedited))
-            _note(draft, storage, wanted, set(paths), *initialised)
+            wanted = _made_by_edit(draft, storage, set(paths), initialised[1], functools.cache(unedited))
+            _add_fresh(draft, storage, wanted, set(paths), *initialised)
 
 
 def place_kept(draft: Draft, edited: Recording) -> None:
@@ -161,7 +171,10 @@ def place_kept(draft: Draft, edited: Recording) -> None:
 
 
 def _require_same_places(draft: Draft, pairing: Pairing, resized: set[Symbol]) -> None:
-    """Another trace may lack the code that decided where the entries go, or have more of it."""
+    """Refuses a replay that would place the old entries differently than the edit first did.
+
+    Another trace may lack the code that decided where the entries go, or have more of it.
+    """
     placed = dict(draft.plan.edit.placed)
     for weight in pairing.after.mox.weights:
         if weight.symbol in resized and (widths := pairing.known_widths(weight.symbol)):
@@ -179,14 +192,17 @@ def _require_same_places(draft: Draft, pairing: Pairing, resized: set[Symbol]) -
 def drop_undeclared(draft: Draft, edited: Recording) -> bool:
     """Drops the params that configured modules no longer declare, such as a bias. Says if there were any."""
     idle = _params_in_use(draft.recording.mox) - _params_in_use(edited.mox) if draft.configured else set()
+    if not idle:
+        return False
     # A submodule that has gone idle may still run in another mode or method.
-    running = {node._setting.path for node in walk(edited.mox)} if idle else set()
+    running = {node._setting.path for node in walk(edited.mox)}
     plan = draft.plan
-    for node in draft.modules if idle else ():
+    for node in draft.modules:
         if _is_declaring_top(node) and (storage := Storage.of(node, draft)).can_change():
             paths = (w.path for w in node._held() if w.argument in idle and w.path[:-1] in running)
             keys = [("params", *storage.own_path(path)) for path in paths]
             keys = [key for key in keys if _is_below(key, draft.configured)]
+            # An idle param is dropped only if `init` no longer makes it.
             made = keys and _initialise(edited.signature, edited.program, module_frame(node).names[0].exact, ())
             if made and (gone := [key for key in keys if not any(key[:n] in made[1] for n in range(len(key) + 1))]):
                 draft.add(dropped=[storage.place("params", key[1:]) for key in gone])
@@ -194,17 +210,22 @@ def drop_undeclared(draft: Draft, edited: Recording) -> bool:
 
 
 def _params_in_use(mox: Mox) -> set[KeyPath | None]:
+    """Returns the places among the arguments of the params that something computes with."""
     used = {symbol for node in walk(mox) for symbol in stored_operands(node)}
     return {weight.argument for weight in mox._held() if weight.collection == "params" and weight.symbol in used}
 
 
 def _is_declaring_top(node: Mox) -> bool:
+    """Whether it is the outermost call of a model whose modules declare their weights when called."""
     frame = module_frame(node)
     return frame.top is frame and frame.model.framework.declares_weights
 
 
 def _initialise(signature: Signature, edited: Program, wanted: Hashable, anew: Collection[KeyPath]) -> Any:
-    """The jaxpr of `init` for the model's call that is named `wanted`, and the shapes of its variables."""
+    """Returns the jaxpr of `init` for the model's call that is named `wanted`, and the shapes of its variables.
+
+    Returns None if that call does not run, or is itself an `init`.
+    """
     found: list[Any] = []
 
     def hook(name: CallName, host: Host, call: Callable[[Host], Any]) -> None:
@@ -221,14 +242,17 @@ def _initialise(signature: Signature, edited: Program, wanted: Hashable, anew: C
     return None
 
 
-def _wanted(
+def _made_by_edit(
     draft: Draft,
     storage: Storage,
     new_paths: set[KeyPath],
     made: dict[KeyPath, Any],
     unedited: Callable[[], Any],
 ) -> list[KeyPath]:
-    """Of the variables that `init` made, by collection and path, those that are the edit's doing."""
+    """Returns the keys of those variables in `made` that are new or resized because of the edit.
+
+    `unedited()` initialises the model without the edit, to tell a resize from a shape that depends on the input.
+    """
     stored = {(held.collection, *held.path): shape_of(held.value) for held, _ in storage.carried.frame.variables}
 
     def shape(variables: dict[KeyPath, Any], key: KeyPath) -> Any:
@@ -255,12 +279,19 @@ def _wanted(
 
 
 def _is_below(key: KeyPath, modules: set[KeyPath]) -> bool:
+    """Whether the variable with this key lies at or below one of these paths."""
     return any(key[1:length] in modules for length in range(1, len(key)))
 
 
-def _note(
-    draft: Draft, storage: Storage, wanted: list[KeyPath], new_paths: set[KeyPath], closed: Any, shapes: Any
+def _add_fresh(
+    draft: Draft,
+    storage: Storage,
+    wanted: list[KeyPath],
+    new_paths: set[KeyPath],
+    closed: core.ClosedJaxpr,
+    shapes: dict[KeyPath, Any],
 ) -> None:
+    """Adds the `wanted` variables to the plan, as one `Fresh` for each way in which they are stacked."""
     known = {path for fresh in draft.plan.fresh for path in fresh.paths}
     groups: dict[Stack, tuple[WeightView | None, dict[KeyPath, Any]]] = {}
     for key in wanted:
@@ -268,39 +299,39 @@ def _note(
         if not _is_below(key, new_paths):
             draft.note_resized(storage.node, key[1:])
         if storage.place(str(key[0]), key[1:]) not in known:
-            near = _nearest(storage, str(key[0]), key[1:])
+            near = _nearest_weight(storage, str(key[0]), key[1:])
             groups.setdefault(stack_of(near) if near else Stack(), (near, {}))[1][key] = shapes[key]
     for stack, (near, values) in groups.items():
         values = dict(sorted(values.items()))
-        jaxpr, consts = _only(closed, shapes, values)
+        jaxpr, consts = _initialiser_of(closed, shapes, values)
         paths = [storage.place(str(key[0]), key[1:]) for key in values]
         neighbour = near and Storage.holder(near.weight, draft)
         renewed = [_is_below(key, new_paths) for key in values]
         contracted = {} if all(renewed) else draft.once(_contracted_axes, lambda: _contracted_axes(draft))
-        inputs = [contracted.get(path, ()) for path in paths]
         fresh = _InitialVariables(
-            paths,
-            list(values.values()),
-            jaxpr,
-            consts,
-            storage.model.framework,
-            stack,
-            neighbour or None,
-            renewed,
-            inputs,
+            paths=paths,
+            shapes=list(values.values()),
+            jaxpr=jaxpr,
+            consts=consts,
+            framework=storage.model.framework,
+            stack=stack,
+            neighbour=neighbour or None,
+            renewed=renewed,
+            inputs=[contracted.get(path, ()) for path in paths],
         )
         draft.add(fresh=[fresh])
 
 
-def _nearest(storage: Storage, collection: str, path: KeyPath) -> WeightView | None:
-    """The old weight of that collection, or else a param, that shares most of the path."""
+def _nearest_weight(storage: Storage, collection: str, path: KeyPath) -> WeightView | None:
+    """Returns the old weight of that collection, or else a param, that shares most of the path."""
     table = storage.draft.once(("nearest", storage), lambda: _first_below(storage))
     keys = ((name, path[:length]) for name in (collection, "params") for length in range(len(path), -1, -1))
     return next((table[key] for key in keys if key in table), None)
 
 
-def _first_below(storage: Storage) -> dict[Any, WeightView]:
-    table: dict[Any, WeightView] = {}
+def _first_below(storage: Storage) -> dict[tuple[str, KeyPath], WeightView]:
+    """Returns the first old weight below each module, by collection and the module's path."""
+    table: dict[tuple[str, KeyPath], WeightView] = {}
     for view in storage.carried.views:
         path = storage.own_path(view.weight.path)
         for length in range(len(path)):
@@ -308,13 +339,15 @@ def _first_below(storage: Storage) -> dict[Any, WeightView]:
     return table
 
 
-def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
+def _initialiser_of(
+    closed: core.ClosedJaxpr, shapes: dict[KeyPath, Any], wanted: dict[KeyPath, Any]
+) -> tuple[core.Jaxpr, list[Any]]:
+    """Cuts the jaxpr of `init` down to the `wanted` variables. Returns it with the constants that it still needs."""
     used = [key in wanted for key in sorted(shapes) for _ in jax.tree.leaves(shapes[key])]
-    count = len(closed.consts)
     quiet = _without_prints(markers.strip(closed.jaxpr))
     flat = jax.make_jaxpr(lambda consts, key: jax.core.eval_jaxpr(quiet, consts, key))
     whole = flat([var.aval for var in closed.jaxpr.constvars], closed.jaxpr.invars[0].aval)
-    jaxpr, needed = partial_eval.dce_jaxpr(whole.jaxpr, used, instantiate=[False] * count + [True])
+    jaxpr, needed = partial_eval.dce_jaxpr(whole.jaxpr, used, instantiate=[False] * len(closed.consts) + [True])
     consts = [const for const, is_needed in zip(closed.consts, needed) if is_needed]
     if any(isinstance(const, jax.core.Tracer) for const in consts):
         raise EditError(
@@ -324,11 +357,11 @@ def _only(closed: Any, shapes: Any, wanted: Any) -> tuple[Any, list[Any]]:
     return jaxpr, consts
 
 
-def _without_prints(jaxpr: Any) -> Any:
-    """JAX never counts them as dead, nor the activations that they show."""
+def _without_prints(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Removes debug prints. JAX never counts those as dead, and so would keep the activations that they show."""
     if not jaxpr.effects:
         return jaxpr
-    eqns, gone = [], set()
+    eqns, gone = [], set[Any]()
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in ("debug_print", "debug_callback"):
             gone |= eqn.effects
@@ -340,5 +373,5 @@ def _without_prints(jaxpr: Any) -> Any:
     return jaxpr.replace(eqns=eqns, effects=jaxpr.effects - gone)
 
 
-def _inner_effects(eqn: Any) -> set[Any]:
+def _inner_effects(eqn: core.JaxprEqn) -> set[Any]:
     return {effect for body in compat.bodies(eqn) for effect in body.jaxpr.effects}

@@ -1,10 +1,13 @@
-"""Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded."""
+"""Where a model's weights are among the arguments of the traced call, and how they are stacked and sharded.
 
-from collections import defaultdict
+A weight has a path in its model, such as `("Dense_0", "kernel")`, and a place among the arguments, such as `(0,
+"params", "Dense_0", "kernel")`. An edit thinks in paths, and `migrate` needs places. `Storage` translates.
+"""
+
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from yax_nb._edit.draft import Draft
+from yax_nb._edit.draft import Draft, grouped
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import ObjectFramework
@@ -20,13 +23,14 @@ from yax_nb._tree.symbols import KeyPath, Symbol, Weight, origin_of, shape_of, s
 
 
 def root_of(weight: Weight, prefix: KeyPath) -> KeyPath | None:
-    """The place of the weight's collection, if the function passes the weight on under its own path."""
+    """Returns the place of the weight's collection, if the function passes the weight on under its own path."""
     path, argument = weight.path[len(prefix) :], weight.argument or ()
     starts = range(len(argument) - len(path), 0, -1)
     return next((argument[:start] for start in starts if argument[start : start + len(path)] == path), None)
 
 
 def collection_roots(carried: Carried) -> dict[str, KeyPath]:
+    """Returns the place of each of a model's collections among the arguments."""
     roots: dict[str, KeyPath] = {}
     for weight, _ in carried.views:
         if weight.collection not in roots and (root := root_of(weight, carried.frame.model.prefix)):
@@ -35,29 +39,32 @@ def collection_roots(carried: Carried) -> dict[str, KeyPath]:
 
 
 class Storage:
-    """The variables of the model that a module node belongs to."""
+    """Knows where the variables of one model are among the arguments, and where new ones would go."""
 
     def __init__(self, node: Mox, draft: Draft) -> None:
         self.node, self.draft, self.carried = node, draft, holdings_of(node).model
         self.model = module_frame(node).model
         self.roots = collection_roots(self.carried)
         places = {(weight.collection, root_of(weight, self.model.prefix)) for weight, _ in self.carried.views}
+        # Whether the function puts one collection together from several places.
         self.is_scattered = any(root and root != self.roots[collection] for collection, root in places)
 
     @staticmethod
     def of(node: Mox, draft: Draft) -> "Storage":
+        """Returns the storage of the model that a module node belongs to."""
         return draft.once(holdings_of(node).model, lambda: Storage(node, draft))
 
     @staticmethod
     def holder(weight: Weight, draft: Draft) -> KeyPath | None:
-        """The place of a weight's box or variable among the arguments, or its own."""
+        """Returns the place of a weight's box or variable among the arguments, or else its own. None if it has none."""
         return weight.argument and paths.holder_path(draft.arguments, weight.argument)
 
     def own_path(self, path: KeyPath) -> KeyPath:
-        """A node's path without the modules that the model runs in."""
+        """Returns a node's path without the modules that the model runs in."""
         return path[len(self.model.prefix) :]
 
     def can_change(self) -> bool:
+        """Whether the model's weights lie together among the arguments, so that an edit can add or drop some."""
         if self.model.location is not None:
             return True
         root = next(iter(self.roots.values()), ())
@@ -74,7 +81,7 @@ class Storage:
         )
 
     def place(self, collection: str, path: KeyPath) -> KeyPath:
-        """Where a variable or a module goes among the arguments."""
+        """Returns where a variable or a module goes among the arguments, or raises if it can go nowhere."""
         if self.model.location is not None:
             return (*self.model.location, *path)
         if self.can_change():
@@ -84,6 +91,7 @@ class Storage:
                 f"The edit adds a `{collection}` collection, but the traced function takes bare "
                 f"{' and '.join(self.roots)}. Trace a function that takes all the variables, such as `model.apply`."
             )
+        # A model that had no weights gets them in an empty dict, if the call has one.
         if not self.carried.views:
             empty = [name for name, value in self.draft.arguments.items() if value == {} or value == {"params": {}}]
             if empty:
@@ -97,12 +105,13 @@ class Storage:
         return self.model.location is not None or root_of(weight, self.model.prefix) is not None
 
     def _root(self, collection: str) -> KeyPath | None:
-        """Where the collection is, or would go beside the others."""
+        """Returns the place of the collection, or that which it would get beside the others."""
         holders = (root[:-1] for name, root in self.roots.items() if len(root) > 1 and root[-1] == name)
         beside = ((*at, collection) for at in holders if isinstance(paths.read(self.draft.arguments, at), Mapping))
         return self.roots.get(collection) or next(beside, None)
 
     def refusal(self) -> EditError:
+        """Returns the error that says why this model's weights cannot be changed."""
         start = f"The edit changes the weights of {self.node.xpath}, but"
         weights = [view.weight for view in self.carried.views]
         if not weights or any(weight.symbol in self.draft.recording.consts for weight in weights):
@@ -137,19 +146,20 @@ class Storage:
 
 
 def stack_of(view: WeightView) -> Stack:
+    """Returns the axes along which a scan or a `vmap` has stacked the weight, with their sizes."""
     axes, shape = view.stack_axes or (), shape_of(view.weight.symbol.value)
     return Stack(axes, tuple(shape[axis] for axis in axes))
 
 
 def views_of(node: Mox) -> Iterator[WeightView]:
-    """How the module's code sees the weights at and below it, its own first."""
+    """Yields how the module's code sees the weights at and below it, its own first."""
     holdings = holdings_of(node)
     yield from holdings.own.views if holdings.own else ()
     yield from holdings.model.by_module.get(holdings.path, ())
 
 
 def stack_around(node: Expr) -> Stack:
-    """How the weights of the nearest modules under the same scans and vmaps are stacked."""
+    """Returns how the weights of the nearest modules under the same scans and vmaps are stacked."""
     lifts = lifts_of(node)
     for outer in (node, *reversed(node._ancestry)):
         if not lifts or lifts_of(outer) != lifts:
@@ -169,11 +179,15 @@ def lifts_of(node: Expr) -> list[str]:
 
 
 def outermost_calls(recording: Recording) -> list[Carried]:
+    """Returns the variables of each call of a whole model in the trace."""
     return [carried for carried in recording.carried if carried.frame.top is carried.frame]
 
 
 def mirrors_of(recording: Recording) -> dict[KeyPath, KeyPath]:
-    """In a traced training step, the optimiser's state must change with the params. Mutable objects have none."""
+    """Maps the place of each of an optimiser's moments to that of its params, since both must change together.
+
+    A model that is a mutable object has no mirrors.
+    """
     calls = (
         each for each in outermost_calls(recording) if not (recording.signature.objects and each.frame.model.location)
     )
@@ -182,7 +196,7 @@ def mirrors_of(recording: Recording) -> dict[KeyPath, KeyPath]:
 
 
 def _mirrors(recording: Recording, root: KeyPath) -> list[KeyPath]:
-    """The other parts of the arguments that are shaped like the weights at `root`: an optimiser's moments."""
+    """Returns the other parts of the arguments that are shaped like the weights at `root`: an optimiser's moments."""
     signature = recording.signature
     weights = {weight.argument for weight in recording.mox._held()}
     shapes = {path: shape_of(aval) for path, aval in zip(signature.paths, signature.avals)}
@@ -200,7 +214,7 @@ def is_view(node: Expr) -> bool:
 
 
 def stored_operands(node: Expr) -> list[Any]:
-    """The stored arrays that a primitive computes with, or the root returns, through any views of them."""
+    """Returns the stored arrays that a primitive computes with, or the root returns, through any views of them."""
     if isinstance(node, Mox) and node.parent is None and node._recording:
         return recording_of(node).returned
     if not node._is_primitive or is_view(node):
@@ -210,12 +224,9 @@ def stored_operands(node: Expr) -> list[Any]:
 
 @kept_on_node
 def readers_in(root: Expr) -> Mapping[Symbol, list[Expr]]:
-    """For each stored array, the nodes of the forward pass that have it among their `stored_operands`."""
-    found = defaultdict(list)
-    for node in (node for node in walk(root) if node._setting.phase == "forward"):
-        for symbol in stored_operands(node):
-            found[symbol].append(node)
-    return found
+    """Returns for each stored array the nodes of the forward pass that have it among their `stored_operands`."""
+    forward = (node for node in walk(root) if node._setting.phase == "forward")
+    return grouped((symbol, node) for node in forward for symbol in stored_operands(node))
 
 
 def use_text(reader: Expr) -> str:
