@@ -1,4 +1,8 @@
-"""Which arrays a selection of nodes, and `leaf=`, stand for."""
+"""Which arrays a selection of nodes, and `leaf=`, stand for.
+
+`split`, `mask` and `weight_table` share this. A node stands for all its weights, with two exceptions: a row of a
+`weight_table` stands for its own array, and a node that is selected for being `@added` stands for its new weights.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from yax_nb._edit.draft import grouped
 from yax_nb._edit.matching import notices
 from yax_nb._errors import EditError, warn
 from yax_nb._query.language.tokens import did_you_mean, nearest
@@ -23,7 +28,7 @@ _ADDED = re.compile(r"(@|attribute::)\s*added\b")
 
 
 def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
-    """In document order. One that several of the nodes hold is there several times."""
+    """Returns the selected weights in document order. One that several of the nodes hold is there several times."""
     names = _names(leaf)
     nodes = chosen(selection, mox, error=EditError)
     held = _held(selection, nodes, mox)
@@ -32,12 +37,13 @@ def chosen_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
     notices.of_uncalled(selection, nodes, mox)
     if names is None or not held:
         return held
+    # A weight goes by each key of its path below its module, so "kernel" takes in `kernel/q` too.
     holders = modules_by_path(mox)
     known = [set(map(str, weight.path[len(home_of(weight, holders)) :])) for weight in held]
     there = sorted(set[str]().union(*known))
-    for name in (name for name in names if name not in there):
+    if unknown := [name for name in names if name not in there]:
         raise EditError(
-            f"The selected nodes hold no array named {name!r}.{did_you_mean(nearest(name, there))} "
+            f"The selected nodes hold no array named {unknown[0]!r}.{did_you_mean(nearest(unknown[0], there))} "
             f"Their names are: {', '.join(there[:20])}."
         )
     return [weight for weight, own in zip(held, known) if not own.isdisjoint(names)]
@@ -68,7 +74,8 @@ def trainable_weights(selection: Any, mox: Mox, leaf: Leaf) -> list[Weight]:
     return picked
 
 
-def _names(leaf: Any) -> list[str] | None:
+def _names(leaf: Leaf) -> list[str] | None:
+    """Returns `leaf` as a list of names, or None if it was not given."""
     if leaf is None:
         return None
     names = list(leaf) if isinstance(leaf, Iterable) and not isinstance(leaf, str) else [leaf]
@@ -78,12 +85,12 @@ def _names(leaf: Any) -> list[str] | None:
 
 
 def _held(selection: Any, nodes: Sequence[Expr], mox: Mox) -> list[Weight]:
-    """Rows of a `weight_table` stand for their own arrays, and not for all that their nodes hold."""
+    """Returns the weights of the nodes. Rows of a `weight_table` stand only for their own arrays."""
     if isinstance(selection, list | tuple) and any(map(_are_weights, selection)):
         return [weight for each in selection for weight in _held(each, select(each, mox), mox)]
     if not _are_weights(selection):
-        by_age = _by_age(selection, nodes, mox)
-        return [weight for node in nodes for weight in (_added(node) if node in by_age else node.weights)]
+        as_added = _only_for_being_added(selection, nodes, mox)
+        return [weight for node in nodes for weight in (_added(node) if node in as_added else node.weights)]
     if "path" not in selection or "collection" not in selection:
         raise EditError("Keep the columns `path` and `collection` in these rows: they name the arrays.")
     columns = selection["collection"], selection["path"]
@@ -92,8 +99,11 @@ def _held(selection: Any, nodes: Sequence[Expr], mox: Mox) -> list[Weight]:
     return [weight for weight in held if (weight.collection, path_text(weight.path)) in wanted]
 
 
-def _by_age(selection: Any, nodes: Sequence[Expr], mox: Mox) -> set[Expr]:
-    """Those that are selected only for being `@added`. Among them a `remat` does not stand for its old weights."""
+def _only_for_being_added(selection: Any, nodes: Sequence[Expr], mox: Mox) -> set[Expr]:
+    """Returns the nodes that the selection would miss if nothing were `@added`.
+
+    These stand only for their new weights, so that an added `remat` does not bring in the old ones inside it.
+    """
     members = list(selection) if isinstance(selection, list | tuple) else [selection]
     queries = {at: XPath(each) for at, each in enumerate(members) if isinstance(each, str | XPath)}
     if not any(_ADDED.search(query.text) for query in queries.values()):
@@ -104,7 +114,7 @@ def _by_age(selection: Any, nodes: Sequence[Expr], mox: Mox) -> set[Expr]:
 
 
 def _added(node: Expr) -> list[Weight]:
-    """The weights that edits have put in or reshaped, at and below a node."""
+    """Returns the weights that edits have put in or reshaped, at and below a node."""
     if not node.weights:
         return []
     if not node._module_ty and plain_model_of(node):  # it only reads weights, as the steps that decode a kernel do
@@ -116,7 +126,7 @@ def _added(node: Expr) -> list[Weight]:
 
 
 def _require_all_new(nodes: Sequence[Expr]) -> None:
-    """Nodes do not tell whether they were found for being `@added`, and so whether their old weights are meant."""
+    """Refuses a list of added nodes that hold old weights, since only a query can tell whether those are meant."""
     if all(node._setting.added for node in nodes):
         for node in nodes:
             if len({weight.identity for weight in _added(node)}) < len(node.weights):
@@ -127,17 +137,15 @@ def _require_all_new(nodes: Sequence[Expr]) -> None:
 
 
 def _are_weights(selection: Any) -> bool:
+    """Whether the selection is rows of a `weight_table`."""
     return is_frame(selection) and ROWS_ARE_WEIGHTS in selection.attrs
 
 
 def modules_by_path(mox: Mox) -> dict[KeyPath, list[Expr]]:
-    found: dict[KeyPath, list[Expr]] = {(): []}
-    for node in walk(mox):
-        if node._module_ty:
-            found.setdefault(node._setting.path, []).append(node)
-    return found
+    """Returns the calls of the module at each path. The empty path is always there."""
+    return {(): [], **grouped((node._setting.path, node) for node in walk(mox) if node._module_ty)}
 
 
 def home_of(weight: Weight, modules: Mapping[KeyPath, Any]) -> KeyPath:
-    """The path of the innermost module that is called and holds it."""
+    """Returns the path of the innermost module that is called and holds the weight."""
     return next(path for length in reversed(range(len(weight.path))) if (path := weight.path[:length]) in modules)

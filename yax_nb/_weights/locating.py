@@ -1,4 +1,9 @@
-"""Which part of the traced call's arguments some weights are."""
+"""Works out which part of the traced call's arguments some weights are.
+
+Users pass `variables`, bare `params` or a model, while a plan names each weight by its place among all arguments.
+The prefix joins the two. After `make_mox(model.apply)(variables, x)` it is `(0,)` for `variables`, and `(0,
+"params")` for `variables["params"]`. It is found by comparing paths and shapes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,14 +18,14 @@ from yax_nb._tree.symbols import KeyPath, path_text, shape_of, starts_with
 
 
 def weight_places(recording: Recording) -> list[KeyPath]:
-    """The parts of the arguments that hold weights, from whole arguments down to single collections."""
+    """Returns the parts of the arguments that hold weights, from whole arguments down to single collections."""
     roots = [root for carried in outermost_calls(recording) for root in collection_roots(carried).values()]
     roots += [frame.model.location for frame in recording.module_frames if frame.model.location]
     return list({root[:length]: None for root in roots for length in range(1, len(root) + 1)})
 
 
 def edited_places(recording: Recording) -> list[KeyPath]:
-    """A path for each place where a model is edited, to tell apart two models of one structure."""
+    """Returns a path for each place where a model is edited, to tell apart two models of one structure."""
     owners = ((next(frame.modules(), None), frame) for frame in recording.frames.values() if frame.hits)
     kernels = [form.kernel.place for plan in recording.program.plans for form in plan.forms if form.kernel.place]
     return kernels + [
@@ -31,6 +36,7 @@ def edited_places(recording: Recording) -> list[KeyPath]:
 
 
 def plans_since(edited: Mox, since: Mox | None) -> Sequence[Plan]:
+    """Returns the plans of the edits that were made after the Mox `since`, or all if that is None."""
     recording, earlier = recording_of(edited), recording_of(edited if since is None else since)
     plans, done = recording.program.plans, () if since is None else earlier.program.plans
     if plans[: len(done)] != done or earlier.program.fn is not recording.program.fn:
@@ -39,12 +45,13 @@ def plans_since(edited: Mox, since: Mox | None) -> Sequence[Plan]:
 
 
 def shapes_at(signature: Signature, prefix: KeyPath) -> dict[KeyPath, tuple[int, ...]]:
+    """Returns the shape of each traced array below `prefix`, by its path from there."""
     pairs = zip(signature.paths, signature.avals)
     return {path[len(prefix) :]: shape_of(aval) for path, aval in pairs if starts_with(path, prefix)}
 
 
 def arrays_in(weights: Any, prefix: KeyPath) -> dict[KeyPath, Any]:
-    """By path among the arguments, of which `weights` is the part at `prefix`."""
+    """Returns the arrays of `weights` by their paths among the arguments, of which it is the part at `prefix`."""
     signature, arrays, _ = take_call((weights,), {})
     return {(*prefix, *path[1:]): array for path, array in zip(signature.paths, arrays)}
 
@@ -62,7 +69,7 @@ def require_no_other_edit(
 
 
 def prefix_of(weights: Any, signature: Signature, recording: Recording, relevant: Iterable[KeyPath]) -> KeyPath:
-    """Which part of the call's arguments `weights` is."""
+    """Returns which part of the call's arguments `weights` is. The `relevant` paths decide among several that fit."""
     return prefix_for(arrays_in(weights, ()), signature, recording, relevant)
 
 
@@ -74,6 +81,7 @@ def prefix_for(
     places = {**dict.fromkeys(weight_places(recording)), **{path[:1]: None for path in relevant}}
     if not places:
         return (0,)
+    # A place fits if it has all the given paths, or all of its own are given. Note its first wrong shape, if any.
     fitting = {}
     for place in places:
         expected = shapes_at(signature, place)
@@ -90,6 +98,7 @@ def prefix_for(
             f"These are not the weights that the Mox takes at this point: {fault}. Pass what the traced function "
             "was given, or what `migrate` returned for an edited Mox. Of a train state, pass its `.params`."
         )
+    # Several places may match, as with two copies of a model. That matters only if they are treated differently.
     below = {place: {p[len(place) :] for p in relevant if starts_with(p, place)} for place in matching}
     concerned = [place for place in matching if below[place]]
     if any(below[place] != below[concerned[0]] for place in concerned):

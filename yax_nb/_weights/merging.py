@@ -1,4 +1,8 @@
-"""`merge`: puts the effect of edits into the weights, in the model's own layout."""
+"""`merge`: puts the effect of edits into the weights, in the model's own layout.
+
+Each `Form` and each `Mergeable` action knows how to fold itself into the weights. This module refuses what cannot be
+merged, and runs those steps in the right order.
+"""
 
 import functools
 import itertools
@@ -46,6 +50,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
             "`fold_batchnorm` has done away with a norm's own weights, so the merged model would be another function "
             "in training. To evaluate it, pass `evaluating=True`. To train it, start from the weights before that edit."
         )
+    # Find out which part of the traced call's arguments `weights` is.
     places = [form.kernel.place or () for form in forms]
     touched = [path for plan in plans for path in plan.touched]
     prefix = prefix_of(weights, recording.signature, recording, [*places, *touched])
@@ -77,6 +82,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
             if step.kernel is None or starts_with(step.kernel.place or (), prefix):  # or else it is another model's
                 changes |= _merged(step, read, moves[plan])
         weights = changed(changes)
+    # A model that carried its edits gives them up, and gets back those of `since`.
     for model in models_in(recording):
         if (location := model.location) and (framework := object_framework(read(location))):
             weights = paths.rewrite(weights, {location[len(prefix) :]: detach(read(location), framework, recording)})
@@ -84,6 +90,7 @@ def merge(edited: Mox, weights: PyTree, *, since: Mox | None = None, evaluating:
 
 
 def _merged(step: Form | Mergeable, read: Read, moves: Sequence[Move]) -> dict[KeyPath, Any]:
+    """Returns the changes of one step, which sees the weights as the `moves` before its edit had left them."""
     for move in reversed(moves):
         read = functools.partial(move.read, read)
     changes = step.merged(read)
@@ -96,7 +103,9 @@ def _mergeable_actions(plans: Sequence[Plan]) -> dict[Mergeable, Plan]:
     """Returns the actions that change a value, each with its plan. Refuses one that weights cannot express."""
     found: dict[Mergeable, Plan] = {}
     for plan in plans:
-        for action in () if isinstance(plan.edit.recipe, Equivalent) else plan.actions.values():
+        if isinstance(plan.edit.recipe, Equivalent):
+            continue
+        for action in plan.actions.values():
             if isinstance(action, Mergeable):
                 found[action] = plan
             elif not isinstance(action.ungated, Neutral):

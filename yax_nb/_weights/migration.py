@@ -1,4 +1,8 @@
-"""`migrate`: the weights that go with an edited Mox."""
+"""`migrate`: the weights that go with an edited Mox.
+
+`sub` sees no values, so each plan only says which weights go and how to make the new ones. `migrate` finds the plans
+that are still due (`stages.py`), and applies the `weight_changes` of each in turn.
+"""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -66,9 +70,8 @@ def migrate_arguments(
     """As `migrate`, for a whole call. Also returns the weights in it. An optimiser's new moments are zero."""
     recording, plans = recording_of(edited), plans_since(edited, since)
     arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    places = weight_places(recording)
     touched = [path for plan in plans for path in (*plan.touched, *plan.mirrors)]
-    for name in {path[0] for path in (*places, *touched, *mirrors_of(recording))}:
+    for name in {path[0] for path in (*weight_places(recording), *touched, *mirrors_of(recording))}:
         arguments[name] = _migrated(arguments[name], (name,), plans, key, recording, mirrored=True)
     held = min(places_of_weights(arguments, recording), key=len, default=None)
     return *paths.rewrite_call(arguments, {}), held and paths.read(arguments, held)
@@ -81,6 +84,7 @@ def places_of_weights(arguments: Mapping[Any, Any], recording: Recording) -> lis
 
 
 def is_weights(value: Any) -> bool:
+    """Whether it is a dict of weights, or an object of a framework."""
     return isinstance(value, Mapping) or framework_of(value) is not None
 
 
@@ -106,13 +110,15 @@ def _migrated(
     recording: Recording,
     mirrored: bool,
 ) -> Any:
+    """Applies `plans` in turn to `weights`, which are the part of the arguments at `prefix`."""
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(weights)):
-        key = None
+        key = None  # abstract weights give abstract results
     elif key is None or isinstance(key, numbers.Integral):
         key = jax.random.key(int(key or 0))
     elif not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
     weights = own_copy(weights, recording)
+    # Note where each array comes from, so that a later `migrate` or `save` can tell it from a trained one.
     provenance = recording.program.provenance
     if plans:
         source = ORIGINAL if len(plans) == len(recording.program.plans) else HANDED_ON

@@ -1,4 +1,8 @@
-"""The weights of chosen nodes: `mask`, `split` and `join`."""
+"""The weights of chosen nodes: `mask`, `split` and `join`.
+
+`choosing.py` says which arrays are meant. A model that holds its weights is taken apart by its framework, and any
+other pytree here.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,10 +24,11 @@ from yax_nb._weights.locating import arrays_in, prefix_of
 
 
 def _picked(selection: Any, mox: Mox, weights: Any, leaf: Leaf) -> set[KeyPath]:
+    """Returns the paths in `weights` of the selected arrays."""
     recording, held = recording_of(mox), trainable_weights(selection, mox, leaf)
-    for weight in (weight for weight in held if weight.argument is None):
+    if outside := [weight for weight in held if weight.argument is None]:
         raise EditError(
-            f"{path_text(weight.path)} is not an argument of the traced function, which closes over it or "
+            f"{path_text(outside[0].path)} is not an argument of the traced function, which closes over it or "
             "computes it. Pass it in: `make_mox(model.apply)(variables, x)`."
         )
     places = [weight.argument for weight in held if weight.argument]
@@ -116,12 +121,14 @@ def join(picked: PyTree, rest: PyTree) -> PyTree:
 
 
 def _are_alike(picked: Any, rest: Any) -> bool:
+    """Whether both are containers of one kind, whose entries can be joined."""
     if isinstance(picked, Mapping):
         return isinstance(rest, Mapping)
     return type(picked) is type(rest) and not _is_whole(picked)
 
 
 def _joined(picked: Any, rest: Any) -> Any:
+    """Joins two halves entry by entry. None stands for an entry of the other half."""
     if picked is None or not _are_alike(picked, rest):
         return rest if picked is None else picked
     if isinstance(rest, Mapping):

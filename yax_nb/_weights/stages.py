@@ -12,7 +12,6 @@ import jax
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import carried_plans, object_framework
-from yax_nb._kernels.storing import Storing
 from yax_nb._trace.arguments import Signature
 from yax_nb._trace.frames import Plan
 from yax_nb._trace.provenance import ORIGINAL
@@ -26,7 +25,7 @@ T = TypeVar("T")
 def still_due(
     weights: Any, plans: Sequence[Plan], recording: Recording, *, is_told: bool
 ) -> tuple[KeyPath, Sequence[Plan]]:
-    """The place of `weights` among the arguments, and those of `plans` that they have not been migrated for.
+    """Returns the place of `weights` among the arguments, and those of `plans` that they have not been migrated for.
 
     `is_told` says that the user has vouched for the first stage, with `since=`.
     """
@@ -46,7 +45,7 @@ def still_due(
 
 
 def touched_by(plans: Sequence[Plan], by_path: Mapping[KeyPath, T]) -> dict[KeyPath, T]:
-    """The entries at and below the paths that these plans add, drop or convert."""
+    """Returns the entries at and below the paths that these plans add, drop or convert."""
     touched = {path for plan in plans for path in plan.touched}
     return {path: x for path, x in by_path.items() if starts_with_any(path, touched)}
 
@@ -54,6 +53,7 @@ def touched_by(plans: Sequence[Plan], by_path: Mapping[KeyPath, T]) -> dict[KeyP
 def _prefix_at_any_stage(
     arrays: Mapping[KeyPath, Any], signatures: Sequence[Signature], recording: Recording, relevant: list[KeyPath]
 ) -> KeyPath:
+    """Returns the place of these arrays by the first signature that they fit, or raises the first one's error."""
     errors = []
     for signature in signatures:
         try:
@@ -64,7 +64,7 @@ def _prefix_at_any_stage(
 
 
 def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Plan], recording: Recording) -> int | None:
-    """The stage that the models in `weights` say they are at. None if the weights are kept apart from their model."""
+    """Returns the stage that the models in `weights` say they are at, or None if the weights lie apart from theirs."""
     locations = {frame.model.location or () for frame in recording.module_frames}
     roots = [paths.read(weights, at[len(prefix) :]) for at in locations if starts_with(at, prefix)]
     if not any(map(object_framework, roots)):
@@ -76,7 +76,7 @@ def _carried_stage(weights: Any, prefix: KeyPath, plans: Sequence[Plan], recordi
 def _stages_by_shape(
     given: Mapping[KeyPath, Any], prefix: KeyPath, plans: Sequence[Plan], signatures: Sequence[Signature]
 ) -> list[int]:
-    """The stages at which all that the plans touch has the given shapes. A whole collection may be left out."""
+    """Returns the stages at which all that the plans touch has the given shapes. A whole collection may be left out."""
     shapes = {path: shape_of(array) for path, array in touched_by(plans, given).items()}
     present = {path[: len(prefix) + 1] for path in given}
 
@@ -96,11 +96,13 @@ def _stage_by_values(
     is_told: bool,
 ) -> int:
     """Chooses among stages that have the same shapes, as those before and after a new head of the old size do."""
-    in_doubt = [plan for plan in plans[stages[0] : stages[-1]] if not _can_repeat(plan)]
+    # A recipe that can be repeated does no harm if the weights have had it already.
+    in_doubt = [plan for plan in plans[stages[0] : stages[-1]] if not getattr(plan.edit.recipe, "can_repeat", False)]
     arrays = {path: x for path, x in touched_by(in_doubt, given).items() if not isinstance(x, jax.ShapeDtypeStruct)}
     every, provenance = recording.program.plans, recording.program.provenance
     if not arrays:
         return stages[0]
+    # At the right stage, each array comes from the last edit that has touched it, or else from the original weights.
     for stage in stages:
         sources: dict[KeyPath, Hashable] = {}
         for plan in every[: len(every) - len(plans) + stage]:
@@ -117,16 +119,12 @@ def _stage_by_values(
     )
 
 
-def _can_repeat(plan: Plan) -> bool:
-    return isinstance(plan.edit.recipe, Storing) and plan.edit.recipe.can_repeat
-
-
 def _require_unmigrated(given: Mapping[KeyPath, Any], before: Signature, due: Sequence[Plan]) -> None:
     """Refuses weights that have only some of what an edit adds, or have it in another shape."""
     old, there = ({path[:n] for path in each for n in range(len(path) + 1)} for each in (before.paths, given))
-    for path in (path for plan in due for fresh in plan.fresh for path in fresh.paths):
-        if path not in old and path in there:
-            raise EditError(
-                f"These weights have {path_text(path[1:])} already, but they are not all that this Mox takes, and "
-                "migrating would initialise it again. Pass the Mox that they were trained with, and all of its weights."
-            )
+    added = (path for plan in due for fresh in plan.fresh for path in fresh.paths)
+    if early := [path for path in added if path not in old and path in there]:
+        raise EditError(
+            f"These weights have {path_text(early[0][1:])} already, but they are not all that this Mox takes, and "
+            "migrating would initialise it again. Pass the Mox that they were trained with, and all of its weights."
+        )
