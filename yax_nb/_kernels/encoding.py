@@ -1,4 +1,8 @@
-"""How a recipe stores a kernel of one layout: its arrays, their sharding, and the way there and back."""
+"""How a recipe stores a kernel of one layout: its arrays, their sharding, and the way there and back.
+
+A `Codec` knows only matrices of the shape `(fan_in, fan_out)`. A real kernel may have several input and output axes,
+batch axes (experts), and stack axes (the layers of a scan). `Encoding` flattens and maps over those.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +11,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from yax_nb._errors import EditError
@@ -39,21 +44,26 @@ class Codec(Protocol):
 
 @dataclass(frozen=True)
 class Encoding:
-    """Its arrays have the kernel's batch axes first. A codec that gives one array keeps the kernel's layout."""
+    """A codec, applied to the kernels of one layout.
+
+    Its arrays have the kernel's batch axes first. A codec that gives one array keeps the kernel's layout.
+    """
 
     codec: Codec
     matrices: Matrices
 
     @functools.cached_property
-    def _traced(self) -> tuple[Any, Any]:
+    def _traced(self) -> tuple[core.ClosedJaxpr, Any]:
         return self._trace(self.matrices.fans)
 
-    def _trace(self, fans: tuple[int, int]) -> tuple[Any, Any]:
+    def _trace(self, fans: tuple[int, int]) -> tuple[core.ClosedJaxpr, Any]:
+        """Returns the jaxpr of `encode` for a matrix of this shape, and the shapes of what it gives."""
         matrix, key = jax.ShapeDtypeStruct(fans, self.matrices.dtype), jax.eval_shape(jax.random.key, 0)
         return jax.make_jaxpr(lambda *args: self.codec.encode(*args), return_shape=True)(matrix, key)
 
     @property
     def keeps_layout(self) -> bool:
+        """Whether one array like the kernel is stored, as by `prune`, and not a dict of arrays."""
         return is_array(self._traced[1])
 
     @functools.cached_property
@@ -64,20 +74,22 @@ class Encoding:
 
     @functools.cached_property
     def shapes(self) -> Any:
-        """Of one layer's arrays."""
+        """The shapes and dtypes of one layer's arrays."""
         if self.keeps_layout:
             return jax.ShapeDtypeStruct(self.matrices.shape, self.matrices.dtype)
         batch = self.matrices.batch
         return {name: jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype) for name, x in self._traced[1].items()}
 
     def check(self) -> None:
+        """Refuses a codec whose functions give the wrong structure or shapes. The messages name `reparametrize`'s."""
         stored, fans = self._traced[1], self.matrices.fans
         is_dict = isinstance(stored, Mapping) and stored and all(map(is_array, stored.values()))
         if not (is_dict or (self.keeps_layout and (stored.shape, stored.dtype) == (fans, self.matrices.dtype))):
             raise EditError(f"`store` must return a dict of arrays, or one array like the kernel. It gave {stored}.")
-        for name in stored if is_dict else ():
-            if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
-                raise EditError(f"`store` names an array {name!r}. Use a Python name with no leading underscore.")
+        if is_dict:
+            for name in stored:
+                if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+                    raise EditError(f"`store` names an array {name!r}. Use a Python name with no leading underscore.")
         _require_shape("restore", jax.eval_shape(lambda stored: self.codec.decode(stored, fans), stored), fans)
         if (product := self.codec.product) is not None:
             x = jax.ShapeDtypeStruct((3, 5, fans[0]), self.matrices.dtype)
@@ -95,7 +107,7 @@ class Encoding:
         )
 
     def as_stored(self, stored: Any, where: str) -> Any:
-        """Code for mixed precision casts all params to one float dtype, the integers too."""
+        """Casts integer arrays back, since code for mixed precision casts all params to one float dtype."""
 
         def undone(like: Any, array: Any) -> Any:
             if jnp.issubdtype(like.dtype, jnp.inexact) or not jnp.issubdtype(array.dtype, jnp.inexact):
@@ -110,9 +122,11 @@ class Encoding:
         return jax.tree.map(undone, self.shapes, stored)
 
     def stacked(self, stack: Stack) -> Any:
+        """Returns the shapes and dtypes of the arrays for a whole stack of layers."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(stack.insert(x.shape, stack.sizes), x.dtype), self.shapes)
 
-    def store(self, kernel: Any, key: Any, stack: Stack) -> Any:
+    def store(self, kernel: jax.Array, key: jax.Array, stack: Stack) -> Any:
+        """Encodes each matrix of a kernel, with a key of its own."""
         matrices = self.matrices
 
         def layer(kernel: Any, seeds: Any) -> Any:
@@ -124,11 +138,11 @@ class Encoding:
         return each_layer(layer, stack)(kernel, stack.arrange(seeds))
 
     def restore(self, stored: Any, stack: Stack, spec: Sequence[Any] = ()) -> Any:
-        """`spec` is the kernel's, for a mesh with explicit axes."""
+        """Decodes the kernel. `spec` is its partition spec, for a mesh with explicit axes."""
         return _restore(stored, self, stack, tuple(spec))
 
     def spread(self, per_axis: Sequence[Any], stack: Stack, merge: Callable[[list[Any], int], Any]) -> Any:
-        """From something that the kernel has for each axis, such as a mesh axis, the same for each of the arrays.
+        """Carries what the kernel has for each axis, such as a mesh axis, over to the axes of each stored array.
 
         `merge` makes one entry of several, for an axis of that size.
         """
@@ -144,13 +158,17 @@ class Encoding:
         return {name: entries(name) for name in self.shapes}
 
     def shardings(self, sharding: jax.NamedSharding, stack: Stack) -> Any:
+        """Returns the sharding of each stored array, given the kernel's."""
         merge = functools.partial(dividing_axes, mesh=sharding.mesh, usable=sharding.mesh.axis_names)
         specs = self.spread(padded(sharding.spec, len(self.matrices.shape) + len(stack.axes)), stack, merge)
         return jax.tree.map(lambda _, spec: sharding.update(spec=jax.P(*spec)), self.shapes, specs)
 
     @functools.cached_property
     def _fans_of(self) -> dict[str, list[int | None]]:
-        """For each array, the first axis that grows with the inputs (0), and with the outputs (1)."""
+        """Marks in each array the first axis that grows with the inputs (0), and with the outputs (1).
+
+        They are found by tracing `encode` for a matrix with twice the inputs, and for one with twice the outputs.
+        """
         stored, (fan_in, fan_out) = self._traced[1], self.matrices.fans
         found: dict[str, list[int | None]] = {name: [None] * x.ndim for name, x in stored.items()}
         for fan, larger in enumerate([(2 * fan_in, fan_out), (fan_in, 2 * fan_out)]):
@@ -160,8 +178,8 @@ class Encoding:
                 continue
             for name in found.keys() & grown.keys():
                 sizes = enumerate(zip(stored[name].shape, grown[name].shape))
-                for axis in [axis for axis, (old, new) in sizes if old != new and found[name][axis] is None][:1]:
-                    found[name][axis] = fan
+                if growing := [axis for axis, (old, new) in sizes if old != new and found[name][axis] is None]:
+                    found[name][growing[0]] = fan
         return found
 
 
@@ -189,4 +207,6 @@ def _restore(stored: Any, encoding: Encoding, stack: Stack, spec: tuple[Any, ...
 
 @dataclass(frozen=True)
 class _Spec:
+    """Stands in for a sharding, of which `unsharded` reads only the spec."""
+
     spec: tuple[Any, ...]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import Draft
+from yax_nb._edit.draft import Draft, grouped
 from yax_nb._edit.weights.contractions import is_adapter, params_of
 from yax_nb._edit.weights.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
 from yax_nb._errors import EditError, warn
@@ -27,7 +27,7 @@ from yax_nb._trace.frames import Action
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._tree.reading import plain_model_of
-from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, path_text, starts_with, starts_with_any
 
 _VECTORS = ("bias", "scale")  # these have several axes in attention, and are no matrices
 
@@ -50,10 +50,12 @@ class Candidate(NamedTuple):
 
     @property
     def stored_by(self) -> list[Form]:
+        """The forms by which earlier edits store the kernel."""
         return [each.form for each in self.earlier if each.form.order is FormOrder.STORED]
 
 
 def uses_of(node: Expr, draft: Draft) -> dict[Symbol, list[Use]]:
+    """Returns the products and lookups inside a node for each of its params."""
     params = {symbol: weight.path for symbol, weight in params_of(node).items()}
     fused = draft.plan.edit.every_use  # an older folder has no arrays for those kernels
     return draft.once((Use, node), lambda: uses_in(walk(node), params, draft.recording.consts, fused=fused))
@@ -83,18 +85,24 @@ class _KernelOwner(NamedTuple):
 
 
 def _homes(draft: Draft) -> Mapping[Symbol, _KernelOwner]:
+    """Returns the owner of each stored array: the first model with a place for it, or else the first to have it."""
+
     def find() -> dict[Symbol, _KernelOwner]:
         homes: dict[Symbol, _KernelOwner] = {}
-        ranks: dict[Symbol, bool] = {}
+        is_placed: dict[Symbol, bool] = {}
         for node in draft.modules:
             holdings, storage = holdings_of(node), Storage.of(node, draft)
             carried = holdings.model if module_frame(node).top is module_frame(node) else holdings.own
             for weight, _ in carried.views if carried else ():
                 has_place, home = storage.has_place(weight), homes.get(weight.symbol)
-                if home is None or has_place > ranks[weight.symbol]:
-                    homes[weight.symbol], ranks[weight.symbol] = _KernelOwner(node, [weight]), has_place
-                elif module_frame(home.call).model is storage.model and has_place:
-                    home.weights.extend([weight] if all(weight.path != each.path for each in home.weights) else [])
+                if home is None or (has_place and not is_placed[weight.symbol]):
+                    homes[weight.symbol], is_placed[weight.symbol] = _KernelOwner(node, [weight]), has_place
+                elif (
+                    module_frame(home.call).model is storage.model
+                    and has_place
+                    and all(weight.path != each.path for each in home.weights)
+                ):
+                    home.weights.append(weight)  # a tied weight, at another of its paths
         return homes
 
     return draft.once(_homes, find)
@@ -156,6 +164,7 @@ def kernel_of(weight: Weight, uses: Sequence[Use], draft: Draft) -> Kernel:
     user = next((each for each in reversed(first.node._ancestry) if is_module(each)), _homes(draft)[weight.symbol].call)
     assert isinstance(user, Mox)
     stack = _stack(holder_of(first.node, weight.symbol, draft) or user, weight, draft)
+    # A kernel that the model computes from integers has the layout of the product's operand.
     is_computed = first.track.axes is None
     value = first.node.arguments[first.side].value if is_computed else weight.symbol.value
     # One layer of a scan has lost its axis already, but one of a `vmap` has not.
@@ -179,11 +188,12 @@ def kernel_of(weight: Weight, uses: Sequence[Use], draft: Draft) -> Kernel:
 
 
 def _is_mapped_conv(use: Use, stack: Stack) -> bool:
-    """`vmap` folds its axis into one of a convolution's."""
+    """Whether it is a convolution with a stacked kernel, where `vmap` folds its axis into one of the kernel's."""
     return bool(stack.axes) and use.node.tag == "conv_general_dilated"
 
 
 def _stack(holder: Mox, weight: Weight, draft: Draft) -> Stack:
+    """Returns how a weight is stacked: as its holder sees it, or else as an earlier form or its neighbours are."""
     own = holdings_of(holder).own
     view = next((view for view in (own.views if own else ()) if view.weight.symbol is weight.symbol), None)
     if view is not None:
@@ -229,7 +239,7 @@ def users_in(node: Mox, symbol: Symbol, draft: Draft) -> list[Expr]:
 
 
 def kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
-    """Returns those that the module's code multiplies or looks up. Each has the layout of its uses there."""
+    """Returns the kernels that the module's code multiplies or looks up. Each has the layout of its uses there."""
     return draft.once((Candidate, node), lambda: _kernels_in(node, draft))
 
 
@@ -239,11 +249,12 @@ def selected_params(node: Expr, module: Mox) -> dict[Symbol, Weight]:
 
 
 def selected_kernels(node: Expr, module: Mox, draft: Draft) -> list[Candidate]:
+    """Returns the kernels that a match stands for. `module` is what `require_holder` has found for it."""
     params = selected_params(node, module)
     found = [each for each in kernels_in(module, draft) if each.symbols[0] in params]
-    for each in found if plain_model_of(node) else ():
-        if each.kernel.is_computed:
-            raise EditError(f"The function computes a kernel from the integers {each.kernel}. Edit it with `wrap`.")
+    computed = [each.kernel for each in found if each.kernel.is_computed]
+    if computed and plain_model_of(node):
+        raise EditError(f"The function computes a kernel from the integers {computed[0]}. Edit it with `wrap`.")
     return found
 
 
@@ -265,6 +276,7 @@ def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
         inside = [each for each in outermost if each is node or node in each._ancestry]
         return Candidate(kernel, symbols, inside, earlier_forms(symbols[0], draft)[1])
 
+    # First come the kernels that earlier edits store, each perhaps as several arrays.
     params, stored = params_of(node), dict[KeyPath, tuple[Kernel, list[Symbol]]]()
     for symbol, weight in params.items():
         if kernel := stored_kernel(weight, draft):
@@ -273,6 +285,7 @@ def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
     for kernel, symbols in stored.values():
         if users := users_in(node, symbols[0], draft):
             found.append(candidate(kernel, symbols, users))
+    # Then come the plain ones. Integers that are merely cast for a product are no kernel.
     taken = {symbol for _, symbols in stored.values() for symbol in symbols}
     for symbol, uses in uses_of(node, draft).items():
         is_cast = uses[0].track.is_plain and not jnp.issubdtype(symbol.value.dtype, jnp.floating)
@@ -282,27 +295,28 @@ def _kernels_in(node: Mox, draft: Draft) -> list[Candidate]:
 
 
 def applied(node: Mox, draft: Draft) -> Mox:
-    """For a call that only initialises, as one in `generate` does for its cache: the call that has the weights."""
-    calls = _calls(draft)[module_frame(node).names[0].general] if module_frame(node).top.initializes else ()
+    """Returns the call that has the node's weights.
+
+    That is the node itself, unless it only initialises, as a call in `generate` does to make its cache.
+    """
+    calls = _calls_by_method(draft)[module_frame(node).names[0].general] if module_frame(node).top.initializes else ()
     return next((call for call in calls if not module_frame(call).top.initializes), node)
 
 
 def with_initialising(actions: Mapping[Expr, Action], draft: Draft) -> dict[Expr, Action]:
-    """Those calls get the actions too, which do nothing there, so that one anchor serves all."""
+    """Extends the actions to the calls that only initialise. They do nothing there, but one anchor then serves all."""
     like = (
-        (call, each) for node, each in actions.items() for call in _calls(draft)[module_frame(node).names[0].general]
+        (call, each)
+        for node, each in actions.items()
+        for call in _calls_by_method(draft)[module_frame(node).names[0].general]
     )
     return {call: action for call, action in like if module_frame(call).top.initializes} | dict(actions)
 
 
-def _calls(draft: Draft) -> Mapping[Hashable, list[Mox]]:
-    def grouped() -> Mapping[Hashable, list[Mox]]:
-        calls = defaultdict(list)
-        for node in draft.modules:
-            calls[module_frame(node).names[0].general].append(node)
-        return calls
-
-    return draft.once(_calls, grouped)
+def _calls_by_method(draft: Draft) -> Mapping[Hashable, list[Mox]]:
+    """Returns the calls of modules by their `general` name, which the calls of one method share."""
+    pairs = ((module_frame(node).names[0].general, node) for node in draft.modules)
+    return draft.once(_calls_by_method, lambda: grouped(pairs))
 
 
 def notice_others(label: str, node: Mox, taken: Sequence[Kernel], why: str, draft: Draft) -> None:
@@ -313,8 +327,8 @@ def notice_others(label: str, node: Mox, taken: Sequence[Kernel], why: str, draf
     places = {kernel.place for kernel in taken}  # a tied weight has several paths
     left: dict[str, None] = {}
     for weight in params_of(node).values():
-        is_done = any(weight.path[:length] in done for length in range(len(weight.path) + 1))
-        is_done = is_done or (weight.argument is not None and Storage.holder(weight, draft) in places)
+        is_tied = weight.argument is not None and Storage.holder(weight, draft) in places
+        is_done = starts_with_any(weight.path, done) or is_tied
         if weight.is_counted and not is_done and weight.path[-1] not in _VECTORS and _is_matrix(weight, node, draft):
             left[path_text(weight.path)] = None
     if left:
@@ -323,6 +337,7 @@ def notice_others(label: str, node: Mox, taken: Sequence[Kernel], why: str, draf
 
 
 def _is_matrix(weight: Weight, node: Mox, draft: Draft) -> bool:
+    """Whether one layer of the weight has at least two axes that are longer than 1."""
     shape = weight.symbol.value.shape
     if sum(size > 1 for size in shape) < 2:
         return False
@@ -333,7 +348,7 @@ def _is_matrix(weight: Weight, node: Mox, draft: Draft) -> bool:
 
 
 def but_tables(found: Sequence[Candidate]) -> list[Candidate]:
-    """An embedding counts only in a module that has no other kernel."""
+    """Leaves out embeddings, unless there is no other kernel."""
     return [each for each in found if not each.kernel.is_table] or list(found)
 
 

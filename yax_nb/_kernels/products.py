@@ -1,4 +1,8 @@
-"""A matrix product or a convolution, computed from the stored arrays and not from the decoded kernel."""
+"""A matrix product or a convolution, computed from the stored arrays and not from the decoded kernel.
+
+A recipe's `product` takes rows and one matrix's arrays. `_dot` and `_conv` bring an equation's operand into that
+shape, and the result back into the equation's.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,13 +22,16 @@ _FEW_ROWS = 256  # up to about here an H100 takes longer to read a kernel than t
 
 
 def through_product(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encoding) -> Product | None:
-    """The equation as a function of its other operand and the stored arrays. None if it uses the kernel another way.
+    """Returns the equation as a function of its other operand and the stored arrays, by the recipe's `product`.
 
-    `axes` are the kernel's, for each of the operand's at `side`.
+    Returns None if there is no such product, or if the equation uses the kernel another way. The kernel is operand
+    `side`, and `axes` has the kernel's axis for each axis of that operand.
     """
     product, matrices = encoding.codec.product, encoding.matrices
     build = {"dot_general": _dot, "conv_general_dilated": _conv}.get(eqn.primitive.name)
-    compute = product and build and build(eqn.params, side, axes, matrices, matrices.each(product))
+    if not product or not build:
+        return None
+    compute = build(eqn.params, side, axes, matrices, matrices.each(product))
     if compute is None:
         return None
     dtype, result = eqn.invars[side].aval.dtype, eqn.outvars[0].aval
@@ -73,7 +80,7 @@ def for_few_rows(eqn: Any, side: int, axes: tuple[int, ...], encoding: Encoding)
 
 
 def _precision(asked: Any) -> AbstractContextManager[Any]:
-    """The recipe's own products get the precision of the one that they replace."""
+    """Returns a context in which the recipe's own products get the precision of the one that they replace."""
     if asked is None:
         return nullcontext()
     if isinstance(asked, tuple):  # one for each operand, of which a default can hold only the higher
@@ -85,6 +92,7 @@ def _precision(asked: Any) -> AbstractContextManager[Any]:
 
 
 def _dot(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, product: Product) -> Product | None:
+    """Returns a `dot_general` as `product` computes it, or None if its axes do not fit the kernel's layout."""
     roles = matrices.roles
     # By axis of the kernel, the axis of `x` that it is paired with.
     contracted, batch = (
@@ -94,6 +102,7 @@ def _dot(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, prod
         return None
 
     def compute(x: Any, stored: Any) -> Any:
+        # Lay `x` out as (*batch, *rows, fan_in), multiply, and then order the axes as `dot_general` does.
         rows = [axis for axis in range(x.ndim) if axis not in (*contracted.values(), *batch.values())]
         x = jnp.transpose(
             x, [*map(batch.__getitem__, roles.batch), *rows, *map(contracted.__getitem__, roles.contracted)]
@@ -110,6 +119,7 @@ def _dot(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, prod
 
 
 def _conv(params: Any, side: int, axes: tuple[int, ...], matrices: Matrices, product: Product) -> Product | None:
+    """Returns a convolution as `product` of the input's patches, or None if it is grouped or has an unusual layout."""
     numbers = params["dimension_numbers"]
     free, *contracted = (axes[axis] for axis in numbers.rhs_spec)
     is_grouped = params["feature_group_count"] > 1 or params["batch_group_count"] > 1

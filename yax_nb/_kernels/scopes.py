@@ -28,6 +28,8 @@ from yax_nb._tree.symbols import Symbol
 
 
 class _FormScope(Around, Neutral):
+    """Runs a call as it was, inside the named scope that turns a form on."""
+
     def __init__(self, label: str, name: str) -> None:
         self.label, self.name = label, name
 
@@ -36,7 +38,7 @@ class _FormScope(Around, Neutral):
             return visit.original(*visit.args, **visit.kwargs)
 
     def check(self, where: str, expected: Skeleton, got: Skeleton) -> None:
-        """The result is the original's. If it holds modules, those have gained their adapters."""
+        """Accepts any result, since it is the original's. If it holds modules, those have gained their adapters."""
 
 
 def readers_outside(symbols: Sequence[Symbol], calls: Sequence[Expr]) -> list[Expr]:
@@ -46,9 +48,12 @@ def readers_outside(symbols: Sequence[Symbol], calls: Sequence[Expr]) -> list[Ex
 
 
 def notice_outside(form: Form, outside: Sequence[Expr]) -> None:
+    """Warns that a form also changes the uses of its kernel outside the selection."""
     if reader := next((each for each in outside if each.tag != "optimization_barrier"), None):
-        where = use_text(reader)
-        warn(f"{form.kernel} is also used outside the selection, {where}. `{form.label}` changes it there too.")
+        warn(
+            f"{form.kernel} is also used outside the selection, {use_text(reader)}. "
+            f"`{form.label}` changes it there too."
+        )
 
 
 def limit(form: Form, calls: Sequence[Mox], outside: Sequence[Expr], draft: Draft) -> dict[Expr, Action]:

@@ -27,6 +27,7 @@ from yax_nb._tree.symbols import KeyPath, path_text
 
 
 def holder_in(read: Read, kernel: Kernel) -> Any:
+    """Returns the kernel's box, variable or array from the user's weights, and refuses weights that lack it."""
     holder = read(kernel.place or ())
     if holder is None:
         raise EditError(
@@ -38,7 +39,11 @@ def holder_in(read: Read, kernel: Kernel) -> Any:
 
 @dataclass(eq=False)
 class Stored(Form):
-    """As a `Fresh` it stores the kernel."""
+    """The form that `quantize` and its kin give a kernel.
+
+    The interpreter calls `lazy`, `decode` and `product`, and `merge` calls `merged`. It is also a `Fresh`, whose
+    `make` encodes the kernel for `migrate`.
+    """
 
     order = FormOrder.STORED
     encoding: Encoding
@@ -64,6 +69,7 @@ class Stored(Form):
         return Lazy.of(found, parts, layer, stack, spec)
 
     def _encoding(self, lazy: Lazy) -> Encoding:
+        """Returns the encoding for the layout that the kernel has at this point of the trace."""
         return encoding_of(self.recipe, replace(lazy.layout, dtype=self.kernel.matrices.dtype))
 
     def type_of(self, lazy: Lazy) -> Any:
@@ -101,11 +107,13 @@ class Stored(Form):
         return [self.kernel.place or ()]
 
     def make(self, read: Read, key: Any) -> list[Any]:
+        """Returns what stands in the kernel's place once it is encoded. With `key=None` that is abstract."""
         encoding, stack, holder = self.encoding, self.kernel.stack, holder_in(read, self.kernel)
         array = paths.contents(holder)
         is_host = isinstance(array, np.ndarray)
         if not encoding.keeps_layout:
             self._notice(array)
+        # An array on the host has no sharding, so it gets the traced one, if that is on real devices.
         sharding = named_sharding(abstract(self.kernel) if is_host else array)
         sharding = sharding if not is_host or isinstance(sharding and sharding.mesh, jax.sharding.Mesh) else None
         if key is None:
@@ -124,6 +132,7 @@ class Stored(Form):
         return [self.kernel.framework.bundle(stored, spread, holder)]
 
     def _notice(self, array: Any) -> None:
+        """Refuses or warns of a kernel whose dtype is not the traced one, and warns of one that is all zeros."""
         label, traced = self.encoding.codec.label, self.encoding.matrices.dtype
         given = jax.dtypes.canonicalize_dtype(array.dtype)
         if given != traced and given.itemsize >= traced.itemsize:
@@ -142,13 +151,18 @@ class Stored(Form):
 
 
 def notice_zero(label: str, kernel: Kernel, array: Any) -> None:
-    """A product of factors that are all zero has no gradient."""
+    """Warns of a kernel that is all zeros, since a product of such factors has no gradient."""
     if isinstance(array, jax.Array | np.ndarray) and not is_tracer(array) and not in_device_memory(array).any():
         warn(f"{kernel} is all zeros, and after `{label}` may never get a gradient. Leave it out, or use `lora` there.")
 
 
-def _from_host(array: np.ndarray, key: Any, encoding: Encoding, stack: Stack, sharding: Any) -> Any:
-    """Only one layer is on the device as floats. So what keeps their layout goes back."""
+def _from_host(
+    array: np.ndarray, key: jax.Array, encoding: Encoding, stack: Stack, sharding: jax.NamedSharding | None
+) -> Any:
+    """Encodes a NumPy kernel a layer at a time, so that only one layer is on the device as floats.
+
+    A result that keeps the kernel's layout is as large as the kernel, and so goes back to the host.
+    """
     if not stack.axes:
         stored = _storer(encoding, stack, sharding)(jax.device_put(array, sharding), key)
         return np.asarray(stored) if encoding.keeps_layout else jax.block_until_ready(stored)
@@ -167,7 +181,8 @@ def _from_host(array: np.ndarray, key: Any, encoding: Encoding, stack: Stack, sh
 
 
 @functools.lru_cache(maxsize=64)
-def _storer(encoding: Encoding, stack: Stack, sharding: Any) -> Callable[[Any, Any], Any]:
+def _storer(encoding: Encoding, stack: Stack, sharding: jax.NamedSharding | None) -> Callable[[Any, Any], Any]:
+    """Returns the jitted encoder, which like kernels share."""
     shardings = sharding and encoding.shardings(sharding, stack)
 
     def store(kernel: Any, key: Any) -> Any:
@@ -183,5 +198,6 @@ def _decoded_type(encoding: Encoding, spec: tuple[Any, ...], parts: tuple[tuple[
 
 @functools.lru_cache(maxsize=64)
 def _restorer(encoding: Encoding, stack: Stack, sharding: Any) -> Callable[[Any], Any]:
+    """Returns the jitted decoder, which like kernels share."""
     spec = sharding.spec if sharding else ()
     return jax.jit(lambda stored: encoding.restore(stored, stack, spec), out_shardings=sharding)

@@ -1,4 +1,8 @@
-"""The base of the recipes that store kernels in another way: `quantize`, `nf4`, `prune` and their kin."""
+"""The base of the recipes that store kernels in another way: `quantize`, `nf4`, `prune` and their kin.
+
+A subclass writes `encode` and `decode` for one matrix of the shape `(fan_in, fan_out)`. The rest is done here:
+`actions` collects the kernels of each match, and after the last match `_store` adds a `Stored` form for each.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,10 +44,10 @@ _Chosen = dict[Symbol, tuple["Storing", Kernel, list[Mox]]]
 
 
 class Storing(Recipe):
-    """A subclass is a `Codec`. It may refuse a matrix with an `EditError` in `encode`."""
+    """A recipe that stores kernels in another way. A subclass is a `Codec`."""
 
-    product = None
-    has_channel_scales = False
+    product = None  # or a method `product(x, stored)`, which gives `x @ matrix` without decoding
+    has_channel_scales = False  # see `Codec`
     can_repeat = False  # storing what is stored already changes nothing
 
     @property
@@ -51,16 +55,19 @@ class Storing(Recipe):
         return type(self).decode
 
     def encode(self, kernel: Any, key: Any) -> Any:
+        """Returns a dict of arrays, or one array like the matrix. It may refuse the matrix with an `EditError`."""
         raise NotImplementedError
 
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
+        """Returns the matrix, whose shape is `fans`, from what `encode` gave."""
         raise NotImplementedError
 
     def advice(self, kernels: Sequence[Kernel]) -> str:
-        """What to pass instead, if it has refused one of these kernels."""
+        """Returns a sentence on what to pass instead, if `encode` has refused one of these kernels."""
         return ""
 
     def actions(self, node: Expr, draft: Draft) -> Mapping[Expr, Action]:
+        """Collects the kernels of one match for `_store`. A form is tied to no call, so there is no action."""
         module = applied(require_holder(node, self.label), draft)
         if draft.plan.edit.iterations is not None:
             raise EditError(f"`{self.label}` stores all layers of a scan in one form. Leave out `iterations`.")
@@ -75,6 +82,7 @@ class Storing(Recipe):
                     raise conflict(module, repr(recipe), repr(self))
                 calls.append(module)
                 kernels.append(kernel)
+        # Refuse a match with no kernel, and warn of the matrices that are left alone.
         stored = [each for each in selected_kernels(node, module, draft) if each.stored_by] if draft.earlier else []
         if not kernels and not is_beside_kernel(node, draft):
             why = _WHICH
@@ -100,6 +108,7 @@ def _kernel(weight: Weight, module: Mox, draft: Draft) -> Kernel | None:
 
 
 def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
+    """Checks that each chosen kernel can be stored, and adds its form to the plan."""
     for symbol, (recipe, kernel, calls) in chosen.items():
         form = Stored(recipe, kernel, encoding_of(recipe, kernel.matrices))
         try:
@@ -112,11 +121,12 @@ def _store(chosen: _Chosen, draft: Draft) -> Mapping[Expr, Action]:
         outside = readers_outside([symbol], calls)
         if not any(holder_of(reader, symbol, draft) for reader in readers_in(calls[0]._root)[symbol]):
             raise Storage.of(calls[0], draft).refusal()
-        for reader in outside if kernel.root is None else ():
-            if not holder_of(reader, symbol, draft):
-                raise EditError(form.undecoded(use_text(reader)))
+        # With no `root`, the kernel is decoded only inside the modules that hold it.
+        if kernel.root is None and (strays := [each for each in outside if not holder_of(each, symbol, draft)]):
+            raise EditError(form.undecoded(use_text(strays[0])))
         notice_outside(form, outside)
         draft.add_form(form)
+        # The form also tells `migrate` how to make its arrays. Those count as new weights if they are drawn at random.
         if form.encoding.draws:
             draft.add(fresh=[form])
         else:

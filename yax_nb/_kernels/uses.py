@@ -1,4 +1,9 @@
-"""Follows params to the products that use them, and tells from those which axes are a kernel's inputs."""
+"""Follows params to the products that use them, and tells from those which axes are a kernel's inputs.
+
+A kernel may be cast, transposed, reshaped or sliced before its product. One pass over the primitives gives each such
+value a `Track`, which says what stored axes its own are made of. At the product, that turns the operand's contracted
+axes into the stored array's.
+"""
 
 import itertools
 import math
@@ -47,7 +52,7 @@ class Use(NamedTuple):
 
     @property
     def contraction(self) -> Contraction | None:
-        """If the operand is the kernel itself, and not a part or a function of it."""
+        """The product as a `Contraction`, if the operand is the kernel itself and not a part or a function of it."""
         if self.node.tag not in PLAIN_PRODUCTS:
             return None
         operand = self.node.arguments[self.side]
@@ -61,7 +66,9 @@ class Use(NamedTuple):
 def uses_in(
     nodes: Iterable[Expr], params: Mapping[Symbol, KeyPath], constants: Container[Symbol], *, fused: bool = True
 ) -> dict[Symbol, list[Use]]:
-    """`nodes` are in document order. What they take from outside is data, but for `params` and `constants`.
+    """Returns the products and lookups of each param among `nodes`, which are in document order.
+
+    What the nodes take from outside counts as data, except for `params` and `constants`.
 
     With `fused`, matrices that are concatenated for one product count too.
     """
@@ -69,8 +76,9 @@ def uses_in(
     for node in nodes:
         if node._setting.phase == "forward":
             follower.visit(node)
-    for stored, uses in follower.fused_uses.items() if fused else ():
-        follower.uses.setdefault(stored, uses)
+    if fused:
+        for stored, uses in follower.fused_uses.items():
+            follower.uses.setdefault(stored, uses)
     for uses in follower.uses.values():  # experts are looked up to be multiplied
         if any(not use.is_lookup for use in uses):
             uses[:] = [use for use in uses if use.node not in follower.picks]
@@ -86,6 +94,8 @@ def uses_in(
 
 
 class _Follower:
+    """Visits the primitives in order, and collects the uses of each param."""
+
     def __init__(self, params: Mapping[Symbol, KeyPath], constants: Container[Symbol]) -> None:
         self.params, self.constants = params, constants
         self.uses: dict[Symbol, list[Use]] = {}
@@ -93,21 +103,20 @@ class _Follower:
         self.picks: set[Expr] = set()  # the lookups that give whole matrices
         self.mixed_uses: dict[Symbol, list[Use]] = {}  # of a matrix that data or other state have gone into
         self.fused_uses: dict[Symbol, list[Use]] = {}  # of a matrix that is concatenated with others
-        self._fused: dict[Symbol, list[Track]] = {}
+        self._fused: dict[Symbol, list[Track]] = {}  # for the result of a concatenation, the tracks of its parts
         self._tracks: dict[Symbol, Track] = {}
-        self._mixed: dict[Symbol, Track] = {}
+        self._mixed: dict[Symbol, Track] = {}  # the tracks of values that data has gone into
         self._fixed: set[Symbol] = set()  # made of params and constants alone
         self._updates: set[Symbol] = set()  # what adapters give
 
     def track(self, symbol: Symbol) -> Track | None:
+        """Returns the track of a value, also across the edge of a loop or a call, or None if it has none."""
         origin = origin_of(symbol)
         if origin and origin.axes is not None and origin.stored in self.params:
-            is_matrix = origin.stored.value.ndim > 1
-            return (
-                Track(origin.stored, tuple(frozenset([a]) for a in origin.axes), True, origin.stops)
-                if is_matrix
-                else None
-            )
+            if origin.stored.value.ndim < 2:
+                return None
+            axes = tuple(frozenset([axis]) for axis in origin.axes)
+            return Track(origin.stored, axes, is_plain=True, stops=origin.stops)
         if symbol in self._tracks or not symbol._sources:
             return self._tracks.get(symbol)
         outer, rank = self.track(symbol._sources[0]), len(shape_of(symbol.value))
@@ -116,6 +125,7 @@ class _Follower:
         return outer._replace(axes=outer.axes[len(outer.axes) - rank :]) if rank <= len(outer.axes) else None
 
     def is_fixed(self, symbol: Symbol) -> bool:
+        """Whether a value is made of params and constants alone."""
         if isinstance(symbol, Literal) or symbol in self._fixed or symbol in self.params or symbol in self.constants:
             return True
         assert isinstance(symbol, Var)
@@ -123,6 +133,7 @@ class _Follower:
         return is_param or (len(symbol._sources) == 1 and self.is_fixed(symbol._sources[0]))
 
     def visit(self, node: Expr) -> None:
+        """Notes a use if the node is a product or a lookup, and hands the tracks on to its results."""
         if is_adapter(node):
             self._updates.update(node.outputs)
             return
@@ -144,27 +155,31 @@ class _Follower:
             self._tracks.update(dict.fromkeys(node.outputs, track))
 
     def _visit_fused(self, node: Expr, tracks: list[Track | None]) -> None:
+        """Follows matrices through a concatenation to a product, as when q, k and v are computed at once."""
         if node.tag == "concatenate":
             self._fused[node.outputs[0]] = [each._replace(is_plain=False) for each in tracks if each and each.axes]
         for side, symbol in enumerate(node.arguments[:2]):
             parts = self._fused.get(symbol, [])
             if parts and node.tag in SAME_LAYOUT:
                 self._fused[node.outputs[0]] = parts
-            for part in parts if node.tag in PRODUCTS else ():
-                if use := self._product(node, [None, part] if side else [part, None]):
-                    self.fused_uses.setdefault(part.stored, []).append(use)
+            if node.tag in PRODUCTS:
+                for part in parts:
+                    if use := self._product(node, [None, part] if side else [part, None]):
+                        self.fused_uses.setdefault(part.stored, []).append(use)
 
     def _visit_mixed(self, node: Expr, tracks: list[Track | None]) -> None:
+        """Follows a matrix that is combined with data or state before its product, as by a mask or a spectral norm."""
         either = [track or self._mixed.get(symbol) for track, symbol in zip(tracks, node.arguments)]
         if node.tag in PRODUCTS:
             if not any(tracks) and any(either) and (use := self._product(node, either)):
                 self.mixed_uses.setdefault(use.track.stored, []).append(use)
         elif any(either) and node.tag not in LOOKUPS and (track := _follow(node, either, True)) and track.axes:
             self._mixed.update(dict.fromkeys(node.outputs, track))
-            self.added_to_data.update([track.stored] if node.tag in ("add", "sub") else [])
+            if node.tag in ("add", "sub"):
+                self.added_to_data.add(track.stored)
 
     def _product(self, node: Expr, tracks: list[Track | None]) -> Use | None:
-        """Of two weights, the kernel is the module's own, or else the one that is used as it is."""
+        """Returns the use in a product. Of two weights, the kernel is the module's own, or else the plain one."""
 
         def claim(side: int) -> tuple[bool, ...]:
             track = tracks[side]
@@ -178,6 +193,7 @@ class _Follower:
         return stored and Use(node, side, track, stored)
 
     def _lookup(self, node: Expr, track: Track | None) -> Use | None:
+        """Returns the use in a lookup. The indexed axes count as the inputs, and the kept ones as the outputs."""
         if node.tag not in LOOKUPS or track is None or track.axes is None or is_view(node):
             return None
         sizes = list(enumerate(zip(node.params["slice_sizes"], node.arguments[0].value.shape)))
@@ -185,26 +201,32 @@ class _Follower:
         free = tuple(axis for axis, (size, whole) in sizes if axis in kept and (size > 1 or whole == 1))
         batch = node.params["dimension_numbers"].operand_batching_dims if node.tag == "gather" else ()
         roles = _stored_roles(track, Roles((), tuple(axis for axis, _ in sizes if axis not in (*free, *batch)), free))
-        self.picks.update([node] if len(free) > 1 else [])
+        if len(free) > 1:
+            self.picks.add(node)
         return roles and Use(node, 0, track, roles)
 
 
 def is_rounding(node: Expr) -> bool:
+    """Whether the node lies in a call that only returns its argument in another precision."""
     return any(isinstance(frame, CallFrame) and frame.is_view for frame in span_of(node).context.frames)
 
 
 def _operand_roles(node: Expr, side: int) -> Roles:
+    """Returns the batch, contracted and free axes of a product's operand."""
     if node.tag == "ragged_dot_general":
         numbers = node.params["ragged_dot_dimension_numbers"]
         (_, contracted), (_, batch) = numbers.dot_dimension_numbers
         batch = (*batch, *numbers.rhs_group_dimensions)
         rest = (axis for axis in range(node.arguments[1].value.ndim) if axis not in (*batch, *contracted))
         return Roles(batch, tuple(contracted), tuple(rest))
-    return Contraction(node, side, Origin(Var(None), None)).roles
+    return Roles.of_operand(node.tag, node.params, side, len(node.arguments[side].value.shape))
 
 
 def _stored_roles(track: Track, roles: Roles) -> Roles | None:
-    """An axis that was indexed away has a matrix for each index, as a batch axis has."""
+    """Translates an operand's roles to the stored array's axes. Returns None if those make no matrix.
+
+    An axis that was indexed away has a matrix for each index, as a batch axis has.
+    """
     axes = track.axes or ()
     contracted, free = (sorted({a for axis in group for a in axes[axis]}) for group in (roles.contracted, roles.free))
     if not contracted or set(contracted) & set(free) or (not free and not track.is_plain):
@@ -214,7 +236,7 @@ def _stored_roles(track: Track, roles: Roles) -> Roles | None:
 
 
 def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | None:
-    """The track of an equation's result. Data may pick from a kernel, but not be mixed into it."""
+    """Returns the track of an equation's result. Data may pick from a kernel, but not be mixed into it."""
     integers = [track for track in tracks if track and not jnp.issubdtype(track.stored.value.dtype, jnp.inexact)]
     if integers:
         is_mask = integers[0].stored.value.dtype == bool
@@ -236,17 +258,20 @@ def _follow(node: Expr, tracks: list[Track | None], is_fixed: bool) -> Track | N
 
 
 def _kept(tracks: list[Track | None]) -> Track | None:
-    """A view of what was computed from integers."""
+    """Returns the first operand's track, if that was computed from integers and no other operand has one."""
     return tracks[0] if tracks[0] and tracks[0].axes is None and not any(tracks[1:]) else None
 
 
 def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """A reshape mixes the axes whose spans overlap."""
+    """Returns the products of the sizes before and through each axis. A reshape mixes the axes whose spans overlap."""
     return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
 
 def axes_after(node: Expr, axes: Axes, shape: tuple[int, ...]) -> Axes | None:
-    """As `carried`, but it goes forward, and also through a reshape that merges or splits axes."""
+    """Returns the stored axes that each axis of the result is made of, given those of the operand, or None.
+
+    It is like `carried`, but it goes forward, and also through a reshape that merges or splits axes.
+    """
     before, params, nothing = shape_of(node.arguments[0].value), node.params, frozenset[int]()
     match node.tag:
         case "transpose" | "squeeze" | "split":
