@@ -1,7 +1,7 @@
 """Splits a call into its arrays, which are traced, and a `Signature`, which holds everything else.
 
-Two calls can share a trace if their signatures have the same `key`. An "object" here is a mutable argument, such as an
-NNX module. Its framework takes it apart, so that what its parts share stays shared.
+Two calls can share a trace if their signatures have the same `key`. An "object" here is a mutable argument, such as a
+stateful module. Its framework takes it apart, so that what its parts share stays shared.
 """
 
 from collections.abc import Hashable, Sequence

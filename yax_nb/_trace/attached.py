@@ -1,6 +1,6 @@
 """Lets a model carry its edits, so that calling the model runs the edited computation.
 
-An NNX or Equinox model holds its own weights, and `migrate` returns such a model. `attach` gives each of its modules a
+Some frameworks' models hold their own weights, and `migrate` returns such a model. `attach` gives each of its modules a
 `ModuleHome`, which points to an `AttachedEdits`. When a method of the module is called, the framework asks
 `AttachedEdits.program` what to run in its place.
 """

@@ -133,7 +133,7 @@ class _Folded(Instead, Mergeable):
             )
         x = next(filter(is_array, given))
         x = x.astype(self.gives) if x.dtype == self.takes else x
-        states = list(filter(is_state, given))  # an Equinox norm returns its state too
+        states = list(filter(is_state, given))  # some frameworks' norms return their state too
         return (x, *states) if states else x
 
 
