@@ -5,7 +5,9 @@ some siblings. It is folded only if its blocks are also wired alike, and read as
 """
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -60,12 +62,9 @@ class _Finder:
 
     def __init__(self, siblings: Sequence[Expr], keys: list[int]) -> None:
         self.siblings, self.keys = siblings, keys
-        self.next_like = [len(keys)] * len(keys)  # for each position, the next one with the same key
-        latest: dict[int, int] = {}
+        self.positions: dict[int, list[int]] = defaultdict(list)  # of the siblings with each key
         for position, key in enumerate(keys):
-            if key in latest:
-                self.next_like[latest[key]] = position
-            latest[key] = position
+            self.positions[key].append(position)
         self.reach: dict[int, int] = {}  # for each period, where the repetition last broke
         self.refused_until = 0  # no run starts before this, since one was tried there and refused
         makers: dict[Symbol, int] = {}
@@ -112,15 +111,12 @@ class _Finder:
             settled = settled if unlike else block + 1
         return settled
 
-    def _periods(self, start: int) -> Iterator[int]:
-        """Yields the distances from `start` to the next siblings that are like it."""
+    def _periods(self, start: int) -> list[int]:
+        """Returns the distances from `start` to the next siblings that are like it."""
         longest = min(MAX_PERIOD, (len(self.keys) - start) // MIN_BLOCKS)
-        position = start
-        for _ in range(MAX_TRIES):
-            position = self.next_like[position]
-            if position - start > longest:
-                return
-            yield position - start
+        alike = self.positions[self.keys[start]]
+        later = bisect_right(alike, start)
+        return [position - start for position in alike[later : later + MAX_TRIES] if position - start <= longest]
 
     def _span(self, start: int, period: int) -> int:
         """Returns the number of siblings from `start` on whose keys repeat with this period."""
