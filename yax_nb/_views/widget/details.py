@@ -34,7 +34,7 @@ _TOKENS = {
 
 
 def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
-    """Returns the panel's contents as JSON. `ViewerSession.details` fills in those that need a table or arguments."""
+    """Returns the panel's contents as JSON. `ViewerSession.details` adds what needs a row, a table or arguments."""
     name, type_name = name_and_type(node)
     costs = node._costs
     figures = [(f"{costs.num_params:,}", "params"), text.size(costs.param_bytes).split()] if costs.num_params else []
@@ -45,11 +45,9 @@ def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
         return {"key": str(index.numbers[other]), "label": legible(text.label(other))}
 
     return {
-        "key": str(index.numbers[node]),
         "name": name,
         "type": type_name,
         "hue": index.hues.get(naming.kind_of(node)) if node.tag == "module_call" else None,
-        "note": "",
         "xpath": node.xpath,
         "like": like(node),
         "figures": figures,
@@ -60,8 +58,6 @@ def details(node: Expr, index: OutlineIndex) -> dict[str, Any]:
         "weights": _some(node.weights, lambda weight: _weight(weight, node, index), 24),
         "producers": _some(_outermost(producers(node), index), link),
         "consumers": _some(_outermost(consumers(node), index), link),
-        "drawable": [],
-        "measured": None,
         "source": _source(node),
     }
 

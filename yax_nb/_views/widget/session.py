@@ -165,14 +165,13 @@ class ViewerSession:
     def details(self, key: str, column: str | None) -> Json:
         """Returns what the panel says about the row `key`."""
         node, *others = self.nodes_of(key)
-        answer = details(node, self.index) | {"key": key}
-        if others:
-            answer["note"] = f"The first of the {len(others) + 1:,} nodes in this row."
-        if heat := self.heat(column):
-            answer["measured"] = heat.table(node, MAX_ITEMS)
-        if self._tensors:
-            answer["drawable"] = self._tensors.kinds(node)
-        return answer
+        heat = self.heat(column)
+        return details(node, self.index) | {
+            "key": key,
+            "note": f"The first of the {len(others) + 1:,} nodes in this row." if others else "",
+            "measured": heat.table(node, MAX_ITEMS) if heat else None,
+            "drawable": self._tensors.kinds(node) if self._tensors else [],
+        }
 
     def tensor(self, key: str, kind: str, index: int | None, axes: list[Any] | None, at: Any = None) -> Json:
         """Returns a picture of one of a node's arrays. See `TensorPanel.draw`."""
