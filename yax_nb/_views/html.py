@@ -64,7 +64,7 @@ class _HtmlWriter:
         self.marked = 0  # the highlighted rows written so far
 
     def html(self) -> str:
-        tree = self._item(self.outline.root, None)
+        tree = self._item(self.outline.root, self.index.root)
         widths = ";".join(f"--yax-{name}:{width}ch" for name, width in self.widths.items())
         notes = [rows.summary(self.index)]
         if self.heat and self.heat.note:
@@ -104,8 +104,8 @@ class _HtmlWriter:
                 elif outline is self.outline and not outline.opens(entry):
                     leaves.append(entry)
 
-    def _item(self, entry: Entry, holder: Expr | None) -> str:
-        """Returns a row with all that is listed below it. `holder` is the nearest node above that has a row."""
+    def _item(self, entry: Entry, holder: Expr) -> str:
+        """Returns a row with all that is listed below it. `holder` is as for `rows.describe`."""
         row = rows.describe(entry, holder, self.index)
         content = f' class="yax-entry yax-n-{row["kind"]}">{self._cells(entry, row)}'
         if entry.key in self.lists:

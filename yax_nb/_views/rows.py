@@ -58,8 +58,6 @@ def name_and_type(node: Expr) -> tuple[str, str]:
 
 def totals(nodes: Sequence[Expr]) -> tuple[int, Work]:
     """Returns the parameters and FLOPs of siblings together. A weight that they share counts once."""
-    if len(nodes) == 1:
-        return nodes[0]._costs.num_params, nodes[0]._costs.work
     sizes = {w.identity: w.size for node in nodes for w in node.weights if w.is_counted}
     return sum(sizes.values()), together(nodes)
 
@@ -92,8 +90,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def describe(entry: Entry, holder: Expr | None, index: OutlineIndex) -> OutlineRow:
-    """Returns what the row for `entry` displays. `holder` is the nearest node above that has a row."""
+def describe(entry: Entry, holder: Expr, index: OutlineIndex) -> OutlineRow:
+    """Returns what the row for `entry` displays. `holder` is the nearest node above with a row, or the root."""
     first, last = entry.nodes[0], entry.nodes[-1]
     name, type_name = name_and_type(first) if entry.kind == "node" else _group_name_and_type(entry)
     params, work = totals(entry.nodes)
@@ -141,14 +139,14 @@ def _share(number: int, whole: int) -> float:
     return float(f"{min(1, number / whole):.3g}") if whole else 0
 
 
-def _badges(entry: Entry, holder: Expr | None, index: OutlineIndex) -> list[tuple[str, str]]:
+def _badges(entry: Entry, holder: Expr, index: OutlineIndex) -> list[tuple[str, str]]:
     """Returns a style and a text for each badge. What the row of `holder` says already is not repeated."""
     if entry.kind == "range":
         return [("plain", counted(len(entry.nodes), "node"))]
     if entry.kind == "more":
         return []
     node = entry.nodes[0]
-    setting, outer = node._setting, (holder or node)._setting
+    setting, outer = node._setting, holder._setting
     badges = [("run", f"×{entry.blocks:,}")] if entry.kind == "run" else []
     if node.tag == "scan":
         badges.append(("transform", f"×{node._params['length']:,}"))
@@ -166,16 +164,14 @@ def _badges(entry: Entry, holder: Expr | None, index: OutlineIndex) -> list[tupl
     return badges
 
 
-def _branches(node: Expr, holder: Expr | None) -> list[int | None]:
+def _branches(node: Expr, holder: Expr) -> list[int | None]:
     """Returns the branch that leads to `node` in each `cond` from `holder` down."""
-    chain = (*node._ancestry[len(holder._ancestry) :], node) if holder else ()
+    chain = (*node._ancestry[len(holder._ancestry) :], node)
     return [inner._setting.branch for outer, inner in pairwise(chain) if outer.tag == "cond"]
 
 
-def _transforms(node: Expr, holder: Expr | None) -> list[str]:
+def _transforms(node: Expr, holder: Expr) -> list[str]:
     """Returns the transforms that begin between `holder` and `node`, and so have no row of their own."""
-    if holder is None:
-        return []
     between = node._ancestry[len(holder._ancestry) + 1 :]
     lengths = iter([each._params["length"] for each in between if each.tag == "scan"])
     names = list(node._setting.transforms[len(holder._setting.transforms) :])

@@ -147,7 +147,7 @@ class ViewerSession:
         hottest = scene.heat.hottest if scene.heat else None
         return {
             "view": scene.view,
-            "root": self._row(scene, outline.root, None),
+            "root": self._row(scene, outline.root, self.index.root),
             "lists": self._lists(scene, opened),
             "revealed": list(dict.fromkeys(entry.key for entry in revealed)),
             "target": target.key if reveal else reveal,
@@ -270,7 +270,7 @@ class ViewerSession:
             lists[entry.key] = [self._row(scene, child, holder) for child in scene.outline.children(entry)]
         return lists
 
-    def _row(self, scene: _Scene, entry: Entry, holder: Expr | None) -> Json:
+    def _row(self, scene: _Scene, entry: Entry, holder: Expr) -> Json:
         span = self.index.span(entry.nodes)
         first, last = bisect_left(scene.matches, span.start), bisect_left(scene.matches, span.stop)
         is_match = entry.kind == "node" and first < last and scene.matches[first] == span.start
