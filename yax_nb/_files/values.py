@@ -23,11 +23,11 @@ from yax_nb._frameworks.registry import frameworks
 from yax_nb._query.xpath import XPath
 
 ARRAYS = "edits:"  # begins the names of these arrays among the weights
-_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
-# Their arguments.
-_NUMBERS = {"slice": ("start", "stop", "step"), "range": ("start", "stop", "step"), "complex": ("real", "imag")}
+# Each is written as the list that makes it again. A mapping's items are pairs.
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset, dict, OrderedDict)}
+# Each of these is written as its arguments, which are the attributes that `_NUMBERS` names.
 _BUILT = {"slice": slice, "range": range, "complex": complex}
+_NUMBERS = {"slice": ("start", "stop", "step"), "range": ("start", "stop", "step"), "complex": ("real", "imag")}
 _CONSTANTS = {"...": ..., "bool": bool, "int": int, "float": float, "complex": complex}
 
 
@@ -73,12 +73,10 @@ class ValueWriter:
             return {"float": repr(value)}
         if cls is list:
             return list(map(self.value, value))
-        if cls is _SEQUENCES.get(kind):
-            return {kind: list(map(self.value, value))}
+        if cls is _COLLECTIONS.get(kind):
+            return {kind: list(map(self.value, map(list, value.items()) if isinstance(value, dict) else value))}
         if cls is _BUILT.get(kind):
             return {kind: [self.value(getattr(value, name)) for name in _NUMBERS[kind]]}
-        if cls is _MAPPINGS.get(kind):
-            return {kind: [[self.value(key), self.value(item)] for key, item in value.items()]}
         if id(value) in self._library:
             return {"library": self._library[id(value)]}
         if isinstance(value, np.dtype):
@@ -150,12 +148,10 @@ class ValueReader:
         match [*written.items()]:
             case [("float", "nan" | "inf" | "-inf" as text)]:
                 return float(text)
-            case [(kind, list(items))] if kind in _SEQUENCES:
-                return _SEQUENCES[kind](self.value(items))
+            case [(kind, list(items))] if kind in _COLLECTIONS:
+                return _COLLECTIONS[kind](self.value(items))
             case [(kind, list(items))] if kind in _BUILT:
                 return _BUILT[kind](*self.value(items))
-            case [(kind, list(pairs))] if kind in _MAPPINGS:
-                return _MAPPINGS[kind](self.value(pairs))
             case [("library", str(name))]:
                 return self._from_library(name)
             case [("function", str(name))] if name in self._functions:
