@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 NAMES = ("path", "primitive", "type", "name")
 SIZES = ("in_shape", "out_shape", "num_params", "flops", "out_dtype", "in_dtype")
+# A standard column has its usual dtype even when it holds nothing.
+_USUAL_KINDS = {"num_params": int, "flops": int, **dict.fromkeys((*NAMES, "in_dtype", "out_dtype", "xpath"), str)}
 
 
 @takes_results
@@ -82,13 +84,8 @@ def _column(values: list[Any], name: str) -> "pd.Series":
     """Returns a Series in which integers and bools stay so when some are missing, and huge counts stay exact."""
     import pandas as pd
 
-    kinds = {type(value) for value in values if value is not None}
+    kinds = {type(value) for value in values if value is not None} or {_USUAL_KINDS.get(name, object)}
     has_gaps = any(value is None for value in values)
-    # A standard column has its usual dtype even when it holds nothing.
-    if not kinds and name in ("num_params", "flops"):
-        kinds = {int}
-    elif not kinds and name in ("path", "primitive", "type", "name", "in_dtype", "out_dtype", "xpath"):
-        kinds = {str}
     dtype: Any = object
     if kinds == {int} and sum(abs(value or 0) for value in values) < 2**63:
         dtype = "Int64" if has_gaps else "int64"
