@@ -27,14 +27,14 @@ def completions(text_before_cursor: str, mox: Expr) -> list[str]:
     # A value, after `@name=`.
     if compared := re.search(r"""@([\w.-]+)\s*(?:!?=|[<>]=?)\s*(?:["']([^"']*)|([\w.-]*))\Z""", bare):
         name, quoted, word = compared.groups()
-        values = document.values(name, _owners(text, compared.start(), mox))
+        texts = document.texts_of(name, _owners(text, compared.start(), mox))
         if quoted is not None:
-            return _starting(quoted, map(text_of, values))
-        fitting = (value for value in values if text_of(value).lower().startswith(word.lower()))
+            return _starting(quoted, texts)
+        fitting = (value for each, value in texts.items() if each.lower().startswith(word.lower()))
         return list(map(_literal, fitting))[:_MOST_VALUES]
     # A value, after `contains(@name, "`.
     if tested := re.search(r"""\(\s*@([\w.-]+)\s*,\s*["']([^"']*)\Z""", bare):
-        return _starting(tested[2], map(text_of, document.values(tested[1], _owners(text, tested.start(), mox))))
+        return _starting(tested[2], document.texts_of(tested[1], _owners(text, tested.start(), mox)))
     # A class, after `is-a("`.
     if kind := re.search(r"""is-a\s*\(\s*["']([^"']*)\Z""", bare):
         return _starting(kind[1], document.class_names)

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from yax_nb._query.engine.document import Document
-from yax_nb._query.engine.texts import spellings, text_of
+from yax_nb._query.engine.texts import spellings
 from yax_nb._query.language import syntax
 from yax_nb._query.language.names import parts_of
 from yax_nb._query.language.rewriting import counted_over_all, find, spliced
@@ -195,14 +195,14 @@ class _Review:
         `attribute` is the one that the word is compared or combined with, if any. `is_first` says that the word is the
         first operand, and `is_text` that the operation takes text.
         """
-        values = self.document.values(attribute) if attribute else []
+        texts = self.document.texts(attribute) if attribute else {}
         is_variable = word in self.xpath._offered
-        is_text = is_text and not (values and all(isinstance(each, int | float) for each in values))
+        is_text = is_text and not (texts and all(isinstance(each, int | float) for each in texts.values()))
         is_class = word in self.document.class_names
         if not attribute and not is_class and (is_first or word in self.document.attribute_names):
             return Slip(Gravity.ERROR, "An attribute needs an `@`.", self.renamed(word, [f"@{word}"]))
         operator = r"([=<>(,*+-]\s*|\b(?:div|mod)\s+)"
-        if is_class or word in map(text_of, values) or (is_text and not is_variable):
+        if is_class or word in texts or (is_text and not is_variable):
             return Slip(Gravity.ERROR, "Text needs quotes.", self.renamed(word, [f'"{word}"'], after=operator))
         passing = "" if is_variable else f", and `{word}=...` passed with the query"
         return Slip(
@@ -224,7 +224,7 @@ class _Review:
                     yield Slip(Gravity.ERROR, f"In brackets, `{word}` asks for a child of that name.", fixes)
                 elif not named and word in document.attribute_names:
                     self.explained.add(step)
-                    new = f"@{word}=True" if False in document.values(word) else f"@{word}"
+                    new = f"@{word}=True" if False in document.texts(word).values() else f"@{word}"
                     yield Slip(Gravity.ERROR, "An attribute needs an `@`.", self.renamed(word, [new], after=start))
             # `Dense[$names]`
             case Variable(name) if name in self.xpath.variables:

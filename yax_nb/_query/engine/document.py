@@ -38,7 +38,7 @@ class Document:
             self.ends[parent] = max(self.ends[parent], self.ends[number])
         self._names_at = cache(lambda number: tuple(xml_attrs(self.nodes[number])))
         self.called = lru_cache(maxsize=256)(self._called)
-        self.texts = cache(self._texts)
+        self.texts = cache(self.texts_of)
 
     @cached_property
     def kinds(self) -> dict[str, list[int]]:
@@ -129,14 +129,10 @@ class Document:
         tracebacks = filter(None, (node._traceback for node in self.nodes))
         return {code.co_qualname: code for traceback in tracebacks for code in traceback.raw_frames()[0]}
 
-    def values(self, name: str, nodes: Iterable[Expr] | None = None) -> list[Any]:
-        """Returns the values that an attribute takes in `nodes`, or in all nodes, in order of first use."""
+    def texts_of(self, name: str, nodes: Iterable[Expr] | None = None) -> dict[str, Any]:
+        """Maps the texts that an attribute has in `nodes`, or in all nodes, to their values, in order of first use."""
         found = (self.read(self.numbers[node], [name]) for node in (self.nodes if nodes is None else nodes))
-        return list({text_of(each[name]): each[name] for each in found if each}.values())
-
-    def _texts(self, name: str) -> dict[str, None]:
-        """Returns the texts of an attribute's values, as an ordered set."""
-        return dict.fromkeys(map(text_of, self.values(name)))
+        return {text_of(each[name]): each[name] for each in found if each}
 
     def read(self, item: Item, names: Collection[str]) -> dict[str, Any]:
         """Returns those of these attributes that `item` has."""
