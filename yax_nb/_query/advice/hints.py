@@ -4,6 +4,7 @@
 can offer a whole query that works. Only if there is none are the untried fixes mentioned.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -75,26 +76,20 @@ def _repaired(xpath: XPath, mox: Expr) -> dict[str, tuple[str, ...]]:
     """Returns the queries that work after the fewest changes, each with the reasons for those."""
     # Search breadth first. A level holds the texts that are the same number of changes away from the query.
     level: dict[str, tuple[str, ...]] = {xpath.text.strip(): ()}
-    seen = set(level)
+    parsed = {text: XPath(text, **xpath._offered) for text in level}  # all texts so far
     while level:
         following: dict[str, tuple[str, ...]] = {}
         for text, reasons in level.items():
-            for reason, new in _changes(XPath(text, **xpath._offered), mox):
-                if new not in seen and len(seen) <= _MOST_TRIES and _parses(new):
-                    seen.add(new)
-                    following[new] = (*reasons, reason)
-        working = (text for text in following if _works(XPath(text, **xpath._offered), mox))
+            for reason, new in _changes(parsed[text], mox):
+                if new not in parsed and len(parsed) <= _MOST_TRIES:
+                    with contextlib.suppress(QueryError):  # a fix may not even parse
+                        parsed[new] = XPath(new, **xpath._offered)
+                        following[new] = (*reasons, reason)
+        working = (text for text in following if _works(parsed[text], mox))
         if found := {text: following[text] for text in itertools.islice(working, _MOST_OFFERS)}:
             return found
         level = following
     return {}
-
-
-def _parses(text: str) -> bool:
-    try:
-        return bool(XPath(text))
-    except QueryError:
-        return False
 
 
 def _works(xpath: XPath, mox: Expr) -> bool:
