@@ -32,7 +32,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from yax_nb._magics.following.reads import UNDEFINED, attributes_of, is_users, is_users_class, reads, variables_in
-from yax_nb._tree.nodes import Expr
+from yax_nb._tree.nodes import Expr, preorder
 from yax_nb._tree.symbols import bytes_of, is_key
 
 ObjectPath = tuple[Hashable, ...]  # begins with the name that the user knows
@@ -277,10 +277,8 @@ def _parts(value: Any) -> Iterator[tuple[Hashable, Any]]:
 
 def _static_fields(treedef: PyTreeDef) -> Iterator[Any]:
     """Yields each custom node's class and what it keeps beside its children, as a `TrainState` does `apply_fn`."""
-    if (data := treedef.node_data()) and data[0] not in (dict, list, tuple):
-        yield data
-    for child in treedef.children():
-        yield from _static_fields(child)
+    nodes = (each.node_data() for each in preorder([treedef], PyTreeDef.children))
+    return (data for data in nodes if data and data[0] not in (dict, list, tuple))
 
 
 @functools.lru_cache(maxsize=256)
