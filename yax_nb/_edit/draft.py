@@ -6,8 +6,7 @@ about the old trace, so that an edit with a thousand matches works it out once.
 """
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,19 +15,11 @@ from yax_nb._trace.forms.form import Form
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.program import Program
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, Mox, has_backward_pass, walk
 from yax_nb._tree.symbols import KeyPath
 
-K = TypeVar("K")
 T = TypeVar("T")
-
-
-def grouped(pairs: Iterable[tuple[K, T]]) -> defaultdict[K, list[T]]:
-    """Returns the values of each key, in their order. A key that did not occur gives an empty list."""
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return groups
 
 
 class Draft:

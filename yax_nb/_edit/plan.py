@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import grouped
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import DROP
@@ -21,6 +20,7 @@ from yax_nb._trace.folding.spans import anchors_of, hits_at, span_of
 from yax_nb._trace.forms.form import Kernel
 from yax_nb._trace.frames import Action, Anchor, Plan
 from yax_nb._trace.recording import recording_of
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, starts_with
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import Draft, grouped
+from yax_nb._edit.draft import Draft
 from yax_nb._edit.weights.contractions import is_adapter, params_of
 from yax_nb._edit.weights.storage import Storage, mirrors_of, readers_in, stack_around, stack_of, views_of
 from yax_nb._errors import EditError, warn
@@ -24,6 +24,7 @@ from yax_nb._trace.folding.variables import WeightView
 from yax_nb._trace.forms.form import Form, FormOrder, Kernel
 from yax_nb._trace.forms.matrices import Matrices, Roles
 from yax_nb._trace.frames import Action
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.primitives import PRODUCTS
 from yax_nb._tree.reading import plain_model_of

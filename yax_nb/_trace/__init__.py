@@ -19,4 +19,5 @@ The other files each serve one feature:
 - `frozen.py` keeps a training step from moving frozen weights.
 - `plain.py` traces a function with `weights=` as one module.
 - `provenance.py` tells trained weights from new ones.
+- `tables.py` groups values by a key.
 """

@@ -13,6 +13,7 @@ from yax_nb._errors import EditError
 from yax_nb._trace.folding.spans import holdings_of, is_in_model, span_of
 from yax_nb._trace.folding.variables import Carried
 from yax_nb._trace.frames import ModuleFrame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import dependents, reached
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import ELEMENTWISE
@@ -57,11 +58,8 @@ def frozen_updates(frozen: Mapping[Symbol, Weight], tops: Sequence[Expr], result
                 handed_on |= _with_sources([operand])
     # A frozen weight that is neither in such a sum nor returned as it came may be updated in some other way.
     held = {stored_of(node.arguments[side]) for node, side in updates.items()} | set(map(stored_of, results))
-    readers = defaultdict(list)
-    for node in filter(_is_outside_model, nodes):
-        for stored in map(stored_of, node.arguments):
-            if stored in frozen and stored not in held:
-                readers[stored].append(node)
+    reads = ((stored_of(symbol), node) for node in filter(_is_outside_model, nodes) for symbol in node.arguments)
+    readers = grouped((stored, node) for stored, node in reads if stored in frozen and stored not in held)
     for symbol, own in readers.items():
         _require_unmoved(frozen[symbol], own, tops, results)
     return updates

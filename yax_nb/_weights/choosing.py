@@ -10,7 +10,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import grouped
 from yax_nb._edit.matching import notices
 from yax_nb._errors import EditError, warn
 from yax_nb._query.language.tokens import did_you_mean, nearest
@@ -18,6 +17,7 @@ from yax_nb._query.selection import chosen, select
 from yax_nb._query.tables.stamps import is_frame
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.frozen import frozen_weights
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.reading import plain_model_of
 from yax_nb._tree.symbols import KeyPath, Weight, path_text

@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from yax_nb._edit.draft import grouped
 from yax_nb._edit.matching.matches import Match, MatchSite, matches_of, sites_of
 from yax_nb._edit.records import Edit, Recipe
 from yax_nb._errors import EditError
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from yax_nb._edit.draft import grouped
 from yax_nb._edit.weights.storage import stored_operands
 from yax_nb._errors import warn
 from yax_nb._query.xpath import XPath
 from yax_nb._trace.callsites import NN_FUNCTIONS
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import OTHER_NAMES, kind_of
 from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import KeyPath, Weight, path_text

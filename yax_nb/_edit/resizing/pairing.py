@@ -8,13 +8,14 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import jax.numpy as jnp
 
-from yax_nb._edit.draft import Draft, grouped
+from yax_nb._edit.draft import Draft
 from yax_nb._edit.resizing.primitives import Doubt, PairedOp
 from yax_nb._edit.resizing.widths import Width
 from yax_nb._jaxpr.likeness import are_equal
 from yax_nb._trace.folding.spans import module_frame, span_of
 from yax_nb._trace.recording import Recording, primitives
 from yax_nb._trace.running.actions import Instead
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr, Mox, walk
 from yax_nb._tree.primitives import PLAIN_PRODUCTS

@@ -7,7 +7,7 @@ A weight has a path in its model, such as `("Dense_0", "kernel")`, and a place a
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from yax_nb._edit.draft import Draft, grouped
+from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.objects import ObjectFramework
@@ -16,6 +16,7 @@ from yax_nb._frameworks.registry import is_object
 from yax_nb._trace.folding.spans import holdings_of, is_in_model, module_frame
 from yax_nb._trace.folding.variables import Carried, WeightView
 from yax_nb._trace.recording import Recording, recording_of
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, is_module, kept_on_node, walk
 from yax_nb._tree.primitives import PRODUCTS, VIEWS

@@ -4,7 +4,6 @@ The tree should show a function as its user wrote it, but differentiation gives 
 may split it in two. Both are recognised here.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from jax.extend import core
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.folding.grouping import CallEquations, is_backward
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import Literal, Symbol
 
@@ -32,12 +32,8 @@ class BodyInstance:
     @cached_property
     def uses(self) -> dict[Any, list[int]]:
         """The positions of the equations that read each variable. The body's results are numbered after those."""
-        uses = defaultdict(list)
-        for index, atoms in enumerate([*(eqn.invars for eqn in self.jaxpr.eqns), *zip(self.jaxpr.outvars)]):
-            for atom in atoms:
-                if isinstance(atom, core.Var):
-                    uses[atom].append(index)
-        return uses
+        reads = enumerate([*(eqn.invars for eqn in self.jaxpr.eqns), *zip(self.jaxpr.outvars)])
+        return grouped((atom, index) for index, atoms in reads for atom in atoms if isinstance(atom, core.Var))
 
     def boundary(self, group: CallEquations) -> tuple[list[Any], list[Any]]:
         """Returns the variables that a run of equations reads from outside, and those that it gives out."""

@@ -16,6 +16,7 @@ from yax_nb._jaxpr.markers import marker_p
 from yax_nb._trace.callsites import is_users
 from yax_nb._trace.folding.grouping import frames_in
 from yax_nb._trace.frames import Frame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import reached
 
 MAX_NODES = 1_000_000
@@ -79,17 +80,16 @@ class Census:
         return bool(eqn.effects) or not self._live_vars(jaxpr).isdisjoint(eqn.outvars)
 
     @cached_property
-    def _real(self) -> dict[Hashable, set[Frame]]:
+    def _real(self) -> dict[Hashable, list[Frame]]:
         """The real calls for each `_identity`: those whose results are used, or failing that, those with results."""
-        real: dict[Hashable, set[Frame]] = {}
-        for jaxpr in reached([self._top], self._live_bodies):
-            for frame, result in self._results(jaxpr):
-                if isinstance(result, core.Literal) or result in self._live_vars(jaxpr):
-                    real.setdefault(_identity(frame), set()).add(frame)
-        unused: dict[Hashable, set[Frame]] = {}
-        for frame in self.returned:
-            unused.setdefault(_identity(frame), set()).add(frame)
-        return unused | real
+        used = {
+            frame
+            for jaxpr in reached([self._top], self._live_bodies)
+            for frame, result in self._results(jaxpr)
+            if isinstance(result, core.Literal) or result in self._live_vars(jaxpr)
+        }
+        with_results = grouped((_identity(frame), frame) for frame in self.returned)
+        return with_results | grouped((_identity(frame), frame) for frame in used)
 
     def _live_bodies(self, jaxpr: core.Jaxpr) -> list[core.Jaxpr]:
         return [body.jaxpr for eqn in jaxpr.eqns if self.is_live(jaxpr, eqn) for body in compat.bodies(eqn)]

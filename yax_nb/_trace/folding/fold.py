@@ -9,7 +9,6 @@ loops.
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from yax_nb._trace.folding.grouping import CallEquations, EquationContext, Locat
 from yax_nb._trace.folding.spans import JaxprSpan, span_of
 from yax_nb._trace.folding.variables import Carried, Holdings, Inputs, as_mapped, view_origin
 from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Equation, Expr, Mox
 from yax_nb._tree.primitives import VIEWS
 from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
@@ -112,10 +112,9 @@ class TreeBuilder:
         """Returns the node of a recorded call. If these are only leftovers of the call, returns their nodes instead."""
         context = member.context
         forward = context.setting.phase == "forward"
-        marks: dict[str, list[Any]] = defaultdict(list)
-        for item in member.members:
-            if isinstance(item, LocatedEquation) and item.eqn.primitive is marker_p:
-                marks[item.eqn.params["role"]].append(item.eqn)
+        own = (item.eqn for item in member.members if isinstance(item, LocatedEquation))
+        marks = grouped((eqn.params["role"], eqn) for eqn in own if eqn.primitive is marker_p)
+
         if self._census.is_ghost(frame):
             eqns, nodes = body.jaxpr.eqns, self._members(member, body, depth)
             return [node for node in nodes if self._census.is_live(body.jaxpr, eqns[span_of(node).stop - 1])]

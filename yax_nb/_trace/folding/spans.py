@@ -3,7 +3,7 @@
 `_tree` knows nothing of jaxprs or frames, so it keeps `node._span` untyped. Other packages read it through here.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,6 +12,7 @@ from yax_nb._trace.callsites import SourceSpot
 from yax_nb._trace.folding.grouping import EquationContext
 from yax_nb._trace.folding.variables import Holdings
 from yax_nb._trace.frames import Anchor, CallFrame, EquationKey, Frame, Hit, ModuleFrame, Plan
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, Mox, walk
 
@@ -113,7 +114,5 @@ def counterparts(source: Expr, target: Expr) -> Callable[[Expr], Expr | None]:
 
 def _by_anchor(root: Expr) -> dict[Hashable, list[Expr]]:
     """Groups a tree's nodes by their most general anchor and their phase."""
-    found: dict[Hashable, list[Expr]] = defaultdict(list)
-    for node, anchors in anchors_of(list(walk(root))).items():
-        found[anchors[0], node._setting.phase].append(node)
-    return found
+    anchored = anchors_of(list(walk(root)))
+    return grouped(((anchors[0], node._setting.phase), node) for node, anchors in anchored.items())

@@ -4,7 +4,6 @@ A call notes its variables in `frame.variables` (`running/marking.py`). `Carried
 node's `Holdings` picks the ones under its path. All of it is lazy, since most nodes are never asked.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import jax
 from yax_nb._frameworks.interface import Held
 from yax_nb._frameworks.paths import rewrite
 from yax_nb._trace.frames import MADE, ModuleFrame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import dependents
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import SAME_LAYOUT
@@ -131,11 +131,7 @@ class Carried:
     @cached_property
     def by_module(self) -> dict[KeyPath, list[WeightView]]:
         """The views at and below each path."""
-        below: dict[KeyPath, list[WeightView]] = defaultdict(list)
-        for view in self.views:
-            for length in range(len(view.weight.path)):
-                below[view.weight.path[:length]].append(view)
-        return dict(below)
+        return grouped((view.weight.path[:n], view) for view in self.views for n in range(len(view.weight.path)))
 
 
 class Holdings:

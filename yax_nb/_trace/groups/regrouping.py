@@ -30,6 +30,7 @@ from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import filling
 from yax_nb._trace.running.named_calls import NamedCall, is_same_setting, is_typed_like
 from yax_nb._trace.running.stack import OF_A_CALL
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.nodes import preorder
 from yax_nb._tree.symbols import path_text
@@ -82,9 +83,8 @@ class Regrouper(Walker):
     counts_iterations = False
 
     def __init__(self, recorder: Runner, plan: Plan | None, groups: Sequence[Occurrence]) -> None:
-        self._recorder, self._plan, self._groups = recorder, plan, defaultdict(list)
-        for each in groups:
-            self._groups[each.body.address].append(each)
+        self._recorder, self._plan = recorder, plan
+        self._groups = grouped((each.body.address, each) for each in groups)
         super().__init__(rewritten=list(self._groups))
         # Number the groups of each label in the order of their first equations. That number is part of a call's name.
         nested = preorder(groups, lambda group: group.inner)

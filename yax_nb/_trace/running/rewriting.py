@@ -15,6 +15,7 @@ from yax_nb._trace.frames import Action, EquationKey, Hit, Plan
 from yax_nb._trace.running.actions import Runner
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.regions import Region
+from yax_nb._trace.tables import grouped
 
 EVERYWHERE = EquationKey("*", None, None)  # in the anchor of a `Rewrite`
 
@@ -74,12 +75,10 @@ def review(before: Sequence[RewriteReport], now: Sequence[RewriteReport], plans:
 
     Raises if an occurrence is lost that a later edit needs, and gives the warnings that are new.
     """
-    fewest: dict[tuple[Plan, Hashable], int] = {}
-    for plan, owner, outcome in before:
-        fewest[plan, owner] = min(outcome.found, fewest.get((plan, owner), outcome.found))
+    counts = grouped(((plan, owner), outcome.found) for plan, owner, outcome in before)
     for plan, owner, outcome in now:
         close = [miss.text for miss in outcome.misses if miss.closeness >= 1]
-        if close and outcome.found < fewest.get((plan, owner), 0) and (edits := edits_inside(plan, plans)):
+        if close and outcome.found < min(counts[plan, owner], default=0) and (edits := edits_inside(plan, plans)):
             raise EditError(
                 f"In this call {plan.edit!r} misses an occurrence, and the edit of {edits[0].query} would be lost "
                 f"with it: {close[0]}. Trace this call with `make_mox`, and edit that Mox."

@@ -22,11 +22,12 @@ from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import BodyRun, Splice
 from yax_nb._trace.folding.spans import positions, span_of
-from yax_nb._trace.frames import EquationKey, Hit
+from yax_nb._trace.frames import Hit
 from yax_nb._trace.running.actions import Instead, Runner, Running
 from yax_nb._trace.running.isolation import Inner, Isolated
 from yax_nb._trace.running.named_calls import NamedCall
 from yax_nb._trace.running.regions import Region
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.primitives import ELEMENTWISE, SAME_AXES
@@ -36,9 +37,7 @@ from yax_nb._tree.symbols import path_text
 def edit_equations(recorder: Runner, hits: list[Hit], base: Inner, host: Any, args: Args, kwargs: Kwargs) -> Any:
     """Runs the code of the open frame, with these edits of its equations."""
     region = Region(recorder.stack, Isolated(base, host, args, kwargs), [_running(hit).watched for hit in hits])
-    wanted: dict[EquationKey | None, list[Hit]] = {}
-    for hit in hits:
-        wanted.setdefault(hit.anchor.position, []).append(hit)
+    wanted = grouped((hit.anchor.position, hit) for hit in hits)
     splices: dict[Expr, Splice] = {}
     gone: set[Expr] = set()  # the nodes that an `Instead` takes away, with all that is in them
     for node, owner, position in positions(region.nodes()):

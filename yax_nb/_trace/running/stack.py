@@ -19,6 +19,7 @@ from yax_nb._frameworks.interface import Attachment, Held, Host, Model
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._trace.callsites import SourceLine
 from yax_nb._trace.frames import CallFrame, CallName, Frame, Hit, InForce, ModuleFrame, Plan
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.symbols import KeyPath
 
 MAX_CALL_DEPTH = 64
@@ -36,14 +37,15 @@ class ActiveProgram:
 
     def __init__(self, plans: Sequence[Plan], depth: int, attachment: Attachment | None) -> None:
         self.plans, self.attachment = plans, attachment
-        # The actions by the name in their anchor: those for calls, and those for the equations that a call owns.
-        self.calls: dict[Hashable, list[Hit]] = {}
-        self.equations: dict[Hashable, list[Hit]] = {}
         self._families: dict[Model, Hashable] = {}
-        for number, plan in enumerate(plans):
-            for anchor, action in plan.actions.items():
-                table = self.calls if anchor.position is None else self.equations
-                table.setdefault(anchor.name, []).append(Hit(depth, number, plan, anchor, action))
+        hits = [
+            Hit(depth, number, plan, anchor, action)
+            for number, plan in enumerate(plans)
+            for anchor, action in plan.actions.items()
+        ]
+        # The actions by the name in their anchor: those for calls, and those for the equations that a call owns.
+        self.calls = dict(grouped((hit.anchor.name, hit) for hit in hits if hit.anchor.position is None))
+        self.equations = dict(grouped((hit.anchor.name, hit) for hit in hits if hit.anchor.position is not None))
 
     def path_of(self, held: Held) -> KeyPath:
         """Returns the path at which these plans know the variable to be."""
