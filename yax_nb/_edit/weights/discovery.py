@@ -324,19 +324,10 @@ def _add_fresh(
 
 def _nearest_weight(storage: Storage, collection: str, path: KeyPath) -> WeightView | None:
     """Returns the old weight of that collection, or else a param, that shares most of the path."""
-    table = storage.draft.once(("nearest", storage), lambda: _first_below(storage))
-    keys = ((name, path[:length]) for name in (collection, "params") for length in range(len(path), -1, -1))
-    return next((table[key] for key in keys if key in table), None)
-
-
-def _first_below(storage: Storage) -> dict[tuple[str, KeyPath], WeightView]:
-    """Returns the first old weight below each module, by collection and the module's path."""
-    table: dict[tuple[str, KeyPath], WeightView] = {}
-    for view in storage.carried.views:
-        path = storage.own_path(view.weight.path)
-        for length in range(len(path)):
-            table.setdefault((view.weight.collection, path[:length]), view)
-    return table
+    by_module, prefix = storage.carried.by_module, storage.model.prefix
+    around = [by_module.get((*prefix, *path[:length]), ()) for length in range(len(path), -1, -1)]
+    wanted = (collection, "params")
+    return next((view for name in wanted for views in around for view in views if view.weight.collection == name), None)
 
 
 def _initialiser_of(
