@@ -7,7 +7,7 @@ batch axes (experts), and stack axes (the layers of a scan). `Encoding` flattens
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,25 +21,29 @@ from yax_nb._trace.forms.matrices import Matrices, each_layer, unsharded
 from yax_nb._tree.symbols import describe
 
 
-class Codec(Protocol):
+class Codec:
     """What a recipe does with one matrix."""
 
     label: str
+    product: Any = None  # or a method `product(x, stored)`, which gives `x @ matrix` without decoding
 
     @property
-    def source(self) -> Any:
+    def source(self) -> Callable[..., Any]:
         """The function that `yax.source` shows for its nodes."""
+        return type(self).decode
 
     @property
     def has_channel_scales(self) -> bool:
         """Whether the matrix is `q * scale`, with an integer for each element and a scale for each output."""
+        return False
 
-    @property
-    def product(self) -> Callable[[Any, Any], Any] | None: ...
+    def encode(self, kernel: Any, key: Any) -> Any:
+        """Returns a dict of arrays, or one array like the matrix. It may refuse the matrix with an `EditError`."""
+        raise NotImplementedError
 
-    def encode(self, kernel: Any, key: Any) -> Any: ...
-
-    def decode(self, stored: Any, fans: tuple[int, int]) -> Any: ...
+    def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
+        """Returns the matrix, whose shape is `fans`, from what `encode` gave."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

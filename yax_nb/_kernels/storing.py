@@ -4,8 +4,7 @@ A subclass writes `encode` and `decode` for one matrix of the shape `(fan_in, fa
 `actions` collects the kernels of each match, and after the last match `_store` adds a `Stored` form for each.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
@@ -15,7 +14,7 @@ from yax_nb._edit.matching.anchors import conflict
 from yax_nb._edit.records import Recipe, require_holder
 from yax_nb._edit.weights.storage import Storage, readers_in, use_text
 from yax_nb._errors import EditError
-from yax_nb._kernels.encoding import encoding_of
+from yax_nb._kernels.encoding import Codec, encoding_of
 from yax_nb._kernels.finding import (
     applied,
     factor_of,
@@ -43,24 +42,10 @@ _WHICH = "A kernel is a matrix of floats that reaches a matrix product, a convol
 _Chosen = dict[Symbol, tuple["Storing", Kernel, list[Mox]]]
 
 
-class Storing(Recipe):
-    """A recipe that stores kernels in another way. A subclass is a `Codec`."""
+class Storing(Recipe, Codec):
+    """A recipe that stores kernels in another way. A subclass writes the methods of `Codec`."""
 
-    product = None  # or a method `product(x, stored)`, which gives `x @ matrix` without decoding
-    has_channel_scales = False  # see `Codec`
     can_repeat = False  # storing what is stored already changes nothing
-
-    @property
-    def source(self) -> Callable[..., Any]:
-        return type(self).decode
-
-    def encode(self, kernel: Any, key: Any) -> Any:
-        """Returns a dict of arrays, or one array like the matrix. It may refuse the matrix with an `EditError`."""
-        raise NotImplementedError
-
-    def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
-        """Returns the matrix, whose shape is `fans`, from what `encode` gave."""
-        raise NotImplementedError
 
     def advice(self, kernels: Sequence[Kernel]) -> str:
         """Returns a sentence on what to pass instead, if `encode` has refused one of these kernels."""

@@ -32,7 +32,7 @@ class _Factorize(Storing):
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:
         return jnp.matmul(stored["u"], stored["v"], precision=lax.Precision.HIGHEST)
 
-    def product(self, x: Any, stored: Any) -> Any:  # type: ignore[override]
+    def product(self, x: Any, stored: Any) -> Any:
         return x @ stored["u"] @ stored["v"]
 
 

@@ -24,7 +24,7 @@ class _Quantize(Storing):
     group: int | None = None
 
     @property
-    def has_channel_scales(self) -> bool:  # type: ignore[override]
+    def has_channel_scales(self) -> bool:
         return self.bits == 8 and self.group is None
 
     def encode(self, kernel: Any, key: Any) -> dict[str, Any]:

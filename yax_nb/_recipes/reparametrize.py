@@ -14,7 +14,7 @@ class _Reparametrize(Storing):
     label = "reparametrize"
     store: Callable[[jax.Array, jax.Array], Any]
     restore: Callable[[Any], jax.Array]
-    product: Callable[[jax.Array, Any], jax.Array] | None = None  # type: ignore[assignment]
+    product: Callable[[jax.Array, Any], jax.Array] | None = None
 
     @property
     def source(self) -> Callable[..., Any]:
