@@ -5,6 +5,7 @@ batch axes (experts), and stack axes (the layers of a scan). `Encoding` flattens
 """
 
 import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -206,11 +207,5 @@ def _restore(stored: Any, encoding: Encoding, stack: Stack, spec: tuple[Any, ...
         # An array in the kernel's layout says itself which dtype the model is given.
         return matrices.unflatten(restored).astype(stored.dtype if encoding.keeps_layout else matrices.dtype)
 
-    return unsharded(each_layer(layer, stack), stored, _Spec(spec))(stored)
-
-
-@dataclass(frozen=True)
-class _Spec:
-    """Stands in for a sharding, of which `unsharded` reads only the spec."""
-
-    spec: tuple[Any, ...]
+    sharding = types.SimpleNamespace(spec=spec)  # `unsharded` reads only the spec
+    return unsharded(each_layer(layer, stack), stored, sharding)(stored)
