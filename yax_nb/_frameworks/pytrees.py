@@ -8,6 +8,7 @@ The usual way is:
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -98,6 +99,15 @@ def take_arrays(tree: Any, taken: Callable[[Any], bool] = is_array) -> tuple[lis
     leaves, treedef = flatten(tree)
     slots = [index for index, leaf in enumerate(leaves) if taken(leaf)]
     return [leaves[slot] for slot in slots], Template(tree, leaves, treedef, slots)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Flattened:
+    """An object that a call has made, such as a new variable, as a pytree whose arrays can leave a transform."""
+
+    leaves: list[Any]
+    treedef: Any = field(metadata={"static": True})
 
 
 class Skeleton:

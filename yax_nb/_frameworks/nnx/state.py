@@ -7,7 +7,6 @@ at `path`, and `(path, name)` that of an object's attribute. A path starts with 
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,19 +16,9 @@ from flax import nnx
 from yax_nb._errors import EditError, TraceError
 from yax_nb._frameworks.interface import Args, Held, Kwargs, Store
 from yax_nb._frameworks.nnx.graph import TAG, attributes, clone, collection, held_by, nodes
-from yax_nb._frameworks.pytrees import flatten, is_array, take_arrays
+from yax_nb._frameworks.pytrees import Flattened, flatten, is_array, take_arrays
 from yax_nb._frameworks.registry import is_object
 from yax_nb._tree.symbols import KeyPath, path_text
-
-
-@jax.tree_util.register_dataclass
-@dataclass
-class _NewVariable:
-    """A variable that a call made, with its value as a pytree so that it can leave a transform."""
-
-    value: Any
-    treedef: Any = field(metadata={"static": True})
-
 
 _DELETED = "\0deleted"  # among the changes, the value of an attribute that is gone
 _CONTAINERS = (dict, list, tuple)
@@ -129,8 +118,7 @@ def _portable(value: Any, path: KeyPath, name: str) -> Any:
 
     def leaf(item: Any) -> Any:
         if isinstance(item, nnx.Variable):
-            (inner,), treedef = jax.tree.flatten(item, is_leaf=lambda part: part is not item)
-            return _NewVariable(inner, treedef)
+            return Flattened(*jax.tree.flatten(item, is_leaf=lambda part: part is not item))
         if is_object(item):
             raise TraceError(
                 f"The call puts a new {type(item).__name__} at {path_text((*path[1:], name))}. "
@@ -145,9 +133,9 @@ def _restored(value: Any) -> Any:
     """Undoes `_portable`, and marks a value that holds arrays as data for NNX."""
 
     def is_new(item: Any) -> bool:
-        return isinstance(item, _NewVariable)
+        return isinstance(item, Flattened)
 
-    restored = jax.tree.map(lambda x: x.treedef.unflatten([x.value]) if is_new(x) else x, value, is_leaf=is_new)
+    restored = jax.tree.map(lambda x: x.treedef.unflatten(x.leaves) if is_new(x) else x, value, is_leaf=is_new)
     holds_data = any(is_new(item) or is_array(item) for item in jax.tree.leaves(value, is_leaf=is_new))
     return nnx.data(restored) if holds_data else restored
 

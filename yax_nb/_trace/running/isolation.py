@@ -8,7 +8,6 @@ inside, they leave as further results, and the store makes them again outside. F
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,7 +15,16 @@ import jax
 from yax_nb._errors import EditError
 from yax_nb._frameworks import paths
 from yax_nb._frameworks.interface import Args, Kwargs, Store, set_to
-from yax_nb._frameworks.pytrees import Skeleton, Template, flatten, is_array, is_atomic, is_tracer, take_arrays
+from yax_nb._frameworks.pytrees import (
+    Flattened,
+    Skeleton,
+    Template,
+    flatten,
+    is_array,
+    is_atomic,
+    is_tracer,
+    take_arrays,
+)
 from yax_nb._frameworks.registry import frameworks, is_object
 
 Inner = Callable[[Any, Args, Kwargs], Any]  # makes a call on a host, or on None if it is no module's
@@ -67,15 +75,6 @@ class _Containers(Store):
             (container.extend if type(container) is list else container.update)(content)
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class _Flattened:
-    """An object that a call makes and returns, such as a gradient's variable, whose arrays can leave a transform."""
-
-    leaves: list[Any]
-    treedef: Any = field(metadata={"static": True})
-
-
 class Isolated:
     """Makes a call a pure function. Call `run` inside the transform, and `finish` outside with what came out."""
 
@@ -111,7 +110,7 @@ class Isolated:
         self.keys = [list(changed) for changed in changes]
         made, rest = take_arrays(out, lambda x: is_object(x) and not any(store.has(x) for store in self.stores))
         if made:
-            out = rest.fill(_Flattened(*jax.tree.flatten(each)) for each in made)
+            out = rest.fill(Flattened(*jax.tree.flatten(each)) for each in made)
         arrays, self.template = take_arrays((out, [list(changed.values()) for changed in changes]), is_tracer)
         return arrays
 
@@ -131,9 +130,9 @@ class Isolated:
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
         treedef: Any
-        opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, _Flattened) or is_atomic(x))
-        if any(isinstance(x, _Flattened) for x in opened):
-            return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, _Flattened) else x for x in opened)
+        opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, Flattened) or is_atomic(x))
+        if any(isinstance(x, Flattened) for x in opened):
+            return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, Flattened) else x for x in opened)
         return out
 
 
