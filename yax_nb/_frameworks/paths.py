@@ -12,8 +12,9 @@ from typing import Any
 import jax
 
 from yax_nb._frameworks.interface import DROP, Args, Kwargs
+from yax_nb._frameworks.pytrees import children_of
 from yax_nb._frameworks.registry import framework_of, is_box, is_module, is_object, objects_of
-from yax_nb._tree.symbols import KeyPath, plain_keys, starts_with
+from yax_nb._tree.symbols import KeyPath, starts_with
 
 
 def read(tree: Any, path: KeyPath) -> Any:
@@ -66,10 +67,8 @@ def as_stored_at(read: Callable[[KeyPath], Any], path: KeyPath, value: Any) -> A
 
 def items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
     """Returns the entries as the mapping keeps them. Indexing a `State` or a `FrozenDict` wraps them in another."""
-    if isinstance(mapping, dict) or jax.tree_util.all_leaves([mapping]):
-        return dict(mapping)
-    keyed = jax.tree.leaves_with_path(mapping, is_leaf=lambda part: part is not mapping)
-    return {plain_keys(keys)[0]: part for keys, part in keyed}
+    parts = None if isinstance(mapping, dict) else children_of(mapping)
+    return dict(mapping if parts is None else parts)
 
 
 def by_first_key(changes: Mapping[KeyPath, Any]) -> dict[Any, dict[KeyPath, Any]]:

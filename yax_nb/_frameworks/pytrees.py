@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from yax_nb._frameworks.registry import is_object
-from yax_nb._tree.symbols import describe, dtype_of, shape_of
+from yax_nb._tree.symbols import describe, dtype_of, plain_keys, shape_of
 
 PyTree = Any  # weights, for one: variables, bare params, or a model that holds them
 
@@ -56,6 +56,14 @@ def is_atomic(value: Any) -> bool:
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """Returns the leaves and the structure of a tree, without looking into what `is_atomic`."""
     return jax.tree.flatten(tree, is_leaf=is_atomic)
+
+
+def children_of(tree: Any) -> list[tuple[Any, Any]] | None:
+    """Returns what JAX finds one level down in a pytree, each part after its key. Returns None for a leaf."""
+    if jax.tree_util.all_leaves([tree]):
+        return None
+    keyed = jax.tree.leaves_with_path(tree, is_leaf=lambda part: part is not tree)
+    return [(plain_keys(keys)[0], part) for keys, part in keyed]
 
 
 def dicts_in(tree: Any) -> list[dict[Any, Any]]:

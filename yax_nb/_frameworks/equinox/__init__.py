@@ -16,7 +16,7 @@ from yax_nb._frameworks.equinox.calls import Arrays, EquinoxCalls, is_index
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs, Spread, Store, homes_below
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack
-from yax_nb._frameworks.pytrees import is_atomic
+from yax_nb._frameworks.pytrees import children_of, is_atomic
 from yax_nb._frameworks.registry import is_state
 from yax_nb._tree.symbols import KeyPath, plain_keys
 
@@ -40,10 +40,7 @@ class _Equinox(EquinoxCalls):
         return self.copy(LoRA(arrays["a"], arrays["b"]) if is_adapter else Arrays(), None, arrays)
 
     def children(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        if jax.tree_util.all_leaves([value]):
-            return None
-        keyed = () if is_index(value) else jax.tree.leaves_with_path(value, is_leaf=lambda part: part is not value)
-        return [(plain_keys(keys)[0], part) for keys, part in keyed]
+        return [] if is_index(value) else children_of(value)
 
     def rewrite(self, model: Any, changes: Mapping[KeyPath, Any]) -> Any:
         fields = {

@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import flax
-import jax
 from flax import nnx
 
 from yax_nb._frameworks.interface import Args, Host, Kwargs, Objects, Store, listener
@@ -26,9 +25,9 @@ from yax_nb._frameworks.nnx.state import ChangeTracker, Copies
 from yax_nb._frameworks.nnx.weights import NnxWeights, axis_names
 from yax_nb._frameworks.objects import Tag
 from yax_nb._frameworks.placement import Stack, padded
-from yax_nb._frameworks.pytrees import flatten
+from yax_nb._frameworks.pytrees import children_of, flatten
 from yax_nb._frameworks.registry import is_object
-from yax_nb._tree.symbols import KeyPath, plain_keys
+from yax_nb._tree.symbols import KeyPath
 
 
 class _FollowedObjects(ObjectGraph):
@@ -109,8 +108,7 @@ class _Nnx(NnxCalls, NnxWeights):
         if isinstance(value, nnx.Variable):
             return {"value": value.get_raw_value(), "metadata": dict(value.get_metadata())}
         self.require_unedited(value)
-        keyed = jax.tree.leaves_with_path(value, is_leaf=lambda part: part is not value)
-        return {"attributes": attributes(value), "data": [str(key) for keys, _ in keyed for key in plain_keys(keys)]}
+        return {"attributes": attributes(value), "data": [str(key) for key, _ in children_of(value) or ()]}
 
     def assemble(self, cls: type, parts: dict[str, Any]) -> Any:
         if issubclass(cls, nnx.Variable):

@@ -16,7 +16,7 @@ from flax.nnx import merge  # as Flax has it: `building.py` wraps `nnx.merge`, f
 
 from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import DROP, Held, homes_below, listening
-from yax_nb._frameworks.pytrees import flatten, is_array
+from yax_nb._frameworks.pytrees import children_of, flatten, is_array
 from yax_nb._frameworks.registry import is_object
 from yax_nb._frameworks.statics import contents, static_key
 from yax_nb._jaxpr.compat import identity_of
@@ -183,10 +183,7 @@ def parts_of(node: Any) -> list[tuple[Any, Any]]:
                 key=lambda item: (type(item[0]) is str, item[0]),
             )
         return sorted(parts)
-    if jax.tree_util.all_leaves([node]):
-        return []
-    keyed = jax.tree.leaves_with_path(node, is_leaf=lambda part: part is not node)
-    return sorted(((plain_keys(keys)[0], part) for keys, part in keyed), key=lambda item: item[0])
+    return sorted(children_of(node) or (), key=lambda item: item[0])
 
 
 def attributes(node: Any) -> dict[str, Any]:
