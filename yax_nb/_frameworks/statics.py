@@ -6,11 +6,14 @@ trace would be used. So a key also has a snapshot of the contents.
 
 import copy
 import enum
+import functools
 import types
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+
+from yax_nb._tree.attributes import closed_over
 
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
 _CODE = (type, types.FunctionType, types.MethodType, types.ModuleType, enum.Enum)
@@ -68,6 +71,15 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
     members = (item for base in type(value).__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     slots = (name for name, each in members if isinstance(each, types.MemberDescriptorType) and hasattr(value, name))
     return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name)) for name in slots)]
+
+
+def captured_by(fn: Any) -> list[Any]:
+    """Returns what a function, a method or a partial holds on to. Returns nothing for any other value."""
+    if isinstance(fn, types.FunctionType):
+        return [*closed_over(fn).values(), *(fn.__defaults__ or ())]
+    if isinstance(fn, types.MethodType):
+        return [fn.__self__]
+    return [fn.func, *fn.args, *fn.keywords.values()] if isinstance(fn, functools.partial) else []
 
 
 class Detached:

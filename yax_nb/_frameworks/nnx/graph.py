@@ -4,7 +4,6 @@
 by which a trace can be cached, and a quick walk over the graph.
 """
 
-import functools
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,9 +17,8 @@ from yax_nb._errors import TraceError
 from yax_nb._frameworks.interface import DROP, Held, homes_below, listening
 from yax_nb._frameworks.pytrees import children_of, flatten, is_array
 from yax_nb._frameworks.registry import is_object
-from yax_nb._frameworks.statics import contents, static_key
+from yax_nb._frameworks.statics import captured_by, contents, static_key
 from yax_nb._jaxpr.compat import identity_of
-from yax_nb._tree.attributes import closed_over
 from yax_nb._tree.symbols import KeyPath, path_text, plain_keys
 
 # Where a followed module keeps its path. NNX leaves attributes with this prefix out of reprs and bridges.
@@ -201,17 +199,10 @@ def _closures(roots: Sequence[Any], graphdef: Any) -> list[tuple[str, Any]]:
 
 def _captured(value: Any, depth: int = 3) -> Iterator[Any]:
     """Yields the NNX objects that a function is bound to or closes over, through at most `depth` functions."""
-    inner: Iterable[Any] = ()
     if is_object(value):
         yield value
-    elif isinstance(value, types.MethodType):
-        inner = [value.__self__]
-    elif isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, types.FunctionType):
-        inner = [*closed_over(value).values(), *(value.__defaults__ or ())]
-    if depth:
-        for item in inner:
+    elif depth:
+        for item in captured_by(value):
             yield from _captured(item, depth - 1)
 
 

@@ -19,10 +19,9 @@ import jax
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
 from yax_nb._frameworks.pytrees import Skeleton, dicts_in, flatten, is_array, is_tracer
 from yax_nb._frameworks.registry import frameworks, is_module
-from yax_nb._frameworks.statics import Detached
+from yax_nb._frameworks.statics import Detached, captured_by
 from yax_nb._jaxpr.markers import mark
 from yax_nb._trace.frames import MADE, CallFrame, Frame, ModuleFrame
-from yax_nb._tree.attributes import closed_over
 from yax_nb._tree.symbols import KeyPath, shape_of
 
 _RESULTS_WITH_VARIABLES = 4  # any one result may turn out dead, and take its marker along
@@ -140,15 +139,10 @@ class Detacher:
         for framework in frameworks():
             if (stand_in := framework.detach(value, self)) is not value:
                 return stand_in
-        if isinstance(value, types.FunctionType):
-            captured = [*closed_over(value).values(), *(value.__defaults__ or ())]
-            return value if self._is_safe(captured) else _hollow(value)
-        if isinstance(value, types.MethodType):
-            return value if self._is_safe([value.__self__]) else _hollow(value.__func__)
-        if isinstance(value, functools.partial):
-            if self._is_safe([value.func, *value.args, *value.keywords.values()]):
-                return value
-            return Detached(f"partial({getattr(value.func, '__name__', '...')}, ...)")
+        if not self._is_safe(captured_by(value)):
+            if isinstance(value, functools.partial):
+                return Detached(f"partial({getattr(value.func, '__name__', '...')}, ...)")
+            return _hollow(value.__func__ if isinstance(value, types.MethodType) else value)
         if isinstance(value, Mapping):
             return value if self._is_safe(value.values()) else {k: self(item) for k, item in value.items()}
         if isinstance(value, tuple | list):
