@@ -15,6 +15,8 @@ from flax.core import unfreeze
 
 from yax_nb._errors import warn
 from yax_nb._frameworks.interface import Kwargs
+from yax_nb._frameworks.linen.state import entries, set_in
+from yax_nb._tree.symbols import KeyPath
 
 # The keywords that `apply` takes for itself, and does not hand to the method.
 OF_ONE_APPLY = ("rngs", "mutable", "capture_intermediates")
@@ -81,19 +83,16 @@ def edited_module(
 class _DrawCounts:
     """How often a scope and the scopes in it have drawn from each random stream."""
 
-    items: tuple[tuple[Any, Any], ...]
+    items: tuple[tuple[KeyPath, int], ...]
 
     @classmethod
     def of(cls, counters: Mapping[Any, Any]) -> "_DrawCounts":
-        return cls(tuple((key, cls.of(item) if isinstance(item, dict) else item) for key, item in counters.items()))
+        return cls(tuple(entries(counters)))
 
     def write_to(self, counters: dict[Any, Any]) -> None:
         """Writes in place, since the scopes of a module's fields hold their parts of `counters` already."""
-        for key, item in self.items:
-            if isinstance(item, _DrawCounts):
-                item.write_to(counters.setdefault(key, {}))
-            else:
-                counters[key] = item
+        for path, count in self.items:
+            set_in(counters, path, count)
 
 
 @dataclass(frozen=True)

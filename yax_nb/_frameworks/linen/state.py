@@ -70,9 +70,8 @@ def rebound(module: nn.Module, **changes: Any) -> nn.Module:
 
 def put(scope: Any, collection: str, path: Sequence[Any], value: Any) -> None:
     """Sets the variable at a path below a scope."""
-    for key in reversed(path[1:]):
-        value = {key: value}
-    scope.put_variable(collection, path[0], value)  # merges into what is there
+    nested = paths.rewrite({}, {tuple(path[1:]): value})
+    scope.put_variable(collection, path[0], nested)  # merges into what is there
 
 
 class LinenStore(Store):
@@ -155,7 +154,7 @@ def unstacking(linen: Framework, module: Any, run: Sequence[KeyPath], stacker: S
         stacked[collection] = list(layers[0])
         for block, layer in zip(run, layers):
             for path, value in layer.items():
-                _put(tree, (*block, *path), value)
+                set_in(tree, (*block, *path), value)
     yield
     for collection, tree in module.scope.mutable_variables().items():
         made = entries(paths.read(tree, run[0]) or {}) if module.is_initializing() else ()
@@ -163,10 +162,10 @@ def unstacking(linen: Framework, module: Any, run: Sequence[KeyPath], stacker: S
             values = [_pop(tree, (*block, *path)) for block in run]
             if len(set(map(jax.tree.structure, values))) > 1:
                 raise EditError(f"The blocks from {path_text(run[0])} on differ in their variable {path_text(path)}.")
-            _put(tree, (*run[0], *path), linen.with_axis(jax.tree.map(lambda *xs: stacker.stack(xs), *values), 0))
+            set_in(tree, (*run[0], *path), linen.with_axis(jax.tree.map(lambda *xs: stacker.stack(xs), *values), 0))
 
 
-def _put(tree: dict[Any, Any], path: KeyPath, value: Any) -> None:
+def set_in(tree: dict[Any, Any], path: KeyPath, value: Any) -> None:
     """Sets a value in nested dicts, in place, and makes those that are missing."""
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
