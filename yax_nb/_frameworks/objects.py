@@ -43,6 +43,7 @@ from yax_nb._frameworks.pytrees import is_array, is_tracer
 from yax_nb._frameworks.registry import framework_of, frameworks, is_object
 from yax_nb._frameworks.stacks import layers_of, stacked_parts
 from yax_nb._frameworks.statics import Detached
+from yax_nb._tree.dataflow import nearest_first
 from yax_nb._tree.symbols import KeyPath, path_text
 
 CONSTRUCTOR = "__init__"  # the scope of what a model computes while the traced function builds it
@@ -369,12 +370,11 @@ class ObjectFramework(Framework):
     def unseen_code(self) -> Mapping[CodeType, tuple[type, ...]]:
         """Returns the methods that can run without being handed in, each with the classes that have it."""
         owners: dict[CodeType, tuple[type, ...]] = {}
-        classes = [self.base]
-        for cls in classes:
-            # The list grows as we go, and so reaches the subclasses at any depth, but for our carriers.
-            classes += itertools.filterfalse(_carriers.__contains__, type.__subclasses__(cls))
-            if self.is_plumbing(cls):
-                continue
+        # These are the subclasses at any depth, but for our carriers.
+        classes: Iterator[type] = nearest_first(
+            [self.base], lambda cls: itertools.filterfalse(_carriers.__contains__, type.__subclasses__(cls))
+        )
+        for cls in itertools.filterfalse(self.is_plumbing, classes):
             for function in filter(inspect.isfunction, vars(cls).values()):
                 code = getattr(inspect.unwrap(function), "__code__", None)
                 if code is not None and code.co_name not in ("__init__", "__post_init__"):

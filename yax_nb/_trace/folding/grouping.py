@@ -19,6 +19,7 @@ from yax_nb._jaxpr.markers import NOT_THE_USERS, SCOPE_PREFIX, is_call_note, mar
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import CallFrame, Frame
 from yax_nb._tree.node import Setting
+from yax_nb._tree.nodes import preorder
 
 _VISIBLE = ("module", "function")  # the kinds of frame that become nodes
 _JAX_SCOPES = ("checkpoint", "rematted_computation")
@@ -64,11 +65,8 @@ class CallEquations:
 
     def items(self) -> Iterator[LocatedEquation]:
         """Yields all its equations in order, also those of the calls in it."""
-        for member in self.members:
-            if isinstance(member, CallEquations):
-                yield from member.items()
-            else:
-                yield member
+        nested = preorder(self.members, lambda member: member.members if isinstance(member, CallEquations) else ())
+        return (member for member in nested if isinstance(member, LocatedEquation))
 
 
 class _ParsedNameStack(NamedTuple):
