@@ -29,7 +29,7 @@ from yax_nb._tree.node import Setting
 from yax_nb._tree.nodes import Expr, Mox, preorder, require_root, walk
 from yax_nb._tree.reading import Function
 from yax_nb._tree.snippets import place
-from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of
+from yax_nb._tree.symbols import KeyPath, Symbol, Var, Weight, origin_of, stored_of
 
 
 @contextmanager
@@ -152,8 +152,7 @@ class Recording:
         if not added:
             return []
         in_modules = (node for node in walk(self.mox) if any(outer._module_ty for outer in node._ancestry))
-        origins = (origin_of(symbol) for node in in_modules if node._is_primitive for symbol in node.arguments)
-        read = {origin.stored for origin in origins if origin}
+        read = {stored_of(symbol) for node in in_modules if node._is_primitive for symbol in node.arguments}
         return [weight.path for weight in added if weight.symbol not in read]
 
     def require_known(self, carried: Iterable[Plan]) -> None:

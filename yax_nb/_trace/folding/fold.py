@@ -26,7 +26,7 @@ from yax_nb._trace.frames import CallFrame, Frame, ModuleFrame
 from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Equation, Expr, Mox
 from yax_nb._tree.primitives import VIEWS
-from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of
+from yax_nb._tree.symbols import Origin, Symbol, Var, origin_of, stored_of
 
 
 class TreeBuilder:
@@ -199,8 +199,7 @@ class TreeBuilder:
 
     def _is_weight(self, symbol: Symbol) -> bool:
         """Whether a value comes from inside a container among the traced call's arguments, as weights do."""
-        origin = origin_of(symbol)
-        about = self.inputs.about.get(origin.stored) if origin else None
+        about = self.inputs.about.get(stored_of(symbol))
         return bool(about and len(about.path) > 1)
 
     def _inlined(self, member: CallEquations, body: BodyInstance, depth: int) -> Equation:
