@@ -7,7 +7,7 @@ Some frameworks' models hold their own weights, and `migrate` returns such a mod
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import jax
@@ -133,17 +133,15 @@ def _places(framework: Framework, root: Any) -> dict[int, list[KeyPath]]:
 
 
 @kept_on_node
-def _attachments(_: Expr) -> dict[int, AttachedEdits]:
-    """Returns a Mox's attachments by model. All results of `migrate` share them, and so one pytree structure."""
-    return {}
+def _attachments(mox: Expr) -> Callable[[int], AttachedEdits]:
+    """Returns a cache of a Mox's attachments. All results of `migrate` share them, and so one pytree structure."""
+    recording = recording_of(mox)
+    return cache(lambda index: AttachedEdits(recording, models_in(recording)[index]))
 
 
 def _attachment_at(mox: Mox, index: int) -> AttachedEdits:
     """Returns the attachment of the model that has this index among those of the trace."""
-    known, recording = _attachments(mox), recording_of(mox)
-    if index not in known:
-        known[index] = AttachedEdits(recording, models_in(recording)[index])
-    return known[index]
+    return _attachments(mox)(index)
 
 
 def models_in(recording: Recording) -> list[Model]:
