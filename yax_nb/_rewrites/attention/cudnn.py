@@ -28,8 +28,7 @@ from yax_nb._rewrites.attention.layout import (
 )
 from yax_nb._rewrites.attention.masks import MOVES, Scores, softmax_steps
 from yax_nb._rewrites.blocks.plan import Blocks
-from yax_nb._rewrites.blocks.recipe import Run
-from yax_nb._rewrites.blocks.running import with_all_rows
+from yax_nb._rewrites.blocks.running import Run, with_all_rows
 
 _HIDDEN = -1e4  # a score this far below the others has no weight
 

@@ -17,8 +17,8 @@ from yax_nb._rewrites.attention.finding import Attention, Survey, absence, miss,
 from yax_nb._rewrites.attention.masks import stretches_of
 from yax_nb._rewrites.blocks import running
 from yax_nb._rewrites.blocks.plan import BlockRows, Blocks, Job
-from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
-from yax_nb._rewrites.blocks.running import Pruner
+from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls
+from yax_nb._rewrites.blocks.running import Pruner, Run
 from yax_nb._rewrites.ops import where
 from yax_nb._trace.frames import Frame, Plan
 from yax_nb._trace.running.actions import Runner

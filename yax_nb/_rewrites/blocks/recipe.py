@@ -1,7 +1,7 @@
 """What `flash_attention` and `chunk_loss` share as edits: where they search, and what the tree shows afterwards."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ from yax_nb._edit.draft import Draft
 from yax_nb._edit.records import Equivalent
 from yax_nb._errors import EditError
 from yax_nb._jaxpr import compat
-from yax_nb._jaxpr.graph import Graph, Op, Value
+from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._rewrites.blocks.plan import Blocks
-from yax_nb._rewrites.blocks.running import Pruner, Scopes, Shortcut, leaves_of, loses_sharding
+from yax_nb._rewrites.blocks.running import Pruner, Run, Scopes, loses_sharding
 from yax_nb._rewrites.ops import frames_of, outermost_undifferentiated, spot_of
 from yax_nb._trace import callsites
 from yax_nb._trace.frames import Action, CallFrame, Frame
@@ -25,8 +25,6 @@ from yax_nb._trace.running.rewriting import Rewrite
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import shape_of
-
-Run = Callable[[Sequence[Any]], Sequence[Any]]  # from a plan's leaves to its results
 
 
 class InBlocks(Equivalent):
@@ -106,23 +104,20 @@ class BlockRewrite(Rewrite):
         """Returns what evaluates the region with these blocks, and the spots of the equations that it moves."""
         # Unlike the current traceback, that of a trace of its own leaves out the lines of its callers.
         here = jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].source_info.traceback
-        pruner = Pruner(graph, [self._shortcut(blocks, run, here) for blocks, run in runs.items()], emptied)
+        pruner = Pruner(graph, {blocks: self._jitted(run, here) for blocks, run in runs.items()}, emptied)
         lasts = (value.maker for blocks in runs for value in blocks.job.results if value.maker)
         return pruner, frozenset({*map(spot_of, (*pruner.gone, *lasts)), callsites.read(here)[0]})
 
-    def _shortcut(self, blocks: Blocks, run: Run, here: Any) -> Shortcut:
+    def _jitted(self, run: Run, here: Any) -> Run:
         """Wraps `run` in a `jit` that is named after the recipe, which becomes its node. `here` is its traceback."""
 
-        def in_blocks(*arrays: Any) -> Any:
+        def in_blocks(arrays: Sequence[Any]) -> Any:
             # With the model's traceback, the tree would take these for the steps of another function.
             with source_info_util.user_context(here):
                 return run(arrays)
 
-        def results(read: Callable[[Value], Any]) -> Any:
-            return jax.jit(in_blocks)(*leaves_of(blocks, read))
-
         in_blocks.__name__ = self.label
-        return Shortcut(blocks.job.results, (blocks.address, blocks.index), blocks.reads, blocks.inner, results)
+        return jax.jit(in_blocks)
 
     def warnings(self, subject: str, troubles: Iterable[tuple[str, str]]) -> Iterator[str]:
         """Yields one warning for each trouble, with the first of its places."""

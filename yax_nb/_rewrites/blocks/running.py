@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from yax_nb._edit.draft import grouped
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.accumulating import with_gradient_to
 from yax_nb._jaxpr.compat import BodyAddress
@@ -21,6 +22,7 @@ from yax_nb._jaxpr.walker import BodyRun, Walker, enclosing
 from yax_nb._rewrites.blocks.plan import BlockRows, Blocks
 from yax_nb._tree.dataflow import reached
 
+Run = Callable[[Sequence[Any]], Sequence[Any]]  # from a plan's leaves to its results
 Scopes = Callable[[Op], Any]  # gives the name stack for an op that runs in a block
 
 
@@ -249,26 +251,16 @@ def _without(sharding: Any, axis: int | None) -> Any:
 # Evaluates a jaxpr with some results computed in another way, and without what only the old way needed.
 
 
-class Shortcut(NamedTuple):
-    """Another way to compute some results, from values of one body or of those around it."""
-
-    results: Collection[Value]
-    before: tuple[BodyAddress, int]  # it runs before this equation
-    reads: Collection[Value]  # what it needs
-    bypasses: Iterable[Value]  # what only the old way may have needed
-    fn: Callable[[Callable[[Value], Any]], Sequence[Any]]  # it gets a function that reads those values
-
-
 class Pruner(Walker):
-    """Evaluates a jaxpr with shortcuts, and without what they make needless.
+    """Evaluates a jaxpr with the results of some plans computed in blocks, and without what that makes needless.
 
     A value that is left out is None, which `jit` and its kin pass on like any other pytree. `live` has the values that
     are still needed, and `gone` the ops that are left out.
     """
 
-    def __init__(self, graph: Graph, given: Sequence[Shortcut], emptied: Collection[Op]) -> None:
+    def __init__(self, graph: Graph, runs: Mapping[Blocks, Run], emptied: Collection[Op]) -> None:
         """`emptied` are the markers of calls that stay in the tree, with their weights, if their result is left out."""
-        shortcuts = {value.maker: each for each in given for value in each.results if value.maker}
+        shortcuts = {value.maker: each for each in runs for value in each.job.results if value.maker}
 
         def needs(value: Value) -> Iterable[Value]:
             return shortcuts[value.maker].reads if value.maker and value.maker in shortcuts else upstream(value)
@@ -279,7 +271,7 @@ class Pruner(Walker):
         # Find what is still needed. A bypassed value that is not goes, with all that is computed from it.
         roots = [*graph.results, *(value for op in graph.ops if op.has_effects for value in op.operands)]
         self.live = reached([*roots, *(op.results[0] for op in shortcuts)], needs)
-        bypassed = (value for each in shortcuts.values() for value in each.bypasses)
+        bypassed = (value for blocks in runs for value in blocks.inner)
         gone = reached((v for v in bypassed if v.maker and self.live.isdisjoint(v.maker.results)), feeds)
         self.gone = {value.maker for value in gone if value.maker} | {
             op for value in gone for op in value.users if op not in shortcuts
@@ -289,10 +281,10 @@ class Pruner(Walker):
             is_idle = users and all(user in self.gone or user in shortcuts for user in users)
             if is_idle and self.live.isdisjoint(op.results) and not op.has_effects:
                 self.gone.add(op)
-        self._shortcuts: dict[tuple[BodyAddress, int], list[Shortcut]] = {}
-        for each in given:
-            self._shortcuts.setdefault(each.before, []).append(each)
-        # What the shortcuts gave, by the equation that it replaces.
+        self._computations = runs
+        # The plans, by the equation before which they run.
+        self._due = grouped(((blocks.address, blocks.index), blocks) for blocks in runs)
+        # What the blocks gave, by the equation that it replaces.
         self._results: dict[tuple[BodyAddress, int], Any] = {}
         self._emptied = {(op.address, op.index) for op in emptied}
         # An equation is skipped if all of its ops are gone, and opened if only some are.
@@ -307,7 +299,7 @@ class Pruner(Walker):
         opened = [(*address, (index, 0)) for address, index in changed & kept]
         super().__init__(rewritten=[*opened, *(op.address for op in shortcuts)])
         self._handed_on = graph.handed_on
-        self._runs: dict[BodyAddress, BodyRun] = {}  # the latest run of each body, for the shortcuts to read
+        self._runs: dict[BodyAddress, BodyRun] = {}  # the latest run of each body, for the blocks to read
 
     def run(self, body: compat.Body, args: Sequence[Any], run: BodyRun) -> list[Any]:
         self._runs[run.address] = run
@@ -317,9 +309,9 @@ class Pruner(Walker):
 
     def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         here = run.address, index
-        for shortcut in self._shortcuts.get(here, ()):
-            results = shortcut.fn(lambda value: self._runs[value.address].read(value.atom))
-            makers = (value.maker for value in shortcut.results)
+        for blocks in self._due.get(here, ()):
+            leaves = leaves_of(blocks, lambda value: self._runs[value.address].read(value.atom))
+            makers, results = (value.maker for value in blocks.job.results), self._computations[blocks](leaves)
             self._results.update(((op.address, op.index), x) for op, x in zip(makers, results) if op)
         if here in self._results:
             return [self._results[here]]

@@ -14,8 +14,8 @@ from yax_nb._errors import EditError
 from yax_nb._jaxpr.graph import Graph, Op
 from yax_nb._rewrites.blocks import running
 from yax_nb._rewrites.blocks.plan import Blocks, Job
-from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls, Run
-from yax_nb._rewrites.blocks.running import Pruner
+from yax_nb._rewrites.blocks.recipe import BlockRewrite, InBlocks, MovingCalls
+from yax_nb._rewrites.blocks.running import Pruner, Run
 from yax_nb._rewrites.loss.finding import Loss, find, is_followed, jobs_of, made_from
 from yax_nb._rewrites.ops import frames_of, is_differentiated, where
 from yax_nb._trace.folding.spans import span_of
