@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from yax_nb._errors import YaxError
 from yax_nb._query.tables.table import frame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.attributes import data_arguments, parts_of, plain
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
@@ -238,10 +239,7 @@ def _owned_weights(root: Expr, paired: set[Expr]) -> dict[Expr, list[Weight]]:
             # A model's outermost module has the empty path, as the root does.
             if not known or rank(node) > rank(known[0]) or known[0].parent is None:
                 owners[weight.identity] = node, weight
-    owned: dict[Expr, list[Weight]] = {}
-    for node, weight in owners.values():
-        owned.setdefault(node, []).append(weight)
-    return owned
+    return grouped(owners.values())
 
 
 def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:

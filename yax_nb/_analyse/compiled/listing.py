@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from yax_nb._jaxpr.markers import SCOPE_PREFIX
 from yax_nb._trace.frames import Frame
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import nearest_first
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
@@ -48,7 +49,6 @@ class Listing:
         self.instructions: dict[str, Instruction] = {}
         self.members: dict[str, list[Instruction]] = defaultdict(list)  # by computation
         self.roots: dict[str, Instruction] = {}  # by computation, the instruction that is its result
-        self._users: dict[str, list[str]] = defaultdict(list)
         self._callers: dict[str, str] = {}  # by computation, the instruction that runs it
         computation = self.entry = ""
         for line in text.splitlines():
@@ -63,11 +63,10 @@ class Listing:
                 self._callers.update(dict.fromkeys(called, name))
                 if is_root:
                     self.roots[computation] = each
-                for operand in operands:
-                    self._users[operand].append(name)
             elif found := _COMPUTATION.match(line):
                 computation = found[2]
                 self.entry = computation if found[1] else self.entry
+        self._users = grouped((operand, each.name) for each in self.instructions.values() for operand in each.operands)
 
     @property
     def computes(self) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 
 from yax_nb._analyse.values.taps import TapPoint
 from yax_nb._errors import YaxError
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, is_module, kept_on_node, walk
 from yax_nb._tree.symbols import path_text
 
@@ -138,11 +139,8 @@ class Reference:
 @kept_on_node
 def _alike(root: Expr) -> dict[tuple[str, str], list[Expr]]:
     """Returns the model's own nodes by their kind and path, as their xpaths have those."""
-    found = defaultdict(list)
-    for node in walk(root):
-        if (parts := _XPATH.fullmatch(node.xpath)) and not node._setting.added:
-            found[parts[1], parts[2]].append(node)
-    return dict(found)
+    own = (node for node in walk(root) if not node._setting.added)
+    return grouped(((parts[1], parts[2]), node) for node in own if (parts := _XPATH.fullmatch(node.xpath)))
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -8,7 +8,6 @@ backward rule gives the reduced gradient as that feed's cotangent.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from yax_nb._jaxpr.markers import marker_p
 from yax_nb._jaxpr.walker import STEPS, BodyRun, Channel, Walker, last_uses
 from yax_nb._trace.folding.spans import span_of
 from yax_nb._trace.recording import Recording
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import origin_of
 
@@ -268,10 +268,8 @@ def watch_sites(
     max_steps: int = 1,
 ) -> list[Any]:
     """Runs the body and returns its results. After each site it calls `watch` with that site's number."""
-    watchers = defaultdict(list)
-    for number, site in reversed(list(enumerate(sites))):
-        if site.node.parent is not None:
-            watchers[site.span.address, site.span.stop - 1].append(partial(watch, number))
+    inner = [(number, site.span) for number, site in enumerate(sites) if site.node.parent is not None]
+    watchers = grouped(((span.address, span.stop - 1), partial(watch, number)) for number, span in reversed(inner))
     Walker(watchers=watchers, max_steps=max_steps).run(body, arrays, run)
     for number, site in enumerate(sites):
         if site.node.parent is None:  # it may have no equation to watch

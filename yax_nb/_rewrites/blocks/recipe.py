@@ -22,6 +22,7 @@ from yax_nb._trace.frames import Action, CallFrame, Frame
 from yax_nb._trace.running.actions import Descending, Visit
 from yax_nb._trace.running.regions import Region
 from yax_nb._trace.running.rewriting import Rewrite
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr
 from yax_nb._tree.symbols import shape_of
@@ -53,14 +54,11 @@ class InBlocks(Equivalent):
         label = self.label if node._is_call else kind_of(node)  # an equation's place gets a node of this name
         return draft.once((self, label), lambda: _Selected(rewrite, label))
 
-    def _widest_calls(self, draft: Draft) -> dict[Expr, set[Frame]]:
+    def _widest_calls(self, draft: Draft) -> dict[Expr, list[Frame]]:
         """Maps each node to the calls to rewrite for it: the widest undifferentiated one around each landmark."""
-        found: dict[Expr, set[Frame]] = {}
-        for node, owner in self.landmarks(draft).items():
-            widest = outermost_undifferentiated(node, draft.recording.body, draft.recording.frames) or owner
-            for outer in (*node._ancestry, node):
-                found.setdefault(outer, set()).add(widest)
-        return found
+        body, frames, landmarks = draft.recording.body, draft.recording.frames, self.landmarks(draft)
+        widest = {node: outermost_undifferentiated(node, body, frames) or owner for node, owner in landmarks.items()}
+        return grouped(dict.fromkeys((outer, widest[node]) for node in widest for outer in (*node._ancestry, node)))
 
 
 class _Selected(Descending):
@@ -121,10 +119,7 @@ class BlockRewrite(Rewrite):
 
     def warnings(self, subject: str, troubles: Iterable[tuple[str, str]]) -> Iterator[str]:
         """Yields one warning for each trouble, with the first of its places."""
-        places: dict[str, dict[str, None]] = {}  # by trouble; the inner dicts are ordered sets
-        for trouble, place in troubles:
-            places.setdefault(trouble, {})[place] = None
-        for trouble, (first, *others) in places.items():
+        for trouble, (first, *others) in grouped(dict.fromkeys(troubles)).items():
             more = f", like {len(others)} more," if others else ""
             yield f"With `{self.label}`, {subject} {first}{more} {trouble}."
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from yax_nb._edit.draft import grouped
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.accumulating import with_gradient_to
 from yax_nb._jaxpr.compat import BodyAddress
@@ -20,6 +19,7 @@ from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax, upstream
 from yax_nb._jaxpr.markers import is_call_note, mark
 from yax_nb._jaxpr.walker import BodyRun, Walker, enclosing
 from yax_nb._rewrites.blocks.plan import BlockRows, Blocks
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import reached
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]  # from a plan's leaves to its results

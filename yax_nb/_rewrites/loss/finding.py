@@ -13,6 +13,7 @@ from yax_nb._jaxpr.axes import AxisPart
 from yax_nb._jaxpr.graph import Graph, Op, Value, is_softmax, upstream
 from yax_nb._jaxpr.likeness import name_of
 from yax_nb._rewrites.blocks.plan import BlockRows, Job
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.dataflow import reached
 from yax_nb._tree.primitives import AXIS_REDUCTIONS, PRODUCTS
 
@@ -140,10 +141,8 @@ def _jobs(loss: Loss, ops: list[Op], start: BlockRows) -> list[Job] | str:
             return f"`{op.name}` goes over several rows. Reduce each row first, as in `logits.max(-1).max()`"
         else:
             return unknown
-    by_length: dict[int, dict[Value, BlockRows]] = {}
-    for value, own in results.items():
-        by_length.setdefault(_length(own), {})[value] = own
-    return [Job(each, length, inside, loss.columns) for length, each in by_length.items()]
+    by_length = grouped((_length(own), (value, own)) for value, own in results.items())
+    return [Job(dict(each), length, inside, loss.columns) for length, each in by_length.items()]
 
 
 def _length(rows: BlockRows) -> int:

@@ -5,7 +5,6 @@ the weights show. Whether the blocks compute the same is checked in each trace, 
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -26,6 +25,7 @@ from yax_nb._rewrites.roll.rolling import LABEL, LikeBlocks, Rolled, Rolling, ha
 from yax_nb._rewrites.roll.stacking import Stacked
 from yax_nb._trace.folding.spans import hits_at, module_frame
 from yax_nb._trace.frames import Action, Anchor
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.nodes import Expr, Mox, is_module, walk
 from yax_nb._tree.symbols import KeyPath, describe, path_text, starts_with
 
@@ -74,9 +74,8 @@ class _Runs:
         self._blocks: set[Hashable] = set()  # the instances that have been added
         # For each call of a holder: the latest block, its run, and the stacks of that run's weights.
         self._latest: dict[Mox, tuple[Mox, LikeBlocks, list[Stacked]]] = {}
-        self._instances: dict[Hashable, set[Hashable]] = defaultdict(set)  # those that share each general name
-        for module in draft.modules:
-            self._instances[module_frame(module).names[0].general].add(instance_of(module))
+        # The instance of each call, by the call's general name.
+        self._instances = grouped((module_frame(each).names[0].general, instance_of(each)) for each in draft.modules)
 
     def add(self, node: Mox) -> None:
         """Adds a block to its holder's latest run, or starts a new run with it."""
@@ -110,7 +109,7 @@ class _Runs:
     def _rolling(self, holder: Mox) -> Rolling:
         """Returns the action at a run's holder. It is due at all such calls, unless some have other weights."""
         name = module_frame(holder).names[0]
-        is_shared = len(self._instances[name.general]) > 1
+        is_shared = len(set(self._instances[name.general])) > 1
         anchor = Anchor(name.exact if is_shared else name.general)
         action = self.draft.once((Rolling, anchor), Rolling)
         self.draft.add(actions={anchor: action}, by_call=is_shared)
@@ -202,11 +201,7 @@ def _require_same_forms(previous: Mox, node: Mox) -> None:
 
 def _aliases(framework: Framework, model: Any, root: KeyPath) -> dict[int, list[KeyPath]]:
     """Returns all paths of each variable object, by its id. Bare arrays are values, and tie nothing."""
-    found = defaultdict(list)
-    for path, holder in holders(framework, model):
-        if not is_array(holder):
-            found[id(holder)].append((*root, *path))
-    return found
+    return grouped((id(holder), (*root, *path)) for path, holder in holders(framework, model) if not is_array(holder))
 
 
 def _stack_axis(node: Mox, holder: Mox) -> int:
