@@ -21,7 +21,7 @@ from yax_nb._analyse.calls import is_ref, with_new_refs
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import BodyAddress
 from yax_nb._jaxpr.markers import marker_p
-from yax_nb._jaxpr.walker import BodyRun, Walker, last_uses
+from yax_nb._jaxpr.walker import BodyRun, Walker, keep_finished, last_uses
 from yax_nb._trace.folding.spans import span_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
 from yax_nb._tree.primitives import CONTROL_FLOW
@@ -43,14 +43,6 @@ def by_place(root: Expr) -> Label:
 def can_open(eqn: core.JaxprEqn) -> bool:
     """Returns whether a `Stepper` can go into this equation's bodies."""
     return compat.tag_of(eqn) in OPENED
-
-
-def keep_finished(live: Any, stepped: list[Any], carry: list[Any]) -> list[Any]:
-    """Returns the next carry of a `while`. Under `vmap`, the elements that are no longer `live` keep their old one."""
-    if not jnp.ndim(live):
-        return stepped
-    axes = tuple(range(live.ndim))
-    return [lax.select(lax.broadcast_in_dim(live, new.shape, axes), new, old) for new, old in zip(stepped, carry)]
 
 
 def with_own_refs(body: compat.Body, arrays: Sequence[Any]) -> tuple[compat.Body, list[Any]]:

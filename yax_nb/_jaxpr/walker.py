@@ -272,11 +272,17 @@ def _while(nested: _Nested, args: list[Any]) -> tuple[list[Any], Channel]:
         stepped, _ = nested.body([*consts[1], *carry], 1)
         if not compat.bodies(nested.eqn)[0].jaxpr.outvars[0].aval.shape:
             return stepped
-        live = test(carry)
-        axes = tuple(range(live.ndim))
-        return [lax.select(lax.broadcast_in_dim(live, n.shape, axes), n, o) for n, o in zip(stepped, carry)]
+        return keep_finished(test(carry), stepped, carry)
 
     return lax.while_loop(lambda carry: jnp.any(test(carry)), step, first), {}
+
+
+def keep_finished(live: Any, stepped: list[Any], carry: list[Any]) -> list[Any]:
+    """Returns the next carry of a `while`. Under `vmap`, the elements that are no longer `live` keep their old one."""
+    if not jnp.ndim(live):
+        return stepped
+    axes = tuple(range(live.ndim))
+    return [lax.select(lax.broadcast_in_dim(live, new.shape, axes), new, old) for new, old in zip(stepped, carry)]
 
 
 def _watched_while(nested: _Nested, consts: list[list[Any]], first: list[Any]) -> tuple[list[Any], Channel]:

@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend import core
 
 from yax_nb._analyse.calls import is_inexact, is_ref
-from yax_nb._analyse.stepping import OPENED, keep_finished
+from yax_nb._analyse.stepping import OPENED
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.compat import BodyAddress
-from yax_nb._jaxpr.walker import BodyRun, Walker
+from yax_nb._jaxpr.walker import BodyRun, Walker, keep_finished
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to")
 _ORDERINGS = ("sort", "top_k", "approx_top_k")
