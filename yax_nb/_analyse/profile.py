@@ -9,7 +9,7 @@ import tempfile
 import uuid
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +17,14 @@ import jax
 
 from yax_nb._analyse.calls import prepare_concrete
 from yax_nb._analyse.compiled.listing import Listing, origin_of
+from yax_nb._analyse.compiled.program import Owners
 from yax_nb._errors import YaxError
 from yax_nb._query.tables.stamps import stamp
-from yax_nb._trace.folding.spans import counterparts, span_of
+from yax_nb._trace.folding.spans import counterparts
 from yax_nb._trace.recording import Recording, recording_of
 from yax_nb._tree.costs import is_container
 from yax_nb._tree.naming import kind_of
-from yax_nb._tree.nodes import Expr, Mox, preorder, walk
+from yax_nb._tree.nodes import Expr, Mox, preorder
 from yax_nb._tree.reading import is_module_or_scope
 from yax_nb._tree.results import takes_results
 from yax_nb._tree.symbols import path_text
@@ -69,11 +70,11 @@ def profile(mox: Mox, *, repeats: int = 3) -> Callable[..., "pd.DataFrame"]:
                 "layout that `profile` does not know. To see the trace itself, run the model inside "
                 "`with jax.profiler.trace('trace'):` and open that folder in XProf."
             )
-        modules = [node for node in walk(recording.mox) if is_module_or_scope(node)]
-        calls = {(span_of(node).frame, node._setting.phase): node for node in reversed(modules)}
+        owners = {phase: Owners(recording.mox, phase) for phase in ("forward", "backward")}
         times: dict[Row | None, float] = defaultdict(float)
         for kernel, nanoseconds in measured.items():
-            times[_row_of(listing.scopes(kernel), recording, calls)] += nanoseconds / repeats / 1e9
+            frames, phase = origin_of(listing.scopes(kernel), recording.frames)
+            times[(owners[phase].of(frames), phase) if frames else None] += nanoseconds / repeats / 1e9
         return _table(times, recording, mox)
 
     return profiled
@@ -88,14 +89,6 @@ def _compile(recording: Recording, arrays: Sequence[Any]) -> Any:
     # JAX's cache on disk ignores scopes, and would hand back a program with those of another trace.
     program.__name__ = f"yax_{uuid.uuid4().hex}"
     return jax.jit(program).lower(recording.body.consts, *arrays).compile(_KEEP_KERNELS_APART)
-
-
-def _row_of(scopes: str, recording: Recording, calls: Mapping[tuple[Any, str], Expr]) -> Row | None:
-    """Returns the innermost call around a kernel with these scopes. `calls` has the first of each frame and phase."""
-    frames, phase = origin_of(scopes, recording.frames)
-    if not frames:
-        return None
-    return next((calls[frame, phase] for frame in frames if (frame, phase) in calls), recording.mox), phase
 
 
 def _own_flops(root: Expr) -> dict[Row, int | None]:

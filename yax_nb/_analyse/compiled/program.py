@@ -30,14 +30,14 @@ from yax_nb._tree.reading import is_module_or_scope
 class Owners:
     """Finds the nodes that have a row in a table by module: module calls, and the scopes that stand for them."""
 
-    def __init__(self, mox: Mox) -> None:
-        calls = (node for node in walk(mox) if is_module_or_scope(node))
-        self.calls = [node for node in calls if node._setting.phase == "forward"]
+    def __init__(self, mox: Mox, phase: str = "forward") -> None:
+        self.root = mox
+        self.calls = [node for node in walk(mox) if is_module_or_scope(node) and node._setting.phase == phase]
         self._by_frame = {span_of(node).frame: node for node in reversed(self.calls)}
 
     def of(self, frames: Iterable[Frame]) -> Expr:
         """Returns the node of the first of these frames that has one, or else the root."""
-        return next((self._by_frame[frame] for frame in frames if frame in self._by_frame), self.calls[0])
+        return next((self._by_frame[frame] for frame in frames if frame in self._by_frame), self.root)
 
 
 def bytes_needed(sizes: Any) -> int:
