@@ -4,6 +4,7 @@ Each block has whole rows, so the model's own primitives run on it and give what
 results. An operand with rows and columns, as a mask has, is sliced or made in the blocks, whichever keeps fewer bytes.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -53,7 +54,7 @@ class Blocks:
         self.reads: dict[Value, None] = {}  # what the enclosing code must provide for the leaves
         self.repeated: dict[Op, None] = {}  # the leaves need them, and they run later or in another body
         self.lacks: Op | None = None  # a leaf depends on it, and it is out of reach
-        self._costs: dict[tuple[Value, int | None, int | None], float] = {}
+        self._inside = functools.cache(self._cost_inside)
         for result, rows in job.results.items():
             self._need(rows)
             if rows.value is not result:
@@ -110,17 +111,14 @@ class Blocks:
             self._need(operand)
         self.steps[rows] = operands
 
-    def _inside(self, value: Value, axis: int | None, columns: int | None) -> float:
-        """Returns the bytes of large arrays that remain if each block makes its own rows of this value."""
+    def _cost_inside(self, value: Value, axis: int | None, columns: int | None) -> float:
+        """Returns the bytes of large arrays that remain if each block makes its own rows. `_inside` caches it."""
         op = value.maker
         if op is None or axis is None or columns is None or value in self._replaced or not axes.is_rowwise(op, axis):
             return math.inf
-        if (value, axis, columns) not in self._costs:
-            across = axes.carried(op, columns)
-            inputs = zip(op.inputs, axes.carried(op, axis) or (), across or ())
-            cost = sum(min(self._inside(*each), self._outside(*each)) for each in inputs)
-            self._costs[value, axis, columns] = math.inf if across is None else cost
-        return self._costs[value, axis, columns]
+        across = axes.carried(op, columns)
+        inputs = zip(op.inputs, axes.carried(op, axis) or (), across or ())
+        return math.inf if across is None else sum(min(self._inside(*each), self._outside(*each)) for each in inputs)
 
     def _outside(self, value: Value, axis: int | None, columns: int | None) -> float:
         """Returns the bytes of large arrays that remain if this value is made whole, outside the blocks."""

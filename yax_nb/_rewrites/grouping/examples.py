@@ -4,8 +4,9 @@ Where the model resembles it, the function is traced again for the arrays that a
 one normal form is that an occurrence. So a `mean` is found at any width, and never along another axis.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,8 +47,7 @@ class Examples(Pattern):
     def __init__(self, label: str, fn: Callable[..., Any], examples: Template, types: Sequence[Any]) -> None:
         super().__init__(label)
         self.fn, self.examples, self.types = fn, examples, types
-        # By the types of the arrays; None if the function fails on them.
-        self._traces: dict[Hashable, _Traced | None] = {}
+        self._traced_for = functools.cache(self._try_trace)
         self._pattern = pattern = self._trace(types)
         used = reached(pattern.graph.results, upstream)
         if unused := [at for at, value in enumerate(pattern.arguments) if value not in used]:
@@ -75,15 +75,12 @@ class Examples(Pattern):
         graph = Graph(body, compat.is_jaxs)
         return _Traced(graph, [graph.values[()][var] for var in body.jaxpr.invars], results[0])
 
-    def _traced_for(self, arguments: Sequence[Value]) -> _Traced | None:
-        """Returns the pattern traced for the types of these values, or None if it fails on them."""
-        key = tuple(value.aval for value in arguments)
-        if key not in self._traces:
-            try:
-                self._traces[key] = self._trace(key)
-            except Exception:  # whatever the user's function raises for arrays that it was not written for
-                self._traces[key] = None
-        return self._traces[key]
+    def _try_trace(self, *types: Any) -> _Traced | None:
+        """Returns the pattern traced for these types, or None if it fails on them. `_traced_for` caches it."""
+        try:
+            return self._trace(types)
+        except Exception:  # whatever the user's function raises for arrays that it was not written for
+            return None
 
     def owners(self, draft: Draft) -> set[Frame]:
         resembler, found = Resembler(self._pattern.graph, self._pattern.arguments), set[Frame]()
@@ -134,7 +131,8 @@ class Examples(Pattern):
 
         Returns None if it does, but this region has no units to make a node of, as when all lies in one inner call.
         """
-        if (pattern := self._traced_for(arguments)) is None or len(pattern.graph.results) != len(results):
+        pattern = self._traced_for(*(value.aval for value in arguments))
+        if pattern is None or len(pattern.graph.results) != len(results):
             return Miss(1, f"its steps are there, but `{self.label}` fails on arrays of those shapes")
         terms = Terms()
         ours, theirs = (
