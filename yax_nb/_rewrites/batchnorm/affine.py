@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from yax_nb._edit.draft import Draft
@@ -21,7 +22,7 @@ from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
 
 # A fold would lose a `stop_gradient`, since the folded norm hands on its argument as it is.
 _MOVES = (SAME_LAYOUT | LAYOUT) - {"stop_gradient"}
-_ARITHMETIC = ("add", "sub", "mul", "div")
+_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
 
 
 class AffineStep(NamedTuple):
@@ -206,18 +207,11 @@ class Affine:
             dtype = symbol.value.dtype
             return x.astype(jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype)
 
-        gain, shift = jnp.ones(1), jnp.zeros(1)
-        for step in (step for step in self.steps if step.coefficient):
-            x = value(step.node.arguments[1 - step.side])
-            match step.node.tag, step.side:
-                case "add", _:
-                    shift = shift + x
-                case "sub", 0:
-                    shift = shift - x
-                case "sub", _:
-                    gain, shift = -gain, x - shift
-                case "mul", _:
-                    gain, shift = gain * x, shift * x
-                case _:
-                    gain, shift = gain / x, shift / x
+        def apply(y: Any) -> Any:
+            for node, side in (step for step in self.steps if step.coefficient):
+                y = _ARITHMETIC[node.tag](*(y if at == side else value(x) for at, x in enumerate(node.arguments)))
+            return y
+
+        # The steps are affine, so the shift is their value at zero, and the gain is their slope.
+        shift, gain = jax.jvp(apply, (jnp.zeros(1),), (jnp.ones(1),))
         return gain, shift
