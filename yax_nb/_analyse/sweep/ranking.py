@@ -7,7 +7,7 @@ the table's `attrs`.
 import json
 import math
 import uuid
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -146,9 +146,7 @@ def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any], ax
     with np.errstate(invalid="ignore"):
         values = [float(np.mean(cell)) for cell in cells]
     scale = max((abs(value) for value in values if math.isfinite(value)), default=0) or 1
-    rows: dict[Any, dict[int, float]] = defaultdict(dict)
-    for (row, position), value in zip(places, values):
-        rows[row][position] = value
+    by_place = dict(zip(places, values))
     across = sorted({position for _, position in places})
     has_text = len(across) <= _MAX_WITH_TEXT
     every = 1 if has_text else 8
@@ -157,8 +155,8 @@ def _map(title: str, places: Sequence[tuple[Any, int]], cells: Sequence[Any], ax
         for at in across[::every]
     )
     lines = [("", f'<th style="{_LABEL}">{axis}</th>{ticks}')]
-    for row in sorted(rows):
-        drawn = "".join(_cell(rows[row].get(at), at, scale, has_text) for at in across)
+    for row in sorted({row for row, _ in places}):
+        drawn = "".join(_cell(by_place.get((row, at)), at, scale, has_text) for at in across)
         _, iteration, leading, xpath, label = row
         place = json.dumps({"xpath": xpath, "iteration": int(iteration), "leading": list(map(int, leading))})
         lines.append((f' data-place="{escape(place)}"', f'<th style="{_LABEL}">{escape(label)}</th>{drawn}'))

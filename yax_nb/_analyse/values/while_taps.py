@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from yax_nb._analyse.values.taps import Tapped, TapPoint, Taps
+from yax_nb._edit.records import is_count
 from yax_nb._errors import YaxError, warn
 from yax_nb._frameworks.pytrees import is_tracer
 from yax_nb._jaxpr.compat import BodyAddress
@@ -26,8 +27,7 @@ class Room:
     """Keeps the number of steps that taps have room for: `max_steps`, or else the most that a run has needed."""
 
     def __init__(self, max_steps: Any, first_guess: int) -> None:
-        is_whole = isinstance(max_steps, int | np.integer) and not isinstance(max_steps, bool)
-        if max_steps is not None and not (is_whole and 0 < max_steps < 2**31):
+        if max_steps is not None and not (is_count(max_steps) and max_steps < 2**31):
             raise YaxError(f"`max_steps` is how many steps of a `while` loop to keep, such as 32, not {max_steps!r}.")
         self._is_fixed, self._steps = max_steps is not None, int(max_steps or first_guess)
 
