@@ -7,7 +7,7 @@ Transposes and broadcasts vanish: each leaf says which axis of the whole each of
 import functools
 import math
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -207,13 +207,9 @@ def _moved(op: Op, labels: Labels) -> list[Labels] | None:
 
 
 def _plain(value: Any) -> Hashable:
-    """Returns a param as a value that can be hashed and compared."""
-    if type(value) in (tuple, list):
+    """Returns a param as a value that is equal across traces. JAX demands that each can be hashed already."""
+    if type(value) is tuple:
         return tuple(map(_plain, value))
-    if isinstance(value, Mapping):
-        return tuple((key, _plain(item)) for key, item in value.items())
-    if isinstance(value, np.ndarray):
-        return _bytes(value)
     if hasattr(value, "eqns"):  # as the sum of a scatter
         return str(value)
     return value.item() if isinstance(value, np.generic) else value
