@@ -5,6 +5,7 @@ coefficients. Anything else is refused, with the reason.
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from yax_nb._tree.symbols import Literal, Symbol, Var, shape_of
 
 # A fold would lose a `stop_gradient`, since the folded norm hands on its argument as it is.
 _MOVES = (SAME_LAYOUT | LAYOUT) - {"stop_gradient"}
-_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
 class AffineStep(NamedTuple):
