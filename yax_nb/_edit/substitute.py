@@ -8,6 +8,7 @@ For `sub("//relu", call(gelu), mox)` the five steps are:
 2. Choose (`_choose_actions`): the recipe gives an `Action` for each, here "run `gelu` instead".
 3. Anchor (`anchors.choose`, `_add_to_plan`): each action is filed under a name that every trace gives its node.
 4. Trace (`_trace_edited`): the function runs again, and the recorder runs each action at its anchor.
+   A module's action runs at its call. A `relu` is only an equation, which `splicing.edit_equations` replaces.
 5. Verify (`verification.verify`): every match was reached, and the rest of the function is as it was.
 
 `apply_draft` runs steps 2 to 5. A recipe on weights, such as `quantize`, adds a `Form` for each kernel in step 2,
@@ -65,6 +66,7 @@ def sub(
 ) -> Mox:
     """As `re.sub`, but for a model: returns a new Mox with `repl` at every node that `expr` selects.
 
+    `expr` is names, such as `"q_proj, v_proj"`, or XPath. A name means modules if some have it, and else a function.
     `repl` is `call(fn)`, `wrap(fn)`, a module, a node of another trace, a `rule`, or a recipe such as `lora`.
     Its results must have the old structure, shapes and dtypes, unless `resize` is set. Later weights then
     keep their meaning, or the edit is refused; `resize="force"` makes it all the same. `iterations` limits an

@@ -125,7 +125,10 @@ def _wiring(
     is_cast: bool,
     is_exact: bool = True,
 ) -> Wiring:
-    """Returns the wiring around the edited `calls`, less the insides of `boxes` and the code that `unseen` plans add.
+    """Returns how the trace is wired outside the edit.
+
+    `calls` are the edited nodes, whose operands and results are compared. `boxes` are the nodes whose insides are left
+    out. So is the code that a plan in `unseen` has added, and with `is_cast` every conversion of a dtype.
 
     Unless `is_exact`, it leaves out what loops and branches are handed and what state the function updates. Both
     change with the variables of those calls, whose results then match any value: a replacement may give a constant.

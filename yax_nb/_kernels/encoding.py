@@ -23,7 +23,10 @@ from yax_nb._tree.symbols import describe
 
 
 class Codec:
-    """What a recipe does with one matrix."""
+    """What a recipe does with one matrix.
+
+    Error messages say `store` and `restore` for `encode` and `decode`, since `reparametrize` has those names.
+    """
 
     label: str
     product: Any = None  # or a method `product(x, stored)`, which gives `x @ matrix` without decoding
@@ -35,7 +38,10 @@ class Codec:
 
     @property
     def has_channel_scales(self) -> bool:
-        """Whether the matrix is `q * scale`, with an integer for each element and a scale for each output."""
+        """Whether the matrix is `q * scale`, with an integer for each element and a scale for each output.
+
+        The stored arrays must have those two names. A GPU then multiplies a few rows without decoding the matrix.
+        """
         return False
 
     def encode(self, kernel: Any, key: Any) -> Any:

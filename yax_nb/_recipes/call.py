@@ -28,7 +28,7 @@ class _Calling(UserFunction, Instead):
 
     def fit(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Hands a named function's arguments to its replacement, and refuses to lose one that changes the meaning."""
-        if self.replaced is None:
+        if self.replaced is None:  # as for `relu`, whose one argument is all that there is to hand on
             return args, kwargs
         handed = self.hand(args, kwargs)
         if handed.lost:

@@ -2,7 +2,7 @@
 
 An edit is applied by tracing again, so it must find its matches in a trace that does not exist yet:
 - Each call gets a `CallName`, which comes out the same in every trace.
-- A `Plan` maps each `Anchor`, which is one field of such a name, to an `Action`.
+- A `Plan` maps each `Anchor` to an `Action`. An anchor is one field of such a name, with a position for an equation.
 - When a call has that name, the action is due there, as a `Hit`.
 - A `Frame` notes what happened in the call, for the node that is made afterwards.
 """

@@ -82,7 +82,10 @@ class Listing:
             yield (instruction := self.instructions[self._callers[instruction.computation]])
 
     def scopes(self, name: str) -> str:
-        """Returns the `op_name` that answers for a kernel, or "". One that XLA added goes to its nearest user."""
+        """Returns an instruction's `op_name`, which tells the module that it belongs to, or "".
+
+        An instruction that XLA added has none. It takes its nearest user's, or an operand's, or its caller's.
+        """
         if name not in self.instructions:
             return ""
         for each in nearest_first([name], self._users.__getitem__):

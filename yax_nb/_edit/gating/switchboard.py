@@ -147,7 +147,7 @@ class _Dialled(gates.Gated):
 
 
 def _nudged(weights: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    """As `old + weights * (new - old)` at zero weights, but a NaN in `new` spoils only their own derivative."""
+    """As `old + weights * (new - old)` at zero weights, but a NaN in `new` spoils only the derivative by its weight."""
     new, fixed = (lax.stop_gradient(x).astype(jnp.promote_types(old.dtype, weights.dtype)) for x in (new, old))
     return _nudge(jnp.asarray(old), weights, jnp.where(new == fixed, 0, new - fixed))  # both may be -inf
 

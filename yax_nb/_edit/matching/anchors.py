@@ -89,7 +89,7 @@ def choose(planned: dict[Expr, Action], draft: Draft) -> dict[Expr, Anchor]:
                 f"{node.xpath} is one of several `{kind_of(node)}` from the same place in the source, and after "
                 "`vmap` or `grad` they cannot be told apart. Select them all, or edit the untransformed model."
             )
-        # The first half of the options hold for every call of the model, and the second for one.
+        # `anchors_of` lists those that hold for every call of the model, and then as many that hold for one.
         if not draft.plan.by_call and own.index(fitting) >= len(own) // 2:
             draft.add(by_call=True)
         chosen[node] = fitting

@@ -117,7 +117,12 @@ class RuleValue:
 
 
 def _kind(value: Any) -> str | None:
-    """Returns None for a plain function, the class to test for if it is a node or a module, and else ''."""
+    """Says what kind of replacement a value is, so that the script can treat it alike.
+
+    - A node or a module gives the name of its class, for an `isinstance` in the script.
+    - A plain function gives None, since it must be put in a `call`.
+    - Anything else, such as a recipe, gives ''.
+    """
     if isinstance(value, Expr):
         return "yax.Expr"
     if (framework := framework_of(value)) and framework.is_module(value):

@@ -21,7 +21,7 @@ _MOST_VALUES = 200
 
 
 def completions(text_before_cursor: str, mox: Expr) -> list[str]:
-    """Returns whole words for the one being typed, which is the text after the last `/`, `@`, `[` or quote."""
+    """Returns whole words for the one that the text ends in."""
     document, text = document_of(mox), text_before_cursor
     bare = masked(text)
     # A value, after `@name=`.

@@ -46,7 +46,7 @@ class Kernel:
 
 
 class FormOrder(IntEnum):
-    """The forms of one kernel apply in this order, whichever edit was made first. So QLoRA has no order."""
+    """The forms of one kernel apply in this order, so `lora` and `quantize` may be made in either."""
 
     STORED = 0
     ROUNDED = 1
@@ -55,7 +55,7 @@ class FormOrder(IntEnum):
 
 @dataclass(eq=False)
 class Form:
-    """What one edit does with one kernel. `Stored`, `Rounded` and `Adapted` are its kinds.
+    """What one edit does with one kernel. `Stored`, `_Rounded` and `Adapted` are its kinds.
 
     A form holds for every use of its kernel, unless it has `scopes`. Then it holds in the calls that open one of those.
     """
@@ -67,7 +67,8 @@ class Form:
     kernel: Kernel
     plan: Plan = field(init=False, repr=False)  # `sub` sets it once the plan is made, before it traces
     is_by_call: bool = field(default=False, kw_only=True)  # a like model runs on other weights, and keeps those plain
-    # How many modules above its home the selected one is. It outlasts a later replacement of those in between.
+    # The number of modules between the kernel's own and the selected one.
+    # The form stays in force if a later edit replaces one of those.
     height: int = field(default=0, kw_only=True)
     scopes: set[str] = field(default_factory=set, kw_only=True)
     iterations: tuple[int, ...] | None = field(default=None, kw_only=True)  # in which those are open
