@@ -45,7 +45,7 @@ define install_beside
 	@touch $@
 endef
 
-.PHONY: help quickstart lab test random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks docs bundle benchmarks benchmark-lens gpu clean
+.PHONY: help quickstart lab test test-optimised random-edits weight-uses interop interop-maxtext interop-tunix interop-peft interop-readme lint notebooks docs bundle benchmarks benchmark-lens gpu clean
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## list these targets
@@ -64,6 +64,13 @@ test: export MALLOC_MMAP_THRESHOLD_ = 33554432
 test: export MALLOC_TOP_PAD_ = 67108864
 test: $(VENV)/.has-test ## run the tests; those in a browser need Chromium
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+
+# `make test` turns most of XLA's optimisations off, to compile faster. These tests compile what the recipes make.
+OPTIMISED := tests/conformance/test_adapters.py tests/conformance/test_stored_kernels.py tests/conformance/test_rolled.py \
+	tests/groups/test_flash_attention.py tests/groups/test_chunk_loss.py tests/analyse/test_compare.py
+
+test-optimised: $(VENV)/.has-test ## run a sample of the tests with XLA's optimisations on
+	YAX_OPTIMISED=1 $(BIN)/python -m pytest -n 2 $(OPTIMISED) $(PYTEST_ARGS)
 
 random-edits: $(VENV)/.has-test ## check random edits and uses of weights against models written by hand; SEEDS=0:2000 JOBS=2
 	PYTHONPATH=tests $(BIN)/python -m support.random_edits $(SEEDS) --jobs $(JOBS) --log $(RANDOM_LOG)

@@ -16,7 +16,7 @@ if jax.__version_info__ < (0, 11):  # there the CPU compiler's older way to emit
 jax.config.update("jax_num_cpu_devices", 8)
 # The models are tiny, so much of the time goes into compiling them. Workers and subprocesses share what they compile.
 COMPILING = {
-    "jax_disable_most_optimizations": True,
+    "jax_disable_most_optimizations": not os.environ.get("YAX_OPTIMISED"),  # `make test-optimised` sets it
     "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache" / "xla"),
     "jax_traceback_in_locations_limit": 0,
     "jax_persistent_cache_min_compile_time_secs": 0,
