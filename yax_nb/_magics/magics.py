@@ -19,7 +19,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from yax_nb._errors import YaxError, YaxWarning
 from yax_nb._magics.cell.cell import run_cell
 from yax_nb._magics.completion import add_matcher, offer_for
-from yax_nb._magics.line.commands import help_text, run_line
+from yax_nb._magics.line.running import help_text, run_line
 from yax_nb._magics.parsing.lines import Line
 from yax_nb._magics.parsing.namespace import Namespace
 from yax_nb._magics.session import Session

@@ -16,7 +16,7 @@ from yax_nb._magics.cell.report import Applied, Figures, Report
 from yax_nb._magics.cell.result import Result
 from yax_nb._magics.following.subject import Look, Subject, WeightChanges
 from yax_nb._magics.following.trace import trace
-from yax_nb._magics.line.commands import whole_number
+from yax_nb._magics.line.request import whole_number
 from yax_nb._magics.parsing.lines import Line
 from yax_nb._magics.parsing.namespace import Namespace
 from yax_nb._magics.parsing.replacements import RuleValue

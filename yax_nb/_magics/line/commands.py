@@ -1,22 +1,19 @@
-"""The subcommands of `%yax`. Each reads its line and calls one function.
+"""The subcommands of `%yax`. Each takes a `Request` and calls one function. What it returns is the cell's value.
 
-`run_line` parses the command and its options, and hands a `Request` to the function in `COMMANDS`. What that returns is
-the cell's value. To add a command, write such a function and add it to `COMMANDS`, with any new option in `OPTIONS` and
-`_HELP`. Usage, help and completion are made from those.
+To add a command, write such a function and add it to `COMMANDS`. A new option goes into `OPTIONS`, and into the help
+in `running.py`. Usage and completion are made from the two tables.
 
 A command that also prints or displays something leaves that out if the line ends in `;` (`is_quiet`), unless it is the
 only report of what was done.
 """
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from IPython.display import SVG, Image, display
-from IPython.utils.text import FullEvalFormatter
 
-from yax_nb._analyse.calls import Grads, matches
+from yax_nb._analyse.calls import matches
 from yax_nb._analyse.compiled.collectives import collectives
 from yax_nb._analyse.diff import diff
 from yax_nb._analyse.fitting.fit import Search
@@ -28,22 +25,19 @@ from yax_nb._analyse.values.capture import capture
 from yax_nb._analyse.values.compare import compare
 from yax_nb._analyse.values.stats import stats
 from yax_nb._analyse.weight_table import tabulate
-from yax_nb._errors import YaxError, warn
-from yax_nb._magics.following.core import CallArguments
+from yax_nb._errors import warn
 from yax_nb._magics.following.pinned import Pinned
-from yax_nb._magics.following.subject import Look
 from yax_nb._magics.following.trace import trace
 from yax_nb._magics.line.accuracy import layers_of, values_of_original, verdict
 from yax_nb._magics.line.files import load_folder, save_folder
 from yax_nb._magics.line.fitting import fit_summary, memory_summary, transfers_summary
 from yax_nb._magics.line.grouped import group_current
-from yax_nb._magics.parsing.lines import Line, Option, unquote, unquoted
-from yax_nb._magics.parsing.namespace import Expression, Namespace
+from yax_nb._magics.line.request import Request
+from yax_nb._magics.parsing.lines import Option, unquote, unquoted
+from yax_nb._magics.parsing.namespace import Expression
 from yax_nb._magics.parsing.replacements import RuleValue
 from yax_nb._magics.progress import working
-from yax_nb._magics.session import Session
 from yax_nb._query.advice.hints import no_match_hint, review, value_hint
-from yax_nb._query.language.tokens import did_you_mean, nearest
 from yax_nb._query.tables.table import table
 from yax_nb._query.xpath import XPath, answer
 from yax_nb._recipes.patch import patch
@@ -79,95 +73,6 @@ OPTIONS = {
     "--peak": Option(),
     "--device": Option("CARD"),
 }
-
-
-@dataclass
-class Request:
-    """One use of `%yax`. What is left of `line` is its XPath or Python."""
-
-    line: Line
-    namespace: Namespace
-    session: Session
-    file: str = ""  # the FILE or FOLDER, for a command that takes one
-
-    def look(self, *, runs: bool = False) -> Look:
-        """Returns what the command works on, and tells the user. Set `runs` if it needs the arguments."""
-        look = self.session.look(
-            self.line.options.get("-m"), self.namespace, runs=runs, weights=self.line.options.get("-w")
-        )
-        self.session.announce(look, self.namespace, is_quiet=self.line.is_quiet)
-        return look
-
-    def mox(self) -> Mox:
-        return self.look().subject.mox
-
-    def runnable(self) -> tuple[Mox, CallArguments]:
-        subject = self.look(runs=True).subject
-        return subject.mox, subject.arguments()
-
-    def xpath(self) -> XPath:
-        """Returns the rest of the line as a query."""
-        return self.namespace.xpath(unquote(self.line.rest))
-
-    def highlight(self) -> XPath | None:
-        """Returns the rest of the line as a query, or None if there is none."""
-        return self.xpath() if self.line.rest else None
-
-    def file_name(self) -> str:
-        """Returns `file` with `$stem`, `${stem}` and `{expression}` filled in.
-
-        Unlike in IPython, a dot ends the name of a variable: it begins the suffix.
-        """
-        try:
-            return FullEvalFormatter().vformat(
-                re.sub(r"\$(\w+)", r"{\1}", self.file.replace("${", "{")), [], dict(self.namespace.names)
-            )
-        except Exception as error:
-            raise YaxError(f"Cannot fill in the file name `{self.file}`: {error}.") from None
-
-    def picture_options(self) -> dict[str, Any]:
-        root = self.line.options.get("--root")
-        return {
-            "root": None if root is None else self.namespace.xpath(root),
-            "depth": self.number("--depth"),
-            "fold": "--no-fold" not in self.line.options,
-        }
-
-    def grads(self, by_default: bool = False) -> Grads:
-        """Returns the function after `--grads=`, or else whether gradients are wanted."""
-        if self.line.options.get("--grads", "") is None and re.match(r"[\w.]+\s+[/(\"']", self.line.rest):
-            raise self.line.mistake("A function is joined to its option, as in `--grads=jnp.sum`.")
-        function = self.line.options.get("--grads")
-        return self.namespace.value_of(function) if function else by_default or "--grads" in self.line.options
-
-    def device(self) -> str | None:
-        """Returns the card after `--device`, which is a name or a `$variable`."""
-        name = self.line.options.get("--device")
-        return self.python("--device") if name and name.startswith("$") else name
-
-    def python(self, option: str) -> Any:
-        """Evaluates an option's value as Python. Returns None if the option is not given."""
-        text = self.line.options.get(option)
-        return None if text is None else self.namespace.value_of(text.removeprefix("$"))
-
-    def number(self, option: str) -> int | None:
-        text = self.line.options.get(option)
-        return None if text is None else whole_number(option, text, self.namespace)
-
-    def viewer(self, mox: Mox, selection: Any, column: str | None = None) -> Any:
-        """Returns the tree widget for `mox`, which can run it later with the arguments of then."""
-        from yax_nb._views.widget.viewer import Viewer
-
-        arguments = self.session.arguments_later(mox, self.namespace, self.line.options.get("-w"))
-        return Viewer(mox, selection, column, arguments, self.python("--tokens"))
-
-
-def whole_number(option: str, text: str, namespace: Namespace) -> int:
-    """Reads an option's value, which is digits or a variable as `n`, `$n` or `{n}`."""
-    value = int(text) if text.isdecimal() and len(text) < 10 else namespace.names.get(text.strip("${}"))
-    if type(value) is not int or not 0 <= value < 2**31:
-        raise YaxError(f"`{option}` takes a whole number such as 2, or a variable that holds one. Got `{text}`.")
-    return value
 
 
 def _trace(request: Request) -> Mox:
@@ -453,88 +358,3 @@ COMMANDS = {
     ),
     "load": Command(_load, "FOLDER [WEIGHTS]", "-m --functions --names", "the saved (edited, weights)", "my_folder"),
 }
-
-_HELP = """
-An XPATH may be just names or types, as in `q_proj, v_proj` or `Dense, !lm_head`. Options go before it,
-and its quotes are optional. `$n` in it is the notebook's variable, and `{q}` the query or names that `q` holds.
-  -m NAME                   work on this Mox or %%yax result, not on the last trace
-  -w WEIGHTS                run it on these weights, or on these and the rest of its own
-  --weights NAME            trace: the argument that holds the weights of a model with no modules
-  --root XPATH, --depth N   graph, export: the node to draw, and how many levels to open
-  --no-fold                 graph, export: draw each of a run of like blocks
-  --grads[=FUNCTION]        gradients of the output, or of FUNCTION(output)
-  --peak                    memory: compile, and show what is alive at the peak
-  --device CARD             memory, fit, collectives: plan for an H100, A100 or L4 that is not here
-  --max-steps N             stats, capture: the steps of a `while` loop to keep
-  --inputs                  capture: the arguments in place of the output
-  --reduce FUNCTION         capture: keep only FUNCTION(array)
-  --metric FUNCTION         sweep: what to measure, if the output is no scalar
-  --over AXES, --estimate   sweep: edit each index of these axes alone, as in `head`; use a backward pass
-  --to DICT                 compare: with these arrays by path, such as PyTorch's hooks give
-  --tokens LIST             tree, sweep: labels for the positions of a sequence
-  --leaf NAMES              weights: only the arrays of these names, as in bias,scale
-  --functions DICT          load: your own functions and classes, by name
-  --format peft             save: write an adapter for PEFT
-  --names NAMES             save, load: a dict or a function from our layers' names to PyTorch's
-  --rest WEIGHTS            save: where to find the statistics that WEIGHTS lacks
-  --overwrite               save: replace whatever weights the folder holds
-
-%%yax [-m NAME] [-w WEIGHTS] [-o NAME] [--resize[=force]] [--seed N] [--grads[=FUNCTION]] [--no-run] [CALL]
-//relu -> jax.nn.gelu
-q_proj, v_proj -> lora(rank=8)
-  edits the model, one rule a line, then runs it and compares it with the original."""
-
-
-def help_text() -> str:
-    rows = (f"{f'%yax {name} {command.takes}':29}{command.summary}" for name, command in COMMANDS.items())
-    return "\n".join([*rows, _HELP])
-
-
-def run_line(line: Line, namespace: Namespace, session: Session) -> Any:
-    """Parses and runs one `%yax` line, and returns its value."""
-    words = line.rest.split()
-    line.drop_ending(python=bool(words) and words[0].lower() in ("trace", "use", "group", "diff", "save", "load"))
-    if not line.rest or line.rest.split()[0].lower() in ("help", "-h", "--help"):
-        print(help_text())
-        return None
-    # Options may stand before the command, after it, and after its file.
-    line.take_options(OPTIONS, "`%yax COMMAND [OPTIONS] ...`")
-    name = _take_command(line)
-    command, request = COMMANDS[name], Request(line, namespace, session)
-    usage = f"`{command.usage(name)}`"
-    if line.rest in ("-h", "--help"):
-        print(f"{command.usage(name)}\n  {command.summary}")
-        return None
-    if name == "trace" and line.rest:
-        session.begin_trace(line.rest)
-    if option := next(iter(line.options.keys() - command.known), None):
-        raise line.mistake(f"There is no option `{option}` here. Usage: {usage}", line.text.index(option))
-    line.take_options(command.known, usage)
-    if unbracketed := [option for option, value in line.options.items() if value == "lambda"]:
-        raise line.mistake(f"Put a lambda in brackets: `{unbracketed[0]}=(lambda out: out.sum())`.")
-    if command.example and not line.rest:
-        raise line.mistake(f"The {command.takes.split()[0]} is missing, as in `%yax {name} {command.example}`.")
-    if command.takes.startswith(("FILE", "FOLDER")):
-        request.file = unquote(line.take_word())
-        line.take_options(command.known, usage)
-    if line.rest and not command.takes:
-        raise line.mistake(f"`%yax {name}` takes only options. Usage: {usage}")
-    line.refuse_late_options(command.known, "query" if command.takes_xpath else "expression")
-    return command.run(request)
-
-
-def _take_command(line: Line) -> str:
-    """Takes the command's name, which a query may follow with no space. If there is none, it raises with a guess."""
-    start, rest = line.at, line.rest
-    word = next(iter(rest.replace("/", " /").replace("'", " '").replace('"', ' "').split()), "")
-    if word.lower() in COMMANDS:
-        return line.take(len(word)).lower()
-    if "->" in rest:
-        fix = " Rules go in a cell of their own, below a line `%%yax`."
-    elif unquote(rest).startswith(("/", "count(")):
-        fix = f" Did you mean `%yax query {rest}`?"
-    elif rest.endswith(")") and "(" in word:
-        fix = f" Did you mean `%yax trace {rest}`?"
-    else:
-        fix = did_you_mean(nearest(word, COMMANDS)) or f" They are: {', '.join(COMMANDS)}."
-    raise line.mistake(f"`%yax` needs one of its commands here.{fix}", start)
