@@ -45,6 +45,13 @@ def test_bytes_relative_error_and_compile_time(book):
     assert "\ncompile time " in text and "gradient" not in text
 
 
+@pytest.mark.parametrize(("recipe", "is_packed"), [("nf4()", True), ("quantize(4)", True), ("quantize(8)", False)])
+def test_the_report_says_why_packing_lowers_the_parameters(bare, recipe, is_packed):
+    out = bare.run(DEEP, f"%%yax --no-run deep(batch)\n//Dense[@features=4] -> {recipe}")
+    assert (out.report.after.num_params < out.report.before.num_params) == is_packed
+    assert ("count as one parameter" in repr(out)) == is_packed
+
+
 @pytest.mark.parametrize(
     ("baseline", "output", "expected"),
     [

@@ -20,6 +20,7 @@ MAX_MISMATCHES = 3
 NOTABLE = 0.02  # a smaller share of a cost gets no colour
 # A program is compiled once, so its noise is not measured: so many seconds, and this share of the shorter time.
 COMPILE_NOISE, COMPILE_SPREAD = 0.1, 0.25
+PACKED = "Two weights of 4 bits share a byte, and count as one parameter."
 
 
 class Applied(NamedTuple):
@@ -102,7 +103,10 @@ class Report:
             rows += _measured("", old, new)
         if old.gradient and new.gradient:
             rows += _measured("gradient's ", old.gradient, new.gradient)
-        return Grid(("", "original", "edited", "change"), "<>>>", rows)
+        # Without the note, the fall in parameters looks like pruning.
+        has_codes = any(weight.symbol.value.dtype in ("int8", "uint8") for weight in self.weights.added)
+        note = PACKED if has_codes and new.num_params < old.num_params else ""
+        return Grid(("", "original", "edited", "change"), "<>>>", rows, note)
 
     def _summary(self) -> Grid:
         """Returns the table on what became of the weights, the output and the gradient."""
