@@ -82,7 +82,7 @@ def dicts_in(tree: Any) -> list[dict[Any, Any]]:
 class Template:
     """A pytree with its arrays taken out. `slots` are their indices among its leaves, and `statics` has the rest."""
 
-    def __init__(self, tree: Any, leaves: list[Any], treedef: Any, slots: list[int]) -> None:
+    def __init__(self, tree: Any, leaves: list[Any], treedef: jax.tree_util.PyTreeDef, slots: list[int]) -> None:
         self.treedef, self.slots = treedef, slots
         self.orders = [tuple(mapping) for mapping in dicts_in(tree)]  # the keys of each dict, in the user's order
         self.statics = list(leaves)
@@ -115,7 +115,7 @@ class Flattened:
     """An object that a call has made, such as a new variable, as a pytree whose arrays can leave a transform."""
 
     leaves: list[Any]
-    treedef: Any = field(metadata={"static": True})
+    treedef: jax.tree_util.PyTreeDef = field(metadata={"static": True})
 
 
 class Skeleton:
@@ -123,7 +123,7 @@ class Skeleton:
 
     __slots__ = ("treedef", "values")
 
-    def __init__(self, leaves: Sequence[Any], treedef: Any) -> None:
+    def __init__(self, leaves: Sequence[Any], treedef: jax.tree_util.PyTreeDef) -> None:
         self.treedef = treedef
         self.values = [jax.typeof(leaf) if is_array(leaf) else None for leaf in leaves]
 

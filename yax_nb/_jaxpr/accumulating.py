@@ -7,6 +7,7 @@ large beside its terms. So the loop reads the narrow array, and its gradient goe
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from yax_nb._jaxpr import compat
 
@@ -20,6 +21,6 @@ def with_gradient_to(array: Any, wide: Any) -> Any:
 with_gradient_to.defjvp(lambda xs, tangents: (with_gradient_to(*xs), tangents[1].astype(xs[0].dtype)))
 
 
-def is_with_gradient_to(eqn: Any) -> bool:
+def is_with_gradient_to(eqn: core.JaxprEqn) -> bool:
     """Whether an equation is a call of `with_gradient_to`, the only function with a derivative rule in this file."""
     return compat.has_custom_rule(eqn) and compat.bodies(eqn)[0].jaxpr.debug_info.func_filename == __file__

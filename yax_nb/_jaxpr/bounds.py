@@ -129,11 +129,11 @@ def _hull(*values: Any) -> Bounds:
     return stacked.min(0), stacked.max(0)
 
 
-def _rounded(bound: Any, dtype: Any) -> Any:
+def _rounded(bound: Any, dtype: jax.typing.DTypeLike) -> Any:
     return np.asarray(bound).astype(dtype).astype(float) if jnp.issubdtype(dtype, jnp.floating) else np.trunc(bound)
 
 
-def _in_dtype(found: Bounds, dtype: Any) -> Bounds:
+def _in_dtype(found: Bounds, dtype: jax.typing.DTypeLike) -> Bounds:
     """Allows for what a dtype does to exact arithmetic: a float rounds, and an integer wraps around."""
     low, high = (np.asarray(each, float) for each in found)
     if jnp.issubdtype(dtype, jnp.floating):

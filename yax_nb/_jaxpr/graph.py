@@ -129,7 +129,7 @@ class Graph:
 
     def _equation(
         self,
-        eqn: Any,
+        eqn: core.JaxprEqn,
         address: BodyAddress,
         index: int,
         around: tuple[core.JaxprEqn, ...],

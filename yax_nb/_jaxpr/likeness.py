@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from yax_nb._jaxpr import compat
 from yax_nb._tree.attributes import plain
@@ -33,7 +34,7 @@ class Likeness(NamedTuple):
                 return f"`{name_of(a)}` with {name}={plain(x)}", f"`{name_of(b)}` with {name}={plain(y)}"
         return None
 
-    def _form(self, eqn: Any) -> list[Any]:
+    def _form(self, eqn: core.JaxprEqn) -> list[Any]:
         """Returns its primitive and its types. Whether an operand is weak or sharded shows in the results."""
         if eqn is None:
             return []
@@ -69,7 +70,7 @@ def are_equal(a: Any, b: Any) -> bool:
         return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()
 
 
-def _settings(eqn: Any) -> dict[str, Any]:
+def _settings(eqn: core.JaxprEqn) -> dict[str, Any]:
     """Returns its params without the bodies, the derivative rules and a `remat`'s policy."""
     if eqn is None or compat.has_custom_rule(eqn):
         return {}
@@ -85,12 +86,12 @@ def _same_setting(a: Any, b: Any) -> bool:
     return are_equal(a, b) if isinstance(a, np.ndarray | jax.Array) else bool(a == b)
 
 
-def name_of(eqn: Any) -> str:
+def name_of(eqn: core.JaxprEqn) -> str:
     """Returns what a message calls an equation: the function that it calls, or else its tag."""
     return compat.function_name(eqn) if compat.tag_of(eqn) == "function_call" else compat.tag_of(eqn)
 
 
-def _text(eqn: Any) -> str:
+def _text(eqn: core.JaxprEqn) -> str:
     """Describes an equation and its first few types for a message."""
     if eqn is None:
         return "nothing more"

@@ -44,7 +44,7 @@ class Codec:
         """
         return False
 
-    def encode(self, kernel: Any, key: Any) -> Any:
+    def encode(self, kernel: jax.Array, key: Any) -> Any:
         """Returns a dict of arrays, or one array like the matrix. It may refuse the matrix with an `EditError`."""
         raise NotImplementedError
 
@@ -140,7 +140,7 @@ class Encoding:
         """Encodes each matrix of a kernel, with a key of its own."""
         matrices = self.matrices
 
-        def layer(kernel: Any, seeds: Any) -> Any:
+        def layer(kernel: jax.Array, seeds: Any) -> Any:
             keys = jax.random.wrap_key_data(seeds, impl=jax.random.key_impl(key))
             stored = matrices.each(self.codec.encode)(matrices.flatten(kernel), keys)
             return matrices.unflatten(stored) if self.keeps_layout else dict(stored)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from yax_nb._errors import EditError, warn
 from yax_nb._frameworks import paths
@@ -85,7 +86,7 @@ class Stored(Form):
             return nodes.function(lazy, compute, product.x, stored, function=self.encoding.codec.source)
         return None
 
-    def product_for_gpu(self, lazy: Lazy, eqn: Any, side: int) -> Callable[[Any, Any], Any] | None:
+    def product_for_gpu(self, lazy: Lazy, eqn: core.JaxprEqn, side: int) -> Callable[[Any, Any], Any] | None:
         return for_few_rows(eqn, side, lazy.axes or (), self._encoding(lazy))
 
     def plain(self, stored: Any, stack: Stack) -> Any:

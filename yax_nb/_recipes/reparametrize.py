@@ -20,7 +20,7 @@ class _Reparametrize(Storing):
     def source(self) -> Callable[..., Any]:
         return self.product or self.restore
 
-    def encode(self, kernel: Any, key: Any) -> Any:
+    def encode(self, kernel: jax.Array, key: Any) -> Any:
         return self.store(kernel, key)
 
     def decode(self, stored: Any, fans: tuple[int, int]) -> Any:

@@ -70,7 +70,7 @@ class _Skipping(Instead):
 
     label = "skip"
 
-    def __init__(self, function: Any, treedef: Any, picks: list[Any]) -> None:
+    def __init__(self, function: Any, treedef: jax.tree_util.PyTreeDef, picks: list[Any]) -> None:
         self.function, self.treedef, self.picks = function, treedef, picks
 
     def takes_scalars(self, arrays: int) -> bool:

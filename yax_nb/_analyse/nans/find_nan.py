@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from yax_nb._analyse.calls import Grads, PreparedCall, check_grads, is_inexact, is_ref, objective, prepare_concrete
 from yax_nb._analyse.nans.blame import Onset, first_origin
@@ -167,7 +168,7 @@ class _Derivative(Walker):
 
         self.body = compat.body_of(jax.make_jaxpr(gradient)(*recording.signature.avals))
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def bind(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         node = self._label(eqn, run.address, index)
         if node is None:
             return super().bind(eqn, index, args, run)
@@ -176,7 +177,7 @@ class _Derivative(Walker):
         with jax.named_scope(scope):
             return super().bind(eqn, index, args, run)
 
-    def label_of(self, eqn: Any, _: BodyAddress, __: int) -> Expr | None:
+    def label_of(self, eqn: core.JaxprEqn, _: BodyAddress, __: int) -> Expr | None:
         """Returns the node that an equation of the gradient came from. This is the `Label` for `body`."""
         nodes = (self._nodes.get(entry.name) for entry in reversed(eqn.source_info.name_stack.stack))
         return next(filter(None, nodes), None)

@@ -6,6 +6,7 @@ do not clear a body, and `blame.py` runs it with `watched`.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +34,7 @@ class Hider(NamedTuple):
     name: str
     axes: tuple[int, ...]  # of an `argmax` or `argmin`
 
-    def elements(self, xp: Any, arrays: Sequence[Any], at: int) -> Any:
+    def elements(self, xp: ModuleType, arrays: Sequence[Any], at: int) -> Any:
         """Returns which elements of operand `at` spoil the result: NaNs, and infs whose lost size would matter."""
         x = arrays[at]
         if self.name in _COMPARISONS:  # one with inf asks whether it is finite

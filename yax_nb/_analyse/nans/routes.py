@@ -7,6 +7,7 @@ To teach `find_nan` a primitive, add it to `ROUTES`. One that is not there gets 
 
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +29,7 @@ class Operand(NamedTuple):
 class RouteStep(NamedTuple):
     """Describes one result of one primitive. A ref is an operand, and a further result, by its contents."""
 
-    xp: Any  # NumPy, or `jnp` under `jit`
+    xp: ModuleType  # NumPy, or `jnp` under `jit`
     primitive: Any
     params: dict[str, Any]
     operands: Sequence[Operand]

@@ -9,12 +9,14 @@ A function that takes `xp` runs on NumPy for small arrays, and on `jnp` under `j
 
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
 from yax_nb._analyse.calls import is_inexact, is_ref
 from yax_nb._analyse.nans import hiding, routes
@@ -39,7 +41,7 @@ class Blamed(NamedTuple):
     hidden: Any = None
 
 
-def _state(xp: Any, x: Any) -> Any:
+def _state(xp: ModuleType, x: Any) -> Any:
     return ((~xp.isfinite(x)).astype("int8") * (1 + (x != -xp.inf).astype("int8"))).max()
 
 
@@ -65,13 +67,13 @@ def state_of(x: Any) -> int:
     return max((int(_state(np, piece)) for piece in pieces if not np.isfinite(piece).all()), default=FINITE)
 
 
-def _keys(xp: Any, value: Blamed) -> Any:
+def _keys(xp: ModuleType, value: Blamed) -> Any:
     """Returns each element's key: `CLEAN` if it is finite, its code if it is a NaN, and `INF` more if it is an inf."""
     x, codes, _ = value
     return CLEAN if codes is None else xp.where(xp.isfinite(x), CLEAN, xp.where(xp.isnan(x), codes, codes + INF))
 
 
-def _filled(xp: Any, x: Any, keys: Any) -> Any:
+def _filled(xp: ModuleType, x: Any, keys: Any) -> Any:
     """Broadcasts `keys` to the shape of `x`, and under `jit` to its sharding too."""
     return np.broadcast_to(keys, np.shape(x)) if xp is np else jnp.zeros_like(x, jnp.int32) + keys
 
@@ -127,19 +129,21 @@ class _How(NamedTuple):
     hides: hiding.Hider | None = None
 
     @classmethod
-    def of(cls, table: dict[str, Route], eqn: Any, position: int, hides: hiding.Hider | None = None) -> "_How":
+    def of(
+        cls, table: dict[str, Route], eqn: core.JaxprEqn, position: int, hides: hiding.Hider | None = None
+    ) -> "_How":
         route = table.get(eqn.primitive.name, routes.everything)
         if route in (routes.elementwise, routes.everything):
             return cls(route, None, (), 0, hides)
         return cls(route, eqn.primitive, tuple(eqn.params.items()), position, hides)
 
-    def follow(self, xp: Any, args: Sequence[Blamed], keys: Sequence[Any], out: Any) -> Any:
+    def follow(self, xp: ModuleType, args: Sequence[Blamed], keys: Sequence[Any], out: Any) -> Any:
         """Returns the keys of the result `out`, given those of each operand."""
         operands = [Operand(arg.array, _filled(xp, arg.array, each)) for arg, each in zip(args, keys)]
         return self.route(RouteStep(xp, self.primitive, dict(self.params), operands, self.position, out))
 
 
-def _codes(xp: Any, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
+def _codes(xp: ModuleType, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
     """Returns a code for each element of `out`: the one that it inherits, or else `fresh`."""
     keys = how.follow(xp, args, [_keys(xp, arg) for arg in args], out)
     inherited = keys & (INF - 1)
@@ -148,7 +152,7 @@ def _codes(xp: Any, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> 
     return xp.where(is_explained, inherited, fresh)
 
 
-def _code_range(xp: Any, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
+def _code_range(xp: ModuleType, how: _How, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
     """Returns the least and greatest code of the bad elements. If they agree, no array of codes has to be stored."""
     found, is_finite = _codes(xp, how, args, out, fresh), xp.isfinite(out)
     if xp is np:
@@ -162,7 +166,7 @@ def _code_range(xp: Any, how: _How, args: Sequence[Blamed], out: Any, fresh: Any
     )
 
 
-def _hidden(xp: Any, how: _How, args: Sequence[Blamed], out: Any) -> Any:
+def _hidden(xp: ModuleType, how: _How, args: Sequence[Blamed], out: Any) -> Any:
     """Returns the hidden keys of `out`, with their least and greatest: those of its operands, and any new ones."""
     keys = [CLEAN if arg.hidden is None else arg.hidden for arg in args]
     for at, arg in enumerate(args):
@@ -192,7 +196,7 @@ def shared(values: Sequence[Any]) -> Any:
     return values[0] if all(value is not None and not value.ndim and value == values[0] for value in values) else None
 
 
-def codes_of(eqn: Any, position: int, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
+def codes_of(eqn: core.JaxprEqn, position: int, args: Sequence[Blamed], out: Any, fresh: Any) -> Any:
     """Returns the codes of a result that is not finite. The elements that no operand explains get `fresh`."""
     how, known = _How.of(_SHOWN, eqn, position), [arg.codes for arg in args if arg.codes is not None]
     if not known:
@@ -205,7 +209,7 @@ def codes_of(eqn: Any, position: int, args: Sequence[Blamed], out: Any, fresh: A
     return least if least == greatest else _run(_codes, how, args, out, fresh)
 
 
-def hidden_in(eqn: Any, position: int, args: Sequence[Blamed], out: Any, hides: hiding.Hider | None) -> Any:
+def hidden_in(eqn: core.JaxprEqn, position: int, args: Sequence[Blamed], out: Any, hides: hiding.Hider | None) -> Any:
     """Returns the keys that a result hides, or None."""
     if not np.size(out) or not any(arg.hidden is not None or (hides and arg.codes is not None) for arg in args):
         return None

@@ -91,7 +91,7 @@ def _cut(axis: int, counts: Any, value: Any) -> Any:
     return jnp.where(jnp.expand_dims(ran, range(ran.ndim, value.ndim)), value, _missing(value.dtype))
 
 
-def _missing(dtype: Any) -> Any:
+def _missing(dtype: jax.typing.DTypeLike) -> Any:
     """Returns the filler for a step that did not run: NaN, False, or the integer that is farthest from 0."""
     if jnp.issubdtype(dtype, jnp.integer):
         return np.array(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)

@@ -29,7 +29,7 @@ from yax_nb._tree.nodes import Expr, Mox
 from yax_nb._tree.symbols import describe, shape_of
 
 
-def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: Any) -> Mox:
+def switchboard(nodes: Sequence[Expr], repl: Any, mox: Mox, over: Axes, dtype: jax.typing.DTypeLike) -> Mox:
     """Returns a Mox with `repl` at each node behind a dial of this dtype. `over` are the swept axes of the output."""
     indices = {node: index for index, node in enumerate(nodes)}
 

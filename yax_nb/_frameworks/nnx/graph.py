@@ -41,7 +41,7 @@ class ObjectGraph:
     """The NNX objects of a call, split together so that what they share stays shared."""
 
     graphdef: Any
-    treedef: Any
+    treedef: jax.tree_util.PyTreeDef
     statics: Sequence[Any]  # the leaves of the state, with `...` for an array
     locations: Sequence[KeyPath]  # of each object among the call's arguments
     orders: Orders

@@ -37,7 +37,7 @@ class LoRA(Adapter):
     is_linear = True  # so it can be added to a product's result, and no kernel is made for it
 
     @staticmethod
-    def change(kernel: Any, arrays: Mapping[str, Any], layout: FactorLayout, scale: float) -> Any:
+    def change(kernel: jax.Array, arrays: Mapping[str, Any], layout: FactorLayout, scale: float) -> Any:
         """Returns what the adapter adds to the kernel. All arrays are at least float32."""
         return scale * layout.product(arrays["a"], arrays["b"], kernel.ndim)
 
@@ -47,7 +47,7 @@ class LoRA(Adapter):
         return layout.spread(per_axis, for_rank)
 
     @staticmethod
-    def initial(kernel: Any, layout: FactorLayout) -> dict[str, Any]:
+    def initial(kernel: jax.Array, layout: FactorLayout) -> dict[str, Any]:
         """Returns the first values of the adapter's arrays other than `a` and `b`."""
         return {}
 
@@ -90,7 +90,7 @@ class Adapted(Form):
         return Lazy.of(found, {KERNEL: value, **arrays}, layer, layout.stack)
 
     def decode(self, lazy: Lazy, parts: dict[str, Any], nodes: FormContext) -> Any:
-        def change(kernel: Any, arrays: Mapping[str, Any], scale: float) -> Any:
+        def change(kernel: jax.Array, arrays: Mapping[str, Any], scale: float) -> Any:
             layout = FactorLayout(lazy.layout.roles, Stack(), self.rank)
             return _change(self.kind, layout, scale, kernel, arrays).astype(kernel.dtype)
 
@@ -173,10 +173,10 @@ class Adapted(Form):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # traced once for like kernels
-def _change(kind: type[LoRA], layout: FactorLayout, scale: float, kernel: Any, arrays: Mapping[str, Any]) -> Any:
+def _change(kind: type[LoRA], layout: FactorLayout, scale: float, kernel: jax.Array, arrays: Mapping[str, Any]) -> Any:
     """Returns what an adapter adds to a kernel, computed in at least float32."""
 
-    def change(kernel: Any, arrays: Mapping[str, Any]) -> Any:
+    def change(kernel: jax.Array, arrays: Mapping[str, Any]) -> Any:
         wide = jnp.promote_types(kernel.dtype, jnp.float32)
         return kind.change(kernel.astype(wide), {name: x.astype(wide) for name, x in arrays.items()}, layout, scale)
 
@@ -200,7 +200,7 @@ def _initialiser(a: Any, b: Any, fan_in: int) -> Callable[[Any], dict[str, Any]]
 def _merger(kind: Any, layout: FactorLayout, scale: float, iterations: Any, sharding: Any) -> Callable[..., Any]:
     """Returns a jitted function that adds an adapter to its kernel, in these iterations of a scan or in all."""
 
-    def merged(kernel: Any, arrays: Any) -> Any:
+    def merged(kernel: jax.Array, arrays: Any) -> Any:
         change = layout.stack.select(iterations, _change(kind, layout, scale, kernel, arrays), 0)
         return (kernel + change).astype(kernel.dtype)
 

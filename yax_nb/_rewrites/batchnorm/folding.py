@@ -114,7 +114,7 @@ class Fold:
 
         dtype = jax.dtypes.canonicalize_dtype((kernel if old is None else paths.contents(old)).dtype)
 
-        def layer(kernel: Any, arrays: list[Any]) -> Any:
+        def layer(kernel: jax.Array, arrays: list[Any]) -> Any:
             gain, shift = self.affine.evaluate(dict(zip(self.places, arrays)).__getitem__)
             bias = jnp.broadcast_to(shift, (math.prod(self.bias_shape),)).reshape(self.bias_shape)
             return self._scaled(kernel, gain), bias.astype(dtype)
@@ -133,7 +133,7 @@ class Fold:
         made = self.kernel.framework.bundle({"bias": bias}, spread, holder)
         return [paths.refilled(holder, kernel), paths.read(made, ("bias",))]
 
-    def _scaled(self, kernel: Any, gain: Any) -> Any:
+    def _scaled(self, kernel: jax.Array, gain: Any) -> Any:
         """Returns one layer's kernel, with each output channel multiplied by its gain."""
         (free,) = self.kernel.matrices.roles.free
         return (kernel * gain.reshape(-1, *[1] * (kernel.ndim - free - 1))).astype(kernel.dtype)
@@ -156,7 +156,7 @@ class Fold:
         }
         arrays = [neutral[symbol] if symbol in neutral else _array_at(read, at) for symbol, at in self.places.items()]
 
-        def layer(kernel: Any, bias: Any, arrays: list[Any]) -> Any:
+        def layer(kernel: jax.Array, bias: Any, arrays: list[Any]) -> Any:
             given = dict(zip(self.places, arrays))
             # The shift is linear in the slot, so its values for 0 and 1 tell which one gives the folded bias.
             with_slot = (given | {slot: jnp.full_like(given[slot], value)} for value in (0, 1))
@@ -204,7 +204,7 @@ def _channel_of(use: Use) -> int:
     return use.node.outputs[0].value.ndim - 1 if use.side else len(numbers[1][0])
 
 
-def _computed(kernel: Any, fn: Callable[..., Any], shardings: tuple[Any, Any], *args: Any) -> Any:
+def _computed(kernel: jax.Array, fn: Callable[..., Any], shardings: tuple[Any, Any], *args: Any) -> Any:
     """Computes a kernel and a bias with these shardings. What came from the host goes back there."""
     results = through_device(jax.jit(unsharded(fn, args, shardings), out_shardings=shardings), *args)
     return jax.device_get(results) if isinstance(kernel, np.ndarray) else jax.block_until_ready(results)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import source_info_util
+from jax.extend import core, source_info_util
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.accumulating import with_gradient_to
@@ -307,7 +307,7 @@ class Pruner(Walker):
         # A carry that is only handed on keeps its value, though the equations that hand it on may be gone.
         return [args[handed[at]] if at in handed else result for at, result in enumerate(results)]
 
-    def bind(self, eqn: Any, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
+    def bind(self, eqn: core.JaxprEqn, index: int, args: list[Any], run: BodyRun) -> Sequence[Any]:
         here = run.address, index
         for blocks in self._due.get(here, ()):
             leaves = leaves_of(blocks, lambda value: self._runs[value.address].read(value.atom))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from yax_nb._edit.draft import Draft
 from yax_nb._errors import EditError
@@ -193,7 +194,7 @@ class Examples(Pattern):
         return found
 
 
-def _name(eqn: Any) -> str:
+def _name(eqn: core.JaxprEqn) -> str:
     return "module" if eqn.primitive is marker_p else eqn.params.get("name") or eqn.primitive.name
 
 

@@ -50,7 +50,7 @@ class Terms:
             self.forms.append(form)
         return self._numbers[form]
 
-    def snap(self, number: float, dtype: Any) -> float:
+    def snap(self, number: float, dtype: jax.typing.DTypeLike) -> float:
         """Returns an earlier constant that is nearly this number, or else the number.
 
         Without that, `x / 3` and `x * (1 / 3)` would differ in the last bit.
@@ -100,7 +100,7 @@ class Normaliser:
         operands = tuple(map(self.whole, op.operands))
         return terms(op.name, self._settings(op), operands, list(op.results).index(value), long)
 
-    def _constant(self, number: Any, dtype: Any) -> Term:
+    def _constant(self, number: Any, dtype: jax.typing.DTypeLike) -> Term:
         self.notes[f"{number:.7g}"] = None
         return self.terms("constant", self.terms.snap(number, dtype) if isinstance(number, float) else number)
 
@@ -130,10 +130,10 @@ class Normaliser:
                 return self._product(1, [(operands[0], math.copysign(1, power))] * int(abs(power)), dtype)
         return self.terms(name, self._settings(op), *(sorted(operands) if name in COMMUTATIVE else operands))
 
-    def _negated(self, term: Term, dtype: Any) -> Term:
+    def _negated(self, term: Term, dtype: jax.typing.DTypeLike) -> Term:
         return self._product(-1, [(term, 1)], dtype)
 
-    def _product(self, scale: float, factors: list[tuple[Term, float]], dtype: Any) -> Term:
+    def _product(self, scale: float, factors: list[tuple[Term, float]], dtype: jax.typing.DTypeLike) -> Term:
         """Returns the term for `scale` times these terms, each to its power, with inner products flattened."""
         flat: list[tuple[Term, float]] = []
         for term, power in factors:
@@ -153,7 +153,7 @@ class Normaliser:
         is_single = scale == 1 and len(flat) == 1 and flat[0][1] == 1
         return flat[0][0] if is_single else self.terms("product", scale, tuple(sorted(flat)))
 
-    def _sum(self, operands: list[Term], dtype: Any) -> Term:
+    def _sum(self, operands: list[Term], dtype: jax.typing.DTypeLike) -> Term:
         """Returns the term for the sum of these, with inner sums flattened and the constants added up."""
         offset, flat = 0.0, list[Term]()
         for term in operands:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from yax_nb._jaxpr import compat
 from yax_nb._jaxpr.likeness import IN_ONE_TRACE, name_of
@@ -23,7 +24,7 @@ class Unlike(Exception):
     `around` are the equations that hold `eqn`, outermost first. `rolling.py` makes the user's error of this.
     """
 
-    def __init__(self, eqn: Any, row: int, first: str, other: str, around: Sequence[Any] = ()) -> None:
+    def __init__(self, eqn: core.JaxprEqn, row: int, first: str, other: str, around: Sequence[Any] = ()) -> None:
         self.eqns = [each for each in (eqn, *reversed(around)) if each]  # innermost first
         self.row, self.first, self.other = row, first, other
 
@@ -77,7 +78,7 @@ def _require_same_rules(eqns: Sequence[Any]) -> None:
     A rule may close over what the function never shows, as the factor of a gradient reversal.
     """
 
-    def derivative(eqn: Any) -> compat.Body:
+    def derivative(eqn: core.JaxprEqn) -> compat.Body:
         def call(*operands: Any) -> list[Any]:
             return [x for x in compat.bind(eqn, operands) if jax.dtypes.issubdtype(x.dtype, np.inexact)]
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any
 
+from jax.extend import core
+
 from yax_nb._edit.plan import Move, Neutral
 from yax_nb._errors import EditError
 from yax_nb._frameworks.interface import Args, Held, Host, Kwargs
@@ -123,7 +125,7 @@ class _BlockCalls:
         # The block that each named scope is a call of.
         self.tags = {tag: frame.path for tag, frame in frames.items() if frame in ours}
 
-    def _blocks_in(self, eqn: Any) -> set[KeyPath]:
+    def _blocks_in(self, eqn: core.JaxprEqn) -> set[KeyPath]:
         """Returns the blocks that an equation belongs to. One lifted by `remat` or `jit` has its scope inside it."""
         for entry in eqn.source_info.name_stack.stack:
             if entry.name in self.tags:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from yax_nb._frameworks.interface import Held
 from yax_nb._frameworks.paths import rewrite
@@ -180,7 +181,7 @@ def as_mapped(symbol: Symbol, mapped: tuple[int, ...]) -> Symbol:
     return view
 
 
-def view_origin(eqn: Any, operand: Symbol) -> Origin | None:
+def view_origin(eqn: core.JaxprEqn, operand: Symbol) -> Origin | None:
     """Returns the origin of the result of a primitive in `VIEWS`."""
     origin, name = origin_of(operand), eqn.primitive.name
     if origin and name == "stop_gradient":

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar
 
+from jax.extend import core
+
 from yax_nb._frameworks.interface import Framework
 from yax_nb._frameworks.placement import Stack
 from yax_nb._trace.forms.matrices import Matrices
@@ -123,6 +125,6 @@ class Form:
         """Returns the result of a `Product` without decoding the kernel, or None if it knows no such way."""
         return None
 
-    def product_for_gpu(self, lazy: Any, eqn: Any, side: int) -> Callable[[Any, Any], Any] | None:
+    def product_for_gpu(self, lazy: Any, eqn: core.JaxprEqn, side: int) -> Callable[[Any, Any], Any] | None:
         """Returns a function of the other operand and the parts, if a GPU has a better way than to decode first."""
         return None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from yax_nb._frameworks.interface import Held, Model, ModuleHome
 from yax_nb._frameworks.placement import Stack
@@ -118,7 +119,7 @@ class Lazy:
         axes = None if self.axes is None or order is None else tuple(self.axes[axis] for axis in order)
         return replace(self, axes=axes, views=(*self.views, view), scalars=(*self.scalars, tuple(scalars)))
 
-    def viewed(self, kernel: Any) -> Any:
+    def viewed(self, kernel: jax.Array) -> Any:
         """Returns this value's view of another kernel, which may be lazy."""
         if isinstance(kernel, Lazy):
             axes = None if self.axes is None or kernel.axes is None else tuple(kernel.axes[axis] for axis in self.axes)
@@ -176,7 +177,7 @@ def _transposed(value: Any, order: Sequence[int]) -> Any:
 class Product(NamedTuple):
     """An equation that multiplies by a lazy kernel, or looks rows up in it."""
 
-    eqn: Any
+    eqn: core.JaxprEqn
     side: int  # which operand the kernel is
     x: Any  # the other operand
     base: Callable[[], Any]  # computes the equation with the part `KERNEL` in the kernel's place

@@ -75,7 +75,7 @@ class Matrices:
         names = [each - (each > axis) for each in range(len(self.shape))]
         return Matrices(self.shape[:axis] + self.shape[axis + 1 :], self.dtype, roles.renamed(names))
 
-    def flatten(self, kernel: Any) -> Any:
+    def flatten(self, kernel: jax.Array) -> Any:
         """Returns the kernel with the shape `(*batch, fan_in, fan_out)`."""
         return jnp.transpose(kernel, sum(self.roles, ())).reshape(*self.batch, *self.fans)
 

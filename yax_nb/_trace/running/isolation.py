@@ -129,7 +129,7 @@ class Isolated:
         out, values = self.template.fill(arrays)
         for store, keys, changed in zip(self.stores, self.keys, values):
             store.commit({key: value for key, value in zip(keys, changed) if (store, key) not in self._kept})
-        treedef: Any
+        treedef: jax.tree_util.PyTreeDef
         opened, treedef = jax.tree.flatten(out, lambda x: isinstance(x, Flattened) or is_atomic(x))
         if any(isinstance(x, Flattened) for x in opened):
             return treedef.unflatten(x.treedef.unflatten(x.leaves) if isinstance(x, Flattened) else x for x in opened)
