@@ -60,15 +60,15 @@ def language_model():
         loss = jax.jit(loss)
         return float(jnp.exp(sum(loss(params, each) for each in ids) / len(ids)))
 
-    def kernels(mox, params):
-        picked = jax.tree.leaves_with_path(yax.split("//FlaxConv1D", mox, params)[0])
-        return size([leaf for path, leaf in picked if path[-1].key != "bias"])
+    def kernels(params):  # not by `split`, which leaves integer codes out
+        named = [({key.key for key in path}, leaf) for path, leaf in jax.tree.leaves_with_path(params)]
+        return size([leaf for names, leaf in named if names & {"c_attn", "c_fc", "c_proj"} and "bias" not in names])
 
     mox, exact = yax.make_mox(loss)(floats, ids[0]), perplexity(loss, floats)
     for (name, recipe), bytes_, worse in zip(QUANTIZE.items(), (0.26, 0.145), (1.01, None)):
         small = yax.sub("//FlaxConv1D", recipe, mox)
         params = yax.migrate(small, floats)
-        report(f"distilgpt2, {name}: kernels' bytes", kernels(small, params) / kernels(mox, floats), bytes_)
+        report(f"distilgpt2, {name}: kernels' bytes", kernels(params) / kernels(floats), bytes_)
         found = perplexity(small, params)
         report(f"distilgpt2, {name}: perplexity", found / exact, worse, detail=f"{found:.2f}, from {exact:.2f}")
         for length in (8, 512):
