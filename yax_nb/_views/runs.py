@@ -6,11 +6,11 @@ some siblings. It is folded only if its blocks are also wired alike, and read as
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from yax_nb._trace.tables import grouped
 from yax_nb._tree.attributes import parts_of, plain
 from yax_nb._tree.naming import kind_of
 from yax_nb._tree.nodes import Expr, kept_on_node, walk
@@ -62,9 +62,7 @@ class _Finder:
 
     def __init__(self, siblings: Sequence[Expr], keys: list[int]) -> None:
         self.siblings, self.keys = siblings, keys
-        self.positions: dict[int, list[int]] = defaultdict(list)  # of the siblings with each key
-        for position, key in enumerate(keys):
-            self.positions[key].append(position)
+        self.positions = grouped((key, at) for at, key in enumerate(keys))  # of the siblings with each key
         self.reach: dict[int, int] = {}  # for each period, where the repetition last broke
         self.refused_until = 0  # no run starts before this, since one was tried there and refused
         makers: dict[Symbol, int] = {}
