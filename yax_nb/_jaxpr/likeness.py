@@ -34,7 +34,7 @@ class Likeness(NamedTuple):
                 return f"`{name_of(a)}` with {name}={plain(x)}", f"`{name_of(b)}` with {name}={plain(y)}"
         return None
 
-    def _form(self, eqn: core.JaxprEqn) -> list[Any]:
+    def _form(self, eqn: core.JaxprEqn | None) -> list[Any]:
         """Returns its primitive and its types. Whether an operand is weak or sharded shows in the results."""
         if eqn is None:
             return []
@@ -70,7 +70,7 @@ def are_equal(a: Any, b: Any) -> bool:
         return a.shape == b.shape and a.astype(b.dtype).tobytes() == b.tobytes()
 
 
-def _settings(eqn: core.JaxprEqn) -> dict[str, Any]:
+def _settings(eqn: core.JaxprEqn | None) -> dict[str, Any]:
     """Returns its params without the bodies, the derivative rules and a `remat`'s policy."""
     if eqn is None or compat.has_custom_rule(eqn):
         return {}
@@ -91,7 +91,7 @@ def name_of(eqn: core.JaxprEqn) -> str:
     return compat.function_name(eqn) if compat.tag_of(eqn) == "function_call" else compat.tag_of(eqn)
 
 
-def _text(eqn: core.JaxprEqn) -> str:
+def _text(eqn: core.JaxprEqn | None) -> str:
     """Describes an equation and its first few types for a message."""
     if eqn is None:
         return "nothing more"

@@ -96,7 +96,7 @@ def run(xpath: XPath, mox: Expr) -> tuple[Document, Any]:
 def look_up(text: str, mox: Expr) -> Expr | None:
     """Returns the node whose `xpath` is `text`, if any.
 
-    This is a shortcut for callers that look up every node of a tree so. A search for each would take quadratic time.
+    Some callers look up every node of a tree by its `xpath`. To run each as a query would take quadratic time.
     """
     return document_of(mox).by_xpath.get(text) if mox.parent is None and "[@path=" in text else None
 

@@ -24,7 +24,7 @@ class Unlike(Exception):
     `around` are the equations that hold `eqn`, outermost first. `rolling.py` makes the user's error of this.
     """
 
-    def __init__(self, eqn: core.JaxprEqn, row: int, first: str, other: str, around: Sequence[Any] = ()) -> None:
+    def __init__(self, eqn: core.JaxprEqn | None, row: int, first: str, other: str, around: Sequence[Any] = ()) -> None:
         self.eqns = [each for each in (eqn, *reversed(around)) if each]  # innermost first
         self.row, self.first, self.other = row, first, other
 

@@ -119,7 +119,7 @@ class Lazy:
         axes = None if self.axes is None or order is None else tuple(self.axes[axis] for axis in order)
         return replace(self, axes=axes, views=(*self.views, view), scalars=(*self.scalars, tuple(scalars)))
 
-    def viewed(self, kernel: jax.Array) -> Any:
+    def viewed(self, kernel: "jax.Array | Lazy") -> Any:
         """Returns this value's view of another kernel, which may be lazy."""
         if isinstance(kernel, Lazy):
             axes = None if self.axes is None or kernel.axes is None else tuple(kernel.axes[axis] for axis in self.axes)
